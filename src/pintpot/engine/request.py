@@ -1,0 +1,56 @@
+"""What the engine is asked, and what it answers: tokens in, tokens out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to pick each token. These defaults change nothing; a model's own come from `chat`."""
+
+    temperature: float = 1.0  # 0 is greedy
+    top_k: int = 0  # 0 is off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repeat_penalty: float = 1.0
+    repeat_last_n: int = 64  # tokens that the penalties look back over; -1 is all, 0 is off
+    seed: int | None = None
+    logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+
+
+@dataclass(frozen=True)
+class Request:
+    prompt: Sequence[int]
+    sampling: Sampling = field(default_factory=Sampling)
+    max_tokens: int | None = None  # lowered to what the context leaves; 0 only reads the prompt
+    stop_tokens: frozenset[int] = frozenset()
+    top_logprobs: int = 0  # report this many, from the raw logits over the whole vocabulary
+    use_cache: bool = True  # False reads the whole prompt again
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated token. A stop token is reported too, just before the Finish."""
+
+    id: int
+    logprob: float | None = None  # set with `top`, when the request asks for them
+    top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), best first
+
+
+@dataclass(frozen=True)
+class Finish:
+    """A request's last event."""
+
+    reason: Literal["stop", "length", "cancelled", "error"]
+    prompt_tokens: int
+    cached_tokens: int  # of the prompt's, those not read again
+    generated_tokens: int
+    prompt_seconds: float  # from admission to the first token
+    generation_seconds: float  # from the first token to the last
+    error: str | None = None
+
+
+Event = Token | Finish

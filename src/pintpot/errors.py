@@ -1,0 +1,31 @@
+"""The errors that a user can cause. Each message names the cause and the fix."""
+
+
+class PintpotError(Exception):
+    """Something the user can put right. Front ends print the message with no traceback."""
+
+
+class ModelError(PintpotError):
+    """The model cannot be found, fetched, read or run."""
+
+
+class SettingsError(PintpotError):
+    """A setting is out of range, or asks for more than this machine has."""
+
+
+class RequestError(PintpotError):
+    """One request is malformed. The engine is unharmed."""
+
+
+class ContextOverflowError(RequestError):
+    """The prompt leaves no room for an answer."""
+
+    def __init__(self, prompt_tokens: int, context_tokens: int) -> None:
+        # Coding agents match "maximum context length is N tokens" to start compacting.
+        super().__init__(
+            f"This model's maximum context length is {context_tokens} tokens, but the prompt has "
+            f"{prompt_tokens} and the answer needs at least one. Shorten the prompt, or start "
+            "pintpot with a larger -c."
+        )
+        self.prompt_tokens = prompt_tokens
+        self.context_tokens = context_tokens

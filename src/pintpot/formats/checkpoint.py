@@ -1,0 +1,59 @@
+"""What every file format is read into: one named set of tensors, under GGUF's names and keys."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Stored weights, usually a view of the mapped file.
+
+    `shape` is row-major, in weights: [out, in], or [experts, out, in]. `data` has the same leading
+    axes, and the bytes of one row as its last. Each matrix is contiguous; the experts of a stack
+    may lie further apart, as the halves of a fused gate/up tensor do.
+    """
+
+    name: str
+    type: str  # ggml's name: "F32", "BF16", "Q8_0", "IQ3_S", ...
+    shape: tuple[int, ...]
+    data: NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """A byte-level BPE. `tokens` may be shorter than the model's logits, never longer."""
+
+    tokens: Sequence[str]
+    kinds: NDArray[np.int32]  # a gguf.TokenType for each token
+    merges: Sequence[str]  # "left right", best first
+    pre_tokenizer: str  # llama.cpp's name for the splitting rule: "qwen35", "smollm", ...
+    bos_id: int | None
+    eos_ids: tuple[int, ...]  # as the file names them
+    add_bos: bool
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model as stored, whatever the format.
+
+    Values follow GGUF too: norm weights include their +1, `ssm_a` is -exp(A_log), `ssm_conv1d` is
+    [channels, taps], `ssm_dt.bias` has its suffix, and gate and up experts are two tensors. Only
+    the order of rows is left as stored, since moving them would copy the weights. `row_order` says
+    which it is: "gguf" has tiled value heads and, for llama, adjacent rotary pairs; "hf" has
+    grouped value heads and rotary pairs half a head apart.
+    """
+
+    path: Path
+    name: str
+    architecture: str  # "qwen35moe", "qwen35", "llama", or whatever else the file says
+    hyperparameters: Mapping[str, Any]  # GGUF's keys less the architecture: "block_count", ...
+    tensors: Mapping[str, Tensor]
+    row_order: Literal["gguf", "hf"]
+    vocabulary: Vocabulary | None
+    chat_template: str | None
+    sampling: Mapping[str, float]  # the makers' temperature, top_k, top_p, min_p, repeat_penalty

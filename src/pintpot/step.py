@@ -1,0 +1,94 @@
+"""The contract between the engine and a back end: sequences in, logits out.
+
+Prefill chunks, decode and the checking of drafts are all one kind of step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAGE_TOKENS = 64
+"""Tokens in one page of the KV cache."""
+
+SHORT_SPAN = 8
+"""A span of at most this many tokens is short: on the CPU, each of its tokens gives the same bits
+as it would alone. Any span can be rewound by up to this many tokens."""
+
+EMBEDDED = -1
+"""In place of a token id: take the span's next row of `embeddings`."""
+
+KV_CODECS = ("f16", "q8_0")
+
+
+@dataclass(frozen=True)
+class Span:
+    """One sequence's new tokens in a step."""
+
+    tokens: NDArray[np.int32]
+    start: int  # cache index of the first; at 0 the slot starts from empty state
+    pages: NDArray[np.int32]  # the sequence's pages in order, covering start + len(tokens)
+    slot: int  # recurrent state; models without any ignore it
+    outputs: int = 1  # how many of the last tokens need logits
+    positions: NDArray[np.int32] | None = None  # [tokens, 3]; by default the cache index, thrice
+    embeddings: NDArray[np.float32] | None = None  # [EMBEDDED tokens, hidden]
+
+
+@dataclass(frozen=True)
+class Capacity:
+    """What a back end's arenas are sized for, once, at start."""
+
+    pages: int
+    slots: int
+    step_tokens: int
+    step_spans: int
+    step_outputs: int
+    key_codec: str = "f16"
+    value_codec: str = "f16"
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Bytes of a back end's arenas, for some capacity."""
+
+    page_bytes: int  # one page, over all layers
+    slot_bytes: int  # one slot, over all layers; 0 if the model has no recurrent state
+    scratch_bytes: int
+
+    def total(self, capacity: Capacity) -> int:
+        cache = capacity.pages * self.page_bytes + capacity.slots * self.slot_bytes
+        return cache + self.scratch_bytes
+
+
+class Backend(Protocol):
+    """Runs one model. Calls come from one thread at a time."""
+
+    capacity: Capacity
+    vocab_size: int
+    recurrent: bool  # whether slots hold anything
+
+    def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
+        """Append each span to its pages and slot, and return logits [outputs of all spans, vocab].
+
+        Rows are in the order of `spans`. They are the caller's to change, until the next step.
+        No two spans may share a slot, or a page that either writes. Raises ValueError, with
+        nothing changed, if the step exceeds the capacity or an id is out of range.
+        """
+
+    def copy_page(self, source: int, target: int) -> None:
+        """Copy one page's keys and values, in every layer."""
+
+    def copy_slot(self, source: int, target: int) -> None:
+        """Snapshot or restore recurrent state. The copy can be rewound as far as the source."""
+
+    def rewind(self, slot: int, tokens: int) -> None:
+        """Forget the slot's last `tokens` tokens, with no recomputing.
+
+        In all, a slot can go back min(SHORT_SPAN, length of its last span) tokens; further raises
+        ValueError. Pages need no rewinding: the next span's `start` overwrites them.
+        """
+
+    def close(self) -> None:
+        """Stop threads and free the arenas."""
