@@ -1,0 +1,84 @@
+"""Getting a weights file into memory, and recognising what a bad download leaves in its place."""
+
+import math
+import mmap
+import os
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.errors import ModelError, SettingsError
+from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.quants import QUANT_TYPES
+
+
+def load_file(path: Path, mapped: bool = True) -> memoryview:
+    """The file's bytes, read-only and page-aligned: mapped in place, or else read into memory."""
+    try:
+        if not path.is_file():  # opening a pipe would block
+            raise ModelError(f"{path} is missing, or is not a file. Check the path.")
+        with path.open("rb") as file:
+            _refuse_impostor(path, file.read(512))
+            if mapped:
+                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            return _read_all(path, file)
+    except OSError as error:
+        raise ModelError(
+            f"Cannot read {path}: {error.strerror}. Check the file's permissions and its disk."
+        ) from error
+
+
+def _read_all(path: Path, file: BinaryIO) -> memoryview:
+    import psutil
+
+    size, free = os.fstat(file.fileno()).st_size, psutil.virtual_memory().available
+    if size > free:
+        raise SettingsError(
+            f"--no-mmap needs {size / 2**30:.1f} GiB of memory for {path.name}, and "
+            f"{free / 2**30:.1f} GiB is free. Leave out --no-mmap, or use a smaller quant."
+        )
+    memory = mmap.mmap(-1, size)
+    file.seek(0)
+    while chunk := file.read(min(1 << 22, size - memory.tell())):
+        memory.write(chunk)
+    return memoryview(memory)[: memory.tell()].toreadonly()
+
+
+def _refuse_impostor(path: Path, head: bytes) -> None:
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        raise ModelError(f"{path} is empty: its download failed. Download it again.")
+    if text.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is a Git LFS pointer, not the weights. Run `git lfs pull` in its repository, "
+            "or let pintpot download the model: -m owner/repo:QUANT."
+        )
+    if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
+        raise ModelError(
+            f"{path} is an HTML page, not a model. Download it again with /resolve/ in place of "
+            "/blob/ in the address, or let pintpot download it: -m owner/repo:QUANT."
+        )
+
+
+def damaged(path: Path, what: str) -> ModelError:
+    return ModelError(f"{path} is damaged: {what}. Download it again.")
+
+
+def truncated(path: Path, size: int, needed: int) -> ModelError:
+    return ModelError(
+        f"{path} is truncated: it has {size:,} of {needed:,} bytes, so {needed - size:,} are "
+        "missing. Resume the download, or download it again."
+    )
+
+
+def stored_bytes(type: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1]) * QUANT_TYPES[type].row_bytes(shape[-1])
+
+
+def view_tensor(
+    buffer: memoryview, offset: int, name: str, type: str, shape: tuple[int, ...]
+) -> Tensor:
+    data: NDArray[np.uint8] = np.frombuffer(buffer, np.uint8, stored_bytes(type, shape), offset)
+    return Tensor(name, type, shape, data.reshape(*shape[:-1], -1))

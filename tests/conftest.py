@@ -1,0 +1,51 @@
+"""Fixtures that every test folder shares."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import hypothesis
+import pytest
+
+from pintpot.errors import ModelError
+from pintpot.formats import resolve_model
+from tools.standin import write
+
+hypothesis.settings.register_profile(
+    "quick", derandomize=True, max_examples=60, deadline=None, database=None
+)
+hypothesis.settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def standin(tmp_path_factory: pytest.TempPathFactory) -> Callable[..., Path]:
+    """`standin(size, mix, **options)`: a random-weight GGUF. Shared: copy to change it."""
+
+    @functools.cache
+    def cached(size: str, mix: str, options: tuple[tuple[str, Any], ...]) -> Path:
+        path = tmp_path_factory.mktemp("standin") / f"{size}-{mix}.gguf"
+        return write(path, size, mix, **dict(options))
+
+    def make(size: str = "tiny", mix: str = "ud_iq4_xs", **options: Any) -> Path:
+        return cached(size, mix, tuple(sorted(options.items())))
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def shared_dir() -> Path:
+    """Data that is not ours to commit, such as Qwen3.6's vocabulary and template."""
+    path = Path(__file__).resolve().parents[2] / "shared"
+    if not (path / "data" / "qwen3.6").is_dir():
+        pytest.skip("needs Qwen3.6's vocabulary and template in ../shared/data/qwen3.6")
+    return path
+
+
+@pytest.fixture(scope="session")
+def demo_model() -> Path:
+    """SmolLM2-360M-Instruct as Q8_0: trained weights."""
+    try:
+        return resolve_model("demo")
+    except ModelError as error:
+        pytest.skip(f"the demo model cannot be downloaded: {error}")
