@@ -1,0 +1,36 @@
+"""The conditions of `step.Backend.step`, checked the same way for every back end."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pintpot.ops import Model
+from pintpot.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
+
+
+def check_step(spans: Sequence[Span], capacity: Capacity, model: Model, recurrent: bool) -> None:
+    _require(0 < len(spans) <= capacity.step_spans, "too many spans, or none")
+    _require(sum(len(span.tokens) for span in spans) <= capacity.step_tokens, "too many tokens")
+    _require(sum(span.outputs for span in spans) <= capacity.step_outputs, "too many outputs")
+    if recurrent:
+        slots = {span.slot for span in spans if 0 <= span.slot < capacity.slots}
+        _require(len(slots) == len(spans), "a slot is shared or out of range")
+    for span in spans:
+        count = len(span.tokens)
+        _require(count > 0 and 0 <= span.outputs <= count, "a span is shorter than its outputs")
+        lowest, highest = span.tokens.min(), span.tokens.max()
+        _require(lowest >= EMBEDDED and highest < model.vocab_size, "a token id is out of range")
+        covered = len(span.pages) * PAGE_TOKENS
+        _require(span.start >= 0 and span.start + count <= covered, "a span has too few pages")
+        _require(span.pages.min() >= 0 and span.pages.max() < capacity.pages, "no such page")
+        if span.positions is not None:
+            _require(span.positions.shape == (count, 3), "positions are not [tokens, 3]")
+        if lowest == EMBEDDED or span.embeddings is not None:
+            shape = np.count_nonzero(span.tokens == EMBEDDED), model.hidden_size
+            matching = span.embeddings is not None and span.embeddings.shape == shape
+            _require(matching, "embeddings do not match the tokens that they stand for")
+
+
+def _require(condition: bool | np.bool_, problem: str) -> None:
+    if not condition:
+        raise ValueError(f"invalid step: {problem}")

@@ -1,0 +1,136 @@
+"""`ops.Ops` in float32 numpy, on one span."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.backends.reference.state import Recurrence, State, through_codec
+from pintpot.formats import dequantize
+from pintpot.formats.checkpoint import Tensor
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm, Rope
+from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
+
+# Always float32. numpy's stubs lose the type through most arithmetic.
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class ReferenceOps:
+    state: State
+    span: Span
+
+    def embed(self, table: Tensor) -> Array:
+        tokens = self.span.tokens
+        x = np.array(dequantize(table.data[np.maximum(tokens, 0)], table.type))
+        if self.span.embeddings is not None:
+            x[tokens == EMBEDDED] = self.span.embeddings
+        return x
+
+    def norm(self, x: Array, norm: Norm) -> Array:
+        scale: Array = norm.weight / np.sqrt((x * x).mean(-1, keepdims=True) + norm.epsilon)
+        return x * scale
+
+    def project(self, x: Array, *matrices: Tensor) -> Sequence[Array]:
+        return [_times(x, matrix) for matrix in matrices]
+
+    def add_projection(self, total: Array, x: Array, matrix: Tensor) -> None:
+        total += _times(x, matrix)
+
+    def swiglu(self, gate: Array, up: Array) -> Array:
+        return np.asarray(gate * _sigmoid(gate) * up)
+
+    def attend(self, queries: Array, keys: Array, values: Array, layer: Attention) -> Array:
+        span, size, count = self.span, layer.head_size, len(queries)
+        index = np.arange(span.start, span.start + count)
+        positions = np.stack([index] * 3, axis=1) if span.positions is None else span.positions
+        queries, gates = np.split(queries.reshape(count, layer.heads, -1), [size], axis=-1)
+        keys, values = keys.reshape(count, -1, size), values.reshape(count, -1, size)
+        if layer.query_norm:
+            queries = self.norm(queries, layer.query_norm)
+        if layer.key_norm:
+            keys = self.norm(keys, layer.key_norm)
+        queries, keys = (_rotate(x, positions, layer.rope) for x in (queries, keys))
+
+        def extend(pages: Array, new: Array, codec: str) -> Array:
+            """Store the new rows, and return the whole sequence's: [query head, token, size]."""
+            pages[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = through_codec(new, codec)
+            whole = pages[span.pages].reshape(-1, layer.kv_heads, size)[: index[-1] + 1]
+            return np.repeat(whole.swapaxes(0, 1), layer.heads // layer.kv_heads, axis=0)
+
+        keys = extend(self.state.keys[layer], keys, self.state.capacity.key_codec)
+        values = extend(self.state.values[layer], values, self.state.capacity.value_codec)
+        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * size**-0.5
+        scores[:, np.arange(index[-1] + 1) > index[:, None]] = -np.inf
+        out: Array = (_softmax(scores) @ values).swapaxes(0, 1)
+        if layer.gated:
+            out = out * _sigmoid(gates)
+        return out.reshape(count, -1)
+
+    def delta_net(
+        self, qkv: Array, gate: Array, alpha: Array, beta: Array, layer: DeltaNet
+    ) -> Array:
+        size, slots = layer.head_size, self.state.recurrences[layer]
+        history = [slots[self.span.slot][-1] if self.span.start else Recurrence.empty(layer)]
+        decays = np.exp(layer.decay_rate * np.logaddexp(0, alpha + layer.decay_bias))
+        out = np.empty((len(qkv), layer.value_heads, size), np.float32)
+
+        def unit(heads: Array) -> Array:
+            length = np.sqrt((heads * heads).sum(-1, keepdims=True) + layer.norm.epsilon)
+            return np.asarray(heads / length)[layer.key_head_of]
+
+        for t, strength in enumerate(_sigmoid(beta)):
+            window = np.vstack([history[-1].window, qkv[t]])
+            mixed = (window * layer.convolution).sum(axis=0)
+            heads = (mixed * _sigmoid(mixed)).reshape(-1, size)
+            query, key, value = np.split(heads, [layer.key_heads, 2 * layer.key_heads])
+            query, key = unit(query) * size**-0.5, unit(key)
+            memory = history[-1].memory * decays[t, :, None, None]
+            delta = strength[:, None] * (value - np.einsum("hk,hkv->hv", key, memory))
+            memory += key[:, :, None] * delta[:, None, :]
+            out[t] = np.einsum("hk,hkv->hv", query, memory)
+            history = [*history[-SHORT_SPAN:], Recurrence(window[1:], memory)]
+        slots[self.span.slot] = history
+        return self.swiglu(gate, self.norm(out, layer.norm).reshape(gate.shape))
+
+    def add_experts(self, total: Array, x: Array, experts: Experts) -> None:
+        logits = _times(x, experts.router)
+        chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.used]
+        shares = _softmax(np.take_along_axis(logits, chosen, axis=1))
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            out = self._feed_forward(x[rows], experts.routed, expert)
+            total[rows] += shares[rows, ranks, None] * out
+        total += _sigmoid(_times(x, experts.shared_gate)) * self._feed_forward(x, experts.shared)
+
+    def outputs(self, x: Array) -> Array:
+        return x[len(x) - self.span.outputs :].copy()
+
+    def _feed_forward(self, x: Array, block: FeedForward, *expert: int) -> Array:
+        inner = self.swiglu(_times(x, block.gate, *expert), _times(x, block.up, *expert))
+        return _times(inner, block.down, *expert)
+
+
+def _times(x: Array, matrix: Tensor, *expert: int) -> Array:
+    return np.asarray(x @ dequantize(matrix.data[expert], matrix.type).T)
+
+
+def _sigmoid(x: Array) -> Array:
+    return np.asarray(np.exp(-np.logaddexp(0, -x)))
+
+
+def _softmax(x: Array) -> Array:
+    weights = np.exp(x - x.max(-1, keepdims=True))
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _rotate(heads: Array, positions: Array, rope: Rope) -> Array:
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+    angles = (positions[:, rope.axes] * rope.frequencies.astype(np.float64))[:, None]
+    a, b, out = heads[..., first], heads[..., second], heads.copy()
+    out[..., first] = a * np.cos(angles) - b * np.sin(angles)
+    out[..., second] = b * np.cos(angles) + a * np.sin(angles)
+    return out

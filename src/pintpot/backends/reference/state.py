@@ -1,0 +1,47 @@
+"""What the reference keeps between steps: pages of keys and values, and recurrent slots."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from pintpot.ops import Attention, DeltaNet, Floats, Model
+from pintpot.step import PAGE_TOKENS, Capacity
+
+
+class Recurrence(NamedTuple):
+    """One DeltaNet layer after some token. Never changed, so snapshots can share it."""
+
+    window: Floats  # [taps - 1, channels]: the convolution's latest inputs
+    memory: Floats  # [value heads, key, value]
+
+    @classmethod
+    def empty(cls, layer: DeltaNet) -> "Recurrence":
+        memory = np.zeros((layer.value_heads, layer.head_size, layer.head_size), np.float32)
+        return cls(np.zeros_like(layer.convolution[1:]), memory)
+
+
+class State:
+    def __init__(self, model: Model, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self.keys: dict[Attention, Floats] = {}  # [page, token, head, size], as the codec rounds
+        self.values: dict[Attention, Floats] = {}
+        # For each slot, every state that it can be rewound to, the current one last.
+        self.recurrences: dict[DeltaNet, list[list[Recurrence]]] = {}
+        for layer in model.mixers:
+            if isinstance(layer, Attention):
+                shape = capacity.pages, PAGE_TOKENS, layer.kv_heads, layer.head_size
+                self.keys[layer] = np.zeros(shape, np.float32)
+                self.values[layer] = np.zeros(shape, np.float32)
+            else:
+                self.recurrences[layer] = [[Recurrence.empty(layer)] for _ in range(capacity.slots)]
+
+
+def through_codec(values: Floats, codec: str) -> Floats:
+    """The values as the cache gives them back."""
+    if codec == "f16":
+        return values.clip(-65504, 65504).astype(np.float16).astype(np.float32)
+    groups = values.reshape(-1, 32)
+    scale = np.abs(groups).max(axis=1, keepdims=True) / 127
+    codes = np.rint(groups / np.where(scale > 0, scale, 1))
+    stored: Floats = codes * through_codec(scale, "f16")
+    return stored.reshape(values.shape)

@@ -1,0 +1,102 @@
+"""Checked access to a checkpoint: a model gets the sizes and shapes it expects, or a ModelError."""
+
+import math
+from dataclasses import replace
+from numbers import Integral, Real
+
+import numpy as np
+
+from pintpot.errors import ModelError
+from pintpot.formats import dequantize
+from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.ops import Floats, Norm
+
+LARGEST_SIZE = 1 << 24
+"""No count or width of a real model comes near this."""
+
+
+class Weights:
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.used: dict[str, Tensor] = {}
+
+    def damaged(self, problem: str) -> ModelError:
+        return ModelError(
+            f"{self.checkpoint.path} is not a usable {self.checkpoint.architecture} model: "
+            f"{problem}. Download it again, or use another conversion of the model."
+        )
+
+    def unsupported(self, feature: str) -> ModelError:
+        return ModelError(
+            f"{self.checkpoint.path} uses {feature}, which pintpot does not run. "
+            "Use a model without it."
+        )
+
+    def require(self, condition: bool, problem: str) -> None:
+        if not condition:
+            raise self.damaged(problem)
+
+    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+        value = self._setting(key, default)
+        if not isinstance(value, Integral) or not least <= int(value) <= LARGEST_SIZE:
+            raise self.damaged(f"{key} is {value!s:.40}, not a count from {least} up")
+        return int(value)
+
+    def sizes(self, key: str) -> list[int] | None:
+        """A list of counts or flags, or None if the key is absent or holds a single value."""
+        values = self.checkpoint.hyperparameters.get(key)
+        if not isinstance(values, list | tuple | np.ndarray):
+            return None
+        whole = all(
+            isinstance(v, Integral | np.bool_) and 0 <= int(v) <= LARGEST_SIZE for v in values
+        )
+        self.require(whole, f"{key} is not a list of counts")
+        return [int(value) for value in values]
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self._setting(key, default)
+        if not isinstance(value, Real) or not 0 < float(value) < 1e30:
+            raise self.damaged(f"{key} is {value!s:.40}, not a positive number")
+        return float(value)
+
+    def _setting(self, key: str, default: object) -> object:
+        value = self.checkpoint.hyperparameters.get(key, default)
+        self.require(value is not None, f"it does not state {key}")
+        return value
+
+    def has(self, name: str) -> bool:
+        return name in self.checkpoint.tensors
+
+    def stored(self, name: str) -> Tensor:
+        self.require(self.has(name), f"it has no tensor {name}")
+        return self.checkpoint.tensors[name]
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        """Axes of length one may come and go: quantisers drop them."""
+        tensor = self.stored(name)
+        same = tensor.shape[-1:] == shape[-1:] and _squeezed(tensor.shape) == _squeezed(shape)
+        self.require(same, f"{name} has the shape {list(tensor.shape)}, not {list(shape)}")
+        if tensor.shape != shape:
+            tensor = replace(tensor, shape=shape, data=tensor.data.reshape(*shape[:-1], -1))
+        self.used[name] = tensor
+        return tensor
+
+    def matrix(self, name: str, *shape: int) -> Tensor:
+        if self.has(f"{name}.bias"):
+            raise self.unsupported(f"a bias ({name}.bias)")
+        return self.tensor(f"{name}.weight", *shape)
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        tensor = self.tensor(name, *shape)
+        with np.errstate(all="ignore"):
+            values = np.array(dequantize(tensor.data, tensor.type), np.float32)
+        self.require(math.isfinite(np.abs(values).max()), f"{name} holds NaN or infinity")
+        return values
+
+    def norm(self, name: str, width: int) -> Norm:
+        epsilon = self.number("attention.layer_norm_rms_epsilon")
+        return Norm(self.floats(f"{name}.weight", width), epsilon)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [length for length in shape if length != 1]

@@ -1,0 +1,139 @@
+"""The operations that a forward pass is written in, and that every back end supplies.
+
+A model sees activations only as opaque handles to [rows, width] float32, one row for each token of
+the step. Which sequence a row belongs to, its position and its pages are the back end's business,
+so a back end may run each call at once or record the calls and replay them for every step.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.formats.checkpoint import Tensor
+
+Floats = NDArray[np.float32]
+Rows = TypeVar("Rows")
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """weight * x / sqrt(mean(x^2) + epsilon)"""
+
+    weight: Floats
+    epsilon: float
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Pair i of a head turns by position[axes[i]] * frequencies[i]. The rest stays as it is."""
+
+    frequencies: Floats
+    axes: NDArray[np.int32]  # 0, 1 or 2: which of a token's three positions
+    adjacent: bool  # pair i is (2i, 2i + 1); otherwise (i, i + pairs)
+
+
+@dataclass(frozen=True, eq=False)
+class Attention:
+    """One layer of causal attention. Each instance has its own keys and values in every page."""
+
+    heads: int
+    kv_heads: int  # query head n reads KV head n // (heads // kv_heads)
+    head_size: int
+    rope: Rope
+    query_norm: Norm | None = None  # on each head, before the rope
+    key_norm: Norm | None = None
+    gated: bool = False  # each head's query is followed by as many gates: out *= sigmoid(gate)
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaNet:
+    """One gated DeltaNet layer. Each instance has its own state in every slot."""
+
+    key_heads: int
+    head_size: int
+    key_head_of: NDArray[np.int32]  # for each value head, the query and key head that it reads
+    convolution: Floats  # [taps, channels]; the last tap is the current token
+    decay_rate: Floats  # [value heads]: -exp(A_log)
+    decay_bias: Floats  # [value heads]
+    norm: Norm  # on each head's output; its epsilon also guards the lengths of queries and keys
+
+    @property
+    def value_heads(self) -> int:
+        return len(self.key_head_of)
+
+
+@dataclass(frozen=True, eq=False)
+class FeedForward:
+    """down . (silu(gate . x) * (up . x)): three matrices, or three stacks of them."""
+
+    gate: Tensor
+    up: Tensor
+    down: Tensor
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """The `used` best of the routed experts, weighted by the softmax of their router logits, plus
+    the shared expert, weighted by the sigmoid of its gate. Ties go to the lower index."""
+
+    router: Tensor  # [experts, hidden]
+    used: int
+    routed: FeedForward
+    shared_gate: Tensor  # [1, hidden]
+    shared: FeedForward
+
+
+class Ops(Protocol[Rows]):
+    """Methods named add_* change `total` in place. No other method changes its arguments."""
+
+    def embed(self, table: Tensor) -> Rows:
+        """Each token's row of the table, or the embedding that stands in for the token."""
+
+    def norm(self, x: Rows, norm: Norm) -> Rows:
+        """Normalise each row."""
+
+    def project(self, x: Rows, *matrices: Tensor) -> Sequence[Rows]:
+        """matrix . x for each matrix, in one pass."""
+
+    def add_projection(self, total: Rows, x: Rows, matrix: Tensor) -> None:
+        """total += matrix . x"""
+
+    def swiglu(self, gate: Rows, up: Rows) -> Rows:
+        """silu(gate) * up"""
+
+    def attend(self, queries: Rows, keys: Rows, values: Rows, layer: Attention) -> Rows:
+        """Norm and rope, store keys and values, attend up to each row's cache index, then gate.
+
+        Scores are scaled by head_size ** -0.5. Returns [rows, heads * head_size].
+        """
+
+    def delta_net(self, qkv: Rows, gate: Rows, alpha: Rows, beta: Rows, layer: DeltaNet) -> Rows:
+        """Convolve, advance the slot's state by the gated delta rule, then norm and gate.
+
+        `qkv` holds all query heads, all key heads, then all value heads; `alpha` and `beta` hold
+        one number for each value head. Returns [rows, value heads * head_size].
+        """
+
+    def add_experts(self, total: Rows, x: Rows, experts: Experts) -> None:
+        """total += the mixture of experts on x"""
+
+    def outputs(self, x: Rows) -> Rows:
+        """Only the rows whose logits were asked for. They can no longer meet a mixer."""
+
+
+class Model(Protocol):
+    """A forward pass over checked weights."""
+
+    vocab_size: int
+    hidden_size: int
+    context_length: int
+    mixers: Sequence[Attention | DeltaNet]  # every layer that keeps state
+    tensors: Sequence[Tensor]  # every stored tensor that the pass reads
+    weight_bytes: int
+    decode_bytes: int  # of the weights, what one decoded token reads
+
+    def forward(self, ops: Ops[Rows]) -> Rows:
+        """The step's logits: [outputs, vocab_size]."""
