@@ -1,8 +1,14 @@
 """What the engine is asked, and what it answers: tokens in, tokens out."""
 
+import math
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
+
+from pintpot.errors import RequestError
+
+Reason = Literal["stop", "length", "cancelled", "error"]
 
 
 @dataclass(frozen=True)
@@ -10,7 +16,7 @@ class Sampling:
     """How to pick each token. These defaults change nothing; a model's own come from `chat`."""
 
     temperature: float = 1.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
+    top_k: int = 0  # 0 or -1 is off
     top_p: float = 1.0
     min_p: float = 0.0
     presence_penalty: float = 0.0
@@ -19,6 +25,21 @@ class Sampling:
     repeat_last_n: int = 64  # tokens that the penalties look back over; -1 is all, 0 is off
     seed: int | None = None
     logit_bias: Mapping[int, float] = field(default_factory=dict)  # -inf bans a token
+
+    def __post_init__(self) -> None:
+        _require("temperature", self.temperature, 0, 1000)
+        _require("top_k", self.top_k, -1)
+        _require("top_p", self.top_p, 0, 1)
+        _require("min_p", self.min_p, 0, 1)
+        _require("presence_penalty", self.presence_penalty, -1000, 1000)
+        _require("frequency_penalty", self.frequency_penalty, -1000, 1000)
+        _require("repeat_penalty", self.repeat_penalty, 0.001, 1000)
+        _require("repeat_last_n", self.repeat_last_n, -1)
+        for token, bias in self.logit_bias.items():
+            if bias != -math.inf and not abs(bias) <= sys.float_info.max:
+                raise RequestError(
+                    f"logit_bias of token {token} must be finite, or -inf to ban it, not {bias}."
+                )
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,10 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int = 0  # report this many, from the raw logits over the whole vocabulary
     use_cache: bool = True  # False reads the whole prompt again
+
+    def __post_init__(self) -> None:
+        _require("max_tokens", self.max_tokens or 0, 0)
+        _require("top_logprobs", self.top_logprobs, 0)
 
 
 @dataclass(frozen=True)
@@ -44,7 +69,7 @@ class Token:
 class Finish:
     """A request's last event."""
 
-    reason: Literal["stop", "length", "cancelled", "error"]
+    reason: Reason
     prompt_tokens: int
     cached_tokens: int  # of the prompt's, those not read again
     generated_tokens: int
@@ -54,3 +79,9 @@ class Finish:
 
 
 Event = Token | Finish
+
+
+def _require(name: str, value: float, least: float, most: float = math.inf) -> None:
+    if not least <= value <= most:  # written so that NaN fails
+        wanted = f"at least {least}" if most == math.inf else f"between {least} and {most}"
+        raise RequestError(f"{name} must be {wanted}, not {value}.")

@@ -1,0 +1,71 @@
+"""The cores and memory that this process may really use, inside a container too."""
+
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Hardware:
+    cores: int  # physical: a second thread on a core adds no memory bandwidth
+    available_ram: int  # bytes, counting file cache that the kernel would give up
+
+
+def probe(root: Path = Path("/")) -> Hardware:
+    """`root` is where /proc and /sys are found."""
+    if hasattr(os, "sched_getaffinity"):
+        cores = physical_cores(os.sched_getaffinity(0), root)
+    else:
+        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    cores = min([cores, *cpu_quotas(root)])
+    return Hardware(cores, min([psutil.virtual_memory().available, *memory_headrooms(root)]))
+
+
+def physical_cores(cpus: Iterable[int], root: Path) -> int:
+    folder = root / "sys/devices/system/cpu"
+    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+
+
+def cpu_quotas(root: Path) -> Iterator[int]:
+    """Each enclosing cgroup's quota in whole cores, rounded down: a throttled thread stalls all."""
+    for group in _cgroups(root, "cpu"):
+        quota, _, period = _read(group / "cpu.max").partition(" ")
+        quota = quota or _read(group / "cpu.cfs_quota_us")
+        period = period or _read(group / "cpu.cfs_period_us")
+        if quota.isdigit() and period.isdigit():
+            yield max(1, int(quota) // int(period))
+
+
+def memory_headrooms(root: Path) -> Iterator[int]:
+    """The bytes left under each enclosing cgroup's limit."""
+    for group in _cgroups(root, "memory"):
+        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        if limit.isdigit() and used.isdigit():
+            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            # Version 1 counts the groups below only in its total_ keys.
+            cache = sum(
+                int(stat.get(f"total_{key}", stat.get(key, "0")))
+                for key in ("active_file", "inactive_file")
+            )
+            yield max(0, int(limit) - int(used) + cache)
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, in version 1 or 2. Some may not be visible."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            mount = root / "sys/fs/cgroup" / (controller if controllers else "")
+            group = Path(path.lstrip("/"))
+            yield from (mount / each for each in (group, *group.parents))
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except OSError:
+        return ""
