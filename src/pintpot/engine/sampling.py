@@ -17,7 +17,7 @@ Logits = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 BLOCK = 64
-MAX_BIAS = 1e30  # leaves room for the penalties within float32
+MAX_BIAS = 1e20  # leaves room for penalties and temperature within float32
 COLDEST = 1e-6  # lower temperatures are greedy in effect, and dividing by them could overflow
 
 
@@ -56,8 +56,8 @@ class Sampler:
         peak = _finite(logits[token])
         if self._sampling.temperature >= COLDEST:
             ids = self._candidates(logits, peak)
-            weights = np.exp((logits[ids] - np.float64(peak)) / self._sampling.temperature)
-            bounds = weights.cumsum()
+            weights = np.exp((logits[ids] - peak) / self._sampling.temperature)
+            bounds = weights.cumsum(dtype=np.float64)
             token = int(ids[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
         self._penalties.add(token)
         return token
@@ -119,13 +119,15 @@ class Penalties:
 def top_k(logits: Logits, k: int) -> Indices:
     """The ids of the k largest logits, best first. Of equals, the lowest id comes first."""
     blocks = len(logits) // BLOCK
-    maxima = logits
-    if k <= blocks:
-        # Blocks are strided, which makes their maxima a vector operation over whole rows.
-        maxima = logits[: blocks * BLOCK].reshape(BLOCK, blocks).max(axis=0)
-    k = min(k, len(maxima))
+    if k > blocks:
+        k = min(k, len(logits))
+        return _best_first(logits, np.flatnonzero(logits >= np.partition(logits, -k)[-k]))[:k]
+    # Blocks are strided, which makes their maxima a vector operation over whole rows.
+    maxima = logits[: blocks * BLOCK].reshape(BLOCK, blocks).max(axis=0)
     floor = np.partition(maxima, -k)[-k]  # k different logits reach this, so the k best do
-    return _best_first(logits, np.flatnonzero(logits >= floor))[:k]
+    members = np.arange(BLOCK)[:, None] * blocks + np.flatnonzero(maxima >= floor)
+    ids = np.concatenate([members.ravel(), np.arange(blocks * BLOCK, len(logits))])
+    return _best_first(logits, ids[logits[ids] >= floor])[:k]
 
 
 def _best_first(logits: Logits, ids: Indices) -> Indices:

@@ -1,0 +1,144 @@
+"""A request's life: checks, ends, cancelling and failures."""
+
+import math
+
+import numpy as np
+import pytest
+
+from pintpot.engine import Engine, Finish, Request, Sampling
+from pintpot.errors import ContextOverflowError, RequestError
+from tests.support.driver import Run, alone, capacity_for, greedy, together
+from tests.support.hash_backend import HashBackend
+
+
+@pytest.mark.parametrize(
+    ("request_", "message"),
+    [
+        (Request([]), "empty"),
+        (Request([1, 50]), "token id 50.*0 to 49"),
+        (Request([-1]), "token id -1"),
+        (Request([2**70]), "token id"),
+        (Request([1.5]), "token id 1.5"),
+        (Request([1], Sampling(logit_bias={50: 1.0})), "logit_bias holds token id 50"),
+        (Request([1], Sampling(logit_bias=dict.fromkeys(range(50), -math.inf))), "every token"),
+    ],
+)
+def test_bad_requests_are_refused_at_once(make_engine, request_, message):
+    engine, _ = make_engine()
+    with pytest.raises(RequestError, match=message):
+        engine.generate(request_)
+
+
+@pytest.mark.parametrize("field", ["max_tokens", "top_logprobs"])
+def test_counts_cannot_be_negative(field):
+    with pytest.raises(RequestError, match=field):
+        Request([1], **{field: -1})
+
+
+def test_one_request_can_fill_the_context_and_no_more(make_engine):
+    engine, _ = make_engine(ctx_size=128)
+    with pytest.raises(ContextOverflowError, match="128 tokens"):
+        engine.generate(greedy([1] * 128))
+    for length, limit in [(127, 10), (3, None), (127, None)]:
+        finish = alone(engine, greedy([1] * length, limit)).finish
+        assert (finish.reason, finish.generated_tokens) == ("length", 128 - length)
+
+
+def test_a_back_end_too_small_for_the_settings_is_refused():
+    with pytest.raises(ValueError, match="too small"):
+        Engine(HashBackend(capacity_for(128, 1, 32, 0)), 129, 1, 32)
+
+
+def test_a_stop_token_is_reported_and_ends_the_request(make_engine):
+    engine, _ = make_engine()
+    ids = alone(engine, greedy([1, 2, 3], 6)).ids
+    run = alone(engine, greedy([1, 2, 3], 6, stop_tokens=frozenset([ids[2]])))
+    assert (run.ids, run.finish.reason) == (ids[: ids.index(ids[2]) + 1], "stop")
+
+
+def test_no_tokens_wanted_only_reads_the_prompt(make_engine):
+    engine, backend = make_engine()
+    run = alone(engine, greedy([1] * 50, 0, stop_tokens=frozenset([1])))
+    assert (run.ids, run.finish.reason) == ([], "length")
+    assert not any(span.outputs for step in backend.steps for span in step)
+    assert alone(engine, greedy([1] * 60)).finish.cached_tokens == 50
+
+
+def test_banned_tokens_are_never_picked(make_engine):
+    engine, _ = make_engine(banned=range(2, 50))
+    request = Request([1], Sampling(seed=0, logit_bias={7: 1e300}), 40)
+    assert set(alone(engine, request).ids) == {0, 1}
+
+
+def test_cancelling_a_prefill_stops_it_and_keeps_what_was_read(make_engine):
+    engine, backend = make_engine()
+    run = Run(greedy([1] * 500))
+    backend.before_step = lambda: len(backend.steps) == 2 and run.handle.cancel()
+    assert alone(engine, run).finish.reason == "cancelled"
+    assert len(backend.steps) == 3
+    assert alone(engine, greedy([1] * 500)).finish.cached_tokens == 3 * 32
+
+
+def test_a_waiting_request_can_be_cancelled(make_engine):
+    engine, _ = make_engine(parallel=1)
+    second = Run(greedy([2]))
+    first, _ = together(engine, Run(greedy([1]), lambda run: second.handle.cancel()), second)
+    assert (first.finish.reason, second.finish.reason, second.ids) == ("length", "cancelled", [])
+
+
+def test_closing_the_iterator_cancels(make_engine):
+    engine, backend = make_engine(ctx_size=2**20, parallel=1)
+    events = engine.generate(greedy([1], None))
+    next(events)
+    events.close()
+    assert isinstance(list(engine.generate(greedy([2])))[-1], Finish)
+    assert len(backend.steps) < 2**19
+
+
+def test_a_raising_callback_cancels_only_its_own_request(make_engine):
+    engine, _ = make_engine()
+    bad, good = together(engine, Run(greedy([1], 9), lambda run: 1 / 0), greedy([2], 9))
+    assert (bad.finish.reason, len(bad.ids)) == ("cancelled", 1)
+    assert (good.finish.reason, len(good.ids)) == ("length", 9)
+
+
+@pytest.mark.parametrize("method", ["step", "copy_slot", "copy_page", "rewind"])
+def test_a_failing_back_end_fails_the_request_and_not_the_engine(make_engine, monkeypatch, method):
+    engine, backend = make_engine()
+    expected = alone(engine, greedy([1] * 20)).ids
+
+    def fail(*args):
+        raise MemoryError("out of pages")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, method, fail)
+        finish = alone(engine, greedy([1] * 20)).finish
+    assert (finish.reason, finish.error) == ("error", "A step failed: out of pages")
+    assert alone(engine, greedy([1] * 20)).ids == expected
+
+
+@pytest.mark.parametrize("top_logprobs", [0, 3])
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_damaged_logits_fail_their_request_alone(make_engine, monkeypatch, damage, top_logprobs):
+    engine, backend = make_engine()
+    step = backend.step
+
+    def damaged(spans):
+        logits = step(spans)
+        if len(backend.steps) == 1:
+            logits[0, 17] = damage
+        return logits
+
+    monkeypatch.setattr(backend, "step", damaged)
+    bad, good = together(engine, greedy([1] * 9, top_logprobs=top_logprobs), greedy([2]))
+    assert "probably damaged" in bad.finish.error
+    assert good.finish.reason == "length"
+    assert alone(engine, greedy([1] * 9)).finish.cached_tokens == 0
+
+
+def test_closing_ends_running_and_waiting_requests(make_engine):
+    engine, _ = make_engine(parallel=1)
+    runs = together(engine, Run(greedy([1], None), lambda run: engine.close()), greedy([2]))
+    assert all("closed" in run.finish.error for run in runs)
+    with pytest.raises(RequestError, match="closed"):
+        engine.submit(greedy([1]), print)

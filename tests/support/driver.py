@@ -1,0 +1,82 @@
+"""Runs requests on an engine in a repeatable order, and checks its books afterwards."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from pintpot.engine import Engine, Event, Finish, Handle, Request, Sampling, Token
+from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity
+
+PATIENCE = 120  # seconds; only a hang takes this long
+
+
+def capacity_for(ctx_size: int, parallel: int, ubatch_size: int, snapshots: int) -> Capacity:
+    """With no spare page, which is the hardest case."""
+    short = parallel * SHORT_SPAN
+    pages = -(-ctx_size // PAGE_TOKENS)
+    return Capacity(pages, parallel + snapshots, ubatch_size + short, parallel, short)
+
+
+def greedy(prompt: list[int], max_tokens: int | None = 4, **fields: object) -> Request:
+    return Request(prompt, Sampling(temperature=0), max_tokens, **fields)
+
+
+@dataclass
+class Run:
+    """One request's events. `react` sees each of them, on the engine's thread."""
+
+    request: Request
+    react: Callable[["Run"], object] = lambda run: None
+    events: list[Event] = field(default_factory=list)
+    handle: Handle | None = None
+    done: threading.Event = field(default_factory=threading.Event)
+
+    @property
+    def ids(self) -> list[int]:
+        return [event.id for event in self.events if isinstance(event, Token)]
+
+    @property
+    def finish(self) -> Finish:
+        assert self.done.wait(PATIENCE), "the request hangs"
+        assert [type(event) for event in self.events] == [Token] * len(self.ids) + [Finish]
+        return self.events[-1]
+
+    def start(self, engine: Engine) -> None:
+        self.handle = engine.submit(self.request, self._receive)
+
+    def _receive(self, event: Event) -> None:
+        self.events.append(event)
+        if isinstance(event, Finish):
+            self.done.set()
+        self.react(self)
+
+
+def together(engine: Engine, *requests: Request | Run) -> list[Run]:
+    """Queue all before the engine sees any, and wait for them."""
+    runs = [each if isinstance(each, Run) else Run(each) for each in requests]
+    with engine._changed:
+        for run in runs:
+            run.start(engine)
+    for run in runs:
+        assert run.finish.generated_tokens == len(run.ids)
+    return runs
+
+
+def alone(engine: Engine, request: Request | Run) -> Run:
+    return together(engine, request)[0]
+
+
+def assert_no_leaks(engine: Engine) -> None:
+    """In an idle engine, each page and slot is free or held by exactly its cache entries."""
+    memory = engine._memory
+    pages, slots = np.zeros(memory.pages.size, int), np.zeros(memory.slots.size, int)
+    for entry in memory.cache:
+        pages[entry.pages] += 1
+        if entry.slot is not None:
+            slots[entry.slot] += 1
+    assert slots.max() <= 1
+    for pool, holders in ((memory.pages, pages), (memory.slots, slots)):
+        assert pool.holders.tolist() == holders.tolist()
+        assert sorted(pool._free) == np.flatnonzero(holders == 0).tolist()
