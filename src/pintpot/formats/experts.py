@@ -1,6 +1,9 @@
 """Bringing a layer's experts to one layout: a stack each for gate, up and down."""
 
+from collections.abc import Mapping
 from pathlib import Path
+
+import numpy as np
 
 from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.files import damaged
@@ -16,3 +19,13 @@ def split_gate_up(path: Path, fused: Tensor) -> list[Tensor]:
         Tensor(fused.name.replace("gate_up", part), fused.type, (experts, half, columns), data)
         for part, data in (("gate", fused.data[:, :half]), ("up", fused.data[:, half:]))
     ]
+
+
+def stack_experts(path: Path, name: str, experts: Mapping[int, Tensor]) -> Tensor:
+    """One stack from a matrix for each expert. It is a copy: files sort expert 10 before 2."""
+    layouts = {(tensor.type, tensor.shape) for tensor in experts.values()}
+    if len(layouts) != 1 or sorted(experts) != list(range(len(experts))):
+        raise damaged(path, f"the experts of {name} are incomplete, or differ in shape")
+    kind, shape = layouts.pop()
+    data = np.stack([experts[index].data for index in range(len(experts))])
+    return Tensor(name, kind, (len(experts), *shape), data)

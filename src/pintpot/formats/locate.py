@@ -1,20 +1,63 @@
-"""From what the user typed to a checkpoint."""
+"""From what the user typed to a checkpoint. Each source's code is imported only when used."""
 
+import os
+import re
 from pathlib import Path
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_file import open_gguf
+from pintpot.formats.gguf_file import SHARD_NAME, open_gguf
+
+_HUB_NAME = re.compile(
+    r"((https://)?(hf|huggingface)\.co/)?"
+    r"(?P<repo>[A-Za-z0-9][\w.-]*/\w[\w.-]*)(:(?P<quant>[\w./-]+))?",
+    re.ASCII,
+)
 
 
 def resolve_model(name: str) -> Path:
-    """The local path of a model."""
-    path = Path(name).expanduser()
-    if not path.exists():
-        raise ModelError(f"There is no model at {path}. Check the path.")
-    return path
+    """The path of a GGUF or a safetensors folder, downloading `owner/repo[:QUANT]` or `demo`."""
+    if name == "demo":  # ./demo is the path
+        from pintpot.formats.demo import demo_model
+
+        return demo_model()
+    path = Path(os.path.expanduser(name))
+    if name and os.path.exists(path):
+        return _model_at(path)
+    hub = _HUB_NAME.fullmatch(name)
+    # "models/x.gguf" is a mistyped path, where "owner/X.GGUF" may be a repository.
+    if hub is None or hub["repo"].endswith((".gguf", ".safetensors")):
+        raise ModelError(
+            f"There is no model at {name!r}. Give a .gguf file, a safetensors folder, "
+            "owner/repo:QUANT to download one, or demo."
+        )
+    from pintpot.formats.hub import fetch_model
+
+    return fetch_model(hub["repo"], hub["quant"])
 
 
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
-    """Read a GGUF, given any of its shards."""
-    return open_gguf(path, mmap)
+    """Read a GGUF, given any of its shards, or a safetensors folder."""
+    if not os.path.isdir(path):
+        return open_gguf(path, mmap)
+    from pintpot.formats.hf_folder import open_folder
+
+    return open_folder(path, mmap)
+
+
+def _model_at(path: Path) -> Path:
+    if not path.is_dir():
+        return path.parent if path.suffix == ".safetensors" else path
+    if any(path.glob("*.safetensors")):
+        return path
+    models = [file for file in sorted(path.glob("*.gguf")) if _starts_a_model(file.name)]
+    if len(models) > 1:
+        raise ModelError(
+            f"{path} holds several models. Name one: {', '.join(file.name for file in models)}."
+        )
+    return models[0] if models else path
+
+
+def _starts_a_model(name: str) -> bool:
+    shard = SHARD_NAME.fullmatch(name)
+    return "mmproj" not in name.lower() and (shard is None or int(shard["number"]) == 1)

@@ -1,0 +1,42 @@
+"""The folder that downloads go to."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from pintpot.errors import ModelError
+
+
+def cache_dir() -> Path:
+    if chosen := os.environ.get("PINTPOT_CACHE"):
+        return Path(chosen).expanduser()
+    import platformdirs
+
+    return platformdirs.user_cache_path("pintpot", appauthor=False)
+
+
+@contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    """Make the folder, and keep other pintpots from writing to it meanwhile."""
+    from filelock import FileLock
+
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder / ".lock"):
+            yield
+    except OSError as error:
+        raise ModelError(
+            f"Cannot write to {folder}: {error.strerror or error}. "
+            "Set PINTPOT_CACHE to a folder that you can write to and that has room."
+        ) from error
+
+
+def require_space(folder: Path, needed: int) -> None:
+    free = shutil.disk_usage(folder).free
+    if needed > free:
+        raise ModelError(
+            f"The model needs {needed / 1e9:.1f} GB more in {folder}, and {free / 1e9:.1f} GB is "
+            "free. Make room, or set PINTPOT_CACHE to a folder on a larger disk."
+        )

@@ -1,0 +1,108 @@
+"""Downloading one file, so that a later run can carry on where this one stopped.
+
+huggingface_hub throws a partial file away when its process ends, which is too dear at 17 GB.
+"""
+
+import hashlib
+import os
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from pintpot.errors import ModelError
+
+RETRY_SECONDS = (0.0, 1.0, 2.0, 4.0, 8.0)  # waits between attempts that bring no new bytes
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    size: int
+    version: str  # changes when the content does
+    sha256: str | None  # the hub knows it for large files
+
+
+class _InterruptedError(Exception):
+    """The network failed in a way that trying again may cure."""
+
+
+def partial_path(target: Path) -> Path:
+    return target.with_name(f"{target.name}.part")
+
+
+def bytes_held(target: Path) -> int:
+    return next((p.stat().st_size for p in (target, partial_path(target)) if p.exists()), 0)
+
+
+def download(url: str, file: RemoteFile, target: Path, show: Callable[[int], None]) -> None:
+    """`target` appears only once it is whole. `show` is told how many bytes are held."""
+    partial = partial_path(target)
+    target.parent.mkdir(parents=True, exist_ok=True)
+    partial.touch()
+    failures, most = 0, bytes_held(target)
+    while (held := bytes_held(target)) < file.size:
+        show(held)
+        try:
+            _append(url, file.size, partial, show)
+        except _InterruptedError as error:
+            held = bytes_held(target)
+            failures, most = 0 if held > most else failures + 1, max(most, held)
+            if failures >= len(RETRY_SECONDS):
+                raise ModelError(
+                    f"The download of {file.name} stopped at {held:,} of {file.size:,} bytes "
+                    f"({error}). Check the connection and run the same command: it will resume."
+                ) from error
+            time.sleep(RETRY_SECONDS[failures])
+    if held != file.size or (file.sha256 is not None and _sha256(partial) != file.sha256):
+        partial.unlink()
+        raise ModelError(
+            f"{file.name} arrived damaged: it does not match the hub's checksum. "
+            "Run the same command to download it again."
+        )
+    os.replace(partial, target)
+
+
+def _append(url: str, size: int, partial: Path, show: Callable[[int], None]) -> None:
+    with partial.open("r+b") as out:
+        for offset, chunk in _chunks(url, partial.stat().st_size):
+            out.seek(offset)
+            out.write(chunk)
+            show(out.tell())
+            if out.tell() > size:
+                break
+    if partial.stat().st_size < size:
+        raise _InterruptedError("the connection closed early")
+
+
+def _chunks(url: str, start: int) -> Iterator[tuple[int, bytes]]:
+    """The file from `start` on, each piece with its offset."""
+    from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
+
+    headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
+    if start:
+        headers["Range"] = f"bytes={start}-"
+    try:
+        with get_session().stream(
+            "GET", url, headers=headers, timeout=60, follow_redirects=True
+        ) as response:
+            status = response.status_code
+            if status in (200, 206):
+                offset = start if status == 206 else 0  # some mirrors ignore Range
+                for chunk in response.iter_bytes():
+                    yield offset, chunk
+                    offset += len(chunk)
+                return
+    except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
+        raise _InterruptedError(error) from error
+    if status in (408, 429) or status >= 500:
+        raise _InterruptedError(f"HTTP {status}")
+    raise ModelError(
+        f"The hub refused {url} (HTTP {status}). If the model is gated or private, accept its "
+        "terms on the hub and set HF_TOKEN."
+    )
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

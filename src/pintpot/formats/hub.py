@@ -1,0 +1,171 @@
+"""Models from the Hugging Face hub.
+
+    CACHE/owner--repo/listing.json         what the repository held when it was last asked
+    CACHE/owner--repo/snapshots/HASH/...   one model's files; HASH covers their names and contents
+
+A model that is already whole, here or in huggingface_hub's cache, is not downloaded again.
+"""
+
+import hashlib
+import json
+import os
+import sys
+from dataclasses import asdict, dataclass
+from pathlib import Path, PurePosixPath
+
+from pintpot.errors import ModelError
+from pintpot.formats.cache import cache_dir, require_space, writing_to
+from pintpot.formats.download import RemoteFile, bytes_held, download
+from pintpot.formats.hf_config import Config
+from pintpot.formats.hub_files import choose_files
+
+
+@dataclass(frozen=True)
+class _Listing:
+    commit: str
+    files: dict[str, RemoteFile]
+
+    def choose(self, repo: str, quant: str | None) -> list[RemoteFile]:
+        return [self.files[name] for name in choose_files(repo, self.files, quant)]
+
+
+class _UnreachableError(ModelError):
+    pass
+
+
+def fetch_model(repo: str, quant: str | None) -> Path:
+    """The GGUF (its first shard), or the safetensors folder."""
+    home = cache_dir() / repo.replace("/", "--")
+    if found := _find_listed(home, repo, quant):
+        return found
+    try:
+        listing = _ask_hub(repo)
+    except _UnreachableError:
+        if found := _find_unlisted(repo, quant):
+            return found
+        raise
+    files = listing.choose(repo, quant)
+    with writing_to(home):
+        (home / "listing.part").write_text(json.dumps(asdict(listing)), encoding="utf-8")
+        os.replace(home / "listing.part", home / "listing.json")
+    if found := _find_listed(home, repo, quant):
+        return found
+    folder = _snapshot(home, files)
+    with writing_to(folder):
+        _download_all(repo, listing.commit, files, folder)
+    return _entry(folder, files[0].name)
+
+
+def _find_listed(home: Path, repo: str, quant: str | None) -> Path | None:
+    try:
+        saved = json.loads((home / "listing.json").read_bytes())
+        known = {name: RemoteFile(**file) for name, file in saved["files"].items()}
+        listing = _Listing(saved["commit"], known)
+        files = listing.choose(repo, quant)
+    except (OSError, ValueError, LookupError, TypeError, ModelError):
+        return None  # the hub will say what it has now
+    for folder in (_snapshot(home, files), _shared_home(repo) / "snapshots" / listing.commit):
+        if all(_is_whole(folder / file.name, file.size) for file in files):
+            return _entry(folder, files[0].name)
+    return None
+
+
+def _find_unlisted(repo: str, quant: str | None) -> Path | None:
+    """What another program downloaded. With no listing, opening it must find any gaps."""
+    home = _shared_home(repo)
+    try:
+        folder = home / "snapshots" / (home / "refs" / "main").read_text().strip()
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
+        return _entry(folder, choose_files(repo, names, quant)[0])
+    except (OSError, ModelError):
+        return None
+
+
+def _shared_home(repo: str) -> Path:
+    """huggingface_hub's folder for the repository, without the cost of importing it."""
+    env = os.environ.get
+    hf_home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    root = Path(env("HF_HUB_CACHE") or Path(hf_home, "hub")).expanduser()
+    return root / f"models--{repo.replace('/', '--')}"
+
+
+def _snapshot(home: Path, files: list[RemoteFile]) -> Path:
+    # Not the commit: an edit to the README must not cost another download.
+    identity = json.dumps([(file.name, file.size, file.version) for file in files])
+    return home / "snapshots" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+
+
+def _is_whole(path: Path, size: int) -> bool:
+    return os.path.isfile(path) and path.stat().st_size == size
+
+
+def _entry(folder: Path, first: str) -> Path:
+    return folder if first == "config.json" else folder / first
+
+
+def _ask_hub(repo: str) -> _Listing:
+    from huggingface_hub.hf_api import HfApi, RepoFile
+
+    try:
+        api = HfApi(os.environ.get("HF_ENDPOINT"))
+        commit = api.model_info(repo, timeout=30).sha or "main"
+        tree = list(api.list_repo_tree(repo, recursive=True, revision=commit))
+    except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
+        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
+            raise ModelError(
+                f"{repo} is neither a path here nor a model that the hub will show. Check the "
+                "spelling; for a private or gated model, set HF_TOKEN."
+            ) from error
+        reason = str(error).strip().partition("\n")[0] or type(error).__name__
+        raise _UnreachableError(
+            f"Cannot reach the hub to download {repo} ({reason}). Check the connection and any "
+            "proxy, set HF_ENDPOINT to a mirror, or give the path of a file you already have."
+        ) from error
+    files = {}
+    for entry in tree:
+        if isinstance(entry, RepoFile) and _stays_inside(entry.path):
+            sha256 = entry.lfs.sha256 if entry.lfs else None
+            files[entry.path] = RemoteFile(entry.path, entry.size, entry.blob_id, sha256)
+    return _Listing(commit, files)
+
+
+def _stays_inside(name: str) -> bool:
+    path = PurePosixPath(name)
+    return not (path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name)
+
+
+def _download_all(repo: str, commit: str, files: list[RemoteFile], folder: Path) -> None:
+    from huggingface_hub import hf_hub_url
+    from rich import progress
+    from rich.console import Console
+
+    for file in files:
+        if not _is_whole(folder / file.name, file.size):
+            (folder / file.name).unlink(missing_ok=True)
+    remaining = sum(file.size - bytes_held(folder / file.name) for file in files)
+    require_space(folder, remaining)
+    print(f"Downloading {remaining / 1e9:.2f} GB of {repo} to {folder}", file=sys.stderr)
+    bars = progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(),
+        progress.DownloadColumn(),
+        progress.TransferSpeedColumn(),
+        progress.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        redirect_stdout=False,
+    )
+    with bars:
+        for file in files:
+            target = folder / file.name
+            if not target.exists():
+                url = hf_hub_url(
+                    repo, file.name, revision=commit, endpoint=os.environ.get("HF_ENDPOINT")
+                )
+                bar = bars.add_task(target.name, total=file.size, completed=bytes_held(target))
+
+                def show(held: int, bar: progress.TaskID = bar) -> None:
+                    bars.update(bar, completed=held)
+
+                download(url, file, target, show)
+            if file.name == "config.json":
+                Config(target)  # refuses a model that cannot run, before its weights are fetched
