@@ -1,0 +1,1 @@
+"""pintpot against its rivals, in turns on one machine: `make bench`."""

@@ -1,0 +1,141 @@
+"""Starts each engine in a process of its own, and times it."""
+
+import http.client
+import json
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+PATIENCE = 1800  # seconds
+# Qwen's own settings. Greedy decoding of random weights can repeat one token, whose experts would
+# then stay in the CPU's cache.
+SAMPLING = {"temperature": 1.0, "top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "seed": 0}
+
+
+class BenchError(Exception):
+    """An engine did not do the work that was asked."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: Path
+    threads: int
+    ctx_size: int
+
+
+class Work(NamedTuple):
+    prompt: list[int]
+    decode: list[int]  # an engine that samples its own tokens decodes as many
+
+
+class Seconds(NamedTuple):
+    prefill: float
+    decode: float
+
+
+Timer = Callable[[Work], Seconds]
+
+
+@contextmanager
+def pintpot(setup: Setup) -> Iterator[Timer]:
+    """Through the server, by the client's clock: sampling and HTTP count against us."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())"]
+    command += ["serve", "-m", str(setup.model), "-t", str(setup.threads)]
+    command += ["-c", str(setup.ctx_size), "--host", "127.0.0.1", "--port", str(port)]
+    with _process("pintpot", command, piped=False) as server:
+        deadline = time.monotonic() + PATIENCE
+        while not _healthy(port):
+            if server.poll() is not None or time.monotonic() > deadline:
+                raise BenchError("it did not become ready")
+            time.sleep(0.02)
+        yield lambda work: _complete(port, work)
+
+
+@contextmanager
+def llama_cpp(setup: Setup, python: str) -> Iterator[Timer]:
+    script = Path(__file__).with_name("llama_worker.py")
+    command = [python, str(script), str(setup.model), str(setup.threads), str(setup.ctx_size)]
+    with _process("llama.cpp", command, piped=True) as worker:
+
+        def timer(work: Work) -> Seconds:
+            print(json.dumps(work._asdict()), file=worker.stdin, flush=True)
+            return Seconds(*json.loads(_read_line(worker)))
+
+        _read_line(worker)
+        yield timer
+
+
+def ik_llama_cpp(setup: Setup, program: str, repack: int, work: Work) -> Seconds:
+    """Its llama-bench warms up and draws tokens by itself, and decodes at depth 0."""
+    command = [program, "-m", str(setup.model), "-t", str(setup.threads), "-rtr", str(repack)]
+    command += ["-p", str(len(work.prompt)), "-n", str(len(work.decode))]
+    command += ["-fa", "1", "-r", "1", "-o", "json"]
+    with _process("ik_llama.cpp", command, piped=True) as bench:
+        output, _ = bench.communicate(timeout=PATIENCE)
+        if bench.returncode:
+            raise BenchError(f"it exited with status {bench.returncode}")
+        prefill, decode = (test["avg_ns"] / 1e9 for test in json.loads(output))
+    return Seconds(prefill, decode)
+
+
+@contextmanager
+def _process(name: str, command: list[str], piped: bool) -> Iterator["subprocess.Popen[str]"]:
+    """Ends the process on leaving, and adds the end of its log to any failure."""
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        try:
+            stdout = subprocess.PIPE if piped else log
+            with subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=stdout, stderr=log, text=True
+            ) as process:
+                try:
+                    yield process
+                finally:
+                    process.kill()
+        except (BenchError, OSError, ValueError, http.client.HTTPException) as error:
+            log.seek(0)
+            raise BenchError(f"{name} failed: {error}\n{log.read()[-2000:]}") from error
+
+
+def _read_line(worker: "subprocess.Popen[str]") -> str:
+    if not (worker.stdout and (line := worker.stdout.readline())):
+        raise BenchError("it exited")
+    return line
+
+
+def _healthy(port: int) -> bool:
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+        try:
+            connection.request("GET", "/health")
+            return connection.getresponse().status == 200
+        except ConnectionError:
+            return False
+
+
+def _complete(port: int, work: Work) -> Seconds:
+    wanted = 1 + len(work.decode)  # the first comes from the prefill
+    body = {"prompt": work.prompt, "n_predict": wanted, "stream": True, **SAMPLING}
+    body |= {"ignore_eos": True, "cache_prompt": False, "return_tokens": True}
+    arrivals: list[float] = []
+    with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
+        began = time.perf_counter()
+        headers = {"Content-Type": "application/json"}
+        connection.request("POST", "/completion", json.dumps(body), headers)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise BenchError(f"it answered {response.status}: {response.read().decode()}")
+        for line in response:
+            if line.startswith(b"data: {") and not (event := json.loads(line[6:])).get("stop"):
+                arrivals += [time.perf_counter()] * len(event.get("tokens", ()))
+    if len(arrivals) != wanted:
+        raise BenchError(f"it sent {len(arrivals)} tokens, not {wanted}")
+    return Seconds(arrivals[0] - began, arrivals[-1] - arrivals[0])

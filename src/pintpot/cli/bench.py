@@ -1,0 +1,181 @@
+"""`pintpot bench`: how fast the back end reads and writes tokens, beside the memory's limit."""
+
+import argparse
+import json
+import statistics
+import sys
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+
+import numpy as np
+from rich.console import Console
+from rich.table import Table
+
+from pintpot.backends import cpu
+from pintpot.errors import SettingsError
+from pintpot.runtime import Loaded, load_backend
+from pintpot.settings import Settings
+from pintpot.step import PAGE_TOKENS, Backend, Span
+
+DEPTH_NOTE = (
+    "Depth is reached by copying one page of real keys and values, not by reading a long prompt."
+)
+
+
+@dataclass(frozen=True)
+class Spread:
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, samples: Sequence[float]) -> "Spread":
+        return cls(statistics.median(samples), min(samples), max(samples))
+
+    def text(self, unit: float = 1) -> str:
+        return f"{self.median / unit:.1f} ({self.low / unit:.1f}-{self.high / unit:.1f})"
+
+
+@dataclass(frozen=True)
+class Row:
+    depth: int
+    prefill: Spread  # tokens/s
+    decode: Spread
+    decode_bytes: int  # weights, cache and state that one token reads
+    bandwidth_share: float
+
+
+@dataclass(frozen=True)
+class Report:
+    model: str
+    threads: int
+    instruction_set: str
+    prompt_tokens: int
+    decode_tokens: int
+    rounds: int
+    bandwidth: Spread  # bytes/s
+    rows: list[Row]
+    note: str = DEPTH_NOTE
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    option = parser.add_argument
+    option("-p", "--n-prompt", type=int, default=512, help="tokens to prefill (default: 512)")
+    option("-n", "--n-gen", type=int, default=64, help="tokens to decode (default: 64)")
+    option("-d", "--n-depth", default="0,4096", help="tokens already cached (default: 0,4096)")
+    option("-r", "--repetitions", type=int, default=5, help="rounds (default: 5)")
+    option("--json", action="store_true", help="print JSON instead of a table")
+
+
+def run(settings: Settings, args: argparse.Namespace) -> int:
+    for flag, value in (("-p", args.n_prompt), ("-n", args.n_gen), ("-r", args.repetitions)):
+        if value < 1:
+            raise SettingsError(f"{flag} must be at least 1, not {value}.")
+    depths = _parse_depths(args.n_depth)
+    needed = max(max(depths) + max(args.n_prompt, args.n_gen), PAGE_TOKENS)
+    try:
+        loaded = load_backend(replace(settings, ctx_size=needed, parallel=1, cache_ram=0))
+    except SettingsError as error:
+        raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
+    for warning in loaded.plan.warnings:
+        print(f"warning: {warning}", file=sys.stderr)
+    with closing(loaded.backend):
+        report = _measure(loaded, settings, depths, args)
+    if args.json:
+        print(json.dumps(asdict(report), indent=2))
+    else:
+        _print_table(report)
+    return 0
+
+
+class Stopwatch:
+    """Times steps of random tokens in one sequence."""
+
+    def __init__(self, backend: Backend, ubatch_size: int) -> None:
+        self._backend = backend
+        self._ubatch_size = ubatch_size
+        self._pages = np.arange(backend.capacity.pages, dtype=np.int32)
+        self._random = np.random.default_rng(0)
+
+    def fill(self) -> None:
+        """Write every page. Untouched ones would all be one zero page, which the CPU caches."""
+        self.prefill(0, PAGE_TOKENS)
+        for page in range(1, len(self._pages)):
+            self._backend.copy_page(0, page)
+
+    def prefill(self, depth: int, tokens: int) -> float:
+        began, end = time.perf_counter(), depth + tokens
+        for start in range(depth, end, self._ubatch_size):
+            count = min(self._ubatch_size, end - start)
+            self._step(start, count, outputs=int(start + count == end))
+        return tokens / (time.perf_counter() - began)
+
+    def decode(self, depth: int, tokens: int) -> float:
+        began = time.perf_counter()
+        for start in range(depth, depth + tokens):
+            self._step(start, 1, outputs=1)
+        return tokens / (time.perf_counter() - began)
+
+    def _step(self, start: int, count: int, outputs: int) -> None:
+        tokens = self._random.integers(self._backend.vocab_size, size=count, dtype=np.int32)
+        pages = self._pages[: -(-(start + count) // PAGE_TOKENS)]
+        self._backend.step([Span(tokens, start, pages, 0, outputs)])
+
+
+def _measure(
+    loaded: Loaded, settings: Settings, depths: list[int], args: argparse.Namespace
+) -> Report:
+    plan, watch = loaded.plan, Stopwatch(loaded.backend, settings.ubatch_size)
+    bandwidths: list[float] = []
+    prefills: dict[int, list[float]] = {depth: [] for depth in depths}
+    decodes: dict[int, list[float]] = {depth: [] for depth in depths}
+    with Console(stderr=True).status("Warming up") as status:
+        watch.fill()
+        watch.prefill(0, args.n_prompt)
+        watch.decode(0, 1)
+        # Every round visits every depth, so that a busy moment does not fall on one row.
+        for number in range(1, args.repetitions + 1):
+            bandwidths.append(cpu.read_bandwidth(plan.threads))
+            for depth in depths:
+                status.update(f"Round {number} of {args.repetitions}, depth {depth:,}")
+                prefills[depth].append(watch.prefill(depth, args.n_prompt))
+                decodes[depth].append(watch.decode(depth, args.n_gen))
+
+    bandwidth, rows = Spread.of(bandwidths), []
+    for depth in depths:
+        cache = (depth + args.n_gen // 2) * plan.footprint.page_bytes // PAGE_TOKENS
+        read = loaded.model.decode_bytes + cache + plan.footprint.slot_bytes
+        decode = Spread.of(decodes[depth])
+        share = decode.median * read / bandwidth.median
+        rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share))
+    kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
+    counts = args.n_prompt, args.n_gen, args.repetitions
+    return Report(settings.model, plan.threads, kernels, *counts, bandwidth, rows)
+
+
+def _parse_depths(text: str) -> list[int]:
+    parts = [part.strip() for part in text.split(",")]
+    if not all(part.isdecimal() for part in parts):
+        raise SettingsError(
+            f"-d takes token counts with commas between, like 0,4096, not {text!r}."
+        )
+    return sorted({int(part) for part in parts})
+
+
+def _print_table(report: Report) -> None:
+    table = Table()
+    prefill, decode = f"Prefill {report.prompt_tokens}", f"Decode {report.decode_tokens}"
+    for heading in ("Depth", prefill, decode, "GB a token", "Of bandwidth"):
+        table.add_column(heading, justify="right")
+    for row in report.rows:
+        limit = f"{row.decode_bytes / 1e9:.2f}", f"{row.bandwidth_share:.0%}"
+        table.add_row(f"{row.depth:,}", row.prefill.text(), row.decode.text(), *limit)
+    console = Console(markup=False, highlight=False)
+    console.print(f"{report.model}: {report.threads} threads, {report.instruction_set}")
+    console.print(f"Memory reads at {report.bandwidth.text(1e9)} GB/s.")
+    console.print(table)
+    console.print(f"Tokens/s: the median (lowest-highest) of {report.rounds} rounds.")
+    if report.rows[-1].depth:
+        console.print(report.note)

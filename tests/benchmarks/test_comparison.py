@@ -1,0 +1,39 @@
+import pytest
+
+from benchmarks import report
+from benchmarks.__main__ import main
+
+SMALL = ["-r", "1", "-p", "16", "-n", "3", "-c", "256", "-t", "1", "--ik-bench", ""]
+
+
+def test_ratios_are_taken_round_by_round():
+    results = {"ours": [[10], [40], [30]], "theirs": [[10], [10], [20]]}
+    assert report.table(["Speed"], results, higher_is_better=True).splitlines() == [
+        "| Engine | Speed | ours is faster by |",
+        "| --- | --- | --- |",
+        "| ours | 30.0 (10.0-40.0) |  |",
+        "| theirs | 10.0 (10.0-20.0) | 1.50 (1.00-4.00) |",
+    ]
+
+
+def test_fewer_seconds_is_faster():
+    table = report.table(["Ready"], {"ours": [[1]], "theirs": [[4]]}, higher_is_better=False)
+    assert table.endswith("| 4.00 (4.00-4.00) | 4.00 (4.00-4.00) |")
+
+
+def test_the_best_variant_is_chosen_by_median_for_each_column():
+    plain, repacked = [[9, 5], [1, 5], [1, 5]], [[2, 1], [2, 1], [2, 9]]
+    assert report.best_of([plain, repacked]) == [(2, 5)] * 3
+
+
+@pytest.mark.parametrize(("flags", "heading"), [([], "Decode 3"), (["--startup"], "First token")])
+def test_pintpot_is_timed_through_its_server(standin, capsys, flags, heading):
+    assert main(["-m", str(standin()), "--rival-python", "", *SMALL, *flags]) == 0
+    output = capsys.readouterr().out
+    assert heading in output
+    assert "| pintpot |" in output
+
+
+def test_an_engine_that_fails_is_reported_with_its_log(standin, capsys):
+    assert main(["-m", str(standin()), "--rival-python", "", *SMALL, "-c", "300000"]) == 1
+    assert "Use -c 262144 or less" in capsys.readouterr().err
