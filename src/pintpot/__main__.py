@@ -1,0 +1,5 @@
+import sys
+
+from pintpot.cli import main
+
+sys.exit(main())

@@ -1,0 +1,79 @@
+"""Byte-level BPE over plain text, with each model family's rule for splitting it into words."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import tokenizers
+from tokenizers import models, normalizers, pre_tokenizers
+
+from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Vocabulary
+
+
+@dataclass(frozen=True)
+class _Rule:
+    patterns: tuple[str, ...]  # applied in turn; each match is a word
+    nfc: bool = False  # GGUF does not record this
+    whole_words: bool = False  # a word in the vocabulary is one token, whatever the merges say
+
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+
+
+def _gpt4(letters: str, digits: str) -> str:
+    return (
+        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[{letters}]+|{digits}"
+        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
+_RULES = {
+    "qwen35": _Rule((_gpt4(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
+    "qwen2": _Rule((_gpt4(r"\p{L}", r"\p{N}"),), nfc=True),
+    "llama-bpe": _Rule((_gpt4(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True),
+    "smollm": _Rule((r"\p{N}", _GPT2)),
+    "gpt-2": _Rule((_GPT2,)),
+}
+
+
+def _byte_alphabet() -> dict[str, int]:
+    """GPT-2's spelling of bytes: visible Latin-1 stands for itself, the rest start at U+0100."""
+    visible = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    hidden = sorted(set(range(256)) - set(visible))
+    return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
+
+
+_BYTE_OF = _byte_alphabet()
+
+
+def spelling_to_bytes(spelling: str) -> bytes:
+    """The bytes that an ordinary token stands for."""
+    try:
+        return bytes([_BYTE_OF[letter] for letter in spelling])
+    except KeyError:
+        return spelling.encode(errors="replace")
+
+
+def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
+    """A tokenizer that knows no added tokens, so that no text can turn into one."""
+    rule = _RULES.get(vocabulary.pre_tokenizer)
+    if rule is None:
+        raise ModelError(
+            f"The model's pre-tokenizer is '{vocabulary.pre_tokenizer}', and pintpot knows only "
+            f"{', '.join(_RULES)}. If the model is of one of these families, convert it again."
+        )
+    ids = dict(zip(vocabulary.tokens, range(len(vocabulary.tokens)), strict=True))
+    merges: list[Any] = [tuple(merge.split(" ")) for merge in vocabulary.merges]
+    try:
+        model = models.BPE(ids, merges, ignore_merges=rule.whole_words)
+    except Exception as error:  # the library raises no narrower type
+        raise ModelError(
+            f"The model's vocabulary is damaged ({error}). Download the file again."
+        ) from None
+    bpe = tokenizers.Tokenizer(model)
+    if rule.nfc:
+        bpe.normalizer = normalizers.NFC()
+    splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    return bpe

@@ -1,0 +1,125 @@
+"""Text to token ids and back, from the vocabulary in the model's file."""
+
+import re
+from collections.abc import Collection, Iterable
+
+import numpy as np
+from gguf import TokenType
+
+from pintpot.chat.bpe import build_bpe, spelling_to_bytes
+from pintpot.errors import RequestError
+from pintpot.formats.checkpoint import Vocabulary
+
+# Files name one end token, and models use two.
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+# The output is parsed by these, so they stay text even if a converter made them control tokens.
+_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Breaks the spelling of a control token. Text cannot forge it: surrogates are replaced first.
+_SHIELD = "\ud800"
+
+
+class Tokenizer:
+    """Safe to share among threads. With no vocabulary, it takes ids only and gives no text."""
+
+    def __init__(self, vocabulary: Vocabulary | None, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self._bpe = build_bpe(vocabulary) if vocabulary else None
+        known = vocabulary or Vocabulary([], np.zeros(0, np.int32), [], "", None, (), False)
+        self._spellings = known.tokens
+        self._kinds = known.kinds
+
+        control = self._of_kind(TokenType.CONTROL)
+        self._added = control | self._of_kind(TokenType.USER_DEFINED)
+        control = {text: token for text, token in control.items() if text not in _MARKUP}
+        self._control_ids = frozenset(control.values())
+        self._find_added = _any_of(self._added)
+        self._find_visible = _any_of(self._added.keys() - control.keys())
+        self._find_control = _any_of(control)
+        self._control_starts = {text[:n] for text in control for n in range(1, len(text))}
+        self._longest_control = max(map(len, control), default=0)
+
+        eos_ids = [token for token in known.eos_ids if 0 <= token < vocab_size]
+        self.stop_ids = frozenset([*eos_ids, *(control[t] for t in _END_TOKENS if t in control)])
+        self.bos_text = self._spelling(known.bos_id)
+        self.eos_text = self._spelling(eos_ids[0] if eos_ids else None)
+        self._start = [known.bos_id] if known.add_bos and known.bos_id is not None else []
+        unused = np.flatnonzero(known.kinds == TokenType.UNUSED).tolist()
+        beyond = range(len(known.tokens), vocab_size) if vocabulary else ()
+        self.padding_ids: tuple[int, ...] = (*unused, *beyond)  # rows with logits but no text
+
+    def encode(self, text: str, *, special: bool = True) -> list[int]:
+        """With `special`, the spelling of a control token gives that token."""
+        return self._encode(_scrub(text), self._find_added if special else self._find_visible)
+
+    def shield(self, text: str) -> str:
+        """Mark text so that `encode_shielded` finds no control token that starts inside it."""
+        text = self._find_control.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], _scrub(text))
+        # What a template puts next could finish a control token that the text only begins.
+        end = len(text.rstrip())
+        for start in range(end - 1, max(end - self._longest_control, -1), -1):
+            if text[start:end] in self._control_starts:
+                return text[: start + 1] + _SHIELD + text[start + 1 :]
+        return text
+
+    def encode_shielded(self, text: str) -> list[int]:
+        """Encode trusted text in which all the untrusted parts went through `shield`."""
+        return self._encode(text, self._find_added)
+
+    def with_start(self, tokens: list[int]) -> list[int]:
+        """The tokens after exactly one BOS, if the model wants one."""
+        return tokens if tokens[:1] == self._start else self._start + tokens
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        """Often part of a character. Control tokens are empty unless `special`."""
+        self.check((token,))
+        if token >= len(self._spellings) or self._kinds[token] == TokenType.UNUSED:
+            return b""
+        if token in self._control_ids and not special:
+            return b""
+        spelling = self._spellings[token]
+        if self._added.get(spelling) == token:
+            return spelling.encode(errors="replace")
+        return spelling_to_bytes(spelling)
+
+    def decode(self, tokens: Iterable[int], *, special: bool = True) -> str:
+        data = b"".join(self.token_bytes(token, special=special) for token in tokens)
+        return data.decode(errors="replace")
+
+    def check(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"Token id {token} is out of range: ids go from 0 to {self.vocab_size - 1}."
+                )
+
+    def _encode(self, text: str, find_added: re.Pattern[str]) -> list[int]:
+        if self._bpe is None:
+            raise RequestError("This model came with no tokenizer. Send token ids, not text.")
+        parts = find_added.split(text)  # plain text and added tokens, in turn
+        plain = [_scrub(part.replace(_SHIELD, "")) for part in parts[::2]]
+        # Only the batch methods release the GIL.
+        first, *rest = self._bpe.encode_batch_fast(plain, add_special_tokens=False)
+        tokens: list[int] = first.ids
+        for added, following in zip(parts[1::2], rest, strict=True):
+            tokens += [self._added[added], *following.ids]
+        return tokens
+
+    def _of_kind(self, kind: TokenType) -> dict[str, int]:
+        ids = np.flatnonzero(self._kinds == kind).tolist()
+        return {self._spellings[token]: token for token in ids if self._spellings[token]}
+
+    def _spelling(self, token: int | None) -> str:
+        if token is None or not 0 <= token < len(self._spellings):
+            return ""
+        return self._spellings[token]
+
+
+def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def _scrub(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)

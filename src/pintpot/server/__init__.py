@@ -1,0 +1,1 @@
+"""The HTTP API: one module for each dialect, each translating to the runtime's one request."""

@@ -1,0 +1,60 @@
+"""The figures that more than one dialect reports."""
+
+from collections.abc import Iterable
+
+from pintpot.chat import Tokenizer
+from pintpot.engine.request import Finish
+from pintpot.runtime import Piece
+from pintpot.server.wire import Json
+
+_IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
+
+
+def usage(finish: Finish) -> Json:
+    return {
+        "prompt_tokens": finish.prompt_tokens,
+        "completion_tokens": finish.generated_tokens,
+        "total_tokens": finish.prompt_tokens + finish.generated_tokens,
+        "prompt_tokens_details": {"cached_tokens": finish.cached_tokens},
+    }
+
+
+def timings(finish: Finish) -> Json:
+    """llama-server's block. The first token comes with the prompt, so is not in the decode rate."""
+    read = finish.prompt_tokens - finish.cached_tokens
+    decoded = max(finish.generated_tokens - 1, 0)
+    return {
+        "cache_n": finish.cached_tokens,
+        "prompt_n": read,
+        **_speed("prompt", read, finish.prompt_seconds),
+        "predicted_n": finish.generated_tokens,
+        **_speed("predicted", decoded, finish.generation_seconds),
+    }
+
+
+def _speed(name: str, tokens: int, seconds: float) -> Json:
+    return {
+        f"{name}_ms": 1000 * seconds,
+        f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
+        f"{name}_per_second": tokens / seconds if seconds else 0.0,
+    }
+
+
+def logprobs(pieces: Iterable[Piece], tokenizer: Tokenizer, top: int) -> list[Json]:
+    """For each token, its log-probability and those of the `top` likeliest."""
+
+    def describe(token: int, logprob: float) -> Json:
+        data = tokenizer.token_bytes(token, special=True)
+        return {
+            "id": token,
+            "token": data.decode(errors="replace"),
+            "bytes": list(data),
+            "logprob": max(_IMPOSSIBLE, logprob),
+        }
+
+    return [
+        describe(token.id, token.logprob)
+        | {"top_logprobs": [describe(*rival) for rival in token.top[:top]]}
+        for piece in pieces
+        if (token := piece.token) and token.logprob is not None
+    ]
