@@ -63,6 +63,9 @@ def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
             f"{', '.join(_RULES)}. If the model is of one of these families, convert it again."
         )
     ids = dict(zip(vocabulary.tokens, range(len(vocabulary.tokens)), strict=True))
+    # The library panics on a damaged merge that is longer than every token. This one is longer
+    # still, and never chosen: the byte alphabet has no space.
+    ids[" " * 4 * max(map(len, vocabulary.merges), default=1)] = len(vocabulary.tokens)
     merges: list[Any] = [tuple(merge.split(" ")) for merge in vocabulary.merges]
     try:
         model = models.BPE(ids, merges, ignore_merges=rule.whole_words)

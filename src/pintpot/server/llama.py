@@ -53,6 +53,7 @@ class CompletionReply:
     def _text(self, pieces: Sequence[Piece], with_ids: bool) -> Json:
         result = {
             "index": 0,
+            "id_slot": -1,
             "content": "".join(piece.content for piece in pieces),
             "tokens": [piece.token.id for piece in pieces if piece.token and with_ids],
         }

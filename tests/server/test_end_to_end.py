@@ -1,0 +1,67 @@
+"""A real `pintpot serve` process, through the official client."""
+
+import signal
+
+import httpx
+import openai
+import pytest
+
+from tests.support.command import served
+
+CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
+
+
+def client_of(url):
+    return openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+
+@pytest.fixture(scope="module")
+def demo(demo_model):
+    with served("-m", "demo", "-c", 1024, "--temp", 0) as (url, _), client_of(url) as client:
+        yield client
+
+
+def test_the_demo_answers(demo):
+    ask = {"model": "demo", "messages": CAPITAL, "max_tokens": 40}
+    choice = demo.chat.completions.create(**ask).choices[0]
+    assert ("Paris" in choice.message.content, choice.finish_reason) == (True, "stop")
+    chunks = demo.chat.completions.create(**ask, stream=True)
+    assert "".join(c.choices[0].delta.content or "" for c in chunks) == choice.message.content
+
+
+def test_a_growing_conversation_reads_only_its_new_tokens(demo):
+    first = demo.chat.completions.create(model="demo", messages=CAPITAL, max_tokens=40)
+    messages = [*CAPITAL, first.choices[0].message, {"role": "user", "content": "And of Italy?"}]
+    second = demo.chat.completions.create(model="demo", messages=messages, max_tokens=40)
+    assert "Rome" in second.choices[0].message.content
+    assert second.usage.prompt_tokens_details.cached_tokens >= first.usage.total_tokens - 1
+
+
+@pytest.mark.parametrize("thinking", [True, False])
+def test_so_does_one_whose_template_drops_the_think_block(standin, shared_dir, thinking):
+    switch = {"chat_template_kwargs": {"enable_thinking": thinking}}
+    messages, before = [], 0
+    with served("-m", standin(), "-c", 2048) as (url, _), client_of(url) as client:
+        for turn in range(3):
+            messages.append({"role": "user", "content": f"Question {turn}, at some length. " * 5})
+            reply = client.chat.completions.create(
+                model="", messages=messages, max_tokens=20, seed=1, extra_body=switch
+            )
+            # The history differs from the last prompt's `<think>`, at most 6 tokens from its end.
+            assert reply.usage.prompt_tokens_details.cached_tokens >= before - 6
+            before = reply.usage.prompt_tokens
+            messages.append(reply.choices[0].message)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_ends_a_busy_server_quietly(standin, how):
+    endless = {"prompt": "Hi", "stream": True, "ignore_eos": True}
+    with (
+        served("-m", standin(), "-c", 65536, "-t", 1) as (url, process),
+        httpx.stream("POST", f"{url}/completion", json=endless, timeout=30) as response,
+    ):
+        lines = response.iter_lines()
+        next(lines)
+        process.send_signal(how)
+        assert "stopped before" in [line for line in lines if line][-1]
+        assert (process.wait(10), process.stderr.read()) == (0, "")

@@ -1,0 +1,34 @@
+"""Runs `pintpot` as a user does, in a process of its own."""
+
+import re
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+def command(*args: object) -> list[str]:
+    return [sys.executable, "-m", "pintpot", *map(str, args)]
+
+
+def pintpot(*args: object, stdin: str = "", **options: Any) -> subprocess.CompletedProcess[str]:
+    return subprocess.run(
+        command(*args), input=stdin, capture_output=True, text=True, timeout=300, **options
+    )
+
+
+@contextmanager
+def served(*args: object) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+    """`pintpot serve` on a free port: its URL, and its process."""
+    line = command("serve", "--port", 0, *args)
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            said = ""
+            while not (address := re.search(r"http://127\.0\.0\.1:\d+", said)):
+                more = process.stderr.readline()
+                assert more, f"the server ended, saying: {said}"
+                said += more
+            yield address[0], process
+        finally:
+            process.kill()

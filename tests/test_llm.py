@@ -1,0 +1,65 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+
+from pintpot import LLM
+from pintpot.chat import Conversation
+from pintpot.errors import RequestError
+from pintpot.runtime import TextRequest
+from tests.support.scripted import scripted_runtime
+
+
+@pytest.fixture(scope="module")
+def llm(demo_model):
+    with LLM(demo_model, ctx_size=512, temperature=0) as llm:
+        yield llm
+
+
+def test_generate(llm):
+    answer = llm.generate("1, 2, 3, 4,", max_tokens=12, stop=" 7")
+    assert (str(answer), answer.finish_reason) == (" 5, 6,", "stop")
+
+
+def test_chat_and_stream_agree(llm):
+    question = "What is the capital of France?"
+    answer = llm.chat([{"role": "user", "content": question}], max_tokens=20)
+    assert "Paris" in answer.content
+    assert "".join(piece.content for piece in llm.stream(question, max_tokens=20)) == answer.content
+
+
+def test_a_misspelt_option_is_named(llm):
+    with pytest.raises(RequestError, match="'temprature'"):
+        llm.generate("Hi", temprature=1)
+
+
+def test_threads_share_a_model_and_closing_ends_it(standin):
+    before = set(threading.enumerate())
+    with LLM(standin(), ctx_size=256) as llm, ThreadPoolExecutor() as pool:
+
+        def draw(seed):
+            return llm.generate([1, 2, 3], max_tokens=6, seed=seed, ignore_eos=True).tokens
+
+        first, again, other = pool.map(draw, [1, 1, 2])
+    assert first == again != other
+    assert set(threading.enumerate()) <= before
+    with pytest.raises(RequestError, match="closed"):
+        llm.generate("Hi")
+
+
+@pytest.mark.parametrize(
+    ("architecture", "thinking", "flags", "asked", "expected"),
+    [
+        ("llama", False, {}, {}, (0.9, 40, 0.95, 0.05, 0)),  # the file's, then llama-server's
+        ("qwen35moe", None, {}, {}, (0.9, 20, 0.95, 0, 0)),
+        ("qwen35moe", True, {}, {}, (0.9, 20, 0.95, 0, 1.5)),
+        ("qwen35moe", False, {}, {}, (0.7, 20, 0.8, 0, 1.5)),
+        ("qwen35moe", False, {"temperature": 2, "top_k": 5}, {"top_k": 0}, (2, 0, 0.8, 0, 1.5)),
+    ],
+)
+def test_where_sampling_comes_from(architecture, thinking, flags, asked, expected):
+    chat = Conversation([{"role": "user", "content": "Hi"}], (), {"enable_thinking": thinking})
+    with closing(scripted_runtime(architecture, **flags)[0]) as runtime:
+        s = runtime.prepare(TextRequest("Hi" if thinking is None else chat, asked)).request.sampling
+    assert (s.temperature, s.top_k, s.top_p, s.min_p, s.presence_penalty) == expected
