@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pintpot.backends.checks import check_step
+from pintpot.backends.reference.checks import check_step
 from pintpot.backends.reference.ops import ReferenceOps
 from pintpot.backends.reference.state import Recurrence, State
 from pintpot.ops import Attention, DeltaNet, Floats, Model

@@ -1,4 +1,4 @@
-"""The conditions of `step.Backend.step`, checked the same way for every back end."""
+"""The conditions of `step.Backend.step`. native/runtime/batch.cpp checks the same."""
 
 from collections.abc import Sequence
 

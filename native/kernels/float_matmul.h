@@ -1,0 +1,94 @@
+// F32, F16 and BF16 weights, widened as they are read, times float32 activations.
+#pragma once
+
+#include "kernels/tiles.h"
+
+namespace pintpot::ISA {
+
+struct F32 {
+  static constexpr int kBytes = 4;
+  static Floats read(const uint8_t* from) { return load<Floats>(from); }
+};
+
+struct F16 {
+  static constexpr int kBytes = 2;
+  static Floats read(const uint8_t* from) { return load_halves(from); }
+};
+
+struct BF16 {
+  static constexpr int kBytes = 2;
+  static Floats read(const uint8_t* from) { return load_bfloats(from); }
+};
+
+// The end of a row: fewer values than a vector holds, and zeros after them.
+template <class Type>
+Floats read_part(const uint8_t* from, int count) {
+  uint8_t padded[sizeof(Floats)] = {};
+  std::memcpy(padded, from, count * Type::kBytes);
+  return Type::read(padded);
+}
+
+template <class Type>
+void decode_float_row(const Matrix& matrix, int row, float* out) {
+  const uint8_t* from = matrix.data + row * matrix.row_bytes;
+  int at = 0;
+  for (; at + kLanes <= matrix.columns; at += kLanes) {
+    store(out + at, Type::read(from + at * Type::kBytes));
+  }
+  const Floats rest = read_part<Type>(from + at * Type::kBytes, matrix.columns - at);
+  std::memcpy(out + at, &rest, (matrix.columns - at) * sizeof(float));
+}
+
+template <class Type, int kRows, int kTokens>
+void float_tile(const Product& product, int row, int token) {
+  const size_t stride = product.matrix.row_bytes, columns = product.matrix.columns;
+  const uint8_t* weights = product.matrix.data + row * stride;
+  const uint8_t* inputs[kTokens];
+  for (int t = 0; t < kTokens; ++t) inputs[t] = (const uint8_t*)product.operands[token + t].input;
+
+  Floats sums[kRows][kTokens] = {};
+  auto add = [&](size_t at, auto read_weights, auto read_inputs) __attribute__((always_inline)) {
+    Floats x[kTokens];
+    UNROLL for (int t = 0; t < kTokens; ++t) x[t] = read_inputs(inputs[t] + 4 * at);
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const uint8_t* from = weights + r * stride + at * Type::kBytes;
+      if (kTokens == 1) prefetch(from, kRows * stride);
+      const Floats w = read_weights(from);
+      UNROLL for (int t = 0; t < kTokens; ++t) sums[r][t] = fma(w, x[t], sums[r][t]);
+    }
+  };
+  size_t at = 0;
+  for (; at + kLanes <= columns; at += kLanes) {
+    add(
+        at, [](const uint8_t* from) { return Type::read(from); },
+        [](const uint8_t* from) { return F32::read(from); });
+  }
+  if (const int rest = columns - at) {
+    add(
+        at, [=](const uint8_t* from) { return read_part<Type>(from, rest); },
+        [=](const uint8_t* from) { return read_part<F32>(from, rest); });
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int t = 0; t < kTokens; ++t) deliver(product, token + t, row + r, sum(sums[r][t]));
+  }
+}
+
+template <class Type>
+void float_matmul(const Product& product) {
+  constexpr int kRows = 4, kTokens = 3, kTokensInCache = 24;
+  for (int first = 0; first < product.count; first += kTokensInCache) {
+    const int end = min(first + kTokensInCache, product.count);
+    for (int row = product.first_row; row < product.end_row;) {
+      const bool whole = row + kRows <= product.end_row;
+      for (int token = first; token < end; token += kTokens) {
+        with_constant<kTokens>(end - token, [&]<int kCount>() {
+          (whole ? float_tile<Type, kRows, kCount> : float_tile<Type, 1, kCount>)(product, row,
+                                                                                  token);
+        });
+      }
+      row += whole ? kRows : 1;
+    }
+  }
+}
+
+}  // namespace pintpot::ISA

@@ -1,0 +1,83 @@
+// One instruction set's table of kernels. Compiled once for each header in simd/.
+#include PINTPOT_SIMD_HEADER
+
+#include "kernels/attention.h"
+#include "kernels/delta_net.h"
+#include "kernels/quants_codebook.h"
+#include "kernels/quants_k.h"
+#ifdef PINTPOT_WIDE_GEMM
+#include "kernels/gemm.h"
+#endif
+
+namespace pintpot::ISA {
+
+#ifdef PINTPOT_WIDE_GEMM
+constexpr auto quantize_for_gemm = quantize_to_shorts;
+#else
+// Where int8 products are the cheapest, the matvec's tiles of tokens are the GEMM.
+constexpr auto quantize_for_gemm = quantize_to_bytes;
+template <class Q>
+constexpr auto gemm = matvec<Q>;
+#endif
+
+template <class Type>
+constexpr WeightKernels floats(const char* name) {
+  return {
+      name, 1, Type::kBytes, 0, decode_float_row<Type>, {float_matmul<Type>, float_matmul<Type>}};
+}
+
+template <class Q>
+constexpr WeightKernels quantized(const char* name) {
+  return {name,
+          Q::kWeights,
+          Q::kBytes,
+          Q::kCodebookBytes,
+          decode_quantized_row<Q>,
+          {matvec<Q>, gemm<Q>}};
+}
+
+template <class Codec>
+constexpr CodecKernels codec(const char* name) {
+  return {name,
+          Codec::kGroupBytes,
+          Codec::template write<kKeys>,
+          Codec::template write<kValues>,
+          score<Codec>,
+          mix<Codec>};
+}
+
+#define TEXT(name) #name
+#define NAME_OF(name) TEXT(name)
+#define QUANTIZED(type) quantized<type>(#type)
+
+constexpr WeightKernels kWeightTypes[] = {
+    floats<F32>("F32"), floats<F16>("F16"), floats<BF16>("BF16"), QUANTIZED(Q4_0),
+    QUANTIZED(Q4_1),    QUANTIZED(Q5_0),    QUANTIZED(Q5_1),      QUANTIZED(Q8_0),
+    QUANTIZED(Q2_K),    QUANTIZED(Q3_K),    QUANTIZED(Q4_K),      QUANTIZED(Q5_K),
+    QUANTIZED(Q6_K),    QUANTIZED(IQ1_S),   QUANTIZED(IQ1_M),     QUANTIZED(IQ2_XXS),
+    QUANTIZED(IQ2_XS),  QUANTIZED(IQ2_S),   QUANTIZED(IQ3_XXS),   QUANTIZED(IQ3_S),
+    QUANTIZED(IQ4_NL),  QUANTIZED(IQ4_XS),  QUANTIZED(MXFP4),
+};
+
+constexpr CodecKernels kCodecs[] = {codec<HalfCodec>("f16"), codec<ByteCodec>("q8_0")};
+
+// Constant data: no instruction of this set runs until the CPU is known to have it.
+extern constinit const Kernels kTable = {
+    .name = NAME_OF(ISA),
+    .weight_types = kWeightTypes,
+    .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
+    .codecs = kCodecs,
+    .codec_count = sizeof kCodecs / sizeof *kCodecs,
+    .quantize = {quantize_to_bytes, quantize_for_gemm},
+    .rms_norm = rms_norm,
+    .set_length = set_length,
+    .swiglu = swiglu,
+    .scale_and_gate = scale_and_gate,
+    .add_scaled = add_scaled,
+    .convolve = convolve,
+    .fold_scores = fold_scores,
+    .delta_scan = delta_scan,
+    .read_through = read_through,
+};
+
+}  // namespace pintpot::ISA

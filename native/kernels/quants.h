@@ -1,0 +1,66 @@
+// What every quantised type supplies, and the helpers that the types share.
+//
+// A block unpacks to int8 codes, and to a scale (and perhaps an offset) for each run of codes:
+//
+//   weight = scale * code + offset
+//
+//   static void scales(const uint8_t* block, float* scale, float* offset);
+//   static void codes(const uint8_t* block, const int8_t* codebook, Emit emit);
+//
+// `codes` calls emit(i, Bytes) for each group i of 32 weights. Each type's comment gives its bytes
+// in order; `half` is a float16.
+#pragma once
+
+#include "kernels/table.h"
+
+namespace pintpot::ISA {
+
+enum Codes {
+  kSigned,  // from -2^bits up to 2^bits, with no offset
+  kOffset,  // from 0 up to 2^bits, with an offset
+};
+
+template <int weights, int bytes, int run, Codes kind, int bits, int codebook_bytes = 0>
+struct Quant {
+  static constexpr int kWeights = weights, kBytes = bytes, kCodeBits = bits;
+  static constexpr int kRun = run, kScales = weights / run;
+  static constexpr int kCodebookBytes = codebook_bytes;
+  static constexpr bool kHasOffset = kind == kOffset;
+};
+
+INLINE float half_at(const uint8_t* from) { return from_half(load<uint16_t>(from)); }
+
+// `width` bits from bit `from` of each byte, moved to bit `to`.
+INLINE Bytes bit_field(Bytes x, int from, int width, int to = 0) {
+  const U16x16 moved = from > to ? U16x16(x) >> (from - to) : U16x16(x) << (to - from);
+  return Bytes(moved) & uint8_t(((1 << width) - 1) << to);
+}
+
+// Eight fields of one word, lowest first.
+INLINE I32x8 fields(uint32_t word, unsigned width) {
+  const U32x8 shifts = U32x8{0, 1, 2, 3, 4, 5, 6, 7} * width;
+  return I32x8((splat<U32x8>(word) >> shifts) & ((1u << width) - 1));
+}
+
+INLINE Bytes with_signs(Bytes magnitudes, uint32_t negative) {
+  const Bytes mask = spread_bits(negative);
+  return (magnitudes ^ mask) - mask;
+}
+
+constexpr uint64_t each_byte(uint8_t value) { return value * 0x0101010101010101ull; }
+
+template <class Q>
+void decode_quantized_row(const Matrix& matrix, int row, float* out) {
+  const uint8_t* block = matrix.data + row * matrix.row_bytes;
+  for (int at = 0; at < matrix.columns; at += Q::kWeights, block += Q::kBytes) {
+    float scale[Q::kScales], offset[Q::kScales] = {};
+    int8_t codes[Q::kWeights];
+    Q::scales(block, scale, offset);
+    Q::codes(block, matrix.codebook, [&](int i, Bytes group) { store(codes + kGroup * i, group); });
+    for (int i = 0; i < Q::kWeights; ++i) {
+      out[at + i] = scale[i / Q::kRun] * codes[i] + offset[i / Q::kRun];
+    }
+  }
+}
+
+}  // namespace pintpot::ISA

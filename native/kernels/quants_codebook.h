@@ -1,0 +1,171 @@
+// IQ1 to IQ3: 256 weights in a block, as indices into a code book of four or eight weights an
+// entry. The books come from the gguf package. A small scale s stands for 2s + 1.
+#pragma once
+
+#include "kernels/quants.h"
+
+namespace pintpot::ISA {
+
+INLINE F32x8 odd(I32x8 small) { return to_floats(2 * small + 1); }
+
+// Each byte holds seven signs. The eighth makes their number even.
+template <class T>
+INLINE T with_parity(T sevens) {
+  T parity = sevens ^ sevens >> 4;
+  parity ^= parity >> 2;
+  parity ^= parity >> 1;
+  return sevens | (parity & 0x01010101) << 7;
+}
+
+// A sign word is four times seven signs, then a four-bit scale.
+template <class T>
+INLINE T unpack_signs(T word) {
+  return with_parity((word & 0x7f) | (word << 1 & 0x7f00) | (word << 2 & 0x7f0000) |
+                     (word << 3 & 0x7f000000));
+}
+
+// half scale | 64 low index bytes | 8 ninth bits | 32 signs | 4 scale nibbles
+struct IQ3_S : Quant<256, 110, 32, kSigned, 4, 512 * 4> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    store(scale, odd(fields(load<uint32_t>(block + 106), 4)) * half_at(block));
+  }
+
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    alignas(32) uint16_t index[64];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const uint16_t ninth = load<uint16_t>(block + 66 + 2 * i);
+      store(index + 16 * i, with_ninth_bits(block + 2 + 16 * i, ninth));
+    }
+    keep_in_memory(index);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      emit(i, with_signs(gather4(book, index + 8 * i), load<uint32_t>(block + 74 + 4 * i)));
+    }
+  }
+};
+
+// half scale, over 4 | 64 indices | 8 sign words
+struct IQ3_XXS : Quant<256, 98, 32, kSigned, 6, 256 * 4> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    store(scale, odd(I32x8(load<U32x8>(block + 66) >> 28)) * (half_at(block) / 4));
+  }
+
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    alignas(32) uint32_t signs[8];
+    store(signs, unpack_signs(load<U32x8>(block + 66)));
+    keep_in_memory(signs);
+    UNROLL for (int i = 0; i < 8; ++i) {
+      emit(i, with_signs(gather4(book, block + 2 + 8 * i), signs[i]));
+    }
+  }
+};
+
+// half scale, over 8 | ... | 8 scale nibbles
+template <int bytes, int entries>
+struct TwoBit : Quant<256, bytes, 16, kSigned, 6, entries * 8> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const I32x8 small = fields(load<uint32_t>(block + bytes - 8 + 4 * h), 4);
+      store(scale + 8 * h, odd(small) * (half_at(block) / 8));
+    }
+  }
+};
+
+// ... is 32 low index bytes | 32 signs | 8 top pairs of index bits
+struct IQ2_S : TwoBit<82, 1024> {
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      uint16_t index[4];
+      UNROLL for (int j = 0; j < 4; ++j) {
+        index[j] = block[2 + 4 * i + j] | (block[66 + i] << (8 - 2 * j) & 0x300);
+      }
+      emit(i, with_signs(gather8(book, index), load<uint32_t>(block + 34 + 4 * i)));
+    }
+  }
+};
+
+// ... is 32 uint16, each a nine-bit index under seven signs
+struct IQ2_XS : TwoBit<74, 512> {
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      uint16_t index[4];
+      uint32_t sevens = 0;
+      UNROLL for (int j = 0; j < 4; ++j) {
+        const uint16_t entry = load<uint16_t>(block + 2 + 8 * i + 2 * j);
+        index[j] = entry & 511;
+        sevens |= uint32_t(entry >> 9) << 8 * j;
+      }
+      emit(i, with_signs(gather8(book, index), with_parity(sevens)));
+    }
+  }
+};
+
+// half scale, over 8 | 8 of (4 indices, sign word)
+struct IQ2_XXS : Quant<256, 66, 32, kSigned, 6, 256 * 8> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    I32x8 small;
+    UNROLL for (int i = 0; i < 8; ++i) small[i] = block[9 + 8 * i] >> 4;
+    store(scale, odd(small) * (half_at(block) / 8));
+  }
+
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const uint8_t* group = block + 2 + 8 * i;
+      const uint16_t index[4] = {group[0], group[1], group[2], group[3]};
+      emit(i, with_signs(gather8(book, index), unpack_signs(load<uint32_t>(group + 4))));
+    }
+  }
+};
+
+// An IQ1 weight is -1, 0 or 1, nudged up or down by an eighth. Codes count in eighths.
+INLINE Bytes nudged(Bytes entries, uint32_t down) {
+  return (entries << 3) + (spread_bits(down) | 1);
+}
+
+// half scale | 32 low index bytes | 8 uint16: four top triples of index bits, scale (3), down (1)
+struct IQ1_S : Quant<256, 50, 32, kSigned, 4, 2048 * 8> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    I32x8 small;
+    UNROLL for (int i = 0; i < 8; ++i) small[i] = block[35 + 2 * i] >> 4 & 7;
+    store(scale, odd(small) * (half_at(block) / 8));
+  }
+
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const uint32_t high = load<uint16_t>(block + 34 + 2 * i);
+      uint16_t index[4];
+      UNROLL for (int j = 0; j < 4; ++j) index[j] = block[2 + 4 * i + j] | (high >> 3 * j & 7) << 8;
+      emit(i, nudged(gather8(book, index), -(high >> 15)));
+    }
+  }
+};
+
+// 32 low index bytes | 16 of nibbles: top index bits (3), down (1) |
+// 4 uint16: four three-bit scales under a nibble of the half scale
+struct IQ1_M : Quant<256, 56, 16, kSigned, 4, 2048 * 8> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    uint32_t word[4], half = 0;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      word[i] = load<uint16_t>(block + 48 + 2 * i);
+      half |= word[i] >> 12 << 4 * i;
+    }
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const I32x8 small = fields((word[2 * h] & 0xfff) | word[2 * h + 1] << 12, 3);
+      store(scale + 8 * h, odd(small) * (from_half(half) / 8));
+    }
+  }
+
+  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const uint32_t high = load<uint16_t>(block + 32 + 2 * i);
+      uint16_t index[4];
+      uint32_t down = 0;
+      UNROLL for (int j = 0; j < 4; ++j) {
+        index[j] = block[4 * i + j] | (high >> 4 * j & 7) << 8;
+        down |= (high >> (4 * j + 3) & 1) * 0xff << 8 * j;
+      }
+      emit(i, nudged(gather8(book, index), down));
+    }
+  }
+};
+
+}  // namespace pintpot::ISA

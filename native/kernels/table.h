@@ -1,0 +1,129 @@
+// What the kernels offer, whatever the instruction set. kernels.cpp is compiled once for each set
+// and fills one table; the rest of the native code is compiled once and calls through it.
+//
+// Kernels trust their arguments: ops/ checks every shape before it calls one. No address depends
+// on the bytes of a weight, other than a code book index, which has too few bits to leave its book.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace pintpot {
+
+constexpr int kPageTokens = 64;
+constexpr int kShortSpan = 8;
+// Quantised rows, attention heads and DeltaNet heads come in whole groups of this many values.
+constexpr int kGroup = 32;
+constexpr int kLargestHead = 1024;
+// Row ranges that are multiples of this waste nothing in any tile.
+constexpr int kRowGrain = 12;
+
+// Tokens of short spans always take the matvec, and those of long spans the GEMM. Either gives a
+// token the same bits whatever other tokens it is multiplied with.
+enum Path { kShort, kLong };
+
+struct Matrix {
+  const uint8_t* data;
+  size_t row_bytes;
+  int rows, columns;
+  const int8_t* codebook;
+};
+
+// One token's side of a product.
+struct Operand {
+  const void* input;  // floats for a matrix of floats, else the result of the path's quantize
+  float* output;      // indexed by row
+};
+
+struct Product {
+  Matrix matrix;
+  int first_row, end_row;
+  const Operand* operands;
+  int count;
+  bool accumulate;
+  uint8_t* scratch;  // product_scratch_bytes(columns), for this thread alone
+};
+
+constexpr size_t quantized_bytes(int columns) { return (size_t(columns) + 31) / 32 * 64 + 64; }
+constexpr size_t kPanelBytes = 200 << 10;
+constexpr size_t product_scratch_bytes(int columns) {
+  return kPanelBytes + (kRowGrain + 1) * quantized_bytes(columns);
+}
+
+struct WeightKernels {
+  const char* name;
+  int block_weights, block_bytes, codebook_bytes;
+  void (*decode_row)(const Matrix&, int row, float* out);
+  void (*multiply[2])(const Product&);
+
+  bool is_float() const { return block_weights == 1; }
+};
+
+// A block is one head's keys, or values, for one page.
+struct CodecKernels {
+  const char* name;
+  int group_bytes;
+  void (*store_key)(uint8_t* block, int head_size, int token, const float* key);
+  void (*store_value)(uint8_t* block, int head_size, int token, const float* value);
+  // scores[row][token] = queries[row] . key[token], for at least the first `tokens`.
+  void (*score)(const uint8_t* block, int head_size, int tokens, const float* queries, int rows,
+                float* scores);
+  // sums[row] = sums[row] * rescale[row] + the first `tokens` of weights[row][token] * value[token]
+  void (*mix)(const uint8_t* block, int head_size, int tokens, const float* weights,
+              const float* rescale, int rows, float* sums);
+
+  size_t block_bytes(int head_size) const {
+    return size_t(kPageTokens) * (head_size / kGroup) * group_bytes;
+  }
+};
+
+// The running maximum and total of one row's softmax, in base 2.
+struct Softmax {
+  float highest = -1e30f;  // finite, so that a page with nothing visible changes nothing
+  float total = 0;
+};
+
+// One DeltaNet value head over one span. A slot keeps the head's memory as it was before the last
+// few tokens, and their updates in a journal, so that rewinding only shortens the journal.
+struct DeltaScan {
+  int size, tokens;
+  float* memory;   // [size / kGroup][size keys][kGroup values]
+  float* journal;  // [kShortSpan] of {key[size], delta[size], decay}
+  int pending;     // entries in the journal on entry; min(tokens, kShortSpan) are left in it
+  const float *queries, *keys;      // [tokens][size]
+  float* values;                    // likewise; the results replace them
+  const float *decays, *strengths;  // [tokens]
+  float* scratch;                   // delta_scratch_floats(size, tokens)
+};
+
+constexpr size_t journal_entry_floats(int size) { return 2 * size_t(size) + 16; }
+constexpr size_t delta_scratch_floats(int size, int tokens) {
+  return size_t(size) * kGroup + journal_entry_floats(size) + tokens;
+}
+
+struct Kernels {
+  const char* name;
+  const WeightKernels* weight_types;
+  int weight_type_count;
+  const CodecKernels* codecs;
+  int codec_count;
+
+  void (*quantize[2])(const float* x, int count, uint8_t* out);
+  void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
+  // x *= length / sqrt(sum of squares + epsilon)
+  void (*set_length)(float* x, int count, float length, float epsilon);
+  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  // out = x * factor, times sigmoid(gate) unless that is null
+  void (*scale_and_gate)(const float* x, float factor, const float* gate, int count, float* out);
+  void (*add_scaled)(float* total, const float* x, float factor, int count);
+  // out = silu(sum over taps of inputs[tap] * weights[tap * stride])
+  void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps,
+                   int count, float* out);
+  // Turns one page of scores into weights, 0 past `visible`. Returns the factor for earlier pages.
+  float (*fold_scores)(float* scores, int visible, Softmax& softmax);
+  void (*delta_scan)(const DeltaScan&);
+  // Reads every byte as fast as this set can. The result only keeps the reads alive.
+  uint32_t (*read_through)(const uint8_t* data, size_t bytes);
+};
+
+}  // namespace pintpot

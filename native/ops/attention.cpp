@@ -1,0 +1,221 @@
+#include "ops/attention.h"
+
+#include <cmath>
+#include <numbers>
+
+namespace pintpot {
+namespace {
+
+constexpr int kHands = 16;
+constexpr int kPagesInRun = 2;
+// Query heads in a task: they share each read of a page, and with their sums they fit in L2.
+constexpr int kTaskQueries = 96;
+
+int hands_up_to(int cache_index) {
+  return std::min(kHands, cache_index / (kPagesInRun * kPageTokens) + 1);
+}
+
+// `turns` holds a cosine and a sine for each pair.
+void rotate(const Rope& rope, const float* turns, float* head) {
+  const size_t pairs = rope.frequencies.size();
+  for (size_t i = 0; i < pairs; ++i) {
+    float &first = head[rope.adjacent ? 2 * i : i],
+          &second = head[rope.adjacent ? 2 * i + 1 : i + pairs];
+    const float a = first, b = second, cosine = turns[2 * i], sine = turns[2 * i + 1];
+    first = a * cosine - b * sine;
+    second = b * cosine + a * sine;
+  }
+}
+
+void check_layer(const Attention& layer) {
+  const int size = layer.head_size;
+  require(size > 0 && size <= kLargestHead && size % kGroup == 0,
+          "its attention heads are not a multiple of 32 wide, up to 1024");
+  require(layer.heads > 0 && layer.kv_heads > 0 && layer.heads % layer.kv_heads == 0,
+          "its KV heads do not divide its query heads");
+  const Rope& rope = layer.rope;
+  require(
+      2 * rope.frequencies.size() <= size_t(size) && rope.axes.size() == rope.frequencies.size(),
+      "its rope does not fit its heads");
+  for (int32_t axis : rope.axes) require(axis >= 0 && axis < 3, "a position has three axes");
+  if (layer.query_norm) layer.query_norm->expect(size);
+  if (layer.key_norm) layer.key_norm->expect(size);
+}
+
+}  // namespace
+
+AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value& keys,
+                         const Value& values, const Attention& layer, const Value& out)
+    : queries_(queries), keys_(keys), values_(values), out_(out), layer_(layer) {
+  check_layer(layer);
+  const int64_t size = layer.head_size;
+  expect_shape(queries, layer.heads * size * (layer.gated ? 2 : 1), false);
+  expect_shape(keys, layer.kv_heads * size, false);
+  expect_shape(values, layer.kv_heads * size, false);
+  expect_shape(out, layer.heads * size, false);
+  group_ = layer.heads / layer.kv_heads;
+  most_task_rows_ = std::max(kShortSpan, kTaskQueries / group_);
+  key_bytes_ = layer.key_codec->block_bytes(size);
+  head_bytes_ = key_bytes_ + layer.value_codec->block_bytes(size);
+  blocks_ = recording.page.take<uint8_t>(layer.kv_heads, head_bytes_);
+
+  const Capacity& capacity = recording.capacity;
+  const size_t short_rows = std::min(capacity.step_tokens, capacity.step_spans * kShortSpan);
+  partial_sums_ = recording.shared.take<float>(short_rows * kHands, out.width);
+  partial_softmaxes_ = recording.shared.take<Softmax>(short_rows * kHands, layer.heads);
+  const size_t task_queries = size_t(most_task_rows_) * group_;
+  key_ = recording.local.take<float>(size);
+  turns_ = recording.local.take<float>(size);
+  task_queries_ = recording.local.take<float>(task_queries, size);
+  sums_ = recording.local.take<float>(task_queries, size);
+  scores_ = recording.local.take<float>(task_queries, kPageTokens);
+  rescales_ = recording.local.take<float>(task_queries);
+  softmaxes_ = recording.local.take<Softmax>(task_queries);
+}
+
+// The head's values follow its keys.
+uint8_t* AttentionOp::key_block(const Step& step, const Span& span, int page, int kv_head) const {
+  return blocks_.in(step.pages[span.pages[page]]) + kv_head * head_bytes_;
+}
+
+size_t AttentionOp::partial_index(int row, int head, int hand) const {
+  return (size_t(row) * layer_.heads + head) * kHands + hand;
+}
+
+// Stores the row's keys and values. Its finished queries wait in `out_`, until their results
+// replace them.
+void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
+  const Row& row = step.batch.rows[index];
+  const int size = layer_.head_size;
+  float* turns = turns_.in(local);
+  for (size_t i = 0; i < layer_.rope.axes.size(); ++i) {
+    // In float32 the angle would be off by a hundredth of a radian near the end of the context.
+    const double angle = double(row.position(layer_.rope.axes[i])) * layer_.rope.frequencies[i];
+    turns[2 * i] = std::cos(angle);
+    turns[2 * i + 1] = std::sin(angle);
+  }
+  auto finish = [&](const float* head, const std::optional<Norm>& norm, float* out) {
+    if (norm) {
+      norm->apply(step.kernels, head, out);
+    } else {
+      std::copy_n(head, size, out);
+    }
+    rotate(layer_.rope, turns, out);
+  };
+
+  const int stride = queries_.width / layer_.heads;
+  for (int head = 0; head < layer_.heads; ++head) {
+    finish(queries_.row(index) + head * stride, layer_.query_norm, out_.row(index) + head * size);
+  }
+  const int page = row.cache_index() / kPageTokens, token = row.cache_index() % kPageTokens;
+  for (int head = 0; head < layer_.kv_heads; ++head) {
+    uint8_t* block = key_block(step, *row.span, page, head);
+    finish(keys_.row(index) + head * size, layer_.key_norm, key_.in(local));
+    layer_.key_codec->store_key(block, size, token, key_.in(local));
+    layer_.value_codec->store_value(block + key_bytes_, size, token,
+                                    values_.row(index) + head * size);
+  }
+}
+
+void AttentionOp::plan(const Step& step) {
+  tasks_.clear();
+  for (const Span& span : step.batch.spans) {
+    const int count = span.count();
+    if (span.is_short()) {
+      for (int hand = 0; hand < hands_up_to(span.start + count - 1); ++hand) {
+        for (int head = 0; head < layer_.kv_heads; ++head) {
+          tasks_.push_back({span.first_row, count, head, hand});
+        }
+      }
+      continue;
+    }
+    const int tiles = divide_up(2 * step.pool.threads(), layer_.kv_heads);
+    const int rows = std::min(most_task_rows_, divide_up(count, tiles));
+    // The last rows see the most, so they start first.
+    for (int end = count; end > 0; end -= rows) {
+      const int first = std::max(0, end - rows);
+      for (int head = 0; head < layer_.kv_heads; ++head) {
+        tasks_.push_back({span.first_row + first, end - first, head, kAllPages});
+      }
+    }
+  }
+}
+
+void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) const {
+  const Row& first = step.batch.rows[task.first_row];
+  const int size = layer_.head_size, count = task.rows * group_;
+  const int length = first.cache_index() + task.rows;
+  float *queries = task_queries_.in(local), *sums = sums_.in(local), *scores = scores_.in(local);
+  float* rescales = rescales_.in(local);
+  Softmax* softmaxes = softmaxes_.in(local);
+
+  const float scale = std::numbers::log2e / std::sqrt(size);  // the softmax is in base 2
+  const size_t width = size_t(group_) * size;
+  for (int row = 0; row < task.rows; ++row) {
+    step.kernels.scale_and_gate(out_.row(task.first_row + row) + task.kv_head * width, scale,
+                                nullptr, int(width), queries + row * width);
+  }
+  std::fill_n(sums, task.rows * width, 0.f);
+  std::fill_n(softmaxes, count, Softmax{});
+
+  for (int page = 0; page * kPageTokens < length; ++page) {
+    if (task.hand != kAllPages && page / kPagesInRun % kHands != task.hand) continue;
+    const uint8_t* block = key_block(step, *first.span, page, task.kv_head);
+    const int tokens = std::min(kPageTokens, length - page * kPageTokens);
+    const int visible = first.cache_index() + 1 - page * kPageTokens;
+    layer_.key_codec->score(block, size, tokens, queries, count, scores);
+    for (int i = 0; i < count; ++i) {
+      rescales[i] = step.kernels.fold_scores(scores + size_t(i) * kPageTokens, visible + i / group_,
+                                             softmaxes[i]);
+    }
+    layer_.value_codec->mix(block + key_bytes_, size, tokens, scores, rescales, count, sums);
+  }
+
+  for (int i = 0; i < count; ++i, sums += size) {
+    const int row = task.first_row + i / group_, head = task.kv_head * group_ + i % group_;
+    if (task.hand == kAllPages) {
+      deliver(step, row, head, sums, softmaxes[i].total);
+    } else {
+      const size_t partial = partial_index(row, head, task.hand);
+      std::copy_n(sums, size, partial_sums_.in(step.shared) + partial * size);
+      partial_softmaxes_.in(step.shared)[partial] = softmaxes[i];
+    }
+  }
+}
+
+void AttentionOp::merge(const Step& step, int row, int head) const {
+  const int size = layer_.head_size, hands = hands_up_to(step.batch.rows[row].cache_index());
+  const Softmax* softmaxes = partial_softmaxes_.in(step.shared) + partial_index(row, head, 0);
+  const float* partials = partial_sums_.in(step.shared) + partial_index(row, head, 0) * size;
+  Softmax whole;
+  for (int i = 0; i < hands; ++i) whole.highest = std::max(whole.highest, softmaxes[i].highest);
+  float* sums = out_.row(row) + head * size;
+  std::fill_n(sums, size, 0.f);
+  for (int i = 0; i < hands; ++i) {
+    const float factor = std::exp2(softmaxes[i].highest - whole.highest);
+    step.kernels.add_scaled(sums, partials + i * size, factor, size);
+    whole.total += softmaxes[i].total * factor;
+  }
+  deliver(step, row, head, sums, whole.total);
+}
+
+void AttentionOp::deliver(const Step& step, int row, int head, const float* sums,
+                          float total) const {
+  const int size = layer_.head_size;
+  const float* gate = layer_.gated ? queries_.row(row) + (2 * head + 1) * size : nullptr;
+  step.kernels.scale_and_gate(sums, 1 / total, gate, size, out_.row(row) + head * size);
+}
+
+void AttentionOp::run(const Step& step) {
+  const RowSet& rows = step.batch.tokens;
+  // A cache line of keys holds neighbouring tokens, so a thread takes a run of them.
+  step.pool.for_rows(
+      rows.count, [&](int row, int thread) { prepare(step, row, step.local[thread]); }, 16);
+  plan(step);
+  step.pool.run(int(tasks_.size()),
+                [&](int index, int thread) { attend(step, tasks_[index], step.local[thread]); });
+  step.pool.for_rows(rows.short_count * layer_.heads,
+                     [&](int i, int) { merge(step, i / layer_.heads, i % layer_.heads); });
+}
+
+}  // namespace pintpot

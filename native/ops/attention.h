@@ -1,0 +1,61 @@
+// Causal attention over paged keys and values.
+//
+// A long span is cut by tokens. A short one has too few, so its depth is dealt out instead: runs of
+// pages go to a fixed number of hands in turn, whose results are then merged. The deal depends only
+// on the cache index, and its scratch space does not grow with depth.
+#pragma once
+
+#include <optional>
+
+#include "ops/rowwise.h"
+
+namespace pintpot {
+
+struct Rope {
+  std::vector<float> frequencies;
+  std::vector<int32_t> axes;
+  bool adjacent;
+};
+
+struct Attention {
+  int heads, kv_heads, head_size;
+  Rope rope;
+  std::optional<Norm> query_norm, key_norm;
+  bool gated;
+  const CodecKernels *key_codec, *value_codec;
+};
+
+class AttentionOp : public Op {
+ public:
+  AttentionOp(Recording& recording, const Value& queries, const Value& keys, const Value& values,
+              const Attention& layer, const Value& out);
+
+  const char* name() const override { return "attention"; }
+  void run(const Step& step) override;
+
+ private:
+  // The query heads of one KV head, for some rows of one span, over one hand or all pages.
+  struct Task {
+    int first_row, rows, kv_head, hand;
+  };
+  static constexpr int kAllPages = -1;
+
+  uint8_t* key_block(const Step& step, const Span& span, int page, int kv_head) const;
+  size_t partial_index(int row, int head, int hand) const;
+  void prepare(const Step& step, int row, uint8_t* local) const;
+  void plan(const Step& step);
+  void attend(const Step& step, const Task& task, uint8_t* local) const;
+  void merge(const Step& step, int row, int head) const;
+  void deliver(const Step& step, int row, int head, const float* sums, float total) const;
+
+  const Value &queries_, &keys_, &values_, &out_;
+  const Attention layer_;
+  int group_, most_task_rows_;
+  size_t key_bytes_, head_bytes_;
+  Region<uint8_t> blocks_;
+  Region<float> partial_sums_, key_, turns_, task_queries_, sums_, scores_, rescales_;
+  Region<Softmax> partial_softmaxes_, softmaxes_;
+  std::vector<Task> tasks_;
+};
+
+}  // namespace pintpot

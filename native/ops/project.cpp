@@ -1,0 +1,85 @@
+#include "ops/project.h"
+
+#include "ops/rowwise.h"
+
+namespace pintpot {
+
+int next_task_rows(int rows_left, size_t row_bytes, size_t bytes_left, int threads) {
+  const size_t bytes = std::clamp<size_t>(bytes_left / (2 * threads), 16 << 10, 1 << 20);
+  return std::min(rows_left, std::max(1, int(bytes / row_bytes) / kRowGrain) * kRowGrain);
+}
+
+ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> targets,
+                     bool accumulate)
+    : x_(x), targets_(std::move(targets)), accumulate_(accumulate) {
+  for (const auto& [weight, out] : targets_) {
+    weight.expect(1, out->width, x.width);
+    expect_shape(*out, weight.rows(), x.per_output);
+    quantizes_ |= !weight.type().is_float();
+  }
+  quantized_ = recording.shared.take<uint8_t>(recording.most_rows(x), quantized_bytes(x.width));
+  operands_ = recording.shared.take<Operand>(recording.most_rows(x), targets_.size());
+  product_scratch_ = recording.local.take<uint8_t>(product_scratch_bytes(x.width));
+}
+
+// Quantised matrices are cut by rows, so that each row is unpacked once. Those of floats need no
+// unpacking and are mostly small, so they are cut by tokens too.
+void ProjectOp::plan_long(const RowSet& rows, int threads) {
+  constexpr int kFloatTokens = 96;
+  for (int target = 0; target < int(targets_.size()); ++target) {
+    const Weight& weight = targets_[target].weight;
+    const int grains = std::clamp(weight.rows() / (kRowGrain * 2 * threads), 1, 4);
+    const int height = kRowGrain * grains;
+    const int tokens = weight.type().is_float() ? kFloatTokens : rows.count;
+    for (int token = rows.short_count; token < rows.count; token += tokens) {
+      for (int row = 0; row < weight.rows(); row += height) {
+        tasks_.push_back({target, row, std::min(row + height, weight.rows()), kLong, token,
+                          std::min(token + tokens, rows.count)});
+      }
+    }
+  }
+}
+
+void ProjectOp::plan_short(const RowSet& rows, int threads) {
+  if (rows.short_count == 0) return;
+  size_t bytes_left = 0;
+  for (const Target& target : targets_) {
+    bytes_left += target.weight.rows() * target.weight.matrix().row_bytes;
+  }
+  for (int target = 0; target < int(targets_.size()); ++target) {
+    const Matrix matrix = targets_[target].weight.matrix();
+    for (int row = 0, height; row < matrix.rows; row += height) {
+      height = next_task_rows(matrix.rows - row, matrix.row_bytes, bytes_left, threads);
+      tasks_.push_back({target, row, row + height, kShort, 0, rows.short_count});
+      bytes_left -= height * matrix.row_bytes;
+    }
+  }
+}
+
+void ProjectOp::run(const Step& step) {
+  const RowSet& rows = step.rows_of(x_);
+  Operand* operands = operands_.in(step.shared);
+  step.pool.for_rows(rows.count, [&](int row, int) {
+    const Activations x = {x_.row(row),
+                           quantized_.in(step.shared) + row * quantized_bytes(x_.width)};
+    if (quantizes_) step.kernels.quantize[rows.path_of(row)](x.floats, x_.width, x.quantized);
+    for (size_t i = 0; i < targets_.size(); ++i) {
+      operands[i * rows.count + row] = {x.for_weight(targets_[i].weight),
+                                        targets_[i].out->row(row)};
+    }
+  });
+
+  tasks_.clear();
+  plan_long(rows, step.pool.threads());
+  plan_short(rows, step.pool.threads());
+  step.pool.run(int(tasks_.size()), [&](int index, int thread) {
+    const Task& task = tasks_[index];
+    const Weight& weight = targets_[task.target].weight;
+    weight.type().multiply[task.path](
+        {weight.matrix(), task.first_row, task.end_row,
+         operands + size_t(task.target) * rows.count + task.first_token,
+         task.end_token - task.first_token, accumulate_, product_scratch_.in(step.local[thread])});
+  });
+}
+
+}  // namespace pintpot

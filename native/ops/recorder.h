@@ -1,0 +1,80 @@
+// The ops of ops.py, as calls that append to a program.
+#pragma once
+
+#include "ops/attention.h"
+#include "ops/delta_net.h"
+#include "ops/experts.h"
+#include "ops/project.h"
+#include "runtime/program.h"
+
+namespace pintpot {
+
+class Recorder : public Program {
+ public:
+  using Program::Program;
+
+  const Value& embed(const Weight& table) {
+    set_input(table.rows(), table.columns());
+    const Value& out = new_value(table.columns(), false);
+    record<EmbedOp>({&out}, table, out);
+    return out;
+  }
+
+  const Value& norm(const Value& x, const Norm& norm) {
+    const Value& out = new_value(x.width, x.per_output);
+    record<NormOp>({&x, &out}, x, norm, out);
+    return out;
+  }
+
+  std::vector<const Value*> project(const Value& x, const std::vector<Weight>& weights) {
+    std::vector<const Value*> outs, touched = {&x};
+    std::vector<ProjectOp::Target> targets;
+    for (const Weight& weight : weights) {
+      outs.push_back(&new_value(weight.rows(), x.per_output));
+      touched.push_back(outs.back());
+      targets.push_back({weight, outs.back()});
+    }
+    record<ProjectOp>(touched, x, std::move(targets), false);
+    return outs;
+  }
+
+  void add_projection(const Value& total, const Value& x, const Weight& weight) {
+    record<ProjectOp>({&total, &x}, x, std::vector<ProjectOp::Target>{{weight, &total}}, true);
+  }
+
+  const Value& swiglu(const Value& gate, const Value& up) {
+    const Value& out = new_value(gate.width, gate.per_output);
+    record<SwigluOp>({&gate, &up, &out}, gate, up, out);
+    return out;
+  }
+
+  const Value& attend(const Value& queries, const Value& keys, const Value& values,
+                      const Attention& layer) {
+    const Value& out = new_value(int64_t(layer.heads) * layer.head_size, false);
+    record<AttentionOp>({&queries, &keys, &values, &out}, queries, keys, values, layer, out);
+    return out;
+  }
+
+  const Value& delta_net(const Value& qkv, const Value& gate, const Value& alpha, const Value& beta,
+                         const DeltaNet& layer) {
+    const Value& out = new_value(gate.width, false);
+    record<DeltaNetOp>({&qkv, &gate, &alpha, &beta, &out}, qkv, gate, alpha, beta, layer, out);
+    return out;
+  }
+
+  void add_experts(const Value& total, const Value& x, const Weight& router, int used,
+                   const FeedForward& routed, const Weight& shared_gate,
+                   const FeedForward& shared) {
+    const std::vector<const Value*> routes = project(x, {router, shared_gate});
+    record<ExpertsOp>({&total, &x, routes[0], routes[1]}, total, x, *routes[0], *routes[1], used,
+                      routed, shared);
+  }
+
+  const Value& outputs(const Value& x) {
+    const Value& out = new_value(x.width, true);
+    record<OutputsOp>({&x, &out}, x, out);
+    return out;
+  }
+};
+
+}  // namespace pintpot

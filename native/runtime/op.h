@@ -1,0 +1,65 @@
+// What an operation is given when it is recorded, and when it runs.
+#pragma once
+
+#include <vector>
+
+#include "runtime/arena.h"
+#include "runtime/batch.h"
+#include "runtime/check.h"
+#include "runtime/thread_pool.h"
+
+namespace pintpot {
+
+// Far above any real model's widths and counts, and low enough that their sums fit an int.
+constexpr int kLargestWidth = 1 << 24;
+
+// Activations: [rows][width] floats. Values that are never alive together share memory.
+struct Value {
+  int width;
+  bool per_output;  // one row for each output, not for each token
+  float* data = nullptr;
+
+  float* row(int index) const { return data + size_t(index) * width; }
+};
+
+// An operation's constructor checks its shapes, and takes the memory that it will need from here.
+struct Recording {
+  const Kernels& kernels;
+  const Capacity& capacity;
+  Extent &page, &slot;   // kept between steps
+  Extent shared, local;  // scratch, for all threads and for each; the next operation reuses it
+
+  int most_rows(const Value& value) const {
+    return value.per_output ? capacity.step_outputs : capacity.step_tokens;
+  }
+};
+
+// `count` equal parts of an arena: pages, slots, or the threads' scratch.
+struct Parts {
+  uint8_t* first = nullptr;
+  size_t bytes = 0;
+
+  uint8_t* operator[](int index) const { return first + index * bytes; }
+};
+
+struct Step {
+  const Kernels& kernels;
+  ThreadPool& pool;
+  const Batch& batch;
+  Parts pages, slots, local;
+  uint8_t* shared;
+  const std::vector<int>& journalled;  // for each slot, the tokens that its journal holds
+
+  const RowSet& rows_of(const Value& value) const {
+    return value.per_output ? batch.outputs : batch.tokens;
+  }
+};
+
+class Op {
+ public:
+  virtual ~Op() = default;
+  virtual const char* name() const = 0;
+  virtual void run(const Step& step) = 0;
+};
+
+}  // namespace pintpot

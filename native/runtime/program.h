@@ -1,0 +1,83 @@
+// A forward pass, recorded once as a list of operations and replayed for every step. Row counts,
+// lengths and page tables are read from the batch, so one recording serves every shape.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "runtime/op.h"
+
+namespace pintpot {
+
+struct Footprint {
+  size_t page_bytes, slot_bytes, scratch_bytes;
+};
+
+class Program {
+ public:
+  Program(const Kernels& kernels, const Capacity& capacity);
+
+  const Kernels& kernels() const { return kernels_; }
+  const Capacity& capacity() const { return capacity_; }
+
+  // Recording. `touched` is every value that the operation reads or writes.
+  Value& new_value(int64_t width, bool per_output);
+  void set_input(int vocabulary, int hidden);
+  template <class SomeOp, class... Arguments>
+  void record(const std::vector<const Value*>& touched, Arguments&&... arguments) {
+    require(!footprint_, "the recording is finished");
+    Recording recording{kernels_, capacity_, page_, slot_, {}, {}};
+    append(std::make_unique<SomeOp>(recording, std::forward<Arguments>(arguments)...), recording,
+           touched);
+  }
+  // Ends the recording and places the values, allocating nothing.
+  Footprint finish(const Value& logits);
+
+  // Running. One thread at a time.
+  void start();
+  // Returns each span's first row in the logits.
+  std::vector<int> run(std::vector<Span> spans);
+  const Value& logits() const { return *logits_; }
+  void copy_page(int source, int target);
+  void copy_slot(int source, int target);
+  void rewind(int slot, int tokens);
+  // Seconds in each kind of operation since the last call.
+  std::map<std::string, double> take_profile();
+
+ private:
+  struct Entry {
+    std::unique_ptr<Op> op;
+    double seconds = 0;
+  };
+  struct Life {
+    Value value;
+    size_t first_op, last_op;
+    Region<float> place;
+  };
+
+  void append(std::unique_ptr<Op> op, const Recording& recording,
+              const std::vector<const Value*>& touched);
+  Life& life_of(const Value& value);
+  void place_values(Extent& scratch);
+
+  const Kernels& kernels_;
+  const Capacity capacity_;
+  InputShape input_;
+  std::vector<Entry> entries_;
+  std::deque<Life> lives_;
+  const Value* logits_ = nullptr;
+  Extent page_, slot_;
+  size_t shared_bytes_ = 0, local_bytes_ = 0;
+  Region<uint8_t> shared_, local_;
+  std::optional<Footprint> footprint_;
+
+  std::optional<Arena> arena_;
+  std::optional<ThreadPool> pool_;
+  Parts pages_, slots_;
+  std::vector<int> journalled_;
+};
+
+}  // namespace pintpot

@@ -1,0 +1,40 @@
+// AVX2 with FMA and F16C. portable.h says what each operation means.
+#pragma once
+
+#include <immintrin.h>
+
+#define ISA avx2
+namespace pintpot::ISA {
+constexpr int kLanes = 8;
+}
+#include "simd/x86.h"
+
+namespace pintpot::ISA {
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return fma8(a, b, c); }
+INLINE float sum(Floats x) { return sum8(x); }
+INLINE float highest(Floats x) { return highest8(x); }
+INLINE Floats load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
+INLINE Floats load_int8s(const uint8_t* from) { return widen(load<uint64_t>(from)); }
+
+INLINE Floats load_bfloats(const uint8_t* from) {
+  return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
+}
+
+template <bool kSigned>
+INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
+  __m256i w = __m256i(weights), a = __m256i(activations);
+  if (kSigned) a = _mm256_sign_epi8(a, w), w = _mm256_abs_epi8(w);
+  return I32x8(_mm256_madd_epi16(_mm256_maddubs_epi16(w, a), _mm256_set1_epi16(1)));
+}
+
+// total + the products of neighbouring pairs of int16, wrapping round.
+INLINE Words add_dot_shorts(Words total, Words a, Words b) {
+  total += Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+  keep_in_register(total);  // or GCC gathers the products first, and runs out of registers
+  return total;
+}
+
+INLINE U32x8 fold_to_8(Words x) { return x; }
+
+}  // namespace pintpot::ISA

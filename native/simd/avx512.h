@@ -1,0 +1,49 @@
+// AVX-512 (F, BW, DQ, VL) with VNNI. portable.h and avx2.h say what each operation means.
+#pragma once
+
+#include <immintrin.h>
+#ifdef PINTPOT_EMULATE_AVX512
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#endif
+
+#define ISA avx512
+namespace pintpot::ISA {
+constexpr int kLanes = 16;
+}
+#include "simd/x86.h"
+
+namespace pintpot::ISA {
+
+INLINE F32x8 low_half(Floats x) { return _mm512_castps512_ps256(x); }
+INLINE F32x8 high_half(Floats x) {
+  return F32x8(_mm512_extracti64x4_epi64(_mm512_castps_si512(x), 1));
+}
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE float sum(Floats x) { return sum8(low_half(x) + high_half(x)); }
+INLINE float highest(Floats x) { return highest8(max(low_half(x), high_half(x))); }
+INLINE Floats load_halves(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
+
+INLINE Floats load_int8s(const uint8_t* from) {
+  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
+}
+
+INLINE Floats load_bfloats(const uint8_t* from) {
+  return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
+}
+
+template <bool kSigned>
+INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
+  __m256i w = __m256i(weights), a = __m256i(activations);
+  if (kSigned) a = _mm256_sign_epi8(a, w), w = _mm256_abs_epi8(w);
+  return I32x8(_mm256_dpbusd_epi32(_mm256_setzero_si256(), w, a));
+}
+
+INLINE Words add_dot_shorts(Words total, Words a, Words b) {
+  return Words(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b)));
+}
+
+INLINE U32x8 fold_to_8(Words x) { return U32x8(low_half(Floats(x))) + U32x8(high_half(Floats(x))); }
+
+}  // namespace pintpot::ISA

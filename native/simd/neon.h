@@ -1,0 +1,117 @@
+// 64-bit NEON with the dot product extension. portable.h says what each operation means.
+#pragma once
+
+#include <arm_neon.h>
+
+#define ISA neon
+namespace pintpot::ISA {
+constexpr int kLanes = 4;
+}
+#include "simd/vectors.h"
+
+namespace pintpot::ISA {
+
+// A 32-byte vector is a pair of registers.
+template <class Half, class Whole>
+INLINE Half half(const Whole& whole, int which) {
+  return load<Half>(reinterpret_cast<const char*>(&whole) + 16 * which);
+}
+
+template <class Whole, class MakeHalf>
+INLINE Whole from_halves(MakeHalf make) {
+  const decltype(make(0)) halves[2] = {make(0), make(1)};
+  return load<Whole>(halves);
+}
+
+INLINE float from_half(uint16_t bits) { return load<__fp16>(&bits); }
+
+INLINE uint16_t to_half(float value) {
+  const __fp16 rounded = value;
+  return load<uint16_t>(&rounded);
+}
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE float sum(Floats x) { return vaddvq_f32(x); }
+INLINE float highest(Floats x) { return vmaxvq_f32(x); }
+INLINE float sum8(F32x8 x) { return sum(half<Floats>(x, 0) + half<Floats>(x, 1)); }
+
+INLINE F32x8 fma8(F32x8 a, F32x8 b, F32x8 c) {
+  return from_halves<F32x8>(
+      [&](int h) { return fma(half<Floats>(a, h), half<Floats>(b, h), half<Floats>(c, h)); });
+}
+
+INLINE Floats load_halves(const uint8_t* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Floats load_bfloats(const uint8_t* from) {
+  return Floats(vshll_n_u16(load<uint16x4_t>(from), 16));
+}
+
+INLINE Floats widen4(uint32_t bytes) {
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes)))));
+}
+
+INLINE Floats load_int8s(const uint8_t* from) { return widen4(load<uint32_t>(from)); }
+
+INLINE F32x8 widen(uint64_t bytes) {
+  return from_halves<F32x8>([&](int h) { return widen4(bytes >> 32 * h); });
+}
+
+INLINE F32x8 four_of_each(const float* pair) {
+  return from_halves<F32x8>([&](int h) { return vdupq_n_f32(pair[h]); });
+}
+
+INLINE Bytes round_to_bytes(const float* x, float factor) {
+  auto four = [&](int i) { return vqmovn_s32(vcvtnq_s32_f32(load<Floats>(x + i) * factor)); };
+  auto eight = [&](int i) { return vqmovn_s16(vcombine_s16(four(i), four(i + 4))); };
+  return from_halves<Bytes>([&](int h) { return vcombine_s8(eight(16 * h), eight(16 * h + 8)); });
+}
+
+INLINE Bytes load_nibbles(const uint8_t* from) {
+  const uint8x16_t packed = vld1q_u8(from);
+  return from_halves<Bytes>(
+      [&](int h) { return h ? vshrq_n_u8(packed, 4) : vandq_u8(packed, vdupq_n_u8(15)); });
+}
+
+INLINE Bytes look_up(const int8_t* table, Bytes nibbles) {
+  return from_halves<Bytes>(
+      [&](int h) { return vqtbl1q_s8(vld1q_s8(table), half<uint8x16_t>(nibbles, h)); });
+}
+
+INLINE uint8x8_t spread_byte(uint8_t bits) {
+  return vtst_u8(vdup_n_u8(bits), vcreate_u8(0x8040201008040201));
+}
+
+INLINE Bytes spread_bits(uint32_t bits) {
+  return from_halves<Bytes>([&](int h) {
+    return vcombine_u8(spread_byte(bits >> 16 * h), spread_byte(bits >> (16 * h + 8)));
+  });
+}
+
+INLINE U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
+  return from_halves<U16x16>([&](int h) {
+    const uint16x8_t ninth = vshll_n_u8(vshr_n_u8(spread_byte(bits >> 8 * h), 7), 8);
+    return vaddw_u8(ninth, vld1_u8(low + 8 * h));
+  });
+}
+
+template <class Index>
+INLINE Bytes gather4(const int8_t* book, const Index* index) {
+  return from_halves<Bytes>([&](int h) {
+    auto entry = [&](int i) { return load<uint32_t>(book + 4 * index[4 * h + i]); };
+    return Words{entry(0), entry(1), entry(2), entry(3)};
+  });
+}
+
+INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
+  return from_halves<Bytes>([&](int h) {
+    return vcombine_s8(vld1_s8(book + 8 * index[2 * h]), vld1_s8(book + 8 * index[2 * h + 1]));
+  });
+}
+
+template <bool kSigned>
+INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
+  return from_halves<I32x8>([&](int h) {
+    return vdotq_s32(vdupq_n_s32(0), half<int8x16_t>(weights, h), half<int8x16_t>(activations, h));
+  });
+}
+
+}  // namespace pintpot::ISA

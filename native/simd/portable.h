@@ -1,0 +1,113 @@
+// Plain C++, for any CPU. It is also the definition of what the other headers must compute.
+#pragma once
+
+#include <cmath>
+
+#define ISA portable
+namespace pintpot::ISA {
+constexpr int kLanes = 4;
+}
+#include "simd/vectors.h"
+
+namespace pintpot::ISA {
+
+INLINE float from_half(uint16_t half) {
+  const uint32_t sign = uint32_t(half & 0x8000) << 16, rest = half & 0x7fff;
+  if (rest < 0x400) return (sign ? -0x1p-24f : 0x1p-24f) * rest;
+  const uint32_t bits = sign | ((rest << 13) + (rest >= 0x7c00 ? 0x70000000 : 0x38000000));
+  return load<float>(&bits);
+}
+
+// The value lies within +-65504, or is NaN.
+INLINE uint16_t to_half(float value) {
+  if (value != value) return 0x7e00;
+  const uint32_t bits = load<uint32_t>(&value), rest = bits & 0x7fffffff;
+  const uint32_t sign = (bits >> 16) & 0x8000;
+  if (rest < 0x38800000) return sign | uint32_t(std::lrintf(std::fabs(value) * 0x1p24f));
+  return sign | ((rest - 0x38000000 + 0xfff + ((rest >> 13) & 1)) >> 13);
+}
+
+template <class Vector, class Lane>
+INLINE Vector from_lanes(Lane lane) {
+  Vector out;
+  for (unsigned i = 0; i < sizeof out / sizeof out[0]; ++i) out[i] = lane(i);
+  return out;
+}
+
+INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+INLINE F32x8 fma8(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
+INLINE float sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
+INLINE float highest(Floats x) { return max(max(x[0], x[2]), max(x[1], x[3])); }
+INLINE float sum8(F32x8 x) {
+  return sum(Floats{x[0] + x[4], x[1] + x[5], x[2] + x[6], x[3] + x[7]});
+}
+
+INLINE Floats load_halves(const uint8_t* from) {
+  return from_lanes<Floats>([&](int i) { return from_half(load<uint16_t>(from + 2 * i)); });
+}
+
+INLINE Floats load_bfloats(const uint8_t* from) {
+  return Floats(from_lanes<Words>([&](int i) { return load<uint16_t>(from + 2 * i); }) << 16);
+}
+
+INLINE Floats load_int8s(const uint8_t* from) {
+  return from_lanes<Floats>([&](int i) { return int8_t(from[i]); });
+}
+
+// Eight signed bytes as floats.
+INLINE F32x8 widen(uint64_t bytes) {
+  return from_lanes<F32x8>([&](int i) { return int8_t(bytes >> 8 * i); });
+}
+
+INLINE F32x8 four_of_each(const float* pair) {
+  return from_lanes<F32x8>([&](int i) { return pair[i / 4]; });
+}
+
+// 32 products, rounded to the nearest int8. They lie within +-127, or are NaN.
+INLINE Bytes round_to_bytes(const float* x, float factor) {
+  return from_lanes<Bytes>([&](int i) { return uint8_t(std::lrintf(x[i] * factor)); });
+}
+
+// The low nibbles of 16 bytes, then the high ones.
+INLINE Bytes load_nibbles(const uint8_t* from) {
+  return from_lanes<Bytes>([&](int i) { return (from[i % 16] >> (i / 16 * 4)) & 15; });
+}
+
+INLINE Bytes look_up(const int8_t* table, Bytes nibbles) {
+  return from_lanes<Bytes>([&](int i) { return table[nibbles[i]]; });
+}
+
+// Byte i is 0xff if bit i is set.
+INLINE Bytes spread_bits(uint32_t bits) {
+  return from_lanes<Bytes>([&](int i) { return uint8_t(-((bits >> i) & 1)); });
+}
+
+// Sixteen bytes, each with 256 added if its bit is set.
+INLINE U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
+  return from_lanes<U16x16>([&](int i) { return low[i] | ((bits >> i) & 1) << 8; });
+}
+
+// Eight entries of four bytes from a code book.
+template <class Index>
+INLINE Bytes gather4(const int8_t* book, const Index* index) {
+  return Bytes(from_lanes<U32x8>([&](int i) { return load<uint32_t>(book + 4 * index[i]); }));
+}
+
+// Four entries of eight bytes.
+INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
+  Bytes out;
+  for (int i = 0; i < 4; ++i) std::memcpy((char*)&out + 8 * i, book + 8 * index[i], 8);
+  return out;
+}
+
+// Sums of four neighbouring products. Activations lie within +-127, unsigned weights under 128.
+template <bool kSigned>
+INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
+  return from_lanes<I32x8>([&](int i) {
+    int total = 0;
+    for (int j = 4 * i; j < 4 * i + 4; ++j) total += int8_t(weights[j]) * int8_t(activations[j]);
+    return total;
+  });
+}
+
+}  // namespace pintpot::ISA

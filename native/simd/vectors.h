@@ -1,0 +1,60 @@
+// Vector types and the helpers that need no intrinsics. The including header has set kLanes, the
+// floats in a native vector. The 32-byte types match the 32-weight groups of the file formats.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+namespace pintpot::ISA {
+
+using Bytes = uint8_t __attribute__((vector_size(32)));
+using U16x16 = uint16_t __attribute__((vector_size(32)));
+using U32x8 = uint32_t __attribute__((vector_size(32)));
+using I32x8 = int32_t __attribute__((vector_size(32)));
+using F32x8 = float __attribute__((vector_size(32)));
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+// Nothing in a file is aligned, so every access is a memcpy.
+template <class T>
+INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+template <class Vector, class T>
+INLINE Vector splat(T value) {
+  return value - Vector{};
+}
+
+template <class T>
+INLINE T min(T a, T b) {
+  return a < b ? a : b;
+}
+
+template <class T>
+INLINE T max(T a, T b) {
+  return a > b ? a : b;
+}
+
+INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+INLINE F32x8 abs8(F32x8 x) { return F32x8(U32x8(x) & 0x7fffffff); }
+INLINE F32x8 to_floats(I32x8 x) { return __builtin_convertvector(x, F32x8); }
+
+// Stops the compiler from keeping an array in registers and picking it apart with shuffles, when
+// plain loads would be cheaper.
+template <class T>
+INLINE void keep_in_memory(T& array) {
+  asm("" : "+m"(array));
+}
+
+}  // namespace pintpot::ISA

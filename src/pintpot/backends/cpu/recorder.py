@@ -1,0 +1,67 @@
+"""`ops.Ops` that compute nothing: each call appends a command to a native program."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot import _native
+from pintpot._native import Value
+from pintpot.formats.checkpoint import Tensor
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm
+
+
+class Recorder:
+    def __init__(self, program: _native.Program) -> None:
+        self._program = program
+
+    def embed(self, table: Tensor) -> Value:
+        return self._program.embed(self._weight(table))
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self._program.norm(x, norm)
+
+    def project(self, x: Value, *matrices: Tensor) -> Sequence[Value]:
+        return self._program.project(x, [self._weight(matrix) for matrix in matrices])
+
+    def add_projection(self, total: Value, x: Value, matrix: Tensor) -> None:
+        self._program.add_projection(total, x, self._weight(matrix))
+
+    def swiglu(self, gate: Value, up: Value) -> Value:
+        return self._program.swiglu(gate, up)
+
+    def attend(self, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
+        return self._program.attend(queries, keys, values, layer)
+
+    def delta_net(
+        self, qkv: Value, gate: Value, alpha: Value, beta: Value, layer: DeltaNet
+    ) -> Value:
+        return self._program.delta_net(qkv, gate, alpha, beta, layer)
+
+    def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
+        router, gate = self._weight(experts.router), self._weight(experts.shared_gate)
+        routed, shared = self._block(experts.routed), self._block(experts.shared)
+        self._program.add_experts(total, x, router, experts.used, routed, gate, shared)
+
+    def outputs(self, x: Value) -> Value:
+        return self._program.outputs(x)
+
+    def _block(self, block: FeedForward) -> _native.FeedForward:
+        return _native.FeedForward(*map(self._weight, (block.gate, block.up, block.down)))
+
+    def _weight(self, tensor: Tensor) -> _native.Weight:
+        stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
+        return self._program.weight(tensor.type, stack, codebook(tensor.type))
+
+
+@cache
+def codebook(type_name: str) -> NDArray[np.int8]:
+    """The entries that an IQ1 to IQ3 type's indices pick from. Other types have none."""
+    if not type_name.startswith(("IQ1", "IQ2", "IQ3")):
+        return np.empty(0, np.int8)
+    from gguf import quants
+
+    decoder = getattr(quants, type_name)
+    decoder.init_grid()
+    return np.array(decoder.grid, np.int8).ravel()

@@ -1,0 +1,103 @@
+"""Each weight type's kernels against numpy, on every instruction set that this CPU has."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pintpot.backends.cpu import CpuBackend, instruction_sets
+from pintpot.formats import Tensor, dequantize
+from pintpot.formats.quants import QUANT_TYPES
+from pintpot.step import EMBEDDED, SHORT_SPAN, Capacity, Span
+from tools import standin
+
+every_type = pytest.mark.parametrize("kind", QUANT_TYPES)
+every_set = pytest.mark.parametrize("isa", instruction_sets())
+ROWS = 71  # no whole number of tiles
+
+
+def random_matrix(kind, columns, rows=ROWS):
+    spec = standin.Tensor("w", (rows, columns), std=0.05)
+    data = standin.random_data(np.random.default_rng(0), spec, standin.T[kind])
+    # One byte in, so that nothing is aligned.
+    shifted = np.concatenate([np.zeros(1, np.uint8), data.view(np.uint8).ravel()])[1:]
+    return Tensor("w", kind, (rows, columns), shifted.reshape(rows, -1))
+
+
+def run(forward, isa, tokens, embeddings=None):
+    model = SimpleNamespace(forward=forward, vocab_size=ROWS)
+    backend = CpuBackend(model, Capacity(4, 1, 256, 1, 256), 2, isa)
+    pages = np.arange(4, dtype=np.int32)
+    span = Span(np.asarray(tokens, np.int32), 0, pages, 0, len(tokens), embeddings=embeddings)
+    return backend.step([span])
+
+
+def multiply(matrix, x, isa):
+    def forward(ops):
+        return ops.project(ops.outputs(ops.embed(matrix)), matrix)[0]
+
+    return run(forward, isa, [EMBEDDED] * len(x), x.astype(np.float32))
+
+
+def awkward_columns(kind):
+    block = QUANT_TYPES[kind].block_weights
+    return {1: 1101, 32: 35 * 32, 256: 5 * 256}[block]
+
+
+@every_set
+@every_type
+def test_rows_decode_as_numpy_decodes_them(kind, isa):
+    table = random_matrix(kind, awkward_columns(kind))
+    found = run(lambda ops: ops.outputs(ops.embed(table)), isa, range(ROWS))
+    np.testing.assert_allclose(found, dequantize(table.data, kind), rtol=1e-6, atol=1e-7)
+
+
+@every_set
+@every_type
+@pytest.mark.parametrize("tokens", [1, 3, SHORT_SPAN, 9, 77])
+def test_products_err_no_more_than_rounding_the_activations_must(kind, isa, tokens):
+    matrix = random_matrix(kind, awkward_columns(kind))
+    weights = dequantize(matrix.data, kind).astype(np.float64)
+    x = np.random.default_rng(1).standard_normal((tokens, matrix.shape[1]))
+    exact = x @ weights.T
+    if QUANT_TYPES[kind].block_weights == 1:
+        step = 1e-5
+    elif tokens > SHORT_SPAN and isa.startswith("avx"):
+        step = 0.01  # int16: weights and activations, with under half the error of int8
+    else:
+        step = 3 / 127  # int8 under the largest of 32 normal values
+    deviation = step / 12**0.5 * exact.std()
+    errors = multiply(matrix, x, isa) - exact
+    assert errors.std() < deviation
+    assert np.abs(errors).max() < 5 * deviation
+
+
+@every_set
+@every_type
+def test_the_largest_possible_products_do_not_overflow(kind, isa):
+    matrix = random_matrix(kind, 17408, rows=12)
+    weights = dequantize(matrix.data, kind)
+    for x in (weights, -weights[:2]):  # parallel rows reach the Cauchy-Schwarz bound
+        found = np.diag(multiply(matrix, x, isa))
+        np.testing.assert_allclose(found, np.diag(x @ weights.T), rtol=5e-3)
+
+
+@every_set
+@pytest.mark.parametrize("tokens", [2, 20])
+def test_zeros_and_lone_spikes_are_exact_enough(isa, tokens):
+    matrix = random_matrix("Q8_0", 512)
+    x = np.zeros((tokens, 512))
+    x[1, 7] = 1e6
+    found = multiply(matrix, x, isa)
+    assert not found[0].any()
+    np.testing.assert_allclose(found[1] / 1e6, dequantize(matrix.data, "Q8_0")[:, 7], atol=1e-4)
+
+
+@every_set
+@every_type
+def test_a_token_gives_the_same_bits_in_any_tile(kind, isa):
+    matrix = random_matrix(kind, awkward_columns(kind))
+    x = np.random.default_rng(2).standard_normal((70, matrix.shape[1]))
+    alone = np.concatenate([multiply(matrix, row[None], isa) for row in x[:7]])
+    np.testing.assert_array_equal(multiply(matrix, x[:7], isa), alone)
+    np.testing.assert_array_equal(multiply(matrix, x, isa)[5:16], multiply(matrix, x[5:16], isa))
