@@ -1,5 +1,10 @@
 """Fixtures that every test folder shares."""
 
+import os
+
+# Before numpy loads. Its threads spin on tiny matrices, and on a busy machine tests take 4x longer.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
 import functools
 from collections.abc import Callable
 from pathlib import Path

@@ -1,0 +1,90 @@
+"""GGUF files against llama.cpp. The truth is its answer on a float32 twin of the file."""
+
+import functools
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pytest
+
+from pintpot.formats import Checkpoint, open_checkpoint
+from pintpot.formats.quants import QUANT_TYPES
+from tests.oracles import llama_cpp
+from tests.oracles.drive import DEVICES, log_probs, median_errors, random_tokens
+
+# The published mixes below cover eight more types, and "every" has them all in one file.
+SAMPLE = ("F32", "BF16", "Q4_0", "Q4_K", "IQ1_M", "MXFP4")
+TYPES = [
+    name if name in SAMPLE else pytest.param(name, marks=pytest.mark.full) for name in QUANT_TYPES
+]
+FILES = {
+    "ud_iq4_xs": {"mix": "ud_iq4_xs"},
+    "ud_iq3_xxs with MTP": {"mix": "ud_iq3_xxs", "mtp": True},
+    "ud_q4_k_xl fused and split": {"mix": "ud_q4_k_xl", "fused": True, "shards": 3},
+    "apex_compact with quantised routers": {"mix": "apex_compact", "quantised_small": True},
+    "every type": {"mix": "every"},
+    "dense": {"size": "tiny-dense", "mix": "Q8_0"},
+    "llama": {"size": "tiny-llama", "mix": "Q8_0"},
+}
+
+
+@dataclass(frozen=True)
+class Oracle:
+    checkpoint: Checkpoint
+    truth: np.ndarray
+    own_errors: dict[str, float]
+
+    def check(self, checkpoint: Checkpoint, device: str) -> None:
+        errors = median_errors(log_probs(checkpoint, device, random_tokens()), self.truth)
+        for phase, error in errors.items():
+            own = self.own_errors[phase]
+            print(f"{checkpoint.name}, {device}, {phase}: {error:.4f}; llama.cpp {own:.4f}")
+        for phase, error in errors.items():
+            assert error <= max(1.5 * self.own_errors[phase], 0.01), f"too far off in {phase}"
+
+
+@pytest.fixture(scope="module")
+def oracle(standin, tmp_path_factory):
+    @functools.cache
+    def ask(**options) -> Oracle:
+        llama_cpp.program("llama-server")  # skip before writing anything
+        path, tokens = standin(**options), random_tokens()
+        checkpoint = open_checkpoint(path)
+        vocab = len(checkpoint.vocabulary.tokens)
+        twin = llama_cpp.float32_twin(path, tmp_path_factory.mktemp("twin") / "twin.gguf")
+        truth = llama_cpp.log_probs(twin, tokens, vocab, 5, *llama_cpp.EXACT)
+        twin.unlink()
+        own_errors = median_errors(llama_cpp.log_probs(path, tokens, vocab, 32), truth)
+        assert max(own_errors.values()) < 0.25, "the oracle is too noisy to tell right from wrong"
+        return Oracle(checkpoint, truth, own_errors)
+
+    return ask
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
+@pytest.mark.parametrize("kind", TYPES)
+def test_each_type_is_as_accurate_as_in_llama_cpp(oracle, kind, device):
+    case = oracle(mix=kind)
+    case.check(case.checkpoint, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", FILES)
+def test_each_kind_of_file_is_as_accurate_as_in_llama_cpp(oracle, name, device):
+    case = oracle(**FILES[name])
+    case.check(case.checkpoint, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["ud_iq4_xs", "llama"])
+def test_the_wrong_order_of_value_heads_or_rotary_rows_is_caught(oracle, name, device):
+    case = oracle(**FILES[name])
+    with pytest.raises(AssertionError, match="too far off"):
+        case.check(replace(case.checkpoint, row_order="hf"), device)
+
+
+def test_llama_cpp_reads_the_demo_model(demo_model):
+    prompt = "<|im_start|>user\nWhat is the capital of France?<|im_end|>\n<|im_start|>assistant\n"
+    with llama_cpp.serve(demo_model) as client:
+        answer = client.post("/completion", json={"prompt": prompt, "n_predict": 16, "top_k": 1})
+    assert "Paris" in answer.json()["content"]
+    assert answer.json()["stop_type"] == "eos"
