@@ -115,3 +115,18 @@ def test_a_mutated_header_is_refused_or_stays_in_bounds(tmp_path_factory, patche
         assert found.shape[-1] % kind.block_weights == 0
         assert found.data.shape == (*found.shape[:-1], kind.row_bytes(found.shape[-1]))
     assert sum(len(found.data.tobytes()) for found in checkpoint.tensors.values()) < len(data)
+
+
+ODD_STRINGS = [b"", b"\0", b"a\0\0b", b"\xe4\xb8", b"x" * 256, b"y" * 200_000, string("inner")]
+
+
+@settings(max_examples=200)
+@given(st.lists(st.tuples(st.binary() | st.sampled_from(ODD_STRINGS), st.sampled_from([0, 9000]))))
+def test_strings_read_in_runs_are_those_read_one_by_one(tmp_path_factory, pieces):
+    items = [item for odd, plain in pieces[:4] for item in [odd, *["Ġwörd".encode()] * plain]]
+    array = b"".join(struct.pack("<Q", len(item)) + item for item in items)
+    path = tmp_path_factory.mktemp("strings") / "model.gguf"
+    keys = [key("llama.a", 9, struct.pack("<IQ", 8, len(items)) + array), key("llama.b", 0, b"\7")]
+    path.write_bytes(file(keys=keys))
+    expected = [item.decode(errors="replace") for item in items]
+    assert open_checkpoint(path).hyperparameters == {"a": expected, "b": 7}

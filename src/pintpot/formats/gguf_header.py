@@ -18,6 +18,7 @@ import numpy as np
 
 from pintpot.errors import ModelError
 from pintpot.formats.files import damaged, stored_bytes, truncated
+from pintpot.formats.gguf_strings import read_run
 from pintpot.formats.quants import QUANT_TYPES, TYPE_NAMES, describe_unsupported
 
 # Far above any real file, and low enough that a wrong count costs a second or two at most.
@@ -27,6 +28,7 @@ MAX_ARRAY_ITEMS = 1 << 22  # over the whole header
 MAX_NESTING = 3
 MAX_DIMENSION = (1 << 31) - 1
 
+_WINDOW_BYTES = 1 << 17
 _U32, _STRING, _ARRAY, _U64 = 4, 8, 9, 10
 _SCALARS = {
     kind: struct.Struct(f"<{code}") for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"
@@ -157,16 +159,13 @@ class _Cursor:
         return [self.value(item, depth + 1) for _ in range(count)]
 
     def _strings(self, count: int) -> list[str]:
-        strings = []
-        buffer, at, length_at = self.buffer, self.at, _SCALARS[_U64].unpack_from
-        last = len(buffer) - 8
-        for _ in range(count):
-            if at > last:
-                raise self._overrun(at + 8)
-            start = at + 8
-            at = start + length_at(buffer, at)[0]
-            strings.append(str(buffer[start:at], "utf-8", "replace"))
-        self._take(at - self.at)
+        strings: list[str] = []
+        while left := count - len(strings):
+            run, size = read_run(self.buffer[self.at : self.at + _WINDOW_BYTES], left)
+            self.at += size
+            strings += run
+            if size < _WINDOW_BYTES // 2:  # an odd string ended the run: get well past it
+                strings += [self.string() for _ in range(min(left - len(run), 1024))]
         return strings
 
     def _take(self, size: int) -> memoryview:
