@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+from pintpot.cli import main
 from pintpot.cli.flags import FLAGS, add_flags, fill_in, sampling_from, settings_from
 from pintpot.errors import SettingsError
 from pintpot.settings import Settings
@@ -63,3 +64,9 @@ def test_help_imports_nothing_slow(name):
     result = subprocess.run(line, capture_output=True, text=True, check=True)
     assert "--ctx-size" in result.stdout
     assert "numpy" not in result.stderr and "fastapi" not in result.stderr
+
+
+def test_version(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    assert capsys.readouterr().out.startswith("pintpot ")

@@ -74,7 +74,10 @@ class _Parser(argparse.ArgumentParser):
 
 class _Version(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version  # slower to import than all the rest
+        from importlib import metadata  # slower to import than all the rest
 
-        print(f"pintpot {version('pintpot')}")
+        try:
+            print(f"pintpot {metadata.version('pintpot')}")
+        except metadata.PackageNotFoundError:
+            print("pintpot (a source tree, not installed)")
         parser.exit()
