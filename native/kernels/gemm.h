@@ -22,7 +22,7 @@ constexpr int kTileColumns = 1024;
 // Tokens at a time: they stay in L2, beside the panel of unpacked weights.
 constexpr int kBlockTokens = 32;
 
-// int16 codes[count] | float unit
+// int16 codes[count] | float unit. Each group is in the same shuffled order as the weights'.
 inline void quantize_to_shorts(const float* x, int count, uint8_t* out) {
   Floats squares = {};
   for (int i = 0; i < count; i += kLanes) {
@@ -31,7 +31,10 @@ inline void quantize_to_shorts(const float* x, int count, uint8_t* out) {
   const float unit = __builtin_sqrtf(sum(squares)) / kTokenLength;
   // Below this the squares have underflowed, and the length means nothing.
   const float factor = unit > 1e-20f ? 1 / unit : 0;
-  for (int i = 0; i < count; i += 16) store(out + 2 * i, round_to_shorts(x + i, factor));
+  for (int i = 0; i < count; i += kGroup) {
+    store(out + 2 * i, round_to_shorts(x + i, factor));
+    store(out + 2 * i + 32, round_to_shorts(x + i + 8, factor));
+  }
   store(out + 2 * count, unit);
 }
 
@@ -60,6 +63,7 @@ __attribute__((flatten)) float unpack_row(const Matrix& matrix, int row, float* 
   const float unit =
       max(highest8(peaks) / kWeightPeak, __builtin_sqrtf(sum8(squares) * Q::kRun) / kWeightLength);
   const float factor = unit > 1e-20f ? 1 / unit : 0;
+  // Two equal int16 in place of each float: a pair broadcasts with a plain load.
   auto to_pairs = [](float* at, float by) {
     const U32x8 whole = round8(load<F32x8>(at) * by);
     store(at, (whole & 0xffff) | whole << 16);
@@ -73,14 +77,17 @@ __attribute__((flatten)) float unpack_row(const Matrix& matrix, int row, float* 
   for (int b = 0; b < blocks; ++b) {
     prefetch_block<Q::kBytes>(first + b * Q::kBytes, next_tile);
     Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) {
-      auto write = [&]<int kHalf>() {
-        const size_t at = size_t(b) * Q::kWeights + kGroup * i + 16 * kHalf, run = at / Q::kRun;
-        U16x16 shorts = scale_half<kHalf>(codes, 15 - Q::kCodeBits, load<uint32_t>(scales + run));
-        if (Q::kHasOffset) shorts += U16x16(splat<U32x8>(load<uint32_t>(offsets + run)));
-        store(out + 2 * at, shorts);
+      const size_t group = size_t(b) * (Q::kWeights / kGroup) + i;
+      auto spread = [&](const float* pairs) {
+        const F32x8 words =
+            Q::kRun == 32 ? splat<F32x8>(pairs[group]) : four_of_each(pairs + 2 * group);
+        return U16x16(words);
       };
-      write.template operator()<0>();
-      write.template operator()<1>();
+      const U16x16 scale = spread(scales), offset = Q::kHasOffset ? spread(offsets) : U16x16{};
+      UNROLL for (int half = 0; half < 2; ++half) {
+        store(out + 64 * group + 32 * half,
+              scale_bytes(codes, half, 15 - Q::kCodeBits, scale) + offset);
+      }
     });
   }
   return unit;

@@ -9,6 +9,9 @@ constexpr int kLanes = 4;
 }
 #include "simd/vectors.h"
 
+// Copies of these loops in every tile would triple the time that the build takes.
+#define LOOP inline __attribute__((noinline))
+
 namespace pintpot::ISA {
 
 INLINE float from_half(uint16_t half) {
@@ -55,7 +58,7 @@ INLINE Floats load_int8s(const uint8_t* from) {
 }
 
 // Eight signed bytes as floats.
-INLINE F32x8 widen(uint64_t bytes) {
+LOOP F32x8 widen(uint64_t bytes) {
   return from_lanes<F32x8>([&](int i) { return int8_t(bytes >> 8 * i); });
 }
 
@@ -64,37 +67,37 @@ INLINE F32x8 four_of_each(const float* pair) {
 }
 
 // 32 products, rounded to the nearest int8. They lie within +-127, or are NaN.
-INLINE Bytes round_to_bytes(const float* x, float factor) {
+LOOP Bytes round_to_bytes(const float* x, float factor) {
   return from_lanes<Bytes>([&](int i) { return uint8_t(std::lrintf(x[i] * factor)); });
 }
 
 // The low nibbles of 16 bytes, then the high ones.
-INLINE Bytes load_nibbles(const uint8_t* from) {
+LOOP Bytes load_nibbles(const uint8_t* from) {
   return from_lanes<Bytes>([&](int i) { return (from[i % 16] >> (i / 16 * 4)) & 15; });
 }
 
-INLINE Bytes look_up(const int8_t* table, Bytes nibbles) {
+LOOP Bytes look_up(const int8_t* table, Bytes nibbles) {
   return from_lanes<Bytes>([&](int i) { return table[nibbles[i]]; });
 }
 
 // Byte i is 0xff if bit i is set.
-INLINE Bytes spread_bits(uint32_t bits) {
+LOOP Bytes spread_bits(uint32_t bits) {
   return from_lanes<Bytes>([&](int i) { return uint8_t(-((bits >> i) & 1)); });
 }
 
 // Sixteen bytes, each with 256 added if its bit is set.
-INLINE U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
+LOOP U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
   return from_lanes<U16x16>([&](int i) { return low[i] | ((bits >> i) & 1) << 8; });
 }
 
 // Eight entries of four bytes from a code book.
 template <class Index>
-INLINE Bytes gather4(const int8_t* book, const Index* index) {
+LOOP Bytes gather4(const int8_t* book, const Index* index) {
   return Bytes(from_lanes<U32x8>([&](int i) { return load<uint32_t>(book + 4 * index[i]); }));
 }
 
 // Four entries of eight bytes.
-INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
+LOOP Bytes gather8(const int8_t* book, const uint16_t* index) {
   Bytes out;
   for (int i = 0; i < 4; ++i) std::memcpy((char*)&out + 8 * i, book + 8 * index[i], 8);
   return out;
@@ -102,7 +105,7 @@ INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
 
 // Sums of four neighbouring products. Activations lie within +-127, unsigned weights under 128.
 template <bool kSigned>
-INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
+LOOP I32x8 dot_bytes(Bytes weights, Bytes activations) {
   return from_lanes<I32x8>([&](int i) {
     int total = 0;
     for (int j = 4 * i; j < 4 * i + 4; ++j) total += int8_t(weights[j]) * int8_t(activations[j]);

@@ -54,8 +54,11 @@ INLINE Bytes round_to_bytes(const float* x, float factor) {
   return Bytes(_mm256_permutevar8x32_epi32(mixed, __m256i(I32x8{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
+// As int16: values 0-7 and 16-23, the order that unpacking bytes within each half vector gives.
 INLINE U16x16 round_to_shorts(const float* x, float factor) {
-  return U16x16(_mm256_permute4x64_epi64(round_and_pack(x, factor), 0xd8));
+  const __m256i first = __m256i(round8(load<F32x8>(x) * factor));
+  const __m256i second = __m256i(round8(load<F32x8>(x + 16) * factor));
+  return U16x16(_mm256_permute4x64_epi64(_mm256_packs_epi32(first, second), 0xd8));
 }
 
 INLINE __m256i load_twice(const void* from) {
@@ -84,7 +87,7 @@ INLINE U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
   return U16x16(_mm256_cvtepu8_epi16(load<__m128i>(low))) | ninth;
 }
 
-// Broadcast loads and blends: the gather instructions are slower on AMD and on patched Intel cores.
+// Broadcast loads and blends: the gather instruction takes twice as long on Zen 3.
 template <class Index>
 INLINE Bytes gather4(const int8_t* book, const Index* index) {
   auto entry = [&](int i) { return _mm256_set1_epi32(load<int32_t>(book + 4 * size_t(index[i]))); };
@@ -101,12 +104,12 @@ INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
   return Bytes(_mm256_blend_epi32(two(0), two(2), 0xf0));
 }
 
-// One half of 32 signed bytes: (byte << shift) * factor / 32768, rounded. The factor comes as a
-// pair of equal halves, which broadcasts with a plain load.
-template <int kHalf>
-INLINE U16x16 scale_half(Bytes codes, int shift, uint32_t factor) {
-  const __m256i wide = _mm256_cvtepi8_epi16(_mm256_extracti128_si256(__m256i(codes), kHalf));
-  return U16x16(_mm256_mulhrs_epi16(__m256i(U16x16(wide) << shift), _mm256_set1_epi32(factor)));
+// Signed bytes 0-7 and 16-23, or else 8-15 and 24-31, as (byte << shift) * factor / 32768, rounded.
+INLINE U16x16 scale_bytes(Bytes codes, bool later, int shift, U16x16 factors) {
+  const __m256i zero = _mm256_setzero_si256();
+  const U16x16 raised = U16x16(later ? _mm256_unpackhi_epi8(zero, __m256i(codes))
+                                     : _mm256_unpacklo_epi8(zero, __m256i(codes)));
+  return U16x16(_mm256_mulhrs_epi16(__m256i(raised << (shift - 8)), __m256i(factors)));
 }
 
 // Stops the compiler from loading a value again for each instruction that uses it.

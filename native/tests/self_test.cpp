@@ -1,0 +1,170 @@
+// Compares the best instruction set's kernels with the portable ones, which the Python tests hold
+// to numpy. It needs no Python, so it can run under an emulator or a sanitizer. It also feeds every
+// weight type random bytes, in buffers of the exact size.
+#include <cmath>
+#include <cstdio>
+#include <functional>
+#include <random>
+
+#include "ops/recorder.h"
+#include "runtime/dispatch.h"
+
+using namespace pintpot;
+
+namespace {
+
+using Floats = std::vector<float>;
+
+// The same seed makes the same model for each instruction set.
+class RandomWeights {
+ public:
+  // With `wild`, the bytes are left as they fall, NaN and infinite scales included.
+  RandomWeights(const Kernels& kernels, const char* type, bool wild)
+      : kernels_(kernels), type_(type), wild_(wild) {}
+
+  Floats floats(size_t count, float mean, float deviation) {
+    Floats values(count);
+    for (float& value : values) value = std::normal_distribution(mean, deviation)(random_);
+    return values;
+  }
+
+  Norm norm(int width) { return {floats(width, 1, 0.1f), 1e-6f}; }
+
+  // Of the type under test.
+  Weight stored(int rows, int columns, int count = 1) {
+    const WeightKernels& type = find_weight_type(kernels_, type_);
+    const size_t row_bytes = columns / type.block_weights * type.block_bytes;
+    auto& book = buffers_.emplace_back(type.codebook_bytes);
+    for (uint8_t& entry : book)
+      entry = type_.starts_with("IQ1") ? random_() % 3 - 1 : random_() % 16;
+    const std::span codebook(reinterpret_cast<const int8_t*>(book.data()), book.size());
+    auto& data = buffers_.emplace_back(size_t(count) * rows * row_bytes);
+    for (size_t at = 0; at < data.size(); at += type.block_bytes) {
+      do {
+        for (int i = 0; i < type.block_bytes; ++i) data[at + i] = random_();
+      } while (!wild_ && !is_moderate(&data[at], codebook.data()));
+    }
+    return Weight(type, data.data(), count, rows * row_bytes, rows, row_bytes, codebook);
+  }
+
+  Weight exact(int rows, int columns) {
+    const Floats values = floats(size_t(rows) * columns, 0, 1 / std::sqrt(columns));
+    const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
+    const auto& data = buffers_.emplace_back(bytes, bytes + 4 * values.size());
+    return Weight(find_weight_type(kernels_, "F32"), data.data(), 1, 0, rows, 4 * columns, {});
+  }
+
+ private:
+  bool is_moderate(const uint8_t* block, const int8_t* codebook) const {
+    const WeightKernels& type = find_weight_type(find_kernels("portable"), type_);
+    Floats values(type.block_weights);
+    type.decode_row({block, 0, 1, type.block_weights, codebook}, 0, values.data());
+    float squares = 0;
+    for (float value : values) squares += value * value / values.size();
+    return squares > 1e-3f && squares < 1;
+  }
+
+  const Kernels& kernels_;
+  const std::string type_;
+  const bool wild_;
+  std::mt19937 random_{1};
+  std::deque<std::vector<uint8_t>> buffers_;
+};
+
+constexpr int kVocabulary = 50, kHidden = 256;
+using Layer = std::function<const Value&(Recorder&, RandomWeights&, const Value& x)>;
+
+// Embeds, applies the layer, and returns its rows over long and short spans.
+Floats run(const Kernels& kernels, const char* type, const Layer& layer, bool wild = false) {
+  RandomWeights weights(kernels, type, wild);
+  Recorder program(kernels, {4, 1, 128, 1, 128, 3});
+  const Value& x =
+      program.norm(program.embed(weights.stored(kVocabulary, kHidden)), weights.norm(kHidden));
+  program.finish(program.outputs(layer(program, weights, x)));
+  program.start();
+
+  const int32_t pages[] = {2, 0, 3};
+  Floats results;
+  int start = 0;
+  for (int count : {1, 101, 21, 7, 2, 1}) {
+    std::vector<int32_t> tokens(count);
+    for (int i = 0; i < count; ++i) tokens[i] = (start + i) * 7 % kVocabulary;
+    program.run({{tokens, pages, {}, {}, start, 0, count}});
+    results.insert(results.end(), program.logits().row(0), program.logits().row(count));
+    start += count;
+  }
+  return results;
+}
+
+const Value& projection(Recorder& program, RandomWeights& weights, const Value& x) {
+  return *program.project(x, {weights.stored(29, kHidden)})[0];
+}
+
+const Value& experts(Recorder& program, RandomWeights& weights, const Value& x) {
+  auto block = [&](int count) {
+    return FeedForward{weights.stored(256, kHidden, count), weights.stored(256, kHidden, count),
+                       weights.stored(kHidden, 256, count)};
+  };
+  const Value& total = program.norm(x, weights.norm(kHidden));
+  const Weight router = weights.exact(3, kHidden), gate = weights.exact(1, kHidden);
+  const FeedForward routed = block(3), shared = block(1);
+  program.add_experts(total, x, router, 2, routed, gate, shared);
+  return total;
+}
+
+Layer attention(const char* codec_name) {
+  return [=](Recorder& program, RandomWeights& weights, const Value& x) -> const Value& {
+    const CodecKernels* codec = &find_codec(program.kernels(), codec_name);
+    const auto qkv = program.project(x, {weights.exact(6 * 128, kHidden),
+                                         weights.exact(128, kHidden), weights.exact(128, kHidden)});
+    const Rope rope = {{1, 0.1f, 0.01f}, {0, 1, 2}, false};
+    return program.attend(*qkv[0], *qkv[1], *qkv[2],
+                          {6, 2, 64, rope, weights.norm(64), weights.norm(64), true, codec, codec});
+  };
+}
+
+const Value& delta_net(Recorder& program, RandomWeights& weights, const Value& x) {
+  const auto in = program.project(x, {weights.exact(256, kHidden), weights.exact(128, kHidden),
+                                      weights.exact(2, kHidden), weights.exact(2, kHidden)});
+  const DeltaNet layer = {
+      1, 64, {0, 0}, weights.floats(4 * 256, 0, 0.5f), {-0.1f, -0.5f}, {-1, 0}, weights.norm(64)};
+  return program.delta_net(*in[0], *in[1], *in[2], *in[3], layer);
+}
+
+double relative_error(const Floats& found, const Floats& expected) {
+  double errors = 0, squares = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    errors += std::pow(found[i] - expected[i], 2);
+    squares += std::pow(expected[i], 2);
+  }
+  return std::sqrt(errors / squares);
+}
+
+}  // namespace
+
+int main() {
+  const Kernels &best = *usable_kernels().front(), &portable = find_kernels("portable");
+  int failures = 0;
+  auto compare = [&](const char* what, const char* type, const Layer& layer, double tolerance) {
+    const double error = relative_error(run(best, type, layer), run(portable, type, layer));
+    failures += !(error < tolerance);
+    std::printf("%s %s %s: %.1e %s\n", best.name, what, type, error,
+                error < tolerance ? "ok" : "WRONG");
+  };
+  // Rounding a token to int8 costs 0.6% in each product, and only one side may do it.
+  constexpr double kInt8 = 0.01, kFloat = 1e-5, kCache = 1e-3;
+  for (int i = 0; i < best.weight_type_count; ++i) {
+    const WeightKernels& type = best.weight_types[i];
+    compare("projection", type.name, projection, type.is_float() ? kFloat : kInt8);
+    run(best, type.name, projection, true);
+  }
+  compare("experts", "Q8_0", experts, 2 * kInt8);
+  compare("f16 attention", "F32", attention("f16"), kCache);
+  compare("q8_0 attention", "F32", attention("q8_0"), kCache);
+  compare("delta_net", "F32", delta_net, kFloat);
+  for (const Layer& layer :
+       {Layer(experts), attention("f16"), attention("q8_0"), Layer(delta_net)}) {
+    run(best, "Q8_0", layer, true);
+  }
+  return failures != 0;
+}

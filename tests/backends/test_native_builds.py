@@ -1,0 +1,64 @@
+"""native/tests/self_test.cpp, for the instruction sets that this CPU lacks and under sanitizers."""
+
+import os
+import platform
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from pintpot.backends.cpu import instruction_sets
+from tests.oracles.required import missing
+
+NATIVE = Path(__file__).resolve().parents[2] / "native"
+on_x86 = pytest.mark.skipif(
+    platform.machine() != "x86_64" or "avx2" not in instruction_sets(), reason="needs x86 with AVX2"
+)
+
+
+def need(*programs_or_files):
+    for name in programs_or_files:
+        if not (shutil.which(name) or (Path(name).is_absolute() and Path(name).exists())):
+            missing(f"needs {name}")
+
+
+def self_test(folder, *options, emulator=()):
+    need("cmake")
+    configure = ["cmake", "-S", NATIVE, "-B", folder, "-DPINTPOT_SELF_TEST=ON", *options]
+    build = ["cmake", "--build", folder, "--parallel", str(min(8, os.cpu_count()))]
+    for command in (configure, build, [*emulator, folder / "self_test"]):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=900)
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@on_x86
+def test_neon_under_qemu(tmp_path):
+    need("aarch64-linux-gnu-g++", "qemu-aarch64")
+    report = self_test(
+        tmp_path,
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+        emulator=["qemu-aarch64", "-cpu", "max"],
+    )
+    assert "neon delta_net" in report
+
+
+@on_x86
+def test_avx512_under_simde(tmp_path):
+    need("/usr/include/simde/x86/avx512.h")
+    report = self_test(tmp_path, "-DCMAKE_CXX_FLAGS=-O1", "-DPINTPOT_EMULATE_AVX512=ON")
+    assert "avx512 delta_net" in report
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_random_bytes_under_a_sanitizer(tmp_path, sanitizer):
+    flags = f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize={sanitizer} -fno-sanitize-recover=all"
+    # The sanitizers of older compilers need a fixed address space.
+    fixed = ["setarch", "-R"] if shutil.which("setarch") else []
+    assert "delta_net" in self_test(tmp_path, flags, emulator=fixed)
