@@ -23,7 +23,7 @@ find_package(Threads REQUIRED)
 add_library(core STATIC
   ops/attention.cpp ops/delta_net.cpp ops/experts.cpp ops/project.cpp
   runtime/arena.cpp runtime/bandwidth.cpp runtime/batch.cpp runtime/dispatch.cpp
-  runtime/program.cpp runtime/thread_pool.cpp)
+  runtime/preloader.cpp runtime/program.cpp runtime/thread_pool.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
 
 # Only these objects get an instruction set's flags, so one build runs on every CPU of its family.

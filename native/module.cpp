@@ -10,6 +10,7 @@
 #include "ops/recorder.h"
 #include "runtime/bandwidth.h"
 #include "runtime/dispatch.h"
+#include "runtime/preloader.h"
 
 namespace nb = nanobind;
 using namespace pintpot;
@@ -63,6 +64,15 @@ class PyProgram : public Recorder {
                   data.shape(1), data.shape(2), view(codebook));
   }
 
+  void preload() {
+    std::vector<std::span<const uint8_t>> ranges;
+    for (const auto& [data, codebook] : kept_) {
+      ranges.emplace_back(data.data(),
+                          (data.shape(0) - 1) * data.stride(0) + data.shape(1) * data.shape(2));
+    }
+    preloader_.emplace(std::move(ranges));
+  }
+
   Attention to_attention(nb::handle layer) const {
     const nb::object rope = layer.attr("rope");
     return {field<int>(layer, "heads"),
@@ -80,6 +90,7 @@ class PyProgram : public Recorder {
  private:
   const CodecKernels &key_codec_, &value_codec_;
   std::vector<std::pair<Stack, Array<int8_t>>> kept_;
+  std::optional<Preloader> preloader_;  // last, so that it stops before the arrays go
 };
 
 DeltaNet to_delta_net(nb::handle layer) {
@@ -157,6 +168,7 @@ void bind_running(nb::class_<PyProgram>& program) {
             return nb::ndarray<nb::numpy, float>(self.logits().data, {rows, width});
           },
           nb::rv_policy::reference_internal)
+      .def("preload", &PyProgram::preload)
       .def("run", run)
       .def("copy_page", &Program::copy_page, kUnlocked)
       .def("copy_slot", &Program::copy_slot, kUnlocked)

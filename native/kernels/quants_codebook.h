@@ -25,20 +25,24 @@ INLINE T unpack_signs(T word) {
 }
 
 // half scale | 64 low index bytes | 8 ninth bits | 32 signs | 4 scale nibbles
-struct IQ3_S : Quant<256, 110, 32, kSigned, 4, 512 * 4> {
-  static void scales(const uint8_t* block, float* scale, float*) {
-    store(scale, odd(fields(load<uint32_t>(block + 106), 4)) * half_at(block));
+//
+// Its weights are the odd numbers from -15 to 15: twice a four-bit code, less 15, so that negating
+// one flips the code's bits. Its book is folded in two, with entry i in the low nibbles and entry
+// i + 256 in the high ones. The stored bytes then index it as they are, which saves a sixth.
+struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
+  static void scales(const uint8_t* block, float* scale, float* offset) {
+    const F32x8 unit = odd(fields(load<uint32_t>(block + 106), 4)) * half_at(block);
+    store(scale, unit * 2);
+    store(offset, unit * -15);
   }
 
   static void codes(const uint8_t* block, const int8_t* book, auto emit) {
-    alignas(32) uint16_t index[64];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      const uint16_t ninth = load<uint16_t>(block + 66 + 2 * i);
-      store(index + 16 * i, with_ninth_bits(block + 2 + 16 * i, ninth));
-    }
-    keep_in_memory(index);
     UNROLL for (int i = 0; i < 8; ++i) {
-      emit(i, with_signs(gather4(book, index + 8 * i), load<uint32_t>(block + 74 + 4 * i)));
+      // A word that has the ninth bits as its second byte, so that each can shift down to bit 2.
+      const U32x8 ninths = splat<U32x8>(load<uint32_t>(block + 65 + i));
+      const U32x8 nibble = (ninths >> U32x8{6, 7, 8, 9, 10, 11, 12, 13}) & 4;
+      const Bytes positive = Bytes(U32x8(gather4(book, block + 2 + 8 * i)) >> nibble);
+      emit(i, (positive ^ spread_bits(load<uint32_t>(block + 74 + 4 * i))) & 15);
     }
   }
 };

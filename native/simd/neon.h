@@ -86,15 +86,7 @@ INLINE Bytes spread_bits(uint32_t bits) {
   });
 }
 
-INLINE U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
-  return from_halves<U16x16>([&](int h) {
-    const uint16x8_t ninth = vshll_n_u8(vshr_n_u8(spread_byte(bits >> 8 * h), 7), 8);
-    return vaddw_u8(ninth, vld1_u8(low + 8 * h));
-  });
-}
-
-template <class Index>
-INLINE Bytes gather4(const int8_t* book, const Index* index) {
+INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
   return from_halves<Bytes>([&](int h) {
     auto entry = [&](int i) { return load<uint32_t>(book + 4 * index[4 * h + i]); };
     return Words{entry(0), entry(1), entry(2), entry(3)};

@@ -85,14 +85,8 @@ LOOP Bytes spread_bits(uint32_t bits) {
   return from_lanes<Bytes>([&](int i) { return uint8_t(-((bits >> i) & 1)); });
 }
 
-// Sixteen bytes, each with 256 added if its bit is set.
-LOOP U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
-  return from_lanes<U16x16>([&](int i) { return low[i] | ((bits >> i) & 1) << 8; });
-}
-
 // Eight entries of four bytes from a code book.
-template <class Index>
-LOOP Bytes gather4(const int8_t* book, const Index* index) {
+LOOP Bytes gather4(const int8_t* book, const uint8_t* index) {
   return Bytes(from_lanes<U32x8>([&](int i) { return load<uint32_t>(book + 4 * index[i]); }));
 }
 

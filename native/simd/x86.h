@@ -81,15 +81,8 @@ INLINE Bytes spread_bits(uint32_t bits) {
   return Bytes(_mm256_cmpeq_epi8(_mm256_and_si256(bytes, bit), bit));
 }
 
-INLINE U16x16 with_ninth_bits(const uint8_t* low, uint16_t bits) {
-  const U16x16 bit = {1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384, 32768};
-  const U16x16 ninth = U16x16((splat<U16x16>(bits) & bit) == bit) & 256;
-  return U16x16(_mm256_cvtepu8_epi16(load<__m128i>(low))) | ninth;
-}
-
-// Broadcast loads and blends: the gather instruction takes twice as long on Zen 3.
-template <class Index>
-INLINE Bytes gather4(const int8_t* book, const Index* index) {
+// Broadcast loads and blends: the gather instruction is slower on Zen 3.
+INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
   auto entry = [&](int i) { return _mm256_set1_epi32(load<int32_t>(book + 4 * size_t(index[i]))); };
   auto two = [&](int i) { return _mm256_blend_epi32(entry(i), entry(i + 1), 0xaa); };
   auto four = [&](int i) { return _mm256_blend_epi32(two(i), two(i + 2), 0xcc); };

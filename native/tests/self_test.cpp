@@ -36,7 +36,7 @@ class RandomWeights {
     const size_t row_bytes = columns / type.block_weights * type.block_bytes;
     auto& book = buffers_.emplace_back(type.codebook_bytes);
     for (uint8_t& entry : book)
-      entry = type_.starts_with("IQ1") ? random_() % 3 - 1 : random_() % 16;
+      entry = type_.starts_with("IQ1") ? random_() % 3 - 1 : random_() % 64;
     const std::span codebook(reinterpret_cast<const int8_t*>(book.data()), book.size());
     auto& data = buffers_.emplace_back(size_t(count) * rows * row_bytes);
     for (size_t at = 0; at < data.size(); at += type.block_bytes) {

@@ -43,6 +43,8 @@ def load_backend(settings: Settings) -> Loaded:
         lambda capacity, threads: backends.measure(model, capacity, settings.device, threads),
     )
     backend = backends.create_backend(model, plan.capacity, settings.device, plan.threads)
+    if plan.weights_fit:
+        backend.preload()
     return Loaded(checkpoint, model, plan, backend)
 
 

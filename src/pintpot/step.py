@@ -69,6 +69,9 @@ class Backend(Protocol):
     vocab_size: int
     recurrent: bool  # whether slots hold anything
 
+    def preload(self) -> None:
+        """Start reading mapped weights in, and return. Call it only if they fit in memory."""
+
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Append each span to its pages and slot, and return logits [outputs of all spans, vocab].
 

@@ -25,6 +25,7 @@ class Plan:
     threads: int
     footprint: Footprint
     warnings: tuple[str, ...] = ()
+    weights_fit: bool = True  # while the cache is empty, at least
 
     @property
     def arena_bytes(self) -> int:
@@ -73,7 +74,8 @@ def make_plan(
             f"-t {threads} is more than the {hardware.cores} physical cores available, "
             "which is usually slower."
         )
-    return replace(plan, warnings=tuple(warnings))
+    weights_fit = weight_bytes + plan.footprint.scratch_bytes <= available
+    return replace(plan, warnings=tuple(warnings), weights_fit=weights_fit)
 
 
 def _size(settings: Settings, ctx_size: int, threads: int, measure: Measure) -> Plan:

@@ -39,6 +39,9 @@ class CpuBackend:
         except RuntimeError as error:
             raise SettingsError(f"Cannot start {threads} threads ({error}). Lower -t.") from None
 
+    def preload(self) -> None:
+        self._program.preload()
+
     def step(self, spans: Sequence[Span]) -> Floats:
         firsts = self._program.run(spans)
         rows = [first + i for first, s in zip(firsts, spans, strict=True) for i in range(s.outputs)]

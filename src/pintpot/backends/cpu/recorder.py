@@ -64,4 +64,8 @@ def codebook(type_name: str) -> NDArray[np.int8]:
 
     decoder = getattr(quants, type_name)
     decoder.init_grid()
-    return np.array(decoder.grid, np.int8).ravel()
+    entries = np.array(decoder.grid, np.int8).ravel()
+    if type_name == "IQ3_S":  # as codes, folded in two: see native/kernels/quants_codebook.h
+        low, high = ((entries + 15) // 2).reshape(2, -1)
+        return np.asarray(low | high << 4)
+    return entries

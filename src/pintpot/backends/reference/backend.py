@@ -30,6 +30,9 @@ class ReferenceBackend:
         self._model = model
         self._state = State(model, capacity)
 
+    def preload(self) -> None:
+        """Page faults are the least of this back end's costs."""
+
     def step(self, spans: Sequence[Span]) -> Floats:
         check_step(spans, self.capacity, self._model, self.recurrent)
         return np.concatenate([self._model.forward(ReferenceOps(self._state, s)) for s in spans])
