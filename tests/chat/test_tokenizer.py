@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pintpot.chat import Tokenizer
+from pintpot.chat.bpe import build_bpe, slices
 from pintpot.errors import ModelError, RequestError
 from pintpot.formats import open_checkpoint
 from tests.support.vocabulary import byte_vocabulary
@@ -75,6 +76,26 @@ def test_digits_group_by_the_rule(rule, pieces):
         replace(base, tokens=tokens, merges=["1 2", "3 4"], pre_tokenizer=rule), 264
     )
     assert [tokens[token] for token in tokenizer.encode("1234")] == pieces
+
+
+@pytest.mark.parametrize("rule", ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"])
+@given(st.lists(st.sampled_from([*" \n\r\ta1.中\u0301\xa0", "'s", "a b", ".\na"]), min_size=8))
+def test_slicing_changes_no_word(rule, pieces):
+    splitter = build_bpe(replace(byte_vocabulary(), pre_tokenizer=rule)).pre_tokenizer
+
+    def words(text):
+        return [word for word, _ in splitter.pre_tokenize_str(text)]
+
+    text = "".join(pieces)
+    assert [word for part in slices(text, 1) for word in words(part)] == words(text)
+
+
+def test_no_slice_is_long_enough_to_exhaust_the_library():
+    text = " " * 11_000_000 + "x" + " word" * 100_000
+    parts = list(slices(text))
+    assert "".join(parts) == text
+    assert len(parts[-2]) < 40_000
+    assert len(BYTES.encode(max(parts, key=len))) == 1 << 20
 
 
 def test_half_a_surrogate_pair_is_replaced():

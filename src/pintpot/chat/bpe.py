@@ -1,5 +1,7 @@
 """Byte-level BPE over plain text, with each model family's rule for splitting it into words."""
 
+import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,6 +36,26 @@ _RULES = {
     "smollm": _Rule((r"\p{N}", _GPT2)),
     "gpt-2": _Rule((_GPT2,)),
 }
+
+
+# Every rule above ends a word here, whatever comes before and after.
+_BETWEEN_WORDS = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
+_LONGEST_SLICE = 1 << 20
+
+
+def slices(text: str, size: int = 1 << 15) -> Iterator[str]:
+    """`text` in parts that give the same tokens, unless a million characters have no space.
+
+    The library takes 300 bytes of memory for each character, and panics on a very long word.
+    """
+    start = 0
+    while len(text) - start > size:
+        gap = _BETWEEN_WORDS.search(text, start + size, start + _LONGEST_SLICE)
+        end = gap.start() if gap else start + _LONGEST_SLICE
+        yield text[start:end]
+        start = end
+    if start < len(text):
+        yield text[start:]
 
 
 def _byte_alphabet() -> dict[str, int]:

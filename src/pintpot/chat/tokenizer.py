@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable
 import numpy as np
 from gguf import TokenType
 
-from pintpot.chat.bpe import build_bpe, spelling_to_bytes
+from pintpot.chat.bpe import build_bpe, slices, spelling_to_bytes
 from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Vocabulary
 
@@ -96,13 +96,14 @@ class Tokenizer:
     def _encode(self, text: str, find_added: re.Pattern[str]) -> list[int]:
         if self._bpe is None:
             raise RequestError("This model came with no tokenizer. Send token ids, not text.")
-        parts = find_added.split(text)  # plain text and added tokens, in turn
-        plain = [_scrub(part.replace(_SHIELD, "")) for part in parts[::2]]
-        # Only the batch methods release the GIL.
-        first, *rest = self._bpe.encode_batch_fast(plain, add_special_tokens=False)
-        tokens: list[int] = first.ids
-        for added, following in zip(parts[1::2], rest, strict=True):
-            tokens += [self._added[added], *following.ids]
+        tokens: list[int] = []
+        for i, part in enumerate(find_added.split(text)):  # plain text and added tokens, in turn
+            if i % 2:
+                tokens.append(self._added[part])
+                continue
+            for plain in slices(_scrub(part.replace(_SHIELD, ""))):
+                # Only the batch methods release the GIL.
+                tokens += self._bpe.encode_batch_fast([plain], add_special_tokens=False)[0].ids
         return tokens
 
     def _of_kind(self, kind: TokenType) -> dict[str, int]:
