@@ -120,3 +120,9 @@ def test_a_failing_template_fails_the_request(source, message):
 def test_a_broken_template_fails_the_model():
     with pytest.raises(ModelError, match="not valid Jinja"):
         ChatTemplate("{% if %}", BYTES)
+
+
+@pytest.mark.parametrize("switch", [{"enable_thinking": "false"}, {"preserve_thinking": 1}])
+def test_a_switch_that_the_template_would_pass_over_is_refused(switch):
+    with pytest.raises(RequestError, match="_thinking must be true or false"):
+        ChatTemplate(None, BYTES).encode(Conversation([say("user", "Hi")], (), switch))

@@ -38,6 +38,8 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def check_tools(tools: Sequence[Mapping[str, Any]]) -> None:
+    if not isinstance(tools, Sequence):
+        raise RequestError("tools must be a list.")
     for i, tool in enumerate(tools):
         _function(tool, f"tools[{i}]")
 

@@ -18,6 +18,8 @@ from pintpot.chat.tokenizer import Tokenizer
 from pintpot.errors import ModelError, RequestError
 
 MAX_NESTING = 100
+# Templates test these with `is false` and `is true`, so "false" or 0 would be passed over.
+_SWITCHES = ("enable_thinking", "preserve_thinking")
 
 _CHATML = (
     "{% for message in messages %}"
@@ -57,6 +59,7 @@ class ChatTemplate:
 
     def _render(self, conversation: Conversation, shield: Callable[[str], str]) -> str:
         check_tools(conversation.tools)
+        _check_switches(conversation.template_kwargs)
         given = {
             "add_generation_prompt": True,
             "documents": None,
@@ -70,6 +73,16 @@ class ChatTemplate:
             return self._template.render(variables)
         except Exception as error:  # a template is a program, and can fail as any program can
             raise RequestError(f"The model's chat template refused the messages: {error}") from None
+
+
+def _check_switches(variables: Mapping[str, Any]) -> None:
+    if not isinstance(variables, Mapping):
+        raise RequestError("chat_template_kwargs must be an object.")
+    for name in _SWITCHES:
+        if not isinstance(value := variables.get(name), bool | None):
+            raise RequestError(
+                f"chat_template_kwargs.{name} must be true or false, not {value!r:.40}."
+            )
 
 
 def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
