@@ -39,6 +39,10 @@ def message(**fields):
         (CHAT, {"max_tokens": "many"}, "max_tokens"),
         (CHAT, {"stop": ["x"] * 65}, "stop"),
         (CHAT, {"logit_bias": {"99999": 1}}, "99999"),
+        (CHAT, {"logit_bias": {"5": True}}, "not true"),
+        (CHAT, {"logit_bias": {"5": "much"}}, "a number or false"),
+        (CHAT, {"stop": [1]}, "list of strings"),
+        ("/completion", {"prompt": [1.5]}, "list of token ids"),
         ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
         ("/v1/completions", {"echo": True}, "echo"),
         ("/completion", {"prompt": ""}, "empty"),
@@ -65,6 +69,12 @@ def test_other_errors_have_the_same_shape(http):
     large = http.post(CHAT, content=b" " * (MAX_BODY_BYTES + 1))
     for response, status in ((http.get("/nowhere"), 404), (http.get(CHAT), 405), (large, 413)):
         assert (response.status_code, bool(response.json()["error"]["message"])) == (status, True)
+
+
+def test_so_has_a_fault_of_our_own(scripted, monkeypatch):
+    monkeypatch.setattr(GenerationFields, "job", lambda *_: 1 / 0)
+    response = httpx.post(scripted[0] + CHAT, json=HI, trust_env=False)
+    assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
 
 
 _LEAVES = (

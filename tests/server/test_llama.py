@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from pintpot.server import fields
 from tests.support.scripted import CONTEXT
 
 
@@ -63,6 +64,29 @@ def test_logit_bias(http, model, bias):
     assert complete(http, logit_bias=bias, n_predict=1)["content"] == "a"
 
 
+@pytest.mark.parametrize("bias", [{"65": 0}, [[65, 0.0]], [["b", -0.0]]])
+def test_a_bias_of_zero_is_no_ban(http, model, bias):
+    model.say("b")
+    assert complete(http, logit_bias=bias, n_predict=1)["content"] == "b"
+
+
+def test_digits_in_a_list_of_biases_are_text(http, model):
+    assert complete(http, logit_bias=[["7", 100]], n_predict=1)["content"] == "7"
+
+
+def test_other_servers_spellings(http, model):
+    settings = complete(http, repetition_penalty=1.25, n_predict=-2)["generation_settings"]
+    assert (settings["repeat_penalty"], settings["n_predict"]) == (1.25, -1)
+
+
+def test_log_probabilities_are_bounded_by_the_answers_length(http, model, monkeypatch):
+    monkeypatch.setattr(fields, "MAX_LOGPROBS", 1000)
+    response = http.post("/completion", json={"prompt": "Hi", "n_probs": 100})
+    assert (response.status_code, "max_tokens to 10 or" in response.text) == (400, True)
+    complete(http, n_probs=100, max_tokens=10)
+    complete(http, n_probs=20)
+
+
 def test_tokenize_and_back(http):
     def tokenize(**body):
         return http.post("/tokenize", json=body).json()["tokens"]
@@ -81,4 +105,5 @@ def test_tokenize_and_back(http):
 
 def test_health_and_props(http):
     assert http.get("/health").json() == {"status": "ok"}
+    assert http.head("/health").status_code == 200
     assert http.get("/props").json()["default_generation_settings"]["n_ctx"] == CONTEXT

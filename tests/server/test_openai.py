@@ -99,3 +99,9 @@ def test_a_limit_past_the_context_is_lowered(client, model):
 
 def test_models(client):
     assert [(m.id, m.max_model_len) for m in client.models.list()] == [("scripted", CONTEXT)]
+    assert client.models.retrieve("any/name").id == "scripted"
+
+
+def test_top_logprobs_alone_asks_for_logprobs(client, model):
+    reply = client.chat.completions.create(**ASK, top_logprobs=2)
+    assert len(reply.choices[0].logprobs.content[0].top_logprobs) == 2

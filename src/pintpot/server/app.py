@@ -10,7 +10,7 @@ from starlette.requests import ClientDisconnect
 from pintpot.errors import RequestError
 from pintpot.server import llama, openai
 from pintpot.server.exchange import Service
-from pintpot.server.wire import error_response
+from pintpot.server.wire import error_response, fault_response
 
 
 def create_app(service: Service) -> FastAPI:
@@ -19,6 +19,7 @@ def create_app(service: Service) -> FastAPI:
     app.include_router(llama.routes(service))
     for kind in (RequestError, HTTPException, ClientDisconnect):
         app.add_exception_handler(kind, error_response)
+    app.add_exception_handler(Exception, fault_response)
     return app
 
 

@@ -1,20 +1,29 @@
 """The request fields that all dialects share. llama-server accepts them on every route."""
 
 import math
-from typing import Annotated, Any, Literal
+import re
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from pintpot.chat import Conversation, Tokenizer
 from pintpot.errors import RequestError
-from pintpot.runtime import SAMPLING_NAMES, TextRequest
+from pintpot.runtime import SAMPLING_NAMES, Job, Runtime, TextRequest
 
 MAX_STOP_STRINGS = 64
+# An answer's log-probabilities wait in memory, at some hundreds of bytes each.
+MAX_LOGPROBS = 1 << 22
+ALWAYS_ALLOWED_TOP = 20  # OpenAI's limit
 
 Count = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit
 TopCount = Annotated[int, Field(ge=0, lt=2**31)]
-RawPrompt = StrictStr | list[StrictInt | StrictStr] | list[list[StrictInt]]
-_Bias = Literal[False] | float  # false bans the token
+# A field with several forms has a description, which its error message quotes.
+RawPrompt = Annotated[
+    StrictStr | list[StrictInt | StrictStr] | list[list[StrictInt]],
+    Field(description="text, or a list of token ids and text"),
+]
+_Bias = StrictBool | float  # false bans the token; Literal[False] would take 0 for it
+_ID = re.compile(r"-?[0-9]{1,20}")
 
 
 class GenerationFields(BaseModel):
@@ -25,8 +34,8 @@ class GenerationFields(BaseModel):
     stream: bool = False
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
-    n_predict: Count | None = None
-    stop: str | list[str] = []
+    n_predict: Annotated[int, Field(ge=-2, lt=2**31)] | None = None  # -2: until the context is full
+    stop: str | list[str] = Field([], description="a string, or a list of strings")
     ignore_eos: bool = False
     cache_prompt: bool = True
 
@@ -36,10 +45,14 @@ class GenerationFields(BaseModel):
     min_p: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    repeat_penalty: float | None = None
+    repeat_penalty: float | None = Field(
+        None, validation_alias=AliasChoices("repeat_penalty", "repetition_penalty")
+    )
     repeat_last_n: Count | None = None
     seed: int | None = None
-    logit_bias: dict[str, _Bias] | list[tuple[int | str, _Bias]] | None = None
+    logit_bias: dict[str, _Bias] | list[tuple[StrictInt | str, _Bias]] | None = Field(
+        None, description='{"id": bias} or [[id or text, bias]], each bias a number or false'
+    )
 
     # Known so that they can be refused: ignoring one would give another answer than was asked for.
     n: int = 1
@@ -47,7 +60,19 @@ class GenerationFields(BaseModel):
     json_schema: Any = None
     grammar: str = ""
 
-    def text_request(
+    def job(self, runtime: Runtime, prompt: Conversation | RawPrompt, top_logprobs: int) -> Job:
+        job = runtime.prepare(self._text_request(prompt, runtime.tokenizer, top_logprobs))
+        top, limit = job.request.top_logprobs, job.request.max_tokens
+        room = runtime.ctx_size - len(job.request.prompt)
+        tokens = room if limit is None else min(room, limit)
+        if top > ALWAYS_ALLOWED_TOP and top * tokens > MAX_LOGPROBS:
+            raise RequestError(
+                f"{top} log-probabilities for each of {tokens} tokens would take too much memory. "
+                f"Ask for fewer, or set max_tokens to {MAX_LOGPROBS // top} or less."
+            )
+        return job
+
+    def _text_request(
         self, prompt: Conversation | RawPrompt, tokenizer: Tokenizer, top_logprobs: int
     ) -> TextRequest:
         refuse("n", self.n != 1, "Send one request for each choice")
@@ -63,7 +88,7 @@ class GenerationFields(BaseModel):
         return TextRequest(
             prompt if isinstance(prompt, Conversation | str) else _one_prompt(prompt),
             self._sampling(tokenizer),
-            None if limit == -1 else limit,
+            None if limit < 0 else limit,
             stop,
             self.ignore_eos,
             min(top_logprobs, tokenizer.vocab_size),
@@ -73,14 +98,7 @@ class GenerationFields(BaseModel):
     def _sampling(self, tokenizer: Tokenizer) -> dict[str, Any]:
         chosen = {name: getattr(self, name) for name in SAMPLING_NAMES}
         if self.logit_bias is not None:
-            pairs = (
-                self.logit_bias.items() if isinstance(self.logit_bias, dict) else self.logit_bias
-            )
-            chosen["logit_bias"] = {
-                token: -math.inf if bias is False else bias
-                for key, bias in pairs
-                for token in _biased_tokens(key, tokenizer)
-            }
+            chosen["logit_bias"] = _biases(self.logit_bias, tokenizer)
         return {name: value for name, value in chosen.items() if value is not None}
 
 
@@ -89,12 +107,19 @@ def refuse(name: str, asked: bool, instead: str) -> None:
         raise RequestError(f"pintpot does not support this value of '{name}'. {instead}.")
 
 
-def _biased_tokens(key: int | str, tokenizer: Tokenizer) -> list[int]:
-    """An id, or as in llama-server any text, which stands for all of its tokens."""
-    try:
-        return [int(key)]
-    except ValueError:
-        return tokenizer.encode(str(key), special=False)
+def _biases(
+    given: dict[str, _Bias] | list[tuple[int | str, _Bias]], tokenizer: Tokenizer
+) -> dict[int, float]:
+    """As in llama-server, text stands for all of its tokens. Only an object spells ids as text."""
+    if isinstance(given, dict):
+        given = [(int(key) if _ID.fullmatch(key) else key, bias) for key, bias in given.items()]
+    if any(bias is True for _, bias in given):
+        raise RequestError("A bias in 'logit_bias' is a number, or false to ban, but not true.")
+    return {
+        token: -math.inf if bias is False else bias
+        for key, bias in given
+        for token in ([key] if isinstance(key, int) else tokenizer.encode(key, special=False))
+    }
 
 
 def _one_prompt(prompt: list[Any]) -> list[int | str]:

@@ -22,7 +22,7 @@ class CompletionBody(GenerationFields):
     return_tokens: bool = False
 
     def prepare(self, runtime: Runtime) -> tuple[Job, Reply]:
-        job = runtime.prepare(self.text_request(self.prompt, runtime.tokenizer, self.n_probs))
+        job = self.job(runtime, self.prompt, self.n_probs)
         return job, CompletionReply(runtime, self, job)
 
 
@@ -136,8 +136,8 @@ def routes(service: Service) -> APIRouter:
         content = await run_in_threadpool(runtime.tokenizer.decode, body.tokens)
         return json_response({"content": content})
 
-    @router.get("/health")
-    @router.get("/v1/health")
+    @router.api_route("/health", methods=["GET", "HEAD"])  # `wget --spider` in a health check
+    @router.api_route("/v1/health", methods=["GET", "HEAD"])
     async def health() -> Response:
         return json_response({"status": "ok"})
 

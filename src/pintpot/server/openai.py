@@ -28,7 +28,7 @@ class OpenAIFields(GenerationFields):
 class ChatBody(OpenAIFields):
     messages: list[Any]
     tools: list[Any] = Field(default_factory=list)
-    tool_choice: str | dict[str, Any] = "auto"
+    tool_choice: str | dict[str, Any] = Field("auto", description="'auto' or 'none'")
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     reasoning_effort: str | None = None
     logprobs: bool = False
@@ -39,9 +39,9 @@ class ChatBody(OpenAIFields):
         switches = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
         tools = self.tools if self.tool_choice == "auto" else []
         conversation = Conversation(self.messages, tools, switches | self.chat_template_kwargs)
-        reply = ChatReply(runtime, self, self.top_logprobs if self.logprobs else None)
-        asked = self.text_request(conversation, runtime.tokenizer, reply.logprobs_needed)
-        return runtime.prepare(asked), reply
+        top = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        reply = ChatReply(runtime, self, top)
+        return self.job(runtime, conversation, reply.logprobs_needed), reply
 
 
 class CompletionBody(OpenAIFields):
@@ -56,8 +56,7 @@ class CompletionBody(OpenAIFields):
         refuse("suffix", bool(self.suffix), "Put the model's fill-in tokens in the prompt")
         refuse("best_of", self.best_of != 1, "Send one request for each candidate")
         reply = CompletionReply(runtime, self, self.logprobs)
-        asked = self.text_request(self.prompt, runtime.tokenizer, reply.logprobs_needed)
-        return runtime.prepare(asked), reply
+        return self.job(runtime, self.prompt, reply.logprobs_needed), reply
 
 
 class _OpenAIReply(ABC):
@@ -157,7 +156,14 @@ class CompletionReply(_OpenAIReply):
 def routes(service: Service) -> APIRouter:
     router = APIRouter()
     runtime = service.runtime
-    started = int(time.time())
+    model = {
+        "id": runtime.name,
+        "object": "model",
+        "created": int(time.time()),
+        "owned_by": "pintpot",
+        "max_model_len": runtime.ctx_size,  # where vLLM's clients look for the window
+        "meta": {"n_ctx": runtime.ctx_size, "n_vocab": runtime.tokenizer.vocab_size},
+    }
 
     @router.post("/v1/chat/completions")
     @router.post("/chat/completions")
@@ -173,15 +179,12 @@ def routes(service: Service) -> APIRouter:
     @router.get("/v1/models")
     @router.get("/models")
     async def models() -> Response:
-        model = {
-            "id": runtime.name,
-            "object": "model",
-            "created": started,
-            "owned_by": "pintpot",
-            "max_model_len": runtime.ctx_size,  # where vLLM's clients look for the window
-            "meta": {"n_ctx": runtime.ctx_size, "n_vocab": runtime.tokenizer.vocab_size},
-        }
         names = [{"name": runtime.name, "model": runtime.name}]  # Codex looks for this array
         return json_response({"object": "list", "data": [model], "models": names})
+
+    @router.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        """Any name means the one model, as it does in a request."""
+        return json_response(model) if name else await models()
 
     return router

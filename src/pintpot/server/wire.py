@@ -47,7 +47,11 @@ def _parse(data: bytearray, shape: type[Body]) -> Body:
         return shape.model_validate({key: item for key, item in value.items() if item is not None})
     except ValidationError as error:
         first = error.errors()[0]
-        raise RequestError(f"Invalid '{first['loc'][0]}': {first['msg']}.") from None
+        name = str(first["loc"][0])
+        # Of a field with several forms, pydantic's first complaint names only one.
+        forms = name in shape.model_fields and shape.model_fields[name].description
+        problem = f"it must be {forms}" if forms else first["msg"]
+        raise RequestError(f"Invalid '{name}': {problem}.") from None
 
 
 def error_body(message: str, status: int, code: str | None = None) -> Json:
@@ -63,3 +67,9 @@ async def error_response(request: Request, error: Exception) -> Response:
         return response
     code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
     return json_response(error_body(str(error), 400, code), 400)
+
+
+async def fault_response(request: Request, error: Exception) -> Response:
+    """For a fault of our own, which the server logs."""
+    message = f"pintpot failed with {type(error).__name__}. The server's log has the details."
+    return json_response(error_body(message, 500), 500)
