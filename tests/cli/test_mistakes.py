@@ -83,6 +83,18 @@ def test_so_is_the_port():
     assert f"Port {port} on 127.0.0.1 is already in use" in result.stderr
 
 
+@pytest.mark.parametrize(("flag", "value"), [("-b", 0), ("-n", -5), ("-fa", "model.gguf")])
+def test_a_value_out_of_range_names_the_flag_that_was_typed(refusal, flag, value):
+    assert refusal("-m", "missing.gguf", flag, value).startswith(f"pintpot: {flag} takes ")
+
+
+@pytest.mark.parametrize("flag", ["-mli", "-f", "-nkvo", "-ps", "--ctx"])
+def test_an_unknown_flag_is_not_read_as_a_known_one(capsys, flag):
+    with pytest.raises(SystemExit, match="2"):
+        main(["run", "-m", "missing.gguf", flag, "1"])
+    assert f"unknown: {flag} 1" in capsys.readouterr().err
+
+
 def test_unknown_flag():
     result = pintpot("serve", "-m", "x", "--nonsense")
     assert result.returncode == 2

@@ -4,6 +4,7 @@ import subprocess
 
 import pytest
 
+from pintpot.cli.streams import decode
 from tests.support.command import command, pintpot
 
 DEMO = ("run", "-m", "demo", "-c", 512, "--temp", 0)
@@ -20,6 +21,35 @@ def test_reasoning_and_notices_go_to_stderr(standin, shared_dir):
     reasoning, notice = result.stderr.strip().rsplit("\n", 1)
     assert (result.returncode, result.stdout) == (0, "")
     assert reasoning and "cut short by -n" in notice
+
+
+def test_the_limit_that_was_reached_is_the_one_named(standin):
+    result = pintpot("run", "-m", standin(), "-c", 32, "-n", 99, "--temp", 0, "-p", "-t means?")
+    assert "cut short by the context" in result.stderr
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_piped_text_loses_only_its_byte_order_mark(encoding):
+    assert decode("é\r\n中".encode(encoding)) == "é\r\n中"
+
+
+def test_bad_bytes_are_replaced_with_a_warning(capsys):
+    assert decode(b"caf\xe9") == "caf\ufffd"
+    assert "not valid UTF-8" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("redirect", "message"), [("<&-", "input is empty"), ("-p Hi >/dev/full", "Cannot write")]
+)
+def test_an_unusable_stream_gets_one_line(standin, redirect, message):
+    if "/dev/full" in redirect and not os.path.exists("/dev/full"):
+        pytest.skip("needs /dev/full")
+    line = command("run", "-m", standin("tiny-llama"), "-c", 64, "--temp", 0)
+    result = subprocess.run(
+        ["sh", "-c", f'"$@" {redirect}', "sh", *line], capture_output=True, text=True, timeout=300
+    )
+    assert (result.returncode, result.stderr.count("\n")) == (1, 1)
+    assert message in result.stderr
 
 
 def test_a_chat_remembers(demo_model):

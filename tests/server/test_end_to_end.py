@@ -65,3 +65,11 @@ def test_a_signal_ends_a_busy_server_quietly(standin, how):
         process.send_signal(how)
         assert "stopped before" in [line for line in lines if line][-1]
         assert (process.wait(10), process.stderr.read()) == (0, "")
+
+
+def test_verbose_logs_how_much_was_reused(standin):
+    with served("-m", standin(), "-c", 256, "-v") as (url, process):
+        for _ in range(2):
+            httpx.post(f"{url}/completion", json={"prompt": [1, 2, 3], "n_predict": 1}, timeout=30)
+        process.terminate()
+        assert "prompt of 3 tokens: 2 reused" in process.stderr.read()

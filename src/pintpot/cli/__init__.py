@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from pintpot.cli.flags import Group, add_flags, fill_in, settings_from
+from pintpot.cli.streams import discard_stdout, mend_streams, notice
 from pintpot.errors import PintpotError
 
 
@@ -26,15 +27,16 @@ _COMMANDS = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    mend_streams()
     try:
         return _dispatch(list(sys.argv[1:] if argv is None else argv))
     except PintpotError as error:
-        print(f"pintpot: {error}", file=sys.stderr)
+        notice(f"pintpot: {error}")
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader has all that it wants; Python's last flush must not fail
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader has all that it wants
+        discard_stdout()
         return 141
 
 
@@ -49,7 +51,6 @@ def _dispatch(argv: list[str]) -> int:
             help=command.help,
             description=f"{command.help.capitalize()}.",
             usage="%(prog)s -m MODEL [options]",
-            allow_abbrev=False,
         )
         if argv[:1] == [name]:
             add_flags(subparser, command.groups)
@@ -70,6 +71,10 @@ def _dispatch(argv: list[str]) -> int:
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         self.exit(2, f"pintpot: {message}. See `{self.prog} --help`.\n")
+
+    def _get_option_tuples(self, option_string: str) -> list[Any]:
+        """Match whole flags only: argparse would read `-mli` as `-m li`, and `-f` as `-fa`."""
+        return []
 
 
 class _Version(argparse.Action):

@@ -3,7 +3,6 @@
 import argparse
 import json
 import statistics
-import sys
 import time
 from collections.abc import Sequence
 from contextlib import closing
@@ -14,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pintpot.backends import cpu
+from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
 from pintpot.runtime import Loaded, load_backend
 from pintpot.settings import Settings
@@ -80,11 +80,11 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
     for warning in loaded.plan.warnings:
-        print(f"warning: {warning}", file=sys.stderr)
+        notice(f"pintpot: warning: {warning}")
     with closing(loaded.backend):
         report = _measure(loaded, settings, depths, args)
     if args.json:
-        print(json.dumps(asdict(report), indent=2))
+        output(json.dumps(asdict(report), indent=2) + "\n")
     else:
         _print_table(report)
     return 0

@@ -24,19 +24,35 @@ class Flag:
     help: str
 
 
+class _RangeError(ValueError):
+    """Its message is what the flag does take."""
+
+
+def _at_least(least: int, text: str) -> int:
+    if int(text) < least:
+        raise _RangeError(f"{least} or more")
+    return int(text)
+
+
 def _count(text: str) -> int | None:
     """llama-server takes 0 or -1 to mean "choose for me"."""
     return None if int(text) in (0, -1) else int(text)
 
 
 def _limit(text: str) -> int | None:
-    return None if int(text) in (-1, -2) else int(text)
+    return None if int(text) in (-1, -2) else _at_least(0, text)
 
 
 def _switch(text: str) -> bool:
     if text.lower() not in _ON + _OFF:
         raise ValueError(text)
     return text.lower() in _ON
+
+
+def _on_off_auto(text: str) -> str:
+    if text.lower() not in (*_ON, *_OFF, "auto", "-1"):
+        raise _RangeError("on, off or auto")
+    return text
 
 
 def _device(text: str) -> str:
@@ -57,13 +73,13 @@ FLAGS = (
          f"requests that run at once (default: {Settings.parallel})"),
     Flag("model", "ubatch_size", "-ub --ubatch-size", int, "N", "UBATCH",
          f"prompt tokens read in one step (default: {Settings.ubatch_size})"),
-    Flag("model", "batch_size", "-b --batch-size", int, "N", "BATCH",
+    Flag("model", "batch_size", "-b --batch-size", lambda text: _at_least(1, text), "N", "BATCH",
          "an upper limit on -ub"),
     Flag("model", "cache_type_k", "-ctk --cache-type-k", str, "TYPE", "CACHE_TYPE_K",
          f"how keys are stored: f16 or q8_0 (default: {Settings.cache_type_k})"),
     Flag("model", "cache_type_v", "-ctv --cache-type-v", str, "TYPE", "CACHE_TYPE_V",
          f"how values are stored: f16 or q8_0 (default: {Settings.cache_type_v})"),
-    Flag("model", "flash_attn", "-fa --flash-attn", str, "[on|off|auto]", "FLASH_ATTN",
+    Flag("model", "flash_attn", "-fa --flash-attn", _on_off_auto, "[on|off|auto]", "FLASH_ATTN",
          "accepted, and changes nothing: flash attention is always on"),
     Flag("model", "cache_ram", "-cram --cache-ram", _limit, "MIB", "CACHE_RAM",
          f"recurrent state to keep for later requests (default, or -1: {Settings.cache_ram})"),
@@ -97,6 +113,8 @@ FLAGS = (
          "(default: 8080; 0: any free one)"),
     Flag("server", "alias", "-a --alias", str, "NAME", "ALIAS",
          "the model's name in the API (default: the name in its file)"),
+    Flag("server", "verbose", "-v --verbose", _switch, None, None,
+         "log each prompt's length, and how much of it was reused"),
 
     Flag("prompt", "prompt", "-p --prompt", str, "TEXT", None,
          "what to ask (default: standard input if it is piped, else a chat)"),
@@ -169,6 +187,8 @@ def _given(args: argparse.Namespace, keys: Collection[str]) -> dict[str, Any]:
 def _read(flag: Flag, text: str, source: str | None) -> Any:
     try:
         return flag.read(text)
+    except _RangeError as error:
+        raise SettingsError(f"{source} takes {error}, not '{text}'.") from None
     except ValueError:
         kind = {None: "true or false", "X": "a number"}.get(flag.value, "a whole number")
         raise SettingsError(f"{source} takes {kind}, not '{text}'.") from None

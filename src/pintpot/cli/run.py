@@ -1,11 +1,11 @@
 """`pintpot run`: the answer alone on stdout; reasoning and notices on stderr."""
 
 import argparse
-import io
 import sys
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
+from pintpot.cli.streams import decode, notice, output
 from pintpot.errors import RequestError, SettingsError
 from pintpot.settings import Settings
 
@@ -18,12 +18,9 @@ Message = dict[str, str]
 def run(settings: Settings, args: argparse.Namespace) -> int:
     from pintpot.cli.running import running
 
-    for stream in (sys.stdin, sys.stdout):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
     prompt = args.prompt
     if prompt is None and not sys.stdin.isatty():
-        prompt = sys.stdin.read()
+        prompt = decode(sys.stdin.buffer.read())
         if not prompt.strip():
             raise SettingsError("Standard input is empty. Pipe a prompt in, or give one with -p.")
     with running(settings, args, interrupted=130) as runtime:
@@ -38,7 +35,7 @@ def _chat(runtime: "Runtime", max_tokens: int | None) -> None:
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
-    _say(
+    notice(
         f"Chatting with {runtime.name}. /clear starts afresh, Ctrl-C stops an answer, Ctrl-D quits."
     )
     history: list[Message] = []
@@ -50,19 +47,19 @@ def _chat(runtime: "Runtime", max_tokens: int | None) -> None:
             try:
                 history = [*asked, _answer(runtime, asked, max_tokens)]
             except KeyboardInterrupt:
-                _say("\n(stopped; that turn is forgotten)")
+                notice("\n(stopped; that turn is forgotten)")
             except RequestError as error:
-                _say(f"pintpot: {error}")
+                notice(f"pintpot: {error}")
 
 
 def _ask() -> str | None:
     try:
         if sys.stdout.isatty():
             return input("> ").strip()
-        _say("> ", end="")
+        notice("> ", end="")
         return input().strip()
     except EOFError:
-        _say("")
+        notice("")
         return None
 
 
@@ -71,32 +68,30 @@ def _answer(runtime: "Runtime", messages: list[Message], max_tokens: int | None)
     from pintpot.runtime import Done, TextRequest
 
     content = reasoning = ""
-    cut_short = False
+    cut_by = None
     asked = TextRequest(Conversation(messages), max_tokens=max_tokens)
     with closing(runtime.stream(asked)) as events:
         for event in events:
             if isinstance(event, Done):
-                cut_short = event.finish.reason == "length"
+                if event.finish.reason == "length":
+                    cut_by = (
+                        "-n" if event.finish.generated_tokens == max_tokens else "the context, -c"
+                    )
                 break
             if event.reasoning:
-                _say(_dim(event.reasoning), end="")
+                notice(_dim(event.reasoning), end="")
             reasoning += event.reasoning
             if reasoning and event.content and not content:
-                _say("\n")
-            print(event.content, end="", flush=True)
+                notice("\n")
+            output(event.content)
             content += event.content
     if content:
-        print(flush=True)
+        output("\n")
     elif reasoning:
-        _say("")
-    if cut_short:
-        limit = "-n" if max_tokens is not None else "the context, -c"
-        _say(f"(The answer was cut short by {limit}.)")
+        notice("")
+    if cut_by:
+        notice(f"(The answer was cut short by {cut_by}.)")
     return {"role": "assistant", "content": content, "reasoning_content": reasoning}
-
-
-def _say(text: str, end: str = "\n") -> None:
-    print(text, end=end, file=sys.stderr, flush=True)
 
 
 def _dim(text: str) -> str:

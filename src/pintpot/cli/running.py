@@ -8,14 +8,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from pintpot.cli.flags import sampling_from
+from pintpot.cli.streams import notice
 from pintpot.runtime import Runtime, start
 from pintpot.settings import Settings
 
 _CLOSE_SECONDS = 1.0
-
-
-def notice(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -2,9 +2,11 @@
 
 import argparse
 import ipaddress
+import logging
 import signal
 from contextlib import suppress
 
+from pintpot.cli.streams import notice
 from pintpot.server.listen import listen, url
 from pintpot.settings import Settings
 
@@ -13,7 +15,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     host, port = args.host or "127.0.0.1", 8080 if args.port is None else args.port
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
-        from pintpot.cli.running import notice, running
+        from pintpot.cli.running import running
         from pintpot.server.app import Server
         from pintpot.server.exchange import Service
 
@@ -25,5 +27,12 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
                 f"Serving {runtime.name} at {url(listener)}/v1, with a context of "
                 f"{runtime.ctx_size:,} tokens. Ctrl-C stops it."
             )
+            if args.verbose:
+                _show_log()
             server.run([listener])
     return 0
+
+
+def _show_log() -> None:
+    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
+    logging.getLogger("pintpot").setLevel(logging.INFO)
