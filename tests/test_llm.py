@@ -1,4 +1,8 @@
+import gc
+import subprocess
+import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -6,7 +10,7 @@ import pytest
 
 from pintpot import LLM
 from pintpot.chat import Conversation
-from pintpot.errors import RequestError
+from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import TextRequest
 from tests.support.scripted import scripted_runtime
 
@@ -32,6 +36,69 @@ def test_chat_and_stream_agree(llm):
 def test_a_misspelt_option_is_named(llm):
     with pytest.raises(RequestError, match="'temprature'"):
         llm.generate("Hi", temprature=1)
+
+
+@pytest.fixture(scope="module")
+def tiny(standin):
+    with LLM(standin(), ctx_size=64, threads=1, parallel=None, top_p=None) as llm:
+        yield llm
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("top_k", 2.5),
+        ("temperature", "0"),
+        ("seed", 1.5),
+        ("max_tokens", 2.5),
+        ("stop", [1]),
+        ("logit_bias", [[1, 2]]),
+        ("logit_bias", {1: "much"}),
+        ("tools", 1),
+        ("chat_template_kwargs", "quiet"),
+    ],
+)
+def test_an_option_of_the_wrong_type_is_named(tiny, name, value):
+    with pytest.raises(RequestError, match=name):
+        tiny.chat("Hi", **{name: value})
+
+
+@pytest.mark.parametrize("prompt", [b"Hi", ["one", "two"], [{"role": "user"}], None, [[1]], [1.0]])
+def test_what_is_not_one_prompt_is_refused(tiny, prompt):
+    with pytest.raises(RequestError, match="token id"):
+        tiny.generate(prompt)
+
+
+def test_none_is_the_default_and_minus_one_no_limit(tiny):
+    answer = tiny.chat("Hi", max_tokens=-1, ignore_eos=True, stop=None, tools=None, top_k=None)
+    assert answer.prompt_tokens + len(answer.tokens) == 64
+
+
+@pytest.mark.parametrize(
+    ("setting", "named"), [({"n_ctx": 9}, "ctx_size"), ({"threads": "2"}, "-t")]
+)
+def test_a_bad_setting_is_named(setting, named):
+    with pytest.raises(SettingsError, match=named):
+        LLM("missing.gguf", **setting)
+
+
+def test_closing_frees_the_weights(standin):
+    with LLM(standin(), ctx_size=64, mmap=False) as llm:
+        checkpoint = weakref.ref(llm._runtime.checkpoint)
+    gc.collect()
+    assert checkpoint() is None
+
+
+def test_a_program_can_end_in_the_middle_of_two_models_answers(standin):
+    program = (
+        "import sys; from pintpot import LLM\n"
+        "models = [LLM(sys.argv[1], ctx_size=65536, threads=1) for _ in range(2)]\n"
+        "streams = [model.stream('Hi', ignore_eos=True) for model in models]\n"
+        "for stream in streams: next(stream)"
+    )
+    line = [sys.executable, "-c", program, standin()]
+    result = subprocess.run(line, capture_output=True, text=True, timeout=60)
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_threads_share_a_model_and_closing_ends_it(standin):

@@ -3,15 +3,19 @@
 import os
 import warnings
 import weakref
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import fields
 from typing import Any, Self
 
 from pintpot.chat import Conversation
-from pintpot.runtime import SAMPLING_NAMES, Answer, Done, Piece, TextRequest, start
+from pintpot.errors import RequestError, SettingsError
+from pintpot.runtime import SAMPLING_NAMES, Answer, Done, Piece, Runtime, TextRequest, start
 from pintpot.settings import Settings
 
 Messages = Sequence[Mapping[str, Any]]
+
+_SETTING_NAMES = tuple(field.name for field in fields(Settings) if field.name != "model")
 
 
 class LLM:
@@ -21,27 +25,31 @@ class LLM:
     fields of `Settings` (`ctx_size`, `threads`, ...) and sampling defaults (`temperature`, ...).
 
     Each method takes the options `max_tokens`, `stop`, `ignore_eos` and the sampling fields.
-    `chat` and `stream` also take `tools` and `chat_template_kwargs`.
+    `chat` and `stream` also take `tools` and `chat_template_kwargs`. None means the default.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        known = _SETTING_NAMES + SAMPLING_NAMES
+        if unknown := next((name for name in settings if name not in known), None):
+            raise SettingsError(f"Unknown setting '{unknown}'. Use one of {', '.join(known)}.")
+        settings = _given(settings)
         sampling = {name: settings.pop(name) for name in SAMPLING_NAMES if name in settings}
-        self._runtime = start(Settings(os.fspath(model), **settings), sampling)
+        self._runtime: Runtime | None = start(Settings(os.fspath(model), **settings), sampling)
         self._close = weakref.finalize(self, self._runtime.close)
         for warning in self._runtime.plan.warnings:
             warnings.warn(warning, stacklevel=2)
 
     def generate(self, prompt: str | Sequence[int], **options: Any) -> Answer:
         """Continue text or token ids as they stand, with no chat template."""
-        return self._answer(_request(prompt, **options))
+        return self._answer(_request(_raw_prompt(prompt), **_given(options)))
 
     def chat(self, messages: str | Messages, **options: Any) -> Answer:
         """Answer OpenAI-style messages. A string is one message from the user."""
-        return self._answer(_chat_request(messages, **options))
+        return self._answer(_chat_request(messages, **_given(options)))
 
     def stream(self, messages: str | Messages, **options: Any) -> Generator[Piece, None, None]:
         """As `chat`, a piece of text at a time. Closing the generator stops the work."""
-        with closing(self._runtime.stream(_chat_request(messages, **options))) as events:
+        with closing(self._events(_chat_request(messages, **_given(options)))) as events:
             for event in events:
                 if isinstance(event, Piece) and (event.content or event.reasoning):
                     yield event
@@ -49,6 +57,7 @@ class LLM:
     def close(self) -> None:
         """Stop the model's threads and free its memory."""
         self._close()
+        self._runtime = None  # it holds the weights
 
     def __enter__(self) -> Self:
         return self
@@ -56,10 +65,30 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _events(self, asked: TextRequest) -> Generator[Piece | Done, None, None]:
+        if (runtime := self._runtime) is None:
+            raise RequestError("This LLM has been closed. Make a new one.")
+        return runtime.stream(asked)
+
     def _answer(self, asked: TextRequest) -> Answer:
-        *pieces, done = self._runtime.stream(asked)
+        *pieces, done = self._events(asked)
         assert isinstance(done, Done)
         return Answer.of([piece for piece in pieces if isinstance(piece, Piece)], done)
+
+
+def _given(options: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _raw_prompt(prompt: Any) -> str | list[int]:
+    """Bytes would pass for ids, and a batch of prompts would be joined into one."""
+    if isinstance(prompt, str):
+        return prompt
+    if isinstance(prompt, Iterable) and not isinstance(prompt, bytes | bytearray):
+        tokens = list(prompt)
+        if not any(isinstance(token, str | Mapping) for token in tokens):
+            return tokens
+    raise RequestError("generate takes one string, or a list of token ids. For messages, use chat.")
 
 
 def _request(
@@ -71,7 +100,11 @@ def _request(
     **sampling: Any,
 ) -> TextRequest:
     stops = [stop] if isinstance(stop, str) else stop
-    return TextRequest(prompt, sampling, max_tokens, stops, ignore_eos)
+    if not isinstance(stops, Sequence) or not all(isinstance(each, str) for each in stops):
+        raise RequestError("stop must be a string, or a list of strings.")
+    return TextRequest(
+        prompt, sampling, None if max_tokens == -1 else max_tokens, stops, ignore_eos
+    )
 
 
 def _chat_request(

@@ -88,6 +88,8 @@ class Tokenizer:
 
     def check(self, tokens: Iterable[int]) -> None:
         for token in tokens:
+            if not isinstance(token, int | np.integer):
+                raise RequestError(f"A token id must be a whole number, not {token!r:.40}.")
             if not 0 <= token < self.vocab_size:
                 raise RequestError(
                     f"Token id {token} is out of range: ids go from 0 to {self.vocab_size - 1}."

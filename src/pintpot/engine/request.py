@@ -4,7 +4,8 @@ import math
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from numbers import Integral, Real
+from typing import Any, Literal
 
 from pintpot.errors import RequestError
 
@@ -28,17 +29,22 @@ class Sampling:
 
     def __post_init__(self) -> None:
         _require("temperature", self.temperature, 0, 1000)
-        _require("top_k", self.top_k, -1)
+        _require_whole("top_k", self.top_k, -1)
         _require("top_p", self.top_p, 0, 1)
         _require("min_p", self.min_p, 0, 1)
         _require("presence_penalty", self.presence_penalty, -1000, 1000)
         _require("frequency_penalty", self.frequency_penalty, -1000, 1000)
         _require("repeat_penalty", self.repeat_penalty, 0.001, 1000)
-        _require("repeat_last_n", self.repeat_last_n, -1)
+        _require_whole("repeat_last_n", self.repeat_last_n, -1)
+        if self.seed is not None:
+            _require_whole("seed", self.seed, -math.inf)
+        if not isinstance(self.logit_bias, Mapping):
+            raise RequestError("logit_bias must map token ids to numbers.")
         for token, bias in self.logit_bias.items():
-            if bias != -math.inf and not abs(bias) <= sys.float_info.max:
+            finite = isinstance(bias, Real) and abs(bias) <= sys.float_info.max
+            if not finite and bias != -math.inf:
                 raise RequestError(
-                    f"logit_bias of token {token} must be finite, or -inf to ban it, not {bias}."
+                    f"logit_bias of token {token} must be finite, or -inf to ban it, not {bias!r}."
                 )
 
 
@@ -52,8 +58,8 @@ class Request:
     use_cache: bool = True  # False reads the whole prompt again
 
     def __post_init__(self) -> None:
-        _require("max_tokens", self.max_tokens or 0, 0)
-        _require("top_logprobs", self.top_logprobs, 0)
+        _require_whole("max_tokens", self.max_tokens or 0, 0)
+        _require_whole("top_logprobs", self.top_logprobs, 0)
 
 
 @dataclass(frozen=True)
@@ -81,7 +87,16 @@ class Finish:
 Event = Token | Finish
 
 
-def _require(name: str, value: float, least: float, most: float = math.inf) -> None:
-    if not least <= value <= most:  # written so that NaN fails
+def _require_whole(name: str, value: Any, least: float) -> None:
+    """A wrong type would fail on the engine's thread, and take other requests with it."""
+    if not isinstance(value, Integral):
+        raise RequestError(f"{name} must be a whole number, not {value!r}.")
+    _require(name, value, least)
+
+
+def _require(name: str, value: Any, least: float, most: float = math.inf) -> None:
+    if not isinstance(value, Real):
+        raise RequestError(f"{name} must be a number, not {value!r}.")
+    if value < least or not value <= most:  # written so that NaN fails
         wanted = f"at least {least}" if most == math.inf else f"between {least} and {most}"
         raise RequestError(f"{name} must be {wanted}, not {value}.")

@@ -27,7 +27,7 @@ class Sampler:
     def __init__(self, sampling: Sampling, prompt: Ids, banned: Ids, vocab_size: int) -> None:
         self._sampling = sampling
         self._random = np.random.default_rng(
-            None if sampling.seed is None else sampling.seed % 2**64
+            None if sampling.seed is None else int(sampling.seed) % 2**64
         )
         self._penalties = Penalties(sampling, prompt)
         self._biased = np.fromiter(sampling.logit_bias, np.intp)

@@ -27,5 +27,7 @@ def _one_of(flag: str, value: str, choices: Sequence[str]) -> None:
 
 
 def _between(flag: str, value: int | None, least: int, most: int) -> None:
+    if not isinstance(value, int | None):
+        raise SettingsError(f"{flag} must be a whole number, not {value!r}.")
     if value is not None and not least <= value <= most:
         raise SettingsError(f"{flag} must be between {least} and {most}, not {value}.")
