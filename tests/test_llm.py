@@ -5,13 +5,14 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from dataclasses import replace
 
 import pytest
 
 from pintpot import LLM
 from pintpot.chat import Conversation
 from pintpot.errors import RequestError, SettingsError
-from pintpot.runtime import TextRequest
+from pintpot.runtime import Runtime, TextRequest
 from tests.support.scripted import scripted_runtime
 
 
@@ -130,3 +131,13 @@ def test_where_sampling_comes_from(architecture, thinking, flags, asked, expecte
     with closing(scripted_runtime(architecture, **flags)[0]) as runtime:
         s = runtime.prepare(TextRequest("Hi" if thinking is None else chat, asked)).request.sampling
     assert (s.temperature, s.top_k, s.top_p, s.min_p, s.presence_penalty) == expected
+
+
+def test_a_files_sampling_that_is_out_of_range_is_passed_over():
+    runtime, backend = scripted_runtime()
+    runtime.close()
+    odd = {"temperature": -1.0, "top_k": float("nan"), "repeat_penalty": 0.0, "top_p": 0.5}
+    checkpoint = replace(runtime.checkpoint, sampling=odd)
+    with closing(Runtime(runtime.settings, checkpoint, runtime.plan, backend, {})) as runtime:
+        s = runtime.sampling("raw", {})
+    assert (s.temperature, s.top_k, s.repeat_penalty, s.top_p) == (1, 20, 1, 0.5)

@@ -3,6 +3,7 @@
 import math
 import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal
 
@@ -34,7 +35,8 @@ class Loaded:
 def load_backend(settings: Settings) -> Loaded:
     """Find, read and plan the model, and start its back end, which the caller must close."""
     validate(settings)  # before a download that may take an hour
-    checkpoint = open_checkpoint(resolve_model(settings.model), mmap=settings.mmap)
+    path = resolve_model(settings.model)
+    checkpoint = open_checkpoint(path)  # mapped even with --no-mmap, until it is known to fit
     model = load_model(checkpoint)
     plan = make_plan(
         settings,
@@ -42,6 +44,9 @@ def load_backend(settings: Settings) -> Loaded:
         model.weight_bytes,
         lambda capacity, threads: backends.measure(model, capacity, settings.device, threads),
     )
+    if not settings.mmap:
+        checkpoint = open_checkpoint(path, mmap=False)
+        model = load_model(checkpoint)
     backend = backends.create_backend(model, plan.capacity, settings.device, plan.threads)
     if plan.weights_fit:
         backend.preload()
@@ -176,6 +181,7 @@ class Runtime:
         self.tokenizer = Tokenizer(checkpoint.vocabulary, backend.vocab_size)
         self.template = ChatTemplate(checkpoint.chat_template, self.tokenizer)
         self._sampling = sampling
+        self._from_file = _usable(checkpoint.sampling)
         self._backend = backend
         self._engine = Engine(
             backend,
@@ -187,7 +193,7 @@ class Runtime:
 
     def sampling(self, mode: Mode, chosen: Mapping[str, Any]) -> Sampling:
         """The request's choices, else the user's defaults, else the model's."""
-        values = recommended_sampling(self.checkpoint.architecture, self.checkpoint.sampling, mode)
+        values = recommended_sampling(self.checkpoint.architecture, self._from_file, mode)
         return _sampling({**values, **self._sampling, **chosen})
 
     def prepare(self, asked: TextRequest) -> Job:
@@ -250,6 +256,16 @@ def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     except BaseException:
         loaded.backend.close()
         raise
+
+
+def _usable(from_file: Mapping[str, float]) -> dict[str, float]:
+    """A value out of range would fail every request, for something that nobody asked for."""
+    usable = {}
+    for name, value in from_file.items():
+        with suppress(RequestError, ValueError, OverflowError):
+            _sampling({name: int(value) if name == "top_k" else value})
+            usable[name] = value
+    return usable
 
 
 def _sampling(values: Mapping[str, Any]) -> Sampling:

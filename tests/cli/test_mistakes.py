@@ -8,6 +8,7 @@ import gguf
 import pytest
 
 from pintpot.cli import main
+from pintpot.formats import files
 from pintpot.plan import planner
 from tests.support.command import pintpot
 
@@ -63,6 +64,14 @@ def test_too_little_memory(refusal, standin, monkeypatch):
     small = replace(planner.probe(), available_ram=1000)
     monkeypatch.setattr(planner, "probe", lambda: small)
     assert "Not enough memory" in refusal("-m", standin())
+
+
+def test_without_mmap_memory_is_counted_before_the_weights_take_it(standin, monkeypatch):
+    events, probe, read_all = [], planner.probe, files._read_all
+    monkeypatch.setattr(planner, "probe", lambda: events.append("count") or probe())
+    monkeypatch.setattr(files, "_read_all", lambda *args: events.append("read") or read_all(*args))
+    assert main(["run", "-m", str(standin()), "--no-mmap", "-c", "64", "-p", "Hi", "-n", "1"]) == 0
+    assert events == ["count", "read"]
 
 
 def test_prompt_past_the_context(refusal, standin):

@@ -15,6 +15,7 @@ from rich.table import Table
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
+from pintpot.plan import validate
 from pintpot.runtime import Loaded, load_backend
 from pintpot.settings import Settings
 from pintpot.step import PAGE_TOKENS, Backend, Span
@@ -73,6 +74,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     for flag, value in (("-p", args.n_prompt), ("-n", args.n_gen), ("-r", args.repetitions)):
         if value < 1:
             raise SettingsError(f"{flag} must be at least 1, not {value}.")
+    validate(settings)  # here, so that the note on -c below is not added to its errors
     depths = _parse_depths(args.n_depth)
     needed = max(max(depths) + max(args.n_prompt, args.n_gen), PAGE_TOKENS)
     try:
