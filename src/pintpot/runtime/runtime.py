@@ -1,165 +1,26 @@
-"""Where the layers are put together: settings in, and a model that takes and gives text out."""
+"""One running model: prepares requests, and hands them to the engine."""
 
 import math
 import queue
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, fields, replace
-from typing import Any, Literal
+from dataclasses import fields, replace
+from typing import Any
 
-from pintpot import backends
-from pintpot.chat import ChatTemplate, Conversation, OutputReader, Tokenizer, recommended_sampling
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer, recommended_sampling
 from pintpot.chat.defaults import Mode
 from pintpot.engine import Engine, Handle
-from pintpot.engine.request import Event, Finish, Request, Sampling, Token
-from pintpot.errors import PintpotError, RequestError
-from pintpot.formats import open_checkpoint, resolve_model
+from pintpot.engine.request import Request, Sampling
+from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.models import load_model
-from pintpot.ops import Model
-from pintpot.plan import Plan, make_plan, validate
+from pintpot.plan import Plan
+from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
+from pintpot.runtime.loading import load_backend
+from pintpot.runtime.transcriber import Transcriber
 from pintpot.settings import Settings
 from pintpot.step import Backend
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
-
-
-@dataclass(frozen=True)
-class Loaded:
-    checkpoint: Checkpoint
-    model: Model
-    plan: Plan
-    backend: Backend
-
-
-def load_backend(settings: Settings) -> Loaded:
-    """Find, read and plan the model, and start its back end, which the caller must close."""
-    validate(settings)  # before a download that may take an hour
-    path = resolve_model(settings.model)
-    checkpoint = open_checkpoint(path)  # mapped even with --no-mmap, until it is known to fit
-    model = load_model(checkpoint)
-    plan = make_plan(
-        settings,
-        model.context_length,
-        model.weight_bytes,
-        lambda capacity, threads: backends.measure(model, capacity, settings.device, threads),
-    )
-    if not settings.mmap:
-        checkpoint = open_checkpoint(path, mmap=False)
-        model = load_model(checkpoint)
-    backend = backends.create_backend(model, plan.capacity, settings.device, plan.threads)
-    if plan.weights_fit:
-        backend.preload()
-    return Loaded(checkpoint, model, plan, backend)
-
-
-@dataclass(frozen=True)
-class TextRequest:
-    """What every way in asks for, whatever its dialect."""
-
-    prompt: Conversation | str | Sequence[int | str]  # the last two skip the chat template
-    sampling: Mapping[str, Any] = field(default_factory=dict)  # only what the caller chose
-    max_tokens: int | None = None
-    stop: Sequence[str] = ()
-    ignore_eos: bool = False  # bans the end tokens, as in llama-server
-    top_logprobs: int = 0
-    use_cache: bool = True
-
-
-@dataclass(frozen=True)
-class Job:
-    """A request, tokenized and with every default filled in."""
-
-    request: Request
-    stop: Sequence[str]
-    thinking: bool
-
-
-@dataclass(frozen=True)
-class Piece:
-    """The text that one token adds, which may be none. `str()` gives its content."""
-
-    content: str
-    reasoning: str
-    token: Token | None  # None for text that was held back until the end
-
-    def __str__(self) -> str:
-        return self.content
-
-
-@dataclass(frozen=True)
-class Done:
-    """A job's last event."""
-
-    finish: Finish
-    stop_string: str | None = None
-
-
-class GenerationError(PintpotError):
-    """The engine failed or was closed before the answer was complete."""
-
-    def __init__(self, finish: Finish) -> None:
-        super().__init__(finish.error or "pintpot stopped before the answer was complete.")
-
-
-@dataclass(frozen=True)
-class Answer:
-    """A whole answer. `str()` gives its content."""
-
-    content: str
-    reasoning: str
-    tokens: list[int]  # those generated, with the end token if there was one
-    finish_reason: Literal["stop", "length"]
-    prompt_tokens: int
-    cached_tokens: int
-
-    @classmethod
-    def of(cls, pieces: Sequence[Piece], done: Done) -> "Answer":
-        return cls(
-            "".join(piece.content for piece in pieces),
-            "".join(piece.reasoning for piece in pieces),
-            [piece.token.id for piece in pieces if piece.token],
-            "length" if done.finish.reason == "length" else "stop",
-            done.finish.prompt_tokens,
-            done.finish.cached_tokens,
-        )
-
-    def __str__(self) -> str:
-        return self.content
-
-
-class _Transcriber:
-    """Turns the engine's events into text on its own thread, so that a stop string acts at once."""
-
-    def __init__(
-        self, job: Job, tokenizer: Tokenizer, emit: Callable[[Piece | Done], None]
-    ) -> None:
-        self._reader = OutputReader(job.stop, job.thinking)
-        self._stop_tokens = job.request.stop_tokens
-        self._tokenizer = tokenizer
-        self._emit = emit
-        self._count = 0
-        self.handle: Handle | None = None
-
-    def __call__(self, event: Event) -> None:
-        if isinstance(event, Finish):
-            self._finish(event)
-            return
-        if not self._reader.stop_string:
-            self._count += 1
-            data = b"" if event.id in self._stop_tokens else self._tokenizer.token_bytes(event.id)
-            delta = self._reader.feed(data)
-            self._emit(Piece(delta.content, delta.reasoning, event))
-        if self._reader.stop_string and self.handle:  # a token can come before `submit` returns
-            self.handle.cancel()
-
-    def _finish(self, finish: Finish) -> None:
-        delta = self._reader.feed(b"", final=True)
-        if delta.content or delta.reasoning:
-            self._emit(Piece(delta.content, delta.reasoning, None))
-        if self._reader.stop_string:
-            finish = replace(finish, reason="stop", generated_tokens=self._count)
-        self._emit(Done(finish, self._reader.stop_string))
 
 
 class Runtime:
@@ -217,7 +78,7 @@ class Runtime:
 
     def submit(self, job: Job, on_event: Callable[[Piece | Done], None]) -> Handle:
         """Start, or raise RequestError. `on_event` runs on the engine's thread; Done comes last."""
-        transcriber = _Transcriber(job, self.tokenizer, on_event)
+        transcriber = Transcriber(job, self.tokenizer, on_event)
         transcriber.handle = self._engine.submit(job.request, transcriber)
         return transcriber.handle
 
