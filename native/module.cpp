@@ -70,7 +70,7 @@ class PyProgram : public Recorder {
       ranges.emplace_back(data.data(),
                           (data.shape(0) - 1) * data.stride(0) + data.shape(1) * data.shape(2));
     }
-    preloader_.emplace(std::move(ranges));
+    preloader_.reset(new Preloader(std::move(ranges)));
   }
 
   Attention to_attention(nb::handle layer) const {
@@ -90,7 +90,7 @@ class PyProgram : public Recorder {
  private:
   const CodecKernels &key_codec_, &value_codec_;
   std::vector<std::pair<Stack, Array<int8_t>>> kept_;
-  std::optional<Preloader> preloader_;  // last, so that it stops before the arrays go
+  ProcessBound<Preloader> preloader_;  // last, so that it stops before the arrays go
 };
 
 DeltaNet to_delta_net(nb::handle layer) {

@@ -36,6 +36,9 @@ def test_json_has_a_row_for_each_depth(standin, capsys):
     assert (shallow["depth"], deep["depth"]) == (0, 300)
     # The tiny model has two attention layers, each with two f16 heads of 256 keys and values.
     assert deep["decode_bytes"] - shallow["decode_bytes"] == 300 * 2 * 2 * 2 * 256 * 2
+    for profile in (deep["prefill_profile"], deep["decode_profile"]):
+        assert sum(profile.values()) == pytest.approx(1)
+        assert profile["attention"] > 0
     rate = deep["decode"]["median"] * deep["decode_bytes"]
     assert deep["bandwidth_share"] == pytest.approx(rate / report["bandwidth"]["median"])
 

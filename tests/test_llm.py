@@ -1,4 +1,5 @@
 import gc
+import os
 import subprocess
 import sys
 import threading
@@ -141,3 +142,30 @@ def test_a_files_sampling_that_is_out_of_range_is_passed_over():
     with closing(Runtime(runtime.settings, checkpoint, runtime.plan, backend, {})) as runtime:
         s = runtime.sampling("raw", {})
     assert (s.temperature, s.top_k, s.repeat_penalty, s.top_p) == (1, 20, 1, 0.5)
+
+
+FORKING = """
+import os, sys
+from pintpot import LLM
+from pintpot.errors import RequestError
+
+llm = LLM(sys.argv[1], ctx_size=256, threads=2)
+llm.generate([1, 2], max_tokens=2)
+if os.fork() == 0:
+    try:
+        llm.generate([1, 2], max_tokens=2)
+    except RequestError as error:
+        print(error)
+    llm.close()
+else:
+    print(os.wait()[1], len(llm.generate([1], max_tokens=3, ignore_eos=True).tokens))
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_gets_an_error_and_can_exit(standin):
+    command = [sys.executable, "-c", FORKING, standin()]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    child, parent = done.stdout.splitlines()
+    assert "before the process forked" in child
+    assert parent == "0 3"

@@ -3,7 +3,10 @@
 // Each row of weights is unpacked once to int16 with its scales and offsets multiplied in, and each
 // token is rounded to int16, both with one unit for the whole row. The inner loop is then only
 // multiply and add, the same for every type. Signed int8 would need three multiplier slots for 32
-// products and a conversion to float for each group; int16 needs two, and rounds ten times finer.
+// products and a conversion to float for each group; int16 needs two.
+//
+// A token's unit is its length over 32,000. That is several times finer than int8 with a scale for
+// each 32, until one value is thousands of times the rest: then the rest are rounded more coarsely.
 //
 // The units bound the rows' lengths, so by Cauchy-Schwarz no dot product leaves int32. Sums of
 // integers are exact, so a token's result does not depend on the tile that it falls in.

@@ -22,15 +22,18 @@ ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> t
   product_scratch_ = recording.local.take<uint8_t>(product_scratch_bytes(x.width));
 }
 
-// Quantised matrices are cut by rows, so that each row is unpacked once. Those of floats need no
-// unpacking and are mostly small, so they are cut by tokens too.
+// A task of a quantised matrix takes as many tokens as stay in L3, so that a row is seldom unpacked
+// twice. Matrices of floats need no unpacking and are mostly small, so they are cut finer.
 void ProjectOp::plan_long(const RowSet& rows, int threads) {
   constexpr int kFloatTokens = 96;
+  const int cached_tokens = std::max<int>(128, (9 << 19) / quantized_bytes(x_.width));
+  const int passes = std::max(1, divide_up(rows.count - rows.short_count, cached_tokens));
   for (int target = 0; target < int(targets_.size()); ++target) {
     const Weight& weight = targets_[target].weight;
     const int grains = std::clamp(weight.rows() / (kRowGrain * 2 * threads), 1, 4);
     const int height = kRowGrain * grains;
-    const int tokens = weight.type().is_float() ? kFloatTokens : rows.count;
+    const int tokens =
+        weight.type().is_float() ? kFloatTokens : divide_up(rows.count - rows.short_count, passes);
     for (int token = rows.short_count; token < rows.count; token += tokens) {
       for (int row = 0; row < weight.rows(); row += height) {
         tasks_.push_back({target, row, std::min(row + height, weight.rows()), kLong, token,

@@ -97,11 +97,11 @@ void Program::start() {
   slots_ = {slots.in(memory), slot_.bytes()};
   for (Life& life : lives_) life.value.data = life.place.in(memory);
   journalled_.assign(capacity_.slots, 0);
-  pool_.emplace(capacity_.threads);
+  pool_.reset(new ThreadPool(capacity_.threads));
 }
 
 std::vector<int> Program::run(std::vector<Span> spans) {
-  require(pool_.has_value(), "the program has not started");
+  require(pool_ != nullptr, "the program has not started");
   const Batch batch(std::move(spans), capacity_, input_);
   uint8_t* memory = arena_->data();
   const Parts local = {local_.in(memory), local_bytes_};
@@ -124,12 +124,12 @@ std::vector<int> Program::run(std::vector<Span> spans) {
 }
 
 void Program::copy_page(int source, int target) {
-  require(pool_.has_value(), "the program has not started");
+  require(pool_ != nullptr, "the program has not started");
   copy_part(pages_, capacity_.pages, source, target, *pool_);
 }
 
 void Program::copy_slot(int source, int target) {
-  require(pool_.has_value(), "the program has not started");
+  require(pool_ != nullptr, "the program has not started");
   if (!input_.recurrent) return;
   copy_part(slots_, capacity_.slots, source, target, *pool_);
   journalled_[target] = journalled_[source];

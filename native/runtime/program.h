@@ -9,6 +9,7 @@
 #include <string>
 
 #include "runtime/op.h"
+#include "runtime/process_bound.h"
 
 namespace pintpot {
 
@@ -75,7 +76,7 @@ class Program {
   std::optional<Footprint> footprint_;
 
   std::optional<Arena> arena_;
-  std::optional<ThreadPool> pool_;
+  ProcessBound<ThreadPool> pool_;
   Parts pages_, slots_;
   std::vector<int> journalled_;
 };

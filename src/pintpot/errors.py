@@ -24,8 +24,8 @@ class ContextOverflowError(RequestError):
         # Coding agents match "maximum context length is N tokens" to start compacting.
         super().__init__(
             f"This model's maximum context length is {context_tokens} tokens, but the prompt has "
-            f"{prompt_tokens} and the answer needs at least one. Shorten the prompt, or start "
-            "pintpot with a larger -c."
+            f"{prompt_tokens} and the answer needs at least one. Shorten the prompt, or raise "
+            "-c if the model allows more."
         )
         self.prompt_tokens = prompt_tokens
         self.context_tokens = context_tokens

@@ -1,6 +1,7 @@
 """The Python API."""
 
 import os
+import threading
 import warnings
 import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
@@ -35,7 +36,7 @@ class LLM:
         settings = _given(settings)
         sampling = {name: settings.pop(name) for name in SAMPLING_NAMES if name in settings}
         self._runtime: Runtime | None = start(Settings(os.fspath(model), **settings), sampling)
-        self._close = weakref.finalize(self, self._runtime.close)
+        self._close = weakref.finalize(self, _close, self._runtime)
         for warning in self._runtime.plan.warnings:
             warnings.warn(warning, stacklevel=2)
 
@@ -74,6 +75,16 @@ class LLM:
         *pieces, done = self._events(asked)
         assert isinstance(done, Done)
         return Answer.of([piece for piece in pieces if isinstance(piece, Piece)], done)
+
+
+def _close(runtime: Runtime) -> None:
+    try:
+        runtime.close()
+    except KeyboardInterrupt:
+        # Ctrl-C while an exiting program waits for a step. Python aborts if it ends under one.
+        if not threading.main_thread().is_alive():
+            os._exit(130)
+        raise
 
 
 def _given(options: Mapping[str, Any]) -> dict[str, Any]:

@@ -131,7 +131,6 @@ class Model(Protocol):
     hidden_size: int
     context_length: int
     mixers: Sequence[Attention | DeltaNet]  # every layer that keeps state
-    tensors: Sequence[Tensor]  # every stored tensor that the pass reads
     weight_bytes: int
     decode_bytes: int  # of the weights, what one decoded token reads
 

@@ -94,6 +94,19 @@ def test_zeros_and_lone_spikes_are_exact_enough(isa, tokens):
 
 
 @every_set
+def test_an_outlier_does_not_drown_the_other_activations(isa):
+    """The worst case: the outlier meets weights of zero, so all that counts is the rest."""
+    matrix = random_matrix("Q8_0", 2048)
+    matrix.data[:, 2] = 0
+    x = np.random.default_rng(3).standard_normal((20, 2048))
+    x[:, 0] = 1000
+    exact = x @ dequantize(matrix.data, "Q8_0").T
+    # int8 loses the outlier's 31 neighbours: sqrt(31 / 2048). int16 steps by 1000 / 32000.
+    limit = 0.012 if isa.startswith("avx") else 0.15
+    assert (multiply(matrix, x, isa) - exact).std() < limit * exact.std()
+
+
+@every_set
 @every_type
 def test_a_token_gives_the_same_bits_in_any_tile(kind, isa):
     matrix = random_matrix(kind, awkward_columns(kind))

@@ -112,6 +112,20 @@ def test_rewinding_forgets_tokens(model, device, last, back):
     np.testing.assert_allclose(feed(backend, [4, 1], keep), expected, atol=0.01)
 
 
+def test_rejected_drafts_leave_no_trace_in_the_bits(model):
+    backend = CpuBackend(model(mix="every"), CAPACITY, 2)
+    expected = feed(backend, [120] + [1] * 20)[120:]
+    feed(backend, [120])
+    at = 120
+    for drafted, accepted in ((8, 3), (4, 4), (8, 1), (5, 4), (8, 8)):
+        tokens = TOKENS[at : at + drafted].copy()
+        tokens[accepted:] = 3
+        found = backend.step([replace(span(at, drafted), tokens=tokens)])[:accepted]
+        np.testing.assert_array_equal(found, expected[at - 120 :][:accepted])
+        backend.rewind(0, drafted - accepted)
+        at += accepted
+
+
 @every_device
 def test_rewinding_stops_at_the_journals_start(model, device):
     backend = create_backend(model(), CAPACITY, device, 2)

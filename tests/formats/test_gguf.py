@@ -85,6 +85,7 @@ def test_ollama_variant(standin, tmp_path, reordered, row_order):
         "qwen35moe.ssm.v_head_reordered": reordered,
         "qwen35moe.attention.head_count_kv": [0, 0, 0, 2] * 2,
         "tokenizer.ggml.eos_token_ids": [750, 748],
+        "tokenizer.ggml.token_type": [1] * 748 + [4] * 276,
     }
     path = rewrite(standin(), tmp_path / "sha256-0", keys, lambda name: name.removesuffix(".bias"))
     checkpoint = open_checkpoint(path)
@@ -92,6 +93,7 @@ def test_ollama_variant(standin, tmp_path, reordered, row_order):
     assert checkpoint.row_order == row_order
     assert checkpoint.hyperparameters["attention.head_count_kv"] == [0, 0, 0, 2] * 2
     assert checkpoint.vocabulary.eos_ids == (750, 748)
+    assert checkpoint.vocabulary.kinds[773:].tolist() == [4] + [5] * 250  # </think>, then padding
 
 
 def test_sampling_defaults(standin, tmp_path):

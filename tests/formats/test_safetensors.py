@@ -89,8 +89,6 @@ def test_rope_scaling_is_passed_on(tmp_path):
         "rope.freq_base": 500,
         "rope.dimension_count": 32,
         "rope.scaling.type": "yarn",
-        "rope.scaling.factor": 4,
-        "rope.scaling.original_context_length": 32,
     }
 
 
@@ -154,7 +152,6 @@ FAULTS = [
     ("config.json", config(quantization_config=NVFP4), "NVFP4 .* not support yet"),
     ("config.json", config(model_type="gemma3"), "architecture 'gemma3'"),
     ("config.json", config(hidden_size="64"), "hidden_size must be"),
-    ("config.json", config(rope_scaling={"rope_type": "llama3"}), "'llama3' rope scaling"),
     ("config.json", b"{", "JSON does not parse"),
     ("tokenizer.json", b'{"model": {"vocab": {"a": 8}, "merges": []}}', "token 8 is outside"),
     ("tokenizer.json", b"{}", "tokenizer files are malformed"),

@@ -30,6 +30,7 @@ def run(checkpoint):
     ("keys", "message"),
     [
         ({"block_count": 9}, "no tensor blk.8.attn_norm"),
+        ({"block_count": 4}, "uses the tensor blk.4."),
         ({"block_count": None}, "does not state block_count"),
         ({"embedding_length": 512}, r"has the shape \[256\], not \[512\]"),
         ({"attention__head_count_kv": 3}, "KV heads do not divide"),
@@ -48,6 +49,14 @@ def test_wrong_sizes_are_named(standin, keys, message):
 def test_an_unknown_architecture_is_named(standin):
     with pytest.raises(ModelError, match=r"'gemma3'.*qwen35moe"):
         load_model(replace(open_checkpoint(standin()), architecture="gemma3"))
+
+
+@pytest.mark.parametrize("name", ["blk.3.attn_q.bias", "blk.0.ffn_up_exps.scale", "output.bias"])
+def test_a_tensor_that_would_be_ignored_is_refused(standin, name):
+    checkpoint = open_checkpoint(standin())
+    tensors = {**checkpoint.tensors, name: checkpoint.tensors["output_norm.weight"]}
+    with pytest.raises(ModelError, match=name):
+        load_model(replace(checkpoint, tensors=tensors))
 
 
 def test_a_draft_layer_alone_is_named(standin):

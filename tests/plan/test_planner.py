@@ -48,7 +48,6 @@ def test_snapshots_are_bounded_and_need_recurrent_state():
     ("field", "value", "message"),
     [
         ("ctx_size", 0, "-c"),
-        ("ctx_size", CONTEXT + 1, "Use -c 262144 or less"),
         ("threads", 0, "-t"),
         ("threads", 10**6, "-t"),
         ("parallel", -1, "-np"),
@@ -86,3 +85,9 @@ def test_weights_beyond_memory_warn_if_mapped_and_are_refused_if_not():
 
 def test_more_threads_than_cores_warns():
     assert "8 physical cores" in plan(threads=9).warnings[0]
+
+
+def test_more_context_than_the_model_has_is_capped_with_a_warning():
+    capped = plan(ctx_size=2 * CONTEXT)
+    assert capped.ctx_size == CONTEXT
+    assert "Using its whole context, -c 262144" in capped.warnings[0]

@@ -4,6 +4,7 @@ import argparse
 import json
 import statistics
 import time
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -46,6 +47,8 @@ class Row:
     decode: Spread
     decode_bytes: int  # weights, cache and state that one token reads
     bandwidth_share: float
+    prefill_profile: dict[str, float]  # each operation's share of the time, on the CPU back end
+    decode_profile: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("-n", "--n-gen", type=int, default=64, help="tokens to decode (default: 64)")
     option("-d", "--n-depth", default="0,4096", help="tokens already cached (default: 0,4096)")
     option("-r", "--repetitions", type=int, default=5, help="rounds (default: 5)")
-    option("--json", action="store_true", help="print JSON instead of a table")
+    option("--json", action="store_true", help="print JSON, with each op's time share")
 
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
@@ -81,9 +84,14 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
         loaded = load_backend(replace(settings, ctx_size=needed, parallel=1, cache_ram=0))
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
-    for warning in loaded.plan.warnings:
-        notice(f"pintpot: warning: {warning}")
     with closing(loaded.backend):
+        if needed > loaded.plan.ctx_size:
+            raise SettingsError(
+                f"The greatest -d plus -p or -n is {needed}, and this model's context is "
+                f"{loaded.plan.ctx_size}. Lower -d."
+            )
+        for warning in loaded.plan.warnings:
+            notice(f"pintpot: warning: {warning}")
         report = _measure(loaded, settings, depths, args)
     if args.json:
         output(json.dumps(asdict(report), indent=2) + "\n")
@@ -120,6 +128,9 @@ class Stopwatch:
             self._step(start, 1, outputs=1)
         return tokens / (time.perf_counter() - began)
 
+    def take_profile(self) -> dict[str, float]:
+        return self._backend.take_profile() if isinstance(self._backend, cpu.CpuBackend) else {}
+
     def _step(self, start: int, count: int, outputs: int) -> None:
         tokens = self._random.integers(self._backend.vocab_size, size=count, dtype=np.int32)
         pages = self._pages[: -(-(start + count) // PAGE_TOKENS)]
@@ -133,17 +144,21 @@ def _measure(
     bandwidths: list[float] = []
     prefills: dict[int, list[float]] = {depth: [] for depth in depths}
     decodes: dict[int, list[float]] = {depth: [] for depth in depths}
+    profiles = {depth: (Counter[str](), Counter[str]()) for depth in depths}
     with Console(stderr=True).status("Warming up") as status:
         watch.fill()
         watch.prefill(0, args.n_prompt)
         watch.decode(0, 1)
+        watch.take_profile()
         # Every round visits every depth, so that a busy moment does not fall on one row.
         for number in range(1, args.repetitions + 1):
             bandwidths.append(cpu.read_bandwidth(plan.threads))
             for depth in depths:
                 status.update(f"Round {number} of {args.repetitions}, depth {depth:,}")
                 prefills[depth].append(watch.prefill(depth, args.n_prompt))
+                profiles[depth][0].update(watch.take_profile())
                 decodes[depth].append(watch.decode(depth, args.n_gen))
+                profiles[depth][1].update(watch.take_profile())
 
     bandwidth, rows = Spread.of(bandwidths), []
     for depth in depths:
@@ -151,7 +166,8 @@ def _measure(
         read = loaded.model.decode_bytes + cache + plan.footprint.slot_bytes
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
-        rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share))
+        shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])
+        rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share, *shares))
     kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
     counts = args.n_prompt, args.n_gen, args.repetitions
     return Report(settings.model, plan.threads, kernels, *counts, bandwidth, rows)

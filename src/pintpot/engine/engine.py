@@ -1,6 +1,7 @@
 """The engine's thread: takes requests from any other, and runs steps while there is work."""
 
 import logging
+import os
 import queue
 import threading
 from collections.abc import Callable, Generator, Iterable
@@ -51,6 +52,7 @@ class Engine:
             raise ValueError(f"{capacity} is too small for {ctx_size=} {parallel=} {ubatch_size=}")
         self.ctx_size = ctx_size
         self._backend = backend
+        self._process = os.getpid()
         self._banned = np.fromiter(banned_tokens, np.int32)
 
         # Only the engine's thread touches these.
@@ -90,6 +92,8 @@ class Engine:
 
     def close(self) -> None:
         """Fail unfinished requests after the current step, and stop. The back end stays open."""
+        if os.getpid() != self._process:  # a forked child has no engine thread to stop
+            return
         with self._changed:
             self._closed = True
             self._changed.notify()
@@ -100,6 +104,11 @@ class Engine:
         return Job(request, on_event, self.ctx_size, self._backend.vocab_size, self._banned)
 
     def _enqueue(self, job: Job) -> Handle:
+        if os.getpid() != self._process:
+            raise RequestError(
+                "This model was loaded before the process forked, and its threads stayed behind. "
+                "Load it in the process that uses it."
+            )
         with self._changed:
             if self._closed:
                 raise RequestError("The engine has been closed, and takes no more requests.")

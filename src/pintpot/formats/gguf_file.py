@@ -2,12 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, Tensor, Vocabulary
@@ -149,6 +151,15 @@ def _standardise(path: Path, tensor: Tensor) -> list[Tensor]:
     return [tensor]
 
 
+def _with_padding_unused(tokens: Sequence[str], kinds: NDArray[np.int32]) -> NDArray[np.int32]:
+    """Ollama marks the untrained rows at the end as tokens that text may spell."""
+    end = len(tokens)
+    while end and re.fullmatch(r"\[PAD\d+\]", tokens[end - 1]):
+        end -= 1
+    kinds[end:] = TokenType.UNUSED
+    return kinds
+
+
 def _vocabulary(file: _File, tensors: Mapping[str, Tensor]) -> Vocabulary | None:
     tokens = file.strings("tokenizer.ggml.tokens")
     if not tokens or file.get("tokenizer.ggml.model", str) != "gpt2":
@@ -174,7 +185,7 @@ def _vocabulary(file: _File, tensors: Mapping[str, Tensor]) -> Vocabulary | None
         ends += [int(end) for end in listed if 0 <= end < len(tokens)]
     return Vocabulary(
         tokens=tokens,
-        kinds=kinds.astype(np.int32),
+        kinds=_with_padding_unused(tokens, kinds.astype(np.int32)),
         merges=file.strings("tokenizer.ggml.merges"),
         pre_tokenizer=file.get("tokenizer.ggml.pre", str) or "default",
         bos_id=token_id("bos"),

@@ -35,11 +35,6 @@ _SIZES = {
     "qwen35": {**_COMMON, **_DELTANET, **_DENSE},
     "qwen35moe": {**_COMMON, **_DELTANET, **_EXPERTS},
 }
-_YARN = {
-    "rope.scaling.yarn_attn_factor": "attention_factor",
-    "rope.scaling.yarn_beta_fast": "beta_fast",
-    "rope.scaling.yarn_beta_slow": "beta_slow",
-}
 
 
 class Config:
@@ -111,19 +106,8 @@ class Config:
                 raise self._bad("mrope_section", "a list of whole numbers")
             found["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
         kind = rope.get("rope_type", rope.get("type", "default"))
-        if kind in ("default", "mrope"):
-            return found
-        if kind not in ("linear", "yarn"):
-            raise ModelError(
-                f"{self.path} asks for {kind!r} rope scaling, which pintpot does not have. "
-                "Choose a Qwen3.6, Qwen3.5 or SmolLM2 model."
-            )
-        found |= {"rope.scaling.type": kind, "rope.scaling.factor": self._number(rope, "factor")}
-        if kind == "yarn":
-            native = self.size("max_position_embeddings")
-            original = self._number(rope, "original_max_position_embeddings", native)
-            found["rope.scaling.original_context_length"] = int(original)
-            found |= {key: self._number(rope, name) for key, name in _YARN.items() if name in rope}
+        if kind not in ("default", "mrope"):
+            found["rope.scaling.type"] = kind
         return found
 
     def _number(self, values: Mapping[str, Any], key: str, default: float | None = None) -> float:

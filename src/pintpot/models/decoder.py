@@ -45,9 +45,10 @@ class Decoder:
         self.head = self.embedding if tied else weights.matrix("output", *shape)
 
         self.mixers: Sequence[Attention | DeltaNet] = [layer.mixer.core for layer in layers]
-        self.tensors: Sequence[Tensor] = list(weights.used.values())
-        self.weight_bytes = sum(tensor.data.nbytes for tensor in self.tensors)
-        routed = sum(tensor.data.nbytes for tensor in self.tensors if len(tensor.shape) == 3)
+        weights.require_all_used(len(layers))
+        tensors = weights.used.values()
+        self.weight_bytes = sum(tensor.data.nbytes for tensor in tensors)
+        routed = sum(tensor.data.nbytes for tensor in tensors if len(tensor.shape) == 3)
         unread = routed * (1 - routed_share) + (0 if tied else self.embedding.data.nbytes)
         self.decode_bytes = round(self.weight_bytes - unread)
 

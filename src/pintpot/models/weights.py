@@ -82,8 +82,6 @@ class Weights:
         return tensor
 
     def matrix(self, name: str, *shape: int) -> Tensor:
-        if self.has(f"{name}.bias"):
-            raise self.unsupported(f"a bias ({name}.bias)")
         return self.tensor(f"{name}.weight", *shape)
 
     def floats(self, name: str, *shape: int) -> Floats:
@@ -92,6 +90,14 @@ class Weights:
             values = np.array(dequantize(tensor.data, tensor.type), np.float32)
         self.require(math.isfinite(np.abs(values).max()), f"{name} holds NaN or infinity")
         return values
+
+    def require_all_used(self, layers: int) -> None:
+        """A tensor left over, such as a bias or a scale, means some other model's arithmetic."""
+        draft_layers = tuple(f"blk.{i}." for i in range(layers, self.size("block_count"))[:16])
+        for name in self.checkpoint.tensors:
+            of_trunk = name.startswith(("blk.", "output", "token_embd"))
+            if of_trunk and name not in self.used and not name.startswith(draft_layers):
+                raise self.unsupported(f"the tensor {name:.80}")
 
     def norm(self, name: str, width: int) -> Norm:
         epsilon = self.number("attention.layer_norm_rms_epsilon")

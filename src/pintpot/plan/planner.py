@@ -42,11 +42,12 @@ def make_plan(
     """Raises SettingsError if a setting is out of range, or the arenas cannot fit."""
     validate(settings)
     hardware = hardware or probe()
-    ctx_size = settings.ctx_size or context_length
-    if ctx_size > context_length:
-        raise SettingsError(
-            f"-c {ctx_size} is more than the {context_length} tokens that this model was trained "
-            f"for. Use -c {context_length} or less."
+    warnings = []
+    ctx_size = min(settings.ctx_size or context_length, context_length)
+    if ctx_size < (settings.ctx_size or 0):
+        warnings.append(
+            f"-c {settings.ctx_size} is more than this model was trained for. Using its whole "
+            f"context, -c {context_length}, which any one request can fill."
         )
     threads = settings.threads or hardware.cores
     plan = _size(settings, ctx_size, threads, measure)
@@ -62,7 +63,6 @@ def make_plan(
             + _advice(settings, plan, measure, available, weight_bytes)
         )
 
-    warnings = []
     if (short := plan.arena_bytes + weight_bytes - available) > 0:
         warnings.append(
             f"The weights ({_amount(weight_bytes)}) and a full cache ({_amount(plan.arena_bytes)}) "
