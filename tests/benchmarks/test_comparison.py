@@ -35,5 +35,5 @@ def test_pintpot_is_timed_through_its_server(standin, capsys, flags, heading):
 
 
 def test_an_engine_that_fails_is_reported_with_its_log(standin, capsys):
-    assert main(["-m", str(standin()), "--rival-python", "", *SMALL, "-c", "300000"]) == 1
-    assert "Use -c 262144 or less" in capsys.readouterr().err
+    assert main(["-m", str(standin()), "--rival-python", "", *SMALL, "-t", "100000"]) == 1
+    assert "(-t) must be between 1 and 1024" in capsys.readouterr().err
