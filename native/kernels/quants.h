@@ -33,7 +33,8 @@ INLINE float half_at(const uint8_t* from) { return from_half(load<uint16_t>(from
 // `width` bits from bit `from` of each byte, moved to bit `to`.
 INLINE Bytes bit_field(Bytes x, int from, int width, int to = 0) {
   const U16x16 moved = from > to ? U16x16(x) >> (from - to) : U16x16(x) << (to - from);
-  return Bytes(moved) & uint8_t(((1 << width) - 1) << to);
+  const uint8_t mask = ((1 << width) - 1) << to;
+  return Bytes(moved) & mask;
 }
 
 // Eight fields of one word, lowest first.
