@@ -45,7 +45,7 @@ ExpertsOp::ExpertsOp(Recording& recording, const Value& total, const Value& x, c
   expect_shape(shared_gate, 1, x.per_output);
   expect_block(routed, experts_, x.width);
   expect_block(shared, 1, x.width);
-  const size_t rows = recording.most_rows(x), choices = rows * (size_t(used) + 1);
+  const size_t rows = x.most_rows(recording.capacity), choices = rows * (size_t(used) + 1);
   require(used > 0 && used <= experts_ && choices < 1 << 30, "it uses too many experts");
 
   chosen_ = recording.shared.take<Choice>(choices);

@@ -17,8 +17,9 @@ ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> t
     expect_shape(*out, weight.rows(), x.per_output);
     quantizes_ |= !weight.type().is_float();
   }
-  quantized_ = recording.shared.take<uint8_t>(recording.most_rows(x), quantized_bytes(x.width));
-  operands_ = recording.shared.take<Operand>(recording.most_rows(x), targets_.size());
+  quantized_ =
+      recording.shared.take<uint8_t>(x.most_rows(recording.capacity), quantized_bytes(x.width));
+  operands_ = recording.shared.take<Operand>(x.most_rows(recording.capacity), targets_.size());
   product_scratch_ = recording.local.take<uint8_t>(product_scratch_bytes(x.width));
 }
 

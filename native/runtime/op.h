@@ -20,6 +20,9 @@ struct Value {
   float* data = nullptr;
 
   float* row(int index) const { return data + size_t(index) * width; }
+  int most_rows(const Capacity& capacity) const {
+    return per_output ? capacity.step_outputs : capacity.step_tokens;
+  }
 };
 
 // An operation's constructor checks its shapes, and takes the memory that it will need from here.
@@ -28,10 +31,6 @@ struct Recording {
   const Capacity& capacity;
   Extent &page, &slot;   // kept between steps
   Extent shared, local;  // scratch, for all threads and for each; the next operation reuses it
-
-  int most_rows(const Value& value) const {
-    return value.per_output ? capacity.step_outputs : capacity.step_tokens;
-  }
 };
 
 // `count` equal parts of an arena: pages, slots, or the threads' scratch.

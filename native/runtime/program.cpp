@@ -65,8 +65,7 @@ void Program::place_values(Extent& scratch) {
              tenant->value.per_output == life.value.per_output;
     });
     if (vacated == tenants.end()) {
-      const int rows = life.value.per_output ? capacity_.step_outputs : capacity_.step_tokens;
-      life.place = scratch.take<float>(rows, life.value.width);
+      life.place = scratch.take<float>(life.value.most_rows(capacity_), life.value.width);
       tenants.push_back(&life);
     } else {
       life.place = std::exchange(*vacated, &life)->place;

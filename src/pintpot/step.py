@@ -23,6 +23,10 @@ EMBEDDED = -1
 KV_CODECS = ("f16", "q8_0")
 
 
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
 @dataclass(frozen=True)
 class Span:
     """One sequence's new tokens in a step."""

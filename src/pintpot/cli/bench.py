@@ -19,7 +19,7 @@ from pintpot.errors import SettingsError
 from pintpot.plan import validate
 from pintpot.runtime import Loaded, load_backend
 from pintpot.settings import Settings
-from pintpot.step import PAGE_TOKENS, Backend, Span
+from pintpot.step import PAGE_TOKENS, Backend, Span, pages_for
 
 DEPTH_NOTE = (
     "Depth is reached by copying one page of real keys and values, not by reading a long prompt."
@@ -133,7 +133,7 @@ class Stopwatch:
 
     def _step(self, start: int, count: int, outputs: int) -> None:
         tokens = self._random.integers(self._backend.vocab_size, size=count, dtype=np.int32)
-        pages = self._pages[: -(-(start + count) // PAGE_TOKENS)]
+        pages = self._pages[: pages_for(start + count)]
         self._backend.step([Span(tokens, start, pages, 0, outputs)])
 
 

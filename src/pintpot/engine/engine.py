@@ -10,13 +10,12 @@ import numpy as np
 
 from pintpot.engine.job import Job
 from pintpot.engine.memory import Memory
-from pintpot.engine.pool import pages_for
 from pintpot.engine.request import Event, Finish, Reason, Request
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler
 from pintpot.engine.sequence import Sequence
 from pintpot.errors import ModelError, RequestError
-from pintpot.step import SHORT_SPAN, Backend
+from pintpot.step import SHORT_SPAN, Backend, pages_for
 
 log = logging.getLogger(__name__)
 

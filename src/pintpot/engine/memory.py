@@ -9,10 +9,10 @@ from collections.abc import Collection
 
 import numpy as np
 
-from pintpot.engine.pool import Pool, pages_for
+from pintpot.engine.pool import Pool
 from pintpot.engine.prefix_cache import Entry, Match, PrefixCache
 from pintpot.engine.sequence import Sequence
-from pintpot.step import PAGE_TOKENS, Backend
+from pintpot.step import PAGE_TOKENS, Backend, pages_for
 
 MAX_ENTRIES = 128
 """Every look-up scans the entries, and without recurrent state no count of slots bounds them."""

@@ -3,13 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.step import PAGE_TOKENS
-
 Ids = NDArray[np.int32]
-
-
-def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
 
 
 class Pool:

@@ -8,7 +8,7 @@ from pintpot.errors import SettingsError
 from pintpot.plan.hardware import Hardware, probe
 from pintpot.plan.validate import validate
 from pintpot.settings import Settings
-from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Footprint
+from pintpot.step import SHORT_SPAN, Capacity, Footprint, pages_for
 
 MIB = 2**20
 MAX_SNAPSHOTS = 64
@@ -82,7 +82,7 @@ def _size(settings: Settings, ctx_size: int, threads: int, measure: Measure) -> 
     short_tokens = settings.parallel * SHORT_SPAN
     capacity = Capacity(
         # Each request's last page is part empty, and so is the copy that its snapshot keeps.
-        pages=-(-ctx_size // PAGE_TOKENS) + 2 * settings.parallel,
+        pages=pages_for(ctx_size) + 2 * settings.parallel,
         slots=settings.parallel,
         step_tokens=settings.ubatch_size + short_tokens,
         step_spans=settings.parallel,
