@@ -130,9 +130,18 @@ class Model(Protocol):
     vocab_size: int
     hidden_size: int
     context_length: int
-    mixers: Sequence[Attention | DeltaNet]  # every layer that keeps state
+    mixers: Sequence[Attention | DeltaNet]  # one for each layer
     weight_bytes: int
     decode_bytes: int  # of the weights, what one decoded token reads
 
     def forward(self, ops: Ops[Rows]) -> Rows:
-        """The step's logits: [outputs, vocab_size]."""
+        """The step's logits, [outputs, vocab_size]: the three parts below, in turn."""
+
+    def begin(self, ops: Ops[Rows]) -> Rows:
+        """The residual stream, [tokens, hidden_size], which is all that passes between parts."""
+
+    def advance(self, ops: Ops[Rows], x: Rows, layer: int) -> Rows:
+        """The stream after one more layer. The last layer keeps only the outputs' rows."""
+
+    def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
+        """The logits of the last layer's stream."""

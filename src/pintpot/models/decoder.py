@@ -53,12 +53,23 @@ class Decoder:
         self.decode_bytes = round(self.weight_bytes - unread)
 
     def forward(self, ops: Ops[Rows]) -> Rows:
-        x = ops.embed(self.embedding)
-        for layer in self.layers:
-            layer.mixer.add(ops, x, ops.norm(x, layer.mixer_norm))
-            if layer is self.layers[-1]:
-                x = ops.outputs(x)  # nothing after the last mixer looks at other tokens
-            layer.feed_forward.add(ops, x, ops.norm(x, layer.feed_forward_norm))
+        x = self.begin(ops)
+        for layer in range(len(self.layers)):
+            x = self.advance(ops, x, layer)
+        return self.finish(ops, x)
+
+    def begin(self, ops: Ops[Rows]) -> Rows:
+        return ops.embed(self.embedding)
+
+    def advance(self, ops: Ops[Rows], x: Rows, layer: int) -> Rows:
+        blocks = self.layers[layer]
+        blocks.mixer.add(ops, x, ops.norm(x, blocks.mixer_norm))
+        if blocks is self.layers[-1]:
+            x = ops.outputs(x)  # nothing after the last mixer looks at other tokens
+        blocks.feed_forward.add(ops, x, ops.norm(x, blocks.feed_forward_norm))
+        return x
+
+    def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
         (logits,) = ops.project(ops.norm(x, self.norm), self.head)
         return logits
 
