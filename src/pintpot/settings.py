@@ -1,20 +1,59 @@
 """How to load and run one model. Names follow llama-server's long flags."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
+
+ALL_LAYERS = 999
+"""For `n_gpu_layers` and `n_cpu_moe`: more than any model has."""
 
 
 @dataclass(frozen=True)
 class Settings:
-    """None means that pintpot chooses."""
+    """None means that pintpot chooses. A plan's `settings` has the choices filled in."""
 
     model: str
     alias: str | None = None
-    device: str = "auto"  # auto, cpu, or reference (numpy: slow, for checking)
+    device: str = "auto"  # auto, cpu, cuda, or for checking: interpret (Triton's), reference
     ctx_size: int | None = None  # tokens that one request can use, from a pool that all share
     threads: int | None = None
     parallel: int = 4  # requests that run at once
     ubatch_size: int = 1024  # prompt tokens read in one step
     cache_type_k: str = "f16"
     cache_type_v: str = "f16"
-    cache_ram: int = 768  # MiB of recurrent snapshots kept for later requests
+    cache_ram: int = 768  # MiB, at most, for what the prefix cache moves out of the pool
     mmap: bool = True
+    mlock: bool = False
+    batch_size: int | None = None  # an upper limit on ubatch_size
+
+    # Placement
+    n_gpu_layers: int | None = None  # the output head counts as one, and goes first
+    n_cpu_moe: int | None = None  # the first layers, whose routed experts stay in RAM
+    tensor_split: tuple[float, ...] | None = None  # each card's share of the layers
+    split_mode: str = "layer"  # or none: main_gpu alone
+    main_gpu: int = 0
+    expert_cache: int | None = None  # MiB of VRAM, over all cards, for experts that live in RAM
+    mmproj: str | None = None  # the vision tower's file
+    no_mmproj_offload: bool = False
+
+    # What to plan for
+    prefer: str = "context"  # or quality, or speed
+    vram: tuple[int, ...] | None = None  # bytes for each card: imagined, or a cap on a real one
+    ram: int | None = None  # bytes: imagined, or a cap
+    gpu: tuple[str, ...] | None = None  # names of imagined cards
+    gpu_memory_utilization: float | None = None  # the most to take of each card's total
+
+    # Requests
+    max_queue: int = 64  # requests that may wait for their turn
+    context_shift: bool = False
+    keep: int = 0  # tokens at the start that a context shift keeps; -1: the whole prompt
+    slot_save_path: str | None = None  # a folder for the prefix cache
+    cache_disk: int | None = None  # MiB, at most, in that folder
+
+    # Chat
+    reasoning: str = "auto"  # or on, or off
+    reasoning_budget: int | None = None  # tokens; None or -1: no limit
+    reasoning_format: str = "auto"
+    preserve_thinking: bool | None = None  # None: as the template does by default
+    chat_template_kwargs: Mapping[str, Any] | None = None
+    chat_template_file: str | None = None

@@ -20,6 +20,7 @@ Measure = Callable[[Capacity, int], Footprint]
 
 @dataclass(frozen=True)
 class Plan:
+    settings: Settings  # with every choice filled in
     capacity: Capacity
     ctx_size: int
     threads: int
@@ -30,6 +31,19 @@ class Plan:
     @property
     def arena_bytes(self) -> int:
         return self.footprint.total(self.capacity)
+
+    @property
+    def parallel(self) -> int:
+        return self.settings.parallel
+
+    @property
+    def ubatch_size(self) -> int:
+        return self.settings.ubatch_size
+
+    @property
+    def cache_ram(self) -> int:
+        """MiB, at most, for the prefix cache's tier in RAM."""
+        return self.settings.cache_ram
 
 
 def make_plan(
@@ -50,6 +64,8 @@ def make_plan(
             f"context, -c {context_length}, which any one request can fill."
         )
     threads = settings.threads or hardware.cores
+    if settings.batch_size:
+        settings = replace(settings, ubatch_size=min(settings.ubatch_size, settings.batch_size))
     plan = _size(settings, ctx_size, threads, measure)
 
     available = hardware.available_ram
@@ -93,7 +109,8 @@ def _size(settings: Settings, ctx_size: int, threads: int, measure: Measure) -> 
     if slot_bytes := measure(capacity, threads).slot_bytes:
         snapshots = min(settings.cache_ram * MIB // slot_bytes, MAX_SNAPSHOTS)
         capacity = replace(capacity, slots=settings.parallel + snapshots)
-    return Plan(capacity, ctx_size, threads, measure(capacity, threads))
+    chosen = replace(settings, ctx_size=ctx_size, threads=threads)
+    return Plan(chosen, capacity, ctx_size, threads, measure(capacity, threads))
 
 
 def _advice(

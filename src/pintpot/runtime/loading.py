@@ -19,6 +19,11 @@ class Loaded:
     plan: Plan
     backend: Backend
 
+    @property
+    def settings(self) -> Settings:
+        """With every choice filled in."""
+        return self.plan.settings
+
 
 def load_backend(settings: Settings) -> Loaded:
     """Find, read and plan the model, and start its back end, which the caller must close."""
