@@ -29,3 +29,14 @@ class ContextOverflowError(RequestError):
         )
         self.prompt_tokens = prompt_tokens
         self.context_tokens = context_tokens
+
+
+class QueueFullError(PintpotError):
+    """Too many requests are waiting. The same request may succeed later."""
+
+    def __init__(self, max_queue: int) -> None:
+        super().__init__(
+            f"The queue is full: {max_queue} requests are waiting. Try again shortly, or raise "
+            "--max-queue."
+        )
+        self.max_queue = max_queue

@@ -14,7 +14,8 @@ from pintpot.engine.request import Event, Finish, Reason, Request
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler
 from pintpot.engine.sequence import Sequence
-from pintpot.errors import ModelError, RequestError
+from pintpot.engine.stats import Stats, Tier, Totals
+from pintpot.errors import PintpotError, QueueFullError, RequestError
 from pintpot.step import SHORT_SPAN, Backend, pages_for
 
 log = logging.getLogger(__name__)
@@ -25,6 +26,12 @@ class Handle:
 
     def __init__(self, job: Job) -> None:
         self._job = job
+
+    @property
+    def prompt_read(self) -> int:
+        """How many of the prompt's tokens are read or reused so far: 0 while it is queued."""
+        sequence = self._job.sequence
+        return min(sequence.read, sequence.prompt_length)
 
     def cancel(self) -> None:
         """End it before the next step, and cache what it has read. Safe from any thread, twice."""
@@ -41,6 +48,8 @@ class Engine:
         parallel: int,
         ubatch_size: int,
         banned_tokens: Iterable[int] = (),
+        *,
+        max_queue: int = 64,
     ) -> None:
         capacity = backend.capacity
         if (
@@ -51,6 +60,8 @@ class Engine:
             raise ValueError(f"{capacity} is too small for {ctx_size=} {parallel=} {ubatch_size=}")
         self.ctx_size = ctx_size
         self._backend = backend
+        self._parallel = parallel
+        self._max_queue = max_queue
         self._process = os.getpid()
         self._banned = np.fromiter(banned_tokens, np.int32)
 
@@ -66,7 +77,7 @@ class Engine:
         self._thread.start()
 
     def submit(self, request: Request, on_event: Callable[[Event], object]) -> Handle:
-        """Queue a request, or raise RequestError at once.
+        """Queue a request, or raise RequestError or QueueFullError at once.
 
         `on_event` runs on the engine's thread, so it must not block. Its last event is always the
         one Finish. If it raises, its request is cancelled.
@@ -88,6 +99,20 @@ class Engine:
                 handle.cancel()
 
         return stream()
+
+    def stats(self) -> Stats:
+        """The state after the last step. Safe from any thread, and never waits for a step."""
+        running, memory = len(self._scheduler.running), self._memory
+        return Stats(
+            running=running,
+            waiting=len(self._inbox) + len(self._scheduler.waiting),
+            device=Tier(
+                pages=memory.pages.size - memory.pages.free,
+                snapshots=max(0, memory.slots.size - memory.slots.free - running),
+            ),
+            total_pages=memory.pages.size,
+            totals=Totals(),
+        )
 
     def close(self) -> None:
         """Fail unfinished requests after the current step, and stop. The back end stays open."""
@@ -111,6 +136,8 @@ class Engine:
         with self._changed:
             if self._closed:
                 raise RequestError("The engine has been closed, and takes no more requests.")
+            if len(self._inbox) + len(self._jobs) >= self._parallel + self._max_queue:
+                raise QueueFullError(self._max_queue)
             self._inbox.append(job)
             self._changed.notify()
         return Handle(job)
@@ -162,7 +189,9 @@ class Engine:
         try:
             if logits is not None:
                 job.sample(logits)
-        except ModelError as error:
+        except Exception as error:
+            if not isinstance(error, PintpotError):
+                log.exception("a request's guide failed")
             self._finish(job, "error", str(error))
             return
         if reason := job.outcome():

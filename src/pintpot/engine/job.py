@@ -37,7 +37,7 @@ class Job:
         self.cancelled = False  # the one field that other threads write
         self._request = request
         self._on_event = on_event
-        self._sampler = Sampler(request.sampling, prompt, banned, vocab_size)
+        self._sampler = Sampler(request.sampling, prompt, banned, vocab_size, request.guide)
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
 

@@ -5,7 +5,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pintpot.errors import RequestError
 
@@ -48,6 +51,22 @@ class Sampling:
                 )
 
 
+class Guide(Protocol):
+    """Constrains or forces one request's tokens. It runs on the engine's thread, for every token.
+
+    If it raises, its request alone fails. Reported log-probabilities are those before it acts.
+    """
+
+    def restrict(self, logits: NDArray[np.float32]) -> None:
+        """Set forbidden tokens to -inf, in place. Bias, penalties and bans have been applied.
+
+        To force a token, ban the rest and give it a finite logit. To end, force a stop token.
+        """
+
+    def accept(self, token: int) -> None:
+        """Learn which token was picked, before its event goes out."""
+
+
 @dataclass(frozen=True)
 class Request:
     prompt: Sequence[int]
@@ -56,10 +75,14 @@ class Request:
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int = 0  # report this many, from the raw logits over the whole vocabulary
     use_cache: bool = True  # False reads the whole prompt again
+    boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
+    guide: Guide | None = None  # it has state, so each request needs its own
 
     def __post_init__(self) -> None:
         _require_whole("max_tokens", self.max_tokens or 0, 0)
         _require_whole("top_logprobs", self.top_logprobs, 0)
+        for boundary in self.boundaries:
+            _require_whole("A boundary", boundary, 0)
 
 
 @dataclass(frozen=True)

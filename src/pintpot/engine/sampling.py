@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.engine.pool import Ids
-from pintpot.engine.request import Sampling, Token
+from pintpot.engine.request import Guide, Sampling, Token
 from pintpot.errors import ModelError, RequestError
 
 Logits = NDArray[np.float32]
@@ -24,8 +24,16 @@ COLDEST = 1e-6  # lower temperatures are greedy in effect, and dividing by them 
 class Sampler:
     """One request's random stream and penalty window."""
 
-    def __init__(self, sampling: Sampling, prompt: Ids, banned: Ids, vocab_size: int) -> None:
+    def __init__(
+        self,
+        sampling: Sampling,
+        prompt: Ids,
+        banned: Ids,
+        vocab_size: int,
+        guide: Guide | None = None,
+    ) -> None:
         self._sampling = sampling
+        self._guide = guide
         self._random = np.random.default_rng(
             None if sampling.seed is None else int(sampling.seed) % 2**64
         )
@@ -52,7 +60,14 @@ class Sampler:
         logits[self._biased] += self._bias
         self._penalties.apply(logits)
         logits[self._banned] = -np.inf
+        if self._guide:
+            self._guide.restrict(logits)
         token = int(logits.argmax())  # the first NaN, if there is one
+        if self._guide and logits[token] == -np.inf:
+            raise RequestError(
+                "The required format allows only tokens that logit_bias or ignore_eos bans. "
+                "Drop one or the other."
+            )
         peak = _finite(logits[token])
         if self._sampling.temperature >= COLDEST:
             ids = self._candidates(logits, peak)
@@ -60,6 +75,8 @@ class Sampler:
             bounds = weights.cumsum(dtype=np.float64)
             token = int(ids[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
         self._penalties.add(token)
+        if self._guide:
+            self._guide.accept(token)
         return token
 
     def _candidates(self, logits: Logits, peak: float) -> Indices:

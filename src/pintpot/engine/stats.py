@@ -1,0 +1,40 @@
+"""What the engine reports about itself."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Tier:
+    """What the cache holds in one kind of memory. The device's counts running requests' pages."""
+
+    pages: int = 0
+    snapshots: int = 0
+    used_bytes: int = 0
+    limit_bytes: int = 0  # 0 if the tier is off
+
+
+@dataclass
+class Totals:
+    """Since the engine started. None of them ever falls."""
+
+    requests: int = 0  # that have ended, for any reason
+    prompt_tokens: int = 0  # reused ones included
+    cached_tokens: int = 0
+    generated_tokens: int = 0
+    prompt_seconds: float = 0.0  # these two sum `Finish`'s, so concurrent requests overlap
+    generation_seconds: float = 0.0
+    steps: int = 0
+    preemptions: int = 0
+    context_shifts: int = 0
+
+
+@dataclass(frozen=True)
+class Stats:
+    running: int = 0
+    waiting: int = 0
+    total_pages: int = 0
+    active_pages: int = 0  # of the device's, those that running requests hold
+    device: Tier = field(default_factory=Tier)
+    ram: Tier = field(default_factory=Tier)
+    disk: Tier = field(default_factory=Tier)
+    totals: Totals = field(default_factory=Totals)
