@@ -1,7 +1,7 @@
 """How to load and run one model. Names follow llama-server's long flags."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 ALL_LAYERS = 999
@@ -24,7 +24,7 @@ class Settings:
     cache_ram: int = 768  # MiB, at most, for what the prefix cache moves out of the pool
     mmap: bool = True
     mlock: bool = False
-    batch_size: int | None = None  # an upper limit on ubatch_size
+    batch_size: int | None = field(default=None, compare=False)  # an upper limit on ubatch_size
 
     # Placement
     n_gpu_layers: int | None = None  # the output head counts as one, and goes first
