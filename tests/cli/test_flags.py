@@ -27,15 +27,13 @@ def test_a_llama_server_command():
         "--cache-ram 9 --no-mmap --device none --temp 0.6 --top-k 20 --repeat-last-n -1"
     )
     assert settings_from(args) == Settings(
-        "a/b:Q4", "q", "cpu", 4096, 3, 2, 256, "q8_0", "q8_0", 9, False
+        "a/b:Q4", "q", "cpu", 4096, 3, 2, 512, "q8_0", "q8_0", 9, False, batch_size=256
     )
     assert sampling_from(args) == {"temperature": 0.6, "top_k": 20, "repeat_last_n": -1}
 
 
 def test_values_that_leave_the_choice_to_us():
-    assert settings_from(parse("-fa -m x -c 0 -t -1 -np -1 -b 4096 --cache-ram -1")) == Settings(
-        "x"
-    )
+    assert settings_from(parse("-fa -m x -c 0 -t -1 -np -1 --cache-ram -1")) == Settings("x")
 
 
 def test_flags_beat_variables():

@@ -70,19 +70,19 @@ FLAGS = (
     Flag("model", "threads", "-t --threads", _count, "N", "THREADS",
          "CPU threads (default: one for each physical core)"),
     Flag("model", "parallel", "-np --parallel", _count, "N", "N_PARALLEL",
-         f"requests that run at once (default: {Settings.parallel})"),
+         "requests that run at once (default: chosen to fit)"),
     Flag("model", "ubatch_size", "-ub --ubatch-size", int, "N", "UBATCH",
-         f"prompt tokens read in one step (default: {Settings.ubatch_size})"),
+         "prompt tokens read in one step (default: chosen to fit)"),
     Flag("model", "batch_size", "-b --batch-size", lambda text: _at_least(1, text), "N", "BATCH",
          "an upper limit on -ub"),
     Flag("model", "cache_type_k", "-ctk --cache-type-k", str, "TYPE", "CACHE_TYPE_K",
-         f"how keys are stored: f16 or q8_0 (default: {Settings.cache_type_k})"),
+         "how keys are stored: f16 or q8_0 (default: chosen to fit)"),
     Flag("model", "cache_type_v", "-ctv --cache-type-v", str, "TYPE", "CACHE_TYPE_V",
-         f"how values are stored: f16 or q8_0 (default: {Settings.cache_type_v})"),
+         "how values are stored: f16 or q8_0 (default: chosen to fit)"),
     Flag("model", "flash_attn", "-fa --flash-attn", _on_off_auto, "[on|off|auto]", "FLASH_ATTN",
          "accepted, and changes nothing: flash attention is always on"),
     Flag("model", "cache_ram", "-cram --cache-ram", _limit, "MIB", "CACHE_RAM",
-         f"recurrent state to keep for later requests (default, or -1: {Settings.cache_ram})"),
+         "recurrent state to keep for later requests (default, or -1: chosen to fit)"),
     Flag("model", "mmap", "--no-mmap", lambda text: not _switch(text), None, "NO_MMAP",
          "read the weights into memory instead of mapping the file"),
     Flag("model", "device", "-dev --device", _device, "DEVICE", "DEVICE",
@@ -169,10 +169,6 @@ def settings_from(args: argparse.Namespace) -> Settings:
     if not args.model:
         raise SettingsError("Name a model with -m. To try pintpot on a small one, use -m demo.")
     values = _given(args, [field.name for field in fields(Settings)])
-    if args.batch_size is not None:
-        values["ubatch_size"] = min(
-            values.get("ubatch_size", Settings.ubatch_size), args.batch_size
-        )
     return Settings(**values)
 
 
