@@ -20,6 +20,12 @@ class Conversation:
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] = ()
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)  # enable_thinking, ...
+    tool_choice: str = "auto"  # auto, none or required
+    allowed_tools: Sequence[str] | None = None  # names; one, with "required", forces that tool
+    parallel_tool_calls: bool = True
+    thinking: bool | None = None  # None leaves it to the settings and the template
+    reasoning_budget: int | None = None  # tokens; 0 turns thinking off, and -1 is no limit
+    prefill: bool = False  # continue the last message, if it is the assistant's
 
 
 def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:

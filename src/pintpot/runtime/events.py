@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pintpot.chat import Conversation
-from pintpot.engine.request import Finish, Request, Token
+from pintpot.chat import CallPiece, Conversation, ToolCall, whole_calls
+from pintpot.engine.request import Finish, Reason, Request, Token
 from pintpot.errors import PintpotError
 
 
@@ -20,6 +20,8 @@ class TextRequest:
     ignore_eos: bool = False  # bans the end tokens, as in llama-server
     top_logprobs: int = 0
     use_cache: bool = True
+    json_schema: Mapping[str, Any] | None = None  # the answer is JSON that fits this
+    grammar: str = ""  # or text that fits this, in GBNF or Lark
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,15 @@ class Job:
 
 @dataclass(frozen=True)
 class Piece:
-    """The text that one token adds, which may be none. `str()` gives its content."""
+    """What one token adds, which may be nothing. `str()` gives its content.
+
+    In the output, its reasoning comes first, then its content, then its calls.
+    """
 
     content: str
     reasoning: str
-    token: Token | None  # None for text that was held back until the end
+    token: Token | None  # None for text that was held back
+    calls: tuple[CallPiece, ...] = ()
 
     def __str__(self) -> str:
         return self.content
@@ -49,6 +55,12 @@ class Done:
 
     finish: Finish
     stop_string: str | None = None
+    calls: int = 0  # complete ones
+    reasoning_tokens: int = 0  # of those generated
+
+    @property
+    def reason(self) -> Reason | Literal["tool_calls"]:
+        return "tool_calls" if self.calls and self.finish.reason == "stop" else self.finish.reason
 
 
 class GenerationError(PintpotError):
@@ -65,9 +77,10 @@ class Answer:
     content: str
     reasoning: str
     tokens: list[int]  # those generated, with the end token if there was one
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     prompt_tokens: int
     cached_tokens: int
+    calls: list[ToolCall] = field(default_factory=list)  # one that was cut short is left out
 
     @classmethod
     def of(cls, pieces: Sequence[Piece], done: Done) -> "Answer":
@@ -75,9 +88,10 @@ class Answer:
             "".join(piece.content for piece in pieces),
             "".join(piece.reasoning for piece in pieces),
             [piece.token.id for piece in pieces if piece.token],
-            "length" if done.finish.reason == "length" else "stop",
+            done.reason if done.reason in ("length", "tool_calls") else "stop",
             done.finish.prompt_tokens,
             done.finish.cached_tokens,
+            whole_calls(call for piece in pieces for call in piece.calls),
         )
 
     def __str__(self) -> str:

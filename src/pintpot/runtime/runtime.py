@@ -76,6 +76,10 @@ class Runtime:
         )
         return Job(request, asked.stop, thinking=mode == "thinking")
 
+    def count_tokens(self, conversation: Conversation) -> int:
+        """The length of its prompt, which may exceed the context."""
+        return len(self.template.encode(conversation).tokens)
+
     def submit(self, job: Job, on_event: Callable[[Piece | Done], None]) -> Handle:
         """Start, or raise RequestError. `on_event` runs on the engine's thread; Done comes last."""
         transcriber = Transcriber(job, self.tokenizer, on_event)
@@ -94,6 +98,20 @@ class Runtime:
         if event.finish.reason in ("error", "cancelled"):
             raise GenerationError(event.finish)
         yield event
+
+    @property
+    def device(self) -> str:
+        return self.settings.device
+
+    @property
+    def kernel_launches(self) -> int | None:
+        """None where the back end does not count them."""
+        return getattr(self._backend, "kernel_launches", None)
+
+    def describe(self) -> Any:
+        """What the back end says of itself, or None."""
+        describe = getattr(self._backend, "describe", None)
+        return describe() if describe else None
 
     def close(self) -> None:
         self._engine.close()
