@@ -11,13 +11,13 @@ import numpy as np
 
 from pintpot.chat import Tokenizer
 from pintpot.formats import Checkpoint
-from pintpot.plan import make_plan
 from pintpot.runtime import Runtime
 from pintpot.server.app import Server
 from pintpot.server.exchange import Service
 from pintpot.server.listen import listen, url
 from pintpot.settings import Settings
-from pintpot.step import Capacity, Footprint, Span
+from pintpot.step import Capacity, Span
+from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
 
 CONTEXT = 2048
@@ -68,7 +68,7 @@ def scripted_runtime(
     architecture: str = "qwen35moe", **sampling: Any
 ) -> tuple[Runtime, ScriptedBackend]:
     settings = Settings("scripted")
-    plan = make_plan(settings, CONTEXT, 0, lambda capacity, threads: Footprint(1, 0, 0))
+    plan = bare_plan(settings, CONTEXT)
     backend = ScriptedBackend(plan.capacity)
     from_file = {"temperature": 0.9}
     checkpoint = Checkpoint(

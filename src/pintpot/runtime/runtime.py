@@ -9,11 +9,12 @@ from typing import Any
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, recommended_sampling
 from pintpot.chat.defaults import Mode
-from pintpot.engine import Engine, Handle
+from pintpot.engine import Handle, Stats
 from pintpot.engine.request import Request, Sampling
 from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.plan import Plan
+from pintpot.runtime.engines import start_engine
 from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
 from pintpot.runtime.loading import load_backend
 from pintpot.runtime.transcriber import Transcriber
@@ -34,7 +35,7 @@ class Runtime:
         backend: Backend,
         sampling: Mapping[str, Any],
     ) -> None:
-        self.settings = settings
+        self.settings = plan.settings
         self.checkpoint = checkpoint
         self.plan = plan
         self.name = settings.alias or checkpoint.name
@@ -44,12 +45,8 @@ class Runtime:
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
         self._backend = backend
-        self._engine = Engine(
-            backend,
-            plan.ctx_size,
-            settings.parallel,
-            settings.ubatch_size,
-            banned_tokens=self.tokenizer.padding_ids,
+        self._engine = start_engine(
+            plan.settings, checkpoint, plan, backend, self.tokenizer.padding_ids
         )
 
     def sampling(self, mode: Mode, chosen: Mapping[str, Any]) -> Sampling:
@@ -98,6 +95,9 @@ class Runtime:
         if event.finish.reason in ("error", "cancelled"):
             raise GenerationError(event.finish)
         yield event
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
 
     @property
     def device(self) -> str:
