@@ -29,7 +29,11 @@ def pages_for(tokens: int) -> int:
 
 @dataclass(frozen=True)
 class Span:
-    """One sequence's new tokens in a step."""
+    """One sequence's new tokens in a step.
+
+    Recurrent state does not depend on `start`, except that 0 empties it: a slot carries on from
+    wherever it left off. So after a context shift, `start` may be any other index.
+    """
 
     tokens: NDArray[np.int32]
     start: int  # cache index of the first; at 0 the slot starts from empty state
@@ -72,6 +76,11 @@ class Backend(Protocol):
     capacity: Capacity
     vocab_size: int
     recurrent: bool  # whether slots hold anything
+    # Names the layout of exported bytes, and its version. They are valid only under the same
+    # name, with the same weights and KV codecs. The rest of the capacity may differ.
+    state_format: str
+    page_bytes: int  # of an exported page, which need not be its `Footprint`
+    slot_bytes: int  # of an exported slot; 0 if slots hold nothing
 
     def preload(self) -> None:
         """Start reading mapped weights in, and return. Call it only if they fit in memory."""
@@ -95,6 +104,27 @@ class Backend(Protocol):
 
         In all, a slot can go back min(SHORT_SPAN, length of its last span) tokens; further raises
         ValueError. Pages need no rewinding: the next span's `start` overwrites them.
+        """
+
+    def export_page(self, page: int, out: NDArray[np.uint8]) -> None:
+        """Write the page's keys and values into `out`, a contiguous array of `page_bytes`.
+
+        This and the next three raise ValueError, with nothing changed, on a wrong size or index.
+        """
+
+    def import_page(self, page: int, data: NDArray[np.uint8]) -> None:
+        """Make the page what was exported. `data` may be read-only, and is not kept.
+
+        Damaged bytes give wrong logits, never an access out of bounds: checksum stored ones.
+        """
+
+    def export_slot(self, slot: int, out: NDArray[np.uint8]) -> None:
+        """Write the slot's recurrent state into `out`, a contiguous array of `slot_bytes`."""
+
+    def import_slot(self, slot: int, data: NDArray[np.uint8]) -> None:
+        """Make the slot what was exported. It can be rewound as far as that one could.
+
+        Damaged bytes give wrong logits or ValueError, never an access out of bounds.
         """
 
     def close(self) -> None:

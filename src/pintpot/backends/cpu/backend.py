@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends.cpu.recorder import Recorder
@@ -22,6 +23,8 @@ def read_bandwidth(threads: int) -> float:
 
 
 class CpuBackend:
+    state_format = "cpu-1"
+
     def __init__(
         self, model: Model, capacity: Capacity, threads: int, instruction_set: str | None = None
     ) -> None:
@@ -29,6 +32,8 @@ class CpuBackend:
         self.capacity = capacity
         self.vocab_size = model.vocab_size
         self.recurrent = footprint.slot_bytes > 0
+        self.page_bytes = footprint.page_bytes
+        self.slot_bytes = footprint.slot_bytes + self.recurrent  # and a byte: the journal's length
         try:
             self._logits = self._program.start()
         except MemoryError:
@@ -56,6 +61,18 @@ class CpuBackend:
 
     def rewind(self, slot: int, tokens: int) -> None:
         self._program.rewind(slot, tokens)
+
+    def export_page(self, page: int, out: NDArray[np.uint8]) -> None:
+        self._program.export_page(page, out)
+
+    def import_page(self, page: int, data: NDArray[np.uint8]) -> None:
+        self._program.import_page(page, data)
+
+    def export_slot(self, slot: int, out: NDArray[np.uint8]) -> None:
+        self._program.export_slot(slot, out)
+
+    def import_slot(self, slot: int, data: NDArray[np.uint8]) -> None:
+        self._program.import_slot(slot, data)
 
     def take_profile(self) -> dict[str, float]:
         """Seconds spent in each kind of operation since the last call."""

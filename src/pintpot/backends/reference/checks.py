@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pintpot.ops import Model
 from pintpot.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
@@ -29,6 +30,13 @@ def check_step(spans: Sequence[Span], capacity: Capacity, model: Model, recurren
             shape = np.count_nonzero(span.tokens == EMBEDDED), model.hidden_size
             matching = span.embeddings is not None and span.embeddings.shape == shape
             _require(matching, "embeddings do not match the tokens that they stand for")
+
+
+def check_transfer(index: int, count: int, data: NDArray[np.uint8], size: int) -> None:
+    if not 0 <= index < count:
+        raise ValueError("no such page or slot")
+    if data.shape != (size,):
+        raise ValueError("the saved page or slot has the wrong size")
 
 
 def _require(condition: bool | np.bool_, problem: str) -> None:

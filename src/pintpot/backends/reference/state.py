@@ -35,6 +35,9 @@ class State:
             else:
                 self.recurrences[layer] = [[Recurrence.empty(layer)] for _ in range(capacity.slots)]
 
+    def paged(self) -> list[Floats]:
+        return [*self.keys.values(), *self.values.values()]
+
 
 def through_codec(values: Floats, codec: str) -> Floats:
     """The values as the cache gives them back."""
