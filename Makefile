@@ -2,6 +2,9 @@
 # make test, test-full [ARGS=...]   the tests; test-full adds the slow and large ones
 # make lint                         style, types and import layers
 # make bench [MODEL=...] [ARGS=...] against llama.cpp (RIVAL_PYTHON) and ik_llama.cpp (IK_BENCH)
+# make test-gpu [ARGS=...]          the tests that need an NVIDIA card
+# make bench-gpu [ARGS=...]         on the card, against llama.cpp's CUDA build (LLAMA_CUDA_BIN)
+# make gpu-wheels [WHEELS=...]      download what those two need on a machine with no network
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -18,25 +21,39 @@ RIVAL_PYTHON ?= $(RIVAL_VENV)/bin/python
 # A leading ~ is expanded here, because the quotes that protect spaces keep the shell from it.
 MODEL_PATH = $(if $(filter ~/%,$(firstword $(MODEL))),$(subst ~/,$(HOME)/,$(MODEL)),$(MODEL))
 
-# Names one extra's packages. Installing ".[extra]" would compile the kernels again.
-extra = $$($(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
-	print(*project["project"]["optional-dependencies"]["$(1)"])')
+# A test worker that imports torch takes about 1 GiB.
+WORKERS := -n auto --maxprocesses 4
 
-.PHONY: run install test test-full lint bench
+# WSL2 keeps the driver's tools off some PATHs.
+NVIDIA_DRIVER := $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1)
+
+# Given a folder of wheels, the GPU targets use the machine's own Python and no network.
+DEFAULT_WHEELS := build/wheels
+WHEELS ?= $(if $(wildcard $(VENV)/.installed),,$(wildcard $(DEFAULT_WHEELS)))
+ifeq ($(WHEELS),)
+GPU_PYTHON := $(BIN)/python
+GPU_NEEDS := install $(VENV)/.gpu
+GPU_WORKERS := -n 4
+else
+GPU_PYTHON = "$(PYTHON)" tools/bare.py "$(WHEELS)"
+GPU_WORKERS = $(shell "$(PYTHON)" -c 'import importlib.util as u; u.find_spec("xdist") and print("-n 4")')
+endif
+
+.PHONY: run install test test-full lint bench test-gpu bench-gpu gpu-wheels
 .NOTPARALLEL:
 
-run: install
+run: install $(if $(NVIDIA_DRIVER),$(VENV)/.gpu)
 	$(BIN)/pintpot serve -m "$(or $(MODEL_PATH),demo)" $(ARGS)
 
 install: $(VENV)/.installed
 
-test: install $(VENV)/.dev $(VENV)/.oracles
-	$(BIN)/pytest $(ARGS)
+test: install $(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu
+	$(BIN)/pytest $(WORKERS) $(ARGS)
 
-test-full: install $(VENV)/.dev $(VENV)/.oracles
+test-full: install $(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu
 	$(BIN)/pytest -m '' $(ARGS)
 
-lint: install $(VENV)/.dev
+lint: install $(VENV)/.dev $(VENV)/.gpu
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -46,6 +63,17 @@ lint: install $(VENV)/.dev
 bench: install $(if $(filter $(RIVAL_VENV)/%,$(RIVAL_PYTHON)),$(RIVAL_VENV)/.installed)
 	$(BIN)/python -m benchmarks --rival-python "$(RIVAL_PYTHON)" \
 		$(if $(MODEL),-m "$(MODEL_PATH)") $(ARGS)
+
+test-gpu: $(GPU_NEEDS) $(if $(WHEELS),,$(VENV)/.dev)
+	$(GPU_PYTHON) -m pytest tests/gpu --gpu $(GPU_WORKERS) $(ARGS)
+
+bench-gpu: $(GPU_NEEDS)
+	$(GPU_PYTHON) -m benchmarks.gpu $(if $(MODEL),-m "$(MODEL_PATH)") $(ARGS)
+
+# Both are pure Python, so they suit any machine.
+gpu-wheels:
+	"$(PYTHON)" -m pip download --disable-pip-version-check -c constraints.txt --no-deps \
+		--only-binary :all: -d "$(or $(WHEELS),$(DEFAULT_WHEELS))" gguf platformdirs
 
 $(VENV)/.created:
 	@"$(PYTHON)" -c '$(NEW_ENOUGH)' 2>/dev/null || { \
@@ -66,9 +94,15 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml constraints.txt $(NATIVE)
 	$(INSTALL) -e .
 	@touch $@
 
-$(VENV)/.dev $(VENV)/.oracles: $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
-	$(INSTALL) $(call extra,$*)
+# One extra's packages. Installing ".[extra]" would compile the kernels again.
+$(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu: $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
+	@$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
+		print(*project["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
+	$(INSTALL) -r $@.txt
 	@touch $@
+
+# torch may bring a Triton of its own, so ours is installed again after it.
+$(VENV)/.gpu: $(if $(filter test test-full,$(MAKECMDGOALS)),$(VENV)/.oracles)
 
 $(RIVAL_VENV)/.installed: | $(VENV)/.created
 	@echo "Compiling llama.cpp for this CPU. This takes some minutes, once."
