@@ -15,6 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import contenders, report
+from benchmarks.arguments import positive
 from benchmarks.contenders import BenchError, Seconds, Setup, Timer, Work
 from pintpot.errors import PintpotError
 from pintpot.formats import open_checkpoint, resolve_model
@@ -54,12 +55,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if not args.startup and args.n_prompt + args.n_gen >= args.ctx_size:
         parser.error("-c must be more than -p plus -n")
     return args
-
-
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise ValueError(text)
-    return int(text)
 
 
 def standin(size: str, mix: str) -> Path:

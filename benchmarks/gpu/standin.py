@@ -1,0 +1,64 @@
+"""Writes a full-size stand-in in seconds: a hollow file, whose tensors all cores then fill."""
+
+import math
+import os
+import shutil
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import gguf
+import numpy as np
+
+from benchmarks.contenders import BenchError
+from tools import standin
+
+SIZES = list(standin.SIZES)
+MIXES = [*standin.MIXES, "every", *standin.SINGLE]
+
+
+def provide(folder: Path, size: str, mix: str) -> Path:
+    """Each tensor has its own seed, so the weights are not those of tools/standin.py."""
+    path = folder / f"{size}-{mix}-parallel.gguf"
+    if path.exists():
+        return path
+    folder.mkdir(parents=True, exist_ok=True)
+    unfinished = path.with_suffix(".partial")
+    try:
+        standin.write(unfinished, size, mix, hollow=True)
+        needed, free = unfinished.stat().st_size, shutil.disk_usage(folder).free
+        if needed > free:
+            raise BenchError(
+                f"The stand-in takes {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} "
+                "free. Name another --folder."
+            )
+        _fill(unfinished, size, mix)
+        unfinished.rename(path)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    return path
+
+
+def _fill(path: Path, size: str, mix: str) -> None:
+    tensors = list(standin.tensors(standin.SIZES[size], False, False, False))
+    kinds = standin.types(mix, np.random.default_rng(0), tensors)
+    lengths = [_stored_bytes(*pair) for pair in zip(tensors, kinds, strict=True)]
+    offsets = accumulate(lengths, initial=path.stat().st_size - sum(lengths))
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        list(pool.map(partial(_write, path), tensors, kinds, offsets))
+
+
+def _stored_bytes(tensor: standin.Tensor, kind: gguf.GGMLQuantizationType) -> int:
+    weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+    size = math.prod(tensor.shape) // weights * block_bytes
+    return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
+
+
+def _write(
+    path: Path, tensor: standin.Tensor, kind: gguf.GGMLQuantizationType, offset: int
+) -> None:
+    data = standin.random_data(np.random.default_rng(offset), tensor, kind)
+    with path.open("r+b") as file:
+        file.seek(offset)
+        file.write(data.data)
