@@ -21,7 +21,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(core STATIC
-  ops/attention.cpp ops/delta_net.cpp ops/experts.cpp ops/project.cpp
+  ops/attention.cpp ops/delta_net.cpp ops/experts.cpp ops/host_experts.cpp ops/mixture.cpp
+  ops/project.cpp
   runtime/arena.cpp runtime/bandwidth.cpp runtime/batch.cpp runtime/dispatch.cpp
   runtime/preloader.cpp runtime/program.cpp runtime/thread_pool.cpp)
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -55,7 +56,7 @@ if(PINTPOT_SELF_TEST)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native module.cpp)
+  nanobind_add_module(_native python/host_experts.cpp python/module.cpp python/program.cpp)
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION pintpot)
 endif()

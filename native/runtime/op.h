@@ -41,12 +41,17 @@ struct Parts {
   uint8_t* operator[](int index) const { return first + index * bytes; }
 };
 
-struct Step {
+// Who computes, and in what scratch space.
+struct Workspace {
   const Kernels& kernels;
   ThreadPool& pool;
-  const Batch& batch;
-  Parts pages, slots, local;
+  Parts local;
   uint8_t* shared;
+};
+
+struct Step : Workspace {
+  const Batch& batch;
+  Parts pages, slots;
   const std::vector<int>& journalled;  // for each slot, the tokens that its journal holds
 
   const RowSet& rows_of(const Value& value) const {

@@ -7,14 +7,18 @@
 namespace pintpot {
 namespace {
 
-void copy_part(const Parts& parts, int count, int source, int target, ThreadPool& pool) {
-  require(source >= 0 && source < count && target >= 0 && target < count, "no such page or slot");
+// Pieces are large enough that a page is not worth waking the workers for.
+void copy_bytes(const uint8_t* source, uint8_t* target, size_t bytes, ThreadPool& pool) {
   if (source == target) return;
-  constexpr size_t kPiece = 1 << 20;
-  pool.run(int((parts.bytes + kPiece - 1) / kPiece), [&](size_t piece, int) {
+  constexpr size_t kPiece = 2 << 20;
+  pool.run(int((bytes + kPiece - 1) / kPiece), [&](size_t piece, int) {
     const size_t at = piece * kPiece;
-    std::memcpy(parts[target] + at, parts[source] + at, std::min(kPiece, parts.bytes - at));
+    std::memcpy(target + at, source + at, std::min(kPiece, bytes - at));
   });
+}
+
+void expect_size(size_t found, size_t expected) {
+  require(found == expected, "the saved page or slot has the wrong size");
 }
 
 }  // namespace
@@ -73,11 +77,11 @@ void Program::place_values(Extent& scratch) {
   }
 }
 
-Footprint Program::finish(const Value& logits) {
-  require(!footprint_ && logits.per_output, "a pass ends once, with a row for each output");
-  life_of(logits).last_op = entries_.size();
-  logits_ = &logits;
-  input_.recurrent = slot_.bytes() > 0;
+Footprint Program::finish(const Value& result) {
+  require(!footprint_, "a pass ends once");
+  life_of(result).last_op = entries_.size();
+  result_ = &result;
+  input_.recurrent |= keeps_slots();
   Extent scratch;
   place_values(scratch);
   shared_ = scratch.take<uint8_t>(shared_bytes_);
@@ -104,7 +108,8 @@ std::vector<int> Program::run(std::vector<Span> spans) {
   const Batch batch(std::move(spans), capacity_, input_);
   uint8_t* memory = arena_->data();
   const Parts local = {local_.in(memory), local_bytes_};
-  const Step step{kernels_, *pool_, batch, pages_, slots_, local, shared_.in(memory), journalled_};
+  const Step step{
+      {kernels_, *pool_, local, shared_.in(memory)}, batch, pages_, slots_, journalled_};
 
   FlushSubnormals flush;
   auto before = std::chrono::steady_clock::now();
@@ -116,26 +121,63 @@ std::vector<int> Program::run(std::vector<Span> spans) {
 
   std::vector<int> first_outputs;
   for (const Span& span : batch.spans) {
-    if (input_.recurrent) journalled_[span.slot] = std::min(span.count(), kShortSpan);
+    if (keeps_slots()) journalled_[span.slot] = std::min(span.count(), kShortSpan);
     first_outputs.push_back(span.first_output);
   }
   return first_outputs;
 }
 
-void Program::copy_page(int source, int target) {
+uint8_t* Program::page_at(int page) const {
   require(pool_ != nullptr, "the program has not started");
-  copy_part(pages_, capacity_.pages, source, target, *pool_);
+  require(page >= 0 && page < capacity_.pages, "no such page or slot");
+  return pages_[page];
+}
+
+uint8_t* Program::slot_at(int slot) const {
+  require(pool_ != nullptr, "the program has not started");
+  require(slot >= 0 && slot < capacity_.slots, "no such page or slot");
+  return slots_[slot];
+}
+
+void Program::copy_page(int source, int target) {
+  copy_bytes(page_at(source), page_at(target), pages_.bytes, *pool_);
 }
 
 void Program::copy_slot(int source, int target) {
-  require(pool_ != nullptr, "the program has not started");
-  if (!input_.recurrent) return;
-  copy_part(slots_, capacity_.slots, source, target, *pool_);
+  if (!keeps_slots()) return;
+  copy_bytes(slot_at(source), slot_at(target), slots_.bytes, *pool_);
   journalled_[target] = journalled_[source];
 }
 
+void Program::export_page(int page, std::span<uint8_t> out) const {
+  expect_size(out.size(), page_.bytes());
+  copy_bytes(page_at(page), out.data(), pages_.bytes, *pool_);
+}
+
+void Program::import_page(int page, std::span<const uint8_t> data) {
+  expect_size(data.size(), page_.bytes());
+  copy_bytes(data.data(), page_at(page), pages_.bytes, *pool_);
+}
+
+void Program::export_slot(int slot, std::span<uint8_t> out) const {
+  if (!keeps_slots()) return;
+  expect_size(out.size(), slot_.bytes() + 1);
+  copy_bytes(slot_at(slot), out.data(), slots_.bytes, *pool_);
+  out.back() = uint8_t(journalled_[slot]);
+}
+
+// The journal's length is all that an address depends on: the rest of a slot is floats.
+void Program::import_slot(int slot, std::span<const uint8_t> data) {
+  if (!keeps_slots()) return;
+  expect_size(data.size(), slot_.bytes() + 1);
+  const int journalled = data.back();
+  require(journalled <= kShortSpan, "the saved slot is damaged");
+  copy_bytes(data.data(), slot_at(slot), slots_.bytes, *pool_);
+  journalled_[slot] = journalled;
+}
+
 void Program::rewind(int slot, int tokens) {
-  if (!input_.recurrent) return;
+  if (!keeps_slots()) return;
   require(slot >= 0 && size_t(slot) < journalled_.size(), "no such slot");
   require(tokens >= 0 && tokens <= journalled_[slot], "the slot cannot be rewound so far");
   journalled_[slot] -= tokens;

@@ -34,17 +34,24 @@ class Program {
     append(std::make_unique<SomeOp>(recording, std::forward<Arguments>(arguments)...), recording,
            touched);
   }
+  // For the first layers of a recurrent model: check spans' slots, even if these layers keep none.
+  void expect_slots() { input_.recurrent = true; }
   // Ends the recording and places the values, allocating nothing.
-  Footprint finish(const Value& logits);
+  Footprint finish(const Value& result);
 
   // Running. One thread at a time.
   void start();
-  // Returns each span's first row in the logits.
+  // Returns each span's first row among the outputs.
   std::vector<int> run(std::vector<Span> spans);
-  const Value& logits() const { return *logits_; }
+  const Value& result() const { return *result_; }
   void copy_page(int source, int target);
   void copy_slot(int source, int target);
   void rewind(int slot, int tokens);
+  // A page as it lies in memory. A slot likewise, and then one byte: the length of its journal.
+  void export_page(int page, std::span<uint8_t> out) const;
+  void import_page(int page, std::span<const uint8_t> data);
+  void export_slot(int slot, std::span<uint8_t> out) const;
+  void import_slot(int slot, std::span<const uint8_t> data);
   // Seconds in each kind of operation since the last call.
   std::map<std::string, double> take_profile();
 
@@ -63,13 +70,16 @@ class Program {
               const std::vector<const Value*>& touched);
   Life& life_of(const Value& value);
   void place_values(Extent& scratch);
+  bool keeps_slots() const { return slot_.bytes() > 0; }
+  uint8_t* page_at(int page) const;
+  uint8_t* slot_at(int slot) const;
 
   const Kernels& kernels_;
   const Capacity capacity_;
   InputShape input_;
   std::vector<Entry> entries_;
   std::deque<Life> lives_;
-  const Value* logits_ = nullptr;
+  const Value* result_ = nullptr;
   Extent page_, slot_;
   size_t shared_bytes_ = 0, local_bytes_ = 0;
   Region<uint8_t> shared_, local_;

@@ -12,17 +12,20 @@ namespace {
 // Long enough to bridge the gaps inside a step, short enough that an idle engine uses no CPU.
 constexpr auto kPatience = std::chrono::microseconds(500);
 
-// Spins briefly, then lets any thread that is waiting for this core have it.
-void pause(int round) {
-  if (round > 1000) return std::this_thread::yield();
-#if defined(__x86_64__)
-  _mm_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 }  // namespace
+
+bool Backoff::pause() {
+  if (++rounds_ > 1000) {
+    std::this_thread::yield();
+  } else {
+#if defined(__x86_64__)
+    _mm_pause();
+#elif defined(__aarch64__)
+    asm volatile("yield");
+#endif
+  }
+  return rounds_ % 64 == 0;
+}
 
 #if defined(__x86_64__)
 FlushSubnormals::FlushSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
@@ -65,15 +68,21 @@ void ThreadPool::dispatch(int count, const void* closure, Call call) {
   count_ = count;
   unfinished_.store(count, std::memory_order_relaxed);
   unclaimed_ = count;
-  if (sleepers_ > 0) {
-    // Taking the lock means that a worker has either not looked yet, or is truly asleep.
-    std::lock_guard lock(mutex_);
-    wake_.notify_all();
-  }
+  wake_sleepers();
   drain(0);
-  for (int round = 0; unfinished_.load(std::memory_order_acquire) > 0; round += round < 1 << 20) {
-    pause(round);
-  }
+  for (Backoff backoff; unfinished_.load(std::memory_order_acquire) > 0;) backoff.pause();
+}
+
+void ThreadPool::wake_sleepers() {
+  if (sleepers_ == 0) return;
+  // Taking the lock means that a worker has either not looked yet, or is truly asleep.
+  std::lock_guard lock(mutex_);
+  wake_.notify_all();
+}
+
+ThreadPool::Vigil::Vigil(ThreadPool& pool) : pool_(pool) {
+  pool.vigilant_ = true;
+  pool.wake_sleepers();
 }
 
 void ThreadPool::drain(int thread) {
@@ -90,12 +99,11 @@ void ThreadPool::work(int thread) {
   while (!stopping_) {
     drain(thread);
     const auto deadline = std::chrono::steady_clock::now() + kPatience;
-    for (int round = 1; !wanted(); ++round) {
-      pause(round);
-      if (round % 64 || std::chrono::steady_clock::now() < deadline) continue;
+    for (Backoff backoff; !wanted();) {
+      if (!backoff.pause() || vigilant_ || std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;
-      wake_.wait(lock, wanted);
+      wake_.wait(lock, [&] { return wanted() || vigilant_; });
       --sleepers_;
       break;
     }

@@ -26,8 +26,29 @@ class FlushSubnormals {
   uint64_t saved_ = 0;
 };
 
+// One wait: spins briefly, then lets any thread that is waiting for this core have it.
+class Backoff {
+ public:
+  // True now and then, when it is worth reading a clock.
+  bool pause();
+
+ private:
+  uint64_t rounds_ = 0;
+};
+
 class ThreadPool {
  public:
+  // While it lives the workers stay awake, however long the gaps between jobs.
+  class Vigil {
+   public:
+    explicit Vigil(ThreadPool& pool);
+    Vigil(const Vigil&) = delete;
+    ~Vigil() { pool_.vigilant_ = false; }
+
+   private:
+    ThreadPool& pool_;
+  };
+
   explicit ThreadPool(int threads);
   ~ThreadPool() { stop(); }
 
@@ -55,6 +76,7 @@ class ThreadPool {
   using Call = void (*)(const void* closure, int index, int thread);
 
   void dispatch(int count, const void* closure, Call call);
+  void wake_sleepers();
   void drain(int thread);
   void work(int thread);
   void stop();
@@ -66,7 +88,7 @@ class ThreadPool {
   std::atomic<int> unclaimed_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
   alignas(64) std::atomic<int> sleepers_ = 0;
-  std::atomic<bool> stopping_ = false;
+  std::atomic<bool> stopping_ = false, vigilant_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<std::thread> workers_;

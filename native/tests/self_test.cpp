@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 
+#include "ops/host_experts.h"
 #include "ops/recorder.h"
 #include "runtime/dispatch.h"
 
@@ -14,6 +15,7 @@ using namespace pintpot;
 namespace {
 
 using Floats = std::vector<float>;
+constexpr int kVocabulary = 50, kHidden = 256;
 
 // The same seed makes the same model for each instruction set.
 class RandomWeights {
@@ -47,6 +49,10 @@ class RandomWeights {
     return Weight(type, data.data(), count, rows * row_bytes, rows, row_bytes, codebook);
   }
 
+  FeedForward block(int count) {
+    return {stored(256, kHidden, count), stored(256, kHidden, count), stored(kHidden, 256, count)};
+  }
+
   Weight exact(int rows, int columns) {
     const Floats values = floats(size_t(rows) * columns, 0, 1 / std::sqrt(columns));
     const auto* bytes = reinterpret_cast<const uint8_t*>(values.data());
@@ -71,7 +77,6 @@ class RandomWeights {
   std::deque<std::vector<uint8_t>> buffers_;
 };
 
-constexpr int kVocabulary = 50, kHidden = 256;
 using Layer = std::function<const Value&(Recorder&, RandomWeights&, const Value& x)>;
 
 // Embeds, applies the layer, and returns its rows over long and short spans.
@@ -90,7 +95,7 @@ Floats run(const Kernels& kernels, const char* type, const Layer& layer, bool wi
     std::vector<int32_t> tokens(count);
     for (int i = 0; i < count; ++i) tokens[i] = (start + i) * 7 % kVocabulary;
     program.run({{tokens, pages, {}, {}, start, 0, count}});
-    results.insert(results.end(), program.logits().row(0), program.logits().row(count));
+    results.insert(results.end(), program.result().row(0), program.result().row(count));
     start += count;
   }
   return results;
@@ -101,13 +106,9 @@ const Value& projection(Recorder& program, RandomWeights& weights, const Value& 
 }
 
 const Value& experts(Recorder& program, RandomWeights& weights, const Value& x) {
-  auto block = [&](int count) {
-    return FeedForward{weights.stored(256, kHidden, count), weights.stored(256, kHidden, count),
-                       weights.stored(kHidden, 256, count)};
-  };
   const Value& total = program.norm(x, weights.norm(kHidden));
   const Weight router = weights.exact(3, kHidden), gate = weights.exact(1, kHidden);
-  const FeedForward routed = block(3), shared = block(1);
+  const FeedForward routed = weights.block(3), shared = weights.block(1);
   program.add_experts(total, x, router, 2, routed, gate, shared);
   return total;
 }
@@ -131,6 +132,35 @@ const Value& delta_net(Recorder& program, RandomWeights& weights, const Value& x
   return program.delta_net(*in[0], *in[1], *in[2], *in[3], layer);
 }
 
+// A thread plays the GPU, with nothing but the flags between it and the pool. Some ids are bad.
+Floats host_experts(const Kernels& kernels) {
+  constexpr int kLayers = 4, kRows = 40, kUsed = 2, kExperts = 5, kWords = Mailbox::kFlagWords;
+  const int rows[kLayers] = {1, kRows, 8, 9};
+  RandomWeights weights(kernels, "Q8_0", false);
+  std::vector<uint32_t> flags(kLayers * 2 * kWords);
+  std::vector<int32_t> choices(kLayers * kRows * kUsed), places(kLayers * kExperts, -1);
+  Floats inputs(kRows * kHidden), shares(kRows * kUsed), results(inputs.size()), answers;
+  places[kExperts + 1] = 0;
+  HostExperts experts(kernels, kRows, kUsed, 3);
+  for (int layer = 0; layer < kLayers; ++layer) experts.add_layer(weights.block(kExperts));
+  experts.start({flags, inputs, choices, shares, places, results});
+
+  std::thread gpu([&] {
+    for (int layer = 0; layer < kLayers; ++layer) {
+      std::ranges::copy(weights.floats(inputs.size(), 0, 1), inputs.begin());
+      std::ranges::copy(weights.floats(shares.size(), 0.5f, 0.1f), shares.begin());
+      for (int i = 0; i < kRows * kUsed; ++i) choices[layer * kRows * kUsed + i] = i % 9 - 1;
+      uint32_t* request = &flags[layer * 2 * kWords];
+      __atomic_store_n(request, 1, __ATOMIC_RELEASE);
+      while (!__atomic_load_n(request + kWords, __ATOMIC_ACQUIRE)) std::this_thread::yield();
+      answers.insert(answers.end(), results.begin(), results.begin() + rows[layer] * kHidden);
+    }
+  });
+  for (int done = 0; done < kLayers;) done += experts.serve(done, std::span(rows).subspan(done), 1);
+  gpu.join();
+  return answers;
+}
+
 double relative_error(const Floats& found, const Floats& expected) {
   double errors = 0, squares = 0;
   for (size_t i = 0; i < found.size(); ++i) {
@@ -145,11 +175,14 @@ double relative_error(const Floats& found, const Floats& expected) {
 int main() {
   const Kernels &best = *usable_kernels().front(), &portable = find_kernels("portable");
   int failures = 0;
-  auto compare = [&](const char* what, const char* type, const Layer& layer, double tolerance) {
-    const double error = relative_error(run(best, type, layer), run(portable, type, layer));
+  auto report = [&](const char* what, const char* type, double error, double tolerance) {
     failures += !(error < tolerance);
     std::printf("%s %s %s: %.1e %s\n", best.name, what, type, error,
                 error < tolerance ? "ok" : "WRONG");
+  };
+  auto compare = [&](const char* what, const char* type, const Layer& layer, double tolerance) {
+    const double error = relative_error(run(best, type, layer), run(portable, type, layer));
+    report(what, type, error, tolerance);
   };
   // Rounding a token to int8 costs 0.6% in each product, and only one side may do it.
   constexpr double kInt8 = 0.01, kFloat = 1e-5, kCache = 1e-3;
@@ -159,6 +192,8 @@ int main() {
     run(best, type.name, projection, true);
   }
   compare("experts", "Q8_0", experts, 2 * kInt8);
+  report("host experts", "Q8_0", relative_error(host_experts(best), host_experts(portable)),
+         2 * kInt8);
   compare("f16 attention", "F32", attention("f16"), kCache);
   compare("q8_0 attention", "F32", attention("q8_0"), kCache);
   compare("delta_net", "F32", delta_net, kFloat);

@@ -2,5 +2,7 @@
 
 from pintpot._native import instruction_sets
 from pintpot.backends.cpu.backend import CpuBackend, measure, read_bandwidth
+from pintpot.backends.cpu.first_layers import FirstLayers
+from pintpot.backends.cpu.locking import lock
 
-__all__ = ["CpuBackend", "instruction_sets", "measure", "read_bandwidth"]
+__all__ = ["CpuBackend", "FirstLayers", "instruction_sets", "lock", "measure", "read_bandwidth"]

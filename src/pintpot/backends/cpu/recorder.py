@@ -1,5 +1,7 @@
 """`ops.Ops` that compute nothing: each call appends a command to a native program."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from functools import cache
 
@@ -41,18 +43,31 @@ class Recorder:
 
     def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
         router, gate = self._weight(experts.router), self._weight(experts.shared_gate)
-        routed, shared = self._block(experts.routed), self._block(experts.shared)
+        routed = native_block(self._program, experts.routed)
+        shared = native_block(self._program, experts.shared)
         self._program.add_experts(total, x, router, experts.used, routed, gate, shared)
 
     def outputs(self, x: Value) -> Value:
         return self._program.outputs(x)
 
-    def _block(self, block: FeedForward) -> _native.FeedForward:
-        return _native.FeedForward(*map(self._weight, (block.gate, block.up, block.down)))
+    def expect_slots(self) -> None:
+        """Have each step's slots checked, even if nothing recorded here keeps any."""
+        self._program.expect_slots()
 
     def _weight(self, tensor: Tensor) -> _native.Weight:
-        stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
-        return self._program.weight(tensor.type, stack, codebook(tensor.type))
+        return native_weight(self._program, tensor)
+
+
+def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor) -> _native.Weight:
+    stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
+    return keeper.weight(tensor.type, stack, codebook(tensor.type))
+
+
+def native_block(
+    keeper: _native.Program | _native.HostExperts, block: FeedForward
+) -> _native.FeedForward:
+    tensors = block.gate, block.up, block.down
+    return _native.FeedForward(*(native_weight(keeper, tensor) for tensor in tensors))
 
 
 @cache

@@ -1,30 +1,12 @@
-// pintpot._native: turns Python's arrays and layer descriptions into their native twins.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+// pintpot._native.Program: turns Python's layer descriptions and spans into their native twins.
 #include <nanobind/stl/map.h>
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
-#include <nanobind/stl/vector.h>
 
 #include "ops/recorder.h"
-#include "runtime/bandwidth.h"
-#include "runtime/dispatch.h"
-#include "runtime/preloader.h"
+#include "python/arrays.h"
 
-namespace nb = nanobind;
-using namespace pintpot;
-
+namespace pintpot {
 namespace {
-
-template <class T>
-using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
-using Stack = nb::ndarray<const uint8_t, nb::ndim<3>, nb::device::cpu>;
-
-template <class T>
-std::span<const T> view(const Array<T>& array) {
-  return {array.data(), array.size()};
-}
 
 template <class T>
 T field(nb::handle object, const char* name) {
@@ -45,33 +27,16 @@ std::optional<Norm> to_optional_norm(nb::handle norm) {
   return norm.is_none() ? std::nullopt : std::optional(to_norm(norm));
 }
 
-// A program, with the arrays that its weights lie in.
-class PyProgram : public Recorder {
+class PyProgram : public Recorder, public WeightKeeper {
  public:
   PyProgram(const std::string& instruction_set, nb::handle capacity, int threads)
       : Recorder(find_kernels(instruction_set),
                  {field<int>(capacity, "pages"), field<int>(capacity, "slots"),
                   field<int>(capacity, "step_tokens"), field<int>(capacity, "step_spans"),
                   field<int>(capacity, "step_outputs"), threads}),
+        WeightKeeper(kernels()),
         key_codec_(find_codec(kernels(), field<std::string>(capacity, "key_codec"))),
         value_codec_(find_codec(kernels(), field<std::string>(capacity, "value_codec"))) {}
-
-  Weight weight(const std::string& type, const Stack& data, const Array<int8_t>& codebook) {
-    const bool rows_touch = data.shape(1) == 1 || data.stride(1) == int64_t(data.shape(2));
-    require(data.stride(2) == 1 && rows_touch && data.stride(0) >= 0, "a matrix is not contiguous");
-    kept_.emplace_back(data, codebook);
-    return Weight(find_weight_type(kernels(), type), data.data(), data.shape(0), data.stride(0),
-                  data.shape(1), data.shape(2), view(codebook));
-  }
-
-  void preload() {
-    std::vector<std::span<const uint8_t>> ranges;
-    for (const auto& [data, codebook] : kept_) {
-      ranges.emplace_back(data.data(),
-                          (data.shape(0) - 1) * data.stride(0) + data.shape(1) * data.shape(2));
-    }
-    preloader_.reset(new Preloader(std::move(ranges)));
-  }
 
   Attention to_attention(nb::handle layer) const {
     const nb::object rope = layer.attr("rope");
@@ -89,8 +54,6 @@ class PyProgram : public Recorder {
 
  private:
   const CodecKernels &key_codec_, &value_codec_;
-  std::vector<std::pair<Stack, Array<int8_t>>> kept_;
-  ProcessBound<Preloader> preloader_;  // last, so that it stops before the arrays go
 };
 
 DeltaNet to_delta_net(nb::handle layer) {
@@ -124,7 +87,7 @@ std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given) {
 
 void bind_recording(nb::class_<PyProgram>& program) {
   constexpr auto kOwned = nb::rv_policy::reference_internal;
-  program.def("weight", &PyProgram::weight)
+  program.def("weight", &WeightKeeper::weight)
       .def("embed", &Recorder::embed, kOwned)
       .def(
           "norm",
@@ -151,53 +114,57 @@ void bind_recording(nb::class_<PyProgram>& program) {
           kOwned)
       .def("add_experts", &Recorder::add_experts)
       .def("outputs", &Recorder::outputs, kOwned)
-      .def("finish", [](PyProgram& self, const Value& logits) {
-        const Footprint footprint = self.finish(logits);
+      .def("expect_slots", &Program::expect_slots)
+      .def("finish", [](PyProgram& self, const Value& result) {
+        const Footprint footprint = self.finish(result);
         return std::tuple(footprint.page_bytes, footprint.slot_bytes, footprint.scratch_bytes);
       });
 }
 
 void bind_running(nb::class_<PyProgram>& program) {
-  const nb::call_guard<nb::gil_scoped_release> kUnlocked;
   program
       .def(
           "start",
           [](PyProgram& self) {
             self.start();
-            const size_t rows = self.capacity().step_outputs, width = self.logits().width;
-            return nb::ndarray<nb::numpy, float>(self.logits().data, {rows, width});
+            const Value& result = self.result();
+            const size_t rows = result.most_rows(self.capacity()), width = result.width;
+            return nb::ndarray<nb::numpy, float>(result.data, {rows, width});
           },
           nb::rv_policy::reference_internal)
-      .def("preload", &PyProgram::preload)
+      .def("preload", &WeightKeeper::preload)
       .def("run", run)
-      .def("copy_page", &Program::copy_page, kUnlocked)
-      .def("copy_slot", &Program::copy_slot, kUnlocked)
+      .def("copy_page", &Program::copy_page, Unlocked())
+      .def("copy_slot", &Program::copy_slot, Unlocked())
       .def("rewind", &Program::rewind)
       .def("take_profile", &Program::take_profile);
 }
 
+template <auto kMethod, class Byte>
+void transfer(PyProgram& self, int index, const Buffer<Byte>& bytes) {
+  Program& program = self;
+  nb::gil_scoped_release release;
+  (program.*kMethod)(index, view(bytes));
+}
+
+// With no conversion: an export into a converted copy would be lost.
+void bind_saving(nb::class_<PyProgram>& program) {
+  const auto index = nb::arg();
+  const auto bytes = nb::arg().noconvert();
+  program.def("export_page", transfer<&Program::export_page, uint8_t>, index, bytes)
+      .def("import_page", transfer<&Program::import_page, const uint8_t>, index, bytes)
+      .def("export_slot", transfer<&Program::export_slot, uint8_t>, index, bytes)
+      .def("import_slot", transfer<&Program::import_slot, const uint8_t>, index, bytes);
+}
+
 }  // namespace
 
-NB_MODULE(_native, module) {
-  // A daemon thread may still hold a program when the interpreter exits.
-  nb::set_leak_warnings(false);
-  module.attr("PAGE_TOKENS") = kPageTokens;
-  module.attr("SHORT_SPAN") = kShortSpan;
-  nb::class_<Value>(module, "Value");
-  nb::class_<Weight>(module, "Weight");
-  nb::class_<FeedForward>(module, "FeedForward").def(nb::init<Weight, Weight, Weight>());
+void bind_program(nb::module_& module) {
   nb::class_<PyProgram> program(module, "Program");
   program.def(nb::init<const std::string&, nb::handle, int>());
   bind_recording(program);
   bind_running(program);
-
-  module.def("instruction_sets", [] {
-    std::vector<std::string> names;
-    for (const Kernels* kernels : usable_kernels()) names.push_back(kernels->name);
-    return names;
-  });
-  module.def("read_bandwidth", [](int threads, size_t bytes, int rounds) {
-    nb::gil_scoped_release release;
-    return read_bandwidth(*usable_kernels().front(), threads, bytes, rounds);
-  });
+  bind_saving(program);
 }
+
+}  // namespace pintpot

@@ -1,0 +1,50 @@
+"""The start of a forward pass on the CPU, for a GPU to carry on from."""
+
+from collections.abc import Sequence
+
+from pintpot import _native
+from pintpot.backends.cpu.program import RunningProgram, record
+from pintpot.backends.cpu.recorder import Recorder
+from pintpot.ops import DeltaNet, Floats, Model
+from pintpot.step import Capacity, Footprint, Span
+
+
+class FirstLayers(RunningProgram):
+    """The embedding look-up and the first `layers` layers: none or more, but never all.
+
+    `recurrent` and the sizes of pages and slots are those of these layers alone.
+    """
+
+    def __init__(self, model: Model, capacity: Capacity, threads: int, layers: int) -> None:
+        super().__init__(*_record(model, capacity, threads, layers), capacity, threads)
+
+    @staticmethod
+    def measure(model: Model, capacity: Capacity, threads: int, layers: int) -> Footprint:
+        _, footprint = _record(model, capacity, threads, layers)
+        return footprint
+
+    def step(self, spans: Sequence[Span]) -> Floats:
+        """The residual stream, [tokens, hidden], which is valid until the next step.
+
+        Short spans' rows come first, then long ones', each in the order of `spans`. It refuses
+        every step that the whole model would.
+        """
+        self._program.run(spans)
+        return self._result[: sum(len(span.tokens) for span in spans)]
+
+
+def _record(
+    model: Model, capacity: Capacity, threads: int, layers: int
+) -> tuple[_native.Program, Footprint]:
+    if not 0 <= layers < len(model.mixers):
+        raise ValueError(f"{layers} is not from 0 to {len(model.mixers) - 1} layers")
+
+    def forward(ops: Recorder) -> _native.Value:
+        if any(isinstance(mixer, DeltaNet) for mixer in model.mixers):
+            ops.expect_slots()
+        x = model.begin(ops)
+        for layer in range(layers):
+            x = model.advance(ops, x, layer)
+        return x
+
+    return record(forward, capacity, threads)
