@@ -1,8 +1,10 @@
 """The real runtime and engine, over a back end that says what the test tells it to."""
 
+import json
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,71 +12,120 @@ from typing import Any
 import numpy as np
 
 from pintpot.chat import Tokenizer
-from pintpot.formats import Checkpoint
+from pintpot.formats import Checkpoint, Vocabulary
 from pintpot.runtime import Runtime
 from pintpot.server.app import Server
 from pintpot.server.exchange import Service
 from pintpot.server.listen import listen, url
 from pintpot.settings import Settings
-from pintpot.step import Capacity, Span
+from pintpot.step import PAGE_TOKENS, Capacity, Span
 from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
 
 CONTEXT = 2048
+# Qwen3.6's layout of turns and calls, without its instructions.
 TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+    "{% if m.reasoning_content and preserve_thinking %}"
+    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
+    "{{ m.content }}{% for call in m.tool_calls %}"
+    "<tool_call>\n<function={{ call.function.name }}>\n"
+    "{% for name, value in call.function.arguments | items %}"
+    "<parameter={{ name }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
     "<|im_start|>assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}"
 )
 
 
+def call_text(name: str, /, **arguments: Any) -> str:
+    """A call as Qwen3.6 writes it."""
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in arguments.items()}
+    body = "".join(f"<parameter={key}>\n{text}\n</parameter>\n" for key, text in texts.items())
+    return f"<tool_call>\n<function={name}>\n{body}</function>\n</tool_call>"
+
+
 class ScriptedBackend:
-    """Gives the script's next token for each output, then the end token. One request at a time."""
+    """Gives each request its script's next token for each output, then the end token."""
 
     recurrent = False
 
-    def __init__(self, capacity: Capacity) -> None:
-        vocabulary = byte_vocabulary()
+    def __init__(self, capacity: Capacity, vocabulary: Vocabulary) -> None:
         self.capacity = capacity
         self.vocab_size = len(vocabulary.tokens) + 3  # with padding rows
         self.tokenizer = Tokenizer(vocabulary, self.vocab_size)
         self.end = vocabulary.eos_ids[0]
+        self._pages = np.zeros((capacity.pages, PAGE_TOKENS), np.int32)  # they hold token ids
         self.say("")
 
     def say(self, text: str, step_seconds: float = 0.0, error: Exception | None = None) -> None:
-        self._script = iter(self.tokenizer.encode(text))
+        self.respond(lambda prompt: text, step_seconds, error)
+
+    def respond(
+        self,
+        reply: Callable[[str], str],
+        step_seconds: float = 0.0,
+        error: Exception | None = None,
+    ) -> None:
+        """`reply` gets each prompt's text. With thinking on, its answer starts as reasoning."""
+        self._reply = reply
         self._step_seconds = step_seconds
         self._error = error
+        self._scripts: dict[tuple[int, int], Iterator[int]] = {}  # by slot and next position
         self.steps = 0
+        self.prompts: deque[str] = deque(maxlen=256)
 
     def step(self, spans: Sequence[Span]) -> np.ndarray:
         self.steps += 1
         time.sleep(self._step_seconds)
         if self._error:
             raise self._error
-        logits = np.zeros((sum(span.outputs for span in spans), self.vocab_size), np.float32)
+        for span in spans:
+            places = span.start + np.arange(len(span.tokens))
+            self._pages[span.pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = span.tokens
+        tokens = [self._next_token(span) for span in spans if span.outputs]
+        logits = np.zeros((len(tokens), self.vocab_size), np.float32)
         logits[:, -1] = 40  # a padding row, which must never be chosen
-        for row in logits:
-            row[next(self._script, self.end)] = 39
+        logits[np.arange(len(tokens)), tokens] = 39
         return logits
 
     def copy_page(self, source: int, target: int) -> None:
-        """Pages hold nothing."""
+        self._pages[target] = self._pages[source]
 
     def close(self) -> None:
         """There is nothing to free."""
 
+    def _next_token(self, span: Span) -> int:
+        end = span.start + len(span.tokens)
+        script = self._scripts.get((span.slot, span.start)) if len(span.tokens) == 1 else None
+        self._scripts = {at: each for at, each in self._scripts.items() if at[0] != span.slot}
+        if script is None:
+            prompt = self.tokenizer.decode(self._pages[span.pages].ravel()[:end].tolist())
+            self.prompts.append(prompt)
+            script = iter(self.tokenizer.encode(self._reply(prompt)))
+        self._scripts[span.slot, end] = script
+        return next(script, self.end)
+
 
 def scripted_runtime(
-    architecture: str = "qwen35moe", **sampling: Any
+    architecture: str = "qwen35moe",
+    *,
+    context: int = CONTEXT,
+    template: str = TEMPLATE,
+    vocabulary: Vocabulary | None = None,
+    settings: Mapping[str, Any] | None = None,
+    **sampling: Any,
 ) -> tuple[Runtime, ScriptedBackend]:
-    settings = Settings("scripted")
-    plan = bare_plan(settings, CONTEXT)
-    backend = ScriptedBackend(plan.capacity)
+    """`settings` are fields of `Settings`. By default each byte is a token."""
+    asked = Settings("scripted", **(settings or {}))
+    vocabulary = vocabulary or byte_vocabulary()
+    plan = bare_plan(asked, context)
+    backend = ScriptedBackend(plan.capacity, vocabulary)
     from_file = {"temperature": 0.9}
     checkpoint = Checkpoint(
-        Path("x"), "scripted", architecture, {}, {}, "gguf", byte_vocabulary(), TEMPLATE, from_file
+        Path("x"), "scripted", architecture, {}, {}, "gguf", vocabulary, template, from_file
     )
-    return Runtime(settings, checkpoint, plan, backend, sampling), backend
+    return Runtime(asked, checkpoint, plan, backend, sampling), backend
 
 
 @contextmanager
