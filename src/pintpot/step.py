@@ -42,6 +42,9 @@ class Span:
     outputs: int = 1  # how many of the last tokens need logits
     positions: NDArray[np.int32] | None = None  # [tokens, 3]; by default the cache index, thrice
     embeddings: NDArray[np.float32] | None = None  # [EMBEDDED tokens, hidden]
+    # (count, target): the target slot gets the recurrent state after that many of these tokens,
+    # and cannot be rewound. See `Backend.snapshot_grain`.
+    snapshots: tuple[tuple[int, int], ...] = ()
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,9 @@ class Backend(Protocol):
     capacity: Capacity
     vocab_size: int
     recurrent: bool  # whether slots hold anything
+    # A span's snapshots lie at positive multiples of this, at least SHORT_SPAN tokens before its
+    # end. At 0 a recurrent model refuses them: end the span there, and copy the slot.
+    snapshot_grain: int
     # Names the layout of exported bytes, and its version. They are valid only under the same
     # name, with the same weights and KV codecs. The rest of the capacity may differ.
     state_format: str

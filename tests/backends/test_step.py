@@ -188,6 +188,14 @@ def test_a_bad_step_is_refused(model, device, case):
         create_backend(model(), CAPACITY, device, 1).step(BAD_STEPS[case])
 
 
+@every_device
+def test_snapshots_inside_a_span_are_refused_where_there_is_no_grain(model, device):
+    backend = create_backend(model(), CAPACITY, device, 1)
+    assert backend.snapshot_grain == 0
+    with pytest.raises(ValueError, match="snapshots"):
+        backend.step([replace(span(0, 100), snapshots=((64, 1),))])
+
+
 def test_scratch_space_does_not_grow_with_depth(model):
     shallow = measure(model(), CAPACITY, "cpu", 2)
     assert measure(model(), replace(CAPACITY, pages=4096), "cpu", 2) == shallow

@@ -29,7 +29,7 @@ class CpuBackend(RunningProgram):
         self.vocab_size = model.vocab_size
 
     def step(self, spans: Sequence[Span]) -> Floats:
-        firsts = self._program.run(spans)
+        firsts = self._run(spans)
         rows = [first + i for first, s in zip(firsts, spans, strict=True) for i in range(s.outputs)]
         in_order = rows == sorted(rows)
         return self._result[: len(rows)] if in_order else self._result[np.array(rows)]

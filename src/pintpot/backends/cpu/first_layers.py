@@ -27,9 +27,9 @@ class FirstLayers(RunningProgram):
         """The residual stream, [tokens, hidden], which is valid until the next step.
 
         Short spans' rows come first, then long ones', each in the order of `spans`. It refuses
-        every step that the whole model would.
+        every step that the whole model would, but ignores snapshots if it keeps no recurrent state.
         """
-        self._program.run(spans)
+        self._run(spans)
         return self._result[: sum(len(span.tokens) for span in spans)]
 
 

@@ -1,6 +1,6 @@
 """A native program and the state that it keeps, be it a whole forward pass or the start of one."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from pintpot import _native
 from pintpot.backends.cpu.failures import recording, starting
 from pintpot.backends.cpu.recorder import Recorder
-from pintpot.step import Capacity, Footprint
+from pintpot.step import Capacity, Footprint, Span
 
 
 def record(
@@ -28,6 +28,7 @@ class RunningProgram:
 
     # Raise the version with any change to how native/ lays out a page or a slot.
     state_format = "cpu-1"
+    snapshot_grain = 0
 
     def __init__(
         self, program: _native.Program, footprint: Footprint, capacity: Capacity, threads: int
@@ -42,6 +43,12 @@ class RunningProgram:
 
     def preload(self) -> None:
         self._program.preload()
+
+    def _run(self, spans: Sequence[Span]) -> list[int]:
+        """Returns each span's first row among the outputs."""
+        if self.recurrent and any(span.snapshots for span in spans):
+            raise ValueError("invalid step: this back end takes no snapshots inside a span")
+        return self._program.run(spans)
 
     def copy_page(self, source: int, target: int) -> None:
         self._program.copy_page(source, target)

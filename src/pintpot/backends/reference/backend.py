@@ -25,6 +25,7 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
 
 class ReferenceBackend:
     state_format = "reference-1"
+    snapshot_grain = 0
 
     def __init__(self, model: Model, capacity: Capacity, threads: int = 1) -> None:
         self.capacity = capacity

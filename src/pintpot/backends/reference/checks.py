@@ -18,6 +18,9 @@ def check_step(spans: Sequence[Span], capacity: Capacity, model: Model, recurren
         _require(len(slots) == len(spans), "a slot is shared or out of range")
     for span in spans:
         count = len(span.tokens)
+        _require(
+            not (recurrent and span.snapshots), "this back end takes no snapshots inside a span"
+        )
         _require(count > 0 and 0 <= span.outputs <= count, "a span is shorter than its outputs")
         lowest, highest = span.tokens.min(), span.tokens.max()
         _require(lowest >= EMBEDDED and highest < model.vocab_size, "a token id is out of range")
