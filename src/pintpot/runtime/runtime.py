@@ -9,11 +9,12 @@ from typing import Any
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, recommended_sampling
 from pintpot.chat.defaults import Mode
-from pintpot.engine import Engine, Handle
+from pintpot.engine import Handle, Stats
 from pintpot.engine.request import Request, Sampling
 from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.plan import Plan
+from pintpot.runtime.engines import start_engine
 from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
 from pintpot.runtime.loading import load_backend
 from pintpot.runtime.transcriber import Transcriber
@@ -34,7 +35,7 @@ class Runtime:
         backend: Backend,
         sampling: Mapping[str, Any],
     ) -> None:
-        self.settings = settings
+        self.settings = plan.settings
         self.checkpoint = checkpoint
         self.plan = plan
         self.name = settings.alias or checkpoint.name
@@ -44,12 +45,8 @@ class Runtime:
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
         self._backend = backend
-        self._engine = Engine(
-            backend,
-            plan.ctx_size,
-            settings.parallel,
-            settings.ubatch_size,
-            banned_tokens=self.tokenizer.padding_ids,
+        self._engine = start_engine(
+            plan.settings, checkpoint, plan, backend, self.tokenizer.padding_ids
         )
 
     def sampling(self, mode: Mode, chosen: Mapping[str, Any]) -> Sampling:
@@ -76,6 +73,10 @@ class Runtime:
         )
         return Job(request, asked.stop, thinking=mode == "thinking")
 
+    def count_tokens(self, conversation: Conversation) -> int:
+        """The length of its prompt, which may exceed the context."""
+        return len(self.template.encode(conversation).tokens)
+
     def submit(self, job: Job, on_event: Callable[[Piece | Done], None]) -> Handle:
         """Start, or raise RequestError. `on_event` runs on the engine's thread; Done comes last."""
         transcriber = Transcriber(job, self.tokenizer, on_event)
@@ -94,6 +95,23 @@ class Runtime:
         if event.finish.reason in ("error", "cancelled"):
             raise GenerationError(event.finish)
         yield event
+
+    def stats(self) -> Stats:
+        return self._engine.stats()
+
+    @property
+    def device(self) -> str:
+        return self.settings.device
+
+    @property
+    def kernel_launches(self) -> int | None:
+        """None where the back end does not count them."""
+        return getattr(self._backend, "kernel_launches", None)
+
+    def describe(self) -> Any:
+        """What the back end says of itself, or None."""
+        describe = getattr(self._backend, "describe", None)
+        return describe() if describe else None
 
     def close(self) -> None:
         self._engine.close()

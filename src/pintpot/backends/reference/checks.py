@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pintpot.ops import Model
 from pintpot.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
@@ -17,6 +18,9 @@ def check_step(spans: Sequence[Span], capacity: Capacity, model: Model, recurren
         _require(len(slots) == len(spans), "a slot is shared or out of range")
     for span in spans:
         count = len(span.tokens)
+        _require(
+            not (recurrent and span.snapshots), "this back end takes no snapshots inside a span"
+        )
         _require(count > 0 and 0 <= span.outputs <= count, "a span is shorter than its outputs")
         lowest, highest = span.tokens.min(), span.tokens.max()
         _require(lowest >= EMBEDDED and highest < model.vocab_size, "a token id is out of range")
@@ -29,6 +33,13 @@ def check_step(spans: Sequence[Span], capacity: Capacity, model: Model, recurren
             shape = np.count_nonzero(span.tokens == EMBEDDED), model.hidden_size
             matching = span.embeddings is not None and span.embeddings.shape == shape
             _require(matching, "embeddings do not match the tokens that they stand for")
+
+
+def check_transfer(index: int, count: int, data: NDArray[np.uint8], size: int) -> None:
+    if not 0 <= index < count:
+        raise ValueError("no such page or slot")
+    if data.shape != (size,):
+        raise ValueError("the saved page or slot has the wrong size")
 
 
 def _require(condition: bool | np.bool_, problem: str) -> None:
