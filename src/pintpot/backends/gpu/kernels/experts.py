@@ -211,7 +211,7 @@ def group_by_expert(
     count: tensor,
     counts: tensor,
     members: tensor,
-    member_stride: tensor,
+    most_members: tensor,
     USED: constexpr,
     BLOCK: constexpr,
 ) -> None:
@@ -223,7 +223,7 @@ def group_by_expert(
         choice = first + tl.arange(0, BLOCK)
         ours = tl.load(chosen + choice, choice < choices, -1) == place
         at = found + tl.cumsum(ours.to(tl.int32), 0) - 1
-        tl.store(members + expert * member_stride + at, choice, ours)
+        tl.store(members + expert * most_members + at, choice, ours)
         found += tl.sum(ours.to(tl.int32))
     tl.store(counts + expert, found)
 

@@ -115,8 +115,9 @@ def grouped_gemm(
     places: tensor,
     counts: tensor,
     members: tensor,
+    first_expert: tensor,
     experts: tensor,
-    member_stride: tensor,
+    most_members: tensor,
     choices_per_row: tensor,
     height: tensor,
     width: tensor,
@@ -128,6 +129,8 @@ def grouped_gemm(
     ARCH: constexpr,
 ) -> None:
     """Each expert's matrix times its members, to float16. Grid: row blocks, blocks of members."""
+    counts += first_expert
+    members += first_expert * most_members
     each = tl.arange(0, EXPERTS)
     blocks = tl.cdiv(tl.load(counts + each, each < experts, 0), TOKENS)
     earlier = tl.cumsum(blocks, 0) <= tl.program_id(1)
@@ -136,7 +139,7 @@ def grouped_gemm(
         block = tl.program_id(1) - tl.sum(tl.where(earlier, blocks, 0))
         member = block * TOKENS + tl.arange(0, TOKENS)[:, None]
         present = member < tl.load(counts + expert)
-        choice = tl.load(members + expert * member_stride + member, present, 0)
+        choice = tl.load(members + expert * most_members + member, present, 0)
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         x += choice // choices_per_row * width
         place = tl.load(places + expert)

@@ -13,12 +13,13 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from pintpot.backends.gpu import sizes
 from pintpot.backends.gpu.kernels.ptx import await_previous, let_next_start
 
 
 @triton.constexpr_function
 def groups_in(width: int) -> int:
-    return -(-width // 256) * 8
+    return sizes.operand_groups(width)
 
 
 @triton.jit
@@ -100,19 +101,19 @@ def swiglu(
     stride: tensor,
     WIDTH: constexpr,
     GROUPS: constexpr,
-    SHARED_OUT: constexpr,
+    WEIGHTED: constexpr,
     SHORT: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """silu(gate) * up, times each row's share if SHARED_OUT. Each program takes GROUPS groups."""
-    let_next_start(ARCH)
+    """silu(gate) * up, times each row's share if WEIGHTED. Each program takes GROUPS groups."""
     index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     at = row * stride + 32 * group + tl.arange(0, 32)[None, :]
     await_previous(ARCH)
+    let_next_start(ARCH)  # only now: `contract` reads the routing before it waits
     gate = tl.load(gates + at, row < rows, 0.0).to(tl.float32)
     values = gate * sigmoid(gate) * tl.load(ups + at, row < rows, 0.0).to(tl.float32)
-    if SHARED_OUT:
+    if WEIGHTED:
         values *= tl.load(shares + row, row < rows, 0.0)
     emit(out, row, group, values, row < rows, WIDTH, SHORT)
 

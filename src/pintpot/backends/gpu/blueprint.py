@@ -1,0 +1,111 @@
+"""Everything about one card's share of the model that can be known without the card."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from pintpot.backends.gpu import sizes
+from pintpot.backends.gpu.batch import Shape, Tables, largest_shapes, usual_shapes
+from pintpot.backends.gpu.commands import Buffer, Command, Copy, Kernel, Launch
+from pintpot.backends.gpu.offload import Offload
+from pintpot.backends.gpu.record import Recorder, Recording, Resources
+from pintpot.backends.gpu.store import UPLOAD_BYTES
+from pintpot.backends.gpu.survey import survey
+from pintpot.backends.gpu.tiling import Tiling
+from pintpot.errors import SettingsError
+from pintpot.ops import Attention, Model
+from pintpot.placement import Placement, Usage
+from pintpot.step import Capacity
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    model: Model
+    layers: range
+    distinct_layers: tuple[int, ...]  # one of each kind
+    resources: Resources
+    inbox: Buffer  # on the host: a step's tables, then its rows of the residual stream
+    outbox: Buffer  # on the host: the logits, or the stream for the next card
+
+    @property
+    def is_last(self) -> bool:
+        return self.layers.stop == len(self.model.mixers)
+
+    def record(self, shape: Shape, layers: Iterable[int] | None = None) -> list[Command]:
+        recording = Recording(self.resources, shape)
+        ops = Recorder(recording)
+        x = ops.receive(self.inbox, self.model.hidden_size)
+        for layer in self.layers if layers is None else layers:
+            x = self.model.advance(ops, x, layer)
+        if self.is_last:
+            x = self.model.finish(ops, x)
+        if x.rows.count:
+            recording.commands.append(Copy(self.outbox, x.buffer, 4 * x.rows.count * x.stride))
+        return recording.commands
+
+    def kernels(self) -> set[Kernel]:
+        shapes = usual_shapes(self.resources.capacity)
+        commands = [each for shape in shapes for each in self.record(shape, self.distinct_layers)]
+        anywhere = Buffer("scratch", 0, "u8")
+        commands.append(self.resources.store.repack("Q8_0", (1, 8, 256), anywhere, anywhere))
+        return {command.kernel for command in commands if isinstance(command, Launch)}
+
+    def arena_bytes(self) -> dict[str, int]:
+        """What is allocated on the card."""
+        has = self.resources
+        return {
+            "weights": has.store.arena.peak,
+            "pages": has.capacity.pages * has.page_bytes,
+            "slots": has.capacity.slots * has.slot_bytes,
+            "scratch": max(has.scratch.peak, UPLOAD_BYTES),
+            "fixed": has.fixed.peak,
+            "cache": has.offload.cache.peak if has.offload else 0,
+        }
+
+    def usage(self) -> Usage:
+        of = self.arena_bytes()
+        scratch = of["scratch"] + of["fixed"]
+        return Usage(of["weights"], of["pages"], of["slots"], scratch, of["cache"])
+
+
+def draw(
+    model: Model, capacity: Capacity, placement: Placement, tilings: Iterable[Tiling]
+) -> list[Blueprint]:
+    """One for each share, with every arena at its final size."""
+    surveys, depth = survey(model), len(model.mixers)
+    counts = [share.layers for share in placement.shares]
+    if not counts or min(counts) < 1 or sum(counts) > depth:
+        raise SettingsError(f"Cards cannot take {counts} of the model's {depth} layers.")
+    blueprints, first = [], depth - sum(counts)
+    for share, tiling in zip(placement.shares, tilings, strict=True):
+        layers = range(first, first + share.layers)
+        first = layers.stop
+        has = Resources(capacity, tiling)
+        for mixer in (model.mixers[layer] for layer in layers):
+            if isinstance(mixer, Attention):
+                has.state[mixer] = Buffer("pages", has.page_bytes, "u8")
+                has.page_bytes += sizes.page_bytes(mixer, capacity)
+            else:
+                has.state[mixer] = Buffer("slots", has.slot_bytes, "fp32")
+                has.slot_bytes += sizes.slot_bytes(mixer)
+        in_ram = {
+            layer: experts
+            for layer in layers
+            if layer < placement.cpu_moe_layers and (experts := surveys[layer].experts)
+        }
+        if in_ram:
+            has.offload = Offload(
+                in_ram, share.expert_cache, capacity.step_tokens, has.store, has.fixed, has.host
+            )
+
+        shapes = largest_shapes(capacity)
+        stream = capacity.step_tokens * model.hidden_size
+        logits = capacity.step_outputs * sizes.row_stride(model.vocab_size)
+        inbox = has.host.take("i32", max(Tables.of(s, capacity).end for s in shapes) + stream)
+        outbox = has.host.take("fp32", logits if layers.stop == depth else stream)
+        kinds = {(surveys[layer].kind, layer in in_ram): layer for layer in layers}
+        blueprint = Blueprint(model, layers, tuple(sorted(kinds.values())), has, inbox, outbox)
+        blueprint.record(Shape(1, 1, 1, 2, 0))  # places every weight
+        for shape in shapes:
+            blueprint.record(shape, blueprint.distinct_layers)
+        blueprints.append(blueprint)
+    return blueprints

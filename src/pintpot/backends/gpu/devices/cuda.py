@@ -1,0 +1,247 @@
+"""A real card: memory, streams and graphs from the driver, and kernels from Triton's compiler."""
+
+import ctypes
+import logging
+import mmap
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from ctypes import addressof, byref, c_float, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from pintpot.backends.gpu.commands import Kernel, Lane
+from pintpot.backends.gpu.compiler import Binary, Target, compile_kernels
+from pintpot.backends.gpu.devices import driver
+from pintpot.backends.gpu.devices.driver import CudaError, Driver, LaunchAttribute, LaunchConfig
+from pintpot.backends.gpu.devices.protocol import Call, CaptureError
+from pintpot.errors import SettingsError
+from pintpot.placement import Card
+
+log = logging.getLogger(__name__)
+
+_NON_BLOCKING, _THREAD_LOCAL, _NO_TIMING, _EQUAL = 1, 1, 2, 1
+_PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
+_MOST_SHARED_BYTES = 8
+_START_EARLY = LaunchAttribute(id=6, value=(1,))
+
+
+@dataclass
+class CudaGraph:
+    cuda: Driver
+    executable: int
+    stream: int
+
+    def launch(self) -> None:
+        self.cuda.cuGraphLaunch(self.executable, self.stream)
+
+    def close(self) -> None:
+        with suppress(CudaError):
+            self.cuda.cuGraphExecDestroy(self.executable)
+
+
+class Cuda:
+    def __init__(self, card: Card) -> None:
+        self._card, self._cuda = card, driver.load()
+        self._handle = self._cuda.get("cuDeviceGet", card.index, kind=c_int)
+        self._held = ExitStack()
+        try:
+            self._context = self._cuda.get("cuDevicePrimaryCtxRetain", self._handle)
+        except CudaError as error:
+            raise SettingsError(
+                f"{card.name} cannot be opened ({error}). Close other programs that use it, or "
+                "use --device cpu."
+            ) from None
+        self._release("cuDevicePrimaryCtxRelease_v2", self._handle)
+        self.enter()
+        self._streams = {
+            lane: self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
+            for lane in ("compute", "copy")
+        }
+        self._events: dict[str, int] = {}
+        self._loaded: dict[Kernel, tuple[int, Binary]] = {}
+        # Graphs keep early starts only from CUDA 12.3 on.
+        self.starts_early = driver.version(self._cuda) >= 12030
+
+    def _release(self, function: str, handle: int) -> None:
+        def release() -> None:
+            with suppress(CudaError):  # after a kernel's fault, every call fails
+                getattr(self._cuda, function)(handle)
+
+        self._held.callback(release)
+
+    def _create(self, create: str, destroy: str, *arguments: object) -> int:
+        handle: int = self._cuda.get(create, *arguments)
+        self._release(destroy, handle)
+        return handle
+
+    def enter(self) -> None:
+        self._cuda.cuCtxSetCurrent(self._context)
+
+    def allocate(self, size: int) -> int:
+        try:
+            address = self._create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 256))
+        except CudaError as error:
+            if error.code != driver.OUT_OF_MEMORY:
+                raise
+            raise SettingsError(
+                f"{self._card.name} has no room for another {size / 2**30:.1f} GiB, with "
+                f"{self._memory()[0] / 2**30:.1f} GiB free. Close other programs that use it, "
+                "lower -c, or raise --n-cpu-moe."
+            ) from None
+        self._cuda.cuMemsetD8Async(address, 0, size, self._streams["compute"])
+        return address
+
+    def allocate_host(self, size: int) -> NDArray[np.uint8]:
+        cuda, handle = self._cuda, self._handle
+        try:
+            address = cuda.get("cuMemHostAlloc", size, _PORTABLE | _MAPPED)
+        except CudaError as error:
+            raise SettingsError(
+                f"{size / 2**20:.0f} MiB of RAM cannot be page-locked ({error}). Lower -ub or -np."
+            ) from None
+        # Logits that a caller still holds keep this memory, and so the context, alive.
+        context = cuda.get("cuDevicePrimaryCtxRetain", handle)
+        block = (ctypes.c_ubyte * size).from_address(address)
+        weakref.finalize(block, _free_host, cuda, handle, context, address).atexit = False
+        array = np.frombuffer(block, np.uint8)
+        array[:] = 0
+        return array
+
+    def pin(self, arrays: Sequence[NDArray[np.uint8]]) -> bool:
+        ranges: list[list[int]] = []
+        for low, high in sorted(map(byte_bounds, arrays)):
+            low, high = low - low % mmap.PAGESIZE, high + -high % mmap.PAGESIZE
+            if ranges and low <= ranges[-1][1]:
+                ranges[-1][1] = max(ranges[-1][1], high)
+            else:
+                ranges.append([low, high])
+        try:
+            for low, high in ranges:
+                self._cuda.cuMemHostRegister_v2(low, high - low, _PORTABLE | _READ_ONLY)
+                self._release("cuMemHostUnregister", low)
+        except CudaError as error:
+            log.info("experts cannot be page-locked: %s", error)
+            return False
+        return True
+
+    def prepare(self, kernels: Collection[Kernel]) -> None:
+        new = [kernel for kernel in kernels if kernel not in self._loaded]
+        for kernel, binary in compile_kernels(new, Target("cuda", self._card.capability)).items():
+            module = self._create("cuModuleLoadData", "cuModuleUnload", binary.code)
+            function = self._cuda.get("cuModuleGetFunction", module, binary.entry.encode())
+            self._cuda.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, binary.shared_bytes)
+            self._loaded[kernel] = function, binary
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, ...],
+        arguments: Mapping[str, int | float],
+        lane: Lane,
+        early: bool,
+    ) -> Call:
+        function, binary = self._loaded[kernel]
+        # Eight bytes for each, read from the low end. Triton adds two pointers that stay null.
+        values = (c_uint64 * (len(arguments) + 2))(*(_bits(arguments[n]) for n in binary.parameters))
+        pointers = (c_void_p * len(values))(*range(addressof(values), addressof(values) + 8 * len(values), 8))
+        config = LaunchConfig(
+            (*grid, 1, 1)[:3],
+            (32 * kernel.warps, 1, 1),
+            binary.shared_bytes,
+            self._streams[lane],
+            ctypes.pointer(_START_EARLY),
+            early and binary.awaits and self.starts_early,
+        )
+        call = partial(self._cuda.cuLaunchKernelEx, byref(config), function, pointers, None)
+        vars(call)["values"] = values  # `pointers` does not keep it alive
+        return call
+
+    def copy(self, target: int, source: int, size: int, lane: Lane) -> Call:
+        return partial(self._cuda.cuMemcpyAsync, target, source, size, self._streams[lane])
+
+    def _event(self, name: str, flags: int = _NO_TIMING) -> int:
+        if name not in self._events:
+            self._events[name] = self._create("cuEventCreate", "cuEventDestroy_v2", flags)
+        return self._events[name]
+
+    def mark(self, name: str, lane: Lane) -> Call:
+        return partial(self._cuda.cuEventRecord, self._event(name), self._streams[lane])
+
+    def follow(self, name: str, lane: Lane) -> Call:
+        return partial(self._cuda.cuStreamWaitEvent, self._streams[lane], self._event(name), 0)
+
+    def raise_flag(self, address: int) -> Call:
+        return partial(self._cuda.cuStreamWriteValue32_v2, self._streams["compute"], address, 1, 0)
+
+    def await_flag(self, address: int) -> Call:
+        stream = self._streams["compute"]
+        return partial(self._cuda.cuStreamWaitValue32_v2, stream, address, 1, _EQUAL)
+
+    def capture(self, calls: Sequence[Call]) -> CudaGraph:
+        cuda, stream, graph = self._cuda, self._streams["compute"], c_void_p()
+        try:
+            cuda.cuStreamBeginCapture_v2(stream, _THREAD_LOCAL)
+            try:
+                for call in calls:
+                    call()
+            finally:
+                cuda.cuStreamEndCapture(stream, byref(graph))
+            return CudaGraph(cuda, cuda.get("cuGraphInstantiateWithFlags", graph, 0), stream)
+        except CudaError as error:
+            raise CaptureError(str(error)) from None
+        finally:
+            if graph:
+                cuda.cuGraphDestroy(graph)
+
+    def is_idle(self, lane: Lane) -> bool:
+        return bool(self._cuda.cuStreamQuery(self._streams[lane]) == 0)
+
+    def wait(self, lane: Lane) -> None:
+        self._cuda.cuStreamSynchronize(self._streams[lane])
+
+    def time(self, calls: Sequence[Call]) -> float:
+        graph, times = self.capture(calls), []
+        began, ended = self._event("began", 0), self._event("ended", 0)
+        for _ in range(3):
+            graph.launch()  # keeps the card busy until the timed one is queued
+            self._cuda.cuEventRecord(began, graph.stream)
+            graph.launch()
+            self._cuda.cuEventRecord(ended, graph.stream)
+            self.wait("compute")
+            times.append(self._cuda.get("cuEventElapsedTime", began, ended, kind=c_float) / 1000)
+        graph.close()
+        return float(min(times))
+
+    def _memory(self) -> tuple[int, int]:
+        free, total = c_size_t(), c_size_t()
+        self._cuda.cuMemGetInfo_v2(byref(free), byref(total))
+        return free.value, total.value
+
+    def memory_used(self) -> int:
+        self.enter()
+        free, total = self._memory()
+        return total - free
+
+    def close(self) -> None:
+        with self._held, suppress(CudaError):
+            self.enter()
+            self.wait("compute")
+            self.wait("copy")
+
+
+def _bits(value: int | float) -> int:
+    return int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**64
+
+
+def _free_host(cuda: Driver, handle: int, context: int, address: int) -> None:
+    """May run on any thread, in the middle of another card's work."""
+    with suppress(CudaError):
+        cuda.cuCtxPushCurrent_v2(context)
+        cuda.cuMemFreeHost(address)
+        cuda.get("cuCtxPopCurrent_v2")
+        cuda.cuDevicePrimaryCtxRelease_v2(handle)

@@ -1,0 +1,59 @@
+"""A blueprint's arenas once they are allocated: turns its offsets into addresses."""
+
+from collections.abc import Mapping
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.backends.gpu.commands import (
+    AwaitFlag,
+    Buffer,
+    Copy,
+    DeviceCommand,
+    Follow,
+    Launch,
+    Mark,
+    RaiseFlag,
+)
+from pintpot.backends.gpu.devices import Call, Device
+
+_DTYPES = {"u8": np.uint8, "fp16": np.float16, "i32": np.int32, "fp32": np.float32, "i64": np.int64}
+
+
+class Memory:
+    def __init__(self, device: Device, arena_bytes: Mapping[str, int], host_bytes: int) -> None:
+        self.device = device
+        self._host = device.allocate_host(host_bytes)
+        self._sizes = {**arena_bytes, "host": host_bytes}
+        self._bases = {name: device.allocate(size) for name, size in arena_bytes.items()}
+        self._bases["host"] = self._host.ctypes.data
+
+    def address(self, buffer: Buffer) -> int:
+        assert buffer.offset <= self._sizes[buffer.arena], f"{buffer} is outside its arena"
+        return self._bases[buffer.arena] + buffer.offset
+
+    def view(self, buffer: Buffer, *shape: int) -> NDArray[Any]:
+        assert buffer.arena == "host"
+        flat = np.frombuffer(self._host, _DTYPES[buffer.element], prod(shape), buffer.offset)
+        return flat.reshape(shape)
+
+    def bind(self, command: DeviceCommand, early: bool = False) -> Call:
+        """With `early`, a kernel that knows how may start before the one before it ends."""
+        device = self.device
+        match command:
+            case Launch(arguments=given):
+                values = {k: self.address(v) if isinstance(v, Buffer) else v for k, v in given.items()}
+                return device.launch(command.kernel, command.grid, values, command.lane, early)
+            case Copy(target, source, size, lane):
+                start = self.address(source) if isinstance(source, Buffer) else source.ctypes.data
+                return device.copy(self.address(target), start, size, lane)
+            case Mark(name, lane):
+                return device.mark(name, lane)
+            case Follow(name, lane):
+                return device.follow(name, lane)
+            case RaiseFlag(flag):
+                return device.raise_flag(self.address(flag))
+            case AwaitFlag(flag):
+                return device.await_flag(self.address(flag))

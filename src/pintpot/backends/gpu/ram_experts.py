@@ -1,0 +1,110 @@
+"""Runs the host's side of `offload.py`: the CPU's turns, and the copies into the card's cache."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.backends.cpu.host_experts import HostExperts, Mailbox
+from pintpot.backends.gpu.commands import Copy, HostTurn, Launch
+from pintpot.backends.gpu.expert_cache import EMPTY, ExpertCache
+from pintpot.backends.gpu.memory import Memory
+from pintpot.backends.gpu.offload import MOST_ARRIVALS, Offload, Pool
+from pintpot.backends.gpu.planes import FLOAT_TYPES
+from pintpot.backends.gpu.store import Store, stored_bytes
+from pintpot.backends.gpu.survey import matrices_of
+
+ARRIVALS_PER_TOKEN = 8
+PATIENCE = 120
+"""Seconds to wait for the card, between checks that it is alive, before giving the step up."""
+
+
+class RamExperts:
+    def __init__(self, offload: Offload, store: Store, memory: Memory, threads: int, pin: bool) -> None:
+        self._offload, self._store, self._memory = offload, store, memory
+        self._device, self.most_rows = memory.device, offload.rows
+        layers, rows, used = len(offload.layers), offload.rows, offload.used
+        self._mail = Mailbox(
+            memory.view(offload.flags, layers, 2, 32).view(np.uint32),
+            memory.view(offload.inputs, rows, offload.hidden),
+            memory.view(offload.choices, layers, rows, used),
+            memory.view(offload.shares, rows, used),
+            memory.view(offload.host_places, layers, offload.experts),
+            memory.view(offload.results, rows, offload.hidden),
+        )
+        self._mail.places[:] = EMPTY
+        blocks = [experts.routed for experts in offload.layers]
+        self.cpu = HostExperts(blocks, self._mail, threads)
+        self.pinned = pin and self._device.pin([m.data for b in blocks for m in matrices_of(b)])
+        self.caches = [ExpertCache(len(p.layers) * offload.experts, p.size) for p in offload.pools]
+        self._fill()
+
+    def begin_step(self) -> None:
+        self._mail.flags[:, :, 0] = 0
+
+    def serve(self, turns: Sequence[HostTurn], tokens: int, outputs: int) -> None:
+        """The turns are of consecutive layers."""
+        rows, served = [outputs if turn.per_output else tokens for turn in turns], 0
+        try:
+            for _ in range(PATIENCE):
+                served += self.cpu.serve(turns[0].layer + served, rows[served:], 1.0)
+                if served == len(turns):
+                    return
+                self._device.is_idle("compute")  # raises if a kernel has failed
+            raise RuntimeError("the card stopped answering in the middle of a step")
+        except BaseException:
+            self._mail.flags[:, 1, 0] = 1  # or the card would wait for ever
+            raise
+
+    def end_step(self, tokens: int, outputs: int | None) -> None:
+        """Learn from its routing. `outputs` is the rows of the last layer, if it keeps only those."""
+        offload, settled = self._offload, self._device.is_idle("copy")
+        rows = min(tokens, offload.rows)
+        for pool, cache in zip(offload.pools, self.caches, strict=True):
+            layers = np.array(pool.layers)
+            used = self._mail.choices[layers, :rows] + offload.experts * np.arange(len(layers))[:, None, None]
+            if outputs is not None and outputs < rows and layers[-1] == len(offload.layers) - 1:
+                used = np.concatenate([used[:-1], used[-1, :outputs]], axis=None)
+            cache.observe(used.ravel(), rows, count_hits=tokens == rows)
+            if settled:
+                cache.arrived()
+                share = -(-ARRIVALS_PER_TOKEN * rows * len(layers) // len(offload.layers))
+                self._admit(pool, cache, used.ravel(), share)
+                self._mail.places[layers] = cache.places.reshape(len(layers), -1)
+
+    def _fill(self) -> None:
+        """Any experts are better than none, until some have been used."""
+        for pool, cache in zip(self._offload.pools, self.caches, strict=True):
+            evenly = np.arange(pool.size) * cache.places.size // max(pool.size, 1)
+            self._admit(pool, cache, evenly, pool.size)
+            self._device.wait("copy")
+            cache.arrived()
+            self._mail.places[list(pool.layers)] = cache.places.reshape(len(pool.layers), -1)
+
+    def _admit(self, pool: Pool, cache: ExpertCache, wanted: NDArray[np.integer], most: int) -> None:
+        experts, places = cache.admit(wanted, most)
+        stacks = matrices_of(self._offload.layers[pool.layers[0]].routed)
+        batch = min(MOST_ARRIVALS, *map(self._offload.per_buffer, stacks))
+        for first in range(0, len(experts), batch):
+            if first:
+                self._device.wait("copy")  # the kernels have read the last batch's places
+            run = places[first : first + batch]
+            self._memory.view(pool.arrivals, len(run))[:] = run
+            for call in self._copies(pool, experts[first : first + batch].tolist(), run.tolist()):
+                call()
+
+    def _copies(self, pool: Pool, experts: list[int], places: list[int]) -> Iterator[Callable[[], None]]:
+        offload = self._offload
+        owners = [offload.layers[pool.layers[each // offload.experts]].routed for each in experts]
+        for part, (room, buffer) in enumerate(zip(pool.stacks, offload.buffers, strict=True)):
+            stack = matrices_of(owners[0])[part]
+            commands: list[Copy | Launch] = []
+            for index, (owner, expert) in enumerate(zip(owners, experts, strict=True)):
+                data = matrices_of(owner)[part].data[expert % offload.experts]
+                direct = stack.type in FLOAT_TYPES
+                target = room.at(places[index] * stored_bytes(stack)) if direct else buffer.at(index * data.nbytes)
+                commands.append(Copy(target, data, data.nbytes, "copy"))
+            if stack.type not in FLOAT_TYPES:
+                shape = len(experts), *stack.shape[1:]
+                commands.append(self._store.repack(stack.type, shape, buffer, room, pool.arrivals, "copy"))
+            yield from map(self._memory.bind, commands)

@@ -1,0 +1,255 @@
+"""Records a mixture of experts, wherever its routed experts live."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from pintpot.backends.gpu.commands import AwaitFlag, Buffer, Follow, HostTurn, Mark, RaiseFlag
+from pintpot.backends.gpu.offload import HOST_ROWS, Offload
+from pintpot.backends.gpu.planes import FLOAT_TYPES
+from pintpot.backends.gpu.record import products
+from pintpot.backends.gpu.record.recording import Recording, Value
+from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.backends.gpu.store import copy_matrices, stored_bytes
+from pintpot.backends.gpu.survey import matrices_of
+from pintpot.formats.checkpoint import Tensor
+from pintpot.ops import Experts
+
+
+@dataclass(frozen=True)
+class _Routing:
+    experts: Experts
+    places: Buffer  # of each expert in the stacks
+    stacks: tuple[Buffer, ...] | None  # gates, ups and downs; None if they are streamed
+    chosen: Buffer
+    shares: Buffer
+    shared_inner: Value
+
+
+def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None:
+    offload = to.has.offload if to.has.offload and experts in to.has.offload.numbers else None
+    number = offload.numbers[experts] if offload else 0
+    by_host = offload if x.rows.count <= HOST_ROWS else None
+    places, stacks, any_here = to.store.counting, None, True
+    if by_host:
+        pool = by_host.pool_of[number]
+        places, stacks, any_here = by_host.places.at(number * by_host.experts), pool.stacks, pool.size > 0
+    elif not offload:
+        stacks = tuple(to.store.tensors(stack) for stack in matrices_of(experts.routed))
+    choices = x.rows.room * experts.used
+    routing = _Routing(
+        experts,
+        places,
+        stacks,
+        chosen=to.scratch.take("i32", choices),
+        shares=to.scratch.take("fp32", choices),
+        shared_inner=to.operand(x.rows, experts.shared.gate.shape[0]),
+    )
+    _route(to, x, routing, offload, mail_inputs=by_host is not None)
+    if not x.rows.count:
+        return
+    if by_host:
+        to.commands.append(RaiseFlag(by_host.flag(number, answered=False)))
+
+    if x.rows.short and any_here:
+        _add_by_matvec(to, total, x, routing)
+    else:
+        products.multiply(to, routing.shared_inner, [experts.shared.down], total, add=True)
+        if any_here:
+            _add_by_gemm(to, total, x, routing)
+
+    if by_host:
+        to.commands += HostTurn(number, x.rows.per_output), AwaitFlag(by_host.flag(number, True))
+        size = x.rows.count * x.width
+        batch = to.tiling.batch(512, size, 1 << 18)
+        to.launch(
+            "operands.add_from_host",
+            (blocks_of(size, batch),),
+            total=total.buffer,
+            results=by_host.results,
+            count=size,
+            BLOCK=batch,
+        )
+
+
+def _route(
+    to: Recording, x: Value, routing: _Routing, offload: Offload | None, mail_inputs: bool
+) -> None:
+    experts, shared = routing.experts, routing.experts.shared
+    projected, *_ = products.project(to, x, [shared.gate, shared.up, experts.router, experts.shared_gate])
+    unused = routing.shares
+    mail = {"mail_choices": routing.chosen, "mail_shares": unused, "mail_inputs": unused}
+    if offload:
+        choices = offload.choices.at(offload.numbers[experts] * offload.rows * offload.used)
+        mail = {"mail_choices": choices, "mail_shares": offload.shares, "mail_inputs": offload.inputs}
+    batch = to.tiling.batch(1, x.rows.count, 256)
+    to.launch(
+        "experts.route",
+        (blocks_of(x.rows.count, batch), 3 if mail_inputs else 2),
+        warps=1,
+        projected=projected.buffer,
+        places=routing.places,
+        count=x.rows.actual,
+        chosen=routing.chosen,
+        shares=routing.shares,
+        shared_inner=routing.shared_inner.buffer,
+        x=x.buffer,
+        mail_rows=offload.rows if offload else 0,
+        STRIDE=projected.stride,
+        EXPERTS=experts.router.shape[0],
+        USED=experts.used,
+        SHARED=projected.width,
+        HIDDEN=x.width,
+        ROWS=batch,
+        SHORT=x.rows.short,
+        MAILED=offload is not None,
+        **mail,
+    )
+
+
+def _activate(to: Recording, x: Value, both: Buffer, routing: _Routing) -> Value:
+    """`both` has each choice's gates, then its ups."""
+    width = routing.experts.routed.gate.shape[1]
+    gate = Value(both, x.rows, width, 2 * width, to.block)
+    up = gate._replace(buffer=both.at(width))
+    return products.swiglu(to, gate, up, routing.experts.used, routing.shares)
+
+
+def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
+    assert routing.stacks
+    experts, tiling, used, tokens = routing.experts, to.tiling, routing.experts.used, x.rows.count
+    (gate, up, down), shared = matrices_of(experts.routed), experts.shared.down
+    both, warps = to.scratch.take("fp32", tokens * used * 2 * gate.shape[1]), tiling.warps_across(x.width)
+    parts = [tiling.part(each.type, each.shape[-2], each.shape[-1], warps) for each in (gate, up, shared)]
+    to.launch(
+        "experts.expand",
+        (max(blocks_of(part[1], part[3]) for part in parts), 2 * used + 1, tokens),
+        warps=warps,
+        label=f"expand {gate.type}",
+        weight_bytes=tokens * used * (stored_bytes(gate) + stored_bytes(up)) + stored_bytes(shared),
+        gates=routing.stacks[0],
+        ups=routing.stacks[1],
+        shared_down=to.store.tensors(shared),
+        books=to.store.books,
+        x=x.buffer,
+        shared_inner=routing.shared_inner.buffer,
+        chosen=routing.chosen,
+        out=both,
+        total=total.buffer,
+        GATE=parts[0],
+        UP=parts[1],
+        SHARED_DOWN=parts[2],
+        USED=used,
+    )
+    inner = _activate(to, x, both, routing)
+    warps = tiling.warps_across(inner.width, used)
+    part = tiling.part(down.type, x.width, inner.width, warps, used)
+    to.launch(
+        "experts.contract",
+        (blocks_of(x.width, part[3]), tokens),
+        warps=warps,
+        label=f"contract {down.type}",
+        weight_bytes=tokens * used * stored_bytes(down),
+        downs=routing.stacks[2],
+        books=to.store.books,
+        inner=inner.buffer,
+        chosen=routing.chosen,
+        total=total.buffer,
+        DOWN=part,
+        USED=used,
+    )
+
+
+def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
+    stacks, used, rows = matrices_of(routing.experts.routed), routing.experts.used, x.rows.count
+    count, width = stacks[0].shape[:2]
+    counts, members = to.scratch.take("i32", count), to.scratch.take("i32", count * rows)
+    to.launch(
+        "experts.group_by_expert",
+        (count,),
+        chosen=routing.chosen,
+        places=routing.places,
+        count=x.rows.actual,
+        counts=counts,
+        members=members,
+        most_members=rows,
+        USED=used,
+        BLOCK=2048,
+    )
+
+    def multiply(part: int, source: Value, choices_per_row: int, out: Buffer, stride: int) -> None:
+        stack = stacks[part]
+        # Half as many again as the mean, so that most experts need one block of members.
+        tile = to.tiling.gemm_tile(stack, blocks_of(3 * rows * used, 2 * count), count)
+        for first, taken, weights in _arriving(to, stack, routing.stacks and routing.stacks[part]):
+            blocks = min(rows * used // tile.first + taken, taken * blocks_of(rows, tile.first))
+            to.launch(
+                "gemm.grouped_gemm",
+                (blocks_of(stack.shape[1], tile.second), blocks),
+                warps=tile.warps,
+                stages=tile.stages,
+                label=f"grouped gemm {stack.type} {stack.shape[1]} x {stack.shape[2]}",
+                weight_bytes=min(taken, rows * used) * stored_bytes(stack),
+                weights=weights,
+                books=to.store.books,
+                x=source.buffer,
+                out=out,
+                places=routing.places,
+                counts=counts,
+                members=members,
+                first_expert=first,
+                experts=taken,
+                most_members=rows,
+                choices_per_row=choices_per_row,
+                height=stack.shape[1],
+                width=stack.shape[2],
+                stride=stride,
+                TYPE=stack.type,
+                EXPERTS=power_of_two(count),
+                TOKENS=tile.first,
+                ROWS=tile.second,
+            )
+
+    # The downs' results can overwrite the gates and ups.
+    results = to.scratch.take("fp16", rows * used * max(2 * width, x.width))
+    multiply(0, x, used, results, 2 * width)
+    multiply(1, x, used, results.at(width), 2 * width)
+    multiply(2, _activate(to, x, results, routing), 1, results, x.width)
+    batch = to.tiling.batch(1024, rows * x.width, 1 << 18)
+    to.launch(
+        "experts.add_choices",
+        (blocks_of(rows * x.width, batch),),
+        total=total.buffer,
+        results=results,
+        chosen=routing.chosen,
+        count=x.rows.actual,
+        HIDDEN=x.width,
+        USED=used,
+        BLOCK=batch,
+    )
+
+
+def _arriving(
+    to: Recording, stack: Tensor, resident: Buffer | None
+) -> Iterator[tuple[int, int, Buffer]]:
+    """(first expert, how many, their matrices). Each run is on the card until the next is asked."""
+    if resident:
+        yield 0, stack.shape[0], resident
+        return
+    offload = to.has.offload
+    assert offload
+    most = blocks_of(stack.shape[0], blocks_of(stack.shape[0], offload.per_buffer(stack)))
+    for first in range(0, stack.shape[0], most):
+        run, turn = stack.data[first : first + most], to.streamed_pieces % len(offload.buffers)
+        buffer = offload.buffers[turn]
+        to.streamed_pieces += 1
+        to.commands.append(Follow(f"read {turn}", "copy"))
+        to.commands += copy_matrices(buffer, run, "copy")
+        to.commands += Mark(f"filled {turn}", "copy"), Follow(f"filled {turn}", "compute")
+        if stack.type in FLOAT_TYPES:
+            yield first, len(run), buffer
+            to.commands.append(Mark(f"read {turn}", "compute"))
+        else:
+            shape = len(run), *stack.shape[1:]
+            to.commands.append(to.store.repack(stack.type, shape, buffer, offload.repacked))
+            to.commands.append(Mark(f"read {turn}", "compute"))
+            yield first, len(run), offload.repacked

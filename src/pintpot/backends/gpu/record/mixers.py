@@ -1,0 +1,210 @@
+"""Records attention and DeltaNet."""
+
+from fractions import Fraction
+from math import tau
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.backends.gpu.batch import table_length
+from pintpot.backends.gpu.commands import Buffer
+from pintpot.backends.gpu.record.recording import Recording, Value
+from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.backends.gpu.tables import CHUNK
+from pintpot.ops import Attention, DeltaNet, Rope
+from pintpot.step import PAGE_TOKENS
+
+PARTIAL_ROWS = 2048
+"""Rows times splits of the depth, at most: so scratch space does not grow with depth."""
+
+MOST_SPLITS = 128
+
+
+def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
+    size, rows, capacity = layer.head_size, to.tokens.count, to.has.capacity
+    turned = to.scratch.take("fp16", rows * layer.heads * size)
+    rope = to.store.constant((layer.rope, size), "i64", 3 * size, lambda: _turns(layer.rope, size))
+    norms = layer.query_norm, layer.key_norm
+    gains = [to.store.floats(norm, norm.weight) if norm else rope for norm in norms]
+    common = {
+        "pages": to.has.state[layer],
+        "page_stride": to.has.page_bytes,
+        "stride": queries.stride,
+        "HEADS": layer.heads,
+        "KV_HEADS": layer.kv_heads,
+        "SIZE": size,
+        "GATED": layer.gated,
+        "CODECS": (capacity.key_codec, capacity.value_codec),
+    }
+    batch = to.tiling.batch(max(512 // size, 1), rows * layer.heads)
+    to.launch(
+        "attention.place_heads",
+        (blocks_of(rows * layer.heads, batch), 3),
+        queries=queries.buffer,
+        keys=keys.buffer,
+        values=values.buffer,
+        records=to.row_records,
+        query_gains=gains[0],
+        key_gains=gains[1],
+        rope=rope,
+        turned_queries=turned,
+        rows=rows,
+        epsilon=layer.query_norm.epsilon if layer.query_norm else 0.0,
+        NORMED=layer.query_norm is not None,
+        BLOCK=batch,
+        **common,
+    )
+    out = to.operand(to.tokens, layer.heads * size)
+    partial_rows = min(rows * MOST_SPLITS, PARTIAL_ROWS)
+    partial_rows = max(partial_rows, min(rows, capacity.step_spans * 8))
+    buffers = {
+        "gates": queries.buffer,
+        "partials": to.scratch.take("fp32", partial_rows * layer.heads * size),
+        "weights": to.scratch.take("fp32", partial_rows * layer.heads),
+        "out": out.buffer,
+    }
+    for long in (False, True):
+        _attend_spans(to, layer, long, turned, partial_rows, buffers, common)
+    return out
+
+
+def _attend_spans(
+    to: Recording,
+    layer: Attention,
+    long: bool,
+    turned: Buffer,
+    partial_rows: int,
+    buffers: dict[str, Buffer],
+    common: dict[str, Any],
+) -> None:
+    shape, tiling, group = to.shape, to.tiling, layer.heads // layer.kv_heads
+    spans, longest = (shape.long_spans, shape.rows) if long else (shape.short_spans, shape.longest_short)
+    if not spans:
+        return
+    tile = tiling.prefill_attention if long else tiling.decode_attention
+    wanted = min(power_of_two(group * longest), 1024 if tiling.coarse else 64)
+    if wanted > tile.first and not long:
+        tile = tile._replace(stages=2)  # the queries take the third stage's shared memory
+    queries = max(tile.first, wanted)
+    blocks = blocks_of(longest, queries // group)
+    splits = tiling.attention_waves * tiling.multiprocessors // (blocks * layer.kv_heads * spans)
+    splits = max(min(splits, MOST_SPLITS, partial_rows // min(spans * longest, shape.rows)), 1)
+    whole = long and splits == 1
+    records = to.long_spans if long else to.spans
+    length = table_length(to.has.capacity)
+    split = {"spans": records, "splits": splits, "least": (8 if long else 1) * PAGE_TOKENS}
+    to.launch(
+        "attention.attend",
+        (blocks, layer.kv_heads * splits, spans),
+        warps=tile.warps,
+        stages=tile.stages,
+        label="attend long" if long else "attend",
+        queries=turned,
+        tables=to.page_tables.at(shape.short_spans * length if long else 0),
+        table_length=length,
+        QUERIES=queries,
+        KEYS=tiling.batch(tile.second, PAGE_TOKENS),
+        WHOLE=whole,
+        **split,
+        **buffers,
+        **common,
+    )
+    if whole:
+        return
+    groups = min(longest, shape.rows) * layer.heads * layer.head_size // 32
+    batch = tiling.batch(32 if long else 1, groups, 4096)
+    to.launch(
+        "attention.merge_splits",
+        (blocks_of(groups, batch), spans),
+        SPLITS=4 if long or tiling.coarse else MOST_SPLITS,
+        GROUPS=batch,
+        SHORT=to.tokens.short,
+        **split,
+        **buffers,
+        **{key: common[key] for key in ("stride", "HEADS", "SIZE", "GATED")},
+    )
+
+
+def _turns(rope: Rope, size: int) -> NDArray[np.int64]:
+    """See `kernels.attention._norm_and_turn`. The first of a pair turns the other way."""
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+    table = np.zeros((3, size), np.int64)
+    table[0] = np.arange(size)
+    table[0, first], table[0, second] = second, first
+    table[1, first] = table[1, second] = rope.axes
+    turns = [round(Fraction(float(f)) / Fraction(tau) * 2**64) % 2**64 for f in rope.frequencies]
+    table[2, second] = np.array(turns, np.uint64).view(np.int64)
+    table[2, first] = -table[2, second]
+    return table
+
+
+def delta_net(
+    to: Recording, qkv: Value, gate: Value, alpha: Value, beta: Value, layer: DeltaNet
+) -> Value:
+    heads, size, shape = layer.value_heads, layer.head_size, to.shape
+    numbers = layer.convolution, layer.norm.weight, layer.decay_rate, layer.decay_bias
+    constants = to.store.constant(
+        layer,
+        "fp32",
+        sum(part.size for part in numbers) + heads,
+        lambda: np.concatenate([*numbers, layer.key_head_of], axis=None).astype(np.float32),
+    )
+    out = to.operand(to.tokens, heads * size)
+    state = {
+        "slots": to.has.state[layer],
+        "slot_stride": to.has.slot_bytes // 4,
+        "SHAPE": (layer.key_heads, heads, size, len(layer.convolution)),
+    }
+    inputs = {"qkv": qkv.buffer, "layer": constants, "stride": qkv.stride, **state}
+    inputs["epsilon"] = layer.norm.epsilon
+    rates = {"alphas": alpha.buffer, "betas": beta.buffer}
+    if shape.long_spans:
+        chunks = blocks_of(shape.rows, CHUNK)
+        areas = (chunks + shape.long_spans) * heads
+        solved = {
+            "work": to.scratch.take("fp16", areas * CHUNK * (4 * size + CHUNK)),
+            "decays": to.scratch.take("fp32", areas),
+            "spans": to.long_spans,
+        }
+        reads = to.scratch.take("fp32", shape.rows * heads * size)
+        grid, scan = (chunks, heads, shape.long_spans), to.tiling.delta_scan
+        warps = to.tiling.delta_prepare_warps
+        to.launch("delta_chunks.prepare_chunks", grid, warps=warps, **solved, **inputs, **rates)
+        values = to.tiling.batch(min(scan.second, size), size)
+        to.launch(
+            "delta_chunks.scan_chunks",
+            (size // values, *grid[1:]),
+            warps=scan.warps,
+            stages=scan.stages,
+            records=to.row_records,
+            reads=reads,
+            VALUES=values,
+            **solved,
+            **state,
+        )
+        to.launch(
+            "delta_chunks.finish_chunks",
+            grid,
+            warps=8,
+            reads=reads,
+            gates=gate.buffer,
+            spans=to.long_spans,
+            records=to.row_records,
+            out=out.buffer,
+            **inputs,
+        )
+    to.launch(
+        "delta_net.delta_steps",
+        (heads, shape.spans),
+        warps=to.tiling.delta_step_warps,
+        weight_bytes=shape.spans * heads * size * size * 8,
+        gates=gate.buffer,
+        spans=to.spans,
+        out=out.buffer,
+        SHORT=to.tokens.short,
+        **inputs,
+        **rates,
+    )
+    return out

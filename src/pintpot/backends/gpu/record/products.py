@@ -1,0 +1,119 @@
+"""Records products with dense matrices, and the activation between two of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from pintpot.backends.gpu.commands import Buffer
+from pintpot.backends.gpu.planes import FLOAT_TYPES, TILE_ROWS
+from pintpot.backends.gpu.record.recording import Recording, Value
+from pintpot.backends.gpu.sizes import blocks_of, row_stride
+from pintpot.backends.gpu.store import stored_bytes
+from pintpot.formats.checkpoint import Tensor
+
+
+def project(to: Recording, x: Value, matrices: Sequence[Tensor]) -> list[Value]:
+    """The results lie side by side, in one set of rows."""
+    ends = list(accumulate(matrix.shape[0] for matrix in matrices))
+    out = to.floats(x.rows, ends[-1], row_stride(ends[-1]))
+    multiply(to, x, matrices, out, add=False)
+    return [
+        out._replace(buffer=out.buffer.at(end - matrix.shape[0]), width=matrix.shape[0])
+        for matrix, end in zip(matrices, ends, strict=True)
+    ]
+
+
+def multiply(to: Recording, x: Value, matrices: Sequence[Tensor], out: Value, add: bool) -> None:
+    weights, parts = to.store.tensors(*matrices), _merged(matrices)
+    label = " + ".join(f"{part.type} {part.shape[0]}" for part in parts) + f" x {x.width}"
+    if x.rows.short:
+        _matvec(to, weights, parts, x, out, add, label)
+        return
+    target = out.buffer
+    for part in parts:
+        tile = to.tiling.gemm_tile(part, x.rows.count)
+        to.launch(
+            "gemm.gemm",
+            (blocks_of(x.rows.count, tile.first), blocks_of(part.shape[0], tile.second)),
+            warps=tile.warps,
+            stages=tile.stages,
+            label=f"gemm {part.type} {part.shape[0]} x {x.width}",
+            weight_bytes=stored_bytes(part),
+            weights=weights,
+            books=to.store.books,
+            x=x.buffer,
+            out=target,
+            count=x.rows.actual,
+            height=part.shape[0],
+            width=x.width,
+            stride=out.stride,
+            add=int(add),
+            TYPE=part.type,
+            TOKENS=tile.first,
+            ROWS=tile.second,
+        )
+        weights, target = weights.at(stored_bytes(part)), target.at(part.shape[0])
+
+
+def _matvec(
+    to: Recording, weights: Buffer, parts: list[Tensor], x: Value, out: Value, add: bool, label: str
+) -> None:
+    warps = to.tiling.warps_across(x.width)
+    tiled = tuple(to.tiling.part(part.type, part.shape[0], x.width, warps) for part in parts)
+    starts = [(0, 0, 0)]
+    for part, (_, height, _, rows, _) in zip(parts, tiled, strict=True):
+        program, byte, column = starts[-1]
+        starts.append((program + blocks_of(height, rows), byte + stored_bytes(part), column + height))
+    to.launch(
+        "matvec.matvec",
+        (starts[-1][0] if x.rows.count else 0,),
+        warps=warps,
+        label=f"matvec {label}",
+        weight_bytes=starts[-1][1],
+        weights=weights,
+        books=to.store.books,
+        x=x.buffer,
+        out=out.buffer,
+        PARTS=tiled,
+        STARTS=tuple(starts),
+        STRIDE=out.stride,
+        TOKENS=x.rows.room,
+        ADD=add,
+    )
+
+
+def _merged(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Neighbours of one type are one taller matrix, once stored. Only its shape has meaning."""
+    parts = [matrices[0]]
+    for matrix in matrices[1:]:
+        last = parts[-1]
+        seamless = last.type in FLOAT_TYPES or last.shape[0] % TILE_ROWS == 0
+        if matrix.type == last.type and seamless:
+            parts[-1] = replace(last, shape=(last.shape[0] + matrix.shape[0], last.shape[1]))
+        else:
+            parts.append(matrix)
+    return parts
+
+
+def swiglu(
+    to: Recording, gate: Value, up: Value, each: int = 1, shares: Buffer | None = None
+) -> Value:
+    """With `each` rows of gates for each of the step's, weighted by their `shares`."""
+    out, rows = to.operand(gate.rows, gate.width, each), gate.rows.count * each
+    groups = rows * gate.width // 32
+    batch = to.tiling.batch(16 if gate.rows.short else 64, groups, 8192)
+    to.launch(
+        "operands.swiglu",
+        (blocks_of(groups, batch),),
+        gates=gate.buffer,
+        ups=up.buffer,
+        shares=shares or out.buffer,
+        out=out.buffer,
+        rows=rows,
+        stride=gate.stride,
+        WIDTH=gate.width,
+        GROUPS=batch,
+        WEIGHTED=shares is not None,
+        SHORT=gate.rows.short,
+    )
+    return out

@@ -1,0 +1,112 @@
+"""`ops.Ops` that compute nothing: each call appends commands to a recording."""
+
+from collections.abc import Sequence
+
+from pintpot.backends.gpu.commands import Buffer, Copy
+from pintpot.backends.gpu.record import mixers, products
+from pintpot.backends.gpu.record.experts import add_experts
+from pintpot.backends.gpu.record.recording import Recording, Value
+from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.formats.checkpoint import Tensor
+from pintpot.ops import Attention, DeltaNet, Experts, Norm
+
+
+class Recorder:
+    def __init__(self, recording: Recording) -> None:
+        self._to = recording
+        self._stream_end = 0
+
+    def receive(self, inbox: Buffer, width: int) -> Value:
+        """The tables and the residual stream, which lie end to end, in one copy."""
+        to = self._to
+        x = self._keep(to.floats(to.tokens, width, width))
+        to.commands.append(Copy(to.tables, inbox, x.buffer.offset + 4 * to.tokens.count * width))
+        if offload := to.has.offload:
+            size = 4 * len(offload.layers) * offload.experts
+            to.commands.append(Copy(offload.places, offload.host_places, size))
+        return x
+
+    def embed(self, table: Tensor) -> Value:
+        raise AssertionError("the embedding table stays in RAM")
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        to, rows = self._to, x.rows
+        self._check(x, floats=True)
+        out, groups = to.operand(rows, x.width), power_of_two(x.width // 32)
+        batch = to.tiling.batch(1, rows.count, 128)
+        to.launch(
+            "operands.norm",
+            (blocks_of(rows.count, batch),),
+            warps=min(max(groups // 8, 1), 16),
+            x=x.buffer,
+            weight=to.store.floats(norm, norm.weight),
+            out=out.buffer,
+            rows=rows.count,
+            epsilon=norm.epsilon,
+            WIDTH=x.width,
+            ROWS=batch,
+            GROUPS=groups,
+            SHORT=rows.short,
+        )
+        return out
+
+    def project(self, x: Value, *matrices: Tensor) -> Sequence[Value]:
+        self._check(x, floats=False)
+        return products.project(self._to, x, matrices)
+
+    def add_projection(self, total: Value, x: Value, matrix: Tensor) -> None:
+        self._check(x, floats=False)
+        products.multiply(self._to, x, [matrix], total, add=True)
+        self._end_block()
+
+    def swiglu(self, gate: Value, up: Value) -> Value:
+        self._check(gate, up, floats=True)
+        return products.swiglu(self._to, gate, up)
+
+    def attend(self, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
+        self._check(queries, keys, values, floats=True)
+        return mixers.attend(self._to, queries, keys, values, layer)
+
+    def delta_net(
+        self, qkv: Value, gate: Value, alpha: Value, beta: Value, layer: DeltaNet
+    ) -> Value:
+        self._check(qkv, gate, alpha, beta, floats=True)
+        return mixers.delta_net(self._to, qkv, gate, alpha, beta, layer)
+
+    def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
+        self._check(x, floats=False)
+        add_experts(self._to, total, x, experts)
+        self._end_block()
+
+    def outputs(self, x: Value) -> Value:
+        to = self._to
+        if x.rows.short and to.outputs.count == x.rows.count:
+            return x._replace(rows=to.outputs)
+        out = self._keep(to.floats(to.outputs, x.width, x.width))
+        size = to.outputs.count * x.width
+        batch = to.tiling.batch(1024, size, 1 << 18)
+        to.launch(
+            "operands.pick_rows",
+            (blocks_of(size, batch),),
+            x=x.buffer,
+            picks=to.picks,
+            out=out.buffer,
+            rows=to.outputs.count,
+            WIDTH=x.width,
+            BLOCK=batch,
+        )
+        return out
+
+    def _keep(self, stream: Value) -> Value:
+        self._stream_end = self._to.scratch.used
+        return stream
+
+    def _end_block(self) -> None:
+        self._to.scratch.used = self._stream_end
+        self._to.block += 1
+
+    def _check(self, *values: Value, floats: bool) -> None:
+        """The kernels take only what our models' passes give them."""
+        for value in values:
+            assert value.stride == values[0].stride and bool(value.stride) == floats
+            assert value.block == self._to.block or value.buffer.offset < self._stream_end

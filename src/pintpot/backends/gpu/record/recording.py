@@ -1,0 +1,84 @@
+"""What the operations share while a step is recorded."""
+
+from typing import Any, NamedTuple
+
+from pintpot.backends.gpu import tables
+from pintpot.backends.gpu.batch import MATVEC_ROWS, Shape, Tables
+from pintpot.backends.gpu.commands import Arena, Buffer, Command, launch
+from pintpot.backends.gpu.offload import Offload
+from pintpot.backends.gpu.sizes import operand_groups, power_of_two
+from pintpot.backends.gpu.store import Store
+from pintpot.backends.gpu.tiling import Tiling
+from pintpot.ops import Attention, DeltaNet
+from pintpot.step import Capacity
+
+
+class Resources:
+    """One card's memory, as offsets."""
+
+    def __init__(self, capacity: Capacity, tiling: Tiling) -> None:
+        self.capacity, self.tiling = capacity, tiling
+        self.store = Store(tiling)
+        self.scratch = Arena("scratch")  # each recording starts it afresh
+        self.fixed = Arena("fixed")
+        self.host = Arena("host")  # pinned, so the card can reach it
+        self.state: dict[Attention | DeltaNet, Buffer] = {}  # in page 0, or slot 0
+        self.page_bytes = self.slot_bytes = 0
+        self.offload: Offload | None = None
+
+
+class Rows(NamedTuple):
+    count: int  # of the shape: the step may have fewer
+    actual: Buffer  # the step's own count
+    per_output: bool
+
+    @property
+    def short(self) -> bool:
+        return self.count <= MATVEC_ROWS
+
+    @property
+    def room(self) -> int:
+        """The matvec computes a power of two, whatever the spare rows hold."""
+        return power_of_two(self.count) if self.short and self.count else self.count
+
+
+class Value(NamedTuple):
+    """Float32 rows, or an operand: see `kernels/operands.py`."""
+
+    buffer: Buffer
+    rows: Rows
+    width: int
+    stride: int  # 0 for an operand
+    block: int  # scratch space is reused after each add_*, so only the stream outlives one
+
+
+class Recording:
+    def __init__(self, resources: Resources, shape: Shape) -> None:
+        self.has, self.shape = resources, shape
+        self.store, self.tiling, self.scratch = resources.store, resources.tiling, resources.scratch
+        self.commands: list[Command] = []
+        self.block = self.streamed_pieces = 0
+
+        self.scratch.used = 0
+        at = Tables.of(shape, resources.capacity)
+        self.tables = self.scratch.take("i32", at.end)
+        self.row_records, self.picks = self.tables.at(at.rows), self.tables.at(at.picks)
+        self.spans, self.page_tables = self.tables.at(at.spans), self.tables.at(at.pages)
+        self.long_spans = self.spans.at(shape.short_spans * tables.RECORD)
+        self.tokens = Rows(shape.rows, self.tables, per_output=False)
+        self.outputs = Rows(shape.outputs, self.tables.at(1), per_output=True)
+
+    def launch(self, name: str, grid: tuple[int, ...], **parameters: Any) -> None:
+        if all(grid):
+            self.commands.append(launch(name, grid, **parameters))
+
+    def floats(self, rows: Rows, width: int, stride: int) -> Value:
+        return Value(self.scratch.take("fp32", rows.room * stride), rows, width, stride, self.block)
+
+    def operand(self, rows: Rows, width: int, each: int = 1) -> Value:
+        """With room for `each` operands in a row."""
+        if rows.short:
+            buffer = self.scratch.take("fp32", rows.room * each * 42 * operand_groups(width))
+        else:
+            buffer = self.scratch.take("fp16", rows.room * each * width)
+        return Value(buffer, rows, width, 0, self.block)

@@ -1,0 +1,41 @@
+"""The sizes of what kernels and their callers must both lay out. The kernels draw each layout."""
+
+from pintpot.ops import Attention, DeltaNet
+from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def blocks_of(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def operand_groups(width: int) -> int:
+    return blocks_of(width, 256) * 8
+
+
+def head_bytes(codec: str, size: int) -> int:
+    """One head's keys, or its values, in one page."""
+    return PAGE_TOKENS * {"f16": 2 * size, "q8_0": size + size // 16}[codec]
+
+
+def page_bytes(layer: Attention, capacity: Capacity) -> int:
+    codecs = capacity.key_codec, capacity.value_codec
+    return layer.kv_heads * sum(head_bytes(codec, layer.head_size) for codec in codecs)
+
+
+def ring_length(layer: DeltaNet) -> int:
+    return len(layer.convolution) - 1 + SHORT_SPAN
+
+
+def slot_bytes(layer: DeltaNet) -> int:
+    size = layer.head_size
+    head = size * size + SHORT_SPAN * (2 * size + 32)
+    return 4 * (layer.value_heads * head + ring_length(layer) * int(layer.convolution.shape[1]))
+
+
+def row_stride(width: int) -> int:
+    """Between rows of a product's results."""
+    return blocks_of(width, 32) * 32

@@ -1,0 +1,138 @@
+"""One card at work: uploads its share of the model, then replays a recording for each step."""
+
+import logging
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from pintpot.backends.gpu.batch import MATVEC_ROWS, Journal, Shape, Tables, write_tables
+from pintpot.backends.gpu.blueprint import Blueprint
+from pintpot.backends.gpu.commands import Buffer, Command, HostTurn, Launch
+from pintpot.backends.gpu.devices import Call, CaptureError, Device, Graph
+from pintpot.backends.gpu.memory import Memory
+from pintpot.backends.gpu.ram_experts import RamExperts
+from pintpot.backends.gpu.sizes import row_stride
+from pintpot.ops import Floats
+from pintpot.step import Span
+
+log = logging.getLogger(__name__)
+
+MOST_PROGRAMS = 96
+
+
+@dataclass
+class Program:
+    commands: list[Command]
+    calls: list[Call | HostTurn]  # one for each command
+    turns: list[HostTurn]
+    launches: int
+    graph: Graph | None = None
+
+
+class Batch(NamedTuple):
+    shape: Shape
+    spans: Sequence[Span]
+    journals: Sequence[Journal]
+    tokens: int
+    outputs: int
+
+
+class Stage:
+    def __init__(self, blueprint: Blueprint, device: Device, threads: int, pin: bool) -> None:
+        self.blueprint, self.device = blueprint, device
+        self.use_graphs = True
+        self.kernel_launches = 0
+        self._programs: OrderedDict[Shape, Program] = OrderedDict()
+        has = blueprint.resources
+        device.enter()
+        device.prepare(blueprint.kernels())
+        self._sizes = blueprint.arena_bytes()
+        self.memory = Memory(device, self._sizes, has.host.peak)
+        for command in has.store.uploads(Buffer("scratch", 0, "u8")):
+            self.memory.bind(command)()
+        device.wait("compute")
+        self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads, pin)
+
+    def run(
+        self, batch: Batch, x: Floats, watch: Callable[[Command, Call], Call] | None = None
+    ) -> Floats:
+        """The logits, or the stream for the next card. `watch` wraps each command, for profiles."""
+        blueprint, capacity = self.blueprint, self.blueprint.resources.capacity
+        self.device.enter()
+        program, at = self._program(batch.shape), Tables.of(batch.shape, capacity)
+        inbox = self.memory.view(blueprint.inbox, at.end + x.size)
+        write_tables(inbox, at, batch.spans, batch.journals, capacity)
+        inbox[at.end :].view(np.float32)[:] = x.ravel()
+        if self.experts:
+            self.experts.begin_step()
+        if program.graph and not watch:
+            program.graph.launch()
+            self._serve(program.turns, batch)
+        else:
+            for command, call in zip(program.commands, program.calls, strict=True):
+                if isinstance(call, HostTurn):
+                    self._serve([call], batch)
+                else:
+                    (watch(command, call) if watch else call)()
+        self.device.wait("compute")
+        self.kernel_launches += program.launches
+        if self.experts:
+            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
+        if not blueprint.is_last:
+            return self.memory.view(blueprint.outbox, *x.shape)
+        width = blueprint.model.vocab_size
+        return self.memory.view(blueprint.outbox, batch.outputs, row_stride(width))[:, :width]
+
+    def close(self) -> None:
+        self.device.enter()
+        for program in self._programs.values():
+            if program.graph:
+                program.graph.close()
+        self._programs.clear()
+        if self.experts:
+            self.experts.cpu.close()
+
+    def _ends_in_ram(self) -> bool:
+        offload = self.blueprint.resources.offload
+        return self.blueprint.is_last and offload is not None and offload.last == self.blueprint.layers[-1]
+
+    def _serve(self, turns: Sequence[HostTurn], batch: Batch) -> None:
+        if self.experts and turns:
+            self.device.is_idle("compute")  # under WSL2, asking is what sends the queued work
+            self.experts.serve(turns, batch.tokens, batch.outputs)
+
+    def _program(self, shape: Shape) -> Program:
+        if shape not in self._programs:
+            if len(self._programs) == MOST_PROGRAMS:
+                _, oldest = self._programs.popitem(last=False)
+                if oldest.graph:
+                    oldest.graph.close()
+            self._programs[shape] = self._build(shape)
+        self._programs.move_to_end(shape)
+        return self._programs[shape]
+
+    def _build(self, shape: Shape) -> Program:
+        commands = self.blueprint.record(shape)
+        assert self.blueprint.arena_bytes() == self._sizes, f"{shape} outgrew the arenas"
+        launches = [command for command in commands if isinstance(command, Launch)]
+        self.device.prepare({launch.kernel for launch in launches})
+        overlap = shape.rows <= MATVEC_ROWS
+        calls = [
+            command
+            if isinstance(command, HostTurn)
+            else self.memory.bind(command, early=overlap and isinstance(before, Launch))
+            for before, command in zip([None, *commands], commands, strict=False)
+        ]
+        turns = [command for command in commands if isinstance(command, HostTurn)]
+        program = Program(commands, calls, turns, len(launches))
+        streams = self.experts and shape.rows > self.experts.most_rows
+        if self.use_graphs and not shape.long_spans and not streams:
+            try:
+                program.graph = self.device.capture([c for c in calls if not isinstance(c, HostTurn)])
+            except CaptureError as error:
+                log.warning("CUDA graphs cannot be captured (%s). Decoding will be slower.", error)
+                self.use_graphs = False
+        return program

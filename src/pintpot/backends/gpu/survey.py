@@ -1,0 +1,82 @@
+"""What each layer of a model is made of, and whether the kernels can run it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from pintpot.backends.gpu.sizes import power_of_two
+from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Tensor
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Model, Norm
+
+
+@dataclass
+class LayerSurvey:
+    """`ops.Ops` that only take notes."""
+
+    tensors: list[Tensor] = field(default_factory=list)
+    experts: Experts | None = None
+    keeps_outputs: bool = False
+
+    @property
+    def kind(self) -> object:
+        """Equal for layers that need the same kernels."""
+        return self.keeps_outputs, *((tensor.type, tensor.shape) for tensor in self.tensors)
+
+    def embed(self, table: Tensor) -> None:
+        self.tensors.append(table)
+
+    def norm(self, x: None, norm: Norm) -> None:
+        pass
+
+    def project(self, x: None, *matrices: Tensor) -> Sequence[None]:
+        for matrix in matrices:
+            _require(matrix.shape[-1] % 32 == 0, f"{matrix.name} is not a multiple of 32 wide")
+        self.tensors += matrices
+        return [None] * len(matrices)
+
+    def add_projection(self, total: None, x: None, matrix: Tensor) -> None:
+        self.project(x, matrix)
+
+    def swiglu(self, gate: None, up: None) -> None:
+        pass
+
+    def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
+        _require_head_size(layer.head_size, 256)
+        _require(layer.heads <= 64 * layer.kv_heads, "over 64 query heads share a KV head")
+        norms = layer.query_norm, layer.key_norm
+        _require(len({n and n.epsilon for n in norms}) == 1, "its query and key norms differ")
+
+    def delta_net(self, qkv: None, gate: None, alpha: None, beta: None, layer: DeltaNet) -> None:
+        _require_head_size(layer.head_size, 128)
+        _require(len(layer.convolution) <= 8, "its convolution has over 8 taps")
+
+    def add_experts(self, total: None, x: None, experts: Experts) -> None:
+        self.experts = experts
+        self.project(x, experts.router, experts.shared_gate)
+        self.project(x, *matrices_of(experts.routed), *matrices_of(experts.shared))
+        _require(experts.router.shape[0] <= 1024, "it has over 1,024 experts")
+        _require(experts.used <= 16, "it uses over 16 experts for a token")
+
+    def outputs(self, x: None) -> None:
+        self.keeps_outputs = True
+
+
+def matrices_of(block: FeedForward) -> tuple[Tensor, Tensor, Tensor]:
+    return block.gate, block.up, block.down
+
+
+def survey(model: Model) -> list[LayerSurvey]:
+    """Raises ModelError if the kernels cannot run the model."""
+    layers = [LayerSurvey() for _ in model.mixers]
+    for index, notes in enumerate(layers):
+        model.advance(notes, None, index)
+    return layers
+
+
+def _require_head_size(size: int, most: int) -> None:
+    _require(size == power_of_two(size) and 32 <= size <= most, f"its heads are {size} wide")
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ModelError(f"The GPU kernels cannot run this model: {problem}. Use --device cpu.")

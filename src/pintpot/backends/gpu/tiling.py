@@ -1,0 +1,66 @@
+"""How work is cut into programs. Every choice fits a consumer card's 99 KB of shared memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from pintpot.backends.gpu.planes import FLOAT_TYPES
+from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.formats.checkpoint import Tensor
+
+
+class Tile(NamedTuple):
+    first: int  # tokens of a GEMM, or queries of attention
+    second: int  # rows of a GEMM, or keys of attention
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    multiprocessors: int
+    # The interpreter's time follows the number of programs, so it gets few and large ones.
+    coarse: bool = False
+
+    matvec_warps: int = 4  # at least
+    gemm: Tile = Tile(128, 128, 4, 2)
+    decode_attention: Tile = Tile(16, 32, 4, 3)
+    prefill_attention: Tile = Tile(64, 32, 4, 2)
+    attention_waves: int = 2  # programs for each multiprocessor, when the depth is split
+    delta_step_warps: int = 8
+    delta_prepare_warps: int = 8
+    delta_scan: Tile = Tile(0, 32, 4, 2)
+
+    def batch(self, fine: int, everything: int, most: int = 1024) -> int:
+        """How many things one program takes."""
+        return min(power_of_two(everything), max(most, fine)) if self.coarse else fine
+
+    def warps_across(self, width: int, matrices: int = 1) -> int:
+        """A thread for each quad of eight whole rows, within reason."""
+        quads = 16 * power_of_two(blocks_of(width, 256)) * power_of_two(matrices)
+        return max(self.matvec_warps, min(quads // 32, 8))
+
+    def part(
+        self, type_name: str, height: int, width: int, warps: int, matrices: int = 1
+    ) -> tuple[str, int, int, int, int]:
+        """The PART of `kernels.matvec.rows_times`."""
+        across, threads = power_of_two(blocks_of(width, 256)), 32 * warps
+        if type_name in FLOAT_TYPES:
+            tiles = min(across, 8)
+            rows, least = max(threads // (8 * tiles), 1), 1
+        else:
+            each = threads // (16 * power_of_two(matrices))
+            tiles = max(min(across, each), 1)
+            rows, least = 8 * max(each // tiles, 1), 8
+        return type_name, height, width, max(self.batch(rows, height, 512), least), tiles
+
+    def gemm_tile(self, matrix: Tensor, tokens: int, stacks: int = 1) -> Tile:
+        """`tokens` is how many a typical one of `stacks` matrices meets."""
+        tile, height = self.gemm, matrix.shape[-2]
+        if self.coarse:
+            rows = max(min(power_of_two(height), 1024), 16)
+            return tile._replace(first=min(max(power_of_two(tokens), 16), 512), second=rows)
+        block = min(max(power_of_two(tokens), 32), tile.first)
+        programs = stacks * blocks_of(height, tile.second)
+        while block > 32 and programs * blocks_of(tokens, block) < self.multiprocessors:
+            block //= 2
+        return tile._replace(first=block)
