@@ -1,15 +1,19 @@
+import itertools
 import json
 import os
 import sys
 import time
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import gguf
 import numpy as np
 import pytest
 
 from benchmarks.contenders import BenchError
-from benchmarks.gpu import process, rival, tables
+from benchmarks.gpu import ours, process, rival, tables
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.standin import provide
 from benchmarks.gpu.work import OURS, RIVAL, SECTIONS, Work, samples, within
@@ -65,7 +69,7 @@ def test_under_a_cap_the_rival_goes_deep_at_its_best_flags_that_fit(standin, mon
 
     monkeypatch.setattr(process, "run", run)
     monkeypatch.setattr(process, "card_memory", lambda: (0, 2**40))
-    work = Work(**vars(WORK) | {"model": str(standin()), "vram": 6 * layer})
+    work = replace(WORK, model=str(standin()), vram=6 * layer)
     choices = rival.Choices(Path(), [0, 4096], [512, 2048, 4096], mmap="on")
     records = []
     rival.Rival(work, choices, records.append, 0).take_turn()
@@ -124,10 +128,28 @@ def test_a_crash_or_a_hang_is_reported(ending, seconds, message):
 def test_a_stand_in_filled_in_parallel_has_each_tensor_in_its_place(standin, tmp_path):
     path = provide(tmp_path, "tiny", "every")
     serial = gguf.GGUFReader(standin("tiny", "every")).tensors
-    for ours, theirs in zip(gguf.GGUFReader(path).tensors, serial, strict=True):
-        a, b = (gguf.dequantize(t.data[:2], t.tensor_type) for t in (ours, theirs))
-        assert (ours.name, ours.tensor_type) == (theirs.name, theirs.tensor_type)
+    for filled, theirs in zip(gguf.GGUFReader(path).tensors, serial, strict=True):
+        a, b = (gguf.dequantize(t.data[:2], t.tensor_type) for t in (filled, theirs))
+        assert (filled.name, filled.tensor_type) == (theirs.name, theirs.tensor_type)
         if a.size >= 256:
-            assert 0.4 < np.std(a) / np.std(b) < 2.5, ours.name
+            assert 0.4 < np.std(a) / np.std(b) < 2.5, filled.name
     written = path.stat().st_mtime_ns
     assert provide(tmp_path, "tiny", "every").stat().st_mtime_ns == written
+
+
+def test_profiles_are_added_up_by_name_and_the_median_is_kept(standin):
+    work = replace(WORK, model=str(standin()), device="cpu", ctx_size=256, threads=1)
+    work = replace(work, depths=[0, 64, 128], prompts=[16])
+    loaded, seconds, asked = ours.load(work), itertools.cycle([9, 1, 2]), set()
+
+    def profile(spans):
+        asked.add((spans[0].start, len(spans[0].tokens)))
+        return [SimpleNamespace(name="matvec", launches=5, seconds=next(seconds), bytes=7)] * 2
+
+    with closing(loaded.backend) as cpu:
+        card = SimpleNamespace(kernel_launches=0, profile=profile, read_bandwidth=lambda: 1e9)
+        card.step, card.capacity, card.vocab_size = cpu.step, cpu.capacity, cpu.vocab_size
+        facts, *profiles = ours.Turn(work, replace(loaded, backend=card)).kernels()
+    assert (facts["bandwidth"], asked) == (1e9, {(0, 1), (128, 1), (0, 16)})
+    expected = [{"name": "matvec", "launches": 10, "seconds": 4, "bytes": 14}]
+    assert [record["kernels"] for record in profiles] == [expected] * 3
