@@ -64,7 +64,7 @@ def test_a_signal_ends_a_busy_server_quietly(standin, how):
         next(lines)
         process.send_signal(how)
         assert "stopped before" in [line for line in lines if line][-1]
-        assert (process.wait(10), process.stderr.read()) == (0, "")
+        assert (process.wait(10), "Traceback" in process.stderr.read()) == (0, False)
 
 
 def test_verbose_logs_how_much_was_reused(standin):

@@ -31,9 +31,9 @@ def message(**fields):
         (CHAT, message(tool_calls=[{"function": {"name": "f", "arguments": "{"}}]), "arguments"),
         (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0]"),
         (CHAT, {"tools": [{"name": "f", "x": json.loads("[" * 200 + "]" * 200)}]}, "nested"),
-        (CHAT, {"tool_choice": "required"}, "tool_choice"),
-        (CHAT, {"n": 2}, "'n'"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"tool_choice": "often"}, "tool_choice"),
+        (CHAT, {"n": 0}, "'n'"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"temperature": -1}, "temperature"),
         (CHAT, {"temperature": float("nan")}, "temperature"),
         (CHAT, {"max_tokens": "many"}, "max_tokens"),
@@ -43,12 +43,11 @@ def message(**fields):
         (CHAT, {"logit_bias": {"5": "much"}}, "a number or false"),
         (CHAT, {"stop": [1]}, "list of strings"),
         ("/completion", {"prompt": [1.5]}, "list of token ids"),
-        ("/v1/completions", {"prompt": ["a", "b"]}, "prompt"),
+        ("/v1/completions", {"prompt": ["a", "b"], "n": 33}, "66 choices"),
         ("/v1/completions", {"echo": True}, "echo"),
         ("/completion", {"prompt": ""}, "empty"),
         ("/completion", {"prompt": [-1]}, "-1"),
         ("/completion", {"prompt": [10**30]}, "out of range"),
-        ("/completion", {"grammar": "root ::= x"}, "grammar"),
         ("/detokenize", {"tokens": [99999]}, "99999"),
     ],
 )
@@ -72,7 +71,7 @@ def test_other_errors_have_the_same_shape(http):
 
 
 def test_so_has_a_fault_of_our_own(scripted, monkeypatch):
-    monkeypatch.setattr(GenerationFields, "job", lambda *_: 1 / 0)
+    monkeypatch.setattr(GenerationFields, "jobs", lambda *_: 1 / 0)
     response = httpx.post(scripted[0] + CHAT, json=HI, trust_env=False)
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
 

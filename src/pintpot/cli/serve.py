@@ -3,36 +3,91 @@
 import argparse
 import ipaddress
 import logging
+import os
 import signal
+import socket
+import threading
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
+from pintpot.cli.flags import sampling_from
 from pintpot.cli.streams import notice
 from pintpot.server.listen import listen, url
+from pintpot.server.log import logging_to_stderr
 from pintpot.settings import Settings
+
+if TYPE_CHECKING:
+    from pintpot.runtime import Runtime
+
+log = logging.getLogger(__name__)
+
+_SAVE_SECONDS = 28.0  # Kubernetes kills after 30
+_STEP_SECONDS = 1.0
 
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     host, port = args.host or "127.0.0.1", 8080 if args.port is None else args.port
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
-        from pintpot.cli.running import running
-        from pintpot.server.app import Server
-        from pintpot.server.exchange import Service
+        _serve(settings, args, host, listener)
+    return 0
 
-        with running(settings, args, interrupted=0) as runtime:
-            server = Server(Service(runtime))
-            if not ipaddress.ip_address(listener.getsockname()[0]).is_loopback:
-                notice("pintpot: warning: anyone who can reach this address can use the model.")
+
+def _serve(
+    settings: Settings, args: argparse.Namespace, host: str, listener: socket.socket
+) -> None:
+    from pintpot.runtime import start
+    from pintpot.server.app import Server
+    from pintpot.server.exchange import Service
+    from pintpot.server.options import access_from
+
+    exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+    given = vars(args).get
+    access = access_from(
+        host,
+        exposed,
+        given("api_key"),
+        given("api_key_file"),
+        given("allowed_hosts"),
+        given("cors_origins"),
+    )
+    with logging_to_stderr(bool(args.verbose)):
+        runtime = start(settings, sampling_from(args))
+        try:
+            for warning in runtime.plan.warnings:
+                notice(f"pintpot: warning: {warning}")
+            if exposed and not access.keys:
+                notice(
+                    "pintpot: warning: anyone who can reach this address can use the model. "
+                    "--api-key prevents that."
+                )
+            page = given("webui") is not False
+            service = Service(runtime, access=access, max_tokens=given("n_predict"), page=page)
+            server = Server(service, on_stop=_set_deadline)
             notice(
                 f"Serving {runtime.name} at {url(listener)}/v1, with a context of "
                 f"{runtime.ctx_size:,} tokens. Ctrl-C stops it."
             )
-            if args.verbose:
-                _show_log()
             server.run([listener])
-    return 0
+        finally:
+            _stop(runtime)
 
 
-def _show_log() -> None:
-    logging.basicConfig(format="%(asctime)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("pintpot").setLevel(logging.INFO)
+def _set_deadline() -> None:
+    """Whatever is stuck by then, exit. Cache files are written whole or not at all."""
+    timer = threading.Timer(_SAVE_SECONDS, os._exit, [0])
+    timer.daemon = True
+    timer.start()
+
+
+def _stop(runtime: "Runtime") -> None:
+    """A step cannot be cut short and can take a minute: wait only if there is a cache to save."""
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper script may pass on a second one
+    signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    if folder := runtime.settings.slot_save_path:
+        log.info("saving the cache in %s; Ctrl-C skips it", folder)
+    closer = threading.Thread(target=runtime.close, daemon=True)
+    closer.start()
+    closer.join(_SAVE_SECONDS if folder else _STEP_SECONDS)
+    if closer.is_alive():
+        os._exit(0)

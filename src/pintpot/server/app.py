@@ -1,34 +1,46 @@
 """The application, and the server that runs it."""
 
 import socket
+from collections.abc import Callable
 
 import uvicorn
-from fastapi import FastAPI
-from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from fastapi import Depends, FastAPI, Response
 
-from pintpot.errors import RequestError
-from pintpot.server import llama, openai
+from pintpot.server import anthropic, llama, metrics, openai, responses, status
+from pintpot.server.access import Guard
 from pintpot.server.exchange import Service
-from pintpot.server.wire import error_response, fault_response
+from pintpot.server.failures import EXPECTED, error_response
+from pintpot.server.routing import Routes
+from pintpot.server.wire import json_response
 
 
 def create_app(service: Service) -> FastAPI:
-    app = FastAPI(title="pintpot", openapi_url=None)
-    app.include_router(openai.routes(service))
-    app.include_router(llama.routes(service))
-    for kind in (RequestError, HTTPException, ClientDisconnect):
+    app = FastAPI(title="pintpot", version="1", openapi_url=None)
+    routes = Routes(service)
+    for module in (openai, responses, anthropic, llama, status):
+        module.add_routes(routes)
+    counter = metrics.add_routes(routes)
+
+    @routes.router.get("/openapi.json", include_in_schema=False)
+    def description() -> Response:
+        return json_response(routes.describe(app.openapi()))
+
+    app.include_router(routes.router, dependencies=[Depends(service.access.require_key)])
+    app.include_router(status.health_router)
+    app.add_middleware(Guard, service.access)
+    app.add_middleware(metrics.Recorder, counter)
+    for kind in (*EXPECTED, Exception):  # the last is a fault of our own, which uvicorn logs
         app.add_exception_handler(kind, error_response)
-    app.add_exception_handler(Exception, fault_response)
     return app
 
 
 class Server(uvicorn.Server):
     """`run([listener])` serves until SIGINT or SIGTERM, and then raises that signal again."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, on_stop: Callable[[], None] = lambda: None) -> None:
         config = uvicorn.Config(
             create_app(service),
+            log_config=None,  # its warnings go to our log
             log_level="warning",
             access_log=False,
             lifespan="off",
@@ -38,7 +50,9 @@ class Server(uvicorn.Server):
         )
         super().__init__(config)
         self._service = service
+        self._on_stop = on_stop
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        self._service.abandon_all()  # uvicorn would wait for each answer to end
+        self._on_stop()
+        self._service.stop()  # uvicorn would wait for each answer to end
         await super().shutdown(sockets)

@@ -1,142 +1,201 @@
-"""Carries one job from the engine's thread to its client, whole or as server-sent events."""
+"""Carries a request's jobs from the engine's thread to its client, whole or as a stream."""
 
 import asyncio
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Protocol
+from functools import partial
 
-from fastapi import Response
+from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
-from pintpot.engine.request import Finish
-from pintpot.runtime import Done, GenerationError, Job, Piece, Runtime
-from pintpot.server.wire import Json, error_body, json_response, to_json
+from pintpot.engine import Handle
+from pintpot.runtime import Done, Job, Piece, Runtime
+from pintpot.server.access import Access
+from pintpot.server.failures import Failure
+from pintpot.server.wire import Json, json_response, to_events
 
 KEEP_ALIVE_SECONDS = 5.0
 
-_STREAM_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-)
-_ABANDONED = Done(Finish("cancelled", 0, 0, 0, 0.0, 0.0))
+STREAM_HEADERS = {
+    "content-type": "text/event-stream; charset=utf-8",
+    "cache-control": "no-cache",
+    "x-accel-buffering": "no",  # or nginx holds the events back
+}
+_STOPPING = Failure(503, "pintpot stopped before the answer was complete.")
+_HUNG_UP = Failure(499, "The client hung up.")  # nginx's status; only the log and metrics see it
+
+Events = Iterable[Json | bytes]
 
 
-class Reply(Protocol):
-    """One dialect's wording of one answer. In a stream, a string is sent as it is."""
+class Reply(ABC):
+    """One dialect's wording of one answer, which has a choice for each of its jobs."""
 
-    def whole(self, pieces: Sequence[Piece], done: Done) -> Json: ...
-    def opening(self) -> Iterable[Json]: ...
-    def piece(self, piece: Piece) -> Iterable[Json]: ...
-    def closing(self, done: Done) -> Iterable[Json | str]: ...
+    jobs: Sequence[Job]
+
+    @abstractmethod
+    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object: ...
+
+    def opening(self) -> Events:
+        return ()
+
+    @abstractmethod
+    def piece(self, choice: int, piece: Piece) -> Events: ...
+
+    @abstractmethod
+    def done(self, choice: int, done: Done) -> Events: ...
+
+    def closing(self, dones: Sequence[Done]) -> Events:
+        """After every choice is done."""
+        return ()
+
+    def keep_alive(self) -> Events:
+        return [b": keep-alive\n\n"]
+
+    def failed(self, failure: Failure) -> Events:
+        """The stream's last events, in place of the rest."""
+        return [failure.for_openai()]
 
 
 class Service:
-    """What the routes share: the runtime, and the exchanges under way."""
-
-    def __init__(self, runtime: Runtime, keep_alive_seconds: float = KEEP_ALIVE_SECONDS) -> None:
-        self.runtime = runtime
-        self.keep_alive_seconds = keep_alive_seconds
-        self.exchanges: set[Exchange] = set()
-
-    async def answer(self, prepare: Callable[[], tuple[Job, Reply]], stream: bool) -> Response:
-        """Whatever is wrong with the request is raised here, before any header is sent."""
-        loop = asyncio.get_running_loop()
-        return await run_in_threadpool(lambda: Exchange(self, loop, *prepare(), stream))
-
-    def abandon_all(self) -> None:
-        for exchange in self.exchanges:
-            exchange.abandon()
-
-
-class Exchange(Response):
-    """Submits its job when made, and cancels it if the client hangs up."""
+    """What the routes share: the runtime, the user's options, and the exchanges under way."""
 
     def __init__(
         self,
-        service: Service,
-        loop: asyncio.AbstractEventLoop,
-        job: Job,
-        reply: Reply,
-        stream: bool,
+        runtime: Runtime,
+        keep_alive_seconds: float = KEEP_ALIVE_SECONDS,
+        *,
+        access: Access | None = None,
+        max_tokens: int | None = None,
+        page: bool = True,
+    ) -> None:
+        self.runtime = runtime
+        self.keep_alive_seconds = keep_alive_seconds
+        self.access = access or Access()
+        self.max_tokens = max_tokens  # for a request that sets no limit
+        self.page = page
+        self.exchanges: set[Exchange] = set()
+        self.stopping = False
+
+    async def answer(self, prepare: Callable[["Service"], Reply], stream: bool) -> Response:
+        """Whatever is wrong with the request is raised here, before any header is sent."""
+        loop = asyncio.get_running_loop()
+        return await run_in_threadpool(lambda: Exchange(self, loop, prepare(self), stream))
+
+    def stop(self) -> None:
+        self.stopping = True
+        for exchange in self.exchanges:
+            exchange.abandon(_STOPPING)
+
+
+class Exchange(Response):
+    """Submits its jobs when made, and cancels them if the client hangs up."""
+
+    def __init__(
+        self, service: Service, loop: asyncio.AbstractEventLoop, reply: Reply, stream: bool
     ) -> None:
         super().__init__()
         self._service = service
         self._loop = loop
         self._reply = reply
         self._stream = stream
-        self._pieces: list[Piece] = []
-        self._events: asyncio.Queue[Piece | Done | None] = asyncio.Queue()  # None is a keep-alive
-        self._handle = service.runtime.submit(job, self._on_event)
+        self._pieces: list[list[Piece]] = [[] for _ in reply.jobs]
+        self._dones: dict[int, Done] = {}
+        # None is the keep-alive timer's tick.
+        self._events: asyncio.Queue[tuple[int, Piece | Done] | Failure | None] = asyncio.Queue()
+        self._handles: list[Handle] = []
+        try:
+            for choice, job in enumerate(reply.jobs):
+                self._handles.append(service.runtime.submit(job, partial(self._on_event, choice)))
+        except BaseException:
+            self._cancel()
+            raise
 
-    def abandon(self) -> None:
-        """End now, without waiting for the engine to finish its step."""
-        self._events.put_nowait(_ABANDONED)
+    def abandon(self, why: Failure) -> None:
+        """End now, without waiting for the engine to finish its step or the client to read."""
+        self._events.put_nowait(why)
+        self._cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._service.exchanges.add(self)
+        if self._service.stopping:
+            self.abandon(_STOPPING)
         chores = [asyncio.create_task(self._watch(receive))]
         try:
             if self._stream:
-                chores.append(asyncio.create_task(self._keep_alive()))
+                chores.append(asyncio.create_task(self._tick()))
                 await self._send_events(send)
             else:
-                await (await self._whole())(scope, receive, send)
+                await (await self._whole(Request(scope)))(scope, receive, send)
         finally:
-            self._handle.cancel()
+            self._cancel()
             self._service.exchanges.discard(self)
             for chore in chores:
                 chore.cancel()
 
-    def _on_event(self, event: Piece | Done) -> None:
+    def _cancel(self) -> None:
+        while self._handles:  # they lead back here, and a cycle would keep the prompt in memory
+            self._handles.pop().cancel()
+
+    def _on_event(self, choice: int, event: Piece | Done) -> None:
         if isinstance(event, Piece) and not self._stream:
-            self._pieces.append(event)  # waking the loop would take a core from the kernels
+            self._pieces[choice].append(event)  # waking the loop would take a core from the kernels
             return
+        message = isinstance(event, Done) and Failure.ending(event)
         with suppress(RuntimeError):  # the loop closes before the engine does
-            self._loop.call_soon_threadsafe(self._events.put_nowait, event)
+            self._loop.call_soon_threadsafe(self._events.put_nowait, message or (choice, event))
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self.abandon()
+        self.abandon(_HUNG_UP)
 
-    async def _keep_alive(self) -> None:
+    async def _tick(self) -> None:
         while True:
             await asyncio.sleep(self._service.keep_alive_seconds)
             self._events.put_nowait(None)
 
-    async def _whole(self) -> Response:
-        done = await self._events.get()
-        assert isinstance(done, Done)
-        if failure := _failure(done):
-            return json_response(*failure)
-        return await run_in_threadpool(lambda: json_response(self._reply.whole(self._pieces, done)))
+    def _all_done(self, choice: int, done: Done) -> list[Done] | None:
+        """Note this one. Once it is the last, give them all in order."""
+        self._dones[choice] = done
+        if len(self._dones) < len(self._pieces):
+            return None
+        return [self._dones[choice] for choice in sorted(self._dones)]
+
+    async def _whole(self, request: Request) -> Response:
+        dones = None
+        while not dones:
+            message = await self._events.get()
+            if isinstance(message, Failure):
+                return message.response(request)
+            assert message and isinstance(message[1], Done)
+            dones = self._all_done(message[0], message[1])
+        word = partial(self._reply.whole, self._pieces, dones)
+        return await run_in_threadpool(lambda: json_response(word()))
 
     async def _send_events(self, send: Send) -> None:
-        async def write(data: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+        async def write(events: Events, more: bool = True) -> bool:
+            if (data := to_events(events)) or not more:
+                await send({"type": "http.response.body", "body": data, "more_body": more})
+            return bool(data)
 
-        await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        await write(_frame(self._reply.opening()))
-        silent = True
-        while not isinstance(event := await self._events.get(), Done):
-            if event is None:
+        reply, silent = self._reply, True
+        headers = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await write(reply.opening())
+        while not isinstance(message := await self._events.get(), Failure):
+            if message is None:
                 if silent:
-                    await write(b": keep-alive\n\n")
+                    await write(reply.keep_alive())
                 silent = True
-            elif data := _frame(self._reply.piece(event)):
-                await write(data)
-                silent = False
-        failure = _failure(event)
-        await write(_frame([failure[0]] if failure else self._reply.closing(event)), more=False)
-
-
-def _failure(done: Done) -> tuple[Json, int] | None:
-    status = {"error": 500, "cancelled": 503}.get(done.finish.reason)
-    return (error_body(str(GenerationError(done.finish)), status), status) if status else None
-
-
-def _frame(events: Iterable[Json | str]) -> bytes:
-    payloads = (event.encode() if isinstance(event, str) else to_json(event) for event in events)
-    return b"".join(b"data: %b\n\n" % payload for payload in payloads)
+                continue
+            choice, event = message
+            if isinstance(event, Piece):
+                silent &= not await write(reply.piece(choice, event))
+                continue
+            await write(reply.done(choice, event))
+            if dones := self._all_done(choice, event):
+                await write(reply.closing(dones), more=False)
+                return
+        await write(reply.failed(message), more=False)

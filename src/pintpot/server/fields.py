@@ -2,14 +2,20 @@
 
 import math
 import re
-from typing import Annotated, Any
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
+from pydantic import AliasChoices, Field, StrictBool, StrictInt, StrictStr, model_validator
 
 from pintpot.chat import Conversation, Tokenizer
 from pintpot.errors import RequestError
-from pintpot.runtime import SAMPLING_NAMES, Job, Runtime, TextRequest
+from pintpot.runtime import SAMPLING_NAMES, Job, TextRequest
+from pintpot.server.exchange import Reply, Service
+from pintpot.server.wire import Json, Shape
 
+MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
 # An answer's log-probabilities wait in memory, at some hundreds of bytes each.
 MAX_LOGPROBS = 1 << 22
@@ -22,20 +28,43 @@ RawPrompt = Annotated[
     StrictStr | list[StrictInt | StrictStr] | list[list[StrictInt]],
     Field(description="text, or a list of token ids and text"),
 ]
+Prompt = Conversation | str | Sequence[int | str]
 _Bias = StrictBool | float  # false bans the token; Literal[False] would take 0 for it
 _ID = re.compile(r"-?[0-9]{1,20}")
 
 
-class GenerationFields(BaseModel):
-    """Unknown fields are ignored. The engine checks the ranges of the sampling values."""
+class _NamedSchema(Shape):
+    body: Json = Field(default={}, alias="schema")
 
-    model_config = ConfigDict(allow_inf_nan=False)
+
+class Format(Shape):
+    """The answer's form. Chat wraps the schema in `json_schema`, and the other dialects do not."""
+
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _NamedSchema | None = None
+    body: Json | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> "Format":
+        if self.type == "json_schema" and self.wanted() is None:
+            raise ValueError("the type json_schema needs a schema")
+        return self
+
+    def wanted(self) -> Json | None:
+        schema = self.json_schema.body if self.json_schema else self.body
+        if self.type == "json_object":
+            return schema or {"type": "object"}
+        return None if self.type == "text" else schema
+
+
+class GenerationFields(Shape):
+    """The engine checks the ranges of the sampling values."""
 
     stream: bool = False
     max_completion_tokens: Count | None = None
     max_tokens: Count | None = None
     n_predict: Annotated[int, Field(ge=-2, lt=2**31)] | None = None  # -2: until the context is full
-    stop: str | list[str] = Field([], description="a string, or a list of strings")
+    stop: str | list[str] = Field(default=[], description="a string, or a list of strings")
     ignore_eos: bool = False
     cache_prompt: bool = True
 
@@ -54,46 +83,52 @@ class GenerationFields(BaseModel):
         None, description='{"id": bias} or [[id or text, bias]], each bias a number or false'
     )
 
-    # Known so that they can be refused: ignoring one would give another answer than was asked for.
-    n: int = 1
-    response_format: dict[str, Any] = {}
-    json_schema: Any = None
+    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    response_format: Format = Field(default_factory=Format)
+    json_schema: Json | None = None
     grammar: str = ""
 
-    def job(self, runtime: Runtime, prompt: Conversation | RawPrompt, top_logprobs: int) -> Job:
-        job = runtime.prepare(self._text_request(prompt, runtime.tokenizer, top_logprobs))
-        top, limit = job.request.top_logprobs, job.request.max_tokens
-        room = runtime.ctx_size - len(job.request.prompt)
-        tokens = room if limit is None else min(room, limit)
-        if top > ALWAYS_ALLOWED_TOP and top * tokens > MAX_LOGPROBS:
+    @abstractmethod
+    def reply(self, service: Service) -> Reply:
+        """Check, render and tokenize, which can take a while."""
+
+    def jobs(self, service: Service, prompts: Sequence[Prompt], top_logprobs: int = 0) -> list[Job]:
+        """`n` for each prompt."""
+        runtime, count = service.runtime, self.n * len(prompts)
+        most = min(MAX_CHOICES, runtime.plan.parallel + runtime.settings.max_queue)
+        if count > most:
+            raise RequestError(f"This asks for {count} choices. Lower 'n', to {most} in all.")
+        firsts = [runtime.prepare(self._text_request(service, p, top_logprobs)) for p in prompts]
+        top = firsts[0].request.top_logprobs
+        tokens = self.n * sum(_longest_answer(job, runtime.ctx_size) for job in firsts)
+        if top > (ALWAYS_ALLOWED_TOP if count == 1 else 0) and top * tokens > MAX_LOGPROBS:
             raise RequestError(
                 f"{top} log-probabilities for each of {tokens} tokens would take too much memory. "
-                f"Ask for fewer, or set max_tokens to {MAX_LOGPROBS // top} or less."
+                f"Ask for fewer, or set max_tokens to {MAX_LOGPROBS // top // count} or less."
             )
-        return job
+        return [_reseeded(job, choice) for job in firsts for choice in range(self.n)]
 
-    def _text_request(
-        self, prompt: Conversation | RawPrompt, tokenizer: Tokenizer, top_logprobs: int
-    ) -> TextRequest:
-        refuse("n", self.n != 1, "Send one request for each choice")
-        in_prompt = "Ask for the format in the prompt"
-        refuse("response_format", self.response_format.get("type", "text") != "text", in_prompt)
-        refuse("json_schema", self.json_schema is not None, in_prompt)
-        refuse("grammar", bool(self.grammar), in_prompt)
+    def _text_request(self, service: Service, prompt: Prompt, top_logprobs: int) -> TextRequest:
+        tokenizer = service.runtime.tokenizer
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         if len(stop) > MAX_STOP_STRINGS:
             raise RequestError(f"'stop' has {len(stop)} strings. Send at most {MAX_STOP_STRINGS}.")
         limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
         limit = next((limit for limit in limits if limit is not None), -1)
         return TextRequest(
-            prompt if isinstance(prompt, Conversation | str) else _one_prompt(prompt),
+            prompt,
             self._sampling(tokenizer),
-            None if limit < 0 else limit,
+            service.max_tokens if limit < 0 else limit,
             stop,
             self.ignore_eos,
             min(top_logprobs, tokenizer.vocab_size),
             self.cache_prompt,
+            json_schema=self._answer_schema(),
+            grammar=self.grammar,
         )
+
+    def _answer_schema(self) -> Json | None:
+        return self.response_format.wanted() if self.json_schema is None else self.json_schema
 
     def _sampling(self, tokenizer: Tokenizer) -> dict[str, Any]:
         chosen = {name: getattr(self, name) for name in SAMPLING_NAMES}
@@ -122,9 +157,22 @@ def _biases(
     }
 
 
-def _one_prompt(prompt: list[Any]) -> list[int | str]:
+def raw_prompts(prompt: str | list[Any]) -> Sequence[Prompt]:
     """A list that holds any id is one prompt; any other is a batch."""
-    if not prompt or any(isinstance(part, int) for part in prompt):
-        return prompt
-    refuse("prompt", len(prompt) > 1, "Send one request for each prompt")
-    return prompt[0] if isinstance(prompt[0], list) else prompt
+    if isinstance(prompt, str) or not prompt or any(isinstance(part, int) for part in prompt):
+        return [prompt]
+    return prompt
+
+
+def _longest_answer(job: Job, ctx_size: int) -> int:
+    room, limit = max(ctx_size - len(job.request.prompt), 0), job.request.max_tokens
+    return room if limit is None else min(room, limit)
+
+
+def _reseeded(job: Job, choice: int) -> Job:
+    """With one seed, the choices would all be the same."""
+    sampling = job.request.sampling
+    if not choice or sampling.seed is None:
+        return job
+    request = replace(job.request, sampling=replace(sampling, seed=sampling.seed + choice))
+    return replace(job, request=request)

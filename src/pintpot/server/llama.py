@@ -1,10 +1,10 @@
-"""llama-server's own dialect: /completion, /tokenize, /detokenize, /health and /props."""
+"""llama-server's own dialect: /completion, /tokenize and /detokenize."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
 
-from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, StrictInt
+from fastapi import Response
+from pydantic import Field, StrictInt
 from starlette.concurrency import run_in_threadpool
 
 from pintpot.chat import Tokenizer
@@ -12,8 +12,9 @@ from pintpot.engine.request import Sampling
 from pintpot.runtime import Done, Job, Piece, Runtime
 from pintpot.server import report
 from pintpot.server.exchange import Reply, Service
-from pintpot.server.fields import GenerationFields, RawPrompt, TopCount
-from pintpot.server.wire import Json, json_response, read_body
+from pintpot.server.fields import GenerationFields, RawPrompt, TopCount, raw_prompts
+from pintpot.server.routing import Routes
+from pintpot.server.wire import Json, Shape, json_response
 
 
 class CompletionBody(GenerationFields):
@@ -21,38 +22,39 @@ class CompletionBody(GenerationFields):
     n_probs: TopCount = 0
     return_tokens: bool = False
 
-    def prepare(self, runtime: Runtime) -> tuple[Job, Reply]:
-        job = self.job(runtime, self.prompt, self.n_probs)
-        return job, CompletionReply(runtime, self, job)
+    def reply(self, service: Service) -> Reply:
+        jobs = self.jobs(service, raw_prompts(self.prompt), self.n_probs)
+        return CompletionReply(service.runtime, self, jobs)
 
 
-class CompletionReply:
-    def __init__(self, runtime: Runtime, body: CompletionBody, job: Job) -> None:
+class CompletionReply(Reply):
+    def __init__(self, runtime: Runtime, body: CompletionBody, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
         self._runtime = runtime
         self._body = body
-        self._job = job
-        self._predicted = 0
+        self._predicted = [0] * len(jobs)
 
-    def whole(self, pieces: Sequence[Piece], done: Done) -> Json:
-        return self._text(pieces, self._body.return_tokens) | self._summary(done)
+    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object:
+        results = [
+            self._text(i, pieces[i], self._body.return_tokens) | self._summary(self.jobs[i], done)
+            for i, done in enumerate(dones)
+        ]
+        return results if len(results) > 1 else results[0]
 
-    def opening(self) -> Iterator[Json]:
-        yield from ()
-
-    def piece(self, piece: Piece) -> Iterator[Json]:
-        self._predicted += piece.token is not None
-        yield self._text([piece], with_ids=True) | {
+    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+        self._predicted[choice] += piece.token is not None
+        yield self._text(choice, [piece], with_ids=True) | {
             "stop": False,
-            "tokens_predicted": self._predicted,
-            "tokens_evaluated": len(self._job.request.prompt),
+            "tokens_predicted": self._predicted[choice],
+            "tokens_evaluated": len(self.jobs[choice].request.prompt),
         }
 
-    def closing(self, done: Done) -> Iterator[Json]:
-        yield self._text([], with_ids=False) | self._summary(done)
+    def done(self, choice: int, done: Done) -> Iterator[Json]:
+        yield self._text(choice, [], with_ids=False) | self._summary(self.jobs[choice], done)
 
-    def _text(self, pieces: Sequence[Piece], with_ids: bool) -> Json:
+    def _text(self, choice: int, pieces: Sequence[Piece], with_ids: bool) -> Json:
         result = {
-            "index": 0,
+            "index": choice,
             "id_slot": -1,
             "content": "".join(piece.content for piece in pieces),
             "tokens": [piece.token.id for piece in pieces if piece.token and with_ids],
@@ -61,8 +63,8 @@ class CompletionReply:
             result["completion_probabilities"] = entries
         return result
 
-    def _summary(self, done: Done) -> Json:
-        finish, request = done.finish, self._job.request
+    def _summary(self, job: Job, done: Done) -> Json:
+        finish, request = done.finish, job.request
         stop_type = "word" if done.stop_string else "eos" if finish.reason == "stop" else "limit"
         return {
             "stop": True,
@@ -70,10 +72,10 @@ class CompletionReply:
             "tokens_predicted": finish.generated_tokens,
             "tokens_evaluated": finish.prompt_tokens,
             "tokens_cached": finish.prompt_tokens + max(finish.generated_tokens - 1, 0),
-            "generation_settings": _params(request.sampling)
+            "generation_settings": sampling_params(request.sampling)
             | {
                 "n_predict": -1 if request.max_tokens is None else request.max_tokens,
-                "stop": list(self._job.stop),
+                "stop": list(job.stop),
                 "ignore_eos": self._body.ignore_eos,
                 "n_probs": self._body.n_probs,
             },
@@ -84,7 +86,7 @@ class CompletionReply:
         }
 
 
-class TokenizeBody(BaseModel):
+class TokenizeBody(Shape):
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
@@ -99,8 +101,11 @@ class TokenizeBody(BaseModel):
         return json_response({"tokens": [{"id": t, "piece": _piece(t, tokenizer)} for t in tokens]})
 
 
-class DetokenizeBody(BaseModel):
-    tokens: list[StrictInt] = []
+class DetokenizeBody(Shape):
+    tokens: list[StrictInt] = Field(default=[])
+
+    def answer(self, tokenizer: Tokenizer) -> Response:
+        return json_response({"content": tokenizer.decode(self.tokens)})
 
 
 def _piece(token: int, tokenizer: Tokenizer) -> str | list[int]:
@@ -111,50 +116,14 @@ def _piece(token: int, tokenizer: Tokenizer) -> str | list[int]:
         return list(data)
 
 
-def _params(sampling: Sampling) -> Json:
+def sampling_params(sampling: Sampling) -> Json:
     return {f.name: getattr(sampling, f.name) for f in fields(sampling) if f.name != "logit_bias"}
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-    runtime = service.runtime
+def add_routes(routes: Routes) -> None:
+    async def convert(body: TokenizeBody | DetokenizeBody) -> Response:
+        return await run_in_threadpool(body.answer, routes.service.runtime.tokenizer)
 
-    @router.post("/completion")
-    @router.post("/completions")
-    async def completion(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        return await service.answer(lambda: body.prepare(runtime), body.stream)
-
-    @router.post("/tokenize")
-    async def tokenize(request: Request) -> Response:
-        body = await read_body(request, TokenizeBody)
-        return await run_in_threadpool(body.answer, runtime.tokenizer)
-
-    @router.post("/detokenize")
-    async def detokenize(request: Request) -> Response:
-        body = await read_body(request, DetokenizeBody)
-        content = await run_in_threadpool(runtime.tokenizer.decode, body.tokens)
-        return json_response({"content": content})
-
-    @router.api_route("/health", methods=["GET", "HEAD"])  # `wget --spider` in a health check
-    @router.api_route("/v1/health", methods=["GET", "HEAD"])
-    async def health() -> Response:
-        return json_response({"status": "ok"})
-
-    @router.get("/props")
-    async def props() -> Response:
-        defaults = {"n_ctx": runtime.ctx_size, "params": _params(runtime.sampling("raw", {}))}
-        return json_response(
-            {
-                "default_generation_settings": defaults,
-                "total_slots": runtime.settings.parallel,
-                "model_alias": runtime.name,
-                "model_path": str(runtime.checkpoint.path),
-                "modalities": {"vision": False, "audio": False},
-                "chat_template": runtime.template.source,
-                "bos_token": runtime.tokenizer.bos_text,
-                "eos_token": runtime.tokenizer.eos_text,
-            }
-        )
-
-    return router
+    routes.generate("/completion /completions", CompletionBody)
+    routes.post("/tokenize", TokenizeBody, convert)
+    routes.post("/detokenize", DetokenizeBody, convert)

@@ -1,118 +1,140 @@
-"""OpenAI's dialect: chat completions, completions and the list of models."""
+"""OpenAI's chat completions and completions."""
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from pintpot.chat import Conversation
-from pintpot.runtime import Done, Job, Piece, Runtime
+from pintpot.chat import CallPiece, join_calls
+from pintpot.runtime import Done, Piece
 from pintpot.server import report
-from pintpot.server.exchange import Reply, Service
-from pintpot.server.fields import GenerationFields, RawPrompt, TopCount, refuse
-from pintpot.server.wire import Json, json_response, read_body
+from pintpot.server.conversation import ConversationFields, ToolChoiceField
+from pintpot.server.exchange import Events, Reply, Service
+from pintpot.server.fields import (
+    GenerationFields,
+    Prompt,
+    RawPrompt,
+    TopCount,
+    raw_prompts,
+    refuse,
+)
+from pintpot.server.routing import Routes
+from pintpot.server.wire import Json, Shape
 
 
-class StreamOptions(BaseModel):
-    include_usage: bool | None = None
+class StreamOptions(Shape):
+    include_usage: bool = False
 
 
 class OpenAIFields(GenerationFields):
     stream_options: StreamOptions = Field(default_factory=StreamOptions)
 
 
-class ChatBody(OpenAIFields):
-    messages: list[Any]
-    tools: list[Any] = Field(default_factory=list)
-    tool_choice: str | dict[str, Any] = Field("auto", description="'auto' or 'none'")
-    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
-    reasoning_effort: str | None = None
+class ChatBody(OpenAIFields, ConversationFields):
+    # `chat` checks these two, as it does for Python's callers.
+    messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello"}]])
+    tools: list[Any] = Field(default=[], examples=[[{"type": "function", "function": {"name": "now"}}]])
+    tool_choice: ToolChoiceField
+    parallel_tool_calls: bool = True
+    continue_final_message: bool = False
     logprobs: bool = False
     top_logprobs: TopCount = 0
 
-    def prepare(self, runtime: Runtime) -> tuple[Job, Reply]:
-        refuse("tool_choice", self.tool_choice not in ("auto", "none"), "Use 'auto' or 'none'")
-        switches = {"enable_thinking": False} if self.reasoning_effort == "none" else {}
-        tools = self.tools if self.tool_choice == "auto" else []
-        conversation = Conversation(self.messages, tools, switches | self.chat_template_kwargs)
+    def reply(self, service: Service) -> Reply:
+        choice = self.tool_choice.read(self.parallel_tool_calls)
+        prompt = self.conversation(
+            self.messages, self.tools, choice, prefill=self.continue_final_message
+        )
         top = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        reply = ChatReply(runtime, self, top)
-        return self.job(runtime, conversation, reply.logprobs_needed), reply
+        return ChatReply(service, self, [prompt], top)
 
 
-class CompletionBody(OpenAIFields):
+class TextCompletionBody(OpenAIFields):
     prompt: RawPrompt
     logprobs: TopCount | None = None
     echo: bool = False
     suffix: str = ""
     best_of: int = 1
 
-    def prepare(self, runtime: Runtime) -> tuple[Job, Reply]:
+    def reply(self, service: Service) -> Reply:
         refuse("echo", self.echo, "Put the prompt before the answer yourself")
         refuse("suffix", bool(self.suffix), "Put the model's fill-in tokens in the prompt")
-        refuse("best_of", self.best_of != 1, "Send one request for each candidate")
-        reply = CompletionReply(runtime, self, self.logprobs)
-        return self.job(runtime, self.prompt, reply.logprobs_needed), reply
+        refuse("best_of", self.best_of not in (1, self.n), "Ask for 'n' choices, and pick one")
+        return TextCompletionReply(service, self, raw_prompts(self.prompt), self.logprobs)
 
 
-class _OpenAIReply(ABC):
-    """The envelope around the one choice."""
+class _OpenAIReply(Reply):
+    """The envelope around the choices."""
 
     id_prefix: str
     whole_object: str
     chunk_object: str
 
-    def __init__(self, runtime: Runtime, body: OpenAIFields, top: int | None) -> None:
-        """`top` is how many rivals to list beside each log-probability; None reports none."""
-        self._tokenizer = runtime.tokenizer
+    def __init__(
+        self, service: Service, body: OpenAIFields, prompts: Sequence[Prompt], top: int | None
+    ) -> None:
+        self.jobs = body.jobs(service, prompts, report.rivals_needed(top))
+        self._tokenizer = service.runtime.tokenizer
         self._include_usage = body.stream_options.include_usage
+        self._n = body.n
         self._top = top
-        self.logprobs_needed = 0 if top is None else max(top, 1)
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": runtime.name,
+            "model": service.runtime.name,
         }
 
     @abstractmethod
-    def _text(self, content: str, reasoning: str, whole: bool) -> Json:
+    def _text(self, pieces: Sequence[Piece], whole: bool) -> Json:
         """The choice's fields that hold text."""
 
     @abstractmethod
     def _logprobs(self, entries: list[Json]) -> Json: ...
 
-    def whole(self, pieces: Sequence[Piece], done: Done) -> Json:
-        figures = {"usage": report.usage(done.finish), "timings": report.timings(done.finish)}
-        return self._choice(pieces, done.finish.reason, whole=True) | figures
+    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
+        choices = [self._choice(i, pieces[i], done.reason, True) for i, done in enumerate(dones)]
+        figures = {"usage": self._usage(dones), "timings": report.timings(dones[0].finish)}
+        return self._head | {"choices": choices} | figures
 
-    def opening(self) -> Iterator[Json]:
-        yield from ()
+    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+        if piece.content or piece.reasoning or piece.calls or self._top is not None:
+            yield self._head | {"choices": [self._choice(choice, [piece])]}
 
-    def piece(self, piece: Piece) -> Iterator[Json]:
-        if piece.content or piece.reasoning or self._top is not None:
-            yield self._choice([piece])
+    def done(self, choice: int, done: Done) -> Iterator[Json]:
+        choices = [self._choice(choice, [], done.reason)]
+        yield self._head | {"choices": choices, "timings": report.timings(done.finish)}
 
-    def closing(self, done: Done) -> Iterator[Json | str]:
-        yield self._choice([], done.finish.reason) | {"timings": report.timings(done.finish)}
+    def closing(self, dones: Sequence[Done]) -> Events:
         if self._include_usage:
-            yield self._head | {"choices": [], "usage": report.usage(done.finish)}
-        yield "[DONE]"
+            yield self._head | {"choices": [], "usage": self._usage(dones)}
+        yield b"data: [DONE]\n\n"
 
     def _choice(
-        self, pieces: Sequence[Piece], reason: str | None = None, whole: bool = False
+        self, index: int, pieces: Sequence[Piece], reason: str | None = None, whole: bool = False
     ) -> Json:
-        content = "".join(piece.content for piece in pieces)
-        reasoning = "".join(piece.reasoning for piece in pieces)
         logprobs = None
         if self._top is not None and pieces:
             logprobs = self._logprobs(report.logprobs(pieces, self._tokenizer, self._top))
-        choice = {"index": 0, **self._text(content, reasoning, whole)}
-        return self._head | {"choices": [choice | {"logprobs": logprobs, "finish_reason": reason}]}
+        text = self._text(pieces, whole)
+        return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
+
+    def _usage(self, dones: Sequence[Done]) -> Json:
+        """A prompt counts once, however many choices follow it."""
+        firsts = [done.finish for done in dones[:: self._n]]
+        prompt = sum(finish.prompt_tokens for finish in firsts)
+        generated = sum(done.finish.generated_tokens for done in dones)
+        reasoning = sum(done.reasoning_tokens for done in dones)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": generated,
+            "total_tokens": prompt + generated,
+            "prompt_tokens_details": {"cached_tokens": sum(f.cached_tokens for f in firsts)},
+            "completion_tokens_details": {"reasoning_tokens": reasoning},
+        }
 
 
 class ChatReply(_OpenAIReply):
@@ -121,26 +143,40 @@ class ChatReply(_OpenAIReply):
     chunk_object = "chat.completion.chunk"
 
     def opening(self) -> Iterator[Json]:
-        chunk = self._choice([])
-        chunk["choices"][0]["delta"] = {"role": "assistant", "content": ""}
-        yield chunk
+        for index in range(len(self.jobs)):
+            choice = self._choice(index, []) | {"delta": {"role": "assistant", "content": ""}}
+            yield self._head | {"choices": [choice]}
 
-    def _text(self, content: str, reasoning: str, whole: bool) -> Json:
-        thought = {"reasoning_content": reasoning} if reasoning else {}
+    def _text(self, pieces: Sequence[Piece], whole: bool) -> Json:
+        calls = join_calls(call for piece in pieces for call in piece.calls)
+        fields = {
+            "reasoning_content": "".join(piece.reasoning for piece in pieces),
+            "content": "".join(piece.content for piece in pieces),
+            "tool_calls": [_call(c) if whole else {"index": c.index} | _call(c) for c in calls],
+        }
+        present = {name: value for name, value in fields.items() if value}
         if whole:
-            return {"message": {"role": "assistant", "content": content, **thought}}
-        return {"delta": thought | ({"content": content} if content else {})}
+            return {"message": {"role": "assistant", "content": None if calls else ""} | present}
+        return {"delta": present}
 
     def _logprobs(self, entries: list[Json]) -> Json:
         return {"content": entries}
 
 
-class CompletionReply(_OpenAIReply):
+def _call(call: CallPiece) -> Json:
+    """Clients join every string that they are sent, so the id and the name come only once."""
+    if not call.first:
+        return {"function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {"id": call.id, "type": "function", "function": function}
+
+
+class TextCompletionReply(_OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def _text(self, content: str, reasoning: str, whole: bool) -> Json:
-        return {"text": content}
+    def _text(self, pieces: Sequence[Piece], whole: bool) -> Json:
+        return {"text": "".join(piece.content for piece in pieces)}
 
     def _logprobs(self, entries: list[Json]) -> Json:
         return {
@@ -153,38 +189,6 @@ class CompletionReply(_OpenAIReply):
         }
 
 
-def routes(service: Service) -> APIRouter:
-    router = APIRouter()
-    runtime = service.runtime
-    model = {
-        "id": runtime.name,
-        "object": "model",
-        "created": int(time.time()),
-        "owned_by": "pintpot",
-        "max_model_len": runtime.ctx_size,  # where vLLM's clients look for the window
-        "meta": {"n_ctx": runtime.ctx_size, "n_vocab": runtime.tokenizer.vocab_size},
-    }
-
-    @router.post("/v1/chat/completions")
-    @router.post("/chat/completions")
-    async def chat_completions(request: Request) -> Response:
-        body = await read_body(request, ChatBody)
-        return await service.answer(lambda: body.prepare(runtime), body.stream)
-
-    @router.post("/v1/completions")
-    async def completions(request: Request) -> Response:
-        body = await read_body(request, CompletionBody)
-        return await service.answer(lambda: body.prepare(runtime), body.stream)
-
-    @router.get("/v1/models")
-    @router.get("/models")
-    async def models() -> Response:
-        names = [{"name": runtime.name, "model": runtime.name}]  # Codex looks for this array
-        return json_response({"object": "list", "data": [model], "models": names})
-
-    @router.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        """Any name means the one model, as it does in a request."""
-        return json_response(model) if name else await models()
-
-    return router
+def add_routes(routes: Routes) -> None:
+    routes.generate("/v1/chat/completions /chat/completions", ChatBody)
+    routes.generate("/v1/completions", TextCompletionBody)

@@ -1,8 +1,9 @@
-"""The figures that more than one dialect reports."""
+"""The parts and figures that more than one dialect reports."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
-from pintpot.chat import Tokenizer
+from pintpot.chat import CallPiece, Tokenizer
 from pintpot.engine.request import Finish
 from pintpot.runtime import Piece
 from pintpot.server.wire import Json
@@ -10,13 +11,20 @@ from pintpot.server.wire import Json
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
 
-def usage(finish: Finish) -> Json:
-    return {
-        "prompt_tokens": finish.prompt_tokens,
-        "completion_tokens": finish.generated_tokens,
-        "total_tokens": finish.prompt_tokens + finish.generated_tokens,
-        "prompt_tokens_details": {"cached_tokens": finish.cached_tokens},
-    }
+class Part(NamedTuple):
+    kind: Literal["reasoning", "content", "call"]
+    text: str
+    call: CallPiece | None = None
+
+
+def parts(pieces: Iterable[Piece]) -> Iterator[Part]:
+    """In the model's order, for the dialects whose answers are lists of blocks."""
+    for piece in pieces:
+        if piece.reasoning:
+            yield Part("reasoning", piece.reasoning)
+        if piece.content:
+            yield Part("content", piece.content)
+        yield from (Part("call", call.arguments, call) for call in piece.calls)
 
 
 def timings(finish: Finish) -> Json:
@@ -38,6 +46,11 @@ def _speed(name: str, tokens: int, seconds: float) -> Json:
         f"{name}_per_token_ms": 1000 * seconds / tokens if tokens else 0.0,
         f"{name}_per_second": tokens / seconds if seconds else 0.0,
     }
+
+
+def rivals_needed(top: int | None) -> int:
+    """`top` rivals are listed beside each log-probability, and None reports none at all."""
+    return 0 if top is None else max(top, 1)  # to the engine, 0 means none at all
 
 
 def logprobs(pieces: Iterable[Piece], tokenizer: Tokenizer, top: int) -> list[Json]:

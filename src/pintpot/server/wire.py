@@ -1,21 +1,43 @@
-"""JSON in and out, and errors in OpenAI's shape."""
+"""JSON in and out, and the limits on what comes in."""
 
 import json
+from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from pintpot.errors import ContextOverflowError, RequestError
+from pintpot.errors import RequestError
 
 MAX_BODY_BYTES = 32 << 20  # 128 bytes for each token of the longest context
+MAX_NESTING = 128
 
 Json = dict[str, Any]
-Body = TypeVar("Body", bound=BaseModel)
 
 _ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+
+
+class Shape(BaseModel):
+    """An object in a request. Unknown fields are ignored, and null means the default."""
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            raise ValueError("it must be an object")
+        return {key: item for key, item in value.items() if item is not None}
+
+    def require(self, names: Iterable[str], what: str) -> None:
+        """For fields that only some types of an object need."""
+        if missing := [name for name in names if name not in self.model_fields_set]:
+            raise ValueError(f"{what} needs '{missing[0]}'")
+
+
+Body = TypeVar("Body", bound=Shape)
 
 
 def to_json(value: object) -> bytes:
@@ -24,6 +46,16 @@ def to_json(value: object) -> bytes:
 
 def json_response(value: object, status: int = 200) -> Response:
     return Response(to_json(value), status, media_type="application/json")
+
+
+def to_events(events: Iterable[Json | bytes]) -> bytes:
+    """Server-sent events. One that has a `type` is named for it, and bytes go as they are."""
+    return b"".join(event if isinstance(event, bytes) else _event(event) for event in events)
+
+
+def _event(event: Json) -> bytes:
+    name = b"event: %b\n" % event["type"].encode() if "type" in event else b""
+    return b"%bdata: %b\n\n" % (name, to_json(event))
 
 
 async def read_body(request: Request, shape: type[Body]) -> Body:
@@ -37,39 +69,38 @@ async def read_body(request: Request, shape: type[Body]) -> Body:
 
 
 def _parse(data: bytearray, shape: type[Body]) -> Body:
+    too_deep = RequestError(f"The body's JSON is nested over the limit of {MAX_NESTING} deep.")
     try:
         value = json.loads(data)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
         raise RequestError(f"The body is not valid JSON: {error}.") from None
     if not isinstance(value, dict):
         raise RequestError("The body must be a JSON object.")
-    try:  # clients send null for a field that they leave to the server
-        return shape.model_validate({key: item for key, item in value.items() if item is not None})
+    if _depth(value) > MAX_NESTING:
+        raise too_deep
+    try:
+        return shape.model_validate(value)
     except ValidationError as error:
         first = error.errors()[0]
         name = str(first["loc"][0])
         # Of a field with several forms, pydantic's first complaint names only one.
-        forms = name in shape.model_fields and shape.model_fields[name].description
-        problem = f"it must be {forms}" if forms else first["msg"]
-        raise RequestError(f"Invalid '{name}': {problem}.") from None
+        if forms := name in shape.model_fields and shape.model_fields[name].description:
+            raise RequestError(f"Invalid '{name}': it must be {forms}.") from None
+        problem = first["msg"].removeprefix("Value error, ")
+        raise RequestError(f"Invalid '{_path(first['loc'])}': {problem}.") from None
 
 
-def error_body(message: str, status: int, code: str | None = None) -> Json:
-    kind = "invalid_request_error" if status < 500 else "server_error"
-    return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+def _depth(value: Json) -> int:
+    level: list[Any] = [value]
+    depth = 0
+    while level:
+        depth += 1
+        children = (item.values() if isinstance(item, dict) else item for item in level)
+        level = [child for group in children for child in group if isinstance(child, dict | list)]
+    return depth
 
 
-async def error_response(request: Request, error: Exception) -> Response:
-    if isinstance(error, HTTPException):
-        message = f"{request.method} {request.url.path}: {error.detail}"
-        response = json_response(error_body(message, error.status_code), error.status_code)
-        response.headers.update(error.headers or {})
-        return response
-    code = "context_length_exceeded" if isinstance(error, ContextOverflowError) else None
-    return json_response(error_body(str(error), 400, code), 400)
-
-
-async def fault_response(request: Request, error: Exception) -> Response:
-    """For a fault of our own, which the server logs."""
-    message = f"pintpot failed with {type(error).__name__}. The server's log has the details."
-    return json_response(error_body(message, 500), 500)
+def _path(steps: Sequence[int | str]) -> str:
+    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]

@@ -1,0 +1,150 @@
+"""Anthropic's dialect: /v1/messages and its count_tokens."""
+
+import json
+import uuid
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from fastapi import Response
+from starlette.concurrency import run_in_threadpool
+
+from pintpot.chat import join_calls
+from pintpot.runtime import Done, Job, Piece
+from pintpot.server import report
+from pintpot.server.anthropic_request import MessagesFields
+from pintpot.server.exchange import Events, Reply, Service
+from pintpot.server.failures import Failure
+from pintpot.server.fields import refuse
+from pintpot.server.routing import Routes
+from pintpot.server.wire import Json, json_response
+
+_SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
+_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+
+
+class MessagesBody(MessagesFields):
+    def reply(self, service: Service) -> Reply:
+        refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
+        jobs = self.jobs(service, [self.prompt(service.runtime)])
+        return MessagesReply(service.runtime.name, jobs)
+
+
+class MessagesReply(Reply):
+    def __init__(self, model: str, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self._head = {
+            "id": f"msg_{uuid.uuid4().hex}",
+            "type": "message",
+            "role": "assistant",
+            "model": model,
+        }
+        self._index = -1
+        self._open: str | None = None  # the type of the block that is being streamed
+
+    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
+        (done,) = dones
+        content = []
+        for kind, group in groupby(report.parts(pieces[0]), key=lambda part: part.kind):
+            parts = list(group)
+            text = "".join(part.text for part in parts)
+            if kind == "reasoning":
+                content.append({"type": "thinking", "thinking": text, "signature": _SIGNATURE})
+            elif kind == "content":
+                content.append({"type": "text", "text": text})
+            content += [
+                {"type": "tool_use", "id": call.id, "name": call.name}
+                | {"input": json.loads(call.arguments)}
+                for call in join_calls(part.call for part in parts if part.call)
+                if call.last  # half a call cannot be an object, and must not look whole
+            ]
+        figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
+        return self._head | {"content": content} | _ending(done) | figures
+
+    def opening(self) -> Iterator[Json]:
+        # How much is reused is not known yet. The sum is right, and message_delta splits it.
+        usage = {
+            "input_tokens": len(self.jobs[0].request.prompt),
+            "cache_creation_input_tokens": 0,
+            "cache_read_input_tokens": 0,
+            "output_tokens": 0,
+        }
+        rest: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
+        yield {"type": "message_start", "message": self._head | rest}
+
+    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+        for part in report.parts([piece]):
+            if call := part.call:
+                if call.first:
+                    yield from self._start("tool_use", id=call.id, name=call.name, input={})
+                if call.arguments:
+                    yield self._delta("input_json_delta", partial_json=call.arguments)
+                if call.last:
+                    yield from self._stop()
+            elif part.kind == "reasoning":
+                if self._open != "thinking":
+                    yield from self._start("thinking", thinking="", signature="")
+                yield self._delta("thinking_delta", thinking=part.text)
+            else:
+                if self._open != "text":
+                    yield from self._start("text", text="")
+                yield self._delta("text_delta", text=part.text)
+
+    def done(self, choice: int, done: Done) -> Iterator[Json]:
+        # A client may run a call as soon as its block stops, so half a call gets no stop.
+        if self._open != "tool_use":
+            yield from self._stop()
+        figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
+        yield {"type": "message_delta", "delta": _ending(done)} | figures
+        yield {"type": "message_stop"}
+
+    def keep_alive(self) -> Events:
+        return [{"type": "ping"}]
+
+    def failed(self, failure: Failure) -> Events:
+        return [failure.for_anthropic()]
+
+    def _start(self, kind: str, **fields: object) -> Iterator[Json]:
+        yield from self._stop()
+        self._index += 1
+        self._open = kind
+        block = {"type": kind, **fields}
+        yield {"type": "content_block_start", "index": self._index, "content_block": block}
+
+    def _delta(self, kind: str, **fields: str) -> Json:
+        delta = {"type": kind, **fields}
+        return {"type": "content_block_delta", "index": self._index, "delta": delta}
+
+    def _stop(self) -> Iterator[Json]:
+        if self._open == "thinking":
+            yield self._delta("signature_delta", signature=_SIGNATURE)
+        if self._open:
+            yield {"type": "content_block_stop", "index": self._index}
+        self._open = None
+
+
+def _ending(done: Done) -> Json:
+    reason = _STOP_REASONS.get(done.reason, "stop_sequence" if done.stop_string else "end_turn")
+    stop = done.stop_string if reason == "stop_sequence" else None
+    return {"stop_reason": reason, "stop_sequence": stop}
+
+
+def _usage(done: Done) -> Json:
+    """Unlike OpenAI's, this count of the input leaves out what was reused."""
+    finish = done.finish
+    return {
+        "input_tokens": finish.prompt_tokens - finish.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "cache_read_input_tokens": finish.cached_tokens,
+        "output_tokens": finish.generated_tokens,
+    }
+
+
+def add_routes(routes: Routes) -> None:
+    runtime = routes.service.runtime
+
+    async def count_tokens(body: MessagesBody) -> Response:
+        count = await run_in_threadpool(lambda: runtime.count_tokens(body.prompt(runtime)))
+        return json_response({"input_tokens": count})
+
+    routes.generate("/v1/messages", MessagesBody)
+    routes.post("/v1/messages/count_tokens", MessagesBody, count_tokens)

@@ -1,0 +1,162 @@
+"""An Anthropic Messages request, turned into a conversation."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from pintpot.chat import Conversation
+from pintpot.runtime import Runtime
+from pintpot.server.conversation import (
+    ConversationFields,
+    ToolChoice,
+    function_call,
+    function_tool,
+    shorthand,
+    unreadable,
+)
+from pintpot.server.fields import Format
+from pintpot.server.wire import Json, Shape
+
+_REQUIRED = {
+    "text": ("text",),
+    "thinking": ("thinking",),
+    "tool_use": ("id", "name"),
+    "tool_result": ("tool_use_id",),
+}
+
+
+def _text_blocks(text: str) -> list[Json]:
+    return [{"type": "text", "text": text}]
+
+
+class InnerBlock(Shape):
+    type: str = Field(examples=list(_REQUIRED))
+    text: str = ""
+    source: Any = None
+    tool_name: str = ""
+
+    def as_text(self, from_tool: bool = False) -> str:
+        if self.type == "text":
+            return self.text
+        if self.type == "tool_reference":
+            return self.tool_name
+        source = self.source if isinstance(self.source, dict) else {}
+        if self.type == "document" and source.get("type") == "text":
+            return str(source.get("data", ""))
+        return unreadable(self.type, from_tool)
+
+
+class Block(InnerBlock):
+    thinking: str = ""
+    id: str = ""
+    name: str = ""
+    input: Json = Field(default={})
+    tool_use_id: str = ""
+    content: Annotated[list[InnerBlock], shorthand(_text_blocks, list[InnerBlock])] = Field(default=[])
+    is_error: bool = False
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> "Block":
+        self.require(_REQUIRED.get(self.type, ()), f"a {self.type} block")
+        return self
+
+    def as_result(self) -> Json:
+        text = "\n".join(block.as_text(from_tool=True) for block in self.content)
+        if self.is_error and "error" not in text[:40].lower():  # the template has no such flag
+            text = f"Error: {text}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+
+
+Blocks = Annotated[list[Block], shorthand(_text_blocks, list[Block])]
+
+
+class Message(Shape):
+    role: Literal["user", "assistant", "system"]
+    content: Blocks
+
+    def translated(self) -> Iterator[Json]:
+        if self.role == "assistant":
+            yield self._assistant()
+            return
+        results = [block.as_result() for block in self.content if block.type == "tool_result"]
+        texts = [block.as_text() for block in self.content if block.type != "tool_result"]
+        yield from results
+        if texts or not results:
+            yield {"role": self.role, "content": "\n".join(texts)}
+
+    def _assistant(self) -> Json:
+        """Other kinds of block are the work of Anthropic's own servers."""
+
+        def of_type(kind: str) -> Sequence[Block]:
+            return [block for block in self.content if block.type == kind]
+
+        return {
+            "role": "assistant",
+            "content": "".join(block.text for block in of_type("text")),
+            "reasoning_content": "\n".join(block.thinking for block in of_type("thinking")),
+            "tool_calls": [function_call(b.id, b.name, b.input) for b in of_type("tool_use")],
+        }
+
+
+class AnthropicTool(Shape):
+    name: str = Field(default="", min_length=1)
+    type: str = "custom"
+    description: str | None = None
+    input_schema: Json = Field(default={"type": "object", "properties": {}})
+    strict: bool = False
+
+    @property
+    def is_the_clients(self) -> bool:
+        """Others, such as web search, are defined or run by Anthropic."""
+        return self.type in ("custom", "function") or "input_schema" in self.model_fields_set
+
+    @model_validator(mode="after")
+    def _is_named(self) -> "AnthropicTool":
+        self.require(["name"] * self.is_the_clients, "a tool")
+        return self
+
+
+class AnthropicToolChoice(Shape):
+    type: Literal["auto", "any", "tool", "none"] = "auto"
+    name: str = ""
+    disable_parallel_tool_use: bool = False
+
+    def read(self) -> ToolChoice:
+        mode = "required" if self.type in ("any", "tool") else self.type
+        allowed = [self.name] if self.type == "tool" else None
+        return ToolChoice(mode, allowed, not self.disable_parallel_tool_use)
+
+
+class OutputConfig(Shape):
+    format: Format | None = None
+
+
+class MessagesFields(ConversationFields):
+    messages: list[Message] = Field(min_length=1)
+    system: Blocks = Field(default=[])
+    tools: list[AnthropicTool] = Field(default=[])
+    tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
+    stop: list[str] = Field(default=[], alias="stop_sequences")
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: Format | None = None
+
+    def prompt(self, runtime: Runtime) -> Conversation:
+        messages = [{"role": "system", "content": block.as_text()} for block in self.system]
+        messages += [item for message in self.messages for item in message.translated()]
+        tools = [
+            function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
+            for tool in self.tools
+            if tool.is_the_clients
+        ]
+        # These clients expect reasoning only when they ask, unless the server's owner has chosen.
+        settings = runtime.settings
+        chosen = settings.reasoning != "auto" or "enable_thinking" in (
+            settings.chat_template_kwargs or {}
+        )
+        choice = self.tool_choice.read()
+        return self.conversation(messages, tools, choice, None if chosen else False, prefill=True)
+
+    def _answer_schema(self) -> Json | None:
+        form = self.output_config.format or self.output_format
+        return form.wanted() if form else super()._answer_schema()

@@ -1,0 +1,158 @@
+"""What the three chat dialects share: the switches for reasoning, and the forms of tools."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BeforeValidator, Field
+
+from pintpot.chat import Conversation
+from pintpot.errors import RequestError
+from pintpot.server.fields import Count, GenerationFields
+from pintpot.server.wire import Json, Shape
+
+_BUDGET_NAMES = ("reasoning_budget", "thinking_budget", "thinking_budget_tokens")
+
+
+def shorthand(expand: Callable[[str], Any], full: Any) -> BeforeValidator:
+    """A string may stand for a value of the type `full`. As a union, errors would name both."""
+    return BeforeValidator(
+        lambda value: expand(value) if isinstance(value, str) else value,
+        json_schema_input_type=str | full,
+    )
+
+
+class Thinking(Shape):
+    """Anthropic's `thinking`, or the `reasoning` of OpenAI and OpenRouter."""
+
+    type: str | None = Field(default=None, examples=["enabled", "adaptive", "disabled"])
+    enabled: bool | None = None
+    effort: str | int | None = Field(default=None, examples=["none", "medium"])
+    summary: str | None = None
+    budget_tokens: Count | None = Field(
+        None, validation_alias=AliasChoices("budget_tokens", "max_tokens")
+    )
+
+    @property
+    def on(self) -> bool | None:
+        if self.effort == "none":
+            return False
+        return self.enabled if self.type is None else self.type != "disabled"
+
+
+@dataclass(frozen=True)
+class ToolChoice:
+    mode: str = "auto"  # or none, or required
+    allowed: Sequence[str] | None = None
+    parallel: bool = True
+
+
+class NamedTool(Shape):
+    """Chat keeps a tool's name in `function`, and Responses beside its type."""
+
+    name: str = ""
+    namespace: str = ""
+    function: "NamedTool | None" = None
+
+
+class OpenAIToolChoice(NamedTool):
+    type: Literal["auto", "none", "required", "any", "function", "custom", "allowed_tools"] = "auto"
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedTool] = Field(default=[])
+    allowed_tools: "OpenAIToolChoice | None" = None
+
+    def read(self, parallel: bool) -> ToolChoice:
+        if self.type == "allowed_tools":
+            inner = self.allowed_tools or self
+            return ToolChoice(inner.mode, [_name(tool) for tool in inner.tools], parallel)
+        if self.type in ("function", "custom") or self.function:
+            return ToolChoice("required", [_name(self)], parallel=False)  # exactly one call
+        return ToolChoice("required" if self.type == "any" else self.type, None, parallel)
+
+
+ToolChoiceField = Annotated[
+    OpenAIToolChoice,
+    shorthand(lambda mode: {"type": mode}, OpenAIToolChoice),
+    Field(default_factory=OpenAIToolChoice),
+]
+
+
+class ConversationFields(GenerationFields):
+    """Each dialect takes the others' switches, since proxies and plug-ins mix them."""
+
+    chat_template_kwargs: Json = Field(default={})
+    thinking: Thinking | bool | str | None = Field(default=None, description="an object or a boolean")
+    reasoning: Thinking | bool | str | None = Field(default=None, description="an object or a boolean")
+    reasoning_effort: str | None = None
+    enable_thinking: bool | None = None
+    preserve_thinking: bool | None = None
+    reasoning_budget: Count | None = Field(default=None, validation_alias=AliasChoices(*_BUDGET_NAMES))
+
+    def conversation(
+        self,
+        messages: Sequence[Json],
+        tools: Sequence[Json],
+        choice: ToolChoice,
+        thinking_by_default: bool | None = None,
+        prefill: bool = False,
+    ) -> Conversation:
+        asked = [_thinking(given) for given in (self.thinking, self.reasoning)]
+        switches = [self.enable_thinking, Thinking(effort=self.reasoning_effort).on]
+        kwargs = dict(self.chat_template_kwargs)
+        if self.preserve_thinking is not None:
+            kwargs.setdefault("preserve_thinking", self.preserve_thinking)
+        budget = _first(self.reasoning_budget, *(given.budget_tokens for given in asked))
+        thinking = _first(*switches, *(given.on for given in asked))
+        if thinking is None and budget is None:
+            thinking = thinking_by_default
+        return Conversation(
+            messages,
+            tools,
+            kwargs,
+            tool_choice=choice.mode,
+            allowed_tools=choice.allowed,
+            parallel_tool_calls=choice.parallel,
+            thinking=None if "enable_thinking" in kwargs else thinking,
+            reasoning_budget=budget,
+            prefill=prefill,
+        )
+
+
+def function_tool(name: str, description: str | None, parameters: Json, strict: bool) -> Json:
+    """In Chat's shape and order, which is what the model saw in training."""
+    described = {} if description is None else {"description": description}
+    function = {"name": name, **described, "parameters": parameters}
+    return {"type": "function", "function": function | ({"strict": True} if strict else {})}
+
+
+def function_call(call_id: str, name: str, arguments: Json | str) -> Json:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def flat_name(namespace: str, name: str) -> str:
+    """The model knows of no namespaces."""
+    return f"{namespace.removesuffix('__')}__{name}" if namespace else name
+
+
+def unreadable(kind: str, from_tool: bool) -> str:
+    """A tool's result stays in the history, so refusing it would end the conversation for good."""
+    if from_tool:
+        return f"[{kind} left out: this model reads only text]"
+    raise RequestError(
+        f"A message has a part of type {kind!r:.40}, but pintpot reads only text. Leave out "
+        "images, audio and files."
+    )
+
+
+def _name(tool: NamedTool) -> str:
+    return flat_name(tool.namespace, (tool.function or tool).name)
+
+
+def _thinking(given: Thinking | bool | str | None) -> Thinking:
+    if isinstance(given, Thinking):
+        return given
+    return Thinking(enabled=given) if isinstance(given, bool) else Thinking(effort=given)
+
+
+def _first(*values: Any) -> Any:
+    return next((value for value in values if value is not None), None)

@@ -1,0 +1,172 @@
+"""An OpenAI Responses request, turned into a conversation."""
+
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, Field, model_validator
+
+from pintpot.chat import Conversation
+from pintpot.errors import RequestError
+from pintpot.server.conversation import (
+    ConversationFields,
+    ToolChoiceField,
+    flat_name,
+    function_call,
+    function_tool,
+    shorthand,
+    unreadable,
+)
+from pintpot.server.fields import Count, Format, TopCount, refuse
+from pintpot.server.wire import Json, Shape
+
+FREE_TEXT = "input"  # the one parameter that the model is shown for a custom tool
+
+_REQUIRED = {
+    "message": ("role", "content"),
+    "reasoning": (),
+    "function_call": ("call_id", "name"),
+    "function_call_output": ("call_id",),
+    "custom_tool_call": ("call_id", "name"),
+    "custom_tool_call_output": ("call_id",),
+}
+_NO_MEMORY = "It keeps no responses, so send the whole conversation in 'input', with store: false"
+
+
+class Part(Shape):
+    type: str = Field(default="input_text", examples=["input_text", "output_text"])
+    text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+
+
+Parts = Annotated[list[Part], shorthand(lambda text: [{"text": text}], list[Part])]
+
+
+def _text(parts: Sequence[Part], from_tool: bool = False) -> str:
+    return "\n".join(unreadable(p.type, from_tool) if p.text is None else p.text for p in parts)
+
+
+class Item(Shape):
+    type: str = Field(default="message", examples=list(_REQUIRED))
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Parts = Field(default=[])
+    summary: Parts = Field(default=[])
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: str | Json = ""
+    input: str = ""
+    output: Parts = Field(default=[])
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> "Item":
+        self.require(_REQUIRED.get(self.type, ()), f"a {self.type} item")
+        return self
+
+    def as_call(self) -> Json:
+        arguments = self.arguments if self.type == "function_call" else {FREE_TEXT: self.input}
+        return function_call(self.call_id, flat_name(self.namespace, self.name), arguments)
+
+
+class Tool(Shape):
+    type: str = Field(default="function", examples=["function", "custom", "namespace"])
+    name: str = Field(default="", min_length=1)
+    description: str | None = None
+    parameters: Json = Field(default={"type": "object", "properties": {}})
+    strict: bool = False
+    format: Json = Field(default={})
+    tools: list["Tool"] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _is_named(self) -> "Tool":
+        self.require(["name"] * (self.type in ("function", "custom", "namespace")), "a tool")
+        return self
+
+    def as_function(self, name: str) -> Json:
+        if self.type == "function":
+            return function_tool(name, self.description, self.parameters, self.strict)
+        text = {"type": "string", "description": "The tool's whole input, as plain text."}
+        if grammar := self.format.get("definition"):
+            text["description"] += f" It must match this grammar:\n{grammar}"
+        parameters = {"type": "object", "properties": {FREE_TEXT: text}, "required": [FREE_TEXT]}
+        return function_tool(name, self.description, parameters, strict=True)
+
+
+class TextOptions(Shape):
+    format: Format | None = None
+
+
+class ResponsesFields(ConversationFields):
+    input: Annotated[
+        list[Item],
+        shorthand(lambda text: [{"role": "user", "content": text}] * bool(text), list[Item]),
+    ]
+    instructions: str | None = None
+    tools: list[Tool] = Field(default=[])
+    tool_choice: ToolChoiceField
+    parallel_tool_calls: bool = True
+    max_completion_tokens: Count | None = Field(default=None, alias="max_output_tokens")
+    text: TextOptions = Field(default_factory=TextOptions)
+    include: list[str] = Field(default=[])
+    top_logprobs: TopCount = 0
+    metadata: Json = Field(default={})
+    # Known so that they can be refused: ignoring one would give another answer than was asked for.
+    previous_response_id: str = ""
+    stored_conversation: Any = Field(default=None, alias="conversation")
+    background: bool = False
+
+    def offered(self) -> dict[str, tuple[str, Tool]]:
+        """By the name that the model sees, each tool that the client runs, and its namespace."""
+        found = {}
+        for outer in self.tools:
+            namespace = outer.name if outer.type == "namespace" else ""
+            for tool in outer.tools if namespace else [outer]:
+                if tool.type in ("function", "custom"):  # OpenAI's servers run the others
+                    found[flat_name(namespace, tool.name)] = (namespace, tool)
+        return found
+
+    def prompt(self) -> Conversation:
+        refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
+        refuse("previous_response_id", bool(self.previous_response_id), _NO_MEMORY)
+        refuse("conversation", bool(self.stored_conversation), _NO_MEMORY)
+        refuse("background", self.background, "Stream the answer instead")
+        system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
+        messages = [*system, *_messages(self.input)] or [{"role": "user", "content": ""}]
+        tools = [tool.as_function(name) for name, (_, tool) in self.offered().items()]
+        return self.conversation(messages, tools, self.tool_choice.read(self.parallel_tool_calls))
+
+    def _answer_schema(self) -> Json | None:
+        return self.text.format.wanted() if self.text.format else super()._answer_schema()
+
+
+def _messages(items: Sequence[Item]) -> Iterator[Json]:
+    """The reasoning, text and calls of one turn are items of their own, but one message."""
+    turn: list[Item] = []
+    for index, item in enumerate(items):
+        if item.type not in _REQUIRED:
+            refuse(f"input[{index}].type", item.type == "item_reference", _NO_MEMORY)
+            if item.type.endswith(("_call", "_output")):  # of a tool that we never offer
+                continue
+            raise RequestError(f"input[{index}].type must be one of {', '.join(_REQUIRED)}.")
+        result = item.type.endswith("_output")
+        assistants = item.role == "assistant" if item.type == "message" else not result
+        if turn and (not assistants or (item.type == "reasoning" != turn[-1].type)):
+            yield _assistant(turn)
+            turn = []
+        if assistants:
+            turn.append(item)
+        elif result:
+            text = _text(item.output, from_tool=True)
+            yield {"role": "tool", "tool_call_id": item.call_id, "content": text}
+        else:
+            yield {"role": item.role, "content": _text(item.content)}
+    if turn:
+        yield _assistant(turn)
+
+
+def _assistant(turn: Sequence[Item]) -> Json:
+    thoughts = [_text(item.content or item.summary) for item in turn if item.type == "reasoning"]
+    return {
+        "role": "assistant",
+        "content": "\n".join(_text(item.content) for item in turn if item.type == "message"),
+        "reasoning_content": "\n".join(thoughts),
+        "tool_calls": [item.as_call() for item in turn if item.type.endswith("_call")],
+    }

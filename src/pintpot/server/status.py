@@ -1,0 +1,81 @@
+"""What the server says of itself: /health, /props and the list of models."""
+
+from dataclasses import asdict
+from datetime import UTC, datetime
+
+from fastapi import APIRouter, Response
+
+from pintpot.runtime import Runtime
+from pintpot.server.llama import sampling_params
+from pintpot.server.routing import Routes
+from pintpot.server.wire import Json, json_response
+
+health_router = APIRouter()  # needs no key, so that a health check need hold no secret
+
+
+@health_router.get("/health")
+@health_router.head("/health", include_in_schema=False)  # `wget --spider`
+@health_router.api_route("/v1/health", methods=["GET", "HEAD"], include_in_schema=False)
+async def health() -> Response:
+    return json_response({"status": "ok"})
+
+
+def _props(runtime: Runtime) -> Json:
+    params = sampling_params(runtime.sampling("raw", {}))
+    stats = asdict(runtime.stats())
+    return {
+        "default_generation_settings": {"n_ctx": runtime.ctx_size, "params": params},
+        "total_slots": runtime.plan.parallel,
+        "model_alias": runtime.name,
+        "model_path": str(runtime.checkpoint.path),
+        "modalities": {"vision": False, "audio": False},
+        "chat_template": runtime.template.source,
+        "bos_token": runtime.tokenizer.bos_text,
+        "eos_token": runtime.tokenizer.eos_text,
+        "device": runtime.device,
+        "kernel_launches": runtime.kernel_launches or 0,
+        "backend": runtime.describe(),
+        "plan": getattr(runtime.plan, "summary", dict)(),
+        "requests": {name: stats.pop(name) for name in ("running", "waiting")},
+        "totals": stats.pop("totals"),
+        "cache": stats,
+    }
+
+
+def _model(runtime: Runtime) -> Json:
+    """With the fields of OpenAI, Anthropic, vLLM and llama-server, whose clients all ask here."""
+    started = datetime.now(UTC).replace(microsecond=0)
+    return {
+        "id": runtime.name,
+        "object": "model",
+        "created": int(started.timestamp()),
+        "owned_by": "pintpot",
+        "type": "model",
+        "display_name": runtime.name,
+        "created_at": started.isoformat(),
+        "lifecycle": "active",
+        "max_input_tokens": runtime.ctx_size,
+        "max_model_len": runtime.ctx_size,
+        "meta": {"n_ctx": runtime.ctx_size, "n_vocab": runtime.tokenizer.vocab_size},
+    }
+
+
+def add_routes(routes: Routes) -> None:
+    runtime = routes.service.runtime
+    model = _model(runtime)
+
+    @routes.router.get("/props")
+    async def props() -> Response:
+        return json_response(_props(runtime))
+
+    @routes.router.get("/v1/models")
+    @routes.router.get("/models", include_in_schema=False)
+    async def models() -> Response:
+        names = [{"name": runtime.name, "model": runtime.name}]  # Codex looks for this array
+        paging = {"has_more": False, "first_id": runtime.name, "last_id": runtime.name}
+        return json_response({"object": "list", "data": [model], "models": names} | paging)
+
+    @routes.router.get("/v1/models/{name:path}")
+    async def one_model(name: str) -> Response:
+        """Any name means the one model, as it does in a request."""
+        return json_response(model) if name else await models()
