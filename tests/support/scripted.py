@@ -129,9 +129,9 @@ def scripted_runtime(
 
 
 @contextmanager
-def serving(runtime: Runtime, keep_alive_seconds: float) -> Iterator[str]:
-    """Serve on a free loopback port, and give its URL."""
-    server = Server(Service(runtime, keep_alive_seconds))
+def serving(runtime: Runtime, keep_alive_seconds: float, **options: Any) -> Iterator[str]:
+    """Serve on a free loopback port, and give its URL. `options` are those of `Service`."""
+    server = Server(Service(runtime, keep_alive_seconds, **options))
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

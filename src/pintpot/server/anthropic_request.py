@@ -53,7 +53,9 @@ class Block(InnerBlock):
     name: str = ""
     input: Json = Field(default={})
     tool_use_id: str = ""
-    content: Annotated[list[InnerBlock], shorthand(_text_blocks, list[InnerBlock])] = Field(default=[])
+    content: Annotated[list[InnerBlock], shorthand(_text_blocks, list[InnerBlock])] = Field(
+        default=[]
+    )
     is_error: bool = False
 
     @model_validator(mode="after")

@@ -30,7 +30,7 @@ class Thinking(Shape):
     effort: str | int | None = Field(default=None, examples=["none", "medium"])
     summary: str | None = None
     budget_tokens: Count | None = Field(
-        None, validation_alias=AliasChoices("budget_tokens", "max_tokens")
+        default=None, validation_alias=AliasChoices("budget_tokens", "max_tokens")
     )
 
     @property
@@ -81,12 +81,18 @@ class ConversationFields(GenerationFields):
     """Each dialect takes the others' switches, since proxies and plug-ins mix them."""
 
     chat_template_kwargs: Json = Field(default={})
-    thinking: Thinking | bool | str | None = Field(default=None, description="an object or a boolean")
-    reasoning: Thinking | bool | str | None = Field(default=None, description="an object or a boolean")
+    thinking: Thinking | bool | str | None = Field(
+        default=None, description="an object or a boolean"
+    )
+    reasoning: Thinking | bool | str | None = Field(
+        default=None, description="an object or a boolean"
+    )
     reasoning_effort: str | None = None
     enable_thinking: bool | None = None
     preserve_thinking: bool | None = None
-    reasoning_budget: Count | None = Field(default=None, validation_alias=AliasChoices(*_BUDGET_NAMES))
+    reasoning_budget: Count | None = Field(
+        default=None, validation_alias=AliasChoices(*_BUDGET_NAMES)
+    )
 
     def conversation(
         self,
@@ -105,6 +111,8 @@ class ConversationFields(GenerationFields):
         thinking = _first(*switches, *(given.on for given in asked))
         if thinking is None and budget is None:
             thinking = thinking_by_default
+        if thinking is False:
+            kwargs.setdefault("enable_thinking", False)
         return Conversation(
             messages,
             tools,

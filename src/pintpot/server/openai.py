@@ -36,7 +36,9 @@ class OpenAIFields(GenerationFields):
 class ChatBody(OpenAIFields, ConversationFields):
     # `chat` checks these two, as it does for Python's callers.
     messages: list[Any] = Field(examples=[[{"role": "user", "content": "Hello"}]])
-    tools: list[Any] = Field(default=[], examples=[[{"type": "function", "function": {"name": "now"}}]])
+    tools: list[Any] = Field(
+        default=[], examples=[[{"type": "function", "function": {"name": "now"}}]]
+    )
     tool_choice: ToolChoiceField
     parallel_tool_calls: bool = True
     continue_final_message: bool = False
