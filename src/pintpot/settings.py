@@ -1,7 +1,7 @@
 """How to load and run one model. Names follow llama-server's long flags."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 ALL_LAYERS = 999
@@ -17,14 +17,14 @@ class Settings:
     device: str = "auto"  # auto, cpu, cuda, or for checking: interpret (Triton's), reference
     ctx_size: int | None = None  # tokens that one request can use, from a pool that all share
     threads: int | None = None
-    parallel: int = 4  # requests that run at once
-    ubatch_size: int = 1024  # prompt tokens read in one step
-    cache_type_k: str = "f16"
-    cache_type_v: str = "f16"
-    cache_ram: int = 768  # MiB, at most, for what the prefix cache moves out of the pool
+    parallel: int | None = None  # requests that run at once
+    ubatch_size: int | None = None  # prompt tokens read in one step
+    cache_type_k: str | None = None
+    cache_type_v: str | None = None
+    cache_ram: int | None = None  # MiB, at most, for what the prefix cache moves out of the pool
     mmap: bool = True
     mlock: bool = False
-    batch_size: int | None = field(default=None, compare=False)  # an upper limit on ubatch_size
+    batch_size: int | None = None  # an upper limit on ubatch_size
 
     # Placement
     n_gpu_layers: int | None = None  # the output head counts as one, and goes first
@@ -54,6 +54,6 @@ class Settings:
     reasoning: str = "auto"  # or on, or off
     reasoning_budget: int | None = None  # tokens; None or -1: no limit
     reasoning_format: str = "auto"
-    preserve_thinking: bool | None = None  # None: as the template does by default
+    preserve_thinking: bool | None = None  # None: on
     chat_template_kwargs: Mapping[str, Any] | None = None
     chat_template_file: str | None = None

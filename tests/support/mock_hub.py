@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
@@ -14,6 +15,7 @@ class MockHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos: dict[str, dict[str, bytes]] = {}
         self.downloads: list[tuple[str, int]] = []  # each request's file and first byte
+        self.bytes_sent = 0
         self.cut_after: int | None = None  # bytes of each response
         self.fail_from: int | None = None  # no byte at or past this offset is ever sent
         self.ignore_range = False
@@ -51,11 +53,16 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _send_file(self, name: str, data: bytes) -> None:
         hub = self.server
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
+        first, last = self.headers.get("Range", "bytes=0-").removeprefix("bytes=").split("-")
+        start, end = int(first), min(int(last) + 1, len(data)) if last else len(data)
         hub.downloads.append((name, start))
-        start = 0 if hub.ignore_range else start
-        body = (data[::-1] if hub.corrupt else data)[start : hub.fail_from][: hub.cut_after]
-        self._send(206 if start else 200, body, {"Content-Length": str(len(data) - start)})
+        start, end = (0, len(data)) if hub.ignore_range else (start, end)
+        stop = end if hub.fail_from is None else min(end, hub.fail_from)
+        body = (data[::-1] if hub.corrupt else data)[start:stop][: hub.cut_after]
+        hub.bytes_sent += len(body)
+        status = 200 if end - start == len(data) else 206
+        with suppress(ConnectionError):  # a reader of headers leaves once it has enough
+            self._send(status, body, {"Content-Length": str(end - start)})
 
     def _send(self, status: int, body: bytes = b"", headers: dict[str, str] | None = None) -> None:
         self.send_response(status)
@@ -69,6 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def _describe(name: str, data: bytes) -> dict[str, object]:
-    entry = {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-    lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 134}
+    size = len(data)
+    data = data if isinstance(data, bytes) else name.encode()  # a mapped file is too large to hash
+    entry = {"type": "file", "path": name, "size": size, "oid": hashlib.sha1(data).hexdigest()}
+    lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": size, "pointerSize": 134}
     return {**entry, "lfs": lfs} if name.endswith((".gguf", ".safetensors")) else entry

@@ -4,13 +4,26 @@ from collections.abc import Callable
 
 from pintpot.errors import SettingsError
 from pintpot.ops import Model
+from pintpot.placement import Placement, Usage
 from pintpot.step import Backend, Capacity, Footprint
 
 _Create = Callable[[Model, Capacity, int], Backend]
 _Measure = Callable[[Model, Capacity, int], Footprint]
 
 
-def create_backend(model: Model, capacity: Capacity, device: str, threads: int) -> Backend:
+def create_backend(
+    model: Model,
+    capacity: Capacity,
+    device: str,
+    threads: int,
+    placement: Placement | None = None,
+    pin: bool = True,
+) -> Backend:
+    """With a placement, `device` is cuda or interpret, and `pin` page-locks the experts in RAM."""
+    if placement:
+        from pintpot.backends import gpu
+
+        return gpu.GpuBackend(model, capacity, placement, threads, device=device, pin=pin)
     create, _ = _find(device)
     return create(model, capacity, threads)
 
@@ -19,6 +32,36 @@ def measure(model: Model, capacity: Capacity, device: str, threads: int) -> Foot
     """What `create_backend` would allocate, by the allocator's own arithmetic."""
     _, footprint = _find(device)
     return footprint(model, capacity, threads)
+
+
+def usage(
+    model: Model, capacity: Capacity, device: str, threads: int, placement: Placement | None = None
+) -> tuple[Usage, ...]:
+    """The same, with the weights, for each memory: RAM, then each share of the placement."""
+    if placement:
+        from pintpot.backends import gpu
+
+        return gpu.measure(model, capacity, placement, threads)
+    footprint = measure(model, capacity, device, threads)
+    pages, slots = capacity.pages * footprint.page_bytes, capacity.slots * footprint.slot_bytes
+    return (Usage(model.weight_bytes, pages, slots, footprint.scratch_bytes),)
+
+
+def driver_bytes() -> int:
+    """What a card's driver takes beside the back end."""
+    from pintpot.backends import gpu
+
+    return gpu.DRIVER_BYTES
+
+
+def ram_bandwidth(threads: int, size: int) -> float | None:
+    """Bytes a second, by a brief look at `size` bytes. None if there is no room to look."""
+    from pintpot import _native
+
+    try:
+        return _native.read_bandwidth(threads, size, 3) or None
+    except (MemoryError, RuntimeError):
+        return None
 
 
 def _find(device: str) -> tuple[_Create, _Measure]:
@@ -30,4 +73,6 @@ def _find(device: str) -> tuple[_Create, _Measure]:
         from pintpot.backends import reference
 
         return reference.ReferenceBackend, reference.measure
-    raise SettingsError(f"There is no device {device!r}. Use auto, cpu or reference.")
+    raise SettingsError(
+        f"With no placement on cards, the device is cpu or reference, not {device}."
+    )

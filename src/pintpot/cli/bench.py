@@ -140,7 +140,7 @@ class Stopwatch:
 def _measure(
     loaded: Loaded, settings: Settings, depths: list[int], args: argparse.Namespace
 ) -> Report:
-    plan, watch = loaded.plan, Stopwatch(loaded.backend, settings.ubatch_size)
+    plan, watch = loaded.plan, Stopwatch(loaded.backend, loaded.plan.ubatch_size)
     bandwidths: list[float] = []
     prefills: dict[int, list[float]] = {depth: [] for depth in depths}
     decodes: dict[int, list[float]] = {depth: [] for depth in depths}

@@ -6,7 +6,8 @@ huggingface_hub throws a partial file away when its process ends, which is too d
 import hashlib
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -21,6 +22,10 @@ class RemoteFile:
     size: int
     version: str  # changes when the content does
     sha256: str | None  # the hub knows it for large files
+
+
+class TransferError(ModelError):
+    """The hub would not or could not send a file."""
 
 
 class _InterruptedError(Exception):
@@ -75,13 +80,32 @@ def _append(url: str, size: int, partial: Path, show: Callable[[int], None]) -> 
         raise _InterruptedError("the connection closed early")
 
 
-def _chunks(url: str, start: int) -> Iterator[tuple[int, bytes]]:
+def read_range(url: str, start: int, end: int) -> bytes:
+    """Bytes [start, end) of a remote file."""
+    data = bytearray()
+    for wait in RETRY_SECONDS[:3]:
+        time.sleep(wait)
+        problem: object = "the connection closed early"
+        try:
+            with closing(_chunks(url, start + len(data), end)) as chunks:
+                for offset, chunk in chunks:
+                    data += chunk[start + len(data) - offset :]
+                    if start + len(data) >= end:
+                        return bytes(data[: end - start])
+        except _InterruptedError as error:
+            problem = error
+    raise TransferError(f"Cannot read {url} ({problem}). Check the connection, and try again.")
+
+
+def _chunks(
+    url: str, start: int, end: int | None = None
+) -> Generator[tuple[int, bytes], None, None]:
     """The file from `start` on, each piece with its offset."""
     from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
 
     headers = {**build_hf_headers(), "Accept-Encoding": "identity"}
-    if start:
-        headers["Range"] = f"bytes={start}-"
+    if start or end:
+        headers["Range"] = f"bytes={start}-{end - 1 if end else ''}"
     try:
         with get_session().stream(
             "GET", url, headers=headers, timeout=60, follow_redirects=True
@@ -97,7 +121,7 @@ def _chunks(url: str, start: int) -> Iterator[tuple[int, bytes]]:
         raise _InterruptedError(error) from error
     if status in (408, 429) or status >= 500:
         raise _InterruptedError(f"HTTP {status}")
-    raise ModelError(
+    raise TransferError(
         f"The hub refused {url} (HTTP {status}). If the model is gated or private, accept its "
         "terms on the hub and set HF_TOKEN."
     )

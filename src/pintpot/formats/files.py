@@ -3,6 +3,8 @@
 import math
 import mmap
 import os
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
 
@@ -44,6 +46,28 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
     while chunk := file.read(min(1 << 22, size - memory.tell())):
         memory.write(chunk)
     return memoryview(memory)[: memory.tell()].toreadonly()
+
+
+def release(data: NDArray[np.uint8]) -> None:
+    """Stop counting mapped weights as this process's memory. Reading them maps them in again."""
+    owner: object = data
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+        origin = np.frombuffer(owner, np.uint8).ctypes.data
+        low, high = (address - origin for address in np.lib.array_utils.byte_bounds(data))
+        low -= low % mmap.PAGESIZE
+        with suppress(OSError):  # locked pages stay
+            owner.madvise(mmap.MADV_DONTNEED, low, high - low)
+
+
+def read_in(tensor: Tensor) -> Tensor:
+    """A page-aligned copy that no longer depends on the file."""
+    data = np.frombuffer(mmap.mmap(-1, tensor.data.nbytes), np.uint8).reshape(tensor.data.shape)
+    data[...] = tensor.data
+    data.flags.writeable = False
+    release(tensor.data)
+    return replace(tensor, data=data)
 
 
 def _refuse_impostor(path: Path, head: bytes) -> None:

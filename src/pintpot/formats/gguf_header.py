@@ -49,8 +49,15 @@ class Header:
     tensors: list[TensorInfo]
 
 
-def parse_header(path: Path, buffer: memoryview) -> Header:
-    """Every tensor of the result has a supported type, and lies aligned within `buffer`."""
+class ShortHeaderError(ModelError):
+    """The bytes at hand end before the header does."""
+
+
+def parse_header(path: Path, buffer: memoryview, size: int | None = None) -> Header:
+    """Every tensor of the result has a supported type, and lies aligned within the file.
+
+    If `buffer` is only the file's start, `size` is the whole file's.
+    """
     _check_version(path, buffer)
     cursor = _Cursor(path, buffer, 8)
     tensor_count, key_count = cursor.scalar(_U64), cursor.scalar(_U64)
@@ -69,7 +76,7 @@ def parse_header(path: Path, buffer: memoryview) -> Header:
         raise damaged(path, "its alignment is not a power of two from 8 up")
     start = -(-cursor.at // alignment) * alignment
     tensors = [TensorInfo(e.name, e.type, e.shape, start + e.offset) for e in entries]
-    _check_layout(path, tensors, start, alignment, len(buffer))
+    _check_layout(path, tensors, start, alignment, size or len(buffer))
     return Header(metadata, tensors)
 
 
@@ -177,7 +184,7 @@ class _Cursor:
     def _overrun(self, end: int) -> ModelError:
         if end > MAX_HEADER_BYTES:
             return damaged(self.path, "a length in its header is impossibly large")
-        return ModelError(
+        return ShortHeaderError(
             f"{self.path} is truncated: it ends inside its header, after {len(self.buffer):,} "
             "bytes, so all the weights are missing. Resume the download, or download it again."
         )

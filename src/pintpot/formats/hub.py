@@ -21,12 +21,18 @@ from pintpot.formats.hub_files import choose_files
 
 
 @dataclass(frozen=True)
-class _Listing:
+class Listing:
     commit: str
     files: dict[str, RemoteFile]
 
     def choose(self, repo: str, quant: str | None) -> list[RemoteFile]:
         return [self.files[name] for name in choose_files(repo, self.files, quant)]
+
+    def url(self, repo: str, file: RemoteFile) -> str:
+        from huggingface_hub import hf_hub_url
+
+        endpoint = os.environ.get("HF_ENDPOINT")
+        return hf_hub_url(repo, file.name, revision=self.commit, endpoint=endpoint)
 
 
 class _UnreachableError(ModelError):
@@ -35,15 +41,10 @@ class _UnreachableError(ModelError):
 
 def fetch_model(repo: str, quant: str | None) -> Path:
     """The GGUF (its first shard), or the safetensors folder."""
-    home = cache_dir() / repo.replace("/", "--")
-    if found := _find_listed(home, repo, quant):
-        return found
-    try:
-        listing = _ask_hub(repo)
-    except _UnreachableError:
-        if found := _find_unlisted(repo, quant):
-            return found
-        raise
+    listing = find_or_list(repo, quant)
+    if isinstance(listing, Path):
+        return listing
+    home = _home(repo)
     files = listing.choose(repo, quant)
     with writing_to(home):
         (home / "listing.part").write_text(json.dumps(asdict(listing)), encoding="utf-8")
@@ -52,15 +53,31 @@ def fetch_model(repo: str, quant: str | None) -> Path:
         return found
     folder = _snapshot(home, files)
     with writing_to(folder):
-        _download_all(repo, listing.commit, files, folder)
+        _download_all(repo, listing, files, folder)
     return _entry(folder, files[0].name)
+
+
+def find_or_list(repo: str, quant: str | None) -> Path | Listing:
+    """The model if it is here already, or else what the repository holds."""
+    if found := _find_listed(_home(repo), repo, quant):
+        return found
+    try:
+        return _ask_hub(repo)
+    except _UnreachableError:
+        if found := _find_unlisted(repo, quant):
+            return found
+        raise
+
+
+def _home(repo: str) -> Path:
+    return cache_dir() / repo.replace("/", "--")
 
 
 def _find_listed(home: Path, repo: str, quant: str | None) -> Path | None:
     try:
         saved = json.loads((home / "listing.json").read_bytes())
         known = {name: RemoteFile(**file) for name, file in saved["files"].items()}
-        listing = _Listing(saved["commit"], known)
+        listing = Listing(saved["commit"], known)
         files = listing.choose(repo, quant)
     except (OSError, ValueError, LookupError, TypeError, ModelError):
         return None  # the hub will say what it has now
@@ -103,7 +120,7 @@ def _entry(folder: Path, first: str) -> Path:
     return folder if first == "config.json" else folder / first
 
 
-def _ask_hub(repo: str) -> _Listing:
+def _ask_hub(repo: str) -> Listing:
     from huggingface_hub.hf_api import HfApi, RepoFile
 
     try:
@@ -126,7 +143,7 @@ def _ask_hub(repo: str) -> _Listing:
         if isinstance(entry, RepoFile) and _stays_inside(entry.path):
             sha256 = entry.lfs.sha256 if entry.lfs else None
             files[entry.path] = RemoteFile(entry.path, entry.size, entry.blob_id, sha256)
-    return _Listing(commit, files)
+    return Listing(commit, files)
 
 
 def _stays_inside(name: str) -> bool:
@@ -134,8 +151,7 @@ def _stays_inside(name: str) -> bool:
     return not (path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name)
 
 
-def _download_all(repo: str, commit: str, files: list[RemoteFile], folder: Path) -> None:
-    from huggingface_hub import hf_hub_url
+def _download_all(repo: str, listing: Listing, files: list[RemoteFile], folder: Path) -> None:
     from rich import progress
     from rich.console import Console
 
@@ -158,14 +174,11 @@ def _download_all(repo: str, commit: str, files: list[RemoteFile], folder: Path)
         for file in files:
             target = folder / file.name
             if not target.exists():
-                url = hf_hub_url(
-                    repo, file.name, revision=commit, endpoint=os.environ.get("HF_ENDPOINT")
-                )
                 bar = bars.add_task(target.name, total=file.size, completed=bytes_held(target))
 
                 def show(held: int, bar: progress.TaskID = bar) -> None:
                     bars.update(bar, completed=held)
 
-                download(url, file, target, show)
+                download(listing.url(repo, file), file, target, show)
             if file.name == "config.json":
                 Config(target)  # refuses a model that cannot run, before its weights are fetched

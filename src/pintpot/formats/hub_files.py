@@ -39,11 +39,17 @@ def choose_files(repo: str, names: Collection[str], quant: str | None) -> list[s
     matches = _matches(models, quant or DEFAULT_QUANT)
     if len(matches) == 1:
         return models[matches[0]]
-    labels = _labels(matches or list(models))
+    labels = sorted(_labels(matches or list(models)))
     raise ModelError(
         f"{repo} has {'several files for' if matches else 'no'} {quant or DEFAULT_QUANT}. "
         f"Choose one, as in {repo}:{labels[0]}, from: {', '.join(labels)}."
     )
+
+
+def list_quants(names: Collection[str]) -> dict[str, list[str]]:
+    """Each GGUF model's files, by the QUANT that asks for it."""
+    models = _gguf_models(names)
+    return dict(zip(_labels(list(models)), models.values(), strict=True))
 
 
 def _gguf_models(names: Collection[str]) -> dict[str, list[str]]:
@@ -78,7 +84,7 @@ def _labels(stems: list[str]) -> list[str]:
     bases = [_base(stem) for stem in stems]
     shared = os.path.commonprefix(bases).rfind("-") + 1  # noqa: RUF071 (names, not paths)
     short = [quant[0] if (quant := _QUANT.search(base)) else base[shared:] for base in bases]
-    return sorted(short if len(set(short)) == len(short) else stems)
+    return short if len(set(short)) == len(short) else stems
 
 
 def _base(stem: str) -> str:

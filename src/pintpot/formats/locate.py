@@ -21,9 +21,17 @@ def resolve_model(name: str) -> Path:
         from pintpot.formats.demo import demo_model
 
         return demo_model()
-    path = Path(os.path.expanduser(name))
-    if name and os.path.exists(path):
-        return _model_at(path)
+    if hub := hub_name(name):
+        from pintpot.formats.hub import fetch_model
+
+        return fetch_model(*hub)
+    return _model_at(Path(os.path.expanduser(name)))
+
+
+def hub_name(name: str) -> tuple[str, str | None] | None:
+    """The repository and quant that `name` asks for. None if it is a path here, or the demo."""
+    if name == "demo" or (name and os.path.exists(os.path.expanduser(name))):
+        return None
     hub = _HUB_NAME.fullmatch(name)
     # "models/x.gguf" is a mistyped path, where "owner/X.GGUF" may be a repository.
     if hub is None or hub["repo"].endswith((".gguf", ".safetensors")):
@@ -31,9 +39,16 @@ def resolve_model(name: str) -> Path:
             f"There is no model at {name!r}. Give a .gguf file, a safetensors folder, "
             "owner/repo:QUANT to download one, or demo."
         )
-    from pintpot.formats.hub import fetch_model
+    return hub["repo"], hub["quant"]
 
-    return fetch_model(hub["repo"], hub["quant"])
+
+def read_headers(name: str) -> Checkpoint:
+    """Enough to plan with. A model on the hub is not downloaded, and its weights read as zeros."""
+    if hub := hub_name(name):
+        from pintpot.formats.preview import preview
+
+        return preview(*hub)
+    return open_checkpoint(resolve_model(name))
 
 
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:

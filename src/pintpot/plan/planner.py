@@ -1,146 +1,190 @@
-"""Sizes the arenas for some settings, and refuses those that this machine cannot hold."""
+"""From settings, a model and a machine to a plan, or to a refusal that says what would fit."""
 
-from bisect import bisect_right
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from pintpot.errors import SettingsError
+from pintpot.errors import ModelError, SettingsError
+from pintpot.plan import advice
+from pintpot.plan.costs import Costs, Parts, Subject
+from pintpot.plan.fitting import Fitter
 from pintpot.plan.hardware import Hardware, probe
-from pintpot.plan.validate import validate
+from pintpot.plan.layout import Layout
+from pintpot.plan.machine import Machine, find_machine
+from pintpot.plan.options import KV_RANKING, Options, Stage
+from pintpot.plan.reasons import explain
+from pintpot.plan.result import Memory, Plan
+from pintpot.plan.speed import TYPICAL_BANDWIDTH, Predictor
+from pintpot.plan.spending import choose_cache_ram, spend
+from pintpot.plan.units import MIB, amount
+from pintpot.plan.validation import validate
 from pintpot.settings import Settings
-from pintpot.step import SHORT_SPAN, Capacity, Footprint, pages_for
-
-MIB = 2**20
-MAX_SNAPSHOTS = 64
-ADVICE_MARGIN = 0.95  # free memory drifts, and a suggested -c must still start a minute later
-
-Measure = Callable[[Capacity, int], Footprint]
-"""A back end's arenas, for a capacity and a number of threads."""
+from pintpot.step import Footprint
 
 
-@dataclass(frozen=True)
-class Plan:
-    settings: Settings  # with every choice filled in
-    capacity: Capacity
-    ctx_size: int
-    threads: int
-    footprint: Footprint
-    warnings: tuple[str, ...] = ()
-    weights_fit: bool = True  # while the cache is empty, at least
-
-    @property
-    def arena_bytes(self) -> int:
-        return self.footprint.total(self.capacity)
-
-    @property
-    def parallel(self) -> int:
-        return self.settings.parallel
-
-    @property
-    def ubatch_size(self) -> int:
-        return self.settings.ubatch_size
-
-    @property
-    def cache_ram(self) -> int:
-        """MiB, at most, for the prefix cache's tier in RAM."""
-        return self.settings.cache_ram
+def this_machine(
+    settings: Settings, imagined: bool = False, hardware: Hardware | None = None
+) -> Machine:
+    validate(settings)
+    return find_machine(settings, hardware or probe(), imagined)
 
 
 def make_plan(
-    settings: Settings,
-    context_length: int,
-    weight_bytes: int,
-    measure: Measure,
-    hardware: Hardware | None = None,
+    settings: Settings, subject: Subject, machine: Machine, bandwidth: float | None = None
 ) -> Plan:
-    """Raises SettingsError if a setting is out of range, or the arenas cannot fit."""
-    validate(settings)
-    hardware = hardware or probe()
+    """Raises SettingsError if nothing fits. Speed is predicted if RAM's `bandwidth` is given."""
+    costs = Costs(subject, machine.cards)
+    if machine.cards:
+        try:
+            costs.units(KV_RANKING[0], True)
+        except ModelError as error:
+            if settings.device != "auto":
+                raise
+            machine = machine.without_cards(str(error), warn=True)
+            costs = Costs(subject, ())
+    threads = settings.threads or machine.cores
+    chooser = Predictor(costs, machine, threads, TYPICAL_BANDWIDTH)
+    budgets = [machine.ram, *(card.free_bytes for card in machine.cards)]
+    promised = costs.least_prefix_cache(settings)
+    withheld = [0] * len(budgets)
+    while True:
+        left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
+        fitter, tightest = _search(settings, costs, machine, left)
+        layout = spend(fitter, tightest, chooser, machine.ram)
+        priced = costs.price(layout)
+        used = _used(priced, machine, promised, fitter.paging)
+        if all(each <= budget for each, budget in zip(used, budgets, strict=True)):
+            break
+        # The search multiplied where the allocator rounds. Hold back more, and search again.
+        for index, (each, budget) in enumerate(zip(used, budgets, strict=True)):
+            if each > budget:
+                withheld[index] = 2 * withheld[index] + each - budget
+
+    page, slot = costs.cache_bytes(layout, 0, costs.depth)
+    spare_ram = machine.ram - _used(priced, machine, promised, paging=False)[0]
+    cache_ram = settings.cache_ram
+    if cache_ram is None:
+        cache_ram = choose_cache_ram(layout, spare_ram, slot)
+    paged_out = max(0, -spare_ram)
+    ram = priced[0] | {"prefix_cache": max(promised, cache_ram * MIB)}
+    ram["weights"] -= paged_out
+    chosen = _resolve(settings, layout, costs, threads, cache_ram)
+    predicted = bandwidth and not paged_out and chosen.device in ("cpu", "cuda")
+    warnings = [*machine.warnings, *_warnings(settings, layout, costs, machine)]
+    if paged_out:
+        warnings.append(advice.paging(settings, costs, machine, priced[0]["weights"], paged_out))
+    return Plan(
+        settings=chosen,
+        layout=layout,
+        route=layout.route(costs.depth),
+        placement=layout.placement(machine.cards),
+        threads=threads,
+        cache_ram=cache_ram,
+        footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in priced)),
+        memories=_memories([ram, *priced[1:]], machine),
+        reasons=explain(settings, chosen, layout, costs, machine, paging=bool(paged_out)),
+        speed=Predictor(costs, machine, threads, bandwidth or 0).predict(layout)
+        if predicted
+        else None,
+        warnings=tuple(warnings),
+        weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
+        paged_out=paged_out,
+        cpu_moe_without_cache=tightest.cpu_moe,
+    )
+
+
+def _search(
+    settings: Settings, costs: Costs, machine: Machine, budgets: list[int]
+) -> tuple[Fitter, Layout]:
+    options = Options(settings, costs.inventory, machine)
+    fitter = Fitter(settings, costs, budgets)
+    if layout := fitter.best(options.stages()):
+        return fitter, layout
+    # Mapped weights can be read from disk again. Every byte of cache then displaces one of them.
+    fitter = Fitter(settings, costs, budgets, paging=settings.mmap)
+    if settings.mmap and (layout := fitter.best([Stage(options.contexts[:1], options.smallest())])):
+        return fitter, layout
+    raise SettingsError(advice.refusal(settings, costs, machine, budgets))
+
+
+def _used(priced: list[Parts], machine: Machine, prefix_cache: int, paging: bool) -> list[int]:
+    ram, *vram = (sum(parts.values()) for parts in priced)
+    ram += prefix_cache + (sum(vram) if machine.unified else 0)
+    return [ram - (priced[0]["weights"] if paging else 0), *vram]
+
+
+def _memories(priced: list[Parts], machine: Machine) -> tuple[Memory, ...]:
+    def shown(parts: Parts) -> Parts:
+        always = dict.fromkeys(("weights", "kv", "state", "scratch"), 0)
+        return always | {name: size for name, size in parts.items() if size}
+
+    ram, *vram = map(shown, priced)
+    if machine.unified:  # one pool: RAM's figures take in the card's
+        for parts in vram:
+            ram |= {name: ram.get(name, 0) + size for name, size in parts.items()}
+    memories = [Memory("RAM (unified)" if machine.unified else "RAM", "ram", machine.ram, ram)]
+    for card, parts in zip(machine.cards, vram, strict=True):
+        available = min(card.free_bytes, machine.ram) if card.unified else card.free_bytes
+        memories.append(Memory(f"GPU {card.index} ({card.name})", "vram", available, parts))
+    return tuple(memories)
+
+
+def _resolve(
+    given: Settings, layout: Layout, costs: Costs, threads: int, cache_ram: int
+) -> Settings:
+    chosen = replace(
+        given,
+        ctx_size=layout.ctx_size,
+        threads=threads,
+        parallel=layout.parallel,
+        ubatch_size=layout.ubatch_size,
+        cache_type_k=layout.codecs[0],
+        cache_type_v=layout.codecs[1],
+        cache_ram=cache_ram,
+    )
+    if not layout.runs:
+        device = "reference" if given.device == "reference" else "cpu"
+        return replace(
+            chosen,
+            device=device,
+            n_gpu_layers=0,
+            n_cpu_moe=None,
+            tensor_split=None,
+            expert_cache=None,
+        )
+    several = len(layout.runs) > 1 and given.split_mode != "none"
+    return replace(
+        chosen,
+        device="interpret" if given.device == "interpret" else "cuda",
+        n_gpu_layers=given.n_gpu_layers or sum(layout.runs) + 1,
+        n_cpu_moe=layout.cpu_moe if given.n_cpu_moe is None else given.n_cpu_moe,
+        tensor_split=(given.tensor_split or layout.runs) if several else None,
+        expert_cache=given.expert_cache or sum(layout.expert_caches) // MIB,
+        no_mmproj_offload=given.no_mmproj_offload
+        or bool(given.mmproj and not layout.tower_on_card),
+    )
+
+
+def _warnings(given: Settings, layout: Layout, costs: Costs, machine: Machine) -> list[str]:
     warnings = []
-    ctx_size = min(settings.ctx_size or context_length, context_length)
-    if ctx_size < (settings.ctx_size or 0):
+    if layout.ctx_size < (given.ctx_size or 0):
         warnings.append(
-            f"-c {settings.ctx_size} is more than this model was trained for. Using its whole "
-            f"context, -c {context_length}, which any one request can fill."
+            f"-c {given.ctx_size} is more than this model was trained for. Using its whole "
+            f"context, -c {layout.ctx_size}, which any one request can fill."
         )
-    threads = settings.threads or hardware.cores
-    if settings.batch_size:
-        settings = replace(settings, ubatch_size=min(settings.ubatch_size, settings.batch_size))
-    plan = _size(settings, ctx_size, threads, measure)
-
-    available = hardware.available_ram
-    loaded = 0 if settings.mmap else weight_bytes
-    if plan.arena_bytes + loaded > available:
-        what = "The cache, scratch space and weights" if loaded else "The cache and scratch space"
-        needed = plan.arena_bytes + loaded
-        raise SettingsError(
-            f"Not enough memory. {what} need {_amount(needed)} at -c {ctx_size}, and "
-            f"{_amount(available)} is available: {_amount(needed - available)} short. "
-            + _advice(settings, plan, measure, available, weight_bytes)
-        )
-
-    if (short := plan.arena_bytes + weight_bytes - available) > 0:
+    if (given.threads or 0) > machine.cores:
         warnings.append(
-            f"The weights ({_amount(weight_bytes)}) and a full cache ({_amount(plan.arena_bytes)}) "
-            f"exceed the available memory by {_amount(short)}. Once memory is full, weights are "
-            "read from disk again, which is slow. A smaller -c or a smaller file avoids that."
-        )
-    if threads > hardware.cores:
-        warnings.append(
-            f"-t {threads} is more than the {hardware.cores} physical cores available, "
+            f"-t {given.threads} is more than the {machine.cores} physical cores available, "
             "which is usually slower."
         )
-    weights_fit = weight_bytes + plan.footprint.scratch_bytes <= available
-    return replace(plan, warnings=tuple(warnings), weights_fit=weights_fit)
-
-
-def _size(settings: Settings, ctx_size: int, threads: int, measure: Measure) -> Plan:
-    short_tokens = settings.parallel * SHORT_SPAN
-    capacity = Capacity(
-        # Each request's last page is part empty, and so is the copy that its snapshot keeps.
-        pages=pages_for(ctx_size) + 2 * settings.parallel,
-        slots=settings.parallel,
-        step_tokens=settings.ubatch_size + short_tokens,
-        step_spans=settings.parallel,
-        step_outputs=short_tokens,
-        key_codec=settings.cache_type_k,
-        value_codec=settings.cache_type_v,
-    )
-    if slot_bytes := measure(capacity, threads).slot_bytes:
-        snapshots = min(settings.cache_ram * MIB // slot_bytes, MAX_SNAPSHOTS)
-        capacity = replace(capacity, slots=settings.parallel + snapshots)
-    chosen = replace(settings, ctx_size=ctx_size, threads=threads)
-    return Plan(chosen, capacity, ctx_size, threads, measure(capacity, threads))
-
-
-def _advice(
-    settings: Settings, plan: Plan, measure: Measure, available: int, weight_bytes: int
-) -> str:
-    budget = int(available * ADVICE_MARGIN) - (0 if settings.mmap else weight_bytes)
-    sizes = [*range(1024, plan.ctx_size, 1024), plan.ctx_size]
-
-    def largest(changed: Settings) -> int:
-        def arena_bytes(ctx_size: int) -> int:
-            return _size(changed, ctx_size, plan.threads, measure).arena_bytes
-
-        fitting = bisect_right(sizes, budget, key=arena_bytes)
-        return sizes[fitting - 1] if fitting else 0
-
-    options = []
-    if as_set := largest(settings):
-        options.append(f"-c {as_set}")
-    if (narrow := largest(replace(settings, cache_type_k="q8_0", cache_type_v="q8_0"))) > as_set:
-        options.append(f"-c {narrow} -ctk q8_0 -ctv q8_0")
-    lean = replace(settings, parallel=1, cache_ram=0, ubatch_size=min(settings.ubatch_size, 128))
-    if not options and (ctx_size := largest(lean)):
-        options.append(f"-c {ctx_size} -np 1 -ub {lean.ubatch_size} --cache-ram 0")
-    if not settings.mmap and plan.arena_bytes <= available:
-        options.append("the same settings without --no-mmap")
-    if not options:
-        drop = "" if settings.mmap else " drop --no-mmap,"
-        return f"Close other programs,{drop} or choose a smaller model."
-    return f"This would fit: {', or '.join(options)}."
-
-
-def _amount(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB" if size >= 2**30 else f"{-(-size // MIB)} MiB"
+    if machine.cards and not layout.runs:
+        most = max(card.free_bytes for card in machine.cards)
+        warnings.append(
+            f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
+            "plan. Close what else is using it, or lower -c."
+        )
+    if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
+        warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
+    if layout.runs and given.expert_cache and not any(layout.expert_caches):
+        warnings.append("--expert-cache does nothing, because no card has experts in RAM.")
+    if layout.runs and given.tensor_split and given.split_mode == "none":
+        warnings.append("--tensor-split does nothing with --split-mode none.")
+    return warnings

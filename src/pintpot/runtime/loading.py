@@ -1,13 +1,19 @@
 """From settings to a model on a running back end."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pintpot import backends
 from pintpot.formats import open_checkpoint, resolve_model
-from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.formats.files import read_in
 from pintpot.models import load_model
 from pintpot.ops import Model
-from pintpot.plan import Plan, make_plan, validate
+from pintpot.plan import Plan
+from pintpot.plan.inventory import size_of, take_inventory
+from pintpot.plan.planner import this_machine
+from pintpot.plan.sources import plan_model
+from pintpot.plan.units import amount
+from pintpot.plan.validation import validate
 from pintpot.settings import Settings
 from pintpot.step import Backend
 
@@ -29,18 +35,50 @@ def load_backend(settings: Settings) -> Loaded:
     """Find, read and plan the model, and start its back end, which the caller must close."""
     validate(settings)  # before a download that may take an hour
     path = resolve_model(settings.model)
+    machine = this_machine(settings)
     checkpoint = open_checkpoint(path)  # mapped even with --no-mmap, until it is known to fit
     model = load_model(checkpoint)
-    plan = make_plan(
-        settings,
-        model.context_length,
-        model.weight_bytes,
-        lambda capacity, threads: backends.measure(model, capacity, settings.device, threads),
-    )
+    plan = plan_model(settings, checkpoint, model, machine)
     if not settings.mmap:
-        checkpoint = open_checkpoint(path, mmap=False)
+        checkpoint = _unmapped(checkpoint, model, plan)
         model = load_model(checkpoint)
-    backend = backends.create_backend(model, plan.capacity, settings.device, plan.threads)
+    if settings.mlock and (warning := _lock(checkpoint, model, plan)):
+        plan = replace(plan, warnings=(*plan.warnings, warning))
+    backend = backends.create_backend(
+        model, plan.capacity, plan.settings.device, plan.threads, plan.placement, not plan.paged_out
+    )
     if plan.weights_fit:
         backend.preload()
     return Loaded(checkpoint, model, plan, backend)
+
+
+def _unmapped(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
+    if plan.placement is None:
+        return open_checkpoint(checkpoint.path, mmap=False)
+    # What goes to a card is read once, so only the rest needs a copy.
+    copies = {tensor.name: read_in(tensor) for tensor in _in_ram(checkpoint, model, plan)}
+    tensors = {name: copies.get(name, tensor) for name, tensor in checkpoint.tensors.items()}
+    return replace(checkpoint, tensors=tensors)
+
+
+def _lock(checkpoint: Checkpoint, model: Model, plan: Plan) -> str | None:
+    """A warning, if the weights could not be locked."""
+    from pintpot.backends import cpu
+
+    if plan.paged_out:
+        return "--mlock does nothing, because the weights do not all fit in memory."
+    tensors = _in_ram(checkpoint, model, plan)
+    try:
+        cpu.lock(tensor.data for tensor in tensors)
+    except OSError as error:
+        return (
+            f"--mlock could not lock {amount(size_of(tensors))} ({error.strerror or error}), so "
+            "the weights may be paged out. Raise the limit: `ulimit -l unlimited`, "
+            "LimitMEMLOCK=infinity under systemd, or `--ulimit memlock=-1` under Docker."
+        )
+    return None
+
+
+def _in_ram(checkpoint: Checkpoint, model: Model, plan: Plan) -> list[Tensor]:
+    inventory = take_inventory(checkpoint, model)
+    return inventory.in_ram(len(inventory.layers) - sum(plan.layout.runs), plan.layout.cpu_moe)

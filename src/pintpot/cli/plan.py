@@ -1,0 +1,121 @@
+"""`pintpot plan`: what `serve` would choose, and why."""
+
+import argparse
+import json
+import shlex
+import textwrap
+from collections.abc import Iterator
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.text import Text
+
+from pintpot.cli.streams import notice, output
+from pintpot.formats.locate import hub_name
+from pintpot.plan import Plan, plan_for, validate
+from pintpot.plan.result import Memory, describe_speed
+from pintpot.plan.units import amount
+from pintpot.settings import Settings
+
+if TYPE_CHECKING:
+    from pintpot.plan.quants import Recommendation
+
+BAR_WIDTH = 60
+# A part's name, its mark and its colour. The marks tell parts apart where there is no colour.
+_PARTS = {
+    "weights": ("weights", "#", "blue"),
+    "kv": ("KV", "=", "green"),
+    "state": ("state", "s", "magenta"),
+    "scratch": ("scratch", "~", "yellow"),
+    "expert_cache": ("expert cache", "e", "cyan"),
+    "prefix_cache": ("prefix cache", "p", "cyan"),
+    "vision": ("vision", "v", "red"),
+    "draft": ("draft", "d", "red"),
+    "driver": ("driver", "+", "default"),
+    "process": ("process", "+", "default"),
+    "free": ("free", ".", "dim"),
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+
+
+def run(settings: Settings, args: argparse.Namespace) -> int:
+    validate(settings)
+    advice = _recommend(settings)
+    plan = advice.plan if advice else plan_for(settings)
+    if args.json:
+        output(json.dumps(plan.summary() | _advice_summary(advice), indent=2) + "\n")
+    else:
+        console = Console(highlight=False, soft_wrap=True)
+        with console.capture() as captured:
+            for line in (*_describe_advice(advice), *_describe(plan, console.width)):
+                console.print(Text(line) if isinstance(line, str) else line)
+        output(captured.get())
+    for warning in plan.warnings:
+        notice(f"pintpot: warning: {warning}")
+    return 0
+
+
+def _recommend(settings: Settings) -> "Recommendation | None":
+    hub = hub_name(settings.model)
+    if hub is None or hub[1]:
+        return None
+    from pintpot.plan.quants import recommend
+
+    return recommend(settings, hub[0])
+
+
+def _advice_summary(advice: "Recommendation | None") -> dict[str, object]:
+    if advice is None:
+        return {}
+    quants = [asdict(quant) for quant in advice.quants]
+    return {"download": {"model": advice.plan.settings.model, "why": advice.why, "quants": quants}}
+
+
+def _describe_advice(advice: "Recommendation | None") -> Iterator[str]:
+    if advice is None:
+        return
+    model = advice.plan.settings.model
+    yield f"Download {model.partition(':')[2]}: {advice.why}."
+    yield f"    pintpot serve -m {shlex.quote(model)}\n"
+    width = max(len(quant.name) for quant in advice.quants)
+    for quant in advice.quants:
+        yield f"  {quant.name:{width}} {quant.bytes / 1e9:6.1f} GB  {quant.verdict or ''}".rstrip()
+    yield ""
+
+
+def _describe(plan: Plan, columns: int) -> Iterator[str | Text]:
+    yield f"Plan for {plan.settings.model}, with the context full\n"
+    ram, *cards = plan.memories
+    for memory in (*cards, ram):
+        yield from _describe_memory(memory, columns)
+    settings = max(len(reason.setting) for reason in plan.reasons)
+    choices = max(len(reason.choice) for reason in plan.reasons)
+    for reason in plan.reasons:
+        choice = Text(f"{reason.choice:{choices}}", "bold")
+        yield Text.assemble(f"{reason.setting:{settings}}  ", choice, f"  {reason.why}")
+    if plan.speed:
+        yield f"\nPredicted decode: {describe_speed(plan.speed)}."
+        yield f"Predicted, not measured: from {plan.speed.basis}."
+    elif plan.paged_out:
+        yield "\nSpeed cannot be predicted: it will depend on the disk."
+
+
+def _describe_memory(memory: Memory, columns: int) -> Iterator[str | Text]:
+    sizes = memory.parts | {"free": memory.available - memory.peak}
+    yield Text.assemble(
+        (memory.name, "bold"), f": {amount(memory.peak)} of {amount(memory.available)}"
+    )
+    bar, legend, total = Text("  ["), [], 0
+    for part, (name, mark, colour) in _PARTS.items():
+        if size := sizes.get(part):
+            total += size
+            bar.append(mark * (round(BAR_WIDTH * total / memory.available) + 3 - len(bar)), colour)
+            legend.append(f"{mark} {name} {amount(size)}".replace(" ", "\0"))
+    yield bar + "]"
+    for line in textwrap.wrap("   ".join(legend), max(columns, 40) - 2):
+        yield "  " + line.replace("\0", " ")
+    yield ""

@@ -1,0 +1,85 @@
+"""A model on the hub, from its headers alone.
+
+Each header is fetched by range request into a sparse file of the real size, which the usual
+readers then open. So a preview is checked as a download would be, and takes no room on disk.
+"""
+
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.download import RemoteFile, read_range
+from pintpot.formats.gguf_header import MAX_HEADER_BYTES, Header, ShortHeaderError, parse_header
+from pintpot.formats.hub import Listing, find_or_list
+from pintpot.formats.locate import open_checkpoint
+
+# Later shards have short headers, and Qwen3.6's first has 11 MB.
+_GGUF_READS = (1 << 20, 12 << 20, 32 << 20, MAX_HEADER_BYTES)
+
+
+def preview(repo: str, quant: str | None) -> Checkpoint:
+    found = find_or_list(repo, quant)
+    if isinstance(found, Path):
+        return open_checkpoint(found)
+    return preview_files(repo, found, found.choose(repo, quant))
+
+
+def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> Checkpoint:
+    if sys.platform == "win32":  # which would write out every zero
+        raise ModelError(f"On Windows, plan {repo} inside WSL2, or download it and plan the file.")
+    with tempfile.TemporaryDirectory(prefix="pintpot-") as scratch:
+        folder = Path(scratch, repo)
+        try:
+            for file in files:
+                _write_hollow(listing.url(repo, file), file, folder / file.name)
+            first = files[0].name
+            checkpoint = open_checkpoint(folder if first == "config.json" else folder / first)
+        except ModelError as error:
+            raise type(error)(str(error).replace(f"{scratch}/", "")) from error
+        except OSError as error:
+            raise ModelError(
+                f"Cannot keep the headers of {repo} in {scratch}: {error.strerror}. "
+                "Set TMPDIR to a folder that can hold sparse files."
+            ) from error
+    return replace(checkpoint, path=checkpoint.path.relative_to(scratch))
+
+
+def _write_hollow(url: str, file: RemoteFile, path: Path) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as out:
+        if path.suffix.lower() == ".gguf":
+            start, header = _gguf_start(url, file, path)
+            out.write(start)
+            for tensor in header.tensors:
+                if (tensor.name, tensor.type) == ("rope_freqs.weight", "F32"):  # these divide
+                    out.seek(tensor.offset)
+                    out.write(np.ones(min(tensor.shape[-1], 4096), np.float32).data)
+        elif path.suffix == ".safetensors":
+            length = int.from_bytes(_start(url, file, 8), "little")
+            out.write(_start(url, file, 8 + length if length <= MAX_HEADER_BYTES else 8))
+        else:
+            out.write(_start(url, file, MAX_HEADER_BYTES))
+        out.truncate(file.size)
+
+
+def _gguf_start(url: str, file: RemoteFile, path: Path) -> tuple[bytes, Header]:
+    data = b""
+    for size in _GGUF_READS:
+        end = min(size, file.size)
+        data += read_range(url, len(data), end) if end else b""
+        try:
+            return data, parse_header(path, memoryview(data), file.size)
+        except ShortHeaderError:
+            if end == file.size:
+                raise
+    raise AssertionError("a header longer than the last read is refused as damaged")
+
+
+def _start(url: str, file: RemoteFile, size: int) -> bytes:
+    return read_range(url, 0, min(size, file.size)) if file.size else b""

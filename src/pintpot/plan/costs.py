@@ -1,0 +1,198 @@
+"""What a layout takes of each memory.
+
+The back ends' own allocation code gives every figure. It is too slow to ask about thousands of
+layouts, so a search asks it for the price of a page, a slot and a step, and multiplies. The layout
+that wins is then priced whole.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from pintpot import backends
+from pintpot.ops import Attention, DeltaNet
+from pintpot.placement import Card, Placement, Share, Usage
+from pintpot.plan.inventory import Inventory, size_of
+from pintpot.plan.layout import Layout
+from pintpot.plan.options import KV_RANKING
+from pintpot.plan.units import MIB
+from pintpot.settings import Settings
+from pintpot.step import Capacity
+
+Measure = Callable[[Capacity, Placement | None], tuple[Usage, ...]]
+"""A back end's use of RAM, and then of each share's card. With no placement it is the CPU's."""
+
+Parts = dict[str, int]
+"""Bytes of one memory, by what they hold."""
+
+# The process around the back end, as measured for `pintpot serve`; see docs/planning.md.
+PROCESS_BYTES = 100 * MIB  # Python, and the libraries of the server
+BYTES_PER_VOCABULARY_ENTRY = 900  # the tokenizer
+BYTES_PER_CONTEXT_TOKEN = 100  # a full request: its JSON, its text and its ids
+GPU_PROCESS_BYTES = 600 * MIB  # Triton and the CUDA driver, in RAM: an estimate
+SLOTS_BOUND_FOR_DISK = 3
+
+
+class Subject(NamedTuple):
+    """A model as the planner sees it."""
+
+    inventory: Inventory
+    measure: Measure
+    tower_bytes: int = 0
+
+
+class Units(NamedTuple):
+    """Bytes for each layer that has such a thing."""
+
+    page: int
+    slot: int
+
+
+class Costs:
+    def __init__(self, subject: Subject, cards: tuple[Card, ...]) -> None:
+        self.subject, self.inventory, self.cards = subject, subject.inventory, cards
+        layers = self.inventory.layers
+        self.depth = len(layers)
+        self._driver = backends.driver_bytes() if cards else 0
+        self._dense = _running(size_of(layer.dense) for layer in layers)
+        self._routed = _running(size_of(layer.routed) for layer in layers)
+        self._paged = _running(isinstance(layer.mixer, Attention) for layer in layers)
+        self._recurrent = _running(isinstance(layer.mixer, DeltaNet) for layer in layers)
+        self._embedding = size_of(self.inventory.embedding.dense)
+        self._head = size_of(self.inventory.head.dense)
+        self._tied = self.inventory.head.dense == self.inventory.embedding.dense
+        self._draft = size_of(self.inventory.draft.dense), size_of(self.inventory.draft.routed)
+        self._measure = functools.cache(subject.measure)
+        self.units = functools.cache(self._units)
+        self._overheads = functools.cache(self._measure_overheads)
+
+    def price(self, layout: Layout) -> list[Parts]:
+        """Exactly: RAM, then each of the machine's cards."""
+        host, *shares = self._measure(layout.capacity, layout.placement(self.cards))
+        memories = [_parts(host) | self._beside_host(layout, bool(layout.runs))]
+        memories += [{} for _ in self.cards]
+        for (position, _, end), usage in zip(layout.spans(self.depth), shares, strict=True):
+            memories[1 + position] = _parts(usage) | self._beside_card(layout, end)
+        return memories
+
+    def on_card(self, layout: Layout, first: int) -> Callable[[int, int], int]:
+        """About what layers [start, end) take on a card, if the cards begin at layer `first`."""
+        step = self._step(layout, first)[1]
+        last, other = (
+            step + sum(self._beside_card(layout, end).values()) for end in (self.depth, 0)
+        )
+        cache = self._cache(layout, on_card=True)
+
+        def run(start: int, end: int) -> int:
+            fixed = last + self._head if end == self.depth else other
+            routed = self.routed(max(start, layout.cpu_moe), end)
+            return fixed + self._dense[end] - self._dense[start] + routed + cache(start, end)
+
+        return run
+
+    def in_ram(self, layout: Layout, first: int) -> tuple[int, int]:
+        """About what RAM holds: weights, and all else. On the CPU `first` is the depth."""
+        on_cards = first < self.depth
+        rest = self._step(layout, first)[0] + sum(self._beside_host(layout, on_cards).values())
+        rest += self._cache(layout, on_cards)(0, first)
+        return self._ram_weights(first, layout.cpu_moe), rest
+
+    def routed(self, start: int, end: int) -> int:
+        return max(0, self._routed[end] - self._routed[start])
+
+    def cache_bytes(self, layout: Layout, start: int, end: int) -> Units:
+        """One page and one slot, over these layers."""
+        page, slot = self.units(layout.codecs, bool(layout.runs))
+        paged, recurrent = (sums[end] - sums[start] for sums in (self._paged, self._recurrent))
+        return Units(page * paged, slot * recurrent)
+
+    def least_prefix_cache(self, settings: Settings) -> int:
+        """Bytes of RAM: --cache-ram, or if that is more, the blocks on their way to the disk."""
+        given = (settings.cache_ram or 0) * MIB
+        if not settings.slot_save_path or settings.cache_disk == 0:
+            return given
+        slot = self.units(KV_RANKING[0], bool(self.cards)).slot * self._recurrent[-1]
+        return max(given, SLOTS_BOUND_FOR_DISK * slot)
+
+    def _ram_weights(self, first: int, cpu_moe: int) -> int:
+        head = self._head if first == self.depth and not self._tied else 0
+        return self._embedding + head + self._dense[first] + self._routed[max(first, cpu_moe)]
+
+    def _cache(self, layout: Layout, on_card: bool) -> Callable[[int, int], int]:
+        page, slot = self.units(layout.codecs, on_card)
+        capacity, paged, recurrent = layout.capacity, self._paged, self._recurrent
+        return lambda start, end: (
+            (paged[end] - paged[start]) * page * capacity.pages
+            + (recurrent[end] - recurrent[start]) * slot * capacity.slots
+        )
+
+    def _beside_host(self, layout: Layout, on_cards: bool) -> Parts:
+        process = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * self.inventory.vocabulary
+        process += BYTES_PER_CONTEXT_TOKEN * layout.ctx_size + GPU_PROCESS_BYTES * on_cards
+        draft = (
+            self._draft[1] * bool(layout.cpu_moe) if on_cards else self._whole_draft(layout, False)
+        )
+        tower = 0 if layout.tower_on_card else self.subject.tower_bytes
+        return {"vision": tower, "draft": draft, "process": process}
+
+    def _beside_card(self, layout: Layout, end: int) -> Parts:
+        """The last card also holds the vision tower and the draft layer."""
+        if end < self.depth:
+            return {"driver": self._driver}
+        draft = self._whole_draft(layout, True) - self._draft[1] * bool(layout.cpu_moe)
+        tower = self.subject.tower_bytes if layout.tower_on_card else 0
+        return {"vision": tower, "draft": draft, "driver": self._driver}
+
+    def _whole_draft(self, layout: Layout, on_card: bool) -> int:
+        """It is one more attention layer, with keys and values of its own."""
+        if not any(self._draft):
+            return 0
+        return sum(self._draft) + self.units(layout.codecs, on_card).page * layout.capacity.pages
+
+    def _units(self, codecs: tuple[str, str], on_card: bool) -> Units:
+        capacity = Layout(self.inventory.context_length, codecs, 1, 1).capacity
+        usage = self._measure(capacity, self._one_card(0, 0) if on_card else None)[-1]
+        return Units(
+            -(-usage.pages // (capacity.pages * max(self._paged[-1], 1))),
+            -(-usage.slots // (capacity.slots * max(self._recurrent[-1], 1))),
+        )
+
+    def _step(self, layout: Layout, first: int) -> tuple[int, int]:
+        """Scratch space in RAM and on a card. Of the placement, only its kind matters."""
+        if first == self.depth:
+            return self._overheads(layout.ubatch_size, layout.parallel, first, 0)
+        cpu_moe = self.depth if layout.cpu_moe > first else 0
+        return self._overheads(
+            layout.ubatch_size, layout.parallel, first and self.depth // 2, cpu_moe
+        )
+
+    def _measure_overheads(
+        self, ubatch_size: int, parallel: int, first: int, cpu_moe: int
+    ) -> tuple[int, int]:
+        """Scratch space, and whatever the weights take beyond their matrices' stored bytes."""
+        layout = Layout(self.inventory.context_length, KV_RANKING[0], ubatch_size, parallel)
+        placement = self._one_card(first, cpu_moe) if first < self.depth else None
+        host, *card = self._measure(layout.capacity, placement)
+        in_ram = host.scratch + host.weights - self._ram_weights(first, cpu_moe)
+        stored = self._head + self._dense[-1] - self._dense[first]
+        stored += self.routed(max(first, cpu_moe), self.depth)
+        return in_ram, sum(usage.scratch + usage.weights - stored for usage in card)
+
+    def _one_card(self, first: int, cpu_moe: int) -> Placement:
+        card = max(self.cards, key=lambda card: (card.free_bytes > 0, card.multiprocessors))
+        return Placement((Share(card, self.depth - first),), cpu_moe)
+
+
+def _parts(usage: Usage) -> Parts:
+    return {
+        "weights": usage.weights,
+        "kv": usage.pages,
+        "state": usage.slots,
+        "scratch": usage.scratch,
+        "expert_cache": usage.expert_cache,
+    }
+
+
+def _running(values: Iterable[int]) -> list[int]:
+    return list(accumulate(values, initial=0))

@@ -1,0 +1,169 @@
+"""Finds the best option that fits, and where each of its layers goes."""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from functools import partial
+
+from pintpot.plan.costs import Costs
+from pintpot.plan.layout import Layout
+from pintpot.plan.options import Option, Stage
+from pintpot.plan.units import MIB
+from pintpot.settings import Settings
+
+
+class Fitter:
+    """`budgets` are bytes of RAM and then of each card. If `paging`, mapped weights are free."""
+
+    def __init__(
+        self, settings: Settings, costs: Costs, budgets: Sequence[int], paging: bool = False
+    ) -> None:
+        self.settings, self.costs, self.paging = settings, costs, paging
+        self._ram = budgets[0] - costs.least_prefix_cache(settings)
+        self._vram = budgets[1:]
+        self._depth = costs.depth
+        self._unified = any(card.unified for card in costs.cards)
+
+    def best(self, stages: Sequence[Stage]) -> Layout | None:
+        for contexts, options in stages:
+            if longest := self._first(options, contexts[-1]):
+                return longest
+            if fitting := bisect_left(contexts, True, key=partial(self._too_long, options)):
+                return self._first(options, contexts[fitting - 1])
+        return None
+
+    def fit(self, option: Option, ctx_size: int) -> Layout | None:
+        """The placement that leaves least in RAM, if it fits."""
+        layout = option.layout._replace(ctx_size=ctx_size)
+        placed = layout if option.route == "cpu" else self._place(option, layout)
+        return placed if placed and min(self.spare(placed)) >= 0 else None
+
+    def closest(self, option: Option, ctx_size: int) -> Layout:
+        """A placement that the cards can hold, or failing that the one that asks least of them."""
+        layout = option.layout._replace(ctx_size=ctx_size)
+        if option.route == "cpu":
+            return layout
+        if placed := self._place(option, layout):
+            return placed
+        layout = layout._replace(cpu_moe=self._cpu_moe_choices(option)[-1])
+        layers = self._layer_choices(option)[-1]
+        cards = option.cards[:layers]
+        by_size = {position: max(1.0, self._vram[position]) for position in cards}
+        runs = self._given_runs(cards, layers) or self._apportion(by_size, layers)
+        return layout._replace(runs=runs)
+
+    def spare(self, layout: Layout) -> list[int]:
+        """About what is left of RAM and of each card. Negative if it does not fit."""
+        first = self._depth - sum(layout.runs)
+        weights, rest = self.costs.in_ram(layout, first)
+        spare = [self._ram - rest - (0 if self.paging else weights), *self._vram]
+        if layout.runs:
+            run = self.costs.on_card(layout, first)
+            for position, start, end in layout.spans(self._depth):
+                used = run(start, end) + self._given_cache(layout, first, start, end)
+                spare[1 + position] -= used
+                spare[0] -= used if self._unified else 0
+        return spare
+
+    def divide(self, layout: Layout, cards: Sequence[int], layers: int) -> Layout | None:
+        """Deal the last `layers` layers to these cards, if the cards can hold them."""
+        cards, first = cards[:layers], self._depth - layers
+        if runs := self._given_runs(cards, layers):
+            layout = layout._replace(runs=runs)
+            return layout if min(self.spare(layout)[1:]) >= 0 else None
+        runs = self._pack(layout, cards, first, 1)
+        return layout._replace(runs=runs) if runs else None
+
+    def balance(self, layout: Layout) -> Layout:
+        """Fill the cards to the same share. With experts in RAM they stay packed toward the last,
+        so that the spare room is on the first, where the expert cache is."""
+        cards = [position for position, layers in enumerate(layout.runs) if layers]
+        first = self._depth - sum(layout.runs)
+        if len(cards) < 2 or self.settings.tensor_split or layout.cpu_moe > first:
+            return layout
+        shares = [percent / 100 for percent in range(1, 101)]
+        least = bisect_left(shares, True, key=lambda s: bool(self._pack(layout, cards, first, s)))
+        return layout._replace(runs=self._pack(layout, cards, first, shares[least]))
+
+    def given_caches(self, layout: Layout) -> tuple[int, ...]:
+        caches, first = [0] * len(layout.runs), self._depth - sum(layout.runs)
+        for position, start, end in layout.spans(self._depth):
+            caches[position] = self._given_cache(layout, first, start, end)
+        return tuple(caches)
+
+    def _first(self, options: Sequence[Option], ctx_size: int) -> Layout | None:
+        return next(filter(None, (self.fit(option, ctx_size) for option in options)), None)
+
+    def _too_long(self, options: Sequence[Option], ctx_size: int) -> bool:
+        return self._first(options, ctx_size) is None
+
+    def _place(self, option: Option, layout: Layout) -> Layout | None:
+        """As many layers as can be on the cards, and then as many of their experts."""
+        moves, counts = self._cpu_moe_choices(option), self._layer_choices(option)
+
+        def divide(layers: int, cpu_moe: int) -> Layout | None:
+            return self.divide(layout._replace(cpu_moe=cpu_moe), option.cards, layers)
+
+        def can_hold(layers: int) -> bool:  # with no experts in RAM, none need streaming
+            return bool(divide(layers, moves[-1]) or divide(layers, moves[0]))
+
+        at = bisect_left(counts, True, key=can_hold)
+        if at == len(counts):
+            return None
+        layers = counts[at]
+        if unmoved := divide(layers, moves[0]):
+            return unmoved
+        return divide(
+            layers, moves[bisect_left(moves, True, key=lambda n: bool(divide(layers, n)))]
+        )
+
+    def _cpu_moe_choices(self, option: Option) -> Sequence[int]:
+        if option.route == "cards" or not self.costs.inventory.has_experts:
+            return [0]
+        if self.settings.n_cpu_moe is not None:
+            return [min(self.settings.n_cpu_moe, self._depth)]
+        return range(int(option.route == "experts"), self._depth + 1)
+
+    def _layer_choices(self, option: Option) -> Sequence[int]:
+        if option.route != "layers":
+            return [self._depth]
+        if self.settings.n_gpu_layers is not None:
+            return [max(1, self.settings.n_gpu_layers - 1)]  # the head counts as one
+        return range(self._depth - 1, 0, -1)
+
+    def _pack(
+        self, layout: Layout, cards: Sequence[int], first: int, share: float
+    ) -> tuple[int, ...]:
+        """From the last card back, each as full as it can be. Empty if layers are left over."""
+        run, runs, end = self.costs.on_card(layout, first), [0] * len(self._vram), self._depth
+        for before, position in reversed(list(enumerate(cards))):
+            budget, starts = self._vram[position] * share, range(first + before, end)
+
+            def holds(start: int, end: int = end, budget: float = budget) -> bool:
+                return run(start, end) + self._given_cache(layout, first, start, end) <= budget
+
+            at = bisect_left(starts, True, key=holds)
+            if at == len(starts):
+                return ()
+            runs[position], end = end - starts[at], starts[at]
+        return tuple(runs) if end == first else ()
+
+    def _given_cache(self, layout: Layout, first: int, start: int, end: int) -> int:
+        """--expert-cache goes to the cards in proportion to the experts that they leave in RAM."""
+        if not self.settings.expert_cache or layout.cpu_moe <= start:
+            return 0
+        mine = self.costs.routed(start, min(end, layout.cpu_moe))
+        everyones = self.costs.routed(first, layout.cpu_moe)
+        return min(mine, self.settings.expert_cache * MIB * mine // everyones)
+
+    def _given_runs(self, cards: Sequence[int], layers: int) -> tuple[int, ...]:
+        split = self.settings.tensor_split
+        if not split or self.settings.split_mode == "none":
+            return ()
+        return self._apportion({position: split[position] for position in cards}, layers)
+
+    def _apportion(self, shares: dict[int, float], layers: int) -> tuple[int, ...]:
+        """One layer to each card, then each further one to the card furthest below its share."""
+        runs, total = dict.fromkeys(shares, 1), sum(shares.values())
+        for _ in range(layers - len(runs)):
+            runs[max(runs, key=lambda card: shares[card] * layers / total - runs[card])] += 1
+        return tuple(runs.get(position, 0) for position in range(len(self._vram)))

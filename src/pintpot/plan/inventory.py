@@ -1,0 +1,93 @@
+"""What a model is made of, layer by layer, from its header alone."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.ops import Attention, DeltaNet, Experts, Model, Norm
+
+
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.data.nbytes for tensor in tensors)
+
+
+@dataclass
+class Part:
+    """The matrices of one layer, or of the embedding or the head."""
+
+    dense: list[Tensor] = field(default_factory=list)
+    routed: list[Tensor] = field(default_factory=list)  # stacks of experts
+    used_share: float = 0  # of each stack, by one token
+    mixer: Attention | DeltaNet | None = None
+
+
+@dataclass(frozen=True)
+class Inventory:
+    context_length: int
+    embedding: Part
+    layers: Sequence[Part]
+    head: Part
+    vocabulary: int = 0  # the tokenizer's entries
+    draft: Part = field(default_factory=Part)  # the multi-token prediction layer, if there is one
+
+    @property
+    def has_experts(self) -> bool:
+        return any(layer.routed for layer in self.layers)
+
+    def in_ram(self, first_on_card: int, cpu_moe: int) -> list[Tensor]:
+        """The matrices that a placement leaves in RAM."""
+        tensors = [*self.embedding.dense]
+        for index, layer in enumerate(self.layers):
+            tensors += layer.dense if index < first_on_card else []
+            tensors += layer.routed if index < max(first_on_card, cpu_moe) else []
+        tensors += self.head.dense if first_on_card == len(self.layers) else []
+        return list(dict.fromkeys(tensors))  # a head may be the embedding
+
+
+def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
+    embedding, head, layers = Part(), Part(), [Part(mixer=mixer) for mixer in model.mixers]
+    model.begin(_Tally(embedding))
+    for index, layer in enumerate(layers):
+        model.advance(_Tally(layer), None, index)
+    model.finish(_Tally(head), None)
+    draft = Part()
+    for name, tensor in checkpoint.tensors.items():
+        if name.startswith(f"blk.{len(layers)}."):
+            (draft.routed if len(tensor.shape) == 3 else draft.dense).append(tensor)
+    entries = len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0
+    return Inventory(model.context_length, embedding, layers, head, entries, draft)
+
+
+@dataclass(frozen=True)
+class _Tally:
+    """Implements `ops.Ops` by noting each matrix that the forward pass hands it."""
+
+    part: Part
+
+    def embed(self, table: Tensor) -> None:
+        self.part.dense.append(table)
+
+    def project(self, x: None, *matrices: Tensor) -> Sequence[None]:
+        self.part.dense += matrices
+        return [None] * len(matrices)
+
+    def add_projection(self, total: None, x: None, matrix: Tensor) -> None:
+        self.part.dense.append(matrix)
+
+    def add_experts(self, total: None, x: None, experts: Experts) -> None:
+        shared, routed = experts.shared, experts.routed
+        self.part.dense += experts.router, experts.shared_gate, shared.gate, shared.up, shared.down
+        self.part.routed += routed.gate, routed.up, routed.down
+        self.part.used_share = experts.used / experts.router.shape[0]
+
+    def norm(self, x: None, norm: Norm) -> None: ...
+
+    def swiglu(self, gate: None, up: None) -> None: ...
+
+    def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None: ...
+
+    def delta_net(
+        self, qkv: None, gate: None, alpha: None, beta: None, layer: DeltaNet
+    ) -> None: ...
+
+    def outputs(self, x: None) -> None: ...

@@ -1,0 +1,114 @@
+"""A finished plan, and its two short forms."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from pintpot.placement import Placement
+from pintpot.plan.layout import Layout, Route
+from pintpot.plan.speed import Speed
+from pintpot.plan.units import amount, counted
+from pintpot.settings import Settings
+from pintpot.step import Capacity, Footprint
+
+
+@dataclass(frozen=True)
+class Memory:
+    """RAM or one card, with the context full."""
+
+    name: str
+    kind: str  # ram or vram
+    available: int
+    parts: dict[str, int]  # bytes of weights, kv, state, scratch, and whatever else there is
+
+    @property
+    def peak(self) -> int:
+        return sum(self.parts.values())
+
+
+@dataclass(frozen=True)
+class Reason:
+    setting: str
+    choice: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Plan:
+    settings: Settings  # with every choice filled in
+    layout: Layout
+    route: Route
+    placement: Placement | None  # None on the CPU
+    threads: int
+    cache_ram: int  # MiB, at most, for the prefix cache's tier in RAM
+    footprint: Footprint  # over all memories
+    memories: tuple[Memory, ...]  # RAM, then each card
+    reasons: tuple[Reason, ...]
+    speed: Speed | None
+    warnings: tuple[str, ...]
+    weights_fit: bool  # those in RAM, while the cache is empty at least
+    paged_out: int  # bytes of mapped weights that RAM cannot keep beside a full cache
+    cpu_moe_without_cache: int  # the least --n-cpu-moe that fits
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.layout.capacity
+
+    @property
+    def ctx_size(self) -> int:
+        return self.layout.ctx_size
+
+    @property
+    def parallel(self) -> int:
+        return self.layout.parallel
+
+    @property
+    def ubatch_size(self) -> int:
+        return self.layout.ubatch_size
+
+    def summary(self) -> dict[str, Any]:
+        """What `pintpot plan --json` prints."""
+        ram, *cards = self.memories
+        return {
+            "settings": {
+                key: list(value) if isinstance(value, tuple) else value
+                for key, value in vars(self.settings).items()
+            },
+            "memory": {
+                "ram": ram.peak,
+                "vram": [card.peak for card in cards],
+                "paged_out": self.paged_out,
+                "devices": [asdict(memory) | {"peak": memory.peak} for memory in self.memories],
+            },
+            "reasons": [asdict(reason) for reason in self.reasons],
+            "predicted_speed": asdict(self.speed) if self.speed else None,
+            "warnings": list(self.warnings),
+        }
+
+    def headline(self) -> str:
+        choices = {reason.setting: reason.choice for reason in self.reasons}
+        experts = f", experts {choices['experts']}" if "experts" in choices else ""
+        return f"{choices['context']}, {choices['KV cache']} KV, {choices['placement']}{experts}"
+
+    def brief(self) -> str:
+        """A few lines, for a server that is starting."""
+        memories = [
+            f"{memory.name} {amount(memory.peak)} of {amount(memory.available)}"
+            for memory in self.memories
+            if memory.peak
+        ]
+        lines = [
+            f"Plan: {self.headline()}; {counted(self.parallel, 'request')} at once. "
+            "`pintpot plan` says why.",
+            f"Memory with the context full: {'; '.join(memories)}.",
+        ]
+        if self.speed:
+            lines.append(f"Predicted decode: {describe_speed(self.speed)}.")
+        return "\n".join(lines)
+
+
+def describe_speed(speed: Speed) -> str:
+    empty, full = (
+        f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
+        for rate in (speed.decode_empty, speed.decode_full)
+    )
+    return f"{empty} tokens/s with the context empty, {full} with it full"

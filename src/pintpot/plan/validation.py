@@ -1,0 +1,84 @@
+"""The checks on settings that need no model, so they can run before a download."""
+
+import math
+from collections.abc import Sequence
+from numbers import Real
+
+from pintpot.errors import SettingsError
+from pintpot.settings import Settings
+from pintpot.step import KV_CODECS
+
+DEVICES = ("auto", "cpu", "cuda", "interpret", "reference")
+MAX_CARDS = 16
+
+
+def validate(settings: Settings) -> None:
+    """Raises SettingsError, naming the flag."""
+    _one_of("--device", settings.device, DEVICES)
+    for flag, codec in (("k (-ctk)", settings.cache_type_k), ("v (-ctv)", settings.cache_type_v)):
+        if codec is not None:
+            _one_of(f"--cache-type-{flag}", codec, KV_CODECS)
+    _one_of("--split-mode (-sm)", settings.split_mode, ("layer", "none"))
+    _one_of("--prefer", settings.prefer, ("context", "quality", "speed"))
+    _one_of("--reasoning", settings.reasoning, ("auto", "on", "off"))
+    formats = ("auto", "none", "deepseek", "deepseek-legacy")
+    _one_of("--reasoning-format", settings.reasoning_format, formats)
+
+    _between("--ctx-size (-c)", settings.ctx_size, 2, 2**24)
+    _between("--threads (-t)", settings.threads, 1, 1024)
+    _between("--parallel (-np)", settings.parallel, 1, 256)
+    _between("--ubatch-size (-ub)", settings.ubatch_size, 1, 65536)
+    _between("--batch-size (-b)", settings.batch_size, 1, 2**31)
+    _between("--cache-ram", settings.cache_ram, 0, 2**24)
+    _between("--cache-disk", settings.cache_disk, 0, 2**31)
+    _between("--n-gpu-layers (-ngl)", settings.n_gpu_layers, 0, 2**31)
+    _between("--n-cpu-moe", settings.n_cpu_moe, 0, 2**31)
+    _between("--main-gpu (-mg)", settings.main_gpu, 0, MAX_CARDS - 1)
+    _between("--expert-cache", settings.expert_cache, 0, 2**24)
+    _between("--ram", settings.ram, 1, 2**50)
+    _between("--max-queue", settings.max_queue, 0, 2**20)
+    _between("--keep", settings.keep, -1, 2**24)
+    _between("--reasoning-budget", settings.reasoning_budget, -1, 2**31)
+    _check_cards(settings)
+
+
+def _check_cards(settings: Settings) -> None:
+    lists = {
+        "--vram": settings.vram,
+        "--gpu": settings.gpu,
+        "--tensor-split": settings.tensor_split,
+    }
+    for flag, values in lists.items():
+        listed = isinstance(values, list | tuple) and 1 <= len(values) <= MAX_CARDS
+        if values is not None and not listed:
+            raise SettingsError(
+                f"{flag} takes a list of 1 to {MAX_CARDS} values, one for each card, "
+                f"not {values!r:.60}."
+            )
+    for size in settings.vram or ():
+        _between("--vram", size, 0, 2**50)
+    split = settings.tensor_split
+    if split and not (all(_is_between(share, 0, 1e12) for share in split) and any(split)):
+        raise SettingsError(
+            "--tensor-split (-ts) takes each card's share, such as 3,2. None may be negative, and "
+            f"one must be above 0, so {','.join(map(str, split))} will not do."
+        )
+    share = settings.gpu_memory_utilization
+    if share is not None and not _is_between(share, math.ulp(0), 1):
+        raise SettingsError(f"--gpu-memory-utilization must be above 0 and at most 1, not {share}.")
+
+
+def _is_between(value: object, least: float, most: float) -> bool:
+    return isinstance(value, Real) and least <= float(value) <= most
+
+
+def _one_of(flag: str, value: str, choices: Sequence[str]) -> None:
+    if value not in choices:
+        raise SettingsError(f"{flag} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def _between(flag: str, value: int | None, least: int, most: int) -> None:
+    if not isinstance(value, int | None):
+        raise SettingsError(f"{flag} must be a whole number, not {value!r}.")
+    if value is not None and not least <= value <= most:
+        raise SettingsError(f"{flag} must be between {least} and {most}, not {value}.")

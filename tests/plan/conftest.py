@@ -1,0 +1,66 @@
+import functools
+from unittest import mock
+
+import pytest
+from gguf import GGMLQuantizationType as T
+
+from pintpot.formats import open_checkpoint
+from pintpot.models import load_model
+from pintpot.plan import Hardware, make_plan
+from pintpot.plan.planner import this_machine
+from pintpot.plan.sources import describe
+from pintpot.settings import Settings
+from tools import standin as tool
+
+GIB = 2**30
+
+
+def apex_quality_types(mix, rng, listed):
+    """The published recipe, which gives the outer layers wider experts."""
+
+    def kind(tensor):
+        if tensor.role in (tool.GATE_UP, tool.DOWN):
+            layer = int(tensor.name.split(".")[1])
+            return {0: T.Q6_K, 1: T.Q5_K}.get(min(layer, 39 - layer) // 5, T.IQ4_XS)
+        return T.F32 if tensor.role is None else T.Q8_0 if "shexp" in tensor.name else T.Q6_K
+
+    return [kind(tensor) for tensor in listed]
+
+
+@pytest.fixture(scope="session")
+def apex_quality(tmp_path_factory):
+    with mock.patch.object(tool, "types", apex_quality_types):
+        path = tmp_path_factory.mktemp("apex") / "quality.gguf"
+        return tool.write(path, "full", "apex_quality", hollow=True)
+
+
+@pytest.fixture(scope="session")
+def full(standin):
+    return standin("full", "ud_iq4_xs", hollow=True)
+
+
+@pytest.fixture(scope="session")
+def tower(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tower") / "mmproj-F16.gguf"
+    with path.open("wb") as file:
+        file.truncate(899_283_584)
+    return str(path)
+
+
+@pytest.fixture(scope="session")
+def plan():
+    """`plan(path, vram=[GiB], ram=GiB, **settings)`, on eight cores with RAM of 50 GB/s."""
+
+    @functools.cache
+    def subject_of(path, mmproj):
+        checkpoint = open_checkpoint(path)
+        subject = describe(Settings("", mmproj=mmproj), checkpoint, load_model(checkpoint), 8)
+        return subject._replace(measure=functools.cache(subject.measure))
+
+    def make(path, vram=(0,), ram=64, **fields):
+        vram = vram and tuple(int(size * GIB) for size in vram)
+        settings = Settings(str(path), vram=vram, ram=ram and int(ram * GIB), **fields)
+        machine = this_machine(settings, imagined=True, hardware=Hardware(8, 64 * GIB))
+        return make_plan(settings, subject_of(path, settings.mmproj), machine, 50e9)
+
+    return make
