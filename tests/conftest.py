@@ -4,6 +4,8 @@ import os
 
 # Before numpy loads. Its threads spin on tiny matrices, and on a busy machine tests take 4x longer.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Before anything loads Triton, as transformers does. Our compiler runs in processes of its own.
+os.environ["TRITON_INTERPRET"] = "1"
 
 import functools
 from collections.abc import Callable
@@ -54,3 +56,7 @@ def demo_model() -> Path:
         return resolve_model("demo")
     except ModelError as error:
         pytest.skip(f"the demo model cannot be downloaded: {error}")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a card, not interpreted")

@@ -42,11 +42,10 @@ class Blueprint:
             recording.commands.append(Copy(self.outbox, x.buffer, 4 * x.rows.count * x.stride))
         return recording.commands
 
-    def kernels(self) -> set[Kernel]:
-        shapes = usual_shapes(self.resources.capacity)
+    def kernels(self, shapes: Iterable[Shape] | None = None) -> set[Kernel]:
+        shapes = shapes or usual_shapes(self.resources.capacity)
         commands = [each for shape in shapes for each in self.record(shape, self.distinct_layers)]
-        anywhere = Buffer("scratch", 0, "u8")
-        commands.append(self.resources.store.repack("Q8_0", (1, 8, 256), anywhere, anywhere))
+        commands.append(self.resources.store.any_repack())
         return {command.kernel for command in commands if isinstance(command, Launch)}
 
     def arena_bytes(self) -> dict[str, int]:

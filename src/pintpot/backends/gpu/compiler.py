@@ -168,7 +168,15 @@ def compile_here(kernel: Kernel, target: Target) -> Binary:
 
     module, _, name = kernel.name.partition(".")
     function = getattr(import_module(f"pintpot.backends.gpu.kernels.{module}"), name)
-    constants = dict(kernel.constants)
+    def constant(value: object) -> object:
+        """Within a tuple, Triton wants each part wrapped."""
+        if isinstance(value, tuple):
+            parts = triton.language.tuple([constant(part) for part in value])
+            parts.cache_key = repr(value)
+            return parts
+        return triton.language.constexpr(value)
+
+    constants = {k: constant(v) if isinstance(v, tuple) else v for k, v in kernel.constants}
     if "ARCH" in function.arg_names:
         constants["ARCH"] = target.arch if target.backend == "cuda" else 0
     types = {key: kind for key, kind, _ in kernel.signature}

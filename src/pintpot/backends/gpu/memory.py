@@ -39,6 +39,11 @@ class Memory:
         flat = np.frombuffer(self._host, _DTYPES[buffer.element], prod(shape), buffer.offset)
         return flat.reshape(shape)
 
+    def run(self, command: DeviceCommand) -> None:
+        if isinstance(command, Launch):
+            self.device.prepare([command.kernel])
+        self.bind(command)()
+
     def bind(self, command: DeviceCommand, early: bool = False) -> Call:
         """With `early`, a kernel that knows how may start before the one before it ends."""
         device = self.device

@@ -197,12 +197,6 @@ def moves(type_name: str) -> NDArray[np.int32]:
     return table
 
 
-def book_offset(type_name: str) -> int:
-    names = list(BOOK_BYTES)
-    before = names[: names.index(type_name.replace("IQ1_M", "IQ1_S"))]
-    return sum(BOOK_BYTES[name] for name in before)
-
-
 def books() -> NDArray[np.int8]:
     """Every code book, end to end. IQ1's entries count in eighths, and are nudged up by one."""
     from gguf import quants

@@ -1,6 +1,6 @@
 """Runs the host's side of `offload.py`: the CPU's turns, and the copies into the card's cache."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import  Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -90,21 +90,19 @@ class RamExperts:
                 self._device.wait("copy")  # the kernels have read the last batch's places
             run = places[first : first + batch]
             self._memory.view(pool.arrivals, len(run))[:] = run
-            for call in self._copies(pool, experts[first : first + batch].tolist(), run.tolist()):
-                call()
+            for command in self._copies(pool, experts[first : first + batch].tolist(), run.tolist()):
+                self._memory.run(command)
 
-    def _copies(self, pool: Pool, experts: list[int], places: list[int]) -> Iterator[Callable[[], None]]:
+    def _copies(self, pool: Pool, experts: list[int], places: list[int]) -> Iterator[Copy | Launch]:
         offload = self._offload
         owners = [offload.layers[pool.layers[each // offload.experts]].routed for each in experts]
         for part, (room, buffer) in enumerate(zip(pool.stacks, offload.buffers, strict=True)):
             stack = matrices_of(owners[0])[part]
-            commands: list[Copy | Launch] = []
             for index, (owner, expert) in enumerate(zip(owners, experts, strict=True)):
                 data = matrices_of(owner)[part].data[expert % offload.experts]
                 direct = stack.type in FLOAT_TYPES
                 target = room.at(places[index] * stored_bytes(stack)) if direct else buffer.at(index * data.nbytes)
-                commands.append(Copy(target, data, data.nbytes, "copy"))
+                yield Copy(target, data, data.nbytes, "copy")
             if stack.type not in FLOAT_TYPES:
                 shape = len(experts), *stack.shape[1:]
-                commands.append(self._store.repack(stack.type, shape, buffer, room, pool.arrivals, "copy"))
-            yield from map(self._memory.bind, commands)
+                yield self._store.repack(stack.type, shape, buffer, room, pool.arrivals, "copy")

@@ -13,7 +13,7 @@ def blocks_of(count: int, block: int) -> int:
 
 
 def operand_groups(width: int) -> int:
-    return blocks_of(width, 256) * 8
+    return -(-width // 256) * 8
 
 
 def head_bytes(codec: str, size: int) -> int:

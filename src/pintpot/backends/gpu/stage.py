@@ -48,11 +48,10 @@ class Stage:
         self._programs: OrderedDict[Shape, Program] = OrderedDict()
         has = blueprint.resources
         device.enter()
-        device.prepare(blueprint.kernels())
         self._sizes = blueprint.arena_bytes()
         self.memory = Memory(device, self._sizes, has.host.peak)
         for command in has.store.uploads(Buffer("scratch", 0, "u8")):
-            self.memory.bind(command)()
+            self.memory.run(command)
         device.wait("compute")
         self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads, pin)
 

@@ -11,6 +11,7 @@ from pintpot.backends.gpu.commands import Arena, Buffer, Copy, Element, Lane, La
 from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.files import release
 from pintpot.formats.quants import QUANT_TYPES
 
 UPLOAD_BYTES = 32 << 20
@@ -29,6 +30,7 @@ class Store:
         self._places: dict[Hashable, Buffer] = {}
         self._constants: list[tuple[Buffer, Callable[[], NDArray[Any]]]] = []
         self._tensors: list[tuple[Buffer, Tensor]] = []
+        self.moves("Q8_0")
         self.books = self.constant("books", "i32", sum(planes.BOOK_BYTES.values()) // 4, planes.books)
         self.counting = self.constant(
             "counting", "i32", MOST_EXPERTS, lambda: np.arange(MOST_EXPERTS, dtype=np.int32)
@@ -91,6 +93,10 @@ class Store:
             TILES=batch,
         )
 
+    def any_repack(self) -> Launch:
+        """One kernel repacks every type. This names it, for the compiler."""
+        return self.repack("Q8_0", (1, 8, 256), self.books.of("u8"), self.books)
+
     def uploads(self, staging: Buffer) -> Iterator[Copy | Launch]:
         """Everything that has a place. `staging` has room for UPLOAD_BYTES."""
         for place, make in self._constants:
@@ -106,6 +112,7 @@ class Store:
                     yield self.repack(tensor.type, shape, staging, place)
                 size = planes.matrix_bytes(tensor.type, piece.shape[1], tensor.shape[-1])
                 place = place.at(len(piece) * size)
+                release(piece)  # a copy from unpinned RAM has read it by the time it returns
 
 
 def copy_matrices(target: Buffer, stack: NDArray[np.uint8], lane: Lane = "compute") -> list[Copy]:

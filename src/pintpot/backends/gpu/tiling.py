@@ -1,11 +1,12 @@
 """How work is cut into programs. Every choice fits a consumer card's 99 KB of shared memory."""
 
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 from pintpot.backends.gpu.planes import FLOAT_TYPES
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
-from pintpot.formats.checkpoint import Tensor
+from pintpot.step import PAGE_TOKENS
 
 
 class Tile(NamedTuple):
@@ -22,10 +23,13 @@ class Tiling:
     coarse: bool = False
 
     matvec_warps: int = 4  # at least
-    gemm: Tile = Tile(128, 128, 4, 2)
+    gemm: Tile = Tile(64, 128, 4, 2)
+    float_gemm: Tile = Tile(64, 64, 4, 3)
+    lifted_gemm: Tile = Tile(128, 128, 8, 3)
+    lift_from: int = 512  # tokens
     decode_attention: Tile = Tile(16, 32, 4, 3)
     prefill_attention: Tile = Tile(64, 32, 4, 2)
-    attention_waves: int = 2  # programs for each multiprocessor, when the depth is split
+    attention_waves: int = 2  
     delta_step_warps: int = 8
     delta_prepare_warps: int = 8
     delta_scan: Tile = Tile(0, 32, 4, 2)
@@ -53,14 +57,33 @@ class Tiling:
             rows, least = 8 * max(each // tiles, 1), 8
         return type_name, height, width, max(self.batch(rows, height, 512), least), tiles
 
-    def gemm_tile(self, matrix: Tensor, tokens: int, stacks: int = 1) -> Tile:
+    def gemm_tile(self, type_name: str, height: int, tokens: int, stacks: int = 1) -> Tile:
         """`tokens` is how many a typical one of `stacks` matrices meets."""
-        tile, height = self.gemm, matrix.shape[-2]
+        tile = self.float_gemm if type_name in FLOAT_TYPES else self.gemm
         if self.coarse:
             rows = max(min(power_of_two(height), 1024), 16)
             return tile._replace(first=min(max(power_of_two(tokens), 16), 512), second=rows)
+        if type_name == "LIFTED":
+            return self.lifted_gemm
         block = min(max(power_of_two(tokens), 32), tile.first)
         programs = stacks * blocks_of(height, tile.second)
         while block > 32 and programs * blocks_of(tokens, block) < self.multiprocessors:
             block //= 2
         return tile._replace(first=block)
+
+    @property
+    def attention_programs(self) -> int:
+        """Depth is split until there are about this many."""
+        return 8 if self.coarse else self.attention_waves * self.multiprocessors
+
+    def attention_tile(self, group: int, tokens: int, long: bool) -> Tile:
+        """`group` query heads share a KV head."""
+        tile = self.prefill_attention if long else self.decode_attention
+        queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
+        if self.coarse:
+            return tile._replace(first=max(queries, 16), second=PAGE_TOKENS)
+        return self.prefill_attention._replace(first=queries) if queries > tile.first else tile
+
+    def gemm_step(self, type_name: str, width: int) -> int:
+        whole = type_name not in (*FLOAT_TYPES, "LIFTED") or self.coarse
+        return gcd(width, 128 if whole else 64)

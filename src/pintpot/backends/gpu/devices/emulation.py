@@ -62,6 +62,7 @@ def _widen(words: Array, scales: Array, offsets: Array) -> list[Array]:
 _INSTRUCTIONS: dict[str, Callable[..., list[Array]]] = {
     ptx.DP4A.value: lambda a, b, c: [(_bytes(a).astype(np.int32) * _bytes(b)).sum(-1, np.int32) + c],
     ptx.PERMUTE.value: _permute,
+    ptx.MOVE.value: lambda halves: [halves],
     ptx.LOAD_WORD.value: lambda at: [_load_word(at)],
     ptx.LOAD_PAIR.value: lambda at: [_load_word(at), _load_word(at + 4)],
     ptx.SINE.value: lambda angle: [np.sin(angle)],
@@ -80,7 +81,7 @@ def _bounded(access: Callable[..., Any], mask_at: int) -> Callable[..., Any]:
     """Left alone, a stray address would quietly reach the process's other memory."""
 
     def checked(*arguments: Any, **options: Any) -> Any:
-        addresses = arguments[0].data[arguments[mask_at].data]
+        addresses = arguments[0].data[arguments[mask_at].data.astype(bool)]
         if addresses.size:
             low, high = int(addresses.min()), int(addresses.max())
             if not any(first <= low and high < end for first, end in _bounds):
@@ -95,11 +96,13 @@ def _adapt() -> None:
     _builder.create_inline_asm = _inline_asm
     _builder.create_masked_load = _bounded(_builder.create_masked_load, 1)
     _builder.create_masked_store = _bounded(_builder.create_masked_store, 2)
-    # The rest only saves time, but for __index__, which fails as it stands with numpy 2.4.
+    # It hands loops plain ints, and its own __index__ fails with numpy 2.4.
+    tl.constexpr.__rmod__ = lambda self, other: other % self.value
+    # The rest only saves time.
     _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
     interpreter._patch_lang(ptx.dp4a.fn)
     interpreter._patch_lang(tl.sum.fn)
-    interpreter._patch_lang = lambda function: None
+    interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
     tl.tensor.__index__ = lambda self: int(self.handle.data.item())
 
 

@@ -109,32 +109,26 @@ def _split_length(span: tensor, splits: tensor, least: tensor) -> tensor:
 @triton.jit
 def attend(
     queries: tensor,
-    gates: tensor,
     pages: tensor,
     spans: tensor,
     tables: tensor,
     partials: tensor,
     weights: tensor,
-    out: tensor,
     page_stride: tensor,
-    stride: tensor,
     table_length: tensor,
     splits: tensor,
     least: tensor,
     HEADS: constexpr,
     KV_HEADS: constexpr,
     SIZE: constexpr,
-    GATED: constexpr,
     CODECS: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
-    WHOLE: constexpr,
     ARCH: constexpr,
 ) -> None:
     """Grid: blocks of a span's tokens, the last and longest first; KV heads by splits; spans.
 
-    With WHOLE there is one split, and `out` gets the GEMM's operand. Otherwise each split leaves
-    its mean of the values in `partials`, and the logarithm of its weight in `weights`.
+    Each split leaves its mean of the values in `partials`, and its weight's logarithm in `weights`.
     """
     let_next_start(ARCH)
     GROUP: constexpr = HEADS // KV_HEADS
@@ -164,27 +158,21 @@ def attend(
         total = tl.zeros((QUERIES, SIZE), tl.float32)
         for first in range(split * length, end, KEYS):
             page = tl.load(table + first // PAGE_TOKENS).to(tl.int64) * page_stride
-            k = read(keys + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], ARCH)
-            scores = tl.dot(q, tl.trans(k)) * (1.4426950408889634 * SIZE**-0.5)
+            k = read(keys + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], True, ARCH)
+            scores = tl.dot(q, k) * (1.4426950408889634 * SIZE**-0.5)
             visible = first + tl.arange(0, KEYS)[None, :] <= (start + token)[:, None]
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
             shares, fading = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
             highest, weight = raised, weight * fading + tl.sum(shares, 1)
-            v = read(values + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[1], ARCH)
+            v = read(values + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[1], False, ARCH)
             total = tl.dot(shares.to(tl.float16), v, total * fading[:, None])
 
         weight = tl.maximum(weight, 1e-30)
         total *= (1.0 / weight)[:, None]
-        if WHOLE:
-            if GATED:
-                gate = (row * stride + head * (2 * SIZE) + SIZE)[:, None] + dimension
-                total *= sigmoid(tl.load(gates + gate, real, 0.0))
-            tl.store(out + at, to_half(total), real)
-        else:
-            partial = ((row * HEADS + head) * splits + split)[:, None]
-            tl.store(partials + (partial * SIZE + dimension), total, real)
-            tl.store(weights + partial, (highest + tl.log2(weight))[:, None], real)
+        partial = ((row * HEADS + head) * splits + split)[:, None]
+        tl.store(partials + (partial * SIZE + dimension), total.to(tl.float16), real)
+        tl.store(weights + partial, (highest + tl.log2(weight))[:, None], real)
 
 
 @triton.jit

@@ -11,14 +11,10 @@ from triton.language import constexpr, tensor
 from pintpot.backends.gpu import sizes
 from pintpot.backends.gpu.kernels.constants import PAGE_TOKENS
 from pintpot.backends.gpu.kernels.operands import quantise, to_half
-from pintpot.backends.gpu.kernels.ptx import widen
+from pintpot.backends.gpu.kernels.ptx import opaque, widen
 
 
-@triton.constexpr_function
-def head_bytes(codec: str, size: int) -> int:
-
-
-    return sizes.head_bytes(codec, size)
+head_bytes = triton.constexpr_function(sizes.head_bytes)
 
 
 @triton.jit
@@ -45,6 +41,7 @@ def read(
     TOKENS: constexpr,
     SIZE: constexpr,
     CODEC: constexpr,
+    TRANSPOSED: constexpr,
     ARCH: constexpr,
 ) -> tensor:
     """[TOKENS, SIZE] float16. Pages hold only finite values, so stale ones need no mask here."""
@@ -56,4 +53,6 @@ def read(
         words = tl.load(head.to(tl.pointer_type(tl.int32)) + (8 * group + tl.arange(0, 8)[None, :]))
         scale = tl.load((head + PAGE_TOKENS * SIZE).to(tl.pointer_type(tl.float16)) + group)
         out = tl.reshape(widen(words, scale, tl.zeros_like(scale), ARCH), (TOKENS, SIZE))
-    return out
+    if TRANSPOSED:
+        out = tl.trans(out)
+    return out if CODEC == "f16" else opaque(out, ARCH)

@@ -6,7 +6,7 @@ With G the running sum of a chunk's log decays and S the state before it, its de
 
 `prepare_chunks` solves that for every chunk at once, as D = U - W S. Only `scan_chunks` goes in
 order. A chunk's work area is float16: W, U, e^G Q and e^(G_last - G) K, each [64][size], then the
-decayed scores Q K' [64][64].
+decayed scores Q K' [64][64], then S. The scan turns U into D, and fills in S.
 """
 
 import triton
@@ -33,6 +33,11 @@ from pintpot.backends.gpu.kernels.delta_net import (
     ring_row,
 )
 from pintpot.backends.gpu.kernels.operands import sigmoid, to_half
+
+
+@triton.jit
+def _area(work: tensor, chunk: tensor, SIZE: constexpr) -> tensor:
+    return work + chunk.to(tl.int64) * (CHUNK * (4 * SIZE + CHUNK) + SIZE * SIZE)
 
 
 @triton.jit
@@ -87,8 +92,8 @@ def prepare_chunks(
         strength = sigmoid(tl.load(betas + at, token < count, 0.0))
         chunk = (tl.load(span + FIRST_CHUNK) + tl.program_id(0)) * SHAPE[1] + head
         tl.store(decays + chunk, tl.exp(whole))
-        work += chunk.to(tl.int64) * (CHUNK * (4 * SIZE + CHUNK))
-        tile = work + (index[:, None] * SIZE + each)
+        area = _area(work, chunk, SIZE)
+        tile = area + (index[:, None] * SIZE + each)
 
         query, key, value = first_channels(layer, head, SHAPE)
         tokens, real = token[:, None], (token < count)[:, None]
@@ -103,7 +108,7 @@ def prepare_chunks(
         fading = tl.exp(tl.minimum(running[:, None] - running[None, :], 0.0))
         scores = tl.dot(q.to(tl.float16), tl.trans(k)) * fading
         scores = tl.where(index[:, None] >= index[None, :], scores, 0.0).to(tl.float16)
-        tl.store(work + (4 * CHUNK * SIZE + index[:, None] * CHUNK + index[None, :]), scores)
+        tl.store(area + (4 * CHUNK * SIZE + index[:, None] * CHUNK + index[None, :]), scores)
         lower = tl.dot(k, tl.trans(k)) * fading * strength[:, None]
         lower = tl.where(index[:, None] > index[None, :], lower, 0.0)
         solved = _inverse(lower).to(tl.float32) * strength[None, :]
@@ -120,7 +125,6 @@ def scan_chunks(
     slots: tensor,
     spans: tensor,
     records: tensor,
-    reads: tensor,
     slot_stride: tensor,
     SHAPE: constexpr,
     VALUES: constexpr,
@@ -133,20 +137,18 @@ def scan_chunks(
     first_chunk = tl.load(span + FIRST_CHUNK)
     index = tl.arange(0, CHUNK)[:, None]
     value = tl.program_id(0) * VALUES + tl.arange(0, VALUES)[None, :]
-    in_slot = (head * SIZE + tl.arange(0, SIZE)[:, None]) * SIZE + value
+    in_state = tl.arange(0, SIZE)[:, None] * SIZE + value
+    in_slot = head * SIZE * SIZE + in_state
     state = load_state(slot, span, head, tl.load(span + JOURNALLED), value, SHAPE)
     for number in range(tl.cdiv(count, CHUNK)):
         chunk = (first_chunk + number) * SHAPE[1] + head
-        area = work + chunk.to(tl.int64) * (CHUNK * (4 * SIZE + CHUNK))
+        area = _area(work, chunk, SIZE)
         tile = area + (index * SIZE + tl.arange(0, SIZE)[None, :])
         before = to_half(state)
-        u = tl.load(area + (CHUNK * SIZE + index * SIZE + value)).to(tl.float32)
-        deltas = to_half(u - tl.dot(tl.load(tile), before))
-        scores = tl.load(area + (4 * CHUNK * SIZE + index * CHUNK + tl.arange(0, CHUNK)[None, :]))
-        read = tl.dot(scores, deltas, tl.dot(tl.load(tile + 2 * CHUNK * SIZE), before))
-        token = number * CHUNK + index
-        at = ((first_row + token) * SHAPE[1] + head) * SIZE + value
-        tl.store(reads + at, read * SIZE**-0.5, token < count)
+        tl.store(area + (CHUNK * (4 * SIZE + CHUNK) + in_state), before)
+        u = area + (CHUNK * SIZE + index * SIZE + value)
+        deltas = to_half(tl.load(u).to(tl.float32) - tl.dot(tl.load(tile), before))
+        tl.store(u, deltas)
         keys = tl.trans(tl.load(tile + 3 * CHUNK * SIZE))
         state = tl.dot(keys, deltas, state * tl.load(decays + chunk))
         target = _snapshot_after(records, first_row, number, count)
@@ -163,7 +165,7 @@ def _snapshot_after(records: tensor, first_row: tensor, chunk: tensor, count: te
 
 @triton.jit
 def finish_chunks(
-    reads: tensor,
+    work: tensor,
     qkv: tensor,
     gates: tensor,
     layer: tensor,
@@ -176,18 +178,26 @@ def finish_chunks(
     epsilon: tensor,
     SHAPE: constexpr,
 ) -> None:
-    """Norm and gate, and give snapshots their convolution inputs. Grid: as `prepare_chunks`."""
+    """Read out, norm and gate, and give snapshots their convolution inputs. """
     SIZE: constexpr = SHAPE[2]
     head, span = tl.program_id(1), spans + tl.program_id(2) * RECORD
     count, first_row = tl.load(span + COUNT) - SHORT_SPAN, tl.load(span + FIRST_ROW)
-    token = tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)[:, None]
-    each = tl.arange(0, SIZE)[None, :]
-    at = ((first_row + token) * SHAPE[1] + head) * SIZE + each
-    read = tl.load(reads + at, token < count, 0.0)
-    gate = tl.load(gates + ((first_row + token) * stride + head * SIZE + each), token < count, 0.0)
-    read *= tl.rsqrt(tl.sum(read * read, 1, keep_dims=True) * (1.0 / SIZE) + epsilon)
-    read *= tl.load(norm_weights(layer, SHAPE) + each) * gate * sigmoid(gate)
-    tl.store(out + at, to_half(read), token < count)
+    index, each = tl.arange(0, CHUNK)[:, None], tl.arange(0, SIZE)[None, :]
+    if tl.program_id(0) * CHUNK < count:
+        chunk = (tl.load(span + FIRST_CHUNK) + tl.program_id(0)) * SHAPE[1] + head
+        area = _area(work, chunk, SIZE)
+        tile = area + (index * SIZE + each)
+        in_state = tl.arange(0, SIZE)[:, None] * SIZE + each
+        before = tl.load(area + (CHUNK * (4 * SIZE + CHUNK) + in_state))
+        scores = tl.load(area + (4 * CHUNK * SIZE + index * CHUNK + tl.arange(0, CHUNK)[None, :]))
+        read = tl.dot(tl.load(tile + 2 * CHUNK * SIZE), before)
+        read = tl.dot(scores, tl.load(tile + CHUNK * SIZE), read) * SIZE**-0.5
+        read *= tl.rsqrt(tl.sum(read * read, 1, keep_dims=True) * (1.0 / SIZE) + epsilon)
+        token = tl.program_id(0) * CHUNK + index
+        row = first_row + token
+        gate = tl.load(gates + (row * stride + head * SIZE + each), token < count, 0.0)
+        read *= tl.load(norm_weights(layer, SHAPE) + each) * gate * sigmoid(gate)
+        tl.store(out + ((row * SHAPE[1] + head) * SIZE + each), to_half(read), token < count)
 
     target = _snapshot_after(records, first_row, tl.program_id(0), count)
     if target >= 0:

@@ -218,7 +218,7 @@ def group_by_expert(
     """Lists the choices of each expert that is on this card, in order. Grid: experts."""
     expert, choices = tl.program_id(0), tl.load(count) * USED
     place = tl.load(places + expert)
-    found = tl.zeros((), tl.int32)
+    found = 0
     for first in range(0, tl.where(place >= 0, choices, 0), BLOCK):
         choice = first + tl.arange(0, BLOCK)
         ours = tl.load(chosen + choice, choice < choices, -1) == place

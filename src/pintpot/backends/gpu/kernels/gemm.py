@@ -5,9 +5,10 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu.kernels.operands import to_half
-from pintpot.backends.gpu.kernels.ptx import widen
+from pintpot.backends.gpu.kernels.ptx import opaque, widen
 from pintpot.backends.gpu.kernels.unpack import (
     Halves,
+    Words,
     fetch,
     float_type,
     has_offset,
@@ -21,22 +22,48 @@ LIFT = constexpr(64.0)
 
 
 @triton.jit
-def _lifted(halves: Halves) -> tensor:
+def _lifted(halves: "Halves") -> tensor:
     return tl.join((halves[0] * LIFT).to(tl.float16), (halves[1] * LIFT).to(tl.float16))
 
 
 @triton.jit
-def _unpacked(
-    tile: tensor, spot: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
+def _fetch_step(
+    tiles: tensor, row: tensor, step: tensor, TYPE: constexpr
+) -> tuple["Words", tensor, tensor]:
+    """A step is one quad of each row: 128 columns."""
+    return fetch(tiles + (step >> 1) * tile_bytes(TYPE), (step & 1) * 8 + (row & 7), TYPE)
+
+
+@triton.jit
+def _as_halves(
+    words: "Words", meta: tensor, head: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
 ) -> tensor:
-    """[rows, 128]: one quad of each row."""
-    words, meta, head = fetch(tile, spot, TYPE)
     codes, scales, offsets = unpack(words, meta, head, books, TYPE, ARCH)
     even = tl.join(tl.join(codes[0], codes[4]), tl.join(codes[2], codes[6]))
     odd = tl.join(tl.join(codes[1], codes[5]), tl.join(codes[3], codes[7]))
     scale = _lifted(scales)[:, :, :, None, None]
     offset = _lifted(offsets)[:, :, :, None, None] if has_offset(TYPE) else tl.zeros_like(scale)
-    return tl.reshape(widen(tl.join(even, odd), scale, offset, ARCH), (spot.shape[0], 128))
+    return tl.reshape(widen(tl.join(even, odd), scale, offset, ARCH), (meta.shape[0], 128))
+
+
+@triton.jit
+def unpack_matrix(
+    weights: tensor,
+    books: tensor,
+    out: tensor,
+    height: tensor,
+    width: tensor,
+    TYPE: constexpr,
+    ROWS: constexpr,
+    ARCH: constexpr,
+) -> None:
+    """To LIFTED rows, for so many tokens that unpacking once pays. Grid: steps, row blocks."""
+    row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), height - 1)
+    tiles = weights + (row >> 3) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
+    words, meta, head = _fetch_step(tiles, row, tl.program_id(0), TYPE)
+    column = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
+    halves = _as_halves(words, meta, head, books, TYPE, ARCH)
+    tl.store(out + (row[:, None] * width + column), halves, column < width)
 
 
 @triton.jit
@@ -44,33 +71,41 @@ def _multiply(
     weights: tensor,
     books: tensor,
     x: tensor,
-    present: tensor,
     place: tensor,
     row: tensor,
     height: tensor,
     width: tensor,
     TYPE: constexpr,
+    STEP: constexpr,
     ARCH: constexpr,
 ) -> tensor:
-    """[tokens, rows]. `x` points at each token's row, and `place` picks a matrix of a stack."""
+    """[tokens, rows]. `x` points at each token's row, and `place` picks a matrix of a stack.
+
+    STEP divides the width. Floats take that many columns at once; other types always take 128.
+    """
     total = tl.zeros((x.shape[0], row.shape[0]), tl.float32)
     row = tl.minimum(row, height - 1)
-    if is_float(TYPE):
-        floats = weights.to(tl.pointer_type(float_type(TYPE)))
+    if TYPE == "LIFTED" or is_float(TYPE):
+        floats = weights.to(tl.pointer_type(tl.float16 if TYPE == "LIFTED" else float_type(TYPE)))
         floats += (place * height + row).to(tl.int64)[:, None] * width
-        for first in range(0, width, 32):
-            column = first + tl.arange(0, 32)[None, :]
-            tile = (tl.load(floats + column).to(tl.float32) * LIFT).to(tl.float16)
-            total = tl.dot(tl.load(x + column, present, 0.0), tl.trans(tile), total)
+        for first in range(0, width, STEP):
+            column = first + tl.arange(0, STEP)[None, :]
+            tile = tl.load(floats + column)
+            if TYPE != "LIFTED":
+                tile = (tile.to(tl.float32) * LIFT).to(tl.float16)
+            total = tl.dot(tl.load(x + column), tl.trans(tile), total)
     else:
         block = place * tl.cdiv(height, 8) + (row >> 3)
         tiles = weights + block.to(tl.int64) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
-        for step in range(tl.cdiv(width, 128)):
+        steps = tl.cdiv(width, 128)
+        words, meta, head = _fetch_step(tiles, row, 0, TYPE)
+        for step in range(steps):
             column = step * 128 + tl.arange(0, 128)[None, :]
-            values = tl.load(x + column, present & (column < width), 0.0)
-            spot = (step & 1) * 8 + (row & 7)
-            tile = _unpacked(tiles + (step >> 1) * tile_bytes(TYPE), spot, books, TYPE, ARCH)
-            total = tl.dot(values, tl.trans(tile), total)
+            values = tl.load(x + column) if STEP == 128 else tl.load(x + column, column < width, 0)
+            tile = _as_halves(words, meta, head, books, TYPE, ARCH)
+            # Into registers, a step ahead: Triton would leave the narrow fields' loads waiting.
+            words, meta, head = _fetch_step(tiles, row, tl.minimum(step + 1, steps - 1), TYPE)
+            total = tl.dot(values, opaque(tl.trans(tile), ARCH), total)
     return total * (1.0 / LIFT)
 
 
@@ -84,10 +119,11 @@ def gemm(
     height: tensor,
     width: tensor,
     stride: tensor,
-    add: tensor,
     TYPE: constexpr,
     TOKENS: constexpr,
     ROWS: constexpr,
+    STEP: constexpr,
+    ADD: constexpr,
     ARCH: constexpr,
 ) -> None:
     """Grid: token blocks, then row blocks, so that programs which run together share weights."""
@@ -95,13 +131,11 @@ def gemm(
     if tl.program_id(0) * TOKENS < tokens:
         token = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)[:, None]
         row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
-        present = token < tokens
-        total = _multiply(
-            weights, books, x + token * width, present, 0, row, height, width, TYPE, ARCH
-        )
+        sources = x + tl.minimum(token, tokens - 1) * width
+        total = _multiply(weights, books, sources, 0, row, height, width, TYPE, STEP, ARCH)
         target = out + token.to(tl.int64) * stride + row[None, :]
-        wanted = present & (row < height)[None, :]
-        if add:
+        wanted = (token < tokens) & (row < height)[None, :]
+        if ADD:
             total += tl.load(target, wanted)
         tl.store(target, total, wanted)
 
@@ -126,6 +160,7 @@ def grouped_gemm(
     EXPERTS: constexpr,
     TOKENS: constexpr,
     ROWS: constexpr,
+    STEP: constexpr,
     ARCH: constexpr,
 ) -> None:
     """Each expert's matrix times its members, to float16. Grid: row blocks, blocks of members."""
@@ -141,8 +176,7 @@ def grouped_gemm(
         present = member < tl.load(counts + expert)
         choice = tl.load(members + expert * most_members + member, present, 0)
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        x += choice // choices_per_row * width
-        place = tl.load(places + expert)
-        total = _multiply(weights, books, x, present, place, row, height, width, TYPE, ARCH)
+        sources, place = x + choice // choices_per_row * width, tl.load(places + expert)
+        total = _multiply(weights, books, sources, place, row, height, width, TYPE, STEP, ARCH)
         target = out + choice.to(tl.int64) * stride + row[None, :]
         tl.store(target, to_half(total), present & (row < height)[None, :])

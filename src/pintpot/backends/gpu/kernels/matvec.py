@@ -21,7 +21,7 @@ from pintpot.backends.gpu.kernels.unpack import (
 
 
 @triton.jit
-def _dot(words: Words, x: Words, FIRST: constexpr, END: constexpr, ARCH: constexpr) -> tensor:
+def _dot(words: "Words", x: "Words", FIRST: constexpr, END: constexpr, ARCH: constexpr) -> tensor:
     total = tl.zeros(x[0].shape, tl.int32)
     for word in tl.static_range(FIRST, END):
         total = dp4a(words[word], x[word], total, ARCH)
@@ -30,16 +30,16 @@ def _dot(words: Words, x: Words, FIRST: constexpr, END: constexpr, ARCH: constex
 
 @triton.jit
 def _group_products(
-    codes: Words,
-    scales: Halves,
-    offsets: Halves,
+    codes: "Words",
+    scales: "Halves",
+    offsets: "Halves",
     groups: tensor,
     G: constexpr,
     TYPE: constexpr,
     ARCH: constexpr,
 ) -> tensor:
     """`groups` points at each group's first word of codes in an operand."""
-    x: Words = ()
+    x = ()
     for word in tl.static_range(8):
         x += (tl.load(groups + word * G).to(tl.int32, bitcast=True),)
     if scales_halves(TYPE):
@@ -70,7 +70,7 @@ def _quantised_rows(
     TOKENS: constexpr,
     STACKED: constexpr,
     ARCH: constexpr,
-) -> Words:
+) -> "Words":
     G: constexpr = groups_in(WIDTH)
     ACROSS: constexpr = G // 8
     DOWN: constexpr = (HEIGHT + 7) // 8
@@ -94,7 +94,7 @@ def _quantised_rows(
             await_previous(ARCH)
         codes, scales, offsets = unpack(words, meta, head, books, TYPE, ARCH)
         group = (8 * tile + (spot >> 3) * 4)[:, None] + tl.arange(0, 4)[None, :]
-        sums: Words = ()
+        sums = ()
         for token in tl.static_range(TOKENS):
             groups = x + (token * 42 * G) + group
             products = _group_products(codes, scales, offsets, groups, G, TYPE, ARCH)
@@ -104,7 +104,7 @@ def _quantised_rows(
             sums += (totals[token] + tl.sum(products, 1),)
         totals = sums
 
-    rows: Words = ()
+    rows = ()
     for token in tl.static_range(TOKENS):
         total = tl.where(place >= 0, totals[token], 0.0) if STACKED else totals[token]
         by_row = tl.sum(tl.reshape(total, (ROWS // 8, 2 * MATRICES * TILES, 8)), 1)
@@ -126,20 +126,20 @@ def _float_rows(
     TOKENS: constexpr,
     STACKED: constexpr,
     ARCH: constexpr,
-) -> Words:
+) -> "Words":
     STRIDE: constexpr = 42 * groups_in(WIDTH)
     weights = weights.to(tl.pointer_type(float_type(TYPE)))
     row = tl.minimum(first_row + tl.arange(0, ROWS), HEIGHT - 1)[:, None]
     totals = (tl.zeros((ROWS,), tl.float32),) * TOKENS
     for matrix in range(STACKED if STACKED else 1):
-        place = tl.load(places + matrix) if STACKED else tl.zeros((), tl.int32)
+        place = tl.load(places + matrix) if STACKED else 0
         starts = weights + (tl.maximum(place, 0) * HEIGHT + row).to(tl.int64) * WIDTH
         for first in range(0, WIDTH, 256 * TILES):
             column = first + tl.arange(0, 256 * TILES)[None, :]
             wanted = (column < WIDTH) & (place >= 0)
             tile = tl.load(starts + column, wanted, 0.0)
             await_previous(ARCH)
-            sums: Words = ()
+            sums = ()
             for token in tl.static_range(TOKENS):
                 values = tl.load(x + ((matrix + token) * STRIDE + column), wanted, 0.0)
                 sums += (totals[token] + tl.sum(tile.to(tl.float32) * values, 1),)
@@ -158,7 +158,7 @@ def rows_times(
     TOKENS: constexpr,
     STACKED: constexpr,
     ARCH: constexpr,
-) -> Words:
+) -> "Words":
     """For each of x's first TOKENS rows, its products with some rows of a matrix.
 
     PART is (type, height, width, rows to take, tiles across at once). With STACKED, the result is
@@ -180,7 +180,7 @@ def rows_times(
 
 @triton.jit
 def store_rows(
-    out: tensor, rows: Words, first_row: tensor, PART: constexpr, STRIDE: constexpr, ADD: constexpr
+    out: tensor, rows: "Words", first_row: tensor, PART: constexpr, STRIDE: constexpr, ADD: constexpr
 ) -> None:
     row = first_row + tl.arange(0, PART[3])
     for token in tl.static_range(len(rows)):

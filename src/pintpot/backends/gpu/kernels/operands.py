@@ -17,9 +17,7 @@ from pintpot.backends.gpu import sizes
 from pintpot.backends.gpu.kernels.ptx import await_previous, let_next_start
 
 
-@triton.constexpr_function
-def groups_in(width: int) -> int:
-    return sizes.operand_groups(width)
+groups_in = triton.constexpr_function(sizes.operand_groups)
 
 
 @triton.jit

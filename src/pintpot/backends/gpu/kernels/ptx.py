@@ -8,6 +8,7 @@ DP4A = constexpr("dp4a.s32.s32 $0, $1, $2, $3;")
 PERMUTE = constexpr("prmt.b32 $0, $1, $2, $3;")
 LOAD_WORD = constexpr("ld.global.nc.b32 $0, [$1];")
 LOAD_PAIR = constexpr("ld.global.nc.v2.b32 {$0, $1}, [$2];")
+MOVE = constexpr("mov.b32 $0, $1;")
 SINE = constexpr("sin.approx.f32 $0, $1;")
 COSINE = constexpr("cos.approx.f32 $0, $1;")
 # 0x64xx is the float16 1024 + xx, so placing a byte there converts it.
@@ -101,6 +102,16 @@ def sine_and_cosine(angle: tensor, ARCH: constexpr) -> tuple[tensor, tensor]:
     else:
         sine, cosine = tl.sin(angle), tl.cos(angle)
     return sine, cosine
+
+
+@triton.jit
+def opaque(halves: tensor, ARCH: constexpr) -> tensor:
+    """Costs nothing, and keeps Triton from folding a reshape or a transpose into shared memory.
+
+    It fails on the first, and after the second stores two bytes at a time."""
+    if ARCH:
+        halves = tl.inline_asm_elementwise(MOVE, "=r,r", [halves], tl.float16, True, 2)
+    return halves
 
 
 @triton.jit

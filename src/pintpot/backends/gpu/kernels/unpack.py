@@ -5,18 +5,30 @@ all share one layout and nothing passes between threads. A quad's `spot` in its 
 8 * half + row.
 """
 
+from itertools import accumulate
+
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu import planes
 from pintpot.backends.gpu.kernels.ptx import gather_pair, gather_word, permute
+from pintpot.formats.quants import QUANT_TYPES
 
 Words = tuple[tensor, ...]
 Halves = tuple[tensor, tensor]
 """One value for a group's first 16 weights, and one for its last."""
 
 EACH_BYTE = constexpr(0x01010101)
+
+# Triton lets a constexpr function read tables, but call only its own kind.
+_FACTS = {
+    name: {part: bits.shape[-1] for part, bits in vars(planes.layout(name)).items()}
+    | {"tile bytes": planes.tile_bytes(name)}
+    for name in QUANT_TYPES
+    if name not in planes.FLOAT_TYPES
+}
+_BOOKS = dict(zip(planes.BOOK_BYTES, accumulate([0, *planes.BOOK_BYTES.values()]), strict=False))
 
 
 @triton.constexpr_function
@@ -31,7 +43,7 @@ def float_type(type_name: str) -> tl.dtype:
 
 @triton.constexpr_function
 def tile_bytes(type_name: str) -> int:
-    return planes.tile_bytes(type_name)
+    return _FACTS[type_name]["tile bytes"]
 
 
 @triton.constexpr_function
@@ -46,12 +58,12 @@ def scales_halves(type_name: str) -> bool:
 
 @triton.constexpr_function
 def _size(type_name: str, part: str) -> int:
-    return int(getattr(planes.layout(type_name), part).shape[-1])
+    return int(_FACTS[type_name][part])
 
 
 @triton.constexpr_function
 def _book(type_name: str) -> int:
-    return planes.book_offset(type_name) // 4
+    return _BOOKS[type_name.replace("IQ1_M", "IQ1_S")] // 4
 
 
 @triton.constexpr_function
@@ -90,11 +102,11 @@ def _field(start: tensor, spot: tensor, BITS: constexpr) -> tensor:
 
 
 @triton.jit
-def fetch(tile: tensor, spot: tensor, TYPE: constexpr) -> tuple[Words, tensor, tensor]:
+def fetch(tile: tensor, spot: tensor, TYPE: constexpr) -> tuple["Words", tensor, tensor]:
     """The planes, meta bits and head bits of each quad. `tile` and `spot` are [quads]."""
     PLANES: constexpr = _size(TYPE, "planes") // 32
     META: constexpr = _size(TYPE, "meta")
-    words: Words = ()
+    words = ()
     for plane in tl.static_range(PLANES):
         words += (_field(tile + 256 * plane, spot, 32),)
     meta = tl.zeros(words[0].shape, tl.int32)
@@ -112,7 +124,7 @@ def fetch(tile: tensor, spot: tensor, TYPE: constexpr) -> tuple[Words, tensor, t
 
 @triton.jit
 def _lane(
-    words: Words, FIRST: constexpr, WIDTH: constexpr, WORD: constexpr, TO: constexpr
+    words: "Words", FIRST: constexpr, WIDTH: constexpr, WORD: constexpr, TO: constexpr
 ) -> tensor:
     """WIDTH bits of the codes of weights 4 * WORD and on, at bit TO of each byte."""
     plane = words[FIRST + WORD * WIDTH // 8]
@@ -122,12 +134,12 @@ def _lane(
 
 
 @triton.jit
-def _plain_codes(words: Words, TYPE: constexpr) -> Words:
+def _plain_codes(words: "Words", TYPE: constexpr) -> "Words":
     """A code that is centred on zero goes to the top of its byte, where one flip makes it signed."""
     BITS: constexpr = _plain_bits(TYPE)
     LOW: constexpr = 4 if BITS >= 4 else 2
     TO: constexpr = 0 if has_offset(TYPE) else 8 - BITS
-    codes: Words = ()
+    codes = ()
     for word in tl.static_range(8):
         code = _lane(words, 0, LOW, word, TO)
         if BITS > LOW:
@@ -137,12 +149,12 @@ def _plain_codes(words: Words, TYPE: constexpr) -> Words:
 
 
 @triton.jit
-def _level_codes(words: Words, TYPE: constexpr, ARCH: constexpr) -> Words:
+def _level_codes(words: "Words", TYPE: constexpr, ARCH: constexpr) -> "Words":
     """Each nibble picks one of 16 levels, which live in four registers."""
-    levels: Words = ()
+    levels = ()
     for word in tl.static_range(4):
         levels += (tl.full(words[0].shape, _int32(_levels(TYPE, word)), tl.int32),)
-    codes: Words = ()
+    codes = ()
     for plane in tl.static_range(4):
         low = words[plane] & 0x77777777
         upper = ((words[plane] >> 1) & 0x44444444) | 0x32103210
@@ -173,8 +185,8 @@ def _signed(entry: tensor, signs: tensor, WORD: constexpr) -> tensor:
 
 @triton.jit
 def _book_codes(
-    words: Words, meta: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
-) -> tuple[Words, tensor]:
+    words: "Words", meta: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
+) -> tuple["Words", tensor]:
     """The codes, and the small scales, which some types keep among their signs."""
     book = books + _book(TYPE)
     signs, small = words[len(words) - 1], meta
@@ -182,7 +194,7 @@ def _book_codes(
         signs, small = _with_parity(signs)
     elif TYPE == "IQ2_XS":
         signs, meta = _with_parity(signs)
-    codes: Words = ()
+    codes = ()
     if TYPE == "IQ3_S" or TYPE == "IQ3_XXS":
         for word in tl.static_range(8):
             index = (words[word // 4] >> (8 * (word % 4))) & 255
@@ -222,7 +234,7 @@ def _number(bits: tensor, FIRST: constexpr, WIDTH: constexpr) -> tensor:
 
 
 @triton.jit
-def _scales(small: tensor, head: tensor, TYPE: constexpr) -> Halves:
+def _scales(small: tensor, head: tensor, TYPE: constexpr) -> "Halves":
     unit = _half(head)
     if _plain_bits(TYPE) and not has_offset(TYPE):
         unit *= 1.0 / (256 >> _plain_bits(TYPE))
@@ -256,7 +268,7 @@ def _scales(small: tensor, head: tensor, TYPE: constexpr) -> Halves:
 
 
 @triton.jit
-def _offsets(small: tensor, head: tensor, TYPE: constexpr) -> Halves:
+def _offsets(small: tensor, head: tensor, TYPE: constexpr) -> "Halves":
     if TYPE == "Q2_K":
         unit = -_half(head >> 16)
         first, last = unit * _number(small, 4, 4), unit * _number(small, 12, 4)
@@ -270,8 +282,8 @@ def _offsets(small: tensor, head: tensor, TYPE: constexpr) -> Halves:
 
 @triton.jit
 def unpack(
-    words: Words, meta: tensor, head: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
-) -> tuple[Words, Halves, Halves]:
+    words: "Words", meta: tensor, head: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
+) -> tuple["Words", "Halves", "Halves"]:
     """Eight words of four codes. A weight is code * scale, plus the offset if the type has one."""
     if TYPE == "Q8_0":
         codes = words

@@ -179,7 +179,7 @@ def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> No
     def multiply(part: int, source: Value, choices_per_row: int, out: Buffer, stride: int) -> None:
         stack = stacks[part]
         # Half as many again as the mean, so that most experts need one block of members.
-        tile = to.tiling.gemm_tile(stack, blocks_of(3 * rows * used, 2 * count), count)
+        tile = to.tiling.gemm_tile(stack.type, stack.shape[1], blocks_of(3 * rows * used, 2 * count), count)
         for first, taken, weights in _arriving(to, stack, routing.stacks and routing.stacks[part]):
             blocks = min(rows * used // tile.first + taken, taken * blocks_of(rows, tile.first))
             to.launch(
@@ -207,6 +207,7 @@ def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> No
                 EXPERTS=power_of_two(count),
                 TOKENS=tile.first,
                 ROWS=tile.second,
+                STEP=to.tiling.gemm_step(stack.type, stack.shape[2]),
             )
 
     # The downs' results can overwrite the gates and ups.

@@ -27,17 +27,15 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
     rope = to.store.constant((layer.rope, size), "i64", 3 * size, lambda: _turns(layer.rope, size))
     norms = layer.query_norm, layer.key_norm
     gains = [to.store.floats(norm, norm.weight) if norm else rope for norm in norms]
-    common = {
+    sizes = {"HEADS": layer.heads, "SIZE": size}
+    gating = {"stride": queries.stride, "GATED": layer.gated}
+    paging = {
         "pages": to.has.state[layer],
         "page_stride": to.has.page_bytes,
-        "stride": queries.stride,
-        "HEADS": layer.heads,
         "KV_HEADS": layer.kv_heads,
-        "SIZE": size,
-        "GATED": layer.gated,
         "CODECS": (capacity.key_codec, capacity.value_codec),
     }
-    batch = to.tiling.batch(max(512 // size, 1), rows * layer.heads)
+    batch = to.tiling.batch(max((512 if to.tokens.short else 2048) // size, 1), rows * layer.heads)
     to.launch(
         "attention.place_heads",
         (blocks_of(rows * layer.heads, batch), 3),
@@ -53,77 +51,54 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         epsilon=layer.query_norm.epsilon if layer.query_norm else 0.0,
         NORMED=layer.query_norm is not None,
         BLOCK=batch,
-        **common,
+        **(sizes | gating | paging),
     )
-    out = to.operand(to.tokens, layer.heads * size)
-    partial_rows = min(rows * MOST_SPLITS, PARTIAL_ROWS)
-    partial_rows = max(partial_rows, min(rows, capacity.step_spans * 8))
-    buffers = {
-        "gates": queries.buffer,
-        "partials": to.scratch.take("fp32", partial_rows * layer.heads * size),
-        "weights": to.scratch.take("fp32", partial_rows * layer.heads),
-        "out": out.buffer,
+
+    out, shape = to.operand(to.tokens, layer.heads * size), to.shape
+    room = max(min(rows * MOST_SPLITS, PARTIAL_ROWS), rows)
+    partials = {
+        "partials": to.scratch.take("fp16", room * layer.heads * size),
+        "weights": to.scratch.take("fp32", room * layer.heads),
     }
-    for long in (False, True):
-        _attend_spans(to, layer, long, turned, partial_rows, buffers, common)
+    length = table_length(capacity)
+    for long, spans, longest in (False, shape.short_spans, shape.longest_short), (True, shape.long_spans, rows):
+        if not spans:
+            continue
+        tile = to.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long)
+        blocks = blocks_of(longest, tile.first * layer.kv_heads // layer.heads)
+        splits = to.tiling.attention_programs // (blocks * layer.kv_heads * spans)
+        splits = max(min(splits, MOST_SPLITS, room // min(spans * longest, rows)), 1)
+        split = {
+            "spans": to.long_spans if long else to.spans,
+            "splits": splits,
+            "least": (8 if long else 1) * PAGE_TOKENS,
+        }
+        to.launch(
+            "attention.attend",
+            (blocks, layer.kv_heads * splits, spans),
+            warps=tile.warps,
+            stages=tile.stages,
+            label="attend long" if long else "attend",
+            queries=turned,
+            tables=to.page_tables.at(shape.short_spans * length if long else 0),
+            table_length=length,
+            QUERIES=tile.first,
+            KEYS=tile.second,
+            **(sizes | paging | split | partials),
+        )
+        groups = min(longest, rows) * layer.heads * size // 32
+        batch = to.tiling.batch(32 if long else 1, groups, 4096)
+        to.launch(
+            "attention.merge_splits",
+            (blocks_of(groups, batch), spans),
+            gates=queries.buffer,
+            out=out.buffer,
+            SPLITS=1 if long or to.tiling.coarse else MOST_SPLITS,
+            GROUPS=batch,
+            SHORT=to.tokens.short,
+            **(sizes | gating | split | partials),
+        )
     return out
-
-
-def _attend_spans(
-    to: Recording,
-    layer: Attention,
-    long: bool,
-    turned: Buffer,
-    partial_rows: int,
-    buffers: dict[str, Buffer],
-    common: dict[str, Any],
-) -> None:
-    shape, tiling, group = to.shape, to.tiling, layer.heads // layer.kv_heads
-    spans, longest = (shape.long_spans, shape.rows) if long else (shape.short_spans, shape.longest_short)
-    if not spans:
-        return
-    tile = tiling.prefill_attention if long else tiling.decode_attention
-    wanted = min(power_of_two(group * longest), 1024 if tiling.coarse else 64)
-    if wanted > tile.first and not long:
-        tile = tile._replace(stages=2)  # the queries take the third stage's shared memory
-    queries = max(tile.first, wanted)
-    blocks = blocks_of(longest, queries // group)
-    splits = tiling.attention_waves * tiling.multiprocessors // (blocks * layer.kv_heads * spans)
-    splits = max(min(splits, MOST_SPLITS, partial_rows // min(spans * longest, shape.rows)), 1)
-    whole = long and splits == 1
-    records = to.long_spans if long else to.spans
-    length = table_length(to.has.capacity)
-    split = {"spans": records, "splits": splits, "least": (8 if long else 1) * PAGE_TOKENS}
-    to.launch(
-        "attention.attend",
-        (blocks, layer.kv_heads * splits, spans),
-        warps=tile.warps,
-        stages=tile.stages,
-        label="attend long" if long else "attend",
-        queries=turned,
-        tables=to.page_tables.at(shape.short_spans * length if long else 0),
-        table_length=length,
-        QUERIES=queries,
-        KEYS=tiling.batch(tile.second, PAGE_TOKENS),
-        WHOLE=whole,
-        **split,
-        **buffers,
-        **common,
-    )
-    if whole:
-        return
-    groups = min(longest, shape.rows) * layer.heads * layer.head_size // 32
-    batch = tiling.batch(32 if long else 1, groups, 4096)
-    to.launch(
-        "attention.merge_splits",
-        (blocks_of(groups, batch), spans),
-        SPLITS=4 if long or tiling.coarse else MOST_SPLITS,
-        GROUPS=batch,
-        SHORT=to.tokens.short,
-        **split,
-        **buffers,
-        **{key: common[key] for key in ("stride", "HEADS", "SIZE", "GATED")},
-    )
 
 
 def _turns(rope: Rope, size: int) -> NDArray[np.int64]:
@@ -164,11 +139,10 @@ def delta_net(
         chunks = blocks_of(shape.rows, CHUNK)
         areas = (chunks + shape.long_spans) * heads
         solved = {
-            "work": to.scratch.take("fp16", areas * CHUNK * (4 * size + CHUNK)),
+            "work": to.scratch.take("fp16", areas * (CHUNK * (4 * size + CHUNK) + size * size)),
             "decays": to.scratch.take("fp32", areas),
             "spans": to.long_spans,
         }
-        reads = to.scratch.take("fp32", shape.rows * heads * size)
         grid, scan = (chunks, heads, shape.long_spans), to.tiling.delta_scan
         warps = to.tiling.delta_prepare_warps
         to.launch("delta_chunks.prepare_chunks", grid, warps=warps, **solved, **inputs, **rates)
@@ -179,7 +153,6 @@ def delta_net(
             warps=scan.warps,
             stages=scan.stages,
             records=to.row_records,
-            reads=reads,
             VALUES=values,
             **solved,
             **state,
@@ -188,7 +161,7 @@ def delta_net(
             "delta_chunks.finish_chunks",
             grid,
             warps=8,
-            reads=reads,
+            work=solved["work"],
             gates=gate.buffer,
             spans=to.long_spans,
             records=to.row_records,

@@ -11,6 +11,9 @@ from pintpot.backends.gpu.sizes import blocks_of, row_stride
 from pintpot.backends.gpu.store import stored_bytes
 from pintpot.formats.checkpoint import Tensor
 
+MOST_LIFTED = 96 << 20
+"""Weights of the largest matrix that is unpacked whole."""
+
 
 def project(to: Recording, x: Value, matrices: Sequence[Tensor]) -> list[Value]:
     """The results lie side by side, in one set of rows."""
@@ -29,30 +32,50 @@ def multiply(to: Recording, x: Value, matrices: Sequence[Tensor], out: Value, ad
     if x.rows.short:
         _matvec(to, weights, parts, x, out, add, label)
         return
-    target = out.buffer
     for part in parts:
-        tile = to.tiling.gemm_tile(part, x.rows.count)
+        _gemm(to, weights, part, x, out, add)
+        weights = weights.at(stored_bytes(part))
+        out = out._replace(buffer=out.buffer.at(part.shape[0]))
+
+
+def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, add: bool) -> None:
+    (height, width), kind, tiling = part.shape, part.type, to.tiling
+    sizes = {"books": to.store.books, "height": height, "width": width}
+    spare = to.scratch.used
+    if kind not in FLOAT_TYPES and x.rows.count >= tiling.lift_from and height * width <= MOST_LIFTED:
+        lifted, rows = to.scratch.take("fp16", height * width), tiling.batch(128, height)
         to.launch(
-            "gemm.gemm",
-            (blocks_of(x.rows.count, tile.first), blocks_of(part.shape[0], tile.second)),
-            warps=tile.warps,
-            stages=tile.stages,
-            label=f"gemm {part.type} {part.shape[0]} x {x.width}",
+            "gemm.unpack_matrix",
+            (blocks_of(width, 128), blocks_of(height, rows)),
             weight_bytes=stored_bytes(part),
             weights=weights,
-            books=to.store.books,
-            x=x.buffer,
-            out=target,
-            count=x.rows.actual,
-            height=part.shape[0],
-            width=x.width,
-            stride=out.stride,
-            add=int(add),
-            TYPE=part.type,
-            TOKENS=tile.first,
-            ROWS=tile.second,
+            out=lifted,
+            TYPE=kind,
+            ROWS=rows,
+            **sizes,
         )
-        weights, target = weights.at(stored_bytes(part)), target.at(part.shape[0])
+        weights, kind = lifted.of("u8"), "LIFTED"
+    tile = tiling.gemm_tile(kind, height, x.rows.count)
+    to.launch(
+        "gemm.gemm",
+        (blocks_of(x.rows.count, tile.first), blocks_of(height, tile.second)),
+        warps=tile.warps,
+        stages=tile.stages,
+        label=f"gemm {part.type} {height} x {width}",
+        weight_bytes=stored_bytes(part),
+        weights=weights,
+        x=x.buffer,
+        out=out.buffer,
+        count=x.rows.actual,
+        stride=out.stride,
+        TYPE=kind,
+        TOKENS=tile.first,
+        ROWS=tile.second,
+        STEP=tiling.gemm_step(kind, width),
+        ADD=add,
+        **sizes,
+    )
+    to.scratch.used = spare
 
 
 def _matvec(

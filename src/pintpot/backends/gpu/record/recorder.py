@@ -14,6 +14,7 @@ from pintpot.ops import Attention, DeltaNet, Experts, Norm
 class Recorder:
     def __init__(self, recording: Recording) -> None:
         self._to = recording
+        self._stream: Buffer | None = None
         self._stream_end = 0
 
     def receive(self, inbox: Buffer, width: int) -> Value:
@@ -98,7 +99,7 @@ class Recorder:
         return out
 
     def _keep(self, stream: Value) -> Value:
-        self._stream_end = self._to.scratch.used
+        self._stream, self._stream_end = stream.buffer, self._to.scratch.used
         return stream
 
     def _end_block(self) -> None:
@@ -109,4 +110,4 @@ class Recorder:
         """The kernels take only what our models' passes give them."""
         for value in values:
             assert value.stride == values[0].stride and bool(value.stride) == floats
-            assert value.block == self._to.block or value.buffer.offset < self._stream_end
+            assert value.block == self._to.block or value.buffer == self._stream

@@ -1,0 +1,94 @@
+"""The code that talks to the CUDA driver, against a stand-in for it."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pintpot.backends import gpu
+from pintpot.backends.gpu import self_check
+from pintpot.backends.gpu.blueprint import draw
+from pintpot.backends.gpu.devices import cuda, driver
+from pintpot.backends.gpu.specimens import Maker
+from pintpot.backends.gpu.tiling import Tiling
+from pintpot.errors import SettingsError
+from pintpot.placement import Placement, Share
+from tests.gpu.steps import CAPACITY, feed, span
+
+COARSE = Tiling(4, coarse=True)
+
+
+@pytest.fixture
+def library(device, monkeypatch, tmp_path):
+    if device == "cuda":
+        pytest.skip("the other tests meet the real driver")
+    from tests.gpu.fake_driver import FakeLibrary
+
+    fake = FakeLibrary()
+    loaded = driver.Driver(fake)
+    monkeypatch.setattr(driver, "load", lambda: loaded)
+    for module in (cuda, self_check):
+        monkeypatch.setattr(module, "compile_kernels", fake.compile_kernels)
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    return fake
+
+
+@pytest.fixture(scope="module")
+def model():
+    make = Maker()
+    return make.specimen(make.attention(1, 1, 32, True), "Q4_0")
+
+
+def test_cards_are_found(library):
+    (card,) = gpu.find_cards()
+    assert (card.name, card.capability, card.total_bytes) == ("Fake", 86, 1 << 30)
+
+
+def test_a_graph_hands_experts_to_the_cpu_and_a_long_step_streams_them(library, start, model):
+    counts = [300, 1, 1, 1]
+    expected = feed(start(model, CAPACITY, cpu_moe=1), counts)
+    backend = start(model, CAPACITY, cpu_moe=1, device="cuda", tiling=COARSE)
+    np.testing.assert_array_equal(feed(backend, counts), expected)
+    assert library.graph_launches == 3
+    assert backend.describe()["graphs"]
+    backend.close()
+    assert not library.alive
+
+
+def test_it_says_so_and_carries_on_when_capture_fails(library, start, model, caplog):
+    library.can_capture = False
+    backend = start(model, CAPACITY, device="cuda", tiling=COARSE)
+    np.testing.assert_array_equal(feed(backend, [1, 2]), feed(start(model, CAPACITY), [1, 2]))
+    assert caplog.text.count("CUDA graphs cannot be captured") == 1
+    assert not backend.describe()["graphs"]
+
+
+def test_a_full_card_gives_a_message_and_keeps_nothing(library, start, model):
+    library.free = 8 << 20
+    with pytest.raises(SettingsError, match=r"no room for another .* lower -c"):
+        start(model, CAPACITY, device="cuda", tiling=COARSE)
+    assert not library.alive
+
+
+def test_a_kernel_that_faults_fails_its_step_and_hangs_nothing(library, start, model):
+    backend = start(model, CAPACITY, cpu_moe=1, device="cuda", tiling=COARSE)
+    library.kept, library.card._blocks = library.card._blocks, []  # every access is out of bounds
+    with pytest.raises(driver.CudaError):
+        backend.step([span(0, 1)])
+
+
+def test_the_first_start_refuses_a_miscompiled_kernel(library, card, model, monkeypatch):
+    from pintpot.backends.gpu.devices import emulation
+    from pintpot.backends.gpu.kernels import ptx
+
+    capacity = replace(CAPACITY, step_tokens=1)
+    (blueprint,) = draw(model, capacity, Placement((Share(card, 1),)), [COARSE])
+    monkeypatch.setattr("pintpot.backends.gpu.backend.Tiling", lambda *_: COARSE)
+    with monkeypatch.context() as broken:
+        broken.setitem(emulation._INSTRUCTIONS, ptx.DP4A.value, lambda a, b, total: [total + 1])
+        with pytest.raises(SettingsError, match="computes layer 0 wrongly"):
+            self_check.check_first_start(card, blueprint, 1)
+    self_check.check_first_start(card, blueprint, 1)
+    launches = library.graph_launches
+    self_check.check_first_start(card, blueprint, 1)
+    assert library.graph_launches == launches, "a card that passed is not checked again"
