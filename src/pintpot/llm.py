@@ -10,6 +10,7 @@ from dataclasses import fields
 from typing import Any, Self
 
 from pintpot.chat import Conversation
+from pintpot.chat.tools import function_of
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import SAMPLING_NAMES, Answer, Done, Piece, Runtime, TextRequest, start
 from pintpot.settings import Settings
@@ -25,8 +26,10 @@ class LLM:
     `model` is a GGUF file, a safetensors folder, `owner/repo:QUANT` or `demo`. Keywords are the
     fields of `Settings` (`ctx_size`, `threads`, ...) and sampling defaults (`temperature`, ...).
 
-    Each method takes the options `max_tokens`, `stop`, `ignore_eos` and the sampling fields.
-    `chat` and `stream` also take `tools` and `chat_template_kwargs`. None means the default.
+    Each method takes the options `max_tokens`, `stop`, `ignore_eos`, `json_schema`, `grammar` and
+    the sampling fields. `chat` and `stream` also take `tools`, `tool_choice`,
+    `parallel_tool_calls`, `response_format`, `thinking`, `reasoning_budget` and
+    `chat_template_kwargs`. None means the default.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -52,7 +55,7 @@ class LLM:
         """As `chat`, a piece of text at a time. Closing the generator stops the work."""
         with closing(self._events(_chat_request(messages, **_given(options)))) as events:
             for event in events:
-                if isinstance(event, Piece) and (event.content or event.reasoning):
+                if isinstance(event, Piece) and (event.content or event.reasoning or event.calls):
                     yield event
 
     def close(self) -> None:
@@ -108,13 +111,16 @@ def _request(
     max_tokens: int | None = None,
     stop: str | Sequence[str] = (),
     ignore_eos: bool = False,
+    json_schema: Mapping[str, Any] | None = None,
+    grammar: str = "",
     **sampling: Any,
 ) -> TextRequest:
     stops = [stop] if isinstance(stop, str) else stop
     if not isinstance(stops, Sequence) or not all(isinstance(each, str) for each in stops):
         raise RequestError("stop must be a string, or a list of strings.")
+    limit = None if max_tokens == -1 else max_tokens
     return TextRequest(
-        prompt, sampling, None if max_tokens == -1 else max_tokens, stops, ignore_eos
+        prompt, sampling, limit, stops, ignore_eos, json_schema=json_schema, grammar=grammar
     )
 
 
@@ -122,9 +128,44 @@ def _chat_request(
     messages: str | Messages,
     *,
     tools: Messages = (),
+    tool_choice: str | Mapping[str, Any] = "auto",
+    parallel_tool_calls: bool = True,
+    response_format: Mapping[str, Any] | None = None,
+    thinking: bool | None = None,
+    reasoning_budget: int | None = None,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> TextRequest:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    return _request(Conversation(messages, tools, chat_template_kwargs or {}), **options)
+    allowed = None
+    if not isinstance(tool_choice, str):
+        allowed = [function_of(tool_choice, "tool_choice")["name"]]
+        tool_choice, parallel_tool_calls = "required", False
+    if response_format is not None:
+        options.setdefault("json_schema", _schema_of(response_format))
+    conversation = Conversation(
+        messages,
+        tools,
+        chat_template_kwargs or {},
+        tool_choice,
+        allowed,
+        parallel_tool_calls,
+        thinking,
+        reasoning_budget,
+    )
+    return _request(conversation, **options)
+
+
+def _schema_of(response_format: object) -> Any:
+    match response_format:
+        case {"type": "text"}:
+            return None
+        case {"type": "json_object"}:
+            return {"type": "object"}
+        case {"type": "json_schema", "json_schema": {"schema": schema}}:
+            return schema
+    raise RequestError(
+        'response_format must be {"type": "text"}, {"type": "json_object"} or '
+        '{"type": "json_schema", "json_schema": {"schema": ...}}.'
+    )

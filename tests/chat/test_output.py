@@ -2,13 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pintpot.chat import OutputReader
+from pintpot.chat import OutputReader, Reading
 
 
 def read(chunks, stop=(), thinking=False):
-    reader = OutputReader(stop, thinking)
-    deltas = [*map(reader.feed, chunks), reader.feed(b"", final=True)]
-    reasoning, content = map("".join, zip(*deltas, strict=True))
+    reader = OutputReader(Reading(thinking), stop)
+    deltas = [delta for chunk in chunks for delta in reader.feed(chunk)] + reader.finish(True)
+    reasoning, content = ("".join(delta[i] for delta in deltas) for i in (0, 1))
     return reasoning, content, reader.stop_string
 
 
@@ -43,8 +43,11 @@ def test_cutting_changes_nothing(chunks, stop, thinking):
 
 
 def test_text_is_held_only_while_it_may_be_a_stop_string():
-    reader = OutputReader(["END"])
-    assert [reader.feed(data).content for data in (b"an E", b"N", b"O")] == ["an ", "", "ENO"]
+    reader = OutputReader(Reading(), ["END"])
+    assert [d.content for data in (b"an E", b"N", b"O") for d in reader.feed(data)] == [
+        "an ",
+        "ENO",
+    ]
 
 
 def test_half_a_character_at_the_end_is_marked():

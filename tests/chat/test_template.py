@@ -32,11 +32,6 @@ HISTORY = [
 ]
 
 
-@pytest.fixture(scope="module")
-def template(shared_dir, qwen):
-    return ChatTemplate((shared_dir / "data/qwen3.6/chat_template.jinja").read_text(), qwen)
-
-
 def transformers_render(source, messages, tools=None, **kwargs):
     utils = pytest.importorskip("transformers.utils.chat_template_utils")
     rendered, _ = utils.render_jinja_template(

@@ -3,7 +3,8 @@
 from pintpot.chat.calls import CallPiece, ToolCall, join_calls, whole_calls
 from pintpot.chat.defaults import recommended_sampling
 from pintpot.chat.messages import Conversation
-from pintpot.chat.output import Delta, OutputReader
+from pintpot.chat.output import Output, OutputReader, Reading, parse_output
+from pintpot.chat.parser import Delta
 from pintpot.chat.template import ChatTemplate, Prompt
 from pintpot.chat.tokenizer import Tokenizer
 
@@ -12,11 +13,14 @@ __all__ = [
     "ChatTemplate",
     "Conversation",
     "Delta",
+    "Output",
     "OutputReader",
     "Prompt",
+    "Reading",
     "Tokenizer",
     "ToolCall",
     "join_calls",
+    "parse_output",
     "recommended_sampling",
     "whole_calls",
 ]

@@ -65,14 +65,15 @@ def _byte_alphabet() -> dict[str, int]:
     return {chr(b): b for b in visible} | {chr(256 + i): b for i, b in enumerate(hidden)}
 
 
-_BYTE_OF = _byte_alphabet()
+# Letters outside the alphabet must not pass for Latin-1.
+_TO_LATIN1 = dict.fromkeys(range(256), 0x100) | {ord(c): b for c, b in _byte_alphabet().items()}
 
 
 def spelling_to_bytes(spelling: str) -> bytes:
     """The bytes that an ordinary token stands for."""
     try:
-        return bytes([_BYTE_OF[letter] for letter in spelling])
-    except KeyError:
+        return spelling.translate(_TO_LATIN1).encode("latin-1")
+    except UnicodeEncodeError:
         return spelling.encode(errors="replace")
 
 

@@ -1,10 +1,13 @@
 """Tool calls, whole and in the pieces that a stream carries."""
 
 import json
+import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Any
+
+from pintpot.chat.tools import Parameter, Tool
 
 
 @dataclass(frozen=True)
@@ -39,3 +42,61 @@ def whole_calls(pieces: Iterable[CallPiece]) -> list[ToolCall]:
     """The calls that are complete."""
     complete = (call for call in join_calls(pieces) if call.last)
     return [ToolCall(call.name, json.loads(call.arguments), call.id) for call in complete]
+
+
+class CallWriter:
+    """Turns one call's parameters into JSON as they arrive."""
+
+    def __init__(self, tool: Tool, index: int) -> None:
+        self._tool = tool
+        self._index = index
+        self._id = f"call_{secrets.token_hex(12)}"
+        self._first = True
+        self._unsent = "{"
+        self._keys: set[str] = set()
+        self._parameter: Parameter | None = None
+        self._label = ""  # what goes before the value
+        self._value: list[str] | None = None  # None once it is known to be a string
+        self._length = 0
+
+    def awaits(self, key: str) -> bool:
+        return key not in self._keys and self._tool.declares(key)
+
+    def begin(self, key: str) -> None:
+        self._end_value()
+        self._label = f"{', ' if self._keys else ''}{_quote(key)}: "
+        self._keys.add(key)
+        self._parameter, self._value, self._length = self._tool.parameter(key), [], 0
+
+    def write(self, text: str) -> None:
+        if self._value is None:
+            self._unsent += _quote(text)[1:-1]
+            return
+        self._value.append(text)
+        self._length += len(text)
+        if self._parameter and self._parameter.is_string(self._length):
+            self._unsent += self._label + _quote("".join(self._value))[:-1]
+            self._value = None
+
+    def take(self, last: bool = False) -> tuple[CallPiece, ...]:
+        """What is new, if anything is."""
+        if last:
+            self._end_value()
+            self._unsent += "}"
+        if not self._unsent:
+            return ()
+        piece = CallPiece(self._index, self._id, self._tool.name, self._unsent, self._first, last)
+        self._first, self._unsent = False, ""
+        return (piece,)
+
+    def _end_value(self) -> None:
+        if self._parameter is None:
+            return
+        if self._value is None:
+            self._unsent += '"'
+        else:
+            self._unsent += self._label + self._parameter.to_json("".join(self._value))
+
+
+def _quote(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,16 +1,25 @@
 """Messages as clients send them, put into the form that chat templates accept."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
+from pintpot.chat.tools import function_of
 from pintpot.errors import RequestError
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# Claude Code starts its system prompt with this, and a value in it differs on every request.
+_BILLING_LINE = re.compile(
+    r"\A\s*x-anthropic-billing-header:(?:[^;=\n]*=[^;\n]*(?:;|$))*\s*", re.MULTILINE
+)
+RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -35,26 +44,40 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     rest = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
     leading = next((i for i, m in enumerate(rest) if m["role"] != "system"), len(rest))
     system = "\n\n".join(m["content"] for m in rest[:leading] if m["content"])
-    # Moving a late system message to the top would change the prompt's start, and miss the cache.
-    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest[leading:]]
-    if not any(m["role"] == "user" for m in rest):  # as an agent's compacted history can be
-        rest.insert(0, {"role": "user", "content": ""})
+    rest = rest[leading:]
     _order_tool_results(rest)
+    # Moving a late system message to the top would change the prompt's start, and miss the cache.
+    rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
+    # An agent's compacted history can have none.
+    if not any(m["role"] == "user" and not is_wrapped_result(m["content"]) for m in rest):
+        rest.insert(0, {"role": "user", "content": ""})
     return [{"role": "system", "content": system}, *rest] if leading else rest
 
 
-def check_tools(tools: Sequence[Mapping[str, Any]]) -> None:
-    if not isinstance(tools, Sequence):
-        raise RequestError("tools must be a list.")
-    for i, tool in enumerate(tools):
-        _function(tool, f"tools[{i}]")
+def is_wrapped_result(text: str) -> bool:
+    """Whether a user message is a tool's result, in the tags that Qwen's template looks for."""
+    text = text.strip()
+    return text.startswith(RESULT_OPEN) and text.endswith(RESULT_CLOSE)
+
+
+def wrap_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
+    """In the shape that models were trained on."""
+    return [
+        tool
+        if "function" in tool
+        else {"type": "function", "function": {k: v for k, v in tool.items() if k != "type"}}
+        for tool in tools
+    ]
 
 
 def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")
     role = "system" if message["role"] == "developer" else message["role"]
-    result: Message = {"role": role, "content": _text(message.get("content"), f"{where}.content")}
+    parts = _parts(message.get("content"), f"{where}.content")
+    if role == "system":
+        parts = [_BILLING_LINE.sub("", part) for part in parts]
+    result: Message = {"role": role, "content": "".join(parts)}
     for key in ("name", "tool_call_id"):
         if isinstance(message.get(key), str):
             result[key] = message[key]
@@ -63,6 +86,8 @@ def _message(message: object, where: str) -> Message:
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if isinstance(reasoning, str):
         result["reasoning_content"] = reasoning
+    elif _only_mentions_thinking(result["content"]):
+        result["reasoning_content"] = ""  # or the template cuts the answer at the tag
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple):
             raise RequestError(f"{where}.tool_calls must be a list.")
@@ -70,12 +95,17 @@ def _message(message: object, where: str) -> Message:
     return result
 
 
-def _text(content: object, where: str) -> str:
+def _only_mentions_thinking(text: str) -> bool:
+    has_block = text.lstrip().startswith(THINK_OPEN) or f"\n{THINK_CLOSE}\n" in text
+    return THINK_CLOSE in text and not has_block
+
+
+def _parts(content: object, where: str) -> list[str]:
     if content is None or isinstance(content, str):
-        return content or ""
+        return [content or ""]
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string, a list of parts, or null.")
-    return "".join(_part(part, f"{where}[{i}]") for i, part in enumerate(content))
+    return [_part(part, f"{where}[{i}]") for i, part in enumerate(content)]
 
 
 def _part(part: object, where: str) -> str:
@@ -93,34 +123,36 @@ def _part(part: object, where: str) -> str:
     raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
 
 
-def _function(item: object, where: str) -> Mapping[str, Any]:
-    function = item.get("function", item) if isinstance(item, Mapping) else None
-    if isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]:
-        return function
-    raise RequestError(f"{where} must be an object with a function.name.")
-
-
 def _call(call: Any, where: str) -> Message:
-    function = _function(call, where)
+    function = function_of(call, where)
     arguments = function.get("arguments") or {}
     if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
+        arguments = _decode_arguments(arguments)
     if not isinstance(arguments, Mapping):
         raise RequestError(f"{where}.function.arguments must be a JSON object, or one in a string.")
     named = {"name": function["name"], "arguments": arguments}
     return {"id": str(call.get("id", "")), "type": "function", "function": named}
 
 
+def _decode_arguments(text: str) -> object:
+    """Clients send back calls that were cut short. Refusing one would end the conversation."""
+    for ending in ("", "}", '"}'):
+        with suppress(ValueError, RecursionError):
+            return json.loads(text + ending, strict=False)
+    return {"arguments": text} if text.strip() else {}
+
+
 def _order_tool_results(messages: list[Message]) -> None:
     """The prompt ties results to calls by position alone; clients send them as they finish."""
     for i, message in enumerate(messages):
-        place = {call["id"]: n for n, call in enumerate(message.get("tool_calls", ()))}
-        end = i + 1
-        while end < len(messages) and messages[end].get("tool_call_id") in place:
-            end += 1
-        messages[i + 1 : end] = sorted(
-            messages[i + 1 : end], key=lambda m: place[m["tool_call_id"]]
-        )
+        if not (place := {call["id"]: n for n, call in enumerate(message.get("tool_calls", ()))}):
+            continue
+        spots = []
+        for spot in range(i + 1, len(messages)):
+            if messages[spot].get("tool_call_id") in place:
+                spots.append(spot)
+            elif messages[spot]["role"] != "system":  # reminders can come between results
+                break
+        results = sorted((messages[spot] for spot in spots), key=lambda m: place[m["tool_call_id"]])
+        for spot, result in zip(spots, results, strict=True):
+            messages[spot] = result

@@ -12,14 +12,24 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from pintpot.chat.messages import Conversation, check_tools, normalize_messages
-from pintpot.chat.output import THINK_OPEN
+from pintpot.chat.messages import (
+    RESULT_CLOSE,
+    RESULT_OPEN,
+    Conversation,
+    Message,
+    is_wrapped_result,
+    normalize_messages,
+    wrap_tools,
+)
+from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
 from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.tools import MAX_NESTING, read_tools
 from pintpot.errors import ModelError, RequestError
 
-MAX_NESTING = 100
 # Templates test these with `is false` and `is true`, so "false" or 0 would be passed over.
 _SWITCHES = ("enable_thinking", "preserve_thinking")
+
+_Change = Callable[[str], str]
 
 _CHATML = (
     "{% for message in messages %}"
@@ -33,49 +43,105 @@ _CHATML = (
 class Prompt:
     tokens: list[int]
     thinking: bool  # whether it ends inside a think block, so that the output starts as reasoning
+    boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
+    answer_start: str  # what a prefill has already said
 
 
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
         self.source = source or _CHATML
         self._tokenizer = tokenizer
-        try:
-            self._template = _environment().from_string(self.source)
-        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-            raise ModelError(
-                f"The model's chat template is not valid Jinja ({error}). Use another conversion "
-                "of the model."
-            ) from None
+        self._template = compile_template(self.source)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt as text, for people: it no longer shows which parts the messages wrote."""
-        return self._render(conversation, str)
+        text, prefill = self._render(conversation, str, str)
+        return text + _continuation(text, prefill, str)[0]
 
     def encode(self, conversation: Conversation) -> Prompt:
         """The prompt's tokens. Only the template itself can write control tokens."""
-        text = self._render(conversation, self._tokenizer.shield)
-        tokens = self._tokenizer.with_start(self._tokenizer.encode_shielded(text))
-        return Prompt(tokens, thinking=text.rstrip().endswith(THINK_OPEN))
+        tokenizer = self._tokenizer
+        text, prefill = self._render(conversation, tokenizer.shield, self._shield_quoted)
+        more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield)
+        tokens = tokenizer.with_start(tokenizer.encode_shielded(text + more))
+        return Prompt(tokens, thinking, self._boundaries(tokens), answer_start)
 
-    def _render(self, conversation: Conversation, shield: Callable[[str], str]) -> str:
-        check_tools(conversation.tools)
-        _check_switches(conversation.template_kwargs)
+    def _render(
+        self, conversation: Conversation, shield: _Change, shield_quoted: _Change
+    ) -> tuple[str, Message | None]:
+        """Up to where the answer starts, and the message that it continues, if there is one."""
+        read_tools(conversation.tools)
+        check_switches(conversation.template_kwargs)
+        messages = normalize_messages(conversation.messages)
+        unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
+        prefill = messages.pop() if conversation.prefill and unfinished else None
         given = {
             "add_generation_prompt": True,
             "documents": None,
             **conversation.template_kwargs,
-            "messages": normalize_messages(conversation.messages),
-            "tools": list(conversation.tools) or None,
+            "tools": wrap_tools(conversation.tools or ()) or None,
         }
-        own = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
-        variables = _map_strings(given, shield) | own
+        variables = _map_strings(given, shield) | {
+            "messages": [
+                _map_strings(m, shield_quoted if m["role"] in ("user", "tool") else shield, 2)
+                for m in messages
+            ],
+            "bos_token": self._tokenizer.bos_text,
+            "eos_token": self._tokenizer.eos_text,
+        }
+        for message, shown in zip(messages, variables["messages"], strict=True):
+            if message["role"] == "user" and is_wrapped_result(message["content"]):
+                inner = message["content"].strip()[len(RESULT_OPEN) : -len(RESULT_CLOSE)]
+                shown["content"] = RESULT_OPEN + shield_quoted(inner) + RESULT_CLOSE
         try:
-            return self._template.render(variables)
+            return self._template.render(variables), prefill
         except Exception as error:  # a template is a program, and can fail as any program can
             raise RequestError(f"The model's chat template refused the messages: {error}") from None
 
+    def _shield_quoted(self, text: str) -> str:
+        """A file or a web page must not be able to end a tool's result, or forge a call."""
+        return self._tokenizer.shield(text, markup=True)
 
-def _check_switches(variables: Mapping[str, Any]) -> None:
+    def _boundaries(self, tokens: list[int]) -> list[int]:
+        """After each turn, the system block first, and before the new turn's think block."""
+        turn_ends = self._tokenizer.stop_ids
+        found = [i + 1 for i, token in enumerate(tokens) if token in turn_ends]
+        tag = self._tokenizer.encode(THINK_OPEN)
+        last_turn = found[-1] if found else 0
+        if len(tag) == 1 and tag[0] in tokens[last_turn:]:
+            found.append(tokens.index(tag[0], last_turn))
+        return found
+
+
+def _continuation(prompt: str, prefill: Message | None, shield: _Change) -> tuple[str, bool, str]:
+    """What a prefill adds to the prompt, whether that leaves it thinking, and the answer so far."""
+    thinking = prompt.rstrip().endswith(THINK_OPEN)
+    if prefill is None:
+        return "", thinking, ""
+    reasoning, content = prefill.get("reasoning_content", ""), prefill["content"]
+    if not thinking:
+        return shield(content), False, content
+    closed = bool(content)
+    if not reasoning and content.lstrip().startswith(THINK_OPEN):
+        block = content.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
+        reasoning, close, content = block.partition(THINK_CLOSE)
+        closed, content = bool(close), content.lstrip("\n")
+    if not closed:
+        return shield(reasoning), True, ""
+    return f"{shield(reasoning.strip())}\n{THINK_CLOSE}\n\n{shield(content)}", False, content
+
+
+def compile_template(source: str) -> jinja2.Template:
+    try:
+        return _environment().from_string(source)
+    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+        raise ModelError(
+            f"The model's chat template is not valid Jinja ({error}). Use another conversion "
+            "of the model, or --chat-template-file."
+        ) from error
+
+
+def check_switches(variables: Mapping[str, Any]) -> None:
     if not isinstance(variables, Mapping):
         raise RequestError("chat_template_kwargs must be an object.")
     for name in _SWITCHES:
@@ -85,7 +151,7 @@ def _check_switches(variables: Mapping[str, Any]) -> None:
             )
 
 
-def _map_strings(value: Any, change: Callable[[str], str], depth: int = 0) -> Any:
+def _map_strings(value: Any, change: _Change, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.")
     if isinstance(value, str):

@@ -32,12 +32,13 @@ class Tokenizer:
         control = self._of_kind(TokenType.CONTROL)
         self._added = control | self._of_kind(TokenType.USER_DEFINED)
         control = {text: token for text, token in control.items() if text not in _MARKUP}
-        self._control_ids = frozenset(control.values())
+        self.control_ids = frozenset(control.values())
         self._find_added = _any_of(self._added)
         self._find_visible = _any_of(self._added.keys() - control.keys())
-        self._find_control = _any_of(control)
-        self._control_starts = {text[:n] for text in control for n in range(1, len(text))}
-        self._longest_control = max(map(len, control), default=0)
+        self._shield_control = _Shield(control)
+        # Some vocabularies add words or runs of spaces, which are text like any other.
+        tags = {text for text in self._added if text[0] + text[-1] == "<>"}
+        self._shield_markup = _Shield(control.keys() | tags)
 
         eos_ids = [token for token in known.eos_ids if 0 <= token < vocab_size]
         self.stop_ids = frozenset([*eos_ids, *(control[t] for t in _END_TOKENS if t in control)])
@@ -52,15 +53,12 @@ class Tokenizer:
         """With `special`, the spelling of a control token gives that token."""
         return self._encode(_scrub(text), self._find_added if special else self._find_visible)
 
-    def shield(self, text: str) -> str:
-        """Mark text so that `encode_shielded` finds no control token that starts inside it."""
-        text = self._find_control.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], _scrub(text))
-        # What a template puts next could finish a control token that the text only begins.
-        end = len(text.rstrip())
-        for start in range(end - 1, max(end - self._longest_control, -1), -1):
-            if text[start:end] in self._control_starts:
-                return text[: start + 1] + _SHIELD + text[start + 1 :]
-        return text
+    def shield(self, text: str, *, markup: bool = False) -> str:
+        """Mark text so that `encode_shielded` finds no control token that starts inside it.
+
+        With `markup`, nor does it find a tag such as `<think>` or `</tool_response>`.
+        """
+        return (self._shield_markup if markup else self._shield_control)(text)
 
     def encode_shielded(self, text: str) -> list[int]:
         """Encode trusted text in which all the untrusted parts went through `shield`."""
@@ -75,12 +73,21 @@ class Tokenizer:
         self.check((token,))
         if token >= len(self._spellings) or self._kinds[token] == TokenType.UNUSED:
             return b""
-        if token in self._control_ids and not special:
+        if token in self.control_ids and not special:
             return b""
         spelling = self._spellings[token]
         if self._added.get(spelling) == token:
             return spelling.encode(errors="replace")
         return spelling_to_bytes(spelling)
+
+    def all_bytes(self) -> list[bytes]:
+        """`token_bytes` of every id, control tokens included."""
+        table = list(map(spelling_to_bytes, self._spellings[: self.vocab_size]))
+        table += [b""] * (self.vocab_size - len(table))
+        for token in (*self._added.values(), *self.padding_ids):
+            if token < self.vocab_size:
+                table[token] = self.token_bytes(token, special=True)
+        return table
 
     def decode(self, tokens: Iterable[int], *, special: bool = True) -> str:
         data = b"".join(self.token_bytes(token, special=special) for token in tokens)
@@ -116,6 +123,22 @@ class Tokenizer:
         if token is None or not 0 <= token < len(self._spellings):
             return ""
         return self._spellings[token]
+
+
+class _Shield:
+    def __init__(self, spellings: Collection[str]) -> None:
+        self._find = _any_of(spellings)
+        self._starts = {text[:n] for text in spellings for n in range(1, len(text))}
+        self._longest = max(map(len, spellings), default=0)
+
+    def __call__(self, text: str) -> str:
+        text = self._find.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], _scrub(text))
+        # What a template puts next could finish a token that the text only begins.
+        end = len(text.rstrip())
+        for start in range(end - 1, max(end - self._longest, -1), -1):
+            if text[start:end] in self._starts:
+                return text[: start + 1] + _SHIELD + text[start + 1 :]
+        return text
 
 
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:

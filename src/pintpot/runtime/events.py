@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pintpot.chat import CallPiece, Conversation, ToolCall, whole_calls
+from pintpot.chat import CallPiece, Conversation, Reading, ToolCall, whole_calls
+from pintpot.chat.steering import Rules
 from pintpot.engine.request import Finish, Reason, Request, Token
 from pintpot.errors import PintpotError
 
@@ -26,11 +27,16 @@ class TextRequest:
 
 @dataclass(frozen=True)
 class Job:
-    """A request, tokenized and with every default filled in."""
+    """A request, tokenized and with every default filled in. It can be submitted many times."""
 
     request: Request
     stop: Sequence[str]
-    thinking: bool
+    reading: Reading
+    rules: Rules
+
+    @property
+    def thinking(self) -> bool:
+        return self.reading.thinking
 
 
 @dataclass(frozen=True)

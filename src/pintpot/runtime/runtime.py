@@ -7,13 +7,16 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
-from pintpot.chat import ChatTemplate, Conversation, Tokenizer, recommended_sampling
+from pintpot.chat import Conversation, Reading, Tokenizer, recommended_sampling
 from pintpot.chat.defaults import Mode
+from pintpot.chat.demands import Demands
+from pintpot.chat.steering import Rules, Steering
 from pintpot.engine import Handle, Stats
 from pintpot.engine.request import Request, Sampling
 from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.plan import Plan
+from pintpot.runtime.chat_settings import check_chat_settings, load_template, with_settings
 from pintpot.runtime.engines import start_engine
 from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
 from pintpot.runtime.loading import load_backend
@@ -41,7 +44,8 @@ class Runtime:
         self.name = settings.alias or checkpoint.name
         self.ctx_size = plan.ctx_size
         self.tokenizer = Tokenizer(checkpoint.vocabulary, backend.vocab_size)
-        self.template = ChatTemplate(checkpoint.chat_template, self.tokenizer)
+        self.template = load_template(settings, checkpoint.chat_template, self.tokenizer)
+        self._demands = Demands(self.tokenizer)
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
         self._backend = backend
@@ -58,10 +62,19 @@ class Runtime:
         """Render and tokenize, which for a long prompt takes a good part of a second."""
         mode: Mode
         if isinstance(asked.prompt, Conversation):
-            prompt = self.template.encode(asked.prompt)
-            tokens, mode = prompt.tokens, "thinking" if prompt.thinking else "answering"
+            conversation = with_settings(asked.prompt, self.settings)
+            prompt = self.template.encode(conversation)
+            tokens, boundaries = prompt.tokens, prompt.boundaries
+            mode = "thinking" if prompt.thinking else "answering"
+            reading, rules = self._demands.for_chat(
+                conversation, prompt, asked.json_schema, asked.grammar
+            )
+            budget = conversation.reasoning_budget
+            rules = replace(rules, budget=budget, end_loops=not asked.ignore_eos)
         else:
-            tokens, mode = self._encode(asked.prompt), "raw"
+            tokens, boundaries, mode = self._encode(asked.prompt), [], "raw"
+            reading = Reading()
+            rules = Rules(answer=self._demands.for_text(asked.json_schema, asked.grammar))
         sampling = self.sampling(mode, asked.sampling)
         self.tokenizer.check(sampling.logit_bias)
         stop_tokens = self.tokenizer.stop_ids
@@ -71,16 +84,19 @@ class Runtime:
         request = Request(
             tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
         )
-        return Job(request, asked.stop, thinking=mode == "thinking")
+        return Job(replace(request, boundaries=boundaries), asked.stop, reading, rules)
 
     def count_tokens(self, conversation: Conversation) -> int:
         """The length of its prompt, which may exceed the context."""
-        return len(self.template.encode(conversation).tokens)
+        return len(self.template.encode(with_settings(conversation, self.settings)).tokens)
 
     def submit(self, job: Job, on_event: Callable[[Piece | Done], None]) -> Handle:
         """Start, or raise RequestError. `on_event` runs on the engine's thread; Done comes last."""
-        transcriber = Transcriber(job, self.tokenizer, on_event)
-        transcriber.handle = self._engine.submit(job.request, transcriber)
+        request = job.request
+        if job.thinking or job.rules.answer:
+            request = replace(request, guide=Steering(job.rules, job.reading, self.tokenizer))
+        transcriber = Transcriber(job, self.tokenizer, self.settings.reasoning_format, on_event)
+        transcriber.handle = self._engine.submit(request, transcriber)
         return transcriber.handle
 
     def stream(self, asked: TextRequest) -> Generator[Piece | Done, None, None]:
@@ -129,6 +145,7 @@ class Runtime:
 def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     """Load a model. `sampling` overrides its recommended values for every request."""
     _sampling(sampling)  # a bad value should not wait for the download
+    check_chat_settings(settings)
     loaded = load_backend(settings)
     try:
         return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling)

@@ -1,0 +1,99 @@
+"""From what a request asks of its answer, to how the output is read and which grammar holds it."""
+
+import threading
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from pintpot.chat.messages import Conversation
+from pintpot.chat.output import Reading
+from pintpot.chat.schemas import Schema, mapping
+from pintpot.chat.steering import Rules
+from pintpot.chat.template import Prompt
+from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.tools import MAX_NESTING, Tool, read_tools, too_deep
+from pintpot.errors import RequestError
+
+if TYPE_CHECKING:
+    from pintpot.chat.grammars import Constraint, Grammars
+
+
+class Demands:
+    """Safe to share among threads. A request that needs no grammar never loads llguidance."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._lock = threading.Lock()
+        self._loaded: Grammars | None = None
+
+    def for_text(self, json_schema: Schema | None, grammar: str) -> "Constraint | None":
+        _check_format(json_schema, grammar)
+        if grammar:
+            return self._grammars().written(grammar)
+        return None if json_schema is None else self._grammars().json(json_schema)
+
+    def for_chat(
+        self, conversation: Conversation, prompt: Prompt, json_schema: Schema | None, grammar: str
+    ) -> tuple[Reading, Rules]:
+        _check_format(json_schema, grammar)
+        offered = read_tools(conversation.tools)
+        allowed = _allowed(conversation, offered)
+        required = conversation.tool_choice == "required"
+        parallel = conversation.parallel_tool_calls
+        if grammar and required:
+            raise RequestError("A grammar cannot go with a required tool call. Drop one of them.")
+        if grammar or not allowed:
+            answer = self.for_text(json_schema, grammar)
+            if offered and not answer:
+                answer = self._grammars().no_calls()
+            return Reading(prompt.thinking), Rules(answer=self._after_prefill(answer, prompt))
+
+        reading = Reading(prompt.thinking, offered, one_call=not parallel)
+        strict = any(tool.strict for tool in allowed)
+        if not (required or strict or json_schema is not None or len(allowed) < len(offered)):
+            return reading, Rules()
+        grammars = self._grammars()
+        answer = grammars.calls(allowed, required, parallel, json_schema)
+        # A call in the reasoning has passed no grammar, so the model must write it out again.
+        again = prompt.thinking and not required
+        after_draft = grammars.calls(allowed, True, parallel, None) if again else None
+        rules = Rules(answer=self._after_prefill(answer, prompt), after_draft=after_draft)
+        return replace(reading, drafts_only=True), rules
+
+    def _after_prefill(self, answer: "Constraint | None", prompt: Prompt) -> "Constraint | None":
+        if answer is None or not prompt.answer_start:
+            return answer
+        return answer.after(self._tokenizer.encode(prompt.answer_start, special=False))
+
+    def _grammars(self) -> "Grammars":
+        with self._lock:
+            if self._loaded is None:
+                from pintpot.chat.grammars import Grammars
+
+                self._loaded = Grammars(self._tokenizer)
+            return self._loaded
+
+
+def _allowed(conversation: Conversation, offered: dict[str, Tool]) -> list[Tool]:
+    choice, names = conversation.tool_choice, conversation.allowed_tools
+    if choice not in ("auto", "none", "required"):
+        raise RequestError(f"tool_choice must be auto, none or required, not {choice!r:.40}.")
+    for name in names or ():
+        if name not in offered:
+            raise RequestError(f"tool_choice names {name!r:.80}, which is not among the tools.")
+    allowed = [tool for name, tool in offered.items() if names is None or name in names]
+    if choice == "required" and not allowed:
+        raise RequestError("tool_choice requires a call, but there are no tools. Add one.")
+    return [] if choice == "none" else allowed
+
+
+def _check_format(json_schema: object, grammar: object) -> None:
+    if not isinstance(grammar, str):
+        raise RequestError("grammar must be a string, in GBNF or Lark.")
+    if json_schema is None:
+        return
+    if mapping(json_schema) is not json_schema:
+        raise RequestError("A JSON schema must be an object.")
+    if too_deep(json_schema):
+        raise RequestError(f"The JSON schema is nested more than {MAX_NESTING} levels deep.")
+    if grammar:
+        raise RequestError("Give a JSON schema or a grammar, not both.")

@@ -1,0 +1,122 @@
+"""What a JSON schema says about types. No schema is an error: what cannot be read says nothing."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import unquote
+
+Schema = Mapping[str, Any]
+
+TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
+_MAX_VISITS = 256  # references can loop, or multiply
+_MAX_DEPTH = 32
+_COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
+_PYTHON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
+_IMPLIED_BY = {
+    "object": ("properties", "required", "additionalProperties"),
+    "array": ("items", "prefixItems"),
+    "string": ("pattern", "minLength", "maxLength"),
+    "number": ("minimum", "maximum"),
+}
+
+
+def type_of(value: object) -> str:
+    return "null" if value is None else _PYTHON_TYPES.get(type(value), "object")
+
+
+def mapping(value: object) -> Schema:
+    return value if isinstance(value, Mapping) else {}
+
+
+def listed(value: object) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else []
+
+
+def choices(schema: Schema) -> list[Any] | None:
+    """The only values that it allows, if it lists them."""
+    return [schema["const"]] if "const" in schema else listed(schema.get("enum")) or None
+
+
+def types(schema: Schema) -> frozenset[str]:
+    """Of one of the `branches`."""
+    if values := choices(schema):
+        return frozenset(map(type_of, values))
+    given = listed(schema.get("type")) or [schema.get("type")]
+    named = {name.lower() for name in given if isinstance(name, str)} & TYPES
+    named = named or {name for name, keys in _IMPLIED_BY.items() if schema.keys() & keys}
+    if named and schema.get("nullable") is True:  # OpenAPI's spelling
+        named.add("null")
+    return frozenset(named) or TYPES
+
+
+def branches(schema: object, root: Schema) -> list[Schema]:
+    """Its alternatives, with references followed and `allOf` merged in. At least one."""
+    visits = iter(range(_MAX_VISITS))
+
+    def expand(node: Schema, depth: int) -> list[Schema]:
+        found: list[Schema] = [{k: v for k, v in node.items() if k not in _COMBINERS}]
+        if depth > _MAX_DEPTH or next(visits, None) is None:
+            return found
+        for options in _conditions(node, root):
+            others = [each for option in options for each in expand(mapping(option), depth + 1)]
+            found = [_merge(a, b) for a in found for b in others[:_MAX_VISITS]][:_MAX_VISITS]
+        return found
+
+    return expand(mapping(schema), 0)
+
+
+def loosen(schema: object, depth: int = 0) -> Schema:
+    """Its shape alone, without the keywords that can be hard to enforce."""
+    node = mapping(schema) if depth < _MAX_DEPTH else {}
+    result: dict[str, Any] = {}
+    if values := choices(node):
+        result["enum"] = values
+    elif (named := types(node)) != TYPES:
+        result["type"] = sorted(named)
+    for key in ("properties", "$defs", "definitions"):
+        if members := mapping(node.get(key)):
+            result[key] = {name: loosen(each, depth + 1) for name, each in members.items()}
+    if options := listed(node.get("anyOf")) or listed(node.get("oneOf")):
+        result["anyOf"] = [loosen(option, depth + 1) for option in options]
+    if parts := listed(node.get("allOf")):
+        result["allOf"] = [loosen(part, depth + 1) for part in parts]
+    if isinstance(node.get("items"), Mapping) and "prefixItems" not in node:
+        result["items"] = loosen(node["items"], depth + 1)
+    if node.get("additionalProperties") is False and "patternProperties" not in node:
+        result["additionalProperties"] = False
+    if names := required(node):
+        result["required"] = names
+    if str(node.get("$ref")).startswith("#"):
+        result["$ref"] = node["$ref"]
+    return result
+
+
+def required(schema: Schema) -> list[str]:
+    return [name for name in listed(schema.get("required")) if isinstance(name, str)]
+
+
+def _conditions(node: Schema, root: Schema) -> Iterator[list[Any]]:
+    """Lists of schemas. A value fits at least one of each list."""
+    if isinstance(reference := node.get("$ref"), str):
+        yield [_follow(reference, root)]
+    yield from ([part] for part in listed(node.get("allOf")))
+    yield from filter(None, (listed(node.get("anyOf")), listed(node.get("oneOf"))))
+
+
+def _follow(reference: str, root: Schema) -> object:
+    start, *path = unquote(reference).split("/")
+    node: object = root if start == "#" else None
+    for name in path:
+        members = {str(i): item for i, item in enumerate(listed(node))} or mapping(node)
+        node = members.get(name.replace("~1", "/").replace("~0", "~"))
+    return node
+
+
+def _merge(first: Schema, second: Schema) -> Schema:
+    merged = {**first, **second}
+    if "properties" in first and "properties" in second:
+        ours, theirs = mapping(first["properties"]), mapping(second["properties"])
+        both = {name: {"allOf": [ours[name], theirs[name]]} for name in ours.keys() & theirs}
+        merged["properties"] = {**ours, **theirs, **both}
+    if names := required(first) + required(second):
+        merged["required"] = names
+    return merged

@@ -1,0 +1,85 @@
+"""The settings for chat, which a request's own choices override."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer
+from pintpot.chat.template import check_switches, compile_template
+from pintpot.errors import ModelError, RequestError, SettingsError
+from pintpot.settings import Settings
+
+MAX_TEMPLATE_BYTES = 1 << 20
+
+
+def check_chat_settings(settings: Settings) -> None:
+    """Needs no model, so that a mistake does not wait for a download."""
+    try:
+        check_switches(settings.chat_template_kwargs or {})
+    except RequestError as error:
+        raise SettingsError(str(error)) from None
+    if settings.chat_template_file:
+        _read_template(settings.chat_template_file)
+
+
+def load_template(settings: Settings, from_model: str | None, tokenizer: Tokenizer) -> ChatTemplate:
+    path = settings.chat_template_file
+    return ChatTemplate(_read_template(path) if path else from_model, tokenizer)
+
+
+def with_settings(conversation: Conversation, settings: Settings) -> Conversation:
+    """Its switches all in `template_kwargs`, and its budget None if there is no limit."""
+    check_switches(conversation.template_kwargs)
+    asked = conversation.reasoning_budget
+    if asked is not None and (not isinstance(asked, Integral) or asked < -1):
+        raise RequestError(
+            f"reasoning_budget must be a number of tokens, or -1 for no limit, not {asked!r:.40}."
+        )
+    if not isinstance(conversation.thinking, bool | None):
+        raise RequestError(f"thinking must be true or false, not {conversation.thinking!r:.40}.")
+    budget = settings.reasoning_budget if asked is None else asked
+    layers: list[Mapping[str, Any]] = [
+        # Without earlier reasoning, each user message rewrites the prompt and calls get worse.
+        {"preserve_thinking": True},
+        settings.chat_template_kwargs or {},
+        {
+            "enable_thinking": {"on": True, "off": False}.get(settings.reasoning),
+            "preserve_thinking": settings.preserve_thinking,
+        },
+        {"enable_thinking": conversation.thinking},
+        conversation.template_kwargs,
+        {"enable_thinking": False if budget == 0 else None},
+    ]
+    variables = {
+        name: value
+        for layer in layers
+        for name, value in layer.items()
+        if value is not None or not name.endswith("_thinking")
+    }
+    limit = None if budget == -1 else budget
+    return replace(conversation, template_kwargs=variables, reasoning_budget=limit)
+
+
+def _read_template(path: str) -> str:
+    problem = f"--chat-template-file {path}"
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            data = file.read(MAX_TEMPLATE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise SettingsError(f"{problem} cannot be read ({reason}). Check the path.") from None
+    if len(data) > MAX_TEMPLATE_BYTES:
+        raise SettingsError(f"{problem} is over 1 MiB. Give a Jinja chat template.")
+    try:
+        source = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError:
+        raise SettingsError(f"{problem} is not text. Save it as UTF-8.") from None
+    if "messages" not in source:
+        raise SettingsError(f"{problem} never uses `messages`. Give a Jinja chat template.")
+    try:
+        compile_template(source)
+    except ModelError as error:
+        raise SettingsError(f"{problem} is not valid Jinja ({error.__cause__}). Fix it.") from None
+    return source.replace("\r\n", "\n")
