@@ -49,6 +49,9 @@ class ScriptedBackend:
     """Gives each request its script's next token for each output, then the end token."""
 
     recurrent = False
+    snapshot_grain = slot_bytes = 0
+    page_bytes = 4 * PAGE_TOKENS
+    state_format = "scripted"
 
     def __init__(self, capacity: Capacity, vocabulary: Vocabulary) -> None:
         self.capacity = capacity
@@ -91,6 +94,12 @@ class ScriptedBackend:
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
+
+    def export_page(self, page: int, out: np.ndarray) -> None:
+        out[:] = self._pages[page].view(np.uint8)
+
+    def import_page(self, page: int, data: np.ndarray) -> None:
+        self._pages[page] = data.view(np.int32)
 
     def close(self) -> None:
         """There is nothing to free."""

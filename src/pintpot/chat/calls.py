@@ -55,7 +55,6 @@ class CallWriter:
         self._unsent = "{"
         self._keys: set[str] = set()
         self._parameter: Parameter | None = None
-        self._label = ""  # what goes before the value
         self._value: list[str] | None = None  # None once it is known to be a string
         self._length = 0
 
@@ -64,7 +63,7 @@ class CallWriter:
 
     def begin(self, key: str) -> None:
         self._end_value()
-        self._label = f"{', ' if self._keys else ''}{_quote(key)}: "
+        self._unsent += f"{', ' if self._keys else ''}{_quote(key)}: "
         self._keys.add(key)
         self._parameter, self._value, self._length = self._tool.parameter(key), [], 0
 
@@ -75,7 +74,7 @@ class CallWriter:
         self._value.append(text)
         self._length += len(text)
         if self._parameter and self._parameter.is_string(self._length):
-            self._unsent += self._label + _quote("".join(self._value))[:-1]
+            self._unsent += _quote("".join(self._value))[:-1]
             self._value = None
 
     def take(self, last: bool = False) -> tuple[CallPiece, ...]:
@@ -95,7 +94,7 @@ class CallWriter:
         if self._value is None:
             self._unsent += '"'
         else:
-            self._unsent += self._label + self._parameter.to_json("".join(self._value))
+            self._unsent += self._parameter.to_json("".join(self._value))
 
 
 def _quote(text: str) -> str:

@@ -136,10 +136,10 @@ def _call(call: Any, where: str) -> Message:
 
 def _decode_arguments(text: str) -> object:
     """Clients send back calls that were cut short. Refusing one would end the conversation."""
-    for ending in ("", "}", '"}'):
+    for ending in ("", '"}', "null}"):  # inside a string, or before any other value
         with suppress(ValueError, RecursionError):
             return json.loads(text + ending, strict=False)
-    return {"arguments": text} if text.strip() else {}
+    return None if text.strip() else {}
 
 
 def _order_tool_results(messages: list[Message]) -> None:
