@@ -1,67 +1,210 @@
-import argparse
+"""pintpot's own flags, their variables, and the file of settings."""
+
+import math
 import subprocess
 import sys
+from dataclasses import fields
 from pathlib import Path
 
 import pytest
 
 from pintpot.cli import main
-from pintpot.cli.flags import FLAGS, add_flags, fill_in, sampling_from, settings_from
-from pintpot.errors import SettingsError
-from pintpot.settings import Settings
+from pintpot.cli.flags import lookup, sampling_from
+from pintpot.cli.flags.table import BORROWED, BY_KEY, FLAGS, OWN
+from pintpot.settings import ALL_LAYERS, Settings
 
-GROUPS = ("model", "server", "sampling", "prompt")
-
-
-def parse(line, **environ):
-    parser = argparse.ArgumentParser()
-    add_flags(parser, GROUPS)
-    args = parser.parse_args(line.split())
-    fill_in(args, GROUPS, environ)
-    return args
+GIB = 2**30
 
 
-def test_a_llama_server_command():
-    args = parse(
+def test_a_llama_server_command(parse):
+    parsed = parse(
         "-hf a/b:Q4 -a q -c 4096 -t 3 -np 2 -ub 512 -b 256 -ctk q8_0 -ctv q8_0 -fa on "
         "--cache-ram 9 --no-mmap --device none --temp 0.6 --top-k 20 --repeat-last-n -1"
     )
-    assert settings_from(args) == Settings(
+    assert parsed.settings == Settings(
         "a/b:Q4", "q", "cpu", 4096, 3, 2, 512, "q8_0", "q8_0", 9, False, batch_size=256
     )
-    assert sampling_from(args) == {"temperature": 0.6, "top_k": 20, "repeat_last_n": -1}
+    assert sampling_from(parsed.args) == {"temperature": 0.6, "top_k": 20, "repeat_last_n": -1}
 
 
-def test_values_that_leave_the_choice_to_us():
-    assert settings_from(parse("-fa -m x -c 0 -t -1 -np -1 --cache-ram -1")) == Settings("x")
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("-fa -c 0 -t -1 -np -1 --cache-ram -1 -ngl auto -ngl -1 -ts 0,0", {}),
+        ("-ngl 30 -ncmoe 12 --mlock", {"n_gpu_layers": 30, "n_cpu_moe": 12, "mlock": True}),
+        ("-ngl all --cpu-moe", {"n_gpu_layers": ALL_LAYERS, "n_cpu_moe": ALL_LAYERS}),
+        ("-ts 3/2 -sm none -mg 1", {"tensor_split": (3, 2), "split_mode": "none", "main_gpu": 1}),
+        ("-dev CUDA1", {"device": "cuda", "split_mode": "none", "main_gpu": 1}),
+        ("--device interpret --expert-cache 2GiB", {"device": "interpret", "expert_cache": 2048}),
+        ("--vram 24GiB,7.5G --ram 32GB", {"vram": (24 * GIB, 15 * GIB // 2), "ram": 32 * GIB}),
+        ("--vram 8192MiB --ram 24", {"vram": (8 * GIB,), "ram": 24 * GIB}),
+        ("--gpu 'RTX 3090, RTX 3060'", {"gpu": ("RTX 3090", "RTX 3060")}),
+        ("--prefer speed -c=128K", {"prefer": "speed", "ctx_size": 131072}),
+        ("--mmproj v --no-mmproj-offload", {"mmproj": "v", "no_mmproj_offload": True}),
+        ("--slot-save-path d --cache-disk 99", {"slot_save_path": "d", "cache_disk": 99}),
+        ("--context-shift --keep -1", {"context_shift": True, "keep": -1}),
+        ("--context-shift off --max-queue 0", {"max_queue": 0}),
+        ("--reasoning off --reasoning-budget 0", {"reasoning": "off", "reasoning_budget": 0}),
+        ("--reasoning-format none", {"reasoning_format": "none"}),
+        ("--preserve-thinking", {"preserve_thinking": True}),
+        ("--no-preserve-thinking", {"preserve_thinking": False}),
+        ("--chat-template-file t", {"chat_template_file": "t"}),
+        ("""--chat-template-kwargs '{"a": [1]}'""", {"chat_template_kwargs": {"a": [1]}}),
+    ],
+)
+def test_a_flag_reaches_its_setting(parse, line, expected):
+    assert parse(f"-m x {line}").settings == Settings("x", **expected)
 
 
-def test_flags_beat_variables():
+def test_every_setting_has_a_flag_and_no_name_has_two_meanings():
+    assert {field.name for field in fields(Settings)} <= BY_KEY.keys()
+    names = [name for flag in FLAGS for name in flag.names.split()]
+    assert sorted(name for name in set(names) if names.count(name) > 1) == []
+
+
+def test_the_servers_own_flags(parse):
+    args = parse("-m x --api-key a --api-key b c --no-webui -n 9 -l 5+1.5 -l 7-inf").args
+    assert (args.api_key, args.webui, args.n_predict, args.host) == ("a,b,c", False, 9, None)
+    assert sampling_from(args) == {"logit_bias": {5: 1.5, 7: -math.inf}}
+    assert parse("-m x", LLAMA_API_KEY="k").args.api_key == "k"
+
+
+def test_several_cards_are_chosen_from_those_that_are_visible(parse):
+    assert parse("-m x -dev CUDA0,CUDA2").env == {"CUDA_VISIBLE_DEVICES": "0,2"}
+    parsed = parse("-m x -dev CUDA2,CUDA0", CUDA_VISIBLE_DEVICES="4,5,6")
+    assert (parsed.settings.device, parsed.env) == ("cuda", {"CUDA_VISIBLE_DEVICES": "6,4"})
+
+
+def test_a_prompt_is_text_whatever_it_looks_like(parse):
+    for prompt in ("-c 5 is what?", "- one\n- two", "\u201cquoted\u201d", "a=b", ""):
+        assert parse(["-m", "x", "-p", prompt], "run").args.prompt == prompt
+
+
+def test_a_commands_own_flags_come_before_the_tables(parse):
+    parsed = parse("-p 7 -m x -n=3 -t 2 --json", "bench")
+    assert (parsed.args.n_prompt, parsed.args.n_gen, parsed.settings.threads) == (7, 3, 2)
+
+
+def test_flags_beat_variables(parse):
     environ = {"LLAMA_ARG_MODEL": "x", "LLAMA_ARG_CTX_SIZE": "99", "LLAMA_ARG_NO_MMAP": "1"}
-    assert settings_from(parse("", **environ)) == Settings("x", ctx_size=99, mmap=False)
-    assert settings_from(parse("-m y -c 0", **environ)) == Settings("y", mmap=False)
+    assert parse("", **environ).settings == Settings("x", ctx_size=99, mmap=False)
+    parsed = parse("-m y -c 0", **environ)
+    assert parsed.settings == Settings("y", mmap=False)
+    assert "-c 0 overrides LLAMA_ARG_CTX_SIZE=99" in parsed.said
+    assert parse("-m x --port 1", LLAMA_ARG_PORT="web").args.port == 1
 
 
-def test_a_bad_value_names_where_it_came_from():
-    with pytest.raises(SettingsError, match="--temp takes a number, not 'hot'"):
-        parse("--temp hot")
-    with pytest.raises(SettingsError, match="LLAMA_ARG_PORT takes a whole number"):
-        parse("", LLAMA_ARG_PORT="web")
+def test_variables_beat_the_file(parse, tmp_path):
+    (tmp_path / "m.gguf").touch()
+    (file := tmp_path / "pintpot.toml").write_text(
+        'model = "m.gguf"\nctx_size = 1\nthreads = 1\nn-gpu-layers = 1\nmmap = false\n'
+        'cpu_moe = true\ntensor_split = [3, 2]\nslot_save_path = "cache"\ntemperature = 0.6\n'
+        '[chat_template_kwargs]\npreserve_thinking = true\nname = "1"\n'
+    )
+    environ = {"LLAMA_ARG_CTX_SIZE": "2", "LLAMA_ARG_THREADS": "2", "PINTPOT_CONFIG": str(file)}
+    parsed = parse("-c 3 -ncmoe 3", **environ)
+    assert sampling_from(parsed.args) == {"temperature": 0.6}
+    assert parsed.settings == Settings(
+        str(tmp_path / "m.gguf"),
+        ctx_size=3,
+        threads=2,
+        n_gpu_layers=1,
+        mmap=False,
+        n_cpu_moe=3,
+        tensor_split=(3, 2),
+        slot_save_path=str(tmp_path / "cache"),
+        chat_template_kwargs={"preserve_thinking": True, "name": "1"},
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_file_as_an_editor_saves_it(parse, tmp_path, encoding):
+    text = "model = \u201ca/b\u201d\r\nctx_size =\u00a09\r\n"
+    (file := tmp_path / "p.toml").write_bytes(text.encode(encoding))
+    assert parse(["--config", str(file)], "run").settings == Settings("a/b", ctx_size=9)
+
+
+def test_vllms_yaml_is_a_file_of_settings_too(parse, tmp_path):
+    (file := tmp_path / "c.yaml").write_text(
+        "model: a/b\nmax-model-len: 32k\nenforce-eager: true\n"
+        "default-chat-template-kwargs: {enable_thinking: false}\n"
+    )
+    parsed = parse(["--config", str(file)])
+    kwargs = {"enable_thinking": False}
+    assert parsed.settings == Settings("a/b", ctx_size=32000, chat_template_kwargs=kwargs)
+    assert "enforce-eager: not needed" in parsed.said
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("ctx_sise = 1", "no setting 'ctx_sise'. Did you mean ctx-size?"),
+        ('ctx_size = "lots"', "ctx_size takes a whole number, not 'lots'"),
+        ("a = 1\nctx_size 1", "line 2"),
+        ('model = "C:\\models"', "single quotes"),
+        ('config = "other.toml"', "cannot name another"),
+        pytest.param("a = " + "[" * 5000, "more than 16 deep", id="deep"),
+        pytest.param("#" * 300_000, "256 KiB", id="large"),
+        (None, "No such file"),
+    ],
+)
+def test_a_bad_file_is_named_with_its_fault(parse, tmp_path, text, message):
+    if text:
+        (tmp_path / "p.toml").write_text(text)
+    parsed = parse(["-m", "x", "--config", str(tmp_path / "p.toml")])
+    assert (parsed.status, parsed.said.count("\n")) == (1, 1)
+    assert "p.toml" in parsed.said and message in parsed.said
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--temp hot", "--temp takes a number, not 'hot'"),
+        ("--temp nan", "--temp takes a number"),
+        ("--port --host h", "--port needs a value"),
+        ("-c", "-c needs a value"),
+        ("--vram 24576", "--vram takes a size with its unit"),
+        ("-ts 1,-1", "-ts takes one share for each card"),
+        ("--chat-template-kwargs [1]", "takes a JSON object"),
+        pytest.param("--chat-template-kwargs " + "[" * 9999, "16 deep", id="deep"),
+    ],
+)
+def test_a_bad_value_names_its_flag(parse, line, message):
+    parsed = parse(f"-m x {line}")
+    assert (parsed.status, parsed.said.count("\n")) == (1, 1)
+    assert message in parsed.said
+
+
+def test_a_bad_value_names_its_variable(parse):
+    assert "LLAMA_ARG_PORT takes a whole number" in parse("", LLAMA_ARG_PORT="web").said
 
 
 def test_the_manual_lists_every_flag_and_variable():
-    manual = (Path(__file__).parents[2] / "docs" / "flags.md").read_text()
-    names = [name for flag in FLAGS for name in flag.names.split()]
-    names += [f"LLAMA_ARG_{flag.variable}" for flag in FLAGS if flag.variable]
+    docs = Path(__file__).parents[2] / "docs"
+    manual = (docs / "flags.md").read_text() + (docs / "migrating.md").read_text()
+    names = [name for flag in OWN + BORROWED for name in flag.names.split()]
+    names += [flag.variable for flag in OWN if flag.variable]
     assert [name for name in names if f"`{name}`" not in manual] == []
+
+
+def test_each_flag_has_a_variable():
+    assert [flag for flag in OWN if lookup.by_variable(lookup.variable_of(flag)).flag != flag] == []
 
 
 @pytest.mark.parametrize("name", ["serve", "run"])
 def test_help_imports_nothing_slow(name):
     line = [sys.executable, "-X", "importtime", "-m", "pintpot", name, "--help"]
     result = subprocess.run(line, capture_output=True, text=True, check=True)
-    assert "--ctx-size" in result.stdout
+    assert result.stdout.index("--ctx-size") < result.stdout.index("--top-k")
+    assert "--jinja" not in result.stdout
     assert "numpy" not in result.stderr and "fastapi" not in result.stderr
+
+
+def test_help_all_has_other_servers_flags(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["serve", "--help-all"])
+    shown = capsys.readouterr().out
+    assert "--max-model-len N  (as --ctx-size)" in shown and "--jinja" in shown
 
 
 def test_version(capsys):

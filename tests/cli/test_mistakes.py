@@ -16,7 +16,8 @@ from tests.support.command import pintpot
 @pytest.fixture
 def refusal(capfd):
     def run(*args):
-        status = main(["run", "-c", "256", "-t", "1", "-p", "Hi", *map(str, args)])
+        prompt = [] if "-p" in args else ["-p", "Hi"]
+        status = main(["run", "-c", "256", "-t", "1", *prompt, *map(str, args)])
         out, err = capfd.readouterr()
         assert (status, out, len(err.splitlines())) == (1, "", 1), err
         return err
@@ -97,7 +98,7 @@ def test_a_value_out_of_range_names_the_flag_that_was_typed(refusal, flag, value
     assert refusal("-m", "missing.gguf", flag, value).startswith(f"pintpot: {flag} takes ")
 
 
-@pytest.mark.parametrize("flag", ["-mli", "-f", "-nkvo", "-ps", "--ctx"])
+@pytest.mark.parametrize("flag", ["-mlx", "-fx", "-nk", "-px", "--ctx"])
 def test_an_unknown_flag_is_not_read_as_a_known_one(capsys, flag):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "-m", "missing.gguf", flag, "1"])

@@ -7,22 +7,47 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pintpot.cli.flags import Group, add_flags, fill_in, settings_from
-from pintpot.cli.streams import discard_stdout, mend_streams, notice
-from pintpot.errors import PintpotError
+from pintpot.cli.flags import SERVE_GROUPS, help, lookup, resolve, settings_from
+from pintpot.cli.flags.flag import Group
+from pintpot.cli.flags.reading import Reading
+from pintpot.cli.flags.table import BY_KEY
+from pintpot.cli.streams import discard_stdout, mend_streams, notice, output
+from pintpot.errors import PintpotError, SettingsError
+from pintpot.settings import Settings
 
 
 class _Command(NamedTuple):
-    """`cli/NAME.py` has `run(settings, args) -> int`, and may have `add_arguments(parser)`."""
+    """`cli/MODULE.py` has `run(settings, args) -> int`, and may have `add_arguments(parser)`."""
 
     help: str
     groups: tuple[Group, ...]
+    usage: str = "-m MODEL [options]"
+    needs_model: bool = True
+    module: str = ""  # where that is not the command's name
 
 
+_LOADING: tuple[Group, ...] = ("model", "fit", "placement", "cache")
 _COMMANDS = {
-    "serve": _Command("serve a model over HTTP", ("model", "server", "sampling")),
-    "run": _Command("answer one prompt, or chat", ("model", "prompt", "sampling")),
-    "bench": _Command("measure prefill and decode speed", ("model",)),
+    "serve": _Command("serve a model over HTTP", SERVE_GROUPS),
+    "run": _Command("answer one prompt, or chat", (*_LOADING, "prompt", "chat", "sampling")),
+    "plan": _Command("show what fits this machine, and why", SERVE_GROUPS),
+    "import": _Command(
+        "turn another server's launch command into pintpot's",
+        (),
+        "[FILE] [options]",
+        needs_model=False,
+        module="importing",
+    ),
+    "export": _Command(
+        "write the plan for compose, systemd, llama.cpp or vllm",
+        SERVE_GROUPS,
+        "TARGET -m MODEL [options]",
+        module="exporting",
+    ),
+    "bench": _Command("measure prefill and decode speed", _LOADING),
+    "doctor": _Command(
+        "report the hardware and check the GPU kernels", _LOADING, "[options]", needs_model=False
+    ),
 }
 
 
@@ -41,40 +66,96 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    if not argv or argv[0] not in _COMMANDS:
+        return _without_command(argv)
+    name, *words = argv
+    command = _COMMANDS[name]
+    module = importlib.import_module(f"pintpot.cli.{command.module or name}")
+    parser = _Parser(
+        prog=f"pintpot {name}",
+        description=f"{command.help[0].upper()}{command.help[1:]}.",
+        usage=f"%(prog)s {command.usage}",
+    )
+    if hasattr(module, "add_arguments"):
+        module.add_arguments(parser)
+    if command.groups:
+        settings, args = _read_flags(parser, command, words)
+    else:
+        settings, args = Settings(""), parser.parse_args(words)
+    status: int = module.run(settings, args)
+    return status
+
+
+def _without_command(argv: list[str]) -> int:
     parser = _Parser(prog="pintpot", description="Run Qwen3.6-35B-A3B on one machine.")
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    module: Any = None
     for name, command in _COMMANDS.items():
-        subparser = subparsers.add_parser(
-            name,
-            help=command.help,
-            description=f"{command.help.capitalize()}.",
-            usage="%(prog)s -m MODEL [options]",
-        )
-        if argv[:1] == [name]:
-            add_flags(subparser, command.groups)
-            module = importlib.import_module(f"pintpot.cli.{name}")
-            if hasattr(module, "add_arguments"):
-                module.add_arguments(subparser)
-    args, unknown = parser.parse_known_args(argv)
-    if unknown:
-        subparsers.choices.get(args.command, parser).error(f"unknown: {' '.join(unknown)}")
-    if module is None:
-        parser.print_help()
-        return 2
-    fill_in(args, _COMMANDS[args.command].groups, os.environ)
-    status: int = module.run(settings_from(args), args)
-    return status
+        subparsers.add_parser(name, help=command.help)
+    if argv and lookup.by_name(argv[0]):
+        parser.error(f"a command comes first, as in `pintpot serve {argv[0]} ...`")
+    if argv and (near := lookup.nearest(argv[0], _COMMANDS)):
+        parser.error(f"unknown: {argv[0]}. Did you mean {near}?")
+    parser.parse_args(argv)
+    parser.print_help()
+    return 2
+
+
+def _read_flags(
+    parser: "_Parser", command: _Command, words: list[str]
+) -> tuple[Settings, argparse.Namespace]:
+    parser.epilog = help.EPILOG
+    parser.add_argument("--help-all", action=_HelpAll, nargs=0, help=argparse.SUPPRESS)
+    parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
+    parser.add_argument("--version", action=_Version, nargs=0, help=argparse.SUPPRESS)
+    flags = Reading(command.groups)
+    own = flags.read_words(words, parser.options())
+    operands = parser.operand_count()
+    help.describe(parser, command.groups)
+    args = parser.parse_args(own + flags.loose[:operands])
+
+    loose = flags.loose[operands:]
+    if loose and loose[0].strip() and "model" not in flags.values:  # as vLLM takes it
+        flags.put("model", loose[0], loose.pop(0))
+    if any(not word.strip() for word in loose):
+        parser.error("one argument is blank. Is there a space after a backslash?")
+    if flags.unknown or loose:
+        unknown = flags.unknown[0] if flags.unknown else loose
+        hint = lookup.suggestion(unknown[0].partition("=")[0])
+        parser.error(f"unknown: {' '.join(unknown)}.{hint}")
+
+    adapted = resolve(flags, os.environ)
+    if command.needs_model and not adapted.values.get("model"):
+        raise SettingsError("Name a model with -m. To try pintpot on a small one, use -m demo.")
+    for note in adapted.notes:
+        notice(f"pintpot: {note}")
+    os.environ.update(adapted.environ)
+    for key in (key for key, flag in BY_KEY.items() if flag.group in command.groups):
+        setattr(args, key, adapted.values.get(key))
+    return settings_from(adapted.values), args
 
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"pintpot: {message}. See `{self.prog} --help`.\n")
+        stop = "" if message.endswith((".", "?")) else "."
+        self.exit(2, f"pintpot: {message}{stop} See `{self.prog} --help`.\n")
+
+    def options(self) -> dict[str, bool]:
+        """For each name of a flag, whether it takes a value."""
+        return {name: act.nargs != 0 for act in self._actions for name in act.option_strings}
+
+    def operand_count(self) -> int:
+        return sum(not action.option_strings for action in self._actions)
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
-        """Match whole flags only: argparse would read `-mli` as `-m li`, and `-f` as `-fa`."""
+        """Match whole flags only: argparse would read `--js` as `--json`."""
         return []
+
+
+class _HelpAll(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
+        output(f"{parser.format_help()}\n{help.foreign_flags()}")
+        parser.exit()
 
 
 class _Version(argparse.Action):

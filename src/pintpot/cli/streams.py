@@ -1,11 +1,11 @@
 """Standard input, output and error, which may be closed, full, or in another encoding."""
 
-import codecs
 import io
+import json
 import os
 import sys
 
-from pintpot.errors import PintpotError
+from pintpot.errors import PintpotError, SettingsError
 
 
 def mend_streams() -> None:
@@ -19,14 +19,34 @@ def mend_streams() -> None:
 
 
 def decode(data: bytes) -> str:
-    """UTF-8, or after its byte-order mark the UTF-16 that Windows tools write."""
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    encoding = "utf-16" if wide else "utf-8-sig"
+    """UTF-8, or the UTF-16 that Windows tools write."""
+    encoding = json.detect_encoding(data)
     try:
         return data.decode(encoding)
     except UnicodeDecodeError:
         notice("pintpot: warning: the input is not valid UTF-8. The bad bytes were replaced.")
         return data.decode(encoding, errors="replace")
+
+
+def read_text(path: str, max_bytes: int) -> str:
+    """A file, or standard input for `-`."""
+    name = "Standard input" if path == "-" else path
+    try:
+        if path == "-":
+            data = sys.stdin.buffer.read(max_bytes + 1)
+        else:
+            with open(path, "rb") as file:
+                data = file.read(max_bytes + 1)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {name}: {error.strerror}.") from None
+    if data.startswith(b"GGUF\x03\0"):
+        raise SettingsError(f"{name} is a model, not text. To serve it: pintpot serve -m {path}")
+    if len(data) > max_bytes:
+        raise SettingsError(
+            f"{name} is larger than the limit of {max_bytes // 1024} KiB. Give only the part that "
+            "starts the server."
+        )
+    return decode(data)
 
 
 def output(text: str) -> None:

@@ -1,0 +1,35 @@
+"""The file that --config names: TOML, or the YAML that vLLM's --config takes."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from pintpot.cli.flags import lookup
+from pintpot.cli.flags.adapt import PATHS
+from pintpot.cli.flags.flag import Group
+from pintpot.cli.flags.reading import Reading
+from pintpot.cli.streams import read_text
+from pintpot.errors import SettingsError
+
+
+def read_config(name: str, groups: Collection[Group]) -> Reading:
+    from pintpot.plan.launch import MAX_BYTES, settings_file
+
+    path = Path(os.path.expanduser(name))
+    text = read_text(str(path), MAX_BYTES)
+    reading = Reading(groups)
+    try:
+        reading.read_keys(settings_file(text, yaml=path.suffix in (".yaml", ".yml")))
+    except SettingsError as error:
+        raise SettingsError(f"{name}: {error}") from None
+    for (key,) in reading.unknown:
+        raise SettingsError(f"{name}: there is no setting {key!r}.{lookup.suggestion(key)}")
+    for problem in reading.errors:
+        raise SettingsError(f"{name}: {problem}")
+    if "config" in reading.values:
+        raise SettingsError(f"{name}: one file of settings cannot name another.")
+    for key in reading.values.keys() & {"model", *PATHS}:
+        beside = path.parent / os.path.expanduser(reading.values[key])
+        if key != "model" or (os.path.exists(beside) and reading.values[key] != "demo"):
+            reading.values[key] = str(beside)
+    return reading

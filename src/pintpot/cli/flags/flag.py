@@ -1,0 +1,63 @@
+"""What a row of the table of flags is."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+Group = Literal["model", "fit", "placement", "cache", "server", "chat", "sampling", "prompt"]
+Arity = Literal["none", "one", "optional", "many"]
+
+NOT_NEEDED = "not needed"
+NOT_YET = "not yet"
+UNSUPPORTED = "not supported"
+
+
+class Outcome(NamedTuple):
+    """What a flag did, where that is anything other than setting its own key."""
+
+    values: Mapping[str, Any]
+    remark: str = ""
+
+
+def declined(verdict: str, reason: str) -> Outcome:
+    return Outcome({}, f"{verdict}: {reason}")
+
+
+@dataclass(frozen=True)
+class Flag:
+    group: Group | None  # None: every command takes it
+    key: str  # in `import`'s JSON, and a field of Settings or Sampling where there is one
+    names: str
+    read: Callable[[str], Any]  # gives a value or an Outcome; raises values.WrongValueError
+    value: str | None  # as help shows it: N, [optional] or MANY...; a switch has None, reads "true"
+    help: str = ""  # empty for another server's spelling, which help leaves out
+    variable: str = ""  # where it is not LLAMA_ARG_ and the long name in capitals
+    auto: tuple[object, ...] = ()  # the values that leave the choice to pintpot
+
+    @property
+    def arity(self) -> Arity:
+        if self.value is None:
+            return "none"
+        if self.value.endswith("..."):
+            return "many"
+        return "optional" if self.value.startswith("[") else "one"
+
+    @property
+    def long_name(self) -> str:
+        return next(name for name in self.names.split() if name.startswith("--"))
+
+
+@dataclass(frozen=True)
+class Declined:
+    """Other servers' flags that set nothing here, for one reason. `--x` stands for `--no-x` too."""
+
+    verdict: str
+    reason: str
+    switches: str = ""
+    options: str = ""  # each takes one value
+    lists: str = ""  # each takes every word up to the next flag
+
+    def flags(self) -> list[Flag]:
+        outcome = declined(self.verdict, self.reason)
+        kinds = ((self.switches, None), (self.options, "VALUE"), (self.lists, "[VALUE]..."))
+        return [Flag(None, "", names, lambda _: outcome, value) for names, value in kinds if names]

@@ -1,0 +1,55 @@
+"""`--help` shows pintpot's own flags, and `--help-all` those of other servers too."""
+
+import argparse
+import textwrap
+from collections.abc import Collection
+
+from pintpot.cli.flags.flag import Group
+from pintpot.cli.flags.table import BORROWED, BY_KEY, DECLINED, OWN
+
+EPILOG = (
+    "Each flag has a variable: LLAMA_ARG_CTX_SIZE for --ctx-size, and so on. The flags of "
+    "llama-server, ik_llama.cpp, the TurboQuant forks and vLLM are taken too: see --help-all."
+)
+
+_TITLES: dict[Group, str] = {
+    "model": "model (-m alone is enough)",
+    "server": "server",
+    "prompt": "prompt",
+    "fit": "fit (default: chosen for this machine; `pintpot plan` says why)",
+    "placement": "placement (default: chosen for this machine)",
+    "cache": "prompt cache",
+    "chat": "chat",
+    "sampling": "sampling (default: what the model's makers recommend)",
+}
+
+
+def describe(parser: argparse.ArgumentParser, groups: Collection[Group]) -> None:
+    """argparse only lays these out: it cannot parse other servers' flags as they do."""
+    for group in (group for group in _TITLES if group in groups):
+        section = parser.add_argument_group(_TITLES[group])
+        for flag in (flag for flag in OWN if flag.group == group):
+            short = [name for name in flag.names.split() if not name.startswith("--")]
+            label = ", ".join([*short[:1], flag.long_name]) + f" {flag.value or ''}"
+            section.add_argument(
+                label.strip(), action="store_true", default=argparse.SUPPRESS, help=flag.help
+            )
+
+
+def foreign_flags() -> str:
+    lines = ["other servers' flags that are honoured:"]
+    for flag in BORROWED:
+        ours = BY_KEY.get(flag.key, flag)
+        meaning = f"  (as {ours.long_name})" if ours is not flag else ""
+        lines.append(f"  {', '.join(flag.names.split())} {flag.value or ''}".rstrip() + meaning)
+    for entry in sorted(DECLINED, key=lambda entry: entry.verdict):
+        names = f"{entry.switches} {entry.options} {entry.lists}".split()
+        lines += ["", f"{entry.verdict}: {entry.reason}"]
+        lines += textwrap.wrap(
+            " ".join(names),
+            100,
+            initial_indent="  ",
+            subsequent_indent="  ",
+            break_on_hyphens=False,
+        )
+    return "\n".join(lines) + "\n"
