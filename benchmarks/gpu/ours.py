@@ -39,7 +39,12 @@ def load(work: Work) -> Loaded:
         threads=work.threads,
         parallel=2,
     )
-    return load_backend(replace(settings, **work.settings))
+    loaded = load_backend(replace(settings, **work.settings))
+    if loaded.settings.device != work.device:
+        loaded.backend.close()
+        reasons = " ".join(loaded.plan.warnings)
+        raise BenchError(f"It would run on {loaded.settings.device}, not {work.device}. {reasons}")
+    return loaded
 
 
 class Turn:
@@ -49,7 +54,7 @@ class Turn:
         self._work = work
         self._loaded = loaded
         self._gpu: Any = loaded.backend if hasattr(loaded.backend, "kernel_launches") else None
-        self._steps = Steps(loaded.backend, loaded.settings.ubatch_size)
+        self._steps = Steps(loaded.backend, loaded.plan.ubatch_size)
         self._random = Random(0)
 
     def start(self) -> Iterator[Record]:
@@ -188,5 +193,5 @@ def main(work: Work) -> None:
 if __name__ == "__main__":
     try:
         main(Work(**json.loads(sys.argv[1])))
-    except PintpotError as error:
+    except (BenchError, PintpotError) as error:
         emit({"kind": "error", "message": str(error)})
