@@ -1,22 +1,49 @@
 import pytest
 
 from pintpot.engine import Engine
+from pintpot.engine.cache.folder import open_folder
 from tests.support.driver import assert_no_leaks, capacity_for
 from tests.support.hash_backend import HashBackend
 
 
 @pytest.fixture
-def make_engine():
-    """Makes (engine, back end) pairs, and checks each for leaks when the test ends."""
+def make_engine(tmp_path):
+    """Makes (engine, back end) pairs, and checks each for leaks when the test ends.
+
+    `ram` and `disk` are in pages, and a snapshot is as large as 64. Engines with a disk share
+    `tmp_path`. By their clock a step takes a second, and another for each 16 tokens.
+    """
     engines = []
 
-    def make(ctx_size=1024, parallel=2, ubatch_size=32, snapshots=4, banned=(), **options):
+    def make(
+        ctx_size=1024,
+        parallel=2,
+        ubatch_size=32,
+        snapshots=4,
+        banned=(),
+        *,
+        ram=0,
+        disk=0,
+        owner="model",
+        keep=None,
+        max_queue=64,
+        **options,
+    ):
         backend = HashBackend(capacity_for(ctx_size, parallel, ubatch_size, snapshots), **options)
-        engines.append(Engine(backend, ctx_size, parallel, ubatch_size, banned))
-        return engines[-1], backend
+        folder = open_folder(tmp_path, owner, disk * backend.page_bytes) if disk else None
+        engine = Engine(
+            *(backend, ctx_size, parallel, ubatch_size, banned),
+            max_queue=max_queue,
+            keep=keep,
+            cache_ram_bytes=ram * backend.page_bytes,
+            cache_folder=folder,
+            clock=lambda: backend.seconds,
+        )
+        engines.append(engine)
+        return engine, backend
 
     yield make
     for engine in engines:
         engine.close()
-        if not engine._jobs:
-            assert_no_leaks(engine)
+        assert not engine._stepper.jobs
+        assert_no_leaks(engine)

@@ -112,7 +112,7 @@ def test_a_failing_back_end_fails_the_request_and_not_the_engine(make_engine, mo
 
     with monkeypatch.context() as patch:
         patch.setattr(backend, method, fail)
-        finish = alone(engine, greedy([1] * 20)).finish
+        finish = alone(engine, greedy([1] * 18 + [2] * 5)).finish
     assert (finish.reason, finish.error) == ("error", "A step failed: out of pages")
     assert alone(engine, greedy([1] * 20)).ids == expected
 

@@ -13,7 +13,7 @@ def shapes(backend):
 
 @pytest.mark.parametrize(
     ("length", "chunks"),
-    [(5, [5]), (32, [32]), (33, [25, 8]), (40, [32, 8]), (64, [32, 32]), (67, [32, 27, 8])],
+    [(5, [5]), (32, [32]), (33, [24, 9]), (41, [32, 9]), (64, [32, 32]), (67, [32, 26, 9])],
 )
 def test_the_last_chunk_is_long_enough_to_rewind_and_alone_asks_for_logits(
     make_engine, length, chunks

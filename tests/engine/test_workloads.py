@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from pintpot.engine import Request, Sampling
+from pintpot.engine import Request, Sampling, cuts
 from tests.support.driver import Run, alone, assert_no_leaks, together
 
 CTX_SIZE = 384
@@ -14,33 +14,47 @@ CTX_SIZE = 384
 def random_run(rng, histories, use_cache):
     """A prompt that repeats, extends, trims or branches from an earlier one, or is new."""
     base = rng.choice(histories)
-    keep = rng.choice([len(base), len(base), len(base) - rng.randint(1, 10), rng.randint(0, 130)])
+    keep = rng.choice([len(base), len(base), len(base) - rng.randint(1, 10), rng.randint(0, 300)])
     added = rng.choices(range(50), k=rng.choice([0, 1, 7, 30, 64, 150]))
     prompt = (base[: max(keep, 0)] + added)[: CTX_SIZE - 1] or [0]
     sampling = Sampling(temperature=rng.choice([0, 1]), presence_penalty=1, seed=rng.randrange(99))
-    request = Request(prompt, sampling, rng.choice([0, 1, 5, 40, 120]), use_cache=use_cache)
+    boundaries = rng.choices(range(CTX_SIZE), k=rng.choice([0, 2, 9]))
+    max_tokens = rng.choice([0, 1, 5, 40, 120])
+    request = Request(prompt, sampling, max_tokens, use_cache=use_cache, boundaries=boundaries)
     cancel_at = rng.choice([None, None, None, 1, 9])
     return Run(request, lambda run: len(run.ids) == cancel_at and run.handle.cancel())
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("recurrent", [True, False])
-@pytest.mark.parametrize("use_cache", [True, False])
-def test_answers_equal_cold_solo_answers(make_engine, seed, recurrent, use_cache):
+@pytest.mark.parametrize(
+    ("recurrent", "grain", "use_cache"),
+    [(True, 0, True), (True, 16, True), (False, 0, True), (True, 0, False), (True, 16, False)],
+)
+def test_answers_equal_cold_solo_answers(
+    make_engine, monkeypatch, caplog, seed, recurrent, grain, use_cache
+):
+    monkeypatch.setattr(cuts, "INTERVAL", 96)
     rng = random.Random(seed)
     options = {
         "ctx_size": CTX_SIZE,
-        "ubatch_size": rng.choice([3, 8, 20, 64, 100]),
+        "ubatch_size": rng.choice([3, 8, 20, 64, 300]),
+        "snapshots": rng.randint(0, 5),
+        "keep": rng.choice([None, None, 0, 20]),
         "recurrent": recurrent,
+        "grain": grain,
         "rounding": not use_cache,  # resuming cuts a prompt elsewhere; nothing else may
     }
-    busy, backend = make_engine(parallel=rng.randint(1, 4), snapshots=rng.randint(0, 5), **options)
+    sizes = [0, 3, 70, 200, 330, 900] if recurrent else [0, 3, 12, 40]
+    load = {"parallel": rng.randint(1, 4), "ram": rng.choice(sizes), "disk": rng.choice(sizes)}
+    busy, backend = make_engine(**load, **options)
     solo, _ = make_engine(parallel=1, **options)
     histories, reused = [[]], 0
-    for _ in range(6):
-        runs = [random_run(rng, histories[-6:], use_cache) for _ in range(rng.randint(1, 5))]
+    for _ in range(7):
+        runs = [random_run(rng, histories[-8:], use_cache) for _ in range(rng.randint(1, 5))]
         victim, step = rng.choice(runs), len(backend.steps) + rng.randint(0, 30)
-        backend.before_step = lambda v=victim, s=step: len(backend.steps) == s and v.handle.cancel()
+        backend.before_step = lambda v=victim, s=step, b=backend: (
+            len(b.steps) == s and v.handle.cancel()
+        )
         for run in together(busy, *runs):
             assert run.finish.error is None
             expected = alone(solo, replace(run.request, use_cache=False)).ids
@@ -50,4 +64,8 @@ def test_answers_equal_cold_solo_answers(make_engine, seed, recurrent, use_cache
             histories += [run.request.prompt, run.request.prompt + run.ids]
             reused += run.finish.cached_tokens
         assert_no_leaks(busy)
+        if load["disk"] and rng.random() < 0.3:
+            busy.close()
+            busy, backend = make_engine(**load, **options)
     assert (reused > 0) == use_cache
+    assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pintpot.engine import Engine, Event, Finish, Handle, Request, Sampling, Token
+from pintpot.engine.cache.tree import below
 from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 
 PATIENCE = 120  # seconds; only a hang takes this long
@@ -68,15 +69,26 @@ def alone(engine: Engine, request: Request | Run) -> Run:
     return together(engine, request)[0]
 
 
+def reused(engine: Engine, prompt: list[int], max_tokens: int = 4, **fields: object) -> int:
+    return alone(engine, greedy(prompt, max_tokens, **fields)).finish.cached_tokens
+
+
 def assert_no_leaks(engine: Engine) -> None:
-    """In an idle engine, each page and slot is free or held by exactly its cache entries."""
-    memory = engine._memory
-    pages, slots = np.zeros(memory.pages.size, int), np.zeros(memory.slots.size, int)
-    for entry in memory.cache:
-        pages[entry.pages] += 1
-        if entry.slot is not None:
-            slots[entry.slot] += 1
-    assert slots.max() <= 1
-    for pool, holders in ((memory.pages, pages), (memory.slots, slots)):
+    """In an idle engine, the tree, each tier's books and the back end's pools all agree."""
+    tiers = engine._tiers
+    nodes = below(tiers.tree.root)
+    snapshots = [snapshot for node in nodes for snapshot in node.snapshots]
+    blocks = {*nodes, *snapshots}
+    shelves = tiers.device, tiers.ram, tiers.disk
+    on_device, in_ram, on_disk = ({*shelf.pages, *shelf.snapshots} for shelf in shelves)
+    assert on_device == {block for block in blocks if block.device is not None}
+    assert in_ram == {block for block in blocks if block.data is not None}
+    assert on_device | in_ram | on_disk == blocks
+    assert all(shelf.used <= shelf.limit for shelf in shelves)
+    assert all(node.parent.rank >= node.rank for node in nodes if node.start)
+    for pool, held in ((tiers.pages, nodes), (tiers.slots, snapshots)):
+        ids = np.array([block.device for block in held if block.device is not None], int)
+        holders = np.bincount(ids, minlength=pool.size)
+        assert holders.max() <= 1
         assert pool.holders.tolist() == holders.tolist()
         assert sorted(pool._free) == np.flatnonzero(holders == 0).tolist()

@@ -15,11 +15,18 @@ class HashBackend:
     """With `rounding`, results also depend on how long spans were cut, as real ones do."""
 
     vocab_size = 50
+    state_format = "hash"
+    page_bytes = 8 * PAGE_TOKENS
 
-    def __init__(self, capacity: Capacity, recurrent: bool = True, rounding: bool = False) -> None:
+    def __init__(
+        self, capacity: Capacity, recurrent: bool = True, rounding: bool = False, grain: int = 0
+    ) -> None:
+        self.slot_bytes = 64 * self.page_bytes * recurrent  # in the real model's proportion
+        self.snapshot_grain = grain
         self.capacity = capacity
         self.recurrent = recurrent
         self.steps: list[list[Span]] = []
+        self.seconds = 0.0
         self.before_step: Callable[[], object] = lambda: None
         self.pages = np.full((capacity.pages, PAGE_TOKENS), -1, np.int64)
         self._rounding = rounding
@@ -30,6 +37,7 @@ class HashBackend:
         self.before_step()
         self._check(spans)
         self.steps.append(list(spans))
+        self.seconds += 1 + sum(len(span.tokens) for span in spans) / 16
         rows = [row for span in spans for row in self._run(span)]
         return np.array(rows, np.float32).reshape(-1, self.vocab_size)
 
@@ -44,16 +52,36 @@ class HashBackend:
             raise ValueError(f"slot {slot} cannot go back {tokens} tokens")
         del self._slots[slot][-tokens:]
 
+    def export_page(self, page: int, out: np.ndarray) -> None:
+        out[:] = self.pages[page].view(np.uint8)
+
+    def import_page(self, page: int, data: np.ndarray) -> None:
+        self.pages[page] = data.view(np.int64)
+
+    def export_slot(self, slot: int, out: np.ndarray) -> None:
+        assert len(out) == self.slot_bytes
+        states = self._slots[slot]
+        out[:] = 0
+        out.view(np.int64)[: len(states) + 1] = [len(states), *states]
+
+    def import_slot(self, slot: int, data: np.ndarray) -> None:
+        words = data.view(np.int64)
+        self._slots[slot] = words[1 : 1 + words[0]].tolist()
+
     def close(self) -> None:
         pass
 
     def _check(self, spans: Sequence[Span]) -> None:
         assert 0 < len(spans) <= self.capacity.step_spans
         assert sum(len(span.tokens) for span in spans) <= self.capacity.step_tokens
-        assert len({span.slot for span in spans}) == len(spans)
-        pages = [page for span in spans for page in span.pages]
+        slots = [span.slot for span in spans] + [s for span in spans for _, s in span.snapshots]
+        assert len(set(slots)) == len(slots)
+        pages = [page for span in spans for page in span.pages.tolist()]
         for span in spans:
             assert len(span.tokens) > 0
+            for count, _ in span.snapshots:
+                assert 0 < count <= len(span.tokens) - SHORT_SPAN
+                assert count % self.snapshot_grain == 0
             assert all(pages.count(page) == 1 for page in span.pages[span.start // PAGE_TOKENS :])
 
     def _run(self, span: Span) -> list[np.ndarray]:
@@ -64,6 +92,8 @@ class HashBackend:
             self.pages[span.pages[page], offset] = hash((index, token, cut))
             states.append(hash((states[-1], token)) if self.recurrent else 0)
         self._slots[span.slot] = states[-SHORT_SPAN - 1 :]
+        for count, target in span.snapshots:
+            self._slots[target] = [states[count]]
         if not span.outputs:
             return []
         held = self.pages[span.pages].ravel()[: span.start + len(span.tokens)]

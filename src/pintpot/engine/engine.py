@@ -4,21 +4,26 @@ import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable, Generator, Iterable
+from dataclasses import replace
 
 import numpy as np
 
+from pintpot.engine.cache import saving
+from pintpot.engine.cache.folder import Folder
+from pintpot.engine.cache.tiers import Tiers
 from pintpot.engine.job import Job
-from pintpot.engine.memory import Memory
-from pintpot.engine.request import Event, Finish, Reason, Request
-from pintpot.engine.sampling import Logits
-from pintpot.engine.scheduler import Scheduler
-from pintpot.engine.sequence import Sequence
-from pintpot.engine.stats import Stats, Tier, Totals
-from pintpot.errors import PintpotError, QueueFullError, RequestError
+from pintpot.engine.request import Event, Finish, Request
+from pintpot.engine.stats import Stats
+from pintpot.engine.stepper import Stepper
+from pintpot.errors import QueueFullError, RequestError
 from pintpot.step import SHORT_SPAN, Backend, pages_for
 
 log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 20.0
+"""From `close` to the last write. Service managers commonly kill 30 seconds after SIGTERM."""
 
 
 class Handle:
@@ -30,8 +35,7 @@ class Handle:
     @property
     def prompt_read(self) -> int:
         """How many of the prompt's tokens are read or reused so far: 0 while it is queued."""
-        sequence = self._job.sequence
-        return min(sequence.read, sequence.prompt_length)
+        return self._job.prompt_read
 
     def cancel(self) -> None:
         """End it before the next step, and cache what it has read. Safe from any thread, twice."""
@@ -50,6 +54,10 @@ class Engine:
         banned_tokens: Iterable[int] = (),
         *,
         max_queue: int = 64,
+        keep: int | None = None,  # as --keep; None: no context shifting
+        cache_ram_bytes: int = 0,
+        cache_folder: Folder | None = None,  # the engine closes it
+        clock: Callable[[], float] = time.perf_counter,  # times steps, to share them out
     ) -> None:
         capacity = backend.capacity
         if (
@@ -59,20 +67,22 @@ class Engine:
         ):
             raise ValueError(f"{capacity} is too small for {ctx_size=} {parallel=} {ubatch_size=}")
         self.ctx_size = ctx_size
-        self._backend = backend
+        self._vocab_size = backend.vocab_size
         self._parallel = parallel
         self._max_queue = max_queue
+        self._keep = keep
         self._process = os.getpid()
         self._banned = np.fromiter(banned_tokens, np.int32)
 
-        # Only the engine's thread touches these.
-        self._memory = Memory(backend)
-        self._scheduler = Scheduler(self._memory, parallel, ubatch_size)
-        self._jobs: dict[Sequence, Job] = {}
+        # Only the engine's thread changes these.
+        self._tiers = Tiers(backend, cache_ram_bytes, cache_folder)
+        saving.load(self._tiers)
+        self._stepper = Stepper(backend, self._tiers, parallel, ubatch_size, clock)
 
-        self._changed = threading.Condition()  # guards the next two
+        self._changed = threading.Condition()  # guards the next three
         self._inbox: list[Job] = []
-        self._closed = False
+        self._accepted: list[Job] = []  # some may have ended since
+        self._closed_at: float | None = None
         self._thread = threading.Thread(target=self._run, name="pintpot-engine", daemon=True)
         self._thread.start()
 
@@ -101,31 +111,44 @@ class Engine:
         return stream()
 
     def stats(self) -> Stats:
-        """The state after the last step. Safe from any thread, and never waits for a step."""
-        running, memory = len(self._scheduler.running), self._memory
+        """Safe from any thread, and never waits for a step, so its figures may be a step apart."""
+        tiers, scheduler = self._tiers, self._stepper.scheduler
+        running = list(scheduler.running)
+        pages = tiers.pages.size - tiers.pages.free
+        device = tiers.device.report()
+        used = pages * tiers.device.page_bytes
+        used += (device.snapshots + len(running)) * tiers.device.slot_bytes
         return Stats(
-            running=running,
-            waiting=len(self._inbox) + len(self._scheduler.waiting),
-            device=Tier(
-                pages=memory.pages.size - memory.pages.free,
-                snapshots=max(0, memory.slots.size - memory.slots.free - running),
-            ),
-            total_pages=memory.pages.size,
-            totals=Totals(),
+            running=len(running),
+            waiting=len(self._inbox) + len(scheduler.waiting),
+            total_pages=tiers.pages.size,
+            active_pages=len({page for each in running for page in each.pages.tolist()}),
+            device=replace(device, pages=pages, used_bytes=used),
+            ram=tiers.ram.report(),
+            disk=tiers.disk.report(),
+            totals=replace(self._stepper.totals),
         )
 
     def close(self) -> None:
-        """Fail unfinished requests after the current step, and stop. The back end stays open."""
+        """Fail unfinished requests after the current step, save the cache, and stop.
+
+        The back end stays open.
+        """
         if os.getpid() != self._process:  # a forked child has no engine thread to stop
             return
-        with self._changed:
-            self._closed = True
-            self._changed.notify()
+        self._mark_closed()
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def _mark_closed(self) -> float:
+        with self._changed:
+            if self._closed_at is None:
+                self._closed_at = time.monotonic()
+            self._changed.notify()
+            return self._closed_at
+
     def _job(self, request: Request, on_event: Callable[[Event], object]) -> Job:
-        return Job(request, on_event, self.ctx_size, self._backend.vocab_size, self._banned)
+        return Job(request, on_event, self.ctx_size, self._vocab_size, self._banned, self._keep)
 
     def _enqueue(self, job: Job) -> Handle:
         if os.getpid() != self._process:
@@ -134,70 +157,40 @@ class Engine:
                 "Load it in the process that uses it."
             )
         with self._changed:
-            if self._closed:
+            if self._closed_at is not None:
                 raise RequestError("The engine has been closed, and takes no more requests.")
-            if len(self._inbox) + len(self._jobs) >= self._parallel + self._max_queue:
+            self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
+            if len(self._accepted) >= self._parallel + self._max_queue:
                 raise QueueFullError(self._max_queue)
+            self._accepted.append(job)
             self._inbox.append(job)
             self._changed.notify()
         return Handle(job)
 
     def _run(self) -> None:
+        closed = "The engine was closed before this request finished."
         try:
             while self._collect():
-                for job in [job for job in self._jobs.values() if job.cancelled]:
-                    self._finish(job, "cancelled")
-                try:
-                    self._step()
-                except Exception as error:
-                    log.exception("a step failed")
-                    for sequence in list(self._scheduler.running):
-                        self._finish(self._jobs[sequence], "error", f"A step failed: {error}")
+                self._stepper.step()
+            self._stepper.fail_all(closed)
+            saving.save(self._tiers, self._mark_closed() + SAVE_SECONDS)
+        except Exception:
+            log.exception("the engine stopped, and its cache was not saved")
         finally:
             # Reached by a fault in the engine itself too, so that no caller waits for ever.
-            with self._changed:
-                self._closed = True
-            for job in [*self._jobs.values(), *self._inbox]:
-                job.finish("error", "The engine was closed before this request finished.")
+            self._tiers.disk.deadline = self._mark_closed() + SAVE_SECONDS
+            for job in [*self._stepper.jobs.values(), *self._inbox]:
+                job.finish("error", closed)
+            self._tiers.disk.close()
 
     def _collect(self) -> bool:
         """Sleep until there is work, and queue what has arrived. False once closed."""
         with self._changed:
-            self._changed.wait_for(lambda: self._closed or self._inbox or self._jobs)
-            if self._closed:
+            while self._closed_at is None and not (self._inbox or self._stepper.jobs):
+                self._changed.wait()
+            if self._closed_at is not None:
                 return False
             arrived, self._inbox = self._inbox, []
         for job in arrived:
-            self._jobs[job.sequence] = job
-            self._scheduler.add(job.sequence)
+            self._stepper.add(job)
         return True
-
-    def _step(self) -> None:
-        batch = self._scheduler.schedule()
-        if not batch:
-            return
-        rows = iter(self._backend.step(list(batch.values())))
-        for sequence, span in batch.items():
-            sequence.advance(len(span.tokens))
-            self._deliver(self._jobs[sequence], next(rows) if span.outputs else None)
-        # Copying a slot takes milliseconds, so every token goes out first.
-        for sequence in batch:
-            if sequence.read == sequence.prompt_length:
-                self._memory.snapshot(sequence)
-
-    def _deliver(self, job: Job, logits: Logits | None) -> None:
-        try:
-            if logits is not None:
-                job.sample(logits)
-        except Exception as error:
-            if not isinstance(error, PintpotError):
-                log.exception("a request's guide failed")
-            self._finish(job, "error", str(error))
-            return
-        if reason := job.outcome():
-            self._finish(job, reason)
-
-    def _finish(self, job: Job, reason: Reason, error: str | None = None) -> None:
-        self._scheduler.remove(job.sequence, keep=reason != "error")
-        del self._jobs[job.sequence]
-        job.finish(reason, error)

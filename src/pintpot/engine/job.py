@@ -1,8 +1,9 @@
 """A request in flight: checks it, turns its logits into events, and reports its end."""
 
 import logging
+import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from pintpot.engine.pool import Ids
 from pintpot.engine.request import Event, Finish, Reason, Request
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
+from pintpot.engine.shift import kept_tokens, shift
+from pintpot.engine.stats import Totals
 from pintpot.errors import ContextOverflowError, RequestError
 
 log = logging.getLogger(__name__)
@@ -23,55 +26,115 @@ class Job:
         ctx_size: int,
         vocab_size: int,
         banned: Ids,
+        keep: int | None,
     ) -> None:
-        if len(request.prompt) == 0:
+        length = len(request.prompt)
+        if length == 0:
             raise RequestError("The prompt is empty. Give it at least one token.")
-        room = ctx_size - len(request.prompt)
-        if room < 1:
-            raise ContextOverflowError(len(request.prompt), ctx_size)
-        prompt = _token_ids("The prompt", list(request.prompt), vocab_size)
-        _token_ids("logit_bias", list(request.sampling.logit_bias), vocab_size)
-        max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        if length >= ctx_size and keep is None:
+            raise ContextOverflowError(length, ctx_size)
+        prompt = _token_ids("The prompt", request.prompt, vocab_size)
+        _token_ids("logit_bias", request.sampling.logit_bias, vocab_size)
+        boundaries = sorted({int(each) for each in request.boundaries if 0 < each < length})
 
-        self.sequence = Sequence(prompt, max_tokens, request.use_cache)
+        self._ctx_size = ctx_size
+        self._kept = kept_tokens(keep or 0, length, boundaries, ctx_size)
+        self._truncated = length >= ctx_size
+        if self._truncated:
+            prompt, boundaries = shift(prompt, boundaries, self._kept, ctx_size)
+            log.info("a prompt of %d tokens is cut to %d, to fit the context", length, len(prompt))
+        room = ctx_size - len(prompt) if keep is None else math.inf
+        self._max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        self._generated = 0
+        self._prompt_length = len(prompt)
+        self._prompt_read = 0
+
+        self.sequence = Sequence(
+            prompt, self._room(len(prompt)), request.use_cache, boundaries, self._max_tokens > 0
+        )
+        self.totals = Totals()  # the engine puts its own here
         self.cancelled = False  # the one field that other threads write
-        self._request = request
+        self.ended = False
+        self._stop_tokens = request.stop_tokens
+        self._top_logprobs = request.top_logprobs
         self._on_event = on_event
         self._sampler = Sampler(request.sampling, prompt, banned, vocab_size, request.guide)
+        self._prompt_seconds = 0.0
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
 
+    @property
+    def prompt_read(self) -> int:
+        return max(self._prompt_read, min(self.sequence.read, self._prompt_length))
+
+    @property
+    def fills_context(self) -> bool:
+        return self.sequence.length == self._ctx_size
+
+    def note_progress(self) -> None:
+        """Call it before the sequence gives back its memory, and forgets how far it has read."""
+        self._prompt_read = self.prompt_read
+
     def sample(self, logits: Logits) -> None:
-        token = self._sampler.sample(logits, self._request.top_logprobs)
+        token = self._sampler.sample(logits, self._top_logprobs)
         self.sequence.append(token.id)
-        self._last_token_at = time.perf_counter()
+        now = time.perf_counter()
         if self._first_token_at is None:
-            self._first_token_at = self._last_token_at
+            self._first_token_at = now
+            self._count_prompt(now)
+        else:
+            self.totals.generation_seconds += now - self._last_token_at
+        self._last_token_at = now
+        self._generated += 1
+        self.totals.generated_tokens += 1
         self._emit(token)
 
     def outcome(self) -> Reason | None:
         """Why it has ended by itself, if it has."""
         sequence = self.sequence
-        if sequence.generated and int(sequence.tokens[-1]) in self._request.stop_tokens:
+        if sequence.prefilling:
+            return None
+        if self._generated and int(sequence.tokens[-1]) in self._stop_tokens:
             return "stop"
-        if sequence.generated == sequence.max_tokens and not sequence.prefilling:
-            return "length"
-        return None
+        return "length" if self._generated == self._max_tokens else None
+
+    def shift(self) -> None:
+        """Start again from a shorter history. Its sequence must not be running."""
+        sequence = self.sequence
+        tokens, boundaries = shift(sequence.tokens, sequence.boundaries, self._kept, self._ctx_size)
+        log.info("the context shifts: %d tokens are dropped", sequence.length - len(tokens))
+        sequence.restart(tokens, self._room(len(tokens)), boundaries)
+        self._truncated = True
+        self.totals.context_shifts += 1
 
     def finish(self, reason: Reason, error: str | None = None) -> None:
-        sequence, first = self.sequence, self._first_token_at
-        prompt_end = time.perf_counter() if first is None else first
-        admitted = prompt_end if sequence.admitted_at is None else sequence.admitted_at
+        first = self._first_token_at
+        if first is None:
+            self._count_prompt(time.perf_counter())
+        self.totals.requests += 1
+        self.ended = True
         finish = Finish(
             reason,
-            prompt_tokens=sequence.prompt_length,
-            cached_tokens=sequence.cached_tokens,
-            generated_tokens=sequence.generated,
-            prompt_seconds=prompt_end - admitted,
+            prompt_tokens=self._prompt_length,
+            cached_tokens=self.sequence.cached_tokens,
+            generated_tokens=self._generated,
+            prompt_seconds=self._prompt_seconds,
             generation_seconds=0.0 if first is None else self._last_token_at - first,
             error=error,
+            truncated=self._truncated,
         )
         self._emit(finish)
+
+    def _room(self, length: int) -> int:
+        return int(min(self._ctx_size - length, self._max_tokens - self._generated))
+
+    def _count_prompt(self, now: float) -> None:
+        self.note_progress()
+        if self.sequence.admitted_at is not None:
+            self._prompt_seconds = now - self.sequence.admitted_at
+        self.totals.prompt_tokens += self._prompt_read
+        self.totals.cached_tokens += self.sequence.cached_tokens
+        self.totals.prompt_seconds += self._prompt_seconds
 
     def _emit(self, event: Event) -> None:
         try:
@@ -81,10 +144,14 @@ class Job:
             self.cancelled = True
 
 
-def _token_ids(owner: str, values: list[int], vocab_size: int) -> Ids:
-    for value in values:
-        if not (isinstance(value, (int, np.integer)) and 0 <= value < vocab_size):
-            raise RequestError(
-                f"{owner} holds token id {value!r}, but this model's ids are 0 to {vocab_size - 1}."
-            )
-    return np.array(values, np.int32)
+def _token_ids(owner: str, values: Collection[int], vocab_size: int) -> Ids:
+    # The built-ins go through a full context in a few milliseconds, and a loop in fifty.
+    whole = all(issubclass(kind, int | np.integer) for kind in set(map(type, values)))
+    if not whole or min(values, default=0) < 0 or max(values, default=0) >= vocab_size:
+        bad = next(
+            v for v in values if not (isinstance(v, int | np.integer) and 0 <= v < vocab_size)
+        )
+        raise RequestError(
+            f"{owner} holds token id {bad!r}, but this model's ids are 0 to {vocab_size - 1}."
+        )
+    return np.fromiter(values, np.int32, len(values))

@@ -1,138 +1,220 @@
-"""Shares the back end's pages and slots among running sequences and cached prefixes.
+"""Shares the back end's pages and slots among running sequences and the prefix cache.
 
 A page is written only by its sole holder, so neither another sequence nor a failed step can change
-what a cache entry holds.
+what the cache holds.
 """
 
-import math
 from collections.abc import Collection
 
 import numpy as np
 
-from pintpot.engine.pool import Pool
-from pintpot.engine.prefix_cache import Entry, Match, PrefixCache
-from pintpot.engine.sequence import Sequence
+from pintpot.engine.cache.blocks import TOKEN_BYTES, Kind, Node, Snapshot
+from pintpot.engine.cache.tiers import Tiers
+from pintpot.engine.cache.tree import Match, chance, path_to
+from pintpot.engine.cuts import INTERVAL
+from pintpot.engine.sequence import Pending, Sequence
 from pintpot.step import PAGE_TOKENS, Backend, pages_for
-
-MAX_ENTRIES = 128
-"""Every look-up scans the entries, and without recurrent state no count of slots bounds them."""
 
 
 class Memory:
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, tiers: Tiers) -> None:
         self._backend = backend
-        self.pages = Pool(backend.capacity.pages)
-        self.slots = Pool(backend.capacity.slots)
-        self.cache = PrefixCache()
+        self._tiers = tiers
+        self._tree = tiers.tree
+        self.pages = tiers.pages
+        self.slots = tiers.slots
 
-    def match(self, sequence: Sequence) -> Match | None:
-        # The last token is always read again: its logits were not kept.
-        return self.cache.match(sequence.tokens[:-1]) if sequence.use_cache else None
+    def match(self, sequence: Sequence, limit: int) -> Match:
+        self._tiers.forget_failed_writes()
+        return self._tree.match(sequence.tokens, limit) if sequence.use_cache else Match()
 
-    def fits(self, sequence: Sequence, match: Match | None, running: Collection[Sequence]) -> bool:
-        """Whether its tokens so far, and those of `running`, fit once the cache has given way."""
+    def pages_needed(
+        self, sequence: Sequence, match: Match, running: Collection[Sequence]
+    ) -> tuple[int, int]:
+        """Those that `running` hold, and how many more its tokens so far would take."""
         held = np.zeros(self.pages.size, bool)
-        shared = match.entry.pages[: match.tokens // PAGE_TOKENS] if match else sequence.pages
-        held[shared] = True
-        wanted = pages_for(sequence.length) - len(shared)
         for other in running:
             held[other.pages] = True
-            wanted += pages_for(other.length) - len(other.pages)
-        return int(held.sum()) + wanted <= self.pages.size
+        whole = match.path[: match.tokens // PAGE_TOKENS]
+        shared = int(held[[node.device for node in whole if node.device is not None]].sum())
+        return int(held.sum()), pages_for(sequence.length) - shared
 
-    def attach(self, sequence: Sequence, match: Match | None) -> None:
-        """Give the sequence a slot, and the pages and state of its match."""
-        self.cache.note_request(match)
-        if match:
-            entry = match.entry
-            sequence.pages = self.pages.share(entry.pages[: pages_for(match.tokens)])
-            sequence.read, sequence.earliest = match.tokens, entry.earliest
-        if not self.slots.free:
-            self._drop_cheapest()
-        sequence.slot = self.slots.take()
-        if match and entry.slot is not None:
-            if entry.slot != sequence.slot:  # the same if the match itself was just dropped
-                self._backend.copy_slot(entry.slot, sequence.slot)
-            if len(entry.tokens) > match.tokens:
-                self._backend.rewind(sequence.slot, len(entry.tokens) - match.tokens)
+    def attach(self, sequence: Sequence, match: Match) -> bool:
+        """Give the sequence a slot, and the pages and state of its match.
+
+        False, with nothing given, if a file was damaged: a new match will do without it.
+        """
+        tree, path = self._tree, match.path[: pages_for(match.tokens)]
+        tree.clock += 1
+        tree.touch(match.path, sequence.length)
+        if match.snapshot:  # perhaps in a page beside the path
+            tree.touch(path_to(match.snapshot.node), sequence.length)
+        for snapshot in match.passed:
+            snapshot.last_used = tree.clock
+        with self._tiers.pinning(set(path)):
+            slot = self._restore_state(match)
+            if slot is None:
+                return False
+            restored = False
+            try:
+                restored = self._restore_pages(sequence, path)
+            finally:
+                if not restored:
+                    self.slots.release(slot)
+        if restored:
+            sequence.slot = slot
+            sequence.read = sequence.published = match.tokens
+            sequence.earliest = match.snapshot.earliest if match.snapshot else 0
+        return restored
 
     def reserve(self, sequence: Sequence, count: int) -> bool:
         """Give it pages of its own for `count` more tokens. False if the cache cannot free them."""
-        while self.pages.free < self._missing(sequence, count):
-            if not self.cache:
+        if self._shares_next_page(sequence) and not self._copy_next_page(sequence):
+            return False
+        for _ in range(pages_for(sequence.read + count) - len(sequence.pages)):
+            if (page := self._tiers.take_page()) is None:
                 return False
-            self._drop_cheapest_pages()
-        if self._shares_last_page(sequence):
-            shared, own = int(sequence.pages[-1]), self.pages.take()
-            sequence.pages[-1] = own
-            self.pages.release(shared)
-            self._backend.copy_page(shared, own)
-        if missing := self._missing(sequence, count):
-            fresh = np.array([self.pages.take() for _ in range(missing)], np.int32)
-            sequence.pages = np.concatenate([sequence.pages, fresh])
+            sequence.pages = np.append(sequence.pages, np.int32(page))
         return True
 
-    def snapshot(self, sequence: Sequence) -> None:
-        """Cache what a running sequence has read, unless everything cached is worth more."""
-        entry = self._remember(sequence)
-        if entry is None or not self._backend.recurrent:
+    def expect(self, sequence: Sequence, snapshots: dict[int, Kind]) -> None:
+        """Find slots for snapshots inside its next span, unless what they hold is worth more."""
+        for position, kind in snapshots.items():
+            slot = self._tiers.take_slot(min(position, INTERVAL) * chance(kind, heat=0))
+            if slot is not None:
+                sequence.pending.append(Pending(position, kind, slot))
+
+    def record(self, sequence: Sequence, kind: Kind) -> None:
+        """Cache what a running sequence has read: with a `kind`, its present state too."""
+        self._record_pending(sequence)
+        if not kind:
+            if sequence.prefilling and sequence.read - sequence.published >= PAGE_TOKENS:
+                self._publish(sequence, sequence.read - sequence.read % PAGE_TOKENS)
             return
-        if not self.slots.free:
-            self._drop_cheapest()
-        if entry in self.cache:
-            entry.slot = self.slots.take()
-            try:
-                self._backend.copy_slot(sequence.slot, entry.slot)
-            except Exception:
-                self._drop(entry)
-                raise
+        if not (snapshot := self._add(sequence, sequence.read, sequence.earliest, kind)):
+            return
+        tiers = self._tiers
+        try:
+            # With no slot free, one copy to RAM is quicker than moving another snapshot there.
+            if tiers.slots.free or not tiers.stow(snapshot, sequence.slot):
+                slot = tiers.take_slot(self._tree.worth(snapshot)) if snapshot.alive else None
+                if slot is not None and snapshot.alive:
+                    tiers.place(snapshot, slot)
+                    self._backend.copy_slot(sequence.slot, slot)
+                    return
+                if slot is not None:
+                    self.slots.release(slot)
+                tiers.discard(snapshot)
+        except Exception:
+            tiers.discard(snapshot)
+            raise
 
     def detach(self, sequence: Sequence, keep: bool) -> None:
         """Take back its memory. With `keep`, what it has read goes to the cache."""
-        entry = self._remember(sequence) if keep and sequence.read else None
-        if entry and self._backend.recurrent:
-            entry.slot = sequence.slot
-        else:
-            self.slots.release(sequence.slot)
+        snapshot = None
+        if keep and sequence.read:
+            self._record_pending(sequence)
+            snapshot = self._add(sequence, sequence.read, sequence.earliest, Kind.TURN)
+        self._hand_over(snapshot, sequence.slot)
+        while sequence.pending:
+            self.slots.release(sequence.pending.pop().slot)
         self.pages.release(sequence.pages)
+        self._tiers.device.wake()
         sequence.pages = np.empty(0, np.int32)
         sequence.read = sequence.earliest = 0
 
-    def _shares_last_page(self, sequence: Sequence) -> bool:
-        partial = sequence.read < len(sequence.pages) * PAGE_TOKENS
-        return partial and bool(self.pages.holders[sequence.pages[-1]] > 1)
+    def _restore_state(self, match: Match) -> int | None:
+        snapshot, data = match.snapshot, None
+        source = snapshot.device if snapshot else None
+        if snapshot and source is None and (data := self._tiers.fetch(snapshot)) is None:
+            return None
+        slot = self._tiers.take_slot()  # this may evict the snapshot, but leaves its bytes be
+        assert slot is not None
+        try:
+            if data is not None:
+                self._backend.import_slot(slot, data)
+            elif source is not None and source != slot:
+                self._backend.copy_slot(source, slot)
+            if snapshot and snapshot.end > match.tokens:
+                self._backend.rewind(slot, snapshot.end - match.tokens)
+        except Exception:
+            self.slots.release(slot)
+            raise
+        return slot
 
-    def _missing(self, sequence: Sequence, count: int) -> int:
-        growth = pages_for(sequence.read + count) - len(sequence.pages)
-        return growth + self._shares_last_page(sequence)
+    def _restore_pages(self, sequence: Sequence, path: list[Node]) -> bool:
+        # Those on the device are held first, so that they do not make way for the others.
+        held = [node.device for node in path if node.device is not None]
+        self.pages.share(np.array(held, np.int32))
+        try:
+            for node in path:
+                if node.device is None:
+                    if not self._tiers.restore_page(node):
+                        return False
+                    assert node.device is not None
+                    held.append(self.pages.share_one(node.device))
+            sequence.pages = self.pages.share(np.array([node.device for node in path], np.int32))
+        finally:
+            self.pages.release(np.array(held, np.int32))
+        return True
 
-    def _remember(self, sequence: Sequence) -> Entry | None:
-        pages = self.pages.share(sequence.pages[: pages_for(sequence.read)])
-        earliest = sequence.earliest if self._backend.recurrent else 0
-        entry = Entry(sequence.tokens[: sequence.read].copy(), pages, earliest)
-        for duplicate in self.cache.add(entry):
-            self._drop(duplicate)
-        if len(self.cache) > MAX_ENTRIES:
-            self._drop_cheapest()
-        return entry if entry in self.cache else None
+    def _shares_next_page(self, sequence: Sequence) -> bool:
+        index, used = divmod(sequence.read, PAGE_TOKENS)
+        return bool(used and self.pages.holders[sequence.pages[index]] > 1)
 
-    def _drop_cheapest(self) -> None:
-        self._drop(min(self.cache, key=self.cache.worth))
+    def _copy_next_page(self, sequence: Sequence) -> bool:
+        index = sequence.read // PAGE_TOKENS
+        shared = int(sequence.pages[index])
+        if (own := self._tiers.take_page()) is None:
+            self._tiers.surrender(shared)
+            return not self._shares_next_page(sequence)
+        sequence.pages[index] = own
+        self.pages.release(shared)
+        self._backend.copy_page(shared, own)
+        return True
 
-    def _drop_cheapest_pages(self) -> None:
-        """Drop the entry worth least for each page that no running sequence needs."""
-        running = self.pages.holders.copy()
-        for entry in self.cache:
-            running[entry.pages] -= 1
+    def _record_pending(self, sequence: Sequence) -> None:
+        while sequence.pending and sequence.pending[0].position < sequence.read:
+            position, kind, slot = sequence.pending.pop(0)
+            self._hand_over(self._add(sequence, position, position, kind), slot)
 
-        def price(entry: Entry) -> float:
-            idle = int(np.count_nonzero(running[entry.pages] == 0))
-            return self.cache.worth(entry) / idle if idle else math.inf
+    def _hand_over(self, snapshot: Snapshot | None, slot: int) -> None:
+        if snapshot:
+            self._tiers.place(snapshot, slot)
+        else:
+            self.slots.release(slot)
 
-        self._drop(min(self.cache, key=price))
+    def _add(self, sequence: Sequence, end: int, earliest: int, kind: Kind) -> Snapshot | None:
+        """Publish `end` tokens. Returns a snapshot that needs its state, unless there is one."""
+        tree, node = self._tree, self._publish(sequence, end)
+        if not tree.recurrent:
+            return None
+        twin = tree.twin(node, end)
+        if twin and twin.earliest <= earliest:
+            tree.renew(twin, kind)
+            return None
+        snapshot = Snapshot(node, end, earliest, kind, last_used=tree.clock)
+        tree.add(snapshot)
+        tree.cool_before(snapshot)
+        if twin:
+            snapshot.kind |= twin.kind
+            self._tiers.discard(twin)
+        return snapshot
 
-    def _drop(self, entry: Entry) -> None:
-        self.cache.remove(entry)
-        self.pages.release(entry.pages)
-        if entry.slot is not None:
-            self.slots.release(entry.slot)
+    def _publish(self, sequence: Sequence, end: int) -> Node:
+        """Put its pages in the tree, wherever the device has none for the same tokens."""
+        tree, tiers = self._tree, self._tiers
+        data, step = sequence.tokens[:end].tobytes(), PAGE_TOKENS * TOKEN_BYTES
+        node, path = tree.root, []
+        for index in range(pages_for(end)):
+            tokens = data[index * step : (index + 1) * step]
+            if not (child := tree.holder(node, tokens)):
+                if outgrown := tree.shorter(node, tokens):
+                    tiers.empty(outgrown)
+                child = tree.grow(node, tokens)
+            if child.device is None and child.tokens == tokens:
+                tiers.place(child, self.pages.share_one(int(sequence.pages[index])))
+            path.append(node := child)
+        tree.touch(path, sequence.length)
+        sequence.published = end
+        return node

@@ -30,6 +30,11 @@ class Pool:
         self.holders[ids] += 1
         return ids.copy()
 
+    def share_one(self, held: int) -> int:
+        assert self.holders[held]
+        self.holders[held] += 1
+        return held
+
     def release(self, held: Ids | int) -> None:
         ids = np.atleast_1d(held)[::-1]
         assert self.holders[ids].all()

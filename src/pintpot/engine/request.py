@@ -105,6 +105,7 @@ class Finish:
     prompt_seconds: float  # from admission to the first token
     generation_seconds: float  # from the first token to the last
     error: str | None = None
+    truncated: bool = False  # whether context shifting dropped tokens
 
 
 Event = Token | Finish

@@ -1,33 +1,60 @@
-"""Chooses what each step reads: every decoding sequence, and at most one chunk of a prompt."""
+"""Chooses who runs, and what each step reads: every decoding sequence and at most one chunk."""
 
 import logging
 import time
 from collections import deque
 
+import numpy as np
+
+from pintpot.engine.cache.explain import explain
+from pintpot.engine.cache.tree import Match
+from pintpot.engine.cuts import Cutter
+from pintpot.engine.endings import Endings
 from pintpot.engine.memory import Memory
+from pintpot.engine.sampling import Logits
 from pintpot.engine.sequence import Sequence
-from pintpot.step import Span
+from pintpot.engine.stats import Totals
+from pintpot.step import Span, pages_for
 
 log = logging.getLogger(__name__)
 
+MAX_OVERTAKEN = 16
+"""How many later requests may start before one that does not fit. Then they wait behind it."""
+
+WORTH_SHARING = 256
+"""A prompt waits for a running one that is about to read this many of its tokens."""
+
+
+class AdmissionError(Exception):
+    """The back end failed while one sequence was being resumed. The others are unharmed."""
+
+    def __init__(self, sequence: Sequence, cause: Exception) -> None:
+        super().__init__(cause)
+        self.sequence = sequence
+
 
 class Scheduler:
-    def __init__(self, memory: Memory, parallel: int, ubatch_size: int) -> None:
+    def __init__(self, memory: Memory, cutter: Cutter, parallel: int, totals: Totals) -> None:
         self._memory = memory
+        self._cutter = cutter
         self._parallel = parallel
-        self._ubatch_size = ubatch_size
+        self._totals = totals
+        self.endings = Endings()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._turns: deque[Sequence] = deque()  # those still reading their prompts
         self._had_turn: Sequence | None = None
-        self._full = False  # the first in line does not fit: don't ask again until one leaves
+        self._owed = 0.0  # seconds of decoding before a long prompt's next chunk
+        self._changed = False  # whether a sequence that could not start might now
+        self._sharing = False  # whether one waits for a prefix that another is reading
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, sequence: Sequence, first: bool = False) -> None:
+        self.waiting.insert(0 if first else len(self.waiting), sequence)
+        self._changed = True
 
     def remove(self, sequence: Sequence, keep: bool = True) -> None:
         """With `keep`, what it has read stays in the prefix cache."""
-        self._full = False
+        self._changed = True
         if sequence not in self.running:
             self.waiting.remove(sequence)
             return
@@ -36,48 +63,139 @@ class Scheduler:
             self._turns.remove(sequence)
         self._memory.detach(sequence, keep)
 
+    def record(self, sequence: Sequence) -> None:
+        """Cache what it has just read, with a snapshot if one is due."""
+        self._memory.record(sequence, self._cutter.snapshot_here(sequence))
+
+    def admit(self) -> tuple[Sequence, Logits] | None:
+        """Start those that can start. Stops at one that needs no step, and gives its logits."""
+        if not self._changed:
+            return None
+        passed: list[Sequence] = []
+        self._sharing = False
+        for sequence in list(self.waiting):
+            if len(self.running) == self._parallel:
+                break
+            try:
+                started, logits = self._start(sequence)
+            except Exception as error:
+                raise AdmissionError(sequence, error) from error
+            if started:
+                for earlier in passed:
+                    earlier.overtaken += 1
+                if logits is not None:
+                    return sequence, logits
+            elif started is None:
+                self._sharing = True
+            elif sequence.overtaken < MAX_OVERTAKEN:
+                passed.append(sequence)
+            else:
+                break
+        self._changed = False
+        return None
+
     def schedule(self) -> dict[Sequence, Span]:
         """The next step, with pages reserved for it."""
-        self._admit()
-        reader = self._next_turn()
+        reader = self._next_turn() if self._turns else None
         batch = {}
         for sequence in list(self.running):
-            if sequence is reader or not sequence.prefilling:
-                count = sequence.next_count(self._ubatch_size)
+            if (sequence is reader or not sequence.prefilling) and sequence in self.running:
+                count, snapshots = self._cutter.next_span(sequence)
                 if self._make_room(sequence, count):
+                    self._memory.expect(sequence, snapshots)
                     batch[sequence] = sequence.span(count)
         return batch
 
-    def _admit(self) -> None:
-        while self.waiting and len(self.running) < self._parallel and not self._full:
-            sequence = self.waiting[0]
-            match = self._memory.match(sequence)
-            if not self._memory.fits(sequence, match, self.running):
-                self._full = True
-                return
-            self.running.append(self.waiting.popleft())
-            self._turns.append(sequence)
-            self._memory.attach(sequence, match)
-            if sequence.admitted_at is None:
-                sequence.admitted_at = time.perf_counter()
-                sequence.cached_tokens = sequence.read
-            log.info("prompt of %d tokens: %d reused", sequence.length, sequence.read)
+    def advance(self, batch: dict[Sequence, Span], seconds: float) -> None:
+        """Note that a step has run, and how long it took."""
+        self._owed -= seconds
+        for sequence, span in batch.items():
+            if sequence.prefilling:
+                self._changed |= self._sharing
+                if self._is_long(sequence):
+                    self._owed = seconds
+            sequence.advance(len(span.tokens))
+
+    def _start(self, sequence: Sequence) -> tuple[bool | None, Logits | None]:
+        """True if it started, False if it does not fit, and None if it waits to share a prefix."""
+        began = time.perf_counter()
+        fresh = sequence.length == sequence.prompt_length and sequence.wants_logits
+        logits = self.endings.get(sequence.tokens) if fresh else None
+        while True:
+            # Without its logits, the last token has to be read again.
+            match = self._memory.match(sequence, sequence.length - (logits is None))
+            if self._shares_soon(sequence, match):
+                return None, None
+            if not self._fits(sequence, match):
+                return False, None
+            report = _report(sequence, match)
+            if self._memory.attach(sequence, match):
+                break
+        log.info("%s", report)
+        self.waiting.remove(sequence)
+        self.running.append(sequence)
+        self._turns.append(sequence)
+        if sequence.admitted_at is None:
+            sequence.admitted_at = began
+            sequence.cached_tokens = min(sequence.read, sequence.length - 1)
+        self._cutter.begin(sequence, match)
+        self.record(sequence)
+        whole = logits is not None and sequence.read == sequence.length
+        return True, logits.copy() if logits is not None and whole else None
+
+    def _shares_soon(self, sequence: Sequence, match: Match) -> bool:
+        for other in self.running if sequence.use_cache else ():
+            if other.prefilling:
+                length = min(sequence.length, other.prompt_length)
+                differs = np.flatnonzero(sequence.tokens[:length] != other.tokens[:length])
+                common = int(differs[0]) if len(differs) else length
+                same = common == sequence.length == other.prompt_length
+                if other.read < common and (same or common - match.tokens >= WORTH_SHARING):
+                    return True
+        return False
+
+    def _fits(self, sequence: Sequence, match: Match) -> bool:
+        """Whether its tokens so far fit beside the running ones, once the cache has given way."""
+        total = self._memory.pages.size
+        held, wanted = self._memory.pages_needed(sequence, match, self.running)
+        # A small request borrows pages that a long prompt has yet to fill: it should end first.
+        if wanted > total // 8 or sequence.preempted:
+            held += sum(pages_for(other.length) - len(other.pages) for other in self.running)
+        return held + wanted <= total
 
     def _next_turn(self) -> Sequence | None:
         # The last reader goes to the back only now, behind those that came during its chunk.
-        if self._turns and self._turns[0] is self._had_turn:
+        if self._turns[0] is self._had_turn:
             self._turns.rotate(-1)
         self._turns = deque(sequence for sequence in self._turns if sequence.prefilling)
-        self._had_turn = self._turns[0] if self._turns else None
+        # One token for each chunk would leave a stream all but stopped, so they share the time.
+        paused = self._owed > 0 and len(self._turns) < len(self.running)
+        ready = (each for each in self._turns if not (paused and self._is_long(each)))
+        self._had_turn = next(ready, None)
         return self._had_turn
+
+    def _is_long(self, sequence: Sequence) -> bool:
+        return sequence.prompt_length - sequence.read > self._cutter.ubatch_size
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Pre-empt the youngest until it has its pages. False if it was pre-empted itself."""
-        while sequence in self.running:
-            if self._memory.reserve(sequence, count):
-                return True
+        while not self._memory.reserve(sequence, count):
             youngest = self.running[-1]
             log.info("the context is full: a request of %d tokens waits", youngest.length)
+            self._totals.preemptions += 1
+            youngest.preempted = True
             self.remove(youngest)
-            self.waiting.appendleft(youngest)
-        return False
+            self.add(youngest, first=True)
+            if youngest is sequence:
+                return False
+        return True
+
+
+def _report(sequence: Sequence, match: Match) -> str:
+    used = [*match.path[: pages_for(match.tokens)], *filter(None, [match.snapshot])]
+    away = [block for block in used if block.device is None]
+    tier = " from disk" if any(b.data is None for b in away) else " from RAM" if away else ""
+    why = "the request turned the cache off"
+    if sequence.use_cache:
+        why = explain(match, sequence.length, sequence.boundaries)
+    return f"prompt of {sequence.length} tokens: {match.tokens} reused{tier}; {why}"

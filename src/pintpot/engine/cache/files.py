@@ -1,0 +1,107 @@
+"""The format of a cache file: one page or one snapshot. Numbers are little-endian.
+
+ 8  "pintpot\\0"                              4  heat, float32 (snapshots)
+ 2  format version                           8  when it was last used, in requests
+16  identity of the weights and back end     8  bytes of state
+16  digest of the whole pages before it      4  CRC-32 of the state
+ 1  tokens in its own page                 256  those tokens, int32, padded with zeros
+ 1  tokens it can be rewound (snapshots)     4  CRC-32 of all the above
+ 1  its `Kind`, or 0 for a page                 then the state, as the back end exported it
+"""
+
+import os
+import struct
+import tempfile
+import zlib
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from pintpot.engine.cache.blocks import TOKEN_BYTES, Bytes, chain
+
+VERSION = 1
+MAGIC = b"pintpot\0"
+PAGE, SNAPSHOT, UNFINISHED = SUFFIXES = (".page", ".snapshot", ".unfinished")
+
+_FIELDS = struct.Struct("<8sH16s16sBBBfQQI256s")
+HEADER_BYTES = _FIELDS.size + 4
+
+
+class DamagedError(Exception):
+    """A file is not what was written, or not this model's."""
+
+
+@dataclass(frozen=True)
+class Header:
+    parent: bytes
+    tokens: bytes
+    last_used: int
+    kind: int = 0
+    rewindable: int = 0
+    heat: float = 0.0
+
+    @property
+    def name(self) -> str:
+        return chain(self.parent, self.tokens).hex() + (SNAPSHOT if self.kind else PAGE)
+
+
+def write(folder: Path, identity: bytes, header: Header, state: Bytes) -> None:
+    """All or nothing, and readable by this user alone.
+
+    Nothing is synced: a file that a power cut tears fails its checksum, and is only a miss.
+    """
+    fields = _FIELDS.pack(
+        *(MAGIC, VERSION, identity, header.parent, len(header.tokens) // TOKEN_BYTES),
+        *(header.rewindable, header.kind, header.heat, header.last_used),
+        *(len(state), zlib.crc32(state.data), header.tokens),
+    )
+    descriptor, unfinished = tempfile.mkstemp(UNFINISHED, dir=folder)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(fields + _checksum(fields))
+            file.write(state.data)
+        os.replace(unfinished, folder / header.name)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(unfinished)
+        raise
+
+
+def read_header(path: Path, identity: bytes, state_bytes: int) -> Header:
+    """Raises DamagedError or OSError. The state's checksum is left until it is read."""
+    with path.open("rb", buffering=0) as file:
+        header, _ = _parse(file.read(HEADER_BYTES), path, identity, state_bytes)
+    if path.stat().st_size != HEADER_BYTES + state_bytes:
+        raise DamagedError("it has the wrong length")
+    return header
+
+
+def read_state(path: Path, identity: bytes, state_bytes: int) -> Bytes:
+    """Raises DamagedError or OSError."""
+    state = np.empty(state_bytes, np.uint8)
+    with path.open("rb") as file:
+        _, checksum = _parse(file.read(HEADER_BYTES), path, identity, state_bytes)
+        if file.readinto(state.data) != state_bytes or zlib.crc32(state.data) != checksum:
+            raise DamagedError("its contents fail their checksum")
+    return state
+
+
+def _parse(raw: bytes, path: Path, identity: bytes, state_bytes: int) -> tuple[Header, int]:
+    fields = raw[: _FIELDS.size]
+    if len(raw) != HEADER_BYTES or raw[_FIELDS.size :] != _checksum(fields):
+        raise DamagedError("its header fails its checksum")
+    magic, version, owner, parent, count, back, kind, heat, used, size, checksum, tokens = (
+        _FIELDS.unpack(fields)
+    )
+    if (magic, version, owner, size) != (MAGIC, VERSION, identity, state_bytes):
+        raise DamagedError("it is from another model or version")
+    header = Header(parent, tokens[: count * TOKEN_BYTES], used, kind, back, heat)
+    if header.name != path.name:
+        raise DamagedError("it holds another prompt")
+    return header, checksum
+
+
+def _checksum(fields: bytes) -> bytes:
+    return zlib.crc32(fields).to_bytes(4, "little")

@@ -1,0 +1,99 @@
+"""One model's private folder under --slot-save-path, which one process at a time may use."""
+
+import errno
+import hashlib
+import logging
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock, Timeout
+
+from pintpot.engine.cache import files
+from pintpot.engine.cache.blocks import DIGEST_BYTES
+from pintpot.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+_NAME = re.compile(rf"pintpot-[0-9a-f]{{{2 * DIGEST_BYTES}}}")
+
+
+class Folder:
+    def __init__(self, path: Path, identity: bytes, limit: int, lock: BaseFileLock) -> None:
+        self.path = path
+        self.identity = identity
+        self.limit = limit  # bytes, with those of idle folders beside it
+        self._lock = lock
+        self._others = {other: _size(other) for other in _idle_neighbours(path)}
+
+    def files(self) -> list[Path]:
+        return _cache_files(self.path)
+
+    def reclaim(self, wanted: int) -> None:
+        """Empty other models' folders, oldest first, until this one can hold `wanted` bytes."""
+        while self._others and wanted + sum(self._others.values()) > self.limit:
+            other = next(iter(self._others))
+            del self._others[other]
+            with suppress(OSError), _lock(other):  # Timeout is an OSError: it is in use by now
+                for path in _cache_files(other):
+                    path.unlink()
+
+    def close(self) -> None:
+        self._lock.release()
+
+
+def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
+    """`owner` names all that the files depend on. None, with a warning, if it is busy or full."""
+    identity = hashlib.sha256(f"{files.VERSION} {owner}".encode()).digest()[:DIGEST_BYTES]
+    path = root / f"pintpot-{identity.hex()}"
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not _is_ours(path):
+            raise PermissionError(errno.EACCES, f"{path.name} is a link or another user's")
+        path.chmod(0o700)
+        lock = _lock(path)
+        lock.acquire()
+        return Folder(path, identity, limit, lock)
+    except Timeout:
+        log.warning("another process is using %s, so this one keeps no cache on disk", path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise SettingsError(
+                f"Cannot keep the cache in {root}: {error.strerror}. Give --slot-save-path a "
+                "folder that you can write to."
+            ) from None
+        log.warning("the disk of %s is full, so no cache is kept on it", root)
+    return None
+
+
+def _lock(folder: Path) -> BaseFileLock:
+    return FileLock(folder / "lock", timeout=0, mode=0o600, thread_local=False)
+
+
+def _is_ours(folder: Path) -> bool:
+    mine = not hasattr(os, "getuid") or folder.stat().st_uid == os.getuid()
+    return mine and not folder.is_symlink()
+
+
+def _idle_neighbours(folder: Path) -> list[Path]:
+    changed = {}
+    for other in folder.parent.iterdir():
+        with suppress(OSError):
+            if other != folder and _NAME.fullmatch(other.name) and _is_ours(other):
+                times = [path.stat().st_mtime for path in _cache_files(other)]
+                with _lock(other):
+                    changed[other] = max(times, default=0)
+    return sorted(changed, key=changed.__getitem__)
+
+
+def _cache_files(folder: Path) -> list[Path]:
+    with suppress(OSError):
+        return [path for path in folder.iterdir() if path.suffix in files.SUFFIXES]
+    return []
+
+
+def _size(folder: Path) -> int:
+    with suppress(OSError):
+        return sum(path.stat().st_size for path in _cache_files(folder))
+    return 0
