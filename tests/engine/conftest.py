@@ -1,7 +1,12 @@
+from contextlib import ExitStack
+
 import pytest
 
 from pintpot.engine import Engine
 from pintpot.engine.cache.folder import open_folder
+from pintpot.runtime import load_backend
+from pintpot.runtime.engines import start_engine
+from pintpot.settings import Settings
 from tests.support.driver import assert_no_leaks, capacity_for
 from tests.support.hash_backend import HashBackend
 
@@ -47,3 +52,21 @@ def make_engine(tmp_path):
         engine.close()
         assert not engine._stepper.jobs
         assert_no_leaks(engine)
+
+
+@pytest.fixture
+def real_engine(standin):
+    """Makes engines as the runtime does, from a stand-in's size or a path, and settings."""
+    with ExitStack() as undo:
+
+        def make(model, **chosen):
+            path = standin(model, "q8_0") if isinstance(model, str) else model
+            loaded = load_backend(Settings(str(path), **{"device": "cpu", "threads": 1, **chosen}))
+            undo.callback(loaded.backend.close)
+            plan = loaded.plan
+            engine = start_engine(plan.settings, loaded.checkpoint, plan, loaded.backend)
+            undo.callback(assert_no_leaks, engine)
+            undo.callback(engine.close)
+            return engine
+
+        yield make

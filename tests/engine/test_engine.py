@@ -1,12 +1,13 @@
 """A request's life: checks, ends, cancelling and failures."""
 
 import math
+from dataclasses import asdict
 
 import numpy as np
 import pytest
 
 from pintpot.engine import Engine, Finish, Request, Sampling
-from pintpot.errors import ContextOverflowError, RequestError
+from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
 from tests.support.driver import Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
 
@@ -142,3 +143,85 @@ def test_closing_ends_running_and_waiting_requests(make_engine):
     assert all("closed" in run.finish.error for run in runs)
     with pytest.raises(RequestError, match="closed"):
         engine.submit(greedy([1]), print)
+
+
+def test_the_queue_is_bounded_and_a_hang_up_frees_its_place_at_once(make_engine):
+    engine, _ = make_engine(parallel=1, max_queue=2)
+    runs = [Run(greedy([n])) for n in range(4)]
+    with engine._changed:
+        for run in runs[:3]:
+            run.start(engine)
+        with pytest.raises(QueueFullError, match="2 requests are waiting"):
+            runs[3].start(engine)
+        assert engine.stats().waiting == 3
+        runs[1].handle.cancel()
+        runs[3].start(engine)
+    assert [run.finish.reason for run in runs] == ["length", "cancelled", "length", "length"]
+    together(engine, *(greedy([n]) for n in range(3)))
+
+
+class Forcing:
+    """A guide that forces these tokens, and raises when it has no more."""
+
+    def __init__(self, *tokens):
+        self.left = list(tokens)
+
+    def restrict(self, logits):
+        logits[np.arange(len(logits)) != self.left[0]] = -np.inf
+
+    def accept(self, token):
+        assert token == self.left.pop(0)
+
+
+def test_a_guide_picks_the_tokens_and_log_probabilities_stay_raw(make_engine):
+    engine, _ = make_engine()
+    free = alone(engine, greedy([1], 1, top_logprobs=50)).events[0]
+    worst = free.top[-1]
+    run = alone(engine, Request([1], max_tokens=2, top_logprobs=50, guide=Forcing(worst[0], 7)))
+    assert (run.ids, run.events[0].logprob, run.events[0].top) == (
+        [worst[0], 7],
+        worst[1],
+        free.top,
+    )
+
+
+@pytest.mark.parametrize(("tokens", "message"), [([5], "out of range"), ([5, 9], "logit_bias")])
+def test_a_failing_guide_fails_its_request_alone_and_keeps_its_prompt(make_engine, tokens, message):
+    engine, _ = make_engine(banned=[9])
+    bad, good = together(engine, greedy([1] * 40, guide=Forcing(*tokens)), greedy([2], 9))
+    assert (bad.ids, bad.finish.reason, good.finish.reason) == ([5], "error", "length")
+    assert message in bad.finish.error
+    assert alone(engine, greedy([1] * 40)).finish.cached_tokens == 39
+
+
+@pytest.mark.parametrize("method", ["export_page", "export_slot", "import_page", "import_slot"])
+def test_a_failing_transfer_leaks_nothing(make_engine, monkeypatch, method):
+    engine, backend = make_engine(ctx_size=256, parallel=1, snapshots=0, ram=999)
+    expected = alone(engine, greedy([1] * 200)).ids
+    alone(engine, greedy([2] * 200))
+    with monkeypatch.context() as patch:
+        patch.setattr(backend, method, lambda *args: 1 / 0)
+        assert alone(engine, greedy([1] * 200)).finish.reason == "error"
+    assert alone(engine, greedy([1] * 200)).ids == expected
+
+
+def test_stats_add_up(make_engine):
+    engine, backend = make_engine(parallel=1)
+    seen = []
+    watched = Run(greedy([1] * 100, 5), lambda run: seen.append(engine.stats()))
+    finishes = [run.finish for run in together(engine, watched, greedy([1] * 100 + [2] * 30, 3))]
+    assert (seen[0].running, seen[0].waiting, seen[0].active_pages) == (1, 1, 2)
+    assert [stats.totals.generated_tokens for stats in seen] == [1, 2, 3, 4, 5, 5]
+    stats = engine.stats()
+    assert (stats.running, stats.waiting, stats.active_pages, stats.total_pages) == (0, 0, 0, 16)
+    assert asdict(stats.totals) == {
+        "requests": 2,
+        "prompt_tokens": 230,
+        "cached_tokens": 100,
+        "generated_tokens": 8,
+        "prompt_seconds": pytest.approx(sum(each.prompt_seconds for each in finishes)),
+        "generation_seconds": pytest.approx(sum(each.generation_seconds for each in finishes)),
+        "steps": len(backend.steps),
+        "preemptions": 0,
+        "context_shifts": 0,
+    }

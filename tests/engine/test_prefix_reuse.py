@@ -2,6 +2,7 @@
 
 import logging
 
+import numpy as np
 import pytest
 
 from tests.support.driver import alone, greedy, reused, together
@@ -86,3 +87,86 @@ def test_pages_come_from_a_stale_conversation_before_the_live_one(make_engine):
     alone(engine, greedy(PROMPT * 3, 1))
     assert reused(engine, PROMPT[:20]) == 19
     assert reused(engine, [48] * 600) == 0
+
+
+def test_an_edit_in_a_long_answer_resumes_within_it(make_engine):
+    engine, _ = make_engine(ctx_size=2048)
+    answer = alone(engine, greedy(PROMPT, 1200)).ids
+    assert reused(engine, [*PROMPT, *answer[:1000], (answer[1000] + 1) % 50]) == 1024
+
+
+def test_a_branch_point_gets_a_snapshot(make_engine):
+    engine, _ = make_engine(snapshots=9)
+    assert [reused(engine, [*PROMPT[:150], *[n] * 50]) for n in (47, 48, 49)] == [0, 0, 150]
+
+
+def test_the_system_blocks_snapshot_outlives_the_conversation_that_made_it(make_engine):
+    engine, _ = make_engine(ctx_size=512, snapshots=30)
+    tasks = [[*PROMPT[:100], *[n] * 200] for n in range(10, 20)]
+    assert [reused(engine, task, boundaries=[100]) for task in tasks] == [0] + [100] * 9
+
+
+def test_two_conversations_that_each_fill_the_pool_swap_through_ram(make_engine, caplog):
+    engine, _ = make_engine(ctx_size=1024, snapshots=0, ram=16 + 4 * 64)
+    assert [reused(engine, [n] * 1000) for n in (1, 2)] == [0, 0]
+    with caplog.at_level(logging.INFO):
+        assert [reused(engine, [n] * 1000) for n in (1, 2, 1)] == [999] * 3
+    assert caplog.text.count("reused from RAM") == 3
+
+
+def test_titles_do_not_evict_a_conversation_that_fills_every_tier(make_engine):
+    engine, _ = make_engine(ctx_size=8192, ubatch_size=512, snapshots=2, ram=4 * 64)
+    main = PROMPT * 40
+    alone(engine, greedy(main))
+    for side in range(1, 41):
+        alone(engine, greedy([side] * 300))
+    assert reused(engine, [*main, 49]) >= len(main) - 1024
+
+
+def test_short_of_memory_the_regular_snapshots_and_the_latest_stay(make_engine):
+    engine, _ = make_engine(ctx_size=8192, ubatch_size=512, snapshots=2, ram=10 * 64)
+    history = []
+    for turn in range(40):
+        history += [turn] * 150
+        assert reused(engine, history, 0) == 150 * turn
+    for edit in range(5990, 0, -500):
+        match = engine._tiers.tree.match(np.array(history[:edit], np.int32), edit)
+        assert edit - match.tokens < 1024
+
+
+@pytest.mark.parametrize(
+    ("prompt", "fields", "said"),
+    [
+        ([49] * 9, {}, "0 reused; no cached prompt starts as it does"),
+        (PROMPT, {"use_cache": False}, "0 reused; the request turned the cache off"),
+        (PROMPT[:195], {}, "194 reused; all of it was seen before"),
+        ([*PROMPT, 49], {}, "200 reused; it continues a cached prompt from token 200"),
+        (
+            [*PROMPT[:20], *[49] * 90],
+            {"boundaries": [60]},
+            "0 reused; it differs from the cache at token 20, in the tools or the first message; "
+            "20 shared tokens are read again",
+        ),
+        (
+            [*PROMPT[:75], *[49] * 90],
+            {"boundaries": [60, 100]},
+            "60 reused; it differs from the cache at token 75, 15 tokens after message boundary 1 "
+            "of 2; 15 shared tokens are read again",
+        ),
+    ],
+)
+def test_the_log_says_where_and_why_the_prefix_broke(make_engine, caplog, prompt, fields, said):
+    engine, _ = make_engine()
+    reused(engine, PROMPT, 0, boundaries=[60])
+    with caplog.at_level(logging.INFO):
+        reused(engine, prompt, **fields)
+    assert said in caplog.text
+
+
+def test_the_log_tells_an_eviction_from_an_edit(make_engine, caplog):
+    engine, _ = make_engine(ctx_size=256, recurrent=False)
+    reused(engine, PROMPT)
+    reused(engine, [49] * 100)
+    with caplog.at_level(logging.INFO):
+        reused(engine, PROMPT)
+    assert "the cache ends at token 64, and what followed was evicted" in caplog.text

@@ -1,39 +1,25 @@
 """The engine on real back ends, with a tiny hybrid model and a tiny plain one."""
 
-from contextlib import ExitStack
+import os
+import random
+import shutil
+from dataclasses import replace
 
 import pytest
 
-from pintpot.engine import Engine
-from pintpot.runtime import load_backend
-from pintpot.settings import Settings
-from tests.support.driver import alone, greedy, together
+from tests.support.driver import alone, greedy, reused, together
 
 PROMPT = [7 * i % 700 for i in range(70)]
+STREAMS = [(True, 40), (True, 150), (False, 5), (False, 260)]
 
 
 @pytest.fixture(params=["tiny", "tiny-llama"])
-def start(request, standin):
-    with ExitStack() as undo:
+def start(request, real_engine):
+    def make(device, ubatch_size):
+        sizes = {"ctx_size": 256, "parallel": 3, "ubatch_size": ubatch_size, "cache_ram": 16}
+        return real_engine(request.param, device=device, **sizes)
 
-        def make(device, ubatch_size):
-            model = str(standin(request.param, "q8_0"))
-            settings = Settings(
-                model,
-                device=device,
-                ctx_size=256,
-                threads=1,
-                parallel=3,
-                ubatch_size=ubatch_size,
-                cache_ram=16,
-            )
-            backend = load_backend(settings).backend
-            undo.callback(backend.close)
-            engine = Engine(backend, settings.ctx_size, settings.parallel, ubatch_size)
-            undo.callback(engine.close)
-            return engine
-
-        yield make
+    return make
 
 
 # On the CPU, other cuts round the int8 activations differently, unless every span is short.
@@ -57,3 +43,51 @@ def test_company_and_pre_emption_change_no_bit(start, caplog):
     with caplog.at_level("INFO"):
         assert [run.events[:-1] for run in together(engine, *requests)] == solo
     assert "the context is full" in caplog.text
+
+
+@pytest.mark.parametrize("model", ["tiny", pytest.param("slice", marks=pytest.mark.full)])
+def test_four_streams_each_give_their_solo_answer(real_engine, standin, model):
+    """With the cache on: cold, sharing a system block, and repeated."""
+    rng = random.Random(0)
+    system = rng.choices(range(700), k=300)
+    prompts = [system * shares + rng.choices(range(700), k=n) for shares, n in STREAMS]
+    requests = [greedy(prompt, 24, top_logprobs=2, boundaries=[300]) for prompt in prompts]
+    options = {"ctx_size": 2048, "parallel": 4, "ubatch_size": 128, "cache_ram": 256}
+    engine = real_engine(standin(model), **options)
+    solo = [alone(engine, replace(each, use_cache=False)).events[:-1] for each in requests]
+    engine = real_engine(standin(model), **options)
+    for cached in ([0, 300, 0, 0], [len(prompt) - 1 for prompt in prompts]):
+        runs = together(engine, *requests)
+        assert [run.finish.cached_tokens for run in runs] == cached
+        assert [run.events[:-1] for run in runs] == solo
+
+
+def test_saved_state_is_tied_to_the_weights_the_kv_types_and_the_back_end(
+    real_engine, standin, tmp_path
+):
+    model = shutil.copy(standin("tiny", "q8_0"), tmp_path / "model.gguf")
+
+    def reused_after_a_start(**changed):
+        folder = str(tmp_path / "cache")
+        engine = real_engine(model, **{"ctx_size": 256, "slot_save_path": folder, **changed})
+        tokens = reused(engine, PROMPT)
+        engine.close()
+        return tokens
+
+    assert reused_after_a_start() == 0
+    assert reused_after_a_start(ctx_size=512, parallel=1) == len(PROMPT) - 1
+    assert reused_after_a_start(cache_type_k="q8_0") == 0
+    assert reused_after_a_start(cache_type_v="q8_0") == 0
+    assert reused_after_a_start(device="reference") == 0
+    assert reused_after_a_start() == len(PROMPT) - 1
+
+    before = model.stat()
+    other = standin("tiny", "q8_0", seed=1).read_bytes()
+    assert len(other) == before.st_size
+    model.write_bytes(other)
+    os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert reused_after_a_start() == 0
+    with model.open("r+b") as file:  # one weight, which no sample covers
+        file.seek(-40, os.SEEK_END)
+        file.write(bytes([other[-40] ^ 1]))
+    assert reused_after_a_start() == 0

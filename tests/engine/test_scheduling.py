@@ -4,6 +4,8 @@ import logging
 
 import pytest
 
+from pintpot.engine import Request, Sampling
+from pintpot.engine.scheduler import MAX_OVERTAKEN
 from tests.support.driver import Run, alone, greedy, together
 
 
@@ -60,3 +62,79 @@ def test_the_youngest_is_pre_empted_and_its_answer_is_unchanged(make_engine, cap
     assert caplog.text.count("the context is full") == 1
     assert [run.ids for run in runs] == solo
     assert order[-1] is requests[1]
+
+
+def test_a_stream_gets_as_much_time_as_a_long_prefill(make_engine):
+    engine, backend = make_engine(ctx_size=8192, ubatch_size=256)
+    together(engine, greedy([1] * 6000, 1), greedy([2] * 10, 30))
+    chunks = [index for index, step in enumerate(shapes(backend)) if (256, 0) in step]
+    assert chunks[:3] == [0, 17, 31]  # a chunk takes 17 seconds; its 30 tokens then end the stream
+
+
+def test_a_small_request_borrows_pages_that_a_long_prompt_has_yet_to_fill(make_engine):
+    engine, _ = make_engine()
+    long = Run(greedy([1] * 1020, 1))
+    progress = []
+    together(
+        engine, long, Run(greedy([2] * 40), lambda _: progress.append(long.handle.prompt_read))
+    )
+    assert 0 < max(progress) < 200
+    assert (long.handle.prompt_read, engine.stats().totals.preemptions) == (1020, 0)
+
+
+def test_small_requests_pass_one_that_does_not_fit_but_not_for_ever(make_engine):
+    engine, _ = make_engine()
+    ended = []
+    requests = [greedy([1] * 600, 200), greedy([2] * 600), *(greedy([n], 1) for n in range(3, 33))]
+    runs = [Run(each, lambda run: run.done.is_set() and ended.append(run)) for each in requests]
+    together(engine, *runs)
+    engine.close()
+    assert ended.index(runs[0]) == MAX_OVERTAKEN
+
+
+def prefilled(backend):
+    return sum(n for step in shapes(backend) for n, _ in step if n > 1)
+
+
+@pytest.mark.parametrize("recurrent", [True, False])
+def test_requests_with_one_prompt_share_its_prefill(make_engine, recurrent):
+    engine, backend = make_engine(parallel=4, recurrent=recurrent)
+    requests = [Request([1] * 200, Sampling(seed=seed), 9) for seed in range(4)]
+    runs = together(engine, *requests)
+    assert prefilled(backend) == 200
+    assert max(len(step) for step in backend.steps) == 4
+    assert [run.ids for run in runs] == [
+        alone(make_engine(recurrent=recurrent)[0], each).ids for each in requests
+    ]
+
+
+def test_sub_agents_that_start_together_read_their_system_block_once(make_engine):
+    engine, backend = make_engine(parallel=3)
+    together(engine, *(greedy([1] * 400 + [n] * 50, boundaries=[400]) for n in (2, 3, 4)))
+    assert prefilled(backend) == 400 + 3 * 50
+
+
+def test_a_hang_up_does_not_strand_those_that_wait_to_share_its_prompt(make_engine):
+    engine, backend = make_engine()
+    first = Run(greedy([1] * 320))
+    backend.before_step = lambda: len(backend.steps) == 2 and first.handle.cancel()
+    _, second = together(engine, first, greedy([1] * 320))
+    assert (second.finish.reason, second.finish.cached_tokens) == ("length", 96)
+
+
+@pytest.mark.parametrize(
+    ("grain", "snapshots", "expected"),
+    [
+        (0, 9, [(700, []), (324, []), (1024, []), (352, []), (600, [])]),
+        (64, 9, [(3000, [640, 1024, 2048, 2368])]),
+        (64, 3, [(3000, [640, 1024, 2048])]),
+        (64, 2, [(2048, [640, 1024]), (952, [320])]),
+    ],
+)
+def test_a_back_end_that_can_snapshot_inside_a_span_is_not_cut(
+    make_engine, grain, snapshots, expected
+):
+    engine, backend = make_engine(4096, 1, 4096, snapshots, grain=grain, ram=999)
+    alone(engine, greedy([1] * 3000, 1, boundaries=[700, 2400, 2410, 2995]))
+    spans = [span for step in backend.steps for span in step]
+    assert [(len(s.tokens), [count for count, _ in s.snapshots]) for s in spans] == expected

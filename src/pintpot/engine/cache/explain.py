@@ -20,7 +20,7 @@ def explain(match: Match, length: int, boundaries: Sequence[int]) -> str:
     else:
         cause = f"it continues a cached prompt from token {shared}"
     if (again := min(shared, length - 1) - match.tokens) > 0:
-        cause += f"; {again} before that are read again, for want of a nearer snapshot"
+        cause += f"; {again} shared tokens are read again, for want of a nearer snapshot"
     return cause
 
 
@@ -30,5 +30,5 @@ def _place(position: int, boundaries: Sequence[int]) -> str:
     passed = bisect_right(boundaries, position)
     if not passed:
         return ", in the tools or the first message"
-    later = len(boundaries) - passed
-    return f", {position - boundaries[passed - 1]} after a message boundary with {later} to come"
+    beyond = position - boundaries[passed - 1]
+    return f", {beyond} tokens after message boundary {passed} of {len(boundaries)}"

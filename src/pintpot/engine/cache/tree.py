@@ -129,6 +129,7 @@ class Tree:
             earlier.last_used = self.clock
 
     def remove_snapshot(self, snapshot: Snapshot) -> None:
+        self._bequeath(snapshot)
         snapshot.node.snapshots.remove(snapshot)
         snapshot.alive = False
         self._version += 1
@@ -144,7 +145,9 @@ class Tree:
                 sibling.snapshots.append(snapshot)
         nodes = [top, *below(top)]
         removed: list[Node | Snapshot] = [*nodes, *(s for node in nodes for s in node.snapshots)]
-        for block in removed:
+        for block in reversed(removed):
+            if isinstance(block, Snapshot):
+                self._bequeath(block)
             block.alive = False
         for node in nodes:  # without cycles, they are freed at once
             node.children, node.snapshots = {}, []
@@ -164,6 +167,11 @@ class Tree:
             before = (s.end for s in self._before(snapshot) if s.kind & wanted == wanted)
             snapshot.saves = self._version, snapshot.end - next(before, 0)
         return snapshot.saves[1] * chance(snapshot.kind, snapshot.heat) / self.age(snapshot)
+
+    def _bequeath(self, snapshot: Snapshot) -> None:
+        """An idle conversation will now resume at the snapshot before."""
+        if snapshot.last_used < self.clock and (heir := next(self._before(snapshot), None)):
+            heir.heat = max(heir.heat, snapshot.heat)
 
     def _before(self, snapshot: Snapshot) -> Iterator[Snapshot]:
         """The earlier snapshots on its path, nearest first."""

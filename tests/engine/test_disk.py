@@ -1,0 +1,207 @@
+"""The cache on disk: restarts, bounds, privacy, and every way that a file can go wrong."""
+
+import errno
+import itertools
+import os
+import stat
+import threading
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from pintpot.engine import engine as engine_module
+from pintpot.engine.cache import files, saving
+from pintpot.engine.cache.folder import open_folder
+from pintpot.errors import SettingsError
+from tests.support.driver import Run, alone, greedy, reused
+
+PROMPT = [i % 47 for i in range(2500)]
+PAGE_BYTES = 512
+
+
+@pytest.fixture
+def start(make_engine):
+    defaults = {"ctx_size": 4096, "ubatch_size": 512, "disk": 9999}
+    return lambda **options: make_engine(**{**defaults, **options})[0]
+
+
+@pytest.fixture
+def answer(start):
+    """The right answer to PROMPT, from an engine that has closed and saved its cache."""
+    engine = start()
+    ids = alone(engine, greedy(PROMPT)).ids
+    engine.close()
+    return ids
+
+
+def saved(root, suffix=""):
+    return sorted(path for path in root.glob(f"*/*{suffix}") if path.name != "lock")
+
+
+def saved_bytes(root):
+    return sum(path.stat().st_size for path in saved(root))
+
+
+def test_a_restart_resumes_from_private_files(start, answer, tmp_path, caplog):
+    assert {stat.S_IMODE(path.stat().st_mode) for path in saved(tmp_path)} == {0o600}
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o700}
+    engine = start()
+    assert engine.stats().disk.used_bytes == saved_bytes(tmp_path)
+    with caplog.at_level("INFO"):
+        run = alone(engine, greedy(PROMPT))
+    assert (run.ids, run.finish.cached_tokens) == (answer, 2499)
+    assert "2499 reused from disk" in caplog.text
+    assert reused(engine, [*PROMPT[:1500], 49]) == 1024
+
+
+def test_closing_saves_a_prompt_that_is_half_read(make_engine, start):
+    engine, backend = make_engine(ctx_size=4096, ubatch_size=100, disk=9999)
+    backend.before_step = lambda: len(backend.steps) == 2 and engine.close()
+    assert "closed" in alone(engine, greedy(PROMPT)).finish.error
+    engine.close()
+    assert reused(start(), PROMPT) == 300
+
+
+def flip(offset):
+    def damage(path):
+        data = bytearray(path.read_bytes())
+        data[offset] ^= 1
+        path.write_bytes(data)
+
+    return damage
+
+
+DAMAGE = {
+    "version": flip(8),
+    "tokens": flip(100),
+    "state": flip(files.HEADER_BYTES + 9),
+    "emptied": lambda path: path.write_bytes(b""),
+    "cut short": lambda path: path.write_bytes(path.read_bytes()[:-1]),
+    "deleted": Path.unlink,
+    "swapped": lambda path: path.write_bytes(
+        next(p for p in path.parent.glob(f"*{path.suffix}") if p != path).read_bytes()
+    ),
+}
+
+
+@pytest.mark.parametrize("damage", DAMAGE)
+@pytest.mark.parametrize("suffix", [files.PAGE, files.SNAPSHOT])
+@pytest.mark.parametrize("while_running", [False, True])
+def test_a_damaged_file_costs_only_its_tokens(
+    start, answer, tmp_path, damage, suffix, while_running
+):
+    engine = start() if while_running else None
+    page = files.Header(bytes(16), b"", 0)
+    tokens = b"".join(token.to_bytes(4, "little") for token in PROMPT)
+    for first in range(0, 1500 if suffix == files.PAGE else 2500, 64):
+        parent = bytes.fromhex(page.name[:32]) if first else page.parent
+        page = files.Header(parent, tokens[4 * first : 4 * first + 256], 0)
+    DAMAGE[damage](next(tmp_path.glob(f"*/{page.name[:32]}{suffix}")))
+    engine = engine or start()
+    run = alone(engine, greedy(PROMPT))
+    assert (run.ids, run.finish.cached_tokens) == (answer, 1024 if suffix == files.PAGE else 2048)
+    engine.close()
+    assert reused(start(), PROMPT) == 2499
+
+
+def test_what_a_killed_process_left_is_cleared_and_other_files_are_not(start, answer, tmp_path):
+    folder, before = next(tmp_path.iterdir()), saved(tmp_path)
+    (folder / f"x{files.UNFINISHED}").write_bytes(b"half")
+    (folder / f"y{files.PAGE}").mkdir()
+    (folder / "notes.txt").write_text("mine")
+    assert alone(start(), greedy(PROMPT)).ids == answer
+    assert {path.name for path in {*saved(tmp_path)} - {*before}} == {"notes.txt", "y.page"}
+
+
+def test_a_full_disk_loses_only_the_cache(start, answer, tmp_path, monkeypatch, caplog):
+    def full(*paths):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    before = saved(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", full)
+        engine = start(snapshots=0)
+        first = alone(engine, greedy([49] * 4000)).ids
+        assert alone(engine, greedy(PROMPT)).ids == answer
+        assert alone(engine, greedy([49] * 4000)).ids == first
+        engine.close()
+    assert "No space left" in caplog.text and "--cache-disk" in caplog.text
+    assert {*saved(tmp_path)} <= {*before}
+    assert reused(start(), PROMPT) >= 2048
+
+
+def test_a_disk_too_full_for_a_folder_is_a_warning(tmp_path, monkeypatch, caplog):
+    def full(*args, **options):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "mkdir", full)
+    assert open_folder(tmp_path, "model", 1) is None
+    assert "is full" in caplog.text
+
+
+def test_a_path_that_cannot_be_a_private_folder_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(SettingsError, match="--slot-save-path"):
+        open_folder(tmp_path / "file", "model", 1)
+    folder = open_folder(tmp_path, "model", 1)
+    folder.close()
+    folder.path.symlink_to(folder.path.rename(tmp_path / "elsewhere"))
+    with pytest.raises(SettingsError, match="a link"):
+        open_folder(tmp_path, "model", 1)
+
+
+def test_a_second_engine_leaves_a_busy_folder_alone(start, answer, caplog):
+    first, second = start(), start()
+    assert "another process is using" in caplog.text
+    assert (reused(second, PROMPT), reused(first, PROMPT)) == (0, 2499)
+
+
+@pytest.mark.parametrize(("disk", "least"), [(20, 0), (100, 1024), (140, 2492), (400, 2499)])
+def test_the_limit_holds_and_keeps_the_most_useful(start, tmp_path, disk, least):
+    engine = start(disk=disk)
+    reused(engine, [49] * 300)
+    reused(engine, PROMPT)
+    engine.close()
+    assert saved_bytes(tmp_path) <= disk * PAGE_BYTES
+    assert reused(start(disk=disk), PROMPT) >= least
+
+
+def test_a_lower_limit_applies_to_what_is_there(start, answer, tmp_path):
+    start(disk=150).close()
+    assert 0 < saved_bytes(tmp_path) <= 150 * PAGE_BYTES
+
+
+def test_another_models_files_stay_until_their_room_is_needed(start, answer, tmp_path):
+    before = {*saved(tmp_path)}
+    for disk, kept in [(9999, before), (400, set())]:
+        engine = start(owner=f"another {disk}", disk=disk)
+        assert reused(engine, PROMPT) == 0
+        engine.close()
+        assert before & {*saved(tmp_path)} == kept
+    assert saved_bytes(tmp_path) <= 400 * PAGE_BYTES
+
+
+def test_a_save_that_runs_out_of_time_leaves_somewhere_to_resume(start, monkeypatch, caplog):
+    engine = start()
+    reused(engine, PROMPT)
+    times = itertools.chain([0] * 36, itertools.repeat(float("inf")))
+    with monkeypatch.context() as patch:
+        patch.setattr(saving, "WAYPOINT", 0.25)
+        patch.setattr(saving, "time", SimpleNamespace(monotonic=times.__next__))
+        engine.close()
+    assert "time ran out" in caplog.text
+    assert reused(start(), PROMPT) == 2048
+
+
+def test_a_disk_that_hangs_delays_neither_steps_nor_closing(start, monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr(files, "write", lambda *args: released.wait())
+    monkeypatch.setattr(engine_module, "SAVE_SECONDS", 0.05)
+    engine = start(parallel=1, snapshots=0)
+    try:
+        assert alone(engine, Run(greedy(PROMPT[:1100]))).finish.reason == "length"
+        assert engine.stats().disk.snapshots == 2
+        engine.close()
+    finally:
+        released.set()
