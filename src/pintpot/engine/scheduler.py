@@ -137,7 +137,7 @@ class Scheduler:
         self._turns.append(sequence)
         if sequence.admitted_at is None:
             sequence.admitted_at = began
-            sequence.cached_tokens = min(sequence.read, sequence.length - 1)
+            sequence.cached_tokens = _reused(sequence, match)
         self._cutter.begin(sequence, match)
         self.record(sequence)
         whole = logits is not None and sequence.read == sequence.length
@@ -198,4 +198,9 @@ def _report(sequence: Sequence, match: Match) -> str:
     why = "the request turned the cache off"
     if sequence.use_cache:
         why = explain(match, sequence.length, sequence.boundaries)
-    return f"prompt of {sequence.length} tokens: {match.tokens} reused{tier}; {why}"
+    return f"prompt of {sequence.length} tokens: {_reused(sequence, match)} reused{tier}; {why}"
+
+
+def _reused(sequence: Sequence, match: Match) -> int:
+    """As in llama-server, the last token never counts: clients divide by the rest."""
+    return min(match.tokens, sequence.length - 1)
