@@ -1,5 +1,6 @@
 from contextlib import closing
 
+import anthropic
 import httpx
 import openai
 import pytest
@@ -29,4 +30,10 @@ def http(scripted):
 @pytest.fixture(scope="module")
 def client(scripted):
     with openai.OpenAI(base_url=f"{scripted[0]}/v1", api_key="none", max_retries=0) as client:
+        yield client
+
+
+@pytest.fixture(scope="module")
+def claude(scripted):
+    with anthropic.Anthropic(base_url=scripted[0], api_key="none", max_retries=0) as client:
         yield client

@@ -107,3 +107,14 @@ def test_health_and_props(http):
     assert http.get("/health").json() == {"status": "ok"}
     assert http.head("/health").status_code == 200
     assert http.get("/props").json()["default_generation_settings"]["n_ctx"] == CONTEXT
+
+
+def test_a_batch_gives_a_list(http, model):
+    model.respond(str.upper)
+    replies = complete(http, prompt=["ab", "cd"])
+    assert [(reply["index"], reply["content"]) for reply in replies] == [(0, "AB"), (1, "CD")]
+
+
+def test_a_grammar_and_a_schema(http, model):
+    assert complete(http, grammar='root ::= "yes"')["content"] == "yes"
+    assert json.loads(complete(http, json_schema={"const": 7})["content"]) == 7

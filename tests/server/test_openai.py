@@ -105,3 +105,10 @@ def test_models(client):
 def test_top_logprobs_alone_asks_for_logprobs(client, model):
     reply = client.chat.completions.create(**ASK, top_logprobs=2)
     assert len(reply.choices[0].logprobs.content[0].top_logprobs) == 2
+
+
+def test_a_batch_of_prompts(client, model):
+    model.respond(str.upper)
+    reply = client.completions.create(model="", prompt=["ab", "cde"], n=2)
+    assert [choice.text for choice in reply.choices] == ["AB", "AB", "CDE", "CDE"]
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (5, 14)

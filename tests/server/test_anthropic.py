@@ -1,0 +1,178 @@
+"""Anthropic's Messages, through the official client."""
+
+import json
+
+import anthropic
+import pytest
+
+from tests.server.samples import (
+    ARGUMENTS,
+    HI,
+    MESSAGES,
+    NARROW_SCHEMA,
+    ONLY_ANSWER,
+    SCHEMA,
+    TURN,
+    USER,
+    events,
+    own_server,
+)
+from tests.support.scripted import CONTEXT, call_text
+
+ASK = {"model": "claude-any", "messages": USER, "max_tokens": 1000}
+THINK = {"thinking": {"type": "adaptive"}}
+TOOLS = {"tools": [{"name": "read", "input_schema": SCHEMA}]}
+
+
+@pytest.fixture(params=["whole", "streamed"])
+def ask(request, claude):
+    def streamed(**fields):
+        with claude.messages.stream(**ASK | fields) as stream:
+            return stream.get_final_message()
+
+    def whole(**fields):
+        reply = claude.messages.create(**ASK | fields)
+        return anthropic.types.Message.model_validate(reply.to_dict())
+
+    return whole if request.param == "whole" else streamed
+
+
+def test_text_comes_first_unless_thinking_is_asked_for(ask, model):
+    model.say("Café 😀")
+    reply = ask()
+    assert [(block.type, block.text) for block in reply.content] == [("text", "Café 😀")]
+    assert (reply.stop_reason, reply.usage.output_tokens) == ("end_turn", 11)
+
+
+def test_the_servers_owner_can_turn_thinking_on():
+    with own_server({"reasoning": "on"}) as (http, model):
+        model.say("a</think>b")
+        for switch, first in (({}, "thinking"), ({"thinking": {"type": "disabled"}}, "text")):
+            assert http.post(MESSAGES, json=HI | switch).json()["content"][0]["type"] == first
+
+
+def test_a_turn_with_calls_and_its_replay(ask, model):
+    model.say(TURN)
+    reply = ask(**THINK, **TOOLS)
+    thinking, text, *calls = reply.content
+    assert (thinking.thinking, text.text.strip(), reply.stop_reason) == (
+        "Hmm.",
+        "I'll look.",
+        "tool_use",
+    )
+    assert thinking.signature
+    assert [(call.name, call.input) for call in calls] == [("read", each) for each in ARGUMENTS]
+
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}
+    results = [
+        {"type": "tool_result", "tool_use_id": calls[1].id, "content": [image]},
+        {"type": "tool_result", "tool_use_id": calls[0].id, "content": "gone", "is_error": True},
+        {"type": "text", "text": "Go on.", "cache_control": {"type": "ephemeral"}},
+    ]
+    turns = [{"role": "assistant", "content": reply.content}, {"role": "user", "content": results}]
+    ask(**THINK, **TOOLS, messages=USER + turns, extra_body={"preserve_thinking": True})
+    assert model.prompts[-1].endswith(
+        f"<think>\nHmm.\n</think>\n\n{text.text}"
+        + "".join(call_text("read", **each) for each in ARGUMENTS)
+        + "<|im_end|>\n<|im_start|>tool\nError: gone<|im_end|>\n"
+        "<|im_start|>tool\n[image left out: this model reads only text]<|im_end|>\n"
+        "<|im_start|>user\nGo on.<|im_end|>\n<|im_start|>assistant\n<think>\n"
+    )
+
+
+def test_input_tokens_leave_out_those_reused(ask, claude, model):
+    def system(code):
+        header = f"x-anthropic-billing-header: cc_version=2; cch={code};"
+        return [{"type": "text", "text": header}, {"type": "text", "text": "Be brief."}]
+
+    count = claude.messages.count_tokens(model="", messages=USER, system=system("a"), **TOOLS)
+    ask(system=system("b"), **TOOLS)
+    usage = ask(system=system("c"), **TOOLS).usage
+    assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, count.input_tokens - 1)
+
+
+def test_a_late_system_message_stays_in_place(ask, model):
+    ask(system="First.", messages=[*USER, {"role": "system", "content": "Late."}])
+    assert "First.<|im_end|>\n<|im_start|>user\nHi" in model.prompts[-1]
+    assert model.prompts[-1].index("Late.") > model.prompts[-1].index("Hi")
+
+
+def test_endings(ask, model):
+    model.say("one END two")
+    reply = ask(stop_sequences=["END"])
+    assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "END")
+    assert ask(max_tokens=2).stop_reason == "max_tokens"
+
+
+def test_half_a_call_never_looks_whole(claude, http, model):
+    model.say(call_text("read", path="x" * 200))
+    cut = ASK | TOOLS | {"max_tokens": 100}
+    reply = claude.messages.create(**cut)
+    assert (reply.content, reply.stop_reason) == ([], "max_tokens")
+    *stream, ending, _ = events(http.post(MESSAGES, json=cut | {"stream": True}))
+    assert "content_block_stop" not in [event["type"] for event in stream]
+    assert ending["delta"]["stop_reason"] == "max_tokens"
+
+
+@pytest.mark.parametrize("choice", [{"type": "any"}, {"type": "tool", "name": "pick"}])
+def test_a_forced_call(ask, model, choice):
+    model.say("I would rather not.")
+    tools = [{"name": "pick", "input_schema": NARROW_SCHEMA, "strict": True}]
+    reply = ask(tools=tools, tool_choice=choice | {"disable_parallel_tool_use": True})
+    assert [(block.name, block.input) for block in reply.content] == [("pick", ONLY_ANSWER)]
+
+
+def test_an_output_format(ask, model):
+    reply = ask(output_config={"format": {"type": "json_schema", "schema": NARROW_SCHEMA}})
+    assert json.loads(reply.content[0].text) == ONLY_ANSWER
+
+
+def test_a_thinking_budget(ask, model):
+    model.say("abcdefghijklmnopqrstuvwxyz" * 3)
+    thinking, text = ask(thinking={"type": "enabled", "budget_tokens": 10}).content
+    assert (thinking.thinking[:10], "z" in thinking.thinking, text.type) == (
+        "abcdefghij",
+        False,
+        "text",
+    )
+
+
+def test_a_last_assistant_message_is_continued(ask, model):
+    model.say("is")
+    reply = ask(messages=[*USER, {"role": "assistant", "content": "Par"}])
+    assert (model.prompts[-1][-3:], reply.content[0].text) == ("Par", "is")
+
+
+def test_anthropics_own_tools_are_not_offered(ask, model):
+    ask(tools=[{"type": "web_search_20250305", "name": "web_search"}, *TOOLS["tools"]])
+    assert ("web_search" in model.prompts[-1], '"read"' in model.prompts[-1]) == (False, True)
+
+
+def test_context_overflow(ask, claude):
+    messages = [{"role": "user", "content": "x" * CONTEXT}]
+    count = claude.messages.count_tokens(model="", messages=messages).input_tokens
+    with pytest.raises(anthropic.BadRequestError) as caught:
+        ask(messages=messages)
+    message = f"prompt is too long: {count} tokens > {CONTEXT} maximum"
+    error = {"type": "invalid_request_error", "message": message}
+    assert caught.value.body == {"type": "error", "error": error}
+
+
+def test_a_failed_step_reaches_the_client(ask, model):
+    model.say("", error=MemoryError("no room"))
+    with pytest.raises(anthropic.APIStatusError, match="no room") as caught:
+        ask()
+    assert caught.value.body["error"]["type"] == "api_error"
+
+
+def test_a_slow_prompt_gets_pings(http, model):
+    model.say("", step_seconds=0.5)
+    stream = events(http.post(MESSAGES, json=HI | {"stream": True}))
+    assert [event["type"] for event in stream[:2]] == ["message_start", "ping"]
+
+
+def test_the_beta_route_and_the_models(claude, model):
+    model.say("Yes")
+    assert claude.beta.messages.create(**ASK, betas=["any"]).content[0].text == "Yes"
+    (listed,) = claude.models.list()
+    assert anthropic.types.ModelInfo.model_validate(listed.to_dict()).max_input_tokens == CONTEXT
