@@ -67,9 +67,40 @@ def test_a_signal_ends_a_busy_server_quietly(standin, how):
         assert (process.wait(10), "Traceback" in process.stderr.read()) == (0, False)
 
 
-def test_verbose_logs_how_much_was_reused(standin):
-    with served("-m", standin(), "-c", 256, "-v") as (url, process):
+def test_the_log_says_how_much_was_reused(standin):
+    with served("-m", standin(), "-c", 256) as (url, process):
         for _ in range(2):
             httpx.post(f"{url}/completion", json={"prompt": [1, 2, 3], "n_predict": 1}, timeout=30)
         process.terminate()
         assert "prompt of 3 tokens: 2 reused" in process.stderr.read()
+
+
+def test_a_log_that_nobody_reads_stalls_nothing(standin):
+    with (
+        served("-m", standin(), "-c", 256, "-v", "--api-key", "secret") as (url, process),
+        httpx.Client(base_url=url, timeout=30) as http,
+    ):
+        for _ in range(400):  # their lines are more than a pipe holds
+            http.get("/" + "x" * 200)
+        ask = {"json": {"prompt": [1], "n_predict": 1}}
+        assert http.post("/completion", **ask).status_code == 401
+        assert http.post("/completion", **ask, headers={"x-api-key": "secret"}).status_code == 200
+        process.terminate()
+        assert process.wait(30) == 0
+        assert "': 404 in" in process.stderr.read()
+
+
+def test_sigterm_saves_the_cache_of_a_request_under_way(standin, tmp_path):
+    flags = ("-m", standin(), "-c", 65536, "-t", 1, "--slot-save-path", tmp_path)
+    body = {"prompt": [7, 8, 9] * 400, "ignore_eos": True}
+    with (
+        served(*flags) as (url, process),
+        httpx.stream("POST", f"{url}/completion", json=body | {"stream": True}, timeout=60) as busy,
+    ):
+        lines = busy.iter_lines()
+        next(line for line in lines if line.startswith("data:"))
+        process.terminate()
+        assert process.wait(30) == 0
+    with served(*flags) as (url, _):
+        again = httpx.post(f"{url}/completion", json=body | {"n_predict": 1}, timeout=60)
+        assert again.json()["timings"]["cache_n"] >= 1024

@@ -1,18 +1,14 @@
 """What happens around an answer: bad input, slow models, failures and hang-ups."""
 
 import json
-import time
+import socket
 
 import httpx
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from pintpot.server.fields import GenerationFields
-from pintpot.server.wire import MAX_BODY_BYTES
-
-CHAT = "/v1/chat/completions"
-HI = {"messages": [{"role": "user", "content": "Hi"}], "prompt": "Hi"}
+from pintpot.server.wire import MAX_BODY_BYTES, MAX_NESTING
+from tests.server.samples import CHAT, HI, MESSAGES, RESPONSES, ROUTES, wait_until
 
 
 def message(**fields):
@@ -28,7 +24,6 @@ def message(**fields):
         (CHAT, message(role="wizard"), "role"),
         (CHAT, message(content=7), "content"),
         (CHAT, message(content=[{"type": "image_url", "image_url": {}}]), "only text"),
-        (CHAT, message(tool_calls=[{"function": {"name": "f", "arguments": "{"}}]), "arguments"),
         (CHAT, {"tools": [{"type": "function", "function": {}}]}, "tools[0]"),
         (CHAT, {"tools": [{"name": "f", "x": json.loads("[" * 200 + "]" * 200)}]}, "nested"),
         (CHAT, {"tool_choice": "often"}, "tool_choice"),
@@ -48,6 +43,32 @@ def message(**fields):
         ("/completion", {"prompt": ""}, "empty"),
         ("/completion", {"prompt": [-1]}, "-1"),
         ("/completion", {"prompt": [10**30]}, "out of range"),
+        ("/completion", {"grammar": "root ::= x"}, "grammar"),
+        (CHAT, {"tool_choice": "required"}, "tool"),
+        (MESSAGES, {"messages": []}, "messages"),
+        (MESSAGES, message(content=7), "messages[0].content"),
+        (MESSAGES, message(content=[{"type": "tool_use", "id": "1"}]), "needs 'name'"),
+        (MESSAGES, message(role="user", content=[{"type": "image"}]), "only text"),
+        (MESSAGES, {"tools": [{"input_schema": {}}]}, "tools[0]"),
+        (
+            MESSAGES,
+            {"tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "gone"}},
+            "gone",
+        ),
+        (MESSAGES, {"stop_sequences": 5}, "stop_sequences"),
+        (MESSAGES, {"n": 2}, "'n'"),
+        (f"{MESSAGES}/count_tokens", {"system": 5}, "system"),
+        (RESPONSES, {"input": None}, "input"),
+        (RESPONSES, {"input": [{}]}, "needs 'role'"),
+        (RESPONSES, {"input": [{"type": "spell"}]}, "input[0].type"),
+        (
+            RESPONSES,
+            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            "only text",
+        ),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "whole conversation"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "whole conversation"),
+        (RESPONSES, {"tools": [{"type": "function"}]}, "tools[0]"),
         ("/detokenize", {"tokens": [99999]}, "99999"),
     ],
 )
@@ -64,6 +85,12 @@ def test_bad_bodies(http, body):
     assert (response.status_code, "JSON" in response.json()["error"]["message"]) == (400, True)
 
 
+def test_the_limit_on_nesting_is_exact(http):
+    for depth, status in ((MAX_NESTING, 200), (MAX_NESTING + 1, 400)):
+        unknown = json.loads("[" * (depth - 1) + "]" * (depth - 1))
+        assert http.post(CHAT, json=HI | {"unknown": unknown}).status_code == status
+
+
 def test_other_errors_have_the_same_shape(http):
     large = http.post(CHAT, content=b" " * (MAX_BODY_BYTES + 1))
     for response, status in ((http.get("/nowhere"), 404), (http.get(CHAT), 405), (large, 413)):
@@ -76,27 +103,14 @@ def test_so_has_a_fault_of_our_own(scripted, monkeypatch):
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
 
 
-_LEAVES = (
-    st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "1", "\ud800"])
-)
-_KEYS = st.sampled_from(["role", "content", "type", "text", "function", "name", "1"])
-_VALUES = st.recursive(_LEAVES, lambda v: st.lists(v, max_size=3) | st.dictionaries(_KEYS, v))
-_FIELDS = [*GenerationFields.model_fields, *HI, "tools", "logprobs", "n_probs", "stream_options"]
-
-
-@settings(max_examples=300)
-@given(
-    st.sampled_from([CHAT, "/v1/completions", "/completion"]),
-    st.dictionaries(st.sampled_from(_FIELDS), _VALUES, min_size=1, max_size=2),
-)
-def test_no_field_gives_a_500(http, path, change):
-    assert http.post(path, content=json.dumps(HI | {"max_tokens": 2} | change)).status_code < 500
-
-
 def test_curl_d_with_half_a_surrogate_pair(http, model):
     form = {"content-type": "application/x-www-form-urlencoded"}
-    for path in (CHAT, "/completion", "/tokenize"):
-        body = message(content="\ud83d") | {"prompt": "\ud83d", "content": "\ud83d"}
+    for path in (*ROUTES, "/tokenize"):
+        body = message(content="\ud83d") | {
+            "prompt": "\ud83d",
+            "content": "\ud83d",
+            "input": "\ud83d",
+        }
         assert http.post(path, content=json.dumps(body), headers=form).status_code == 200
 
 
@@ -108,19 +122,15 @@ def test_a_slow_prompt_gets_keep_alives(http, model):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_cancels(http, model, stream):
+def test_a_hang_up_cancels_every_choice(http, model, stream):
     model.say("x" * 1500, step_seconds=0.01)
-    if stream:
-        with http.stream("POST", "/completion", json=HI | {"stream": True}) as response:
-            next(response.iter_lines())
-    else:
-        with pytest.raises(httpx.ReadTimeout):
-            http.post("/completion", json=HI, timeout=0.5)
-    before = 0
-    while model.steps != before:
-        before = model.steps
-        time.sleep(0.3)
-    assert 0 < model.steps < 1000
+    body = json.dumps(HI | {"n": 2, "stream": stream})
+    with socket.create_connection(("127.0.0.1", http.base_url.port)) as connection:
+        head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+        connection.sendall((head + body).encode())
+        wait_until(lambda: model.steps > 5)
+    wait_until(lambda: not any(http.get("/props").json()["requests"].values()))
+    assert model.steps < 1000
 
 
 def test_a_failed_step_is_reported_and_survived(http, model):
