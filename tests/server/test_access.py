@@ -125,7 +125,7 @@ def test_the_official_clients_keys(locked):
     assert openai.OpenAI(base_url=f"{url}/v1", api_key="two").chat.completions.create(**ask).id
     with pytest.raises(anthropic.AuthenticationError, match="authentication_error"):
         anthropic.Anthropic(base_url=url, api_key="three").messages.create(**ask)
-    with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+    with pytest.raises(openai.AuthenticationError, match="key is wrong"):
         openai.OpenAI(base_url=f"{url}/v1", api_key="three").models.list()
 
 

@@ -90,6 +90,14 @@ def test_a_log_that_nobody_reads_stalls_nothing(standin):
         assert "': 404 in" in process.stderr.read()
 
 
+def test_props_has_the_plan(standin):
+    with served("-m", standin(), "-c", 256, "--device", "cpu") as (url, _):
+        props = httpx.get(f"{url}/props").json()
+    (ram,) = props["plan"]["memory"]["devices"]
+    assert (props["device"], props["kernel_launches"], ram["kind"]) == ("cpu", 0, "ram")
+    assert 0 < ram["parts"]["weights"] + ram["parts"]["kv"] < ram["peak"]
+
+
 def test_sigterm_saves_the_cache_of_a_request_under_way(standin, tmp_path):
     flags = ("-m", standin(), "-c", 65536, "-t", 1, "--slot-save-path", tmp_path)
     body = {"prompt": [7, 8, 9] * 400, "ignore_eos": True}

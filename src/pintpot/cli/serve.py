@@ -54,6 +54,7 @@ def _serve(
     with logging_to_stderr(bool(args.verbose)):
         runtime = start(settings, sampling_from(args))
         try:
+            notice(runtime.plan.brief())
             for warning in runtime.plan.warnings:
                 notice(f"pintpot: warning: {warning}")
             if exposed and not access.keys:

@@ -35,7 +35,7 @@ def _props(runtime: Runtime) -> Json:
         "device": runtime.device,
         "kernel_launches": runtime.kernel_launches or 0,
         "backend": runtime.describe(),
-        "plan": getattr(runtime.plan, "summary", dict)(),
+        "plan": runtime.plan.summary(),
         "requests": {name: stats.pop(name) for name in ("running", "waiting")},
         "totals": stats.pop("totals"),
         "cache": stats,
