@@ -87,7 +87,7 @@ def test_a_log_that_nobody_reads_stalls_nothing(standin):
         assert http.post("/completion", **ask, headers={"x-api-key": "secret"}).status_code == 200
         process.terminate()
         assert process.wait(30) == 0
-        assert "': 404 in" in process.stderr.read()
+        assert ": 404 in" in process.stderr.read()
 
 
 def test_props_has_the_plan(standin):

@@ -42,14 +42,8 @@ def _serve(
     from pintpot.server.options import access_from
 
     exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
-    given = vars(args).get
     access = access_from(
-        host,
-        exposed,
-        given("api_key"),
-        given("api_key_file"),
-        given("allowed_hosts"),
-        given("cors_origins"),
+        host, exposed, args.api_key, args.api_key_file, args.allowed_hosts, args.cors_origins
     )
     with logging_to_stderr(bool(args.verbose)):
         runtime = start(settings, sampling_from(args))
@@ -62,8 +56,8 @@ def _serve(
                     "pintpot: warning: anyone who can reach this address can use the model. "
                     "--api-key prevents that."
                 )
-            page = given("webui") is not False
-            service = Service(runtime, access=access, max_tokens=given("n_predict"), page=page)
+            page = args.webui is not False
+            service = Service(runtime, access=access, max_tokens=args.n_predict, page=page)
             server = Server(service, on_stop=_set_deadline)
             notice(
                 f"Serving {runtime.name} at {url(listener)}/v1, with a context of "

@@ -111,8 +111,6 @@ class ConversationFields(GenerationFields):
         thinking = _first(*switches, *(given.on for given in asked))
         if thinking is None and budget is None:
             thinking = thinking_by_default
-        if thinking is False:
-            kwargs.setdefault("enable_thinking", False)
         return Conversation(
             messages,
             tools,
