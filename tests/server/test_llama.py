@@ -3,6 +3,7 @@ import json
 import pytest
 
 from pintpot.server import fields
+from tests.server.samples import own_server
 from tests.support.scripted import CONTEXT
 
 
@@ -118,3 +119,9 @@ def test_a_batch_gives_a_list(http, model):
 def test_a_grammar_and_a_schema(http, model):
     assert complete(http, grammar='root ::= "yes"')["content"] == "yes"
     assert json.loads(complete(http, json_schema={"const": 7})["content"]) == 7
+
+
+def test_a_context_shift_is_reported():
+    with own_server({"context_shift": True}) as (http, _):
+        assert complete(http, prompt="x" * 2 * CONTEXT)["truncated"] is True
+        assert complete(http)["truncated"] is False

@@ -119,12 +119,14 @@ def test_soak(standin, seconds):
         # With pages lost, the whole window would no longer fit.
         whole = http.post("/completion", json={"prompt": [2] * (CONTEXT - 1)}).json()
         assert whole["tokens_predicted"] == 1
+        totals, cpu = http.get("/props").json()["totals"], server.cpu_times()
         process.terminate()
         assert (process.wait(30), "Traceback" in log.result()) == (0, False), log.result()[-2000:]
 
     fifth = max(len(resident_mib) // 5, 1)
     early = statistics.median(resident_mib[fifth : 2 * fifth])
     late = statistics.median(resident_mib[-fifth:])
-    print(f"{dict(done)}; resident MiB: {early:.1f} in the second fifth, {late:.1f} in the last")
+    print(f"{dict(done)}; {totals}; {cpu.user + cpu.system:.0f} CPU-seconds")
+    print(f"resident MiB: {early:.1f} in the second fifth, {late:.1f} in the last")
     if seconds > 60:  # before that, arenas are still being touched for the first time
         assert late - early < ALLOWED_GROWTH_MIB

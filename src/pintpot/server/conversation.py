@@ -118,7 +118,7 @@ class ConversationFields(GenerationFields):
             tool_choice=choice.mode,
             allowed_tools=choice.allowed,
             parallel_tool_calls=choice.parallel,
-            thinking=None if "enable_thinking" in kwargs else thinking,
+            thinking=thinking,
             reasoning_budget=budget,
             prefill=prefill,
         )

@@ -11,7 +11,7 @@ from pydantic import AliasChoices, Field, StrictBool, StrictInt, StrictStr, mode
 
 from pintpot.chat import Conversation, Tokenizer
 from pintpot.errors import RequestError
-from pintpot.runtime import SAMPLING_NAMES, Job, TextRequest
+from pintpot.runtime import SAMPLING_NAMES, Job, Runtime, TextRequest
 from pintpot.server.exchange import Reply, Service
 from pintpot.server.wire import Json, Shape
 
@@ -100,7 +100,7 @@ class GenerationFields(Shape):
             raise RequestError(f"This asks for {count} choices. Lower 'n', to {most} in all.")
         firsts = [runtime.prepare(self._text_request(service, p, top_logprobs)) for p in prompts]
         top = firsts[0].request.top_logprobs
-        tokens = self.n * sum(_longest_answer(job, runtime.ctx_size) for job in firsts)
+        tokens = self.n * sum(_longest_answer(job, runtime) for job in firsts)
         if top > (ALWAYS_ALLOWED_TOP if count == 1 else 0) and top * tokens > MAX_LOGPROBS:
             raise RequestError(
                 f"{top} log-probabilities for each of {tokens} tokens would take too much memory. "
@@ -164,8 +164,11 @@ def raw_prompts(prompt: str | list[Any]) -> Sequence[Prompt]:
     return prompt
 
 
-def _longest_answer(job: Job, ctx_size: int) -> int:
-    room, limit = max(ctx_size - len(job.request.prompt), 0), job.request.max_tokens
+def _longest_answer(job: Job, runtime: Runtime) -> int:
+    limit = job.request.max_tokens
+    if runtime.settings.context_shift:  # the context sets no limit, so take it for a typical one
+        return runtime.ctx_size if limit is None else limit
+    room = max(runtime.ctx_size - len(job.request.prompt), 0)
     return room if limit is None else min(room, limit)
 
 

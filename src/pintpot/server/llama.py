@@ -66,6 +66,7 @@ class CompletionReply(Reply):
     def _summary(self, job: Job, done: Done) -> Json:
         finish, request = done.finish, job.request
         stop_type = "word" if done.stop_string else "eos" if finish.reason == "stop" else "limit"
+        at_max_tokens = finish.generated_tokens == request.max_tokens
         return {
             "stop": True,
             "model": self._runtime.name,
@@ -79,7 +80,7 @@ class CompletionReply(Reply):
                 "ignore_eos": self._body.ignore_eos,
                 "n_probs": self._body.n_probs,
             },
-            "truncated": stop_type == "limit" and finish.generated_tokens != request.max_tokens,
+            "truncated": finish.truncated or (stop_type == "limit" and not at_max_tokens),
             "stop_type": stop_type,
             "stopping_word": done.stop_string or "",
             "timings": report.timings(finish),
