@@ -111,8 +111,6 @@ class ConversationFields(GenerationFields):
         thinking = _first(*switches, *(given.on for given in asked))
         if thinking is None and budget is None:
             thinking = thinking_by_default
-        if thinking is False:
-            kwargs.setdefault("enable_thinking", False)
         return Conversation(
             messages,
             tools,
@@ -120,7 +118,7 @@ class ConversationFields(GenerationFields):
             tool_choice=choice.mode,
             allowed_tools=choice.allowed,
             parallel_tool_calls=choice.parallel,
-            thinking=None if "enable_thinking" in kwargs else thinking,
+            thinking=thinking,
             reasoning_budget=budget,
             prefill=prefill,
         )
