@@ -23,7 +23,8 @@ class Tiling:
     coarse: bool = False
 
     matvec_warps: int = 4  # at least
-    gemm: Tile = Tile(64, 128, 4, 2)
+    # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.
+    gemm: Tile = Tile(64, 128, 8, 2)
     float_gemm: Tile = Tile(64, 64, 4, 3)
     lifted_gemm: Tile = Tile(128, 128, 8, 3)
     lift_from: int = 512  # tokens

@@ -28,10 +28,10 @@ def _lifted(halves: "Halves") -> tensor:
 
 @triton.jit
 def _fetch_step(
-    tiles: tensor, row: tensor, step: tensor, TYPE: constexpr
+    tiles: tensor, row: tensor, step: tensor, TYPE: constexpr, ARCH: constexpr
 ) -> tuple["Words", tensor, tensor]:
     """A step is one quad of each row: 128 columns."""
-    return fetch(tiles + (step >> 1) * tile_bytes(TYPE), (step & 1) * 8 + (row & 7), TYPE)
+    return fetch(tiles + (step >> 1) * tile_bytes(TYPE), (step & 1) * 8 + (row & 7), TYPE, ARCH)
 
 
 @triton.jit
@@ -60,7 +60,7 @@ def unpack_matrix(
     """To LIFTED rows, for so many tokens that unpacking once pays. Grid: steps, row blocks."""
     row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), height - 1)
     tiles = weights + (row >> 3) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
-    words, meta, head = _fetch_step(tiles, row, tl.program_id(0), TYPE)
+    words, meta, head = _fetch_step(tiles, row, tl.program_id(0), TYPE, ARCH)
     column = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
     halves = _as_halves(words, meta, head, books, TYPE, ARCH)
     tl.store(out + (row[:, None] * width + column), halves, column < width)
@@ -98,14 +98,14 @@ def _multiply(
         block = place * tl.cdiv(height, 8) + (row >> 3)
         tiles = weights + block.to(tl.int64) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
         steps = tl.cdiv(width, 128)
-        words, meta, head = _fetch_step(tiles, row, 0, TYPE)
+        words, meta, head = _fetch_step(tiles, row, 0, TYPE, ARCH)
         for step in range(steps):
             column = step * 128 + tl.arange(0, 128)[None, :]
             values = tl.load(x + column) if STEP == 128 else tl.load(x + column, column < width, 0)
             tile = _as_halves(words, meta, head, books, TYPE, ARCH)
             # Into registers, a step ahead: Triton would leave the narrow fields' loads waiting.
-            words, meta, head = _fetch_step(tiles, row, tl.minimum(step + 1, steps - 1), TYPE)
-            total = tl.dot(values, opaque(tl.trans(tile), ARCH), total)
+            words, meta, head = _fetch_step(tiles, row, tl.minimum(step + 1, steps - 1), TYPE, ARCH)
+            total = tl.dot(values, tl.trans(opaque(tile, ARCH)), total)
     return total * (1.0 / LIFT)
 
 

@@ -89,7 +89,7 @@ def _quantised_rows(
     totals = (tl.zeros(quad.shape, tl.float32),) * TOKENS
     for first in tl.static_range(0, ACROSS, TILES):
         tile = tl.minimum(first + column, ACROSS - 1) if first + TILES > ACROSS else first + column
-        words, meta, head = fetch(weights + tile * tile_bytes(TYPE), spot, TYPE)
+        words, meta, head = fetch(weights + tile * tile_bytes(TYPE), spot, TYPE, ARCH)
         if first == 0:
             await_previous(ARCH)
         codes, scales, offsets = unpack(words, meta, head, books, TYPE, ARCH)

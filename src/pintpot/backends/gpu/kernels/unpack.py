@@ -87,7 +87,14 @@ def _levels(type_name: str, word: int) -> int:
 
 
 @triton.jit
-def _field(start: tensor, spot: tensor, BITS: constexpr) -> tensor:
+def _bits_at(start: tensor, bit: tensor, ARCH: constexpr) -> tensor:
+    """[quads, 1]: the word that holds this bit, shifted down to it."""
+    word = gather_word((start.to(tl.pointer_type(tl.int32)) + (bit >> 5))[:, None], ARCH)
+    return word >> (bit & 31)[:, None]
+
+
+@triton.jit
+def _field(start: tensor, spot: tensor, BITS: constexpr, ARCH: constexpr) -> tensor:
     group = tl.arange(0, 4)[None, :]
     if BITS == 32:
         out = tl.load(start.to(tl.pointer_type(tl.int32))[:, None] + (4 * spot[:, None] + group))
@@ -95,30 +102,27 @@ def _field(start: tensor, spot: tensor, BITS: constexpr) -> tensor:
         halves = start.to(tl.pointer_type(tl.uint16))[:, None] + (4 * spot[:, None] + group)
         out = tl.load(halves).to(tl.int32)
     else:
-        QUAD: constexpr = tl.int32 if BITS == 8 else tl.uint16 if BITS == 4 else tl.uint8
-        quad = tl.load(start.to(tl.pointer_type(QUAD)) + spot).to(tl.int32)
-        out = (quad[:, None] >> (BITS * group)) & ((1 << BITS) - 1)
+        out = (_bits_at(start, spot * (4 * BITS), ARCH) >> (BITS * group)) & ((1 << BITS) - 1)
     return out
 
 
 @triton.jit
-def fetch(tile: tensor, spot: tensor, TYPE: constexpr) -> tuple["Words", tensor, tensor]:
+def fetch(tile: tensor, spot: tensor, TYPE: constexpr, ARCH: constexpr) -> tuple["Words", tensor, tensor]:
     """The planes, meta bits and head bits of each quad. `tile` and `spot` are [quads]."""
     PLANES: constexpr = _size(TYPE, "planes") // 32
     META: constexpr = _size(TYPE, "meta")
     words = ()
     for plane in tl.static_range(PLANES):
-        words += (_field(tile + 256 * plane, spot, 32),)
+        words += (_field(tile + 256 * plane, spot, 32, ARCH),)
     meta = tl.zeros(words[0].shape, tl.int32)
     for power in tl.static_range(5):
         if META & (32 >> power):
             start = tile + (256 * PLANES + 8 * (META & -(64 >> power)))
-            meta |= _field(start, spot, 32 >> power) << (META & -(64 >> power))
+            meta |= _field(start, spot, 32 >> power, ARCH) << (META & -(64 >> power))
     head = meta
     if _size(TYPE, "head"):
-        HEAD: constexpr = tl.int32 if _size(TYPE, "head") == 32 else tl.uint16
-        rows = (tile + (256 * PLANES + 8 * META)).to(tl.pointer_type(HEAD))
-        head = tl.broadcast_to(tl.load(rows + (spot & 7)).to(tl.int32)[:, None], meta.shape)
+        head = _bits_at(tile + (256 * PLANES + 8 * META), (spot & 7) * _size(TYPE, "head"), ARCH)
+        head = tl.broadcast_to(head, meta.shape)
     return words, meta, head
 
 
