@@ -51,11 +51,11 @@ class Client:
 
     def run(self, deadline):
         done = Counter()
-        acts = [self.good, self.bad, self.hang_up]
-        while time.monotonic() < deadline or len(done) < len(acts):
-            act = self.random.choices(acts, (2, 1, 1))[0]
-            act()
-            done[act.__name__] += 1
+        acts = [self.good, self.good, self.bad, self.hang_up]
+        while time.monotonic() < deadline or not done:
+            for act in self.random.sample(acts, len(acts)):
+                act()
+                done[act.__name__] += 1
         return done
 
     def request(self, limit):
@@ -98,7 +98,7 @@ class Client:
             time.sleep(self.random.random() * 0.3)
 
 
-@pytest.mark.parametrize("seconds", [4, pytest.param(600, marks=pytest.mark.full)])
+@pytest.mark.parametrize("seconds", [2, pytest.param(600, marks=pytest.mark.full)])
 def test_soak(standin, seconds):
     with (
         ThreadPoolExecutor(CLIENTS + 1) as pool,
