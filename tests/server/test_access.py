@@ -55,6 +55,7 @@ def test_honest_clients_pass(headers, exposed):
         {"origin": "https://evil.example"},
         {"origin": "null"},
         {"origin": "http://localhost:3000"},
+        {"origin": "http://127.0.0.1:3000", "host": "0.0.0.0:8080"},
         {"origin": "http://192.168.1.9:8080"},
         {"origin": "http://127.0.0.1.evil.example:8080"},
         {"origin": "https://evil.example", "sec-fetch-site": "cross-site"},

@@ -1,11 +1,13 @@
 """A real `pintpot serve` process, through the official client."""
 
 import signal
+import sys
 
 import httpx
 import openai
 import pytest
 
+from tests.support import command
 from tests.support.command import served
 
 CAPITAL = [{"role": "user", "content": "What is the capital of France?"}]
@@ -96,6 +98,29 @@ def test_props_has_the_plan(standin):
     (ram,) = props["plan"]["memory"]["devices"]
     assert (props["device"], props["kernel_launches"], ram["kind"]) == ("cpu", 0, "ram")
     assert 0 < ram["parts"]["weights"] + ram["parts"]["kv"] < ram["peak"]
+
+
+STUCK_SAVE = """
+import sys, time, pintpot.cli, pintpot.cli.serve, pintpot.runtime
+pintpot.runtime.Runtime.close = lambda self: time.sleep(600)
+pintpot.cli.serve._SAVE_SECONDS = float(sys.argv[1])
+sys.exit(pintpot.cli.main(sys.argv[2:]))
+"""
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("seconds", "second", "status"), [(5, "SIGTERM", 0), (600, "SIGINT", 130)])
+def test_a_stuck_save_ends_at_the_deadline_or_on_ctrl_c(
+    standin, tmp_path, monkeypatch, seconds, second, status
+):
+    stuck = [sys.executable, "-c", STUCK_SAVE, str(seconds)]
+    monkeypatch.setattr(command, "command", lambda *args: [*stuck, *map(str, args)])
+    with served("-m", standin(), "-c", 256, "--slot-save-path", tmp_path) as (url, process):
+        httpx.get(f"{url}/health", timeout=30)
+        process.terminate()
+        next(line for line in process.stderr if "saving the cache" in line)
+        process.send_signal(getattr(signal, second))
+        assert process.wait(30) == status
 
 
 def test_sigterm_saves_the_cache_of_a_request_under_way(standin, tmp_path):

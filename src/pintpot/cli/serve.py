@@ -64,8 +64,11 @@ def _serve(
                 f"{runtime.ctx_size:,} tokens. Ctrl-C stops it."
             )
             server.run([listener])
-        finally:
+        except KeyboardInterrupt:  # either signal: nothing else makes the server return
             _stop(runtime)
+        except Exception:
+            runtime.close()
+            raise
 
 
 def _set_deadline() -> None:

@@ -34,6 +34,7 @@ class Access:
     hosts: Collection[str] = ()  # more names for this server; "*" is any
     origins: Collection[str] = ()  # other sites whose pages may call it; "*" is any
     exposed: bool = False  # it listens on more than loopback
+    machine_names: Collection[str] = ()  # unlike `hosts`, other servers' pages share these
 
     async def require_key(self, request: Request) -> None:
         if not self.keys:
@@ -76,7 +77,8 @@ class Access:
         return installed or "*" in self.origins or origin in self.origins
 
     def _is_our_name(self, name: str) -> bool:
-        if "*" in self.hosts or name in self.hosts or name.endswith(_PRIVATE_SUFFIXES):
+        known = (*self.hosts, *self.machine_names)
+        if "*" in known or name in known or name.endswith(_PRIVATE_SUFFIXES):
             return True
         try:
             ipaddress.ip_address(name)
@@ -123,7 +125,7 @@ class Guard(CORSMiddleware):
     """Refuses foreign pages before their bodies are read, and lets invited ones read answers."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
-        super().__init__(app, allow_methods=["*"], allow_headers=["*"], allow_private_network=True)
+        super().__init__(app, allow_methods=["*"], allow_headers=["*"])
         self._access = access
 
     def is_allowed_origin(self, origin: str) -> bool:

@@ -97,7 +97,10 @@ class GenerationFields(Shape):
         runtime, count = service.runtime, self.n * len(prompts)
         most = min(MAX_CHOICES, runtime.plan.parallel + runtime.settings.max_queue)
         if count > most:
-            raise RequestError(f"This asks for {count} choices. Lower 'n', to {most} in all.")
+            raise RequestError(
+                f"This asks for {count} choices, over the limit of {most}. Lower 'n', or send "
+                "fewer prompts."
+            )
         firsts = [runtime.prepare(self._text_request(service, p, top_logprobs)) for p in prompts]
         top = firsts[0].request.top_logprobs
         tokens = self.n * sum(_longest_answer(job, runtime) for job in firsts)

@@ -17,12 +17,12 @@ def access_from(
     cors_origins: str | None = None,
 ) -> Access:
     keys = _split(api_key) + (_read_keys(api_key_file) if api_key_file else [])
-    names = [host, socket.gethostname(), *_split(allowed_hosts)]
     return Access(
         keys,
-        {host_name(name.rpartition("://")[2]) for name in names} - {""},
+        {host_name(name.rpartition("://")[2]) for name in _split(allowed_hosts)} - {""},
         {_origin(origin) for origin in _split(cors_origins)},
         exposed,
+        {host.lower(), socket.gethostname().lower()},
     )
 
 
