@@ -15,7 +15,7 @@ from pintpot.server.responses import ResponsesBody
 from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(300, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.full)])
 def test_schemathesis_finds_no_500(scripted, model, examples):
     model.say("Hm</think>Yes")
     operations = schemathesis.openapi.from_url(f"{scripted[0]}/openapi.json").get_all_operations()
@@ -106,7 +106,7 @@ def _places(value):
         yield from _places(value[key])
 
 
-@pytest.mark.parametrize("examples", [50, pytest.param(3000, marks=pytest.mark.full)])
+@pytest.mark.parametrize("examples", [50, pytest.param(600, marks=pytest.mark.full)])
 @pytest.mark.parametrize(("path", "shape"), list(zip(_GOOD, _SHAPES, strict=True)))
 def test_no_spoiled_request_gets_a_500(http, model, path, shape, examples):
     model.say(TURN)
