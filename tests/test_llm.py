@@ -1,4 +1,5 @@
 import gc
+import json
 import os
 import subprocess
 import sys
@@ -11,10 +12,11 @@ from dataclasses import replace
 import pytest
 
 from pintpot import LLM
-from pintpot.chat import Conversation
+from pintpot.chat import Conversation, whole_calls
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import Runtime, TextRequest
 from tests.support.scripted import scripted_runtime
+from tests.support.tools import tool
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +35,25 @@ def test_chat_and_stream_agree(llm):
     answer = llm.chat([{"role": "user", "content": question}], max_tokens=20)
     assert "Paris" in answer.content
     assert "".join(piece.content for piece in llm.stream(question, max_tokens=20)) == answer.content
+
+
+def test_a_trained_model_is_held_to_a_schema(llm):
+    city = {"type": "string", "maxLength": 12}
+    schema = tool("f", {"capital": city}, additionalProperties=False)["function"]["parameters"]
+    wanted = {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+    answer = llm.chat("What is the capital of France?", response_format=wanted, max_tokens=30)
+    assert (json.loads(answer.content), answer.finish_reason) == ({"capital": "Paris"}, "stop")
+    assert llm.generate("1, 2, 3, 4,", grammar='root ::= " " [0-9] "!"').content == " 5!"
+
+
+def test_a_trained_model_makes_the_call_that_it_must(llm):
+    tools = [tool("other", {}), tool("go", {"city": {"enum": ["Oslo", "Paris"]}})]
+    options = {"tools": tools, "tool_choice": {"type": "function", "function": {"name": "go"}}}
+    answer = llm.chat("Which city is the capital of France?", **options)
+    assert [(call.name, call.arguments) for call in answer.calls] == [("go", {"city": "Paris"})]
+    assert (answer.content, answer.finish_reason) == ("", "tool_calls")
+    pieces = llm.stream("Which city is the capital of France?", **options)
+    assert whole_calls(call for piece in pieces for call in piece.calls) == answer.calls
 
 
 def test_a_misspelt_option_is_named(llm):
@@ -57,6 +78,13 @@ def tiny(standin):
         ("logit_bias", [[1, 2]]),
         ("logit_bias", {1: "much"}),
         ("tools", 1),
+        ("tool_choice", "always"),
+        ("tool_choice", "required"),
+        ("tool_choice", {"function": {"name": "missing"}}),
+        ("response_format", {"type": "xml"}),
+        ("grammar", 1),
+        ("thinking", "no"),
+        ("reasoning_budget", -2),
         ("chat_template_kwargs", "quiet"),
     ],
 )

@@ -5,6 +5,8 @@ import json
 import jsonschema_rs
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from pintpot.chat import Tokenizer, parse_output
 from pintpot.chat.grammars import MAX_GRAMMAR_CHARACTERS, Grammars
@@ -168,6 +170,25 @@ def test_a_hard_schema_gives_way_and_the_rest_holds(grammars, hard):
     (call,) = parse_output(babble(calls_to(grammars, offered), 0), [offered]).calls
     assert (call.arguments.keys(), call.arguments["n"]) == ({"a", "n"}, 1)
     assert isinstance(json.loads(babble(grammars.json(offered["function"]["parameters"]), 0)), dict)
+
+
+KEYWORDS = st.sampled_from(
+    ["type", "properties", "required", "enum", "const", "$ref", "anyOf", "allOf", "oneOf", "items"]
+) | st.sampled_from(["pattern", "format", "maxLength", "additionalProperties", "a", "x-guidance"])
+WORDS = ["string", "object", "null", "a", "#", "#/properties/a", "(", "\\", "/\n", "\ud800", ""]
+NONSENSE = st.recursive(
+    st.sampled_from([*WORDS, None, True, -1, 3, 2**70, float("nan")]),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYWORDS, inner, max_size=4),
+    max_leaves=12,
+)
+
+
+@given(st.dictionaries(KEYWORDS, NONSENSE, min_size=1, max_size=4))
+def test_nonsense_for_a_schema_still_forces_a_call(grammars, nonsense):
+    assert not accepts(grammars.json(nonsense), "Words")
+    for offered in (tool("f", {"a": nonsense}), {"name": "f", "parameters": nonsense}):
+        assert not accepts(calls_to(grammars, offered), "Words")
+        assert len(parse_output(call_text("f", a="1"), [offered]).calls) == 1
 
 
 def test_a_dead_end_frees_the_rest_of_the_answer(grammars, caplog):

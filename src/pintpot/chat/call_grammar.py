@@ -139,7 +139,8 @@ class CallGrammar:
     def _string(self, schema: Schema) -> str:
         limits = []
         if isinstance(pattern := schema.get("pattern"), str):
-            limits.append(f"/{regex_to_lark(_whole_match(pattern), 'dw')}/")
+            whole = _whole_match(pattern.encode(errors="replace").decode())
+            limits.append(f"/{regex_to_lark(whole, 'dw')}/")
         if shape := _FORMATS.get(str(schema.get("format"))):
             limits.append(f"/{shape}/")
         least, most = schema.get("minLength"), schema.get("maxLength")

@@ -48,10 +48,19 @@ def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
     _order_tool_results(rest)
     # Moving a late system message to the top would change the prompt's start, and miss the cache.
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
-    # An agent's compacted history can have none.
-    if not any(m["role"] == "user" and not is_wrapped_result(m["content"]) for m in rest):
+    if _lacks_a_question(rest):
         rest.insert(0, {"role": "user", "content": ""})
     return [{"role": "system", "content": system}, *rest] if leading else rest
+
+
+def _lacks_a_question(messages: list[Message]) -> bool:
+    """As an agent's compacted history can. A later one must not change the prompt's start."""
+    for message in messages:
+        if message["role"] == "tool" or "tool_calls" in message:
+            break
+        if message["role"] == "user" and not is_wrapped_result(message["content"]):
+            return False
+    return True
 
 
 def is_wrapped_result(text: str) -> bool:

@@ -1,6 +1,7 @@
 """What a JSON schema says about types. No schema is an error: what cannot be read says nothing."""
 
 from collections.abc import Iterator, Mapping
+from itertools import islice, product, starmap
 from typing import Any
 from urllib.parse import unquote
 
@@ -8,6 +9,7 @@ Schema = Mapping[str, Any]
 
 TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
 _MAX_VISITS = 256  # references can loop, or multiply
+_MAX_BRANCHES = 256
 _MAX_DEPTH = 32
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _PYTHON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
@@ -54,11 +56,11 @@ def branches(schema: object, root: Schema) -> list[Schema]:
 
     def expand(node: Schema, depth: int) -> list[Schema]:
         found: list[Schema] = [{k: v for k, v in node.items() if k not in _COMBINERS}]
-        if depth > _MAX_DEPTH or next(visits, None) is None:
-            return found
         for options in _conditions(node, root):
+            if depth > _MAX_DEPTH or next(visits, None) is None:
+                break
             others = [each for option in options for each in expand(mapping(option), depth + 1)]
-            found = [_merge(a, b) for a in found for b in others[:_MAX_VISITS]][:_MAX_VISITS]
+            found = list(islice(starmap(_merge, product(found, others)), _MAX_BRANCHES))
         return found
 
     return expand(mapping(schema), 0)
