@@ -26,7 +26,7 @@ _STACK_BYTES = 1 << 30
 _STACK_SIZE_LOCK = threading.Lock()
 _KEPT = 16
 _BYTES = LLTokenizer("byte")  # for trying parts of a grammar, at little cost
-_LIMITS = LLParserLimits(initial_lexer_fuel=10_000_000, verbose_errors=False)
+_LIMITS = LLParserLimits(verbose_errors=False)
 _ALLOWED, _FORBIDDEN = np.float32(0), np.float32(-np.inf)
 
 T = TypeVar("T")

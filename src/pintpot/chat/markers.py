@@ -22,6 +22,8 @@ class Scanner:
         """The text that is now certain to come before any marker."""
         if self.found:
             return ""
+        if not self._markers:
+            return text
         text = self._held + text
         # The marker that ends first wins, as it would if characters came one at a time.
         hits = [(at + len(m), at, m) for m in self._markers if (at := text.find(m)) >= 0]

@@ -24,6 +24,8 @@ from pintpot.chat.tools import Tool
 THINK_OPEN = "<think>"
 THINK_CLOSE = "</think>"
 _CALL_CLOSE = "</tool_call>"
+# Inside a value in the reasoning, these show that the call was a draft and was left unfinished.
+_ABANDONED = (f"\n{THINK_CLOSE}", f"{THINK_CLOSE}\n\n", "\n<tool_call>\n<function=")
 
 
 class Delta(NamedTuple):
@@ -53,9 +55,6 @@ def _in_value(thinking: bool, inline: bool) -> Patterns:
     ends += [f"{close}\n{tail}" for close in ("", "</parameter>") for tail in last]
     ends += ["\n<parameter={awaited}>", "</parameter>\n<parameter={awaited}>"]
     return Patterns(*ends, *_ABANDONED * thinking)
-
-
-_ABANDONED = (f"\n{THINK_CLOSE}", f"{THINK_CLOSE}\n\n", "\n<tool_call>\n<function=")
 
 
 class Parser:
