@@ -128,7 +128,11 @@ class FakeLibrary:
 
     def StreamQuery(self, stream):
         stream = self.alive[stream]
-        return LAUNCH_FAILED if stream.failure else driver.NOT_READY * bool(stream.jobs.unfinished_tasks)
+        return (
+            LAUNCH_FAILED
+            if stream.failure
+            else driver.NOT_READY * bool(stream.jobs.unfinished_tasks)
+        )
 
     def StreamSynchronize(self, stream):
         self.alive[stream].jobs.join()

@@ -27,8 +27,7 @@ def library(device, monkeypatch, tmp_path):
     fake = FakeLibrary()
     loaded = driver.Driver(fake)
     monkeypatch.setattr(driver, "load", lambda: loaded)
-    for module in (cuda, self_check):
-        monkeypatch.setattr(module, "compile_kernels", fake.compile_kernels)
+    monkeypatch.setattr(cuda, "compile_kernels", fake.compile_kernels)
     monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
     return fake
 

@@ -34,7 +34,10 @@ def test_a_tile_holds_each_bit_of_the_file_once(quant):
 @pytest.mark.parametrize("quant", QUANT_TYPES)
 def test_products_match_the_reference(start, quant):
     model, counts = with_experts(quant), [24, 3]
-    found, expected = feed(start(model, CAPACITY), counts), feed(ReferenceBackend(model, CAPACITY), counts)
+    found, expected = (
+        feed(start(model, CAPACITY), counts),
+        feed(ReferenceBackend(model, CAPACITY), counts),
+    )
     assert typical(found[:24], expected[:24]) < HALF
     assert typical(found[24:], expected[24:]) < (INT8 if quant in QUANTISED else HALF)
 
@@ -61,7 +64,9 @@ def test_a_cards_own_tiles_and_ragged_shapes(start, card, quant):
     model = make.specimen(make.attention(3, 1, 32, False))
     gate, up = (make.tensor(quant, 288, 256) for _ in range(2))
     model.feed_forward = FeedForward(gate, up, make.tensor(quant, 256, 288, gain=3))
-    model = replace(model, head=make.tensor(quant, 259, 256), embedding=make.tensor("F32", 259, 256))
+    model = replace(
+        model, head=make.tensor(quant, 259, 256), embedding=make.tensor("F32", 259, 256)
+    )
     backend = start(model, CAPACITY, tiling=Tiling(card.multiprocessors, lift_from=64))
     counts = [40, 10, 2]
     found, expected = feed(backend, counts), feed(ReferenceBackend(model, CAPACITY), counts)
@@ -76,7 +81,10 @@ def test_attention_matches_the_reference_in_each_codec(start, key_codec, value_c
     model = make.specimen(make.attention(8, 2, 256 if key_codec == value_codec else 64, True))
     capacity = replace(CAPACITY, key_codec=key_codec, value_codec=value_codec)
     counts = [300, 250, 20, 8, 1]  # the last three split the depth
-    found, expected = feed(start(model, capacity), counts), feed(ReferenceBackend(model, capacity), counts)
+    found, expected = (
+        feed(start(model, capacity), counts),
+        feed(ReferenceBackend(model, capacity), counts),
+    )
     # With q8_0, a key that differs in its last float16 bit may round to the next of 255 steps.
     assert errors(found, expected).max() < (HALF if key_codec == value_codec == "f16" else 0.01)
 
@@ -94,7 +102,10 @@ def test_rope_is_exact_at_the_end_of_the_context_on_each_axis(start):
 def test_delta_net_matches_the_reference_stepped_and_chunked(start, counts):
     make = Maker()
     model = make.specimen(make.delta_net(1, 2, 128))
-    found, expected = feed(start(model, CAPACITY), counts), feed(ReferenceBackend(model, CAPACITY), counts)
+    found, expected = (
+        feed(start(model, CAPACITY), counts),
+        feed(ReferenceBackend(model, CAPACITY), counts),
+    )
     assert errors(found, expected).max() < HALF
 
 
@@ -104,7 +115,10 @@ def test_chunked_delta_net_stays_exact_on_one_token_repeated(start):
     mixer = make.delta_net(1, 2, 64)
     model = make.specimen(replace(mixer, decay_rate=mixer.decay_rate * 1e-4))
     spans = [replace(span(0, 200), tokens=np.full(200, 7, np.int32))]
-    found, expected = start(model, CAPACITY).step(spans), ReferenceBackend(model, CAPACITY).step(spans)
+    found, expected = (
+        start(model, CAPACITY).step(spans),
+        ReferenceBackend(model, CAPACITY).step(spans),
+    )
     assert errors(found, expected)[3:].max() < HALF  # keys repeat once the convolution is full
 
 

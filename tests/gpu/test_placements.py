@@ -56,7 +56,10 @@ def test_the_expert_cache_moves_logits_by_rounding_only(start, quant, cached):
     facts = backend.describe()
     assert facts["experts_cached"] == cached
     assert facts["expert_cache_hits"] + facts["expert_cache_misses"] == 2 * sum(counts)
-    assert (facts["expert_cache_hits"] > 0, facts["expert_cache_misses"] > 0) == (cached > 0, cached < 4)
+    assert (facts["expert_cache_hits"] > 0, facts["expert_cache_misses"] > 0) == (
+        cached > 0,
+        cached < 4,
+    )
 
 
 def test_the_cache_takes_in_the_experts_that_are_in_use(start):

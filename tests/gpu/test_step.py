@@ -15,7 +15,7 @@ LIMIT = 3 * HALF
 
 @pytest.fixture
 def model(tiny):
-    """Dense and in floats, so that nothing but float16 rounding sets it apart from the reference."""
+    """Dense and in floats, so that only float16 rounding sets it apart from the reference."""
     return tiny("tiny-dense", "f32", slice(2, 4))
 
 
@@ -71,7 +71,10 @@ def test_rewinding_forgets_tokens(start, model, last, back):
 
 @pytest.mark.parametrize("layers", [(2,), (1,), (1, 1)])
 def test_copied_and_exported_state_carries_on_as_the_original(start, model, layers):
-    backend, other = start(model, CAPACITY, layers), start(model, replace(CAPACITY, slots=3), layers)
+    backend, other = (
+        start(model, CAPACITY, layers),
+        start(model, replace(CAPACITY, slots=3), layers),
+    )
     feed(backend, [20])
     page, slot = np.empty(backend.page_bytes, np.uint8), np.empty(backend.slot_bytes, np.uint8)
     backend.copy_slot(0, 1)

@@ -38,7 +38,9 @@ def measure(
         blocks = [experts.routed for experts in offload.layers]
         scratch += HostExperts.scratch_bytes(blocks, offload.used, offload.rows, threads)
     weights = sum(data.nbytes for data in weights_in_ram(model, placement))
-    ram = Usage(weights, capacity.pages * first.page_bytes, capacity.slots * first.slot_bytes, scratch)
+    ram = Usage(
+        weights, capacity.pages * first.page_bytes, capacity.slots * first.slot_bytes, scratch
+    )
     return ram, *(each.usage() for each in blueprints)
 
 
@@ -66,7 +68,7 @@ class GpuBackend:
         tiling: Tiling | None = None,
         devices: Sequence[Device] = (),
     ) -> None:
-        """`pin` page-locks experts in RAM. Unless `checked` is off, new kernels are checked first."""
+        """`pin` page-locks experts in RAM. If `checked`, new kernels are checked first."""
         self.capacity, self.vocab_size, self.device = capacity, model.vocab_size, device
         self._placement, self._model = placement, model
         coarse = device == "interpret"
@@ -79,12 +81,18 @@ class GpuBackend:
                 check_first_start(share.card, blueprint, threads)
         with ExitStack() as stack:
             host_layers = blueprints[0].layers.start
-            self._first = stack.enter_context(closing(FirstLayers(model, capacity, threads, host_layers)))
+            self._first = stack.enter_context(
+                closing(FirstLayers(model, capacity, threads, host_layers))
+            )
             self._stages: list[Stage] = []
-            for index, (share, blueprint) in enumerate(zip(placement.shares, blueprints, strict=True)):
+            for index, (share, blueprint) in enumerate(
+                zip(placement.shares, blueprints, strict=True)
+            ):
                 opened = devices[index] if devices else open_device(device, share.card)
                 stack.enter_context(closing(opened))
-                self._stages.append(stack.enter_context(closing(Stage(blueprint, opened, threads, pin))))
+                self._stages.append(
+                    stack.enter_context(closing(Stage(blueprint, opened, threads, pin)))
+                )
             self._closer = stack.pop_all()
 
         recurrent = [mixer for mixer in model.mixers if isinstance(mixer, DeltaNet)]
@@ -92,7 +100,9 @@ class GpuBackend:
         self._ring_length = sizes.ring_length(recurrent[0]) if recurrent else 1
         self._journals = [Journal()] * capacity.slots
         self.snapshot_grain = 0 if self._first.recurrent else tables.CHUNK
-        self.state_format = "gpu-1" + (f"+{self._first.state_format}x{host_layers}" * (host_layers > 0))
+        self.state_format = "gpu-1" + (
+            f"+{self._first.state_format}x{host_layers}" * (host_layers > 0)
+        )
         self.page_bytes = self._first.page_bytes + sum(b.resources.page_bytes for b in blueprints)
         on_cards = sum(blueprint.resources.slot_bytes for blueprint in blueprints)
         self.slot_bytes = self._first.slot_bytes + on_cards + _JOURNAL_BYTES * self.recurrent
@@ -135,7 +145,9 @@ class GpuBackend:
             placed = 0 < count <= len(span.tokens) - SHORT_SPAN and count % tables.CHUNK == 0
             alone = sum(count == other for other, _ in span.snapshots) == 1
             if not (placed and alone) or target in taken or not 0 <= target < self.capacity.slots:
-                raise ValueError("invalid step: a snapshot is off the grain, or has no slot of its own")
+                raise ValueError(
+                    "invalid step: a snapshot is off the grain, or has no slot of its own"
+                )
             taken.add(target)
 
     def copy_page(self, source: int, target: int) -> None:
@@ -246,6 +258,8 @@ class GpuBackend:
 
 
 def _require_size(data: Bytes, size: int, written: bool = False) -> None:
-    usable = data.dtype == np.uint8 and data.flags.c_contiguous and (data.flags.writeable or not written)
+    usable = (
+        data.dtype == np.uint8 and data.flags.c_contiguous and (data.flags.writeable or not written)
+    )
     if not usable or data.shape != (size,):
         raise ValueError(f"saved state must be {size} contiguous bytes")

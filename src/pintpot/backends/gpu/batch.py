@@ -48,7 +48,9 @@ def _rounded(rows: int, most: int) -> int:
 def largest_shapes(capacity: Capacity) -> set[Shape]:
     """No step needs more scratch space than one of these."""
     spans = capacity.step_spans
-    sizes = [(min(most, MATVEC_ROWS), most) for most in (capacity.step_tokens, capacity.step_outputs)]
+    sizes = [
+        (min(most, MATVEC_ROWS), most) for most in (capacity.step_tokens, capacity.step_outputs)
+    ]
     return {
         Shape(rows, min(outputs, rows), spans, SHORT_SPAN, spans if rows > SHORT_SPAN else 0)
         for rows, outputs in product(*sizes)

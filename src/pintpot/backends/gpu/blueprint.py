@@ -38,8 +38,8 @@ class Blueprint:
             x = self.model.advance(ops, x, layer)
         if self.is_last:
             x = self.model.finish(ops, x)
-        if x.rows.count:
-            recording.commands.append(Copy(self.outbox, x.buffer, 4 * x.rows.count * x.stride))
+        if x.rows.size:
+            recording.commands.append(Copy(self.outbox, x.buffer, 4 * x.rows.size * x.stride))
         return recording.commands
 
     def kernels(self, shapes: Iterable[Shape] | None = None) -> set[Kernel]:

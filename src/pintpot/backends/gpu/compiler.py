@@ -45,7 +45,7 @@ def missing() -> str | None:
     try:
         metadata.version("triton")
     except metadata.PackageNotFoundError:
-        return "GPU support is not installed. In pintpot's folder, run: pip install \".[gpu]\""
+        return 'GPU support is not installed. In pintpot\'s folder, run: pip install ".[gpu]"'
     return None
 
 
@@ -157,7 +157,10 @@ def _worker() -> Iterator[subprocess.Popen[bytes]]:
     with tempfile.TemporaryDirectory() as folder:
         # Triton's own cache would not notice a change in the layouts, and we keep what we need.
         environment |= {"TRITON_CACHE_DIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
-        command, pipe = [sys.executable, "-c", f"from {__name__} import serve; serve()"], subprocess.PIPE
+        command, pipe = (
+            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+            subprocess.PIPE,
+        )
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as worker:
             yield worker
 
@@ -168,6 +171,7 @@ def compile_here(kernel: Kernel, target: Target) -> Binary:
 
     module, _, name = kernel.name.partition(".")
     function = getattr(import_module(f"pintpot.backends.gpu.kernels.{module}"), name)
+
     def constant(value: object) -> object:
         """Within a tuple, Triton wants each part wrapped."""
         if isinstance(value, tuple):

@@ -49,7 +49,9 @@ class Memory:
         device = self.device
         match command:
             case Launch(arguments=given):
-                values = {k: self.address(v) if isinstance(v, Buffer) else v for k, v in given.items()}
+                values = {
+                    k: self.address(v) if isinstance(v, Buffer) else v for k, v in given.items()
+                }
                 return device.launch(command.kernel, command.grid, values, command.lane, early)
             case Copy(target, source, size, lane):
                 start = self.address(source) if isinstance(source, Buffer) else source.ctypes.data

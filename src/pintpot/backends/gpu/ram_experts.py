@@ -1,6 +1,6 @@
 """Runs the host's side of `offload.py`: the CPU's turns, and the copies into the card's cache."""
 
-from collections.abc import  Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,9 @@ PATIENCE = 120
 
 
 class RamExperts:
-    def __init__(self, offload: Offload, store: Store, memory: Memory, threads: int, pin: bool) -> None:
+    def __init__(
+        self, offload: Offload, store: Store, memory: Memory, threads: int, pin: bool
+    ) -> None:
         self._offload, self._store, self._memory = offload, store, memory
         self._device, self.most_rows = memory.device, offload.rows
         layers, rows, used = len(offload.layers), offload.rows, offload.used
@@ -57,12 +59,15 @@ class RamExperts:
             raise
 
     def end_step(self, tokens: int, outputs: int | None) -> None:
-        """Learn from its routing. `outputs` is the rows of the last layer, if it keeps only those."""
+        """Learn from its routing. `outputs` is the last layer's rows, if it keeps only those."""
         offload, settled = self._offload, self._device.is_idle("copy")
         rows = min(tokens, offload.rows)
         for pool, cache in zip(offload.pools, self.caches, strict=True):
             layers = np.array(pool.layers)
-            used = self._mail.choices[layers, :rows] + offload.experts * np.arange(len(layers))[:, None, None]
+            used = (
+                self._mail.choices[layers, :rows]
+                + offload.experts * np.arange(len(layers))[:, None, None]
+            )
             if outputs is not None and outputs < rows and layers[-1] == len(offload.layers) - 1:
                 used = np.concatenate([used[:-1], used[-1, :outputs]], axis=None)
             cache.observe(used.ravel(), rows, count_hits=tokens == rows)
@@ -81,7 +86,9 @@ class RamExperts:
             cache.arrived()
             self._mail.places[list(pool.layers)] = cache.places.reshape(len(pool.layers), -1)
 
-    def _admit(self, pool: Pool, cache: ExpertCache, wanted: NDArray[np.integer], most: int) -> None:
+    def _admit(
+        self, pool: Pool, cache: ExpertCache, wanted: NDArray[np.integer], most: int
+    ) -> None:
         experts, places = cache.admit(wanted, most)
         stacks = matrices_of(self._offload.layers[pool.layers[0]].routed)
         batch = min(MOST_ARRIVALS, *map(self._offload.per_buffer, stacks))
@@ -90,7 +97,9 @@ class RamExperts:
                 self._device.wait("copy")  # the kernels have read the last batch's places
             run = places[first : first + batch]
             self._memory.view(pool.arrivals, len(run))[:] = run
-            for command in self._copies(pool, experts[first : first + batch].tolist(), run.tolist()):
+            for command in self._copies(
+                pool, experts[first : first + batch].tolist(), run.tolist()
+            ):
                 self._memory.run(command)
 
     def _copies(self, pool: Pool, experts: list[int], places: list[int]) -> Iterator[Copy | Launch]:
@@ -101,7 +110,11 @@ class RamExperts:
             for index, (owner, expert) in enumerate(zip(owners, experts, strict=True)):
                 data = matrices_of(owner)[part].data[expert % offload.experts]
                 direct = stack.type in FLOAT_TYPES
-                target = room.at(places[index] * stored_bytes(stack)) if direct else buffer.at(index * data.nbytes)
+                target = (
+                    room.at(places[index] * stored_bytes(stack))
+                    if direct
+                    else buffer.at(index * data.nbytes)
+                )
                 yield Copy(target, data, data.nbytes, "copy")
             if stack.type not in FLOAT_TYPES:
                 shape = len(experts), *stack.shape[1:]

@@ -1,19 +1,19 @@
 """Checks a card's kernels against the CPU, so that a miscompiled one gives a message."""
 
 import hashlib
-from collections.abc import Iterable, Iterator, Sequence
+import logging
+from collections.abc import Iterator, Sequence, Set
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.gpu.batch import Shape
-from pintpot.backends.gpu.commands import Kernel
 from pintpot.backends.gpu.blueprint import Blueprint, draw
-from pintpot.backends.gpu.compiler import Target, compile_kernels, kernel_folder
-from pintpot.backends.gpu.devices import driver
-from pintpot.backends.gpu.offload import HOST_ROWS
+from pintpot.backends.gpu.commands import Kernel
+from pintpot.backends.gpu.compiler import kernel_folder
+from pintpot.backends.gpu.devices import driver, open_device
 from pintpot.backends.gpu.specimens import Excerpt, specimens
 from pintpot.backends.gpu.survey import survey
 from pintpot.backends.gpu.tiling import Tiling
@@ -21,6 +21,8 @@ from pintpot.errors import SettingsError
 from pintpot.ops import Model
 from pintpot.placement import Card, Placement, Share
 from pintpot.step import Capacity, Span, pages_for
+
+log = logging.getLogger(__name__)
 
 TOLERANCE = 0.06
 """Both sides round activations to eight bits, each in its own way. A wrong kernel errs by 0.5."""
@@ -39,14 +41,17 @@ class Check:
         return self.error < TOLERANCE
 
 
-def check_card(card: Card, device: str = "cuda") -> list[Check]:
-    """Every kind of kernel and every quant type, on tiny random weights."""
-    counts, placement = (80, 1), Placement((Share(card, 1),))
-    trials = [(name, model, _capacity(counts, kv, kv)) for name, model, kv in specimens()]
-    if device == "cuda":  # all at once, to use every core
-        kernels = {k for _, *trial in trials for k in _kernels(*trial, placement, counts)}
-        compile_kernels(kernels, Target("cuda", card.capability))
-    return [Check(name, _compare(*trial, placement, counts, device, 1)) for name, *trial in trials]
+def check_card(
+    card: Card, device: str = "cuda", model: Model | None = None, capacity: Capacity | None = None
+) -> list[Check]:
+    """Every kind of kernel and every quant type on tiny random weights, or else a model's own."""
+    if model and capacity:
+        whole = Placement((Share(card, len(model.mixers)),))
+        (blueprint,) = draw(model, capacity, whole, [Tiling(card.multiprocessors)])
+        return _run(list(_layer_trials(card, blueprint)), card, device, threads=2)
+    placement = Placement((Share(card, 1),))
+    trials = [_Trial(name, tiny, placement, (80, 1), kv, kv) for name, tiny, kv in specimens()]
+    return _run(trials, card, device, threads=1)
 
 
 def check_first_start(card: Card, blueprint: Blueprint, threads: int) -> None:
@@ -56,73 +61,89 @@ def check_first_start(card: Card, blueprint: Blueprint, threads: int) -> None:
     stamp = kernel_folder() / f"checked-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
     if stamp.exists():
         return
-    failed = [check for check in check_layers(card, blueprint, threads) if not check.passed]
-    if failed:
-        raise SettingsError(
-            f"{card.name} computes {failed[0].name} wrongly: it is {failed[0].error:.0%} off the "
-            "CPU's result. Update the NVIDIA driver, or use --device cpu. `pintpot doctor` checks "
-            "each kernel."
+    checks = _run(list(_layer_trials(card, blueprint)), card, "cuda", threads, kernels)
+    for check in checks:
+        log.info(
+            "%s on %s is %.1f%% off the CPU's result", check.name, card.name, 100 * check.error
         )
+        if not check.passed:
+            raise SettingsError(
+                f"{card.name} computes {check.name} wrongly: it is {check.error:.0%} off the CPU's "
+                "result. Update the NVIDIA driver, or use --device cpu. `pintpot doctor` checks "
+                "each kernel."
+            )
     with suppress(OSError):
         stamp.parent.mkdir(parents=True, exist_ok=True)
         stamp.touch()
 
 
-def check_layers(
-    card: Card, blueprint: Blueprint, threads: int, device: str = "cuda"
-) -> list[Check]:
+@dataclass(frozen=True)
+class _Trial:
+    name: str
+    model: Model
+    placement: Placement
+    counts: tuple[int, ...]  # tokens in each size of step
+    key_codec: str
+    value_codec: str
+
+    @property
+    def capacity(self) -> Capacity:
+        pages, most = pages_for(sum(self.counts) + LEAST_ROWS * len(self.counts)), max(self.counts)
+        return Capacity(pages, 1, most, 1, min(most, 8), self.key_codec, self.value_codec)
+
+    def spans(self) -> Iterator[Span]:
+        random, start, capacity = np.random.default_rng(0), 0, self.capacity
+        pages = np.arange(capacity.pages, dtype=np.int32)[::-1].copy()
+        for count in self.counts:
+            for _ in range(-(-LEAST_ROWS // count)):
+                tokens = random.integers(
+                    min(self.model.vocab_size, 256), size=count, dtype=np.int32
+                )
+                yield Span(tokens, start, pages, 0, min(count, capacity.step_outputs))
+                start += count
+
+    def kernels(self, card: Card) -> set[Kernel]:
+        (blueprint,) = draw(
+            self.model, self.capacity, self.placement, [Tiling(card.multiprocessors)]
+        )
+        return blueprint.kernels({Shape.of([span], self.capacity) for span in self.spans()})
+
+    def error(self, device: str, threads: int) -> float:
+        from pintpot.backends.gpu.backend import GpuBackend
+
+        errors: dict[int, list[float]] = {count: [] for count in self.counts}
+        model, capacity = self.model, self.capacity
+        card = GpuBackend(
+            model, capacity, self.placement, threads, device, pin=False, checked=False
+        )
+        with closing(card), closing(CpuBackend(model, capacity, threads)) as cpu:
+            for span in self.spans():
+                found, expected = card.step([span]), cpu.step([span])
+                rows = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+                errors[len(span.tokens)] += np.nan_to_num(rows, nan=np.inf).tolist()
+        return max(float(np.median(rows)) for rows in errors.values())
+
+
+def _layer_trials(card: Card, blueprint: Blueprint) -> Iterator[_Trial]:
     has, layers = blueprint.resources, survey(blueprint.model)
-    counts = [n for n in (HOST_ROWS + 44, 100, 20, 8, 4, 2, 1) if n <= has.capacity.step_tokens]
-    capacity = _capacity(counts, has.capacity.key_codec, has.capacity.value_codec)
-    trials = []
+    sizes = has.tiling.lift_from + 8, 100, 20, 8, 4, 2, 1
+    counts = tuple(sorted({min(size, has.capacity.step_tokens) for size in sizes}, reverse=True))
+    codecs = has.capacity.key_codec, has.capacity.value_codec
     for layer in blueprint.distinct_layers:
         in_ram = has.offload is not None and layers[layer].experts in has.offload.numbers
         cache = sum(tensor.data.nbytes for tensor in layers[layer].tensors) // 2
         placement = Placement((Share(card, 1, cache),), cpu_moe_layers=int(in_ram))
-        trials.append((f"layer {layer}", Excerpt(blueprint.model, layer), capacity, placement))
-    if device == "cuda":
-        kernels = {kernel for _, *trial in trials for kernel in _kernels(*trial, counts)}
-        compile_kernels(kernels | blueprint.kernels(), Target("cuda", card.capability))
-    return [Check(name, _compare(*trial, counts, device, threads)) for name, *trial in trials]
+        yield _Trial(f"layer {layer}", Excerpt(blueprint.model, layer), placement, counts, *codecs)
 
 
-def _spans(counts: Sequence[int], capacity: Capacity) -> Iterator[Span]:
-    random, start = np.random.default_rng(0), 0
-    pages = np.arange(capacity.pages, dtype=np.int32)[::-1].copy()
-    for count in counts:
-        for _ in range(-(-LEAST_ROWS // count)):
-            tokens = random.integers(256, size=count, dtype=np.int32)
-            yield Span(tokens, start, pages, 0, min(count, capacity.step_outputs))
-            start += count
-
-
-def _capacity(counts: Sequence[int], key_codec: str, value_codec: str) -> Capacity:
-    pages = pages_for(sum(counts) + LEAST_ROWS * len(counts))
-    return Capacity(pages, 1, max(counts), 1, min(max(counts), 32), key_codec, value_codec)
-
-
-def _kernels(
-    model: Model, capacity: Capacity, placement: Placement, counts: Sequence[int]
-) -> set[Kernel]:
-    (blueprint,) = draw(model, capacity, placement, [Tiling(placement.shares[0].card.multiprocessors)])
-    return blueprint.kernels({Shape.of([span], capacity) for span in _spans(counts, capacity)})
-
-
-def _compare(
-    model: Model,
-    capacity: Capacity,
-    placement: Placement,
-    counts: Sequence[int],
+def _run(
+    trials: Sequence[_Trial],
+    card: Card,
     device: str,
     threads: int,
-) -> float:
-    from pintpot.backends.gpu.backend import GpuBackend
-
-    errors: dict[int, list[float]] = {count: [] for count in counts}
-    card = GpuBackend(model, capacity, placement, threads, device, pin=False, checked=False)
-    with closing(card), closing(CpuBackend(model, capacity, threads)) as cpu:
-        for span in _spans(counts, capacity):
-            found, expected = card.step([span]), cpu.step([span])
-            rows = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            errors[len(span.tokens)] += np.nan_to_num(rows, nan=np.inf).tolist()
-    return float(max(map(np.median, errors.values())))
+    others: Set[Kernel] = frozenset(),
+) -> list[Check]:
+    with closing(open_device(device, card)) as opened:  # or each trial would open the card anew
+        if device == "cuda":  # all at once, to use every core
+            opened.prepare({kernel for trial in trials for kernel in trial.kernels(card)} | others)
+        return [Check(trial.name, trial.error(device, threads)) for trial in trials]

@@ -96,7 +96,11 @@ class Stage:
 
     def _ends_in_ram(self) -> bool:
         offload = self.blueprint.resources.offload
-        return self.blueprint.is_last and offload is not None and offload.last == self.blueprint.layers[-1]
+        return (
+            self.blueprint.is_last
+            and offload is not None
+            and offload.last == self.blueprint.layers[-1]
+        )
 
     def _serve(self, turns: Sequence[HostTurn], batch: Batch) -> None:
         if self.experts and turns:
@@ -130,7 +134,9 @@ class Stage:
         streams = self.experts and shape.rows > self.experts.most_rows
         if self.use_graphs and not shape.long_spans and not streams:
             try:
-                program.graph = self.device.capture([c for c in calls if not isinstance(c, HostTurn)])
+                program.graph = self.device.capture(
+                    [c for c in calls if not isinstance(c, HostTurn)]
+                )
             except CaptureError as error:
                 log.warning("CUDA graphs cannot be captured (%s). Decoding will be slower.", error)
                 self.use_graphs = False

@@ -31,7 +31,9 @@ class Store:
         self._constants: list[tuple[Buffer, Callable[[], NDArray[Any]]]] = []
         self._tensors: list[tuple[Buffer, Tensor]] = []
         self.moves("Q8_0")
-        self.books = self.constant("books", "i32", sum(planes.BOOK_BYTES.values()) // 4, planes.books)
+        self.books = self.constant(
+            "books", "i32", sum(planes.BOOK_BYTES.values()) // 4, planes.books
+        )
         self.counting = self.constant(
             "counting", "i32", MOST_EXPERTS, lambda: np.arange(MOST_EXPERTS, dtype=np.int32)
         )
@@ -119,7 +121,9 @@ def copy_matrices(target: Buffer, stack: NDArray[np.uint8], lane: Lane = "comput
     """The halves of a fused tensor have gaps between their matrices."""
     if stack.flags.c_contiguous:
         return [Copy(target, stack, stack.nbytes, lane)]
-    return [Copy(target.at(i * each.nbytes), each, each.nbytes, lane) for i, each in enumerate(stack)]
+    return [
+        Copy(target.at(i * each.nbytes), each, each.nbytes, lane) for i, each in enumerate(stack)
+    ]
 
 
 def _pieces(data: NDArray[np.uint8]) -> Iterator[NDArray[np.uint8]]:

@@ -1,15 +1,15 @@
 """How work is cut into programs. Every choice fits a consumer card's 99 KB of shared memory."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import gcd
-from typing import NamedTuple
 
 from pintpot.backends.gpu.planes import FLOAT_TYPES
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
 from pintpot.step import PAGE_TOKENS
 
 
-class Tile(NamedTuple):
+@dataclass(frozen=True)
+class Tile:
     first: int  # tokens of a GEMM, or queries of attention
     second: int  # rows of a GEMM, or keys of attention
     warps: int
@@ -30,7 +30,7 @@ class Tiling:
     lift_from: int = 512  # tokens
     decode_attention: Tile = Tile(16, 32, 4, 3)
     prefill_attention: Tile = Tile(64, 32, 4, 2)
-    attention_waves: int = 2  
+    attention_waves: int = 2
     delta_step_warps: int = 8
     delta_prepare_warps: int = 8
     delta_scan: Tile = Tile(0, 32, 4, 2)
@@ -63,14 +63,14 @@ class Tiling:
         tile = self.float_gemm if type_name in FLOAT_TYPES else self.gemm
         if self.coarse:
             rows = max(min(power_of_two(height), 1024), 16)
-            return tile._replace(first=min(max(power_of_two(tokens), 16), 512), second=rows)
+            return replace(tile, first=min(max(power_of_two(tokens), 16), 512), second=rows)
         if type_name == "LIFTED":
             return self.lifted_gemm
         block = min(max(power_of_two(tokens), 32), tile.first)
         programs = stacks * blocks_of(height, tile.second)
         while block > 32 and programs * blocks_of(tokens, block) < self.multiprocessors:
             block //= 2
-        return tile._replace(first=block)
+        return replace(tile, first=block)
 
     @property
     def attention_programs(self) -> int:
@@ -82,8 +82,8 @@ class Tiling:
         tile = self.prefill_attention if long else self.decode_attention
         queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
         if self.coarse:
-            return tile._replace(first=max(queries, 16), second=PAGE_TOKENS)
-        return self.prefill_attention._replace(first=queries) if queries > tile.first else tile
+            return replace(tile, first=max(queries, 16), second=PAGE_TOKENS)
+        return replace(self.prefill_attention, first=queries) if queries > tile.first else tile
 
     def gemm_step(self, type_name: str, width: int) -> int:
         whole = type_name not in (*FLOAT_TYPES, "LIFTED") or self.coarse

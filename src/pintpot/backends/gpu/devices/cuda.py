@@ -108,7 +108,7 @@ class Cuda:
         context = cuda.get("cuDevicePrimaryCtxRetain", handle)
         block = (ctypes.c_ubyte * size).from_address(address)
         weakref.finalize(block, _free_host, cuda, handle, context, address).atexit = False
-        array = np.frombuffer(block, np.uint8)
+        array: NDArray[np.uint8] = np.ctypeslib.as_array(block)
         array[:] = 0
         return array
 
@@ -147,8 +147,12 @@ class Cuda:
     ) -> Call:
         function, binary = self._loaded[kernel]
         # Eight bytes for each, read from the low end. Triton adds two pointers that stay null.
-        values = (c_uint64 * (len(arguments) + 2))(*(_bits(arguments[n]) for n in binary.parameters))
-        pointers = (c_void_p * len(values))(*range(addressof(values), addressof(values) + 8 * len(values), 8))
+        values = (c_uint64 * (len(arguments) + 2))(
+            *(_bits(arguments[n]) for n in binary.parameters)
+        )
+        pointers = (c_void_p * len(values))(
+            *range(addressof(values), addressof(values) + 8 * len(values), 8)
+        )
         config = LaunchConfig(
             (*grid, 1, 1)[:3],
             (32 * kernel.warps, 1, 1),

@@ -146,7 +146,10 @@ def find_cards() -> list[Card]:
     """Opens none of them, and so takes all of their memory to be free."""
     driver, cards = load(), []
     for index in range(driver.get("cuDeviceGetCount", kind=c_int)):
-        handle, name = driver.get("cuDeviceGet", index, kind=c_int), ctypes.create_string_buffer(256)
+        handle, name = (
+            driver.get("cuDeviceGet", index, kind=c_int),
+            ctypes.create_string_buffer(256),
+        )
         driver.cuDeviceGetName(name, len(name), handle)
         major, minor, multiprocessors, integrated = (
             driver.get("cuDeviceGetAttribute", attribute, handle, kind=c_int)

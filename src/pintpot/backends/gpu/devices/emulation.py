@@ -60,7 +60,9 @@ def _widen(words: Array, scales: Array, offsets: Array) -> list[Array]:
 
 
 _INSTRUCTIONS: dict[str, Callable[..., list[Array]]] = {
-    ptx.DP4A.value: lambda a, b, c: [(_bytes(a).astype(np.int32) * _bytes(b)).sum(-1, np.int32) + c],
+    ptx.DP4A.value: lambda a, b, c: [
+        (_bytes(a).astype(np.int32) * _bytes(b)).sum(-1, np.int32) + c
+    ],
     ptx.PERMUTE.value: _permute,
     ptx.MOVE.value: lambda halves: [halves],
     ptx.LOAD_WORD.value: lambda at: [_load_word(at)],
@@ -122,7 +124,9 @@ def run(
     for key, type_name, _ in kernel.signature:
         kind = tl.str_to_ty(type_name, None)
         stored = {"fp32": np.float32, "i32": np.int32}.get(type_name, np.uint64)
-        given[key] = tl.tensor(interpreter.TensorHandle(np.array([arguments[key]], stored), kind), kind)
+        given[key] = tl.tensor(
+            interpreter.TensorHandle(np.array([arguments[key]], stored), kind), kind
+        )
     _bounds[:] = bounds
     extent = (*grid, 1, 1)[:3]
     _builder.set_grid_dim(*extent)

@@ -13,7 +13,6 @@ from pintpot.backends.gpu.kernels.constants import PAGE_TOKENS
 from pintpot.backends.gpu.kernels.operands import quantise, to_half
 from pintpot.backends.gpu.kernels.ptx import opaque, widen
 
-
 head_bytes = triton.constexpr_function(sizes.head_bytes)
 
 

@@ -178,7 +178,7 @@ def finish_chunks(
     epsilon: tensor,
     SHAPE: constexpr,
 ) -> None:
-    """Read out, norm and gate, and give snapshots their convolution inputs. """
+    """Read out, norm and gate, and give snapshots their convolution inputs."""
     SIZE: constexpr = SHAPE[2]
     head, span = tl.program_id(1), spans + tl.program_id(2) * RECORD
     count, first_row = tl.load(span + COUNT) - SHORT_SPAN, tl.load(span + FIRST_ROW)

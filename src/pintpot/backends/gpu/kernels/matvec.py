@@ -180,7 +180,12 @@ def rows_times(
 
 @triton.jit
 def store_rows(
-    out: tensor, rows: "Words", first_row: tensor, PART: constexpr, STRIDE: constexpr, ADD: constexpr
+    out: tensor,
+    rows: "Words",
+    first_row: tensor,
+    PART: constexpr,
+    STRIDE: constexpr,
+    ADD: constexpr,
 ) -> None:
     row = first_row + tl.arange(0, PART[3])
     for token in tl.static_range(len(rows)):

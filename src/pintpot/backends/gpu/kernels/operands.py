@@ -16,7 +16,6 @@ from triton.language import constexpr, tensor
 from pintpot.backends.gpu import sizes
 from pintpot.backends.gpu.kernels.ptx import await_previous, let_next_start
 
-
 groups_in = triton.constexpr_function(sizes.operand_groups)
 
 

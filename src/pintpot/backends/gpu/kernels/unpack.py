@@ -107,7 +107,9 @@ def _field(start: tensor, spot: tensor, BITS: constexpr, ARCH: constexpr) -> ten
 
 
 @triton.jit
-def fetch(tile: tensor, spot: tensor, TYPE: constexpr, ARCH: constexpr) -> tuple["Words", tensor, tensor]:
+def fetch(
+    tile: tensor, spot: tensor, TYPE: constexpr, ARCH: constexpr
+) -> tuple["Words", tensor, tensor]:
     """The planes, meta bits and head bits of each quad. `tile` and `spot` are [quads]."""
     PLANES: constexpr = _size(TYPE, "planes") // 32
     META: constexpr = _size(TYPE, "meta")
@@ -139,7 +141,7 @@ def _lane(
 
 @triton.jit
 def _plain_codes(words: "Words", TYPE: constexpr) -> "Words":
-    """A code that is centred on zero goes to the top of its byte, where one flip makes it signed."""
+    """A code centred on zero goes to the top of its byte, where one flip makes it signed."""
     BITS: constexpr = _plain_bits(TYPE)
     LOW: constexpr = 4 if BITS >= 4 else 2
     TO: constexpr = 0 if has_offset(TYPE) else 8 - BITS

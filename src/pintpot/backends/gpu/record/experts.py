@@ -28,11 +28,15 @@ class _Routing:
 def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None:
     offload = to.has.offload if to.has.offload and experts in to.has.offload.numbers else None
     number = offload.numbers[experts] if offload else 0
-    by_host = offload if x.rows.count <= HOST_ROWS else None
+    by_host = offload if x.rows.size <= HOST_ROWS else None
     places, stacks, any_here = to.store.counting, None, True
     if by_host:
         pool = by_host.pool_of[number]
-        places, stacks, any_here = by_host.places.at(number * by_host.experts), pool.stacks, pool.size > 0
+        places, stacks, any_here = (
+            by_host.places.at(number * by_host.experts),
+            pool.stacks,
+            pool.size > 0,
+        )
     elif not offload:
         stacks = tuple(to.store.tensors(stack) for stack in matrices_of(experts.routed))
     choices = x.rows.room * experts.used
@@ -45,7 +49,7 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
         shared_inner=to.operand(x.rows, experts.shared.gate.shape[0]),
     )
     _route(to, x, routing, offload, mail_inputs=by_host is not None)
-    if not x.rows.count:
+    if not x.rows.size:
         return
     if by_host:
         to.commands.append(RaiseFlag(by_host.flag(number, answered=False)))
@@ -59,7 +63,7 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
 
     if by_host:
         to.commands += HostTurn(number, x.rows.per_output), AwaitFlag(by_host.flag(number, True))
-        size = x.rows.count * x.width
+        size = x.rows.size * x.width
         batch = to.tiling.batch(512, size, 1 << 18)
         to.launch(
             "operands.add_from_host",
@@ -75,16 +79,22 @@ def _route(
     to: Recording, x: Value, routing: _Routing, offload: Offload | None, mail_inputs: bool
 ) -> None:
     experts, shared = routing.experts, routing.experts.shared
-    projected, *_ = products.project(to, x, [shared.gate, shared.up, experts.router, experts.shared_gate])
+    projected, *_ = products.project(
+        to, x, [shared.gate, shared.up, experts.router, experts.shared_gate]
+    )
     unused = routing.shares
     mail = {"mail_choices": routing.chosen, "mail_shares": unused, "mail_inputs": unused}
     if offload:
         choices = offload.choices.at(offload.numbers[experts] * offload.rows * offload.used)
-        mail = {"mail_choices": choices, "mail_shares": offload.shares, "mail_inputs": offload.inputs}
-    batch = to.tiling.batch(1, x.rows.count, 256)
+        mail = {
+            "mail_choices": choices,
+            "mail_shares": offload.shares,
+            "mail_inputs": offload.inputs,
+        }
+    batch = to.tiling.batch(1, x.rows.size, 256)
     to.launch(
         "experts.route",
-        (blocks_of(x.rows.count, batch), 3 if mail_inputs else 2),
+        (blocks_of(x.rows.size, batch), 3 if mail_inputs else 2),
         warps=1,
         projected=projected.buffer,
         places=routing.places,
@@ -116,10 +126,15 @@ def _activate(to: Recording, x: Value, both: Buffer, routing: _Routing) -> Value
 
 def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
     assert routing.stacks
-    experts, tiling, used, tokens = routing.experts, to.tiling, routing.experts.used, x.rows.count
+    experts, tiling, used, tokens = routing.experts, to.tiling, routing.experts.used, x.rows.size
     (gate, up, down), shared = matrices_of(experts.routed), experts.shared.down
-    both, warps = to.scratch.take("fp32", tokens * used * 2 * gate.shape[1]), tiling.warps_across(x.width)
-    parts = [tiling.part(each.type, each.shape[-2], each.shape[-1], warps) for each in (gate, up, shared)]
+    both, warps = (
+        to.scratch.take("fp32", tokens * used * 2 * gate.shape[1]),
+        tiling.warps_across(x.width),
+    )
+    parts = [
+        tiling.part(each.type, each.shape[-2], each.shape[-1], warps) for each in (gate, up, shared)
+    ]
     to.launch(
         "experts.expand",
         (max(blocks_of(part[1], part[3]) for part in parts), 2 * used + 1, tokens),
@@ -160,7 +175,7 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
 
 
 def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
-    stacks, used, rows = matrices_of(routing.experts.routed), routing.experts.used, x.rows.count
+    stacks, used, rows = matrices_of(routing.experts.routed), routing.experts.used, x.rows.size
     count, width = stacks[0].shape[:2]
     counts, members = to.scratch.take("i32", count), to.scratch.take("i32", count * rows)
     to.launch(
@@ -179,8 +194,11 @@ def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> No
     def multiply(part: int, source: Value, choices_per_row: int, out: Buffer, stride: int) -> None:
         stack = stacks[part]
         # Half as many again as the mean, so that most experts need one block of members.
-        tile = to.tiling.gemm_tile(stack.type, stack.shape[1], blocks_of(3 * rows * used, 2 * count), count)
-        for first, taken, weights in _arriving(to, stack, routing.stacks and routing.stacks[part]):
+        tile = to.tiling.gemm_tile(
+            stack.type, stack.shape[1], blocks_of(3 * rows * used, 2 * count), count
+        )
+        resident = routing.stacks[part] if routing.stacks else None
+        for first, taken, weights in _arriving(to, stack, resident):
             blocks = min(rows * used // tile.first + taken, taken * blocks_of(rows, tile.first))
             to.launch(
                 "gemm.grouped_gemm",

@@ -2,15 +2,13 @@
 
 from fractions import Fraction
 from math import tau
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.gpu.batch import table_length
-from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.record.recording import Recording, Value
-from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.backends.gpu.tables import CHUNK
 from pintpot.ops import Attention, DeltaNet, Rope
 from pintpot.step import PAGE_TOKENS
@@ -22,7 +20,7 @@ MOST_SPLITS = 128
 
 
 def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
-    size, rows, capacity = layer.head_size, to.tokens.count, to.has.capacity
+    size, rows, capacity = layer.head_size, to.tokens.size, to.has.capacity
     turned = to.scratch.take("fp16", rows * layer.heads * size)
     rope = to.store.constant((layer.rope, size), "i64", 3 * size, lambda: _turns(layer.rope, size))
     norms = layer.query_norm, layer.key_norm
@@ -61,7 +59,10 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         "weights": to.scratch.take("fp32", room * layer.heads),
     }
     length = table_length(capacity)
-    for long, spans, longest in (False, shape.short_spans, shape.longest_short), (True, shape.long_spans, rows):
+    for long, spans, longest in (
+        (False, shape.short_spans, shape.longest_short),
+        (True, shape.long_spans, rows),
+    ):
         if not spans:
             continue
         tile = to.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long)

@@ -42,7 +42,11 @@ def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, ad
     (height, width), kind, tiling = part.shape, part.type, to.tiling
     sizes = {"books": to.store.books, "height": height, "width": width}
     spare = to.scratch.used
-    if kind not in FLOAT_TYPES and x.rows.count >= tiling.lift_from and height * width <= MOST_LIFTED:
+    if (
+        kind not in FLOAT_TYPES
+        and x.rows.size >= tiling.lift_from
+        and height * width <= MOST_LIFTED
+    ):
         lifted, rows = to.scratch.take("fp16", height * width), tiling.batch(128, height)
         to.launch(
             "gemm.unpack_matrix",
@@ -55,10 +59,10 @@ def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, ad
             **sizes,
         )
         weights, kind = lifted.of("u8"), "LIFTED"
-    tile = tiling.gemm_tile(kind, height, x.rows.count)
+    tile = tiling.gemm_tile(kind, height, x.rows.size)
     to.launch(
         "gemm.gemm",
-        (blocks_of(x.rows.count, tile.first), blocks_of(height, tile.second)),
+        (blocks_of(x.rows.size, tile.first), blocks_of(height, tile.second)),
         warps=tile.warps,
         stages=tile.stages,
         label=f"gemm {part.type} {height} x {width}",
@@ -86,10 +90,12 @@ def _matvec(
     starts = [(0, 0, 0)]
     for part, (_, height, _, rows, _) in zip(parts, tiled, strict=True):
         program, byte, column = starts[-1]
-        starts.append((program + blocks_of(height, rows), byte + stored_bytes(part), column + height))
+        starts.append(
+            (program + blocks_of(height, rows), byte + stored_bytes(part), column + height)
+        )
     to.launch(
         "matvec.matvec",
-        (starts[-1][0] if x.rows.count else 0,),
+        (starts[-1][0] if x.rows.size else 0,),
         warps=warps,
         label=f"matvec {label}",
         weight_bytes=starts[-1][1],
@@ -122,7 +128,7 @@ def swiglu(
     to: Recording, gate: Value, up: Value, each: int = 1, shares: Buffer | None = None
 ) -> Value:
     """With `each` rows of gates for each of the step's, weighted by their `shares`."""
-    out, rows = to.operand(gate.rows, gate.width, each), gate.rows.count * each
+    out, rows = to.operand(gate.rows, gate.width, each), gate.rows.size * each
     groups = rows * gate.width // 32
     batch = to.tiling.batch(16 if gate.rows.short else 64, groups, 8192)
     to.launch(

@@ -21,7 +21,7 @@ class Recorder:
         """The tables and the residual stream, which lie end to end, in one copy."""
         to = self._to
         x = self._keep(to.floats(to.tokens, width, width))
-        to.commands.append(Copy(to.tables, inbox, x.buffer.offset + 4 * to.tokens.count * width))
+        to.commands.append(Copy(to.tables, inbox, x.buffer.offset + 4 * to.tokens.size * width))
         if offload := to.has.offload:
             size = 4 * len(offload.layers) * offload.experts
             to.commands.append(Copy(offload.places, offload.host_places, size))
@@ -34,15 +34,15 @@ class Recorder:
         to, rows = self._to, x.rows
         self._check(x, floats=True)
         out, groups = to.operand(rows, x.width), power_of_two(x.width // 32)
-        batch = to.tiling.batch(1, rows.count, 128)
+        batch = to.tiling.batch(1, rows.size, 128)
         to.launch(
             "operands.norm",
-            (blocks_of(rows.count, batch),),
+            (blocks_of(rows.size, batch),),
             warps=min(max(groups // 8, 1), 16),
             x=x.buffer,
             weight=to.store.floats(norm, norm.weight),
             out=out.buffer,
-            rows=rows.count,
+            rows=rows.size,
             epsilon=norm.epsilon,
             WIDTH=x.width,
             ROWS=batch,
@@ -81,10 +81,10 @@ class Recorder:
 
     def outputs(self, x: Value) -> Value:
         to = self._to
-        if x.rows.short and to.outputs.count == x.rows.count:
+        if x.rows.short and to.outputs.size == x.rows.size:
             return x._replace(rows=to.outputs)
         out = self._keep(to.floats(to.outputs, x.width, x.width))
-        size = to.outputs.count * x.width
+        size = to.outputs.size * x.width
         batch = to.tiling.batch(1024, size, 1 << 18)
         to.launch(
             "operands.pick_rows",
@@ -92,7 +92,7 @@ class Recorder:
             x=x.buffer,
             picks=to.picks,
             out=out.buffer,
-            rows=to.outputs.count,
+            rows=to.outputs.size,
             WIDTH=x.width,
             BLOCK=batch,
         )

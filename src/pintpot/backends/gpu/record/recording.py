@@ -28,18 +28,18 @@ class Resources:
 
 
 class Rows(NamedTuple):
-    count: int  # of the shape: the step may have fewer
+    size: int  # of the shape: the step may have fewer
     actual: Buffer  # the step's own count
     per_output: bool
 
     @property
     def short(self) -> bool:
-        return self.count <= MATVEC_ROWS
+        return self.size <= MATVEC_ROWS
 
     @property
     def room(self) -> int:
         """The matvec computes a power of two, whatever the spare rows hold."""
-        return power_of_two(self.count) if self.short and self.count else self.count
+        return power_of_two(self.size) if self.short and self.size else self.size
 
 
 class Value(NamedTuple):
