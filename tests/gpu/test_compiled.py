@@ -22,7 +22,7 @@ from tests.oracles import required
 
 NVIDIA = [Target("cuda", arch) for arch in (86, 89, 90, 120, 121)]
 TARGETS = [*NVIDIA, Target("hip", "gfx1100"), Target("hip", "gfx1103")]
-CARD = Card(0, "RTX 3090", 24 << 30, 24 << 30, 86, 82)
+
 SHARED_BYTES = 101_376  # what a consumer NVIDIA card allows one block
 READS_WEIGHTS = ("matvec.matvec", "experts.expand", "experts.contract", "gemm.unpack_matrix")
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
@@ -36,19 +36,20 @@ def needs_triton(request):
         pytest.skip("needs no card")
 
 
-def kernels_of(model, capacity, cpu_moe=0, shapes=None):
-    placement = Placement((Share(CARD, len(model.mixers), 1 << 30),), cpu_moe)
-    (blueprint,) = draw(model, capacity, placement, [Tiling(CARD.multiprocessors)])
+def kernels_of(model, capacity, target, cpu_moe=0, shapes=None):
+    card = Card(0, "", 24 << 30, 24 << 30, target.arch, 82)
+    placement = Placement((Share(card, len(model.mixers), 1 << 30),), cpu_moe)
+    (blueprint,) = draw(model, capacity, placement, [Tiling.of(card)])
     return blueprint.kernels(shapes)
 
 
-@pytest.fixture(scope="module")
-def served(standin):
+@pytest.fixture
+def served(standin, target):
     """Every configuration that the 24 GB and the 8 GB recipes compile at their first start."""
     kernels = set()
     for mix, codec, cpu_moe in (("ud_iq4_xs", "f16", 0), ("apex_compact", "q8_0", 40)):
         model = load_model(open_checkpoint(standin("full", mix, hollow=True)))
-        kernels |= kernels_of(model, Capacity(4104, 4, 4128, 4, 32, codec, codec), cpu_moe)
+        kernels |= kernels_of(model, Capacity(4104, 4, 4128, 4, 32, codec, codec), target, cpu_moe)
     return sorted(kernels, key=repr)
 
 
@@ -106,7 +107,9 @@ def test_each_configuration_fits_each_card(served, target, tmp_path):
 def test_each_quant_type_compiles(target, tmp_path):
     shapes, kernels = [Shape(1, 1, 1, 2, 0), Shape(128, 128, 0, 2, 1)], set()
     for _, model, codec in specimens():
-        kernels |= kernels_of(model, Capacity(4, 1, 128, 1, 128, codec, codec), shapes=shapes)
+        kernels |= kernels_of(
+            model, Capacity(4, 1, 128, 1, 128, codec, codec), target, shapes=shapes
+        )
     assert faults(kernels, target, tmp_path) == []
 
 
@@ -116,7 +119,7 @@ def test_the_plain_four_bit_matvec_keeps_to_its_budget(target, tmp_path):
     make = Maker()
     model = make.specimen(make.attention(8, 1, 256, False))
     model.output = make.tensor("Q4_0", 256, 2048)
-    kernels = kernels_of(model, Capacity(1, 1, 1, 1, 1))
+    kernels = kernels_of(model, Capacity(1, 1, 1, 1, 1), target)
     (kernel,) = [each for each in kernels if "Q4_0" in repr(each)]
     names, _ = disassemble(compile_kernels([kernel], target)[kernel], tmp_path)
     assert sum(name.startswith("IDP.4A") for name in names) == 128 // 4

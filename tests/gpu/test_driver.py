@@ -82,7 +82,7 @@ def test_the_first_start_refuses_a_miscompiled_kernel(library, card, model, monk
 
     capacity = replace(CAPACITY, step_tokens=1)
     (blueprint,) = draw(model, capacity, Placement((Share(card, 1),)), [COARSE])
-    monkeypatch.setattr("pintpot.backends.gpu.backend.Tiling", lambda *_: COARSE)
+    monkeypatch.setattr(Tiling, "of", lambda *_: COARSE)
     with monkeypatch.context() as broken:
         broken.setitem(emulation._INSTRUCTIONS, ptx.DP4A.value, lambda a, b, total: [total + 1])
         with pytest.raises(SettingsError, match="computes layer 0 wrongly"):

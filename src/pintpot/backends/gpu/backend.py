@@ -30,7 +30,7 @@ def measure(
     model: Model, capacity: Capacity, placement: Placement, threads: int
 ) -> tuple[Usage, ...]:
     """What `GpuBackend` would hold in RAM, then on each card, by the allocator's own arithmetic."""
-    tilings = [Tiling(share.card.multiprocessors) for share in placement.shares]
+    tilings = [Tiling.of(share.card) for share in placement.shares]
     blueprints = draw(model, capacity, placement, tilings)
     first = FirstLayers.measure(model, capacity, threads, blueprints[0].layers.start)
     scratch = first.scratch_bytes + sum(each.resources.host.peak for each in blueprints)
@@ -72,7 +72,7 @@ class GpuBackend:
         self.capacity, self.vocab_size, self.device = capacity, model.vocab_size, device
         self._placement, self._model = placement, model
         coarse = device == "interpret"
-        tilings = [tiling or Tiling(s.card.multiprocessors, coarse) for s in placement.shares]
+        tilings = [tiling or Tiling.of(s.card, coarse) for s in placement.shares]
         blueprints = draw(model, capacity, placement, tilings)
         if checked and device == "cuda":
             from pintpot.backends.gpu.self_check import check_first_start

@@ -47,7 +47,7 @@ def check_card(
     """Every kind of kernel and every quant type on tiny random weights, or else a model's own."""
     if model and capacity:
         whole = Placement((Share(card, len(model.mixers)),))
-        (blueprint,) = draw(model, capacity, whole, [Tiling(card.multiprocessors)])
+        (blueprint,) = draw(model, capacity, whole, [Tiling.of(card)])
         return _run(list(_layer_trials(card, blueprint)), card, device, threads=2)
     placement = Placement((Share(card, 1),))
     trials = [_Trial(name, tiny, placement, (80, 1), kv, kv) for name, tiny, kv in specimens()]
@@ -103,9 +103,7 @@ class _Trial:
                 start += count
 
     def kernels(self, card: Card) -> set[Kernel]:
-        (blueprint,) = draw(
-            self.model, self.capacity, self.placement, [Tiling(card.multiprocessors)]
-        )
+        (blueprint,) = draw(self.model, self.capacity, self.placement, [Tiling.of(card)])
         return blueprint.kernels({Shape.of([span], self.capacity) for span in self.spans()})
 
     def error(self, device: str, threads: int) -> float:

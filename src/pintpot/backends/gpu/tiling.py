@@ -5,6 +5,7 @@ from math import gcd
 
 from pintpot.backends.gpu.planes import FLOAT_TYPES
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.placement import Card
 from pintpot.step import PAGE_TOKENS
 
 
@@ -21,6 +22,7 @@ class Tiling:
     multiprocessors: int
     # The interpreter's time follows the number of programs, so it gets few and large ones.
     coarse: bool = False
+    hopper: bool = False  # its tensor cores read shared memory, which spares registers
 
     matvec_warps: int = 4  # at least
     # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.
@@ -32,8 +34,12 @@ class Tiling:
     prefill_attention: Tile = Tile(64, 32, 4, 2)
     attention_waves: int = 2
     delta_step_warps: int = 8
-    delta_prepare_warps: int = 8
+    delta_prepare_warps: int = 4
     delta_scan: Tile = Tile(0, 32, 4, 2)
+
+    @classmethod
+    def of(cls, card: Card, coarse: bool = False) -> "Tiling":
+        return cls(card.multiprocessors, coarse, hopper=card.capability == 90)
 
     def batch(self, fine: int, everything: int, most: int = 1024) -> int:
         """How many things one program takes."""
@@ -77,13 +83,18 @@ class Tiling:
         """Depth is split until there are about this many."""
         return 8 if self.coarse else self.attention_waves * self.multiprocessors
 
-    def attention_tile(self, group: int, tokens: int, long: bool) -> Tile:
+    def attention_tile(self, group: int, tokens: int, long: bool, quantised: bool) -> Tile:
         """`group` query heads share a KV head."""
-        tile = self.prefill_attention if long else self.decode_attention
+        prefill = self.prefill_attention
+        if quantised and not self.hopper:
+            prefill = replace(prefill, first=32)  # more would spill
+        tile = prefill if long else self.decode_attention
         queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
         if self.coarse:
             return replace(tile, first=max(queries, 16), second=PAGE_TOKENS)
-        return replace(self.prefill_attention, first=queries) if queries > tile.first else tile
+        if queries <= tile.first:
+            return tile
+        return replace(prefill, first=min(queries, max(prefill.first, power_of_two(group))))
 
     def gemm_step(self, type_name: str, width: int) -> int:
         whole = type_name not in (*FLOAT_TYPES, "LIFTED") or self.coarse

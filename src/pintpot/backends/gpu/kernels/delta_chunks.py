@@ -25,6 +25,7 @@ from pintpot.backends.gpu.kernels.constants import (
     SNAPSHOT,
 )
 from pintpot.backends.gpu.kernels.delta_net import (
+    channels_of,
     convolve,
     first_channels,
     load_state,
@@ -57,23 +58,41 @@ def _inverse(lower: tensor) -> tensor:
 
 
 @triton.jit
-def _unit(heads: tensor, epsilon: tensor) -> tensor:
-    return heads * tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) + epsilon)
+def convolve_span(
+    qkv: tensor,
+    layer: tensor,
+    slots: tensor,
+    spans: tensor,
+    mixed: tensor,
+    slot_stride: tensor,
+    stride: tensor,
+    epsilon: tensor,
+    SHAPE: constexpr,
+    TOKENS: constexpr,
+) -> None:
+    """To float16, with queries and keys of unit length. Grid: all heads, tokens, long spans."""
+    span = spans + tl.program_id(2) * RECORD
+    slot = slots + tl.load(span + SLOT).to(tl.int64) * slot_stride
+    token = tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)[:, None]
+    channel = tl.program_id(0) * SHAPE[2] + tl.arange(0, SHAPE[2])[None, :]
+    real = token < tl.load(span + COUNT) - SHORT_SPAN
+    heads = convolve(qkv, stride, layer, slot, span, token, channel, real, SHAPE)
+    if tl.program_id(0) < 2 * SHAPE[0]:
+        heads *= tl.rsqrt(tl.sum(heads * heads, 1, keep_dims=True) + epsilon)
+    at = (tl.load(span + FIRST_ROW) + token) * channels_of(SHAPE) + channel
+    tl.store(mixed + at, to_half(heads), real)
 
 
 @triton.jit
 def prepare_chunks(
-    qkv: tensor,
+    mixed: tensor,
     alphas: tensor,
     betas: tensor,
     layer: tensor,
-    slots: tensor,
     spans: tensor,
     work: tensor,
     decays: tensor,
-    slot_stride: tensor,
     stride: tensor,
-    epsilon: tensor,
     SHAPE: constexpr,
 ) -> None:
     """Grid: chunks, value heads, long spans."""
@@ -81,7 +100,6 @@ def prepare_chunks(
     head, span = tl.program_id(1), spans + tl.program_id(2) * RECORD
     count = tl.load(span + COUNT) - SHORT_SPAN
     if tl.program_id(0) * CHUNK < count:
-        slot = slots + tl.load(span + SLOT).to(tl.int64) * slot_stride
         index, each = tl.arange(0, CHUNK), tl.arange(0, SIZE)[None, :]
         token = tl.program_id(0) * CHUNK + index
         at = (tl.load(span + FIRST_ROW) + token) * stride + head
@@ -96,17 +114,14 @@ def prepare_chunks(
         tile = area + (index[:, None] * SIZE + each)
 
         query, key, value = first_channels(layer, head, SHAPE)
-        tokens, real = token[:, None], (token < count)[:, None]
-        k = convolve(qkv, stride, layer, slot, span, tokens, key + each, real, SHAPE)
-        k = _unit(k, epsilon)
+        rows = mixed + ((tl.load(span + FIRST_ROW) + token)[:, None] * channels_of(SHAPE) + each)
+        real = (token < count)[:, None]
+        k, q = tl.load(rows + key, real, 0.0), tl.load(rows + query, real, 0.0)
         tl.store(tile + 3 * CHUNK * SIZE, (k * tl.exp(whole - running)[:, None]).to(tl.float16))
-        k = k.to(tl.float16)
-        q = convolve(qkv, stride, layer, slot, span, tokens, query + each, real, SHAPE)
-        q = _unit(q, epsilon)
         tl.store(tile + 2 * CHUNK * SIZE, (q * tl.exp(running)[:, None]).to(tl.float16))
 
         fading = tl.exp(tl.minimum(running[:, None] - running[None, :], 0.0))
-        scores = tl.dot(q.to(tl.float16), tl.trans(k)) * fading
+        scores = tl.dot(q, tl.trans(k)) * fading
         scores = tl.where(index[:, None] >= index[None, :], scores, 0.0).to(tl.float16)
         tl.store(area + (4 * CHUNK * SIZE + index[:, None] * CHUNK + index[None, :]), scores)
         lower = tl.dot(k, tl.trans(k)) * fading * strength[:, None]
@@ -114,8 +129,8 @@ def prepare_chunks(
         solved = _inverse(lower).to(tl.float32) * strength[None, :]
         decayed = (solved * tl.exp(running)[None, :]).to(tl.float16)
         tl.store(tile, tl.dot(decayed, k).to(tl.float16))
-        v = convolve(qkv, stride, layer, slot, span, tokens, value + each, real, SHAPE)
-        tl.store(tile + CHUNK * SIZE, to_half(tl.dot(solved.to(tl.float16), to_half(v))))
+        v = tl.load(rows + value, real, 0.0)
+        tl.store(tile + CHUNK * SIZE, to_half(tl.dot(solved.to(tl.float16), v)))
 
 
 @triton.jit

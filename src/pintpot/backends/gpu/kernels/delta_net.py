@@ -54,7 +54,7 @@ def norm_weights(layer: tensor, SHAPE: constexpr) -> tensor:
 def first_channels(layer: tensor, head: tensor, SHAPE: constexpr) -> tuple[tensor, tensor, tensor]:
     """Of a value head's query, key and value."""
     key_head = tl.load(norm_weights(layer, SHAPE) + (SHAPE[2] + 2 * SHAPE[1] + head)).to(tl.int32)
-    query = key_head * SHAPE[2]
+    query = tl.multiple_of(key_head * SHAPE[2], 32)
     return query, query + SHAPE[0] * SHAPE[2], (2 * SHAPE[0] + head) * SHAPE[2]
 
 

@@ -58,14 +58,14 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         "partials": to.scratch.take("fp16", room * layer.heads * size),
         "weights": to.scratch.take("fp32", room * layer.heads),
     }
-    length = table_length(capacity)
+    length, quantised = table_length(capacity), paging["CODECS"] != ("f16", "f16")
     for long, spans, longest in (
         (False, shape.short_spans, shape.longest_short),
         (True, shape.long_spans, rows),
     ):
         if not spans:
             continue
-        tile = to.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long)
+        tile = to.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long, quantised)
         blocks = blocks_of(longest, tile.first * layer.kv_heads // layer.heads)
         splits = to.tiling.attention_programs // (blocks * layer.kv_heads * spans)
         splits = max(min(splits, MOST_SPLITS, room // min(spans * longest, rows)), 1)
@@ -145,8 +145,24 @@ def delta_net(
             "spans": to.long_spans,
         }
         grid, scan = (chunks, heads, shape.long_spans), to.tiling.delta_scan
-        warps = to.tiling.delta_prepare_warps
-        to.launch("delta_chunks.prepare_chunks", grid, warps=warps, **solved, **inputs, **rates)
+        channels, batch = layer.convolution.shape[1], to.tiling.batch(16, shape.rows)
+        mixed = to.scratch.take("fp16", shape.rows * channels)
+        to.launch(
+            "delta_chunks.convolve_span",
+            (channels // size, blocks_of(shape.rows, batch), shape.long_spans),
+            spans=to.long_spans,
+            mixed=mixed,
+            TOKENS=batch,
+            **inputs,
+        )
+        to.launch(
+            "delta_chunks.prepare_chunks",
+            grid,
+            warps=to.tiling.delta_prepare_warps,
+            mixed=mixed,
+            **{key: inputs[key] for key in ("layer", "stride", "SHAPE")},
+            **(solved | rates),
+        )
         values = to.tiling.batch(min(scan.second, size), size)
         to.launch(
             "delta_chunks.scan_chunks",
