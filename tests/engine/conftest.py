@@ -16,7 +16,7 @@ def make_engine(tmp_path):
     """Makes (engine, back end) pairs, and checks each for leaks when the test ends.
 
     `ram` and `disk` are in pages, and a snapshot is as large as 64. Engines with a disk share
-    `tmp_path`. By their clock a step takes a second, and another for each 16 tokens.
+    `tmp_path`. They keep time by their back end's clock.
     """
     engines = []
 

@@ -42,6 +42,7 @@ def plain_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         {"top_k": 5},
         {"top_k": 5000},
         {"top_p": 0.6, "temperature": 3},
+        {"top_p": 0.97},
         {"min_p": 0.1, "temperature": 3},
         {"top_k": 10, "top_p": 0.7, "temperature": 2},
         {"top_k": 20, "top_p": 0.95, "min_p": 0.15, "temperature": 0.7},
@@ -65,7 +66,14 @@ def test_top_k_equals_a_stable_sort(vocab, k):
     logits = np.random.default_rng(k).normal(size=vocab).round(1).astype(np.float32)
     logits[::7] = -np.inf
     logits[-1] = 9
-    assert top_k(logits, k).tolist() == np.argsort(-logits, kind="stable")[:k].tolist()
+    best = np.argsort(-logits, kind="stable")[:k]
+    assert top_k(logits, k).tolist() == best[logits[best] > -np.inf].tolist()
+
+
+def test_top_k_under_a_grammar_gives_only_the_few_allowed():
+    logits = np.full(248_320, -np.inf, np.float32)
+    logits[[5, 248_319, 70_000]] = [1, 3, 2]
+    assert top_k(logits, 20).tolist() == [248_319, 70_000, 5]
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import logging
 import pytest
 
 from pintpot.engine import Request, Sampling
+from pintpot.engine.pace import Pace
 from pintpot.engine.scheduler import MAX_OVERTAKEN
 from tests.support.driver import Run, alone, greedy, together
 
@@ -68,7 +69,7 @@ def test_a_stream_gets_as_much_time_as_a_long_prefill(make_engine):
     engine, backend = make_engine(ctx_size=8192, ubatch_size=256)
     together(engine, greedy([1] * 6000, 1), greedy([2] * 10, 30))
     chunks = [index for index, step in enumerate(shapes(backend)) if (256, 0) in step]
-    assert chunks[:3] == [0, 17, 31]  # a chunk takes 17 seconds; its 30 tokens then end the stream
+    assert chunks[:3] == [0, 17, 31]  # a chunk lasts 16 steps of the stream, which then ends
 
 
 def test_a_small_request_borrows_pages_that_a_long_prompt_has_yet_to_fill(make_engine):
@@ -138,3 +139,25 @@ def test_a_back_end_that_can_snapshot_inside_a_span_is_not_cut(
     alone(engine, greedy([1] * 3000, 1, boundaries=[700, 2400, 2410, 2995]))
     spans = [span for step in backend.steps for span in step]
     assert [(len(s.tokens), [count for count, _ in s.snapshots]) for s in spans] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "chunks"),
+    [
+        ({}, [1024, 236, 224, 224]),
+        ({"disk": 999}, [1024, 126, 113, 112]),
+        ({"grain": 64}, [1024] * 3),
+    ],
+)
+def test_slow_chunks_are_shortened_where_cutting_is_cheap(make_engine, options, chunks):
+    engine, backend = make_engine(ctx_size=4096, ubatch_size=1024, **options)
+    backend.step_seconds = 1
+    alone(engine, greedy([1] * 3072, 1))
+    assert [step[0][0] for step in shapes(backend)[:4]] == chunks
+
+
+def test_a_first_chunk_deep_in_the_context_is_short_until_the_pace_is_known():
+    pace = Pace(1024, step_seconds=15)
+    assert [pace.chunk(depth) for depth in (0, 16384, 131072, 2**20)] == [1024, 1024, 128, 64]
+    pace.note(131072, 128, seconds=3)
+    assert [pace.chunk(depth) for depth in (0, 131072, 262144)] == [1024, 640, 320]

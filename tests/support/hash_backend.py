@@ -26,7 +26,8 @@ class HashBackend:
         self.capacity = capacity
         self.recurrent = recurrent
         self.steps: list[list[Span]] = []
-        self.seconds = 0.0
+        self.seconds = 0.0  # by a clock of its own
+        self.step_seconds = 2**-10  # and as much again for each 16 tokens
         self.before_step: Callable[[], object] = lambda: None
         self.pages = np.full((capacity.pages, PAGE_TOKENS), -1, np.int64)
         self._rounding = rounding
@@ -37,7 +38,7 @@ class HashBackend:
         self.before_step()
         self._check(spans)
         self.steps.append(list(spans))
-        self.seconds += 1 + sum(len(span.tokens) for span in spans) / 16
+        self.seconds += self.step_seconds * (1 + sum(len(span.tokens) for span in spans) / 16)
         rows = [row for span in spans for row in self._run(span)]
         return np.array(rows, np.float32).reshape(-1, self.vocab_size)
 

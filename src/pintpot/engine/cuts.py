@@ -1,10 +1,12 @@
 """Where a sequence is cut into spans, and where its recurrent state is snapshotted.
 
-Other cuts may round differently, so the other requests have no say in them.
+Other cuts may round differently, so the other requests have no say in them. Only time has, where it
+is harmless: see `pace`.
 """
 
 from pintpot.engine.cache.blocks import Kind
 from pintpot.engine.cache.tree import Match
+from pintpot.engine.pace import Pace
 from pintpot.engine.sequence import Sequence
 from pintpot.step import SHORT_SPAN
 
@@ -23,8 +25,8 @@ NOWHERE = Kind(0)
 
 
 class Cutter:
-    def __init__(self, ubatch_size: int, recurrent: bool, grain: int, spare_slots: int) -> None:
-        self.ubatch_size = ubatch_size
+    def __init__(self, pace: Pace, recurrent: bool, grain: int, spare_slots: int) -> None:
+        self.pace = pace
         self._recurrent = recurrent
         self._grain = grain
         self._spare_slots = spare_slots
@@ -73,10 +75,11 @@ class Cutter:
             stops = [*sequence.marks, sequence.due]
             end = min((each for each in stops if each < end - SHORT_SPAN), default=end)
         left = end - sequence.read
-        count = min(left, self.ubatch_size)
-        if left > self.ubatch_size >= SHORT_SPAN:
+        most = self.pace.chunk(sequence.read)
+        count = min(left, most)
+        if left > most >= SHORT_SPAN:
             # A short last span would round as decoding does, and could not be rewound as far.
-            count = min(count, left - min(LONG_SPAN, self.ubatch_size))
+            count = min(count, left - min(LONG_SPAN, most))
         if self._recurrent and self._grain:
             return self._with_snapshots(sequence, count)
         return count, {}

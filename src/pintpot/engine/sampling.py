@@ -17,6 +17,8 @@ Logits = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
 BLOCK = 64
+MANY = 512
+LOWEST = np.finfo(np.float32).min
 MAX_BIAS = 1e20  # leaves room for penalties and temperature within float32
 COLDEST = 1e-6  # lower temperatures are greedy in effect, and dividing by them could overflow
 
@@ -71,33 +73,36 @@ class Sampler:
         peak = _finite(logits[token])
         if self._sampling.temperature >= COLDEST:
             ids = self._candidates(logits, peak)
-            weights = np.exp((logits[ids] - peak) / self._sampling.temperature)
-            bounds = weights.cumsum(dtype=np.float64)
-            token = int(ids[bounds.searchsorted(self._random.random() * bounds[-1], "right")])
+            chosen = logits if ids is None else logits[ids]
+            index = self._draw(np.exp((chosen - peak) / self._sampling.temperature))
+            token = index if ids is None else int(ids[index])
         self._penalties.add(token)
         if self._guide:
             self._guide.accept(token)
         return token
 
-    def _candidates(self, logits: Logits, peak: float) -> Indices:
+    def _candidates(self, logits: Logits, peak: float) -> Indices | None:
+        """What top-k, top-p and min-p leave. None is every token."""
         sampling = self._sampling
-        if sampling.top_k > 0:
-            ids = top_k(logits, sampling.top_k)
-            if sampling.top_p < 1:
-                weights = np.exp(logits[ids] - peak)
-                ids = _nucleus(ids, weights, sampling.top_p * float(weights.sum()))
-        elif sampling.top_p < 1:
-            weights = np.exp(logits - peak)
-            total = float(weights.sum())
-            # All the tokens below this floor hold less than top-p cuts off, so none needs sorting.
-            floor = min(1.0, (1 - sampling.top_p) * total / len(logits))
-            ids = _best_first(logits, np.flatnonzero(weights >= floor))
-            ids = _nucleus(ids, weights[ids], sampling.top_p * total)
-        else:
-            ids = np.arange(len(logits))
+        ids = top_k(logits, sampling.top_k) if sampling.top_k > 0 else None
+        if sampling.top_p < 1:
+            weights = np.exp((logits if ids is None else logits[ids]) - peak)
+            mass = sampling.top_p * float(weights.sum())
+            if ids is None:
+                ids = _best_holding(logits, weights, mass)
+                weights = weights[ids]
+            ids = ids[: weights.cumsum(dtype=np.float64).searchsorted(mass) + 1]
         if sampling.min_p > 0:
-            ids = ids[logits[ids] >= peak + math.log(sampling.min_p)]
+            floor = peak + math.log(sampling.min_p)
+            ids = np.flatnonzero(logits >= floor) if ids is None else ids[logits[ids] >= floor]
         return ids
+
+    def _draw(self, weights: Logits) -> int:
+        first = 0
+        if len(weights) > MANY:  # a running sum is slow, so first draw a block by its total
+            first = MANY * self._draw(np.add.reduceat(weights, np.arange(0, len(weights), MANY)))
+        bounds = weights[first : first + MANY].cumsum(dtype=np.float64)
+        return first + int(bounds.searchsorted(self._random.random() * bounds[-1], "right"))
 
 
 class Penalties:
@@ -134,14 +139,19 @@ class Penalties:
 
 
 def top_k(logits: Logits, k: int) -> Indices:
-    """The ids of the k largest logits, best first. Of equals, the lowest id comes first."""
+    """The ids of the k largest logits, best first. Of equals, the lowest id comes first.
+
+    Banned tokens are left out: under a grammar nearly all are, and they would all need sorting.
+    """
     blocks = len(logits) // BLOCK
     if k > blocks:
         k = min(k, len(logits))
-        return _best_first(logits, np.flatnonzero(logits >= np.partition(logits, -k)[-k]))[:k]
+        floor = max(np.partition(logits, -k)[-k], LOWEST)
+        return _best_first(logits, np.flatnonzero(logits >= floor))[:k]
     # Blocks are strided, which makes their maxima a vector operation over whole rows.
     maxima = logits[: blocks * BLOCK].reshape(BLOCK, blocks).max(axis=0)
-    floor = np.partition(maxima, -k)[-k]  # k different logits reach this, so the k best do
+    # k different logits reach this, so the k best do.
+    floor = max(np.partition(maxima, -k)[-k], LOWEST)
     members = np.arange(BLOCK)[:, None] * blocks + np.flatnonzero(maxima >= floor)
     ids = np.concatenate([members.ravel(), np.arange(blocks * BLOCK, len(logits))])
     return _best_first(logits, ids[logits[ids] >= floor])[:k]
@@ -151,9 +161,14 @@ def _best_first(logits: Logits, ids: Indices) -> Indices:
     return ids[np.argsort(-logits[ids], kind="stable")]
 
 
-def _nucleus(ids: Indices, weights: Logits, mass: float) -> Indices:
-    """The fewest of `ids`, best first, whose weights reach `mass`."""
-    return ids[: weights.cumsum(dtype=np.float64).searchsorted(mass) + 1]
+def _best_holding(logits: Logits, weights: Logits, mass: float) -> Indices:
+    """Enough of the best tokens, in order, for their weights to reach `mass`."""
+    ids = top_k(logits, BLOCK)  # a trained model seldom needs more
+    if weights[ids].sum(dtype=np.float64) >= mass:
+        return ids
+    # All the tokens below this floor hold less than top-p cuts off, so none needs sorting.
+    floor = min(1.0, (float(weights.sum()) - mass) / len(logits))
+    return _best_first(logits, np.flatnonzero(weights >= floor))
 
 
 def _finite(logit: np.float32) -> float:

@@ -114,6 +114,7 @@ class Scheduler:
                 self._changed |= self._sharing
                 if self._is_long(sequence):
                     self._owed = seconds
+                self._cutter.pace.note(span.start, len(span.tokens), seconds)
             sequence.advance(len(span.tokens))
 
     def _start(self, sequence: Sequence) -> tuple[bool | None, Logits | None]:
@@ -175,7 +176,7 @@ class Scheduler:
         return self._had_turn
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return sequence.prompt_length - sequence.read > self._cutter.ubatch_size
+        return sequence.prompt_length - sequence.read > self._cutter.pace.chunk(sequence.read)
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Pre-empt the youngest until it has its pages. False if it was pre-empted itself."""

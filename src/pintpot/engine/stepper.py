@@ -1,12 +1,14 @@
 """One turn of the engine's loop: admit, run a step, and hand out its tokens."""
 
 import logging
+import math
 from collections.abc import Callable
 
 from pintpot.engine.cache.tiers import Tiers
 from pintpot.engine.cuts import Cutter
 from pintpot.engine.job import Job
 from pintpot.engine.memory import Memory
+from pintpot.engine.pace import Pace
 from pintpot.engine.request import Reason
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import AdmissionError, Scheduler
@@ -16,6 +18,9 @@ from pintpot.errors import ModelError, PintpotError
 from pintpot.step import Backend
 
 log = logging.getLogger(__name__)
+
+STEP_SECONDS = 15.0
+STEP_SECONDS_WITH_DISK = 8.0  # SIGTERM has to wait for a step before it can save anything
 
 
 class Stepper:
@@ -30,7 +35,10 @@ class Stepper:
         self._backend = backend
         self._clock = clock
         spare_slots = backend.capacity.slots - parallel
-        cutter = Cutter(ubatch_size, backend.recurrent, backend.snapshot_grain, spare_slots)
+        step_seconds = STEP_SECONDS_WITH_DISK if tiers.disk.folder else STEP_SECONDS
+        # A back end that snapshots inside a span does so because cutting one is dear.
+        pace = Pace(ubatch_size, math.inf if backend.snapshot_grain else step_seconds)
+        cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots)
         self.totals = Totals()
         self.scheduler = Scheduler(Memory(backend, tiers), cutter, parallel, self.totals)
         self.jobs: dict[Sequence, Job] = {}
