@@ -83,5 +83,4 @@ def test_decoded_history_differs_from_cold_by_no_more_than_rounding(
 
     warm = partial(real_engine, "tiny", slot_save_path=str(tmp_path), **ON_CPU)
     a_working_day(Day(warm, assert_same, shrink=4))
-    print(max(errors), max(rounding), sum(errors), sum(rounding))
     assert 0 < sum(errors) <= sum(rounding)

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 
 from pintpot.engine import Request, Sampling, cuts
+from tests.engine.habits import common_length
 from tests.support.driver import Run, alone, assert_no_leaks, together
 
 CTX_SIZE = 384
@@ -69,3 +70,21 @@ def test_answers_equal_cold_solo_answers(
             busy, backend = make_engine(**load, **options)
     assert (reused > 0) == use_cache
     assert not [record for record in caplog.records if record.levelname in ("WARNING", "ERROR")]
+
+
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("grain", [0, 16])
+def test_with_memory_enough_no_edit_reads_more_than_an_interval_again(
+    make_engine, monkeypatch, seed, grain
+):
+    monkeypatch.setattr(cuts, "INTERVAL", 64)
+    rng = random.Random(seed)
+    sizes = rng.randint(1, 3), rng.choice([8, 20, 64, 100, 300]), rng.randint(0, 5)
+    engine, _ = make_engine(CTX_SIZE, *sizes, ram=10**6, grain=grain)
+    histories = [[]]
+    for _ in range(25):
+        run = alone(engine, random_run(rng, histories[-8:], use_cache=True))
+        prompt = run.request.prompt
+        shared = max(common_length(prompt, earlier) for earlier in histories)
+        assert shared - run.finish.cached_tokens <= 64
+        histories.append(prompt + run.ids[:-1])

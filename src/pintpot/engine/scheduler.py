@@ -151,7 +151,7 @@ class Scheduler:
                 differs = np.flatnonzero(sequence.tokens[:length] != other.tokens[:length])
                 common = int(differs[0]) if len(differs) else length
                 same = common == sequence.length == other.prompt_length
-                if other.read < common and (same or common - match.tokens >= WORTH_SHARING):
+                if other.read < common and common - match.tokens >= (2 if same else WORTH_SHARING):
                     return True
         return False
 
