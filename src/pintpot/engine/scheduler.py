@@ -114,6 +114,7 @@ class Scheduler:
                 self._changed |= self._sharing
                 if self._is_long(sequence):
                     self._owed = seconds
+                self._cutter.pace.note(span.start, len(span.tokens), seconds)
             sequence.advance(len(span.tokens))
 
     def _start(self, sequence: Sequence) -> tuple[bool | None, Logits | None]:
@@ -150,7 +151,7 @@ class Scheduler:
                 differs = np.flatnonzero(sequence.tokens[:length] != other.tokens[:length])
                 common = int(differs[0]) if len(differs) else length
                 same = common == sequence.length == other.prompt_length
-                if other.read < common and (same or common - match.tokens >= WORTH_SHARING):
+                if other.read < common and common - match.tokens >= (2 if same else WORTH_SHARING):
                     return True
         return False
 
@@ -175,7 +176,7 @@ class Scheduler:
         return self._had_turn
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return sequence.prompt_length - sequence.read > self._cutter.ubatch_size
+        return sequence.prompt_length - sequence.read > self._cutter.pace.chunk(sequence.read)
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
         """Pre-empt the youngest until it has its pages. False if it was pre-empted itself."""
