@@ -81,7 +81,7 @@ class FakeLibrary:
         ctypes.memmove(out, b"Fake\0", 5)
 
     def DeviceGetAttribute(self, out, attribute, device):
-        c_int.from_address(out).value = {75: 8, 76: 6, 16: 4, 18: 0}[attribute]
+        c_int.from_address(out).value = {75: 8, 76: 6, 16: 4, 18: 0, 113: 1}[attribute]
 
     def DeviceTotalMem(self, out, device):
         c_size_t.from_address(out).value = 1 << 30

@@ -69,7 +69,7 @@ def test_a_pretend_card_holds_what_was_measured(start, tiny, card, device):
     model = tiny(layers=slice(2, 4))
     backend = start(model, CAPACITY, cpu_moe=1, cache=1 << 20)
     _, usage = gpu.measure(model, CAPACITY, Placement((Share(card, 2, 1 << 20),), 1), 2)
-    pinned = backend._stages[0].blueprint.resources.host.peak
+    pinned = backend._stages[0].blueprint.host_bytes
     assert backend.memory_used() == (usage.total + pinned,)
 
 

@@ -1,7 +1,7 @@
 """`step.Backend` over the CPU's first layers and one stage for each card."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 import numpy as np
@@ -33,7 +33,7 @@ def measure(
     tilings = [Tiling.of(share.card) for share in placement.shares]
     blueprints = draw(model, capacity, placement, tilings)
     first = FirstLayers.measure(model, capacity, threads, blueprints[0].layers.start)
-    scratch = first.scratch_bytes + sum(each.resources.host.peak for each in blueprints)
+    scratch = first.scratch_bytes + sum(each.host_bytes for each in blueprints)
     for offload in filter(None, (each.resources.offload for each in blueprints)):
         blocks = [experts.routed for experts in offload.layers]
         scratch += HostExperts.scratch_bytes(blocks, offload.used, offload.rows, threads)
@@ -90,9 +90,14 @@ class GpuBackend:
             ):
                 opened = devices[index] if devices else open_device(device, share.card)
                 stack.enter_context(closing(opened))
-                self._stages.append(
-                    stack.enter_context(closing(Stage(blueprint, opened, threads, pin)))
-                )
+                self._stages.append(stack.enter_context(closing(Stage(blueprint, opened, threads))))
+            self._offloading = [stage.experts for stage in self._stages if stage.experts]
+            # All at once, since two cards' experts may share a page.
+            arrays = [array for experts in self._offloading for array in experts.arrays]
+            self._pinned = bool(arrays) and pin and self._stages[-1].device.pin(arrays)
+            for experts in self._offloading:
+                experts.fill()
+            stack.callback(self._drain)
             self._closer = stack.pop_all()
 
         recurrent = [mixer for mixer in model.mixers if isinstance(mixer, DeltaNet)]
@@ -113,9 +118,8 @@ class GpuBackend:
 
     def preload(self) -> None:
         self._first.preload()
-        for stage in self._stages:
-            if stage.experts and not stage.experts.pinned:
-                stage.experts.cpu.preload()
+        for experts in () if self._pinned else self._offloading:
+            experts.cpu.preload()
 
     def step(self, spans: Sequence[Span]) -> Floats:
         return self._step(spans, Stage.run)
@@ -227,13 +231,12 @@ class GpuBackend:
             here += size
 
     def describe(self) -> dict[str, Any]:
-        offloading = [stage.experts for stage in self._stages if stage.experts]
-        caches = [cache for experts in offloading for cache in experts.caches]
+        caches = [cache for experts in self._offloading for cache in experts.caches]
         return {
             "cards": [share.card.name for share in self._placement.shares],
             "layers": [share.layers for share in self._placement.shares],
             "graphs": all(stage.use_graphs for stage in self._stages) and self.device == "cuda",
-            "experts_pinned": bool(offloading) and all(experts.pinned for experts in offloading),
+            "experts_pinned": self._pinned,
             "experts_cached": sum(cache.size for cache in caches),
             "expert_cache_hits": sum(cache.hits for cache in caches),
             "expert_cache_misses": sum(cache.misses for cache in caches),
@@ -252,9 +255,16 @@ class GpuBackend:
         self._step(spans, lambda stage, batch, x: profile(stage, batch, x, times))
         return times
 
+    def _drain(self) -> None:
+        """No card may still be copying when the first to close unpins the experts."""
+        for stage in self._stages:
+            with suppress(RuntimeError):  # after a kernel's fault, every call fails
+                stage.device.enter()
+                stage.device.wait("copy")
+
     def close(self) -> None:
         self._closer.close()
-        self._stages = []
+        self._stages, self._offloading = [], []
 
 
 def _require_size(data: Bytes, size: int, written: bool = False) -> None:

@@ -30,6 +30,11 @@ class Blueprint:
     def is_last(self) -> bool:
         return self.layers.stop == len(self.model.mixers)
 
+    @property
+    def host_bytes(self) -> int:
+        """Of pinned memory."""
+        return max(self.resources.host.peak, UPLOAD_BYTES)
+
     def record(self, shape: Shape, layers: Iterable[int] | None = None) -> list[Command]:
         recording = Recording(self.resources, shape)
         ops = Recorder(recording)

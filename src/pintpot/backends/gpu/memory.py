@@ -1,6 +1,8 @@
 """A blueprint's arenas once they are allocated: turns its offsets into addresses."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -18,7 +20,9 @@ from pintpot.backends.gpu.commands import (
     RaiseFlag,
 )
 from pintpot.backends.gpu.devices import Call, Device
+from pintpot.formats.files import release
 
+_PIECE = 4 << 20
 _DTYPES = {"u8": np.uint8, "fp16": np.float16, "i32": np.int32, "fp32": np.float32, "i64": np.int64}
 
 
@@ -38,6 +42,24 @@ class Memory:
         assert buffer.arena == "host"
         flat = np.frombuffer(self._host, _DTYPES[buffer.element], prod(shape), buffer.offset)
         return flat.reshape(shape)
+
+    def upload(self, commands: Iterable[Copy | Launch], threads: int) -> None:
+        """Through the host arena, which nothing uses yet.
+
+        The driver would copy with one thread, and refuses bytes that are only partly pinned.
+        """
+        with ThreadPoolExecutor(threads) as pool:
+            for command in commands:
+                if isinstance(command, Copy) and not isinstance(command.source, Buffer):
+                    source, target = command.source.reshape(-1), self._host[: command.size]
+                    self.device.wait("compute")
+                    cuts = [slice(at, at + _PIECE) for at in range(0, command.size, _PIECE)]
+                    for copy in [pool.submit(np.copyto, target[cut], source[cut]) for cut in cuts]:
+                        copy.result()
+                    release(source)
+                    command = replace(command, source=Buffer("host", 0, "u8"))
+                self.run(command)
+        self.device.wait("compute")
 
     def run(self, command: DeviceCommand) -> None:
         if isinstance(command, Launch):

@@ -20,9 +20,7 @@ PATIENCE = 120
 
 
 class RamExperts:
-    def __init__(
-        self, offload: Offload, store: Store, memory: Memory, threads: int, pin: bool
-    ) -> None:
+    def __init__(self, offload: Offload, store: Store, memory: Memory, threads: int) -> None:
         self._offload, self._store, self._memory = offload, store, memory
         self._device, self.most_rows = memory.device, offload.rows
         layers, rows, used = len(offload.layers), offload.rows, offload.used
@@ -37,9 +35,8 @@ class RamExperts:
         self._mail.places[:] = EMPTY
         blocks = [experts.routed for experts in offload.layers]
         self.cpu = HostExperts(blocks, self._mail, threads)
-        self.pinned = pin and self._device.pin([m.data for b in blocks for m in matrices_of(b)])
+        self.arrays = [stack.data for block in blocks for stack in matrices_of(block)]
         self.caches = [ExpertCache(len(p.layers) * offload.experts, p.size) for p in offload.pools]
-        self._fill()
 
     def begin_step(self) -> None:
         self._mail.flags[:, :, 0] = 0
@@ -77,8 +74,9 @@ class RamExperts:
                 self._admit(pool, cache, used.ravel(), share)
                 self._mail.places[layers] = cache.places.reshape(len(layers), -1)
 
-    def _fill(self) -> None:
+    def fill(self) -> None:
         """Any experts are better than none, until some have been used."""
+        self._device.enter()
         for pool, cache in zip(self._offload.pools, self.caches, strict=True):
             evenly = np.arange(pool.size) * cache.places.size // max(pool.size, 1)
             self._admit(pool, cache, evenly, pool.size)

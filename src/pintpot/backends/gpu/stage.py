@@ -41,7 +41,7 @@ class Batch(NamedTuple):
 
 
 class Stage:
-    def __init__(self, blueprint: Blueprint, device: Device, threads: int, pin: bool) -> None:
+    def __init__(self, blueprint: Blueprint, device: Device, threads: int) -> None:
         self.blueprint, self.device = blueprint, device
         self.use_graphs = True
         self.kernel_launches = 0
@@ -49,11 +49,9 @@ class Stage:
         has = blueprint.resources
         device.enter()
         self._sizes = blueprint.arena_bytes()
-        self.memory = Memory(device, self._sizes, has.host.peak)
-        for command in has.store.uploads(Buffer("scratch", 0, "u8")):
-            self.memory.run(command)
-        device.wait("compute")
-        self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads, pin)
+        self.memory = Memory(device, self._sizes, blueprint.host_bytes)
+        self.memory.upload(has.store.uploads(Buffer("scratch", 0, "u8")), threads)
+        self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads)
 
     def run(
         self, batch: Batch, x: Floats, watch: Callable[[Command, Call], Call] | None = None

@@ -11,7 +11,6 @@ from pintpot.backends.gpu.commands import Arena, Buffer, Copy, Element, Lane, La
 from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.formats.checkpoint import Tensor
-from pintpot.formats.files import release
 from pintpot.formats.quants import QUANT_TYPES
 
 UPLOAD_BYTES = 32 << 20
@@ -114,7 +113,6 @@ class Store:
                     yield self.repack(tensor.type, shape, staging, place)
                 size = planes.matrix_bytes(tensor.type, piece.shape[1], tensor.shape[-1])
                 place = place.at(len(piece) * size)
-                release(piece)  # a copy from unpinned RAM has read it by the time it returns
 
 
 def copy_matrices(target: Buffer, stack: NDArray[np.uint8], lane: Lane = "compute") -> list[Copy]:

@@ -120,9 +120,12 @@ class Cuda:
                 ranges[-1][1] = max(ranges[-1][1], high)
             else:
                 ranges.append([low, high])
+        # Without this ability, only weights that --no-mmap has copied can be pinned.
+        can_read_only = self._cuda.get("cuDeviceGetAttribute", 113, self._handle, kind=c_int)
+        flags = _PORTABLE | (_READ_ONLY if can_read_only else 0)
         try:
             for low, high in ranges:
-                self._cuda.cuMemHostRegister_v2(low, high - low, _PORTABLE | _READ_ONLY)
+                self._cuda.cuMemHostRegister_v2(low, high - low, flags)
                 self._release("cuMemHostUnregister", low)
         except CudaError as error:
             log.info("experts cannot be page-locked: %s", error)
