@@ -1,6 +1,17 @@
-"""Launch files: the command that one holds, and the text of one. Nothing here runs anything."""
+"""Launch files: the commands that one holds, and the text of one. Nothing here runs anything."""
 
 from pintpot.plan.launch.documents import settings_file
+from pintpot.plan.launch.files import compose_file, shell_command, systemd_unit
+from pintpot.plan.launch.finding import find_launches
 from pintpot.plan.launch.limits import MAX_BYTES
+from pintpot.plan.launch.records import Launch
 
-__all__ = ["MAX_BYTES", "settings_file"]
+__all__ = [
+    "MAX_BYTES",
+    "Launch",
+    "compose_file",
+    "find_launches",
+    "settings_file",
+    "shell_command",
+    "systemd_unit",
+]

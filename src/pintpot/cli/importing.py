@@ -1,0 +1,121 @@
+"""`pintpot import`: another server's launch file in, pintpot's command out."""
+
+import argparse
+import json
+import re
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from pintpot.cli.flags import SERVE_GROUPS, lookup
+from pintpot.cli.flags.advice import review
+from pintpot.cli.flags.reading import Reading, shown
+from pintpot.cli.flags.writing import flags_for
+from pintpot.cli.streams import notice, output, read_text
+from pintpot.errors import SettingsError
+from pintpot.plan.launch import MAX_BYTES, Launch, find_launches, shell_command
+from pintpot.settings import Settings
+
+MAX_NOTES = 100
+
+_OUR_MODEL = re.compile(r"(?i)qwen.?3[._]?[56]")
+
+
+@dataclass(frozen=True)
+class Imported:
+    settings: dict[str, Any]  # what the file sets, as written
+    conflicts: list[str]
+    notes: list[str]
+    command: str
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        "FILE is a shell script, docker run, compose, .bat, PowerShell, systemd, models.ini, "
+        f"llama-swap or a forum post, of up to {MAX_BYTES // 1024} KiB. Nothing in it is run."
+    )
+    option = parser.add_argument
+    option("file", nargs="?", default="-", metavar="FILE", help="(default: standard input)")
+    option("--pick", metavar="NAME", help="the service, preset or line, if there are several")
+    option("--json", action="store_true", help="print settings, conflicts and notes as JSON")
+
+
+def run(_: Settings, args: argparse.Namespace) -> int:
+    if args.file == "-" and sys.stdin.isatty():
+        notice("Paste the command, then press Ctrl-D.")
+    text = read_text(args.file, MAX_BYTES)
+    try:
+        imported = import_text(text, args.file, args.pick)
+    except SettingsError as error:
+        name = "standard input" if args.file == "-" else args.file
+        raise SettingsError(f"Cannot import {name}. {_printable(str(error))}") from None
+    if args.json:
+        output(json.dumps(vars(imported), indent=2) + "\n")
+    else:  # as comments, so that the whole is a script
+        notes = "".join(f"# {_printable(note)}\n" for note in imported.notes)
+        output(imported.command + ("\n" + notes if notes else ""))
+    return 0
+
+
+def import_text(text: str, file_name: str = "", pick: str | None = None) -> Imported:
+    launches = find_launches(text, file_name)
+    if not launches:
+        raise SettingsError(
+            "It holds no command that starts llama-server, vLLM or pintpot, and none of their flags."
+        )
+    launch = _choose(launches, pick)
+    reading = _read(launch)
+    notes = list(launch.notes)
+    if len(launches) > 1 and pick is None:
+        others = ", ".join(other.name for other in launches if other is not launch)
+        notes.insert(0, f"This is {launch.name}. --pick chooses another: {others}.")
+    notes += [f"{error} It is left out." for error in reading.errors]
+    for words in reading.unknown[:MAX_NOTES]:
+        hint = lookup.suggestion(words[0].partition("=")[0])
+        notes.append(f"{shown(' '.join(words))} is unknown, and is left out.{hint}")
+    if reading.loose:
+        notes.append(f"{shown(' '.join(reading.loose))} belongs to no flag, and is left out.")
+    notes = list(dict.fromkeys(notes + reading.notes + review(reading.values, launch)))
+    if len(notes) > MAX_NOTES:
+        notes[MAX_NOTES:] = [f"{len(notes) - MAX_NOTES} more notes are not shown."]
+    cards = {
+        k: v for k, v in launch.environ.items() if k == "CUDA_VISIBLE_DEVICES" and v.isprintable()
+    }
+    command = shell_command([["pintpot", "serve"], *flags_for(reading.values)], cards)
+    return Imported(reading.values, reading.conflicts, notes, command)
+
+
+def _choose(launches: list[Launch], pick: str | None) -> Launch:
+    """Unless told, the first that runs the model pintpot is for, or else any model."""
+
+    def rank(launch: Launch) -> tuple[bool, bool]:
+        given = " ".join([*launch.words, *map(" ".join, [*launch.keys, *launch.environ.items()])])
+        has_model = re.search(r"(?i)\.gguf|(^| )-?-?(m|hf|model)\b", given)
+        return not _OUR_MODEL.search(f"{launch.name} {given}"), not has_model
+
+    if pick is None:
+        return min(launches, key=rank)
+    for launch in launches:
+        if launch.name in (pick, f"line {pick}"):
+            return launch
+    names = ", ".join(launch.name for launch in launches)
+    raise SettingsError(f"It has no {shown(pick)}. --pick takes one of: {names}.")
+
+
+def _read(launch: Launch) -> Reading:
+    reading, variables, defaults = (Reading(SERVE_GROUPS) for _ in range(3))
+    reading.read_words(launch.words)
+    reading.read_keys(launch.keys)
+    if launch.server != "llama.cpp" and reading.loose and "model" not in reading.values:
+        reading.values = {"model": reading.loose[0], **reading.values}
+        reading.sources["model"] = reading.loose.pop(0)
+    variables.read_variables(launch.environ)
+    defaults.read_keys(launch.defaults)
+    reading.cover(variables, say=True)
+    reading.cover(defaults, say=False)
+    return reading
+
+
+def _printable(text: str) -> str:
+    """A file's text must not end a comment, or drive the terminal."""
+    return "".join(character if character.isprintable() else " " for character in text)

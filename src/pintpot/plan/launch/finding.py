@@ -1,0 +1,106 @@
+"""Tells what kind of file some text is, and finds the servers that it starts."""
+
+import re
+from pathlib import PurePath
+
+from pintpot.errors import SettingsError
+from pintpot.plan.launch import batch, commands, powershell, presets, shell, systemd, yaml_files
+from pintpot.plan.launch.documents import tidy
+from pintpot.plan.launch.limits import MAX_COMMANDS, MAX_WORDS, LimitError
+from pintpot.plan.launch.records import Evidence, Launch
+from pintpot.plan.launch.scope import Budget, Scope
+
+_FENCE = re.compile(r"(?i)(?:```+|~~~+)(?:[a-z]{1,12}(?=[ \t]*\n))?|\[/?code\]")
+_INLINE = re.compile(r"(?:^|(?<=[ (\n]))`([^`\s][^`]{0,4000})(?<!\s)`")
+_QUOTED_POST = re.compile(r"(?m)^ {0,8}(?:> ?){1,8}")
+_UNIT = re.compile(r"(?m)^[ \t]*ExecStart[ \t]*=")
+_SURELY_YAML = re.compile(r"(?m)^(services|models|apiVersion):")
+_PERHAPS_YAML = re.compile(r"(?m)^[ \t]*(command|cmd|image|environment):|^[ \t]*- +[\"']?--?[a-z]")
+_POWERSHELL = re.compile(
+    r"(?im)[ \t]`[ \t]*$|^[ \t]*(\$[\w:]+[ \t]*\+?=|& +[\"'$.]|Start-Process|PS [A-Z]:\\|param ?\()"
+)
+_BATCH = re.compile(r"(?im)\^[ \t]*$|^[ \t]*(@echo|set +\"?\w+=|rem |::)|%(~dp0|[A-Z_]\w+%)")
+_SHELL = re.compile(r"(?m)\A\s*#!.*\b(ba|z|da)?sh\b|^[ \t]*export \w+=")
+_SUFFIXES = {".ps1": "powershell", ".bat": "batch", ".cmd": "batch", ".sh": "shell"}
+
+
+def find_launches(text: str, file_name: str = "") -> list[Launch]:
+    """In the file's order. Raises SettingsError if it is broken, or past a limit."""
+    if "\0" in text:
+        raise SettingsError("It is not text. Give the script or file that starts the server.")
+    text, budget = tidy(text), Budget()
+    if any(line.lstrip().startswith(">") and _is_command(line) for line in text.split("\n")):
+        text = _QUOTED_POST.sub("", text)
+    found = [launch for block in _code(text, budget) for launch in _read(block, "", budget)]
+    whole = _FENCE.sub(" ", text)
+    if not any(launch.evidence == Evidence.PROGRAM for launch in found):
+        found += _read(whole, PurePath(file_name).suffix.lower(), budget)
+    best = min((launch.evidence for launch in found), default=None)
+    found = [launch for launch in found if launch.evidence == best]
+    if len(found) > MAX_COMMANDS:
+        raise LimitError(f"It holds more than {MAX_COMMANDS} commands, which is the limit.")
+    for launch in found:
+        if len(launch.words + launch.keys + launch.defaults) + len(launch.environ) > MAX_WORDS:
+            raise LimitError(f"Its command has more than {MAX_WORDS} words, which is the limit.")
+    return found
+
+
+def _is_command(line: str) -> bool:
+    return bool(commands.MENTION.search(line) and re.search(r"\s[-\\\u2013\u2014]", line))
+
+
+def _code(text: str, budget: Budget) -> list[str]:
+    """What a post marks as code, each part on the lines where it stands."""
+    fences = list(_FENCE.finditer(text))
+    spans = [(a.end(), b.start()) for a, b in zip(fences[::2], fences[1::2], strict=False)]
+    if not spans and not _SHELL.search(text):
+        spans = [
+            code.span(1)
+            for code in _INLINE.finditer(text)
+            if (_is_command(code[1]) or code[1].startswith("-")) and " " in code[1]
+        ]
+    blocks = []
+    for start, end in spans[:MAX_COMMANDS]:
+        blocks.append("\n" * text.count("\n", 0, start) + text[start:end] + "\n")
+        budget.spend(len(blocks[-1]))
+    return blocks
+
+
+def _read(text: str, suffix: str, budget: Budget) -> list[Launch]:
+    found: list[Launch] = []
+    if _UNIT.search(text):
+        found = systemd.launches(text, budget)
+    elif suffix not in _SUFFIXES and not _SHELL.match(text):
+        surely = suffix in (".yml", ".yaml") or _SURELY_YAML.search(text)
+        if surely or _PERHAPS_YAML.search(text):
+            try:
+                found = yaml_files.launches(text, budget)
+            except SettingsError as error:
+                if surely or isinstance(error, LimitError):
+                    raise
+            if surely:
+                return found or presets.in_flat_file(text, yaml=True)
+        if not found and presets.SECTION.search(text):
+            found = presets.in_flat_file(text, yaml=False) or presets.in_ini(text)
+    return (
+        found
+        or _in_script(text, suffix, budget)
+        or presets.in_flat_file(text, yaml=False)
+        or presets.in_flat_file(text, yaml=True)
+        or presets.in_ini(text)
+    )
+
+
+def _in_script(text: str, suffix: str, budget: Budget) -> list[Launch]:
+    signs = (("shell", _SHELL), ("powershell", _POWERSHELL), ("batch", _BATCH))
+    kind = _SUFFIXES.get(suffix) or next((k for k, sign in signs if sign.search(text)), "shell")
+    read, mark = {
+        "shell": (shell.statements, "backslash"),
+        "powershell": (powershell.statements, "backtick"),
+        "batch": (batch.statements, "^"),
+    }[kind]
+    scope = Scope(budget, any_case=kind != "shell")
+    found = commands.in_script(read(text, scope), budget, mark)
+    if not found and commands.has_variables(scope.environ()):
+        return [Launch("the file", environ=scope.environ(), evidence=Evidence.VARIABLES)]
+    return found
