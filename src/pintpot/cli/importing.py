@@ -13,7 +13,7 @@ from pintpot.cli.flags.reading import Reading, shown
 from pintpot.cli.flags.writing import flags_for
 from pintpot.cli.streams import notice, output, read_text
 from pintpot.errors import SettingsError
-from pintpot.plan.launch import MAX_BYTES, Launch, find_launches, shell_command
+from pintpot.plan.launch import MAX_BYTES, Evidence, Launch, find_launches, shell_command
 from pintpot.settings import Settings
 
 MAX_NOTES = 100
@@ -58,7 +58,12 @@ def run(_: Settings, args: argparse.Namespace) -> int:
 
 
 def import_text(text: str, file_name: str = "", pick: str | None = None) -> Imported:
-    launches = find_launches(text, file_name)
+    launches = [
+        launch
+        for launch in find_launches(text, file_name)
+        if launch.evidence != Evidence.FLAGS
+        or any(lookup.by_name(word.partition("=")[0]) for word in launch.words)
+    ]
     if not launches:
         raise SettingsError(
             "It holds no command that starts llama-server, vLLM or pintpot, and none of their flags."

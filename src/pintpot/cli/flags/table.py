@@ -103,7 +103,7 @@ OWN = (
          v.one_of("auto", "deepseek", "deepseek-legacy", "none"), "FORMAT",
          "auto: thought in a field of its own; none: in the answer's text", "LLAMA_ARG_THINK"),
     Flag("chat", "preserve_thinking", "--preserve-thinking --reasoning-preserve", v.switch, None,
-         "keep earlier turns' thought in the prompt; --no-preserve-thinking drops it"),
+         "keep earlier turns' thought in the prompt (default; --no-preserve-thinking drops it)"),
     Flag("chat", "chat_template_kwargs", "--chat-template-kwargs", v.json_object, "JSON",
          "variables for the chat template"),
     Flag("chat", "chat_template_file", "--chat-template-file", v.text, "FILE",
@@ -133,8 +133,7 @@ OWN = (
          "makes sampling repeatable (default, or -1: random)"),
 )
 
-BORROWED = (
-    # llama.cpp and its forks
+FROM_LLAMA = (
     Flag("model", "hf_file", "-hff --hf-file", v.text, "FILE"),
     Flag("model", "hf_token", "-hft --hf-token", v.text, "TOKEN"),
     Flag("model", "offline", "--offline", v.switch, None),
@@ -149,10 +148,10 @@ BORROWED = (
     Flag("placement", "no_mmproj", "--no-mmproj --no-mmproj-auto --language-model-only",
          v.switch, None),
     Flag("cache", "context_shift", "--no-context-shift", v.negated, None),
-    Flag("chat", "chat_template_file", "--chat-template", translate.chat_template, "FILE"),
     Flag("chat", "reasoning", "--reasoning-effort", translate.reasoning_effort, "LEVEL"),
+)
 
-    # vLLM
+FROM_VLLM = (
     Flag("model", "ctx_size", "--max-model-len", v.tokens, "N"),
     Flag("model", "download_dir", "--download-dir", v.text, "FOLDER"),
     Flag("server", "alias", "--served-model-name", translate.first_name, "NAME..."),
@@ -165,15 +164,21 @@ BORROWED = (
     Flag("placement", "device", "--device-ids", translate.card_numbers, "N..."),
     Flag("cache", "cache_ram", "--kv-offloading-size", translate.gibibytes, "GIB"),
     Flag("chat", "chat_template_kwargs", "--default-chat-template-kwargs", v.json_object, "JSON"),
+    Flag("chat", "chat_template_file", "--chat-template", translate.chat_template, "FILE"),
     Flag("sampling", "", "--override-generation-config", translate.generation_config, "JSON"),
 )
 # fmt: on
 
+BORROWED = FROM_LLAMA + FROM_VLLM
 DECLINED = LLAMA + VLLM
 FLAGS = (*OWN, *BORROWED, *(flag for entry in DECLINED for flag in entry.flags()))
 
 BY_KEY = {flag.key: flag for flag in reversed(OWN + BORROWED) if flag.key}
 """The flag that each key is written with."""
+
+VLLM_NAMES = {flag.key: flag.long_name for flag in FROM_VLLM} | {
+    key: BY_KEY[key].long_name for key in ("host", "port", "seed", "gpu_memory_utilization")
+}
 
 OTHER_VARIABLES = {
     "LLAMA_ARG_CHECKPOINT_EVERY_NT": "--checkpoint-every-n-tokens",

@@ -10,7 +10,7 @@ from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Outcome, declined
 _HUB_FILE = re.compile(
     r"https://(?:hf|huggingface)\.co/([^/]+/[^/]+)/(?:resolve|blob)/main/([^?]+)(?:\?.*)?"
 )
-_GENERATION_KEYS = {
+GENERATION_KEYS = {
     "temperature": ("temperature", values.number),
     "top_k": ("top_k", values.whole),
     "top_p": ("top_p", values.number),
@@ -64,8 +64,8 @@ def moe_cache(text: str) -> int:
 def generation_config(text: str) -> Outcome:
     found, unknown = {}, []
     for name, value in values.json_object(text).items():
-        if name in _GENERATION_KEYS:
-            key, read = _GENERATION_KEYS[name]
+        if name in GENERATION_KEYS:
+            key, read = GENERATION_KEYS[name]
             found[key] = read(str(value))
         else:
             unknown.append(name)

@@ -5,9 +5,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from pintpot.cli.flags import lookup, values
-from pintpot.cli.flags.table import BY_KEY, OWN
+from pintpot.cli.flags.table import BY_KEY, OWN, VLLM_NAMES
+from pintpot.cli.flags.translate import GENERATION_KEYS
 
 _ORDER = list(dict.fromkeys([*(flag.key for flag in OWN), *BY_KEY]))
+_NOT_IN_LLAMA = (
+    "allowed_hosts", "cors_origins", "max_queue", "gpu_memory_utilization", "expert_cache",
+    "slot_save_path", "cache_disk",
+)  # fmt: skip
+_VLLM_CHOOSES = ("device", "threads", "cache_ram", "n_gpu_layers", "batch_size", "expert_cache")
+_VLLM_LEAST_BATCH = 4096  # it asserts that a batch holds a block, which is over 2,048 for Qwen3.6
 
 
 def flags_for(settings: Mapping[str, Any]) -> list[list[str]]:
@@ -15,13 +22,57 @@ def flags_for(settings: Mapping[str, Any]) -> list[list[str]]:
     return [words for key in _ORDER if key in settings for words in _flag(key, settings[key])]
 
 
-def option(name: str, text: str) -> list[str]:
-    return [f"{name}={text}"] if lookup.looks_like_flag(text) else [name, text]
+def llama_flags(settings: Mapping[str, Any]) -> tuple[list[list[str]], list[str]]:
+    """The same for llama-server, and the keys that it has no flag for."""
+    kept = {key: value for key, value in settings.items() if key not in _NOT_IN_LLAMA}
+    if "preserve_thinking" in kept:
+        switch = {"preserve_thinking": kept.pop("preserve_thinking")}
+        kept["chat_template_kwargs"] = {**kept.get("chat_template_kwargs", {}), **switch}
+    if kept["ubatch_size"] > 2048:  # its default -b, which would cap it
+        kept.setdefault("batch_size", kept["ubatch_size"])
+    flags = [words if words[1:] else words[0].split("=", 1) for words in flags_for(kept)]
+    # Without --kv-unified it would divide the context among the slots.
+    always = [["--kv-unified"], ["--flash-attn", "on"], ["--jinja"]]
+    return flags + always, [key for key in settings if key in _NOT_IN_LLAMA]
 
 
-def _flag(key: str, value: Any) -> list[list[str]]:
+def vllm_flags(settings: Mapping[str, Any], architecture: str) -> tuple[list[list[str]], list[str]]:
+    """The same for `vllm serve`."""
+    rest = {key: value for key, value in settings.items() if key not in _VLLM_CHOOSES}
+    rest["batch_size"] = settings.get("batch_size", _VLLM_LEAST_BATCH)
+    rest["batch_size"] = max(rest["batch_size"], rest.pop("ubatch_size"), _VLLM_LEAST_BATCH)
+    kwargs = dict(rest.pop("chat_template_kwargs", {}))
+    if "reasoning" in rest:
+        kwargs["enable_thinking"] = rest.pop("reasoning") == "on"
+    if "preserve_thinking" in rest:
+        kwargs["preserve_thinking"] = rest.pop("preserve_thinking")
+    rest |= {"chat_template_kwargs": kwargs} if kwargs else {}
+    if "cors_origins" in rest:
+        rest["cors_origins"] = json.dumps(rest["cors_origins"].split(","))
+    if not rest.get("n_cpu_moe"):
+        rest.pop("n_cpu_moe", None)
+
+    flags = [["--api-key", *rest.pop("api_key").split(",")]] if "api_key" in rest else []
+    for key in (key for key in _ORDER if key in rest and key in VLLM_NAMES):
+        flags += _flag(key, rest.pop(key), VLLM_NAMES[key])
+    if {rest.pop("cache_type_k"), rest.pop("cache_type_v")} - {"f16", "bf16"}:
+        flags.append(["--kv-cache-dtype", "fp8"])
+    sampling = {name: rest.pop(key) for name, (key, _) in GENERATION_KEYS.items() if key in rest}
+    if sampling:
+        flags.append(["--override-generation-config", json.dumps(sampling)])
+    if (cards := sum(map(bool, rest.pop("tensor_split", ())))) > 1:
+        divides_heads = cards in (2, 4, 8)
+        flags.append([f"--{'tensor' if divides_heads else 'pipeline'}-parallel-size", str(cards)])
+    flags.append(["--enable-prefix-caching"])
+    if architecture.startswith("qwen3"):
+        flags += [["--reasoning-parser", "qwen3"], ["--tool-call-parser", "qwen3_xml"]]
+        flags.append(["--enable-auto-tool-choice"])
+    return flags, list(rest)
+
+
+def _flag(key: str, value: Any, name: str = "") -> list[list[str]]:
     flag = BY_KEY[key]
-    name = flag.long_name
+    name = name or flag.long_name
     if isinstance(value, bool):
         as_named = value is not (flag.read is values.negated)
         other = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
@@ -31,7 +82,8 @@ def _flag(key: str, value: Any) -> list[list[str]]:
     if isinstance(value, Mapping):
         return [[name, json.dumps(dict(value))]]
     write = _size if key in ("vram", "ram") else _plain
-    return [option(name, ",".join(map(write, value if isinstance(value, tuple) else [value])))]
+    text = ",".join(map(write, value if isinstance(value, tuple) else [value]))
+    return [[f"{name}={text}"] if lookup.looks_like_flag(text) else [name, text]]
 
 
 def _plain(value: object) -> str:

@@ -4,10 +4,11 @@ from pintpot.plan.launch.documents import settings_file
 from pintpot.plan.launch.files import compose_file, shell_command, systemd_unit
 from pintpot.plan.launch.finding import find_launches
 from pintpot.plan.launch.limits import MAX_BYTES
-from pintpot.plan.launch.records import Launch
+from pintpot.plan.launch.records import Evidence, Launch
 
 __all__ = [
     "MAX_BYTES",
+    "Evidence",
     "Launch",
     "compose_file",
     "find_launches",

@@ -66,6 +66,8 @@ def _assign(setting: re.Match[str], scope: Scope, branch: bool) -> None:
     condition, option, quote, name, value = setting.groups()
     if quote and '"' in value:
         value = value[: value.rindex('"')]
+    elif not quote:
+        value = re.sub(r"\^(.)", r"\1", value)
     kind = (option or "").strip().lower()
     if kind == "/a":
         value = arithmetic(value) or scope.not_run(value)

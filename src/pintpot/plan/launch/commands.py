@@ -56,8 +56,9 @@ def in_statement(statement: Statement, budget: Budget, depth: int = 0) -> list[L
             return [replace(x, name=name, notes=statement.notes + x.notes) for x in found]
         for word in words:
             if MENTION.search(word) and re.search(r"\s", word) and not _server_at([word], 0):
+                budget.spend(len(word) + len(statement.environ))
                 inner = shell.statements(word, Scope(budget, statement.environ))
-                budget.spend(len(word))
+                inner = (part for part in inner if word not in part.words)  # as `this` stays whole
                 if found := in_script(inner, budget, depth=depth + 1):
                     notes = statement.notes
                     return [replace(x, name=name, notes=notes + x.notes) for x in found]

@@ -113,6 +113,6 @@ class _Script:
             for name in words[1:]:
                 self._scope.unset(name)
         while end == "\n" and self._heredocs:
-            last = re.compile(rf"(?m)^\t*{self._heredocs.pop(0)}$")
+            last = re.compile(rf"(?m)^[ \t]*{self._heredocs.pop(0)}[ \t]*$")
             found = last.search(self._lexer.text, self._lexer.at)
             self._lexer.at = found.end() if found else len(self._lexer.text)

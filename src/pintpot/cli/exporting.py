@@ -1,0 +1,134 @@
+"""`pintpot export`: the plan, as a file that starts pintpot or as another server's command."""
+
+import argparse
+import getpass
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pintpot.cli.flags import sampling_from
+from pintpot.cli.flags.adapt import PATHS
+from pintpot.cli.flags.table import BY_KEY
+from pintpot.cli.flags.writing import flags_for, llama_flags, vllm_flags
+from pintpot.cli.streams import notice, output
+from pintpot.errors import SettingsError
+from pintpot.plan.launch import compose_file, shell_command, systemd_unit
+from pintpot.settings import Settings
+
+if TYPE_CHECKING:
+    from pintpot.plan import Plan
+
+TARGETS = ("compose", "systemd", "llama.cpp", "vllm")
+
+_ONLY_FOR_PLANNING = ("vram", "ram", "gpu", "prefer")
+_PASSED_ON = ("CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("target", choices=TARGETS, metavar="TARGET", help=", ".join(TARGETS))
+
+
+def run(settings: Settings, args: argparse.Namespace) -> int:
+    from pintpot.engine import Sampling
+    from pintpot.plan import plan_for
+
+    Sampling(**sampling_from(args))  # a bad value should not wait for the first start
+    if args.port is not None and not 0 < args.port < 2**16:
+        raise SettingsError(f"--port must be between 1 and 65535 in an export, not {args.port}.")
+    plan = plan_for(settings)
+    chosen = _chosen(plan, args)
+    environ = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    notes = [f"warning: {warning}" for warning in plan.warnings]
+    if args.target == "compose":
+        text = _compose(chosen, environ)
+    elif args.target == "systemd":
+        lines = [[sys.executable, "-m", "pintpot", "serve"], *flags_for(chosen)]
+        text = systemd_unit(lines, environ, getpass.getuser(), settings.mlock)
+    elif args.target == "llama.cpp":
+        text = shell_command(_llama(chosen, plan, settings, notes), environ)
+    else:
+        text = shell_command(_vllm(chosen, notes), environ)
+    if "api_key" in chosen:
+        notes.append("warning: this holds the API key. Keep it from other users' eyes.")
+    for note in notes:
+        notice(f"pintpot: {note}")
+    output(text)
+    return 0
+
+
+def _chosen(plan: "Plan", args: argparse.Namespace) -> dict[str, Any]:
+    """Every setting that is not a default, with paths that hold from any folder."""
+    chosen = {key: value for key, value in vars(args).items() if key in BY_KEY}
+    for field in fields(Settings):
+        value = getattr(plan.settings, field.name)
+        chosen[field.name] = None if value == field.default else value
+    chosen = {k: v for k, v in chosen.items() if v is not None and k not in _ONLY_FOR_PLANNING}
+    chosen["model"] = os.path.expanduser(chosen["model"])
+    is_path = chosen["model"] != "demo" and os.path.exists(chosen["model"])
+    for key in chosen.keys() & {*PATHS, *(["model"] if is_path else [])}:
+        chosen[key] = os.path.abspath(chosen[key])
+    return {"host": "127.0.0.1", "port": 8080} | chosen
+
+
+def _compose(chosen: Mapping[str, Any], environ: Mapping[str, str]) -> str:
+    host, port = chosen["host"].replace("localhost", "127.0.0.1"), chosen["port"]
+    mounts = {}
+    if os.path.isabs(model := chosen["model"]):
+        folder = Path(model if os.path.isdir(model) else os.path.dirname(model))
+        # The whole folder, for other shards; and where links lead, as in the hub's cache.
+        files = [Path(model), *folder.iterdir()] if os.path.isdir(model) else [Path(model)]
+        linked = [file.resolve().parent for file in files if file.is_symlink()]
+        mounts = dict.fromkeys(map(str, [folder, *linked]), False)
+    for key in chosen.keys() & PATHS:
+        mounts[chosen[key]] = key == "slot_save_path"
+    mounts |= {environ[name]: True for name in ("HF_HOME", "HF_HUB_CACHE") if name in environ}
+    return compose_file(
+        [["pintpot", "serve"], *flags_for({**chosen, "host": "0.0.0.0"})],
+        environ,
+        ports=f"{f'[{host}]' if ':' in host else host}:{port}:{port}",
+        mounts=dict(sorted(mounts.items())),
+        gpu=chosen["device"] in ("cuda", "interpret"),
+        mlock="mlock" in chosen,
+    )
+
+
+def _llama(
+    chosen: dict[str, Any], plan: "Plan", asked: Settings, notes: list[str]
+) -> list[list[str]]:
+    from pintpot.formats import resolve_model
+
+    model = chosen.pop("model")
+    is_local = model == "demo" or os.path.isabs(model)
+    if is_local and os.path.isdir(model := str(resolve_model(model))):
+        raise SettingsError(f"llama.cpp reads only GGUF files, and {model} holds safetensors.")
+    if chosen.pop("device") == "cuda":
+        chosen["n_cpu_moe"] = asked.n_cpu_moe or plan.cpu_moe_without_cache
+        notes.append("llama.cpp's own buffers differ. If it runs out of VRAM, raise --n-cpu-moe.")
+    elif asked.device == "auto":  # it may drive a GPU that pintpot cannot: Metal, or Vulkan
+        placement = {key: getattr(asked, key) for key in ("n_gpu_layers", "n_cpu_moe")}
+        chosen = {key: value for key, value in (chosen | placement).items() if value is not None}
+    if asked.expert_cache is None:
+        chosen.pop("expert_cache", None)
+    flags, left_out = llama_flags(chosen)
+    notes += _left_out("llama-server", left_out)
+    source = ["--model", model] if is_local else ["--hf-repo", model.rpartition(".co/")[2]]
+    return [["llama-server"], source, *flags]
+
+
+def _vllm(chosen: dict[str, Any], notes: list[str]) -> list[list[str]]:
+    from pintpot.formats.locate import read_headers
+
+    model = chosen.pop("model")
+    if model == "demo" or "gguf" in model.lower() or (":" in model and not os.path.isabs(model)):
+        notes.append("warning: vLLM may not read this GGUF. Put a safetensors model in its place.")
+    flags, left_out = vllm_flags(chosen, read_headers(model).architecture)
+    notes += _left_out("vLLM", left_out)
+    return [["vllm", "serve", model], *flags]
+
+
+def _left_out(server: str, keys: list[str]) -> list[str]:
+    names = ", ".join(BY_KEY[key].long_name for key in keys)
+    return [f"Left out, because {server} has nothing like them: {names}."] if keys else []

@@ -1,0 +1,199 @@
+"""Launch files as people keep them. The expected values are model-labelled."""
+
+import json
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+FILES = Path(__file__).parent / "files"
+SAMPLES = json.loads((FILES / "expected.json").read_text())  # gives only the commoner keys
+MORE = json.loads((FILES / "expected_more.json").read_text())
+COMMON_KEYS = {key for expected in SAMPLES.values() for key in expected}
+
+SAVED = {
+    "plain": lambda text: text.encode(),
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "crlf": lambda text: text.replace("\n", "\r\n").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": lambda text: f"\ufeff{text}".encode("utf-16-be"),
+    "no last newline": lambda text: text.rstrip("\n").encode(),
+    "trailing spaces": lambda text: text.replace("\n", "  \n").encode(),
+    "no-break spaces": lambda text: text.replace(" ", "\u00a0").encode(),
+    "in a post": lambda text: f"Here's mine:\n\n```\n{text}```\n\nIt's quick.\n".encode(),
+}
+
+
+def text_of(name):
+    return (FILES / name).read_text(encoding="utf-8")
+
+
+def notes_of(result):
+    return "\n".join(result["notes"])
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, *MORE])
+def test_a_file_gives_its_settings_however_it_is_saved(cli, imported, name):
+    by_name = json.loads(cli("import", FILES / name, "--json").out)
+    assert list(by_name)[:3] == ["settings", "conflicts", "notes"]
+    results = {how: imported(save(text_of(name))) for how, save in SAVED.items()}
+    for how, result in {"by name": by_name, **results}.items():
+        found = result["settings"] | ({"conflicts": c} if (c := result["conflicts"]) else {})
+        if name in SAMPLES:
+            found = {key: value for key, value in found.items() if key in COMMON_KEYS}
+        assert found == (SAMPLES | MORE)[name], how
+
+
+@pytest.mark.parametrize("name", [*SAMPLES, *MORE])
+def test_what_import_prints_is_a_script_with_the_same_settings(cli, imported, name):
+    printed = cli("import", FILES / name).out
+    again = imported(printed)
+    assert again["settings"] == imported(text_of(name))["settings"]
+    assert again["conflicts"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "note"),
+    [
+        ("repeated_flags.txt", "-np 1 conflicts with --parallel 2"),
+        ("repeated_flags.txt", "gives each request 49,152 of the 98,304 tokens"),
+        ("lost_backslash.sh", "follows the backslash on line 1"),
+        ("lost_backslash.sh", "Line 4 (--top-k ...) is orphaned: no backslash"),
+        ("lost_backslash.sh", "Line 6 (--min-p ...) is orphaned"),
+        ("shell_in_unit.service", "Line 9 (--top-k ...) is orphaned"),
+        ("shell_in_unit.service", "The variables in -/etc/default/llama are missing"),
+        ("relative.cmd", "Line 12 (--temp ...) is orphaned: no ^"),
+        ("ik_llama.service", "-vhad is given more than once"),
+        ("ik_llama.service", "--no-mmap copies the weights"),
+        ("start_qwen.ps1", "-ctk turbo8: not yet"),
+        ("start_qwen.ps1", "is /mnt/e/gguf/"),
+        ("compose_list.yml", "Outside it, use ./weights/Qwen3.6"),
+        ("compose_list.yml", "Reading 256 tokens a step"),
+        ("docker_run.sh", "--port 18080"),
+        ("array_args.sh", "$(nproc) is left as it is"),
+        ("array_args.sh", "PORT depends on a condition"),
+        ("compose_anchors.yaml", "This is coder. --pick chooses another: embeddings."),
+        ("reddit_post.md", "-ot is read as --n-cpu-moe 20"),
+    ],
+)
+def test_notes(imported, name, note):
+    assert note in notes_of(imported(text_of(name)))
+
+
+@pytest.mark.parametrize(
+    ("flags", "note"),
+    [
+        ("-ngl 20", "leaves whole layers"),
+        ("-ctk q4_0 -ctv q8_0", "swap the two"),
+        ("-ctk planar3", "pintpot will refuse this: --cache-type-k"),
+        ("--ctx-sise 9", "'--ctx-sise 9' is unknown, and is left out. Did you mean --ctx-size?"),
+        ("-c lots", "-c takes a whole number, not 'lots'. It is left out."),
+        ("--port $PORT -c 9", "PORT is not set in the file"),
+        ("--alias 'a", "never closed"),
+    ],
+)
+def test_what_is_wrong_or_wasteful_is_a_note_and_no_failure(imported, flags, note):
+    result = imported(f"llama-server -m x.gguf {flags}")
+    assert result["settings"]["model"] == "x.gguf" and note in notes_of(result)
+
+
+def test_a_sound_command_gets_no_notes(imported):
+    assert imported("llama-server -m x.gguf \\\n  -c 262144 -ngl 99\n")["notes"] == []
+    assert "orphaned" not in notes_of(imported(text_of("flags_only.txt")))
+
+
+def test_a_flag_beats_a_variable_and_that_is_a_conflict(imported):
+    result = imported("LLAMA_ARG_CTX_SIZE=1 LLAMA_ARG_PORT=2 llama-server -c 3 --port 2")
+    assert (result["settings"], result["conflicts"]) == ({"ctx_size": 3, "port": 2}, ["ctx_size"])
+
+
+def test_pick(cli, imported):
+    assert imported(text_of("swap_several.yaml"), "--pick", "gemma")["settings"]["ctx_size"] == 8192
+    assert (
+        imported("llama-server -c 1\nllama-server -c 2", "--pick", 2)["settings"]["ctx_size"] == 2
+    )
+    assert "one of: gemma, qwen3.6" in cli("import", FILES / "swap_several.yaml", "--pick", "x").err
+
+
+def test_the_choice_of_cards_is_carried_over(cli):
+    assert cli("import", FILES / "swap_several.yaml").out.startswith(
+        "CUDA_VISIBLE_DEVICES=1 pintpot"
+    )
+
+
+def test_nothing_is_run_and_the_environment_is_not_read(cli, imported, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("CTX", "7")
+    monkeypatch.setenv("LLAMA_ARG_PORT", "7")
+    script = 'touch a\nM=$(touch b)\nllama-server -m "$M" -a `touch c` -c ${CTX:-9} > d; touch e'
+    expected = {"model": "$(touch b)", "alias": "`touch c`", "ctx_size": 9}
+    assert imported(script)["settings"] == expected
+    assert "--model '$(touch b)'" in cli("import", stdin=script.encode()).out
+    tagged = "services:\n  a:\n    command: !!python/object/apply:os.mkdir [f]\n"
+    assert cli("import", stdin=tagged.encode()).status == 1
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_files_text_cannot_leave_the_comments(cli):
+    text = (
+        'services:\n  a:\n    command: ["llama-server", "-c", "9"]\n    env_file: "x\\nrm y\\e[2J"'
+    )
+    lines = cli("import", stdin=text.encode()).out.splitlines()
+    assert all(line.startswith("# ") and line.isprintable() for line in lines[3:])
+    assert any("rm y" in line for line in lines[3:])
+
+
+def doubling(first, step, steps=40):
+    return "\n".join([first, *(step.format(n=n + 1, m=n) for n in range(steps))]) + "\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "holds no command"),
+        ("It's a fine day.\n- really\nls -la\nllama-server --help\n", "holds no command"),
+        ("--- a/file\n-removed line\n", "holds no command"),
+        ("services:\n  db:\n    image: postgres\n    command: -c fsync=off\n", "holds no command"),
+        ("services:\n  a:\n    command: [\n  b: 1\n c", "not valid YAML at line"),
+        ("GGUF\x03\0\0\0", "is a model"),
+        ("PNG\r\n\x1a\n\0\0\0", "not text"),
+        ("#" * 300_000, "256 KiB"),
+        ("llama-server" + " -v" * 2000, "1000 words"),
+        ("llama-server -v\n" * 300, "256 commands"),
+        ("llama-server -m " + "${A:-" * 99 + "}" * 99, "16 deep"),
+        ("$a = " + "@(" * 99, "16 deep"),
+        ("services: " + "[" * 99, "16 deep"),
+        ("services: &a {b: *a}", "holds itself"),
+        ("macros: {a: '${a}'}\nmodels: {m: {cmd: '${a}'}}", "16 deep"),
+        (doubling("A0=xx", "A{n}=$A{m}$A{m}"), "1,048,576 characters"),
+        (doubling("set A0=xx", "set A{n}=%A{m}%%A{m}%"), "1,048,576 characters"),
+        (doubling("$A0 = 1", "$A{n} = $A{m}, $A{m}"), "1,048,576 characters"),
+        (doubling("services: &a0 [x]", "a{n}: &a{n} [*a{m}, *a{m}, *a{m}]"), "1,048,576 char"),
+    ],
+    ids=lambda value: repr(value[:20]),
+)
+def test_what_cannot_be_imported_gets_one_line(cli, text, message):
+    result = cli("import", stdin=text.encode())
+    assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
+    assert message in result.err
+
+
+def test_a_missing_file(cli, tmp_path):
+    assert "No such file" in cli("import", tmp_path / "start.sh").err
+    assert "Is a directory" in cli("import", tmp_path).err
+
+
+@settings(max_examples=150)
+@given(st.data())
+def test_a_damaged_file_gives_settings_or_one_line(cli, data):
+    text = text_of(data.draw(st.sampled_from([*SAMPLES, *MORE])))
+    for _ in range(3):
+        at = data.draw(st.integers(0, len(text)))
+        junk = data.draw(st.text("\\\"'`$%^&*(){}[]<>|;:,=#@!-\n \u2013\u201cx0", max_size=3))
+        text = text[:at] + junk + text[at + data.draw(st.integers(0, 20)) :]
+    result = cli("import", "--json", stdin=text.encode())
+    if result.status:
+        assert (result.status, result.err.count("\n")) == (1, 1)
+    else:
+        assert isinstance(json.loads(result.out)["settings"], dict)
