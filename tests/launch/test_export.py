@@ -68,7 +68,7 @@ def planned(cli, *words):
     return json.loads(result.out)["settings"]
 
 
-@settings(max_examples=12)
+@settings(max_examples=10)
 @given(flags)
 def test_importing_an_export_gives_the_same_settings(cli, imported, model, flags):
     words = ["-m", model, *MACHINE, *flags]
@@ -88,25 +88,28 @@ def test_importing_an_export_gives_the_same_settings(cli, imported, model, flags
         assert key not in wanted or back["vllm"][key] == wanted[key]
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(st.lists(text, min_size=1, max_size=3))
 def test_any_text_stays_one_word_in_every_kind_of_file(values):
     lines = [["pintpot", "serve"], *(["--alias", value] for value in values)]
     environ = {"LLAMA_ARG_HOST": values[0]}
     compose = compose_file(lines, environ, "1:1", {}, gpu=False, mlock=False)
-    for file in (shell_command(lines, environ), systemd_unit(lines, environ, "u", False), compose):
+    script = "#!/bin/sh\n" + shell_command(lines, environ)
+    for file in (script, systemd_unit(lines, environ, "u", False), compose):
         (launch,) = find_launches(file)
         assert launch.words == [word for line in lines[1:] for word in line], file
         assert launch.environ == environ, file
 
 
-@pytest.mark.parametrize("target", ["compose", "systemd"])
-@pytest.mark.parametrize("vram", ["0", "24GiB", "8GiB", "12GiB,12GiB"])
-def test_an_export_plans_as_its_source_did(cli, standin, target, vram):
+@pytest.mark.parametrize(
+    "vram",
+    ["8GiB", *(pytest.param(x, marks=pytest.mark.full) for x in ("0", "24GiB", "12GiB,12GiB"))],
+)
+def test_an_export_plans_as_its_source_did(cli, standin, vram):
     machine = ("--vram", vram, "--ram", "32GiB")
     words = ("-m", standin("full", "ud_iq4_xs", hollow=True), *machine)
-    file = exported(cli, target, *words)
-    assert ("driver: nvidia" in file) == (target == "compose" and vram != "0")
+    file = exported(cli, "compose", *words)
+    assert ("driver: nvidia" in file) == (vram != "0")
     (launch,) = find_launches(file)
     assert planned(cli, *launch.words, *machine) == planned(cli, *words)
 

@@ -140,8 +140,8 @@ def test_a_files_text_cannot_leave_the_comments(cli):
         'services:\n  a:\n    command: ["llama-server", "-c", "9"]\n    env_file: "x\\nrm y\\e[2J"'
     )
     lines = cli("import", stdin=text.encode()).out.splitlines()
-    assert all(line.startswith("# ") and line.isprintable() for line in lines[3:])
-    assert any("rm y" in line for line in lines[3:])
+    assert all(line.startswith("# ") and line.isprintable() for line in lines[2:])
+    assert any("rm y" in line for line in lines[2:])
 
 
 def doubling(first, step, steps=40):
@@ -152,6 +152,7 @@ def doubling(first, step, steps=40):
     ("text", "message"),
     [
         ("", "holds no command"),
+        ("Start-Process -Wait", "holds no command"),
         ("It's a fine day.\n- really\nls -la\nllama-server --help\n", "holds no command"),
         ("--- a/file\n-removed line\n", "holds no command"),
         ("services:\n  db:\n    image: postgres\n    command: -c fsync=off\n", "holds no command"),

@@ -66,7 +66,7 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
     ]
     if not launches:
         raise SettingsError(
-            "It holds no command that starts llama-server, vLLM or pintpot, and none of their flags."
+            "It holds no command that starts llama-server, vLLM or pintpot, nor their flags."
         )
     launch = _choose(launches, pick)
     reading = _read(launch)

@@ -20,8 +20,9 @@ RUN pip install --no-cache-dir "/pintpot{extra}"\
 
 
 def shell_command(lines: Lines, environ: Mapping[str, str]) -> str:
+    """On one line, which has no backslash to lose."""
     variables = "".join(f"{name}={shlex.quote(value)} " for name, value in environ.items())
-    return variables + " \\\n  ".join(shlex.join(words) for words in lines) + "\n"
+    return variables + " ".join(map(shlex.join, lines)) + "\n"
 
 
 def compose_file(

@@ -10,8 +10,10 @@ from pintpot.plan.launch.limits import MAX_COMMANDS, MAX_WORDS, LimitError
 from pintpot.plan.launch.records import Evidence, Launch
 from pintpot.plan.launch.scope import Budget, Scope
 
-_FENCE = re.compile(r"(?i)(?:```+|~~~+)(?:[a-z]{1,12}(?=[ \t]*\n))?|\[/?code\]")
-_INLINE = re.compile(r"(?:^|(?<=[ (\n]))`([^`\s][^`]{0,4000})(?<!\s)`")
+_FENCE = re.compile(
+    r"(?im)^[ \t]{0,8}(?:```|~~~)[`~]{0,3}(?:[a-z]{1,12}[ \t]*$)?|```[ \t]*$|\[/?code\]"
+)
+_INLINE = re.compile(r"(?<![^ (\n])`{1,3}([^`\s][^`]{0,4000})(?<!\s)`")
 _QUOTED_POST = re.compile(r"(?m)^ {0,8}(?:> ?){1,8}")
 _UNIT = re.compile(r"(?m)^[ \t]*ExecStart[ \t]*=")
 _SURELY_YAML = re.compile(r"(?m)^(services|models|apiVersion):")
@@ -29,12 +31,20 @@ def find_launches(text: str, file_name: str = "") -> list[Launch]:
     if "\0" in text:
         raise SettingsError("It is not text. Give the script or file that starts the server.")
     text, budget = tidy(text), Budget()
-    if any(line.lstrip().startswith(">") and _is_command(line) for line in text.split("\n")):
+    first_command = next(filter(_is_command, text.split("\n")), "")
+    if first_command.lstrip().startswith(">") and not _SHELL.match(text):
         text = _QUOTED_POST.sub("", text)
-    found = [launch for block in _code(text, budget) for launch in _read(block, "", budget)]
-    whole = _FENCE.sub(" ", text)
-    if not any(launch.evidence == Evidence.PROGRAM for launch in found):
-        found += _read(whole, PurePath(file_name).suffix.lower(), budget)
+    found: list[Launch] = []
+    for parts, suffix in (
+        (_fenced(text), ""),
+        ([(0, len(text))], PurePath(file_name).suffix.lower()),
+        (_inline(text), ""),
+    ):
+        if not any(launch.evidence == Evidence.PROGRAM for launch in found):
+            for start, end in parts[:MAX_COMMANDS]:
+                part = "\n" * text.count("\n", 0, start) + _FENCE.sub(" ", text[start:end]) + "\n"
+                budget.spend(len(part))  # its lines keep their numbers
+                found += _read(part, suffix, budget)
     best = min((launch.evidence for launch in found), default=None)
     found = [launch for launch in found if launch.evidence == best]
     if len(found) > MAX_COMMANDS:
@@ -49,21 +59,19 @@ def _is_command(line: str) -> bool:
     return bool(commands.MENTION.search(line) and re.search(r"\s[-\\\u2013\u2014]", line))
 
 
-def _code(text: str, budget: Budget) -> list[str]:
-    """What a post marks as code, each part on the lines where it stands."""
+def _fenced(text: str) -> list[tuple[int, int]]:
+    """Where a post's blocks of code are."""
     fences = list(_FENCE.finditer(text))
-    spans = [(a.end(), b.start()) for a, b in zip(fences[::2], fences[1::2], strict=False)]
-    if not spans and not _SHELL.search(text):
-        spans = [
-            code.span(1)
-            for code in _INLINE.finditer(text)
-            if (_is_command(code[1]) or code[1].startswith("-")) and " " in code[1]
-        ]
-    blocks = []
-    for start, end in spans[:MAX_COMMANDS]:
-        blocks.append("\n" * text.count("\n", 0, start) + text[start:end] + "\n")
-        budget.spend(len(blocks[-1]))
-    return blocks
+    return [(a.end(), b.start()) for a, b in zip(fences[::2], fences[1::2], strict=False)]
+
+
+def _inline(text: str) -> list[tuple[int, int]]:
+    """Where its sentences quote a command, or some flags."""
+    return [
+        code.span(1)
+        for code in _INLINE.finditer(text)
+        if (_is_command(code[1]) or code[1].startswith("-")) and " " in code[1]
+    ]
 
 
 def _read(text: str, suffix: str, budget: Budget) -> list[Launch]:

@@ -3,6 +3,7 @@
 import re
 from collections import deque
 from collections.abc import Iterator
+from itertools import pairwise
 from typing import NamedTuple
 
 from pintpot.plan.launch import batch
@@ -47,9 +48,9 @@ def statements(text: str, scope: Scope) -> Iterator[Statement]:
     while tokens:
         line, words = tokens[0].line, _words(tokens, scope, any(blocks[-16:]))
         end = tokens.popleft() if tokens else None
-        if words:
+        if words and (command := _started(words)):
             continued = end is not None and end.line > line
-            yield Statement(_started(words), line, scope.environ(), scope.take_notes(), continued)
+            yield Statement(command, line, scope.environ(), scope.take_notes(), continued)
         if end and end.match[0] == "{":
             blocks.append(bool(words) and words[0].lower() in _BRANCHING)
         elif end and end.match[0] == "}" and blocks:
@@ -151,7 +152,7 @@ def _started(words: list[str]) -> list[str]:
         return words
     command = [
         word
-        for before, word in zip(words, words[1:], strict=False)
+        for before, word in pairwise(words)
         if word.lower() not in _START_SWITCHES
         and not (_START_OPTIONS.fullmatch(word) or _START_OPTIONS.fullmatch(before))
     ]
