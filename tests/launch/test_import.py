@@ -98,6 +98,37 @@ def test_what_is_wrong_or_wasteful_is_a_note_and_no_failure(imported, flags, not
     assert result["settings"]["model"] == "x.gguf" and note in notes_of(result)
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        "llama-server -m q.gguf\\\n-c 9",
+        "llama-server -m q.gguf -c\n9",
+        'llama-server -m q.gguf \\\n `# why` \\\n ${V:+--mmproj "$V"} -c 9',
+        "me@box:~/llama.cpp$ ./llama-server -m q.gguf -c 9",
+        "PS C:\\llama> .\\llama-server.exe -m q.gguf -c 9",
+        "C:\\llama>llama-server.exe ^ -m q.gguf ^ -c 9",
+        "I use llama-server -m q.gguf -c 9. It works.",
+        "Try `llama-server -m q.gguf -c 9`, it's quick.",
+        "llama-bench -m x.gguf -ngl 9\nllama-server -m q.gguf -c 9 &\nsleep 5",
+        'start() {\n  local ctx=9\n  "$BIN" -m q.gguf -c $ctx\n}',
+        "docker run -it -c 512 --entrypoint /app/llama-server img -m q.gguf -c 9",
+        "docker run -m 8g llama.cpp:full --server -m q.gguf -c 9",
+        "docker run --gpus all `\n llama.cpp:server `\n -m q.gguf -c 9",
+        "python3 -m vllm.entrypoints.openai.api_server --model q.gguf --max-model-len 9",
+        "vllm serve --enforce-eager q.gguf --max-model-len 9 --limit-mm-per-prompt.image 2 -O3",
+        "[Service]\nExecStart=/bin/bash -c 'cd /x && exec ./llama-server -m q.gguf -c 9'",
+        '- --model\n- q.gguf\n- -c\n- "9"',
+        "VERSION = 1\n[q]\nMODEL = q.gguf\nC = 9",
+    ],
+)
+def test_one_command_said_many_ways(imported, text):
+    assert imported(text)["settings"] == {"model": "q.gguf", "ctx_size": 9}
+
+
+def test_a_long_dash_before_a_number_is_a_minus(imported):
+    assert imported("llama-server \u2014n-predict \u20131")["settings"] == {"n_predict": -1}
+
+
 def test_a_sound_command_gets_no_notes(imported):
     assert imported("llama-server -m x.gguf \\\n  -c 262144 -ngl 99\n")["notes"] == []
     assert "orphaned" not in notes_of(imported(text_of("flags_only.txt")))
@@ -152,6 +183,7 @@ def doubling(first, step, steps=40):
     ("text", "message"),
     [
         ("", "holds no command"),
+        ("MODEL=q.gguf\nwget $URL/$MODEL", "holds no command"),
         ("Start-Process -Wait", "holds no command"),
         ("It's a fine day.\n- really\nls -la\nllama-server --help\n", "holds no command"),
         ("--- a/file\n-removed line\n", "holds no command"),

@@ -43,7 +43,8 @@ def by_name(name: str) -> Found | None:
 def by_key(key: str) -> Found | None:
     """A name with no dashes, as files of settings have it."""
     bare = key.strip().lstrip("-")
-    return by_variable(bare) or by_name(f"--{bare.lower()}") or by_name(f"-{bare}")
+    spellings = (f"--{bare.lower()}", f"-{bare.lower()}", f"-{bare}")
+    return by_variable(bare) or next(filter(None, map(by_name, spellings)), None)
 
 
 def by_variable(name: str) -> Found | None:

@@ -20,6 +20,8 @@ _TELLING_FLAG = re.compile(
     r"|max-model-len)(=.*)?"
 )
 _MODEL_FLAG = re.compile(r"[-\u2010-\u2015\u2212]+(m|model|hf)(=.*)?")
+_PLAIN_VALUE = re.compile(r"-?[0-9][0-9.,]*|.*\.gguf|on|off|b?f16|i?q[0-9]_\w+|turbo[0-9]")
+_FULL_STOP = re.compile(r"(?:(?<=[0-9])|(?<=\.gguf))[.,!]$")
 _ASSIGNMENT = re.compile(r"([A-Z_][A-Z0-9_]*)=(.*)", re.DOTALL)
 _DOCKERS = ("docker", "podman", "nerdctl")
 _WRAPPERS = re.compile(
@@ -70,10 +72,13 @@ def in_statement(statement: Statement, budget: Budget, depth: int = 0) -> list[L
             rest = words[index + server[1] :]
             if _are_settings(rest, environ, takes_model=server[0] != "llama.cpp"):
                 sure = evidence if index else Evidence.PROGRAM
+                if sure == Evidence.MENTION:
+                    rest = [_FULL_STOP.sub("", word) for word in rest]
                 notes = statement.notes
                 return [Launch(name, rest, environ, server=server[0], evidence=sure, notes=notes)]
     if is_flag(words[0]) or _has_telling_flag(words):
         rest = words[next(index for index, word in enumerate(words) if is_flag(word)) :]
+        rest = [_FULL_STOP.sub("", word) for word in rest]
         return [
             Launch(name, rest, statement.environ, evidence=Evidence.FLAGS, notes=statement.notes)
         ]
@@ -117,7 +122,8 @@ def _rejoined(statements: Iterable[Statement], mark: str) -> Iterator[Statement]
     last, takes_flags, lacks_image = None, False, False
     for statement in statements:
         first = statement.words[0]
-        if last and (lacks_image or (takes_flags and is_flag(first))):
+        is_wrapped = last and is_flag(last.words[-1]) and _PLAIN_VALUE.fullmatch(first)
+        if last and (lacks_image or (takes_flags and (is_flag(first) or is_wrapped))):
             if last.continued or not is_flag(last.words[0]):
                 last.notes.append(orphaned(statement.line, first, mark))
             last.words += statement.words

@@ -23,6 +23,7 @@ def tidy(text: str) -> str:
     """Undoes what editors and web pages do to plain text. An apostrophe in a word stays."""
     text = re.sub("\r{1,2}\n|[\r\x85\u2028\u2029]", "\n", text)
     text = _UNSEEN.sub("", _SPACES.sub(" ", text)).translate(_QUOTES)
+    text = re.sub(r"(?<=[a-z][ =])[\u2010-\u2014\u2212](?=[12]\s)", "-", text + "\n")[:-1]
     return re.sub(r"(?<!\w)\u2019|\u2019(?!\w)", "'", text)
 
 
@@ -91,15 +92,19 @@ def load_yaml(text: str) -> Any:
         for tag, construct in yaml.SafeLoader.yaml_constructors.items()
         if tag and tag.endswith((":null", ":str", ":seq", ":map"))
     } | {None: untagged}
-    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text)
+    hint = " Indent it with spaces, not tabs." if re.search(r"(?m)^ *\t", text) else ""
+    text = re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(4), text)
     try:
         _measure(yaml.parse(text, TextLoader))
         documents = list(yaml.load_all(text, TextLoader))
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        raise SettingsError(f"It is not valid YAML at line {line}: {error.problem}.") from None
+        problem = f"It is not valid YAML at line {line}: {error.problem}.{hint}"
+        raise SettingsError(problem) from None
     except (yaml.YAMLError, ValueError, OverflowError):
-        raise SettingsError("It is not valid YAML: it holds a character that cannot be.") from None
+        raise SettingsError(
+            "It is not valid YAML: it holds a character that YAML forbids."
+        ) from None
     return documents if len(documents) > 1 else next(iter(documents), None)
 
 

@@ -24,9 +24,9 @@ def in_ini(text: str) -> list[Launch]:
             current = sections.setdefault(header[1].strip(), Launch(header[1].strip()))
         elif entry := _ENTRY.fullmatch(line):
             key, value = entry[1], re.split(r"[ \t][;#]", entry[2] or "", maxsplit=1)[0].strip()
-            if key in _ROUTER_KEYS:
+            if key.lower() in _ROUTER_KEYS:
                 current.notes.append(f"{key}: not needed: one pintpot serves one model.")
-            elif key != "version" and (value or entry[2] is None):
+            elif key.lower() != "version" and (value or entry[2] is None):
                 current.keys.append((key, re.sub(r"""^(["'])(.*)\1$""", r"\2", value or "true")))
         elif line and line[0] not in ";#":
             current.notes.append(f"Line {number} is not KEY = VALUE, and is passed over.")
@@ -36,7 +36,8 @@ def in_ini(text: str) -> list[Launch]:
         if "/" in preset.name and not _has(preset.keys, _MODEL_KEYS):  # it is a hub repository
             preset.keys.insert(0, ("model", preset.name))
     told = any(_has(section.keys, _TELLING_KEYS) for section in sections.values())
-    return (presets or [shared]) if told else []
+    is_script = not presets and any(note.startswith("Line") for note in shared.notes)
+    return (presets or [shared]) if told and not is_script else []
 
 
 def in_flat_file(text: str, yaml: bool) -> list[Launch]:
@@ -47,4 +48,4 @@ def in_flat_file(text: str, yaml: bool) -> list[Launch]:
 
 
 def _has(keys: Pairs, wanted: tuple[str, ...]) -> bool:
-    return any(key in wanted or key.replace("_", "-") in wanted for key, _ in keys)
+    return any(key in wanted or key.lower().replace("_", "-") in wanted for key, _ in keys)
