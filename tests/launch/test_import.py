@@ -131,6 +131,7 @@ def test_a_long_dash_before_a_number_is_a_minus(imported):
 
 def test_a_sound_command_gets_no_notes(imported):
     assert imported("llama-server -m x.gguf \\\n  -c 262144 -ngl 99\n")["notes"] == []
+    assert "each request" not in notes_of(imported("llama-server -c 8 -np 2 -kvu"))
     assert "orphaned" not in notes_of(imported(text_of("flags_only.txt")))
 
 

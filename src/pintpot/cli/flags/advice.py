@@ -21,7 +21,7 @@ def review(written: Mapping[str, Any], launch: Launch) -> list[str]:
         validate(settings_from(adapted.values))
     except SettingsError as error:
         notes.append(f"pintpot will refuse this: {error}")
-    return [*notes, *_paths(written, launch), *_waste(adapted.values, written, launch.server)]
+    return [*notes, *_paths(written, launch), *_waste(adapted.values, written, launch)]
 
 
 def _paths(written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
@@ -43,11 +43,13 @@ def _paths(written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
             yield f"Under WSL2, {path} is /mnt/{drive[1].lower()}/{rest}."
 
 
-def _waste(chosen: Mapping[str, Any], written: Mapping[str, Any], server: str) -> Iterator[str]:
+def _waste(chosen: Mapping[str, Any], written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
     context, parallel = chosen.get("ctx_size", 0), chosen.get("parallel", 1)
-    if server == "llama.cpp" and context and parallel > 1:
+    given = [*launch.words, *launch.environ, *(key for key, _ in launch.keys + launch.defaults)]
+    shares = any(re.fullmatch(r"(?i)(-*|llama_arg_)(kvu|kv.unified)", name) for name in given)
+    if launch.server == "llama.cpp" and context and parallel > 1 and not shares:
         yield (
-            f"With --parallel {parallel} and no --kv-unified, llama-server gives each request "
+            f"With --parallel {parallel}, llama-server gives each request "
             f"{context // parallel:,} of the {context:,} tokens. In pintpot any request can use "
             "them all."
         )
@@ -72,7 +74,7 @@ def _waste(chosen: Mapping[str, Any], written: Mapping[str, Any], server: str) -
     if (step := min(chosen.get("ubatch_size", 512), chosen.get("batch_size", 512))) < 512:
         yield f"Reading {step} tokens a step slows long prompts. Without -b and -ub, it is fitted."
     if chosen.get("mmap") is False:
-        yield "--no-mmap copies the weights at every start. pintpot runs them from the mapped file."
+        yield "--no-mmap copies the weights at every start. Without it, pintpot starts at once."
     if chosen.get("cache_ram") == 0:
         yield "--cache-ram 0 makes agents wait while prompts that were pushed out are read again."
     has_key = "api_key" in chosen or "api_key_file" in chosen

@@ -31,8 +31,8 @@ def find_launches(text: str, file_name: str = "") -> list[Launch]:
     if "\0" in text:
         raise SettingsError("It is not text. Give the script or file that starts the server.")
     text, budget = tidy(text), Budget()
-    first_command = next(filter(_is_command, text.split("\n")), "")
-    if first_command.lstrip().startswith(">") and not _SHELL.match(text):
+    quoted_lines = (line for line in text.split("\n") if line.lstrip().startswith(">"))
+    if any(map(_is_command, quoted_lines)) and not _SHELL.match(text):
         text = _QUOTED_POST.sub("", text)
     found: list[Launch] = []
     for parts, suffix in (
