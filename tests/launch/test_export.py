@@ -190,7 +190,13 @@ def test_docker_compose_reads_the_export(cli, model, tmp_path, vram):
     assert {AWKWARD, str(model)} <= set(service["command"])
     assert [(port["host_ip"], port["target"]) for port in service["ports"]] == [("127.0.0.1", 8080)]
     binds = {x["source"]: x.get("read_only") for x in service["volumes"] if x["type"] == "bind"}
-    assert binds == {str(model.parent): True, str(cache): None}
+    assert binds == {str(model): True, str(cache): None}
+
+
+def test_a_folder_of_links_is_mounted_with_what_they_lead_to(cli, model, tmp_path):
+    (tmp_path / "q.gguf").symlink_to(model)
+    (launch,) = find_launches(exported(cli, "compose", "-m", tmp_path, *MACHINE))
+    assert {str(tmp_path), str(model.parent)} <= launch.mounts.keys()
 
 
 def test_systemd_reads_the_export(cli, model, tmp_path):

@@ -75,13 +75,7 @@ def _chosen(plan: "Plan", args: argparse.Namespace) -> dict[str, Any]:
 
 def _compose(chosen: Mapping[str, Any], environ: Mapping[str, str]) -> str:
     host, port = chosen["host"].replace("localhost", "127.0.0.1"), chosen["port"]
-    mounts = {}
-    if os.path.isabs(model := chosen["model"]):
-        folder = Path(model if os.path.isdir(model) else os.path.dirname(model))
-        # The whole folder, for other shards; and where links lead, as in the hub's cache.
-        files = [Path(model), *folder.iterdir()] if os.path.isdir(model) else [Path(model)]
-        linked = [file.resolve().parent for file in files if file.is_symlink()]
-        mounts = dict.fromkeys(map(str, [folder, *linked]), False)
+    mounts = dict.fromkeys(map(str, _model_paths(Path(chosen["model"]))), False)
     for key in chosen.keys() & PATHS:
         mounts[chosen[key]] = key == "slot_save_path"
     mounts |= {environ[name]: True for name in ("HF_HOME", "HF_HUB_CACHE") if name in environ}
@@ -93,6 +87,20 @@ def _compose(chosen: Mapping[str, Any], environ: Mapping[str, str]) -> str:
         gpu=chosen["device"] in ("cuda", "interpret"),
         mlock="mlock" in chosen,
     )
+
+
+def _model_paths(model: Path) -> list[Path]:
+    """What a container must see of this machine to read the model."""
+    from pintpot.formats.gguf_file import SHARD_NAME
+
+    if not model.is_absolute():
+        return []
+    if model.is_file() and model.suffix != ".safetensors" and not SHARD_NAME.fullmatch(model.name):
+        return [model]
+    folder = model if model.is_dir() else model.parent
+    # In the hub's cache, each file is a link into another folder.
+    linked = [file for file in folder.iterdir() if file.is_symlink() and file.is_file()]
+    return [folder, *(file.resolve().parent for file in linked)]
 
 
 def _llama(
