@@ -81,6 +81,7 @@ def test_a_model_that_the_kernels_cannot_run_is_refused_by_name():
 
 
 def test_the_engine_and_the_gpu_back_end_import_no_server_and_no_compiler():
-    code = "import sys, pintpot.backends.gpu, pintpot.engine, pintpot.runtime.loading; print(*sys.modules)"
+    modules = "pintpot.backends.gpu, pintpot.engine, pintpot.runtime.loading"
+    code = f"import sys, {modules}; print(*sys.modules)"
     loaded = set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
     assert not loaded & {"fastapi", "pydantic", "starlette", "uvicorn", "torch", "triton"}

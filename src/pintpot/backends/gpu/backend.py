@@ -1,6 +1,6 @@
 """`step.Backend` over the CPU's first layers and one stage for each card."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
@@ -12,8 +12,9 @@ from pintpot.backends.cpu.host_experts import HostExperts
 from pintpot.backends.gpu import sizes, tables
 from pintpot.backends.gpu.batch import Journal, Shape
 from pintpot.backends.gpu.blueprint import draw
-from pintpot.backends.gpu.commands import Buffer
+from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.devices import Device, open_device
+from pintpot.backends.gpu.memory import Memory
 from pintpot.backends.gpu.profile import KernelTime, profile, read_bandwidth
 from pintpot.backends.gpu.stage import Batch, Stage
 from pintpot.backends.gpu.survey import LayerSurvey, matrices_of, survey
@@ -207,28 +208,25 @@ class GpuBackend:
         if not all(0 <= slot < self.capacity.slots for slot in slots):
             raise ValueError("no such slot")
 
-    def _parts(self, arena: str) -> list[tuple[Stage, int, int]]:
-        """Each card that has a part of every page or slot: its first address, and the size."""
-        parts = []
+    def _parts(self, arena: str) -> Iterator[tuple[Memory, int]]:
+        """Enters each card that has a part of every page or slot, and gives that part's size."""
         for stage in self._stages:
             has = stage.blueprint.resources
             if size := has.page_bytes if arena == "pages" else has.slot_bytes:
-                parts.append((stage, stage.memory.address(Buffer(arena, 0, "u8")), size))
-        return parts
+                stage.device.enter()
+                yield stage.memory, size
 
     def _copy(self, arena: str, source: int, target: int) -> None:
-        for stage, first, size in self._parts(arena) if source != target else ():
-            stage.device.enter()
-            stage.device.copy(first + target * size, first + source * size, size, "compute")()
+        for memory, size in self._parts(arena) if source != target else ():
+            to, start = (Buffer(arena, index * size, "u8") for index in (target, source))
+            memory.run(Copy(to, start, size))
 
     def _transfer(self, arena: str, index: int, data: Bytes, to_card: bool) -> None:
-        here = data.ctypes.data
-        for stage, first, size in self._parts(arena):
-            there = first + index * size
-            stage.device.enter()
-            stage.device.copy(*((there, here) if to_card else (here, there)), size, "compute")()
-            stage.device.wait("compute")
-            here += size
+        for memory, size in self._parts(arena):
+            (memory.write if to_card else memory.read)(
+                Buffer(arena, index * size, "u8"), data[:size]
+            )
+            data = data[size:]
 
     def describe(self) -> dict[str, Any]:
         caches = [cache for experts in self._offloading for cache in experts.caches]

@@ -33,7 +33,7 @@ class Blueprint:
     @property
     def host_bytes(self) -> int:
         """Of pinned memory."""
-        return max(self.resources.host.peak, UPLOAD_BYTES)
+        return self.resources.host.peak + UPLOAD_BYTES
 
     def record(self, shape: Shape, layers: Iterable[int] | None = None) -> list[Command]:
         recording = Recording(self.resources, shape)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from math import prod
 from typing import Any
 
@@ -20,6 +19,7 @@ from pintpot.backends.gpu.commands import (
     RaiseFlag,
 )
 from pintpot.backends.gpu.devices import Call, Device
+from pintpot.backends.gpu.store import UPLOAD_BYTES
 from pintpot.formats.files import release
 
 _PIECE = 4 << 20
@@ -27,9 +27,17 @@ _DTYPES = {"u8": np.uint8, "fp16": np.float16, "i32": np.int32, "fp32": np.float
 
 
 class Memory:
-    def __init__(self, device: Device, arena_bytes: Mapping[str, int], host_bytes: int) -> None:
+    def __init__(
+        self, device: Device, arena_bytes: Mapping[str, int], host_bytes: int, threads: int
+    ) -> None:
+        """The last UPLOAD_BYTES of the host's arena carry copies to and from unpinned RAM.
+
+        The driver would do that with one thread, and refuses bytes that are only partly pinned.
+        """
         self.device = device
         self._host = device.allocate_host(host_bytes)
+        self._bounce = self._host[-UPLOAD_BYTES:]
+        self._copiers = ThreadPoolExecutor(threads, "pintpot-copy")
         self._sizes = {**arena_bytes, "host": host_bytes}
         self._bases = {name: device.allocate(size) for name, size in arena_bytes.items()}
         self._bases["host"] = self._host.ctypes.data
@@ -43,23 +51,40 @@ class Memory:
         flat = np.frombuffer(self._host, _DTYPES[buffer.element], prod(shape), buffer.offset)
         return flat.reshape(shape)
 
-    def upload(self, commands: Iterable[Copy | Launch], threads: int) -> None:
-        """Through the host arena, which nothing uses yet.
-
-        The driver would copy with one thread, and refuses bytes that are only partly pinned.
-        """
-        with ThreadPoolExecutor(threads) as pool:
-            for command in commands:
-                if isinstance(command, Copy) and not isinstance(command.source, Buffer):
-                    source, target = command.source.reshape(-1), self._host[: command.size]
-                    self.device.wait("compute")
-                    cuts = [slice(at, at + _PIECE) for at in range(0, command.size, _PIECE)]
-                    for copy in [pool.submit(np.copyto, target[cut], source[cut]) for cut in cuts]:
-                        copy.result()
-                    release(source)
-                    command = replace(command, source=Buffer("host", 0, "u8"))
+    def upload(self, commands: Iterable[Copy | Launch]) -> None:
+        for command in commands:
+            if isinstance(command, Copy) and not isinstance(command.source, Buffer):
+                self.write(command.target, command.source.reshape(-1))
+                release(command.source)
+            else:
                 self.run(command)
         self.device.wait("compute")
+
+    def write(self, target: Buffer, data: NDArray[np.uint8]) -> None:
+        for at in range(0, data.size, self._bounce.size):
+            piece = data[at : at + self._bounce.size]
+            self.device.wait("compute")
+            self._copy_in_ram(self._bounce[: piece.size], piece)
+            start = self.address(target) + at
+            self.device.copy(start, self._bounce.ctypes.data, piece.size, "compute")()
+
+    def read(self, source: Buffer, out: NDArray[np.uint8]) -> None:
+        for at in range(0, out.size, self._bounce.size):
+            piece, start = out[at : at + self._bounce.size], self.address(source) + at
+            self.device.copy(self._bounce.ctypes.data, start, piece.size, "compute")()
+            self.device.wait("compute")
+            self._copy_in_ram(piece, self._bounce[: piece.size])
+
+    def _copy_in_ram(self, target: NDArray[np.uint8], source: NDArray[np.uint8]) -> None:
+        """Most of the time goes on page faults, which threads take side by side."""
+        first, *rest = (slice(at, at + _PIECE) for at in range(0, source.size, _PIECE))
+        others = [self._copiers.submit(np.copyto, target[cut], source[cut]) for cut in rest]
+        np.copyto(target[first], source[first])
+        for other in others:
+            other.result()
+
+    def close(self) -> None:
+        self._copiers.shutdown()
 
     def run(self, command: DeviceCommand) -> None:
         if isinstance(command, Launch):

@@ -49,8 +49,8 @@ class Stage:
         has = blueprint.resources
         device.enter()
         self._sizes = blueprint.arena_bytes()
-        self.memory = Memory(device, self._sizes, blueprint.host_bytes)
-        self.memory.upload(has.store.uploads(Buffer("scratch", 0, "u8")), threads)
+        self.memory = Memory(device, self._sizes, blueprint.host_bytes, threads)
+        self.memory.upload(has.store.uploads(Buffer("scratch", 0, "u8")))
         self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads)
 
     def run(
@@ -89,6 +89,7 @@ class Stage:
             if program.graph:
                 program.graph.close()
         self._programs.clear()
+        self.memory.close()
         if self.experts:
             self.experts.cpu.close()
 
