@@ -1,6 +1,7 @@
 """The code that talks to the CUDA driver, against a stand-in for it."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -74,6 +75,14 @@ def test_a_kernel_that_faults_fails_its_step_and_hangs_nothing(library, start, m
     library.kept, library.card._blocks = library.card._blocks, []  # every access is out of bounds
     with pytest.raises(driver.CudaError):
         backend.step([span(0, 1)])
+
+
+def test_an_interrupted_step_leaves_the_card_ready_for_the_next(library, start, model, monkeypatch):
+    backend = start(model, CAPACITY, cpu_moe=1, device="cuda", tiling=COARSE)
+    with monkeypatch.context() as patched, pytest.raises(KeyboardInterrupt):
+        patched.setattr(backend._stages[0].device, "is_idle", Mock(side_effect=KeyboardInterrupt))
+        backend.step([span(0, 1, slot=1)])
+    np.testing.assert_array_equal(feed(backend, [1]), feed(start(model, CAPACITY, cpu_moe=1), [1]))
 
 
 def test_the_first_start_refuses_a_miscompiled_kernel(library, card, model, monkeypatch):

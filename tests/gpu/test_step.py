@@ -104,6 +104,13 @@ def test_snapshots_are_taken_inside_a_span(start, model):
         assert errors(found, expected[at : at + 2]).max() < LIMIT
 
 
+def test_a_profile_repeats_every_launch_safely(start, tiny):
+    backend = start(tiny(mix="every", layers=slice(2, 4)), CAPACITY)
+    times = backend.profile([span(0, 1)])
+    assert sum(kind.launches for kind in times) == backend.kernel_launches
+    assert all(kind.seconds > 0 for kind in times)
+
+
 def test_embeddings_stand_in_for_tokens(start, model):
     backend, tokens = start(model, CAPACITY), TOKENS[:4].copy()
     embeddings = dequantize(model.embedding.data[tokens[1:3]], model.embedding.type)

@@ -261,8 +261,9 @@ class GpuBackend:
                 stage.device.wait("copy")
 
     def close(self) -> None:
+        self._offloading = []
         self._closer.close()
-        self._stages, self._offloading = [], []
+        self._stages = []
 
 
 def _require_size(data: Bytes, size: int, written: bool = False) -> None:

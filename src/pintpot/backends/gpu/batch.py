@@ -66,6 +66,8 @@ def usual_shapes(capacity: Capacity) -> Iterator[Shape]:
         if rows > SHORT_SPAN:
             yield Shape(rows, 1, 0, 2, 1)
             yield Shape(rows, min(2, capacity.step_outputs), 1, 2, 1)
+            if rows <= _rounded(capacity.step_spans, capacity.step_outputs):
+                yield Shape(rows, rows, min(rows, capacity.step_spans), 2, 0)
 
 
 class Tables(NamedTuple):
@@ -127,4 +129,4 @@ def write_tables(
     picks = [r for i, span in enumerate(spans) for r in range(ends[i] - span.outputs, ends[i])]
     out[at.picks : at.pages] = 0
     out[at.picks : at.picks + len(picks)] = picks
-    out[:2] = row, len(picks)
+    out[0], out[tables.OUTPUTS] = row, len(picks)

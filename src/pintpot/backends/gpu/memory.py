@@ -85,6 +85,7 @@ class Memory:
 
     def close(self) -> None:
         self._copiers.shutdown()
+        self._host = self._bounce = np.empty(0, np.uint8)
 
     def run(self, command: DeviceCommand) -> None:
         if isinstance(command, Launch):

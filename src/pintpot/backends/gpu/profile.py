@@ -10,6 +10,7 @@ from pintpot.ops import Attention, Floats
 from pintpot.step import PAGE_TOKENS, SHORT_SPAN
 
 _BLOCK = 8192
+_ROUTING = ("route", "group_by_expert")
 
 
 @dataclass
@@ -38,7 +39,8 @@ def profile(stage: Stage, batch: Batch, x: Floats, times: list[KernelTime]) -> F
     layers = [layer for layer in has.state if isinstance(layer, Attention)]
     per_token = sum(page_bytes(layer, has.capacity) for layer in layers) // PAGE_TOKENS
     depth = sum(s.start + len(s.tokens) for s in batch.spans if len(s.tokens) <= SHORT_SPAN)
-    for name, launches in kinds.items():
+    # Routing goes last: repeated on stale activations, it would send every token one way.
+    for name, launches in sorted(kinds.items(), key=lambda kind: kind[0] in _ROUTING):
         read = depth * per_token if name == "attend" else sum(e.weight_bytes for e in launches)
         seconds = stage.device.time([stage.memory.bind(each) for each in launches])
         times.append(KernelTime(name, len(launches), seconds, read))

@@ -44,16 +44,16 @@ class RamExperts:
     def serve(self, turns: Sequence[HostTurn], tokens: int, outputs: int) -> None:
         """The turns are of consecutive layers."""
         rows, served = [outputs if turn.per_output else tokens for turn in turns], 0
-        try:
-            for _ in range(PATIENCE):
-                served += self.cpu.serve(turns[0].layer + served, rows[served:], 1.0)
-                if served == len(turns):
-                    return
-                self._device.is_idle("compute")  # raises if a kernel has failed
-            raise RuntimeError("the card stopped answering in the middle of a step")
-        except BaseException:
-            self._mail.flags[:, 1, 0] = 1  # or the card would wait for ever
-            raise
+        for _ in range(PATIENCE):
+            served += self.cpu.serve(turns[0].layer + served, rows[served:], 1.0)
+            if served == len(turns):
+                return
+            self._device.is_idle("compute")  # raises if a kernel has failed
+        raise RuntimeError("the card stopped answering in the middle of a step")
+
+    def release_card(self) -> None:
+        """After a failed step, or the card would wait for ever."""
+        self._mail.flags[:, 1, 0] = 1
 
     def end_step(self, tokens: int, outputs: int | None) -> None:
         """Learn from its routing. `outputs` is the last layer's rows, if it keeps only those."""

@@ -1,8 +1,10 @@
 """One card at work: uploads its share of the model, then replays a recording for each step."""
 
 import logging
+import os
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -21,6 +23,8 @@ from pintpot.step import Span
 log = logging.getLogger(__name__)
 
 MOST_PROGRAMS = 96
+
+Watch = Callable[[Command, Call], Call]
 
 
 @dataclass
@@ -43,7 +47,8 @@ class Batch(NamedTuple):
 class Stage:
     def __init__(self, blueprint: Blueprint, device: Device, threads: int) -> None:
         self.blueprint, self.device = blueprint, device
-        self.use_graphs = True
+        # A launch that blocks would wait for the CPU, which only starts once it returns.
+        self.use_graphs = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
         self.kernel_launches = 0
         self._programs: OrderedDict[Shape, Program] = OrderedDict()
         has = blueprint.resources
@@ -53,9 +58,7 @@ class Stage:
         self.memory.upload(has.store.uploads(Buffer("scratch", 0, "u8")))
         self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads)
 
-    def run(
-        self, batch: Batch, x: Floats, watch: Callable[[Command, Call], Call] | None = None
-    ) -> Floats:
+    def run(self, batch: Batch, x: Floats, watch: Watch | None = None) -> Floats:
         """The logits, or the stream for the next card. `watch` wraps each command, for profiles."""
         blueprint, capacity = self.blueprint, self.blueprint.resources.capacity
         self.device.enter()
@@ -65,6 +68,23 @@ class Stage:
         inbox[at.end :].view(np.float32)[:] = x.ravel()
         if self.experts:
             self.experts.begin_step()
+        try:
+            self._replay(program, batch, watch)
+        except BaseException:
+            if self.experts:
+                self.experts.release_card()
+            with suppress(RuntimeError):  # after a kernel's fault, every call fails
+                self.device.wait("compute")
+            raise
+        self.kernel_launches += program.launches
+        if self.experts:
+            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
+        if not blueprint.is_last:
+            return self.memory.view(blueprint.outbox, *x.shape)
+        width = blueprint.model.vocab_size
+        return self.memory.view(blueprint.outbox, batch.outputs, row_stride(width))[:, :width]
+
+    def _replay(self, program: Program, batch: Batch, watch: Watch | None) -> None:
         if program.graph and not watch:
             program.graph.launch()
             self._serve(program.turns, batch)
@@ -75,13 +95,6 @@ class Stage:
                 else:
                     (watch(command, call) if watch else call)()
         self.device.wait("compute")
-        self.kernel_launches += program.launches
-        if self.experts:
-            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
-        if not blueprint.is_last:
-            return self.memory.view(blueprint.outbox, *x.shape)
-        width = blueprint.model.vocab_size
-        return self.memory.view(blueprint.outbox, batch.outputs, row_stride(width))[:, :width]
 
     def close(self) -> None:
         self.device.enter()
@@ -92,6 +105,7 @@ class Stage:
         self.memory.close()
         if self.experts:
             self.experts.cpu.close()
+        self.experts = None
 
     def _ends_in_ram(self) -> bool:
         offload = self.blueprint.resources.offload

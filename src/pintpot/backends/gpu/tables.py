@@ -3,6 +3,9 @@
 RECORD = 8
 """Numbers in one record of either table."""
 
+OUTPUTS = 4
+"""The first record has the step's count of rows, and here its count of outputs."""
+
 # One record for each span: the short ones, then the long ones.
 FIRST_ROW, COUNT, START, SLOT, JOURNALLED, CURSOR, FIRST_CHUNK = range(7)
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from ctypes import addressof, byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import partial
+from queue import Empty, SimpleQueue
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -28,6 +29,9 @@ _NON_BLOCKING, _THREAD_LOCAL, _NO_TIMING, _EQUAL = 1, 1, 2, 1
 _PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
 _MOST_SHARED_BYTES = 8
 _START_EARLY = LaunchAttribute(id=6, value=(1,))
+
+# Freeing pinned memory waits for the card, which in the middle of a step may be waiting for us.
+_dropped: SimpleQueue[tuple[Driver, int, int, int]] = SimpleQueue()
 
 
 @dataclass
@@ -98,6 +102,7 @@ class Cuda:
 
     def allocate_host(self, size: int) -> NDArray[np.uint8]:
         cuda, handle = self._cuda, self._handle
+        _free_dropped()
         try:
             address = cuda.get("cuMemHostAlloc", size, _PORTABLE | _MAPPED)
         except CudaError as error:
@@ -107,7 +112,7 @@ class Cuda:
         # Logits that a caller still holds keep this memory, and so the context, alive.
         context = cuda.get("cuDevicePrimaryCtxRetain", handle)
         block = (ctypes.c_ubyte * size).from_address(address)
-        weakref.finalize(block, _free_host, cuda, handle, context, address).atexit = False
+        weakref.finalize(block, _dropped.put, (cuda, handle, context, address))
         array: NDArray[np.uint8] = np.ctypeslib.as_array(block)
         array[:] = 0
         return array
@@ -128,7 +133,11 @@ class Cuda:
                 self._cuda.cuMemHostRegister_v2(low, high - low, flags)
                 self._release("cuMemHostUnregister", low)
         except CudaError as error:
-            log.info("experts cannot be page-locked: %s", error)
+            log.warning(
+                "The experts in RAM cannot be page-locked (%s), so long prompts will be slower. "
+                "--no-mmap may help.",
+                error,
+            )
             return False
         return True
 
@@ -239,16 +248,21 @@ class Cuda:
             self.enter()
             self.wait("compute")
             self.wait("copy")
+        _free_dropped()
 
 
 def _bits(value: int | float) -> int:
     return int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**64
 
 
-def _free_host(cuda: Driver, handle: int, context: int, address: int) -> None:
-    """May run on any thread, in the middle of another card's work."""
-    with suppress(CudaError):
-        cuda.cuCtxPushCurrent_v2(context)
-        cuda.cuMemFreeHost(address)
-        cuda.get("cuCtxPopCurrent_v2")
-        cuda.cuDevicePrimaryCtxRelease_v2(handle)
+def _free_dropped() -> None:
+    with suppress(Empty):
+        while True:
+            cuda, handle, context, address = _dropped.get_nowait()
+            with suppress(CudaError):
+                cuda.cuCtxPushCurrent_v2(context)
+                try:
+                    cuda.cuMemFreeHost(address)
+                finally:
+                    cuda.get("cuCtxPopCurrent_v2")
+                    cuda.cuDevicePrimaryCtxRelease_v2(handle)

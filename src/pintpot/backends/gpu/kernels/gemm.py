@@ -176,7 +176,10 @@ def grouped_gemm(
         present = member < tl.load(counts + expert)
         choice = tl.load(members + expert * most_members + member, present, 0)
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        sources, place = x + choice // choices_per_row * width, tl.load(places + expert)
+        sources, place = (
+            x + choice // choices_per_row * width,
+            tl.maximum(tl.load(places + expert), 0),
+        )
         total = _multiply(weights, books, sources, place, row, height, width, TYPE, STEP, ARCH)
         target = out + choice.to(tl.int64) * stride + row[None, :]
         tl.store(target, to_half(total), present & (row < height)[None, :])

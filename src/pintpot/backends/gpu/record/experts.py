@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from pintpot.backends.gpu.batch import MATVEC_ROWS
 from pintpot.backends.gpu.commands import AwaitFlag, Buffer, Follow, HostTurn, Mark, RaiseFlag
 from pintpot.backends.gpu.offload import HOST_ROWS, Offload
 from pintpot.backends.gpu.planes import FLOAT_TYPES
@@ -39,13 +40,13 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
         )
     elif not offload:
         stacks = tuple(to.store.tensors(stack) for stack in matrices_of(experts.routed))
-    choices = x.rows.room * experts.used
+    most = MATVEC_ROWS if x.rows.short else to.has.capacity.step_tokens
     routing = _Routing(
         experts,
         places,
         stacks,
-        chosen=to.scratch.take("i32", choices),
-        shares=to.scratch.take("fp32", choices),
+        chosen=to.has.indices(experts if x.rows.short else "chosen", most * experts.used),
+        shares=to.scratch.take("fp32", x.rows.room * experts.used),
         shared_inner=to.operand(x.rows, experts.shared.gate.shape[0]),
     )
     _route(to, x, routing, offload, mail_inputs=by_host is not None)
@@ -177,7 +178,8 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
 def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
     stacks, used, rows = matrices_of(routing.experts.routed), routing.experts.used, x.rows.size
     count, width = stacks[0].shape[:2]
-    counts, members = to.scratch.take("i32", count), to.scratch.take("i32", count * rows)
+    counts = to.has.indices("counts", count)
+    members = to.has.indices("members", count * to.has.capacity.step_tokens)
     to.launch(
         "experts.group_by_expert",
         (count,),

@@ -1,5 +1,6 @@
 """What the operations share while a step is recorded."""
 
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 from pintpot.backends.gpu import tables
@@ -25,6 +26,13 @@ class Resources:
         self.state: dict[Attention | DeltaNet, Buffer] = {}  # in page 0, or slot 0
         self.page_bytes = self.slot_bytes = 0
         self.offload: Offload | None = None
+        self._kept: dict[Hashable, Buffer] = {}
+
+    def indices(self, key: Hashable, count: int) -> Buffer:
+        """Room that nothing else overwrites, so that a profile can safely repeat any launch."""
+        if key not in self._kept:
+            self._kept[key] = self.fixed.take("i32", count)
+        return self._kept[key]
 
 
 class Rows(NamedTuple):
@@ -66,7 +74,7 @@ class Recording:
         self.spans, self.page_tables = self.tables.at(at.spans), self.tables.at(at.pages)
         self.long_spans = self.spans.at(shape.short_spans * tables.RECORD)
         self.tokens = Rows(shape.rows, self.tables, per_output=False)
-        self.outputs = Rows(shape.outputs, self.tables.at(1), per_output=True)
+        self.outputs = Rows(shape.outputs, self.tables.at(tables.OUTPUTS), per_output=True)
 
     def launch(self, name: str, grid: tuple[int, ...], **parameters: Any) -> None:
         if all(grid):
