@@ -39,6 +39,7 @@ def test_json_has_a_row_for_each_depth(standin, capsys):
     for profile in (deep["prefill_profile"], deep["decode_profile"]):
         assert sum(profile.values()) == pytest.approx(1)
         assert profile["attention"] > 0
+    assert shallow["predicted_decode"] > deep["predicted_decode"] > 0
     rate = deep["decode"]["median"] * deep["decode_bytes"]
     assert deep["bandwidth_share"] == pytest.approx(rate / report["bandwidth"]["median"])
 

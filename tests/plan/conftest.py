@@ -1,4 +1,5 @@
 import functools
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -13,6 +14,7 @@ from pintpot.settings import Settings
 from tools import standin as tool
 
 GIB = 2**30
+ANY_CARD = {"index": 0, "name": "", "total_bytes": 0, "free_bytes": 0}
 
 
 def apex_quality_types(mix, rng, listed):
@@ -55,7 +57,15 @@ def plan():
     def subject_of(path, mmproj):
         checkpoint = open_checkpoint(path)
         subject = describe(Settings("", mmproj=mmproj), checkpoint, load_model(checkpoint), 8)
-        return subject._replace(measure=functools.cache(subject.measure))
+        measure = functools.cache(subject.measure)
+
+        def measure_once(capacity, placement):
+            if placement:  # a card's size and name do not change what is put on it
+                shares = (replace(s, card=replace(s.card, **ANY_CARD)) for s in placement.shares)
+                placement = replace(placement, shares=tuple(shares))
+            return measure(capacity, placement)
+
+        return subject._replace(measure=measure_once)
 
     def make(path, vram=(0,), ram=64, **fields):
         vram = vram and tuple(int(size * GIB) for size in vram)

@@ -47,6 +47,7 @@ class Row:
     decode: Spread
     decode_bytes: int  # weights, cache and state that one token reads
     bandwidth_share: float
+    predicted_decode: float | None  # by the planner
     prefill_profile: dict[str, float]  # each operation's share of the time, on the CPU back end
     decode_profile: dict[str, float]
 
@@ -152,7 +153,7 @@ def _measure(
         watch.take_profile()
         # Every round visits every depth, so that a busy moment does not fall on one row.
         for number in range(1, args.repetitions + 1):
-            bandwidths.append(cpu.read_bandwidth(plan.threads))
+            bandwidths.append(_read_bandwidth(loaded))
             for depth in depths:
                 status.update(f"Round {number} of {args.repetitions}, depth {depth:,}")
                 prefills[depth].append(watch.prefill(depth, args.n_prompt))
@@ -167,10 +168,22 @@ def _measure(
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
         shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])
-        rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share, *shares))
+        predicted = plan.speed and plan.speed.at((depth + args.n_gen // 2) / plan.ctx_size)
+        rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share, predicted, *shares))
     kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
+    kernels += f" and {plan.settings.device}, {plan.headline()}" if plan.placement else ""
     counts = args.n_prompt, args.n_gen, args.repetitions
     return Report(settings.model, plan.threads, kernels, *counts, bandwidth, rows)
+
+
+def _read_bandwidth(loaded: Loaded) -> float:
+    """Of the memory that holds the dense weights."""
+    if loaded.plan.placement:
+        from pintpot.backends import gpu
+
+        if isinstance(loaded.backend, gpu.GpuBackend) and loaded.settings.device == "cuda":
+            return loaded.backend.read_bandwidth()
+    return cpu.read_bandwidth(loaded.plan.threads)
 
 
 def _parse_depths(text: str) -> list[int]:
@@ -185,11 +198,12 @@ def _parse_depths(text: str) -> list[int]:
 def _print_table(report: Report) -> None:
     table = Table()
     prefill, decode = f"Prefill {report.prompt_tokens}", f"Decode {report.decode_tokens}"
-    for heading in ("Depth", prefill, decode, "GB a token", "Of bandwidth"):
+    for heading in ("Depth", prefill, decode, "Predicted", "GB a token", "Of bandwidth"):
         table.add_column(heading, justify="right")
     for row in report.rows:
         limit = f"{row.decode_bytes / 1e9:.2f}", f"{row.bandwidth_share:.0%}"
-        table.add_row(f"{row.depth:,}", row.prefill.text(), row.decode.text(), *limit)
+        predicted = f"{row.predicted_decode:.1f}" if row.predicted_decode else "-"
+        table.add_row(f"{row.depth:,}", row.prefill.text(), row.decode.text(), predicted, *limit)
     console = Console(markup=False, highlight=False)
     console.print(f"{report.model}: {report.threads} threads, {report.instruction_set}")
     console.print(f"Memory reads at {report.bandwidth.text(1e9)} GB/s.")

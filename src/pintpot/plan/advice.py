@@ -20,7 +20,7 @@ _KV: dict[str, Any] = {"cache_type_k": None, "cache_type_v": None}
 _PLACEMENT: dict[str, Any] = dict.fromkeys(
     ("n_gpu_layers", "n_cpu_moe", "tensor_split", "expert_cache")
 )
-_BATCH: dict[str, Any] = dict.fromkeys(("parallel", "ubatch_size", "cache_ram"))
+_BATCH: dict[str, Any] = dict.fromkeys(("parallel", "ubatch_size"))
 _GROUPS: tuple[dict[str, Any], ...] = (
     _KV,
     _PLACEMENT,
@@ -71,16 +71,23 @@ def _suggestions(settings: Settings, costs: Costs, machine: Machine, paging: boo
     budgets += [int(card.free_bytes * (1 - VRAM_DRIFT)) for card in machine.cards]
     asked = Options(settings, costs.inventory, machine).contexts[0]
     step = 1024 if asked > 4096 else 64
+
+    def attempt(freed: dict[str, Any], contexts: list[int]) -> Layout | None:
+        changed = replace(settings, **freed)
+        stage = Stage(contexts, Options(changed, costs.inventory, machine).smallest())
+        return Fitter(changed, costs, budgets, paging and changed.mmap).best([stage])
+
     found: list[str] = []
     for freed, shorter in _changes(settings):
-        changed = replace(settings, **freed)
-        if paging and not changed.mmap:
+        layout = attempt(freed, [*range(step, asked, step), asked] if shorter else [asked])
+        if layout is None:
             continue
-        contexts = [*range(step, asked, step), asked] if shorter else [asked]
-        stage = Stage(contexts, Options(changed, costs.inventory, machine).smallest())
-        if layout := Fitter(changed, costs, budgets, paging).best([stage]):
-            flags = _flags(settings, changed, layout, asked, costs.depth)
-            found += [flags] if flags and flags not in found else []
+        for key in list(freed):  # keep each flag that is not in the way
+            fewer = {name: value for name, value in freed.items() if name != key}
+            if kept := attempt(fewer, [layout.ctx_size]):
+                freed, layout = fewer, kept
+        flags = _flags(settings, replace(settings, **freed), layout, asked, costs.depth)
+        found += [flags] if flags and flags not in found else []
         if len(found) == MOST_SUGGESTIONS:
             break
     return ", or ".join(found)
@@ -108,7 +115,6 @@ def _flags(given: Settings, changed: Settings, layout: Layout, asked: int, depth
         "cache_type_v": ("-ctv", layout.codecs[1]),
         "parallel": ("-np", layout.parallel),
         "ubatch_size": ("-ub", layout.ubatch_size),
-        "cache_ram": ("--cache-ram", 0),
         "split_mode": ("--split-mode", "layer"),
         "expert_cache": ("--expert-cache", 0),
     }

@@ -27,9 +27,10 @@ Parts = dict[str, int]
 """Bytes of one memory, by what they hold."""
 
 # The process around the back end, as measured for `pintpot serve`; see docs/planning.md.
-PROCESS_BYTES = 100 * MIB  # Python, and the libraries of the server
-BYTES_PER_VOCABULARY_ENTRY = 900  # the tokenizer
-BYTES_PER_CONTEXT_TOKEN = 100  # a full request: its JSON, its text and its ids
+PROCESS_BYTES = 88 * MIB  # Python, and the libraries of the server
+BYTES_PER_VOCABULARY_ENTRY = 470  # the tokenizer
+GRAMMAR_BYTES_PER_ENTRY = 400  # the tables that hold tool calls to their schemas
+BYTES_PER_CONTEXT_TOKEN = 150  # a full request: its JSON, its text and its ids
 GPU_PROCESS_BYTES = 600 * MIB  # Triton and the CUDA driver, in RAM: an estimate
 SLOTS_BOUND_FOR_DISK = 3
 
@@ -107,13 +108,12 @@ class Costs:
         paged, recurrent = (sums[end] - sums[start] for sums in (self._paged, self._recurrent))
         return Units(page * paged, slot * recurrent)
 
-    def least_prefix_cache(self, settings: Settings) -> int:
-        """Bytes of RAM: --cache-ram, or if that is more, the blocks on their way to the disk."""
-        given = (settings.cache_ram or 0) * MIB
+    def disk_transit(self, settings: Settings) -> int:
+        """Bytes of the prefix cache on their way to the disk, whatever --cache-ram is."""
         if not settings.slot_save_path or settings.cache_disk == 0:
-            return given
+            return 0
         slot = self.units(KV_RANKING[0], bool(self.cards)).slot * self._recurrent[-1]
-        return max(given, SLOTS_BOUND_FOR_DISK * slot)
+        return SLOTS_BOUND_FOR_DISK * slot
 
     def _ram_weights(self, first: int, cpu_moe: int) -> int:
         head = self._head if first == self.depth and not self._tied else 0
@@ -128,7 +128,8 @@ class Costs:
         )
 
     def _beside_host(self, layout: Layout, on_cards: bool) -> Parts:
-        process = PROCESS_BYTES + BYTES_PER_VOCABULARY_ENTRY * self.inventory.vocabulary
+        entry = BYTES_PER_VOCABULARY_ENTRY + GRAMMAR_BYTES_PER_ENTRY * self.inventory.calls_tools
+        process = PROCESS_BYTES + entry * self.inventory.vocabulary
         process += BYTES_PER_CONTEXT_TOKEN * layout.ctx_size + GPU_PROCESS_BYTES * on_cards
         draft = (
             self._draft[1] * bool(layout.cpu_moe) if on_cards else self._whole_draft(layout, False)

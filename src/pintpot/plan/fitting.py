@@ -1,7 +1,7 @@
 """Finds the best option that fits, and where each of its layers goes."""
 
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from pintpot.plan.costs import Costs
@@ -18,7 +18,7 @@ class Fitter:
         self, settings: Settings, costs: Costs, budgets: Sequence[int], paging: bool = False
     ) -> None:
         self.settings, self.costs, self.paging = settings, costs, paging
-        self._ram = budgets[0] - costs.least_prefix_cache(settings)
+        self._ram = budgets[0] - costs.disk_transit(settings)
         self._vram = budgets[1:]
         self._depth = costs.depth
         self._unified = any(card.unified for card in costs.cards)
@@ -53,25 +53,38 @@ class Fitter:
 
     def spare(self, layout: Layout) -> list[int]:
         """About what is left of RAM and of each card. Negative if it does not fit."""
-        first = self._depth - sum(layout.runs)
-        weights, rest = self.costs.in_ram(layout, first)
-        spare = [self._ram - rest - (0 if self.paging else weights), *self._vram]
-        if layout.runs:
-            run = self.costs.on_card(layout, first)
-            for position, start, end in layout.spans(self._depth):
-                used = run(start, end) + self._given_cache(layout, first, start, end)
-                spare[1 + position] -= used
-                spare[0] -= used if self._unified else 0
-        return spare
+        weights, rest = self.costs.in_ram(layout, self._depth - sum(layout.runs))
+        ram = self._ram - rest - (0 if self.paging else weights)
+        if not layout.runs:
+            return [ram, *self._vram]
+        vram = self._spare_vram(layout)
+        if self.settings.expert_cache:
+            vram = [
+                left - cache for left, cache in zip(vram, self.given_caches(layout), strict=True)
+            ]
+        return [ram - (sum(self._vram) - sum(vram) if self._unified else 0), *vram]
+
+    def cacheable(self, layout: Layout) -> list[int]:
+        """The bytes of experts that each card's layers leave in RAM."""
+        sizes = [0] * len(layout.runs)
+        for position, start, end in layout.spans(self._depth):
+            sizes[position] = self.costs.routed(start, min(end, layout.cpu_moe))
+        return sizes
+
+    def given_caches(self, layout: Layout) -> tuple[int, ...]:
+        """--expert-cache, shared among the cards in proportion to the room that they have."""
+        useful = self.cacheable(layout)
+        wanted = min((self.settings.expert_cache or 0) * MIB, sum(useful))
+        room = [max(0, min(pair)) for pair in zip(useful, self._spare_vram(layout), strict=True)]
+        shares = room if sum(room) >= wanted else useful
+        return tuple(share and wanted * share // sum(shares) for share in shares)
 
     def divide(self, layout: Layout, cards: Sequence[int], layers: int) -> Layout | None:
         """Deal the last `layers` layers to these cards, if the cards can hold them."""
         cards, first = cards[:layers], self._depth - layers
-        if runs := self._given_runs(cards, layers):
-            layout = layout._replace(runs=runs)
-            return layout if min(self.spare(layout)[1:]) >= 0 else None
-        runs = self._pack(layout, cards, first, 1)
-        return layout._replace(runs=runs) if runs else None
+        runs = self._given_runs(cards, layers) or self._pack(layout, cards, first, 1)
+        layout = layout._replace(runs=runs)
+        return layout if runs and min(self.spare(layout)[1:]) >= 0 else None
 
     def balance(self, layout: Layout) -> Layout:
         """Fill the cards to the same share. With experts in RAM they stay packed toward the last,
@@ -84,11 +97,11 @@ class Fitter:
         least = bisect_left(shares, True, key=lambda s: bool(self._pack(layout, cards, first, s)))
         return layout._replace(runs=self._pack(layout, cards, first, shares[least]))
 
-    def given_caches(self, layout: Layout) -> tuple[int, ...]:
-        caches, first = [0] * len(layout.runs), self._depth - sum(layout.runs)
+    def _spare_vram(self, layout: Layout) -> list[int]:
+        run, vram = self.costs.on_card(layout, self._depth - sum(layout.runs)), list(self._vram)
         for position, start, end in layout.spans(self._depth):
-            caches[position] = self._given_cache(layout, first, start, end)
-        return tuple(caches)
+            vram[position] -= run(start, end)
+        return vram
 
     def _first(self, options: Sequence[Option], ctx_size: int) -> Layout | None:
         return next(filter(None, (self.fit(option, ctx_size) for option in options)), None)
@@ -136,24 +149,12 @@ class Fitter:
         """From the last card back, each as full as it can be. Empty if layers are left over."""
         run, runs, end = self.costs.on_card(layout, first), [0] * len(self._vram), self._depth
         for before, position in reversed(list(enumerate(cards))):
-            budget, starts = self._vram[position] * share, range(first + before, end)
-
-            def holds(start: int, end: int = end, budget: float = budget) -> bool:
-                return run(start, end) + self._given_cache(layout, first, start, end) <= budget
-
-            at = bisect_left(starts, True, key=holds)
+            starts, budget = range(first + before, end), self._vram[position] * share
+            at = bisect_left(starts, -budget, key=partial(_negated, run, end))
             if at == len(starts):
                 return ()
             runs[position], end = end - starts[at], starts[at]
         return tuple(runs) if end == first else ()
-
-    def _given_cache(self, layout: Layout, first: int, start: int, end: int) -> int:
-        """--expert-cache goes to the cards in proportion to the experts that they leave in RAM."""
-        if not self.settings.expert_cache or layout.cpu_moe <= start:
-            return 0
-        mine = self.costs.routed(start, min(end, layout.cpu_moe))
-        everyones = self.costs.routed(first, layout.cpu_moe)
-        return min(mine, self.settings.expert_cache * MIB * mine // everyones)
 
     def _given_runs(self, cards: Sequence[int], layers: int) -> tuple[int, ...]:
         split = self.settings.tensor_split
@@ -167,3 +168,8 @@ class Fitter:
         for _ in range(layers - len(runs)):
             runs[max(runs, key=lambda card: shares[card] * layers / total - runs[card])] += 1
         return tuple(runs.get(position, 0) for position in range(len(self._vram)))
+
+
+def _negated(run: Callable[[int, int], int], end: int, start: int) -> int:
+    """A run's size falls as its start rises, and bisection needs a key that rises."""
+    return -run(start, end)

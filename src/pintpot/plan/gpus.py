@@ -22,10 +22,7 @@ class Survey:
 
 def survey(root: Path = Path("/")) -> Survey:
     """`root` is where /sys is found."""
-    try:
-        from pintpot.backends import gpu
-    except ImportError:
-        return Survey(obstacle="This build of pintpot has no GPU back end.")
+    from pintpot.backends import gpu
 
     if sys.platform == "win32":
         return Survey(obstacle=WINDOWS_ADVICE, seen=Path("C:/Windows/System32/nvcuda.dll").exists())

@@ -28,6 +28,7 @@ class Inventory:
     layers: Sequence[Part]
     head: Part
     vocabulary: int = 0  # the tokenizer's entries
+    calls_tools: bool = False
     draft: Part = field(default_factory=Part)  # the multi-token prediction layer, if there is one
 
     @property
@@ -55,7 +56,8 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
         if name.startswith(f"blk.{len(layers)}."):
             (draft.routed if len(tensor.shape) == 3 else draft.dense).append(tensor)
     entries = len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0
-    return Inventory(model.context_length, embedding, layers, head, entries, draft)
+    calls_tools = "tools" in (checkpoint.chat_template or "")
+    return Inventory(model.context_length, embedding, layers, head, entries, calls_tools, draft)
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ class Layout(NamedTuple):
     def capacity(self) -> Capacity:
         short_tokens = self.parallel * SHORT_SPAN
         return Capacity(
-            # Each request's last page is part empty, and so is the copy that its snapshot keeps.
-            pages=pages_for(self.ctx_size) + 2 * self.parallel + self.spare_pages,
+            # A full request's last page is part empty, and so is the copy that the cache keeps.
+            pages=pages_for(self.ctx_size) + 2 + self.spare_pages,
             slots=self.parallel + self.snapshots,
             step_tokens=self.ubatch_size + short_tokens,
             step_spans=self.parallel,

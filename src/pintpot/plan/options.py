@@ -75,12 +75,14 @@ class Options:
         return self._ranked(self.codecs[-1:])
 
     def _ranked(self, codecs: Sequence[tuple[str, str]]) -> list[Option]:
-        """An exact cache is worth moving experts to RAM for, but not whole layers, which would
-        bring attention to the CPU."""
+        """An exact cache is worth moving experts to RAM for, but not for streaming them in small
+        steps, nor for moving whole layers, which would bring attention to the CPU."""
         smallest = codecs[-1]
         options: list[Option] = []
         for pair in codecs:
-            options += [*self._roomy("cards", pair), *self._roomy("experts", pair)]
+            batches = ROOMY_BATCHES["experts"][: None if pair == smallest else 1]
+            options += self._roomy("cards", pair)
+            options += self._each("experts", pair, batches, ROOMY_SNAPSHOTS)
         options += [*self._lean("cards", smallest), *self._lean("experts", smallest)]
         options += [*self._roomy("layers", smallest), *self._lean("layers", smallest)]
         for pair in codecs:

@@ -10,11 +10,11 @@ from pintpot.plan.hardware import Hardware, probe
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine, find_machine
 from pintpot.plan.options import KV_RANKING, Options, Stage
-from pintpot.plan.reasons import explain
+from pintpot.plan.reasons import explain, warn
 from pintpot.plan.result import Memory, Plan
 from pintpot.plan.speed import TYPICAL_BANDWIDTH, Predictor
 from pintpot.plan.spending import choose_cache_ram, spend
-from pintpot.plan.units import MIB, amount
+from pintpot.plan.units import MIB
 from pintpot.plan.validation import validate
 from pintpot.settings import Settings
 from pintpot.step import Footprint
@@ -31,46 +31,25 @@ def make_plan(
     settings: Settings, subject: Subject, machine: Machine, bandwidth: float | None = None
 ) -> Plan:
     """Raises SettingsError if nothing fits. Speed is predicted if RAM's `bandwidth` is given."""
-    costs = Costs(subject, machine.cards)
-    if machine.cards:
-        try:
-            costs.units(KV_RANKING[0], True)
-        except ModelError as error:
-            if settings.device != "auto":
-                raise
-            machine = machine.without_cards(str(error), warn=True)
-            costs = Costs(subject, ())
+    machine, costs = _costs(settings, subject, machine)
     threads = settings.threads or machine.cores
-    chooser = Predictor(costs, machine, threads, TYPICAL_BANDWIDTH)
-    budgets = [machine.ram, *(card.free_bytes for card in machine.cards)]
-    promised = costs.least_prefix_cache(settings)
-    withheld = [0] * len(budgets)
-    while True:
-        left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
-        fitter, tightest = _search(settings, costs, machine, left)
-        layout = spend(fitter, tightest, chooser, machine.ram)
-        priced = costs.price(layout)
-        used = _used(priced, machine, promised, fitter.paging)
-        if all(each <= budget for each, budget in zip(used, budgets, strict=True)):
-            break
-        # The search multiplied where the allocator rounds. Hold back more, and search again.
-        for index, (each, budget) in enumerate(zip(used, budgets, strict=True)):
-            if each > budget:
-                withheld[index] = 2 * withheld[index] + each - budget
+    tightest, layout, priced = _settle(settings, costs, machine, threads)
 
     page, slot = costs.cache_bytes(layout, 0, costs.depth)
-    spare_ram = machine.ram - _used(priced, machine, promised, paging=False)[0]
-    cache_ram = settings.cache_ram
-    if cache_ram is None:
-        cache_ram = choose_cache_ram(layout, spare_ram, slot)
+    transit = costs.disk_transit(settings)
+    spare_ram = machine.ram - _used(priced, machine, transit, paging=False)[0]
     paged_out = max(0, -spare_ram)
-    ram = priced[0] | {"prefix_cache": max(promised, cache_ram * MIB)}
+    cache_ram = choose_cache_ram(settings.cache_ram, layout, max(0, spare_ram), transit, slot)
+    ram = priced[0] | {"prefix_cache": max(transit, cache_ram * MIB)}
     ram["weights"] -= paged_out
+
     chosen = _resolve(settings, layout, costs, threads, cache_ram)
-    predicted = bandwidth and not paged_out and chosen.device in ("cpu", "cuda")
-    warnings = [*machine.warnings, *_warnings(settings, layout, costs, machine)]
+    warnings = [*machine.warnings, *warn(settings, chosen, layout, costs, machine)]
+    speed = None
     if paged_out:
         warnings.append(advice.paging(settings, costs, machine, priced[0]["weights"], paged_out))
+    elif bandwidth and chosen.device in ("cpu", "cuda"):
+        speed = Predictor(costs, machine, threads, bandwidth).predict(layout)
     return Plan(
         settings=chosen,
         layout=layout,
@@ -81,14 +60,44 @@ def make_plan(
         footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in priced)),
         memories=_memories([ram, *priced[1:]], machine),
         reasons=explain(settings, chosen, layout, costs, machine, paging=bool(paged_out)),
-        speed=Predictor(costs, machine, threads, bandwidth or 0).predict(layout)
-        if predicted
-        else None,
+        speed=speed,
         warnings=tuple(warnings),
         weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
         paged_out=paged_out,
         cpu_moe_without_cache=tightest.cpu_moe,
     )
+
+
+def _costs(settings: Settings, subject: Subject, machine: Machine) -> tuple[Machine, Costs]:
+    """The machine loses its cards if their kernels cannot run the model."""
+    costs = Costs(subject, machine.cards)
+    try:
+        costs.units(KV_RANKING[0], bool(machine.cards))
+    except ModelError as error:
+        if settings.device != "auto" or not machine.cards:
+            raise
+        return machine.without_cards(str(error), warn=True), Costs(subject, ())
+    return machine, costs
+
+
+def _settle(
+    settings: Settings, costs: Costs, machine: Machine, threads: int
+) -> tuple[Layout, Layout, list[Parts]]:
+    """The best layout: as found, and with the spare memory spent; and the latter's exact price."""
+    chooser = Predictor(costs, machine, threads, TYPICAL_BANDWIDTH)
+    budgets = [machine.ram, *(card.free_bytes for card in machine.cards)]
+    withheld = [0] * len(budgets)
+    while True:
+        left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
+        fitter, tightest = _search(settings, costs, machine, left)
+        layout = spend(fitter, tightest, chooser, machine.ram)
+        priced = costs.price(layout)
+        used = _used(priced, machine, costs.disk_transit(settings), fitter.paging)
+        over = [each - budget for each, budget in zip(used, budgets, strict=True)]
+        if max(over) <= 0:
+            return tightest, layout, priced
+        # The search multiplied where the allocator rounds. Hold back more, and search again.
+        withheld = [2 * w + o if o > 0 else w for w, o in zip(withheld, over, strict=True)]
 
 
 def _search(
@@ -105,9 +114,9 @@ def _search(
     raise SettingsError(advice.refusal(settings, costs, machine, budgets))
 
 
-def _used(priced: list[Parts], machine: Machine, prefix_cache: int, paging: bool) -> list[int]:
+def _used(priced: list[Parts], machine: Machine, transit: int, paging: bool) -> list[int]:
     ram, *vram = (sum(parts.values()) for parts in priced)
-    ram += prefix_cache + (sum(vram) if machine.unified else 0)
+    ram += transit + (sum(vram) if machine.unified else 0)
     return [ram - (priced[0]["weights"] if paging else 0), *vram]
 
 
@@ -161,30 +170,3 @@ def _resolve(
         no_mmproj_offload=given.no_mmproj_offload
         or bool(given.mmproj and not layout.tower_on_card),
     )
-
-
-def _warnings(given: Settings, layout: Layout, costs: Costs, machine: Machine) -> list[str]:
-    warnings = []
-    if layout.ctx_size < (given.ctx_size or 0):
-        warnings.append(
-            f"-c {given.ctx_size} is more than this model was trained for. Using its whole "
-            f"context, -c {layout.ctx_size}, which any one request can fill."
-        )
-    if (given.threads or 0) > machine.cores:
-        warnings.append(
-            f"-t {given.threads} is more than the {machine.cores} physical cores available, "
-            "which is usually slower."
-        )
-    if machine.cards and not layout.runs:
-        most = max(card.free_bytes for card in machine.cards)
-        warnings.append(
-            f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
-            "plan. Close what else is using it, or lower -c."
-        )
-    if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
-        warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
-    if layout.runs and given.expert_cache and not any(layout.expert_caches):
-        warnings.append("--expert-cache does nothing, because no card has experts in RAM.")
-    if layout.runs and given.tensor_split and given.split_mode == "none":
-        warnings.append("--tensor-split does nothing with --split-mode none.")
-    return warnings

@@ -1,4 +1,4 @@
-"""One line of reason for each choice in a plan."""
+"""One line of reason for each choice in a plan, and a warning for each flag that it cannot keep."""
 
 from collections.abc import Iterator
 
@@ -32,10 +32,44 @@ def explain(
     )
 
 
+def warn(
+    given: Settings, chosen: Settings, layout: Layout, costs: Costs, machine: Machine
+) -> list[str]:
+    warnings = []
+    if layout.ctx_size < (given.ctx_size or 0):
+        warnings.append(
+            f"-c {given.ctx_size} is more than this model was trained for. Using its whole "
+            f"context, -c {layout.ctx_size}, which any one request can fill."
+        )
+    if (given.threads or 0) > machine.cores:
+        warnings.append(
+            f"-t {given.threads} is more than the {machine.cores} physical cores available, "
+            "which is usually slower."
+        )
+    if (chosen.cache_ram or 0) < (given.cache_ram or 0):
+        warnings.append(
+            f"--cache-ram {given.cache_ram} is more than the context leaves free. "
+            f"Using {chosen.cache_ram}; a smaller -c would leave more."
+        )
+    if machine.cards and not layout.runs:
+        most = max(card.free_bytes for card in machine.cards)
+        warnings.append(
+            f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
+            "plan. Close what else is using it, or lower -c."
+        )
+    if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
+        warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
+    if layout.runs and given.expert_cache and not any(layout.expert_caches):
+        warnings.append("--expert-cache does nothing, because no card has experts in RAM.")
+    if layout.runs and given.tensor_split and given.split_mode == "none":
+        warnings.append("--tensor-split does nothing with --split-mode none.")
+    return warnings
+
+
 def _context(given: Settings, layout: Layout, costs: Costs, paging: bool) -> Reason:
     whole = costs.inventory.context_length
     if layout.ctx_size == whole:
-        why = "the model's whole context, which any one request can fill"
+        why = "the model's whole context; any one request can fill it"
     elif given.ctx_size:
         why = f"set by -c; the model allows {whole:,}"
     elif paging:
@@ -56,6 +90,9 @@ def _kv(given: Settings, layout: Layout, costs: Costs) -> Reason:
         why = "set by -ctk and -ctv"
     elif layout.codecs == KV_RANKING[0]:
         why = "the most exact type, and there is room for it"
+        if layout.cpu_moe:
+            freed = amount(size(layout.codecs) - size(KV_RANKING[-1]))
+            why = f"the most exact type; {KV_RANKING[-1][0]} would free {freed} for experts"
     elif given.cache_type_k or given.cache_type_v:
         why = (
             f"{'keys set by -ctk' if given.cache_type_k else 'values set by -ctv'}, the rest to fit"
@@ -81,7 +118,11 @@ def _placement(given: Settings, layout: Layout, costs: Costs, machine: Machine) 
         why = "set by -ngl" if given.n_gpu_layers else "no more fit beside their keys and values"
         yield Reason("placement", f"{sum(layout.runs)} of {depth} layers on {where}", why)
     else:
-        why = "everything fits" if route == "cards" else "a token reads all of their dense weights"
+        why = (
+            "everything fits"
+            if route == "cards"
+            else "attention and the dense weights are most of the work"
+        )
         yield Reason("placement", f"all {depth} layers on {where}", why)
     if len(layout.runs) > 1:
         why = (
@@ -112,9 +153,9 @@ def _batches(given: Settings, layout: Layout, costs: Costs) -> Iterator[Reason]:
     elif layout.ubatch_size < min(best_ubatch, layout.ctx_size):
         why = _TIGHT
     elif route == "experts":
-        why = "each long step streams the experts from RAM once, so steps are large"
+        why = "large, since each step streams the experts from RAM"
     else:
-        why = "larger steps would take memory and hold up other requests, for little speed"
+        why = "more would hold up other requests, for little speed"
     yield Reason("prompt step", counted(layout.ubatch_size, "token"), why)
     why = "they share one pool of context" if layout.parallel == best_parallel else _TIGHT
     at_once = counted(layout.parallel, "request")
@@ -123,14 +164,14 @@ def _batches(given: Settings, layout: Layout, costs: Costs) -> Iterator[Reason]:
 
 def _prefix_cache(given: Settings, chosen: Settings, layout: Layout, costs: Costs) -> Reason:
     recurrent = costs.cache_bytes(layout, 0, costs.depth).slot
-    held = [counted(layout.snapshots, "snapshot")] if recurrent else []
+    held = [counted(layout.snapshots, "snapshot")] if layout.snapshots else []
     held += [f"{amount(chosen.cache_ram * MIB)} of RAM"] if chosen.cache_ram else []
-    why = "from memory left over; a conversation's next turn is not read again"
-    if given.cache_ram is not None:
+    why = "spare memory, so that earlier turns are not read again"
+    if given.cache_ram == chosen.cache_ram:
         why = "RAM set by --cache-ram"
     elif not held:
-        why = "it keeps earlier requests until their pages are needed"
-    return Reason("prefix cache", ", ".join(held) or "in the pool", why)
+        why = "no memory is left for it" if recurrent else "it keeps what the pool has room for"
+    return Reason("prefix cache", ", ".join(held) or "the pool only", why)
 
 
 def _reserved(given: Settings, layout: Layout, costs: Costs) -> Iterator[Reason]:

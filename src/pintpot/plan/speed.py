@@ -1,6 +1,7 @@
-"""Predicts how long one decoded token takes: the bytes that it reads, at the rate of whichever is
-slower, the memory or the arithmetic."""
+"""Predicts how long one decoded token takes: its bytes at the memory's rate, and on the CPU
+its arithmetic at the cores' rate too."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -20,11 +21,16 @@ from pintpot.step import PAGE_TOKENS
 TYPICAL_BANDWIDTH = 50e9
 """Of RAM, for making choices: a measured figure would make plans differ from run to run."""
 
-# Measured on one Zen 3 core with AVX2.
-CORE_BYTES_PER_SECOND = {"IQ3_S": 4.5e9, "IQ2_S": 3.5e9, "IQ3_XXS": 4.5e9}
-OTHER_CORE_BYTES_PER_SECOND = 12e9
-CORE_ATTENTION_FLOPS = 55e9
-RAM_EFFICIENCY = 0.85
+# Measured on one Zen 3 core with AVX2: billions of weights a second, from its own cache.
+# fmt: off
+CORE_RATES = {
+    "F32": 8.3, "F16": 16.1, "BF16": 16.0, "Q4_0": 17.8, "Q4_1": 16.6, "Q5_0": 12.7, "Q5_1": 12.5,
+    "Q8_0": 20.7, "Q2_K": 21.5, "Q3_K": 18.1, "Q4_K": 23.9, "Q5_K": 20.4, "Q6_K": 17.9,
+    "IQ1_S": 7.8, "IQ1_M": 5.6, "IQ2_XXS": 7.9, "IQ2_XS": 7.2, "IQ2_S": 9.7, "IQ3_XXS": 7.6,
+    "IQ3_S": 8.5, "IQ4_NL": 17.2, "IQ4_XS": 19.4, "MXFP4": 17.2,
+}
+# fmt: on
+CORE_ATTENTION_FLOPS = 60e9
 CPU_LAYER_SECONDS = 20e-6
 
 # The GPU kernels' targets, not measurements.
@@ -44,6 +50,10 @@ class Speed:
     decode_full: float
     basis: str
 
+    def at(self, filled: float) -> float:
+        """With this share of the context in use."""
+        return 1 / ((1 - filled) / self.decode_empty + filled / self.decode_full)
+
 
 class Predictor:
     def __init__(self, costs: Costs, machine: Machine, threads: int, bandwidth: float) -> None:
@@ -56,7 +66,7 @@ class Predictor:
         self._card_rates = [self._rated(card) * CARD_EFFICIENCY for card in machine.cards]
 
     def predict(self, layout: Layout) -> Speed:
-        empty, full = (round(1 / self.seconds(layout, n), 1) for n in (0, layout.ctx_size))
+        empty, full = (float(f"{1 / self.seconds(layout, n):.3g}") for n in (0, layout.ctx_size))
         bases = []
         if layout.runs:
             first = next(position for position, *_ in layout.spans(self._costs.depth))
@@ -93,18 +103,21 @@ class Predictor:
     def _on_cpu(self, layout: Layout, index: int, tokens: int) -> float:
         layer: Part = self._costs.inventory.layers[index]
         page, slot = self._costs.cache_bytes(layout, index, index + 1)
-        mixing = (page * tokens / PAGE_TOKENS + slot) / (self._bandwidth * RAM_EFFICIENCY)
+        flops = 0
         if isinstance(layer.mixer, Attention):
             flops = 4 * layer.mixer.heads * layer.mixer.head_size * tokens
-            mixing = max(mixing, flops / (self._cores * CORE_ATTENTION_FLOPS))
+        mixing = self._work(page * tokens / PAGE_TOKENS + slot, flops / CORE_ATTENTION_FLOPS)
         return self._dense_on_cpu[index] + self._routed_on_cpu[index] + mixing + CPU_LAYER_SECONDS
 
     def _read(self, tensors: Iterable[Tensor]) -> float:
-        def rate(kind: str) -> float:
-            arithmetic = CORE_BYTES_PER_SECOND.get(kind, OTHER_CORE_BYTES_PER_SECOND) * self._cores
-            return min(arithmetic, self._bandwidth * RAM_EFFICIENCY)
+        return sum(
+            self._work(tensor.data.nbytes, math.prod(tensor.shape) / CORE_RATES[tensor.type] / 1e9)
+            for tensor in tensors
+        )
 
-        return sum(tensor.data.nbytes / rate(tensor.type) for tensor in tensors)
+    def _work(self, size: float, core_seconds: float) -> float:
+        """Reading and arithmetic overlap, but not perfectly."""
+        return math.hypot(size / self._bandwidth, core_seconds / self._cores)
 
     def _is_known(self, card: Card) -> bool:
         return bool(self._machine.bandwidths.get(card.index) or catalogue.look_up(card.name))

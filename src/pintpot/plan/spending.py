@@ -1,6 +1,6 @@
 """What to do with the memory that is left once a layout fits."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from pintpot.plan.fitting import Fitter
 from pintpot.plan.layout import Layout
@@ -18,37 +18,52 @@ MAX_CACHE_RAM = 8192 * MIB
 
 
 def spend(fitter: Fitter, layout: Layout, predictor: Predictor, ram: int) -> Layout:
+    if fitter.paging and not layout.runs:
+        return _snapshots(fitter, layout, 0)
     if not layout.runs:
-        return (
-            layout
-            if fitter.paging
-            else _spare_pages(fitter, _snapshots(fitter, layout, ROOMY_SNAPSHOTS))
-        )
-    layout = fitter.balance(layout)
-    choices = [_spend_vram(fitter, layout)]
-    first = fitter.costs.depth - sum(layout.runs)
+        return _spare_pages(fitter, _snapshots(fitter, layout, ROOMY_SNAPSHOTS))
+    choices = list(_roomier(fitter, layout, ram)) or [fitter.balance(layout)]
+    spent = (_spend_vram(fitter, choice) for choice in choices)
+    return min(spent, key=lambda choice: predictor.seconds(choice, 0))
+
+
+def _roomier(fitter: Fitter, layout: Layout, ram: int) -> Iterator[Layout]:
+    """Ways to make room for snapshots and an expert cache, by moving more experts to RAM.
+
+    The recently used experts of many layers can be worth more than all the experts of a few.
+    """
+    depth, layers = fitter.costs.depth, sum(layout.runs)
+    if layout.cpu_moe <= depth - layers or fitter.paging:
+        return
     given = fitter.settings.n_cpu_moe is not None or fitter.settings.expert_cache is not None
-    if layout.cpu_moe > first and not given and not fitter.paging:
-        # Recently used experts of many layers can be worth more than all the experts of a few.
-        cards = [position for position, layers in enumerate(layout.runs) if layers]
-        for cpu_moe in range(layout.cpu_moe + 1, fitter.costs.depth + 1):
-            moved = fitter.divide(layout._replace(cpu_moe=cpu_moe), cards, sum(layout.runs))
-            if moved and fitter.spare(moved)[0] >= ram * RAM_HEADROOM:
-                choices.append(_spend_vram(fitter, moved))
-    return min(choices, key=lambda choice: predictor.seconds(choice, 0))
+    headroom = max(ram * RAM_HEADROOM, (fitter.settings.cache_ram or 0) * MIB)
+    cards = [position for position, run in enumerate(layout.runs) if run]
+    for cpu_moe in range(layout.cpu_moe, (layout.cpu_moe if given else depth) + 1):
+        roomy = layout._replace(cpu_moe=cpu_moe, snapshots=_snapshots_for_a_step(layout))
+        moved = fitter.divide(roomy, cards, layers)
+        if moved and fitter.spare(moved)[0] >= headroom:
+            yield moved
 
 
-def choose_cache_ram(layout: Layout, spare_ram: int, slot_bytes: int) -> int:
-    """MiB. On the CPU the pool is in RAM already, so this only holds one context's snapshots."""
+def _snapshots_for_a_step(layout: Layout) -> int:
+    """On a card, snapshots are taken in the middle of a step, and each needs a slot."""
+    return layout.ubatch_size // SNAPSHOT_TOKENS + 3
+
+
+def choose_cache_ram(
+    given: int | None, layout: Layout, spare_ram: int, transit: int, slot_bytes: int
+) -> int:
+    """MiB. It is a ceiling on a cache, so a given one yields to the context, not the reverse."""
+    if given is not None:
+        return min(given, (spare_ram + transit) // MIB)
     wanted = MAX_CACHE_RAM
-    if not layout.runs:
+    if not layout.runs:  # the pool is in RAM already, so it holds only one context's snapshots
         wanted = min(wanted, layout.ctx_size // SNAPSHOT_TOKENS * slot_bytes)
-    return max(0, min(wanted, spare_ram // 2)) // MIB
+    return (transit + min(wanted, spare_ram // 2)) // MIB
 
 
 def _spend_vram(fitter: Fitter, layout: Layout) -> Layout:
-    # A snapshot in the middle of a step needs a slot of its own.
-    layout = _snapshots(fitter, layout, layout.ubatch_size // SNAPSHOT_TOKENS + 3)
+    layout = _snapshots(fitter, layout, _snapshots_for_a_step(layout))
     depth = fitter.costs.depth
     if layout.cpu_moe <= depth - sum(layout.runs):
         layout = _spare_pages(fitter, layout)
@@ -57,12 +72,9 @@ def _spend_vram(fitter: Fitter, layout: Layout) -> Layout:
         return layout._replace(snapshots=(layout.snapshots + most) // 2)
     if fitter.settings.expert_cache is not None:
         return layout._replace(expert_caches=fitter.given_caches(layout))
-    spare, caches = _spare(fitter, layout), [0] * len(layout.runs)
-    for position, start, end in layout.spans(depth):
-        useful = fitter.costs.routed(start, min(end, layout.cpu_moe))
-        caches[position] = (
-            0 if fitter.costs.cards[position].unified else min(useful, spare[1 + position])
-        )
+    if any(card.unified for card in fitter.costs.cards):
+        return layout  # a cache would hold the same bytes twice
+    caches = map(min, fitter.cacheable(layout), _spare(fitter, layout)[1:])
     return layout._replace(expert_caches=tuple(caches))
 
 

@@ -1,0 +1,196 @@
+"""What the planner chooses for full-size models, priced by the back ends' own allocation code."""
+
+import pytest
+
+from pintpot.errors import SettingsError
+from pintpot.formats.quants import QUANT_TYPES
+from pintpot.plan.options import KV_RANKING
+from pintpot.plan.speed import CORE_RATES
+from pintpot.settings import ALL_LAYERS
+from pintpot.step import KV_CODECS
+
+MIB, GIB, WHOLE = 2**20, 2**30, 262_144
+F16, Q8_0 = ("f16", "f16"), ("q8_0", "q8_0")
+
+
+def resident(made):
+    """It fits with nothing read from disk again."""
+    return not made.paged_out and all(m.peak <= m.available for m in made.memories)
+
+
+@pytest.mark.parametrize("vram", [23, 24])
+def test_a_24_gb_card_holds_everything(plan, full, vram):
+    made = plan(full, [vram], ram=16)
+    assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, F16, "cards")
+    assert (made.settings.n_gpu_layers, made.settings.n_cpu_moe, made.warnings) == (41, 0, ())
+    assert made.memories[1].parts["kv"] >= WHOLE * 20_480
+    assert resident(made)
+
+
+@pytest.mark.parametrize(("vram", "ram", "vision"), [(8, 24, True), (7.5, 20, False)])
+def test_a_laptop_keeps_attention_on_its_card(plan, standin, tower, vram, ram, vision):
+    path = standin("full", "apex_compact", hollow=True)
+    made = plan(path, [vram], ram, mmproj=tower if vision else None)
+    assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, Q8_0, "experts")
+    assert sum(m.parts.get("vision", 0) for m in made.memories) == 899_283_584 * vision
+    assert resident(made)
+
+
+def test_11_gb_and_16_of_ram(plan, full):
+    made = plan(full, [11], ram=16)
+    assert (made.ctx_size, made.route, resident(made)) == (WHOLE, "experts", True)
+
+
+def test_four_cards_share_q8_0_evenly(plan, standin):
+    made = plan(standin("full", "q8_0", hollow=True), [24] * 4)
+    assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, F16, "cards")
+    assert all(9 <= layers <= 11 for layers in made.settings.tensor_split)
+    assert resident(made)
+
+
+def test_32_gb_of_ram_alone(plan, full):
+    made = plan(full, ram=32)
+    assert (made.ctx_size, made.layout.codecs, made.settings.device) == (WHOLE, F16, "cpu")
+    assert (made.threads, made.parallel, made.ubatch_size, made.warnings) == (8, 4, 1024, ())
+    assert resident(made)
+
+
+def test_apex_quality_at_its_real_size(plan, apex_quality):
+    assert apex_quality.stat().st_size == pytest.approx(22.8e9, rel=0.01)
+    assert plan(apex_quality, [24], ram=16).ctx_size == WHOLE
+    fast = plan(apex_quality, [24], ram=16, prefer="speed")
+    assert fast.ctx_size >= 131_072
+    assert (fast.route, resident(fast)) == ("cards", True)
+
+
+def test_prefer_changes_what_is_given_up(plan, full):
+    def outcome(prefer, **machine):
+        made = plan(full, prefer=prefer, **machine)
+        return made.ctx_size == WHOLE, made.layout.codecs, made.route
+
+    assert outcome("context", vram=[20.5]) == (True, F16, "experts")
+    assert outcome("speed", vram=[20.5]) == (True, Q8_0, "cards")
+    assert outcome("speed", vram=[18.5]) == (False, Q8_0, "cards")
+    assert outcome("context", ram=20.5) == (True, Q8_0, "cpu")
+    assert outcome("quality", ram=20.5) == (False, F16, "cpu")
+    assert outcome("quality", vram=[7]) == (True, F16, "layers")
+
+
+def test_given_flags_are_kept_and_the_rest_fitted_around_them(plan, full):
+    assert plan(full, [20.5], n_cpu_moe=0).layout.codecs == Q8_0
+    short = plan(full, [20.5], n_gpu_layers=99, n_cpu_moe=0, cache_type_k="f16", cache_type_v="f16")
+    assert (short.route, short.layout.codecs) == ("cards", F16)
+    assert 131_072 < short.ctx_size < WHOLE
+    made = plan(full, [24], n_cpu_moe=ALL_LAYERS, expert_cache=1000, parallel=3, batch_size=300)
+    assert (made.placement.cpu_moe_layers, made.parallel, made.ubatch_size) == (40, 3, 300)
+    assert made.placement.shares[0].expert_cache == 1000 * MIB
+
+
+@pytest.mark.parametrize(
+    ("flags", "runs"),
+    [
+        ({}, (40, 0)),
+        ({"main_gpu": 1}, (0, 40)),
+        ({"n_gpu_layers": 0}, ()),
+        ({"n_gpu_layers": 1}, (1, 0)),
+        ({"n_gpu_layers": 40, "split_mode": "none", "main_gpu": 1}, (0, 39)),
+        ({"tensor_split": (3, 1)}, (30, 10)),
+        ({"tensor_split": (0, 1)}, (0, 40)),
+        ({"tensor_split": (1000, 1), "n_gpu_layers": 11}, (9, 1)),
+    ],
+)
+def test_placement_flags_count_as_llama_cpp_does(plan, full, flags, runs):
+    assert plan(full, [24, 24], **flags).layout.runs == runs
+
+
+def test_a_card_too_small_to_help_is_left_out(plan, full):
+    assert plan(full, [0.25, 16, 16]).layout.runs[0] == 0
+    alone = plan(full, [0.25])
+    assert alone.route == "cpu"
+    assert "256 MiB free" in alone.warnings[0]
+
+
+def test_spare_vram_caches_experts_unless_ram_is_short(plan, full):
+    roomy, tight = plan(full, [16], ram=64), plan(full, [16], ram=10.5)
+    assert roomy.settings.n_cpu_moe > tight.settings.n_cpu_moe >= roomy.cpu_moe_without_cache
+    assert roomy.settings.expert_cache > tight.settings.expert_cache + 1024
+    assert roomy.speed.decode_empty > tight.speed.decode_empty
+
+
+def test_unified_memory_is_one_pool(plan, full):
+    assert plan(full, None, None, gpu=("GB10",)).route == "cards"
+    made = plan(full, None, ram=20, gpu=("GB10",))
+    ram, card = made.memories
+    assert card.peak < ram.peak <= 20 * GIB
+    assert (made.layout.codecs, made.paged_out) == (Q8_0, 0)
+
+
+def test_a_draft_layer_is_counted(plan, standin):
+    made = plan(standin("slice", hollow=True, mtp=True), [24])
+    plain = plan(standin("slice", hollow=True), [24]).memories[1].parts
+    assert made.memories[1].parts["draft"] > plain["kv"] + plain["weights"] / 5
+    assert "draft" not in plain
+
+
+def test_blocks_bound_for_the_disk_are_counted(plan, full):
+    made = plan(full, cache_ram=0, slot_save_path="saved")
+    assert made.memories[0].parts["prefix_cache"] == 3 * made.footprint.slot_bytes
+
+
+def test_snapshots_need_recurrent_state(plan, standin):
+    assert plan(standin("tiny-llama", "q8_0")).capacity.slots == 4
+    assert plan(standin()).capacity.slots == 4 + 2
+
+
+def test_a_faster_card_and_a_shorter_context_are_predicted_faster(plan, full):
+    slow, fast = (plan(full, None, gpu=(name,)).speed for name in ("RTX 3090", "RTX 5090"))
+    assert slow.decode_full < slow.decode_empty < fast.decode_empty
+    assert slow.decode_empty < 936e9 / 2.49e9
+
+
+def test_every_codec_is_ranked_and_every_weight_type_has_a_rate():
+    assert set(CORE_RATES) == set(QUANT_TYPES)
+    assert {codec for pair in KV_RANKING for codec in pair} == set(KV_CODECS)
+
+
+@pytest.mark.parametrize(
+    ("flags", "warning"),
+    [
+        ({"threads": 9}, "8 physical cores"),
+        ({"ctx_size": 2 * WHOLE}, "Using its whole context, -c 262144"),
+        ({"cache_ram": 10**6}, "--cache-ram 1000000 is more than"),
+        ({"tensor_split": (1, 1)}, "2 values for 1 card"),
+        ({"expert_cache": 100}, "--expert-cache does nothing"),
+        ({"device": "cpu", "n_gpu_layers": 99}, "the GPU flags do nothing"),
+    ],
+)
+def test_a_flag_that_cannot_be_followed_warns(plan, standin, flags, warning):
+    (said,) = plan(standin(), [24], **flags).warnings
+    assert warning in said
+
+
+@pytest.mark.parametrize(
+    ("field", "value", "message"),
+    [
+        ("ctx_size", 0, "-c"),
+        ("threads", 10**6, "-t"),
+        ("parallel", -1, "-np"),
+        ("ubatch_size", 0, "-ub"),
+        ("cache_ram", -5, "--cache-ram"),
+        ("cache_type_k", "q3", "-ctk.*f16, q8_0"),
+        ("cache_type_v", "", "-ctv"),
+        ("device", "tpu", "--device"),
+        ("prefer", "all", "--prefer"),
+        ("n_gpu_layers", "all", "-ngl.*whole number"),
+        ("main_gpu", 1, "--main-gpu 1 .* 1 card"),
+        ("tensor_split", (0, 0), "--tensor-split"),
+        ("tensor_split", (0, 1), "--tensor-split gives nothing"),
+        ("tensor_split", (1, float("nan")), "--tensor-split"),
+        ("tensor_split", "3,2", "--tensor-split takes a list"),
+        ("gpu_memory_utilization", 90, "at most 1"),
+        ("gpu", ("RTX 3091",), "Did you mean 'RTX 3090'"),
+    ],
+)
+def test_bad_settings_name_their_flag(plan, standin, field, value, message):
+    with pytest.raises(SettingsError, match=message):
+        plan(standin(), [24], **{field: value})

@@ -1,0 +1,95 @@
+"""A plan, carried out."""
+
+import errno
+import mmap
+from contextlib import closing
+
+import numpy as np
+import psutil
+import pytest
+
+from pintpot.backends import cpu, gpu
+from pintpot.errors import ModelError
+from pintpot.formats import files, open_checkpoint
+from pintpot.plan import gpus
+from pintpot.runtime import load_backend
+from pintpot.settings import Settings
+from pintpot.step import Span
+
+SMALL = {"ctx_size": 128, "threads": 1, "parallel": 1, "ubatch_size": 16}
+
+
+def load(path, **fields):
+    loaded = load_backend(Settings(str(path), **SMALL, **fields))
+    loaded.backend.close()
+    return loaded
+
+
+def logits(path, **fields):
+    loaded = load_backend(Settings(str(path), **SMALL, **fields))
+    with closing(loaded.backend) as backend:
+        span = Span(np.array([5], np.int32), 0, np.zeros(1, np.int32), 0)
+        found = backend.step([span])[0].copy()
+        return loaded, found, getattr(backend, "kernel_launches", 0)
+
+
+@pytest.mark.skipif(bool(gpu.missing()), reason="needs the gpu extra")
+def test_every_placement_flag_reaches_the_interpreter(standin):
+    path = standin("tiny", "q8_0")
+    flags = {"n_gpu_layers": 3, "tensor_split": (1, 1), "n_cpu_moe": 7, "expert_cache": 1}
+    loaded, found, launches = logits(path, device="interpret", mmap=False, **flags)
+    shares = [(share.layers, share.expert_cache) for share in loaded.plan.placement.shares]
+    assert (shares, loaded.settings.device) == ([(1, 2**20), (1, 0)], "interpret")
+    assert launches > 0
+    _, expected, _ = logits(path, device="cpu")
+    assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+
+
+def test_without_a_driver_cuda_runs_on_the_cpu_with_advice(standin, monkeypatch):
+    monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey(obstacle="Install the driver."))
+    loaded = load(standin(), device="cuda", n_gpu_layers=99, n_cpu_moe=4)
+    assert isinstance(loaded.backend, cpu.CpuBackend)
+    assert loaded.plan.warnings == ("Running on the CPU. Install the driver.",)
+
+
+def test_a_model_that_the_kernels_cannot_run_goes_to_the_cpu(plan, standin, monkeypatch):
+    def refuse(*arguments):
+        raise ModelError("Its heads are 96 wide.")
+
+    monkeypatch.setattr(gpu, "measure", refuse)
+    path = standin("tiny-dense", "q4_0")
+    made = plan(path, [24], n_gpu_layers=99)
+    assert (made.route, made.warnings) == ("cpu", ("Running on the CPU. Its heads are 96 wide.",))
+    with pytest.raises(ModelError, match="96 wide"):
+        plan(path, [24], device="cuda")
+
+
+def test_mlock_locks_what_stays_in_ram(standin, monkeypatch):
+    locked = []
+    monkeypatch.setattr(cpu, "lock", locked.extend)
+    monkeypatch.setattr(
+        gpu, "GpuBackend", lambda model, capacity, *_, **__: cpu.CpuBackend(model, capacity, 1)
+    )
+    loaded = load(standin(), device="interpret", n_cpu_moe=3, mlock=True)
+    assert len(locked) == 1 + 3 * 3
+    assert sum(data.nbytes for data in locked) == loaded.plan.memories[0].parts["weights"]
+
+
+def test_mlock_refused_is_a_warning_with_the_fix(standin, monkeypatch):
+    def refuse(arrays):
+        raise OSError(errno.ENOMEM, "Cannot allocate memory")
+
+    monkeypatch.setattr(cpu, "lock", refuse)
+    assert "ulimit -l unlimited" in load(standin(), device="cpu", mlock=True).plan.warnings[0]
+
+
+@pytest.mark.skipif(not hasattr(mmap, "MADV_DONTNEED"), reason="needs madvise")
+@pytest.mark.parametrize("mapped", [True, False])
+def test_released_weights_leave_memory_and_read_the_same(standin, mapped):
+    tensors = open_checkpoint(standin(fused=True), mapped).tensors.values()
+    sums = [int(tensor.data.sum()) for tensor in tensors]
+    before = psutil.Process().memory_info().rss
+    for tensor in tensors:
+        files.release(tensor.data)
+    assert before - psutil.Process().memory_info().rss > sum(t.data.nbytes for t in tensors) / 2
+    assert [int(files.read_in(tensor).data.sum()) for tensor in tensors] == sums
