@@ -73,7 +73,7 @@ def checks(monkeypatch):
     card = Card(0, "RTX 3090", 24 * GIB, 20 * GIB, 86, 82)
     results = [gpu.Check("attention", 0.001)]
     monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey((card,), seen=True))
-    monkeypatch.setattr(gpu, "check_card", lambda card, device: results)
+    monkeypatch.setattr(gpu, "check_card", lambda *arguments: results)
     return results
 
 
@@ -93,7 +93,7 @@ def test_doctor_fails_on_a_wrong_kernel(pintpot, checks):
 
 
 def test_doctor_fails_if_the_check_cannot_run(pintpot, checks, monkeypatch):
-    def refuse(card, device):
+    def refuse(*arguments):
         raise SettingsError("The card is busy.")
 
     monkeypatch.setattr(gpu, "check_card", refuse)

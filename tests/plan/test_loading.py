@@ -28,7 +28,8 @@ def load(path, **fields):
 def logits(path, **fields):
     loaded = load_backend(Settings(str(path), **SMALL, **fields))
     with closing(loaded.backend) as backend:
-        span = Span(np.array([5], np.int32), 0, np.zeros(1, np.int32), 0)
+        # No router is near a tie on this token, so rounding cannot change its experts.
+        span = Span(np.array([6], np.int32), 0, np.zeros(1, np.int32), 0)
         found = backend.step([span])[0].copy()
         return loaded, found, getattr(backend, "kernel_launches", 0)
 

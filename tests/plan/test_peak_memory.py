@@ -33,7 +33,8 @@ def check(model, *flags):
 
 
 def test_a_slice(standin):
-    check(standin("slice", "apex_compact", hollow=True), "-c", 256)
+    # Zero weights route to a few experts, so mapped ones might not all be read in yet.
+    check(standin("slice", "apex_compact", hollow=True), "-c", 256, "--no-mmap")
 
 
 @pytest.mark.full

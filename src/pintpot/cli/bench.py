@@ -168,7 +168,8 @@ def _measure(
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
         shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])
-        predicted = plan.speed and plan.speed.at((depth + args.n_gen // 2) / plan.ctx_size)
+        filled = (depth + args.n_gen // 2) / plan.ctx_size
+        predicted = plan.speed.at(filled) if plan.speed else None
         rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share, predicted, *shares))
     kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
     kernels += f" and {plan.settings.device}, {plan.headline()}" if plan.placement else ""

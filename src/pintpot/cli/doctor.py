@@ -11,8 +11,9 @@ from pintpot import backends
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import PintpotError
-from pintpot.formats.locate import read_headers
+from pintpot.formats import open_checkpoint, resolve_model
 from pintpot.models import load_model
+from pintpot.ops import Model
 from pintpot.placement import Card
 from pintpot.plan import gpus, probe
 from pintpot.plan.machine import LEAST_CAPABILITY, too_old
@@ -21,6 +22,7 @@ from pintpot.plan.sources import PROBE_BYTES, plan_model
 from pintpot.plan.units import amount, counted
 from pintpot.plan.validation import validate
 from pintpot.settings import Settings
+from pintpot.step import Capacity
 
 
 @dataclass
@@ -54,15 +56,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(settings: Settings, args: argparse.Namespace) -> int:
     validate(settings)
     report, checkable = _look(settings)
-    if settings.model:
-        checkpoint = read_headers(settings.model)
-        plan = plan_model(settings, checkpoint, load_model(checkpoint), this_machine(settings))
-        report.plan = plan.brief()
+    model = capacity = None
+    if settings.model:  # its own layers are then checked
+        checkpoint = open_checkpoint(resolve_model(settings.model))
+        model = load_model(checkpoint)
+        plan = plan_model(settings, checkpoint, model, this_machine(settings))
+        report.plan, capacity = plan.brief(), plan.capacity
         report.advice += [w for w in plan.warnings if not any(a in w for a in report.advice)]
     device = "interpret" if settings.device == "interpret" else "cuda"
     for entry in checkable:
         notice(f"Checking GPU {entry.card.index}. The first run compiles its kernels.")
-        _check(entry, device)
+        _check(entry, device, model, capacity)
     if not report.passed:
         report.advice.append(
             "Do not trust this GPU's answers. Update the NVIDIA driver, reinstall pintpot[gpu], "
@@ -104,11 +108,11 @@ def _look(settings: Settings) -> tuple[Report, list[CardReport]]:
     return report, [] if skipped else usable
 
 
-def _check(entry: CardReport, device: str) -> None:
+def _check(entry: CardReport, device: str, model: Model | None, capacity: Capacity | None) -> None:
     from pintpot.backends import gpu
 
     try:
-        checks = gpu.check_card(entry.card, device)
+        checks = gpu.check_card(entry.card, device, model, capacity)
     except PintpotError as error:
         entry.failure = str(error)
         return
