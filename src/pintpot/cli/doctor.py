@@ -57,7 +57,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     validate(settings)
     report, checkable = _look(settings)
     model = capacity = None
-    if settings.model:  # its own shapes and types are then the ones checked
+    if settings.model:  # its own layers are then checked
         checkpoint = open_checkpoint(resolve_model(settings.model))
         model = load_model(checkpoint)
         plan = plan_model(settings, checkpoint, model, this_machine(settings))
