@@ -12,22 +12,29 @@ from pintpot.server.anthropic import MessagesBody
 from pintpot.server.llama import CompletionBody
 from pintpot.server.openai import ChatBody, TextCompletionBody
 from pintpot.server.responses import ResponsesBody
-from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events
+from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events, own_server
+
+
+@pytest.fixture
+def terse_server():
+    """Or `ignore_eos` would fill the context."""
+    with own_server(max_tokens=12) as (http, model):
+        model.say("Hm</think>Yes")
+        yield http.base_url
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.full)])
-def test_schemathesis_finds_no_500(scripted, model, examples):
-    model.say("Hm</think>Yes")
-    operations = schemathesis.openapi.from_url(f"{scripted[0]}/openapi.json").get_all_operations()
+def test_schemathesis_finds_no_500(terse_server, examples):
+    schema = schemathesis.openapi.from_url(str(terse_server.join("/openapi.json")), timeout=120)
     served = set()
 
     def check(case):
-        response = case.call_and_validate(checks=[not_a_server_error])
+        response = case.call_and_validate(checks=[not_a_server_error], timeout=120)
         if response.status_code == 200:
             served.add(case.path)
 
     budget = settings(max_examples=examples, suppress_health_check=list(HealthCheck))
-    for operation in operations:
+    for operation in schema.get_all_operations():
         for mode in schemathesis.GenerationMode:
             if mode.is_positive or operation.ok().body:
                 budget(given(operation.ok().as_strategy(generation_mode=mode))(check))()
