@@ -88,3 +88,8 @@ def test_a_cache_that_crowds_out_the_weights_warns_with_what_would_not(plan, ful
 
 def test_with_almost_no_memory_nothing_is_suggested(plan, full):
     assert "Close other programs" in refusal(plan, full, ram=0.01)
+
+
+def test_a_refusal_says_why_a_card_could_not_help(plan, standin):
+    message = refusal(plan, standin(), None, gpu=("GTX 1080 Ti", "3090"), tensor_split=(1, 1))
+    assert re.search(r"too old.* would fit: -ts 0,8", message)

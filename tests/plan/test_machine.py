@@ -130,6 +130,7 @@ def test_the_interpreter_pretends_a_card_for_each_share():
         (["NVIDIA H100 80GB HBM3"], [], [("H100", 80)]),
         (["2x RTX 3090", "3060"], [], [("RTX 3090", 24), ("RTX 3090", 24), ("RTX 3060", 12)]),
         (["RTX 4090"], [22, 20], [("RTX 4090", 22), ("RTX 4090", 20)]),
+        ([], [0, 8], [("0 MiB card", 0), ("8 GiB card", 8)]),
         ([], [7.5], [("7.5 GiB card", 7.5)]),
     ],
 )

@@ -44,6 +44,7 @@ def refusal(settings: Settings, costs: Costs, machine: Machine, budgets: list[in
     ]
     aside = ", not counting mapped weights" if settings.mmap and spare[0] < 0 else ""
     problem = f"Not enough memory for -c {ctx_size}{aside}. {'; '.join(short)}. "
+    problem += "".join(f"{warning} " for warning in machine.warnings)  # they may be the cause
     if fits := _suggestions(settings, costs, machine, paging=False):
         return f"{problem}This would fit: {fits}."
     if runs := _suggestions(settings, costs, machine, paging=True):

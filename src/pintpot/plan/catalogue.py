@@ -119,7 +119,7 @@ def imagine(names: Sequence[str], sizes: Sequence[int]) -> list[Card]:
         cards.append(
             Card(index, name, size, size, spec.capability, spec.multiprocessors, spec.unified)
         )
-    return [card for card in cards if card.total_bytes]
+    return cards if any(card.total_bytes for card in cards) else []
 
 
 def _named(text: str) -> list[Spec]:
@@ -132,7 +132,7 @@ def _named(text: str) -> list[Spec]:
     guess = f" Did you mean {known[close[0]]!r}?" if close else ""
     raise SettingsError(
         f"--gpu knows no NVIDIA card called {name.strip()[:60]!r}.{guess} "
-        "For any other, give its size instead, as in --vram 16GiB."
+        "For another NVIDIA card, give its size, as in --vram 16GiB."
     )
 
 

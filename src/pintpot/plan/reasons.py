@@ -52,7 +52,8 @@ def warn(
             f"Using {chosen.cache_ram}; a smaller -c would leave more."
         )
     if machine.cards and not layout.runs:
-        most = max(card.free_bytes for card in machine.cards)
+        cards = [machine.cards[given.main_gpu]] if given.split_mode == "none" else machine.cards
+        most = max(card.free_bytes for card in cards)
         warnings.append(
             f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
             "plan. Close what else is using it, or lower -c."
@@ -125,9 +126,7 @@ def _placement(given: Settings, layout: Layout, costs: Costs, machine: Machine) 
         )
         yield Reason("placement", f"all {depth} layers on {where}", why)
     if len(layout.runs) > 1:
-        why = (
-            "in proportion to free memory" if len(used) > 1 else "a second card would add no speed"
-        )
+        why = "as each card has room" if len(used) > 1 else "a second card would add no speed"
         why = "set by --tensor-split" if given.tensor_split else why
         why = "set by --split-mode none" if given.split_mode == "none" else why
         yield Reason("split", f"{' + '.join(map(str, layout.runs))} layers", why)
