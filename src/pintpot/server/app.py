@@ -6,7 +6,7 @@ from collections.abc import Callable
 import uvicorn
 from fastapi import Depends, FastAPI, Response
 
-from pintpot.server import anthropic, llama, metrics, openai, responses, status
+from pintpot.server import anthropic, llama, metrics, openai, page, responses, status
 from pintpot.server.access import Guard
 from pintpot.server.exchange import Service
 from pintpot.server.failures import EXPECTED, error_response
@@ -27,6 +27,8 @@ def create_app(service: Service) -> FastAPI:
 
     app.include_router(routes.router, dependencies=[Depends(service.access.require_key)])
     app.include_router(status.health_router)
+    if service.page:
+        app.include_router(page.router(service))
     app.add_middleware(Guard, service.access)
     app.add_middleware(metrics.Recorder, counter)
     for kind in (*EXPECTED, Exception):  # the last is a fault of our own, which uvicorn logs

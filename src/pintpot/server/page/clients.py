@@ -1,0 +1,129 @@
+"""The settings that connect each client to this server."""
+
+import json
+import shlex
+from dataclasses import dataclass
+
+KEY_VARIABLE = "PINTPOT_API_KEY"
+
+_MOST_OUTPUT = 32_000  # what OpenCode and Claude Code ask for by default
+
+
+@dataclass(frozen=True)
+class Target:
+    """The server, as a client must be told of it."""
+
+    address: str  # with no /v1
+    model: str
+    context: int
+    needs_key: bool
+
+    @property
+    def output(self) -> int:
+        """Clients hold this much of the context back for the answer."""
+        return min(_MOST_OUTPUT, self.context // 4)
+
+
+@dataclass(frozen=True)
+class Setup:
+    """Either `text` to paste whole, or `fields` of a form to fill in."""
+
+    client: str
+    where: str
+    text: str = ""
+    fields: tuple[tuple[str, str], ...] = ()
+    note: str = ""
+
+
+def setups(target: Target) -> list[Setup]:
+    return [write(target) for write in (_opencode, _codex, _claude_code, _cline, _open_webui)]
+
+
+def _opencode(target: Target) -> Setup:
+    options = {"baseURL": f"{target.address}/v1"}
+    if target.needs_key:
+        options["apiKey"] = f"{{env:{KEY_VARIABLE}}}"
+    model = {
+        "reasoning": True,
+        "interleaved": {"field": "reasoning_content"},  # sends reasoning back, so the cache hits
+        "limit": {"context": target.context, "output": target.output},
+    }
+    provider = {
+        "npm": "@ai-sdk/openai-compatible",
+        "options": options,
+        "models": {target.model: model},
+    }
+    config = {"model": f"pintpot/{target.model}", "provider": {"pintpot": provider}}
+    where = "Save as opencode.json in your project, or merge into ~/.config/opencode/opencode.json."
+    return Setup("OpenCode", where, json.dumps(config, indent=2), note=_key_note(target))
+
+
+def _codex(target: Target) -> Setup:
+    lines = [
+        f"model = {_toml(target.model)}",
+        'model_provider = "pintpot"',
+        f"model_context_window = {target.context}",
+        'web_search = "disabled"',
+        "",
+        "[model_providers.pintpot]",
+        'name = "pintpot"',
+        f"base_url = {_toml(target.address + '/v1')}",
+        'wire_api = "responses"',
+        *([f'env_key = "{KEY_VARIABLE}"'] if target.needs_key else []),
+    ]
+    where = "Add to ~/.codex/config.toml. The first four lines go above any [table]."
+    return Setup("Codex", where, "\n".join(lines), note=_key_note(target))
+
+
+def _claude_code(target: Target) -> Setup:
+    variables = {
+        "ANTHROPIC_BASE_URL": shlex.quote(target.address),
+        # With no token at all, it asks you to log in.
+        "ANTHROPIC_AUTH_TOKEN": f'"${KEY_VARIABLE}"' if target.needs_key else "none",
+        "ANTHROPIC_MODEL": shlex.quote(target.model),
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": target.context,
+        "CLAUDE_CODE_MAX_OUTPUT_TOKENS": target.output,
+    }
+    text = "\n".join(f"export {name}={value}" for name, value in variables.items())
+    return Setup("Claude Code", "Run in your shell, then run claude.", text, note=_key_note(target))
+
+
+def _cline(target: Target) -> Setup:
+    fields = (
+        ("API Provider", "OpenAI Compatible"),
+        ("Base URL", f"{target.address}/v1"),
+        *_key_field("API Key", target),
+        ("Model ID", target.model),
+        ("Context Window Size", str(target.context)),
+        ("Max Output Tokens", str(target.output)),
+    )
+    note = "Under Model Configuration, turn Supports Images off." + _own_key_note(target)
+    return Setup("Cline", "In Cline's settings, under API Configuration.", fields=fields, note=note)
+
+
+def _open_webui(target: Target) -> Setup:
+    fields = (("URL", f"{target.address}/v1"), *_key_field("Key", target), ("Model", target.model))
+    where = "In Admin Settings, under Connections, add an OpenAI connection."
+    note = (
+        "In Docker, localhost is the container: write host.docker.internal in its place, and on "
+        "Linux start pintpot with --host 0.0.0.0 and a key."
+    )
+    return Setup("Open WebUI", where, fields=fields, note=note + _own_key_note(target))
+
+
+def _key_field(label: str, target: Target) -> tuple[tuple[str, str], ...]:
+    """These forms want some key. A real one is never shown."""
+    return () if target.needs_key else ((label, "none"),)
+
+
+def _own_key_note(target: Target) -> str:
+    return " Put this server's key in the key field." if target.needs_key else ""
+
+
+def _key_note(target: Target) -> str:
+    return f"First set {KEY_VARIABLE} to this server's key." if target.needs_key else ""
+
+
+def _toml(text: str) -> str:
+    """JSON's escapes are TOML's, except for surrogate pairs and DEL."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
