@@ -9,9 +9,17 @@
 // A codec stores a token, and supplies a Reader that gives the floats at (k, n...).
 #pragma once
 
-#include "kernels/matvec.h"
+#include "kernels/quants.h"
 
 namespace pintpot::ISA {
+
+INLINE float largest_in_group(const float* x) {
+  Floats largest = abs(load<Floats>(x));
+  UNROLL for (int i = kLanes; i < kGroup; i += kLanes) {
+    largest = max(largest, abs(load<Floats>(x + i)));
+  }
+  return highest(largest);
+}
 
 enum Side { kKeys, kValues };
 constexpr size_t kPanel = 16;

@@ -39,7 +39,7 @@ void decode_float_row(const Matrix& matrix, int row, float* out) {
   std::memcpy(out + at, &rest, (matrix.columns - at) * sizeof(float));
 }
 
-template <class Type, int kRows, int kTokens>
+template <class Type, Path kPath, int kRows, int kTokens>
 void float_tile(const Product& product, int row, int token) {
   const size_t stride = product.matrix.row_bytes, columns = product.matrix.columns;
   const uint8_t* weights = product.matrix.data + row * stride;
@@ -52,7 +52,7 @@ void float_tile(const Product& product, int row, int token) {
     UNROLL for (int t = 0; t < kTokens; ++t) x[t] = read_inputs(inputs[t] + 4 * at);
     UNROLL for (int r = 0; r < kRows; ++r) {
       const uint8_t* from = weights + r * stride + at * Type::kBytes;
-      if (kTokens == 1) prefetch(from, kRows * stride);
+      if (kPath == kShort) prefetch(from, kRows * stride);
       const Floats w = read_weights(from);
       UNROLL for (int t = 0; t < kTokens; ++t) sums[r][t] = fma(w, x[t], sums[r][t]);
     }
@@ -73,7 +73,8 @@ void float_tile(const Product& product, int row, int token) {
   }
 }
 
-template <class Type>
+// The paths differ only in that the short one waits for memory, and so prefetches.
+template <class Type, Path kPath>
 void float_matmul(const Product& product) {
   constexpr int kRows = 4, kTokens = 3, kTokensInCache = 24;
   for (int first = 0; first < product.count; first += kTokensInCache) {
@@ -82,8 +83,8 @@ void float_matmul(const Product& product) {
       const bool whole = row + kRows <= product.end_row;
       for (int token = first; token < end; token += kTokens) {
         with_constant<kTokens>(end - token, [&]<int kCount>() {
-          (whole ? float_tile<Type, kRows, kCount> : float_tile<Type, 1, kCount>)(product, row,
-                                                                                  token);
+          (whole ? float_tile<Type, kPath, kRows, kCount>
+                 : float_tile<Type, kLong, 1, kCount>)(product, row, token);
         });
       }
       row += whole ? kRows : 1;

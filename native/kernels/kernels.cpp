@@ -3,6 +3,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/delta_net.h"
+#include "kernels/matvec.h"
 #include "kernels/quants_codebook.h"
 #include "kernels/quants_k.h"
 #ifdef PINTPOT_WIDE_GEMM
@@ -22,8 +23,12 @@ constexpr auto gemm = matvec<Q>;
 
 template <class Type>
 constexpr WeightKernels floats(const char* name) {
-  return {
-      name, 1, Type::kBytes, 0, decode_float_row<Type>, {float_matmul<Type>, float_matmul<Type>}};
+  return {name,
+          1,
+          Type::kBytes,
+          0,
+          decode_float_row<Type>,
+          {float_matmul<Type, kShort>, float_matmul<Type, kLong>}};
 }
 
 template <class Q>

@@ -1,106 +1,140 @@
 // Quantised weights times a few tokens, straight from the stored blocks, on int8 activations.
+// With several tokens the vector units are the limit, so all that can be is done once for them all.
 #pragma once
 
+#include <utility>
+
+#include "kernels/chunks.h"
 #include "kernels/quants.h"
 #include "kernels/tiles.h"
 
 namespace pintpot::ISA {
 
-// One token's activations, with a scale for each 32. Scales, and the sums that meet the weights'
-// offsets, are listed both by 32 and by 16, to line up with either run of weight scales.
-//
-//   int8 codes[n] | float scales[n/32] | sums[n/32] | scales[n/16] | sums[n/16]
-template <int kRun>
-constexpr size_t scales_at(int count) {
-  return count + (kRun == 32 ? 0 : count / 4);
-}
+// A chunk of weights: eight small blocks or one large one, with the codes that `dot_bytes` takes.
+template <class Q>
+struct Chunked {
+  static constexpr int kBlocks = kChunk / Q::kWeights, kBytes = kBlocks * Q::kBytes;
+  static constexpr int kScales = kChunk / Q::kRun;
+  static constexpr uint8_t kBias = Q::kHasOffset || kSignedDot ? 0 : 1 << Q::kCodeBits;
+  static constexpr int kCodeBits = Q::kCodeBits + !Q::kHasOffset;
+  static constexpr bool kHasOffset = Q::kHasOffset || kBias;
 
-template <int kRun>
-constexpr size_t sums_at(int count) {
-  return scales_at<kRun>(count) + 4 * count / kRun;
-}
+  // `pair_of_halves` reads a little way past the scales.
+  struct alignas(32) Scales {
+    float scale[kScales], offset[kScales];
 
-INLINE float largest_in_group(const float* x) {
-  Floats largest = abs(load<Floats>(x));
-  UNROLL for (int i = kLanes; i < kGroup; i += kLanes) {
-    largest = max(largest, abs(load<Floats>(x + i)));
-  }
-  return highest(largest);
-}
+    INLINE F32x8 of_pair(int i) const {
+      return Q::kRun == 32 ? repeat_pair(scale + i) : pair_of_halves(scale + i / 4 * 8 + i % 4);
+    }
+  };
 
-inline void quantize_to_bytes(const float* x, int count, uint8_t* out) {
-  auto floats = [&](size_t at) { return reinterpret_cast<float*>(out + at); };
-  for (int g = 0; g < count / kGroup; ++g, x += kGroup) {
-    const float scale = largest_in_group(x) / 127;
-    const Bytes codes = round_to_bytes(x, scale > 1e-30f ? 1 / scale : 0);
-    const I32x8 sums = dot_bytes<false>(splat<Bytes>(uint8_t(1)), codes);
-    const int halves[2] = {sums[0] + sums[1] + sums[2] + sums[3],
-                           sums[4] + sums[5] + sums[6] + sums[7]};
-    store(out + kGroup * g, codes);
-    floats(scales_at<32>(count))[g] = scale;
-    floats(sums_at<32>(count))[g] = scale * (halves[0] + halves[1]);
-    for (int h = 0; h < 2; ++h) {
-      floats(scales_at<16>(count))[2 * g + h] = scale;
-      floats(sums_at<16>(count))[2 * g + h] = scale * halves[h];
+  static INLINE void find_scales(const uint8_t* first, Scales& out) {
+    if constexpr (kBlocks == 1) {
+      Q::scales(first, out.scale, out.offset);
+    } else {
+      Q::eight_scales(first, out.scale, out.offset);
+    }
+    UNROLL for (int i = 0; i < kScales; i += 8) {
+      const F32x8 scale = load<F32x8>(out.scale + i);
+      if constexpr (kBias) store(out.offset + i, scale * -float(kBias));
+      if constexpr (Q::kRun == 16) store(out.scale + i, sort_halves(scale));
     }
   }
+
+  // Calls emit(i, first, second) with groups i and i + 1, woven.
+  static INLINE void pairs(const uint8_t* first, const int8_t* codebook, auto emit) {
+    Bytes even;
+    UNROLL for (int b = 0; b < kBlocks; ++b) {
+      Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) INLINED {
+        codes += kBias;
+        if ((b + i) % 2) emit(b + i - 1, weave(even, codes, false), weave(even, codes, true));
+        even = codes;
+      });
+    }
+  }
+};
+
+// totals[token] += one chunk of weights times that token's
+template <class Q, int kTokens>
+INLINE void add_chunk(const uint8_t* weights, const int8_t* codebook,
+                      const typename Chunked<Q>::Scales& scales, const Chunk* const* inputs,
+                      size_t index, F32x8 (&totals)[kTokens]) {
+  using Weights = Chunked<Q>;
+  UNROLL for (int i = 0; Weights::kHasOffset && i < Weights::kScales; i += 8) {
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      const float* sums = Q::kRun == 32 ? inputs[t][index].sums : inputs[t][index].half_sums;
+      totals[t] = fma8(load<F32x8>(scales.offset + i), load<F32x8>(sums + i), totals[t]);
+    }
+  }
+  Weights::pairs(weights, codebook, [&](int i, Bytes first, Bytes second) INLINED {
+    const F32x8 scale = scales.of_pair(i);
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      const Chunk& x = inputs[t][index];
+      const I32x8 sums =
+          dot_bytes<Weights::kCodeBits>(first, load<Bytes>(x.woven + kGroup * i), second,
+                                        load<Bytes>(x.woven + kGroup * (i + 1)));
+      F32x8 total = fma8(to_floats(sums), scale * load<F32x8>(x.scales + 4 * i), totals[t]);
+      keep_in_register(total);  // or GCC gathers the products first, and runs out of registers
+      totals[t] = total;
+    }
+  });
+}
+
+// Adds up the lanes of up to eight rows' totals, all together.
+INLINE void deliver_rows(const Product& product, int token, int first_row, int rows,
+                         F32x8 (&totals)[8]) {
+  for (int r = rows; r < 8; ++r) totals[r] = F32x8{};
+  const F32x8 sums = sum_each(totals);
+  float* out = product.operands[token].output + first_row;
+  if (rows == 8) return store(out, product.accumulate ? load<F32x8>(out) + sums : sums);
+  for (int r = 0; r < rows; ++r) deliver(product, token, first_row + r, sums[r]);
 }
 
 template <class Q, int kTokens>
 __attribute__((flatten)) void matvec_rows(const Product& product, int first_row, int end_row,
                                           int first_token) {
-  constexpr int kChains = Q::kScales > 1 ? 2 : 1;  // to hide the latency of the additions
+  using Weights = Chunked<Q>;
+  constexpr size_t kBytes = Weights::kBytes;
+  // Small blocks need not fill a row's last chunk. Large ones have scales that take long to
+  // unpack, so that is done one block ahead.
+  constexpr bool kSmall = Weights::kBlocks > 1;
   const Matrix matrix = product.matrix;
-  const uint8_t* inputs[kTokens];
-  for (int t = 0; t < kTokens; ++t) {
-    inputs[t] = static_cast<const uint8_t*>(product.operands[first_token + t].input);
+  const size_t chunks = (matrix.columns + kChunk - 1) / kChunk;
+  const Chunk* inputs[kTokens];
+  UNROLL for (int t = 0; t < kTokens; ++t) {
+    inputs[t] = static_cast<const Chunk*>(product.operands[first_token + t].input);
   }
+  uint8_t padded[kBytes];
+  const bool narrow = kSmall && matrix.row_bytes < kBytes;
+  if (narrow) std::memset(padded, 0, kBytes);
+  typename Weights::Scales buffers[2], *scales = buffers, *next = buffers + 1;
+  const uint8_t* const last_block = matrix.data + end_row * matrix.row_bytes - Q::kBytes;
+  if (!kSmall) Weights::find_scales(matrix.data + first_row * matrix.row_bytes, *scales);
 
-  for (int row = first_row; row < end_row; ++row) {
-    const uint8_t* block = matrix.data + row * matrix.row_bytes;
-    F32x8 totals[kTokens][kChains] = {};
-    float small_offsets[kTokens] = {};
-    size_t scales = scales_at<Q::kRun>(matrix.columns), sums = sums_at<Q::kRun>(matrix.columns);
-
-    for (size_t at = 0; at < size_t(matrix.columns); at += Q::kWeights, block += Q::kBytes) {
-      prefetch_block<Q::kBytes>(block, kPrefetchAhead);
-      float scale[Q::kScales], offset[Q::kScales];
-      alignas(32) float factors[kTokens][Q::kScales];
-      Q::scales(block, scale, offset);
-      UNROLL for (int t = 0; t < kTokens; ++t) {
-        if constexpr (Q::kScales == 1) {
-          factors[t][0] = scale[0] * load<float>(inputs[t] + scales);
-          if constexpr (Q::kHasOffset)
-            small_offsets[t] += offset[0] * load<float>(inputs[t] + sums);
+  for (int row = first_row; row < end_row; row += 8) {
+    const int rows = min(8, end_row - row);
+    F32x8 results[kTokens][8];
+    for (int r = 0; r < rows; ++r) {
+      const uint8_t* weights = matrix.data + (row + r) * matrix.row_bytes;
+      const uint8_t* const last_chunk = narrow ? padded : weights + matrix.row_bytes - kBytes;
+      if (narrow) std::memcpy(padded + kBytes - matrix.row_bytes, weights, matrix.row_bytes);
+      F32x8 totals[kTokens];
+      UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = F32x8{};
+      for (size_t index = 0; index < chunks; ++index, weights += kBytes) {
+        prefetch_block<kBytes>(weights, kPrefetchAhead);
+        if constexpr (kSmall) {
+          if (index + 1 == chunks) weights = last_chunk;
+          Weights::find_scales(weights, *scales);
+          keep_in_memory(scales->scale);
         } else {
-          UNROLL for (int i = 0; i < Q::kScales; i += 8) {
-            store(factors[t] + i, load<F32x8>(scale + i) * load<F32x8>(inputs[t] + scales + 4 * i));
-            if constexpr (Q::kHasOffset) {
-              F32x8& total = totals[t][i / 8];
-              total = fma8(load<F32x8>(offset + i), load<F32x8>(inputs[t] + sums + 4 * i), total);
-            }
-          }
+          Weights::find_scales(min(weights + kBytes, last_block), *next);
         }
+        add_chunk<Q>(weights, matrix.codebook, *scales, inputs, index, totals);
+        if constexpr (!kSmall) std::swap(scales, next);
       }
-      if constexpr (Q::kScales > 1) keep_in_memory(factors);
-      scales += 4 * Q::kScales;
-      sums += 4 * Q::kScales;
-
-      Q::codes(block, matrix.codebook, [&](int i, Bytes codes) {
-        UNROLL for (int t = 0; t < kTokens; ++t) {
-          const Bytes x = load<Bytes>(inputs[t] + at + kGroup * i);
-          const F32x8 factor =
-              Q::kRun == 32 ? splat<F32x8>(factors[t][i]) : four_of_each(factors[t] + 2 * i);
-          F32x8& total = totals[t][i % kChains];
-          total = fma8(to_floats(dot_bytes<!Q::kHasOffset>(codes, x)), factor, total);
-        }
-      });
+      UNROLL for (int t = 0; t < kTokens; ++t) results[t][r] = totals[t];
     }
-
-    UNROLL for (int t = 0; t < kTokens; ++t) {
-      if constexpr (kChains == 2) totals[t][0] += totals[t][1];
-      deliver(product, first_token + t, row, sum8(totals[t][0]) + small_offsets[t]);
-    }
+    for (int t = 0; t < kTokens; ++t) deliver_rows(product, first_token + t, row, rows, results[t]);
   }
 }
 
@@ -108,7 +142,7 @@ template <class Q>
 void matvec(const Product& product) {
   constexpr int kTokens = 4;
   // With several passes, few enough rows at a time that later ones find them in the cache.
-  const int rows = product.count > kTokens ? kRowGrain : product.matrix.rows;
+  const int rows = product.count > kTokens ? 16 : product.matrix.rows;
   for (int row = product.first_row; row < product.end_row; row += rows) {
     for (int token = 0; token < product.count; token += kTokens) {
       with_constant<kTokens>(product.count - token, [&]<int kCount>() {

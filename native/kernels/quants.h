@@ -7,8 +7,9 @@
 //   static void scales(const uint8_t* block, float* scale, float* offset);
 //   static void codes(const uint8_t* block, const int8_t* codebook, Emit emit);
 //
-// `codes` calls emit(i, Bytes) for each group i of 32 weights. Each type's comment gives its bytes
-// in order; `half` is a float16.
+// `codes` calls emit(i, Bytes) for each group i of 32 weights, in order. A type with 32 weights in
+// a block also has `eight_scales`, for that many blocks at once. Each type's comment gives its
+// bytes in order; `half` is a float16.
 #pragma once
 
 #include "kernels/table.h"
@@ -16,8 +17,8 @@
 namespace pintpot::ISA {
 
 enum Codes {
-  kSigned,  // from -2^bits up to 2^bits, with no offset
-  kOffset,  // from 0 up to 2^bits, with an offset
+  kSigned,  // from -2^bits to below 2^bits, with no offset
+  kOffset,  // from 0 to below 2^bits, with an offset
 };
 
 template <int weights, int bytes, int run, Codes kind, int bits, int codebook_bytes = 0>

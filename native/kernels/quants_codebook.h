@@ -31,12 +31,12 @@ INLINE T unpack_signs(T word) {
 // i + 256 in the high ones. The stored bytes then index it as they are, which saves a sixth.
 struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
-    const F32x8 unit = odd(fields(load<uint32_t>(block + 106), 4)) * half_at(block);
+    const F32x8 unit = odd(fields(load<uint32_t>(block + 106), 4)) * splat_half(block);
     store(scale, unit * 2);
     store(offset, unit * -15);
   }
 
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       // A word that has the ninth bits as its second byte, so that each can shift down to bit 2.
       const U32x8 ninths = splat<U32x8>(load<uint32_t>(block + 65 + i));
@@ -50,10 +50,10 @@ struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
 // half scale, over 4 | 64 indices | 8 sign words
 struct IQ3_XXS : Quant<256, 98, 32, kSigned, 6, 256 * 4> {
   static void scales(const uint8_t* block, float* scale, float*) {
-    store(scale, odd(I32x8(load<U32x8>(block + 66) >> 28)) * (half_at(block) / 4));
+    store(scale, odd(I32x8(load<U32x8>(block + 66) >> 28)) * (splat_half(block) / 4));
   }
 
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     alignas(32) uint32_t signs[8];
     store(signs, unpack_signs(load<U32x8>(block + 66)));
     keep_in_memory(signs);
@@ -69,14 +69,14 @@ struct TwoBit : Quant<256, bytes, 16, kSigned, 6, entries * 8> {
   static void scales(const uint8_t* block, float* scale, float*) {
     UNROLL for (int h = 0; h < 2; ++h) {
       const I32x8 small = fields(load<uint32_t>(block + bytes - 8 + 4 * h), 4);
-      store(scale + 8 * h, odd(small) * (half_at(block) / 8));
+      store(scale + 8 * h, odd(small) * (splat_half(block) / 8));
     }
   }
 };
 
 // ... is 32 low index bytes | 32 signs | 8 top pairs of index bits
 struct IQ2_S : TwoBit<82, 1024> {
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       uint16_t index[4];
       UNROLL for (int j = 0; j < 4; ++j) {
@@ -89,7 +89,7 @@ struct IQ2_S : TwoBit<82, 1024> {
 
 // ... is 32 uint16, each a nine-bit index under seven signs
 struct IQ2_XS : TwoBit<74, 512> {
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       uint16_t index[4];
       uint32_t sevens = 0;
@@ -106,12 +106,12 @@ struct IQ2_XS : TwoBit<74, 512> {
 // half scale, over 8 | 8 of (4 indices, sign word)
 struct IQ2_XXS : Quant<256, 66, 32, kSigned, 6, 256 * 8> {
   static void scales(const uint8_t* block, float* scale, float*) {
-    I32x8 small;
+    I32x8 small = {};
     UNROLL for (int i = 0; i < 8; ++i) small[i] = block[9 + 8 * i] >> 4;
-    store(scale, odd(small) * (half_at(block) / 8));
+    store(scale, odd(small) * (splat_half(block) / 8));
   }
 
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       const uint8_t* group = block + 2 + 8 * i;
       const uint16_t index[4] = {group[0], group[1], group[2], group[3]};
@@ -128,12 +128,12 @@ INLINE Bytes nudged(Bytes entries, uint32_t down) {
 // half scale | 32 low index bytes | 8 uint16: four top triples of index bits, scale (3), down (1)
 struct IQ1_S : Quant<256, 50, 32, kSigned, 4, 2048 * 8> {
   static void scales(const uint8_t* block, float* scale, float*) {
-    I32x8 small;
+    I32x8 small = {};
     UNROLL for (int i = 0; i < 8; ++i) small[i] = block[35 + 2 * i] >> 4 & 7;
-    store(scale, odd(small) * (half_at(block) / 8));
+    store(scale, odd(small) * (splat_half(block) / 8));
   }
 
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       const uint32_t high = load<uint16_t>(block + 34 + 2 * i);
       uint16_t index[4];
@@ -158,7 +158,7 @@ struct IQ1_M : Quant<256, 56, 16, kSigned, 4, 2048 * 8> {
     }
   }
 
-  static void codes(const uint8_t* block, const int8_t* book, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t* book, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       const uint32_t high = load<uint16_t>(block + 32 + 2 * i);
       uint16_t index[4];

@@ -17,12 +17,12 @@ struct Q2_K : Quant<256, 84, 16, kOffset, 2> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
     UNROLL for (int i = 0; i < 16; i += 8) {
       const uint64_t packed = load<uint64_t>(block + i);
-      store(scale + i, widen(packed & each_byte(15)) * half_at(block + 80));
-      store(offset + i, widen(packed >> 4 & each_byte(15)) * -half_at(block + 82));
+      store(scale + i, widen(packed & each_byte(15)) * splat_half(block + 80));
+      store(offset + i, widen(packed >> 4 & each_byte(15)) * -splat_half(block + 82));
     }
   }
 
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) emit(i, plane(block + 16, i, 2));
   }
 };
@@ -35,13 +35,13 @@ struct Q3_K : Quant<256, 110, 16, kOffset, 3> {
     const uint64_t high = pairs | (pairs >> 2) << 32;
     UNROLL for (int h = 0; h < 2; ++h) {
       const uint64_t six = (low >> 4 * h & each_byte(15)) | (high >> 4 * h & each_byte(3)) << 4;
-      const F32x8 value = (widen(six) - 32) * half_at(block + 108);
+      const F32x8 value = (widen(six) - 32) * splat_half(block + 108);
       store(scale + 8 * h, value);
       store(offset + 8 * h, value * -4);
     }
   }
 
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) emit(i, plane(block + 32, i, 2) | plane(block, i, 1, 2));
   }
 };
@@ -56,21 +56,21 @@ struct WithMinimums : Quant<256, bytes, 32, kOffset, bits> {
       const uint64_t second = (rest & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
       return widen((first & 0x3f3f3f3f) | second << 32);
     };
-    store(scale, eight(load<uint32_t>(block + 4), nibbles) * half_at(block));
-    store(offset, eight(load<uint32_t>(block + 8), nibbles >> 4) * -half_at(block + 2));
+    store(scale, eight(load<uint32_t>(block + 4), nibbles) * splat_half(block));
+    store(offset, eight(load<uint32_t>(block + 8), nibbles >> 4) * -splat_half(block + 2));
   }
 };
 
 // 16 as above | 128 four-bit planes
 struct Q4_K : WithMinimums<144, 4> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) emit(i, plane(block + 16, i, 4));
   }
 };
 
 // 16 as above | 32 fifth-bit plane | 128 four-bit planes
 struct Q5_K : WithMinimums<176, 5> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       emit(i, plane(block + 48, i, 4) | plane(block + 16, i, 1, 4));
     }
@@ -82,13 +82,13 @@ struct Q5_K : WithMinimums<176, 5> {
 struct Q6_K : Quant<256, 210, 16, kOffset, 6> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
     UNROLL for (int i = 0; i < 16; i += 8) {
-      const F32x8 value = widen(load<uint64_t>(block + 192 + i)) * half_at(block + 208);
+      const F32x8 value = widen(load<uint64_t>(block + 192 + i)) * splat_half(block + 208);
       store(scale + i, value);
       store(offset + i, value * -32);
     }
   }
 
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       const Bytes nibbles = load<Bytes>(block + 64 * (i / 4) + 32 * (i % 2));
       emit(i, bit_field(nibbles, (i & 2) * 2, 4) | plane(block + 128, i, 2, 4));
@@ -101,10 +101,10 @@ struct IQ4_XS : Quant<256, 136, 32, kSigned, 7> {
   static void scales(const uint8_t* block, float* scale, float*) {
     const I32x8 high = fields(load<uint16_t>(block + 2), 2);
     const I32x8 six = fields(load<uint32_t>(block + 4), 4) | high << 4;
-    store(scale, to_floats(six - 32) * half_at(block));
+    store(scale, to_floats(six - 32) * splat_half(block));
   }
 
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       emit(i, look_up(IQ4_NL::kLevels, load_nibbles(block + 8 + 16 * i)));
     }

@@ -9,6 +9,9 @@ namespace pintpot::ISA {
 template <int bytes, int bits>
 struct Scaled : Quant<32, bytes, 32, kSigned, bits> {
   static void scales(const uint8_t* block, float* scale, float*) { *scale = half_at(block); }
+  static void eight_scales(const uint8_t* first, float* scale, float*) {
+    store(scale, gather_halves(first, bytes));
+  }
 };
 
 template <int bytes, int bits>
@@ -16,6 +19,10 @@ struct ScaledAndOffset : Quant<32, bytes, 32, kOffset, bits> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
     *scale = half_at(block);
     *offset = half_at(block + 2);
+  }
+  static void eight_scales(const uint8_t* first, float* scale, float* offset) {
+    store(scale, gather_halves(first, bytes));
+    store(offset, gather_halves(first + 2, bytes));
   }
 };
 
@@ -25,35 +32,35 @@ INLINE Bytes load_five_bits(const uint8_t* from) {
 
 // half scale | 32 int8
 struct Q8_0 : Scaled<34, 7> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load<Bytes>(block + 2));
   }
 };
 
 // half scale | 16 nibbles, less 8
 struct Q4_0 : Scaled<18, 3> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load_nibbles(block + 2) - 8);
   }
 };
 
 // half scale | half offset | 16 nibbles
 struct Q4_1 : ScaledAndOffset<20, 4> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load_nibbles(block + 4));
   }
 };
 
 // half scale | 4 fifth bits | 16 nibbles; less 16
 struct Q5_0 : Scaled<22, 4> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load_five_bits(block + 2) - 16);
   }
 };
 
 // half scale | half offset | 4 fifth bits | 16 nibbles
 struct Q5_1 : ScaledAndOffset<24, 5> {
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load_five_bits(block + 4));
   }
 };
@@ -63,7 +70,7 @@ struct IQ4_NL : Scaled<18, 7> {
   static constexpr int8_t kLevels[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                                          1,    13,   25,  38,  53,  69,  89,  113};
 
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, look_up(kLevels, load_nibbles(block + 2)));
   }
 };
@@ -75,8 +82,11 @@ struct MXFP4 : Quant<32, 17, 32, kSigned, 4> {
   static void scales(const uint8_t* block, float* scale, float*) {
     store<uint32_t>(scale, uint32_t(max(block[0] - 1, 0)) << 23);  // subnormal scales are 0
   }
+  static void eight_scales(const uint8_t* first, float* scale, float*) {
+    UNROLL for (int i = 0; i < 8; ++i) scales(first + i * kBytes, scale + i, nullptr);
+  }
 
-  static void codes(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, look_up(kLevels, load_nibbles(block + 1)));
   }
 };

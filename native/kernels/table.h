@@ -44,7 +44,11 @@ struct Product {
   uint8_t* scratch;  // product_scratch_bytes(columns), for this thread alone
 };
 
-constexpr size_t quantized_bytes(int columns) { return (size_t(columns) + 31) / 32 * 64 + 64; }
+// Either path takes two bytes for an activation, and the short one rounds them in whole chunks.
+constexpr int kChunk = 256, kChunkBytes = 2 * kChunk;
+constexpr size_t quantized_bytes(int columns) {
+  return (size_t(columns) + kChunk - 1) / kChunk * kChunkBytes + 64;
+}
 constexpr size_t kPanelBytes = 200 << 10;
 constexpr size_t product_scratch_bytes(int columns) {
   return kPanelBytes + (kRowGrain + 1) * quantized_bytes(columns);

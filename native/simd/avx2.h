@@ -21,11 +21,12 @@ INLINE Floats load_bfloats(const uint8_t* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);
 }
 
-template <bool kSigned>
-INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
-  __m256i w = __m256i(weights), a = __m256i(activations);
-  if (kSigned) a = _mm256_sign_epi8(a, w), w = _mm256_abs_epi8(w);
-  return I32x8(_mm256_madd_epi16(_mm256_maddubs_epi16(w, a), _mm256_set1_epi16(1)));
+template <int kBits>
+INLINE I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
+  auto twos = [](Bytes w, Bytes x) { return _mm256_maddubs_epi16(__m256i(w), __m256i(x)); };
+  auto fours = [](__m256i x) { return I32x8(_mm256_madd_epi16(x, _mm256_set1_epi16(1))); };
+  const __m256i a = twos(first, by_first), b = twos(second, by_second);
+  return kBits < 8 ? fours(_mm256_add_epi16(a, b)) : fours(a) + fours(b);
 }
 
 // total + the products of neighbouring pairs of int16, wrapping round.

@@ -32,11 +32,11 @@ INLINE Floats load_bfloats(const uint8_t* from) {
   return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 }
 
-template <bool kSigned>
-INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
-  __m256i w = __m256i(weights), a = __m256i(activations);
-  if (kSigned) a = _mm256_sign_epi8(a, w), w = _mm256_abs_epi8(w);
-  return I32x8(_mm256_dpbusd_epi32(_mm256_setzero_si256(), w, a));
+template <int kBits>
+INLINE I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
+  const __m256i sums =
+      _mm256_dpbusd_epi32(_mm256_setzero_si256(), __m256i(first), __m256i(by_first));
+  return I32x8(_mm256_dpbusd_epi32(sums, __m256i(second), __m256i(by_second)));
 }
 
 INLINE Words add_dot_shorts(Words total, Words a, Words b) {

@@ -11,6 +11,8 @@ constexpr int kLanes = 4;
 
 namespace pintpot::ISA {
 
+constexpr bool kSignedDot = true;
+
 // A 32-byte vector is a pair of registers.
 template <class Half, class Whole>
 INLINE Half half(const Whole& whole, int which) {
@@ -55,9 +57,44 @@ INLINE F32x8 widen(uint64_t bytes) {
   return from_halves<F32x8>([&](int h) { return widen4(bytes >> 32 * h); });
 }
 
-INLINE F32x8 four_of_each(const float* pair) {
-  return from_halves<F32x8>([&](int h) { return vdupq_n_f32(pair[h]); });
+INLINE F32x8 sum_each(const F32x8 (&x)[8]) {
+  auto folded = [&](int i) { return half<Floats>(x[i], 0) + half<Floats>(x[i], 1); };
+  auto two = [&](int i) { return vpaddq_f32(folded(i), folded(i + 1)); };
+  return from_halves<F32x8>([&](int h) { return vpaddq_f32(two(4 * h), two(4 * h + 2)); });
 }
+
+INLINE F32x8 splat_half(const uint8_t* from) {
+  return from_halves<F32x8>([&](int) { return vdupq_n_f32(load<__fp16>(from)); });
+}
+
+INLINE F32x8 gather_halves(const uint8_t* first, size_t stride) {
+  return from_halves<F32x8>([&](int h) {
+    auto at = [&](int i) { return load<uint16_t>(first + (4 * h + i) * stride); };
+    return vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t{at(0), at(1), at(2), at(3)}));
+  });
+}
+
+INLINE Bytes weave(Bytes a, Bytes b, bool later) {
+  return from_halves<Bytes>([&](int h) {
+    const uint32x4_t first = half<uint32x4_t>(a, h), second = half<uint32x4_t>(b, h);
+    return later ? vzip2q_u32(first, second) : vzip1q_u32(first, second);
+  });
+}
+
+INLINE F32x8 repeat_pair(const float* pair) {
+  return from_halves<F32x8>([&](int) { return vdupq_n_u64(load<uint64_t>(pair)); });
+}
+
+INLINE F32x8 sort_halves(F32x8 x) {
+  const Floats a = half<Floats>(x, 0), b = half<Floats>(x, 1);
+  return from_halves<F32x8>([&](int h) { return h ? vuzp2q_f32(a, b) : vuzp1q_f32(a, b); });
+}
+
+INLINE F32x8 pair_of_halves(const float* sorted) {
+  return from_halves<F32x8>([&](int h) { return vdupq_n_u64(load<uint64_t>(sorted + 4 * h)); });
+}
+
+INLINE void keep_in_register(auto&) {}
 
 INLINE Bytes round_to_bytes(const float* x, float factor) {
   auto four = [&](int i) { return vqmovn_s32(vcvtnq_s32_f32(load<Floats>(x + i) * factor)); };
@@ -99,10 +136,12 @@ INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
   });
 }
 
-template <bool kSigned>
-INLINE I32x8 dot_bytes(Bytes weights, Bytes activations) {
+template <int kBits>
+INLINE I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
   return from_halves<I32x8>([&](int h) {
-    return vdotq_s32(vdupq_n_s32(0), half<int8x16_t>(weights, h), half<int8x16_t>(activations, h));
+    auto part = [&](const Bytes& whole) { return half<int8x16_t>(whole, h); };
+    const int32x4_t sums = vdotq_s32(vdupq_n_s32(0), part(first), part(by_first));
+    return vdotq_s32(sums, part(second), part(by_second));
   });
 }
 

@@ -62,9 +62,42 @@ LOOP F32x8 widen(uint64_t bytes) {
   return from_lanes<F32x8>([&](int i) { return int8_t(bytes >> 8 * i); });
 }
 
-INLINE F32x8 four_of_each(const float* pair) {
-  return from_lanes<F32x8>([&](int i) { return pair[i / 4]; });
+LOOP F32x8 sum_each(const F32x8 (&x)[8]) {
+  return from_lanes<F32x8>([&](int i) { return sum8(x[i]); });
 }
+
+// Eight float16, `stride` bytes apart.
+LOOP F32x8 gather_halves(const uint8_t* first, size_t stride) {
+  return from_lanes<F32x8>([&](int i) { return from_half(load<uint16_t>(first + i * stride)); });
+}
+
+INLINE F32x8 splat_half(const uint8_t* from) {
+  return splat<F32x8>(from_half(load<uint16_t>(from)));
+}
+
+// Words of four bytes from each in turn: a0 b0 a1 b1 a4 b4 a5 b5, or later a2 b2 a3 b3 a6 b6 a7 b7.
+LOOP Bytes weave(Bytes a, Bytes b, bool later) {
+  return Bytes(from_lanes<U32x8>(
+      [&](int i) { return U32x8(i % 2 ? b : a)[i / 4 * 4 + 2 * later + i % 4 / 2]; }));
+}
+
+// The scales of two woven groups, lane by lane.
+INLINE F32x8 repeat_pair(const float* pair) {
+  return from_lanes<F32x8>([&](int i) { return pair[i % 2]; });
+}
+
+// For a scale on each half of a group: the first halves' of four groups, then the second halves'.
+INLINE F32x8 sort_halves(F32x8 x) {
+  return from_lanes<F32x8>([&](int i) { return x[i % 4 * 2 + i / 4]; });
+}
+
+// `repeat_pair` for scales in that order. It may read eight floats.
+INLINE F32x8 pair_of_halves(const float* sorted) {
+  return from_lanes<F32x8>([&](int i) { return sorted[i / 4 * 4 + i % 2]; });
+}
+
+// A hint to the compiler, where registers are few.
+INLINE void keep_in_register(auto&) {}
 
 // 32 products, rounded to the nearest int8. They lie within +-127, or are NaN.
 LOOP Bytes round_to_bytes(const float* x, float factor) {
@@ -97,12 +130,18 @@ LOOP Bytes gather8(const int8_t* book, const uint16_t* index) {
   return out;
 }
 
-// Sums of four neighbouring products. Activations lie within +-127, unsigned weights under 128.
-template <bool kSigned>
-LOOP I32x8 dot_bytes(Bytes weights, Bytes activations) {
+// Whether `dot_bytes` takes its weights as signed.
+constexpr bool kSignedDot = false;
+
+// In each lane, the sum of its four products in both pairs of vectors. Weights have kBits bits.
+// Activations lie within +-127, and the sum of an even one and the next within +-128.
+template <int kBits>
+LOOP I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
   return from_lanes<I32x8>([&](int i) {
     int total = 0;
-    for (int j = 4 * i; j < 4 * i + 4; ++j) total += int8_t(weights[j]) * int8_t(activations[j]);
+    for (int j = 4 * i; j < 4 * i + 4; ++j) {
+      total += first[j] * int8_t(by_first[j]) + second[j] * int8_t(by_second[j]);
+    }
     return total;
   });
 }

@@ -8,6 +8,8 @@
 
 namespace pintpot::ISA {
 
+constexpr bool kSignedDot = false;
+
 INLINE float from_half(uint16_t half) {
   return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(half)));
 }
@@ -29,6 +31,15 @@ INLINE float sum8(F32x8 x) {
   return reduce8(x, [](__m128 a, __m128 b) { return _mm_add_ps(a, b); });
 }
 
+INLINE F32x8 sum_each(const F32x8 (&x)[8]) {
+  auto pairs = [](F32x8 a, F32x8 b) {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  };
+  auto fours = [&](int i) { return pairs(pairs(x[i], x[i + 1]), pairs(x[i + 2], x[i + 3])); };
+  const F32x8 first = fours(0), second = fours(4);
+  return _mm256_blend_ps(first, second, 0xf0) + _mm256_permute2f128_ps(first, second, 0x21);
+}
+
 INLINE float highest8(F32x8 x) {
   return reduce8(x, [](__m128 a, __m128 b) { return _mm_max_ps(a, b); });
 }
@@ -37,8 +48,36 @@ INLINE F32x8 widen(uint64_t bytes) {
   return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_cvtsi64_si128(bytes)));
 }
 
+// Lanes 0-3 are the first of the pair, and lanes 4-7 the second.
 INLINE F32x8 four_of_each(const float* pair) {
   return _mm256_blend_ps(_mm256_set1_ps(pair[0]), _mm256_set1_ps(pair[1]), 0xf0);
+}
+
+INLINE F32x8 repeat_pair(const float* pair) { return F32x8(_mm256_set1_pd(load<double>(pair))); }
+
+INLINE F32x8 sort_halves(F32x8 x) {
+  return _mm256_permutevar8x32_ps(x, __m256i(I32x8{0, 2, 4, 6, 1, 3, 5, 7}));
+}
+
+INLINE F32x8 pair_of_halves(const float* sorted) {
+  return F32x8(_mm256_movedup_pd(load<__m256d>(sorted)));
+}
+
+INLINE F32x8 splat_half(const uint8_t* from) {
+  return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from)));
+}
+
+INLINE F32x8 gather_halves(const uint8_t* first, size_t stride) {
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  // No block is under 16 bytes.
+  Shorts halves = Shorts(load<__m128i>(first));
+  UNROLL for (int i = 1; i < 8; ++i) halves[i] = load<int16_t>(first + i * stride);
+  return _mm256_cvtph_ps(__m128i(halves));
+}
+
+INLINE Bytes weave(Bytes a, Bytes b, bool later) {
+  return Bytes(later ? _mm256_unpackhi_epi32(__m256i(a), __m256i(b))
+                     : _mm256_unpacklo_epi32(__m256i(a), __m256i(b)));
 }
 
 INLINE U32x8 round8(F32x8 x) { return U32x8(_mm256_cvtps_epi32(x)); }
@@ -73,20 +112,28 @@ INLINE Bytes look_up(const int8_t* table, Bytes nibbles) {
   return Bytes(_mm256_shuffle_epi8(load_twice(table), __m256i(nibbles)));
 }
 
+// A broadcast of floats from memory takes no vector unit, where one of integers does on Zen.
 INLINE Bytes spread_bits(uint32_t bits) {
   constexpr int64_t kOnes = 0x0101010101010101;
   const __m256i source = _mm256_setr_epi64x(0, kOnes, 2 * kOnes, 3 * kOnes);
   const __m256i bit = _mm256_set1_epi64x(0x8040201008040201);
-  const __m256i bytes = _mm256_shuffle_epi8(_mm256_set1_epi32(bits), source);
+  const __m256i bytes = _mm256_shuffle_epi8(__m256i(_mm256_set1_ps(load<float>(&bits))), source);
   return Bytes(_mm256_cmpeq_epi8(_mm256_and_si256(bytes, bit), bit));
 }
 
-// Broadcast loads and blends: the gather instruction is slower on Zen 3.
+// The gather instruction is slower on Zen 3. Loads are the limit, so indices are read in twos.
 INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
-  auto entry = [&](int i) { return _mm256_set1_epi32(load<int32_t>(book + 4 * size_t(index[i]))); };
-  auto two = [&](int i) { return _mm256_blend_epi32(entry(i), entry(i + 1), 0xaa); };
-  auto four = [&](int i) { return _mm256_blend_epi32(two(i), two(i + 2), 0xcc); };
-  return Bytes(_mm256_blend_epi32(four(0), four(4), 0xf0));
+  auto entry = [&](size_t at) { return load<float>(book + 4 * at); };
+  auto four = [&](int i) INLINED {
+    uint32_t first = load<uint16_t>(index + i), second = load<uint16_t>(index + i + 2);
+    asm("" : "+r"(first), "+r"(second));
+    __m128 entries = _mm_set_ss(entry(first & 255));
+    entries[1] = entry(first >> 8);
+    entries[2] = entry(second & 255);
+    entries[3] = entry(second >> 8);
+    return entries;
+  };
+  return Bytes(_mm256_set_m128(four(4), four(0)));
 }
 
 INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
@@ -106,7 +153,7 @@ INLINE U16x16 scale_bytes(Bytes codes, bool later, int shift, U16x16 factors) {
 }
 
 // Stops the compiler from loading a value again for each instruction that uses it.
-INLINE void keep_in_register([[maybe_unused]] Words& value) {
+INLINE void keep_in_register([[maybe_unused]] auto& value) {
 #ifndef PINTPOT_EMULATE_AVX512
   asm("" : "+v"(value));
 #endif

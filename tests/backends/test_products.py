@@ -94,6 +94,27 @@ def test_zeros_and_lone_spikes_are_exact_enough(isa, tokens):
 
 
 @every_set
+@pytest.mark.parametrize("signs", [[1, 1], [-1, -1], [1, -1]])
+def test_the_largest_codes_times_level_activations_do_not_saturate(isa, signs):
+    matrix = random_matrix("Q8_0", 512, rows=4)
+    extremes = np.array([[127, 127], [-128, -128], [127, -128], [-128, 127]], np.int8)
+    matrix.data.reshape(4, -1, 34)[:, :, 2:] = np.tile(extremes, 16).view(np.uint8)[:, None]
+    weights, x = dequantize(matrix.data, "Q8_0"), np.tile(signs, (1, 256))
+    half_a_step = np.abs(weights).sum(axis=1).max() / 127
+    np.testing.assert_allclose(multiply(matrix, x, isa), x @ weights.T, atol=1.01 * half_a_step)
+
+
+@every_set
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "MXFP4"])
+@pytest.mark.parametrize("columns", [32, 224, 256, 288])
+def test_rows_of_small_blocks_may_be_any_length(kind, isa, columns):
+    matrix = random_matrix(kind, columns)
+    x = np.random.default_rng(4).standard_normal((5, columns))
+    exact = x @ dequantize(matrix.data, kind).T
+    assert (multiply(matrix, x, isa) - exact).std() < 3 / 127 / 12**0.5 * exact.std()
+
+
+@every_set
 def test_an_outlier_does_not_drown_the_other_activations(isa):
     """The worst case: the outlier meets weights of zero, so all that counts is the rest."""
     matrix = random_matrix("Q8_0", 2048)
