@@ -98,14 +98,14 @@ def _adapt() -> None:
     _builder.create_inline_asm = _inline_asm
     _builder.create_masked_load = _bounded(_builder.create_masked_load, 1)
     _builder.create_masked_store = _bounded(_builder.create_masked_store, 2)
-    # It hands loops plain ints, and its own __index__ fails with numpy 2.4.
+    # Its loops count in plain ints.
     tl.constexpr.__rmod__ = lambda self, other: other % self.value
-    # The rest only saves time.
+    # Left alone, it checks each sum for overflow and patches the language again at each call.
     _builder.options = dataclasses.replace(_builder.options, sanitize_overflow=False)
     interpreter._patch_lang(ptx.dp4a.fn)
     interpreter._patch_lang(tl.sum.fn)
     interpreter.InterpretedFunction.__call__ = lambda self, *a, **k: self.rewrite()(*a, **k)
-    tl.tensor.__index__ = lambda self: int(self.handle.data.item())
+    tl.tensor.__index__ = lambda self: int(self.handle.data.item())  # its own fails on numpy 2.4
 
 
 _adapt()
