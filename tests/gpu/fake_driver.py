@@ -41,15 +41,19 @@ class FakeLibrary:
     def __init__(self, memory=1 << 30):
         self.free, self.can_capture, self.graph_launches = memory, True, 0
         self.alive = {}  # by handle
+        self.refused = set()  # functions' names
         self.card = Interpreter()
         self._kernels, self._handles = [], itertools.count(1)
         self._text = ctypes.create_string_buffer(b"it went wrong")
         for name, types in driver._FUNCTIONS.items():
             method = getattr(self, name.removeprefix("cu").removesuffix("_v2"), lambda *_: 0)
             plain = [c_void_p if kind is ctypes.c_char_p else kind for kind in types]
-            function = ctypes.CFUNCTYPE(c_int, *plain)(lambda *a, call=method: call(*a) or 0)
+            function = ctypes.CFUNCTYPE(c_int, *plain)(partial(self._call, name, method))
             function.__name__ = name
             setattr(self, name, function)
+
+    def _call(self, name, method, *arguments):
+        return UNSUPPORTED if name in self.refused else method(*arguments) or 0
 
     def compile_kernels(self, kernels, target):
         binaries = {}

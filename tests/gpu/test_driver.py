@@ -70,6 +70,21 @@ def test_a_full_card_gives_a_message_and_keeps_nothing(library, start, model):
     assert not library.alive
 
 
+def test_a_driver_that_refuses_our_code_gives_a_message(library, start, model):
+    library.refused.add("cuModuleLoadData")
+    with pytest.raises(SettingsError, match=r"cuModuleLoadData: it went wrong .* --device cpu"):
+        start(model, CAPACITY, device="cuda", tiling=COARSE)
+    assert not library.alive
+
+
+def test_experts_that_cannot_be_pinned_still_run(library, start, model, caplog):
+    library.refused.add("cuMemHostRegister_v2")
+    backend = start(model, CAPACITY, cpu_moe=1, device="cuda", tiling=COARSE)
+    np.testing.assert_array_equal(feed(backend, [1]), feed(start(model, CAPACITY, cpu_moe=1), [1]))
+    assert "cannot be page-locked" in caplog.text
+    assert not backend.describe()["experts_pinned"]
+
+
 def test_a_kernel_that_faults_fails_its_step_and_hangs_nothing(library, start, model):
     backend = start(model, CAPACITY, cpu_moe=1, device="cuda", tiling=COARSE)
     library.kept, library.card._blocks = library.card._blocks, []  # every access is out of bounds

@@ -113,7 +113,7 @@ def write_tables(
     ends = {}
     order = sorted(range(len(spans)), key=lambda index: len(spans[index].tokens) > SHORT_SPAN)
     for number, index in enumerate(order):
-        span, journal = spans[index], journals[index] if spans[index].start else Journal()
+        span, journal = spans[index], journals[index]
         count, first = len(span.tokens), at.spans + number * tables.RECORD
         out[first : first + 7] = row, count, span.start, span.slot, *journal, chunk
         used, first = pages_for(span.start + count), at.pages + number * table_length(capacity)

@@ -141,7 +141,8 @@ def _run(
     threads: int,
     others: Set[Kernel] = frozenset(),
 ) -> list[Check]:
-    with closing(open_device(device, card)) as opened:  # or each trial would open the card anew
+    # Held open, or each trial would open the card anew.
+    with driver.explaining_failure(), closing(open_device(device, card)) as opened:
         if device == "cuda":  # all at once, to use every core
             opened.prepare({kernel for trial in trials for kernel in trial.kernels(card)} | others)
         return [Check(trial.name, trial.error(device, threads)) for trial in trials]

@@ -2,7 +2,8 @@
 
 import ctypes
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
@@ -83,6 +84,18 @@ class CudaError(RuntimeError):
     def __init__(self, function: str, code: int, meaning: str) -> None:
         super().__init__(f"{function}: {meaning} (CUDA error {code})")
         self.code = code
+
+
+@contextmanager
+def explaining_failure() -> Iterator[None]:
+    """For starting and checking, where the user can still choose another device."""
+    try:
+        yield
+    except CudaError as error:
+        raise SettingsError(
+            f"The GPU failed: {error}. Update the NVIDIA driver, or use --device cpu. "
+            "`pintpot doctor` checks each kernel."
+        ) from None
 
 
 class Driver:

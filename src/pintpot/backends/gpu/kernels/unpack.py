@@ -20,6 +20,7 @@ Halves = tuple[tensor, tensor]
 """One value for a group's first 16 weights, and one for its last."""
 
 EACH_BYTE = constexpr(0x01010101)
+TOPS = constexpr(0x80808080 - 2**32)
 
 # Triton lets a constexpr function read tables, but call only its own kind.
 _FACTS = {
@@ -150,7 +151,7 @@ def _plain_codes(words: "Words", TYPE: constexpr) -> "Words":
         code = _lane(words, 0, LOW, word, TO)
         if BITS > LOW:
             code |= _lane(words, LOW, BITS - LOW, word, TO + LOW)
-        codes += (code if has_offset(TYPE) else code ^ _int32(0x80808080),)
+        codes += (code if has_offset(TYPE) else code ^ TOPS,)
     return codes
 
 
@@ -220,7 +221,6 @@ def _book_codes(
             if TYPE == "IQ1_S" or TYPE == "IQ1_M":
                 # Nudged down instead: 2 less in each byte, with no borrow between the bytes.
                 down = ((meta >> (15 if TYPE == "IQ1_S" else 4 * pair + 3)) & 1) * 0x02020202
-                TOPS: constexpr = _int32(0x80808080)
                 codes += (((a ^ TOPS) - down) ^ TOPS, ((b ^ TOPS) - down) ^ TOPS)
             else:
                 codes += (_signed(a, signs, 2 * pair), _signed(b, signs, 2 * pair + 1))
