@@ -103,15 +103,20 @@ def test_each_configuration_fits_each_card(served, target, tmp_path):
     assert faults(served, target, tmp_path) == []
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[5]], ids=lambda target: str(target.arch))
-def test_each_quant_type_compiles(target, tmp_path):
+@pytest.mark.parametrize(
+    ("target", "only"),
+    [
+        pytest.param(TARGETS[0], "contract", id="86-sample"),
+        pytest.param(TARGETS[0], "", id="86", marks=pytest.mark.full),
+        pytest.param(TARGETS[5], "", id="gfx1100", marks=pytest.mark.full),
+    ],
+)
+def test_each_quant_type_compiles(target, only, tmp_path):
     shapes, kernels = [Shape(1, 1, 1, 2, 0), Shape(128, 128, 0, 2, 1)], set()
     for _, model, codec in specimens():
-        kernels |= kernels_of(
-            model, Capacity(4, 1, 128, 1, 128, codec, codec), target, shapes=shapes
-        )
-    assert faults(kernels, target, tmp_path) == []
+        capacity = Capacity(4, 1, 128, 1, 128, codec, codec)
+        kernels |= kernels_of(model, capacity, target, shapes=shapes)
+    assert faults([kernel for kernel in kernels if only in kernel.name], target, tmp_path) == []
 
 
 @pytest.mark.parametrize("target", NVIDIA, ids=lambda target: str(target.arch))

@@ -74,7 +74,10 @@ _INSTRUCTIONS: dict[str, Callable[..., list[Array]]] = {
 
 
 def _inline_asm(text: str, _: str, handles: Sequence[Any], types: Sequence[Any], *rest: Any) -> Any:
-    results = _INSTRUCTIONS[text](*(handle.data for handle in handles))
+    if text.startswith("griddepcontrol"):  # here, every kernel ends before the next one starts
+        results: list[Array] = [np.zeros(1, np.int32)]
+    else:
+        results = _INSTRUCTIONS[text](*(handle.data for handle in handles))
     kinds = [kind.element_ty if kind.is_block() else kind for kind in types]
     return SimpleNamespace(get_result=lambda i: interpreter.TensorHandle(results[i], kinds[i]))
 
