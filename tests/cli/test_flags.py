@@ -142,6 +142,7 @@ def test_vllms_yaml_is_a_file_of_settings_too(parse, tmp_path):
         ('ctx_size = "lots"', "ctx_size takes a whole number, not 'lots'"),
         ("a = 1\nctx_size 1", "line 2"),
         ('model = "C:\\models"', "single quotes"),
+        ("[sampling]\ntemp = 0.6", "no sections. Remove the heading 'sampling'"),
         ('config = "other.toml"', "cannot name another"),
         pytest.param("a = " + "[" * 5000, "more than 16 deep", id="deep"),
         pytest.param("#" * 300_000, "256 KiB", id="large"),

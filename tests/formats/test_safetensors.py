@@ -11,6 +11,7 @@ from safetensors.numpy import save, save_file
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize, open_checkpoint, resolve_model
 from pintpot.formats.hf_config import Config
+from pintpot.formats.locate import read_headers
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, random_tensors, write_folder
 
 QWEN = {
@@ -71,6 +72,9 @@ def test_qwen_values_follow_gguf(tmp_path, prefix):
     assert (checkpoint.architecture, checkpoint.row_order) == ("qwen35moe", "hf")
     assert not checkpoint.tensors["blk.0.ffn_up_exps.weight"].data.flags.writeable  # still mapped
     assert checkpoint.vocabulary is None
+    headers = read_headers(str(tmp_path))
+    assert not (headers.mappable or values(headers, "blk.0.ffn_down_exps.weight").any())
+    assert headers.tensors["blk.0.ffn_down_exps.weight"].shape == (12, 64, 4)
 
 
 def test_the_real_config_gives_the_real_files_keys(shared_dir, standin):
@@ -137,6 +141,7 @@ def test_data_after_an_unpadded_header_is_aligned(tmp_path):
     data = path.read_bytes()
     end = 8 + int.from_bytes(data[:8], "little")
     path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    assert not read_headers(str(tmp_path)).tensors["token_embd.weight"].data.any()
     embedding = open_checkpoint(tmp_path).tensors["token_embd.weight"].data
     assert embedding.ctypes.data % 4 == 0
     assert embedding.tobytes() == llama_tensors()["model.embed_tokens.weight"].tobytes()

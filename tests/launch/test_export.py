@@ -124,6 +124,8 @@ def test_placement_for_other_servers(cli, imported, standin):
 
 def test_llama_cpp_is_left_to_find_a_gpu_that_pintpot_cannot_drive(cli, model):
     assert "--n-gpu-layers" not in exported(cli, "llama.cpp", "-m", model, *MACHINE)
+    old_card = ("--gpu", "GTX 1080 Ti", "--device", "cuda")
+    assert "--n-gpu-layers" not in exported(cli, "llama.cpp", "-m", model, *old_card)
     assert "--n-gpu-layers 0" in exported(cli, "llama.cpp", "-m", model, "--device", "cpu")
 
 

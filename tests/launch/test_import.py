@@ -118,11 +118,20 @@ def test_what_is_wrong_or_wasteful_is_a_note_and_no_failure(imported, flags, not
         "vllm serve --enforce-eager q.gguf --max-model-len 9 --limit-mm-per-prompt.image 2 -O3",
         "[Service]\nExecStart=/bin/bash -c 'cd /x && exec ./llama-server -m q.gguf -c 9'",
         '- --model\n- q.gguf\n- -c\n- "9"',
+        'FROM x/llama.cpp:server\nENV LLAMA_ARG_CTX_SIZE 9\nCMD ["-m", \\\n  "q.gguf"]',
+        'FROM debian\nENTRYPOINT ["/app/llama-server", "-c", "9"]\nCMD ["-m", "q.gguf"]',
+        "FROM debian\nRUN make llama-server -j\nARG C=9\nCMD llama-server -m q.gguf -c ${C}",
+        "[Container]\nImage=x/llama.cpp:server\nExec=-m q.gguf \\\n -c 9\n[Service]\nNice=1",
+        "[Container]\nImage=a\nEnvironment=LLAMA_ARG_MODEL=q.gguf LLAMA_ARG_CTX_SIZE=9",
         "VERSION = 1\n[q]\nMODEL = q.gguf\nC = 9",
     ],
 )
 def test_one_command_said_many_ways(imported, text):
     assert imported(text)["settings"] == {"model": "q.gguf", "ctx_size": 9}
+
+
+def test_a_context_may_have_its_thousands_marked(imported):
+    assert imported("llama-server -c 131,072")["settings"] == {"ctx_size": 131072}
 
 
 def test_a_long_dash_before_a_number_is_a_minus(imported):

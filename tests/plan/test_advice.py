@@ -74,8 +74,20 @@ def test_the_suggested_context_is_nearly_the_longest(plan, full):
 def test_weights_beyond_memory_warn_if_mapped_and_are_refused_if_not(plan, full):
     made = plan(full, ram=12)
     assert (made.memories[0].peak, made.weights_fit, made.speed) == (12 * 2**30, False, None)
-    assert re.search(r"by (5\.\d GiB)\. .* A file \1 smaller would fit", made.warnings[0])
+    assert re.search(r"by (7\.\d GiB)\. .* A file \1 smaller would fit", made.warnings[0])
     assert "from disk: --mmap" in refusal(plan, full, ram=12, mmap=False)
+
+
+@pytest.mark.parametrize("ram", [5, 16, 18.5])
+def test_the_cpu_keeps_the_whole_context_when_weights_must_be_read_again(plan, full, ram):
+    made = plan(full, ram=ram)
+    assert (made.ctx_size, made.memories[0].peak) == (262_144, ram * 2**30)
+    assert made.paged_out
+    assert ("This would fit: -c " in made.warnings[0]) == (ram > 18)
+
+
+def test_a_card_gives_up_context_since_it_claims_its_cache_at_once(plan, full):
+    assert plan(full, [8], ram=8).ctx_size == 32_768
 
 
 def test_a_cache_that_crowds_out_the_weights_warns_with_what_would_not(plan, full):

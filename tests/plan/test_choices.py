@@ -137,9 +137,19 @@ def test_blocks_bound_for_the_disk_are_counted(plan, full):
     assert made.memories[0].parts["prefix_cache"] == 3 * made.footprint.slot_bytes
 
 
+@pytest.mark.parametrize("ctx_size", [2048, 8192, 65_536])
+def test_the_cpu_has_room_for_one_contexts_snapshots_and_counts_little_more(plan, full, ctx_size):
+    made = plan(full, ctx_size=ctx_size)
+    slot, needed = made.footprint.slot_bytes, ctx_size // 1024
+    in_slots, in_ram = made.capacity.slots - 1, made.cache_ram * 2**20 // slot
+    assert in_slots + in_ram >= needed + 3
+    unused = made.cache_ram * 2**20 - max(0, needed - in_slots) * slot
+    assert unused < 0.02 * made.memories[0].peak
+
+
 def test_snapshots_need_recurrent_state(plan, standin):
     assert plan(standin("tiny-llama", "q8_0")).capacity.slots == 4
-    assert plan(standin()).capacity.slots == 4 + 2
+    assert plan(standin(), cache_ram=0).capacity.slots == 4 + 2
 
 
 def test_a_faster_card_and_a_shorter_context_are_predicted_faster(plan, full):

@@ -9,12 +9,13 @@ import psutil
 import pytest
 
 from pintpot.backends import cpu, gpu
-from pintpot.errors import ModelError
+from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files, open_checkpoint
 from pintpot.plan import gpus
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
 from pintpot.step import Span
+from tests.support.hf_folder import random_tensors, write_folder
 
 SMALL = {"ctx_size": 128, "threads": 1, "parallel": 1, "ubatch_size": 16}
 
@@ -44,6 +45,45 @@ def test_every_placement_flag_reaches_the_interpreter(standin):
     assert launches > 0
     _, expected, _ = logits(path, device="cpu")
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.fixture
+def folders(tmp_path):
+    """One model twice: as it can be mapped, and after a header that leaves it out of alignment."""
+    attention = {"q": (64, 64), "k": (32, 64), "v": (32, 64), "o": (64, 64)}
+    mlp = {"gate": (32, 64), "up": (32, 64), "down": (64, 32)}
+    shapes = {
+        "embed_tokens": (8, 64),
+        "lm_head": (8, 64),
+        "norm": (64,),
+        "layers.0.input_layernorm": (64,),
+        "layers.0.post_attention_layernorm": (64,),
+        **{f"layers.0.self_attn.{name}_proj": shape for name, shape in attention.items()},
+        **{f"layers.0.mlp.{name}_proj": shape for name, shape in mlp.items()},
+    }
+    tensors = random_tensors({f"model.{name}.weight": shape for name, shape in shapes.items()})
+    mapped, copied = (write_folder(tmp_path / name, tensors=tensors) for name in "ab")
+    data = (copied / "model.safetensors").read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    shifted = (end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:]
+    (copied / "model.safetensors").write_bytes(shifted)
+    return mapped, copied
+
+
+@pytest.mark.parametrize("mapping", [True, False])
+def test_weights_that_need_a_copy_get_it_after_the_plan(folders, mapping):
+    expected, found = (logits(folder, device="cpu", mmap=mapping)[1] for folder in folders)
+    assert expected.any()
+    np.testing.assert_array_equal(found, expected)
+
+
+def test_weights_that_need_a_copy_cannot_be_left_on_disk(folders):
+    mapped, copied = folders
+    flags = {"device": "cpu", "cache_ram": 0, "cache_type_k": "q8_0", "cache_type_v": "q8_0"}
+    ram = load(mapped, **flags).plan.memories[0].peak - 50_000
+    assert load(mapped, ram=ram, **flags).plan.paged_out
+    with pytest.raises(SettingsError, match="Not enough memory"):
+        load(copied, ram=ram, **flags)
 
 
 def test_without_a_driver_cuda_runs_on_the_cpu_with_advice(standin, monkeypatch):

@@ -37,6 +37,16 @@ def test_a_slice(standin):
     check(standin("slice", "apex_compact", hollow=True), "-c", 256, "--no-mmap")
 
 
+def test_a_tiny_model_with_one_request(standin):
+    check(standin(), "-c", 1024)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("flags", ["-c 4096", "-c 12288", "-c 2048 -np 8", "-c 8192 -np 1 -ub 256"])
+def test_tiny_models(standin, flags):
+    check(standin(), *flags.split())
+
+
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("mix", "flags"),

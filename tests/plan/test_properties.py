@@ -94,6 +94,8 @@ def merit(made, prefer):
         "quality": (exact, made.ctx_size, route >= 2),
         "speed": (route == 3, route > 0, made.ctx_size),
     }
+    if prefer == "context" and len(made.memories) == 1:
+        return made.ctx_size, not made.paged_out, 0 if made.paged_out else exact
     return (0,) if made.paged_out else (1, *order[prefer])
 
 

@@ -115,7 +115,10 @@ def _llama(
     if chosen.pop("device") == "cuda":
         chosen["n_cpu_moe"] = asked.n_cpu_moe or plan.cpu_moe_without_cache
         notes.append("llama.cpp's own buffers differ. If it runs out of VRAM, raise --n-cpu-moe.")
-    elif asked.device == "auto":  # it may drive a GPU that pintpot cannot: Metal, or Vulkan
+    elif asked.device in (
+        "auto",
+        "cuda",
+    ):  # it may drive a GPU that pintpot cannot: Metal, or Vulkan
         placement = {key: getattr(asked, key) for key in ("n_gpu_layers", "n_cpu_moe")}
         chosen = {key: value for key, value in (chosen | placement).items() if value is not None}
     if asked.expert_cache is None:

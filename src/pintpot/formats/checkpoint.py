@@ -57,3 +57,4 @@ class Checkpoint:
     vocabulary: Vocabulary | None
     chat_template: str | None
     sampling: Mapping[str, float]  # the makers' temperature, top_k, top_p, min_p, repeat_penalty
+    mappable: bool = True  # False if some weights cannot be used where they lie, and need a copy

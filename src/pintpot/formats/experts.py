@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from pintpot.formats.checkpoint import Tensor
-from pintpot.formats.files import damaged
+from pintpot.formats.files import damaged, hollow, release
 
 
 def split_gate_up(path: Path, fused: Tensor) -> list[Tensor]:
@@ -21,11 +21,14 @@ def split_gate_up(path: Path, fused: Tensor) -> list[Tensor]:
     ]
 
 
-def stack_experts(path: Path, name: str, experts: Mapping[int, Tensor]) -> Tensor:
+def stack_experts(path: Path, name: str, experts: Mapping[int, Tensor], copy: bool) -> Tensor:
     """One stack from a matrix for each expert. It is a copy: files sort expert 10 before 2."""
     layouts = {(tensor.type, tensor.shape) for tensor in experts.values()}
     if len(layouts) != 1 or sorted(experts) != list(range(len(experts))):
         raise damaged(path, f"the experts of {name} are incomplete, or differ in shape")
     kind, shape = layouts.pop()
-    data = np.stack([experts[index].data for index in range(len(experts))])
+    matrices = [experts[index].data for index in range(len(experts))]
+    data = np.stack(matrices) if copy else hollow((len(matrices), *matrices[0].shape))
+    for matrix in matrices if copy else ():
+        release(matrix)
     return Tensor(name, kind, (len(experts), *shape), data)

@@ -70,6 +70,12 @@ def read_in(tensor: Tensor) -> Tensor:
     return replace(tensor, data=data)
 
 
+def hollow(shape: tuple[int, ...]) -> NDArray[np.uint8]:
+    """Zeros that take no memory, in place of weights that are not to be read."""
+    memory = mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
+    return np.frombuffer(memory, np.uint8).reshape(shape)
+
+
 def _refuse_impostor(path: Path, head: bytes) -> None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:

@@ -6,10 +6,10 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import damaged
 from pintpot.formats.hf_config import Config
-from pintpot.formats.hf_tensors import convert_tensors
+from pintpot.formats.hf_tensors import convert_tensors, is_unstacked
 from pintpot.formats.hf_tokenizer import read_template, read_vocabulary
 from pintpot.formats.json_file import read_json
-from pintpot.formats.safetensors_file import read_safetensors
+from pintpot.formats.safetensors_file import aligned, is_misaligned, read_safetensors
 
 _SAMPLING = {
     "temperature": "temperature",
@@ -20,7 +20,8 @@ _SAMPLING = {
 }
 
 
-def open_folder(folder: Path, mapped: bool) -> Checkpoint:
+def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
+    """Without `copy`, weights that would need one read as zeros."""
     if not (folder / "config.json").exists():
         raise ModelError(
             f"{folder} has no config.json. Give a .gguf file, or a folder that holds config.json "
@@ -29,7 +30,7 @@ def open_folder(folder: Path, mapped: bool) -> Checkpoint:
     config = Config(folder / "config.json")
     hyperparameters, llama = config.hyperparameters(), config.architecture == "llama"
     stored = [tensor for path in _shards(folder) for tensor in read_safetensors(path, mapped)]
-    tensors = convert_tensors(folder, stored, llama)
+    tensors = convert_tensors(folder, (aligned(each, copy) for each in stored), llama, copy)
     if "token_embd.weight" not in tensors:
         raise damaged(folder, "it has no token embeddings")
     rows = tensors["token_embd.weight"].shape[0]
@@ -48,6 +49,7 @@ def open_folder(folder: Path, mapped: bool) -> Checkpoint:
             for name, key in _SAMPLING.items()
             if isinstance(generation.get(key), int | float)
         },
+        mappable=not any(is_unstacked(each) or is_misaligned(each) for each in stored),
     )
 
 

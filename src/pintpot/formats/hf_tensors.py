@@ -51,7 +51,9 @@ _IN_LAYER = re.compile(r"layers\.(\d{1,6})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.(.+)")
 
 
-def convert_tensors(folder: Path, stored: Iterable[Tensor], llama: bool) -> dict[str, Tensor]:
+def convert_tensors(
+    folder: Path, stored: Iterable[Tensor], llama: bool, copy: bool
+) -> dict[str, Tensor]:
     converted: list[Tensor] = []
     unstacked: dict[str, dict[int, Tensor]] = defaultdict(dict)
     for tensor in stored:
@@ -69,11 +71,17 @@ def convert_tensors(folder: Path, stored: Iterable[Tensor], llama: bool) -> dict
             unstacked[target][int(expert[2])] = tensor
         else:
             converted += _gguf_values(folder, replace(tensor, name=target), llama)
-    converted += [stack_experts(folder, name, experts) for name, experts in unstacked.items()]
+    converted += [stack_experts(folder, name, experts, copy) for name, experts in unstacked.items()]
     tensors = {tensor.name: tensor for tensor in converted}
     if len(tensors) < len(converted):
         raise ModelError(f"{folder} holds some tensors twice. Keep one set of weights in it.")
     return tensors
+
+
+def is_unstacked(tensor: Tensor) -> bool:
+    return bool(_ONE_EXPERT.fullmatch(tensor.name)) and not _UNUSED.search(
+        _PREFIX.sub("", tensor.name)
+    )
 
 
 def _gguf_name(name: str, llama: bool) -> str | None:

@@ -48,7 +48,16 @@ def read_headers(name: str) -> Checkpoint:
         from pintpot.formats.preview import preview
 
         return preview(*hub)
-    return open_checkpoint(resolve_model(name))
+    return open_headers(resolve_model(name))
+
+
+def open_headers(path: Path) -> Checkpoint:
+    """As `open_checkpoint`, but copying no weights. Unless it is `mappable`, it cannot be run."""
+    if not os.path.isdir(path):
+        return open_gguf(path, True)
+    from pintpot.formats.hf_folder import open_folder
+
+    return open_folder(path, mapped=True, copy=False)
 
 
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:

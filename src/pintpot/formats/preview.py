@@ -17,7 +17,7 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.download import RemoteFile, read_range
 from pintpot.formats.gguf_header import MAX_HEADER_BYTES, Header, ShortHeaderError, parse_header
 from pintpot.formats.hub import Listing, find_or_list
-from pintpot.formats.locate import open_checkpoint
+from pintpot.formats.locate import open_headers
 
 # Later shards have short headers, and Qwen3.6's first has 11 MB.
 _GGUF_READS = (1 << 20, 12 << 20, 32 << 20, MAX_HEADER_BYTES)
@@ -26,7 +26,7 @@ _GGUF_READS = (1 << 20, 12 << 20, 32 << 20, MAX_HEADER_BYTES)
 def preview(repo: str, quant: str | None) -> Checkpoint:
     found = find_or_list(repo, quant)
     if isinstance(found, Path):
-        return open_checkpoint(found)
+        return open_headers(found)
     return preview_files(repo, found, found.choose(repo, quant))
 
 
@@ -39,7 +39,7 @@ def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> C
             for file in files:
                 _write_hollow(listing.url(repo, file), file, folder / file.name)
             first = files[0].name
-            checkpoint = open_checkpoint(folder if first == "config.json" else folder / first)
+            checkpoint = open_headers(folder if first == "config.json" else folder / first)
         except ModelError as error:
             raise type(error)(str(error).replace(f"{scratch}/", "")) from error
         except OSError as error:

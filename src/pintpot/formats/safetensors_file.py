@@ -9,7 +9,7 @@ from typing import Any
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Tensor
-from pintpot.formats.files import damaged, load_file, truncated, view_tensor
+from pintpot.formats.files import damaged, hollow, load_file, truncated, view_tensor
 from pintpot.formats.json_file import parse_object
 from pintpot.formats.quants import QUANT_TYPES
 
@@ -38,13 +38,22 @@ def read_safetensors(path: Path, mapped: bool) -> list[Tensor]:
     end = start + max((stop for *_, stop in layout.values()), default=0)
     if end > len(buffer):
         raise truncated(path, len(buffer), end)
-    tensors = []
-    for name, (kind, shape, begin, _) in layout.items():
-        tensor = view_tensor(buffer, start + begin, name, kind, shape)
-        if (start + begin) % QUANT_TYPES[kind].block_bytes:  # old writers did not pad the header
-            tensor = Tensor(name, kind, shape, tensor.data.copy())
-        tensors.append(tensor)
-    return tensors
+    return [
+        view_tensor(buffer, start + begin, name, kind, shape)
+        for name, (kind, shape, begin, _) in layout.items()
+    ]
+
+
+def is_misaligned(tensor: Tensor) -> bool:
+    """Old writers did not pad the header."""
+    return bool(tensor.data.ctypes.data % QUANT_TYPES[tensor.type].block_bytes)
+
+
+def aligned(tensor: Tensor, copy: bool) -> Tensor:
+    if not is_misaligned(tensor):
+        return tensor
+    data = tensor.data.copy() if copy else hollow(tensor.data.shape)
+    return Tensor(tensor.name, tensor.type, tensor.shape, data)
 
 
 def _entry(path: Path, name: str, entry: Any) -> tuple[str, tuple[int, ...], int, int]:

@@ -32,7 +32,7 @@ _GROUPS: tuple[dict[str, Any], ...] = (
 
 def refusal(settings: Settings, costs: Costs, machine: Machine, budgets: list[int]) -> str:
     options = Options(settings, costs.inventory, machine)
-    fitter, ctx_size = Fitter(settings, costs, budgets, paging=settings.mmap), options.contexts[0]
+    fitter, ctx_size = Fitter(settings, costs, budgets, paging=True), options.contexts[0]
     attempts = [fitter.spare(fitter.closest(option, ctx_size)) for option in options.smallest()]
     spare = max(attempts, key=_closeness)
     names = ["RAM", *(f"GPU {card.index} ({card.name})" for card in machine.cards)]
@@ -42,12 +42,12 @@ def refusal(settings: Settings, costs: Costs, machine: Machine, budgets: list[in
         for name, budget, left in zip(names, has, spare, strict=True)
         if left < 0
     ]
-    aside = ", not counting mapped weights" if settings.mmap and spare[0] < 0 else ""
+    aside = ", not counting mapped weights" if fitter.paging and spare[0] < 0 else ""
     problem = f"Not enough memory for -c {ctx_size}{aside}. {'; '.join(short)}. "
     problem += "".join(f"{warning} " for warning in machine.warnings)  # they may be the cause
-    if fits := _suggestions(settings, costs, machine, paging=False):
+    if fits := _suggestions(settings, costs, machine, ctx_size, paging=False):
         return f"{problem}This would fit: {fits}."
-    if runs := _suggestions(settings, costs, machine, paging=True):
+    if runs := _suggestions(settings, costs, machine, ctx_size, paging=True):
         return f"{problem}This would run, slowly, reading weights from disk: {runs}."
     return f"{problem}Close other programs, or choose a smaller model."
 
@@ -57,8 +57,10 @@ def _closeness(spare: list[int]) -> tuple[int, int]:
     return sum(min(0, each) for each in spare[1:]), spare[0]
 
 
-def paging(settings: Settings, costs: Costs, machine: Machine, weights: int, short: int) -> str:
-    fits = _suggestions(settings, costs, machine, paging=False)
+def paging(
+    settings: Settings, costs: Costs, machine: Machine, ctx_size: int, weights: int, short: int
+) -> str:
+    fits = _suggestions(settings, costs, machine, ctx_size, paging=False)
     fix = f"This would fit: {fits}." if fits else f"A file {amount(short)} smaller would fit."
     return (
         f"The weights in RAM ({amount(weights)}) and a full cache exceed the available memory by "
@@ -67,16 +69,17 @@ def paging(settings: Settings, costs: Costs, machine: Machine, weights: int, sho
     )
 
 
-def _suggestions(settings: Settings, costs: Costs, machine: Machine, paging: bool) -> str:
+def _suggestions(
+    settings: Settings, costs: Costs, machine: Machine, asked: int, paging: bool
+) -> str:
     budgets = [int(machine.ram * (1 - RAM_DRIFT))]
     budgets += [int(card.free_bytes * (1 - VRAM_DRIFT)) for card in machine.cards]
-    asked = Options(settings, costs.inventory, machine).contexts[0]
     step = 1024 if asked > 4096 else 64
 
     def attempt(freed: dict[str, Any], contexts: list[int]) -> Layout | None:
         changed = replace(settings, **freed)
         stage = Stage(contexts, Options(changed, costs.inventory, machine).smallest())
-        return Fitter(changed, costs, budgets, paging and changed.mmap).best([stage])
+        return Fitter(changed, costs, budgets, paging).best([stage])
 
     found: list[str] = []
     for freed, shorter in _changes(settings):

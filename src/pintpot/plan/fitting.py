@@ -17,7 +17,8 @@ class Fitter:
     def __init__(
         self, settings: Settings, costs: Costs, budgets: Sequence[int], paging: bool = False
     ) -> None:
-        self.settings, self.costs, self.paging = settings, costs, paging
+        self.settings, self.costs = settings, costs
+        self.paging = paging and settings.mmap and costs.inventory.mappable
         self._ram = budgets[0] - costs.disk_transit(settings)
         self._vram = budgets[1:]
         self._depth = costs.depth

@@ -30,6 +30,7 @@ class Inventory:
     vocabulary: int = 0  # the tokenizer's entries
     calls_tools: bool = False
     draft: Part = field(default_factory=Part)  # the multi-token prediction layer, if there is one
+    mappable: bool = True  # whether its weights could be read from disk again
 
     @property
     def has_experts(self) -> bool:
@@ -57,7 +58,16 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
             (draft.routed if len(tensor.shape) == 3 else draft.dense).append(tensor)
     entries = len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0
     calls_tools = "tools" in (checkpoint.chat_template or "")
-    return Inventory(model.context_length, embedding, layers, head, entries, calls_tools, draft)
+    return Inventory(
+        model.context_length,
+        embedding,
+        layers,
+        head,
+        entries,
+        calls_tools,
+        draft,
+        checkpoint.mappable,
+    )
 
 
 @dataclass(frozen=True)

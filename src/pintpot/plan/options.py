@@ -58,7 +58,18 @@ class Options:
         given = settings.cache_type_k, settings.cache_type_v
         self.codecs = list(dict.fromkeys((given[0] or k, given[1] or v) for k, v in KV_RANKING))
 
-    def stages(self) -> list[Stage]:
+    def attempts(self) -> list[tuple[bool, list[Stage]]]:
+        """Stages to try in turn, each with whether mapped weights may be read from disk again."""
+        usual = [(False, self._stages()), (True, [Stage(self.contexts[:1], self.smallest())])]
+        if self._machine.cards or self._settings.prefer != "context":
+            return usual
+        # RAM, unlike VRAM, is taken only as the context fills. So a long one displaces no weights
+        # until a short one would have run out.
+        whole = self.contexts[-1:]
+        resident = (False, [Stage(whole, self._ranked(self.codecs))])
+        return [resident, (True, [Stage(whole, self.smallest())]), *usual]
+
+    def _stages(self) -> list[Stage]:
         """A later stage is tried only if nothing in the earlier ones fits."""
         if self._settings.prefer == "quality":
             return [Stage(self.contexts, self._ranked([codecs])) for codecs in self.codecs]

@@ -9,7 +9,7 @@ from pintpot.plan.fitting import Fitter
 from pintpot.plan.hardware import Hardware, probe
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine, find_machine
-from pintpot.plan.options import KV_RANKING, Options, Stage
+from pintpot.plan.options import KV_RANKING, Options
 from pintpot.plan.reasons import explain, warn
 from pintpot.plan.result import Memory, Plan
 from pintpot.plan.speed import TYPICAL_BANDWIDTH, Predictor
@@ -38,8 +38,10 @@ def make_plan(
     page, slot = costs.cache_bytes(layout, 0, costs.depth)
     transit = costs.disk_transit(settings)
     spare_ram = machine.ram - _used(priced, machine, transit, paging=False)[0]
-    paged_out = max(0, -spare_ram)
-    cache_ram = choose_cache_ram(settings.cache_ram, layout, max(0, spare_ram), transit, slot)
+    weights, paged_out = priced[0]["weights"], max(0, -spare_ram)
+    cache_ram = choose_cache_ram(
+        settings.cache_ram, layout, max(0, spare_ram), transit, slot, weights
+    )
     ram = priced[0] | {"prefix_cache": max(transit, cache_ram * MIB)}
     ram["weights"] -= paged_out
 
@@ -47,7 +49,9 @@ def make_plan(
     warnings = [*machine.warnings, *warn(settings, chosen, layout, costs, machine)]
     speed = None
     if paged_out:
-        warnings.append(advice.paging(settings, costs, machine, priced[0]["weights"], paged_out))
+        warnings.append(
+            advice.paging(settings, costs, machine, layout.ctx_size, weights, paged_out)
+        )
     elif bandwidth and chosen.device in ("cpu", "cuda"):
         speed = Predictor(costs, machine, threads, bandwidth).predict(layout)
     return Plan(
@@ -104,13 +108,10 @@ def _search(
     settings: Settings, costs: Costs, machine: Machine, budgets: list[int]
 ) -> tuple[Fitter, Layout]:
     options = Options(settings, costs.inventory, machine)
-    fitter = Fitter(settings, costs, budgets)
-    if layout := fitter.best(options.stages()):
-        return fitter, layout
-    # Mapped weights can be read from disk again. Every byte of cache then displaces one of them.
-    fitter = Fitter(settings, costs, budgets, paging=settings.mmap)
-    if settings.mmap and (layout := fitter.best([Stage(options.contexts[:1], options.smallest())])):
-        return fitter, layout
+    for paging, stages in options.attempts():
+        fitter = Fitter(settings, costs, budgets, paging)
+        if layout := fitter.best(stages):
+            return fitter, layout
     raise SettingsError(advice.refusal(settings, costs, machine, budgets))
 
 

@@ -12,16 +12,19 @@ from pintpot.step import pages_for
 UNSPENT_BYTES = 192 * MIB  # extras leave this much of each card, for a desktop that grows
 RAM_HEADROOM = 0.1  # not given up merely for speed, since experts in RAM are page-locked
 SNAPSHOT_TOKENS = 1024  # the engine keeps one snapshot for about this many tokens
+MESSAGE_END_SNAPSHOTS = 4
 MAX_SNAPSHOTS = 32
+MAX_RAM_SLOT_BYTES = 768 * MIB
 MAX_SPARE_PAGES = 128
 MAX_CACHE_RAM = 8192 * MIB
+SIDE_TASK_SHARE = 0.02  # of the weights' size: cache for other requests, beside one full context
 
 
 def spend(fitter: Fitter, layout: Layout, predictor: Predictor, ram: int) -> Layout:
     if fitter.paging and not layout.runs:
         return _snapshots(fitter, layout, 0)
     if not layout.runs:
-        return _spare_pages(fitter, _snapshots(fitter, layout, ROOMY_SNAPSHOTS))
+        return _spend_ram(fitter, layout)
     choices = list(_roomier(fitter, layout, ram)) or [fitter.balance(layout)]
     spent = (_spend_vram(fitter, choice) for choice in choices)
     return min(spent, key=lambda choice: predictor.seconds(choice, 0))
@@ -51,15 +54,30 @@ def _snapshots_for_a_step(layout: Layout) -> int:
 
 
 def choose_cache_ram(
-    given: int | None, layout: Layout, spare_ram: int, transit: int, slot_bytes: int
+    given: int | None, layout: Layout, spare_ram: int, transit: int, slot_bytes: int, weights: int
 ) -> int:
     """MiB. It is a ceiling on a cache, so a given one yields to the context, not the reverse."""
     if given is not None:
         return min(given, (spare_ram + transit) // MIB)
     wanted = MAX_CACHE_RAM
-    if not layout.runs:  # the pool is in RAM already, so it holds only one context's snapshots
-        wanted = min(wanted, layout.ctx_size // SNAPSHOT_TOKENS * slot_bytes)
+    if not layout.runs:  # the pool and the slots are in RAM already, so it holds their overflow
+        idle_slots = layout.capacity.slots - 1
+        snapshots = max(0, layout.ctx_size // SNAPSHOT_TOKENS - idle_slots)
+        wanted = min(wanted, snapshots * slot_bytes + max(MIB, int(weights * SIDE_TASK_SHARE)))
     return (transit + min(wanted, spare_ram // 2)) // MIB
+
+
+def _spend_ram(fitter: Fitter, layout: Layout) -> Layout:
+    layout = _spare_pages(fitter, _snapshots(fitter, layout, ROOMY_SNAPSHOTS))
+    slot = fitter.costs.cache_bytes(layout, 0, fitter.costs.depth).slot
+    given = fitter.settings.cache_ram
+    if not slot or given == 0:
+        return layout
+    # Slots are claimed at start, so there are few: half of what is left, at most.
+    affordable = max(0, _spare(fitter, layout)[0] - (given or 0) * MIB) // 2 // slot
+    wanted = layout.ctx_size // SNAPSHOT_TOKENS + MESSAGE_END_SNAPSHOTS
+    most = min(wanted, MAX_SNAPSHOTS, MAX_RAM_SLOT_BYTES // slot, layout.snapshots + affordable)
+    return layout._replace(snapshots=max(layout.snapshots, most))
 
 
 def _spend_vram(fitter: Fitter, layout: Layout) -> Layout:

@@ -35,7 +35,7 @@ def validate(settings: Settings) -> None:
     _between("--n-cpu-moe", settings.n_cpu_moe, 0, 2**31)
     _between("--main-gpu (-mg)", settings.main_gpu, 0, MAX_CARDS - 1)
     _between("--expert-cache", settings.expert_cache, 0, 2**24)
-    _between("--ram", settings.ram, 1, 2**50)
+    _size("--ram", settings.ram, 1)
     _between("--max-queue", settings.max_queue, 0, 2**20)
     _between("--keep", settings.keep, -1, 2**24)
     _between("--reasoning-budget", settings.reasoning_budget, -1, 2**31)
@@ -56,7 +56,7 @@ def _check_cards(settings: Settings) -> None:
                 f"not {values!r:.60}."
             )
     for size in settings.vram or ():
-        _between("--vram", size, 0, 2**50)
+        _size("--vram", size, 0)
     split = settings.tensor_split
     if split and not (all(_is_between(share, 0, 1e12) for share in split) and any(split)):
         raise SettingsError(
@@ -75,6 +75,12 @@ def _is_between(value: object, least: float, most: float) -> bool:
 def _one_of(flag: str, value: str, choices: Sequence[str]) -> None:
     if value not in choices:
         raise SettingsError(f"{flag} must be one of {', '.join(choices)}, not {value!r}.")
+
+
+def _size(flag: str, size: int | None, least: int) -> None:
+    if isinstance(size, int) and not least <= size <= 2**50:
+        raise SettingsError(f"{flag} must be a memory's size, such as 24GiB, not {size:,} bytes.")
+    _between(flag, size, least, 2**50)
 
 
 def _between(flag: str, value: int | None, least: int, most: int) -> None:

@@ -6,6 +6,7 @@ from pintpot import backends
 from pintpot.formats import open_checkpoint, resolve_model
 from pintpot.formats.checkpoint import Checkpoint, Tensor
 from pintpot.formats.files import read_in
+from pintpot.formats.locate import open_headers
 from pintpot.models import load_model
 from pintpot.ops import Model
 from pintpot.plan import Plan
@@ -36,9 +37,12 @@ def load_backend(settings: Settings) -> Loaded:
     validate(settings)  # before a download that may take an hour
     path = resolve_model(settings.model)
     machine = this_machine(settings)
-    checkpoint = open_checkpoint(path)  # mapped even with --no-mmap, until it is known to fit
+    checkpoint = open_headers(path)  # nothing is copied until it is known to fit
     model = load_model(checkpoint)
     plan = plan_model(settings, checkpoint, model, machine)
+    if not checkpoint.mappable:
+        checkpoint = open_checkpoint(path)
+        model = load_model(checkpoint)
     if not settings.mmap:
         checkpoint = _unmapped(checkpoint, model, plan)
         model = load_model(checkpoint)
@@ -49,14 +53,18 @@ def load_backend(settings: Settings) -> Loaded:
     )
     if plan.weights_fit:
         backend.preload()
+    if plan.placement is None and backend.recurrent and not plan.paged_out:
+        for slot in range(1, plan.capacity.slots):  # now, and not in the middle of an answer
+            backend.copy_slot(0, slot)
     return Loaded(checkpoint, model, plan, backend)
 
 
 def _unmapped(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
-    if plan.placement is None:
+    if plan.placement is None and checkpoint.mappable:
         return open_checkpoint(checkpoint.path, mmap=False)
-    # What goes to a card is read once, so only the rest needs a copy.
-    copies = {tensor.name: read_in(tensor) for tensor in _in_ram(checkpoint, model, plan)}
+    # What goes to a card is read once, so only the rest needs a copy, unless it is one.
+    wanted = (each for each in _in_ram(checkpoint, model, plan) if not each.data.flags.owndata)
+    copies = {tensor.name: read_in(tensor) for tensor in wanted}
     tensors = {name: copies.get(name, tensor) for name, tensor in checkpoint.tensors.items()}
     return replace(checkpoint, tensors=tensors)
 

@@ -19,10 +19,13 @@ def read_config(name: str, groups: Collection[Group]) -> Reading:
     text = read_text(str(path), MAX_BYTES)
     reading = Reading(groups)
     try:
-        reading.read_keys(settings_file(text, yaml=path.suffix in (".yaml", ".yml")))
+        pairs = settings_file(text, yaml=path.suffix in (".yaml", ".yml"))
+        reading.read_keys(pairs)
     except SettingsError as error:
         raise SettingsError(f"{name}: {error}") from None
     for (key,) in reading.unknown:
+        if dict(pairs).get(key, "").startswith("{"):
+            raise SettingsError(f"{name}: settings have no sections. Remove the heading {key!r}.")
         raise SettingsError(f"{name}: there is no setting {key!r}.{lookup.suggestion(key)}")
     for problem in reading.errors:
         raise SettingsError(f"{name}: {problem}")

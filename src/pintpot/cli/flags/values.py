@@ -56,6 +56,8 @@ def tokens(value: str) -> int:
         return 0
     if short := re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]{1,9})?)([kKmM])", value):
         return round(float(short[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[short[2]])
+    if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", value):  # as posts, and plans, write it
+        value = value.replace(",", "")
     return whole(value)
 
 

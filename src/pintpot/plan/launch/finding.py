@@ -4,7 +4,16 @@ import re
 from pathlib import PurePath
 
 from pintpot.errors import SettingsError
-from pintpot.plan.launch import batch, commands, powershell, presets, shell, systemd, yaml_files
+from pintpot.plan.launch import (
+    batch,
+    commands,
+    images,
+    powershell,
+    presets,
+    shell,
+    systemd,
+    yaml_files,
+)
 from pintpot.plan.launch.documents import tidy
 from pintpot.plan.launch.limits import MAX_COMMANDS, MAX_WORDS, LimitError
 from pintpot.plan.launch.records import Evidence, Launch
@@ -78,6 +87,10 @@ def _read(text: str, suffix: str, budget: Budget) -> list[Launch]:
     found: list[Launch] = []
     if _UNIT.search(text):
         found = systemd.launches(text, budget)
+    elif images.QUADLET.search(text):
+        found = images.in_quadlet(text, budget)
+    elif images.DOCKERFILE.search(text) and suffix not in _SUFFIXES and not _SHELL.match(text):
+        found = images.in_dockerfile(text, budget)
     elif suffix not in _SUFFIXES and not _SHELL.match(text):
         surely = suffix in (".yml", ".yaml") or _SURELY_YAML.search(text)
         if surely or _PERHAPS_YAML.search(text):

@@ -86,7 +86,8 @@ class _Script:
         return value
 
     def _array(self) -> list[str]:
-        lexer, words = self._lexer, []
+        lexer = self._lexer
+        words: list[str] = []
         while True:
             lexer.skip_blanks()
             if lexer.take(_CLOSE):

@@ -18,10 +18,10 @@ def launches(text: str, budget: Budget) -> list[Launch]:
     scope, environ = Scope(budget), {}
     starts: list[tuple[int, str, list[str]]] = []
     elsewhere = []
-    for number, line, notes in _logical_lines(text):
+    for number, line, notes in logical_lines(text):
         key, _, value = (part.strip() for part in line.partition("="))
         if key == "Environment":
-            for name, _, given in (word.partition("=") for word in _split(value)):
+            for name, _, given in (word.partition("=") for word in split_words(value)):
                 scope.set(name, [given])
                 environ[name] = given
         elif key == "EnvironmentFile":
@@ -30,13 +30,13 @@ def launches(text: str, budget: Budget) -> list[Launch]:
             starts = [*starts[-8:], (number, value.lstrip("-@+!:"), notes)] if value else []
     found = []
     for number, value, notes in starts:
-        words = [field for word in _split(value) for field in _expanded(word, scope)]
+        words = [field for word in split_words(value) for field in _expanded(word, scope)]
         statement = Statement(words, number, environ, notes + scope.take_notes() + elsewhere)
         found += commands.in_statement(statement, budget)
     return found
 
 
-def _logical_lines(text: str) -> list[tuple[int, str, list[str]]]:
+def logical_lines(text: str) -> list[tuple[int, str, list[str]]]:
     lines: list[tuple[int, list[str], list[str]]] = []
     continued = False
     for number, written in enumerate(text.split("\n"), 1):
@@ -56,7 +56,7 @@ def _logical_lines(text: str) -> list[tuple[int, str, list[str]]]:
     return [(number, " ".join(parts), notes) for number, parts, notes in lines]
 
 
-def _split(line: str) -> Iterator[str]:
+def split_words(line: str) -> Iterator[str]:
     def character(escape: re.Match[str]) -> str:
         itself, letter, code, specifier = escape.groups()
         named = {"n": "\n", "t": "\t", "s": " ", "%": "%", "h": "~"}
@@ -70,5 +70,5 @@ def _split(line: str) -> Iterator[str]:
 def _expanded(word: str, scope: Scope) -> list[str]:
     """`$NAME` alone is split into words, and `${NAME}` never is."""
     if re.fullmatch(r"\$\w+", word):
-        return list(_split(scope.text(word[1:])))
+        return list(split_words(scope.text(word[1:])))
     return [_VARIABLE.sub(lambda name: scope.text(name[1]) if name[1] else "$", word)]
