@@ -47,6 +47,7 @@ class Kernel(NamedTuple):
     constants: tuple[tuple[str, Any], ...]
     warps: int
     stages: int
+    registers: int | None  # for each thread, at most; None leaves it to the assembler
 
 
 @dataclass(frozen=True, slots=True)
@@ -112,6 +113,7 @@ def launch(
     *,
     warps: int = 4,
     stages: int = 1,
+    registers: int | None = None,
     label: str | None = None,
     weight_bytes: int = 0,
     lane: Lane = "compute",
@@ -131,5 +133,5 @@ def launch(
         else:
             assert -(2**31) <= value < 2**31, f"{key} of {name} is {value}"
             signature.append((key, "i32", key.endswith(_SPACINGS) and value % 16 == 0))
-    kernel = Kernel(name, tuple(signature), tuple(constants), warps, stages)
+    kernel = Kernel(name, tuple(signature), tuple(constants), warps, stages, registers)
     return Launch(kernel, grid, arguments, label or name.partition(".")[2], weight_bytes, lane)

@@ -190,10 +190,13 @@ def compile_here(kernel: Kernel, target: Target) -> Binary:
         if is_aligned
     }
     signature = {key: "constexpr" if key in constants else types[key] for key in function.arg_names}
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+    if kernel.registers and target.backend == "cuda":
+        options["maxnreg"] = kernel.registers
     built = triton.compile(
         triton.compiler.ASTSource(function, signature, constants, aligned),
         target=GPUTarget(*target, 32),
-        options={"num_warps": kernel.warps, "num_stages": kernel.stages},
+        options=options,
     )
     parameters = tuple(key for key in function.arg_names if key in types)
     awaits = "griddepcontrol.wait" in built.asm.get("ptx", "")
