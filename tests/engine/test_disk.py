@@ -3,8 +3,10 @@
 import errno
 import itertools
 import os
+import shutil
 import stat
 import threading
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -205,3 +207,72 @@ def test_a_disk_that_hangs_delays_neither_steps_nor_closing(start, monkeypatch):
         engine.close()
     finally:
         released.set()
+
+
+@pytest.fixture
+def small_disk(tmp_path, monkeypatch):
+    """A disk of `size` bytes under `tmp_path`, which refuses what does not fit."""
+    disk, write = SimpleNamespace(size=0), files.write
+
+    def usage(path=None):
+        sizes = []
+        for each in saved(tmp_path):
+            with suppress(FileNotFoundError):
+                sizes.append(each.stat().st_size)
+        return SimpleNamespace(free=max(0, disk.size - sum(sizes)))
+
+    def write_if_it_fits(folder, identity, header, state):
+        if files.HEADER_BYTES + len(state) > usage().free:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(folder, identity, header, state)
+
+    monkeypatch.setattr(shutil, "disk_usage", usage)
+    monkeypatch.setattr(files, "write", write_if_it_fits)
+    return disk
+
+
+@pytest.mark.parametrize("owner", ["model", "another model"])
+@pytest.mark.parametrize("fills_later", [False, True])
+def test_on_a_small_disk_old_files_make_way(
+    start, answer, tmp_path, small_disk, owner, fills_later
+):
+    size, prompt = saved_bytes(tmp_path), [49] * 2500
+    small_disk.size = 10**9 if fills_later else size
+    engine = start(owner=owner)
+    small_disk.size = size
+    reused(engine, prompt)
+    engine.close()
+    assert saved_bytes(tmp_path) <= 0.9 * size
+    assert reused(start(owner=owner), prompt) >= 2492
+
+
+@pytest.mark.parametrize("everything", [False, True])
+def test_saving_makes_up_for_files_that_were_deleted(start, answer, tmp_path, caplog, everything):
+    engine = start()
+    reused(engine, PROMPT)
+    for path in saved(tmp_path):
+        path.unlink()
+    if everything:
+        shutil.rmtree(tmp_path)
+    assert reused(engine, [*PROMPT[:2100], 49]) == 0
+    assert reused(engine, PROMPT) == 2100
+    assert caplog.text.count("cannot use") == 1
+    engine.close()
+    assert "cannot write" not in caplog.text
+    assert {stat.S_IMODE(path.stat().st_mode) for path in tmp_path.iterdir()} == {0o700}
+    assert reused(start(), PROMPT) == 2499
+
+
+def test_a_snapshot_that_the_back_end_refuses_fails_only_once(make_engine, answer, monkeypatch):
+    engine, backend = make_engine(ctx_size=4096, ubatch_size=512, disk=9999)
+    prompt, accept, refused = [*PROMPT[:1500], 49], backend.import_slot, []
+
+    def import_slot(slot, data):
+        if not refused or refused[0] == data.tobytes():
+            refused.append(data.tobytes())
+            raise ValueError("the saved slot is damaged")
+        accept(slot, data)
+
+    monkeypatch.setattr(backend, "import_slot", import_slot)
+    assert "damaged" in alone(engine, greedy(prompt)).finish.error
+    assert alone(engine, greedy(prompt)).finish.error is None

@@ -36,6 +36,13 @@ def test_a_rewound_snapshot_gives_the_cold_answer(start, device, ubatch_size, er
     assert dict(warm.events[0].top) == pytest.approx(dict(cold.events[0].top), abs=error)
 
 
+def test_a_repeated_prompt_gets_the_same_bits(start):
+    engine = start("cpu", 32)
+    first, again = (alone(engine, greedy(PROMPT, 4, top_logprobs=5)) for _ in range(2))
+    assert again.finish.cached_tokens == len(PROMPT) - 1
+    assert again.events[:-1] == first.events[:-1]
+
+
 def test_company_and_pre_emption_change_no_bit(start, caplog):
     engine = start("cpu", 32)
     requests = [greedy(PROMPT[n:], 185, top_logprobs=1, use_cache=False) for n in (0, 5, 65)]

@@ -1,4 +1,4 @@
-"""The logits that followed the last few prompts, kept for models with recurrent state.
+"""The logits that followed the last few prompts.
 
 With them a repeated prompt reads nothing, so it gets the very bits that it got the first time.
 Reading its last token again, alone, would round differently.

@@ -25,7 +25,8 @@ class Memory:
         self.slots = tiers.slots
 
     def match(self, sequence: Sequence, limit: int) -> Match:
-        self._tiers.forget_failed_writes()
+        if self._tiers.disk.suspect:
+            self._tiers.audit_disk()
         return self._tree.match(sequence.tokens, limit) if sequence.use_cache else Match()
 
     def pages_needed(
@@ -139,6 +140,8 @@ class Memory:
                 self._backend.rewind(slot, snapshot.end - match.tokens)
         except Exception:
             self.slots.release(slot)
+            if snapshot:  # or every retry of this prompt would fail the same way
+                self._tiers.discard(snapshot)
             raise
         return slot
 

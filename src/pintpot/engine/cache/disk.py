@@ -9,12 +9,12 @@ from pathlib import Path
 
 from pintpot.engine.cache import files
 from pintpot.engine.cache.blocks import Bytes, Node, Snapshot
-from pintpot.engine.cache.folder import Folder
+from pintpot.engine.cache.folder import FULL, Folder
 from pintpot.engine.cache.shelf import Shelf
 
 log = logging.getLogger(__name__)
 
-Write = tuple[Node | Snapshot, files.Header, Bytes]
+Write = tuple[files.Header, Bytes]
 
 
 class Disk(Shelf):
@@ -28,7 +28,7 @@ class Disk(Shelf):
         self._max_backlog = max(2 * slot_bytes, 8 * page_bytes)
         # The most RAM that blocks on their way take: the backlog, and one that waits to join it.
         self.transit_bytes = self._max_backlog + max(slot_bytes, page_bytes) if folder else 0
-        self._failed: deque[Node | Snapshot] = deque()
+        self.suspect = False  # whether a read or write has failed since the last `audit`
         self.failing = False  # whether a write has failed, and been warned of
 
         self._changed = threading.Condition()  # guards the next three
@@ -44,7 +44,7 @@ class Disk(Shelf):
                 lambda: self._backlog + len(state) <= self._max_backlog, self._time_left()
             )
             self._backlog += len(state)
-            self._queue((block, _header(block), state))
+            self._queue((_header(block), state))
         self.add(block)
 
     def remove(self, block: Node | Snapshot) -> None:
@@ -61,15 +61,24 @@ class Disk(Shelf):
             return files.read_state(path, self.folder.identity, size)
         except (OSError, files.DamagedError) as error:
             log.warning("cannot use %s (%s), so its tokens are read again", path, error)
+            self.suspect = True
             return None
 
     def reclaim(self, size: int) -> None:
         if self.folder:
             self.folder.reclaim(self.used + size)
 
-    def failed(self) -> list[Node | Snapshot]:
-        """The blocks that could not be written, since the last call."""
-        return [self._failed.popleft() for _ in range(len(self._failed))]
+    def audit(self) -> list[Node | Snapshot]:
+        """Fit the limit to the room on the disk, and list the blocks that have no file."""
+        assert self.folder
+        self.flush()
+        self.suspect = False
+        names = {path.name for path in self.folder.files()}
+        blocks: list[Node | Snapshot] = [*self.snapshots, *self.pages]
+        lost = [block for block in blocks if _header(block).name not in names]
+        self.folder.check(self.used - sum(map(self.size, lost)))
+        self.limit = self.folder.limit
+        return lost
 
     def flush(self) -> None:
         with self._changed:
@@ -114,19 +123,19 @@ class Disk(Shelf):
             with suppress(OSError):
                 task.unlink()
             return 0
-        block, header, state = task
+        header, state = task
         try:
             files.write(self.folder.path, self.folder.identity, header, state)
         except Exception as error:
             if not self.failing:
+                full = getattr(error, "errno", None) in FULL
                 log.warning(
-                    "cannot write to %s (%s), so less of the cache is kept. Free some space, or "
-                    "lower --cache-disk.",
+                    "cannot write to %s (%s), so less of the cache is kept.%s",
                     self.folder.path,
                     error,
+                    " Free some space, or lower --cache-disk." if full else "",
                 )
-            self.failing = True
-            self._failed.append(block)
+            self.failing = self.suspect = True
         return len(state)
 
 

@@ -20,7 +20,8 @@ def explain(match: Match, length: int, boundaries: Sequence[int]) -> str:
     else:
         cause = f"it continues a cached prompt from token {shared}"
     if (again := min(shared, length - 1) - match.tokens) > 0:
-        cause += f"; {again} shared tokens are read again, for want of a nearer snapshot"
+        tokens = "1 shared token is" if again == 1 else f"{again} shared tokens are"
+        cause += f"; {tokens} read again, for want of a nearer snapshot"
     return cause
 
 

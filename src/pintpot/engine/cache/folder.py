@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,19 +17,39 @@ from pintpot.errors import SettingsError
 
 log = logging.getLogger(__name__)
 
+_LOCK = "lock"
 _NAME = re.compile(rf"pintpot-[0-9a-f]{{{2 * DIGEST_BYTES}}}")
+
+FULL = (errno.ENOSPC, errno.EDQUOT)
+MIB = 2**20
+LEFT_FREE = 1024 * MIB
+"""The cache leaves this much of the disk to others, or a tenth of its room if that is less."""
 
 
 class Folder:
     def __init__(self, path: Path, identity: bytes, limit: int, lock: BaseFileLock) -> None:
         self.path = path
         self.identity = identity
-        self.limit = limit  # bytes, with those of idle folders beside it
+        self.limit = self._allowed = limit  # bytes, with those of idle folders beside it
         self._lock = lock
         self._others = {other: _size(other) for other in _idle_neighbours(path)}
 
     def files(self) -> list[Path]:
         return _cache_files(self.path)
+
+    def check(self, used: int) -> None:
+        """Make it again if it was deleted, and fit `limit` to the disk. Its files hold `used`."""
+        try:
+            if not (self.path / _LOCK).exists():
+                self._lock.release()
+                self._lock = _claim(self.path)
+            room = used + sum(self._others.values()) + shutil.disk_usage(self.path).free
+        except OSError:
+            room = 0
+        room -= min(LEFT_FREE, room // 10)
+        if room < self._allowed == self.limit:
+            log.info("the disk of %s has room for %d MiB of cache", self.path.parent, room // MIB)
+        self.limit = min(self._allowed, room)
 
     def reclaim(self, wanted: int) -> None:
         """Empty other models' folders, oldest first, until this one can hold `wanted` bytes."""
@@ -48,17 +69,11 @@ def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
     identity = hashlib.sha256(f"{files.VERSION} {owner}".encode()).digest()[:DIGEST_BYTES]
     path = root / f"pintpot-{identity.hex()}"
     try:
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        if not _is_ours(path):
-            raise PermissionError(errno.EACCES, f"{path.name} is a link or another user's")
-        path.chmod(0o700)
-        lock = _lock(path)
-        lock.acquire()
-        return Folder(path, identity, limit, lock)
+        return Folder(path, identity, limit, _claim(path))
     except Timeout:
         log.warning("another process is using %s, so this one keeps no cache on disk", path)
     except OSError as error:
-        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+        if error.errno not in FULL:
             raise SettingsError(
                 f"Cannot keep the cache in {root}: {error.strerror}. Give --slot-save-path a "
                 "folder that you can write to."
@@ -67,8 +82,18 @@ def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
     return None
 
 
+def _claim(folder: Path) -> BaseFileLock:
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not _is_ours(folder):
+        raise PermissionError(errno.EACCES, f"{folder.name} is a link or another user's")
+    folder.chmod(0o700)
+    lock = _lock(folder)
+    lock.acquire()
+    return lock
+
+
 def _lock(folder: Path) -> BaseFileLock:
-    return FileLock(folder / "lock", timeout=0, mode=0o600, thread_local=False)
+    return FileLock(folder / _LOCK, timeout=0, mode=0o600, thread_local=False)
 
 
 def _is_ours(folder: Path) -> bool:

@@ -48,9 +48,7 @@ def load(tiers: Tiers) -> None:
         with suppress(OSError):
             path.unlink()
     _restore_ranks(tiers, nodes[1:])
-    while disk.used > disk.limit and (victim := tiers.cheapest(disk)):
-        tiers.evict(disk, victim)
-    disk.reclaim(0)
+    tiers.audit_disk()
     if disk.pages:
         log.info("found %d pages and %d snapshots on disk", len(disk.pages), len(disk.snapshots))
 
@@ -61,8 +59,7 @@ def save(tiers: Tiers, deadline: float) -> None:
     if not disk.folder:
         return
     disk.deadline = deadline
-    disk.flush()
-    tiers.forget_failed_writes()
+    tiers.audit_disk()
     disk.failing = False  # space may have been freed since
     kept: set[Node | Snapshot] = set()
     with tiers.pinning(kept):
@@ -74,8 +71,7 @@ def save(tiers: Tiers, deadline: float) -> None:
                 break
             if block not in disk and tiers.make_room(disk, block, math.inf):
                 disk.write(block, tiers.export(block, block.device))
-    disk.flush()
-    tiers.forget_failed_writes()
+    tiers.audit_disk()
     log.info("%d pages and %d snapshots are on disk", len(disk.pages), len(disk.snapshots))
 
 

@@ -171,9 +171,14 @@ class Tiers:
         for shelf in (self.device, self.ram, self.disk):
             self._release(shelf, block)
 
-    def forget_failed_writes(self) -> None:
-        for block in self.disk.failed():
-            self.evict(self.disk, block)
+    def audit_disk(self) -> None:
+        """Forget files that were deleted or never written, and drop what the disk cannot hold."""
+        disk = self.disk
+        for block in disk.audit():
+            self.evict(disk, block)
+        while disk.used > disk.limit and (victim := self.cheapest(disk)):
+            self.evict(disk, victim)
+        disk.reclaim(0)
 
     def _remove_branch(self, node: Node) -> None:
         for block in self.tree.remove_branch(node):
