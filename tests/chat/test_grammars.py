@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pintpot.chat import Tokenizer, parse_output
-from pintpot.chat.grammars import MAX_GRAMMAR_CHARACTERS, Grammars
+from pintpot.chat.grammars import Grammars
 from pintpot.chat.tools import read_tools
 from pintpot.errors import RequestError
 from tests.support.scripted import call_text
@@ -220,7 +220,8 @@ def test_a_broken_grammar_is_refused(grammars, grammar):
         grammars.written(grammar)
 
 
-def test_the_deepest_grammar_allowed_leaves_the_process_alive(grammars):
-    links = MAX_GRAMMAR_CHARACTERS // 17
-    grammar = "start: A0\n" + "".join(f'A{i}:A{i + 1}|""\n' for i in range(links)) + f'A{links}:"a"'
-    assert accepts(grammars.written(grammar), "a")
+def test_every_option_of_a_long_list_is_allowed(grammars):
+    offered = tool("f", {"a": {"oneOf": [{"const": str(n), "title": "A"} for n in range(2500)]}})
+    constraint, last = calls_to(grammars, offered), call_text("f", a="2499")
+    assert [accepts(constraint, text) for text in (last, call_text("f", a="2500"))] == [True, False]
+    assert parse_output(last, [offered]).calls[0].arguments == {"a": "2499"}

@@ -17,7 +17,7 @@ REBOUND = BROWSER | {"host": "evil.example:8080"}
 
 def refusal(headers, exposed=False, **flags):
     access = access_from("0.0.0.0" if exposed else "127.0.0.1", exposed, **flags)
-    return access.refusal(Headers({"host": "127.0.0.1:8080"} | headers))
+    return access.refusal(Headers({"host": "127.0.0.1:8080"} | headers), 8080)
 
 
 @pytest.mark.parametrize("exposed", [False, True])
@@ -38,6 +38,8 @@ def refusal(headers, exposed=False, **flags):
         {"origin": "app://obsidian.md"},
         {"origin": "http://tauri.localhost"},
         PROXIED | {"host": "llm.example.com"},
+        PROXIED | {"host": "llm.example.com:8443"},
+        {"host": "llm.example.com:8080", "via": "1.1 Caddy"},
         PROXIED | OVER_TLS | {"host": "llm.example.com"},
         PROXIED | BROWSER | {"host": "llm.example.com", "sec-fetch-site": "none"},
         OVER_TLS,  # a proxy that replaces Host, as nginx does by default
@@ -75,6 +77,14 @@ def test_foreign_pages_are_refused(headers, exposed):
 def test_any_name_will_do_for_a_program_on_the_network():
     public = {"host": "gpu.example.edu:8080"}
     assert (refusal(public, exposed=True), bool(refusal(public))) == (None, True)
+
+
+def test_a_page_cannot_pass_for_a_proxy(http):
+    def status(port):
+        headers = PROXIED | {"host": f"evil.example:{port}", "user-agent": "curl"}
+        return http.get("/props", headers=headers).status_code
+
+    assert (status(http.base_url.port), status(443)) == (403, 200)
 
 
 def test_the_flags_let_more_in():

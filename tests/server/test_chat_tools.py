@@ -145,3 +145,18 @@ def test_seeded_choices_differ_and_repeat(ask, model):
 
     assert len(set(texts())) == 3
     assert texts() == texts()
+
+
+def test_an_image_from_a_tool_becomes_a_note(http, model):
+    image = {"type": "image_url", "image_url": {"url": "data:,"}}
+    result = {"role": "tool", "tool_call_id": "a", "content": ["Shot: ", image]}
+    assert http.post(CHAT, json={"messages": [*USER, result]}).status_code == 200
+    assert "Shot: [image_url left out" in model.prompts[-1]
+
+
+def test_a_history_begun_with_another_model(http, model):
+    parts = [{"type": "thinking", "thinking": "Hmm."}, {"type": "refusal", "refusal": "No."}]
+    call = {"id": "a", "function": {"name": "now", "arguments": "null"}}
+    turn = {"role": "assistant", "content": parts, "tool_calls": [call]}
+    assert http.post(CHAT, json={"messages": [*USER, turn, *USER]}).status_code == 200
+    assert f"assistant\nNo.{call_text('now')}" in model.prompts[-1]

@@ -180,3 +180,8 @@ def test_a_failed_step_ends_the_stream(http, model):
 def test_a_slow_prompt_gets_events_and_not_comments(http, model):
     model.say("", step_seconds=0.5)
     assert [event["type"] for event in stream(http)[1:3]] == ["response.in_progress"] * 2
+
+
+def test_what_is_echoed_is_json(http, model):
+    body = '{"input": "Hi", "metadata": {"a": NaN, "b": 1e999}}'
+    assert http.post("/v1/responses", content=body).json()["metadata"] == {"a": None, "b": None}

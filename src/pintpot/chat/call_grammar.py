@@ -4,7 +4,7 @@ Whatever it allows, `parser.py` must read back as the same calls.
 """
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,8 +13,7 @@ from llguidance import regex_to_lark
 from pintpot.chat import schemas
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tools import Parameter, Tool
-
-Compiles = Callable[[str], bool]
+from pintpot.chat.trials import Trials
 
 _MAX_FREE_ORDER = 64  # a rule's parameter has this many bits
 _MAX_COUNTED = 4096  # while characters are counted, no token can reuse the last one's mask
@@ -40,22 +39,23 @@ _LENIENT = {"lenient": True, "coerce_one_of": True}
 _AS_TEMPLATE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _BOUNDED_SPACE = {"whitespace_pattern": r"[ \t\n]{1,40}"}  # or a model can pad for ever
 
+ANY_TEXT = "start: /(?s:.*)/"
 NO_CALLS = """start: TEXT
 TEXT: /(?s:.*)/ & ~/(?s:.*)(<tool_call>|<function=)(?s:.*)/"""
 
 
-def json_rule(schema: Schema, compiles: Compiles) -> str:
+def json_rule(schema: Schema, trials: Trials) -> str:
     """As much of the schema as can be enforced."""
     kinds = Parameter(schema, schema).types
     options = (schema, schemas.loosen(schema), {"type": sorted(kinds)})
-    return _first((_json(each, _BOUNDED_SPACE) for each in options), compiles)
+    return _first((_json(each, _BOUNDED_SPACE) for each in options), trials)
 
 
 class CallGrammar:
     """Parameters may come in any order. What cannot be enforced of a schema is left out."""
 
-    def __init__(self, compiles: Compiles) -> None:
-        self._compiles = compiles
+    def __init__(self, trials: Trials) -> None:
+        self._trials = trials
         self._rules: list[str] = []
         self._values: dict[str, str] = {}  # by schema, since tools have much in common
         self._functions: list[str] = []
@@ -86,7 +86,7 @@ class CallGrammar:
         return "\n".join(rules + self._rules)
 
     def _arguments(self, tool: Tool, form: Schema) -> str:
-        required = list(dict.fromkeys(schemas.required(form)))
+        required = dict.fromkeys(schemas.required(form))
         properties = schemas.mapping(form.get("properties"))
         keys = list(dict.fromkeys([*required, *properties]))
         if not keys:
@@ -94,6 +94,7 @@ class CallGrammar:
             return '""' if closed or not form else "free*"
         parts = []
         for key in keys:
+            self._trials.check_time()
             own = Parameter(properties[key], tool.schema) if key in properties else None
             value = self._value(own or tool.parameter(key), tool.schema)
             parts.append(f'"<parameter=" {_literal(key + ">")} {value}')
@@ -111,14 +112,15 @@ class CallGrammar:
     def _value(self, parameter: Parameter, root: Schema) -> str:
         """The name of a rule for a value, from its opening line break to its closing tag."""
         schemas_of = [_without_notes(branch) for branch in parameter.branches]
-        text = json.dumps(schemas_of)
-        identity = text + json.dumps(root) if '"$ref"' in text else text
+        text = json.dumps(schemas_of, default=str)
+        identity = f"{text}{id(root)}" if '"$ref"' in text else text
         if identity not in self._values:
             options = [option for each in schemas_of for option in self._options(each, root)]
             self._values[identity] = self._rule("value", " | ".join(dict.fromkeys(options)))
         return self._values[identity]
 
     def _options(self, schema: Schema, root: Schema) -> Iterator[str]:
+        self._trials.check_time()
         if values := schemas.choices(schema):
             for value in values:
                 text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -134,7 +136,7 @@ class CallGrammar:
             whole = _with_root(exact, root)
             tries = (whole, _with_root(schemas.loosen(exact), schemas.loosen(root)))
             rules = (_json(each, _AS_TEMPLATE) for each in (*tries, {"type": others}))
-            yield f"NEWLINE {self._rule('json', _first(rules, self._compiles))} {_CLOSE}"
+            yield f"NEWLINE {self._rule('json', _first(rules, self._trials))} {_CLOSE}"
 
     def _string(self, schema: Schema) -> str:
         limits = []
@@ -150,7 +152,7 @@ class CallGrammar:
         body = "LINES"
         for limit in limits:
             both = rf'{body} & ("\n" {limit})'
-            if self._compiles(f"start: BODY\nBODY: {both}\n{_lines()}"):
+            if self._trials.compiles(f"start: BODY\nBODY: {both}\n{_lines()}"):
                 body = both
         return "STRING" if body == "LINES" else self._rule("STRING", f"({body}) {_CLOSE}")
 
@@ -176,8 +178,9 @@ def _line_not_starting_with(starts: Sequence[str]) -> str:
     return f"({'|'.join(options)})?"
 
 
-def _first(rules: Iterator[str], compiles: Compiles) -> str:
-    return next((rule for rule in rules if compiles(f"start: {rule}")), _json({}, _BOUNDED_SPACE))
+def _first(rules: Iterator[str], trials: Trials) -> str:
+    usable = (rule for rule in rules if trials.compiles(f"start: {rule}"))
+    return next(usable, _json({}, _BOUNDED_SPACE))
 
 
 def _json(schema: Schema, options: dict[str, Any]) -> str:

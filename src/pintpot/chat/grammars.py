@@ -1,35 +1,27 @@
 """llguidance, which says what tokens a grammar allows next. Imported when first needed."""
 
 import logging
-import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from functools import lru_cache
-from typing import TypeVar
+from contextlib import closing
+from functools import lru_cache, partial
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, grammar_from
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
-from pintpot.chat.call_grammar import NO_CALLS, CallGrammar, json_rule
+from pintpot.chat.call_grammar import ANY_TEXT, NO_CALLS, CallGrammar, json_rule
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tokenizer import Tokenizer
 from pintpot.chat.tools import Tool
+from pintpot.chat.trial_process import MAX_ALTERNATIVES
+from pintpot.chat.trials import TooHardError, Trials, Verdicts, convert
 from pintpot.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-# The compiler recurses along references, and would overflow an ordinary stack and end the process.
-# No grammar within this size can fill this stack, of which only the part in use takes memory.
-MAX_GRAMMAR_CHARACTERS = 1 << 18
-_STACK_BYTES = 1 << 30
-_STACK_SIZE_LOCK = threading.Lock()
 _KEPT = 16
-_BYTES = LLTokenizer("byte")  # for trying parts of a grammar, at little cost
-_LIMITS = LLParserLimits(verbose_errors=False)
+_LIMITS = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
 _ALLOWED, _FORBIDDEN = np.float32(0), np.float32(-np.inf)
-
-T = TypeVar("T")
 
 
 class Constraint:
@@ -83,59 +75,65 @@ class Grammars:
             raise RequestError("This model has no end token, so it cannot be held to a format.")
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer))
         self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(tokenizer.stop_ids))
+        self._verdicts = Verdicts()
         self._matcher = lru_cache(_KEPT)(self._compile)
+        self._converted = lru_cache(_KEPT)(convert)
 
     def written(self, grammar: str) -> Constraint:
         """From GBNF or Lark."""
         try:
-            if len(grammar) > MAX_GRAMMAR_CHARACTERS:
-                raise ValueError(f"it has over {MAX_GRAMMAR_CHARACTERS:,} characters")
-            matcher = _on_deep_stack(lambda: self._matcher(grammar_from("grammar", grammar)))
-            if matcher.is_error():
-                raise ValueError(matcher.get_error().partition("\n")[0])
-        except ValueError as error:
+            return self._constraint(self._converted(grammar))
+        except TooHardError as error:
             raise RequestError(
-                f"The grammar cannot be used ({str(error)[:200]}). Write it in GBNF or Lark."
+                f"The grammar cannot be used ({error}). Write it in GBNF or Lark."
             ) from None
-        return Constraint(matcher)
 
     def json(self, schema: Schema) -> Constraint:
         return self._best(
-            lambda: f"start: {json_rule(schema, _compiles)}",
-            lambda: f"start: {json_rule({}, _compiles)}",
+            lambda trials: f"start: {json_rule(schema, trials)}",
+            lambda trials: f"start: {json_rule({}, trials)}",
         )
 
     def no_calls(self) -> Constraint:
-        return self._best(lambda: NO_CALLS)
+        return self._constraint(NO_CALLS)
 
     def calls(
         self, tools: Sequence[Tool], required: bool, parallel: bool, instead: Schema | None
     ) -> Constraint:
         """Calls to these tools. Unless they are `required`, text may come, or JSON `instead`."""
 
-        def write(enforce: bool) -> str:
-            grammar = CallGrammar(_compiles)
+        def write(trials: Trials, enforce: bool) -> str:
+            grammar = CallGrammar(trials)
             for tool in tools:
                 grammar.add(tool, enforce and (required or tool.strict))
-            rule = None if instead is None else json_rule(instead if enforce else {}, _compiles)
+            rule = None if instead is None else json_rule(instead if enforce else {}, trials)
             return grammar.text(required, parallel, rule)
 
-        return self._best(lambda: write(True), lambda: write(False))
+        return self._best(partial(write, enforce=True), partial(write, enforce=False))
 
-    def _best(self, *writers: Callable[[], str]) -> Constraint:
-        """The first that compiles. If none does, one that constrains nothing."""
+    def _best(self, *writers: Callable[[Trials], str]) -> Constraint:
+        """The first that compiles. If none does, one that allows any text."""
+        for write in writers:
+            try:
+                with closing(Trials(self._verdicts)) as trials:
+                    if error := trials.error(grammar := write(trials)):
+                        raise TooHardError(error)
+                return self._constraint(grammar)
+            except TooHardError as reason:
+                log.warning("A format is too hard to enforce in full: %s", reason)
+        return self._constraint(ANY_TEXT)
 
-        def choose() -> LLMatcher:
-            for write in writers:
-                if not (matcher := self._matcher(write())).is_error():
-                    break
-                log.warning("A format is too hard to enforce: %.200r", matcher.get_error())
-            return matcher
-
-        return Constraint(_on_deep_stack(choose))
+    def _constraint(self, grammar: str) -> Constraint:
+        """Only for a grammar that has passed its trial, or one of our own."""
+        if (matcher := self._matcher(grammar)).is_error():
+            raise TooHardError(matcher.get_error().partition("\n")[0][:200])
+        return Constraint(matcher)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        return _started(self._tokenizer, grammar)
+        grammar = grammar.encode(errors="replace").decode()
+        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher.compute_bitmask()  # a whole vocabulary can exhaust the lexer where bytes did not
+        return matcher
 
 
 class _Vocabulary:
@@ -155,35 +153,3 @@ class _Vocabulary:
             return tokens
         # Normalizing changed the text, which a grammar spells exactly.
         return [self._bytes[byte] for byte in text.encode() if byte in self._bytes]
-
-
-def _compiles(grammar: str) -> bool:
-    return len(grammar) <= MAX_GRAMMAR_CHARACTERS and not _started(_BYTES, grammar).is_error()
-
-
-def _started(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Some faults show only in the first mask, such as a grammar that nothing fits."""
-    grammar = grammar.encode(errors="replace").decode()
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=_LIMITS)
-    matcher.compute_bitmask()
-    return matcher
-
-
-def _on_deep_stack(work: Callable[[], T]) -> T:
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except BaseException as error:
-            result.set_exception(error)
-
-    thread = threading.Thread(target=run, name="pintpot-grammar", daemon=True)
-    with _STACK_SIZE_LOCK:
-        usual = threading.stack_size(_STACK_BYTES)
-        try:
-            thread.start()
-        finally:
-            threading.stack_size(usual)
-    thread.join()
-    return result.result()

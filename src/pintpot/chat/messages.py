@@ -83,7 +83,10 @@ def _message(message: object, where: str) -> Message:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")
     role = "system" if message["role"] == "developer" else message["role"]
-    parts = _parts(message.get("content"), f"{where}.content")
+    content = message.get("content")
+    if role == "assistant" and isinstance(content, list | tuple):
+        content = [_assistant_part(part) for part in content]
+    parts = _parts(content, f"{where}.content", role == "tool")
     if role == "system":
         parts = [_BILLING_LINE.sub("", part) for part in parts]
     result: Message = {"role": role, "content": "".join(parts)}
@@ -104,25 +107,41 @@ def _message(message: object, where: str) -> Message:
     return result
 
 
+def _assistant_part(part: object) -> object:
+    """A history begun with another model can hold its refusals and its thoughts."""
+    if not isinstance(part, Mapping):
+        return part
+    if part.get("type") == "refusal":
+        return part.get("refusal")
+    return "" if part.get("type") in ("thinking", "redacted_thinking", "reasoning") else part
+
+
 def _only_mentions_thinking(text: str) -> bool:
     has_block = text.lstrip().startswith(THINK_OPEN) or f"\n{THINK_CLOSE}\n" in text
     return THINK_CLOSE in text and not has_block
 
 
-def _parts(content: object, where: str) -> list[str]:
+def _parts(content: object, where: str, from_tool: bool) -> list[str]:
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string, a list of parts, or null.")
-    return [_part(part, f"{where}[{i}]") for i, part in enumerate(content)]
+    return [_part(part, f"{where}[{i}]", from_tool) for i, part in enumerate(content)]
 
 
-def _part(part: object, where: str) -> str:
+def left_out(kind: str) -> str:
+    """A tool's result stays in the history, so refusing it would end the conversation for good."""
+    return f"[{kind} left out: this model reads only text]"
+
+
+def _part(part: object, where: str, from_tool: bool) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
         kind = part.get("type", "text")
         if kind not in _TEXT_PARTS:
+            if from_tool and isinstance(kind, str):
+                return left_out(kind)
             raise RequestError(
                 f"{where} has type {kind!r:.40}, but pintpot reads only text. Leave out images, "
                 "audio and files."
@@ -147,7 +166,8 @@ def _decode_arguments(text: str) -> object:
     """Clients send back calls that were cut short. Refusing one would end the conversation."""
     for ending in ("", '"}', "null}"):  # inside a string, or before any other value
         with suppress(ValueError, RecursionError):
-            return json.loads(text + ending, strict=False)
+            value = json.loads(text + ending, strict=False)
+            return {} if value is None else value
     return None if text.strip() else {}
 
 

@@ -1,15 +1,15 @@
 """What a JSON schema says about types. No schema is an error: what cannot be read says nothing."""
 
-from collections.abc import Iterator, Mapping
-from itertools import islice, product, starmap
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import product, starmap
 from typing import Any
 from urllib.parse import unquote
 
 Schema = Mapping[str, Any]
 
 TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
-_MAX_VISITS = 256  # references can loop, or multiply
-_MAX_BRANCHES = 256
+# References can loop or multiply, and the engine's thread waits while they are followed.
+_MAX_STEPS = 1 << 16
 _MAX_DEPTH = 32
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _PYTHON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
@@ -29,11 +29,11 @@ def mapping(value: object) -> Schema:
     return value if isinstance(value, Mapping) else {}
 
 
-def listed(value: object) -> list[Any]:
-    return list(value) if isinstance(value, list | tuple) else []
+def listed(value: object) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else ()
 
 
-def choices(schema: Schema) -> list[Any] | None:
+def choices(schema: Schema) -> Sequence[Any] | None:
     """The only values that it allows, if it lists them."""
     return [schema["const"]] if "const" in schema else listed(schema.get("enum")) or None
 
@@ -51,16 +51,30 @@ def types(schema: Schema) -> frozenset[str]:
 
 
 def branches(schema: object, root: Schema) -> list[Schema]:
-    """Its alternatives, with references followed and `allOf` merged in. At least one."""
-    visits = iter(range(_MAX_VISITS))
+    """Its alternatives, with references followed and `allOf` merged in. At least one.
+
+    A condition that takes too many steps is left out whole: part of it would forbid good values.
+    """
+    steps = 0
+
+    def affords(cost: int) -> bool:
+        nonlocal steps
+        if steps + cost > _MAX_STEPS:
+            return False
+        steps += cost
+        return True
 
     def expand(node: Schema, depth: int) -> list[Schema]:
+        if depth and not affords(len(node)):
+            return [{}]
         found: list[Schema] = [{k: v for k, v in node.items() if k not in _COMBINERS}]
         for options in _conditions(node, root):
-            if depth > _MAX_DEPTH or next(visits, None) is None:
+            if depth > _MAX_DEPTH or not affords(len(options)):
                 break
             others = [each for option in options for each in expand(mapping(option), depth + 1)]
-            found = list(islice(starmap(_merge, product(found, others)), _MAX_BRANCHES))
+            cost = len(others) * sum(map(_size, found)) + len(found) * sum(map(_size, others))
+            if affords(cost):
+                found = list(starmap(_merge, product(found, others)))
         return found
 
     return expand(mapping(schema), 0)
@@ -96,7 +110,7 @@ def required(schema: Schema) -> list[str]:
     return [name for name in listed(schema.get("required")) if isinstance(name, str)]
 
 
-def _conditions(node: Schema, root: Schema) -> Iterator[list[Any]]:
+def _conditions(node: Schema, root: Schema) -> Iterator[Sequence[Any]]:
     """Lists of schemas. A value fits at least one of each list."""
     if isinstance(reference := node.get("$ref"), str):
         yield [_follow(reference, root)]
@@ -104,12 +118,20 @@ def _conditions(node: Schema, root: Schema) -> Iterator[list[Any]]:
     yield from filter(None, (listed(node.get("anyOf")), listed(node.get("oneOf"))))
 
 
+def _size(schema: Schema) -> int:
+    """The steps that merging it takes."""
+    members = len(mapping(schema.get("properties"))) + len(listed(schema.get("required")))
+    return 1 + len(schema) + members
+
+
 def _follow(reference: str, root: Schema) -> object:
     start, *path = unquote(reference).split("/")
     node: object = root if start == "#" else None
     for name in path:
-        members = {str(i): item for i, item in enumerate(listed(node))} or mapping(node)
-        node = members.get(name.replace("~1", "/").replace("~0", "~"))
+        if (items := listed(node)) and name.isdecimal() and len(name) < 10:
+            node = items[int(name)] if int(name) < len(items) else None
+        else:
+            node = mapping(node).get(name.replace("~1", "/").replace("~0", "~"))
     return node
 
 

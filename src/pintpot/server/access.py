@@ -53,10 +53,10 @@ class Access:
                 {"www-authenticate": "Bearer"},
             )
 
-    def refusal(self, headers: Headers) -> str | None:
-        """Why this request may be a foreign page's, and how to let it in if it is not."""
+    def refusal(self, headers: Headers, port: int | None) -> str | None:
+        """Why this request may be a foreign page's, and how to let it in. `port` is ours."""
         name = host_name(headers.get("host", ""))
-        if not (self._is_our_name(name) or self._cannot_be_rebound(headers)):
+        if not (self._is_our_name(name) or self._cannot_be_rebound(headers, port)):
             return (
                 f"This server does not go by the name {name!r:.100}. If you gave it that name, "
                 "add it to --allowed-hosts."
@@ -86,9 +86,9 @@ class Access:
             return "." not in name  # localhost, a machine on the LAN, a container
         return True
 
-    def _cannot_be_rebound(self, headers: Headers) -> bool:
+    def _cannot_be_rebound(self, headers: Headers, port: int | None) -> bool:
         """Beyond loopback or behind a proxy, honest clients use names that we cannot know."""
-        if not self.exposed and not any(name in headers for name in _PROXY_HEADERS):
+        if not self.exposed and not _is_proxied(headers, port):
             return False
         if "origin" in headers:  # as on every POST from a browser
             return _is_same_site_over_tls(headers)
@@ -105,6 +105,15 @@ class Access:
             return site.rpartition(":")[2] == host.rpartition(":")[2]
         # A proxy may have replaced Host, or dropped its port.
         return host_name(site) in self.hosts
+
+
+def _is_proxied(headers: Headers, port: int | None) -> bool:
+    """A page can forge a proxy's headers. But it must call our port, and a proxy has its own."""
+    named = headers.get("host", "").rpartition(":")[2]
+    direct = named == str(port) or (port == 80 and not named.isdigit())
+    # No page can set these two, so they clear a proxy that has our port on another address.
+    vouched = "via" in headers or "sec-fetch-site" in headers
+    return (vouched or not direct) and any(name in headers for name in _PROXY_HEADERS)
 
 
 def _is_same_site_over_tls(headers: Headers) -> bool:
@@ -132,7 +141,8 @@ class Guard(CORSMiddleware):
         return self._access.invites(origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if refusal := self._access.refusal(Headers(scope=scope)):
+        _, port = scope.get("server") or (None, None)
+        if refusal := self._access.refusal(Headers(scope=scope), port):
             response = await error_response(Request(scope), HTTPException(403, refusal))
             await response(scope, receive, send)
         else:

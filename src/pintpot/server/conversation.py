@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from pintpot.chat import Conversation
+from pintpot.chat.messages import left_out
 from pintpot.errors import RequestError
 from pintpot.server.fields import Count, GenerationFields
 from pintpot.server.wire import Json, Shape
@@ -141,9 +142,8 @@ def flat_name(namespace: str, name: str) -> str:
 
 
 def unreadable(kind: str, from_tool: bool) -> str:
-    """A tool's result stays in the history, so refusing it would end the conversation for good."""
     if from_tool:
-        return f"[{kind} left out: this model reads only text]"
+        return left_out(kind)
     raise RequestError(
         f"A message has a part of type {kind!r:.40}, but pintpot reads only text. Leave out "
         "images, audio and files."

@@ -16,7 +16,7 @@ MAX_NESTING = 128
 
 Json = dict[str, Any]
 
-_ENCODER = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"))
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 class Shape(BaseModel):
@@ -41,7 +41,11 @@ Body = TypeVar("Body", bound=Shape)
 
 
 def to_json(value: object) -> bytes:
-    return _ENCODER.encode(value).encode(errors="replace")
+    try:
+        text = _ENCODER.encode(value)
+    except ValueError:  # JSON has no NaN or Infinity, and clients' parsers refuse them
+        text = _ENCODER.encode(json.loads(json.dumps(value), parse_constant=lambda _: None))
+    return text.encode(errors="replace")
 
 
 def json_response(value: object, status: int = 200) -> Response:
