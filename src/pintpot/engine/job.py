@@ -55,6 +55,7 @@ class Job:
         self.totals = Totals()  # the engine puts its own here
         self.cancelled = False  # the one field that other threads write
         self.ended = False
+        self.bad_request = False
         self._stop_tokens = request.stop_tokens
         self._top_logprobs = request.top_logprobs
         self._on_event = on_event
@@ -122,6 +123,7 @@ class Job:
             generation_seconds=0.0 if first is None else self._last_token_at - first,
             error=error,
             truncated=self._truncated,
+            bad_request=self.bad_request,
         )
         self._emit(finish)
 

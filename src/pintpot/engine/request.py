@@ -106,6 +106,7 @@ class Finish:
     generation_seconds: float  # from the first token to the last
     error: str | None = None
     truncated: bool = False  # whether context shifting dropped tokens
+    bad_request: bool = False  # whether the error lies in the request, so that a retry is futile
 
 
 Event = Token | Finish

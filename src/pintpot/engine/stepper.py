@@ -14,7 +14,7 @@ from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import AdmissionError, Scheduler
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
-from pintpot.errors import ModelError, PintpotError
+from pintpot.errors import ModelError, PintpotError, RequestError
 from pintpot.step import Backend
 
 log = logging.getLogger(__name__)
@@ -94,6 +94,7 @@ class Stepper:
             except Exception as error:
                 if not isinstance(error, PintpotError):
                     log.exception("a request's guide failed")
+                job.bad_request = isinstance(error, RequestError)
                 self._finish(job, "error", str(error), keep=not isinstance(error, ModelError))
                 return
             if ending is not None:

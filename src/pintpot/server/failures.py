@@ -46,7 +46,8 @@ class Failure:
     @classmethod
     def ending(cls, done: Done) -> "Failure | None":
         """None if the answer is whole."""
-        status = {"error": 500, "cancelled": 503}.get(done.finish.reason)
+        error = 400 if done.finish.bad_request else 500
+        status = {"error": error, "cancelled": 503}.get(done.finish.reason)
         return cls(status, str(GenerationError(done.finish))) if status else None
 
     @property
