@@ -14,7 +14,7 @@ from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import AdmissionError, Scheduler
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
-from pintpot.errors import ModelError, PintpotError
+from pintpot.errors import ModelError, PintpotError, RequestError
 from pintpot.step import Backend
 
 log = logging.getLogger(__name__)
@@ -88,12 +88,13 @@ class Stepper:
         sequence = job.sequence
         if logits is not None:
             first = sequence.length == sequence.prompt_length
-            ending = logits.copy() if first and self._backend.recurrent else None
+            ending = logits.copy() if first else None
             try:
                 job.sample(logits)
             except Exception as error:
                 if not isinstance(error, PintpotError):
                     log.exception("a request's guide failed")
+                job.bad_request = isinstance(error, RequestError)
                 self._finish(job, "error", str(error), keep=not isinstance(error, ModelError))
                 return
             if ending is not None:
