@@ -20,12 +20,13 @@ struct Span {
   std::span<const int32_t> positions;  // empty, or three for each token
   std::span<const float> embeddings;
   int start, slot, outputs;
+  bool as_long = false;
 
   // Set by Batch.
   int first_row = 0, first_output = 0;
 
   int count() const { return int(tokens.size()); }
-  bool is_short() const { return count() <= kShortSpan; }
+  bool is_short() const { return count() <= kShortSpan && !as_long; }
 };
 
 // The rows of one path are together, those of the short path first.

@@ -45,6 +45,7 @@ class Span:
     # (count, target): the target slot gets the recurrent state after that many of these tokens,
     # and cannot be rewound. See `Backend.snapshot_grain`.
     snapshots: tuple[tuple[int, int], ...] = ()
+    as_long: bool = False  # on the CPU, give the bits of a long span, however short it is
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,16 @@ def test_a_repeated_prompt_gets_the_same_bits(start):
     assert again.events[:-1] == first.events[:-1]
 
 
+@pytest.mark.parametrize("left", range(1, 9))
+def test_a_prompt_that_resumes_near_its_end_gets_the_cold_bits(start, left):
+    engine = start("cpu", 32)
+    alone(engine, greedy(PROMPT, 1))
+    request = greedy([*PROMPT[:-left], *[699] * left], 3, top_logprobs=5)
+    warm, cold = alone(engine, request), alone(engine, replace(request, use_cache=False))
+    assert warm.finish.cached_tokens == len(PROMPT) - left
+    assert warm.events[:-1] == cold.events[:-1]
+
+
 def test_company_and_pre_emption_change_no_bit(start, caplog):
     engine = start("cpu", 32)
     requests = [greedy(PROMPT[n:], 185, top_logprobs=1, use_cache=False) for n in (0, 5, 65)]

@@ -65,6 +65,10 @@ class Cutter:
             sequence.due = read + INTERVAL
         return kind if read else NOWHERE
 
+    def reads_long(self, sequence: Sequence) -> bool:
+        """A prompt's last few tokens round as they do in a cold run, wherever it resumes."""
+        return sequence.prefilling and self.pace.chunk(sequence.read) > SHORT_SPAN
+
     def next_span(self, sequence: Sequence) -> tuple[int, dict[int, Kind]]:
         """How many tokens to read next, and the snapshots to take among them."""
         if not sequence.prefilling:

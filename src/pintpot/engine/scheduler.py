@@ -103,7 +103,7 @@ class Scheduler:
                 count, snapshots = self._cutter.next_span(sequence)
                 if self._make_room(sequence, count):
                     self._memory.expect(sequence, snapshots)
-                    batch[sequence] = sequence.span(count)
+                    batch[sequence] = sequence.span(count, self._cutter.reads_long(sequence))
         return batch
 
     def advance(self, batch: dict[Sequence, Span], seconds: float) -> None:

@@ -59,12 +59,14 @@ class Sequence:
         self._buffer[self.length] = token
         self.length += 1
 
-    def span(self, count: int) -> Span:
+    def span(self, count: int, as_long: bool) -> Span:
         start, end = self.read, self.read + count
         outputs = int(end == self.length and self.wants_logits)
         snapshots = tuple((each.position - start, each.slot) for each in self.pending)
         tokens = self._buffer[start:end]
-        return Span(tokens, start, self.pages, self.slot, outputs, snapshots=snapshots)
+        return Span(
+            tokens, start, self.pages, self.slot, outputs, snapshots=snapshots, as_long=as_long
+        )
 
     def advance(self, count: int) -> None:
         self.read += count

@@ -1,6 +1,7 @@
 """The start of a forward pass on the CPU, for a GPU to carry on from."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from pintpot import _native
 from pintpot.backends.cpu.program import RunningProgram, record
@@ -29,7 +30,7 @@ class FirstLayers(RunningProgram):
         Short spans' rows come first, then long ones', each in the order of `spans`. It refuses
         every step that the whole model would, but ignores snapshots if it keeps no recurrent state.
         """
-        self._run(spans)
+        self._run([replace(span, as_long=False) if span.as_long else span for span in spans])
         return self._result[: sum(len(span.tokens) for span in spans)]
 
 
