@@ -24,10 +24,10 @@ TYPICAL_BANDWIDTH = 50e9
 # Measured on one Zen 3 core with AVX2: billions of weights a second, from its own cache.
 # fmt: off
 CORE_RATES = {
-    "F32": 8.3, "F16": 16.1, "BF16": 16.0, "Q4_0": 17.8, "Q4_1": 16.6, "Q5_0": 12.7, "Q5_1": 12.5,
-    "Q8_0": 20.7, "Q2_K": 21.5, "Q3_K": 18.1, "Q4_K": 23.9, "Q5_K": 20.4, "Q6_K": 17.9,
-    "IQ1_S": 7.8, "IQ1_M": 5.6, "IQ2_XXS": 7.9, "IQ2_XS": 7.2, "IQ2_S": 9.7, "IQ3_XXS": 7.6,
-    "IQ3_S": 8.5, "IQ4_NL": 17.2, "IQ4_XS": 19.4, "MXFP4": 17.2,
+    "F32": 10.0, "F16": 17.7, "BF16": 16.7, "Q4_0": 24.5, "Q4_1": 22.9, "Q5_0": 18.8, "Q5_1": 17.3,
+    "Q8_0": 27.1, "Q2_K": 24.8, "Q3_K": 21.0, "Q4_K": 28.3, "Q5_K": 22.8, "Q6_K": 22.7,
+    "IQ1_S": 8.2, "IQ1_M": 6.1, "IQ2_XXS": 8.8, "IQ2_XS": 8.3, "IQ2_S": 11.2, "IQ3_XXS": 9.9,
+    "IQ3_S": 11.1, "IQ4_NL": 21.8, "IQ4_XS": 22.9, "MXFP4": 13.0,
 }
 # fmt: on
 CORE_ATTENTION_FLOPS = 60e9
