@@ -11,6 +11,7 @@ from pintpot.step import EMBEDDED, SHORT_SPAN
 from tests.gpu.steps import CAPACITY, HALF, TABLES, TOKENS, errors, feed, span
 
 LIMIT = 3 * HALF
+LAYOUTS = {"gpu-1": [131072, 504840, 8, 9, -2.08, -0.54, 0.54, 0.03, 2.61, 0.89]}
 
 
 @pytest.fixture
@@ -92,6 +93,20 @@ def test_copied_and_exported_state_carries_on_as_the_original(start, model, laye
         other.import_slot(2, slot)
     with pytest.raises(ValueError, match="contiguous bytes"):
         other.import_page(0, page[1:])
+
+
+def test_state_is_laid_out_as_its_format_name_says(start, model):
+    """Saved caches depend on it. Another layout moves each projection by about 1."""
+    backend = start(model, CAPACITY)
+    feed(backend, [64])
+    page, slot = np.empty(backend.page_bytes, np.uint8), np.empty(backend.slot_bytes, np.uint8)
+    backend.export_page(int(TABLES[0, 0]), page)
+    backend.export_slot(0, slot)
+    found = [page.size, slot.size, *slot[-8:].view("<i4")]
+    for values in (page.view(np.float16).astype(float), slot[:-8].view(np.float32)):
+        vectors = np.random.RandomState(0).standard_normal((3, values.size))
+        found += (vectors @ values / np.linalg.norm(values)).tolist()
+    assert found == pytest.approx(LAYOUTS[backend.state_format], abs=0.05)
 
 
 def test_snapshots_are_taken_inside_a_span(start, model):

@@ -11,7 +11,7 @@ from pintpot.backends.gpu.self_check import Check, check_card
 from pintpot.backends.gpu.usage import measure
 
 DRIVER_BYTES = 640 << 20
-"""What a card's context, kernels and graphs take beside our arenas."""
+"""What a card's context, kernels and graphs take beside our arenas. An estimate."""
 
 __all__ = [
     "DRIVER_BYTES",
