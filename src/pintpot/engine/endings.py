@@ -1,7 +1,6 @@
-"""The logits that followed the last few prompts.
+"""The logits that followed the last few prompts, kept for models with recurrent state.
 
-With them a repeated prompt reads nothing, so it gets the very bits that it got the first time.
-Reading its last token again, alone, would round differently.
+With them a repeated prompt reads nothing, even from a snapshot that cannot be rewound.
 """
 
 import hashlib

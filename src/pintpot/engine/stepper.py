@@ -88,7 +88,7 @@ class Stepper:
         sequence = job.sequence
         if logits is not None:
             first = sequence.length == sequence.prompt_length
-            ending = logits.copy() if first else None
+            ending = logits.copy() if first and self._backend.recurrent else None
             try:
                 job.sample(logits)
             except Exception as error:
