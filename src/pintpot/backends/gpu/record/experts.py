@@ -136,13 +136,14 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
     parts = [
         tiling.part(each.type, each.shape[-2], each.shape[-1], warps) for each in (gate, up, shared)
     ]
-    quantised = gate.type not in FLOAT_TYPES and up.type not in FLOAT_TYPES
+    light = all(
+        kind not in FLOAT_TYPES and width <= 256 * tiles for kind, _, width, _, tiles in parts
+    )
     to.launch(
         "experts.expand",
         (max(blocks_of(part[1], part[3]) for part in parts), 2 * used + 1, tokens),
         warps=warps,
-        # For rows that take one pass. Left alone, the assembler aims at 56 and spills a little.
-        registers=64 if all(part[2] <= 256 * part[4] for part in parts) and quantised else None,
+        registers=64 if light else 128,  # left alone, the assembler aims lower and spills
         label=f"expand {gate.type}",
         weight_bytes=tokens * used * (stored_bytes(gate) + stored_bytes(up)) + stored_bytes(shared),
         gates=routing.stacks[0],
