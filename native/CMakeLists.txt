@@ -20,16 +20,15 @@ if(PINTPOT_EMULATE_AVX512)
 endif()
 
 find_package(Threads REQUIRED)
-add_library(core STATIC
-  ops/attention.cpp ops/delta_net.cpp ops/experts.cpp ops/host_experts.cpp ops/mixture.cpp
-  ops/project.cpp
-  runtime/arena.cpp runtime/bandwidth.cpp runtime/batch.cpp runtime/dispatch.cpp
-  runtime/preloader.cpp runtime/program.cpp runtime/thread_pool.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS encoders/*.cpp ops/*.cpp runtime/*.cpp)
+file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
+add_library(core STATIC ${core_sources})
 target_link_libraries(core PUBLIC Threads::Threads)
 
 # Only these objects get an instruction set's flags, so one build runs on every CPU of its family.
 function(add_kernels name)
-  add_library(kernels_${name} OBJECT kernels/kernels.cpp)
+  add_library(kernels_${name} OBJECT ${kernel_sources})
   target_compile_definitions(kernels_${name} PRIVATE PINTPOT_SIMD_HEADER="simd/${name}.h")
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)
@@ -56,7 +55,7 @@ if(PINTPOT_SELF_TEST)
 else()
   find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_native python/host_experts.cpp python/module.cpp python/program.cpp)
+  nanobind_add_module(_native ${binding_sources})
   target_link_libraries(_native PRIVATE core)
   install(TARGETS _native LIBRARY DESTINATION pintpot)
 endif()
