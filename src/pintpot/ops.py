@@ -33,6 +33,7 @@ class Rope:
     frequencies: Floats
     axes: NDArray[np.int32]  # 0, 1 or 2: which of a token's three positions
     adjacent: bool  # pair i is (2i, 2i + 1); otherwise (i, i + pairs)
+    magnitude: float = 1.0  # multiplies every turned pair (YaRN)
 
 
 @dataclass(frozen=True, eq=False)

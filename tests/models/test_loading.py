@@ -37,7 +37,7 @@ def run(checkpoint):
         ({"expert_used_count": 9}, "uses 9 of its 8 experts"),
         ({"rope__dimension_count": 258}, "rope is 258 wide"),
         ({"rope__freq_base": float("nan")}, "not a positive number"),
-        ({"rope__scaling__type": "yarn"}, r"rope scaling \(yarn\)"),
+        ({"rope__scaling__type": "longrope"}, r"rope scaling \(longrope\)"),
         ({"ssm__group_count": 0}, "not a count"),
     ],
 )

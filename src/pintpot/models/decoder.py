@@ -4,11 +4,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
 from pintpot.formats.checkpoint import Tensor
+from pintpot.models.rope import load_context_length
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, DeltaNet, FeedForward, Floats, Norm, Ops, Rows
+from pintpot.ops import Attention, DeltaNet, FeedForward, Norm, Ops, Rows
 
 
 class Block(Protocol):
@@ -35,7 +34,7 @@ class Decoder:
     def __init__(self, weights: Weights, layers: Sequence[Layer], routed_share: float = 0) -> None:
         """`routed_share` is the fraction of each stack of experts that one token reads."""
         self.hidden_size = weights.size("embedding_length")
-        self.context_length = weights.size("context_length")
+        self.context_length = load_context_length(weights)
         self.vocab_size = weights.stored("token_embd.weight").shape[0]
         shape = self.vocab_size, self.hidden_size
         self.embedding = weights.matrix("token_embd", *shape)
@@ -122,19 +121,3 @@ def load_feed_forward(weights: Weights, pattern: str, width: int, *stack: int) -
 def load_head_size(weights: Weights) -> int:
     usual = weights.size("embedding_length") // weights.size("attention.head_count")
     return weights.size("attention.key_length", usual)
-
-
-def load_frequencies(weights: Weights) -> Floats:
-    """Radians that each rotary pair turns from one position to the next."""
-    scaling = weights.checkpoint.hyperparameters.get("rope.scaling.type", "none")
-    if str(scaling) not in ("none", "default"):
-        raise weights.unsupported(f"rope scaling ({scaling!s:.20})")
-    head_size = load_head_size(weights)
-    width = weights.size("rope.dimension_count", head_size)
-    weights.require(width % 2 == 0 and width <= head_size, f"its rope is {width} wide")
-    frequencies = weights.number("rope.freq_base", 10_000) ** -(np.arange(0, width, 2) / width)
-    if weights.has("rope_freqs.weight"):
-        divisors = weights.floats("rope_freqs.weight", width // 2)
-        weights.require(bool((divisors > 0).all()), "rope_freqs.weight is not positive")
-        frequencies /= divisors
-    return frequencies.astype(np.float32)

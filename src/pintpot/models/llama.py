@@ -8,9 +8,9 @@ from pintpot.models.decoder import (
     Layer,
     load_attention,
     load_feed_forward,
-    load_frequencies,
     load_head_size,
 )
+from pintpot.models.rope import load_rotation
 from pintpot.models.weights import Weights
 from pintpot.ops import Attention, Rope
 
@@ -22,10 +22,10 @@ def load_llama(weights: Weights) -> Decoder:
     heads = weights.size("attention.head_count")
     kv_heads = weights.size("attention.head_count_kv", heads)
     width = weights.size("feed_forward_length")
-    frequencies = load_frequencies(weights)
+    frequencies, magnitude = load_rotation(weights, load_head_size(weights))
     # The GGUF converter reorders the rows of each query and key head to make the pairs adjacent.
     adjacent = weights.checkpoint.row_order == "gguf"
-    rope = Rope(frequencies, np.zeros(len(frequencies), np.int32), adjacent)
+    rope = Rope(frequencies, np.zeros(len(frequencies), np.int32), adjacent, magnitude)
 
     def layer(prefix: str) -> Layer:
         core = Attention(heads, kv_heads, load_head_size(weights), rope)

@@ -16,9 +16,9 @@ from pintpot.models.decoder import (
     Layer,
     load_attention,
     load_feed_forward,
-    load_frequencies,
     load_head_size,
 )
+from pintpot.models.rope import load_rotation
 from pintpot.models.weights import Weights
 from pintpot.ops import Attention, DeltaNet, Experts, Ops, Rope, Rows
 
@@ -80,12 +80,12 @@ def _is_recurrent(weights: Weights, index: int) -> bool:
 
 def _rope(weights: Weights) -> Rope:
     """Pairs take the three position axes in turn, until an axis has had its section."""
-    frequencies = load_frequencies(weights)
+    frequencies, magnitude = load_rotation(weights, load_head_size(weights))
     sections = weights.sizes("rope.dimension_sections") or [11, 11, 10]
     weights.require(len(sections) >= 3, "rope.dimension_sections has fewer than three entries")
     turn, axis = np.divmod(np.arange(len(frequencies)), 3)
     axes = np.where(turn < np.array(sections)[axis], axis, 0)
-    return Rope(frequencies, axes.astype(np.int32), adjacent=False)
+    return Rope(frequencies, axes.astype(np.int32), adjacent=False, magnitude=magnitude)
 
 
 def _attention(weights: Weights, prefix: str, rope: Rope) -> AttentionBlock:

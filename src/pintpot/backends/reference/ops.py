@@ -131,6 +131,7 @@ def _rotate(heads: Array, positions: Array, rope: Rope) -> Array:
     first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
     angles = (positions[:, rope.axes] * rope.frequencies.astype(np.float64))[:, None]
     a, b, out = heads[..., first], heads[..., second], heads.copy()
-    out[..., first] = a * np.cos(angles) - b * np.sin(angles)
-    out[..., second] = b * np.cos(angles) + a * np.sin(angles)
+    cos, sin = rope.magnitude * np.cos(angles), rope.magnitude * np.sin(angles)
+    out[..., first] = a * cos - b * sin
+    out[..., second] = b * cos + a * sin
     return out
