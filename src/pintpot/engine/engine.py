@@ -15,6 +15,7 @@ from pintpot.engine.cache.folder import Folder
 from pintpot.engine.cache.tiers import Tiers
 from pintpot.engine.job import Job
 from pintpot.engine.request import Event, Finish, Request
+from pintpot.engine.speculation.options import Speculation
 from pintpot.engine.stats import Stats
 from pintpot.engine.stepper import Stepper
 from pintpot.errors import QueueFullError, RequestError
@@ -57,6 +58,7 @@ class Engine:
         keep: int | None = None,  # as --keep; None: no context shifting
         cache_ram_bytes: int = 0,
         cache_folder: Folder | None = None,  # the engine closes it
+        speculation: Speculation | None = None,  # None: as `none`
         clock: Callable[[], float] = time.perf_counter,  # times steps, to share them out
     ) -> None:
         capacity = backend.capacity

@@ -7,11 +7,12 @@ from collections.abc import Callable, Collection
 
 import numpy as np
 
+from pintpot.engine.pictures import Pictures
 from pintpot.engine.pool import Ids
 from pintpot.engine.request import Event, Finish, Reason, Request
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
-from pintpot.engine.shift import kept_tokens, shift
+from pintpot.engine.shift import History, kept_tokens, shift
 from pintpot.engine.stats import Totals
 from pintpot.errors import ContextOverflowError, RequestError
 
@@ -33,15 +34,23 @@ class Job:
             raise RequestError("The prompt is empty. Give it at least one token.")
         if length >= ctx_size and keep is None:
             raise ContextOverflowError(length, ctx_size)
-        prompt = _token_ids("The prompt", request.prompt, vocab_size)
+        tokens = _token_ids("The prompt", request.prompt, vocab_size)
         _token_ids("logit_bias", request.sampling.logit_bias, vocab_size)
         boundaries = sorted({int(each) for each in request.boundaries if 0 < each < length})
+        pictures = Pictures(request.pictures)
+        pictures.check(length)
+        if any(picture.tokens >= ctx_size for picture in pictures.all):
+            raise ContextOverflowError(length, ctx_size)
+        pictures.stamp(tokens)
+        history = History(tokens, boundaries, pictures)
 
         self._ctx_size = ctx_size
-        self._kept = kept_tokens(keep or 0, length, boundaries, ctx_size)
+        self._kept = kept_tokens(keep or 0, history, ctx_size)
         self._truncated = length >= ctx_size
         if self._truncated:
-            prompt, boundaries = shift(prompt, boundaries, self._kept, ctx_size)
+            history = shift(history, self._kept, ctx_size)
+        prompt = history.tokens
+        if self._truncated:
             log.info("a prompt of %d tokens is cut to %d, to fit the context", length, len(prompt))
         room = ctx_size - len(prompt) if keep is None else math.inf
         self._max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
@@ -50,7 +59,7 @@ class Job:
         self._prompt_read = 0
 
         self.sequence = Sequence(
-            prompt, self._room(len(prompt)), request.use_cache, boundaries, self._max_tokens > 0
+            history, self._room(len(prompt)), request.use_cache, self._max_tokens > 0
         )
         self.totals = Totals()  # the engine puts its own here
         self.cancelled = False  # the one field that other threads write
@@ -59,7 +68,8 @@ class Job:
         self._stop_tokens = request.stop_tokens
         self._top_logprobs = request.top_logprobs
         self._on_event = on_event
-        self._sampler = Sampler(request.sampling, prompt, banned, vocab_size, request.guide)
+        words = prompt[prompt >= 0] if pictures.all else prompt
+        self._sampler = Sampler(request.sampling, words, banned, vocab_size, request.guide)
         self._prompt_seconds = 0.0
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
@@ -102,9 +112,9 @@ class Job:
     def shift(self) -> None:
         """Start again from a shorter history. Its sequence must not be running."""
         sequence = self.sequence
-        tokens, boundaries = shift(sequence.tokens, sequence.boundaries, self._kept, self._ctx_size)
-        log.info("the context shifts: %d tokens are dropped", sequence.length - len(tokens))
-        sequence.restart(tokens, self._room(len(tokens)), boundaries)
+        history = shift(sequence.history, self._kept, self._ctx_size)
+        log.info("the context shifts: %d tokens are dropped", sequence.length - len(history.tokens))
+        sequence.restart(history, self._room(len(history.tokens)))
         self._truncated = True
         self.totals.context_shifts += 1
 
@@ -147,6 +157,12 @@ class Job:
 
 
 def _token_ids(owner: str, values: Collection[int], vocab_size: int) -> Ids:
+    if (
+        isinstance(values, np.ndarray)
+        and (values.ndim == 1 and values.dtype.kind in "iu")
+        and (values.min() >= 0 and values.max() < vocab_size)
+    ):
+        return values.astype(np.int32)
     # The built-ins go through a full context in a few milliseconds, and a loop in fifty.
     whole = all(issubclass(kind, int | np.integer) for kind in set(map(type, values)))
     if not whole or min(values, default=0) < 0 or max(values, default=0) >= vocab_size:

@@ -123,6 +123,7 @@ class Memory:
         self._tiers.device.wake()
         sequence.pages = np.empty(0, np.int32)
         sequence.read = sequence.earliest = 0
+        sequence.half_read = None
 
     def _restore_state(self, match: Match) -> int | None:
         snapshot, data = match.snapshot, None

@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from pintpot.errors import RequestError
 
 Reason = Literal["stop", "length", "cancelled", "error"]
+Source = Literal["ngram", "mtp"]  # of drafts
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,39 @@ class Guide(Protocol):
 
 
 @dataclass(frozen=True)
+class Picture:
+    """Stands for `rows` times `columns` placeholder tokens of a prompt, row by row.
+
+    `embed` returns their embeddings, [tokens, hidden], which the engine may keep. It runs on the
+    engine's thread, between steps, and only if they are needed. If it raises, its request alone
+    fails: as a bad request, if the error is a RequestError.
+    """
+
+    start: int  # the index of its first placeholder
+    rows: int
+    columns: int
+    digest: bytes  # of the pixels, and of all else that the embeddings depend on: the tower too
+    embed: Callable[[], NDArray[np.float32]]
+
+    def __post_init__(self) -> None:
+        _require_whole("A picture's start", self.start, 0)
+        _require_whole("A picture's rows", self.rows, 1)
+        _require_whole("A picture's columns", self.columns, 1)
+        if not isinstance(self.digest, bytes) or not self.digest:
+            raise RequestError("A picture's digest must be bytes, and not empty.")
+
+    @property
+    def tokens(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+@dataclass(frozen=True)
 class Request:
-    prompt: Sequence[int]
+    prompt: Sequence[int] | NDArray[np.int32]  # an array is quicker to check
     sampling: Sampling = field(default_factory=Sampling)
     max_tokens: int | None = None  # lowered to what the context leaves; 0 only reads the prompt
     stop_tokens: frozenset[int] = frozenset()
@@ -77,6 +109,7 @@ class Request:
     use_cache: bool = True  # False reads the whole prompt again
     boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
     guide: Guide | None = None  # it has state, so each request needs its own
+    pictures: Sequence[Picture] = ()
 
     def __post_init__(self) -> None:
         _require_whole("max_tokens", self.max_tokens or 0, 0)
@@ -95,6 +128,20 @@ class Token:
 
 
 @dataclass(frozen=True)
+class Drafts:
+    """How one source's guesses have fared."""
+
+    rounds: int = 0  # steps that checked any
+    drafted: int = 0
+    accepted: int = 0
+
+    def __add__(self, other: "Drafts") -> "Drafts":
+        return Drafts(
+            self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted
+        )
+
+
+@dataclass(frozen=True)
 class Finish:
     """A request's last event."""
 
@@ -107,6 +154,7 @@ class Finish:
     error: str | None = None
     truncated: bool = False  # whether context shifting dropped tokens
     bad_request: bool = False  # whether the error lies in the request, so that a retry is futile
+    drafts: Mapping[Source, Drafts] = field(default_factory=dict)  # of the sources that were used
 
 
 Event = Token | Finish

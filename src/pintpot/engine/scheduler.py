@@ -11,6 +11,7 @@ from pintpot.engine.cache.tree import Match
 from pintpot.engine.cuts import Cutter
 from pintpot.engine.endings import Endings
 from pintpot.engine.memory import Memory
+from pintpot.engine.pictures import Gallery, PictureError
 from pintpot.engine.sampling import Logits
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
@@ -25,12 +26,13 @@ WORTH_SHARING = 256
 """A prompt waits for a running one that is about to read this many of its tokens."""
 
 
-class AdmissionError(Exception):
-    """The back end failed while one sequence was being resumed. The others are unharmed."""
+class SequenceError(Exception):
+    """One sequence could not be resumed, or its picture encoded. The others are unharmed."""
 
     def __init__(self, sequence: Sequence, cause: Exception) -> None:
         super().__init__(cause)
         self.sequence = sequence
+        self.cause = cause
 
 
 class Scheduler:
@@ -39,6 +41,7 @@ class Scheduler:
         self._cutter = cutter
         self._parallel = parallel
         self._totals = totals
+        self._gallery = Gallery()
         self.endings = Endings()
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
@@ -79,7 +82,7 @@ class Scheduler:
             try:
                 started, logits = self._start(sequence)
             except Exception as error:
-                raise AdmissionError(sequence, error) from error
+                raise SequenceError(sequence, error) from error
             if started:
                 for earlier in passed:
                     earlier.overtaken += 1
@@ -103,7 +106,7 @@ class Scheduler:
                 count, snapshots = self._cutter.next_span(sequence)
                 if self._make_room(sequence, count):
                     self._memory.expect(sequence, snapshots)
-                    batch[sequence] = sequence.span(count, self._cutter.reads_long(sequence))
+                    batch[sequence] = self._span(sequence, count)
         return batch
 
     def advance(self, batch: dict[Sequence, Span], seconds: float) -> None:
@@ -116,6 +119,12 @@ class Scheduler:
                     self._owed = seconds
                 self._cutter.pace.note(span.start, len(span.tokens), seconds)
             sequence.advance(len(span.tokens))
+
+    def _span(self, sequence: Sequence, count: int) -> Span:
+        try:
+            return sequence.span(count, self._cutter.reads_long(sequence), self._gallery)
+        except PictureError as error:
+            raise SequenceError(sequence, error) from error
 
     def _start(self, sequence: Sequence) -> tuple[bool | None, Logits | None]:
         """True if it started, False if it does not fit, and None if it waits to share a prefix."""

@@ -1,6 +1,9 @@
 """What the engine reports about itself."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from pintpot.engine.request import Drafts, Source
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,10 @@ class Totals:
     steps: int = 0
     preemptions: int = 0
     context_shifts: int = 0
+    # Replaced whole, never changed, since other threads read it.
+    drafts: Mapping[Source, Drafts] = field(
+        default_factory=lambda: {"ngram": Drafts(), "mtp": Drafts()}
+    )
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,10 @@ from pintpot.engine.cuts import Cutter
 from pintpot.engine.job import Job
 from pintpot.engine.memory import Memory
 from pintpot.engine.pace import Pace
+from pintpot.engine.pictures import PictureError
 from pintpot.engine.request import Reason
 from pintpot.engine.sampling import Logits
-from pintpot.engine.scheduler import AdmissionError, Scheduler
+from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
 from pintpot.errors import ModelError, PintpotError, RequestError
@@ -55,15 +56,23 @@ class Stepper:
             self._admit()
             self._run_batch()
         except Exception as error:
-            log.exception("a step failed")
-            running = list(self.scheduler.running)
-            for sequence in [error.sequence] if isinstance(error, AdmissionError) else running:
-                self._finish(self.jobs[sequence], "error", f"A step failed: {error}", keep=False)
+            self._recover(error)
 
     def fail_all(self, message: str) -> None:
         """What they have read stays in the cache."""
         for job in list(self.jobs.values()):
             self._finish(job, "error", message)
+
+    def _recover(self, error: Exception) -> None:
+        if isinstance(error, SequenceError) and isinstance(error.cause, PictureError):
+            job = self.jobs[error.sequence]
+            job.bad_request = isinstance(error.cause.__cause__, RequestError)
+            self._finish(job, "error", str(error))
+            return
+        log.error("a step failed", exc_info=error)
+        running = list(self.scheduler.running)
+        for sequence in [error.sequence] if isinstance(error, SequenceError) else running:
+            self._finish(self.jobs[sequence], "error", f"A step failed: {error}", keep=False)
 
     def _admit(self) -> None:
         while ready := self.scheduler.admit():

@@ -1,0 +1,26 @@
+"""What the operator chooses about speculation."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from pintpot.step import SHORT_SPAN
+
+MAX_DRAFTS = SHORT_SPAN - 1
+"""With the token before them they make a short span, which rounds as single tokens do."""
+
+
+@dataclass(frozen=True)
+class Speculation:
+    """`auto` drafts only what pays. A named source drafts all it can, whatever that costs."""
+
+    kind: Literal["auto", "none", "ngram", "mtp"] = "auto"
+    draft_max: int | None = None  # lowered to MAX_DRAFTS; by default that, or 3 for `mtp`
+
+    @property
+    def most(self) -> int:
+        """Drafts for one request in one step."""
+        if self.kind == "none":
+            return 0
+        if self.draft_max is None:
+            return 3 if self.kind == "mtp" else MAX_DRAFTS
+        return max(0, min(self.draft_max, MAX_DRAFTS))
