@@ -6,7 +6,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from pintpot.engine import Engine, Finish, Request, Sampling
+from pintpot.engine import Drafts, Engine, Finish, Request, Sampling
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
 from tests.support.driver import Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
@@ -224,4 +224,5 @@ def test_stats_add_up(make_engine):
         "steps": len(backend.steps),
         "preemptions": 0,
         "context_shifts": 0,
+        "drafts": {"ngram": asdict(Drafts()), "mtp": asdict(Drafts())},
     }
