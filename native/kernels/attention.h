@@ -2,6 +2,7 @@
 // Every query row that shares the KV head meets the page while it is in the cache.
 #pragma once
 
+#include "kernels/codec_table.h"
 #include "kernels/codecs.h"
 #include "kernels/elementwise.h"
 

@@ -1,8 +1,8 @@
 // One instruction set's table of kernels. Compiled once for each header in simd/.
 #include PINTPOT_SIMD_HEADER
 
-#include "kernels/attention.h"
 #include "kernels/delta_net.h"
+#include "kernels/elementwise.h"
 #include "kernels/matvec.h"
 #include "kernels/quants_codebook.h"
 #include "kernels/quants_k.h"
@@ -41,16 +41,6 @@ constexpr WeightKernels quantized(const char* name) {
           {matvec<Q>, gemm<Q>}};
 }
 
-template <class Codec>
-constexpr CodecKernels codec(const char* name) {
-  return {name,
-          Codec::kGroupBytes,
-          Codec::template write<kKeys>,
-          Codec::template write<kValues>,
-          score<Codec>,
-          mix<Codec>};
-}
-
 #define TEXT(name) #name
 #define NAME_OF(name) TEXT(name)
 #define QUANTIZED(type) quantized<type>(#type)
@@ -64,15 +54,14 @@ constexpr WeightKernels kWeightTypes[] = {
     QUANTIZED(IQ4_NL),  QUANTIZED(IQ4_XS),  QUANTIZED(MXFP4),
 };
 
-constexpr CodecKernels kCodecs[] = {codec<HalfCodec>("f16"), codec<ByteCodec>("q8_0")};
+extern const AttentionKernels kAttention;  // in codec_kernels.cpp
 
 // Constant data: no instruction of this set runs until the CPU is known to have it.
 extern constinit const Kernels kTable = {
     .name = NAME_OF(ISA),
     .weight_types = kWeightTypes,
     .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
-    .codecs = kCodecs,
-    .codec_count = sizeof kCodecs / sizeof *kCodecs,
+    .attention = &kAttention,
     .quantize = {quantize_to_bytes, quantize_for_gemm},
     .rms_norm = rms_norm,
     .set_length = set_length,
@@ -80,7 +69,6 @@ extern constinit const Kernels kTable = {
     .scale_and_gate = scale_and_gate,
     .add_scaled = add_scaled,
     .convolve = convolve,
-    .fold_scores = fold_scores,
     .delta_scan = delta_scan,
     .read_through = read_through,
 };

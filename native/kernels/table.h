@@ -63,30 +63,6 @@ struct WeightKernels {
   bool is_float() const { return block_weights == 1; }
 };
 
-// A block is one head's keys, or values, for one page.
-struct CodecKernels {
-  const char* name;
-  int group_bytes;
-  void (*store_key)(uint8_t* block, int head_size, int token, const float* key);
-  void (*store_value)(uint8_t* block, int head_size, int token, const float* value);
-  // scores[row][token] = queries[row] . key[token], for at least the first `tokens`.
-  void (*score)(const uint8_t* block, int head_size, int tokens, const float* queries, int rows,
-                float* scores);
-  // sums[row] = sums[row] * rescale[row] + the first `tokens` of weights[row][token] * value[token]
-  void (*mix)(const uint8_t* block, int head_size, int tokens, const float* weights,
-              const float* rescale, int rows, float* sums);
-
-  size_t block_bytes(int head_size) const {
-    return size_t(kPageTokens) * (head_size / kGroup) * group_bytes;
-  }
-};
-
-// The running maximum and total of one row's softmax, in base 2.
-struct Softmax {
-  float highest = -1e30f;  // finite, so that a page with nothing visible changes nothing
-  float total = 0;
-};
-
 // One DeltaNet value head over one span. A slot keeps the head's memory as it was before the last
 // few tokens, and their updates in a journal, so that rewinding only shortens the journal.
 struct DeltaScan {
@@ -105,12 +81,13 @@ constexpr size_t delta_scratch_floats(int size, int tokens) {
   return size_t(size) * kGroup + journal_entry_floats(size) + tokens;
 }
 
+struct AttentionKernels;  // in codec_table.h
+
 struct Kernels {
   const char* name;
   const WeightKernels* weight_types;
   int weight_type_count;
-  const CodecKernels* codecs;
-  int codec_count;
+  const AttentionKernels* attention;
 
   void (*quantize[2])(const float* x, int count, uint8_t* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
@@ -123,8 +100,6 @@ struct Kernels {
   // out = silu(sum over taps of inputs[tap] * weights[tap * stride])
   void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps,
                    int count, float* out);
-  // Turns one page of scores into weights, 0 past `visible`. Returns the factor for earlier pages.
-  float (*fold_scores)(float* scores, int visible, Softmax& softmax);
   void (*delta_scan)(const DeltaScan&);
   // Reads every byte as fast as this set can. The result only keeps the reads alive.
   uint32_t (*read_through)(const uint8_t* data, size_t bytes);

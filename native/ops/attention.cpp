@@ -91,8 +91,8 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
   for (size_t i = 0; i < layer_.rope.axes.size(); ++i) {
     // In float32 the angle would be off by a hundredth of a radian near the end of the context.
     const double angle = double(row.position(layer_.rope.axes[i])) * layer_.rope.frequencies[i];
-    turns[2 * i] = std::cos(angle);
-    turns[2 * i + 1] = std::sin(angle);
+    turns[2 * i] = layer_.rope.magnitude * std::cos(angle);
+    turns[2 * i + 1] = layer_.rope.magnitude * std::sin(angle);
   }
   auto finish = [&](const float* head, const std::optional<Norm>& norm, float* out) {
     if (norm) {
@@ -165,8 +165,8 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
     const int visible = first.cache_index() + 1 - page * kPageTokens;
     layer_.key_codec->score(block, size, tokens, queries, count, scores);
     for (int i = 0; i < count; ++i) {
-      rescales[i] = step.kernels.fold_scores(scores + size_t(i) * kPageTokens, visible + i / group_,
-                                             softmaxes[i]);
+      rescales[i] = step.kernels.attention->fold_scores(scores + size_t(i) * kPageTokens,
+                                                        visible + i / group_, softmaxes[i]);
     }
     layer_.value_codec->mix(block + key_bytes_, size, tokens, scores, rescales, count, sums);
   }

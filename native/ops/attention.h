@@ -7,6 +7,7 @@
 
 #include <optional>
 
+#include "kernels/codec_table.h"
 #include "ops/rowwise.h"
 
 namespace pintpot {
@@ -15,6 +16,7 @@ struct Rope {
   std::vector<float> frequencies;
   std::vector<int32_t> axes;
   bool adjacent;
+  float magnitude = 1;  // of the cosines and sines
 };
 
 struct Attention {

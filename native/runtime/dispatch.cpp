@@ -70,7 +70,7 @@ const WeightKernels& find_weight_type(const Kernels& kernels, std::string_view n
 }
 
 const CodecKernels& find_codec(const Kernels& kernels, std::string_view name) {
-  return find(kernels.codecs, kernels.codec_count, "KV codec", name);
+  return find(kernels.attention->codecs, kernels.attention->codec_count, "KV codec", name);
 }
 
 }  // namespace pintpot

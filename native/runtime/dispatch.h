@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/table.h"
+#include "kernels/codec_table.h"
 
 namespace pintpot {
 
