@@ -33,7 +33,7 @@ class Settings:
     split_mode: str = "layer"  # or none: main_gpu alone
     main_gpu: int = 0
     expert_cache: int | None = None  # MiB of VRAM, over all cards, for experts that live in RAM
-    mmproj: str | None = None  # the vision tower's file
+    mmproj: str | None = None  # the vision tower's file; None: the model's own, if it has one
     no_mmproj_offload: bool = False
 
     # What to plan for
@@ -57,3 +57,26 @@ class Settings:
     preserve_thinking: bool | None = None  # None: on
     chat_template_kwargs: Mapping[str, Any] | None = None
     chat_template_file: str | None = None
+
+    # Speculation
+    spec_type: str = "auto"  # or none, ngram, mtp
+    spec_draft_n_max: int | None = None  # drafted tokens that one step checks, for one request
+    spec_draft_n_min: int = 0  # a shorter draft is not checked
+
+    # RoPE, over what the model's file says. A context past the model's own switches YaRN on.
+    rope_scaling: str | None = None  # none, linear or yarn
+    rope_scale: float | None = None  # how many times longer the context becomes
+    rope_freq_base: float | None = None
+    yarn_orig_ctx: int | None = None
+    yarn_ext_factor: float | None = None
+    yarn_attn_factor: float | None = None
+    yarn_beta_slow: float | None = None
+    yarn_beta_fast: float | None = None
+
+    # Images
+    no_mmproj: bool = False  # read no images, and keep no room for the tower
+    image_min_tokens: int | None = None  # a smaller image is scaled up
+    image_max_tokens: int | None = None  # a larger one is scaled down
+    media_path: str | None = None  # the folder that file:// URLs may name files in
+    allowed_media_domains: tuple[str, ...] = ()  # hosts to fetch images from; "*": any public one
+    media_allow_private_urls: bool = False  # loopback and private addresses too

@@ -49,9 +49,14 @@ def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
         ("--parallel-tool-calls", "--parallel-tool-calls: not needed"),
         ("--enable-expert-parallel", "--enable-expert-parallel: not needed"),
         ("--no-enable-prefix-caching", "--no-enable-prefix-caching: not needed"),
-        ("-vhad -vhad", "-vhad is given more than once.\npintpot: -vhad: not yet"),
-        ("--rope-scaling yarn", "--rope-scaling: not yet"),
-        ("--speculative-config.method mtp", "--speculative-config.method: not yet"),
+        ("-vhad", "-vhad: not needed: without -ctv, the plan chooses"),
+        ("--spec-type draft-eagle3", "--spec-type: not supported"),
+        ("-md small.gguf", "with no second model"),
+        ("""-sc '{"model": "a/b", "num_speculative_tokens": 3}'""", "with no second model"),
+        ("--speculative-config.prompt_lookup_max 4", "not needed: prompt_lookup_max"),
+        ("""--hf-overrides '{"architectures": ["X"]}'""", "not supported: architectures"),
+        ("""--rope-scaling '{"type": "dynamic", "factor": 2}'""", "yarn or linear only"),
+        ("""--limit-mm-per-prompt '{"image": 10, "video": 0}'""", "as many images as fit"),
         ("--lora a.gguf", "--lora: not supported"),
         ("-sm graph", "splitting by layer instead"),
         ("-dev Vulkan0", "pintpot export llama.cpp"),
@@ -80,7 +85,29 @@ def test_what_sets_nothing_says_so(parse, line, said):
         (r"-ot 'blk\.[0-9]{1,1}\.ffn.*=CUDA0,exps=CPU'", {"n_cpu_moe": 30}),
         ("--load-mode mlock", {"mmap": False, "mlock": True}),
         ("--mmap --moe-cache off", {"expert_cache": 0}),
-        ("--mmproj v --no-mmproj", {}),
+        ("--mmproj v --no-mmproj", {"no_mmproj": True}),
+        ("""--limit-mm-per-prompt '{"image": 0}'""", {"no_mmproj": True}),
+        ("--limit-mm-per-prompt.image 0", {"no_mmproj": True}),
+        ("-mmdev none", {"no_mmproj_offload": True}),
+        ("""--mm-processor-kwargs '{"max_pixels": 1048576}'""", {"image_max_tokens": 1024}),
+        ("--spec-type draft-mtp --draft-max 3", {"spec_type": "mtp", "spec_draft_n_max": 3}),
+        ("--spec-type mtp:n_max=4,p_min=0.0", {"spec_type": "mtp", "spec_draft_n_max": 4}),
+        ("--spec-type ngram-mod,ngram-map-k", {"spec_type": "ngram"}),
+        ("--spec-type ngram-mod,draft-mtp", {"spec_type": "auto"}),
+        ("-mtp", {"spec_type": "mtp"}),
+        ("-no-mtp", {"spec_type": "none"}),
+        ("--speculative-config.method ngram", {"spec_type": "ngram"}),
+        ("--speculative-config.num-speculative-tokens 2", {"spec_draft_n_max": 2}),
+        (
+            """-sc '{"method": "qwen3_next_mtp", "num_speculative_tokens": 2}'""",
+            {"spec_type": "mtp", "spec_draft_n_max": 2},
+        ),
+        ("--rope-freq-scale 0.25 --yarn-ext-factor -1 --yarn-orig-ctx 0", {"rope_scale": 4}),
+        (
+            """--hf-overrides '{"text_config": {"rope_parameters": {"mrope_interleaved": true, """
+            """"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 99}}}'""",
+            {"rope_scaling": "yarn", "rope_scale": 4, "yarn_orig_ctx": 99},
+        ),
         ("--reasoning-effort none", {"reasoning": "off"}),
         ("--chat-template fixed.jinja", {"chat_template_file": "fixed.jinja"}),
         ("\u2013ctx-size 9 \u2014ngl 3", {"ctx_size": 9, "n_gpu_layers": 3}),
@@ -116,13 +143,11 @@ def test_a_vllm_command(parse):
     assert sampling_from(parsed.args) == {"temperature": 0.6, "repeat_penalty": 1}
 
 
-@pytest.mark.parametrize(
-    ("asked", "used"), [("bf16", "f16"), ("f32", "f16"), ("q5_0", "q8_0"), ("turbo3", "q8_0")]
-)
+@pytest.mark.parametrize(("asked", "used"), [("f32", "f16"), ("q8_kv", "q8_0")])
 def test_a_kv_type_that_is_not_built_gives_the_nearest(parse, asked, used):
     parsed = parse(f"-m x -ctv {asked}")
     assert parsed.settings.cache_type_v == used
-    assert f"-ctv {asked}: not yet: using the nearest, {used}" in parsed.said
+    assert f"-ctv {asked}: not supported: using the nearest, {used}" in parsed.said
 
 
 def test_repeats_and_conflicts_are_reported(parse):

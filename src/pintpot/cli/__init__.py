@@ -26,7 +26,15 @@ class _Command(NamedTuple):
     module: str = ""  # where that is not the command's name
 
 
-_LOADING: tuple[Group, ...] = ("model", "fit", "placement", "cache")
+_LOADING: tuple[Group, ...] = (
+    "model",
+    "fit",
+    "placement",
+    "rope",
+    "speculation",
+    "images",
+    "cache",
+)
 _COMMANDS = {
     "serve": _Command("serve a model over HTTP", SERVE_GROUPS),
     "run": _Command("answer one prompt, or chat", (*_LOADING, "prompt", "chat", "sampling")),
@@ -45,6 +53,12 @@ _COMMANDS = {
         module="exporting",
     ),
     "bench": _Command("measure prefill and decode speed", _LOADING),
+    "quantize": _Command(
+        "write a model as a smaller GGUF",
+        ("model", "fit"),
+        "-m MODEL -o FILE [options]",
+        needs_model=False,
+    ),
     "doctor": _Command(
         "report the hardware and check the GPU kernels", _LOADING, "[options]", needs_model=False
     ),

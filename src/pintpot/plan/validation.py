@@ -10,6 +10,7 @@ from pintpot.step import KV_CODECS
 
 DEVICES = ("auto", "cpu", "cuda", "interpret", "reference")
 MAX_CARDS = 16
+MAX_IMAGE_TOKENS = 16384  # the most that Qwen3.6 was made for
 
 
 def validate(settings: Settings) -> None:
@@ -40,6 +41,45 @@ def validate(settings: Settings) -> None:
     _between("--keep", settings.keep, -1, 2**24)
     _between("--reasoning-budget", settings.reasoning_budget, -1, 2**31)
     _check_cards(settings)
+    _check_speculation(settings)
+    _check_rope(settings)
+    _check_images(settings)
+
+
+def _check_speculation(settings: Settings) -> None:
+    _one_of("--spec-type", settings.spec_type, ("auto", "none", "ngram", "mtp"))
+    _between("--spec-draft-n-max", settings.spec_draft_n_max, 0, 2**20)
+    _between("--spec-draft-n-min", settings.spec_draft_n_min, 0, 2**20)
+
+
+def _check_rope(settings: Settings) -> None:
+    if settings.rope_scaling is not None:
+        _one_of("--rope-scaling", settings.rope_scaling, ("none", "linear", "yarn"))
+    _between("--yarn-orig-ctx", settings.yarn_orig_ctx, 2, 2**24)
+    for flag, value, least, most in (
+        ("--rope-scale", settings.rope_scale, 1, 1024),
+        ("--rope-freq-base", settings.rope_freq_base, 2, 1e12),
+        ("--yarn-ext-factor", settings.yarn_ext_factor, 0, 1),
+        ("--yarn-attn-factor", settings.yarn_attn_factor, 0.01, 100),
+        ("--yarn-beta-slow", settings.yarn_beta_slow, 0.001, 1e6),
+        ("--yarn-beta-fast", settings.yarn_beta_fast, 0.001, 1e6),
+    ):
+        if value is not None and not _is_between(value, least, most):
+            raise SettingsError(f"{flag} must be between {least:g} and {most:g}, not {value!r}.")
+
+
+def _check_images(settings: Settings) -> None:
+    least, most = settings.image_min_tokens, settings.image_max_tokens
+    _between("--image-min-tokens", least, 1, MAX_IMAGE_TOKENS)
+    _between("--image-max-tokens", most, 1, MAX_IMAGE_TOKENS)
+    if least and most and least > most:
+        raise SettingsError(f"--image-min-tokens {least} is more than --image-max-tokens {most}.")
+    hosts = settings.allowed_media_domains
+    if not isinstance(hosts, list | tuple) or any("/" in str(host) for host in hosts):
+        raise SettingsError(
+            "--allowed-media-domains takes a list of host names, such as images.example.com, "
+            f"not {hosts!r:.60}."
+        )
 
 
 def _check_cards(settings: Settings) -> None:

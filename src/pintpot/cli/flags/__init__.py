@@ -14,7 +14,8 @@ from pintpot.errors import SettingsError
 from pintpot.settings import Settings
 
 SERVE_GROUPS: tuple[Group, ...] = (
-    "model", "server", "fit", "placement", "cache", "chat", "sampling"
+    "model", "server", "fit", "placement", "rope", "speculation", "images", "cache", "chat",
+    "sampling",
 )  # fmt: skip
 
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pintpot.cli.flags import overrides
-from pintpot.cli.flags.flag import NOT_YET, UNSUPPORTED
+from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED
 from pintpot.cli.flags.table import BY_KEY
 from pintpot.settings import ALL_LAYERS
 
-PATHS = ("mmproj", "slot_save_path", "chat_template_file", "api_key_file", "download_dir")
-
 # fmt: off
+PATHS = (
+    "mmproj", "media_path", "slot_save_path", "chat_template_file", "api_key_file", "download_dir"
+)
+
 KV_BITS = {
     "f32": 32, "f16": 16, "bf16": 16, "q8_0": 8.5, "q8_kv": 8.25, "turbo8": 8.125, "fp8": 8,
     "fp8_e4m3": 8, "fp8_e5m2": 8, "fp8_inc": 8, "fp8_per_token_head": 8, "int8_per_token_head": 8,
@@ -27,7 +29,9 @@ KV_BITS = {
 """About how many bits a number takes, in each KV type that some server has."""
 # fmt: on
 
-_KV_SPELLINGS = {"float16": "f16", "fp16": "f16", "bfloat16": "bf16", "float32": "f32"}
+_KV_SPELLINGS = {
+    "float16": "f16", "fp16": "f16", "bfloat16": "bf16", "float32": "f32", "fp8_e4m3": "fp8"
+}  # fmt: skip
 _CUDA_CARDS = re.compile(r"cuda:?\d{1,3}(, ?cuda:?\d{1,3})*")
 _OTHER_DEVICES = re.compile(r"(vulkan|metal|mtl|rocm|hip|sycl|opencl|musa|cann|rpc|blas)")
 
@@ -52,13 +56,8 @@ def adapt(written: Mapping[str, Any], environ: Mapping[str, str]) -> Adapted:
     _cache_types(adapted)
     _devices(adapted, environ)
     _experts(adapted)
-    if chosen.pop("no_mmproj", False):
+    if chosen.get("no_mmproj"):
         chosen.pop("mmproj", None)
-    if "mmproj" in chosen:
-        adapted.notes.append(
-            f"--mmproj: {NOT_YET}: pintpot does not read images. The plan leaves room for the "
-            "vision tower; without this flag, that memory is put to use."
-        )
     if "top_k" in chosen:
         chosen["top_k"] = max(chosen["top_k"], 0)
     return adapted
@@ -89,20 +88,33 @@ def _source(adapted: Adapted) -> None:
 
 
 def _cache_types(adapted: Adapted) -> None:
-    for key, flag in (("cache_type_k", "-ctk"), ("cache_type_v", "-ctv")):
+    for side in "kv":
+        key, flag = f"cache_type_{side}", f"-ct{side}"
+        rotate = adapted.values.pop(f"{side}_cache_hadamard", False)
+        if adapted.values.get(key) == "vbr":
+            del adapted.values[key]
+            adapted.notes.append(f"{flag} vbr: {UNSUPPORTED}: the plan chooses one type instead.")
         if key not in adapted.values:
+            if rotate:
+                reason = f"without {flag}, the plan chooses a type, and rotates if that helps"
+                adapted.notes.append(f"-{side}had: {NOT_NEEDED}: {reason}.")
             continue
         from pintpot.step import KV_CODECS  # brings numpy
 
-        wanted = adapted.values[key] = kv_type(adapted.values[key])
-        if wanted == "vbr":
-            del adapted.values[key]
-            adapted.notes.append(f"{flag} vbr: {UNSUPPORTED}: the plan chooses one type instead.")
-        elif wanted in KV_BITS and wanted not in KV_CODECS:
-            _, near = min((abs(KV_BITS[ours] - KV_BITS[wanted]), ours) for ours in KV_CODECS)
-            adapted.values[key] = near
-            cost = ", which takes more memory" if KV_BITS[near] > KV_BITS[wanted] else ""
-            adapted.notes.append(f"{flag} {wanted}: {NOT_YET}: using the nearest, {near}{cost}.")
+        used = wanted = kv_type(adapted.values[key])
+        if wanted in KV_BITS and wanted not in KV_CODECS:
+            ours = [name for name in KV_BITS if name in KV_CODECS]
+            used = min(ours, key=lambda name: abs(KV_BITS[name] - KV_BITS[wanted]))
+            cost = ", which takes more memory" if KV_BITS[used] > KV_BITS[wanted] else ""
+            adapted.notes.append(
+                f"{flag} {wanted}: {UNSUPPORTED}: using the nearest, {used}{cost}."
+            )
+        if rotate and f"had_{used}" in KV_CODECS:
+            used = f"had_{used}"
+        elif rotate and not used.startswith("had_"):
+            reason = "is always rotated" if used.startswith("turbo") else "gains nothing from it"
+            adapted.notes.append(f"-{side}had: {NOT_NEEDED}: {used} {reason}.")
+        adapted.values[key] = used
 
 
 def _devices(adapted: Adapted, environ: Mapping[str, str]) -> None:

@@ -1,15 +1,22 @@
 """The flags of llama.cpp, ik_llama.cpp and the TurboQuant forks that set nothing, and why."""
 
-from pintpot.cli.flags.flag import NOT_NEEDED, NOT_YET, UNSUPPORTED, Declined
+from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Declined
 
 # fmt: off
 LLAMA = (
-    Declined(NOT_YET, "pintpot does not draft tokens ahead, so decoding runs at its plain speed",
-        switches="--spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-draft-backend-sampling "
-        "--spec-default --spec-autotune -mtp --multi-token-prediction -no-mtp "
-        "--spec-dflash-default --spec-dspark-gpu-assist",
-        options="-lcs --lookup-cache-static -lcd --lookup-cache-dynamic --spec-draft-hf -hfd "
-        "-hfrd --hf-repo-draft --spec-draft-threads -td --threads-draft "
+    Declined(UNSUPPORTED,
+        "pintpot drafts from the MTP layer and from n-grams, with no second model",
+        switches="--spec-draft-cpu-moe -cmoed --cpu-moe-draft --spec-dflash-default "
+        "--spec-dspark-gpu-assist",
+        options="--spec-draft-hf -hfd -hfrd --hf-repo-draft --spec-draft-override-tensor -otd "
+        "--override-tensor-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe -ncmoed "
+        "--n-cpu-moe-draft --spec-draft-model -md --model-draft -draft --draft-params "
+        "--output-draft --draft-output --draft-output-file --dflash-max-slots --spec-synth-len "
+        "--spec-synth-rates",
+        lists="--spec-replace --spec-draft-replace"),
+    Declined(NOT_NEEDED, "the MTP layer shares the model's threads, device, context and KV types",
+        switches="--spec-draft-backend-sampling",
+        options="--spec-draft-threads -td --threads-draft "
         "--spec-draft-threads-batch -tbd --threads-batch-draft --spec-draft-cpu-mask -Cd "
         "--cpu-mask-draft --spec-draft-cpu-range -Crd --cpu-range-draft --spec-draft-cpu-strict "
         "--cpu-strict-draft --spec-draft-prio --prio-draft --spec-draft-poll --poll-draft "
@@ -17,34 +24,28 @@ LLAMA = (
         "--cpu-strict-batch-draft --spec-draft-prio-batch --prio-batch-draft "
         "--spec-draft-poll-batch --poll-batch-draft --spec-draft-type-k -ctkd "
         "--cache-type-k-draft --spec-draft-type-v -ctvd --cache-type-v-draft "
-        "--spec-draft-override-tensor -otd --override-tensor-draft --spec-draft-n-cpu-moe "
-        "--spec-draft-ncmoe -ncmoed --n-cpu-moe-draft --spec-draft-n-max --spec-draft-n-min "
-        "--spec-draft-n-ubatch --spec-synth-len --spec-synth-rates --spec-draft-p-split "
+        "--spec-draft-n-ubatch --spec-draft-device -devd --device-draft --spec-draft-ngl -ngld "
+        "--gpu-layers-draft --n-gpu-layers-draft -cd --ctx-size-draft --spec-draft-ctx-size "
+        "-mtprot --mtp-requantize-output-tensor"),
+    Declined(NOT_NEEDED, "pintpot tunes its drafts from how many are accepted, and what they cost",
+        switches="--spec-autotune",
+        options="-lcs --lookup-cache-static -lcd --lookup-cache-dynamic --spec-draft-p-split "
         "--draft-p-split --spec-draft-p-min --draft-p-min --spec-draft-sampling "
-        "--spec-draft-device -devd --device-draft --spec-draft-ngl -ngld --gpu-layers-draft "
-        "--n-gpu-layers-draft --spec-draft-model -md --model-draft --spec-type "
         "--spec-ngram-mod-n-min --spec-ngram-mod-n-max --spec-ngram-mod-n-match "
         "--spec-ngram-simple-size-n --spec-ngram-simple-size-m --spec-ngram-simple-min-hits "
         "--spec-ngram-map-k-size-n --spec-ngram-map-k-size-m --spec-ngram-map-k-min-hits "
         "--spec-ngram-map-k4v-size-n --spec-ngram-map-k4v-size-m --spec-ngram-map-k4v-min-hits "
-        "--draft --draft-n --draft-max --draft-min --draft-n-min --spec-ngram-size-n "
-        "--spec-ngram-size-m --spec-ngram-min-hits -cd --ctx-size-draft -ps --p-split "
-        "--spec-stage --suffix-pattern-len --suffix-max-depth --suffix-corpus -mtprot "
-        "--mtp-requantize-output-tensor -draft --draft-params --output-draft --draft-output "
-        "--draft-output-file --dflash-max-slots --spec-draft-ctx-size",
-        lists="--spec-replace --spec-draft-replace"),
-    Declined(NOT_YET, "keys and values are stored without a Hadamard rotation",
-        switches="-khad --k-cache-hadamard -vhad --v-cache-hadamard"),
-    Declined(NOT_YET, "the context stays within the model's own length, with its own RoPE",
-        options="--rope-scaling --rope-scale --rope-freq-base --rope-freq-scale --yarn-orig-ctx "
-        "--yarn-ext-factor --yarn-attn-factor --yarn-beta-slow --yarn-beta-fast -gan "
-        "--grp-attn-n -gaw --grp-attn-w"),
-    Declined(NOT_YET, "pintpot does not read images",
-        switches="--media-allow-private-urls --mmproj-gpu-swap",
-        options="-mmu --mmproj-url --image --audio --video --image-min-tokens "
-        "--image-max-tokens --mtmd-batch-max-tokens --video-fps --video-timestamp-interval "
-        "--video-ffmpeg-dir --media-path -tm --threads-mtmd --mtmd-kq-type -mmdev "
-        "--mmproj-device"),
+        "--spec-ngram-size-n --spec-ngram-size-m --spec-ngram-min-hits -ps --p-split "
+        "--suffix-pattern-len --suffix-max-depth --suffix-corpus"),
+    Declined(UNSUPPORTED, "a longer context comes from YaRN, which -c switches on",
+        options="-gan --grp-attn-n -gaw --grp-attn-w"),
+    Declined(UNSUPPORTED, "pintpot reads still images, not sound or video",
+        options="--audio --video --video-fps --video-timestamp-interval --video-ffmpeg-dir"),
+    Declined(NOT_NEEDED, "images come in requests, or from `pintpot run --image`",
+        options="--image"),
+    Declined(NOT_NEEDED, "the plan keeps room for the vision tower, which shares the -t threads",
+        switches="--mmproj-gpu-swap",
+        options="--mtmd-batch-max-tokens -tm --threads-mtmd --mtmd-kq-type"),
     Declined(NOT_NEEDED, "flash attention is always on",
         switches="-no-fa --no-flash-attn"),
     Declined(NOT_NEEDED, "the model's Jinja template is always used",

@@ -1,28 +1,27 @@
 """The flags of `vllm serve` that set nothing, and why."""
 
-from pintpot.cli.flags.flag import NOT_NEEDED, NOT_YET, UNSUPPORTED, Declined
+from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Declined
 
 # fmt: off
 VLLM = (
-    Declined(NOT_YET, "pintpot does not draft tokens ahead, so decoding runs at its plain speed",
-        options="--per-request-spec-decode-metrics --speculative-config -sc --spec-method "
-        "--spec-model --spec-tokens --speculative-model --num-speculative-tokens"),
-    Declined(NOT_YET, "the context stays within the model's own length, with its own RoPE",
-        options="--hf-overrides --rope-theta"),
-    Declined(NOT_YET, "pintpot does not read images",
-        switches="--enable-mm-embeds --mm-encoder-only --interleave-mm-strings "
-        "--skip-mm-profiling --mm-device-do-normalize --disable-chunked-mm-input "
-        "--trust-request-mm-kwargs --disable-mm-preprocessor-cache",
-        options="--allowed-local-media-path --limit-mm-per-prompt --media-io-kwargs "
-        "--mm-processor-kwargs --mm-processor-cache-gb --mm-processor-cache-type "
+    Declined(UNSUPPORTED,
+        "pintpot drafts from the MTP layer and from n-grams, with no second model",
+        options="--spec-model --speculative-model"),
+    Declined(NOT_NEEDED, "each answer's timings say how many drafts were accepted",
+        options="--per-request-spec-decode-metrics"),
+    Declined(UNSUPPORTED, "pintpot reads still images, and runs the vision tower on them itself",
+        switches="--enable-mm-embeds --mm-encoder-only --trust-request-mm-kwargs",
+        options="--media-io-kwargs --video-pruning-rate --video-pruning-method "
+        "--default-mm-loras --ec-events-config --ec-transfer-config --ec-manager-config"),
+    Declined(NOT_NEEDED, "the plan keeps room for the vision tower, and each image is encoded once",
+        switches="--interleave-mm-strings --skip-mm-profiling --mm-device-do-normalize "
+        "--disable-chunked-mm-input --disable-mm-preprocessor-cache",
+        options="--mm-processor-cache-gb --mm-processor-cache-type "
         "--mm-hasher-algorithm --mm-shm-cache-max-object-size-mb --mm-shm-cache-buffer-name "
         "--mm-encoder-tp-mode --mm-encoder-attn-backend --mm-encoder-attn-dtype "
         "--mm-encoder-fp8-scale-path --mm-encoder-fp8-scale-save-path "
-        "--mm-encoder-fp8-scale-save-margin --video-pruning-rate --video-pruning-method "
-        "--mm-tensor-ipc --mm-processor-device --mm-ipc-gpu-memory-gb --default-mm-loras "
-        "--encoder-cache-size --ec-events-config --ec-transfer-config --ec-manager-config "
-        "--mm-tensor-refs-config",
-        lists="--allowed-media-domains"),
+        "--mm-encoder-fp8-scale-save-margin --mm-tensor-ipc --mm-processor-device "
+        "--mm-ipc-gpu-memory-gb --encoder-cache-size --mm-tensor-refs-config"),
     Declined(NOT_NEEDED, "reasoning and tool calls are always parsed, in the model's own format",
         switches="--enable-auto-tool-choice --enable-reasoning",
         options="--reasoning-parser --reasoning-parser-plugin --tool-call-parser "

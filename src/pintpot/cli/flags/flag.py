@@ -4,11 +4,13 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-Group = Literal["model", "fit", "placement", "cache", "server", "chat", "sampling", "prompt"]
+Group = Literal[
+    "model", "fit", "placement", "rope", "speculation", "images", "cache", "server", "chat",
+    "sampling", "prompt",
+]  # fmt: skip
 Arity = Literal["none", "one", "optional", "many"]
 
 NOT_NEEDED = "not needed"
-NOT_YET = "not yet"
 UNSUPPORTED = "not supported"
 
 

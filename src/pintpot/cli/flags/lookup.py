@@ -1,7 +1,9 @@
 """Finding a row of the table by any spelling of its name, or the nearest name if there is none."""
 
+import json
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 from pintpot.cli.flags.flag import Flag
@@ -36,8 +38,24 @@ def by_name(name: str) -> Found | None:
     other = f"--{name[5:]}" if name.startswith("--no-") else f"--no-{name[2:]}"
     if name.startswith("--") and other in _BY_NAME and _BY_NAME[other].arity == "none":
         return Found(_BY_NAME[other], opposite=True)
-    stem = _BY_NAME.get(name.partition(".")[0])  # vLLM's --speculative-config.method
-    return Found(stem) if stem and stem.group is None else None
+    first, *path = name.split(".")
+    if not (stem := _BY_NAME.get(first)):
+        return None
+    if stem.value == "JSON":
+        return Found(_one_key_of(stem, path))
+    return Found(stem) if stem.group is None else None
+
+
+def _one_key_of(flag: Flag, path: list[str]) -> Flag:
+    """vLLM's --speculative-config.method mtp stands for {"method": "mtp"}."""
+
+    def read(text: str) -> object:
+        if not re.fullmatch(r"true|false|null|[\[{].*|-?\d+(\.\d+)?", text, re.DOTALL):
+            text = json.dumps(text)
+        keys = "".join(f"{{{json.dumps(key.replace('-', '_'))}: " for key in path)
+        return flag.read(keys + text + "}" * len(path))
+
+    return replace(flag, read=read)
 
 
 def by_key(key: str) -> Found | None:

@@ -4,6 +4,7 @@ Names are llama-server's. To build a flag that is declined today, move its name 
 """
 
 from pintpot.cli.flags import translate
+from pintpot.cli.flags import translate_features as features
 from pintpot.cli.flags import values as v
 from pintpot.cli.flags.declined_llama import LLAMA
 from pintpot.cli.flags.declined_vllm import VLLM
@@ -44,9 +45,14 @@ OWN = (
          "what to ask (default: standard input if it is piped, else a chat)"),
 
     Flag("fit", "cache_type_k", "-ctk --cache-type-k", str.lower, "TYPE",
-         "how keys are stored: f16 or q8_0", auto=("auto",)),
+         "how keys are stored: f16, bf16, fp8, q8_0, q5_0, q4_0, turbo8, turbo4, turbo3 or turbo2",
+         auto=("auto",)),
     Flag("fit", "cache_type_v", "-ctv --cache-type-v", str.lower, "TYPE",
-         "how values are stored: f16 or q8_0", auto=("auto",)),
+         "how values are stored: any of the same", auto=("auto",)),
+    Flag("fit", "k_cache_hadamard", "-khad --k-cache-hadamard", v.switch, None,
+         "rotate keys before a q type stores them, which loses less"),
+    Flag("fit", "v_cache_hadamard", "-vhad --v-cache-hadamard", v.switch, None,
+         "the same for values"),
     Flag("fit", "parallel", "-np --parallel", v.whole, "N",
          "requests that run at once", "LLAMA_ARG_N_PARALLEL", auto=(0, -1)),
     Flag("fit", "ubatch_size", "-ub --ubatch-size", v.whole, "N",
@@ -79,9 +85,48 @@ OWN = (
     Flag("placement", "mmap", "--no-mmap", v.negated, None,
          "read the weights into memory instead of mapping the file"),
     Flag("placement", "mlock", "--mlock", v.switch, None, "keep the weights from being paged out"),
-    Flag("placement", "mmproj", "-mm --mmproj", v.text, "FILE", "a vision tower to leave room for"),
-    Flag("placement", "no_mmproj_offload", "--no-mmproj-offload", v.switch, None,
-         "leave that room in RAM"),
+
+    Flag("speculation", "spec_type", "--spec-type", features.spec_type, "TYPE",
+         "where drafts come from: auto (default; whichever pays), none, ngram or mtp"),
+    Flag("speculation", "spec_draft_n_max", "--spec-draft-n-max --draft-max --draft --draft-n",
+         v.at_least(0), "N", "the most tokens in a draft (default: as many as pay, up to 7)"),
+    Flag("speculation", "spec_draft_n_min", "--spec-draft-n-min --draft-min --draft-n-min",
+         v.at_least(0), "N", "a shorter draft is not checked (default: 0)"),
+
+    Flag("images", "mmproj", "-mm --mmproj", v.text, "FILE",
+         "the vision tower (default: the one beside the model, or in its repository)"),
+    Flag("images", "no_mmproj", "--no-mmproj --no-mmproj-auto --language-model-only", v.switch,
+         None, "read no images, and put the tower's memory to other use"),
+    Flag("images", "no_mmproj_offload", "--no-mmproj-offload", v.switch, None,
+         "run the tower on the CPU, to save VRAM"),
+    Flag("images", "image_min_tokens", "--image-min-tokens", v.whole, "N",
+         "a smaller image is scaled up to N tokens", auto=(0, -1)),
+    Flag("images", "image_max_tokens", "--image-max-tokens", v.whole, "N",
+         "a larger image is scaled down to N tokens", auto=(0, -1)),
+    Flag("images", "media_path", "--media-path --allowed-local-media-path", v.text, "FOLDER",
+         "let requests name images in this folder, as file:// URLs"),
+    Flag("images", "allowed_media_domains", "--allowed-media-domains", v.names, "HOST...",
+         "let requests name images on these hosts, which the server fetches (*: any public one)"),
+    Flag("images", "media_allow_private_urls", "--media-allow-private-urls", v.switch, None,
+         "fetch them from private and loopback addresses too"),
+
+    Flag("rope", "rope_scaling", "--rope-scaling", features.rope_scaling, "TYPE",
+         "none, linear or yarn (default: the model's own, or yarn if -c needs it)"),
+    Flag("rope", "rope_scale", "--rope-scale", v.number, "X",
+         "make the context X times as long (default: enough for -c)", auto=(0,)),
+    Flag("rope", "rope_freq_base", "--rope-freq-base --rope-theta", v.number, "X",
+         "RoPE's base (default: the model's)", auto=(0,)),
+    Flag("rope", "yarn_orig_ctx", "--yarn-orig-ctx", v.tokens, "N",
+         "the length that is scaled (default: the model's own)", auto=(0,)),
+    Flag("rope", "yarn_ext_factor", "--yarn-ext-factor", v.number, "X",
+         "how far fast dimensions stay unscaled, from 0 to 1 (default: 1)", auto=(-1,)),
+    Flag("rope", "yarn_attn_factor", "--yarn-attn-factor", v.number, "X",
+         "multiplies YaRN's own gain on queries and keys (default: 1)", auto=(-1,)),
+    Flag("rope", "yarn_beta_fast", "--yarn-beta-fast", v.number, "X",
+         "a dimension that turns more often in that length is not scaled (default: 32)",
+         auto=(-1,)),
+    Flag("rope", "yarn_beta_slow", "--yarn-beta-slow", v.number, "X",
+         "one that turns less often is scaled in full (default: 1)", auto=(-1,)),
 
     Flag("cache", "cache_ram", "-cram --cache-ram", v.mebibytes, "MIB",
          "RAM for prompts that later requests may reuse", auto=(-1,)),
@@ -145,8 +190,13 @@ FROM_LLAMA = (
     Flag("placement", "override_tensor", "-ot --override-tensor", v.text, "PATTERN=PLACE"),
     Flag("placement", "expert_cache", "--moe-cache --moe-cache-mib", translate.moe_cache, "MIB"),
     Flag("placement", "", "-lm --load-mode", translate.load_mode, "MODE"),
-    Flag("placement", "no_mmproj", "--no-mmproj --no-mmproj-auto --language-model-only",
-         v.switch, None),
+    Flag("speculation", "spec_type", "--spec-stage", features.spec_type, "TYPE"),
+    Flag("speculation", "spec_type", "-mtp --multi-token-prediction", features.mtp, None),
+    Flag("speculation", "spec_type", "-no-mtp", features.no_mtp, None),
+    Flag("speculation", "spec_type", "--spec-default", features.spec_default, None),
+    Flag("images", "mmproj", "-mmu --mmproj-url", features.mmproj_url, "URL"),
+    Flag("images", "no_mmproj_offload", "-mmdev --mmproj-device", features.mmproj_device, "DEVICE"),
+    Flag("rope", "rope_scale", "--rope-freq-scale", features.rope_freq_scale, "X"),
     Flag("cache", "context_shift", "--no-context-shift", v.negated, None),
     Flag("chat", "reasoning", "--reasoning-effort", translate.reasoning_effort, "LEVEL"),
 )
@@ -162,6 +212,13 @@ FROM_VLLM = (
     Flag("fit", "batch_size", "--max-num-batched-tokens", v.tokens, "N"),
     Flag("fit", "", "--kv-cache-dtype", translate.both_cache_types, "TYPE"),
     Flag("placement", "device", "--device-ids", translate.card_numbers, "N..."),
+    Flag("speculation", "", "-sc --speculative-config", features.speculative_config, "JSON"),
+    Flag("speculation", "spec_type", "--spec-method", features.spec_type, "TYPE"),
+    Flag("speculation", "spec_draft_n_max", "--spec-tokens --num-speculative-tokens",
+         v.at_least(0), "N"),
+    Flag("images", "no_mmproj", "--limit-mm-per-prompt", features.limit_per_prompt, "JSON"),
+    Flag("images", "", "--mm-processor-kwargs", features.processor_kwargs, "JSON"),
+    Flag("rope", "", "--hf-overrides", features.hf_overrides, "JSON"),
     Flag("cache", "cache_ram", "--kv-offloading-size", translate.gibibytes, "GIB"),
     Flag("chat", "chat_template_kwargs", "--default-chat-template-kwargs", v.json_object, "JSON"),
     Flag("chat", "chat_template_file", "--chat-template", translate.chat_template, "FILE"),
@@ -176,9 +233,11 @@ FLAGS = (*OWN, *BORROWED, *(flag for entry in DECLINED for flag in entry.flags()
 BY_KEY = {flag.key: flag for flag in reversed(OWN + BORROWED) if flag.key}
 """The flag that each key is written with."""
 
-VLLM_NAMES = {flag.key: flag.long_name for flag in FROM_VLLM} | {
-    key: BY_KEY[key].long_name for key in ("host", "port", "seed", "gpu_memory_utilization")
-}
+VLLM_NAMES = (
+    {flag.key: flag.long_name for flag in FROM_VLLM if flag.group != "speculation"}
+    | {key: BY_KEY[key].long_name for key in ("host", "port", "seed", "gpu_memory_utilization")}
+    | {"no_mmproj": "--language-model-only", "media_path": "--allowed-local-media-path"}
+)
 
 OTHER_VARIABLES = {
     "LLAMA_ARG_CHECKPOINT_EVERY_NT": "--checkpoint-every-n-tokens",
