@@ -5,7 +5,7 @@ the step. Which sequence a row belongs to, its position and its pages are the ba
 so a back end may run each call at once or record the calls and replay them for every step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -47,6 +47,7 @@ class Attention:
     query_norm: Norm | None = None  # on each head, before the rope
     key_norm: Norm | None = None
     gated: bool = False  # each head's query is followed by as many gates: out *= sigmoid(gate)
+    skips_first: bool = False  # no query sees cache index 0, and none is made there
 
 
 @dataclass(frozen=True, eq=False)
@@ -87,6 +88,15 @@ class Experts:
     shared: FeedForward
 
 
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    """matrix . (the first input's norm, then the second's)"""
+
+    first_norm: Norm
+    second_norm: Norm
+    matrix: Tensor
+
+
 class Ops(Protocol[Rows]):
     """Methods named add_* change `total` in place. No other method changes its arguments."""
 
@@ -124,6 +134,47 @@ class Ops(Protocol[Rows]):
     def outputs(self, x: Rows) -> Rows:
         """Only the rows whose logits were asked for. They can no longer meet a mixer."""
 
+    def outputs_after(self, x: Rows, block: Callable[[Rows], None]) -> Rows:
+        """Change all of `x` by a block that treats each row alone, and return the outputs' rows.
+
+        Those are as if only they had gone through the block, which may take it two calls.
+        """
+
+    def carry(self, x: Rows, norm: Norm) -> Rows:
+        """For each row, the norm of the one before it in its sequence, or zeros.
+
+        The slot keeps what the next span will need. A model has at most one of these.
+        """
+
+    def fuse(self, first: Rows, second: Rows, fusion: Fusion) -> Rows:
+        """Start a new residual stream."""
+
+    def store(self, keys: Rows, values: Rows, layer: Attention) -> None:
+        """What `attend` does to the pages, and no more."""
+
+
+class Drafter(Protocol):
+    """A multi-token prediction layer. The model's last layer fills its cache and its carry."""
+
+    @property
+    def attention(self) -> Attention: ...
+
+    @property
+    def embedding(self) -> Tensor: ...
+
+    @property
+    def head(self) -> Tensor: ...
+
+    @property
+    def rare(self) -> range:
+        """The rows of the head that are seldom worth reading for a draft."""
+
+    def advance(self, ops: Ops[Rows], previous: Rows) -> Rows:
+        """The outputs' hidden states, given that of the token before each row's.
+
+        `head` turns them into logits, and they are the next draft's `previous`.
+        """
+
 
 class Model(Protocol):
     """A forward pass over checked weights."""
@@ -134,6 +185,9 @@ class Model(Protocol):
     mixers: Sequence[Attention | DeltaNet]  # one for each layer
     weight_bytes: int
     decode_bytes: int  # of the weights, what one decoded token reads
+
+    @property
+    def mtp(self) -> Drafter | None: ...
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         """The step's logits, [outputs, vocab_size]: the three parts below, in turn."""

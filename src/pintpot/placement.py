@@ -29,7 +29,8 @@ class Share:
 class Placement:
     """The shares hold the model's last layers, in order, and the last share the output head too.
 
-    The embedding table and any earlier layers stay in RAM, and run on the CPU.
+    The embedding table and any earlier layers stay in RAM, and run on the CPU. An MTP layer, and
+    its routed experts, go wherever the last layer and its routed experts go.
     """
 
     shares: tuple[Share, ...]

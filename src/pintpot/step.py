@@ -5,7 +5,7 @@ Prefill chunks, decode and the checking of drafts are all one kind of step.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +21,9 @@ EMBEDDED = -1
 """In place of a token id: take the span's next row of `embeddings`."""
 
 KV_CODECS = ("f16", "q8_0")
+
+
+MTP_FORMAT = "+mtp-1"
 
 
 def pages_for(tokens: int) -> int:
@@ -46,6 +49,13 @@ class Span:
     # and cannot be rewound. See `Backend.snapshot_grain`.
     snapshots: tuple[tuple[int, int], ...] = ()
     as_long: bool = False  # on the CPU, give the bits of a long span, however short it is
+
+
+class Draft(NamedTuple):
+    """The MTP layer's guess at what follows a token."""
+
+    tokens: NDArray[np.int32]
+    probabilities: NDArray[np.float32]  # of each, by the layer, given those before it
 
 
 @dataclass(frozen=True)
@@ -85,9 +95,13 @@ class Backend(Protocol):
     snapshot_grain: int
     # Names the layout of exported bytes, and its version. They are valid only under the same
     # name, with the same weights and KV codecs. The rest of the capacity may differ.
+    # With an MTP layer, MTP_FORMAT is added to the name, and the layer's bytes to the end of each
+    # page and slot. Zeros are valid there: they only make the drafts worse.
     state_format: str
     page_bytes: int  # of an exported page, which need not be its `Footprint`
     slot_bytes: int  # of an exported slot; 0 if slots hold nothing
+    # The ids that only a wide draft can have. None if no MTP layer is loaded: it cannot draft.
+    rare_tokens: range | None
 
     def preload(self) -> None:
         """Start reading mapped weights in, and return. Call it only if they fit in memory."""
@@ -98,6 +112,18 @@ class Backend(Protocol):
         Rows are in the order of `spans`. They are the caller's to change, until the next step.
         No two spans may share a slot, or a page that either writes. Raises ValueError, with
         nothing changed, if the step exceeds the capacity or an id is out of range.
+        """
+
+    def draft(
+        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+    ) -> list[Draft]:
+        """For each span, up to its count of the likeliest tokens to follow it, one after another.
+
+        A span is the one token that its sequence would step next, and not the sequence's first.
+        Its pages must be its own from `start` to `start + count`: the MTP layer writes there, until
+        a step overwrites that. Nothing else changes, not even the last step's logits. A draft ends
+        after the token that takes the product of its probabilities below `floor`. Any number of
+        spans may come at once. Every step keeps the layer ready, so draft whenever you like.
         """
 
     def copy_page(self, source: int, target: int) -> None:

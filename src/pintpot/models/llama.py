@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from pintpot.models.decoder import (
-    Decoder,
+from pintpot.models.decoder import Decoder
+from pintpot.models.layers import (
     DenseBlock,
     Layer,
     load_attention,

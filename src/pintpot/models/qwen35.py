@@ -7,17 +7,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Tensor
-from pintpot.models.decoder import (
+from pintpot.models.decoder import Decoder
+from pintpot.models.layers import (
     AttentionBlock,
     Block,
-    Decoder,
     DenseBlock,
     Layer,
     load_attention,
     load_feed_forward,
     load_head_size,
 )
+from pintpot.models.mtp import load_mtp
 from pintpot.models.rope import load_rotation
 from pintpot.models.weights import Weights
 from pintpot.ops import Attention, DeltaNet, Experts, Ops, Rope, Rows
@@ -45,7 +47,7 @@ class ExpertsBlock:
         ops.add_experts(x, u, self.experts)
 
 
-def load_qwen35(weights: Weights) -> Decoder:
+def load_qwen35(weights: Weights, mtp: bool = False) -> Decoder:
     hidden = weights.size("embedding_length")
     # block_count includes the multi-token prediction layer, which is no part of the trunk.
     draft_layers = weights.size("nextn_predict_layers", 0, least=0)
@@ -58,7 +60,7 @@ def load_qwen35(weights: Weights) -> Decoder:
 
     def layer(index: int) -> Layer:
         prefix = f"blk.{index}"
-        recurrent = _is_recurrent(weights, index)
+        recurrent = index < depth and _is_recurrent(weights, index)
         return Layer(
             weights.norm(f"{prefix}.attn_norm", hidden),
             _delta_net(weights, prefix) if recurrent else _attention(weights, prefix, rope),
@@ -68,7 +70,13 @@ def load_qwen35(weights: Weights) -> Decoder:
 
     layers = [layer(index) for index in range(depth)]
     share = weights.size("expert_used_count") / weights.size("expert_count") if sparse else 0
-    return Decoder(weights, layers, share)
+    decoder = Decoder(weights, layers, share)
+    if mtp:
+        try:
+            decoder.add_mtp(weights, load_mtp(weights, f"blk.{depth}", layer(depth)))
+        except ModelError as error:
+            raise ModelError(f"{error} Or leave out its MTP layer: --spec-type ngram.") from None
+    return decoder
 
 
 def _is_recurrent(weights: Weights, index: int) -> bool:

@@ -64,6 +64,10 @@ class Weights:
         self.require(value is not None, f"it does not state {key}")
         return value
 
+    @property
+    def vocabulary_size(self) -> int:
+        return self.stored("token_embd.weight").shape[0]
+
     def has(self, name: str) -> bool:
         return name in self.checkpoint.tensors
 

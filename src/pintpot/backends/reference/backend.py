@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.backends import drafting
+from pintpot.backends.reference.carry import Carry
 from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
 from pintpot.backends.reference.state import Recurrence, State
 from pintpot.ops import Attention, DeltaNet, Floats, Model
-from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Footprint, Span
+from pintpot.step import MTP_FORMAT, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Footprint, Span
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
     """Pages and slots only: numpy allocates its temporaries as it goes."""
-    page = slot = 0
-    for layer in model.mixers:
+    page, slot = 0, Carry(0, model.hidden_size).slot_bytes if model.mtp else 0
+    for layer in [*model.mixers, *([model.mtp.attention] if model.mtp else [])]:
         if isinstance(layer, Attention):
             page += 2 * PAGE_TOKENS * layer.kv_heads * layer.head_size * 4
         else:
@@ -30,49 +32,90 @@ class ReferenceBackend:
     def __init__(self, model: Model, capacity: Capacity, threads: int = 1) -> None:
         self.capacity = capacity
         self.vocab_size = model.vocab_size
-        self.recurrent = any(isinstance(layer, DeltaNet) for layer in model.mixers)
+        has_delta_net = any(isinstance(layer, DeltaNet) for layer in model.mixers)
+        self.recurrent = has_delta_net or model.mtp is not None
+        self.rare_tokens = model.mtp.rare if model.mtp else None
         self._model = model
         self._state = State(model, capacity)
         footprint = measure(model, capacity, threads)
         self.page_bytes = footprint.page_bytes
-        self.slot_bytes = footprint.slot_bytes + self.recurrent
+        self.slot_bytes = footprint.slot_bytes + has_delta_net
+        self._carry = Carry(capacity.slots, model.hidden_size) if model.mtp else None
+        self._paged = self._state.paged()
+        if mtp := model.mtp:
+            self.state_format += MTP_FORMAT
+            shape = capacity.pages, PAGE_TOKENS, mtp.attention.kv_heads, mtp.attention.head_size
+            for store in (self._state.keys, self._state.values):
+                store[mtp.attention] = np.zeros(shape, np.float32)
+                self._paged.append(store[mtp.attention])
 
     def preload(self) -> None:
         """Page faults are the least of this back end's costs."""
 
     def step(self, spans: Sequence[Span]) -> Floats:
         check_step(spans, self.capacity, self._model, self.recurrent)
-        return np.concatenate([self._model.forward(ReferenceOps(self._state, s)) for s in spans])
+        each = [ReferenceOps(self._state, span, self._carry) for span in spans]
+        return np.concatenate([self._model.forward(ops) for ops in each])
+
+    def draft(
+        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+    ) -> list[Draft]:
+        return drafting.draft(self, spans, counts, floor, wide)
+
+    def carried(self, slot: int) -> Floats:
+        if not (self._carry and 0 <= slot < self.capacity.slots):
+            raise ValueError("no such slot")
+        return np.asarray(self._carry.states[slot, -1])
+
+    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+        mtp = self._model.mtp
+        assert mtp
+        check_step(spans, self.capacity, self._model, self.recurrent)
+        heads = [drafting.rows_of(mtp.head, rows) for rows in drafting.head_rows(mtp, wide)]
+        states, logits = [], []
+        for span, before in zip(spans, previous, strict=True):
+            ops = ReferenceOps(self._state, span)
+            states.append(mtp.advance(ops, before[None]))
+            logits.append(np.hstack(ops.project(states[-1], *heads)))
+        return np.vstack(states), np.vstack(logits)
 
     def copy_page(self, source: int, target: int) -> None:
-        for pages in self._state.paged():
+        for pages in self._paged:
             pages[target] = pages[source]
 
     def copy_slot(self, source: int, target: int) -> None:
         for slots in self._state.recurrences.values():
             slots[target] = list(slots[source])
+        if self._carry:
+            self._carry.copy(source, target)
 
     def rewind(self, slot: int, tokens: int) -> None:
-        for slots in self._state.recurrences.values():
-            history = slots[slot]
-            if not 0 <= tokens < len(history):
-                raise ValueError(f"slot {slot} cannot be rewound by {tokens} tokens")
+        histories = [slots[slot] for slots in self._state.recurrences.values()]
+        if not all(0 <= tokens < len(history) for history in histories):
+            raise ValueError(f"slot {slot} cannot be rewound by {tokens} tokens")
+        if self._carry:
+            self._carry.rewind(slot, tokens)
+        for history in histories:
             del history[len(history) - tokens :]
 
     def export_page(self, page: int, out: NDArray[np.uint8]) -> None:
         check_transfer(page, self.capacity.pages, out, self.page_bytes)
-        _pack([pages[page] for pages in self._state.paged()], out)
+        _pack([pages[page] for pages in self._paged], out)
 
     def import_page(self, page: int, data: NDArray[np.uint8]) -> None:
         check_transfer(page, self.capacity.pages, data, self.page_bytes)
-        _unpack(data, [pages[page] for pages in self._state.paged()])
+        _unpack(data, [pages[page] for pages in self._paged])
 
     def export_slot(self, slot: int, out: NDArray[np.uint8]) -> None:
         """A byte for how far it can be rewound, then each layer's states, padded with the last."""
         if not self.recurrent:
             return
         check_transfer(slot, self.capacity.slots, out, self.slot_bytes)
+        if self._carry:
+            self._carry.export(slot, out[-self._carry.slot_bytes :])
         histories = [slots[slot] for slots in self._state.recurrences.values()]
+        if not histories:
+            return
         out[0] = len(histories[0]) - 1
         padded = [(each + each[-1:] * SHORT_SPAN)[: SHORT_SPAN + 1] for each in histories]
         _pack([part for each in padded for state in each for part in state], out[1:])
@@ -81,16 +124,18 @@ class ReferenceBackend:
         if not self.recurrent:
             return
         check_transfer(slot, self.capacity.slots, data, self.slot_bytes)
-        if data[0] > SHORT_SPAN:
-            raise ValueError("the saved slot is damaged")
         layers = self._state.recurrences
+        if layers and data[0] > SHORT_SPAN:
+            raise ValueError("the saved slot is damaged")
+        if self._carry:
+            self._carry.restore(slot, data[-self._carry.slot_bytes :])
         padded = [[Recurrence.empty(layer) for _ in range(SHORT_SPAN + 1)] for layer in layers]
         _unpack(data[1:], [part for each in padded for state in each for part in state])
         for slots, history in zip(layers.values(), padded, strict=True):
             slots[slot] = history[: data[0] + 1]
 
     def close(self) -> None:
-        for store in (self._state.keys, self._state.values, self._state.recurrences):
+        for store in (self._state.keys, self._state.values, self._state.recurrences, self._paged):
             store.clear()
 
 

@@ -1,16 +1,17 @@
 """`ops.Ops` in float32 numpy, on one span."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.backends.reference.carry import Carry
 from pintpot.backends.reference.state import Recurrence, State, through_codec
 from pintpot.formats import dequantize
 from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm, Rope
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
 from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
 
 # Always float32. numpy's stubs lose the type through most arithmetic.
@@ -21,6 +22,7 @@ Array = NDArray[Any]
 class ReferenceOps:
     state: State
     span: Span
+    carried: Carry | None = None
 
     def embed(self, table: Tensor) -> Array:
         tokens = self.span.tokens
@@ -64,6 +66,7 @@ class ReferenceOps:
         values = extend(self.state.values[layer], values, self.state.capacity.value_codec)
         scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * size**-0.5
         scores[:, np.arange(index[-1] + 1) > index[:, None]] = -np.inf
+        scores[..., : int(layer.skips_first)] = -np.inf
         out: Array = (_softmax(scores) @ values).swapaxes(0, 1)
         if layer.gated:
             out = out * _sigmoid(gates)
@@ -107,6 +110,25 @@ class ReferenceOps:
 
     def outputs(self, x: Array) -> Array:
         return x[len(x) - self.span.outputs :].copy()
+
+    def outputs_after(self, x: Array, block: Callable[[Array], None]) -> Array:
+        outputs = self.outputs(x)
+        block(outputs)
+        block(x)
+        return outputs
+
+    def carry(self, x: Array, norm: Norm) -> Array:
+        assert self.carried
+        return self.carried.extend(self.span, self.norm(x, norm))
+
+    def fuse(self, first: Array, second: Array, fusion: Fusion) -> Array:
+        both = [self.norm(first, fusion.first_norm), self.norm(second, fusion.second_norm)]
+        return _times(np.hstack(both), fusion.matrix)
+
+    def store(self, keys: Array, values: Array, layer: Attention) -> None:
+        width = layer.heads * layer.head_size * (2 if layer.gated else 1)
+        with np.errstate(invalid="ignore"):  # a query that sees nothing; no result is kept
+            self.attend(np.zeros((len(keys), width), np.float32), keys, values, layer)
 
     def _feed_forward(self, x: Array, block: FeedForward, *expert: int) -> Array:
         inner = self.swiglu(_times(x, block.gate, *expert), _times(x, block.up, *expert))

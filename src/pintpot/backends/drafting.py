@@ -1,0 +1,96 @@
+"""`step.Backend.draft`, over whichever back end runs the MTP layer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from pintpot.formats.checkpoint import Tensor
+from pintpot.ops import Drafter, Floats
+from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
+
+
+class DraftPass(Protocol):
+    capacity: Capacity
+    rare_tokens: range | None
+
+    def carried(self, slot: int) -> Floats:
+        """The model's hidden state after the slot's last token."""
+
+    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+        """For spans of one token and one output: the layer's states, and the logits of `heads`.
+
+        Both may be overwritten by the next call.
+        """
+
+
+def most_rows(capacity: Capacity) -> int:
+    """Of one call of `guess`."""
+    limits = SHORT_SPAN, capacity.step_tokens, capacity.step_spans, capacity.step_outputs
+    return max(min(limits), 1)
+
+
+def head_rows(drafter: Drafter, wide: bool) -> list[range]:
+    """The parts of the head that a pass reads, in the order of its logits."""
+    size, rare = drafter.head.shape[0], drafter.rare
+    parts = [range(size)] if wide else [range(rare.start), range(rare.stop, size)]
+    return [part for part in parts if part]
+
+
+def rows_of(matrix: Tensor, rows: range) -> Tensor:
+    shape = len(rows), *matrix.shape[1:]
+    return replace(matrix, shape=shape, data=matrix.data[rows.start : rows.stop])
+
+
+def draft(
+    backend: DraftPass, spans: Sequence[Span], counts: Sequence[int], floor: float, wide: bool
+) -> list[Draft]:
+    rare = backend.rare_tokens
+    if rare is None:
+        raise ValueError("invalid draft: the model has no MTP layer loaded")
+    for span, count in zip(spans, counts, strict=True):
+        if len(span.tokens) != 1 or span.start < 1 or count < 0:
+            raise ValueError("invalid draft: it starts from one token, which is not the first")
+        if span.start + count > len(span.pages) * PAGE_TOKENS:
+            raise ValueError("invalid draft: a span has too few pages")
+    tokens: list[list[int]] = [[] for _ in spans]
+    chances: list[list[float]] = [[] for _ in spans]
+    wanting = [index for index, count in enumerate(counts) if count]
+    size = most_rows(backend.capacity)
+    for first in range(0, len(wanting), size):
+        live = {i: replace(spans[i], outputs=1) for i in wanting[first : first + size]}
+        previous = np.stack([backend.carried(span.slot) for span in live.values()])
+        while live:
+            states, logits = backend.guess(list(live.values()), previous, wide)
+            going_on = []
+            for row, (index, span) in enumerate(list(live.items())):
+                token, chance = _likeliest(logits[row])
+                token += 0 if wide or token < rare.start else len(rare)
+                tokens[index].append(token)
+                chances[index].append(chance)
+                if len(tokens[index]) < counts[index] and np.prod(chances[index]) >= floor:
+                    live[index] = _after(span, token)
+                    going_on.append(row)
+                else:
+                    del live[index]
+            previous = states[going_on]
+    return [
+        Draft(np.array(own, np.int32), np.array(their, np.float32))
+        for own, their in zip(tokens, chances, strict=True)
+    ]
+
+
+def _likeliest(logits: Floats) -> tuple[int, float]:
+    best = int(logits.argmax())
+    if not np.isfinite(logits[best]):  # damaged weights cost only their drafts
+        return best, 0.0
+    return best, 1 / float(np.exp(logits - logits[best]).sum())
+
+
+def _after(span: Span, token: int) -> Span:
+    positions = (
+        None if span.positions is None else np.full_like(span.positions, span.positions.max() + 1)
+    )
+    tokens = np.array([token], np.int32)
+    return Span(tokens, span.start + 1, span.pages, span.slot, positions=positions)

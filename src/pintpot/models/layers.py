@@ -1,0 +1,82 @@
+"""The pre-norm layer that both architectures are made of, and the blocks they have in common."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from pintpot.formats.checkpoint import Tensor
+from pintpot.models.weights import Weights
+from pintpot.ops import Attention, DeltaNet, FeedForward, Norm, Ops, Rows
+
+
+class Block(Protocol):
+    def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
+        """x += block(u)"""
+
+
+class Mixer(Block, Protocol):
+    @property
+    def core(self) -> Attention | DeltaNet: ...
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer_norm: Norm
+    mixer: Mixer
+    feed_forward_norm: Norm
+    feed_forward: Block
+
+    def mix(self, ops: Ops[Rows], x: Rows) -> None:
+        self.mixer.add(ops, x, ops.norm(x, self.mixer_norm))
+
+    def feed(self, ops: Ops[Rows], x: Rows) -> None:
+        self.feed_forward.add(ops, x, ops.norm(x, self.feed_forward_norm))
+
+
+@dataclass(frozen=True)
+class AttentionBlock:
+    core: Attention
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    output: Tensor
+
+    def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
+        queries, keys, values = ops.project(u, self.query, self.key, self.value)
+        ops.add_projection(x, ops.attend(queries, keys, values, self.core), self.output)
+
+
+@dataclass(frozen=True)
+class DenseBlock:
+    matrices: FeedForward
+
+    def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
+        gate, up = ops.project(u, self.matrices.gate, self.matrices.up)
+        ops.add_projection(x, ops.swiglu(gate, up), self.matrices.down)
+
+
+def load_attention(weights: Weights, prefix: str, core: Attention) -> AttentionBlock:
+    weights.require(core.heads % core.kv_heads == 0, "its KV heads do not divide its query heads")
+    hidden = weights.size("embedding_length")
+    queries, keys = core.heads * core.head_size, core.kv_heads * core.head_size
+    return AttentionBlock(
+        core,
+        query=weights.matrix(f"{prefix}.attn_q", queries * (2 if core.gated else 1), hidden),
+        key=weights.matrix(f"{prefix}.attn_k", keys, hidden),
+        value=weights.matrix(f"{prefix}.attn_v", keys, hidden),
+        output=weights.matrix(f"{prefix}.attn_output", hidden, queries),
+    )
+
+
+def load_feed_forward(weights: Weights, pattern: str, width: int, *stack: int) -> FeedForward:
+    """`pattern` names the tensors, with {} for gate, up and down."""
+    hidden = weights.size("embedding_length")
+    return FeedForward(
+        gate=weights.matrix(pattern.format("gate"), *stack, width, hidden),
+        up=weights.matrix(pattern.format("up"), *stack, width, hidden),
+        down=weights.matrix(pattern.format("down"), *stack, hidden, width),
+    )
+
+
+def load_head_size(weights: Weights) -> int:
+    usual = weights.size("embedding_length") // weights.size("attention.head_count")
+    return weights.size("attention.key_length", usual)
