@@ -1,0 +1,50 @@
+"""Files to pictures, remembering those seen before: an agent sends them all again on each turn."""
+
+import hashlib
+import threading
+from collections import OrderedDict
+from functools import partial
+
+from pintpot.vision.decoding import check_file_size, decode
+from pintpot.vision.picture import Picture, Pixels, TokenRange
+
+REMEMBERED_FILES = 4096  # about 300 bytes each
+
+
+class ImageReader:
+    """Any thread may call it. One image is decoded at a time, which bounds the memory taken.
+
+    A picture holds its file and not its pixels, which are far larger and seldom needed twice.
+    """
+
+    def __init__(self, tokens: TokenRange, token_side: int, tower: bytes = b"") -> None:
+        self.tokens = tokens
+        self._side = token_side
+        self._tower = tower
+        self._seen: OrderedDict[bytes, tuple[bytes, int, int]] = OrderedDict()
+        self._latest: tuple[bytes, Pixels] | None = None
+        self._remembering, self._decoding = threading.Lock(), threading.Lock()
+
+    def read(self, data: bytes) -> Picture:
+        """From a PNG, JPEG or WebP file. Raises RequestError if it is broken or too large."""
+        check_file_size(len(data))
+        key = hashlib.sha256(data).digest()
+        facts = self._seen.get(key) or self._describe(self._pixels(key, data))
+        with self._remembering:
+            self._seen[key] = facts
+            self._seen.move_to_end(key)
+            if len(self._seen) > REMEMBERED_FILES:
+                self._seen.popitem(last=False)
+        return Picture(*facts, partial(self._pixels, key, data))
+
+    def _describe(self, pixels: Pixels) -> tuple[bytes, int, int]:
+        height, width, _ = pixels.shape
+        digest = hashlib.sha256(self._tower + f"{height}x{width}:".encode())
+        digest.update(pixels.data)
+        return digest.digest(), height // self._side, width // self._side
+
+    def _pixels(self, key: bytes, data: bytes) -> Pixels:
+        with self._decoding:
+            if self._latest is None or self._latest[0] != key:
+                self._latest = key, decode(data, self.tokens, self._side)
+            return self._latest[1]
