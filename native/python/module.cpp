@@ -5,6 +5,10 @@
 
 using namespace pintpot;
 
+namespace pintpot {
+void bind_encoders(nb::module_& module);
+}
+
 NB_MODULE(_native, module) {
   // A daemon thread may still hold a program when the interpreter exits.
   nb::set_leak_warnings(false);
@@ -15,6 +19,7 @@ NB_MODULE(_native, module) {
   nb::class_<FeedForward>(module, "FeedForward").def(nb::init<Weight, Weight, Weight>());
   bind_program(module);
   bind_host_experts(module);
+  bind_encoders(module);
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

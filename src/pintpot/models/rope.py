@@ -26,7 +26,8 @@ def load_rotation(weights: Weights, head_size: int) -> tuple[Floats, float]:
         frequencies /= factor
     elif kind == "yarn":
         weights.require(base > 1, "YaRN needs a rope.freq_base over 1")
-        stretched = _yarn_ramp(weights, width, base)
+        kept = 1 - _yarn_ramp(weights, width, base)
+        stretched = 1 - kept * weights.number("rope.scaling.yarn_ext_factor", 1)
         frequencies *= 1 - stretched + stretched / factor
         magnitude = 1 + 0.1 * math.log(max(factor, 1))
         magnitude *= weights.number("rope.scaling.attn_factor", 1)
