@@ -20,12 +20,12 @@ class RequestError(PintpotError):
 class ContextOverflowError(RequestError):
     """The prompt leaves no room for an answer."""
 
-    def __init__(self, prompt_tokens: int, context_tokens: int) -> None:
+    def __init__(self, prompt_tokens: int, context_tokens: int, estimated: bool = False) -> None:
         # Coding agents match "maximum context length is N tokens" to start compacting.
         super().__init__(
             f"This model's maximum context length is {context_tokens} tokens, but the prompt has "
-            f"{prompt_tokens} and the answer needs at least one. Shorten the prompt, or raise "
-            "-c if the model allows more."
+            f"{'about ' * estimated}{prompt_tokens} and the answer needs at least one. Shorten "
+            "the prompt, or raise -c if the model allows more."
         )
         self.prompt_tokens = prompt_tokens
         self.context_tokens = context_tokens

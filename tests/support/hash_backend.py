@@ -16,6 +16,7 @@ class HashBackend:
 
     vocab_size = 50
     state_format = "hash"
+    rare_tokens = None
     page_bytes = 8 * PAGE_TOKENS
 
     def __init__(

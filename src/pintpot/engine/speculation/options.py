@@ -15,6 +15,7 @@ class Speculation:
 
     kind: Literal["auto", "none", "ngram", "mtp"] = "auto"
     draft_max: int | None = None  # lowered to MAX_DRAFTS; by default that, or 3 for `mtp`
+    draft_min: int = 0  # a shorter draft is dropped
 
     @property
     def most(self) -> int:
