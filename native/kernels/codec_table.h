@@ -1,25 +1,47 @@
 // Attention's part of table.h. codec_kernels.cpp fills it, once for each instruction set.
+// kv_codecs.py defines the codecs.
 #pragma once
 
 #include "kernels/table.h"
 
 namespace pintpot {
 
-// A block is one head's keys, or values, for one page.
+// Neighbouring tokens share bytes of a page, but never across a multiple of this.
+constexpr int kPanel = 16;
+
+// A block is one head's keys, or values, for one page. This is one pass of some query rows over it.
+struct BlockPass {
+  const uint8_t* block;
+  int head_size, tokens, rows;
+  // What the next pass will read. It is fetched from memory little by little during this one.
+  const uint8_t* next;
+  size_t next_bytes;
+  uint8_t* scratch;  // block_scratch_bytes(head_size, rows), for this thread alone
+};
+
+constexpr size_t strip_bytes(int head_size) { return size_t(head_size + kPageTokens) * 128; }
+constexpr size_t scales_bytes(int head_size) { return size_t(head_size) * 8; }
+constexpr size_t block_scratch_bytes(int head_size, int rows) {
+  return strip_bytes(head_size) + scales_bytes(head_size) + size_t(rows) * (2 * kPageTokens + 4);
+}
+
 struct CodecKernels {
   const char* name;
-  int group_bytes;
+  int head_multiple;
+  int bytes_per_64;  // values, with their scales
+  bool rotated;      // if so, it is for the caller to rotate what goes in and comes out
   void (*store_key)(uint8_t* block, int head_size, int token, const float* key);
   void (*store_value)(uint8_t* block, int head_size, int token, const float* value);
+  // Turns one query, where it lies, into what `score` reads.
+  void (*pack_query)(float* query, int head_size);
   // scores[row][token] = queries[row] . key[token], for at least the first `tokens`.
-  void (*score)(const uint8_t* block, int head_size, int tokens, const float* queries, int rows,
-                float* scores);
-  // sums[row] = sums[row] * rescale[row] + the first `tokens` of weights[row][token] * value[token]
-  void (*mix)(const uint8_t* block, int head_size, int tokens, const float* weights,
-              const float* rescale, int rows, float* sums);
+  void (*score)(const BlockPass&, const float* queries, float* scores);
+  // sums[row] = sums[row] * rescales[row] + the first `tokens` of weights[row][token] *
+  // value[token] The weights are zero after those, and are used up.
+  void (*mix)(const BlockPass&, float* weights, const float* rescales, float* sums);
 
   size_t block_bytes(int head_size) const {
-    return size_t(kPageTokens) * (head_size / kGroup) * group_bytes;
+    return size_t(kPageTokens) * head_size / 64 * bytes_per_64;
   }
 };
 
@@ -32,8 +54,11 @@ struct Softmax {
 struct AttentionKernels {
   const CodecKernels* codecs;
   int codec_count;
-  // Turns one page of scores into weights, 0 past `visible`. Returns the factor for earlier pages.
-  float (*fold_scores)(float* scores, int visible, Softmax& softmax);
+  // Turns a page of scores into weights, 0 past `visible`, for each of `rows`. Gives the factors
+  // for earlier pages.
+  void (*fold_scores)(float* scores, int rows, int visible, Softmax* softmaxes, float* rescales);
+  void (*rotate)(float* head, int head_size);
+  void (*unrotate)(float* head, int head_size);
 };
 
 }  // namespace pintpot

@@ -16,7 +16,7 @@ int hands_up_to(int cache_index) {
 }
 
 // `turns` holds a cosine and a sine for each pair.
-void rotate(const Rope& rope, const float* turns, float* head) {
+void turn(const Rope& rope, const float* turns, float* head) {
   const size_t pairs = rope.frequencies.size();
   for (size_t i = 0; i < pairs; ++i) {
     float &first = head[rope.adjacent ? 2 * i : i],
@@ -33,6 +33,11 @@ void check_layer(const Attention& layer) {
           "its attention heads are not a multiple of 32 wide, up to 1024");
   require(layer.heads > 0 && layer.kv_heads > 0 && layer.heads % layer.kv_heads == 0,
           "its KV heads do not divide its query heads");
+  for (const CodecKernels* codec : {layer.key_codec, layer.value_codec}) {
+    require(size % codec->head_multiple == 0,
+            "turbo KV codecs need attention heads that are a multiple of 64 wide: use q8_0, q5_0 "
+            "or q4_0");
+  }
   const Rope& rope = layer.rope;
   require(
       2 * rope.frequencies.size() <= size_t(size) && rope.axes.size() == rope.frequencies.size(),
@@ -64,13 +69,14 @@ AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value
   partial_sums_ = recording.shared.take<float>(short_rows * kHands, out.width);
   partial_softmaxes_ = recording.shared.take<Softmax>(short_rows * kHands, layer.heads);
   const size_t task_queries = size_t(most_task_rows_) * group_;
-  key_ = recording.local.take<float>(size);
+  head_ = recording.local.take<float>(size);
   turns_ = recording.local.take<float>(size);
   task_queries_ = recording.local.take<float>(task_queries, size);
   sums_ = recording.local.take<float>(task_queries, size);
   scores_ = recording.local.take<float>(task_queries, kPageTokens);
   rescales_ = recording.local.take<float>(task_queries);
   softmaxes_ = recording.local.take<Softmax>(task_queries);
+  scratch_ = recording.local.take<uint8_t>(block_scratch_bytes(size, task_queries));
 }
 
 // The head's values follow its keys.
@@ -100,7 +106,8 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
     } else {
       std::copy_n(head, size, out);
     }
-    rotate(layer_.rope, turns, out);
+    turn(layer_.rope, turns, out);
+    if (layer_.key_codec->rotated) step.kernels.attention->rotate(out, size);
   };
 
   const int stride = queries_.width / layer_.heads;
@@ -110,11 +117,25 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
   const int page = row.cache_index() / kPageTokens, token = row.cache_index() % kPageTokens;
   for (int head = 0; head < layer_.kv_heads; ++head) {
     uint8_t* block = key_block(step, *row.span, page, head);
-    finish(keys_.row(index) + head * size, layer_.key_norm, key_.in(local));
-    layer_.key_codec->store_key(block, size, token, key_.in(local));
-    layer_.value_codec->store_value(block + key_bytes_, size, token,
-                                    values_.row(index) + head * size);
+    float* stored = head_.in(local);
+    finish(keys_.row(index) + head * size, layer_.key_norm, stored);
+    layer_.key_codec->store_key(block, size, token, stored);
+    std::copy_n(values_.row(index) + head * size, size, stored);
+    if (layer_.value_codec->rotated) step.kernels.attention->rotate(stored, size);
+    layer_.value_codec->store_value(block + key_bytes_, size, token, stored);
   }
+}
+
+// The tokens of a panel share bytes, so one thread stores them all. Short spans go together.
+void AttentionOp::find_writes(const Step& step) {
+  writes_.assign(1, 0);
+  const int count = step.batch.tokens.count;
+  for (int index = 1; index < count; ++index) {
+    const Row& row = step.batch.rows[index];
+    const bool starts_panel = row.offset == 0 || row.cache_index() % kPanel == 0;
+    if (starts_panel && index - writes_.back() >= kShortSpan) writes_.push_back(index);
+  }
+  writes_.push_back(count);
 }
 
 void AttentionOp::plan(const Step& step) {
@@ -148,6 +169,7 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   float *queries = task_queries_.in(local), *sums = sums_.in(local), *scores = scores_.in(local);
   float* rescales = rescales_.in(local);
   Softmax* softmaxes = softmaxes_.in(local);
+  uint8_t* scratch = scratch_.in(local);
 
   const float scale = std::numbers::log2e / std::sqrt(size);  // the softmax is in base 2
   const size_t width = size_t(group_) * size;
@@ -155,20 +177,29 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
     step.kernels.scale_and_gate(out_.row(task.first_row + row) + task.kv_head * width, scale,
                                 nullptr, int(width), queries + row * width);
   }
+  for (int i = 0; i < count; ++i) layer_.key_codec->pack_query(queries + size_t(i) * size, size);
   std::fill_n(sums, task.rows * width, 0.f);
   std::fill_n(softmaxes, count, Softmax{});
 
-  for (int page = 0; page * kPageTokens < length; ++page) {
-    if (task.hand != kAllPages && page / kPagesInRun % kHands != task.hand) continue;
-    const uint8_t* block = key_block(step, *first.span, page, task.kv_head);
+  const bool dealt = task.hand != kAllPages;
+  for (int page = dealt ? task.hand * kPagesInRun : 0, next; page * kPageTokens < length;
+       page = next) {
+    next = page + 1;
+    if (dealt && next % kPagesInRun == 0) next += (kHands - 1) * kPagesInRun;
+    const uint8_t *keys = key_block(step, *first.span, page, task.kv_head),
+                  *values = keys + key_bytes_;
+    const uint8_t* next_keys =
+        next * kPageTokens < length ? key_block(step, *first.span, next, task.kv_head) : keys;
     const int tokens = std::min(kPageTokens, length - page * kPageTokens);
     const int visible = first.cache_index() + 1 - page * kPageTokens;
-    layer_.key_codec->score(block, size, tokens, queries, count, scores);
-    for (int i = 0; i < count; ++i) {
-      rescales[i] = step.kernels.attention->fold_scores(scores + size_t(i) * kPageTokens,
-                                                        visible + i / group_, softmaxes[i]);
+    layer_.key_codec->score({keys, size, tokens, count, values, head_bytes_ - key_bytes_, scratch},
+                            queries, scores);
+    for (int row = 0, i = 0; row < task.rows; ++row, i += group_) {
+      step.kernels.attention->fold_scores(scores + size_t(i) * kPageTokens, group_, visible + row,
+                                          softmaxes + i, rescales + i);
     }
-    layer_.value_codec->mix(block + key_bytes_, size, tokens, scores, rescales, count, sums);
+    layer_.value_codec->mix({values, size, tokens, count, next_keys, key_bytes_, scratch}, scores,
+                            rescales, sums);
   }
 
   for (int i = 0; i < count; ++i, sums += size) {
@@ -199,18 +230,21 @@ void AttentionOp::merge(const Step& step, int row, int head) const {
   deliver(step, row, head, sums, whole.total);
 }
 
-void AttentionOp::deliver(const Step& step, int row, int head, const float* sums,
-                          float total) const {
+void AttentionOp::deliver(const Step& step, int row, int head, float* sums, float total) const {
   const int size = layer_.head_size;
+  if (layer_.value_codec->rotated) step.kernels.attention->unrotate(sums, size);
   const float* gate = layer_.gated ? queries_.row(row) + (2 * head + 1) * size : nullptr;
   step.kernels.scale_and_gate(sums, 1 / total, gate, size, out_.row(row) + head * size);
 }
 
 void AttentionOp::run(const Step& step) {
   const RowSet& rows = step.batch.tokens;
-  // A cache line of keys holds neighbouring tokens, so a thread takes a run of them.
-  step.pool.for_rows(
-      rows.count, [&](int row, int thread) { prepare(step, row, step.local[thread]); }, 16);
+  find_writes(step);
+  step.pool.run(int(writes_.size()) - 1, [&](int index, int thread) {
+    for (int row = writes_[index]; row < writes_[index + 1]; ++row) {
+      prepare(step, row, step.local[thread]);
+    }
+  });
   plan(step);
   step.pool.run(int(tasks_.size()),
                 [&](int index, int thread) { attend(step, tasks_[index], step.local[thread]); });

@@ -45,19 +45,21 @@ class AttentionOp : public Op {
   uint8_t* key_block(const Step& step, const Span& span, int page, int kv_head) const;
   size_t partial_index(int row, int head, int hand) const;
   void prepare(const Step& step, int row, uint8_t* local) const;
+  void find_writes(const Step& step);
   void plan(const Step& step);
   void attend(const Step& step, const Task& task, uint8_t* local) const;
   void merge(const Step& step, int row, int head) const;
-  void deliver(const Step& step, int row, int head, const float* sums, float total) const;
+  void deliver(const Step& step, int row, int head, float* sums, float total) const;
 
   const Value &queries_, &keys_, &values_, &out_;
   const Attention layer_;
   int group_, most_task_rows_;
   size_t key_bytes_, head_bytes_;
-  Region<uint8_t> blocks_;
-  Region<float> partial_sums_, key_, turns_, task_queries_, sums_, scores_, rescales_;
+  Region<uint8_t> blocks_, scratch_;
+  Region<float> partial_sums_, head_, turns_, task_queries_, sums_, scores_, rescales_;
   Region<Softmax> partial_softmaxes_, softmaxes_;
   std::vector<Task> tasks_;
+  std::vector<int> writes_;  // the row that each task of `prepare` starts at, then the end
 };
 
 }  // namespace pintpot

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from pintpot.backends.reference.codecs import through_codec as through_codec
+from pintpot.kv_codecs import codec_for
 from pintpot.ops import Attention, DeltaNet, Floats, Model
 from pintpot.step import PAGE_TOKENS, Capacity
 
@@ -29,6 +31,8 @@ class State:
         self.recurrences: dict[DeltaNet, list[list[Recurrence]]] = {}
         for layer in model.mixers:
             if isinstance(layer, Attention):
+                for codec in capacity.key_codec, capacity.value_codec:
+                    codec_for(codec, layer.head_size)
                 shape = capacity.pages, PAGE_TOKENS, layer.kv_heads, layer.head_size
                 self.keys[layer] = np.zeros(shape, np.float32)
                 self.values[layer] = np.zeros(shape, np.float32)
@@ -37,14 +41,3 @@ class State:
 
     def paged(self) -> list[Floats]:
         return [*self.keys.values(), *self.values.values()]
-
-
-def through_codec(values: Floats, codec: str) -> Floats:
-    """The values as the cache gives them back."""
-    if codec == "f16":
-        return values.clip(-65504, 65504).astype(np.float16).astype(np.float32)
-    groups = values.reshape(-1, 32)
-    scale = np.abs(groups).max(axis=1, keepdims=True) / 127
-    codes = np.rint(groups / np.where(scale > 0, scale, 1))
-    stored: Floats = codes * through_codec(scale, "f16")
-    return stored.reshape(values.shape)
