@@ -173,10 +173,10 @@ def test_a_listed_name_cannot_leave_the_cache(hub):
         resolve_model("a/b:Q8_0")
 
 
-def test_fp8_is_refused_before_its_weights_are_fetched(hub):
-    config = json.dumps({**LLAMA, "quantization_config": {"quant_method": "fp8"}})
+def test_awq_is_refused_before_its_weights_are_fetched(hub):
+    config = json.dumps({**LLAMA, "quantization_config": {"quant_method": "awq"}})
     hub.repos["a/b"] = {"model.safetensors": WEIGHTS, "config.json": config.encode()}
-    with pytest.raises(ModelError, match="FP8"):
+    with pytest.raises(ModelError, match="AWQ"):
         resolve_model("a/b")
     assert hub.downloads == [("config.json", 0)]
 

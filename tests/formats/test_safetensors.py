@@ -93,6 +93,8 @@ def test_rope_scaling_is_passed_on(tmp_path):
         "rope.freq_base": 500,
         "rope.dimension_count": 32,
         "rope.scaling.type": "yarn",
+        "rope.scaling.factor": 4,
+        "rope.scaling.original_context_length": 32,
     }
 
 
@@ -151,10 +153,10 @@ def config(**changes) -> bytes:
     return json.dumps({**LLAMA, **changes}).encode()
 
 
-NVFP4 = {"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}
+INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
 FAULTS = [
-    ("config.json", config(quantization_config={"quant_method": "fp8"}), "FP8 .* not support yet"),
-    ("config.json", config(quantization_config=NVFP4), "NVFP4 .* not support yet"),
+    ("config.json", config(quantization_config={"quant_method": "gptq"}), "GPTQ .* not read"),
+    ("config.json", config(quantization_config=INT4), "pack-quantized .* not read"),
     ("config.json", config(model_type="gemma3"), "architecture 'gemma3'"),
     ("config.json", config(hidden_size="64"), "hidden_size must be"),
     ("config.json", b"{", "JSON does not parse"),
@@ -162,7 +164,8 @@ FAULTS = [
     ("tokenizer.json", b"{}", "tokenizer files are malformed"),
     ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     ("model.safetensors", save(llama_tensors())[:-100], " 100 are missing"),
-    ("model.safetensors", save({"x.weight": np.zeros(2, np.uint8)}), "FP8 or NVFP4"),
+    ("model.safetensors", save({"x.weight": np.zeros(2, np.uint8)}), "has no scales"),
+    ("model.safetensors", save({"x.weight": np.zeros(2, np.int32)}), "I32 weights"),
     ("model.safetensors", save({"x.bias": np.zeros(2, np.float32)}), "does not know, 'x.bias'"),
     ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "in this folder"),
 ]

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Tensor
-from pintpot.formats.quants import QUANT_TYPES
+from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES, dequantize
 
 
 def load_file(path: Path, mapped: bool = True) -> memoryview:
@@ -53,7 +53,12 @@ def release(data: NDArray[np.uint8]) -> None:
     owner: object = data
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+    # Writable memory is a copy, which would be lost.
+    if (
+        isinstance(owner, mmap.mmap)
+        and memoryview(owner).readonly
+        and hasattr(mmap, "MADV_DONTNEED")
+    ):
         origin = np.frombuffer(owner, np.uint8).ctypes.data
         low, high = (address - origin for address in np.lib.array_utils.byte_bounds(data))
         low -= low % mmap.PAGESIZE
@@ -63,17 +68,14 @@ def release(data: NDArray[np.uint8]) -> None:
 
 def read_in(tensor: Tensor) -> Tensor:
     """A page-aligned copy that no longer depends on the file."""
+    if tensor.deferred:
+        tensor.deferred.hold()
+        return tensor
     data = np.frombuffer(mmap.mmap(-1, tensor.data.nbytes), np.uint8).reshape(tensor.data.shape)
     data[...] = tensor.data
     data.flags.writeable = False
     release(tensor.data)
     return replace(tensor, data=data)
-
-
-def hollow(shape: tuple[int, ...]) -> NDArray[np.uint8]:
-    """Zeros that take no memory, in place of weights that are not to be read."""
-    memory = mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
-    return np.frombuffer(memory, np.uint8).reshape(shape)
 
 
 def _refuse_impostor(path: Path, head: bytes) -> None:
@@ -101,6 +103,15 @@ def truncated(path: Path, size: int, needed: int) -> ModelError:
         f"{path} is truncated: it has {size:,} of {needed:,} bytes, so {needed - size:,} are "
         "missing. Resume the download, or download it again."
     )
+
+
+def read_scales(path: Path, scale: Tensor) -> NDArray[np.float32]:
+    if scale.type not in FLOAT_TYPES:
+        raise damaged(path, f"{scale.name} is {scale.type}, not floats")
+    values = dequantize(scale.data, scale.type)
+    if not np.isfinite(values).all():
+        raise damaged(path, f"{scale.name} holds NaN or infinity")
+    return values
 
 
 def stored_bytes(type: str, shape: tuple[int, ...]) -> int:

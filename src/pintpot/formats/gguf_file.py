@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,10 +12,11 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Checkpoint, Tensor, Vocabulary
+from pintpot.formats.checkpoint import Checkpoint, Scales, Tensor, Vocabulary
 from pintpot.formats.experts import split_gate_up
-from pintpot.formats.files import damaged, load_file, view_tensor
+from pintpot.formats.files import damaged, load_file, read_scales, view_tensor
 from pintpot.formats.gguf_header import parse_header
+from pintpot.formats.quants import FLOAT_TYPES
 
 SHARD_NAME = re.compile(r"(?P<stem>.*)-(?P<number>\d{5})-of-(?P<count>\d{5})\.gguf", re.IGNORECASE)
 
@@ -132,13 +133,33 @@ def _architecture(file: _File) -> str:
 
 
 def _tensors(shards: list[_File]) -> dict[str, Tensor]:
-    tensors: dict[str, Tensor] = {}
-    for shard in shards:
-        for stored in shard.tensors:
-            for tensor in _standardise(shard.path, stored):
-                if tensors.setdefault(tensor.name, tensor) is not tensor:
-                    raise damaged(shard.path, f"tensor {tensor.name} appears twice")
-    return tensors
+    path = shards[0].path
+    stored = _by_name(path, (tensor for shard in shards for tensor in shard.tensors))
+    whole = _with_scales(path, stored)
+    return _by_name(path, (part for tensor in whole for part in _standardise(path, tensor)))
+
+
+def _by_name(path: Path, tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    named: dict[str, Tensor] = {}
+    for tensor in tensors:
+        if named.setdefault(tensor.name, tensor) is not tensor:
+            raise damaged(path, f"tensor {tensor.name} appears twice")
+    return named
+
+
+def _with_scales(path: Path, stored: Mapping[str, Tensor]) -> Iterable[Tensor]:
+    """X.scale multiplies X.weight, or each expert of it. X.input_scale is for FP4 activations."""
+    tensors = {name: each for name, each in stored.items() if not name.endswith(".input_scale")}
+    for name in [name for name in tensors if name.endswith(".scale")]:
+        owner = tensors.get(name.removesuffix("scale") + "weight")
+        if owner is None or owner.type in FLOAT_TYPES or len(owner.shape) not in (2, 3):
+            continue  # left over, so the model will refuse it
+        values, (*stack, rows, columns) = read_scales(path, tensors.pop(name)), owner.shape
+        if values.size not in (1, math.prod(stack)):
+            raise damaged(path, f"tensor {name} has {values.size} values")
+        values = np.resize(values, (*stack, 1, 1))
+        tensors[owner.name] = replace(owner, scales=Scales(values, rows, columns))
+    return tensors.values()
 
 
 def _standardise(path: Path, tensor: Tensor) -> list[Tensor]:

@@ -10,7 +10,8 @@ The gguf package's reader makes numpy arrays for each string, which takes second
 """
 
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import numpy as np
 from pintpot.errors import ModelError
 from pintpot.formats.files import damaged, stored_bytes, truncated
 from pintpot.formats.gguf_strings import read_run
-from pintpot.formats.quants import QUANT_TYPES, TYPE_NAMES, describe_unsupported
+from pintpot.formats.quants import QUANT_TYPES, TURBOQUANT_IDS, TYPE_NAMES, describe_unsupported
 
 # Far above any real file, and low enough that a wrong count costs a second or two at most.
 MAX_HEADER_BYTES = 128 << 20
@@ -75,8 +76,14 @@ def parse_header(path: Path, buffer: memoryview, size: int | None = None) -> Hea
     if type(alignment) is not int or alignment < 8 or alignment & (alignment - 1):
         raise damaged(path, "its alignment is not a power of two from 8 up")
     start = -(-cursor.at // alignment) * alignment
-    tensors = [TensorInfo(e.name, e.type, e.shape, start + e.offset) for e in entries]
-    _check_layout(path, tensors, start, alignment, size or len(buffer))
+    tensors = [replace(entry, offset=start + entry.offset) for _, entry in entries]
+    size, ids = size or len(buffer), [ggml_id for ggml_id, _ in entries]
+    for ggml_id in TURBOQUANT_IDS.keys() & ids:
+        ours = [index for index, each in enumerate(ids) if each == ggml_id]
+        kind = _turboquant_type(path, ggml_id, tensors, ours, alignment, size)
+        for index in ours:
+            tensors[index] = replace(tensors[index], type=kind)
+    _check_layout(path, tensors, start, alignment, size)
     return Header(metadata, tensors)
 
 
@@ -96,7 +103,7 @@ def _check_version(path: Path, buffer: memoryview) -> None:
         )
 
 
-def _tensor_entry(path: Path, cursor: "_Cursor") -> TensorInfo:
+def _tensor_entry(path: Path, cursor: "_Cursor") -> tuple[int, TensorInfo]:
     name, rank = cursor.string(), cursor.scalar(_U32)
     if len(name) > 255 or not name.isprintable():
         raise damaged(path, "its table of tensors is garbled")
@@ -104,17 +111,48 @@ def _tensor_entry(path: Path, cursor: "_Cursor") -> TensorInfo:
         raise damaged(path, f"tensor {name} has {rank} dimensions")
     shape = tuple(reversed([cursor.scalar(_U64) for _ in range(rank)]))
     ggml_id, offset = cursor.scalar(_U32), cursor.scalar(_U64)
-    if ggml_id not in TYPE_NAMES:
+    if ggml_id not in TYPE_NAMES and ggml_id not in TURBOQUANT_IDS:
         raise ModelError(
             f"{path}: tensor {name} has {describe_unsupported(ggml_id)}. Download a quant made "
             "for mainline llama.cpp, such as UD-IQ4_XS or Q4_K_M."
         )
-    kind = TYPE_NAMES[ggml_id]
+    kind = TYPE_NAMES.get(ggml_id) or TURBOQUANT_IDS[ggml_id][-1]  # for now
     if not all(1 <= size <= MAX_DIMENSION for size in shape):
         raise damaged(path, f"tensor {name} has the shape {list(shape)}")
     if shape[-1] % QUANT_TYPES[kind].block_weights:
         raise damaged(path, f"tensor {name} has rows of {shape[-1]}, not whole {kind} blocks")
-    return TensorInfo(name, kind, shape, offset)
+    return ggml_id, TensorInfo(name, kind, shape, offset)
+
+
+def _turboquant_type(
+    path: Path, ggml_id: int, tensors: list[TensorInfo], ours: list[int], alignment: int, size: int
+) -> str:
+    """The one type that fills the room of every tensor with this id, which `ours` index."""
+    offsets = sorted(tensor.offset for tensor in tensors)
+    following = dict(pairwise(offsets))
+
+    def fits(kind: str, tensor: TensorInfo, cut_short: bool) -> bool:
+        needed = stored_bytes(kind, tensor.shape)
+        room = following.get(tensor.offset, size) - tensor.offset
+        return room < needed + alignment and (
+            room >= needed or (cut_short and tensor.offset not in following)
+        )
+
+    for cut_short in (False, True):  # a truncated file gets its own message later
+        kinds = [
+            kind
+            for kind in TURBOQUANT_IDS[ggml_id]
+            if all(fits(kind, tensors[index], cut_short) for index in ours)
+        ]
+        if len(kinds) == 1 or (kinds and cut_short):
+            return kinds[0]
+        if kinds:
+            break
+    raise ModelError(
+        f"{path}: tensor {tensors[ours[0]].name} has type {ggml_id}, and the sizes of such tensors "
+        f"do not show it to be TurboQuant's {' or '.join(TURBOQUANT_IDS[ggml_id])}. The file is "
+        "damaged or from another fork of llama.cpp. Download it again, or use another quant."
+    )
 
 
 def _check_layout(

@@ -1,13 +1,15 @@
 """A Hugging Face config.json, under the keys that llama.cpp's converter writes."""
 
 import json
+import math
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from pintpot.errors import ModelError
 from pintpot.formats.json_file import read_json
-from pintpot.formats.safetensors_file import quantised_safetensors
+from pintpot.formats.safetensors_file import unsupported_weights
 
 ARCHITECTURES = {"qwen3_5_moe": "qwen35moe", "qwen3_5": "qwen35", "llama": "llama"}
 
@@ -44,8 +46,9 @@ class Config:
         self.path = path
         outer = read_json(path)
         self.values: dict[str, Any] = {**outer, **self._section(outer, "text_config")}
-        if quantisation := self.values.get("quantization_config"):
-            raise quantised_safetensors(path.parent, _quantisation_name(quantisation))
+        self._quantisation = self._section(self.values, "quantization_config")
+        if scheme := _foreign_scheme(self._quantisation):
+            raise unsupported_weights(path.parent, scheme)
         model_type = str(outer.get("model_type")).removesuffix("_text")
         if model_type not in ARCHITECTURES:
             raise ModelError(
@@ -60,6 +63,14 @@ class Config:
         if type(value) is not int or not 0 < value < 1 << 31:
             raise self._bad(key, "a positive whole number")
         return value
+
+    def scale_block(self) -> tuple[int, int]:
+        """The rows and columns of FP8 weights that share a scale, where blocks do."""
+        stated = re.search(
+            r'"(?:weight_block_size|block_structure)": \[([1-9]\d{0,8}), ([1-9]\d{0,8})\]',
+            json.dumps(self._quantisation),
+        )
+        return (int(stated[1]), int(stated[2])) if stated else (128, 128)
 
     def hyperparameters(self) -> dict[str, Any]:
         found: dict[str, Any] = {
@@ -108,10 +119,32 @@ class Config:
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind not in ("default", "mrope"):
             found["rope.scaling.type"] = kind
-        return found
+        return found | self._yarn(rope) if kind == "yarn" else found
+
+    def _yarn(self, rope: Mapping[str, Any]) -> dict[str, Any]:
+        length = self.size("max_position_embeddings")
+        original = int(self._number(rope, "original_max_position_embeddings", length))
+        factor = self._number(rope, "factor", length / max(original, 1))
+        found = {"factor": factor, "original_context_length": original}
+        for key in ("beta_fast", "beta_slow"):
+            if rope.get(key):
+                found[f"yarn_{key}"] = self._number(rope, key)
+
+        def gain(strength: float) -> float:
+            return 1 + 0.1 * strength * math.log(max(factor, 1))
+
+        # GGUF's number multiplies the usual gain, where transformers' numbers replace it.
+        if rope.get("attention_factor") is not None:
+            found["attn_factor"] = self._number(rope, "attention_factor") / gain(1)
+        elif rope.get("mscale") and rope.get("mscale_all_dim"):
+            ratio = gain(self._number(rope, "mscale")) / gain(self._number(rope, "mscale_all_dim"))
+            found["attn_factor"] = ratio / gain(1)
+        if rope.get("truncate") is False:
+            raise self._bad("truncate", "true, as llama.cpp and pintpot take it")
+        return {f"rope.scaling.{key}": value for key, value in found.items()}
 
     def _number(self, values: Mapping[str, Any], key: str, default: float | None = None) -> float:
-        value = values.get(key, default)
+        value = default if values.get(key) is None else values[key]
         if not isinstance(value, int | float) or not 0 < value < 1e30:
             raise self._bad(key, "a positive number")
         return float(value)
@@ -126,6 +159,15 @@ class Config:
         return ModelError(f"In {self.path}, {key} must be {expected}. Restore the published file.")
 
 
-def _quantisation_name(section: Any) -> str:
-    text = json.dumps(section).upper()
-    return next((name for name in ("NVFP4", "FP8", "AWQ", "GPTQ") if name in text), "quantised")
+def _foreign_scheme(section: Mapping[str, Any]) -> str | None:
+    """Only to refuse a model before its download. The tensors say what each matrix is."""
+    method = str(section.get("quant_method", "")).lower()
+    if section.get("transform_config"):
+        return "rotated (transform_config)"
+    if method == "compressed-tensors":
+        stated = str(section.get("format"))
+        return stated if stated.startswith(("pack", "int", "mx", "marlin")) else None
+    if method.startswith("modelopt"):
+        stated = str(section.get("quant_algo"))
+        return stated if re.search("INT|AWQ|MX", stated) else None
+    return None if method in ("", "fp8", "fbgemm_fp8") else method.upper()

@@ -1,15 +1,18 @@
 """A Hugging Face folder of safetensors, as a Checkpoint."""
 
+import itertools
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.checkpoint import Checkpoint, fill
 from pintpot.formats.files import damaged
 from pintpot.formats.hf_config import Config
-from pintpot.formats.hf_tensors import convert_tensors, is_unstacked
+from pintpot.formats.hf_tensors import convert_tensors
 from pintpot.formats.hf_tokenizer import read_template, read_vocabulary
 from pintpot.formats.json_file import read_json
-from pintpot.formats.safetensors_file import aligned, is_misaligned, read_safetensors
+from pintpot.formats.safetensors_file import read_safetensors
 
 _SAMPLING = {
     "temperature": "temperature",
@@ -21,7 +24,7 @@ _SAMPLING = {
 
 
 def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
-    """Without `copy`, weights that would need one read as zeros."""
+    """Without `copy`, weights that need one are left deferred."""
     if not (folder / "config.json").exists():
         raise ModelError(
             f"{folder} has no config.json. Give a .gguf file, or a folder that holds config.json "
@@ -30,11 +33,14 @@ def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
     config = Config(folder / "config.json")
     hyperparameters, llama = config.hyperparameters(), config.architecture == "llama"
     stored = [tensor for path in _shards(folder) for tensor in read_safetensors(path, mapped)]
-    tensors = convert_tensors(folder, (aligned(each, copy) for each in stored), llama, copy)
+    tensors = convert_tensors(folder, stored, config)
+    hyperparameters |= _draft_layers(hyperparameters, tensors)
     if "token_embd.weight" not in tensors:
         raise damaged(folder, "it has no token embeddings")
     rows = tensors["token_embd.weight"].shape[0]
     generation = read_json(folder / "generation_config.json", optional=True)
+    if copy:
+        fill(tensors.values())
     return Checkpoint(
         path=folder,
         name=_name(folder),
@@ -49,8 +55,20 @@ def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
             for name, key in _SAMPLING.items()
             if isinstance(generation.get(key), int | float)
         },
-        mappable=not any(is_unstacked(each) or is_misaligned(each) for each in stored),
+        mappable=not any(tensor.deferred for tensor in tensors.values()),
     )
+
+
+def _draft_layers(hyperparameters: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """GGUF counts the MTP layers among the blocks. config.json names them even if they are gone."""
+    depth, present = hyperparameters["block_count"], {".".join(n.split(".")[:2]) for n in names}
+    count = next(n for n in itertools.count() if f"blk.{depth + n}" not in present)
+    if not count or f"blk.{depth}.nextn.eh_proj.weight" not in names:
+        return {}
+    found = {"block_count": depth + count, "nextn_predict_layers": count}
+    if recurrent := hyperparameters.get("attention.recurrent_layers"):
+        found["attention.recurrent_layers"] = recurrent + [False] * count
+    return found
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -64,6 +82,9 @@ def _shards(folder: Path) -> list[Path]:
         paths = [folder / name for name in sorted(set(names.values()))]
     else:
         paths = [single] if single.exists() else sorted(folder.glob("*.safetensors"))
+    # llm-compressor saves these apart, and its index may not list them.
+    apart = [folder / f"model_{part}.safetensors" for part in ("mtp", "visual")]
+    paths += [path for path in apart if path.exists() and path not in paths]
     if not paths:
         raise ModelError(f"{folder} has no .safetensors files. Download the model's weights too.")
     if missing := [path.name for path in paths if not path.exists()]:

@@ -1,8 +1,9 @@
-"""Hugging Face tensors under GGUF's names and conventions. Only small ones are copied."""
+"""Hugging Face tensors under GGUF's names and conventions. Only small ones are copied here."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,10 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.checkpoint import Tensor, filled
 from pintpot.formats.experts import split_gate_up, stack_experts
 from pintpot.formats.files import damaged
-from pintpot.formats.quants import dequantize
+from pintpot.formats.hf_config import Config
+from pintpot.formats.hf_quantised import join_parts
+from pintpot.formats.sources import Source
 
 _TOP = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 _LAYER = {
@@ -43,66 +46,94 @@ _LAYER = {
         for part in ("gate", "up", "down")
     },
 }
+_DRAFT = {
+    "mtp.fc": "eh_proj",
+    "mtp.pre_fc_norm_embedding": "enorm",
+    "mtp.pre_fc_norm_hidden": "hnorm",
+    "mtp.norm": "shared_head_norm",
+    "mtp.embed_tokens": "embed_tokens",
+    "mtp.lm_head": "shared_head_head",
+}
+_DRAFT_ROLES = {
+    *(f"nextn.{role}" for role in ("eh_proj", "enorm", "hnorm")),
+    *(f"attn_{role}" for role in ("norm", "q", "k", "v", "output", "q_norm", "k_norm")),
+    "post_attention_norm",
+}
 _SUFFIXES = {"ssm_a": "", "ssm_dt": ".bias"}
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
-_UNUSED = re.compile(r"^(visual|mtp)\.|\.inv_freq$")
-_IN_LAYER = re.compile(r"layers\.(\d{1,6})\.(.+)")
+_UNUSED = re.compile(r"^visual\.|\.inv_freq$")
+_IN_LAYER = re.compile(r"(mtp\.)?layers\.(\d{1,6})\.(.+)")
 _ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.(.+)")
 
 
-def convert_tensors(
-    folder: Path, stored: Iterable[Tensor], llama: bool, copy: bool
-) -> dict[str, Tensor]:
-    converted: list[Tensor] = []
-    unstacked: dict[str, dict[int, Tensor]] = defaultdict(dict)
+def convert_tensors(folder: Path, stored: Iterable[Tensor], config: Config) -> dict[str, Tensor]:
+    """The multi-token prediction (MTP) layer follows the model's own, as in GGUF.
+
+    The model runs without it, so one that is incomplete or of another design is left out.
+    """
+    trunk: list[Tensor] = []
+    draft: list[Tensor] = []
     for tensor in stored:
-        name = _PREFIX.sub("", tensor.name).removesuffix(".weight")
-        if _UNUSED.search(name):
-            continue
+        name = _PREFIX.sub("", tensor.name)
+        if not _UNUSED.search(name):
+            (draft if name.startswith("mtp.") else trunk).append(tensor)
+    tensors = _convert(folder, trunk, config)
+    with suppress(ModelError):
+        layer = _convert(folder, draft, config)
+        roles = {name.split(".", 2)[2].removesuffix(".weight") for name in layer}
+        usual = {name.split(".")[2] for name in tensors if name.startswith("blk.0.ffn_")}
+        if roles >= _DRAFT_ROLES | usual and not layer.keys() & tensors.keys():
+            tensors |= layer
+    return tensors
+
+
+def _convert(folder: Path, stored: Iterable[Tensor], config: Config) -> dict[str, Tensor]:
+    llama, depth = config.architecture == "llama", config.size("num_hidden_layers")
+    converted: list[Tensor] = []
+    unstacked: dict[str, dict[int, Source]] = defaultdict(dict)
+    for source in join_parts(folder, stored, config.scale_block()):
+        name = _PREFIX.sub("", source.name)
         expert = _ONE_EXPERT.fullmatch(name)
-        target = _gguf_name(f"{expert[1]}.{expert[3]}" if expert else name, llama)
+        target = _gguf_name(f"{expert[1]}.{expert[3]}" if expert else name, llama, depth)
         if target is None:
             raise ModelError(
-                f"{folder} has a tensor that pintpot does not know, {tensor.name!r}, so it is not "
+                f"{folder} has a tensor that pintpot does not know, {source.name!r}, so it is not "
                 "a plain Qwen3.6, Qwen3.5 or Llama model. Use the publisher's own files."
             )
         if expert:
-            unstacked[target][int(expert[2])] = tensor
+            unstacked[target][int(expert[2])] = source
         else:
-            converted += _gguf_values(folder, replace(tensor, name=target), llama)
-    converted += [stack_experts(folder, name, experts, copy) for name, experts in unstacked.items()]
+            converted += _gguf_values(folder, replace(source.tensor(), name=target), llama)
+    converted += [stack_experts(folder, name, experts) for name, experts in unstacked.items()]
     tensors = {tensor.name: tensor for tensor in converted}
     if len(tensors) < len(converted):
         raise ModelError(f"{folder} holds some tensors twice. Keep one set of weights in it.")
     return tensors
 
 
-def is_unstacked(tensor: Tensor) -> bool:
-    return bool(_ONE_EXPERT.fullmatch(tensor.name)) and not _UNUSED.search(
-        _PREFIX.sub("", tensor.name)
-    )
-
-
-def _gguf_name(name: str, llama: bool) -> str | None:
+def _gguf_name(name: str, llama: bool, depth: int) -> str | None:
     if name in _TOP:
         return f"{_TOP[name]}.weight"
+    if name in _DRAFT:
+        return f"blk.{depth}.nextn.{_DRAFT[name]}.weight"
     layer = _IN_LAYER.fullmatch(name)
-    if layer is None or layer[2] not in _LAYER:
+    if layer is None or layer[3] not in _LAYER:
         return None
-    role = _LAYER[layer[2]]
+    role, index = _LAYER[layer[3]], int(layer[2]) + (depth if layer[1] else 0)
     if llama and role == "post_attention_norm":
         role = "ffn_norm"
-    return f"blk.{layer[1]}.{role}{_SUFFIXES.get(role, '.weight')}"
+    return f"blk.{index}.{role}{_SUFFIXES.get(role, '.weight')}"
 
 
 def _gguf_values(folder: Path, tensor: Tensor, llama: bool) -> list[Tensor]:
     role = tensor.name.removesuffix(".weight").removesuffix(".bias").rpartition(".")[2]
     if role == "ffn_gate_up_exps":
         return split_gate_up(folder, tensor)
-    if not (role.endswith("_norm") or role in ("ssm_a", "ssm_dt", "ssm_conv1d")):
+    if not (role.endswith("norm") or role in ("ssm_a", "ssm_dt", "ssm_conv1d")):
         return [tensor]
-    values = dequantize(tensor.data, tensor.type)
+    with filled([tensor]):
+        values = tensor.floats()
     if role == "ssm_a":
         with np.errstate(over="ignore"):
             values = -np.exp(values)
@@ -110,7 +141,7 @@ def _gguf_values(folder: Path, tensor: Tensor, llama: bool) -> list[Tensor]:
         if values.ndim != 3 or values.shape[1] != 1:
             raise damaged(folder, f"tensor {tensor.name} has the shape {list(values.shape)}")
         values = values[:, 0]
-    elif role.endswith("_norm") and role != "ssm_norm" and not llama:
+    elif role.endswith("norm") and role != "ssm_norm" and not llama:
         values = values + 1  # Qwen stores these norms centred on zero
     return [_float32(tensor.name, values)]
 

@@ -73,13 +73,36 @@ def _home(repo: str) -> Path:
     return cache_dir() / repo.replace("/", "--")
 
 
-def _find_listed(home: Path, repo: str, quant: str | None) -> Path | None:
+def saved_listing(repo: str) -> Listing | None:
+    """What the repository held when a model was last downloaded from it."""
     try:
-        saved = json.loads((home / "listing.json").read_bytes())
+        saved = json.loads((_home(repo) / "listing.json").read_bytes())
         known = {name: RemoteFile(**file) for name, file in saved["files"].items()}
-        listing = Listing(saved["commit"], known)
+        return Listing(saved["commit"], known)
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return None
+
+
+def find_file(repo: str, listing: Listing, file: RemoteFile) -> Path | None:
+    """One file that is no part of the model, if it is here and whole."""
+    folders = _snapshot(_home(repo), [file]), _shared_home(repo) / "snapshots" / listing.commit
+    paths = (folder / file.name for folder in folders)
+    return next((path for path in paths if _is_whole(path, file.size)), None)
+
+
+def fetch_file(repo: str, listing: Listing, file: RemoteFile) -> Path:
+    folder = _snapshot(_home(repo), [file])
+    with writing_to(folder):
+        _download_all(repo, listing, [file], folder)
+    return folder / file.name
+
+
+def _find_listed(home: Path, repo: str, quant: str | None) -> Path | None:
+    if (listing := saved_listing(repo)) is None:
+        return None
+    try:
         files = listing.choose(repo, quant)
-    except (OSError, ValueError, LookupError, TypeError, ModelError):
+    except ModelError:
         return None  # the hub will say what it has now
     for folder in (_snapshot(home, files), _shared_home(repo) / "snapshots" / listing.commit):
         if all(_is_whole(folder / file.name, file.size) for file in files):

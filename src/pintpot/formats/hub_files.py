@@ -11,7 +11,9 @@ from pintpot.formats.gguf_file import SHARD_NAME
 DEFAULT_QUANT = "Q4_K_M"  # as llama.cpp's -hf
 
 _COMPANION = re.compile(r"mmproj|(^|/)(imatrix|mtp-)[^/]*$|[-._]imatrix\.gguf$", re.IGNORECASE)
-_QUANT = re.compile(r"(?<![A-Z0-9])(UD-)?(I?Q\d|BF16|F16|F32|MXFP4)[A-Z0-9_]*$", re.IGNORECASE)
+_QUANT = re.compile(
+    r"(?<![A-Z0-9])(UD-)?(I?Q\d|BF16|F16|F32|MXFP4|NVFP4|TQ\d)[A-Z0-9_]*$", re.IGNORECASE
+)
 _BESIDE_WEIGHTS = (
     "config.json",
     "generation_config.json",

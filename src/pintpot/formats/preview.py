@@ -37,7 +37,7 @@ def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> C
         folder = Path(scratch, repo)
         try:
             for file in files:
-                _write_hollow(listing.url(repo, file), file, folder / file.name)
+                write_hollow(listing.url(repo, file), file, folder / file.name)
             first = files[0].name
             checkpoint = open_headers(folder if first == "config.json" else folder / first)
         except ModelError as error:
@@ -50,7 +50,7 @@ def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> C
     return replace(checkpoint, path=checkpoint.path.relative_to(scratch))
 
 
-def _write_hollow(url: str, file: RemoteFile, path: Path) -> None:
+def write_hollow(url: str, file: RemoteFile, path: Path) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out:
         if path.suffix.lower() == ".gguf":

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.formats import turboquant
+
 
 @dataclass(frozen=True)
 class QuantType:
@@ -16,7 +18,9 @@ class QuantType:
         return weights // self.block_weights * self.block_bytes
 
 
-QUANT_TYPES: dict[str, QuantType] = {
+FLOAT_TYPES = ("F32", "F16", "BF16")
+
+MAINLINE_TYPES: dict[str, QuantType] = {
     "F32": QuantType(0, 1, 4),
     "F16": QuantType(1, 1, 2),
     "BF16": QuantType(30, 1, 2),
@@ -40,14 +44,31 @@ QUANT_TYPES: dict[str, QuantType] = {
     "IQ4_NL": QuantType(20, 32, 18),
     "IQ4_XS": QuantType(23, 256, 136),
     "MXFP4": QuantType(39, 32, 17),
+    "NVFP4": QuantType(40, 64, 36),
+}
+"""Those that llama.cpp and the gguf package know too."""
+
+QUANT_TYPES: dict[str, QuantType] = {
+    **MAINLINE_TYPES,
+    "TQ3_1S": QuantType(44, 32, 16),
+    "TQ4_1S": QuantType(45, 32, 20),
+    "FP8": QuantType(-1, 1, 1),  # E4M3, which only safetensors hold
 }
 
-TYPE_NAMES = {kind.ggml_id: name for name, kind in QUANT_TYPES.items()}
+TYPE_NAMES = {kind.ggml_id: name for name, kind in MAINLINE_TYPES.items()}
+
+TURBOQUANT_IDS = {
+    44: ("TQ3_1S",),
+    45: ("TQ3_1S", "TQ4_1S"),
+    46: ("TQ3_1S", "TQ4_1S"),
+    47: ("TQ4_1S",),
+}
+"""The fork has renumbered its types twice, so only a tensor's size tells which one it has."""
 
 # fmt: off
 _OTHER_MAINLINE = {
     9: "Q8_1", 15: "Q8_K", 24: "I8", 25: "I16", 26: "I32", 27: "I64", 28: "F64", 31: "Q4_0_4_4",
-    32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 40: "NVFP4", 41: "Q1_0",
+    32: "Q4_0_4_8", 33: "Q4_0_8_8", 34: "TQ1_0", 35: "TQ2_0", 41: "Q1_0",
 }
 _IK_LLAMA = {
     36: "I2_S", 133: "Q6_0", 134: "IQ1_BN", 135: "IQ2_BN", 137: "IQ2_K", 138: "IQ3_K",
@@ -62,7 +83,6 @@ _IK_LLAMA = {
     399: "Q8_K_R8",
 }
 # fmt: on
-_TURBOQUANT = range(42, 47)  # two forks give these ids different meanings
 
 
 def describe_unsupported(ggml_id: int) -> str:
@@ -71,9 +91,19 @@ def describe_unsupported(ggml_id: int) -> str:
         return f"type {_IK_LLAMA[ggml_id]}, which only the ik_llama.cpp fork reads"
     if ggml_id in _OTHER_MAINLINE:
         return f"type {_OTHER_MAINLINE[ggml_id]}, which pintpot does not read"
-    if ggml_id in _TURBOQUANT:
-        return f"type {ggml_id}, from a TurboQuant fork of llama.cpp, which pintpot does not read"
+    if ggml_id in (42, 43):
+        return f"type {ggml_id}, whose meaning differs between forks of llama.cpp"
     return f"the unknown type {ggml_id} (the file is damaged, or newer than pintpot)"
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    """A sign, four bits of exponent and three of mantissa. As a float16, that is 256 times less."""
+    byte = np.arange(256, dtype=np.uint16)
+    halves = ((byte & 0x80) << 8 | (byte & 0x7F) << 7).view(np.float16)
+    return np.where(byte & 0x7F == 0x7F, np.nan, halves * 256).astype(np.float32)
+
+
+_E4M3 = _e4m3_values()
 
 
 def dequantize(data: NDArray[np.uint8], type: str) -> NDArray[np.float32]:
@@ -96,6 +126,10 @@ def dequantize(data: NDArray[np.uint8], type: str) -> NDArray[np.float32]:
         return data.view(np.float16).astype(np.float32)
     if type == "BF16":
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
+    if type == "FP8":
+        return _E4M3[data]
+    if type in turboquant.CENTROIDS:
+        return turboquant.decode(data.reshape(-1, kind.block_bytes), type).reshape(shape)
 
     import gguf  # slow to import, and only block types need it
 

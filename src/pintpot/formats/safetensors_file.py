@@ -7,24 +7,28 @@ import math
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Tensor
-from pintpot.formats.files import damaged, hollow, load_file, truncated, view_tensor
+from pintpot.formats.checkpoint import Tensor, fill
+from pintpot.formats.files import damaged, load_file, truncated
 from pintpot.formats.json_file import parse_object
-from pintpot.formats.quants import QUANT_TYPES
+from pintpot.formats.sources import Source
 
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-FLOAT_TYPES = ("F32", "F16", "BF16")
+_TYPES = {"F32": "F32", "F16": "F16", "BF16": "BF16", "F8_E4M3": "FP8", "U8": "U8"}
+_ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "FP8": 1, "U8": 1}
 
 
-def quantised_safetensors(path: Path, kind: str) -> ModelError:
+def unsupported_weights(path: Path, kind: str) -> ModelError:
     return ModelError(
-        f"{path} holds {kind} weights, which pintpot does not support yet in safetensors. "
-        "Use a GGUF of this model, or its BF16 safetensors."
+        f"{path} holds {kind:.40} weights, which pintpot does not read. "
+        "Use a GGUF of this model, or its BF16, FP8 or NVFP4 safetensors."
     )
 
 
 def read_safetensors(path: Path, mapped: bool) -> list[Tensor]:
+    """Besides floats and FP8, the type may be U8: codes that `hf_quantised` makes sense of."""
     buffer = load_file(path, mapped)
     length = int.from_bytes(buffer[:8], "little")
     if length > MAX_HEADER_BYTES:
@@ -38,22 +42,19 @@ def read_safetensors(path: Path, mapped: bool) -> list[Tensor]:
     end = start + max((stop for *_, stop in layout.values()), default=0)
     if end > len(buffer):
         raise truncated(path, len(buffer), end)
+    data = np.frombuffer(buffer[start:], np.uint8)
     return [
-        view_tensor(buffer, start + begin, name, kind, shape)
-        for name, (kind, shape, begin, _) in layout.items()
+        Tensor(name, kind, shape, data[begin:stop].reshape(*shape[:-1], -1))
+        for name, (kind, shape, begin, stop) in layout.items()
     ]
 
 
-def is_misaligned(tensor: Tensor) -> bool:
-    """Old writers did not pad the header."""
-    return bool(tensor.data.ctypes.data % QUANT_TYPES[tensor.type].block_bytes)
-
-
 def aligned(tensor: Tensor, copy: bool) -> Tensor:
-    if not is_misaligned(tensor):
-        return tensor
-    data = tensor.data.copy() if copy else hollow(tensor.data.shape)
-    return Tensor(tensor.name, tensor.type, tensor.shape, data)
+    """Old writers did not pad the header. Without `copy`, what needs one is left deferred."""
+    usable = Source.of(tensor.name, tensor).tensor()
+    if copy:
+        fill([usable])
+    return usable
 
 
 def _entry(path: Path, name: str, entry: Any) -> tuple[str, tuple[int, ...], int, int]:
@@ -62,12 +63,12 @@ def _entry(path: Path, name: str, entry: Any) -> tuple[str, tuple[int, ...], int
             pass
         case _:
             raise damaged(path, f"its entry for {name!r} is malformed")
-    if kind not in FLOAT_TYPES:
-        family = "FP8 or NVFP4" if kind.startswith(("F8", "F4", "U8")) else kind
-        raise quantised_safetensors(path, family)
+    if kind not in _TYPES:
+        raise unsupported_weights(path, kind)
+    kind = _TYPES[kind]
     shape = tuple(sizes) or (1,)
     if len(shape) > 8 or not all(type(size) is int and size > 0 for size in shape):
         raise damaged(path, f"tensor {name!r} has an impossible shape")
-    if begin < 0 or stop - begin != math.prod(shape) * QUANT_TYPES[kind].block_bytes:
+    if begin < 0 or stop - begin != math.prod(shape) * _ITEM_BYTES[kind]:
         raise damaged(path, f"the size of tensor {name!r} does not fit its shape")
     return kind, shape, begin, stop

@@ -22,7 +22,7 @@ from numpy.typing import ArrayLike, NDArray
 from pintpot.formats.quants import QUANT_TYPES
 
 TILE_ROWS, TILE_COLUMNS = 8, 256
-FLOAT_TYPES = ("F32", "F16", "BF16")
+FLOAT_TYPES = ("F32", "F16", "BF16", "FP8")
 BOOK_BYTES = {
     "IQ1_S": 16384,  # IQ1_M's too
     "IQ2_S": 8192,
@@ -159,8 +159,25 @@ def _indexed_blocks(name: str) -> Layout:
     return Layout(_each_group(*planes), _each_group(*meta), head)
 
 
+def _halved_blocks(name: str) -> Layout:
+    """A scale for each 16 weights, and indices in plain order, for a byte permute to look up."""
+    if name == "NVFP4":
+        block = 36 * (_G // 2)
+        nibbles = _bits(block + 4 + 16 * (_G % 2) + _W // 16 * 8 + _W % 8, _W % 16 // 8 * 4, 4)
+        return Layout(_each_group(nibbles), _bits((block + 2 * (_G % 2))[:, 0], 0, 16))
+    size = QUANT_TYPES[name].block_bytes
+    width = (size - 4) // 4
+    indices = _bits(size * _G + 4, width * _W, width)
+    if name == "TQ3_1S":  # 24 indices as nibbles, whose top bits hold the last eight's
+        spare = indices[:, 24:].swapaxes(1, 2).reshape(8, 24, 1)
+        indices = np.concatenate([indices[:, :24], spare], axis=2)
+    return Layout(_each_group(indices), _bits(size * _GROUP, 0, 32))
+
+
 @cache
 def layout(type_name: str) -> Layout:
+    if type_name in ("TQ3_1S", "TQ4_1S", "NVFP4"):
+        return _halved_blocks(type_name)
     if QUANT_TYPES[type_name].block_weights == 32:
         return _small_blocks(type_name)
     return _k_blocks(type_name) if type_name.endswith("_K") else _indexed_blocks(type_name)

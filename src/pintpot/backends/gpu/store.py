@@ -10,7 +10,7 @@ from pintpot.backends.gpu import planes
 from pintpot.backends.gpu.commands import Arena, Buffer, Copy, Element, Lane, Launch, launch
 from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.backends.gpu.tiling import Tiling
-from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.checkpoint import Tensor, filled
 from pintpot.formats.quants import QUANT_TYPES
 
 UPLOAD_BYTES = 32 << 20
@@ -59,6 +59,11 @@ class Store:
                 place = place.at(size)
         return self._places[tensors]
 
+    def alias(self, part: Tensor, whole: Tensor, first_row: int) -> None:
+        """`part` is the rows of `whole` from `first_row`, a multiple of TILE_ROWS."""
+        offset = planes.matrix_bytes(whole.type, first_row, whole.shape[1])
+        self._places[(part,)] = self.tensors(whole).at(offset)
+
     def moves(self, type_name: str) -> Buffer | None:
         if type_name in planes.FLOAT_TYPES:
             return None
@@ -104,15 +109,19 @@ class Store:
             values = np.ascontiguousarray(make())
             yield Copy(place, values.reshape(-1).view(np.uint8), values.nbytes)
         for place, tensor in self._tensors:
-            for piece in _pieces(tensor.data):
-                if tensor.type in planes.FLOAT_TYPES:
-                    yield from copy_matrices(place, piece)
-                else:
-                    yield from copy_matrices(staging, piece)
-                    shape = *piece.shape[:2], tensor.shape[-1]
-                    yield self.repack(tensor.type, shape, staging, place)
-                size = planes.matrix_bytes(tensor.type, piece.shape[1], tensor.shape[-1])
-                place = place.at(len(piece) * size)
+            with filled([tensor]):
+                yield from self._upload(tensor, place, staging)
+
+    def _upload(self, tensor: Tensor, place: Buffer, staging: Buffer) -> Iterator[Copy | Launch]:
+        for piece in _pieces(tensor.data):
+            if tensor.type in planes.FLOAT_TYPES:
+                yield from copy_matrices(place, piece)
+            else:
+                yield from copy_matrices(staging, piece)
+                shape = *piece.shape[:2], tensor.shape[-1]
+                yield self.repack(tensor.type, shape, staging, place)
+            size = planes.matrix_bytes(tensor.type, piece.shape[1], tensor.shape[-1])
+            place = place.at(len(piece) * size)
 
 
 def copy_matrices(target: Buffer, stack: NDArray[np.uint8], lane: Lane = "compute") -> list[Copy]:
