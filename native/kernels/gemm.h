@@ -12,174 +12,180 @@
 // integers are exact, so a token's result does not depend on the tile that it falls in.
 #pragma once
 
-#include "kernels/matvec.h"
+#include "kernels/shorts.h"
 
 namespace pintpot::ISA {
 
-constexpr float kTokenLength = 32000, kWeightLength = 64000;
-// The largest weight: twice this must fit an int16 too, for the scale of a type with offsets.
-constexpr float kWeightPeak = 16000;
-constexpr int kTileRows = 6, kTileTokens = 2;
+constexpr int kTileTokens = kLanes / 4;
 // Columns at a time: a tile of weights stays in L1 while the tokens stream past it.
-constexpr int kTileColumns = 1024;
+constexpr int kTileColumns = 2048;
 // Tokens at a time: they stay in L2, beside the panel of unpacked weights.
 constexpr int kBlockTokens = 32;
+// With no more tokens than this there is one block, and each tile is used as soon as it is made.
+constexpr int kFewTokens = 40;
+constexpr int kPanelRows = 48;
 
-// int16 codes[count] | float unit. Each group is in the same shuffled order as the weights'.
-inline void quantize_to_shorts(const float* x, int count, uint8_t* out) {
-  Floats squares = {};
-  for (int i = 0; i < count; i += kLanes) {
-    squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
-  }
-  const float unit = __builtin_sqrtf(sum(squares)) / kTokenLength;
-  // Below this the squares have underflowed, and the length means nothing.
-  const float factor = unit > 1e-20f ? 1 / unit : 0;
-  for (int i = 0; i < count; i += kGroup) {
-    store(out + 2 * i, round_to_shorts(x + i, factor));
-    store(out + 2 * i + 32, round_to_shorts(x + i + 8, factor));
-  }
-  store(out + 2 * count, unit);
-}
+using Totals = uint32_t[kPanelRows];
 
-// Writes the row as int16, and returns its unit. `work` has room for two floats for each scale.
-template <class Q>
-__attribute__((flatten)) float unpack_row(const Matrix& matrix, int row, float* work,
-                                          uint8_t* out) {
-  const uint8_t* const first = matrix.data + row * matrix.row_bytes;
-  const int blocks = matrix.columns / Q::kWeights, runs = (blocks * Q::kScales + 7) / 8 * 8;
-  const int8_t* const codebook = matrix.codebook;
-  float *const scales = work, *const offsets = work + runs;
-  store(scales + runs - 8, F32x8{});
-  store(offsets + runs - 8, F32x8{});
-  for (int b = 0; b < blocks; ++b) {
-    Q::scales(first + b * Q::kBytes, scales + b * Q::kScales, offsets + b * Q::kScales);
-  }
-
-  constexpr float kCodeLimit = 1 << Q::kCodeBits;
-  F32x8 squares = {}, peaks = {};
-  for (int i = 0; i < runs; i += 8) {
-    const F32x8 offset = Q::kHasOffset ? load<F32x8>(offsets + i) : F32x8{};
-    const F32x8 peak = max(abs8(offset), abs8(offset + load<F32x8>(scales + i) * kCodeLimit));
-    squares = fma8(peak, peak, squares);
-    peaks = max(peaks, peak);
-  }
-  const float unit =
-      max(highest8(peaks) / kWeightPeak, __builtin_sqrtf(sum8(squares) * Q::kRun) / kWeightLength);
-  const float factor = unit > 1e-20f ? 1 / unit : 0;
-  // Two equal int16 in place of each float: a pair broadcasts with a plain load.
-  auto to_pairs = [](float* at, float by) {
-    const U32x8 whole = round8(load<F32x8>(at) * by);
-    store(at, (whole & 0xffff) | whole << 16);
-  };
-  for (int i = 0; i < runs; i += 8) {
-    to_pairs(scales + i, factor * kCodeLimit);
-    if (Q::kHasOffset) to_pairs(offsets + i, factor);
-  }
-
-  const size_t next_tile = kTileRows * matrix.row_bytes;
-  for (int b = 0; b < blocks; ++b) {
-    prefetch_block<Q::kBytes>(first + b * Q::kBytes, next_tile);
-    Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) {
-      const size_t group = size_t(b) * (Q::kWeights / kGroup) + i;
-      auto spread = [&](const float* pairs) {
-        const F32x8 words =
-            Q::kRun == 32 ? splat<F32x8>(pairs[group]) : four_of_each(pairs + 2 * group);
-        return U16x16(words);
-      };
-      const U16x16 scale = spread(scales), offset = Q::kHasOffset ? spread(offsets) : U16x16{};
-      UNROLL for (int half = 0; half < 2; ++half) {
-        store(out + 64 * group + 32 * half,
-              scale_bytes(codes, half, 15 - Q::kCodeBits, scale) + offset);
+// Without an instruction that both multiplies and adds, the multipliers are the busiest units.
+// Winograd's identity trades every other multiply for an add, which any unit can do:
+//
+//   x a + y b = (x + b)(y + a) - x y - a b
+//
+// Each row's `Ending` has its sum of the last terms. The result is the same, bit for bit.
+template <int kTokens, bool kCrossed>
+INLINE void add_group(const uint8_t* weights, const uint8_t* const* inputs, size_t at,
+                      Words (&sums)[kTokens][kTileRows]) {
+  if constexpr (kCrossed) {
+    U16x16 x[kTokens], y[kTokens];
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      x[t] = load<U16x16>(inputs[t] + at);
+      y[t] = load<U16x16>(inputs[t] + at + 32);
+      keep_in_register(x[t]);
+      keep_in_register(y[t]);
+    }
+    UNROLL for (int r = 0; r < kTileRows; ++r) {
+      U16x16 a = load<U16x16>(weights + 64 * r);
+      keep_in_register(a);
+      UNROLL for (int t = 0; t < kTokens; ++t) {
+        asm volatile("" : "+r"(weights));  // no register is left to keep b in
+        const U16x16 b = load<U16x16>(weights + 64 * r + 32);
+        sums[t][r] = add_dot_shorts(sums[t][r], Words(x[t] + b), Words(y[t] + a));
       }
-    });
+    }
+  } else {
+    UNROLL for (size_t part = 0; part < 64; part += sizeof(Words)) {
+      Words x[kTokens];
+      UNROLL for (int t = 0; t < kTokens; ++t) x[t] = load<Words>(inputs[t] + at + part);
+      UNROLL for (int r = 0; r < kTileRows; ++r) {
+        Words w = load<Words>(weights + 64 * r + part);
+        keep_in_register(w);
+        UNROLL for (int t = 0; t < kTokens; ++t) sums[t][r] = add_dot_shorts(sums[t][r], w, x[t]);
+      }
+    }
   }
-  return unit;
 }
 
-// totals[token][row] += the products over bytes [from, to) of each row.
-template <int kTokens>
-INLINE void multiply_tile(const uint8_t* weights, size_t stride, const Operand* operands,
-                          size_t from, size_t to, U32x8* totals) {
+// totals[token][first + row] += the products over bytes [from, to) of each row.
+template <int kTokens, bool kCrossed>
+INLINE void multiply_tile(const uint8_t* weights, const Operand* operands, size_t from, size_t to,
+                          Totals* totals, int first) {
   Words sums[kTokens][kTileRows] = {};
   const uint8_t* inputs[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) inputs[t] = (const uint8_t*)operands[t].input;
   size_t at = from;
+  weights += from * kTileRows;
   do {
-    Words x[kTokens];
-    UNROLL for (int t = 0; t < kTokens; ++t) x[t] = load<Words>(inputs[t] + at);
-    UNROLL for (int r = 0; r < kTileRows; ++r) {
-      Words w = load<Words>(weights + r * stride + at);
-      keep_in_register(w);
-      UNROLL for (int t = 0; t < kTokens; ++t) sums[t][r] = add_dot_shorts(sums[t][r], w, x[t]);
-    }
-  } while ((at += sizeof(Words)) < to);
+    add_group<kTokens, kCrossed>(weights, inputs, at, sums);
+    weights += 64 * kTileRows;
+  } while ((at += 64) < to);
   UNROLL for (int t = 0; t < kTokens; ++t) {
     U32x8 folded[kTileRows];
     UNROLL for (int r = 0; r < kTileRows; ++r) folded[r] = fold_to_8(sums[t][r]);
-    totals[t] += sum_each(folded);
+    store(totals[t] + first, load<U32x4>(totals[t] + first) + sum_each(folded));
   }
 }
 
-// One tile of unpacked rows, each followed by its unit, times one block of tokens.
-inline void multiply_block(const Product& product, const uint8_t* weights, int row, int token) {
-  const size_t stride = quantized_bytes(product.matrix.columns), end = 2 * product.matrix.columns;
-  const int tokens = min(kBlockTokens, product.count - token);
-  const Operand* operands = product.operands + token;
-  U32x8 totals[kBlockTokens];
-  for (int t = 0; t < tokens; ++t) totals[t] = U32x8{};
-  for (size_t from = 0; from < end; from += 2 * kTileColumns) {
-    const size_t to = min(from + 2 * kTileColumns, end);
-    int t = 0;
-    for (; t + kTileTokens <= tokens; t += kTileTokens) {
-      multiply_tile<kTileTokens>(weights, stride, operands + t, from, to, totals + t);
-    }
-    if (t < tokens) multiply_tile<1>(weights, stride, operands + t, from, to, totals + t);
-  }
-
-  const int rows = min(kTileRows, product.end_row - row);
-  F32x8 units = {};
-  for (int r = 0; r < rows; ++r) units[r] = load<float>(weights + r * stride + end);
-  const __m256i wanted = __m256i(I32x8{0, 1, 2, 3, 4, 5, 6, 7} < rows);
-  for (int t = 0; t < tokens; ++t) {
-    const float unit = load<float>((const uint8_t*)operands[t].input + end);
-    F32x8 result = to_floats(I32x8(totals[t])) * units * unit;
-    float* out = operands[t].output + row;
-    if (product.accumulate) result += _mm256_maskload_ps(out, wanted);
-    if (rows == kTileRows) {
-      std::memcpy(out, &result, kTileRows * sizeof(float));
-    } else {
-      for (int r = 0; r < rows; ++r) out[r] = result[r];
+// Some tokens, and their sums with each row of a panel.
+class Block {
+ public:
+  Block(const Product& product, int first_token, int tokens)
+      : product_(product),
+        operands_(product.operands + first_token),
+        tokens_(min(tokens, product.count - first_token)),
+        end_(2 * product.matrix.columns) {
+    std::memset(totals_, 0, tokens_ * sizeof(Totals));
+    for (int t = 0; t < tokens_; t += kTileTokens) {
+      bool crossed = !kFusedDot;
+      for (int i = t; i < min(t + kTileTokens, tokens_); ++i) crossed &= ending(i).has_headroom;
+      crossed_[t / kTileTokens] = crossed;
     }
   }
-}
 
-using UnpackRow = float (*)(const Matrix&, int, float*, uint8_t*);
+  // One tile, which is rows `first` and on of the panel.
+  void multiply(const uint8_t* weights, int first) {
+    for (size_t from = 0; from < end_; from += 2 * kTileColumns) {
+      const size_t to = min(from + 2 * kTileColumns, end_);
+      for (int t = 0; t < tokens_; t += kTileTokens) {
+        with_constant<kTileTokens>(tokens_ - t, [&]<int kCount>() INLINED {
+          if constexpr (!kFusedDot) {
+            if (crossed_[t / kTileTokens]) {
+              return multiply_tile<kCount, true>(weights, operands_ + t, from, to, totals_ + t,
+                                                 first);
+            }
+          }
+          multiply_tile<kCount, false>(weights, operands_ + t, from, to, totals_ + t, first);
+        });
+      }
+    }
+  }
 
-inline void multiply_unpacked(const Product& product, UnpackRow unpack) {
-  const size_t stride = quantized_bytes(product.matrix.columns), end = 2 * product.matrix.columns;
+  void deliver(int first_row, int rows, const float* units, const uint32_t* crossings) const {
+    for (int t = 0; t < tokens_; ++t) {
+      const Ending token = ending(t);
+      float* const out = operands_[t].output + first_row;
+      for (int r = 0; r < rows; r += 8) {
+        U32x8 total = load<U32x8>(totals_[t] + r);
+        if (crossed_[t / kTileTokens]) total -= load<U32x8>(crossings + r) + token.crossing;
+        const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(units + r) * token.unit;
+        if (r + 8 <= rows) {
+          store(out + r, product_.accumulate ? load<F32x8>(out + r) + result : result);
+        } else {
+          for (int i = r; i < rows; ++i) {
+            out[i] = product_.accumulate ? out[i] + result[i - r] : result[i - r];
+          }
+        }
+      }
+    }
+  }
+
+ private:
+  Ending ending(int token) const {
+    return load<Ending>((const uint8_t*)operands_[token].input + end_);
+  }
+
+  const Product& product_;
+  const Operand* const operands_;
+  const int tokens_;
+  const size_t end_;
+  bool crossed_[kFewTokens / kTileTokens];
+  alignas(64) Totals totals_[kFewTokens];
+};
+
+using UnpackRows = void (*)(const Matrix&, int first_row, int rows, const Unpacked&);
+
+inline void multiply_unpacked(const Product& product, UnpackRows unpack) {
+  const size_t stride = quantized_bytes(product.matrix.columns);
   float* const work = reinterpret_cast<float*>(product.scratch);
   uint8_t* const panel = product.scratch + 2 * stride;
-  // With one block of tokens, each tile is used once, while it is still in L1.
-  const int tiles = product.count > kBlockTokens ? kPanelBytes / (kTileRows * stride) : 1;
-  const int panel_rows = kTileRows * max(tiles, 1);
+  const bool few = product.count <= kFewTokens;
+  const int tiles = max<int>(kPanelBytes / (kTileRows * stride), 2);
+  const int panel_rows = few ? kPanelRows : min(kTileRows * tiles, kPanelRows);
+  const int block_tokens = few ? kFewTokens : kBlockTokens;
+  float units[kPanelRows] = {};
+  uint32_t crossings[kPanelRows] = {};
 
   for (int first = product.first_row; first < product.end_row; first += panel_rows) {
     const int rows = min(panel_rows, product.end_row - first);
-    for (int r = 0; r < rows; ++r) {
-      store(panel + r * stride + end, unpack(product.matrix, first + r, work, panel + r * stride));
-    }
-    // A last tile of fewer rows also multiplies whatever follows them, and drops those results.
-    for (int token = 0; token < product.count; token += kBlockTokens) {
+    for (int token = 0; token < product.count; token += block_tokens) {
+      Block block(product, token, block_tokens);
       for (int r = 0; r < rows; r += kTileRows) {
-        multiply_block(product, panel + r * stride, first + r, token);
+        uint8_t* const tile = few ? panel : panel + r * stride;
+        // A last tile of fewer rows also multiplies whatever follows them, and drops the results.
+        if (token == 0) {
+          unpack(product.matrix, first + r, min(kTileRows, rows - r),
+                 {tile, units + r, crossings + r, work});
+        }
+        block.multiply(tile, r);
       }
+      block.deliver(first, rows, units, crossings);
     }
   }
 }
 
 template <class Q>
 void gemm(const Product& product) {
-  multiply_unpacked(product, unpack_row<Q>);
+  multiply_unpacked(product, unpack_rows<Q>);
 }
 
 }  // namespace pintpot::ISA

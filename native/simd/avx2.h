@@ -29,6 +29,8 @@ INLINE I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_secon
   return kBits < 8 ? fours(_mm256_add_epi16(a, b)) : fours(a) + fours(b);
 }
 
+constexpr bool kFusedDot = false;  // whether the next function is one instruction
+
 // total + the products of neighbouring pairs of int16, wrapping round.
 INLINE Words add_dot_shorts(Words total, Words a, Words b) {
   total += Words(_mm256_madd_epi16(__m256i(a), __m256i(b)));

@@ -39,6 +39,8 @@ INLINE I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_secon
   return I32x8(_mm256_dpbusd_epi32(sums, __m256i(second), __m256i(by_second)));
 }
 
+constexpr bool kFusedDot = true;
+
 INLINE Words add_dot_shorts(Words total, Words a, Words b) {
   return Words(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b)));
 }

@@ -159,13 +159,34 @@ INLINE void keep_in_register([[maybe_unused]] auto& value) {
 #endif
 }
 
-// Lane i of the result is the sum of x[i]. The last two lanes are of no use.
-INLINE U32x8 sum_each(const U32x8 (&x)[6]) {
-  auto pairs = [](auto a, auto b) { return _mm256_hadd_epi32(__m256i(a), __m256i(b)); };
-  const __m256i first = pairs(pairs(x[0], x[1]), pairs(x[2], x[3])), last = pairs(x[4], x[5]);
-  const __m256i second = pairs(last, last);
-  return U32x8(_mm256_blend_epi32(first, second, 0xf0)) +
-         U32x8(_mm256_permute2x128_si256(first, second, 0x21));
+// The products of neighbouring pairs of int16.
+INLINE U32x8 dot_shorts(U16x16 a, U16x16 b) {
+  return U32x8(_mm256_madd_epi16(__m256i(a), __m256i(b)));
+}
+
+// Each lane's low half, twice.
+INLINE U32x8 repeat_shorts(U32x8 x) {
+  const U32x8 source = U32x8{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
+  return U32x8(_mm256_shuffle_epi8(__m256i(x), __m256i(source)));
+}
+
+INLINE U32x4 add_halves(U32x8 x) {
+  return U32x4(_mm256_castsi256_si128(__m256i(x))) + U32x4(_mm256_extracti128_si256(__m256i(x), 1));
+}
+
+INLINE uint32_t sum8(U32x8 x) {
+  U32x4 half = add_halves(x);
+  half += U32x4(_mm_shuffle_epi32(__m128i(half), 0x4e));
+  return (half + U32x4(_mm_shuffle_epi32(__m128i(half), 0xb1)))[0];
+}
+
+// Lane i of the result is the sum of x[i].
+INLINE U32x4 sum_each(const U32x8 (&x)[4]) {
+  auto pairs = [](U32x8 a, U32x8 b) {
+    return U32x8(_mm256_shuffle_ps(F32x8(a), F32x8(b), 0x88)) +
+           U32x8(_mm256_shuffle_ps(F32x8(a), F32x8(b), 0xdd));
+  };
+  return add_halves(pairs(pairs(x[0], x[1]), pairs(x[2], x[3])));
 }
 
 }  // namespace pintpot::ISA
