@@ -147,5 +147,5 @@ def serving(runtime: Runtime, keep_alive_seconds: float, **options: Any) -> Iter
         try:
             yield url(listener)
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join()

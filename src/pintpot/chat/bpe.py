@@ -43,10 +43,11 @@ _BETWEEN_WORDS = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
 _LONGEST_SLICE = 1 << 20
 
 
-def slices(text: str, size: int = 1 << 15) -> Iterator[str]:
+def slices(text: str, size: int = 1 << 12) -> Iterator[str]:
     """`text` in parts that give the same tokens, unless a million characters have no space.
 
     The library takes 300 bytes of memory for each character, and panics on a very long word.
+    Text that grows at its end keeps all its parts but the last.
     """
     start = 0
     while len(text) - start > size:

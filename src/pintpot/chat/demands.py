@@ -14,7 +14,8 @@ from pintpot.chat.tools import MAX_NESTING, Tool, read_tools, too_deep
 from pintpot.errors import RequestError
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammars import Constraint, Grammars
+    from pintpot.chat.constraint import Constraint
+    from pintpot.chat.grammars import Grammars
 
 
 class Demands:

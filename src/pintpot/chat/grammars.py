@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import lru_cache, partial
 
-import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
-from numpy.typing import NDArray
 
 from pintpot.chat.call_grammar import ANY_TEXT, NO_CALLS, CallGrammar, json_rule
+from pintpot.chat.constraint import Constraint
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tokenizer import Tokenizer
 from pintpot.chat.tools import Tool
@@ -21,50 +21,6 @@ log = logging.getLogger(__name__)
 
 _KEPT = 16
 _LIMITS = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
-_ALLOWED, _FORBIDDEN = np.float32(0), np.float32(-np.inf)
-
-
-class Constraint:
-    """One answer's progress through a grammar. If llguidance gives up, it constrains no more."""
-
-    def __init__(self, matcher: LLMatcher) -> None:
-        self._matcher = matcher.deep_copy()
-        self._failed = False
-        self._mask = b""
-        self._penalty: NDArray[np.float32] = np.zeros(0, np.float32)
-
-    @property
-    def complete(self) -> bool:
-        """Whether only the end can follow."""
-        return self._matcher.is_stopped() and not self._matcher.is_error()
-
-    def copy(self) -> "Constraint":
-        return Constraint(self._matcher)
-
-    def after(self, tokens: list[int]) -> "Constraint":
-        """A copy that has taken these tokens, if they fit."""
-        copy = self.copy()
-        if tokens and copy._matcher.validate_tokens(tokens) == len(tokens):
-            copy._matcher.consume_tokens(tokens)
-        return copy
-
-    def restrict(self, logits: NDArray[np.float32]) -> None:
-        if self._failed:
-            return
-        mask = self._matcher.compute_bitmask()
-        if self._matcher.is_error():
-            self._failed = True
-            reason = self._matcher.get_error().partition("\n")[0]
-            log.warning("The rest of an answer is not held to its format: %.200s", reason)
-            return
-        if mask != self._mask:  # within a string, most tokens have the same one
-            bits = np.unpackbits(np.frombuffer(mask, np.uint8), None, len(logits), "little")
-            self._mask, self._penalty = mask, np.where(bits.view(bool), _ALLOWED, _FORBIDDEN)
-        logits += self._penalty
-
-    def accept(self, token: int) -> None:
-        if not self._failed:
-            self._matcher.consume_token(token)
 
 
 class Grammars:
@@ -76,6 +32,7 @@ class Grammars:
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer))
         self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(tokenizer.stop_ids))
         self._verdicts = Verdicts()
+        self._helper = ThreadPoolExecutor(1, "pintpot-grammar")
         self._matcher = lru_cache(_KEPT)(self._compile)
         self._converted = lru_cache(_KEPT)(convert)
 
@@ -127,7 +84,7 @@ class Grammars:
         """Only for a grammar that has passed its trial, or one of our own."""
         if (matcher := self._matcher(grammar)).is_error():
             raise TooHardError(matcher.get_error().partition("\n")[0][:200])
-        return Constraint(matcher)
+        return Constraint(matcher, self._helper)
 
     def _compile(self, grammar: str) -> LLMatcher:
         grammar = grammar.encode(errors="replace").decode()

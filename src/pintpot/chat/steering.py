@@ -13,7 +13,7 @@ from pintpot.chat.parser import THINK_CLOSE
 from pintpot.chat.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammars import Constraint
+    from pintpot.chat.constraint import Constraint
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,8 @@ from pintpot.errors import ModelError, RequestError
 # Templates test these with `is false` and `is true`, so "false" or 0 would be passed over.
 _SWITCHES = ("enable_thinking", "preserve_thinking")
 
+_DICT_ATTRIBUTES = frozenset(dir(dict))
+
 _Change = Callable[[str], str]
 
 _CHATML = (
@@ -58,12 +60,12 @@ class ChatTemplate:
         text, prefill = self._render(conversation, str, str)
         return text + _continuation(text, prefill, str)[0]
 
-    def encode(self, conversation: Conversation) -> Prompt:
-        """The prompt's tokens. Only the template itself can write control tokens."""
+    def encode(self, conversation: Conversation, context: int | None = None) -> Prompt:
+        """Only the template can write control tokens. `context` is as in `Tokenizer.encode`."""
         tokenizer = self._tokenizer
         text, prefill = self._render(conversation, tokenizer.shield, self._shield_quoted)
         more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield)
-        tokens = tokenizer.with_start(tokenizer.encode_shielded(text + more))
+        tokens = tokenizer.with_start(tokenizer.encode_shielded(text + more, context))
         return Prompt(tokens, thinking, self._boundaries(tokens), answer_start)
 
     def _render(
@@ -173,8 +175,16 @@ class _GenerationTag(Extension):
         return parser.parse_statements(("name:endgeneration",), drop_needle=True)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """The same results, without the two exceptions that each `message.role` would raise."""
+        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        return super().getattr(obj, attribute)
+
+
 def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
+    environment = _Sandbox(
         trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
     )
     environment.filters["tojson"] = _to_json

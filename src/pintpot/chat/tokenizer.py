@@ -1,13 +1,17 @@
 """Text to token ids and back, from the vocabulary in the model's file."""
 
 import re
-from collections.abc import Collection, Iterable
+import sys
+from array import array
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
 
 import numpy as np
 from gguf import TokenType
 
 from pintpot.chat.bpe import build_bpe, slices, spelling_to_bytes
-from pintpot.errors import RequestError
+from pintpot.chat.memo import Memo
+from pintpot.errors import ContextOverflowError, RequestError
 from pintpot.formats.checkpoint import Vocabulary
 
 # Files name one end token, and models use two.
@@ -17,6 +21,10 @@ _MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Breaks the spelling of a control token. Text cannot forge it: surrogates are replaced first.
 _SHIELD = "\ud800"
+
+MEMO_BYTES = 16 << 20  # about five full contexts
+# A prompt is counted exactly up to this far past the context, since clients trim by the excess.
+COUNTED_EXCESS = 16_384
 
 
 class Tokenizer:
@@ -28,6 +36,7 @@ class Tokenizer:
         known = vocabulary or Vocabulary([], np.zeros(0, np.int32), [], "", None, (), False)
         self._spellings = known.tokens
         self._kinds = known.kinds
+        self._memo: Memo[str, array[int]] = Memo(MEMO_BYTES)
 
         control = self._of_kind(TokenType.CONTROL)
         self._added = control | self._of_kind(TokenType.USER_DEFINED)
@@ -49,9 +58,13 @@ class Tokenizer:
         beyond = range(len(known.tokens), vocab_size) if vocabulary else ()
         self.padding_ids: tuple[int, ...] = (*unused, *beyond)  # rows with logits but no text
 
-    def encode(self, text: str, *, special: bool = True) -> list[int]:
-        """With `special`, the spelling of a control token gives that token."""
-        return self._encode(_scrub(text), self._find_added if special else self._find_visible)
+    def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
+        """With `special`, the spelling of a control token gives that token.
+
+        Text far too long for `context` raises ContextOverflowError, without being read to its end.
+        """
+        find = self._find_added if special else self._find_visible
+        return self._encode(scrub(text), find, context)
 
     def shield(self, text: str, *, markup: bool = False) -> str:
         """Mark text so that `encode_shielded` finds no control token that starts inside it.
@@ -60,9 +73,9 @@ class Tokenizer:
         """
         return (self._shield_markup if markup else self._shield_control)(text)
 
-    def encode_shielded(self, text: str) -> list[int]:
+    def encode_shielded(self, text: str, context: int | None = None) -> list[int]:
         """Encode trusted text in which all the untrusted parts went through `shield`."""
-        return self._encode(text, self._find_added)
+        return self._encode(text, self._find_added, context)
 
     def with_start(self, tokens: list[int]) -> list[int]:
         """The tokens after exactly one BOS, if the model wants one."""
@@ -102,18 +115,23 @@ class Tokenizer:
                     f"Token id {token} is out of range: ids go from 0 to {self.vocab_size - 1}."
                 )
 
-    def _encode(self, text: str, find_added: re.Pattern[str]) -> list[int]:
+    def _encode(self, text: str, find_added: re.Pattern[str], context: int | None) -> list[int]:
         if self._bpe is None:
             raise RequestError("This model came with no tokenizer. Send token ids, not text.")
-        tokens: list[int] = []
-        for i, part in enumerate(find_added.split(text)):  # plain text and added tokens, in turn
-            if i % 2:
+        tokens, read = array("i"), 0
+        for part, added in _parts(text, find_added):
+            check_progress(len(tokens), read / len(text), context)
+            read += len(part)
+            if added:
                 tokens.append(self._added[part])
                 continue
-            for plain in slices(_scrub(part.replace(_SHIELD, ""))):
+            if (ids := self._memo.get(part)) is None:
                 # Only the batch methods release the GIL.
-                tokens += self._bpe.encode_batch_fast([plain], add_special_tokens=False)[0].ids
-        return tokens
+                (encoding,) = self._bpe.encode_batch_fast([part], add_special_tokens=False)
+                ids = array("i", encoding.ids)
+                self._memo.put(part, ids, sys.getsizeof(part) + sys.getsizeof(ids))
+            tokens += ids
+        return tokens.tolist()
 
     def _of_kind(self, kind: TokenType) -> dict[str, int]:
         ids = np.flatnonzero(self._kinds == kind).tolist()
@@ -130,9 +148,13 @@ class _Shield:
         self._find = _any_of(spellings)
         self._starts = {text[:n] for text in spellings for n in range(1, len(text))}
         self._longest = max(map(len, spellings), default=0)
+        self._find_first = _any_of({text[0] for text in spellings})
 
     def __call__(self, text: str) -> str:
-        text = self._find.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], _scrub(text))
+        text = scrub(text)
+        if not self._find_first.search(text):
+            return text
+        text = self._find.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], text)
         # What a template puts next could finish a token that the text only begins.
         end = len(text.rstrip())
         for start in range(end - 1, max(end - self._longest, -1), -1):
@@ -141,11 +163,33 @@ class _Shield:
         return text
 
 
+def check_progress(tokens: int, share: float, context: int | None) -> None:
+    """Gives up on a prompt of which only this share is already far over the context."""
+    if context is not None and tokens > context + COUNTED_EXCESS:
+        raise ContextOverflowError(round(tokens / share), context, estimated=True)
+
+
+def _parts(text: str, find_added: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
+    """Parts whose tokens do not depend on their neighbours, and whether each is an added token."""
+    start = 0
+    for added in chain(find_added.finditer(text), [None]):
+        if plain := text[start : added.start() if added else None]:
+            for part in slices(scrub(plain.replace(_SHIELD, ""))):
+                yield part, False
+        if added:
+            start = added.end()
+            yield added[0], True
+
+
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
 
 
-def _scrub(text: str) -> str:
+def scrub(text: str) -> str:
     """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
-    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+    try:
+        text.encode()  # ten times as fast as the search
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text

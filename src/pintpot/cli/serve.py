@@ -1,11 +1,13 @@
 """`pintpot serve`."""
 
 import argparse
+import gc
 import ipaddress
 import logging
 import os
 import signal
 import socket
+import sys
 import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING
@@ -23,6 +25,7 @@ log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 28.0  # Kubernetes kills after 30
 _STEP_SECONDS = 1.0
+_SWITCH_SECONDS = 0.0005
 
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
@@ -59,6 +62,7 @@ def _serve(
             page = args.webui is not False
             service = Service(runtime, access=access, max_tokens=args.n_predict, page=page)
             server = Server(service, on_stop=_set_deadline)
+            _shorten_pauses()
             notice(
                 f"Serving {runtime.name} at {url(listener)}/v1, with a context of "
                 f"{runtime.ctx_size:,} tokens. Ctrl-C stops it."
@@ -69,6 +73,14 @@ def _serve(
         except Exception:
             runtime.close()
             raise
+
+
+def _shorten_pauses() -> None:
+    """A GPU's token takes 4 ms, so the engine's thread must never wait long for another."""
+    # It takes the GIL back several times a token, and would wait 5 ms each time that another
+    # request is being rendered.
+    sys.setswitchinterval(_SWITCH_SECONDS)
+    gc.freeze()  # a full collection over all that has been loaded takes 50 ms
 
 
 def _set_deadline() -> None:

@@ -2,15 +2,17 @@
 
 import math
 import queue
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Any
 
 from pintpot.chat import Conversation, Reading, Tokenizer, recommended_sampling
 from pintpot.chat.defaults import Mode
 from pintpot.chat.demands import Demands
 from pintpot.chat.steering import Rules, Steering
+from pintpot.chat.tokenizer import check_progress
 from pintpot.engine import Handle, Stats
 from pintpot.engine.request import Request, Sampling
 from pintpot.errors import RequestError
@@ -20,7 +22,7 @@ from pintpot.runtime.chat_settings import check_chat_settings, load_template, wi
 from pintpot.runtime.engines import start_engine
 from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
 from pintpot.runtime.loading import load_backend
-from pintpot.runtime.transcriber import Transcriber
+from pintpot.runtime.transcriber import Listener, Transcriber
 from pintpot.settings import Settings
 from pintpot.step import Backend
 
@@ -43,6 +45,7 @@ class Runtime:
         self.plan = plan
         self.name = settings.alias or checkpoint.name
         self.ctx_size = plan.ctx_size
+        self._context = None if settings.context_shift else plan.ctx_size  # that prompts must fit
         self.tokenizer = Tokenizer(checkpoint.vocabulary, backend.vocab_size)
         self.template = load_template(settings, checkpoint.chat_template, self.tokenizer)
         self._demands = Demands(self.tokenizer)
@@ -63,7 +66,7 @@ class Runtime:
         mode: Mode
         if isinstance(asked.prompt, Conversation):
             conversation = with_settings(asked.prompt, self.settings)
-            prompt = self.template.encode(conversation)
+            prompt = self.template.encode(conversation, self._context)
             tokens, boundaries = prompt.tokens, prompt.boundaries
             mode = "thinking" if prompt.thinking else "answering"
             reading, rules = self._demands.for_chat(
@@ -90,21 +93,22 @@ class Runtime:
         """The length of its prompt, which may exceed the context."""
         return len(self.template.encode(with_settings(conversation, self.settings)).tokens)
 
-    def submit(self, job: Job, on_event: Callable[[Piece | Done], None]) -> Handle:
-        """Start, or raise RequestError. `on_event` runs on the engine's thread; Done comes last."""
+    def submit(self, job: Job, listener: Listener) -> Handle:
+        """Start, or raise RequestError."""
         request = job.request
         if job.thinking or job.rules.answer:
             request = replace(request, guide=Steering(job.rules, job.reading, self.tokenizer))
-        transcriber = Transcriber(job, self.tokenizer, self.settings.reasoning_format, on_event)
+        transcriber = Transcriber(job, self.tokenizer, self.settings.reasoning_format, listener)
         transcriber.handle = self._engine.submit(request, transcriber)
         return transcriber.handle
 
     def stream(self, asked: TextRequest) -> Generator[Piece | Done, None, None]:
         """Block for each event. Closing the generator cancels the request."""
-        events: queue.SimpleQueue[Piece | Done] = queue.SimpleQueue()
-        handle = self.submit(self.prepare(asked), events.put)
+        texts: queue.SimpleQueue[Iterable[Piece | Done]] = queue.SimpleQueue()
+        handle = self.submit(self.prepare(asked), lambda text, _: texts.put(text))
+        events = chain.from_iterable(iter(texts.get, None))
         try:
-            while isinstance(event := events.get(), Piece):
+            while isinstance(event := next(events), Piece):
                 yield event
         finally:
             handle.cancel()
@@ -136,8 +140,12 @@ class Runtime:
     def _encode(self, prompt: str | Sequence[int | str]) -> list[int]:
         parts = [prompt] if isinstance(prompt, str) else list(prompt)
         tokens: list[int] = []
-        for part in parts:
-            tokens += self.tokenizer.encode(part) if isinstance(part, str) else [part]
+        for done, part in enumerate(parts):
+            if isinstance(part, str):
+                check_progress(len(tokens), done / len(parts), self._context)
+                tokens += self.tokenizer.encode(part, context=self._context)
+            else:
+                tokens.append(part)
         self.tokenizer.check(tokens)
         return self.tokenizer.with_start(tokens) if parts and isinstance(parts[0], str) else tokens
 

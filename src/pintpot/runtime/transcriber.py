@@ -1,6 +1,6 @@
 """From the engine's tokens to pieces of text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from pintpot.chat import Delta, OutputReader, Tokenizer
@@ -9,21 +9,25 @@ from pintpot.engine import Handle, Token
 from pintpot.engine.request import Event, Finish
 from pintpot.runtime.events import Done, Job, Piece
 
+Listener = Callable[[Iterable[Piece | Done], bool], None]
+"""Takes what one engine event comes to, and whether it is the last, which ends in Done.
+
+It runs on the engine's thread. The work of reading is done by whoever goes through the iterables,
+once each and in order, so that it overlaps the next step.
+"""
+
 
 class Transcriber:
-    """Turns the engine's events into text on its own thread, so that a stop string acts at once."""
+    """Only where the text can end the answer, as a stop string does, is it read at once."""
 
     def __init__(
-        self,
-        job: Job,
-        tokenizer: Tokenizer,
-        reasoning_format: str,
-        emit: Callable[[Piece | Done], None],
+        self, job: Job, tokenizer: Tokenizer, reasoning_format: str, listener: Listener
     ) -> None:
         self._reader = OutputReader(job.reading, job.stop)
+        self._may_stop = bool(job.stop) or job.reading.one_call
         self._stop_tokens = job.request.stop_tokens
         self._tokenizer = tokenizer
-        self._emit = emit
+        self._listener = listener
         self._count = 0
         self._reasoning_tokens = 0
         self._inlines = reasoning_format in ("none", "deepseek-legacy")
@@ -32,33 +36,36 @@ class Transcriber:
         self.handle: Handle | None = None
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Finish):
-            self._finish(event)
-            return
-        if not self._reader.stopped:
-            self._count += 1
-            self._reasoning_tokens += self._reader.parser.thinking
-            data = b"" if event.id in self._stop_tokens else self._tokenizer.token_bytes(event.id)
-            first, *rest = self._reader.feed(data) or [Delta()]
-            self._send(first, event)
-            for delta in rest:
-                self._send(delta)
-        if self._reader.stopped and self.handle:  # a token can come before `submit` returns
-            self.handle.cancel()
+        text: Iterable[Piece | Done]
+        text = self._finish(event) if isinstance(event, Finish) else self._read(event)
+        if self._may_stop:
+            text = list(text)
+            if self._reader.stopped and self.handle:  # a token can come before `submit` returns
+                self.handle.cancel()
+        self._listener(text, isinstance(event, Finish))
 
-    def _finish(self, finish: Finish) -> None:
-        for delta in self._reader.finish(ended=finish.reason == "stop"):
-            self._send(delta)
-        if self._block_open and not self._reader.parser.thinking:
-            self._emit(Piece(f"\n{THINK_CLOSE}\n\n", "", None))
+    def _read(self, token: Token) -> Iterator[Piece]:
         if self._reader.stopped:
-            finish = replace(finish, reason="stop", generated_tokens=self._count)
-        reader = self._reader
-        self._emit(Done(finish, reader.stop_string, reader.calls, self._reasoning_tokens))
+            return
+        self._count += 1
+        self._reasoning_tokens += self._reader.parser.thinking
+        data = b"" if token.id in self._stop_tokens else self._tokenizer.token_bytes(token.id)
+        first, *rest = self._reader.feed(data) or [Delta()]
+        yield self._piece(first, token)
+        yield from map(self._piece, rest)
 
-    def _send(self, delta: Delta, token: Token | None = None) -> None:
+    def _finish(self, finish: Finish) -> Iterator[Piece | Done]:
+        reader = self._reader
+        yield from map(self._piece, reader.finish(ended=finish.reason == "stop"))
+        if self._block_open and not reader.parser.thinking:
+            yield Piece(f"\n{THINK_CLOSE}\n\n", "", None)
+        if reader.stopped:
+            finish = replace(finish, reason="stop", generated_tokens=self._count)
+        yield Done(finish, reader.stop_string, reader.calls, self._reasoning_tokens)
+
+    def _piece(self, delta: Delta, token: Token | None = None) -> Piece:
         content = self._with_think_block(delta) if self._inlines else delta.content
-        self._emit(Piece(content, delta.reasoning if self._separates else "", token, delta.calls))
+        return Piece(content, delta.reasoning if self._separates else "", token, delta.calls)
 
     def _with_think_block(self, delta: Delta) -> str:
         text = delta.reasoning

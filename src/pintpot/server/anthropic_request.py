@@ -51,10 +51,10 @@ class Block(InnerBlock):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = Field(default={})
+    input: Json = Field(default_factory=dict)
     tool_use_id: str = ""
     content: Annotated[list[InnerBlock], shorthand(_text_blocks, list[InnerBlock])] = Field(
-        default=[]
+        default_factory=list
     )
     is_error: bool = False
 

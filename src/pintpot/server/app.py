@@ -1,7 +1,10 @@
 """The application, and the server that runs it."""
 
+import asyncio
 import socket
 from collections.abc import Callable
+from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 from fastapi import Depends, FastAPI, Response
@@ -53,6 +56,24 @@ class Server(uvicorn.Server):
         super().__init__(config)
         self._service = service
         self._on_stop = on_stop
+        self._wake: Callable[[], object] = lambda: None
+
+    def stop(self) -> None:
+        """From any thread."""
+        self.should_exit = True
+        self._wake()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        super().handle_exit(sig, frame)
+        self._wake()
+
+    async def main_loop(self) -> None:
+        """uvicorn's own looks ten times a second. Once is enough for the Date header."""
+        loop, woken = asyncio.get_running_loop(), asyncio.Event()
+        self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set)
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(woken.wait(), 1)
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._on_stop()

@@ -3,8 +3,8 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
 from functools import partial
+from itertools import chain
 
 from fastapi import Request, Response
 from starlette.concurrency import run_in_threadpool
@@ -14,6 +14,7 @@ from pintpot.engine import Handle
 from pintpot.runtime import Done, Job, Piece, Runtime
 from pintpot.server.access import Access
 from pintpot.server.failures import Failure
+from pintpot.server.mailbox import Mailbox
 from pintpot.server.wire import Json, json_response, to_events
 
 KEEP_ALIVE_SECONDS = 5.0
@@ -27,6 +28,8 @@ _STOPPING = Failure(503, "pintpot stopped before the answer was complete.")
 _HUNG_UP = Failure(499, "The client hung up.")  # nginx's status; only the log and metrics see it
 
 Events = Iterable[Json | bytes]
+_Text = Iterable[Piece | Done]
+_Message = tuple[int, _Text] | Failure  # the number is the choice
 
 
 class Reply(ABC):
@@ -97,24 +100,22 @@ class Exchange(Response):
     ) -> None:
         super().__init__()
         self._service = service
-        self._loop = loop
         self._reply = reply
         self._stream = stream
-        self._pieces: list[list[Piece]] = [[] for _ in reply.jobs]
+        self._texts: list[list[_Text]] = [[] for _ in reply.jobs]  # of an answer sent whole
         self._dones: dict[int, Done] = {}
-        # None is the keep-alive timer's tick.
-        self._events: asyncio.Queue[tuple[int, Piece | Done] | Failure | None] = asyncio.Queue()
+        self._events: Mailbox[_Message | None] = Mailbox(loop)  # None: the keep-alive timer's tick
         self._handles: list[Handle] = []
         try:
             for choice, job in enumerate(reply.jobs):
-                self._handles.append(service.runtime.submit(job, partial(self._on_event, choice)))
+                self._handles.append(service.runtime.submit(job, partial(self._on_text, choice)))
         except BaseException:
             self._cancel()
             raise
 
     def abandon(self, why: Failure) -> None:
         """End now, without waiting for the engine to finish its step or the client to read."""
-        self._events.put_nowait(why)
+        self._events.put(why)
         self._cancel()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -138,13 +139,13 @@ class Exchange(Response):
         while self._handles:  # they lead back here, and a cycle would keep the prompt in memory
             self._handles.pop().cancel()
 
-    def _on_event(self, choice: int, event: Piece | Done) -> None:
-        if isinstance(event, Piece) and not self._stream:
-            self._pieces[choice].append(event)  # waking the loop would take a core from the kernels
+    def _on_text(self, choice: int, text: _Text, last: bool) -> None:
+        if self._stream:
+            self._events.put((choice, text), urgent=last)
             return
-        message = isinstance(event, Done) and Failure.ending(event)
-        with suppress(RuntimeError):  # the loop closes before the engine does
-            self._loop.call_soon_threadsafe(self._events.put_nowait, message or (choice, event))
+        self._texts[choice].append(text)  # waking the loop would take a core from the kernels
+        if last:
+            self._events.put((choice, chain.from_iterable(self._texts[choice])))
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -154,25 +155,33 @@ class Exchange(Response):
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(self._service.keep_alive_seconds)
-            self._events.put_nowait(None)
+            self._events.put(None)
 
     def _all_done(self, choice: int, done: Done) -> list[Done] | None:
         """Note this one. Once it is the last, give them all in order."""
         self._dones[choice] = done
-        if len(self._dones) < len(self._pieces):
+        if len(self._dones) < len(self._texts):
             return None
         return [self._dones[choice] for choice in sorted(self._dones)]
 
     async def _whole(self, request: Request) -> Response:
-        dones = None
-        while not dones:
-            message = await self._events.get()
-            if isinstance(message, Failure):
-                return message.response(request)
-            assert message and isinstance(message[1], Done)
-            dones = self._all_done(message[0], message[1])
-        word = partial(self._reply.whole, self._pieces, dones)
-        return await run_in_threadpool(lambda: json_response(word()))
+        pieces: list[list[Piece]] = [[] for _ in self._texts]
+
+        def read(choice: int, text: _Text) -> Response | None:
+            *said, done = text
+            assert isinstance(done, Done)
+            if failure := Failure.ending(done):
+                return failure.response(request)
+            pieces[choice] = [piece for piece in said if isinstance(piece, Piece)]
+            dones = self._all_done(choice, done)
+            return json_response(self._reply.whole(pieces, dones)) if dones else None
+
+        while True:
+            for message in filter(None, await self._events.take()):
+                if isinstance(message, Failure):
+                    return message.response(request)
+                if response := await run_in_threadpool(read, *message):
+                    return response
 
     async def _send_events(self, send: Send) -> None:
         async def write(events: Events, more: bool = True) -> bool:
@@ -180,22 +189,37 @@ class Exchange(Response):
                 await send({"type": "http.response.body", "body": data, "more_body": more})
             return bool(data)
 
-        reply, silent = self._reply, True
+        reply, silent, flowing = self._reply, True, False
         headers = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
         await send({"type": "http.response.start", "status": 200, "headers": headers})
         await write(reply.opening())
-        while not isinstance(message := await self._events.get(), Failure):
-            if message is None:
+        while True:
+            messages = await self._events.take(linger=flowing)
+            events, ended = self._word([each for each in messages if each])
+            silent &= not await write(events, more=not ended)
+            if ended:
+                return
+            flowing = any(messages)
+            if None in messages:
                 if silent:
                     await write(reply.keep_alive())
                 silent = True
-                continue
-            choice, event = message
-            if isinstance(event, Piece):
-                silent &= not await write(reply.piece(choice, event))
-                continue
-            await write(reply.done(choice, event))
-            if dones := self._all_done(choice, event):
-                await write(reply.closing(dones), more=False)
-                return
-        await write(reply.failed(message), more=False)
+
+    def _word(self, messages: Iterable[_Message]) -> tuple[Events, bool]:
+        """Their events, and whether those end the stream."""
+        reply = self._reply
+        events: list[Json | bytes] = []
+        for message in messages:
+            if isinstance(message, Failure):
+                return [*events, *reply.failed(message)], True
+            choice, text = message
+            for event in text:
+                if isinstance(event, Piece):
+                    events += reply.piece(choice, event)
+                    continue
+                if failure := Failure.ending(event):
+                    return [*events, *reply.failed(failure)], True
+                events += reply.done(choice, event)
+                if dones := self._all_done(choice, event):
+                    return [*events, *reply.closing(dones)], True
+        return events, False

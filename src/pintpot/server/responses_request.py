@@ -47,14 +47,14 @@ def _text(parts: Sequence[Part], from_tool: bool = False) -> str:
 class Item(Shape):
     type: str = Field(default="message", examples=list(_REQUIRED))
     role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Parts = Field(default=[])
-    summary: Parts = Field(default=[])
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
     call_id: str = ""
     name: str = ""
     namespace: str = ""
     arguments: str | Json = ""
     input: str = ""
-    output: Parts = Field(default=[])
+    output: Parts = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Item":
