@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import psutil
+
 PATIENCE = 1800  # seconds
 # Qwen's own settings. Greedy decoding of random weights can repeat one token, whose experts would
 # then stay in the CPU's cache.
@@ -28,6 +30,7 @@ class Setup:
     model: Path
     threads: int
     ctx_size: int
+    kv_type: str = "f16"
 
 
 class Work(NamedTuple):
@@ -46,19 +49,27 @@ Timer = Callable[[Work], Seconds]
 @contextmanager
 def pintpot(setup: Setup) -> Iterator[Timer]:
     """Through the server, by the client's clock: sampling and HTTP count against us."""
+    with server(setup) as port:
+        yield lambda work: complete(port, work)
+
+
+@contextmanager
+def server(setup: Setup) -> Iterator[int]:
+    """`pintpot serve`, without speculation. Yields its port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     command = [sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())"]
     command += ["serve", "-m", str(setup.model), "-t", str(setup.threads)]
     command += ["-c", str(setup.ctx_size), "--host", "127.0.0.1", "--port", str(port)]
-    with _process("pintpot", command, piped=False) as server:
+    command += ["-ctk", setup.kv_type, "-ctv", setup.kv_type, "--spec-type", "none"]
+    with _process("pintpot", command, piped=False) as process:
         deadline = time.monotonic() + PATIENCE
         while not _healthy(port):
-            if server.poll() is not None or time.monotonic() > deadline:
+            if process.poll() is not None or time.monotonic() > deadline:
                 raise BenchError("it did not become ready")
             time.sleep(0.02)
-        yield lambda work: _complete(port, work)
+        yield port
 
 
 @contextmanager
@@ -89,13 +100,49 @@ def ik_llama_cpp(setup: Setup, program: str, repack: int, work: Work) -> Seconds
 
 
 @contextmanager
-def _process(name: str, command: list[str], piped: bool) -> Iterator["subprocess.Popen[str]"]:
+def ik_sweep(setup: Setup, bench: str, work: Work) -> Iterator[Callable[[int], Seconds]]:
+    """Yields a function that lets llama-sweep-bench run on to a depth, and gives its times there.
+
+    The program times every other batch. It is paused in the untimed ones, while others run.
+    """
+    program = Path(bench).resolve().with_name("llama-sweep-bench")
+    command = [str(program), "-m", str(setup.model.resolve()), "-t", str(setup.threads), "-rtr"]
+    command += ["-c", str(setup.ctx_size), "-ub", str(len(work.prompt)), "-n", str(len(work.decode))]
+    command += ["-ctk", setup.kv_type, "-ctv", setup.kv_type, "-fa", "on"]
+    command += ["--sweep-stride", "2", "--output-format", "jsonl"]
+    with (
+        tempfile.TemporaryDirectory() as folder,  # for the log that it writes
+        _process("ik_llama.cpp", command, piped=True, merged=True, folder=folder) as sweep,
+    ):
+
+        def run_to(depth: int) -> Seconds:
+            psutil.Process(sweep.pid).resume()
+            while f'"n_kv": {depth},' not in (line := _read_line(sweep)):
+                pass
+            psutil.Process(sweep.pid).suspend()
+            row = json.loads(line)
+            return Seconds(row["t_pp"], row["t_tg"])
+
+        psutil.Process(sweep.pid).suspend()
+        yield run_to
+
+
+@contextmanager
+def _process(
+    name: str, command: list[str], piped: bool, merged: bool = False, folder: str | None = None
+) -> Iterator["subprocess.Popen[str]"]:
     """Ends the process on leaving, and adds the end of its log to any failure."""
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         try:
             stdout = subprocess.PIPE if piped else log
             with subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=stdout, stderr=log, text=True
+                command,
+                stdin=subprocess.PIPE,
+                stdout=stdout,
+                stderr=subprocess.STDOUT if merged else log,
+                cwd=folder,
+                text=True,
+                errors="replace",
             ) as process:
                 try:
                     yield process
@@ -121,10 +168,11 @@ def _healthy(port: int) -> bool:
             return False
 
 
-def _complete(port: int, work: Work) -> Seconds:
+def complete(port: int, work: Work, cached: int | None = None) -> Seconds:
+    """`cached` is how much of the prompt the server must still have. None turns its cache off."""
     wanted = 1 + len(work.decode)  # the first comes from the prefill
     body = {"prompt": work.prompt, "n_predict": wanted, "stream": True, **SAMPLING}
-    body |= {"ignore_eos": True, "cache_prompt": False, "return_tokens": True}
+    body |= {"ignore_eos": True, "cache_prompt": cached is not None, "return_tokens": True}
     arrivals: list[float] = []
     with closing(http.client.HTTPConnection("127.0.0.1", port, timeout=PATIENCE)) as connection:
         began = time.perf_counter()
@@ -134,8 +182,12 @@ def _complete(port: int, work: Work) -> Seconds:
         if response.status != 200:
             raise BenchError(f"it answered {response.status}: {response.read().decode()}")
         for line in response:
-            if line.startswith(b"data: {") and not (event := json.loads(line[6:])).get("stop"):
+            if not line.startswith(b"data: {"):
+                continue
+            if not (event := json.loads(line[6:])).get("stop"):
                 arrivals += [time.perf_counter()] * len(event.get("tokens", ()))
+            elif (found := event["timings"]["cache_n"]) != (cached or 0):
+                raise BenchError(f"it took {found} tokens from its cache, not {cached or 0}")
     if len(arrivals) != wanted:
         raise BenchError(f"it sent {len(arrivals)} tokens, not {wanted}")
     return Seconds(arrivals[0] - began, arrivals[-1] - arrivals[0])

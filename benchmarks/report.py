@@ -13,16 +13,25 @@ def table(headings: Sequence[str], results: Mapping[str, Rounds], higher_is_bett
     header = ["Engine"]
     for heading in headings:
         header += [heading, f"{our_name} is faster by"]
-    lines = [header, ["---"] * len(header)]
+    lines = []
     for name, rounds in results.items():
         cells = [name]
         for column in range(len(headings)):
             pairs = [(a[column], b[column]) for a, b in zip(ours, rounds, strict=True)]
-            ratios = [a / b if higher_is_better else b / a for a, b in pairs]
+            gains = [a / b if higher_is_better else b / a for a, b in pairs]
             cells.append(spread([b for _, b in pairs], 1 if higher_is_better else 2))
-            cells.append("" if name == our_name else spread(ratios, 2))
+            cells.append("" if name == our_name else spread(gains, 2))
         lines.append(cells)
+    return markdown(header, lines)
+
+
+def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def ratios(ours: Sequence[float], theirs: Sequence[float]) -> list[float]:
+    return [a / b for a, b in zip(ours, theirs, strict=True)]
 
 
 def spread(samples: Sequence[float], digits: int) -> str:

@@ -41,22 +41,22 @@ def provide(folder: Path, size: str, mix: str) -> Path:
 
 
 def _fill(path: Path, size: str, mix: str) -> None:
-    tensors = list(standin.tensors(standin.SIZES[size], False, False, False))
-    kinds = standin.types(mix, np.random.default_rng(0), tensors)
+    listed = list(standin.tensors(standin.SIZES[size], False, False, False))
+    tensors, kinds = zip(*standin.contents(listed, mix, np.random.default_rng(0)), strict=True)
     lengths = [_stored_bytes(*pair) for pair in zip(tensors, kinds, strict=True)]
     offsets = accumulate(lengths, initial=path.stat().st_size - sum(lengths))
     with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
         list(pool.map(partial(_write, path), tensors, kinds, offsets))
 
 
-def _stored_bytes(tensor: standin.Tensor, kind: gguf.GGMLQuantizationType) -> int:
-    weights, block_bytes = gguf.GGML_QUANT_SIZES[kind]
+def _stored_bytes(tensor: standin.Tensor, kind: standin.Kind) -> int:
+    weights, block_bytes = standin.BLOCKS[kind]
     size = math.prod(tensor.shape) // weights * block_bytes
     return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
 def _write(
-    path: Path, tensor: standin.Tensor, kind: gguf.GGMLQuantizationType, offset: int
+    path: Path, tensor: standin.Tensor, kind: standin.Kind, offset: int
 ) -> None:
     data = standin.random_data(np.random.default_rng(offset), tensor, kind)
     with path.open("r+b") as file:

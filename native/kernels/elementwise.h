@@ -67,15 +67,4 @@ inline void add_scaled(float* total, const float* x, float factor, int count) {
   map(total, count, [=](Floats t, Floats v) { return fma(v, splat<Floats>(factor), t); }, total, x);
 }
 
-inline uint32_t read_through(const uint8_t* data, size_t bytes) {
-  Words total = {};
-  for (size_t at = 0; at + 64 <= bytes; at += 64) {
-    prefetch(data + at, kPrefetchAhead);
-    UNROLL for (size_t i = 0; i < 64; i += sizeof total) total ^= load<Words>(data + at + i);
-  }
-  uint32_t result = 0;
-  for (int i = 0; i < kLanes; ++i) result ^= total[i];
-  return result;
-}
-
 }  // namespace pintpot::ISA

@@ -4,6 +4,7 @@
 #include "kernels/delta_net.h"
 #include "kernels/elementwise.h"
 #include "kernels/matvec.h"
+#include "kernels/probes.h"
 #include "kernels/quants_codebook.h"
 #include "kernels/quants_k.h"
 #ifdef PINTPOT_WIDE_GEMM
@@ -71,6 +72,7 @@ extern constinit const Kernels kTable = {
     .convolve = convolve,
     .delta_scan = delta_scan,
     .read_through = read_through,
+    .multiply_floats = multiply_floats,
 };
 
 }  // namespace pintpot::ISA

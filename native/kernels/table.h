@@ -103,6 +103,8 @@ struct Kernels {
   void (*delta_scan)(const DeltaScan&);
   // Reads every byte as fast as this set can. The result only keeps the reads alive.
   uint32_t (*read_through)(const uint8_t* data, size_t bytes);
+  // Multiplies and adds in registers, as fast as this set can. Returns how many products it made.
+  double (*multiply_floats)(int rounds);
 };
 
 }  // namespace pintpot

@@ -1,7 +1,7 @@
 // pintpot._native. _native.pyi has its signatures.
 #include "ops/mixture.h"
 #include "python/arrays.h"
-#include "runtime/bandwidth.h"
+#include "runtime/limits.h"
 
 using namespace pintpot;
 
@@ -29,5 +29,9 @@ NB_MODULE(_native, module) {
   module.def("read_bandwidth", [](int threads, size_t bytes, int rounds) {
     nb::gil_scoped_release release;
     return read_bandwidth(*usable_kernels().front(), threads, bytes, rounds);
+  });
+  module.def("multiply_rate", [](int threads, int rounds) {
+    nb::gil_scoped_release release;
+    return multiply_rate(*usable_kernels().front(), threads, rounds);
   });
 }

@@ -1,4 +1,4 @@
-#include "runtime/bandwidth.h"
+#include "runtime/limits.h"
 
 #include <chrono>
 #include <cstring>
@@ -22,6 +22,20 @@ double read_bandwidth(const Kernels& kernels, int threads, size_t bytes, int rou
     pool.run(pieces, [&](int i, int) { kernels.read_through(arena.data() + i * kPiece, kPiece); });
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     best = std::max(best, pieces * kPiece / taken.count());
+  }
+  return best;
+}
+
+double multiply_rate(const Kernels& kernels, int threads, int rounds) {
+  ThreadPool pool(threads);
+  const int tasks = 64 * threads;
+  double best = 0;
+  for (int round = 0; round < rounds; ++round) {
+    std::vector<double> products(tasks);
+    const auto start = std::chrono::steady_clock::now();
+    pool.run(tasks, [&](int i, int) { products[i] = kernels.multiply_floats(100'000); });
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best = std::max(best, tasks * products[0] / taken.count());
   }
   return best;
 }

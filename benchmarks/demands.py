@@ -1,0 +1,68 @@
+"""What a step has to read and multiply, counted from the model, under the CPU profile's names."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, cast
+
+from pintpot.formats import Tensor, open_checkpoint
+from pintpot.kv_codecs import head_bytes
+from pintpot.models import load_model
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward
+
+
+class Demands:
+    """Stands in for `Ops`. An activation is only its number of rows."""
+
+    def __init__(self, model: Path, tokens: int, depth: int, kv_type: str = "f16") -> None:
+        self._tokens, self._depth, self._kv_type = tokens, depth, kv_type
+        self.bytes, self.products = Counter[str](), Counter[str]()
+        load_model(open_checkpoint(model)).forward(cast(Any, self))
+
+    def embed(self, table: Tensor) -> int:
+        return self._tokens
+
+    def outputs(self, rows: int) -> int:
+        return 1
+
+    def norm(self, rows: int, _: object) -> int:
+        return rows
+
+    swiglu = norm
+
+    def project(self, rows: int, *matrices: Tensor) -> Sequence[int]:
+        self._multiply("project", matrices, read=1, rows=rows)
+        return [rows] * len(matrices)
+
+    def add_projection(self, total: int, rows: int, matrix: Tensor) -> None:
+        self.project(rows, matrix)
+
+    def attend(self, rows: int, keys: int, values: int, layer: Attention) -> int:
+        stored = 2 * layer.kv_heads * head_bytes(self._kv_type, layer.head_size)
+        self.bytes["attention"] += stored * (self._depth + rows)
+        seen = rows * self._depth + rows * (rows + 1) // 2
+        self.products["attention"] += 2 * layer.heads * layer.head_size * seen
+        return rows
+
+    def delta_net(self, rows: int, gate: int, alpha: int, beta: int, layer: DeltaNet) -> int:
+        """The state is written once and read twice for each token."""
+        state = layer.value_heads * layer.head_size**2
+        self.bytes["delta_net"] += 4 * state
+        self.products["delta_net"] += 3 * state * rows
+        return rows
+
+    def add_experts(self, total: int, rows: int, experts: Experts) -> None:
+        self.project(rows, experts.router, experts.shared_gate)
+        share = experts.used / experts.router.shape[0]
+        self._multiply("experts", _three(experts.routed), 1 - (1 - share) ** rows, rows * share)
+        self._multiply("experts", _three(experts.shared), read=1, rows=rows)
+
+    def _multiply(self, name: str, matrices: Sequence[Tensor], read: float, rows: float) -> None:
+        for matrix in matrices:
+            self.bytes[name] += round(read * matrix.data.nbytes)
+            self.products[name] += round(rows * math.prod(matrix.shape))
+
+
+def _three(block: FeedForward) -> Sequence[Tensor]:
+    return block.gate, block.up, block.down
