@@ -32,7 +32,9 @@ def operations(models: Sequence[Path], args: argparse.Namespace) -> str:
                 demands, cells = Demands(model, tokens, row["depth"]), []
                 for name, gain in PRODUCTS_FOR_A_FLOATS.items():
                     share = row[f"{phase}_profile"].get(name, 0)
-                    least = max(demands.bytes[name] / bandwidth, demands.products[name] / gain / rate)
+                    least = max(
+                        demands.bytes[name] / bandwidth, demands.products[name] / gain / rate
+                    )
                     taken = share * tokens / row[phase]["median"]
                     cells.append(f"{share:.0%} at {least / taken:.0%}" if taken else "")
                 rows.append([model.stem, f"{row['depth']:,}", phase, *cells])
@@ -50,7 +52,10 @@ def growth(model: Path, args: argparse.Namespace) -> str:
     for before, row in zip([None, *found], found, strict=False):
         rows.append([f"{row['depth']:,}"])
         for phase in PHASES:
-            rows[-1] += [f"{row[phase]['median']:.1f}", _slope(before, row, phase) if before else ""]
+            rows[-1] += [
+                f"{row[phase]['median']:.1f}",
+                _slope(before, row, phase) if before else "",
+            ]
     if args.plot:
         curves = {p: [(row["depth"], row[p]["median"]) for row in found] for p in PHASES}
         args.plot.write_text(plot.speed_against_depth(model.stem, curves), encoding="utf-8")

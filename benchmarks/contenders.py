@@ -107,7 +107,14 @@ def ik_sweep(setup: Setup, bench: str, work: Work) -> Iterator[Callable[[int], S
     """
     program = Path(bench).resolve().with_name("llama-sweep-bench")
     command = [str(program), "-m", str(setup.model.resolve()), "-t", str(setup.threads), "-rtr"]
-    command += ["-c", str(setup.ctx_size), "-ub", str(len(work.prompt)), "-n", str(len(work.decode))]
+    command += [
+        "-c",
+        str(setup.ctx_size),
+        "-ub",
+        str(len(work.prompt)),
+        "-n",
+        str(len(work.decode)),
+    ]
     command += ["-ctk", setup.kv_type, "-ctv", setup.kv_type, "-fa", "on"]
     command += ["--sweep-stride", "2", "--output-format", "jsonl"]
     with (

@@ -1,4 +1,4 @@
-"""Long conversations: each engine reads a real prompt once, and then they take turns extending it."""
+"""Long conversations: each engine reads a real prompt once, then they take turns extending it."""
 
 import argparse
 import random

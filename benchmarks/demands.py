@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from pintpot.formats import Tensor, open_checkpoint
-from pintpot.kv_codecs import head_bytes
+from pintpot.kv_codecs import CODECS
 from pintpot.models import load_model
 from pintpot.ops import Attention, DeltaNet, Experts, FeedForward
 
@@ -39,7 +39,7 @@ class Demands:
         self.project(rows, matrix)
 
     def attend(self, rows: int, keys: int, values: int, layer: Attention) -> int:
-        stored = 2 * layer.kv_heads * head_bytes(self._kv_type, layer.head_size)
+        stored = 2 * layer.kv_heads * CODECS[self._kv_type].head_bytes(layer.head_size)
         self.bytes["attention"] += stored * (self._depth + rows)
         seen = rows * self._depth + rows * (rows + 1) // 2
         self.products["attention"] += 2 * layer.heads * layer.head_size * seen

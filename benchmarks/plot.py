@@ -14,13 +14,15 @@ def speed_against_depth(title: str, curves: Mapping[str, Curve]) -> str:
         for place, (name, curve) in enumerate(curves.items())
     ]
     size = f'width="{WIDTH * len(curves)}" height="{HEIGHT}"'
-    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    opening = (
+        f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="12">'
+    )
     return "\n".join([opening, f'<rect {size} fill="white"/>', *panels, "</svg>\n"])
 
 
 def _panel(title: str, curve: Curve) -> str:
     deepest, fastest = max(curve[-1][0], 1), max(speed for _, speed in curve)
-    unit = 10 ** math.floor(math.log10(fastest / 4))
+    unit: float = 10 ** math.floor(math.log10(fastest / 4))
     step = next(unit * n for n in (1, 2, 5, 10) if unit * n * 5 >= fastest)
     lines = math.ceil(fastest / step)
 

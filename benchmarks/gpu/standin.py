@@ -51,13 +51,11 @@ def _fill(path: Path, size: str, mix: str) -> None:
 
 def _stored_bytes(tensor: standin.Tensor, kind: standin.Kind) -> int:
     weights, block_bytes = standin.BLOCKS[kind]
-    size = math.prod(tensor.shape) // weights * block_bytes
+    size: int = math.prod(tensor.shape) // weights * block_bytes
     return size + -size % gguf.GGUF_DEFAULT_ALIGNMENT
 
 
-def _write(
-    path: Path, tensor: standin.Tensor, kind: standin.Kind, offset: int
-) -> None:
+def _write(path: Path, tensor: standin.Tensor, kind: standin.Kind, offset: int) -> None:
     data = standin.random_data(np.random.default_rng(offset), tensor, kind)
     with path.open("r+b") as file:
         file.seek(offset)

@@ -7,6 +7,7 @@ using namespace pintpot;
 
 namespace pintpot {
 void bind_encoders(nb::module_& module);
+void bind_tower(nb::module_& module);
 }
 
 NB_MODULE(_native, module) {
@@ -20,6 +21,7 @@ NB_MODULE(_native, module) {
   bind_program(module);
   bind_host_experts(module);
   bind_encoders(module);
+  bind_tower(module);
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from pintpot.ops import Attention, DeltaNet, Norm
 from pintpot.step import Capacity, Span
+from pintpot.tower_ops import Activation, LayerNorm
 
 PAGE_TOKENS: int
 SHORT_SPAN: int
@@ -86,3 +87,34 @@ def encode(
     importance: NDArray[np.float32],
     out: NDArray[np.uint8],
 ) -> bool: ...
+
+class Tower:
+    def __init__(
+        self,
+        instruction_set: str,
+        patches: int,
+        heads: int,
+        size: int,
+        widest: int,
+        threads: int,
+        /,
+    ) -> None: ...
+    def weight(self, type: str, stack: NDArray[np.uint8], book: NDArray[np.int8], /) -> Weight: ...
+    def scratch_bytes(self) -> int: ...
+    def start(self) -> None: ...
+    def layer_norm(
+        self, x: NDArray[np.float32], norm: LayerNorm, out: NDArray[np.float32], /
+    ) -> None: ...
+    def linear(
+        self,
+        x: NDArray[np.float32],
+        weight: Weight,
+        bias: NDArray[np.float32],
+        then: Activation,
+        add: bool,
+        out: NDArray[np.float32],
+        /,
+    ) -> None: ...
+    def attention(
+        self, qkv: NDArray[np.float32], cos_sin: NDArray[np.float32], out: NDArray[np.float32], /
+    ) -> None: ...

@@ -1,7 +1,12 @@
+from xml.etree import ElementTree
+
 import pytest
 
 from benchmarks import report
 from benchmarks.__main__ import main
+from benchmarks.demands import Demands
+from pintpot.formats import open_checkpoint
+from pintpot.models import load_model
 
 SMALL = ["-r", "1", "-p", "16", "-n", "3", "-c", "256", "-t", "1", "--ik-bench", ""]
 
@@ -31,7 +36,25 @@ def test_pintpot_is_timed_through_its_server(standin, capsys, flags, heading):
     assert main(["-m", str(standin()), "--rival-python", "", *SMALL, *flags]) == 0
     output = capsys.readouterr().out
     assert heading in output
-    assert "| pintpot |" in output
+    assert "| pintpot" in output
+
+
+def test_every_section_on_a_tiny_model(standin, capsys, tmp_path):
+    flags = ["-s", "deep,operations,growth", "-d", "96", "--growth", "0,128,512"]
+    flags += ["--plot", str(tmp_path / "depth.svg"), "--rival-python", ""]
+    assert main(["-m", str(standin()), *SMALL, *flags]) == 0
+    output = capsys.readouterr().out
+    assert "Decode 3 at 96, q8_0" in output
+    assert output.count("% at ") >= 12
+    circles = ElementTree.parse(tmp_path / "depth.svg").findall(".//{*}circle")
+    assert len(circles) == 6
+
+
+def test_a_decoded_tokens_bytes_are_those_that_the_model_counts(standin):
+    counted = Demands(standin(), 1, 0).bytes
+    model = load_model(open_checkpoint(standin()))
+    # The rest is norms and convolutions.
+    assert 0.95 < (counted["project"] + counted["experts"]) / model.decode_bytes <= 1
 
 
 def test_an_engine_that_fails_is_reported_with_its_log(standin, capsys):
