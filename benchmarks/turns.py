@@ -29,8 +29,9 @@ Turn = Callable[[Work, Work], Sequence[float]]
 def throughput(model: Path, args: argparse.Namespace) -> dict[str, report.Rounds]:
     """Each engine's prefill and decode in tokens/s, and the memory's bandwidth beside ours."""
     setup = Setup(model, args.threads, args.ctx_size)
-    turns: dict[str, Turn] = {MEMORY: lambda *_: [cpu.read_bandwidth(args.threads) / 1e9]}
-    turns |= {name: partial(throughput_turn, start) for name, start in _starts(setup, args).items()}
+    starts = _starts(setup, args)
+    turns: dict[str, Turn] = {name: partial(throughput_turn, s) for name, s in starts.items()}
+    turns = {OURS: turns[OURS], MEMORY: lambda *_: [cpu.read_bandwidth(args.threads) / 1e9]} | turns
     repacks = {f"{IK} -rtr {n}": n for n in (0, 1) if args.ik_bench}
     turns |= {name: partial(ik_turn, setup, args.ik_bench, n) for name, n in repacks.items()}
     results = take_turns(turns, model, args)
