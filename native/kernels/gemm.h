@@ -123,11 +123,12 @@ class Block {
   void deliver(int first_row, int rows, const float* units, const uint32_t* crossings) const {
     for (int t = 0; t < tokens_; ++t) {
       const Ending token = ending(t);
+      const float unit = token.unit * product_.matrix.scale;
       float* const out = operands_[t].output + first_row;
       for (int r = 0; r < rows; r += 8) {
         U32x8 total = load<U32x8>(totals_[t] + r);
         if (crossed_[t / kTileTokens]) total -= load<U32x8>(crossings + r) + token.crossing;
-        const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(units + r) * token.unit;
+        const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(units + r) * unit;
         if (r + 8 <= rows) {
           store(out + r, product_.accumulate ? load<F32x8>(out + r) + result : result);
         } else {

@@ -6,6 +6,8 @@
 #include "kernels/matvec.h"
 #include "kernels/probes.h"
 #include "kernels/quants_codebook.h"
+#include "kernels/quants_fp8.h"
+#include "kernels/quants_halved.h"
 #include "kernels/quants_k.h"
 #ifdef PINTPOT_WIDE_GEMM
 #include "kernels/gemm.h"
@@ -39,20 +41,39 @@ constexpr WeightKernels quantized(const char* name) {
           Q::kBytes,
           Q::kCodebookBytes,
           decode_quantized_row<Q>,
-          {matvec<Q>, gemm<Q>}};
+          {matvec<Q>, gemm<Q>},
+          {kRounded, kRounded}};
 }
+
+template <class Q>
+constexpr WeightKernels rotated(const char* name) {
+  return {name,
+          Q::kWeights,
+          Q::kBytes,
+          0,
+          decode_turbo_row<Q>,
+          {matvec<Q>, gemm<Q>},
+          {kRotated, kRotated}};
+}
+
+constexpr WeightKernels kFp8 = {
+    "FP8", kGroup, kGroup, 0, decode_fp8_row, {fp8_matvec, fp8_gemm}, {kFloats, kFp8GemmInput},
+    true};
 
 #define TEXT(name) #name
 #define NAME_OF(name) TEXT(name)
 #define QUANTIZED(type) quantized<type>(#type)
 
 constexpr WeightKernels kWeightTypes[] = {
-    floats<F32>("F32"), floats<F16>("F16"), floats<BF16>("BF16"), QUANTIZED(Q4_0),
-    QUANTIZED(Q4_1),    QUANTIZED(Q5_0),    QUANTIZED(Q5_1),      QUANTIZED(Q8_0),
-    QUANTIZED(Q2_K),    QUANTIZED(Q3_K),    QUANTIZED(Q4_K),      QUANTIZED(Q5_K),
-    QUANTIZED(Q6_K),    QUANTIZED(IQ1_S),   QUANTIZED(IQ1_M),     QUANTIZED(IQ2_XXS),
-    QUANTIZED(IQ2_XS),  QUANTIZED(IQ2_S),   QUANTIZED(IQ3_XXS),   QUANTIZED(IQ3_S),
-    QUANTIZED(IQ4_NL),  QUANTIZED(IQ4_XS),  QUANTIZED(MXFP4),
+    floats<F32>("F32"),        floats<F16>("F16"),        floats<BF16>("BF16"),
+    QUANTIZED(Q4_0),           QUANTIZED(Q4_1),           QUANTIZED(Q5_0),
+    QUANTIZED(Q5_1),           QUANTIZED(Q8_0),           QUANTIZED(Q2_K),
+    QUANTIZED(Q3_K),           QUANTIZED(Q4_K),           QUANTIZED(Q5_K),
+    QUANTIZED(Q6_K),           QUANTIZED(IQ1_S),          QUANTIZED(IQ1_M),
+    QUANTIZED(IQ2_XXS),        QUANTIZED(IQ2_XS),         QUANTIZED(IQ2_S),
+    QUANTIZED(IQ3_XXS),        QUANTIZED(IQ3_S),          QUANTIZED(IQ4_NL),
+    QUANTIZED(IQ4_XS),         QUANTIZED(MXFP4),          QUANTIZED(NVFP4),
+    rotated<TQ3_1S>("TQ3_1S"), rotated<TQ4_1S>("TQ4_1S"), kFp8,
 };
 
 extern const AttentionKernels kAttention;  // in codec_kernels.cpp
@@ -64,6 +85,7 @@ extern constinit const Kernels kTable = {
     .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
     .attention = &kAttention,
     .quantize = {quantize_to_bytes, quantize_for_gemm},
+    .rotate = rotate,
     .rms_norm = rms_norm,
     .set_length = set_length,
     .swiglu = swiglu,

@@ -43,6 +43,8 @@ struct Chunked {
 
   // Calls emit(i, first, second) with groups i and i + 1, woven.
   static INLINE void pairs(const uint8_t* first, const int8_t* codebook, auto emit) {
+    if constexpr (requires { Q::kWeavesItself; })
+      return Q::template woven_pairs<kBias>(first, emit);
     Bytes even;
     UNROLL for (int b = 0; b < kBlocks; ++b) {
       Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) INLINED {
@@ -84,7 +86,7 @@ INLINE void add_chunk(const uint8_t* weights, const int8_t* codebook,
 INLINE void deliver_rows(const Product& product, int token, int first_row, int rows,
                          F32x8 (&totals)[8]) {
   for (int r = rows; r < 8; ++r) totals[r] = F32x8{};
-  const F32x8 sums = sum_each(totals);
+  const F32x8 sums = sum_each(totals) * product.matrix.scale;
   float* out = product.operands[token].output + first_row;
   if (rows == 8) return store(out, product.accumulate ? load<F32x8>(out) + sums : sums);
   for (int r = 0; r < rows; ++r) deliver(product, token, first_row + r, sums[r]);

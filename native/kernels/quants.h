@@ -7,8 +7,8 @@
 //   static void scales(const uint8_t* block, float* scale, float* offset);
 //   static void codes(const uint8_t* block, const int8_t* codebook, Emit emit);
 //
-// `codes` calls emit(i, Bytes) for each group i of 32 weights, in order. A type with 32 weights in
-// a block also has `eight_scales`, for that many blocks at once. Each type's comment gives its
+// `codes` calls emit(i, Bytes) for each group i of 32 weights, in order. A type with smaller blocks
+// than 256 also has `eight_scales`, for eight groups at once. Each type's comment gives its
 // bytes in order; `half` is a float16.
 #pragma once
 
@@ -60,7 +60,7 @@ void decode_quantized_row(const Matrix& matrix, int row, float* out) {
     Q::scales(block, scale, offset);
     Q::codes(block, matrix.codebook, [&](int i, Bytes group) { store(codes + kGroup * i, group); });
     for (int i = 0; i < Q::kWeights; ++i) {
-      out[at + i] = scale[i / Q::kRun] * codes[i] + offset[i / Q::kRun];
+      out[at + i] = (scale[i / Q::kRun] * codes[i] + offset[i / Q::kRun]) * matrix.scale;
     }
   }
 }

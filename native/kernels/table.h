@@ -22,16 +22,30 @@ constexpr int kRowGrain = 12;
 // token the same bits whatever other tokens it is multiplied with.
 enum Path { kShort, kLong };
 
+// Factors kept apart from the weights, one for each block of a matrix.
+struct BlockScales {
+  const float* values = nullptr;
+  int rows = 0, columns = 0;  // of a block
+  int across = 0;
+
+  const float* of_row(int row) const { return values + size_t(row / rows) * across; }
+};
+
 struct Matrix {
   const uint8_t* data;
   size_t row_bytes;
   int rows, columns;
   const int8_t* codebook;
+  float scale = 1;          // on every weight of a quantised matrix
+  BlockScales blocks = {};  // FP8 has these instead
 };
+
+// What a product reads: the floats, the result of its path's `quantize`, or that after `rotate`.
+enum Input { kFloats, kRounded, kRotated };
 
 // One token's side of a product.
 struct Operand {
-  const void* input;  // floats for a matrix of floats, else the result of the path's quantize
+  const void* input;  // in the form that the matrix's type asks for
   float* output;      // indexed by row
 };
 
@@ -59,6 +73,8 @@ struct WeightKernels {
   int block_weights, block_bytes, codebook_bytes;
   void (*decode_row)(const Matrix&, int row, float* out);
   void (*multiply[2])(const Product&);
+  Input input[2] = {kFloats, kFloats};
+  bool scales_blocks = false;
 
   bool is_float() const { return block_weights == 1; }
 };
@@ -90,6 +106,8 @@ struct Kernels {
   const AttentionKernels* attention;
 
   void (*quantize[2])(const float* x, int count, uint8_t* out);
+  // Each 32 values, into the basis and order of the TurboQuant types' codes.
+  void (*rotate)(const float* x, int count, float* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
   // x *= length / sqrt(sum of squares + epsilon)
   void (*set_length)(float* x, int count, float length, float epsilon);

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "ops/importance.h"
 #include "ops/project.h"
 
 namespace pintpot {
@@ -35,6 +36,12 @@ Mixture::Mixture(Extent& shared, Extent& local, const FeedForward& routed,
       width_(std::max(routed.width(), shared_ ? shared_->width() : 0)) {
   expect_block(routed, experts(), hidden());
   if (shared_) expect_block(*shared_, 1, hidden());
+  for (int expert = experts() - 1; expert < experts() + bool(shared_); ++expert) {
+    input_forms_.add_reader(block_of(expert).gate);
+    input_forms_.add_reader(block_of(expert).up);
+    inner_forms_[expert == experts()].add_reader(block_of(expert).down);
+  }
+  inner_bytes_ = std::max(inner_forms_[0].row_bytes(), inner_forms_[1].row_bytes());
   const size_t rows = options.most_rows, choices = rows * options.choices_per_row;
   require(choices < 1 << 30, "it uses too many experts");
   const size_t groups = std::min(choices, 2 * size_t(experts() + 1) + choices / kGroupTokens);
@@ -46,17 +53,17 @@ Mixture::Mixture(Extent& shared, Extent& local, const FeedForward& routed,
   starts_ = shared.take<int>(experts() + 1);
   groups_ = shared.take<Group>(groups);
   tasks_ = shared.take<Task>(tasks);
-  quantized_[kShort] = quantized_[kLong] = shared.take<uint8_t>(rows, quantized_bytes(hidden()));
-  if (options.few_tokens) quantized_[kLong] = shared.take<uint8_t>(rows, quantized_bytes(hidden()));
+  quantized_[kShort] = quantized_[kLong] = shared.take<uint8_t>(rows, input_forms_.row_bytes());
+  if (options.few_tokens) quantized_[kLong] = shared.take<uint8_t>(rows, input_forms_.row_bytes());
   inner_ = shared.take<float>(choices, width_);
-  quantized_inner_ = shared.take<uint8_t>(choices, quantized_bytes(width_));
+  quantized_inner_ = shared.take<uint8_t>(choices, inner_bytes_);
   halves_ = local.take<float>(2 * kGroupTokens, width_);
   product_scratch_ = local.take<uint8_t>(product_scratch_bytes(std::max(hidden(), width_)));
 }
 
 Activations Mixture::input(const Workspace& work, int row, Path path) const {
   return {x_ + size_t(row) * hidden(),
-          quantized_[path].in(work.shared) + row * quantized_bytes(hidden())};
+          quantized_[path].in(work.shared) + row * input_forms_.row_bytes()};
 }
 
 float* Mixture::inner(const Workspace& work, int choice) const {
@@ -64,14 +71,12 @@ float* Mixture::inner(const Workspace& work, int choice) const {
 }
 
 uint8_t* Mixture::quantized_inner(const Workspace& work, int choice) const {
-  return quantized_inner_.in(work.shared) + choice * quantized_bytes(width_);
+  return quantized_inner_.in(work.shared) + choice * inner_bytes_;
 }
 
-void Mixture::quantize_input(const Workspace& work, int row, Path path) const {
-  if (hidden() % kGroup) return;  // such a width has only matrices of floats
-  const Activations x = input(work, row, path);
-  work.kernels.quantize[path](x.floats, hidden(), x.quantized);
-  if (path == kLong && options_.few_tokens) quantize_input(work, row, kShort);
+void Mixture::quantize_input(const Workspace& work, int row, Path path, uint8_t* local) const {
+  input_forms_.make(work.kernels, path, input(work, row, path), product_scratch_.in(local));
+  if (path == kLong && options_.few_tokens) quantize_input(work, row, kShort, local);
 }
 
 // A counting sort by expert, for each path.
@@ -146,7 +151,7 @@ void Mixture::expand(const Workspace& work, Group& group, const Task& task, uint
     prefetch_rows(matrix_of(*weight, group.expert), task.first_row, task.end_row);
     for (int i = 0; i < group.count; ++i) {
       const Activations x = input(work, choices[i].row, group.path);
-      operands[i] = {x.for_weight(*weight), out + size_t(i) * width_};
+      operands[i] = {x.for_weight(*weight, group.path), out + size_t(i) * width_};
     }
     weight->type().multiply[group.path]({matrix_of(*weight, group.expert), task.first_row,
                                          task.end_row, operands, group.count, false,
@@ -161,10 +166,12 @@ void Mixture::expand(const Workspace& work, Group& group, const Task& task, uint
   }
 
   // Whoever finishes a group quantises it, which saves a job between the two.
-  if (block.down.type().is_float()) return;
+  if (block.down.type().input[group.path] == kFloats) return;
   if (__atomic_sub_fetch(&group.unexpanded_rows, height, __ATOMIC_ACQ_REL) > 0) return;
   for (int i = group.first; i < group.first + group.count; ++i) {
-    work.kernels.quantize[group.path](inner(work, i), block.width(), quantized_inner(work, i));
+    inner_forms_[group.expert == experts()].make(work.kernels, group.path,
+                                                 {inner(work, i), quantized_inner(work, i)},
+                                                 product_scratch_.in(local));
   }
 }
 
@@ -184,10 +191,32 @@ void Mixture::contract(const Workspace& work, std::span<const Group> groups, con
       const int choice = group.first + i;
       const Activations x = {inner(work, choice), quantized_inner(work, choice)};
       const size_t row = sorted_.in(work.shared)[choice].row;
-      operands[i] = {x.for_weight(down), total_ + row * hidden()};
+      operands[i] = {x.for_weight(down, group.path), total_ + row * hidden()};
     }
     down.type().multiply[group.path]({down_of(group), task.first_row, task.end_row, operands,
                                       group.count, true, product_scratch_.in(local)});
+  }
+}
+
+// The down matrices' inputs count without the router's share, as the model's definition has them.
+void Mixture::observe(const Workspace& work, std::span<const Group> groups) const {
+  for (int last = experts() - 1; last < experts() + bool(shared_); ++last) {
+    const FeedForward& block = block_of(last);
+    for (const Weight* weight : {&block.gate, &block.up, &block.down}) {
+      note_inputs(work.pool, *weight, [&](auto note) {
+        for (const Group& group : groups) {
+          if (&block_of(group.expert) != &block) continue;
+          for (int i = group.first; i < group.first + group.count; ++i) {
+            const auto [expert, row, share] = sorted_.in(work.shared)[i];
+            if (weight != &block.down) {
+              note(Use{expert % experts(), input(work, row, group.path).floats});
+            } else if (share > 1e-20f) {
+              note(Use{expert % experts(), inner(work, i), 1 / share});
+            }
+          }
+        }
+      });
+    }
   }
 }
 
@@ -206,6 +235,7 @@ void Mixture::combine(const Workspace& work, const RowSet& rows) const {
   work.pool.run(plan_expansion(groups, threads, tasks), [&](int index, int thread) {
     expand(work, groups[tasks[index].group], tasks[index], work.local[thread]);
   });
+  observe(work, groups);
   work.pool.run(plan_contraction(rows, threads, tasks), [&](int index, int thread) {
     clear(tasks[index].first_row, tasks[index].end_row);
     contract(work, groups, tasks[index], work.local[thread]);

@@ -4,7 +4,7 @@
 
 #include <optional>
 
-#include "ops/weight.h"
+#include "ops/inputs.h"
 
 namespace pintpot {
 
@@ -45,9 +45,9 @@ class Mixture {
            const Route& route) {
     x_ = x;
     total_ = total;
-    work.pool.for_rows(rows.count, [&](int row, int) {
+    work.pool.for_rows(rows.count, [&](int row, int thread) {
       route(row, chosen_.in(work.shared) + row * options_.choices_per_row);
-      quantize_input(work, row, rows.path_of(row));
+      quantize_input(work, row, rows.path_of(row), work.local[thread]);
     });
     combine(work, rows);
   }
@@ -71,19 +71,22 @@ class Mixture {
   float* inner(const Workspace& work, int choice) const;
   uint8_t* quantized_inner(const Workspace& work, int choice) const;
 
-  void quantize_input(const Workspace& work, int row, Path path) const;
+  void quantize_input(const Workspace& work, int row, Path path, uint8_t* local) const;
   std::span<Group> group(const Workspace& work, const RowSet& rows) const;
   int plan_expansion(std::span<const Group> groups, int threads, Task* tasks) const;
   int plan_contraction(const RowSet& rows, int threads, Task* tasks) const;
   void expand(const Workspace& work, Group& group, const Task& task, uint8_t* local) const;
   void contract(const Workspace& work, std::span<const Group> groups, const Task& task,
                 uint8_t* local) const;
+  void observe(const Workspace& work, std::span<const Group> groups) const;
   void combine(const Workspace& work, const RowSet& rows) const;
 
   const FeedForward routed_;
   const std::optional<FeedForward> shared_;
   const Options options_;
   const int width_;
+  Forms input_forms_, inner_forms_[2];  // the routed experts', and the shared one's
+  size_t inner_bytes_;
   Region<Choice> chosen_, sorted_;
   Region<int> starts_;
   Region<Group> groups_;

@@ -1,5 +1,6 @@
 #include "ops/project.h"
 
+#include "ops/importance.h"
 #include "ops/rowwise.h"
 
 namespace pintpot {
@@ -15,10 +16,9 @@ ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> t
   for (const auto& [weight, out] : targets_) {
     weight.expect(1, out->width, x.width);
     expect_shape(*out, weight.rows(), x.per_output);
-    quantizes_ |= !weight.type().is_float();
+    forms_.add_reader(weight);
   }
-  quantized_ =
-      recording.shared.take<uint8_t>(x.most_rows(recording.capacity), quantized_bytes(x.width));
+  quantized_ = recording.shared.take<uint8_t>(x.most_rows(recording.capacity), forms_.row_bytes());
   operands_ = recording.shared.take<Operand>(x.most_rows(recording.capacity), targets_.size());
   product_scratch_ = recording.local.take<uint8_t>(product_scratch_bytes(x.width));
 }
@@ -63,15 +63,20 @@ void ProjectOp::plan_short(const RowSet& rows, int threads) {
 void ProjectOp::run(const Step& step) {
   const RowSet& rows = step.rows_of(x_);
   Operand* operands = operands_.in(step.shared);
-  step.pool.for_rows(rows.count, [&](int row, int) {
-    const Activations x = {x_.row(row),
-                           quantized_.in(step.shared) + row * quantized_bytes(x_.width)};
-    if (quantizes_) step.kernels.quantize[rows.path_of(row)](x.floats, x_.width, x.quantized);
+  step.pool.for_rows(rows.count, [&](int row, int thread) {
+    const Activations x = {x_.row(row), quantized_.in(step.shared) + row * forms_.row_bytes()};
+    const Path path = rows.path_of(row);
+    forms_.make(step.kernels, path, x, product_scratch_.in(step.local[thread]));
     for (size_t i = 0; i < targets_.size(); ++i) {
-      operands[i * rows.count + row] = {x.for_weight(targets_[i].weight),
+      operands[i * rows.count + row] = {x.for_weight(targets_[i].weight, path),
                                         targets_[i].out->row(row)};
     }
   });
+  for (const Target& target : targets_) {
+    note_inputs(step.pool, target.weight, [&](auto note) {
+      for (int row = 0; row < rows.count; ++row) note(Use{0, x_.row(row)});
+    });
+  }
 
   tasks_.clear();
   plan_long(rows, step.pool.threads());

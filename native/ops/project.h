@@ -1,7 +1,7 @@
 // Several matrices times one input, as one job.
 #pragma once
 
-#include "ops/weight.h"
+#include "ops/inputs.h"
 
 namespace pintpot {
 
@@ -35,7 +35,7 @@ class ProjectOp : public Op {
   const Value& x_;
   const std::vector<Target> targets_;
   const bool accumulate_;
-  bool quantizes_ = false;
+  Forms forms_;
   Region<uint8_t> quantized_, product_scratch_;
   Region<Operand> operands_;
   std::vector<Task> tasks_;

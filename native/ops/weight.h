@@ -1,11 +1,19 @@
 // Stored weights whose shape has been checked against their bytes.
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "runtime/op.h"
 
 namespace pintpot {
+
+// Where products add up the squares of their inputs: see importance.h.
+struct Importance {
+  std::span<double> squares;  // [matrix][column]
+  std::span<int64_t> uses;    // [matrix]
+  std::shared_ptr<void> owner;
+};
 
 // One matrix, or a stack of them. The caller vouches that `count` runs of `rows * row_bytes` bytes,
 // `stride` apart, are readable and outlive the program.
@@ -21,7 +29,30 @@ class Weight {
     }
     require(codebook.size() == size_t(type.codebook_bytes), "a code book has the wrong size");
     first_ = {data, row_bytes, int(rows), int(columns), codebook.data()};
+    if (type.scales_blocks) set_scales(std::vector(count, 1.f), int(rows), int(columns));
   }
+
+  // A factor for each block of `rows` by `columns` of each matrix. They are copied.
+  void set_scales(std::span<const float> values, int rows, int columns) {
+    const bool whole = rows >= first_.rows && columns >= first_.columns;
+    require(type_->scales_blocks ? rows > 0 && columns > 0 && columns % kGroup == 0
+                                 : whole && !type_->is_float(),
+            "a tensor's type cannot have such scales");
+    rows = std::min(rows, first_.rows), columns = std::min(columns, first_.columns);
+    first_.blocks = {nullptr, rows, columns, divide_up(first_.columns, columns)};
+    const size_t each = size_t(divide_up(first_.rows, rows)) * first_.blocks.across;
+    require(values.size() == each * count_, "a tensor has the wrong number of scales");
+    scales_ = std::make_shared<const std::vector<float>>(values.begin(), values.end());
+  }
+
+  void observe(const Importance& importance) {
+    require(importance.uses.size() == size_t(count_) &&
+                importance.squares.size() == size_t(count_) * columns(),
+            "an importance matrix does not match its tensor");
+    importance_ = std::make_shared<const Importance>(importance);
+  }
+
+  const Importance* importance() const { return importance_.get(); }
 
   const WeightKernels& type() const { return *type_; }
   int count() const { return count_; }
@@ -31,6 +62,12 @@ class Weight {
   Matrix matrix(int index = 0) const {
     Matrix matrix = first_;
     matrix.data += index * stride_;
+    if (!scales_) return matrix;
+    if (type_->scales_blocks) {
+      matrix.blocks.values = scales_->data() + index * (scales_->size() / count_);
+    } else {
+      matrix.scale = (*scales_)[index];
+    }
     return matrix;
   }
 
@@ -44,16 +81,8 @@ class Weight {
   int count_;
   size_t stride_;
   Matrix first_;
-};
-
-// A row of activations, and room for its quantised copy. Matrices of floats read the first.
-struct Activations {
-  const float* floats;
-  uint8_t* quantized;
-
-  const void* for_weight(const Weight& weight) const {
-    return weight.type().is_float() ? static_cast<const void*>(floats) : quantized;
-  }
+  std::shared_ptr<const std::vector<float>> scales_;
+  std::shared_ptr<const Importance> importance_;
 };
 
 }  // namespace pintpot

@@ -6,6 +6,7 @@
 #include <functional>
 #include <random>
 
+#include "kernels/codec_table.h"
 #include "ops/host_experts.h"
 #include "ops/recorder.h"
 #include "runtime/dispatch.h"
@@ -16,6 +17,7 @@ namespace {
 
 using Floats = std::vector<float>;
 constexpr int kVocabulary = 50, kHidden = 256;
+constexpr float kFp8Scale = 1e-3f;
 
 // The same seed makes the same model for each instruction set.
 class RandomWeights {
@@ -46,7 +48,12 @@ class RandomWeights {
         for (int i = 0; i < type.block_bytes; ++i) data[at + i] = random_();
       } while (!wild_ && !is_moderate(&data[at], codebook.data()));
     }
-    return Weight(type, data.data(), count, rows * row_bytes, rows, row_bytes, codebook);
+    Weight weight(type, data.data(), count, rows * row_bytes, rows, row_bytes, codebook);
+    if (type.scales_blocks) {
+      const size_t blocks = size_t(count) * divide_up(rows, 8) * divide_up(columns, 96);
+      weight.set_scales(floats(blocks, kFp8Scale, kFp8Scale / 4), 8, 96);
+    }
+    return weight;
   }
 
   FeedForward block(int count) {
@@ -64,7 +71,8 @@ class RandomWeights {
   bool is_moderate(const uint8_t* block, const int8_t* codebook) const {
     const WeightKernels& type = find_weight_type(find_kernels("portable"), type_);
     Floats values(type.block_weights);
-    type.decode_row({block, 0, 1, type.block_weights, codebook}, 0, values.data());
+    const BlockScales scales = {&kFp8Scale, 1, type.block_weights, 1};
+    type.decode_row({block, 0, 1, type.block_weights, codebook, 1, scales}, 0, values.data());
     float squares = 0;
     for (float value : values) squares += value * value / values.size();
     return squares > 1e-3f && squares < 1;
@@ -191,15 +199,15 @@ int main() {
     compare("projection", type.name, projection, type.is_float() ? kFloat : kInt8);
     run(best, type.name, projection, true);
   }
-  compare("experts", "Q8_0", experts, 2 * kInt8);
+  for (const char* type : {"Q8_0", "TQ4_1S", "FP8"}) compare("experts", type, experts, 2 * kInt8);
   report("host experts", "Q8_0", relative_error(host_experts(best), host_experts(portable)),
          2 * kInt8);
-  compare("f16 attention", "F32", attention("f16"), kCache);
-  compare("q8_0 attention", "F32", attention("q8_0"), kCache);
-  compare("delta_net", "F32", delta_net, kFloat);
-  for (const Layer& layer :
-       {Layer(experts), attention("f16"), attention("q8_0"), Layer(delta_net)}) {
-    run(best, "Q8_0", layer, true);
+  for (int i = 0; i < best.attention->codec_count; ++i) {
+    const char* codec = best.attention->codecs[i].name;
+    compare("attention", codec, attention(codec), kCache);
+    run(best, "Q8_0", attention(codec), true);
   }
+  compare("delta_net", "F32", delta_net, kFloat);
+  for (const Layer& layer : {Layer(experts), Layer(delta_net)}) run(best, "Q8_0", layer, true);
   return failures != 0;
 }

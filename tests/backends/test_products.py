@@ -1,24 +1,31 @@
 """Each weight type's kernels against numpy, on every instruction set that this CPU has."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from pintpot.backends.cpu import CpuBackend, instruction_sets
+from pintpot.backends.gpu.specimens import Maker
+from pintpot.errors import ModelError
 from pintpot.formats import Tensor, dequantize
-from pintpot.formats.quants import QUANT_TYPES
+from pintpot.formats.checkpoint import Scales
+from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES
 from pintpot.step import EMBEDDED, SHORT_SPAN, Capacity, Span
+from tests.support.levels import decode_with_levels
 from tools import standin
 
-every_type = pytest.mark.parametrize("kind", list(QUANT_TYPES)[:23])
+every_type = pytest.mark.parametrize("kind", QUANT_TYPES)
 every_set = pytest.mark.parametrize("isa", instruction_sets())
 ROWS = 71  # no whole number of tiles
 
 
 def random_matrix(kind, columns, rows=ROWS):
+    if kind in ("FP8", "NVFP4"):  # with scales apart
+        return Maker().tensor(kind, rows, columns, gain=0.05 * columns**0.5)
     spec = standin.Tensor("w", (rows, columns), std=0.05)
-    data = standin.random_data(np.random.default_rng(0), spec, standin.T[kind])
+    data = standin.random_data(np.random.default_rng(0), spec, standin.SINGLE[kind.lower()])
     # One byte in, so that nothing is aligned.
     shifted = np.concatenate([np.zeros(1, np.uint8), data.view(np.uint8).ravel()])[1:]
     return Tensor("w", kind, (rows, columns), shifted.reshape(rows, -1))
@@ -40,8 +47,8 @@ def multiply(matrix, x, isa):
 
 
 def awkward_columns(kind):
-    block = QUANT_TYPES[kind].block_weights
-    return {1: 1101, 32: 35 * 32, 256: 5 * 256}[block]
+    block = 32 if kind == "FP8" else QUANT_TYPES[kind].block_weights
+    return {1: 1101, 32: 35 * 32, 64: 17 * 64, 256: 5 * 256}[block]
 
 
 @every_set
@@ -49,20 +56,22 @@ def awkward_columns(kind):
 def test_rows_decode_as_numpy_decodes_them(kind, isa):
     table = random_matrix(kind, awkward_columns(kind))
     found = run(lambda ops: ops.outputs(ops.embed(table)), isa, range(ROWS))
-    np.testing.assert_allclose(found, dequantize(table.data, kind), rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(found, table.floats(), rtol=1e-6, atol=1e-7)
 
 
 @every_set
 @every_type
 @pytest.mark.parametrize("tokens", [1, 3, SHORT_SPAN, 9, 77])
-def test_products_err_no_more_than_rounding_the_activations_must(kind, isa, tokens):
+def test_products_err_no_more_than_rounding_the_activations_must(monkeypatch, kind, isa, tokens):
+    decode_with_levels(monkeypatch)
     matrix = random_matrix(kind, awkward_columns(kind))
-    weights = dequantize(matrix.data, kind).astype(np.float64)
+    weights = matrix.floats().astype(np.float64)
     x = np.random.default_rng(1).standard_normal((tokens, matrix.shape[1]))
     exact = x @ weights.T
-    if QUANT_TYPES[kind].block_weights == 1:
+    as_int16 = tokens > SHORT_SPAN and isa.startswith("avx")
+    if kind in FLOAT_TYPES or (kind == "FP8" and not as_int16):
         step = 1e-5
-    elif tokens > SHORT_SPAN and isa.startswith("avx"):
+    elif as_int16:
         step = 0.01  # int16: weights and activations, with under half the error of int8
     else:
         step = 3 / 127  # int8 under the largest of 32 normal values
@@ -76,7 +85,7 @@ def test_products_err_no_more_than_rounding_the_activations_must(kind, isa, toke
 @every_type
 def test_the_largest_possible_products_do_not_overflow(kind, isa):
     matrix = random_matrix(kind, 17408, rows=12)
-    weights = dequantize(matrix.data, kind)
+    weights = matrix.floats()
     for x in (weights, -weights[:2]):  # parallel rows reach the Cauchy-Schwarz bound
         found = np.diag(multiply(matrix, x, isa))
         np.testing.assert_allclose(found, np.diag(x @ weights.T), rtol=5e-3)
@@ -105,13 +114,41 @@ def test_the_largest_codes_times_level_activations_do_not_saturate(isa, signs):
 
 
 @every_set
-@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "MXFP4"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "MXFP4", "TQ3_1S", "TQ4_1S", "FP8"])
 @pytest.mark.parametrize("columns", [32, 224, 256, 288])
 def test_rows_of_small_blocks_may_be_any_length(kind, isa, columns):
     matrix = random_matrix(kind, columns)
     x = np.random.default_rng(4).standard_normal((5, columns))
-    exact = x @ dequantize(matrix.data, kind).T
+    exact = x @ matrix.floats().T
     assert (multiply(matrix, x, isa) - exact).std() < 3 / 127 / 12**0.5 * exact.std()
+
+
+@every_set
+@pytest.mark.parametrize("tokens", [2, 20])
+@pytest.mark.parametrize(
+    ("kind", "block"),
+    [("FP8", (1, 320)), ("FP8", (7, 96)), ("FP8", (ROWS, 320)), ("Q5_1", (ROWS, 320))],
+)
+def test_scales_kept_apart_meet_their_own_rows_and_columns(isa, tokens, kind, block):
+    grid = -(-ROWS // block[0]), -(-320 // block[1])
+    values = np.random.default_rng(5).uniform(1, 3, grid).astype(np.float32)
+    matrix = replace(random_matrix(kind, 320), scales=Scales(values, *block))
+    weights = dequantize(matrix.data, kind) * np.kron(values, np.ones(block))[:ROWS, :320]
+    np.testing.assert_allclose(matrix.floats(), weights, rtol=1e-6)
+    np.testing.assert_array_equal(matrix.rows(10, 40).floats(), matrix.floats(slice(10, 40)))
+    x = np.random.default_rng(4).standard_normal((tokens, 320))
+    exact = x @ weights.T
+    assert (multiply(matrix, x, isa) - exact).std() < 3 / 127 / 12**0.5 * exact.std()
+
+
+@pytest.mark.parametrize(
+    ("kind", "grid", "block"),
+    [("FP8", (1, 3), (128, 64)), ("FP8", (1, 16), (128, 16)), ("NVFP4", (1, 2), (ROWS, 128))],
+)
+def test_scales_that_do_not_fit_are_refused(kind, grid, block):
+    matrix = replace(random_matrix(kind, 256), scales=Scales(np.ones(grid, np.float32), *block))
+    with pytest.raises(ModelError, match="scales"):
+        multiply(matrix, np.zeros((1, 256)), instruction_sets()[0])
 
 
 @every_set

@@ -36,7 +36,7 @@ def test_one_rotated_value_spreads_by_the_signs(name):
 def test_the_kernels_levels_are_as_near_as_stated(name):
     centroids = np.array(turboquant.CENTROIDS[name])
     errors = np.array(turboquant.LEVELS[name]) * turboquant.LEVEL_UNITS[name] - centroids
-    assert errors.std() / centroids.std() < turboquant.LEVEL_ERROR
+    assert errors.std() / centroids.std() < 0.0032
 
 
 def opened(tmp_path, *stored, cut=0):

@@ -12,8 +12,9 @@ from pintpot.backends.reference import ReferenceBackend
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.ops import FeedForward
 from tests.gpu.steps import CAPACITY, HALF, INT8, errors, feed, span, typical
+from tests.support.levels import decode_with_levels
 
-QUANTISED = [name for name in list(QUANT_TYPES)[:23] if name not in planes.FLOAT_TYPES]
+QUANTISED = [name for name in QUANT_TYPES if name not in planes.FLOAT_TYPES]
 # One of each way to unpack. `make test-full` and `make test-gpu` take them all.
 SAMPLE = ("Q8_0", "Q3_K", "Q4_K", "IQ4_XS", "IQ3_S", "IQ1_M")
 
@@ -30,8 +31,9 @@ def test_a_tile_holds_each_bit_of_the_file_once(quant):
     np.testing.assert_array_equal(np.sort(planes.tile_sources(quant)), expected)
 
 
-@pytest.mark.parametrize("quant", list(QUANT_TYPES)[:23])
-def test_products_match_the_reference(start, quant):
+@pytest.mark.parametrize("quant", QUANT_TYPES)
+def test_products_match_the_reference(start, monkeypatch, quant):
+    decode_with_levels(monkeypatch)
     model, counts = with_experts(quant), [24, 3]
     found, expected = (
         feed(start(model, CAPACITY), counts),
@@ -56,13 +58,22 @@ def test_the_portable_twins_match_the_ptx(start, device, quant):
     assert both[-1] < INT8
 
 
-@pytest.mark.parametrize("quant", ["Q5_0", "BF16"])
-def test_a_cards_own_tiles_and_ragged_shapes(start, card, quant):
+@pytest.mark.parametrize(
+    "quant",
+    [
+        "Q5_0",
+        "BF16",
+        "FP8",
+        *(pytest.param(q, marks=pytest.mark.full) for q in ("TQ4_1S", "NVFP4")),
+    ],
+)
+def test_a_cards_own_tiles_and_ragged_shapes(start, card, monkeypatch, quant):
     """Widths that fill no tile, heights that fill no block, and matrices unpacked whole."""
-    make = Maker()
+    decode_with_levels(monkeypatch)
+    make, width = Maker(), 320 if quant == "NVFP4" else 288
     model = make.specimen(make.attention(3, 1, 32, False))
-    gate, up = (make.tensor(quant, 288, 256) for _ in range(2))
-    model.feed_forward = FeedForward(gate, up, make.tensor(quant, 256, 288, gain=3))
+    gate, up = (make.tensor(quant, width, 256) for _ in range(2))
+    model.feed_forward = FeedForward(gate, up, make.tensor(quant, 256, width, gain=3))
     model = replace(
         model, head=make.tensor(quant, 259, 256), embedding=make.tensor("F32", 259, 256)
     )

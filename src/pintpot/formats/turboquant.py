@@ -21,10 +21,10 @@ LEVELS = {
     "TQ3_1S": (-113, -73, -42, -14, 13, 41, 72, 112),
 }
 LEVEL_UNITS = {"TQ4_1S": 0.0261686, "TQ3_1S": 0.0177043}
-"""The kernels' centroids, level * unit: the int8 multiples that fit normal weights best."""
+"""The kernels' centroids, level * unit: the int8 multiples that fit normal weights best.
 
-LEVEL_ERROR = 0.0032
-"""What that moves a weight by, relative to a typical one. TQ4_1S's own rounding is 0.073."""
+They move a weight by 0.3% of a typical one, where TQ4_1S's own rounding moves it by 7%.
+"""
 
 NEGATED = sum(1 << j for j, sign in enumerate("+-+-++-+--+-++-+--+-+--+-++-+--+") if sign == "-")
 """Bit j is set if weight j has its sign turned."""

@@ -9,7 +9,8 @@ one 128-bit load gives a thread the same word of four neighbouring groups. In by
     1 for each head bit   every row's float16 scales
 
 Each type is described by where those bits come from in the file's 256 weights. One kernel moves
-them for all types, and `kernels/unpack.py` reads them. Matrices of floats stay as they are.
+them for all types, and `kernels/unpack.py` reads them. Matrices of floats, FP8 included, stay
+as they are.
 """
 
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.quants import QUANT_TYPES
 
 TILE_ROWS, TILE_COLUMNS = 8, 256
@@ -58,6 +60,14 @@ def matrix_bytes(type_name: str, rows: int, columns: int) -> int:
     if type_name in FLOAT_TYPES:
         return rows * QUANT_TYPES[type_name].row_bytes(columns)
     return -(-rows // TILE_ROWS) * -(-columns // TILE_COLUMNS) * tile_bytes(type_name)
+
+
+def scale_block(tensor: Tensor) -> tuple[int, int]:
+    """The rows and columns that share one of the scales kept apart from the weights, or zeros."""
+    if tensor.scales:
+        return tensor.scales.rows, tensor.scales.columns
+    assert tensor.type != "FP8", f"{tensor.name} has no scales"
+    return 0, 0
 
 
 def _bits(byte: ArrayLike, first: ArrayLike = 0, count: int = 8) -> Bits:

@@ -15,9 +15,10 @@ from pintpot.backends.gpu.commands import Kernel
 from pintpot.backends.gpu.compiler import kernel_folder
 from pintpot.backends.gpu.devices import driver, open_device
 from pintpot.backends.gpu.specimens import Excerpt, specimens
-from pintpot.backends.gpu.survey import survey
+from pintpot.backends.gpu.survey import LayerSurvey, survey
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.errors import SettingsError
+from pintpot.formats.checkpoint import Tensor, filled
 from pintpot.ops import Model
 from pintpot.placement import Card, Placement, Share
 from pintpot.step import Capacity, Span, pages_for
@@ -111,15 +112,27 @@ class _Trial:
 
         errors: dict[int, list[float]] = {count: [] for count in self.counts}
         model, capacity = self.model, self.capacity
-        card = GpuBackend(
-            model, capacity, self.placement, threads, device, pin=False, checked=False
-        )
-        with closing(card), closing(CpuBackend(model, capacity, threads)) as cpu:
+        with (
+            filled(_matrices(model)),
+            closing(
+                GpuBackend(
+                    model, capacity, self.placement, threads, device, pin=False, checked=False
+                )
+            ) as card,
+            closing(CpuBackend(model, capacity, threads)) as cpu,
+        ):
             for span in self.spans():
                 found, expected = card.step([span]), cpu.step([span])
                 rows = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
                 errors[len(span.tokens)] += np.nan_to_num(rows, nan=np.inf).tolist()
         return max(float(np.median(rows)) for rows in errors.values())
+
+
+def _matrices(model: Model) -> list[Tensor]:
+    """The CPU's side needs even those that are otherwise only on the card."""
+    notes = LayerSurvey()
+    model.forward(notes)
+    return notes.tensors
 
 
 def _layer_trials(card: Card, blueprint: Blueprint) -> Iterator[_Trial]:

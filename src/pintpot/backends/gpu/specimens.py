@@ -6,10 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 
 from pintpot.backends.gpu import planes
+from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.formats import dequantize
-from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.checkpoint import Scales, Tensor
 from pintpot.formats.quants import QUANT_TYPES
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Model, Norm, Ops, Rope, Rows
+from pintpot.ops import (
+    Attention,
+    DeltaNet,
+    Drafter,
+    Experts,
+    FeedForward,
+    Model,
+    Norm,
+    Ops,
+    Rope,
+    Rows,
+)
 
 WIDTH = 256
 
@@ -21,6 +33,7 @@ class OneLayer:
     context_length = 1 << 20
     weight_bytes = decode_bytes = 0
     mixers: Sequence[Attention | DeltaNet]
+    mtp: Drafter | None = None
 
     def forward(self: Model, ops: Ops[Rows]) -> Rows:
         return self.finish(ops, self.advance(ops, self.begin(ops), 0))
@@ -33,6 +46,7 @@ class Excerpt(OneLayer):
         self._model, self._layer = model, layer
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
         self.mixers = [model.mixers[layer]]
+        self.mtp = model.mtp if layer == len(model.mixers) - 1 else None
 
     def begin(self, ops: Ops[Rows]) -> Rows:
         return self._model.begin(ops)
@@ -93,6 +107,8 @@ class Maker:
 
     def tensor(self, type_name: str, *shape: int, gain: float = 1) -> Tensor:
         spread = gain / shape[-1] ** 0.5
+        if type_name in ("FP8", "NVFP4"):
+            return self._scaled(type_name, shape, spread)
         if type_name not in planes.FLOAT_TYPES:
             data = self._blocks(type_name, int(np.prod(shape)), spread)
         elif type_name == "BF16":
@@ -100,6 +116,23 @@ class Maker:
         else:
             data = self.floats(*shape, spread=spread).astype("f2" if type_name == "F16" else "f4")
         return Tensor(type_name, type_name, shape, data.view(np.uint8).reshape(*shape[:-1], -1))
+
+    def _scaled(self, type_name: str, shape: tuple[int, ...], spread: float) -> Tensor:
+        """As published: E4M3 numbers up to 448, and scales apart that differ widely."""
+        *stack, rows, columns = shape
+        row_bytes = QUANT_TYPES[type_name].row_bytes(columns)
+        data = self._random.integers(256, size=(*stack, rows, row_bytes), dtype=np.uint8)
+        if type_name == "FP8":
+            block = 128, 128
+            data[data & 127 == 127] = 0  # NaN
+        else:
+            block = rows, columns
+            scales = data.reshape(-1, 36)[:, :4]
+            scales[:] = scales & 0x7F | 0x60
+        grid = *stack, blocks_of(rows, block[0]), blocks_of(columns, block[1])
+        unit = spread / dequantize(data.reshape(-1, row_bytes)[:8], type_name).std()
+        values = (unit * self._random.uniform(0.5, 1.5, grid)).astype(np.float32)
+        return Tensor(type_name, type_name, shape, data, Scales(values, *block))
 
     def _blocks(self, type_name: str, weights: int, spread: float) -> np.ndarray:
         """Random bits, but for the exponents of the scales."""
@@ -171,5 +204,5 @@ def specimens() -> Iterator[tuple[str, Specimen, str]]:
         yield f"attention, {codec} cache", make.specimen(make.attention(8, 1, 256, True)), codec
     yield "attention, small heads", make.specimen(make.attention(6, 2, 64, False)), "f16"
     yield "DeltaNet", make.specimen(make.delta_net(1, 2, 128)), "f16"
-    for name in list(QUANT_TYPES)[:23]:
+    for name in QUANT_TYPES:
         yield f"{name} products", make.specimen(make.attention(1, 1, 32, False), name), "f16"

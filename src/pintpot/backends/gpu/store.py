@@ -22,6 +22,10 @@ def stored_bytes(tensor: Tensor) -> int:
     return planes.matrix_bytes(tensor.type, *tensor.shape[-2:])
 
 
+def scale_count(tensor: Tensor) -> int:
+    return tensor.scales.values.size if tensor.scales else 0
+
+
 class Store:
     def __init__(self, tiling: Tiling) -> None:
         self.arena = Arena("weights")
@@ -59,10 +63,21 @@ class Store:
                 place = place.at(size)
         return self._places[tensors]
 
+    def scales(self, *tensors: Tensor) -> Buffer:
+        """Those of matrices or stacks, end to end. They stay here even if the weights do not."""
+        values = [tensor.scales.values for tensor in tensors if tensor.scales]
+        if not values:
+            return self.books.of("fp32")  # never read
+        count = sum(each.size for each in values)
+        return self.constant(
+            ("scales", tensors), "fp32", count, lambda: np.concatenate(values, axis=None)
+        )
+
     def alias(self, part: Tensor, whole: Tensor, first_row: int) -> None:
         """`part` is the rows of `whole` from `first_row`, a multiple of TILE_ROWS."""
         offset = planes.matrix_bytes(whole.type, first_row, whole.shape[1])
         self._places[(part,)] = self.tensors(whole).at(offset)
+        self.scales(part)
 
     def moves(self, type_name: str) -> Buffer | None:
         if type_name in planes.FLOAT_TYPES:

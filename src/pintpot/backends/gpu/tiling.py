@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from math import gcd
 
-from pintpot.backends.gpu.planes import FLOAT_TYPES
+from pintpot.backends.gpu.planes import FLOAT_TYPES, scale_block
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
+from pintpot.formats.checkpoint import Tensor
 from pintpot.placement import Card
 from pintpot.step import PAGE_TOKENS
 
@@ -51,18 +52,20 @@ class Tiling:
         return max(self.matvec_warps, min(quads // 32, 8))
 
     def part(
-        self, type_name: str, height: int, width: int, warps: int, matrices: int = 1
-    ) -> tuple[str, int, int, int, int]:
+        self, matrix: Tensor, warps: int, matrices: int = 1
+    ) -> tuple[str, int, int, int, int, int, int]:
         """The PART of `kernels.matvec.rows_times`."""
+        type_name, (height, width) = matrix.type, matrix.shape[-2:]
         across, threads = power_of_two(blocks_of(width, 256)), 32 * warps
         if type_name in FLOAT_TYPES:
             tiles = min(across, 8)
-            rows, least = max(threads // (8 * tiles), 1), 1
+            rows, least = max(threads // ((4 if type_name == "FP8" else 8) * tiles), 1), 1
         else:
             each = threads // (16 * power_of_two(matrices))
             tiles = max(min(across, each), 1)
             rows, least = 8 * max(each // tiles, 1), 8
-        return type_name, height, width, max(self.batch(rows, height, 512), least), tiles
+        rows = max(self.batch(rows, height, 512), least)
+        return type_name, height, width, rows, tiles, *scale_block(matrix)
 
     def gemm_tile(self, type_name: str, height: int, tokens: int, stacks: int = 1) -> Tile:
         """`tokens` is how many a typical one of `stacks` matrices meets."""
@@ -96,6 +99,6 @@ class Tiling:
             return tile
         return replace(prefill, first=min(queries, max(prefill.first, power_of_two(group))))
 
-    def gemm_step(self, type_name: str, width: int) -> int:
+    def gemm_step(self, type_name: str, width: int, scale_columns: int) -> int:
         whole = type_name not in (*FLOAT_TYPES, "LIFTED") or self.coarse
-        return gcd(width, 128 if whole else 64)
+        return gcd(width, scale_columns, 128 if whole else 64)

@@ -1,7 +1,8 @@
 """Routing, and the experts' products for one to eight tokens.
 
 A choice is one token's use of one expert. Its place is where the expert's matrices lie in their
-stacks on this card, or -1 if the CPU is to compute it.
+stacks on this card, or -1 if the CPU is to compute it. Scales kept apart from the weights
+are all on the card, by the expert's number. Where no expert is in RAM, the place is that number.
 """
 
 import triton
@@ -40,6 +41,7 @@ def route(
     places: tensor,
     count: tensor,
     chosen: tensor,
+    numbers: tensor,
     shares: tensor,
     shared_inner: tensor,
     x: tensor,
@@ -80,6 +82,7 @@ def route(
         tl.store(shares + choice, share, real)
         if MAILED:
             tl.store(chosen + choice, tl.load(places + experts), real)
+            tl.store(numbers + choice, experts, real)
             choice -= tl.maximum(rows - mail_rows, 0) * USED
             tl.store(mail_choices + choice, experts, real & (choice >= 0))
             tl.store(mail_shares + choice, share, real & (choice >= 0))
@@ -131,9 +134,14 @@ def expand(
     ups: tensor,
     shared_down: tensor,
     books: tensor,
-    x: tensor,
+    gate_scales: tensor,
+    up_scales: tensor,
+    shared_scales: tensor,
+    gate_x: tensor,
+    up_x: tensor,
     shared_inner: tensor,
     chosen: tensor,
+    numbers: tensor,
     out: tensor,
     total: tensor,
     GATE: constexpr,
@@ -152,24 +160,41 @@ def expand(
     if job < 2 * USED:
         choice = token * USED + job // 2
         if tl.load(chosen + choice) >= 0:
-            x += token * (42 * groups_in(GATE[2]))
+            at, place, number = token * (42 * groups_in(GATE[2])), chosen + choice, numbers + choice
             out += choice * (2 * GATE[1])
             if job % 2 == 0:
-                _project(gates, books, x, chosen + choice, out, GATE, 1, False, ARCH)
+                _project(
+                    gates, books, gate_scales, gate_x + at, place, number, out, GATE, 1, False, ARCH
+                )
             else:
-                _project(ups, books, x, chosen + choice, out + GATE[1], UP, 1, False, ARCH)
+                out += GATE[1]
+                _project(ups, books, up_scales, up_x + at, place, number, out, UP, 1, False, ARCH)
     else:
         shared_inner += token * (42 * groups_in(SHARED_DOWN[2]))
         total += token * SHARED_DOWN[1]
-        _project(shared_down, books, shared_inner, chosen, total, SHARED_DOWN, 0, True, ARCH)
+        _project(
+            shared_down,
+            books,
+            shared_scales,
+            shared_inner,
+            chosen,
+            numbers,
+            total,
+            SHARED_DOWN,
+            0,
+            True,
+            ARCH,
+        )
 
 
 @triton.jit
 def _project(
     weights: tensor,
     books: tensor,
+    scales: tensor,
     x: tensor,
     places: tensor,
+    numbers: tensor,
     out: tensor,
     PART: constexpr,
     STACKED: constexpr,
@@ -178,7 +203,9 @@ def _project(
 ) -> None:
     first_row = tl.program_id(0) * PART[3]
     if first_row < PART[1]:
-        rows = rows_times(weights, books, x, places, first_row, PART, 1, STACKED, ARCH)
+        rows = rows_times(
+            weights, books, scales, x, places, numbers, first_row, PART, 1, STACKED, ARCH
+        )
         store_rows(out, rows, first_row, PART, 0, ADD)
 
 
@@ -186,8 +213,10 @@ def _project(
 def contract(
     downs: tensor,
     books: tensor,
+    scales: tensor,
     inner: tensor,
     chosen: tensor,
+    numbers: tensor,
     total: tensor,
     DOWN: constexpr,
     USED: constexpr,
@@ -201,7 +230,8 @@ def contract(
     token = tl.program_id(1)
     inner += token * (USED * 42 * groups_in(DOWN[2]))
     total += token * DOWN[1]
-    _project(downs, books, inner, chosen + token * USED, total, DOWN, USED, True, ARCH)
+    at = token * USED
+    _project(downs, books, scales, inner, chosen + at, numbers + at, total, DOWN, USED, True, ARCH)
 
 
 @triton.jit

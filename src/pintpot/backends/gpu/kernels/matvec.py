@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from pintpot.backends.gpu.kernels.fp8 import fp8_rows
 from pintpot.backends.gpu.kernels.operands import groups_in
 from pintpot.backends.gpu.kernels.ptx import await_previous, dp4a, let_next_start
 from pintpot.backends.gpu.kernels.unpack import (
@@ -14,6 +15,7 @@ from pintpot.backends.gpu.kernels.unpack import (
     float_type,
     has_offset,
     is_float,
+    is_rotated,
     scales_halves,
     tile_bytes,
     unpack,
@@ -59,14 +61,17 @@ def _group_products(
 def _quantised_rows(
     weights: tensor,
     books: tensor,
+    factors: tensor,
     x: tensor,
     places: tensor,
+    experts: tensor,
     first_row: tensor,
     TYPE: constexpr,
     HEIGHT: constexpr,
     WIDTH: constexpr,
     ROWS: constexpr,
     TILES: constexpr,
+    SCALED: constexpr,
     TOKENS: constexpr,
     STACKED: constexpr,
     ARCH: constexpr,
@@ -104,9 +109,13 @@ def _quantised_rows(
             sums += (totals[token] + tl.sum(products, 1),)
         totals = sums
 
+    if SCALED:
+        factor = tl.load(factors + (tl.load(experts + matrix, place >= 0, 0) if STACKED else 0))
     rows = ()
     for token in tl.static_range(TOKENS):
         total = tl.where(place >= 0, totals[token], 0.0) if STACKED else totals[token]
+        if SCALED:
+            total *= factor
         by_row = tl.sum(tl.reshape(total, (ROWS // 8, 2 * MATRICES * TILES, 8)), 1)
         rows += (tl.reshape(by_row, (ROWS,)),)
     return rows
@@ -151,8 +160,10 @@ def _float_rows(
 def rows_times(
     weights: tensor,
     books: tensor,
+    scales: tensor,
     x: tensor,
     places: tensor,
+    experts: tensor,
     first_row: tensor,
     PART: constexpr,
     TOKENS: constexpr,
@@ -161,19 +172,22 @@ def rows_times(
 ) -> "Words":
     """For each of x's first TOKENS rows, its products with some rows of a matrix.
 
-    PART is (type, height, width, rows to take, tiles across at once). With STACKED, the result is
-    instead one sum over that many matrices: number places[i] of a stack, times row i of x. A
+    PART is (type, height, width, rows to take, tiles across at once, then the rows and columns
+    that share one of `scales`, or zeros). With STACKED, the result is instead one sum over that
+    many matrices: number places[i] of a stack, with the scales of experts[i], times row i of x. A
     negative place adds nothing.
     """
-    if is_float(PART[0]):
+    if PART[0] == "FP8":
+        rows = fp8_rows(weights, scales, x, places, experts, first_row, PART, TOKENS, STACKED, ARCH)
+    elif is_float(PART[0]):
         rows = _float_rows(
             weights, x, places, first_row,
             PART[0], PART[1], PART[2], PART[3], PART[4], TOKENS, STACKED, ARCH,
         )  # fmt: skip
     else:
         rows = _quantised_rows(
-            weights, books, x, places, first_row,
-            PART[0], PART[1], PART[2], PART[3], PART[4], TOKENS, STACKED, ARCH,
+            weights, books, scales, x, places, experts, first_row,
+            PART[0], PART[1], PART[2], PART[3], PART[4], PART[5], TOKENS, STACKED, ARCH,
         )  # fmt: skip
     return rows
 
@@ -199,7 +213,9 @@ def store_rows(
 def matvec(
     weights: tensor,
     books: tensor,
+    scales: tensor,
     x: tensor,
+    rotated: tensor,
     out: tensor,
     PARTS: constexpr,
     STARTS: constexpr,
@@ -208,12 +224,16 @@ def matvec(
     ADD: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Several matrices at once. STARTS has (program, byte, column) for each, and for the end."""
+    """Several matrices at once. STARTS has (program, byte, column, scale) for each, and the end."""
     let_next_start(ARCH)
     program = tl.program_id(0)
     for part in tl.static_range(len(PARTS)):
         if (program >= STARTS[part][0]) & (program < STARTS[part + 1][0]):
             first_row = (program - STARTS[part][0]) * PARTS[part][3]
             matrix = weights + STARTS[part][1]
-            rows = rows_times(matrix, books, x, books, first_row, PARTS[part], TOKENS, 0, ARCH)
+            source = rotated if is_rotated(PARTS[part][0]) else x
+            rows = rows_times(
+                matrix, books, scales + STARTS[part][3], source, books, books, first_row,
+                PARTS[part], TOKENS, 0, ARCH,
+            )  # fmt: skip
             store_rows(out + STARTS[part][2], rows, first_row, PARTS[part], STRIDE, ADD)

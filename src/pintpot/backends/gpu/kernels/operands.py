@@ -15,7 +15,9 @@ from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu import sizes
 from pintpot.backends.gpu.kernels.ptx import await_previous, let_next_start
+from pintpot.formats import turboquant
 
+NEGATED = constexpr(turboquant.NEGATED)
 groups_in = triton.constexpr_function(sizes.operand_groups)
 
 
@@ -113,6 +115,30 @@ def swiglu(
     if WEIGHTED:
         values *= tl.load(shares + row, row < rows, 0.0)
     emit(out, row, group, values, row < rows, WIDTH, SHORT)
+
+
+@triton.jit
+def rotate(
+    x: tensor,
+    out: tensor,
+    rows: tensor,
+    WIDTH: constexpr,
+    GROUPS: constexpr,
+    SHORT: constexpr,
+    ARCH: constexpr,
+) -> None:
+    """An operand into the basis of the TurboQuant types. Each program takes GROUPS groups."""
+    index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    row, group = index // (WIDTH // 32), index % (WIDTH // 32)
+    source, lane = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
+    common = source & lane
+    odd = ((0x6996 >> (common & 15)) ^ (common >> 4) ^ (NEGATED >> source)) & 1
+    signs = (1 - 2 * odd).to(x.dtype.element_ty)
+    await_previous(ARCH)
+    let_next_start(ARCH)  # only now, as in `swiglu`
+    at = row * (42 * groups_in(WIDTH) if SHORT else WIDTH) + 32 * group + lane
+    values = tl.dot(tl.load(x + at, row < rows, 0.0), signs, input_precision="ieee")
+    emit(out, row, group, values * 32**-0.5, row < rows, WIDTH, SHORT)
 
 
 @triton.jit

@@ -13,6 +13,7 @@ from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu import planes
 from pintpot.backends.gpu.kernels.ptx import gather_pair, gather_word, permute
+from pintpot.formats import turboquant
 from pintpot.formats.quants import QUANT_TYPES
 
 Words = tuple[tensor, ...]
@@ -29,6 +30,9 @@ _FACTS = {
     for name in QUANT_TYPES
     if name not in planes.FLOAT_TYPES
 }
+_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # doubled, to be whole
+_LEVELS = {"IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "MXFP4": _FP4, "NVFP4": _FP4, **turboquant.LEVELS}
 _BOOKS = dict(zip(planes.BOOK_BYTES, accumulate([0, *planes.BOOK_BYTES.values()]), strict=False))
 
 
@@ -53,8 +57,32 @@ def has_offset(type_name: str) -> bool:
 
 
 @triton.constexpr_function
+def is_rotated(type_name: str) -> bool:
+    return type_name in turboquant.LEVELS
+
+
+@triton.constexpr_function
 def scales_halves(type_name: str) -> bool:
-    return type_name in ("Q2_K", "Q3_K", "Q6_K", "IQ2_S", "IQ2_XS", "IQ1_M")
+    return type_name in (
+        "Q2_K",
+        "Q3_K",
+        "Q6_K",
+        "IQ2_S",
+        "IQ2_XS",
+        "IQ1_M",
+        "NVFP4",
+        *turboquant.LEVELS,
+    )
+
+
+@triton.constexpr_function
+def _has_levels(type_name: str) -> bool:
+    return type_name in _LEVELS
+
+
+@triton.constexpr_function
+def _level_unit(type_name: str) -> float:
+    return turboquant.LEVEL_UNITS[type_name]
 
 
 @triton.constexpr_function
@@ -80,10 +108,7 @@ def _int32(value: int) -> int:
 
 @triton.constexpr_function
 def _levels(type_name: str, word: int) -> int:
-    if type_name == "MXFP4":  # doubled, to be whole
-        levels = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
-    else:
-        levels = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+    levels = _LEVELS[type_name]
     return sum((level % 256) << 8 * at for at, level in enumerate(levels[4 * word :][:4]))
 
 
@@ -157,17 +182,22 @@ def _plain_codes(words: "Words", TYPE: constexpr) -> "Words":
 
 @triton.jit
 def _level_codes(words: "Words", TYPE: constexpr, ARCH: constexpr) -> "Words":
-    """Each nibble picks one of 16 levels, which live in four registers."""
+    """Each nibble picks one of up to 16 levels, which live in four registers."""
     levels = ()
     for word in tl.static_range(4):
         levels += (tl.full(words[0].shape, _int32(_levels(TYPE, word)), tl.int32),)
+    if TYPE == "TQ3_1S":  # its last eight indices lie in the top bits of the other nibbles
+        last = ((words[0] >> 3) & 0x11111111) | ((words[1] >> 2) & 0x22222222)
+        words += (last | ((words[2] >> 1) & 0x44444444),)
     codes = ()
     for plane in tl.static_range(4):
         low = words[plane] & 0x77777777
         upper = ((words[plane] >> 1) & 0x44444444) | 0x32103210
         for _ in tl.static_range(2):
-            first = permute(levels[0], levels[1], low, ARCH)
-            codes += (permute(first, permute(levels[2], levels[3], low, ARCH), upper, ARCH),)
+            code = permute(levels[0], levels[1], low, ARCH)
+            if TYPE != "TQ3_1S":
+                code = permute(code, permute(levels[2], levels[3], low, ARCH), upper, ARCH)
+            codes += (code,)
             low, upper = low >> 16, upper >> 16
     return codes
 
@@ -240,6 +270,12 @@ def _number(bits: tensor, FIRST: constexpr, WIDTH: constexpr) -> tensor:
 
 
 @triton.jit
+def _e4m3_halved(bits: tensor) -> tensor:
+    """Unsigned, and NaN counts as 0."""
+    return tl.where((bits & 127) == 127, 0.0, _half((bits & 127) << 7) * 128)
+
+
+@triton.jit
 def _scales(small: tensor, head: tensor, TYPE: constexpr) -> "Halves":
     unit = _half(head)
     if _plain_bits(TYPE) and not has_offset(TYPE):
@@ -247,6 +283,10 @@ def _scales(small: tensor, head: tensor, TYPE: constexpr) -> "Halves":
     first, last = unit, unit
     if TYPE == "MXFP4":
         first = (tl.maximum(small - 1, 0) << 23).to(tl.float32, bitcast=True)
+    elif TYPE == "NVFP4":
+        first, last = _e4m3_halved(small), _e4m3_halved(small >> 8)
+    elif is_rotated(TYPE):
+        first, last = unit * _level_unit(TYPE), _half(head >> 16) * _level_unit(TYPE)
     elif TYPE == "Q2_K":
         first, last = unit * _number(small, 0, 4), unit * _number(small, 8, 4)
     elif TYPE == "Q3_K":
@@ -295,7 +335,7 @@ def unpack(
         codes = words
     elif _plain_bits(TYPE):
         codes = _plain_codes(words, TYPE)
-    elif TYPE == "IQ4_NL" or TYPE == "IQ4_XS" or TYPE == "MXFP4":
+    elif _has_levels(TYPE):
         codes = _level_codes(words, TYPE, ARCH)
     else:
         codes, meta = _book_codes(words, meta, books, TYPE, ARCH)

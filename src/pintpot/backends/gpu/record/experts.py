@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from pintpot.backends.gpu.batch import MATVEC_ROWS
 from pintpot.backends.gpu.commands import AwaitFlag, Buffer, Follow, HostTurn, Mark, RaiseFlag
 from pintpot.backends.gpu.offload import HOST_ROWS, Offload
-from pintpot.backends.gpu.planes import FLOAT_TYPES
+from pintpot.backends.gpu.planes import FLOAT_TYPES, scale_block
 from pintpot.backends.gpu.record import products
+from pintpot.backends.gpu.record.inputs import Input
 from pintpot.backends.gpu.record.recording import Recording, Value
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
 from pintpot.backends.gpu.store import copy_matrices, stored_bytes
@@ -21,7 +22,10 @@ class _Routing:
     experts: Experts
     places: Buffer  # of each expert in the stacks
     stacks: tuple[Buffer, ...] | None  # gates, ups and downs; None if they are streamed
+    scales: tuple[Buffer, ...]  # likewise, but always here
+    source: Input
     chosen: Buffer
+    numbers: Buffer  # of the chosen experts
     shares: Buffer
     shared_inner: Value
 
@@ -41,11 +45,16 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
     elif not offload:
         stacks = tuple(to.store.tensors(stack) for stack in matrices_of(experts.routed))
     most = MATVEC_ROWS if x.rows.short else to.has.capacity.step_tokens
+    key = experts if x.rows.short else "chosen"
+    chosen = to.has.indices(key, most * experts.used)
     routing = _Routing(
         experts,
         places,
         stacks,
-        chosen=to.has.indices(experts if x.rows.short else "chosen", most * experts.used),
+        tuple(to.store.scales(stack) for stack in matrices_of(experts.routed)),
+        Input(to, x),
+        chosen,
+        numbers=to.has.indices((key, "numbers"), most * experts.used) if offload else chosen,
         shares=to.scratch.take("fp32", x.rows.room * experts.used),
         shared_inner=to.operand(x.rows, experts.shared.gate.shape[0]),
     )
@@ -81,7 +90,7 @@ def _route(
 ) -> None:
     experts, shared = routing.experts, routing.experts.shared
     projected, *_ = products.project(
-        to, x, [shared.gate, shared.up, experts.router, experts.shared_gate]
+        to, x, [shared.gate, shared.up, experts.router, experts.shared_gate], routing.source
     )
     unused = routing.shares
     mail = {"mail_choices": routing.chosen, "mail_shares": unused, "mail_inputs": unused}
@@ -101,6 +110,7 @@ def _route(
         places=routing.places,
         count=x.rows.actual,
         chosen=routing.chosen,
+        numbers=routing.numbers,
         shares=routing.shares,
         shared_inner=routing.shared_inner.buffer,
         x=x.buffer,
@@ -118,11 +128,12 @@ def _route(
 
 
 def _activate(to: Recording, x: Value, both: Buffer, routing: _Routing) -> Value:
-    """`both` has each choice's gates, then its ups."""
+    """`both` has each choice's gates, then its ups. The result is in the downs' basis."""
     width = routing.experts.routed.gate.shape[1]
     gate = Value(both, x.rows, width, 2 * width, to.block)
     up = gate._replace(buffer=both.at(width))
-    return products.swiglu(to, gate, up, routing.experts.used, routing.shares)
+    inner = products.swiglu(to, gate, up, routing.experts.used, routing.shares)
+    return Input(to, inner, routing.experts.used).for_any(routing.experts.routed.down)
 
 
 def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
@@ -133,11 +144,9 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
         to.scratch.take("fp32", tokens * used * 2 * gate.shape[1]),
         tiling.warps_across(x.width),
     )
-    parts = [
-        tiling.part(each.type, each.shape[-2], each.shape[-1], warps) for each in (gate, up, shared)
-    ]
+    parts = [tiling.part(each, warps) for each in (gate, up, shared)]
     light = all(
-        kind not in FLOAT_TYPES and width <= 256 * tiles for kind, _, width, _, tiles in parts
+        kind not in FLOAT_TYPES and width <= 256 * tiles for kind, _, width, _, tiles, *_ in parts
     )
     to.launch(
         "experts.expand",
@@ -150,9 +159,14 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
         ups=routing.stacks[1],
         shared_down=to.store.tensors(shared),
         books=to.store.books,
-        x=x.buffer,
-        shared_inner=routing.shared_inner.buffer,
+        gate_scales=routing.scales[0],
+        up_scales=routing.scales[1],
+        shared_scales=to.store.scales(shared),
+        gate_x=routing.source.for_any(gate).buffer,
+        up_x=routing.source.for_any(up).buffer,
+        shared_inner=Input(to, routing.shared_inner).for_any(shared).buffer,
         chosen=routing.chosen,
+        numbers=routing.numbers,
         out=both,
         total=total.buffer,
         GATE=parts[0],
@@ -162,7 +176,7 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
     )
     inner = _activate(to, x, both, routing)
     warps = tiling.warps_across(inner.width, used)
-    part = tiling.part(down.type, x.width, inner.width, warps, used)
+    part = tiling.part(down, warps, used)
     to.launch(
         "experts.contract",
         (blocks_of(x.width, part[3]), tokens),
@@ -171,8 +185,10 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
         weight_bytes=tokens * used * stored_bytes(down),
         downs=routing.stacks[2],
         books=to.store.books,
+        scales=routing.scales[2],
         inner=inner.buffer,
         chosen=routing.chosen,
+        numbers=routing.numbers,
         total=total.buffer,
         DOWN=part,
         USED=used,
@@ -215,6 +231,7 @@ def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> No
                 weight_bytes=min(taken, rows * used) * stored_bytes(stack),
                 weights=weights,
                 books=to.store.books,
+                scales=routing.scales[part],
                 x=source.buffer,
                 out=out,
                 places=routing.places,
@@ -228,16 +245,17 @@ def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> No
                 width=stack.shape[2],
                 stride=stride,
                 TYPE=stack.type,
+                BLOCK=scale_block(stack),
                 EXPERTS=power_of_two(count),
                 TOKENS=tile.first,
                 ROWS=tile.second,
-                STEP=to.tiling.gemm_step(stack.type, stack.shape[2]),
+                STEP=to.tiling.gemm_step(stack.type, stack.shape[2], scale_block(stack)[1]),
             )
 
     # The downs' results can overwrite the gates and ups.
     results = to.scratch.take("fp16", rows * used * max(2 * width, x.width))
-    multiply(0, x, used, results, 2 * width)
-    multiply(1, x, used, results.at(width), 2 * width)
+    multiply(0, routing.source.for_any(stacks[0]), used, results, 2 * width)
+    multiply(1, routing.source.for_any(stacks[1]), used, results.at(width), 2 * width)
     multiply(2, _activate(to, x, results, routing), 1, results, x.width)
     batch = to.tiling.batch(1024, rows * x.width, 1 << 18)
     to.launch(

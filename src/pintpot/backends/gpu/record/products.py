@@ -5,42 +5,55 @@ from dataclasses import replace
 from itertools import accumulate
 
 from pintpot.backends.gpu.commands import Buffer
-from pintpot.backends.gpu.planes import FLOAT_TYPES, TILE_ROWS
+from pintpot.backends.gpu.planes import FLOAT_TYPES, TILE_ROWS, scale_block
+from pintpot.backends.gpu.record.inputs import Input
 from pintpot.backends.gpu.record.recording import Recording, Value
 from pintpot.backends.gpu.sizes import blocks_of, row_stride
-from pintpot.backends.gpu.store import stored_bytes
+from pintpot.backends.gpu.store import scale_count, stored_bytes
 from pintpot.formats.checkpoint import Tensor
 
 MOST_LIFTED = 96 << 20
 """Weights of the largest matrix that is unpacked whole."""
 
 
-def project(to: Recording, x: Value, matrices: Sequence[Tensor]) -> list[Value]:
+def project(
+    to: Recording, x: Value, matrices: Sequence[Tensor], given: Input | None = None
+) -> list[Value]:
     """The results lie side by side, in one set of rows."""
     ends = list(accumulate(matrix.shape[0] for matrix in matrices))
     out = to.floats(x.rows, ends[-1], row_stride(ends[-1]))
-    multiply(to, x, matrices, out, add=False)
+    multiply(to, x, matrices, out, add=False, given=given)
     return [
         out._replace(buffer=out.buffer.at(end - matrix.shape[0]), width=matrix.shape[0])
         for matrix, end in zip(matrices, ends, strict=True)
     ]
 
 
-def multiply(to: Recording, x: Value, matrices: Sequence[Tensor], out: Value, add: bool) -> None:
-    weights, parts = to.store.tensors(*matrices), _merged(matrices)
-    label = " + ".join(f"{part.type} {part.shape[0]}" for part in parts) + f" x {x.width}"
+def multiply(
+    to: Recording,
+    x: Value,
+    matrices: Sequence[Tensor],
+    out: Value,
+    add: bool,
+    given: Input | None = None,
+) -> None:
+    """`given` is x's Input, if other products share it."""
+    weights, scales = to.store.tensors(*matrices), to.store.scales(*matrices)
+    parts, source = _merged(matrices), given or Input(to, x)
     if x.rows.short:
-        _matvec(to, weights, parts, x, out, add, label)
+        _matvec(to, weights, scales, parts, source, out, add)
         return
     for part in parts:
-        _gemm(to, weights, part, x, out, add)
-        weights = weights.at(stored_bytes(part))
+        _gemm(to, weights, scales, part, source.for_any(part), out, add)
+        weights, scales = weights.at(stored_bytes(part)), scales.at(scale_count(part))
         out = out._replace(buffer=out.buffer.at(part.shape[0]))
 
 
-def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, add: bool) -> None:
-    (height, width), kind, tiling = part.shape, part.type, to.tiling
-    sizes = {"books": to.store.books, "height": height, "width": width}
+def _gemm(
+    to: Recording, weights: Buffer, scales: Buffer, part: Tensor, x: Value, out: Value, add: bool
+) -> None:
+    (height, width), kind, tiling, block = part.shape, part.type, to.tiling, scale_block(part)
+    sizes = {"books": to.store.books, "scales": scales, "height": height, "width": width}
     spare = to.scratch.used
     if (
         kind not in FLOAT_TYPES
@@ -55,10 +68,11 @@ def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, ad
             weights=weights,
             out=lifted,
             TYPE=kind,
+            BLOCK=block,
             ROWS=rows,
             **sizes,
         )
-        weights, kind = lifted.of("u8"), "LIFTED"
+        weights, kind, block = lifted.of("u8"), "LIFTED", (0, 0)
     tile = tiling.gemm_tile(kind, height, x.rows.size)
     to.launch(
         "gemm.gemm",
@@ -73,9 +87,10 @@ def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, ad
         count=x.rows.actual,
         stride=out.stride,
         TYPE=kind,
+        BLOCK=block,
         TOKENS=tile.first,
         ROWS=tile.second,
-        STEP=tiling.gemm_step(kind, width),
+        STEP=tiling.gemm_step(kind, width, block[1]),
         ADD=add,
         **sizes,
     )
@@ -83,16 +98,23 @@ def _gemm(to: Recording, weights: Buffer, part: Tensor, x: Value, out: Value, ad
 
 
 def _matvec(
-    to: Recording, weights: Buffer, parts: list[Tensor], x: Value, out: Value, add: bool, label: str
+    to: Recording,
+    weights: Buffer,
+    scales: Buffer,
+    parts: list[Tensor],
+    source: Input,
+    out: Value,
+    add: bool,
 ) -> None:
+    x = source.plain
+    label = " + ".join(f"{part.type} {part.shape[0]}" for part in parts) + f" x {x.width}"
     warps = to.tiling.warps_across(x.width)
-    tiled = tuple(to.tiling.part(part.type, part.shape[0], x.width, warps) for part in parts)
-    starts = [(0, 0, 0)]
-    for part, (_, height, _, rows, _) in zip(parts, tiled, strict=True):
-        program, byte, column = starts[-1]
-        starts.append(
-            (program + blocks_of(height, rows), byte + stored_bytes(part), column + height)
-        )
+    tiled = tuple(to.tiling.part(part, warps) for part in parts)
+    starts = [(0, 0, 0, 0)]
+    for part, (_, height, _, rows, *_) in zip(parts, tiled, strict=True):
+        program, byte, column, scale = starts[-1]
+        program, byte = program + blocks_of(height, rows), byte + stored_bytes(part)
+        starts.append((program, byte, column + height, scale + scale_count(part)))
     to.launch(
         "matvec.matvec",
         (starts[-1][0] if x.rows.size else 0,),
@@ -101,7 +123,9 @@ def _matvec(
         weight_bytes=starts[-1][1],
         weights=weights,
         books=to.store.books,
+        scales=scales,
         x=x.buffer,
+        rotated=source.for_any(*parts).buffer,
         out=out.buffer,
         PARTS=tiled,
         STARTS=tuple(starts),
@@ -117,7 +141,7 @@ def _merged(matrices: Sequence[Tensor]) -> list[Tensor]:
     for matrix in matrices[1:]:
         last = parts[-1]
         seamless = last.type in FLOAT_TYPES or last.shape[0] % TILE_ROWS == 0
-        if matrix.type == last.type and seamless:
+        if matrix.type == last.type and seamless and not (matrix.scales or last.scales):
             parts[-1] = replace(last, shape=(last.shape[0] + matrix.shape[0], last.shape[1]))
         else:
             parts.append(matrix)
