@@ -1,0 +1,131 @@
+// The engine's passes over a vocabulary or a whole context. They take microseconds, so they keep
+// the GIL: another thread could hold it for far longer.
+#include <nanobind/stl/pair.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "python/arrays.h"
+#include "runtime/penalty_window.h"
+#include "runtime/ranking.h"
+
+namespace pintpot {
+namespace {
+
+class Picker {
+ public:
+  Picker(const std::string& instruction_set, int vocab_size, nb::handle sampling, size_t window,
+         const Array<int32_t>& biased, const Array<float>& bias, const Array<int32_t>& banned)
+      : kernels_(logit_kernels(instruction_set.c_str())),
+        vocab_size_(vocab_size),
+        filters_{number(sampling, "temperature"), nb::cast<int>(sampling.attr("top_k")),
+                 number(sampling, "top_p"), number(sampling, "min_p")},
+        window_(vocab_size, window,
+                {float(number(sampling, "repeat_penalty")),
+                 float(number(sampling, "frequency_penalty")),
+                 float(number(sampling, "presence_penalty"))}),
+        biased_(checked(biased)),
+        banned_(checked(banned)),
+        bias_(bias.data(), bias.data() + bias.size()) {
+    require(bias_.size() == biased_.size(), "each biased token needs one bias");
+  }
+
+  void add(int token) { window_.add(checked(token)); }
+  void add_all(const Array<int32_t>& tokens) {
+    for (int token : view(tokens)) add(token);
+  }
+
+  void adjust(const Buffer<float>& row) {
+    const std::span<float> logits = whole(row);
+    for (size_t i = 0; i < bias_.size(); ++i) logits[biased_[i]] += bias_[i];
+    window_.apply(kernels_, logits);
+    for (int token : banned_) logits[token] = -INFINITY;
+  }
+
+  std::pair<int, float> pick(const Array<float>& row, double uniform) const {
+    const Ranking ranking(kernels_, whole(row));
+    return {std::isfinite(ranking.peak()) ? ranking.draw(filters_, uniform) : -1, ranking.peak()};
+  }
+
+  std::pair<std::vector<int>, double> rank(const Array<float>& row, int count) const {
+    const Ranking ranking(kernels_, whole(row));
+    if (!std::isfinite(ranking.peak())) return {{}, ranking.peak()};
+    std::vector<int> ids;
+    for (const Scored& token : ranking.best(count)) ids.push_back(token.id);
+    return {ids, ranking.log_total()};
+  }
+
+ private:
+  static double number(nb::handle owner, const char* name) {
+    return double(nb::float_(owner.attr(name)));
+  }
+
+  int checked(int token) const {
+    require(token >= 0 && token < vocab_size_, "a token is out of range");
+    return token;
+  }
+
+  std::vector<int> checked(const Array<int32_t>& tokens) const {
+    std::vector<int> ids;
+    for (int token : view(tokens)) ids.push_back(checked(token));
+    return ids;
+  }
+
+  template <class T>
+  std::span<T> whole(const Buffer<T>& row) const {
+    require(row.size() == size_t(vocab_size_), "the logits are not one for each token");
+    return view(row);
+  }
+
+  const LogitKernels& kernels_;
+  int vocab_size_;
+  Filters filters_;
+  PenaltyWindow window_;
+  std::vector<int> biased_, banned_;
+  std::vector<float> bias_;
+};
+
+// A text that repeats its last pair more often than this is searched no further back.
+constexpr int kMostPairs = 2048;
+
+std::pair<int, int> find_repeat(const Array<int32_t>& history, int near, int enough) {
+  static const LogitKernels& kernels = logit_kernels(usable_kernels().front()->name);
+  const int32_t* tokens = history.data();
+  const int size = history.size();
+  auto length_at = [&](int end) {
+    int length = 0;
+    const int most = std::min(end, enough);
+    while (length < most && tokens[end - 1 - length] == tokens[size - 1 - length]) ++length;
+    return length;
+  };
+  if (size < 3) return {0, 0};
+  near = std::clamp(near, 1, size - 1);
+  int best = near, longest = length_at(near);
+  int last = size - 1;
+  for (int pairs = 0; longest < enough && pairs < kMostPairs; ++pairs) {
+    last = kernels.last_pair(tokens, last, tokens[size - 2], tokens[size - 1]);
+    if (!last) break;
+    const int end = last + 1, length = length_at(end);
+    if (length > longest || (length == longest && std::abs(end - near) < std::abs(best - near))) {
+      best = end;
+      longest = length;
+    }
+  }
+  return {best, longest};
+}
+
+}  // namespace
+
+void bind_sampling(nb::module_& module) {
+  nb::class_<Picker>(module, "Picker")
+      .def(nb::init<const std::string&, int, nb::handle, size_t, const Array<int32_t>&,
+                    const Array<float>&, const Array<int32_t>&>())
+      .def("add", &Picker::add)
+      .def("add_all", &Picker::add_all)
+      .def("adjust", &Picker::adjust, nb::arg().noconvert())
+      .def("pick", &Picker::pick)
+      .def("rank", &Picker::rank);
+  module.def("find_repeat", find_repeat);
+}
+
+}  // namespace pintpot

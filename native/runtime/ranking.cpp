@@ -1,0 +1,175 @@
+#include "runtime/ranking.h"
+
+#include <algorithm>
+#include <cmath>
+#include <functional>
+#include <limits>
+#include <numbers>
+
+namespace pintpot {
+namespace {
+
+constexpr int kBlock = 256;
+constexpr float kLowest = std::numeric_limits<float>::lowest();
+constexpr int kPastAll = std::numeric_limits<int>::max();
+// A million tokens this far below the best, in nats, weigh less than float's rounding of it.
+constexpr double kNegligible = 32;
+
+// The first whose running total passes this share of the whole. It never has the weight 0.
+int locate(const std::vector<double>& totals, double share) {
+  const double target = std::min(share * totals.back(), std::nextafter(totals.back(), 0));
+  return std::ranges::upper_bound(totals, target) - totals.begin();
+}
+
+// SplitMix64.
+double next_uniform(uint64_t& state) {
+  uint64_t bits = state += 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return double((bits ^ bits >> 31) >> 11) * 0x1p-53;
+}
+
+}  // namespace
+
+Ranking::Ranking(const LogitKernels& kernels, std::span<const float> logits)
+    : kernels_(kernels),
+      logits_(logits),
+      highest_((logits.size() + kBlock - 1) / kBlock),
+      peak_(-INFINITY) {
+  for (size_t i = 0; i < highest_.size(); ++i) {
+    highest_[i] = kernels.highest(block(i).data(), block(i).size());
+    if (highest_[i] > peak_ || std::isnan(highest_[i])) peak_ = highest_[i];
+  }
+}
+
+std::span<const float> Ranking::block(int index) const {
+  const auto rest = logits_.subspan(size_t(index) * kBlock);
+  return rest.first(std::min<size_t>(rest.size(), kBlock));
+}
+
+int Ranking::first_best() const {
+  const int index = std::ranges::find(highest_, peak_) - highest_.begin();
+  return index * kBlock + (std::ranges::find(block(index), peak_) - block(index).begin());
+}
+
+std::vector<Scored> Ranking::best(int count) const {
+  const size_t wanted = std::min<size_t>(count, logits_.size());
+  std::vector<Scored> found;
+  if (!wanted) return found;
+  float floor = kLowest;
+  if (wanted <= highest_.size()) {  // that many different logits reach this, so the best do
+    std::vector<float> highest = highest_;
+    std::ranges::nth_element(highest, highest.begin() + wanted - 1, std::greater());
+    floor = std::max(floor, highest[wanted - 1]);
+  }
+  auto trim = [&] {
+    if (found.size() <= wanted) return;
+    std::nth_element(found.begin(), found.begin() + wanted - 1, found.end());
+    found.resize(wanted);
+    floor = std::nextafter(found.back().logit, INFINITY);  // an equal one would have a higher id
+  };
+  for (int index = 0; index < int(highest_.size()); ++index) {
+    if (highest_[index] < floor) continue;
+    int id = index * kBlock;
+    for (float logit : block(index)) {
+      if (logit >= floor) [[unlikely]] {
+        found.push_back({logit, id});
+      }
+      ++id;
+    }
+    if (found.size() > 2 * wanted) trim();
+  }
+  trim();
+  std::sort(found.begin(), found.end());
+  return found;
+}
+
+double Ranking::weight(float logit, double temperature) const {
+  return std::exp((double(logit) - peak_) / temperature);
+}
+
+Ranking::Sums Ranking::weigh_block(int index, double temperature, Scored cut) const {
+  Sums sums;
+  if (peak_ - highest_[index] > kNegligible * temperature) return sums;
+  auto add = [&](std::span<const float> part, float floor) {
+    if (part.empty()) return;
+    const float scale = std::numbers::log2e / temperature;
+    const Mass mass = kernels_.weigh(part.data(), part.size(), peak_, scale, floor);
+    sums.all += mass.all;
+    sums.before += mass.admitted;
+  };
+  // A logit that equals the cut's comes before it only if its id does.
+  const auto logits = block(index);
+  const int lower_ids = std::clamp<int>(cut.id - index * kBlock, 0, logits.size());
+  add(logits.first(lower_ids), cut.logit);
+  add(logits.subspan(lower_ids), std::nextafter(cut.logit, INFINITY));
+  return sums;
+}
+
+double Ranking::log_total() const {
+  double total = 0;
+  const Scored none{kLowest, kPastAll};
+  for (size_t i = 0; i < highest_.size(); ++i) total += weigh_block(i, 1, none).all;
+  return peak_ + std::log(total);
+}
+
+int Ranking::draw_before(Scored cut, double temperature, double uniform) const {
+  std::vector<double> totals(highest_.size());
+  double total = 0;
+  for (size_t i = 0; i < totals.size(); ++i) {
+    if (highest_[i] >= cut.logit) total += weigh_block(i, temperature, cut).before;
+    totals[i] = total;
+  }
+  const int index = locate(totals, uniform);
+  const double passed = index ? totals[index - 1] : 0;
+  const double share = std::max(0., (uniform * total - passed) / (totals[index] - passed));
+  totals.clear();
+  total = 0;
+  int id = index * kBlock;
+  for (float logit : block(index)) {
+    if (Scored{logit, id++} < cut) total += weight(logit, temperature);
+    totals.push_back(total);
+  }
+  return index * kBlock + locate(totals, share);
+}
+
+bool Ranking::in_nucleus(Scored token, double top_p) const {
+  Sums sums;
+  for (size_t i = 0; i < highest_.size(); ++i) {
+    const Sums part = weigh_block(i, 1, token);
+    sums.all += part.all;
+    sums.before += part.before;
+  }
+  return sums.before < top_p * sums.all;
+}
+
+int Ranking::draw_among_best(const Filters& filters, float floor, double uniform) const {
+  const std::vector<Scored> tokens = best(filters.top_k);
+  double left = 0;
+  for (const Scored& token : tokens) left += weight(token.logit, 1);
+  left = filters.top_p < 1 ? left * filters.top_p : INFINITY;
+  std::vector<double> totals;
+  double total = 0;
+  for (const Scored& token : tokens) {
+    if (token.logit < floor || left <= 0) break;
+    totals.push_back(total += weight(token.logit, filters.temperature));
+    left -= weight(token.logit, 1);
+  }
+  return tokens[locate(totals, uniform)].id;
+}
+
+int Ranking::draw(const Filters& filters, double uniform) const {
+  if (filters.temperature == 0 || filters.top_p == 0) return first_best();
+  const float floor = filters.min_p > 0 ? peak_ + std::log(filters.min_p) : kLowest;
+  if (filters.top_k > 0) return draw_among_best(filters, floor, uniform);
+  // Top-p by rejection: a draw that falls outside rules out all worse tokens too, so few are
+  // needed.
+  uint64_t state = uniform * 0x1p53;
+  for (Scored cut{floor, kPastAll};; uniform = next_uniform(state)) {
+    const int id = draw_before(cut, filters.temperature, uniform);
+    cut = {logits_[id], id};
+    if (filters.top_p >= 1 || id == first_best() || in_nucleus(cut, filters.top_p)) return id;
+  }
+}
+
+}  // namespace pintpot

@@ -1,0 +1,59 @@
+// Finds the best logits, and draws among them, without sorting the vocabulary.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "kernels/logits.h"
+
+namespace pintpot {
+
+struct Scored {
+  float logit;
+  int id;
+
+  // Best first. Of equals, the lowest id comes first.
+  bool operator<(const Scored& other) const {
+    return logit > other.logit || (logit == other.logit && id < other.id);
+  }
+};
+
+struct Filters {
+  double temperature;  // 0 is greedy
+  int top_k;           // 0 is off
+  double top_p, min_p;
+};
+
+// A row of logits, and the highest in each block of it. The row must not change meanwhile.
+class Ranking {
+ public:
+  Ranking(const LogitKernels& kernels, std::span<const float> logits);
+
+  // NaN if any logit is. The rest may be called only if this is finite.
+  float peak() const { return peak_; }
+  // Banned tokens are left out.
+  std::vector<Scored> best(int count) const;
+  double log_total() const;
+  // The same logits and `uniform`, from 0 to below 1, always give the same token.
+  int draw(const Filters&, double uniform) const;
+
+ private:
+  struct Sums {
+    double all = 0, before = 0;
+  };
+
+  std::span<const float> block(int index) const;
+  int first_best() const;
+  double weight(float logit, double temperature) const;
+  Sums weigh_block(int index, double temperature, Scored cut) const;
+  int draw_before(Scored cut, double temperature, double uniform) const;
+  bool in_nucleus(Scored token, double top_p) const;
+  int draw_among_best(const Filters&, float floor, double uniform) const;
+
+  const LogitKernels& kernels_;
+  std::span<const float> logits_;
+  std::vector<float> highest_;
+  float peak_;
+};
+
+}  // namespace pintpot
