@@ -44,7 +44,7 @@ class PyProgram : public Recorder, public WeightKeeper {
             field<int>(layer, "kv_heads"),
             field<int>(layer, "head_size"),
             {copy_of<float>(rope, "frequencies"), copy_of<int32_t>(rope, "axes"),
-             field<bool>(rope, "adjacent")},
+             field<bool>(rope, "adjacent"), field<float>(rope, "magnitude")},
             to_optional_norm(layer.attr("query_norm")),
             to_optional_norm(layer.attr("key_norm")),
             field<bool>(layer, "gated"),

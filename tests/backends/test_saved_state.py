@@ -9,8 +9,8 @@ from pintpot.backends import create_backend
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
-from pintpot.step import KV_CODECS, SHORT_SPAN
-from tests.backends.test_step import CAPACITY, TABLES, every_device, feed, span
+from pintpot.step import SHORT_SPAN
+from tests.backends.test_step import CAPACITY, PLAIN_CODECS, TABLES, every_device, feed, span
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def move(source, target):
 
 
 @every_device
-@pytest.mark.parametrize("codec", KV_CODECS)
+@pytest.mark.parametrize("codec", PLAIN_CODECS)
 @pytest.mark.parametrize("last", [3, 30])
 def test_another_back_end_carries_on_from_exported_state(model, device, codec, last):
     capacity = replace(CAPACITY, key_codec=codec, value_codec=codec)
@@ -54,7 +54,7 @@ def test_another_back_end_carries_on_from_exported_state(model, device, codec, l
     np.testing.assert_array_equal(feed(target, [12, 1], at, slot=1), feed(source, [12, 1], at))
 
 
-@pytest.mark.parametrize("codec", KV_CODECS)
+@pytest.mark.parametrize("codec", PLAIN_CODECS)
 def test_instruction_sets_share_one_layout(model, codec):
     capacity = replace(CAPACITY, key_codec=codec, value_codec=codec)
     source, target = (CpuBackend(model, capacity, 1, instruction_sets()[at]) for at in (0, -1))

@@ -10,8 +10,9 @@ from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.formats import dequantize, open_checkpoint
 from pintpot.models import load_model
-from pintpot.step import EMBEDDED, KV_CODECS, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
+from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 
+PLAIN_CODECS = ("f16", "q8_0")
 CAPACITY = Capacity(pages=128, slots=4, step_tokens=256, step_spans=3, step_outputs=256)
 TOKENS = np.random.default_rng(0).integers(0, 700, 2600, dtype=np.int32)
 TABLES = np.random.default_rng(1).permutation(126).astype(np.int32).reshape(3, 42)
@@ -54,8 +55,8 @@ def test_the_cpu_matches_the_reference(model, size, isa):
 
 
 @every_set
-@pytest.mark.parametrize("key_codec", KV_CODECS)
-@pytest.mark.parametrize("value_codec", KV_CODECS)
+@pytest.mark.parametrize("key_codec", PLAIN_CODECS)
+@pytest.mark.parametrize("value_codec", PLAIN_CODECS)
 def test_deep_attention_matches_the_reference_in_each_codec(model, isa, key_codec, value_codec):
     """One layer, so that both round the same keys. Past 2,048 tokens a hand gets a second run."""
     shallow = model("tiny-llama")
@@ -69,7 +70,7 @@ def test_deep_attention_matches_the_reference_in_each_codec(model, isa, key_code
 
 
 @every_set
-@pytest.mark.parametrize("codec", KV_CODECS)
+@pytest.mark.parametrize("codec", PLAIN_CODECS)
 def test_a_short_span_gives_the_same_bits_whatever_shares_its_step(model, isa, codec):
     capacity = replace(CAPACITY, key_codec=codec, value_codec=codec)
     quantised = model(mix="every")

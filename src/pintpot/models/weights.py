@@ -7,7 +7,6 @@ from numbers import Integral, Real
 import numpy as np
 
 from pintpot.errors import ModelError
-from pintpot.formats import dequantize
 from pintpot.formats.checkpoint import Checkpoint, Tensor
 from pintpot.ops import Floats, Norm
 
@@ -82,6 +81,9 @@ class Weights:
         self.require(same, f"{name} has the shape {list(tensor.shape)}, not {list(shape)}")
         if tensor.shape != shape:
             tensor = replace(tensor, shape=shape, data=tensor.data.reshape(*shape[:-1], -1))
+            if scales := tensor.scales:
+                values = scales.values.reshape(*shape[:-2], *scales.values.shape[-2:])
+                tensor = replace(tensor, scales=replace(scales, values=values))
         self.used[name] = tensor
         return tensor
 
@@ -91,7 +93,7 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Floats:
         tensor = self.tensor(name, *shape)
         with np.errstate(all="ignore"):
-            values = np.array(dequantize(tensor.data, tensor.type), np.float32)
+            values = tensor.floats()
         self.require(math.isfinite(np.abs(values).max()), f"{name} holds NaN or infinity")
         return values
 

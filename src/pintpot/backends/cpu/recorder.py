@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot._native import Value
+from pintpot.backends.cpu.weights import completed
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm
 
@@ -60,7 +61,7 @@ class Recorder:
 
 def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor) -> _native.Weight:
     stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
-    return keeper.weight(tensor.type, stack, codebook(tensor.type))
+    return completed(keeper.weight(tensor.type, stack, codebook(tensor.type)), tensor)
 
 
 def native_block(

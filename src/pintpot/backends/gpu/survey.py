@@ -20,7 +20,10 @@ class LayerSurvey:
     @property
     def kind(self) -> object:
         """Equal for layers that need the same kernels."""
-        return self.keeps_outputs, *((tensor.type, tensor.shape) for tensor in self.tensors)
+        return self.keeps_outputs, *(
+            (each.type, each.shape, each.scales and (each.scales.rows, each.scales.columns))
+            for each in self.tensors
+        )
 
     def embed(self, table: Tensor) -> None:
         self.tensors.append(table)

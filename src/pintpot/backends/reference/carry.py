@@ -33,7 +33,7 @@ class Carry:
         self.rewindable[slot] -= tokens
 
     def export(self, slot: int, out: NDArray[np.uint8]) -> None:
-        """The last byte counts down from SHORT_SPAN, so that zeros stand in the way of no rewind."""
+        """The last byte counts down from SHORT_SPAN, so that zeros allow any rewind."""
         out[:-1] = self.states[slot].astype("<f4").ravel().view(np.uint8)
         out[-1] = SHORT_SPAN - self.rewindable[slot]
 

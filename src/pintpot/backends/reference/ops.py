@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from pintpot.backends.reference.carry import Carry
 from pintpot.backends.reference.state import Recurrence, State, through_codec
-from pintpot.formats import dequantize
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
 from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
@@ -26,7 +25,7 @@ class ReferenceOps:
 
     def embed(self, table: Tensor) -> Array:
         tokens = self.span.tokens
-        x = np.array(dequantize(table.data[np.maximum(tokens, 0)], table.type))
+        x = table.floats(np.maximum(tokens, 0))
         if self.span.embeddings is not None:
             x[tokens == EMBEDDED] = self.span.embeddings
         return x
@@ -136,7 +135,7 @@ class ReferenceOps:
 
 
 def _times(x: Array, matrix: Tensor, *expert: int) -> Array:
-    return np.asarray(x @ dequantize(matrix.data[expert], matrix.type).T)
+    return np.asarray(x @ matrix.floats(*expert).T)
 
 
 def _sigmoid(x: Array) -> Array:
