@@ -7,9 +7,11 @@ import weakref
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
+from pathlib import Path
 from typing import Any, Self
 
 from pintpot.chat import Conversation
+from pintpot.chat.images import user_message
 from pintpot.chat.tools import function_of
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import SAMPLING_NAMES, Answer, Done, Piece, Runtime, TextRequest, start
@@ -28,8 +30,9 @@ class LLM:
 
     Each method takes the options `max_tokens`, `stop`, `ignore_eos`, `json_schema`, `grammar` and
     the sampling fields. `chat` and `stream` also take `tools`, `tool_choice`,
-    `parallel_tool_calls`, `response_format`, `thinking`, `reasoning_budget` and
-    `chat_template_kwargs`. None means the default.
+    `parallel_tool_calls`, `response_format`, `thinking`, `reasoning_budget`,
+    `chat_template_kwargs`, and with a string `images`: paths, bytes or Pillow's images. None means
+    the default.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -127,6 +130,7 @@ def _request(
 def _chat_request(
     messages: str | Messages,
     *,
+    images: Sequence[object] = (),
     tools: Messages = (),
     tool_choice: str | Mapping[str, Any] = "auto",
     parallel_tool_calls: bool = True,
@@ -137,7 +141,13 @@ def _chat_request(
     **options: Any,
 ) -> TextRequest:
     if isinstance(messages, str):
-        messages = [{"role": "user", "content": messages}]
+        given = images if isinstance(images, list | tuple) else [images]
+        sources = [Path(each) if isinstance(each, str) else each for each in given]
+        messages = [user_message(messages, sources)]
+    elif images:
+        raise RequestError(
+            'images goes with a string. In messages, use parts: {"type": "image", "image": Path}.'
+        )
     allowed = None
     if not isinstance(tool_choice, str):
         allowed = [function_of(tool_choice, "tool_choice")["name"]]

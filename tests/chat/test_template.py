@@ -3,6 +3,7 @@ import json
 import pytest
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
+from pintpot.chat.template import compile_template
 from pintpot.errors import ModelError, RequestError
 from tests.support.vocabulary import byte_vocabulary
 
@@ -121,3 +122,26 @@ def test_a_broken_template_fails_the_model():
 def test_a_switch_that_the_template_would_pass_over_is_refused(switch):
     with pytest.raises(RequestError, match="_thinking must be true or false"):
         ChatTemplate(None, BYTES).encode(Conversation([say("user", "Hi")], (), switch))
+
+
+@pytest.mark.parametrize("numbered", [False, True])
+def test_images_are_written_as_qwens_template_writes_them(template_source, qwen, numbered):
+    def parts(name):
+        return [{"type": "text", "text": " See "}, {"type": "image", "image": name}]
+
+    messages = [say("user", parts("a")), say("assistant", "Yes"), say("tool", parts("b") * 2)]
+    variables = {"add_vision_id": numbered}
+    own = compile_template(template_source).render(
+        messages=messages, add_generation_prompt=True, **variables
+    )
+    template = ChatTemplate(template_source, qwen, sees=True)
+    prompt = template.encode(Conversation(messages, (), variables))
+    assert prompt.tokens == qwen.encode(own)
+    placed = [(prompt.tokens[place], source) for place, source in prompt.images]
+    assert placed == [(248056, "a"), (248056, "b"), (248056, "b")]
+
+
+def test_a_template_that_drops_an_image_is_caught():
+    template = ChatTemplate("{{ messages | length }}", BYTES, sees=True)
+    with pytest.raises(RequestError, match="hold 1 images"):
+        template.encode(Conversation([say("user", [{"type": "image", "image": "a"}])]))

@@ -6,10 +6,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from gguf import TokenType
 
 from pintpot.chat import Tokenizer
 from pintpot.formats import Checkpoint, Vocabulary
@@ -18,7 +20,8 @@ from pintpot.server.app import Server
 from pintpot.server.exchange import Service
 from pintpot.server.listen import listen, url
 from pintpot.settings import Settings
-from pintpot.step import PAGE_TOKENS, Capacity, Span
+from pintpot.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
+from pintpot.vision import ImageReader, Picture, TokenRange
 from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
 
@@ -49,6 +52,7 @@ class ScriptedBackend:
     """Gives each request its script's next token for each output, then the end token."""
 
     recurrent = False
+    rare_tokens = None
     snapshot_grain = slot_bytes = 0
     page_bytes = 4 * PAGE_TOKENS
     state_format = "scripted"
@@ -59,6 +63,7 @@ class ScriptedBackend:
         self.tokenizer = Tokenizer(vocabulary, self.vocab_size)
         self.end = vocabulary.eos_ids[0]
         self._pages = np.zeros((capacity.pages, PAGE_TOKENS), np.int32)  # they hold token ids
+        self._pixel = self.tokenizer.encode("#")[0]  # how `prompts` shows an embedding
         self.say("")
 
     def say(self, text: str, step_seconds: float = 0.0, error: Exception | None = None) -> None:
@@ -74,7 +79,7 @@ class ScriptedBackend:
         self._reply = reply
         self._step_seconds = step_seconds
         self._error = error
-        self._scripts: dict[tuple[int, int], Iterator[int]] = {}  # by slot and next position
+        self._scripts: dict[int, _Script] = {}  # by slot
         self.steps = 0
         self.prompts: deque[str] = deque(maxlen=256)
 
@@ -85,12 +90,16 @@ class ScriptedBackend:
             raise self._error
         for span in spans:
             places = span.start + np.arange(len(span.tokens))
-            self._pages[span.pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = span.tokens
-        tokens = [self._next_token(span) for span in spans if span.outputs]
+            ids = np.where(span.tokens == EMBEDDED, self._pixel, span.tokens)
+            self._pages[span.pages[places // PAGE_TOKENS], places % PAGE_TOKENS] = ids
+        tokens = [token for span in spans if span.outputs for token in self._next_tokens(span)]
         logits = np.zeros((len(tokens), self.vocab_size), np.float32)
         logits[:, -1] = 40  # a padding row, which must never be chosen
         logits[np.arange(len(tokens)), tokens] = 39
         return logits
+
+    def rewind(self, slot: int, tokens: int) -> None:
+        """There is no recurrent state."""
 
     def copy_page(self, source: int, target: int) -> None:
         self._pages[target] = self._pages[source]
@@ -104,16 +113,51 @@ class ScriptedBackend:
     def close(self) -> None:
         """There is nothing to free."""
 
-    def _next_token(self, span: Span) -> int:
+    def _next_tokens(self, span: Span) -> list[int]:
         end = span.start + len(span.tokens)
-        script = self._scripts.get((span.slot, span.start)) if len(span.tokens) == 1 else None
-        self._scripts = {at: each for at, each in self._scripts.items() if at[0] != span.slot}
-        if script is None:
-            prompt = self.tokenizer.decode(self._pages[span.pages].ravel()[:end].tolist())
+        script = self._scripts.get(span.slot)
+        if not (script and span.outputs == len(span.tokens) and span.start in script.next_starts):
+            first = end - span.outputs + 1
+            prompt = self.tokenizer.decode(self._pages[span.pages].ravel()[:first].tolist())
             self.prompts.append(prompt)
-            script = iter(self.tokenizer.encode(self._reply(prompt)))
-        self._scripts[span.slot, end] = script
-        return next(script, self.end)
+            script = _Script(first, self.tokenizer.encode(self._reply(prompt)), range(0))
+        places = range(end - span.outputs + 1, end + 1)
+        self._scripts[span.slot] = script._replace(next_starts=places)
+        said = script.tokens[places.start - script.start : places.stop - script.start]
+        return said + [self.end] * (span.outputs - len(said))
+
+
+class _Script(NamedTuple):
+    start: int  # the index of its first token
+    tokens: list[int]
+    next_starts: range  # where the same answer can go on, as more or fewer drafts are accepted
+
+
+class ScriptedTower:
+    """Reads images as a real one does. Each embedding is its image's mean colour."""
+
+    def __init__(self) -> None:
+        self.reader = ImageReader(TokenRange(1, 64), 32)
+        self.colours: list[tuple[int, ...]] = []  # of each image that it has encoded
+
+    def encode(self, picture: Picture) -> np.ndarray:
+        colour = picture.pixels().mean((0, 1)).round()
+        self.colours.append(tuple(map(int, colour)))
+        return np.tile(colour.astype(np.float32), (picture.tokens, 1))
+
+    def encode_in_parts(self, picture: Picture) -> Iterator[np.ndarray | None]:
+        yield None
+        yield self.encode(picture)
+
+    def close(self) -> None:
+        """There is nothing to free."""
+
+
+def seeing_vocabulary() -> Vocabulary:
+    """With the image tokens, which here are not even control tokens."""
+    base, added = byte_vocabulary(), ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
+    kinds = np.append(base.kinds, [TokenType.USER_DEFINED] * len(added))
+    return replace(base, tokens=[*base.tokens, *added], kinds=kinds)
 
 
 def scripted_runtime(
@@ -123,18 +167,19 @@ def scripted_runtime(
     template: str = TEMPLATE,
     vocabulary: Vocabulary | None = None,
     settings: Mapping[str, Any] | None = None,
+    tower: ScriptedTower | None = None,
     **sampling: Any,
 ) -> tuple[Runtime, ScriptedBackend]:
     """`settings` are fields of `Settings`. By default each byte is a token."""
-    asked = Settings("scripted", **(settings or {}))
-    vocabulary = vocabulary or byte_vocabulary()
+    asked = Settings("scripted", **{"spec_type": "none", **(settings or {})})
+    vocabulary = vocabulary or (seeing_vocabulary() if tower else byte_vocabulary())
     plan = bare_plan(asked, context)
     backend = ScriptedBackend(plan.capacity, vocabulary)
     from_file = {"temperature": 0.9}
     checkpoint = Checkpoint(
         Path("x"), "scripted", architecture, {}, {}, "gguf", vocabulary, template, from_file
     )
-    return Runtime(asked, checkpoint, plan, backend, sampling), backend
+    return Runtime(asked, checkpoint, plan, backend, sampling, tower), backend
 
 
 @contextmanager

@@ -5,9 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+from pintpot.chat.images import IMAGE_PARTS, IMAGE_PLACE, NO_TOWER, image_source
 from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
+from pintpot.chat.tokenizer import scrub
 from pintpot.chat.tools import function_of
 from pintpot.errors import RequestError
 
@@ -37,12 +39,28 @@ class Conversation:
     prefill: bool = False  # continue the last message, if it is the assistant's
 
 
-def normalize_messages(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """At most one system message, which comes first; a user message; all content as text."""
+class Lines(list[Any]):
+    """A message's parts, where each text after another starts a new line."""
+
+
+class _Image(NamedTuple):
+    source: object
+
+
+def normalize_messages(messages: Sequence[Mapping[str, Any]], sees: bool = False) -> list[Message]:
+    """At most one system message, which comes first; a user message; all content as text.
+
+    A message with images lists their sources in `images`, and has an `IMAGE_PLACE` for each.
+    """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a list of at least one message.")
-    rest = [_message(message, f"messages[{i}]") for i, message in enumerate(messages)]
+    rest = [_message(message, f"messages[{i}]", sees) for i, message in enumerate(messages)]
     leading = next((i for i, m in enumerate(rest) if m["role"] != "system"), len(rest))
+    if any("images" in m for i, m in enumerate(rest) if i < leading or m["role"] == "assistant"):
+        raise RequestError(
+            "The model takes no image in the system prompt, or from the assistant. Put it in a "
+            "message from the user."
+        )
     system = "\n\n".join(m["content"] for m in rest[:leading] if m["content"])
     rest = rest[leading:]
     _order_tool_results(rest)
@@ -79,17 +97,20 @@ def wrap_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     ]
 
 
-def _message(message: object, where: str) -> Message:
+def _message(message: object, where: str, sees: bool) -> Message:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")
     role = "system" if message["role"] == "developer" else message["role"]
     content = message.get("content")
     if role == "assistant" and isinstance(content, list | tuple):
         content = [_assistant_part(part) for part in content]
-    parts = _parts(content, f"{where}.content", role == "tool")
+    parts = _parts(content, f"{where}.content", role == "tool", sees)
     if role == "system":
-        parts = [_BILLING_LINE.sub("", part) for part in parts]
-    result: Message = {"role": role, "content": "".join(parts)}
+        parts = [_BILLING_LINE.sub("", p) if isinstance(p, str) else p for p in parts]
+    text = "".join(scrub(part) if isinstance(part, str) else IMAGE_PLACE for part in parts)
+    result: Message = {"role": role, "content": text}
+    if images := [part.source for part in parts if isinstance(part, _Image)]:
+        result["images"] = images
     for key in ("name", "tool_call_id"):
         if isinstance(message.get(key), str):
             result[key] = message[key]
@@ -121,30 +142,37 @@ def _only_mentions_thinking(text: str) -> bool:
     return THINK_CLOSE in text and not has_block
 
 
-def _parts(content: object, where: str, from_tool: bool) -> list[str]:
+def _parts(content: object, where: str, from_tool: bool, sees: bool) -> list[str | _Image]:
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string, a list of parts, or null.")
-    return [_part(part, f"{where}[{i}]", from_tool) for i, part in enumerate(content)]
+    if not isinstance(content, Lines):
+        return [_part(part, f"{where}[{i}]", from_tool, sees) for i, part in enumerate(content)]
+    parts: list[str | _Image] = []
+    for part in (_part(each, "A message's part", from_tool, sees) for each in content):
+        follows_text = parts and isinstance(parts[-1], str)
+        parts.append(f"\n{part}" if follows_text and isinstance(part, str) else part)
+    return parts
 
 
-def left_out(kind: str) -> str:
-    """A tool's result stays in the history, so refusing it would end the conversation for good."""
-    return f"[{kind} left out: this model reads only text]"
-
-
-def _part(part: object, where: str, from_tool: bool) -> str:
+def _part(part: object, where: str, from_tool: bool, sees: bool) -> str | _Image:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping):
         kind = part.get("type", "text")
+        if sees and kind in IMAGE_PARTS:
+            return _Image(image_source(part))
         if kind not in _TEXT_PARTS:
+            reads = "reads only text and images" if sees else "reads only text"
+            # A result stays in the history, so refusing it would end the conversation for good.
             if from_tool and isinstance(kind, str):
-                return left_out(kind)
+                return f"[{kind} left out: this model {reads}]"
+            if kind in IMAGE_PARTS:
+                raise RequestError(NO_TOWER)
             raise RequestError(
-                f"{where} has type {kind!r:.40}, but pintpot reads only text. Leave out images, "
-                "audio and files."
+                f"{where} has type {kind!r:.40}, but this model {reads}. Leave out audio, video "
+                "and files."
             )
         if isinstance(text := part.get("text"), str):
             return text

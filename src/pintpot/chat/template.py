@@ -1,9 +1,11 @@
 """The model's own chat template, rendered in a sandbox as transformers renders it."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from itertools import count, repeat
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -12,6 +14,7 @@ from jinja2.nodes import Node
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from pintpot.chat.images import IMAGE_PAD, IMAGE_PLACE, VISION_END, VISION_START
 from pintpot.chat.messages import (
     RESULT_CLOSE,
     RESULT_OPEN,
@@ -47,34 +50,44 @@ class Prompt:
     thinking: bool  # whether it ends inside a think block, so that the output starts as reasoning
     boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
     answer_start: str  # what a prefill has already said
+    images: Sequence[tuple[int, object]] = ()  # the index of each one's placeholder, and its source
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, tokenizer: Tokenizer) -> None:
+    def __init__(self, source: str | None, tokenizer: Tokenizer, sees: bool = False) -> None:
         self.source = source or _CHATML
+        self._sees = sees
         self._tokenizer = tokenizer
         self._template = compile_template(self.source)
 
     def render(self, conversation: Conversation) -> str:
         """The prompt as text, for people: it no longer shows which parts the messages wrote."""
-        text, prefill = self._render(conversation, str, str)
+        text, prefill, _ = self._render(conversation, str, str)
         return text + _continuation(text, prefill, str)[0]
 
     def encode(self, conversation: Conversation, context: int | None = None) -> Prompt:
         """Only the template can write control tokens. `context` is as in `Tokenizer.encode`."""
         tokenizer = self._tokenizer
-        text, prefill = self._render(conversation, tokenizer.shield, self._shield_quoted)
+        text, prefill, images = self._render(conversation, tokenizer.shield, self._shield_quoted)
         more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield)
         tokens = tokenizer.with_start(tokenizer.encode_shielded(text + more, context))
-        return Prompt(tokens, thinking, self._boundaries(tokens), answer_start)
+        places = _indices(tokens, tokenizer.image_id) if images else []
+        if len(places) != len(images):
+            raise RequestError(
+                f"The messages hold {len(images)} images, but the model's chat template and "
+                f"vocabulary place {len(places)}. Use the model's own template."
+            )
+        placed = list(zip(places, images, strict=True))
+        return Prompt(tokens, thinking, self._boundaries(tokens), answer_start, placed)
 
     def _render(
         self, conversation: Conversation, shield: _Change, shield_quoted: _Change
-    ) -> tuple[str, Message | None]:
-        """Up to where the answer starts, and the message that it continues, if there is one."""
+    ) -> tuple[str, Message | None, list[object]]:
+        """Up to where the answer starts; the message that it continues, if any; and its images."""
         read_tools(conversation.tools)
         check_switches(conversation.template_kwargs)
-        messages = normalize_messages(conversation.messages)
+        messages = normalize_messages(conversation.messages, self._sees)
+        images = [source for message in messages for source in message.pop("images", ())]
         unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         prefill = messages.pop() if conversation.prefill and unfinished else None
         given = {
@@ -83,20 +96,17 @@ class ChatTemplate:
             **conversation.template_kwargs,
             "tools": wrap_tools(conversation.tools or ()) or None,
         }
+        marks = _image_marks(bool(conversation.template_kwargs.get("add_vision_id")))
         variables = _map_strings(given, shield) | {
             "messages": [
-                _map_strings(m, shield_quoted if m["role"] in ("user", "tool") else shield, 2)
+                _shown(m, shield_quoted if m["role"] in ("user", "tool") else shield, marks)
                 for m in messages
             ],
             "bos_token": self._tokenizer.bos_text,
             "eos_token": self._tokenizer.eos_text,
         }
-        for message, shown in zip(messages, variables["messages"], strict=True):
-            if message["role"] == "user" and is_wrapped_result(message["content"]):
-                inner = message["content"].strip()[len(RESULT_OPEN) : -len(RESULT_CLOSE)]
-                shown["content"] = RESULT_OPEN + shield_quoted(inner) + RESULT_CLOSE
         try:
-            return self._template.render(variables), prefill
+            return self._template.render(variables), prefill, images
         except Exception as error:  # a template is a program, and can fail as any program can
             raise RequestError(f"The model's chat template refused the messages: {error}") from None
 
@@ -106,13 +116,38 @@ class ChatTemplate:
 
     def _boundaries(self, tokens: list[int]) -> list[int]:
         """After each turn, the system block first, and before the new turn's think block."""
-        turn_ends = self._tokenizer.stop_ids
-        found = [i + 1 for i, token in enumerate(tokens) if token in turn_ends]
+        found = sorted(i + 1 for end in self._tokenizer.stop_ids for i in _indices(tokens, end))
         tag = self._tokenizer.encode(THINK_OPEN)
         last_turn = found[-1] if found else 0
         if len(tag) == 1 and tag[0] in tokens[last_turn:]:
             found.append(tokens.index(tag[0], last_turn))
         return found
+
+
+def _shown(message: Message, shield: _Change, marks: Iterator[str]) -> Message:
+    """Its images are written into its text, so that a template need know nothing of them."""
+    text, opening, closing = message["content"], "", ""
+    if message["role"] == "user" and is_wrapped_result(text):
+        opening, closing = RESULT_OPEN, RESULT_CLOSE
+        text = text.strip()[len(opening) : -len(closing)]
+    first, *rest = map(shield, text.split(IMAGE_PLACE))
+    content = "".join([opening, first, *(next(marks) + each for each in rest), closing])
+    shown: Message = _map_strings(message | {"content": None}, shield, 2)
+    return shown | {"content": content}
+
+
+def _image_marks(numbered: bool) -> Iterator[str]:
+    mark = VISION_START + IMAGE_PAD + VISION_END
+    return (f"Picture {n}: {mark}" for n in count(1)) if numbered else repeat(mark)
+
+
+def _indices(tokens: list[int], token: Any) -> list[int]:
+    """`index` goes through a full context several times as fast as a loop."""
+    found = [-1]
+    with suppress(ValueError):
+        while True:
+            found.append(tokens.index(token, found[-1] + 1))
+    return found[1:]
 
 
 def _continuation(prompt: str, prefill: Message | None, shield: _Change) -> tuple[str, bool, str]:

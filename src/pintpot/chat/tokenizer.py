@@ -10,6 +10,7 @@ import numpy as np
 from gguf import TokenType
 
 from pintpot.chat.bpe import build_bpe, slices, spelling_to_bytes
+from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
 from pintpot.chat.memo import Memo
 from pintpot.errors import ContextOverflowError, RequestError
 from pintpot.formats.checkpoint import Vocabulary
@@ -44,7 +45,9 @@ class Tokenizer:
         self.control_ids = frozenset(control.values())
         self._find_added = _any_of(self._added)
         self._find_visible = _any_of(self._added.keys() - control.keys())
-        self._shield_control = _Shield(control)
+        vision = self._added.keys() & {VISION_START, IMAGE_PAD, VISION_END}  # of whatever kind
+        self.image_id = self._added[IMAGE_PAD] if len(vision) == 3 else None
+        self._shield_control = _Shield(control.keys() | vision)
         # Some vocabularies add words or runs of spaces, which are text like any other.
         tags = {text for text in self._added if text[0] + text[-1] == "<>"}
         self._shield_markup = _Shield(control.keys() | tags)

@@ -3,7 +3,8 @@
 import argparse
 import sys
 from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from pintpot.cli.streams import decode, notice, output
 from pintpot.errors import RequestError, SettingsError
@@ -12,26 +13,44 @@ from pintpot.settings import Settings
 if TYPE_CHECKING:
     from pintpot.runtime import Runtime
 
-Message = dict[str, str]
+Message = dict[str, Any]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--image",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="show the model this PNG, JPEG or WebP file; repeat it for several",
+    )
 
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
+    from pintpot.chat.images import NO_TOWER, user_message
     from pintpot.cli.running import running
+    from pintpot.runtime.media import read_file
 
+    images = [read_file(Path(name)) for name in args.image]  # before a download
     prompt = args.prompt
     if prompt is None and not sys.stdin.isatty():
         prompt = decode(sys.stdin.buffer.read())
         if not prompt.strip():
             raise SettingsError("Standard input is empty. Pipe a prompt in, or give one with -p.")
     with running(settings, args, interrupted=130) as runtime:
+        if images and not runtime.sees:
+            raise SettingsError(NO_TOWER)
         if prompt is None:
-            _chat(runtime, args.n_predict)
+            _chat(runtime, images, args.n_predict)
         else:
-            _answer(runtime, [{"role": "user", "content": prompt}], args.n_predict)
+            _answer(runtime, [user_message(prompt, images)], args.n_predict)
     return 0
 
 
-def _chat(runtime: "Runtime", max_tokens: int | None) -> None:
+def _chat(runtime: "Runtime", images: list[bytes], max_tokens: int | None) -> None:
+    """`images` go with the first message."""
+    from pintpot.chat.images import user_message
+
     with suppress(ImportError):
         import readline  # noqa: F401  (gives `input` line editing and history)
 
@@ -41,9 +60,9 @@ def _chat(runtime: "Runtime", max_tokens: int | None) -> None:
     history: list[Message] = []
     while (line := _ask()) is not None:
         if line == "/clear":
-            history = []
+            history, images = [], []
         elif line:
-            asked = [*history, {"role": "user", "content": line}]
+            asked = [*history, user_message(line, [] if history else images)]
             try:
                 history = [*asked, _answer(runtime, asked, max_tokens)]
             except KeyboardInterrupt:

@@ -24,9 +24,11 @@ def check_chat_settings(settings: Settings) -> None:
         _read_template(settings.chat_template_file)
 
 
-def load_template(settings: Settings, from_model: str | None, tokenizer: Tokenizer) -> ChatTemplate:
+def load_template(
+    settings: Settings, from_model: str | None, tokenizer: Tokenizer, sees: bool
+) -> ChatTemplate:
     path = settings.chat_template_file
-    return ChatTemplate(_read_template(path) if path else from_model, tokenizer)
+    return ChatTemplate(_read_template(path) if path else from_model, tokenizer, sees)
 
 
 def with_settings(conversation: Conversation, settings: Settings) -> Conversation:

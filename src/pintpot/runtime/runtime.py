@@ -14,23 +14,26 @@ from pintpot.chat.demands import Demands
 from pintpot.chat.steering import Rules, Steering
 from pintpot.chat.tokenizer import check_progress
 from pintpot.engine import Handle, Stats
-from pintpot.engine.request import Request, Sampling
+from pintpot.engine.request import Picture, Request, Sampling
 from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.plan import Plan
 from pintpot.runtime.chat_settings import check_chat_settings, load_template, with_settings
 from pintpot.runtime.engines import start_engine
 from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
+from pintpot.runtime.images import read_pictures, with_pictures
 from pintpot.runtime.loading import load_backend
+from pintpot.runtime.media import Media
 from pintpot.runtime.transcriber import Listener, Transcriber
 from pintpot.settings import Settings
 from pintpot.step import Backend
+from pintpot.vision import Tower
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
 
 
 class Runtime:
-    """One running model. Safe to share among threads. Closing it closes its back end."""
+    """One running model. Safe to share among threads. Closing it closes its back end and tower."""
 
     def __init__(
         self,
@@ -39,6 +42,7 @@ class Runtime:
         plan: Plan,
         backend: Backend,
         sampling: Mapping[str, Any],
+        tower: Tower | None = None,
     ) -> None:
         self.settings = plan.settings
         self.checkpoint = checkpoint
@@ -47,7 +51,10 @@ class Runtime:
         self.ctx_size = plan.ctx_size
         self._context = None if settings.context_shift else plan.ctx_size  # that prompts must fit
         self.tokenizer = Tokenizer(checkpoint.vocabulary, backend.vocab_size)
-        self.template = load_template(settings, checkpoint.chat_template, self.tokenizer)
+        self.sees = tower is not None
+        self.template = load_template(settings, checkpoint.chat_template, self.tokenizer, self.sees)
+        self._tower = tower
+        self._media = Media(settings)
         self._demands = Demands(self.tokenizer)
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
@@ -62,11 +69,15 @@ class Runtime:
         return _sampling({**values, **self._sampling, **chosen})
 
     def prepare(self, asked: TextRequest) -> Job:
-        """Render and tokenize, which for a long prompt takes a good part of a second."""
+        """Render and tokenize, and read any images. That can take seconds."""
         mode: Mode
+        pictures: list[Picture] = []
         if isinstance(asked.prompt, Conversation):
             conversation = with_settings(asked.prompt, self.settings)
             prompt = self.template.encode(conversation, self._context)
+            if self._tower and prompt.images:
+                read = read_pictures(prompt, self._media, self._tower, self._context)
+                prompt, pictures = with_pictures(prompt, read, self._tower)
             tokens, boundaries = prompt.tokens, prompt.boundaries
             mode = "thinking" if prompt.thinking else "answering"
             reading, rules = self._demands.for_chat(
@@ -87,11 +98,14 @@ class Runtime:
         request = Request(
             tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
         )
-        return Job(replace(request, boundaries=boundaries), asked.stop, reading, rules)
+        request = replace(request, boundaries=boundaries, pictures=pictures)
+        return Job(request, asked.stop, reading, rules)
 
     def count_tokens(self, conversation: Conversation) -> int:
         """The length of its prompt, which may exceed the context."""
-        return len(self.template.encode(with_settings(conversation, self.settings)).tokens)
+        prompt = self.template.encode(with_settings(conversation, self.settings))
+        pictures = read_pictures(prompt, self._media, self._tower) if self._tower else []
+        return len(prompt.tokens) + sum(picture.tokens - 1 for picture in pictures)
 
     def submit(self, job: Job, listener: Listener) -> Handle:
         """Start, or raise RequestError."""
@@ -136,6 +150,8 @@ class Runtime:
     def close(self) -> None:
         self._engine.close()
         self._backend.close()
+        if self._tower:
+            self._tower.close()
 
     def _encode(self, prompt: str | Sequence[int | str]) -> list[int]:
         parts = [prompt] if isinstance(prompt, str) else list(prompt)
@@ -154,11 +170,15 @@ def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     """Load a model. `sampling` overrides its recommended values for every request."""
     _sampling(sampling)  # a bad value should not wait for the download
     check_chat_settings(settings)
+    Media(settings)
     loaded = load_backend(settings)
+    tower = getattr(loaded, "tower", None)
     try:
-        return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling)
+        return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower)
     except BaseException:
         loaded.backend.close()
+        if tower:
+            tower.close()
         raise
 
 

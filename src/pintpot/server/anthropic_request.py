@@ -6,14 +6,15 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 
 from pintpot.chat import Conversation
+from pintpot.chat.messages import Lines
 from pintpot.runtime import Runtime
 from pintpot.server.conversation import (
     ConversationFields,
     ToolChoice,
     function_call,
     function_tool,
+    only_text,
     shorthand,
-    unreadable,
 )
 from pintpot.server.fields import Format
 from pintpot.server.wire import Json, Shape
@@ -36,7 +37,7 @@ class InnerBlock(Shape):
     source: Any = None
     tool_name: str = ""
 
-    def as_text(self, from_tool: bool = False) -> str:
+    def as_part(self) -> str | Json:
         if self.type == "text":
             return self.text
         if self.type == "tool_reference":
@@ -44,7 +45,7 @@ class InnerBlock(Shape):
         source = self.source if isinstance(self.source, dict) else {}
         if self.type == "document" and source.get("type") == "text":
             return str(source.get("data", ""))
-        return unreadable(self.type, from_tool)
+        return {"type": self.type, "source": source}
 
 
 class Block(InnerBlock):
@@ -64,10 +65,13 @@ class Block(InnerBlock):
         return self
 
     def as_result(self) -> Json:
-        text = "\n".join(block.as_text(from_tool=True) for block in self.content)
-        if self.is_error and "error" not in text[:40].lower():  # the template has no such flag
-            text = f"Error: {text}"
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+        parts = Lines(block.as_part() for block in self.content)
+        if self.is_error:  # the template has no such flag
+            if not (parts and isinstance(parts[0], str)):
+                parts.insert(0, "")
+            if "error" not in parts[0][:40].lower():
+                parts[0] = f"Error: {parts[0]}"
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
 Blocks = Annotated[list[Block], shorthand(_text_blocks, list[Block])]
@@ -82,10 +86,10 @@ class Message(Shape):
             yield self._assistant()
             return
         results = [block.as_result() for block in self.content if block.type == "tool_result"]
-        texts = [block.as_text() for block in self.content if block.type != "tool_result"]
+        parts = Lines(block.as_part() for block in self.content if block.type != "tool_result")
         yield from results
-        if texts or not results:
-            yield {"role": self.role, "content": "\n".join(texts)}
+        if parts or not results:
+            yield {"role": self.role, "content": parts}
 
     def _assistant(self) -> Json:
         """Other kinds of block are the work of Anthropic's own servers."""
@@ -144,7 +148,7 @@ class MessagesFields(ConversationFields):
     output_format: Format | None = None
 
     def prompt(self, runtime: Runtime) -> Conversation:
-        messages = [{"role": "system", "content": block.as_text()} for block in self.system]
+        messages = [{"role": "system", "content": only_text(b.as_part())} for b in self.system]
         messages += [item for message in self.messages for item in message.translated()]
         tools = [
             function_tool(tool.name, tool.description, tool.input_schema, tool.strict)

@@ -7,7 +7,6 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from pintpot.chat import Conversation
-from pintpot.chat.messages import left_out
 from pintpot.errors import RequestError
 from pintpot.server.fields import Count, GenerationFields
 from pintpot.server.wire import Json, Shape
@@ -141,12 +140,13 @@ def flat_name(namespace: str, name: str) -> str:
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
 
 
-def unreadable(kind: str, from_tool: bool) -> str:
-    if from_tool:
-        return left_out(kind)
+def only_text(part: str | Json) -> str:
+    """For a part of the system prompt, or of what the assistant said."""
+    if isinstance(part, str):
+        return part
     raise RequestError(
-        f"A message has a part of type {kind!r:.40}, but pintpot reads only text. Leave out "
-        "images, audio and files."
+        f"The system prompt and the assistant's turns take only text, not a part of type "
+        f"{part['type']!r:.40}. Put images in a message from the user."
     )
 
 

@@ -1,6 +1,7 @@
 """Carries a request's jobs from the engine's thread to its client, whole or as a stream."""
 
 import asyncio
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -12,10 +13,13 @@ from starlette.types import Receive, Scope, Send
 
 from pintpot.engine import Handle
 from pintpot.runtime import Done, Job, Piece, Runtime
+from pintpot.server import report
 from pintpot.server.access import Access
 from pintpot.server.failures import Failure
 from pintpot.server.mailbox import Mailbox
 from pintpot.server.wire import Json, json_response, to_events
+
+log = logging.getLogger(__name__)
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -159,6 +163,7 @@ class Exchange(Response):
 
     def _all_done(self, choice: int, done: Done) -> list[Done] | None:
         """Note this one. Once it is the last, give them all in order."""
+        log.info("%s", report.summary(done.finish))
         self._dones[choice] = done
         if len(self._dones) < len(self._texts):
             return None

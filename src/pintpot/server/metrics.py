@@ -21,6 +21,11 @@ _TIER_FIELDS = {
     "used_bytes": "Bytes held",
     "limit_bytes": "The most bytes that may be held",
 }
+_DRAFT_COUNTS = {
+    "pintpot_draft_steps": ("rounds", "Steps that checked a request's drafts"),
+    "pintpot_draft_tokens": ("drafted", "Tokens drafted"),
+    "pintpot_draft_accepted_tokens": ("accepted", "Drafted tokens that were accepted"),
+}
 
 
 class _EngineCollector(Collector):
@@ -45,6 +50,11 @@ class _EngineCollector(Collector):
             ("pintpot_kernel_launches", self._runtime.kernel_launches or 0, "GPU kernels launched"),
         ):
             yield CounterMetricFamily(name, meaning, value)
+        for name, (count, meaning) in _DRAFT_COUNTS.items():
+            counter = CounterMetricFamily(name, meaning, labels=["source"])
+            for source, drafts in totals.drafts.items():
+                counter.add_metric([source], getattr(drafts, count))
+            yield counter
         in_use = _ratio(stats.active_pages, stats.total_pages)
         for name, value, meaning in (
             ("llamacpp:prompt_tokens_seconds", _ratio(read, reading), "Mean prompt tokens/s"),

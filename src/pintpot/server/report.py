@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from pintpot.chat import CallPiece, Tokenizer
-from pintpot.engine.request import Finish
+from pintpot.engine.request import Drafts, Finish
 from pintpot.runtime import Piece
 from pintpot.server.wire import Json
 
@@ -31,13 +31,30 @@ def timings(finish: Finish) -> Json:
     """llama-server's block. The first token comes with the prompt, so is not in the decode rate."""
     read = finish.prompt_tokens - finish.cached_tokens
     decoded = max(finish.generated_tokens - 1, 0)
+    drafts = sum(finish.drafts.values(), Drafts())
+    speculation = {"draft_n": drafts.drafted, "draft_n_accepted": drafts.accepted}
     return {
         "cache_n": finish.cached_tokens,
         "prompt_n": read,
         **_speed("prompt", read, finish.prompt_seconds),
         "predicted_n": finish.generated_tokens,
         **_speed("predicted", decoded, finish.generation_seconds),
+        **(speculation if drafts.drafted else {}),
     }
+
+
+def summary(finish: Finish) -> str:
+    """For the log."""
+    text = f"answered with {finish.generated_tokens} tokens"
+    if speed := timings(finish)["predicted_per_second"]:
+        text += f", {speed:.1f} a second"
+    for source, drafts in finish.drafts.items():
+        if drafts.drafted:
+            share = drafts.accepted / drafts.drafted
+            text += (
+                f"; {drafts.accepted} of {drafts.drafted} {source} drafts accepted ({share:.0%})"
+            )
+    return text
 
 
 def _speed(name: str, tokens: int, seconds: float) -> Json:

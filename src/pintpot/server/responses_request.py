@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from pintpot.chat import Conversation
+from pintpot.chat.messages import Lines
 from pintpot.errors import RequestError
 from pintpot.server.conversation import (
     ConversationFields,
@@ -13,8 +14,8 @@ from pintpot.server.conversation import (
     flat_name,
     function_call,
     function_tool,
+    only_text,
     shorthand,
-    unreadable,
 )
 from pintpot.server.fields import Count, Format, TopCount, refuse
 from pintpot.server.wire import Json, Shape
@@ -33,15 +34,23 @@ _NO_MEMORY = "It keeps no responses, so send the whole conversation in 'input', 
 
 
 class Part(Shape):
-    type: str = Field(default="input_text", examples=["input_text", "output_text"])
+    type: str = Field(default="input_text", examples=["input_text", "input_image", "output_text"])
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
+    image_url: Any = None
+
+    def as_part(self) -> str | Json:
+        return {"type": self.type, "image_url": self.image_url} if self.text is None else self.text
 
 
 Parts = Annotated[list[Part], shorthand(lambda text: [{"text": text}], list[Part])]
 
 
-def _text(parts: Sequence[Part], from_tool: bool = False) -> str:
-    return "\n".join(unreadable(p.type, from_tool) if p.text is None else p.text for p in parts)
+def _text(parts: Sequence[Part]) -> str:
+    return "\n".join(only_text(part.as_part()) for part in parts)
+
+
+def _content(parts: Sequence[Part]) -> Lines:
+    return Lines(part.as_part() for part in parts)
 
 
 class Item(Shape):
@@ -154,10 +163,9 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
         if assistants:
             turn.append(item)
         elif result:
-            text = _text(item.output, from_tool=True)
-            yield {"role": "tool", "tool_call_id": item.call_id, "content": text}
+            yield {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}
         else:
-            yield {"role": item.role, "content": _text(item.content)}
+            yield {"role": item.role, "content": _content(item.content)}
     if turn:
         yield _assistant(turn)
 

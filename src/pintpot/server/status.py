@@ -28,7 +28,7 @@ def _props(runtime: Runtime) -> Json:
         "total_slots": runtime.plan.parallel,
         "model_alias": runtime.name,
         "model_path": str(runtime.checkpoint.path),
-        "modalities": {"vision": False, "audio": False},
+        "modalities": {"vision": runtime.sees, "audio": False},
         "chat_template": runtime.template.source,
         "bos_token": runtime.tokenizer.bos_text,
         "eos_token": runtime.tokenizer.eos_text,
@@ -43,7 +43,8 @@ def _props(runtime: Runtime) -> Json:
 
 
 def _model(runtime: Runtime) -> Json:
-    """With the fields of OpenAI, Anthropic, vLLM and llama-server, whose clients all ask here."""
+    """With the fields of OpenAI, Anthropic, OpenRouter, vLLM and llama-server."""
+    inputs = ["text", *["image"] * runtime.sees]
     started = datetime.now(UTC).replace(microsecond=0)
     return {
         "id": runtime.name,
@@ -56,6 +57,7 @@ def _model(runtime: Runtime) -> Json:
         "lifecycle": "active",
         "max_input_tokens": runtime.ctx_size,
         "max_model_len": runtime.ctx_size,
+        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
         "meta": {"n_ctx": runtime.ctx_size, "n_vocab": runtime.tokenizer.vocab_size},
     }
 
@@ -71,7 +73,9 @@ def add_routes(routes: Routes) -> None:
     @routes.router.get("/v1/models")
     @routes.router.get("/models", include_in_schema=False)
     async def models() -> Response:
-        names = [{"name": runtime.name, "model": runtime.name}]  # Codex looks for this array
+        capabilities = ["completion", *["multimodal"] * runtime.sees]  # llama-server's words
+        # Codex looks for this array.
+        names = [{"name": runtime.name, "model": runtime.name, "capabilities": capabilities}]
         paging = {"has_more": False, "first_id": runtime.name, "last_id": runtime.name}
         return json_response({"object": "list", "data": [model], "models": names} | paging)
 

@@ -17,6 +17,7 @@ class Target:
     model: str
     context: int
     needs_key: bool
+    sees: bool = False
 
     @property
     def output(self) -> int:
@@ -48,6 +49,8 @@ def _opencode(target: Target) -> Setup:
         "interleaved": {"field": "reasoning_content"},  # sends reasoning back, so the cache hits
         "limit": {"context": target.context, "output": target.output},
     }
+    if target.sees:  # or it leaves images out
+        model["modalities"] = {"input": ["text", "image"], "output": ["text"]}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": options,
@@ -97,7 +100,8 @@ def _cline(target: Target) -> Setup:
         ("Context Window Size", str(target.context)),
         ("Max Output Tokens", str(target.output)),
     )
-    note = "Under Model Configuration, turn Supports Images off." + _own_key_note(target)
+    note = f"Under Model Configuration, turn Supports Images {'on' if target.sees else 'off'}."
+    note += _own_key_note(target)
     return Setup("Cline", "In Cline's settings, under API Configuration.", fields=fields, note=note)
 
 

@@ -15,7 +15,8 @@ from pintpot.server.wire import Shape, json_response, read_body
 
 _POLICY = (
     "default-src 'none'",
-    *(f"{kind}-src 'self'" for kind in ("script", "style", "img", "connect")),
+    *(f"{kind}-src 'self'" for kind in ("script", "style", "connect")),
+    "img-src 'self' data:",  # attachments
     *(f"{directive} 'none'" for directive in ("base-uri", "form-action", "frame-ancestors")),
     "require-trusted-types-for 'script'",  # with no policy allowed, innerHTML and its like throw
     "trusted-types 'none'",
@@ -73,7 +74,9 @@ def router(service: Service) -> APIRouter:
     async def setups(request: Request) -> Response:
         address = (await read_body(request, ClientsBody)).address.rstrip("/")
         runtime = service.runtime
-        target = clients.Target(address, runtime.name, runtime.ctx_size, bool(service.access.keys))
+        target = clients.Target(
+            address, runtime.name, runtime.ctx_size, bool(service.access.keys), runtime.sees
+        )
         return json_response([asdict(setup) for setup in clients.setups(target)])
 
     return routes

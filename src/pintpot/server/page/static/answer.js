@@ -39,6 +39,7 @@ function figures(timings) {
   return [
     `${count(timings.predicted_n)} tokens`,
     timings.predicted_per_second && `${rate(timings.predicted_per_second)} tokens/s`,
+    timings.draft_n && `${count(timings.draft_n_accepted)} of ${count(timings.draft_n)} drafts accepted`,
     `${count(timings.cache_n)} of ${count(prompt)} prompt tokens reused`,
   ];
 }

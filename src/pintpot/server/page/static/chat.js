@@ -2,6 +2,7 @@
 
 import { AnswerView } from "./answer.js";
 import { chunks } from "./api.js";
+import { attachments, setAttachments, startAttachments, thumbnail } from "./attachments.js";
 import { byId, element } from "./dom.js";
 import { rate } from "./format.js";
 import { recall, remember } from "./stored.js";
@@ -10,14 +11,15 @@ const SPEED_WINDOW = 64; // tokens
 const NEAR_BOTTOM_PIXELS = 40;
 
 const prompt = byId("prompt");
-let turns = recall("turns", []); // of { question, answer }
+let turns = recall("turns", []); // of { question, images, answer }
 let running = null; // the AbortController of the answer under way
 let following = true; // until the reader scrolls up
 
 export function startChat() {
-  byId("composer").addEventListener("submit", (event) => {
+  byId("composer").addEventListener("submit", async (event) => {
     event.preventDefault();
-    if (!running && prompt.value.trim()) send(prompt.value);
+    const images = await attachments();
+    if (!running && (prompt.value.trim() || images.length)) send(prompt.value, images);
   });
   prompt.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
@@ -27,51 +29,70 @@ export function startChat() {
   prompt.addEventListener("input", fitPrompt);
   byId("stop").addEventListener("click", () => running?.abort());
   byId("new-chat").addEventListener("click", newChat);
-  addEventListener("pagehide", () => remember("turns", turns));
+  addEventListener("pagehide", keepTurns);
   followNewText();
+  startAttachments();
   for (const turn of turns) addTurn(turn).showEnded(turn.answer);
 }
 
 function newChat() {
   running?.abort();
   turns = [];
-  remember("turns", turns);
+  keepTurns();
   byId("messages").replaceChildren();
   prompt.focus();
 }
 
-function addTurn({ question }) {
+function addTurn({ question, images = [] }) {
   const view = new AnswerView();
-  byId("messages").append(element("article", { className: "user" }, question), view.node);
+  const shown = images.length ? [element("div", { className: "images" }, ...images.map(thumbnail))] : [];
+  byId("messages").append(element("article", { className: "user" }, ...shown, question), view.node);
   return view;
 }
 
-async function send(question) {
+async function send(question, images) {
   const answer = { content: "", reasoning: "", ending: "Stopped" }; // until the server says otherwise
-  const messages = [...turns.flatMap(asMessages), { role: "user", content: question }];
-  turns.push({ question, answer });
+  const messages = [...turns.flatMap(asMessages), asked(question, images)];
+  turns.push({ question, images, answer });
   const view = addTurn(turns.at(-1));
   setPrompt("");
+  setAttachments([]);
   following = true;
   setRunning(new AbortController());
   try {
     await stream(messages, answer, view);
   } catch (error) {
     if (error.name !== "AbortError") Object.assign(answer, { ending: "", error: error.message });
-    if (answer.error && !isAnswered(answer) && !prompt.value) setPrompt(question); // to try again
+    if (answer.error && !isAnswered(answer)) await offerAgain(question, images);
   }
   view.showEnded(answer);
   setRunning(null);
-  remember("turns", turns);
+  keepTurns();
+}
+
+/** A tab may store about 5 MB. If the images are more, at least the words outlive a reload. */
+function keepTurns() {
+  if (!remember("turns", turns)) remember("turns", turns.map(({ images, ...rest }) => rest));
+}
+
+async function offerAgain(question, images) {
+  if (prompt.value || (await attachments()).length) return;
+  setPrompt(question);
+  setAttachments(images);
+}
+
+function asked(question, images) {
+  const parts = images.map(({ url }) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length ? [...parts, { type: "text", text: question }] : question };
 }
 
 const isAnswered = (answer) => Boolean(answer.content || answer.reasoning);
 
 /** Reasoning goes back too: without it, the prompt would not match the cache. */
-function asMessages({ question, answer }) {
+function asMessages({ question, images = [], answer }) {
   if (!isAnswered(answer)) return [];
   return [
-    { role: "user", content: question },
+    asked(question, images),
     { role: "assistant", content: answer.content, reasoning_content: answer.reasoning },
   ];
 }

@@ -34,6 +34,7 @@ async function refresh() {
 async function describe(props) {
   const context = count(props.default_generation_settings.n_ctx);
   const text = `${props.model_alias} · ${context} tokens of context · ${props.device}`;
+  byId("attach").hidden = !props.modalities.vision;
   if (text === described) return;
   byId("model").textContent = text;
   byId("think-label").hidden = !props.chat_template.includes("enable_thinking");

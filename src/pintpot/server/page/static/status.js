@@ -4,12 +4,14 @@ import { byId, element, faint } from "./dom.js";
 import { bytes, count, rate } from "./format.js";
 
 const PART_NAMES = { kv: "KV cache", state: "Recurrent state" };
+const SOURCE_NAMES = { ngram: "Look-up", mtp: "MTP" };
 const TIER_NAMES = { device: "Ready to use", ram: "Set aside in RAM", disk: "On disk" };
 
 let before = null; // the last reading of the totals
 
 export function showStatus(props) {
   showSpeed(props);
+  showDrafts(props.totals.drafts);
   const devices = props.plan.memory.devices.filter((device) => device.peak);
   byId("memory").replaceChildren(...devices.map(deviceMeter));
   showCache(props);
@@ -28,6 +30,14 @@ function showSpeed({ totals, requests }) {
   const idle = now.generated_tokens ? "Idle. This was the latest speed." : "Idle";
   const active = `${requests.running} running, ${requests.waiting} waiting`;
   byId("activity").textContent = requests.running || requests.waiting ? active : idle;
+}
+
+function showDrafts(drafts) {
+  const used = Object.entries(drafts).filter(([, { drafted }]) => drafted);
+  const line = ([source, { drafted, accepted }]) =>
+    `${SOURCE_NAMES[source]} drafts: ${Math.floor((100 * accepted) / drafted)}% of ${count(drafted)} accepted.`;
+  byId("drafts").textContent = used.map(line).join(" ");
+  byId("drafts").hidden = !used.length;
 }
 
 function showCache({ totals, cache }) {

@@ -13,7 +13,8 @@ export function recall(name, fallback) {
 export function remember(name, value) {
   try {
     sessionStorage.setItem(PREFIX + name, JSON.stringify(value));
+    return true;
   } catch {
-    // Storage is full, or forbidden.
+    return false; // storage is full, or forbidden
   }
 }
