@@ -28,6 +28,8 @@ class Picker {
         banned_(checked(banned)),
         bias_(bias.data(), bias.data() + bias.size()) {
     require(bias_.size() == biased_.size(), "each biased token needs one bias");
+    require(filters_.temperature >= 0 && filters_.top_p >= 0 && filters_.min_p <= 1,
+            "a filter is out of range");
   }
 
   void add(int token) { window_.add(checked(token)); }
@@ -57,7 +59,7 @@ class Picker {
 
  private:
   static double number(nb::handle owner, const char* name) {
-    return double(nb::float_(owner.attr(name)));
+    return nb::cast<double>(owner.attr(name));
   }
 
   int checked(int token) const {
