@@ -43,8 +43,9 @@ struct Chunked {
 
   // Calls emit(i, first, second) with groups i and i + 1, woven.
   static INLINE void pairs(const uint8_t* first, const int8_t* codebook, auto emit) {
-    if constexpr (requires { Q::kWeavesItself; })
-      return Q::template woven_pairs<kBias>(first, emit);
+    if constexpr (requires { Q::kWeavesItself; }) {
+      return Q::template woven_pairs<kBias>(first, codebook, emit);
+    }
     Bytes even;
     UNROLL for (int b = 0; b < kBlocks; ++b) {
       Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) INLINED {

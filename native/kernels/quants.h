@@ -8,7 +8,8 @@
 //   static void codes(const uint8_t* block, const int8_t* codebook, Emit emit);
 //
 // `codes` calls emit(i, Bytes) for each group i of 32 weights, in order. A type with smaller blocks
-// than 256 also has `eight_scales`, for eight groups at once. Each type's comment gives its
+// than 256 also has `eight_scales`, for eight groups at once. One that can give the matvec its
+// woven pairs of groups in fewer steps has `woven_pairs` too. Each type's comment gives its
 // bytes in order; `half` is a float16.
 #pragma once
 
@@ -47,6 +48,16 @@ INLINE I32x8 fields(uint32_t word, unsigned width) {
 INLINE Bytes with_signs(Bytes magnitudes, uint32_t negative) {
   const Bytes mask = spread_bits(negative);
   return (magnitudes ^ mask) - mask;
+}
+
+struct Levels {
+  int8_t of[16];
+};
+
+constexpr Levels levels_from(auto level) {
+  Levels levels = {};
+  for (int i = 0; i < 16; ++i) levels.of[i] = int8_t(level(i));
+  return levels;
 }
 
 constexpr uint64_t each_byte(uint8_t value) { return value * 0x0101010101010101ull; }

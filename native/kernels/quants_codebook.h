@@ -45,6 +45,25 @@ struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
       emit(i, (positive ^ spread_bits(load<uint32_t>(block + 74 + 4 * i))) & 15);
     }
   }
+
+  static constexpr bool kWeavesItself = true;
+  template <int>
+  static INLINE void woven_pairs(const uint8_t* block, const int8_t* book, auto emit) {
+    // Of the first woven vector: each entry's number in its pair of groups.
+    const U32x8 order = {0, 8, 1, 9, 4, 12, 5, 13};
+    const U32x8 sign_bits = splat<U32x8>(0x08040201u) << order % 2 * 4;
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      const U32x8 ninths = splat<U32x8>(load<uint32_t>(block + 65 + i));
+      const int8_t* signs = reinterpret_cast<const int8_t*>(block + 74 + 16 * (i / 4));
+      auto vector = [&](uint32_t later) INLINED {
+        const U32x8 entries = order + 2 * later, nibble = (ninths >> (entries + 6)) & 4;
+        const U32x8 positive = U32x8(gather4_woven(book, block + 2 + 8 * i, later)) >> nibble;
+        const Bytes bits = look_up(signs, Bytes((entries / 2 + i % 4 * 4) * 0x01010101));
+        return (Bytes(positive) ^ Bytes((bits & Bytes(sign_bits)) == Bytes(sign_bits))) & 15;
+      };
+      emit(i, vector(0), vector(1));
+    }
+  }
 };
 
 // half scale, over 4 | 64 indices | 8 sign words

@@ -37,7 +37,7 @@ struct Levelled {
 
   // As `Chunked::pairs`, for 256 weights.
   template <uint8_t kBias>
-  static INLINE void woven_pairs(const uint8_t* first, auto emit) {
+  static INLINE void woven_pairs(const uint8_t* first, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; i += 2) {
       const Bytes both = Q::indices(first + Q::group_at(i), first + Q::group_at(i + 1));
       emit(i, levels<kBias>(both, false), levels<kBias>(both, true));

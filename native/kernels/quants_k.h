@@ -2,6 +2,8 @@
 // A "plane" is 32 bytes that hold the same bits of several groups: group i in field i of each byte.
 #pragma once
 
+#include <utility>
+
 #include "kernels/quants_small.h"
 
 namespace pintpot::ISA {
@@ -41,8 +43,34 @@ struct Q3_K : Quant<256, 110, 16, kOffset, 3> {
     }
   }
 
+  // Four groups: 0 and 2 as the low and high nibbles of the first, 1 and 3 of the second.
+  static INLINE std::pair<Bytes, Bytes> nibbles(const uint8_t* block, int half) {
+    static constexpr Levels kEven = levels_from([](int i) { return (i & 1) << 2 | (i & 4) << 4; });
+    static constexpr Levels kOdd = levels_from([](int i) { return (i & 2) << 1 | (i & 8) << 3; });
+    const Bytes thirds = plane(block, half, 4), twos = load<Bytes>(block + 32 + 32 * half);
+    return {(twos & 0x33) | look_up(kEven.of, thirds),
+            (Bytes(U16x16(twos) >> 2) & 0x33) | look_up(kOdd.of, thirds)};
+  }
+
   static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
-    UNROLL for (int i = 0; i < 8; ++i) emit(i, plane(block + 32, i, 2) | plane(block, i, 1, 2));
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [even, odd] = nibbles(block, half);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        emit(4 * half + i, bit_field(i % 2 ? odd : even, i / 2 * 4, 4));
+      }
+    }
+  }
+
+  static constexpr bool kWeavesItself = true;
+  template <int>
+  static INLINE void woven_pairs(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [even, odd] = nibbles(block, half);
+      const Bytes first = weave(even, odd, false), second = weave(even, odd, true);
+      UNROLL for (int i = 0; i < 4; i += 2) {
+        emit(4 * half + i, bit_field(first, 2 * i, 4), bit_field(second, 2 * i, 4));
+      }
+    }
   }
 };
 
@@ -107,6 +135,17 @@ struct IQ4_XS : Quant<256, 136, 32, kSigned, 7> {
   static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int i = 0; i < 8; ++i) {
       emit(i, look_up(IQ4_NL::kLevels, load_nibbles(block + 8 + 16 * i)));
+    }
+  }
+
+  static constexpr bool kWeavesItself = true;
+  template <int kBias>
+  static INLINE void woven_pairs(const uint8_t* block, const int8_t*, auto emit) {
+    static constexpr Levels kBiased = levels_from([](int i) { return IQ4_NL::kLevels[i] + kBias; });
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      const Bytes even = look_up(kBiased.of, load_nibbles(block + 8 + 16 * i));
+      const Bytes odd = look_up(kBiased.of, load_nibbles(block + 24 + 16 * i));
+      emit(i, weave(even, odd, false), weave(even, odd, true));
     }
   }
 };

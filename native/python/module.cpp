@@ -7,6 +7,7 @@ using namespace pintpot;
 
 namespace pintpot {
 void bind_encoders(nb::module_& module);
+void bind_sampling(nb::module_& module);
 void bind_tower(nb::module_& module);
 }
 
@@ -21,6 +22,7 @@ NB_MODULE(_native, module) {
   bind_program(module);
   bind_host_experts(module);
   bind_encoders(module);
+  bind_sampling(module);
   bind_tower(module);
 
   module.def("instruction_sets", [] {

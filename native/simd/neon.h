@@ -130,6 +130,10 @@ INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
   });
 }
 
+INLINE Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later) {
+  return weave(gather4(book, index), gather4(book, index + 8), later);
+}
+
 INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
   return from_halves<Bytes>([&](int h) {
     return vcombine_s8(vld1_s8(book + 8 * index[2 * h]), vld1_s8(book + 8 * index[2 * h + 1]));

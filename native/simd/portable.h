@@ -123,6 +123,11 @@ LOOP Bytes gather4(const int8_t* book, const uint8_t* index) {
   return Bytes(from_lanes<U32x8>([&](int i) { return load<uint32_t>(book + 4 * index[i]); }));
 }
 
+// weave(gather4(book, index), gather4(book, index + 8), later)
+LOOP Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later) {
+  return weave(gather4(book, index), gather4(book, index + 8), later);
+}
+
 // Four entries of eight bytes.
 LOOP Bytes gather8(const int8_t* book, const uint16_t* index) {
   Bytes out;

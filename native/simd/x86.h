@@ -136,6 +136,20 @@ INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
   return Bytes(_mm256_set_m128(four(4), four(0)));
 }
 
+INLINE Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later) {
+  auto entry = [&](size_t at) { return load<float>(book + 4 * at); };
+  auto four = [&](int i) INLINED {
+    uint32_t even = load<uint16_t>(index + i), odd = load<uint16_t>(index + i + 8);
+    asm("" : "+r"(even), "+r"(odd));
+    __m128 entries = _mm_set_ss(entry(even & 255));
+    entries[1] = entry(odd & 255);
+    entries[2] = entry(even >> 8);
+    entries[3] = entry(odd >> 8);
+    return entries;
+  };
+  return Bytes(_mm256_set_m128(four(4 + 2 * later), four(2 * later)));
+}
+
 INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
   auto entry = [&](int i) {
     return _mm256_set1_epi64x(load<int64_t>(book + 8 * size_t(index[i])));

@@ -118,3 +118,32 @@ class Tower:
     def attention(
         self, qkv: NDArray[np.float32], cos_sin: NDArray[np.float32], out: NDArray[np.float32], /
     ) -> None: ...
+
+class Picker:
+    """One request's bias, penalties and filters. `sampling` is the engine's `Sampling`."""
+
+    def __init__(
+        self,
+        instruction_set: str,
+        vocab_size: int,
+        sampling: object,
+        window: int,
+        biased: NDArray[np.int32],
+        bias: NDArray[np.float32],
+        banned: NDArray[np.int32],
+        /,
+    ) -> None: ...
+    def add(self, token: int, /) -> None: ...
+    def add_all(self, tokens: NDArray[np.int32], /) -> None: ...
+    def adjust(self, logits: NDArray[np.float32], /) -> None:
+        """Apply bias, penalties and bans, in place."""
+    def pick(self, logits: NDArray[np.float32], uniform: float, /) -> tuple[int, float]:
+        """A token and the highest logit. The token is -1 if that is not finite."""
+    def rank(self, logits: NDArray[np.float32], count: int, /) -> tuple[list[int], float]:
+        """The best tokens in order, and the log of the softmax's divisor."""
+
+def find_repeat(tokens: NDArray[np.int32], near: int, enough: int, /) -> tuple[int, int]:
+    """The end and length of the longest earlier run, up to `enough`, that the tokens end with.
+
+    Of equals, that which ends nearest to `near`. Only there is a run of one token found.
+    """
