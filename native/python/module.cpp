@@ -9,6 +9,7 @@ namespace pintpot {
 void bind_encoders(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_tower(nb::module_& module);
+void bind_weights(nb::module_& module);
 }
 
 NB_MODULE(_native, module) {
@@ -24,6 +25,7 @@ NB_MODULE(_native, module) {
   bind_encoders(module);
   bind_sampling(module);
   bind_tower(module);
+  bind_weights(module);
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;
