@@ -62,7 +62,7 @@ def server(setup: Setup) -> Iterator[int]:
     command = [sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())"]
     command += ["serve", "-m", str(setup.model), "-t", str(setup.threads)]
     command += ["-c", str(setup.ctx_size), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-ctk", setup.kv_type, "-ctv", setup.kv_type, "--spec-type", "none"]
+    command += ["-ctk", setup.kv_type, "-ctv", setup.kv_type, "--spec-type", "none", "--repack"]
     with _process("pintpot", command, piped=False) as process:
         deadline = time.monotonic() + PATIENCE
         while not _healthy(port):

@@ -74,6 +74,7 @@ constexpr WeightKernels kWeightTypes[] = {
     QUANTIZED(IQ3_XXS),        QUANTIZED(IQ3_S),          QUANTIZED(IQ4_NL),
     QUANTIZED(IQ4_XS),         QUANTIZED(MXFP4),          QUANTIZED(NVFP4),
     rotated<TQ3_1S>("TQ3_1S"), rotated<TQ4_1S>("TQ4_1S"), kFp8,
+    QUANTIZED(IQ3_S_NIBBLES),
 };
 
 extern const AttentionKernels kAttention;  // in codec_kernels.cpp
@@ -93,6 +94,7 @@ extern constinit const Kernels kTable = {
     .add_scaled = add_scaled,
     .convolve = convolve,
     .delta_scan = delta_scan,
+    .widen_iq3_s = widen_iq3_s,
     .read_through = read_through,
     .multiply_floats = multiply_floats,
 };

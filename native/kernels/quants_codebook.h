@@ -31,7 +31,11 @@ INLINE T unpack_signs(T word) {
 // i + 256 in the high ones. The stored bytes then index it as they are, which saves a sixth.
 struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
-    const F32x8 unit = odd(fields(load<uint32_t>(block + 106), 4)) * splat_half(block);
+    scales_from(block, block + 106, scale, offset);
+  }
+  static void scales_from(const uint8_t* half, const uint8_t* nibbles, float* scale,
+                          float* offset) {
+    const F32x8 unit = odd(fields(load<uint32_t>(nibbles), 4)) * splat_half(half);
     store(scale, unit * 2);
     store(offset, unit * -15);
   }
@@ -65,6 +69,31 @@ struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
     }
   }
 };
+
+// No file's type, but IQ3_S repacked: half scale | 4 scale nibbles | 128 four-bit planes
+struct IQ3_S_NIBBLES : Quant<256, 134, 32, kOffset, 4> {
+  static void scales(const uint8_t* block, float* scale, float* offset) {
+    IQ3_S::scales_from(block, block + 2, scale, offset);
+  }
+
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      emit(i, bit_field(load<Bytes>(block + 6 + 32 * (i / 2)), i % 2 * 4, 4));
+    }
+  }
+};
+
+inline void widen_iq3_s(const uint8_t* from, const int8_t* book, size_t blocks, uint8_t* to) {
+  for (; blocks > 0; --blocks, from += IQ3_S::kBytes, to += IQ3_S_NIBBLES::kBytes) {
+    std::memcpy(to, from, 2);
+    std::memcpy(to + 2, from + 106, 4);
+    Bytes even;
+    IQ3_S::codes(from, book, [&](int i, Bytes codes) INLINED {
+      if (i % 2) store(to + 6 + 32 * (i / 2), even | Bytes(U16x16(codes) << 4));
+      even = codes;
+    });
+  }
+}
 
 // half scale, over 4 | 64 indices | 8 sign words
 struct IQ3_XXS : Quant<256, 98, 32, kSigned, 6, 256 * 4> {

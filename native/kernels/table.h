@@ -119,6 +119,7 @@ struct Kernels {
   void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps,
                    int count, float* out);
   void (*delta_scan)(const DeltaScan&);
+  void (*widen_iq3_s)(const uint8_t* from, const int8_t* book, size_t blocks, uint8_t* to);
   // Reads every byte as fast as this set can. The result only keeps the reads alive.
   uint32_t (*read_through)(const uint8_t* data, size_t bytes);
   // Multiplies and adds in registers, as fast as this set can. Returns how many products it made.

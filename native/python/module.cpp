@@ -8,6 +8,7 @@ using namespace pintpot;
 namespace pintpot {
 void bind_encoders(nb::module_& module);
 void bind_sampling(nb::module_& module);
+void bind_repacking(nb::module_& module);
 void bind_tower(nb::module_& module);
 void bind_weights(nb::module_& module);
 }
@@ -24,6 +25,7 @@ NB_MODULE(_native, module) {
   bind_host_experts(module);
   bind_encoders(module);
   bind_sampling(module);
+  bind_repacking(module);
   bind_tower(module);
   bind_weights(module);
 

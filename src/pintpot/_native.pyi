@@ -83,6 +83,9 @@ def scaled(weight: Weight, values: NDArray[np.float32], rows: int, columns: int,
 def observed(
     weight: Weight, squares: NDArray[np.float64], uses: NDArray[np.int64], /
 ) -> Weight: ...
+def widen_iq3_s(
+    stored: NDArray[np.uint8], book: NDArray[np.int8], out: NDArray[np.uint8]
+) -> None: ...
 def encoded_types() -> list[str]: ...
 def encode(
     instruction_set: str,

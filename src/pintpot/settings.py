@@ -24,6 +24,7 @@ class Settings:
     cache_ram: int | None = None  # MiB, at most, for what the prefix cache moves out of the pool
     mmap: bool = True
     mlock: bool = False
+    repack: bool | None = None  # on the CPU, copy weights into forms that it reads faster
     batch_size: int | None = None  # an upper limit on ubatch_size
 
     # Placement

@@ -55,6 +55,9 @@ QUANT_TYPES: dict[str, QuantType] = {
     "FP8": QuantType(-1, 1, 1),  # E4M3, which only safetensors hold
 }
 
+IQ3_S_NIBBLES = QuantType(-1, 256, 134)
+"""No file holds this. It is what the CPU back end repacks IQ3_S into."""
+
 TYPE_NAMES = {kind.ggml_id: name for name, kind in MAINLINE_TYPES.items()}
 
 TURBOQUANT_IDS = {

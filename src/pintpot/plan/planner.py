@@ -11,6 +11,7 @@ from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine, find_machine
 from pintpot.plan.options import KV_RANKING, Options
 from pintpot.plan.reasons import explain, warn
+from pintpot.plan.repacking import choose_repacking
 from pintpot.plan.result import Memory, Plan
 from pintpot.plan.speed import TYPICAL_BANDWIDTH, Predictor
 from pintpot.plan.spending import choose_cache_ram, spend
@@ -39,21 +40,29 @@ def make_plan(
     transit = costs.disk_transit(settings)
     spare_ram = machine.ram - _used(priced, machine, transit, paging=False)[0]
     weights, paged_out = priced[0]["weights"], max(0, -spare_ram)
+    on_cpu = not layout.runs and settings.device != "reference"
+    tensors = costs.inventory.in_ram(costs.depth, 0) if on_cpu else []
+    kept_for_cache = (settings.cache_ram or 0) * MIB
+    repacking = choose_repacking(settings.repack, tensors, threads, spare_ram - kept_for_cache)
+    spare_ram -= repacking.growth
     cache_ram = choose_cache_ram(
         settings.cache_ram, layout, max(0, spare_ram), transit, slot, weights
     )
     ram = priced[0] | {"prefix_cache": max(transit, cache_ram * MIB)}
-    ram["weights"] -= paged_out
+    ram["weights"] += repacking.growth - paged_out
 
     chosen = _resolve(settings, layout, costs, threads, cache_ram)
     warnings = [*machine.warnings, *warn(settings, chosen, layout, costs, machine)]
+    warnings += repacking.warnings
     speed = None
     if paged_out:
         warnings.append(
             advice.paging(settings, costs, machine, layout.ctx_size, weights, paged_out)
         )
     elif bandwidth and chosen.device in ("cpu", "cuda"):
-        speed = Predictor(costs, machine, threads, bandwidth).predict(layout)
+        speed = Predictor(costs, machine, threads, bandwidth, bool(repacking.growth)).predict(
+            layout
+        )
     return Plan(
         settings=chosen,
         layout=layout,
@@ -63,12 +72,14 @@ def make_plan(
         cache_ram=cache_ram,
         footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in priced)),
         memories=_memories([ram, *priced[1:]], machine),
-        reasons=explain(settings, chosen, layout, costs, machine, paging=bool(paged_out)),
+        reasons=explain(settings, chosen, layout, costs, machine, paging=bool(paged_out))
+        + repacking.reasons,
         speed=speed,
         warnings=tuple(warnings),
         weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
         paged_out=paged_out,
         cpu_moe_without_cache=tightest.cpu_moe,
+        repacked=bool(repacking.growth),
     )
 
 

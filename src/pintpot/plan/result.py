@@ -48,6 +48,7 @@ class Plan:
     weights_fit: bool  # those in RAM, while the cache is empty at least
     paged_out: int  # bytes of mapped weights that RAM cannot keep beside a full cache
     cpu_moe_without_cache: int  # the least --n-cpu-moe that fits
+    repacked: bool = False
 
     @property
     def capacity(self) -> Capacity:

@@ -56,7 +56,10 @@ class Speed:
 
 
 class Predictor:
-    def __init__(self, costs: Costs, machine: Machine, threads: int, bandwidth: float) -> None:
+    def __init__(
+        self, costs: Costs, machine: Machine, threads: int, bandwidth: float, repacked: bool = False
+    ) -> None:
+        self._repacked = repacked
         self._costs, self._machine, self._bandwidth = costs, machine, bandwidth
         self._cores = min(threads, machine.cores)
         layers = costs.inventory.layers
@@ -111,9 +114,12 @@ class Predictor:
 
     def _read(self, tensors: Iterable[Tensor]) -> float:
         return sum(
-            self._work(tensor.data.nbytes, math.prod(tensor.shape) / CORE_RATES[tensor.type] / 1e9)
+            self._work(tensor.data.nbytes, math.prod(tensor.shape) / self._rate(tensor) / 1e9)
             for tensor in tensors
         )
+
+    def _rate(self, tensor: Tensor) -> float:
+        return CORE_RATES["Q4_K" if self._repacked and tensor.type == "IQ3_S" else tensor.type]
 
     def _work(self, size: float, core_seconds: float) -> float:
         """Reading and arithmetic overlap, but not perfectly."""

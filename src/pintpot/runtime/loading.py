@@ -21,7 +21,7 @@ from pintpot.step import Backend
 
 @dataclass(frozen=True)
 class Loaded:
-    checkpoint: Checkpoint
+    checkpoint: Checkpoint  # as stored
     model: Model
     plan: Plan
     backend: Backend
@@ -43,10 +43,12 @@ def load_backend(settings: Settings) -> Loaded:
     if not checkpoint.mappable:
         checkpoint = open_checkpoint(path)
         model = load_model(checkpoint)
+    running = _repacked(checkpoint, model, plan)
     if not settings.mmap:
-        checkpoint = _unmapped(checkpoint, model, plan)
-        model = load_model(checkpoint)
-    if settings.mlock and (warning := _lock(checkpoint, model, plan)):
+        running = _unmapped(running, load_model(running), plan)
+        checkpoint = checkpoint if plan.repacked else running
+    model = load_model(running)
+    if settings.mlock and (warning := _lock(running, model, plan)):
         plan = replace(plan, warnings=(*plan.warnings, warning))
     backend = backends.create_backend(
         model, plan.capacity, plan.settings.device, plan.threads, plan.placement, not plan.paged_out
@@ -59,8 +61,19 @@ def load_backend(settings: Settings) -> Loaded:
     return Loaded(checkpoint, model, plan, backend)
 
 
+def _repacked(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
+    settings = plan.settings
+    if settings.device != "cpu" or settings.repack is False or plan.paged_out:
+        return checkpoint
+    from pintpot.backends.cpu.repacking import narrow_routers, widen
+
+    tensors = _in_ram(checkpoint, model, plan)
+    copies = narrow_routers(tensors) | (widen(tensors, plan.threads) if plan.repacked else {})
+    return replace(checkpoint, tensors={**checkpoint.tensors, **copies})
+
+
 def _unmapped(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
-    if plan.placement is None and checkpoint.mappable:
+    if plan.placement is None and checkpoint.mappable and not plan.repacked:
         return open_checkpoint(checkpoint.path, mmap=False)
     # What goes to a card is read once, so only the rest needs a copy, unless it is one.
     wanted = (each for each in _in_ram(checkpoint, model, plan) if not each.data.flags.owndata)

@@ -74,7 +74,7 @@ def native_block(
 @cache
 def codebook(type_name: str) -> NDArray[np.int8]:
     """The entries that an IQ1 to IQ3 type's indices pick from. Other types have none."""
-    if not type_name.startswith(("IQ1", "IQ2", "IQ3")):
+    if not type_name.startswith(("IQ1", "IQ2", "IQ3")) or type_name == "IQ3_S_NIBBLES":
         return np.empty(0, np.int8)
     from gguf import quants
 

@@ -80,10 +80,10 @@ LLAMA = (
     Declined(NOT_NEEDED, "/metrics and /props can always be read",
         switches="--metrics --props"),
     Declined(NOT_NEEDED, "pintpot fuses, packs and schedules its own kernels",
-        switches="-bs --backend-sampling --repack -nr --op-offload -fidx --fused-indexer-topk "
+        switches="-bs --backend-sampling --op-offload -fidx --fused-indexer-topk "
         "-no-fmoe -ger --grouped-expert-routing -no-fug --no-fused-up-gate -no-mmad "
-        "--no-fused-mul-multiadd -rcache --rope-cache -gr --graph-reuse -no-gr -rtr "
-        "--run-time-repack -mqkv --merge-qkv -muge --merge-up-gate-experts -smgs "
+        "--no-fused-mul-multiadd -rcache --rope-cache -gr --graph-reuse -no-gr "
+        "-mqkv --merge-qkv -muge --merge-up-gate-experts -smgs "
         "--split-mode-graph-scheduling -sas --scheduler-async -smf16 --split-mode-f16 -smf32 "
         "--split-mode-f32 -no-ooae --no-fused-gdn -fmoe --fused-moe -ooae "
         "--offload-only-active-experts --no-host",

@@ -1,0 +1,54 @@
+"""Copies of weights in forms that the CPU reads faster. Results stay the same, bit for bit."""
+
+import mmap
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot import _native
+from pintpot.backends.cpu.recorder import codebook
+from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.files import release
+from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
+
+_STORED_BYTES, _NIBBLES_BYTES = QUANT_TYPES["IQ3_S"].block_bytes, IQ3_S_NIBBLES.block_bytes
+
+
+def widen(tensors: Iterable[Tensor], threads: int) -> dict[str, Tensor]:
+    """IQ3_S with its code book looked up: a fifth larger, and nearly three times as fast."""
+    with ThreadPoolExecutor(threads) as pool:
+        return {each.name: _widened(each, pool) for each in tensors if each.type == "IQ3_S"}
+
+
+def narrow_routers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+    """Routers are trained as BF16 and stored as F32, so half of their bytes are usually zeros."""
+    narrowed = {}
+    for tensor in tensors:
+        if tensor.type == "F32" and tensor.name.endswith(".ffn_gate_inp.weight"):
+            halves = tensor.data.view("<u2")
+            if not halves[..., ::2].any():
+                data = np.ascontiguousarray(halves[..., 1::2]).view(np.uint8)
+                narrowed[tensor.name] = replace(tensor, type="BF16", data=data)
+                release(tensor.data)
+    return narrowed
+
+
+def _widened(tensor: Tensor, pool: ThreadPoolExecutor) -> Tensor:
+    stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
+    row_bytes = stack.shape[-1] // _STORED_BYTES * _NIBBLES_BYTES
+    copy = _allocate(stack.shape[0] * stack.shape[1] * row_bytes).reshape(*stack.shape[:2], -1)
+    book = codebook("IQ3_S")
+    list(pool.map(lambda old, new: _native.widen_iq3_s(old, book, new), stack, copy))
+    release(tensor.data)
+    return replace(tensor, type="IQ3_S_NIBBLES", data=copy.reshape(*tensor.shape[:-1], -1))
+
+
+def _allocate(size: int) -> NDArray[np.uint8]:
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)
