@@ -87,7 +87,7 @@ OWN = (
     Flag("placement", "mlock", "--mlock", v.switch, None, "keep the weights from being paged out"),
     Flag("placement", "repack", "--repack -rtr --run-time-repack", v.switch, None,
          "on the CPU, unpack IQ3_S at start to run faster (default: if RAM is plentiful)"),
-    Flag("placement", "repack", "-nr", v.negated, None),
+    Flag("placement", "repack", "-nr --no-repack", v.negated, None),
 
     Flag("speculation", "spec_type", "--spec-type", features.spec_type, "TYPE",
          "where drafts come from: auto (default; whichever pays), none, ngram or mtp"),
