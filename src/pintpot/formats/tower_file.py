@@ -49,10 +49,6 @@ _VISUAL = re.compile(r"(model\.|language_model\.)*visual\.(?P<module>.+)\.(?P<pa
 _BLOCK = re.compile(r"blocks\.(\d{1,6})\.(.+)")
 
 
-class ForeignTowerError(ModelError):
-    """The tower is sound, but belongs to another model."""
-
-
 def open_mmproj(path: Path) -> Checkpoint:
     buffer = load_file(path)
     header = parse_header(path, buffer)
@@ -61,7 +57,7 @@ def open_mmproj(path: Path) -> Checkpoint:
         for key, value in header.metadata.items()
     }
     if metadata.get("general.architecture") != "clip":
-        raise ForeignTowerError(
+        raise ModelError(
             f"{path} is not a vision tower. Give --mmproj the file with mmproj in its name that "
             "was published with the model."
         )
@@ -123,8 +119,8 @@ def _tower(
     )
 
 
-def _foreign(path: Path, reason: str) -> ForeignTowerError:
-    return ForeignTowerError(
+def _foreign(path: Path, reason: str) -> ModelError:
+    return ModelError(
         f"{path} is the vision tower of another kind of model: {reason}. Use the one that was "
         "published with this model."
     )

@@ -52,6 +52,11 @@ class VisionModel:
     def output_width(self) -> int:
         return len(self.merger_down.bias)
 
+    @property
+    def copied_bytes(self) -> int:
+        """Of the weights that loading has made into arrays of their own, but for the smallest."""
+        return self.positions.nbytes + self.embed.weight.data.nbytes
+
     def forward(self, ops: TowerOps, pixels: NDArray[np.uint8]) -> Iterator[Rows]:
         grid = pixels.shape[0] // self.patch, pixels.shape[1] // self.patch
         ops.set_rotation(self._rotation(*grid))

@@ -4,7 +4,7 @@ from pintpot.models.vision import VisionModel
 from pintpot.vision.finding import Finding, find_tower
 from pintpot.vision.picture import Picture, TokenRange, token_range
 from pintpot.vision.reader import ImageReader
-from pintpot.vision.tower import Tower, measure_tower, start_tower
+from pintpot.vision.tower import Tower, measure_tower, start_tower, tower_tensors
 
 __all__ = [
     "Finding",
@@ -17,4 +17,5 @@ __all__ = [
     "measure_tower",
     "start_tower",
     "token_range",
+    "tower_tensors",
 ]

@@ -1,50 +1,34 @@
 """A file's bytes as upright RGB pixels of the size that the tower takes."""
 
-import io
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pintpot.errors import RequestError
+from pintpot.vision.image_file import MAX_FILE_BYTES, open_image
 from pintpot.vision.picture import Pixels, TokenRange
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_FILE_BYTES = 32 << 20
-MAX_PIXELS = 52_000_000  # a phone's 50-megapixel photo has a little more than its name says
-MAX_ASPECT = 200  # the model's own limit
-DECODING_BYTES = 9 * MAX_PIXELS
-"""The most that decoding takes: two copies at four bytes a pixel, and a mask."""
+__all__ = ["MAX_FILE_BYTES", "decode"]
 
 _ORIENTATION = 0x0112
-_OTHER_FORMATS = {
-    b"GIF8": "a GIF",
-    b"BM": "a BMP",
-    b"II*\0": "a TIFF",
-    b"MM\0*": "a TIFF",
-    b"%PDF": "a PDF",
-    b"<svg": "an SVG",
-    b"<": "HTML or XML",
-}
-
-
-def check_file_size(size: int) -> None:
-    if size > MAX_FILE_BYTES:
-        raise RequestError(
-            f"The image has {size:,} bytes, and the limit is {MAX_FILE_BYTES >> 20} MiB. "
-            "Scale it down, or save it as JPEG."
-        )
 
 
 def decode(data: bytes, tokens: TokenRange, side: int) -> Pixels:
-    """Raises RequestError. The size is checked from the header, before any pixel is decoded."""
+    """Of an animation, the first frame. Raises RequestError."""
     from PIL.Image import Resampling
 
     try:
-        image = _open(data)
-        _check_size(*image.size)
+        # Step by step, so that no more than two copies are alive at once.
+        image = open_image(data)
         image.load()
+        image = _upright(image)
+        image = _eight_bit(image)
+        image = _on_white(image)
+        rows, columns = tokens.grid(image.height, image.width, side)
+        return np.asarray(image.resize((columns * side, rows * side), Resampling.BICUBIC))
     except RequestError:
         raise
     except MemoryError as error:
@@ -54,40 +38,6 @@ def decode(data: bytes, tokens: TokenRange, side: int) -> Pixels:
         raise RequestError(
             f"The image is damaged or cut short ({reason}). Save it again, and send the whole file."
         ) from error
-    image = _upright(image)
-    image = _opaque(image)
-    rows, columns = tokens.grid(image.height, image.width, side)
-    return np.asarray(image.resize((columns * side, rows * side), Resampling.BICUBIC))
-
-
-def _open(data: bytes) -> "Image":
-    """Not through `Image.open`, which has many more parsers and a global limit on size."""
-    from PIL import JpegImagePlugin, PngImagePlugin, WebPImagePlugin
-
-    if data.startswith(b"\x89PNG"):
-        return PngImagePlugin.PngImageFile(io.BytesIO(data))
-    if data.startswith(b"\xff\xd8\xff"):
-        return JpegImagePlugin.JpegImageFile(io.BytesIO(data))
-    if data.startswith(b"RIFF") and data[8:12] == b"WEBP":
-        return WebPImagePlugin.WebPImageFile(io.BytesIO(data))
-    kinds = (kind for start, kind in _OTHER_FORMATS.items() if data.startswith(start))
-    kind = (
-        "a HEIC, AVIF or video file" if data[4:8] == b"ftyp" else next(kinds, "of no known format")
-    )
-    raise RequestError(f"The image is {kind if data else 'empty'}. Send a PNG, JPEG or WebP file.")
-
-
-def _check_size(width: int, height: int) -> None:
-    if width * height > MAX_PIXELS:
-        raise RequestError(
-            f"The image is {width:,} x {height:,} pixels, and the limit is "
-            f"{MAX_PIXELS // 10**6} million. Scale it down."
-        )
-    if max(width, height) > MAX_ASPECT * min(width, height):
-        raise RequestError(
-            f"The image is {width:,} x {height:,} pixels, and one side may be at most "
-            f"{MAX_ASPECT} times the other. Crop it, or pad it."
-        )
 
 
 def _upright(image: "Image") -> "Image":
@@ -103,18 +53,30 @@ def _upright(image: "Image") -> "Image":
         8: Transpose.ROTATE_90,
     }
     try:
-        return image.transpose(turns[image.getexif()[_ORIENTATION]])
+        turn = turns[image.getexif()[_ORIENTATION]]
     except Exception:  # no tag, or damaged ones, which viewers pass over too
         return image
+    return image.transpose(turn)
 
 
-def _opaque(image: "Image") -> "Image":
-    """As RGB, over white where it is transparent."""
+def _eight_bit(image: "Image") -> "Image":
+    """As RGB, or RGBA if any of it may be transparent."""
     from PIL import Image
 
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    image = image.convert("RGBA")
+    if image.mode == "I;16":  # Pillow would clip 16-bit grey, not scale it
+        table = ((np.arange(1 << 16) + 128) // 257).astype(np.uint8)
+        if (transparent := image.info.get("transparency")) is not None:
+            table[transparent] = 255
+        image = Image.fromarray(table[np.asarray(image)])
+    mode = "RGBA" if image.has_transparency_data else "RGB"
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _on_white(image: "Image") -> "Image":
+    from PIL import Image
+
+    if image.mode == "RGB":
+        return image
     page = Image.new("RGB", image.size, "white")
     page.paste(image, mask=image)
     return page

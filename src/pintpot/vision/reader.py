@@ -5,7 +5,8 @@ import threading
 from collections import OrderedDict
 from functools import partial
 
-from pintpot.vision.decoding import check_file_size, decode
+from pintpot.vision.decoding import decode
+from pintpot.vision.image_file import check_file_size
 from pintpot.vision.picture import Picture, Pixels, TokenRange
 
 REMEMBERED_FILES = 4096  # about 300 bytes each

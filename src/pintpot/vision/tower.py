@@ -2,18 +2,23 @@
 
 import hashlib
 from collections.abc import Generator
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
-from pintpot.errors import RequestError
+from pintpot.errors import ModelError, SettingsError
+from pintpot.formats.checkpoint import Tensor
 from pintpot.models.vision import VisionModel
 from pintpot.ops import Floats
 from pintpot.placement import Card, Usage
 from pintpot.tower_ops import Needs, TowerBackend
-from pintpot.vision.decoding import DECODING_BYTES
+from pintpot.vision.image_file import DECODING_BYTES
 from pintpot.vision.picture import Picture, TokenRange
 from pintpot.vision.reader import ImageReader
+
+CARD_TOLERANCE = 0.03
+"""Both sides round to about eleven bits. A wrong kernel errs by far more."""
 
 
 class Tower:
@@ -43,7 +48,7 @@ class Tower:
             assert self._started == started, "another picture has taken the buffers"
         embeddings = self._backend.read(rows)
         if not np.isfinite(embeddings).all():
-            raise RequestError(
+            raise ModelError(
                 f"The vision tower gave NaN or infinity for this image, so {self.model.path} is "
                 "probably damaged. Download it again."
             )
@@ -65,17 +70,65 @@ def start_tower(
     model: VisionModel, tokens: TokenRange, device: str, threads: int, card: Card | None = None
 ) -> Tower:
     """With a card, `device` is cuda or interpret. Without, the tower runs on the CPU."""
-    from pintpot.backends.reference.tower import ReferenceTower
+    if card:
+        from pintpot.backends.gpu.tower import GpuTower
 
-    return Tower(model, tokens, ReferenceTower())
+        if device == "cuda":
+            check_card(model, card, device, threads)
+        return Tower(model, tokens, GpuTower(model, tokens.most, card, device))
+    if device == "reference":
+        from pintpot.backends.reference.tower import ReferenceTower
+
+        return Tower(model, tokens, ReferenceTower())
+    from pintpot.backends.cpu.tower import CpuTower
+
+    return Tower(model, tokens, CpuTower(Needs(model), tokens.most, threads))
 
 
 def measure_tower(
     model: VisionModel, tokens: TokenRange, device: str, threads: int, card: Card | None = None
 ) -> tuple[Usage, Usage]:
     """The most that `start_tower` and the largest image take: in RAM, and on the card."""
-    from pintpot.backends.reference.tower import measure
+    needs, vram = Needs(model), Usage()
+    if card:
+        from pintpot.backends.gpu import tower as gpu
 
-    needs = Needs(model)
-    ram = measure(needs, tokens.most)
-    return replace(ram, scratch=ram.scratch + DECODING_BYTES), Usage()
+        ram, vram = gpu.measure(needs, tokens.most)
+    elif device == "reference":
+        from pintpot.backends.reference import tower as reference
+
+        ram = reference.measure(needs, tokens.most)
+    else:
+        from pintpot.backends.cpu import tower as cpu
+
+        ram = cpu.measure(needs, tokens.most, threads)
+    # Outside the back end: one input at a time, the angles and their halves, and the result.
+    floats = needs.loaded_values + 2 * needs.rotation_values + needs.output.width
+    pixels = 3 * 3 * model.token_side**2  # being encoded, last read, and being resized
+    scratch = ram.scratch + tokens.most * (4 * floats + pixels) + DECODING_BYTES
+    return Usage(ram.weights + model.copied_bytes, scratch=scratch), vram
+
+
+def tower_tensors(model: VisionModel) -> list[Tensor]:
+    """The matrices, which the CPU reads where they lie."""
+    return [linear.weight for linear in Needs(model).linears]
+
+
+def check_card(model: VisionModel, card: Card, device: str, threads: int) -> None:
+    """One block against the CPU, so that a miscompiled kernel gives a message."""
+    from pintpot.backends.gpu.tower import GpuTower
+
+    excerpt, tokens = replace(model, blocks=model.blocks[:1]), TokenRange(35, 35)
+    shape = 5 * model.token_side, 7 * model.token_side, 3
+    picture = Picture(
+        b"", 5, 7, lambda: np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    )
+    with closing(start_tower(excerpt, tokens, "cpu", threads)) as tower:
+        expected = tower.encode(picture)
+    with closing(Tower(excerpt, tokens, GpuTower(excerpt, tokens.most, card, device))) as tower:
+        error = np.linalg.norm(tower.encode(picture) - expected)
+    if error > CARD_TOLERANCE * np.linalg.norm(expected):
+        raise SettingsError(
+            f"{card.name} computes the vision tower wrongly. Update the NVIDIA driver, or use "
+            "--no-mmproj-offload."
+        )

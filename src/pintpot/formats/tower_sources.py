@@ -1,0 +1,129 @@
+"""The places where a model's vision tower may be: in it, beside it, or in its repository."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path, PurePath
+
+from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.download import RemoteFile
+from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.hub import Listing, fetch_file, find_file, find_or_list, saved_listing
+from pintpot.formats.locate import hub_name
+from pintpot.formats.preview import write_hollow
+from pintpot.formats.tower_file import INDEX, open_folder_tower, open_mmproj, tower_shards
+
+# Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.
+_PRECISIONS = ("f16", "bf16", "q8_0", "f32")
+_SAYS_NOTHING = re.compile(r"mmproj|model|gguf|\b(b?fp?16|fp?32|q8_0)\b", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    look: Callable[[], Checkpoint | None]  # None: a folder that turns out to hold no tower
+    fetch: Callable[[], Checkpoint] | None = None  # if `look` gives only the headers
+    doubtful: bool = False  # it seems to be named for another model
+
+
+def given_source(model: str, mmproj: str) -> Source:
+    """--mmproj names a file here, a safetensors folder, or a file in the model's repository."""
+    path = Path(os.path.expanduser(mmproj))
+    if os.path.isdir(path):
+        return Source(mmproj, partial(open_folder_tower, path))
+    if not os.path.exists(path) and (hub := _repository(model)) and mmproj in hub[1].files:
+        return _on_hub(*hub, hub[1].files[mmproj])
+    return Source(mmproj, partial(open_mmproj, path))
+
+
+def nearby_sources(model: str, checkpoint: Checkpoint) -> Iterator[Source]:
+    """The likeliest first. The hub is asked only when those here have been passed over."""
+    path = checkpoint.path
+    if path.is_dir():
+        yield Source(str(path), partial(open_folder_tower, path))
+        return
+    if path.exists():
+        # Publishers put the shards of a large quant in a folder of their own.
+        folders = path.parents[: 2 if SHARD_NAME.fullmatch(path.name) else 1]
+        files = (str(file) for folder in folders for file in folder.glob("*"))
+        for name, doubtful in _ranked(files, checkpoint):
+            yield Source(name, partial(open_mmproj, Path(name)), doubtful=doubtful)
+    if hub := _repository(model):
+        repo, listing = hub
+        if checkpoint.path.suffix.lower() != ".gguf":
+            yield Source(repo, partial(_preview_folder, repo, listing))
+            return
+        for name, _ in _ranked(listing.files, checkpoint)[:1]:
+            yield _on_hub(repo, listing, listing.files[name])
+
+
+def _ranked(names: Iterable[str], checkpoint: Checkpoint) -> list[tuple[str, bool]]:
+    """The mmproj files, each with whether its name has words that the model's names lack."""
+    known = _words(f"{checkpoint.path.name} {checkpoint.name}")
+    ranks = {}
+    for name in names:
+        base = PurePath(name).name.lower()
+        if "mmproj" in base and base.endswith(".gguf") and not base.startswith("."):
+            words, kinds = _words(base), re.findall(r"b?f16|f32|q8_0", base)
+            precision = _PRECISIONS.index(kinds[-1]) if kinds else len(_PRECISIONS)
+            ranks[name] = len(words - known), -len(words & known), precision, name
+    return [(name, ranks[name][0] > 0) for name in sorted(ranks, key=ranks.__getitem__)]
+
+
+def _words(name: str) -> set[str]:
+    return set(re.findall(r"[a-z0-9]+(?:\.\d+)?", _SAYS_NOTHING.sub(" ", name.lower())))
+
+
+def _repository(model: str) -> tuple[str, Listing] | None:
+    hub = hub_name(model)
+    if hub is None:
+        return None
+    listing = saved_listing(hub[0]) or find_or_list(*hub)
+    return (hub[0], listing) if isinstance(listing, Listing) else None
+
+
+def _on_hub(repo: str, listing: Listing, file: RemoteFile) -> Source:
+    name = f"{repo}/{file.name}"
+    if path := find_file(repo, listing, file):
+        return Source(name, partial(open_mmproj, path))
+
+    def look() -> Checkpoint:
+        with _headers(repo) as folder:
+            write_hollow(listing.url(repo, file), file, folder / file.name)
+            return replace(open_mmproj(folder / file.name), path=Path(name))
+
+    return Source(name, look, lambda: open_mmproj(fetch_file(repo, listing, file)))
+
+
+def _preview_folder(repo: str, listing: Listing) -> Checkpoint | None:
+    with _headers(repo) as folder:
+
+        def write(names: Iterable[str]) -> None:
+            for file in filter(None, map(listing.files.get, names)):
+                write_hollow(listing.url(repo, file), file, folder / file.name)
+
+        write(["config.json", INDEX])
+        shards = [name for name in listing.files if re.fullmatch(r"[^/]+\.safetensors", name)]
+        write(tower_shards(folder, shards))
+        tower = open_folder_tower(folder)
+    return tower and replace(tower, path=Path(repo))
+
+
+@contextmanager
+def _headers(repo: str) -> Iterator[Path]:
+    """A folder for sparse copies, which messages call by the repository's name."""
+    with tempfile.TemporaryDirectory(prefix="pintpot-") as scratch:
+        try:
+            yield Path(scratch, repo)
+        except ModelError as error:
+            raise ModelError(str(error).replace(f"{scratch}/", "")) from error
+        except OSError as error:
+            raise ModelError(
+                f"Cannot keep the headers of {repo} in {scratch}: {error.strerror}. "
+                "Set TMPDIR to a folder that can hold sparse files."
+            ) from error
