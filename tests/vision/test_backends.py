@@ -1,0 +1,157 @@
+"""The fast towers against the numpy one."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import psutil
+import pytest
+
+from pintpot import _native, vision
+from pintpot.backends.cpu.tower import CpuTower
+from pintpot.errors import ModelError, SettingsError
+from pintpot.tower_ops import Linear, Needs
+from pintpot.vision.tower import check_card
+from tests.vision.pictures import picture, worst_error
+
+# The CPU rounds both sides of each product to int16, and the GPU to float16: each errs by about
+# 3e-4, and a dozen products lie between pixels and embeddings.
+TOLERANCE = 0.003
+TYPES = ("F32", "F16", "BF16", "Q8_0")
+# Wide enough that Q8_0 applies to every matrix but ffn_down, as in the real one.
+REAL_HEADS = {"hidden_size": 288, "num_heads": 4, "depth": 1}
+
+
+def on_cpu(model, instruction_set=None, threads=2):
+    backend = CpuTower(Needs(model), 256, threads, instruction_set)
+    return vision.Tower(model, vision.TokenRange(1, 256), backend)
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("type", TYPES)
+def test_each_instruction_set_reads_each_type(tiny_tower, start, type, instruction_set):
+    model, image = tiny_tower(type, **REAL_HEADS), picture(5, 7)
+    # Elsewhere than on x86, Q8_0 meets activations of eight bits.
+    eight_bits = type == "Q8_0" and not instruction_set.startswith("avx")
+    error = worst_error(
+        on_cpu(model, instruction_set).encode(image), start(model, "reference").encode(image)
+    )
+    assert error < (0.03 if eight_bits else TOLERANCE)
+
+
+@pytest.mark.parametrize("type", TYPES)
+def test_the_gpu_reads_each_type(tiny_tower, start, type):
+    model, image = tiny_tower(type, depth=1), picture(2, 3)
+    error = worst_error(start(model, "gpu").encode(image), start(model, "reference").encode(image))
+    assert error < TOLERANCE
+
+
+@pytest.mark.parametrize("grid", [(1, 1), (1, 18), (19, 1), (4, 8), (3, 11), (14, 15)], ids=str)
+def test_grids_on_each_side_of_a_blocks_edge(tiny_tower, start, grid):
+    model, image = tiny_tower(), picture(*grid)
+    expected = start(model, "reference", vision.TokenRange(1, 256)).encode(image)
+    assert worst_error(on_cpu(model).encode(image), expected) < TOLERANCE
+
+
+@pytest.mark.parametrize("where", ["cpu", "gpu"])
+@pytest.mark.parametrize("head", [8, 64, 128])
+def test_other_sizes_of_head(tiny_tower, start, where, head):
+    model = tiny_tower(hidden_size=head, num_heads=1, depth=1, intermediate_size=37)
+    image = picture(3, 6)
+    error = worst_error(start(model, where).encode(image), start(model, "reference").encode(image))
+    assert error < TOLERANCE
+
+
+def test_neither_threads_nor_an_earlier_picture_change_a_bit(tiny_tower):
+    alone, busy = on_cpu(tiny_tower(), threads=1), on_cpu(tiny_tower(), threads=3)
+    busy.encode(picture(9, 9, seed=1))
+    next(busy.encode_in_parts(picture(8, 8, seed=2)))
+    assert np.array_equal(busy.encode(picture(5, 7)), alone.encode(picture(5, 7)))
+
+
+def with_block(model, **changes):
+    return replace(model, blocks=(replace(model.blocks[0], **changes),))
+
+
+@pytest.mark.parametrize("where", ["cpu", "gpu"])
+def test_values_beyond_float16_are_kept(tiny_tower, start, where):
+    """Two large values that nearly cancel: saturating either would change every result."""
+    model = tiny_tower("F32")
+    up, down = model.blocks[0].up, model.blocks[0].down
+    bias, weights = up.bias.copy(), down.weight.data.view(np.float32).copy()
+    bias[:2], weights[:, 1] = (300_000, 100_000), -2 * weights[:, 0]
+    down = Linear(replace(down.weight, data=weights.view(np.uint8)), down.bias)
+    model, image = with_block(model, up=Linear(up.weight, bias), down=down), picture(2, 2)
+    error = worst_error(start(model, where).encode(image), start(model, "reference").encode(image))
+    assert error < TOLERANCE
+
+
+@pytest.mark.parametrize("where", ["cpu", "gpu"])
+@pytest.mark.parametrize("bias", [-12, 12])
+def test_scores_far_from_zero(tiny_tower, start, where, bias):
+    """The slowest pair hardly turns, so all of a head's scores move by about 50, up or down."""
+    model = tiny_tower()
+    qkv = model.blocks[0].qkv
+    biases = qkv.bias.copy()
+    biases[[17, 35, 53]], biases[[144 + 17, 144 + 35, 144 + 53]] = 12, bias
+    model, image = with_block(model, qkv=Linear(qkv.weight, biases)), picture(3, 7)
+    error = worst_error(start(model, where).encode(image), start(model, "reference").encode(image))
+    assert error < 4 * TOLERANCE  # queries and keys are twice as long
+
+
+@pytest.mark.parametrize("where", ["reference", "cpu", "gpu"])
+def test_a_weight_that_is_no_number_is_reported(tiny_tower, start, where):
+    model = tiny_tower()
+    out = model.blocks[0].out
+    data = out.weight.data.copy()
+    data.view(np.float16)[3, 5] = np.nan
+    model = with_block(model, out=Linear(replace(out.weight, data=data), out.bias))
+    with pytest.raises(ModelError, match=r"mmproj\.gguf is probably damaged"):
+        start(model, where).encode(picture(1, 1))
+
+
+def test_a_picture_beyond_the_buffers_is_refused(tiny_tower, start):
+    with pytest.raises(ValueError, match="no room"):
+        start(tiny_tower(), "cpu", vision.TokenRange(1, 8)).encode(picture(3, 3))
+
+
+def test_native_code_checks_sizes():
+    tower = _native.Tower("portable", 4, 2, 8, 16, 1)
+    qkv, cos_sin, out = (np.zeros((4, width), np.float32) for width in (48, 8, 16))
+    with pytest.raises(ValueError, match="not been started"):
+        tower.attention(qkv, cos_sin, out)
+    tower.start()
+    for arguments in (
+        (qkv, cos_sin[:3], out),
+        (qkv, cos_sin, out[:3]),
+        (np.tile(qkv, 2), cos_sin, out),
+    ):
+        with pytest.raises(ValueError, match=r"do not match|too many"):
+            tower.attention(*arguments)
+
+
+def test_an_idle_tower_uses_no_cpu(tiny_tower):
+    process = psutil.Process()
+    others = {thread.id for thread in process.threads()}
+    tower = on_cpu(tiny_tower(), threads=3)
+    tower.encode(picture(4, 4))
+
+    def used():
+        time.sleep(0.15)
+        return [t.user_time + t.system_time for t in process.threads() if t.id not in others]
+
+    before = used()
+    assert len(before) == 2
+    assert used() == pytest.approx(before, abs=0.015)  # a tick of the clock
+
+
+def test_the_check_at_start_passes_a_sound_card_and_fails_another(
+    tiny_tower, gpu_device, monkeypatch
+):
+    (device, card), model = gpu_device, tiny_tower(hidden_size=72, num_heads=1)
+    check_card(model, card, device, threads=1)
+    monkeypatch.setattr(
+        "pintpot.backends.gpu.record.tower.TowerRecorder.set_rotation", lambda *_: None
+    )
+    with pytest.raises(SettingsError, match="--no-mmproj-offload"):
+        check_card(model, card, device, threads=1)

@@ -1,0 +1,118 @@
+"""What the tower takes against what `measure_tower` promised, and what its kernels compile to."""
+
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from pintpot import vision
+from pintpot.backends.gpu.record.tower import Layout, tower_kernels
+from pintpot.tower_ops import Needs
+from pintpot.vision.image_file import DECODING_BYTES, MAX_COSTLY_PIXELS, MAX_PIXELS
+from tests.gpu.test_compiled import TARGETS, faults
+from tests.vision.pictures import picture, saved
+
+linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+PEAK = """
+import json, re, sys
+from pathlib import Path
+import numpy as np, PIL.Image
+from pintpot import _native, vision
+from pintpot.formats.tower_file import open_mmproj
+from pintpot.models.vision import load_vision
+
+def resident(key):
+    return 1024 * int(re.search(key + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])
+
+path, before = Path(sys.argv[1]), resident("VmRSS")
+{}
+print(resident("VmHWM") - before)
+"""
+
+
+def peak(code, path):
+    return json.loads(subprocess.check_output([sys.executable, "-c", PEAK.format(code), path]))
+
+
+@linux
+def test_the_largest_picture_fits_the_cpus_promise(mmproj, tiny_tower):
+    wide = {"depth": 1, "intermediate_size": 4304}
+    found = peak(
+        "tower = vision.start_tower(load_vision(open_mmproj(path)), vision.TokenRange(1, 2048), "
+        "'cpu', 2)\n"
+        "tower.encode(vision.Picture(b'', 32, 64, lambda: np.ones((1024, 2048, 3), np.uint8)))",
+        mmproj(**wide),
+    )
+    ram, vram = vision.measure_tower(tiny_tower(**wide), vision.TokenRange(1, 2048), "cpu", 2)
+    assert 0.75 < found / (ram.total - DECODING_BYTES) <= 1
+    assert vram.total == 0
+
+
+def test_memory_grows_only_as_the_tokens_do(tiny_tower, gpu_device):
+    for card in (None, gpu_device[1]):
+        none, some, twice = (
+            sum(
+                u.total
+                for u in vision.measure_tower(tiny_tower(), vision.TokenRange(1, n), "cpu", 2, card)
+            )
+            for n in (4000, 8000, 16000)
+        )
+        assert twice - some == pytest.approx(2 * (some - none), rel=0.01)
+
+
+def test_the_largest_picture_fits_the_cards_promise(tiny_tower, start, gpu_device):
+    """The interpreter refuses any address outside what was allocated."""
+    device, card = gpu_device
+    if device != "interpret":
+        pytest.skip("a card counts the driver's memory too")
+    model, tokens = tiny_tower("BF16", depth=1), vision.TokenRange(1, 9)
+    tower = start(model, "gpu", tokens)
+    assert np.isfinite(tower.encode(picture(3, 3))).all()
+    _, vram = vision.measure_tower(model, tokens, device, 2, card)
+    assert tower._backend._device.memory_used() == vram.total + (8 << 20)  # and the pinned RAM
+
+
+@linux
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("mode", "format", "options"),
+    [
+        ("RGBA", "PNG", {"compress_level": 1}),
+        ("LA", "PNG", {"compress_level": 1}),
+        ("I;16", "PNG", {"compress_level": 1}),
+        ("RGB", "JPEG", {"progressive": True, "subsampling": 0}),
+        ("CMYK", "JPEG", {"progressive": True}),
+        ("RGBA", "WEBP", {"method": 0}),
+    ],
+)
+def test_the_largest_file_decodes_within_its_allowance(tmp_path, mode, format, options):
+    side = int((MAX_COSTLY_PIXELS if mode == "CMYK" or format == "WEBP" else MAX_PIXELS) ** 0.5)
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image = Image.new(mode, (side, side), 100)
+    (tmp_path / "image").write_bytes(saved(image, format, exif=exif, **options))
+    read = "vision.ImageReader(vision.TokenRange(1, 64), 32).read(path.read_bytes())"
+    found = peak(read, tmp_path / "image")
+    print(found / 1e6)
+    assert found <= DECODING_BYTES
+
+
+@pytest.mark.parametrize(
+    "target",
+    [pytest.param(each, marks=[pytest.mark.full] * (each.arch != 86)) for each in TARGETS],
+    ids=lambda target: str(target.arch),
+)
+@pytest.mark.usefixtures("gpu_device")
+def test_each_kernel_fits_each_card(tiny_tower, target, tmp_path):
+    """A kernel depends on the tower's width and heads, and on no other size."""
+    real = {"hidden_size": 1152, "num_heads": 16, "depth": 1, "spatial_merge_size": 1}
+    kernels = set()
+    for type in ("BF16", "Q8_0"):
+        model = tiny_tower(type, **real)
+        kernels |= tower_kernels(model, Layout(Needs(model), 64))
+    assert len(kernels) == 10
+    assert faults(kernels, target, tmp_path) == []

@@ -1,0 +1,158 @@
+"""Pixels, embeddings and the logits after images against transformers, with a random tower."""
+
+from contextlib import closing
+from functools import partial
+
+import numpy as np
+import pytest
+
+from pintpot import engine, vision
+from pintpot.backends import create_backend
+from pintpot.formats import open_checkpoint
+from pintpot.models import load_model
+from pintpot.placement import Placement, Share
+from tests.gpu.steps import HALF
+from tests.oracles.test_transformers import HYBRID, randomise, torch, transformers, truth
+from tests.support.driver import alone, capacity_for, greedy
+from tests.vision.pictures import photo, saved, worst_error
+from tools.tower_standin import TINY, weights
+
+TOKENS = vision.TokenRange(4, 40)
+WIDTH, VOCABULARY = HYBRID["hidden_size"], HYBRID["vocab_size"]
+START, END, PAD = 760, 761, 762
+# One is shrunk and wider than the position table; one is tall, and half transparent.
+IMAGES = [photo(300, 190), photo(70, 100, seed=1)]
+IMAGES[1].putalpha(IMAGES[1].getchannel("G"))
+
+# Relative to a row's length. The reference rounds only the language model's keys and values; the
+# others round both sides of each product to about eleven bits.
+TOLERANCES = {"reference": 0.0002, "cpu": HALF, "gpu": HALF}
+
+
+def processor(tokens=TOKENS):
+    size = {"shortest_edge": 1024 * tokens.fewest, "longest_edge": 1024 * tokens.most}
+    return transformers.Qwen2VLImageProcessorPil(
+        size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3
+    )
+
+
+@pytest.fixture(scope="module")
+def oracle(tmp_path_factory):
+    """The model in transformers, and saved by it. Dense, as near-ties among experts blur errors."""
+    layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+    config = transformers.Qwen3_5Config(
+        text_config=HYBRID | layers | {"intermediate_size": 160},
+        vision_config=TINY | {"out_hidden_size": WIDTH},
+        vision_start_token_id=START,
+        vision_end_token_id=END,
+        image_token_id=PAD,
+    )
+    model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
+    randomise(model, torch.float32)
+    tower = {name: torch.tensor(each) for name, each in weights(TINY | {"out_hidden_size": WIDTH})}
+    model.model.visual.load_state_dict(tower)
+    folder, threads = tmp_path_factory.mktemp("multimodal"), torch.get_num_threads()
+    model.save_pretrained(folder, max_shard_size="2MB")
+    torch.set_num_threads(1)
+    yield model, open_checkpoint(folder)
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def tower_from(oracle, mmproj, start):
+    def create(source, where):
+        _, checkpoint = oracle
+        given = None if source == "safetensors" else str(mmproj(source, out_hidden_size=WIDTH))
+        found = vision.find_tower(str(checkpoint.path), checkpoint, given)
+        assert not found.warnings
+        return start(found.model, where, TOKENS)
+
+    return create
+
+
+def centred(log_probs):
+    return log_probs - np.mean(log_probs, axis=-1, keepdims=True)
+
+
+def embeddings(model, image):
+    inputs = processor()(image, return_tensors="pt")
+    with torch.no_grad():
+        return model.model.visual(inputs.pixel_values, inputs.image_grid_thw).pooler_output.numpy()
+
+
+@pytest.mark.parametrize(
+    "size", [(300, 190), (20, 33), (80, 112), (48, 144), (1, 1), (640, 33), (129, 3000)], ids=str
+)
+def test_pixels_match(tiny_tower, size):
+    image = photo(*size)
+    image.putalpha(image.getchannel("R"))
+    picture = vision.ImageReader(TOKENS, 32).read(saved(image))
+    expected = processor()(image, return_tensors="np")
+    assert [1, 2 * picture.rows, 2 * picture.columns] == expected.image_grid_thw[0].tolist()
+    first_frame = expected.pixel_values.reshape(-1, 3, 2, 256)[:, :, 0].reshape(-1, 768)
+    assert np.abs(tiny_tower()._patches(picture.pixels()) - first_frame).max() < 1e-6
+
+
+def test_grids_match_over_the_makers_range():
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
+
+    rng, tokens = np.random.default_rng(0), vision.TokenRange(64, 16384)
+    for height, width in (2 ** rng.uniform(5.5, 13, (3000, 2))).astype(int).tolist():
+        expected = smart_resize(height, width, 32, 65_536, 16_777_216)
+        assert tokens.grid(height, width, 32) == (expected[0] // 32, expected[1] // 32)
+
+
+@pytest.mark.parametrize(
+    ("source", "tolerance"),
+    [("safetensors", 1e-5), ("F32", 1e-5), ("F16", 0.002), ("BF16", 0.016), ("Q8_0", 0.02)],
+)
+def test_the_reference_differs_only_by_the_files_rounding(oracle, tower_from, source, tolerance):
+    tower = tower_from(source, "reference")
+    found = tower.encode(tower.reader.read(saved(IMAGES[0])))
+    assert worst_error(found, embeddings(oracle[0], IMAGES[0])) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("source", "where"),
+    [
+        ("safetensors", "reference"),
+        ("safetensors", "cpu"),
+        pytest.param("safetensors", "gpu", marks=pytest.mark.full),
+        ("F16", "cpu"),
+        ("F16", "gpu"),
+    ],
+)
+def test_embeddings_and_the_logits_after_one_and_two_images(
+    request, oracle, tower_from, source, where
+):
+    (model, checkpoint), tower, placement, device = oracle, tower_from(source, where), None, where
+    if where == "gpu":
+        device, card = request.getfixturevalue("gpu_device")
+        placement = Placement((Share(card, 2),))
+    capacity = capacity_for(128, parallel=1, ubatch_size=32, snapshots=1)
+    backend = create_backend(load_model(checkpoint), capacity, device, 2, placement)
+    prompt, pictures, encoded = [5, 6, 7], [], []
+
+    def embed(picture):
+        encoded.append(tower.encode(picture))
+        return encoded[-1]
+
+    with closing(backend), closing(engine.Engine(backend, 128, 1, 32)) as running:
+        for count, image in enumerate(IMAGES, 1):
+            seen = tower.reader.read(saved(image))
+            grid = seen.rows, seen.columns
+            pictures.append(
+                engine.Picture(len(prompt) + 1, *grid, seen.digest, partial(embed, seen))
+            )
+            prompt = [*prompt, START, *[PAD] * seen.tokens, END, 8, 9]
+            run = alone(running, greedy(prompt, 2, top_logprobs=VOCABULARY, pictures=[*pictures]))
+            assert run.finish.error is None
+            assert len(encoded) == count
+            assert worst_error(encoded[-1], embeddings(model, image)) < TOLERANCES[where]
+
+            ids = torch.tensor([[*prompt, run.ids[0]]])
+            inputs = processor()(IMAGES[:count], return_tensors="pt")
+            expected = truth(model, input_ids=ids, mm_token_type_ids=(ids == PAD).int(), **inputs)
+            found = [[value for _, value in sorted(token.top)] for token in run.events[:2]]
+            print(where, source, count, worst_error(centred(found), centred(expected[-2:])))
+            assert worst_error(centred(found), centred(expected[-2:])) < TOLERANCES[where]
