@@ -49,28 +49,36 @@ void check_layer(const Attention& layer) {
 
 }  // namespace
 
-AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value& keys,
-                         const Value& values, const Attention& layer, const Value& out)
-    : queries_(queries), keys_(keys), values_(values), out_(out), layer_(layer) {
+AttentionOp::AttentionOp(Recording& recording, const Value& keys, const Value& values,
+                         const Attention& layer)
+    : keys_(keys), values_(values), layer_(layer) {
   check_layer(layer);
   const int64_t size = layer.head_size;
-  expect_shape(queries, layer.heads * size * (layer.gated ? 2 : 1), false);
   expect_shape(keys, layer.kv_heads * size, false);
   expect_shape(values, layer.kv_heads * size, false);
-  expect_shape(out, layer.heads * size, false);
-  group_ = layer.heads / layer.kv_heads;
-  most_task_rows_ = std::max(kShortSpan, kTaskQueries / group_);
   key_bytes_ = layer.key_codec->block_bytes(size);
   head_bytes_ = key_bytes_ + layer.value_codec->block_bytes(size);
   blocks_ = recording.page.take<uint8_t>(layer.kv_heads, head_bytes_);
+  head_ = recording.local.take<float>(size);
+  turns_ = recording.local.take<float>(size);
+}
+
+AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value& keys,
+                         const Value& values, const Attention& layer, const Value& out)
+    : AttentionOp(recording, keys, values, layer) {
+  queries_ = &queries;
+  out_ = &out;
+  const int64_t size = layer.head_size;
+  expect_shape(queries, layer.heads * size * (layer.gated ? 2 : 1), false);
+  expect_shape(out, layer.heads * size, false);
+  group_ = layer.heads / layer.kv_heads;
+  most_task_rows_ = std::max(kShortSpan, kTaskQueries / group_);
 
   const Capacity& capacity = recording.capacity;
   const size_t short_rows = std::min(capacity.step_tokens, capacity.step_spans * kShortSpan);
   partial_sums_ = recording.shared.take<float>(short_rows * kHands, out.width);
   partial_softmaxes_ = recording.shared.take<Softmax>(short_rows * kHands, layer.heads);
   const size_t task_queries = size_t(most_task_rows_) * group_;
-  head_ = recording.local.take<float>(size);
-  turns_ = recording.local.take<float>(size);
   task_queries_ = recording.local.take<float>(task_queries, size);
   sums_ = recording.local.take<float>(task_queries, size);
   scores_ = recording.local.take<float>(task_queries, kPageTokens);
@@ -110,9 +118,9 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
     if (layer_.key_codec->rotated) step.kernels.attention->rotate(out, size);
   };
 
-  const int stride = queries_.width / layer_.heads;
-  for (int head = 0; head < layer_.heads; ++head) {
-    finish(queries_.row(index) + head * stride, layer_.query_norm, out_.row(index) + head * size);
+  for (int head = 0; queries_ && head < layer_.heads; ++head) {
+    const int stride = queries_->width / layer_.heads;
+    finish(queries_->row(index) + head * stride, layer_.query_norm, out_->row(index) + head * size);
   }
   const int page = row.cache_index() / kPageTokens, token = row.cache_index() % kPageTokens;
   for (int head = 0; head < layer_.kv_heads; ++head) {
@@ -174,7 +182,7 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   const float scale = std::numbers::log2e / std::sqrt(size);  // the softmax is in base 2
   const size_t width = size_t(group_) * size;
   for (int row = 0; row < task.rows; ++row) {
-    step.kernels.scale_and_gate(out_.row(task.first_row + row) + task.kv_head * width, scale,
+    step.kernels.scale_and_gate(out_->row(task.first_row + row) + task.kv_head * width, scale,
                                 nullptr, int(width), queries + row * width);
   }
   for (int i = 0; i < count; ++i) layer_.key_codec->pack_query(queries + size_t(i) * size, size);
@@ -194,6 +202,9 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
     const int visible = first.cache_index() + 1 - page * kPageTokens;
     layer_.key_codec->score({keys, size, tokens, count, values, head_bytes_ - key_bytes_, scratch},
                             queries, scores);
+    for (int i = 0; layer_.skips_first && page == 0 && i < count; ++i) {
+      scores[size_t(i) * kPageTokens] = -INFINITY;
+    }
     for (int row = 0, i = 0; row < task.rows; ++row, i += group_) {
       step.kernels.attention->fold_scores(scores + size_t(i) * kPageTokens, group_, visible + row,
                                           softmaxes + i, rescales + i);
@@ -220,7 +231,7 @@ void AttentionOp::merge(const Step& step, int row, int head) const {
   const float* partials = partial_sums_.in(step.shared) + partial_index(row, head, 0) * size;
   Softmax whole;
   for (int i = 0; i < hands; ++i) whole.highest = std::max(whole.highest, softmaxes[i].highest);
-  float* sums = out_.row(row) + head * size;
+  float* sums = out_->row(row) + head * size;
   std::fill_n(sums, size, 0.f);
   for (int i = 0; i < hands; ++i) {
     const float factor = std::exp2(softmaxes[i].highest - whole.highest);
@@ -233,8 +244,8 @@ void AttentionOp::merge(const Step& step, int row, int head) const {
 void AttentionOp::deliver(const Step& step, int row, int head, float* sums, float total) const {
   const int size = layer_.head_size;
   if (layer_.value_codec->rotated) step.kernels.attention->unrotate(sums, size);
-  const float* gate = layer_.gated ? queries_.row(row) + (2 * head + 1) * size : nullptr;
-  step.kernels.scale_and_gate(sums, 1 / total, gate, size, out_.row(row) + head * size);
+  const float* gate = layer_.gated ? queries_->row(row) + (2 * head + 1) * size : nullptr;
+  step.kernels.scale_and_gate(sums, 1 / total, gate, size, out_->row(row) + head * size);
 }
 
 void AttentionOp::run(const Step& step) {
@@ -245,6 +256,7 @@ void AttentionOp::run(const Step& step) {
       prepare(step, row, step.local[thread]);
     }
   });
+  if (!queries_) return;
   plan(step);
   step.pool.run(int(tasks_.size()),
                 [&](int index, int thread) { attend(step, tasks_[index], step.local[thread]); });

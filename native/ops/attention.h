@@ -25,12 +25,15 @@ struct Attention {
   std::optional<Norm> query_norm, key_norm;
   bool gated;
   const CodecKernels *key_codec, *value_codec;
+  bool skips_first = false;
 };
 
 class AttentionOp : public Op {
  public:
   AttentionOp(Recording& recording, const Value& queries, const Value& keys, const Value& values,
               const Attention& layer, const Value& out);
+  // Only stores.
+  AttentionOp(Recording& recording, const Value& keys, const Value& values, const Attention& layer);
 
   const char* name() const override { return "attention"; }
   void run(const Step& step) override;
@@ -51,7 +54,8 @@ class AttentionOp : public Op {
   void merge(const Step& step, int row, int head) const;
   void deliver(const Step& step, int row, int head, float* sums, float total) const;
 
-  const Value &queries_, &keys_, &values_, &out_;
+  const Value &keys_, &values_;
+  const Value *queries_ = nullptr, *out_ = nullptr;
   const Attention layer_;
   int group_, most_task_rows_;
   size_t key_bytes_, head_bytes_;

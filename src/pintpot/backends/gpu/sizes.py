@@ -1,5 +1,6 @@
 """The sizes of what kernels and their callers must both lay out. The kernels draw each layout."""
 
+from pintpot.kv_codecs import codec_for
 from pintpot.ops import Attention, DeltaNet
 from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 
@@ -18,7 +19,7 @@ def operand_groups(width: int) -> int:
 
 def head_bytes(codec: str, size: int) -> int:
     """One head's keys, or its values, in one page."""
-    return PAGE_TOKENS * {"f16": 2 * size, "q8_0": size + size // 16}[codec]
+    return PAGE_TOKENS * codec_for(codec, size).head_bytes(size)
 
 
 def page_bytes(layer: Attention, capacity: Capacity) -> int:

@@ -124,6 +124,7 @@ def attend(
     CODECS: constexpr,
     QUERIES: constexpr,
     KEYS: constexpr,
+    SKIPS_FIRST: constexpr,
     ARCH: constexpr,
 ) -> None:
     """Grid: blocks of a span's tokens, the last and longest first; KV heads by splits; spans.
@@ -161,6 +162,8 @@ def attend(
             k = read(keys + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], True, ARCH)
             scores = tl.dot(q, k) * (1.4426950408889634 * SIZE**-0.5)
             visible = first + tl.arange(0, KEYS)[None, :] <= (start + token)[:, None]
+            if SKIPS_FIRST:
+                visible &= first + tl.arange(0, KEYS)[None, :] > 0
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
             shares, fading = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)

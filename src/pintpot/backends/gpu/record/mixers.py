@@ -2,11 +2,13 @@
 
 from fractions import Fraction
 from math import tau
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.gpu.batch import table_length
+from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.record.recording import Recording, Value
 from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.backends.gpu.tables import CHUNK
@@ -19,25 +21,30 @@ PARTIAL_ROWS = 2048
 MOST_SPLITS = 128
 
 
-def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
-    size, rows, capacity = layer.head_size, to.tokens.size, to.has.capacity
-    turned = to.scratch.take("fp16", rows * layer.heads * size)
-    rope = to.store.constant((layer.rope, size), "i64", 3 * size, lambda: _turns(layer.rope, size))
-    norms = layer.query_norm, layer.key_norm
-    gains = [to.store.floats(norm, norm.weight) if norm else rope for norm in norms]
-    sizes = {"HEADS": layer.heads, "SIZE": size}
-    gating = {"stride": queries.stride, "GATED": layer.gated}
-    paging = {
+def _paging(to: Recording, layer: Attention) -> dict[str, Any]:
+    return {
         "pages": to.has.state[layer],
         "page_stride": to.has.page_bytes,
         "KV_HEADS": layer.kv_heads,
-        "CODECS": (capacity.key_codec, capacity.value_codec),
+        "CODECS": (to.has.capacity.key_codec, to.has.capacity.value_codec),
     }
-    batch = to.tiling.batch(max((512 if to.tokens.short else 2048) // size, 1), rows * layer.heads)
+
+
+def store(
+    to: Recording, keys: Value, values: Value, layer: Attention, queries: Value | None = None
+) -> Buffer:
+    """Returns the turned queries. With none, the keys stand in for them, which costs little."""
+    size, rows = layer.head_size, to.tokens.size
+    heads = layer.heads if queries else layer.kv_heads
+    turned = to.scratch.take("fp16", rows * heads * size)
+    rope = to.store.constant((layer.rope, size), "i64", 3 * size, lambda: _turns(layer.rope, size))
+    norms = layer.query_norm, layer.key_norm
+    gains = [to.store.floats(norm, norm.weight) if norm else rope for norm in norms]
+    batch = to.tiling.batch(max((512 if to.tokens.short else 2048) // size, 1), rows * heads)
     to.launch(
         "attention.place_heads",
-        (blocks_of(rows * layer.heads, batch), 3),
-        queries=queries.buffer,
+        (blocks_of(rows * heads, batch), 3),
+        queries=(queries or keys).buffer,
         keys=keys.buffer,
         values=values.buffer,
         records=to.row_records,
@@ -49,9 +56,20 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         epsilon=layer.query_norm.epsilon if layer.query_norm else 0.0,
         NORMED=layer.query_norm is not None,
         BLOCK=batch,
-        **(sizes | gating | paging),
+        stride=keys.stride,
+        HEADS=heads,
+        SIZE=size,
+        GATED=layer.gated and queries is not None,
+        **_paging(to, layer),
     )
+    return turned
 
+
+def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
+    size, rows, capacity = layer.head_size, to.tokens.size, to.has.capacity
+    turned, paging = store(to, keys, values, layer, queries), _paging(to, layer)
+    sizes = {"HEADS": layer.heads, "SIZE": size}
+    gating = {"stride": queries.stride, "GATED": layer.gated}
     out, shape = to.operand(to.tokens, layer.heads * size), to.shape
     room = max(min(rows * MOST_SPLITS, PARTIAL_ROWS), rows)
     partials = {
@@ -85,6 +103,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
             table_length=length,
             QUERIES=tile.first,
             KEYS=tile.second,
+            SKIPS_FIRST=layer.skips_first,
             **(sizes | paging | split | partials),
         )
         groups = min(longest, rows) * layer.heads * size // 32
