@@ -12,7 +12,7 @@
 // integers are exact, so a token's result does not depend on the tile that it falls in.
 #pragma once
 
-#include "kernels/shorts.h"
+#include "kernels/gemm_upright.h"
 
 namespace pintpot::ISA {
 
@@ -153,8 +153,6 @@ class Block {
   alignas(64) Totals totals_[kFewTokens];
 };
 
-using UnpackRows = void (*)(const Matrix&, int first_row, int rows, const Unpacked&);
-
 inline void multiply_unpacked(const Product& product, UnpackRows unpack) {
   const size_t stride = quantized_bytes(product.matrix.columns);
   float* const work = reinterpret_cast<float*>(product.scratch);
@@ -166,7 +164,8 @@ inline void multiply_unpacked(const Product& product, UnpackRows unpack) {
   float units[kPanelRows] = {};
   uint32_t crossings[kPanelRows] = {};
 
-  for (int first = product.first_row; first < product.end_row; first += panel_rows) {
+  const int first_row = kFusedDot ? product.first_row : upright::multiply(product, unpack);
+  for (int first = first_row; first < product.end_row; first += panel_rows) {
     const int rows = min(panel_rows, product.end_row - first);
     for (int token = 0; token < product.count; token += block_tokens) {
       Block block(product, token, block_tokens);

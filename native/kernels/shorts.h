@@ -49,6 +49,8 @@ struct Unpacked {
   float* work;  // twice quantized_bytes(columns)
 };
 
+using UnpackRows = void (*)(const Matrix&, int first_row, int rows, const Unpacked&);
+
 // Writes a row's scales, then its offsets, as pairs of equal int16: a pair broadcasts with a plain
 // load. Returns their unit.
 template <class Q>

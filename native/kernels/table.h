@@ -63,7 +63,7 @@ constexpr int kChunk = 256, kChunkBytes = 2 * kChunk;
 constexpr size_t quantized_bytes(int columns) {
   return (size_t(columns) + kChunk - 1) / kChunk * kChunkBytes + 64;
 }
-constexpr size_t kPanelBytes = 200 << 10;
+constexpr size_t kPanelBytes = 240 << 10;
 constexpr size_t product_scratch_bytes(int columns) {
   return kPanelBytes + (kRowGrain + 1) * quantized_bytes(columns);
 }

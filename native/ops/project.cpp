@@ -26,13 +26,12 @@ ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> t
 // A task of a quantised matrix takes as many tokens as stay in L3, so that a row is seldom unpacked
 // twice. Matrices of floats need no unpacking and are mostly small, so they are cut finer.
 void ProjectOp::plan_long(const RowSet& rows, int threads) {
-  constexpr int kFloatTokens = 96;
+  constexpr int kFloatTokens = 96, kPanelRows = 32;
   const int cached_tokens = std::max<int>(128, (9 << 19) / quantized_bytes(x_.width));
   const int passes = std::max(1, divide_up(rows.count - rows.short_count, cached_tokens));
   for (int target = 0; target < int(targets_.size()); ++target) {
     const Weight& weight = targets_[target].weight;
-    const int grains = std::clamp(weight.rows() / (kRowGrain * 2 * threads), 1, 4);
-    const int height = kRowGrain * grains;
+    const int height = kPanelRows * std::clamp(weight.rows() / (kPanelRows * 8 * threads), 1, 3);
     const int tokens =
         weight.type().is_float() ? kFloatTokens : divide_up(rows.count - rows.short_count, passes);
     for (int token = rows.short_count; token < rows.count; token += tokens) {
