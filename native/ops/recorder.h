@@ -4,6 +4,7 @@
 #include "ops/attention.h"
 #include "ops/delta_net.h"
 #include "ops/experts.h"
+#include "ops/mtp.h"
 #include "ops/project.h"
 #include "runtime/program.h"
 
@@ -75,6 +76,42 @@ class Recorder : public Program {
     record<OutputsOp>({&x, &out}, x, out);
     return out;
   }
+
+  void put_back(const Value& x, const Value& outputs) {
+    record<PutBackOp>({&x, &outputs}, x, outputs);
+  }
+
+  const Value& given(int width) { return new_value(width, false); }
+
+  const Value& carry(const Value& x, const Norm& norm) {
+    require(!carry_, "a program carries one state");
+    const Value& out = new_value(x.width, false);
+    end_model_slot();
+    carry_ = &record<CarryOp>({&x, &out}, x, norm, out);
+    return out;
+  }
+
+  // What `carry` would give the slot's next token.
+  std::span<const float> carried(int slot) const {
+    require(carry_ != nullptr, "the program carries no state");
+    uint8_t* memory = slot_at(slot);
+    return carry_->kept(memory, journalled(slot));
+  }
+
+  const Value& join(const Value& first, const Norm& first_norm, const Value& second,
+                    const Norm& second_norm) {
+    const Value& out = new_value(int64_t(first.width) + second.width, first.per_output);
+    record<JoinOp>({&first, &second, &out}, first, first_norm, second, second_norm, out);
+    return out;
+  }
+
+  // The next `attend` must be this layer's: the two share their place in the pages.
+  void store(const Value& keys, const Value& values, const Attention& layer) {
+    lend_pages([&] { record<AttentionOp>({&keys, &values}, keys, values, layer); });
+  }
+
+ private:
+  const CarryOp* carry_ = nullptr;
 };
 
 }  // namespace pintpot

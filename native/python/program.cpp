@@ -1,5 +1,6 @@
 // pintpot._native.Program: turns Python's layer descriptions and spans into their native twins.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
 #include "ops/recorder.h"
@@ -49,7 +50,8 @@ class PyProgram : public Recorder, public WeightKeeper {
             to_optional_norm(layer.attr("key_norm")),
             field<bool>(layer, "gated"),
             &key_codec_,
-            &value_codec_};
+            &value_codec_,
+            field<bool>(layer, "skips_first")};
   }
 
  private:
@@ -66,7 +68,8 @@ DeltaNet to_delta_net(nb::handle layer) {
           to_norm(layer.attr("norm"))};
 }
 
-std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given) {
+std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given,
+                     const std::vector<Program::Part>& parts, bool advances) {
   // A cast may make a converted copy, which has to outlive the step.
   std::vector<Array<int32_t>> integers;
   std::vector<Array<float>> floats;
@@ -82,7 +85,41 @@ std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given) {
                      field<int>(span, "outputs"), field<bool>(span, "as_long")});
   }
   nb::gil_scoped_release release;
-  return program.run(std::move(spans));
+  return program.run(std::move(spans), parts, advances);
+}
+
+nb::ndarray<nb::numpy, float> rows(PyProgram& program, const Value& value) {
+  require(value.data != nullptr, "the program has not started");
+  const size_t count = value.most_rows(program.capacity()), width = value.width;
+  return {value.data, {count, width}};
+}
+
+void bind_drafting(nb::class_<PyProgram>& program) {
+  constexpr auto kOwned = nb::rv_policy::reference_internal;
+  program.def("put_back", &Recorder::put_back)
+      .def("given", &Recorder::given, kOwned)
+      .def(
+          "carry",
+          [](PyProgram& self, const Value& x, nb::handle norm) {
+            return &self.carry(x, to_norm(norm));
+          },
+          kOwned)
+      .def(
+          "join",
+          [](PyProgram& self, const Value& first, nb::handle first_norm, const Value& second,
+             nb::handle second_norm) {
+            return &self.join(first, to_norm(first_norm), second, to_norm(second_norm));
+          },
+          kOwned)
+      .def("store", [](PyProgram& self, const Value& keys, const Value& values,
+                       nb::handle layer) { self.store(keys, values, self.to_attention(layer)); })
+      .def(
+          "carried",
+          [](PyProgram& self, int slot) {
+            const auto state = self.carried(slot);
+            return nb::ndarray<nb::numpy, const float>(state.data(), {state.size()});
+          },
+          kOwned);
 }
 
 void bind_recording(nb::class_<PyProgram>& program) {
@@ -114,6 +151,8 @@ void bind_recording(nb::class_<PyProgram>& program) {
           kOwned)
       .def("add_experts", &Recorder::add_experts)
       .def("outputs", &Recorder::outputs, kOwned)
+      .def("size", &Program::size)
+      .def("keep", &Program::keep)
       .def("expect_slots", &Program::expect_slots)
       .def("finish", [](PyProgram& self, const Value& result) {
         const Footprint footprint = self.finish(result);
@@ -127,11 +166,10 @@ void bind_running(nb::class_<PyProgram>& program) {
           "start",
           [](PyProgram& self) {
             self.start();
-            const Value& result = self.result();
-            const size_t rows = result.most_rows(self.capacity()), width = result.width;
-            return nb::ndarray<nb::numpy, float>(result.data, {rows, width});
+            return rows(self, self.result());
           },
           nb::rv_policy::reference_internal)
+      .def("rows", rows, nb::rv_policy::reference_internal)
       .def("preload", &WeightKeeper::preload)
       .def("run", run)
       .def("copy_page", &Program::copy_page, Unlocked())
@@ -163,6 +201,7 @@ void bind_program(nb::module_& module) {
   nb::class_<PyProgram> program(module, "Program");
   program.def(nb::init<const std::string&, nb::handle, int>());
   bind_recording(program);
+  bind_drafting(program);
   bind_running(program);
   bind_saving(program);
 }

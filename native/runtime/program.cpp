@@ -40,7 +40,8 @@ Value& Program::new_value(int64_t width, bool per_output) {
 }
 
 void Program::set_input(int vocabulary, int hidden) {
-  require(input_.vocabulary == 0, "a pass has one embedding table");
+  require(input_.vocabulary == 0 || (input_.vocabulary == vocabulary && input_.hidden == hidden),
+          "the embedding tables of a program differ in shape");
   input_.vocabulary = vocabulary;
   input_.hidden = hidden;
 }
@@ -54,11 +55,17 @@ Program::Life& Program::life_of(const Value& value) {
 
 void Program::append(std::unique_ptr<Op> op, const Recording& recording,
                      const std::vector<const Value*>& touched) {
-  for (const Value* value : touched) life_of(*value).last_op = entries_.size();
+  for (const Value* value : touched) {
+    size_t& last_op = life_of(*value).last_op;
+    last_op = std::max(last_op, entries_.size());
+  }
+  most_page_bytes_ = std::max(most_page_bytes_, page_.bytes());
   shared_bytes_ = std::max(shared_bytes_, recording.shared.bytes());
   local_bytes_ = std::max(local_bytes_, recording.local.bytes());
   entries_.push_back({std::move(op)});
 }
+
+void Program::keep(const Value& value) { life_of(value).last_op = SIZE_MAX; }
 
 // Layers repeat their widths, so reusing only the place of an equal value wastes little.
 void Program::place_values(Extent& scratch) {
@@ -79,7 +86,8 @@ void Program::place_values(Extent& scratch) {
 
 Footprint Program::finish(const Value& result) {
   require(!footprint_, "a pass ends once");
-  life_of(result).last_op = entries_.size();
+  require(page_.bytes() == most_page_bytes_, "keys and values are stored that nothing attends to");
+  keep(result);
   result_ = &result;
   input_.recurrent |= keeps_slots();
   Extent scratch;
@@ -103,8 +111,12 @@ void Program::start() {
   pool_.reset(new ThreadPool(capacity_.threads));
 }
 
-std::vector<int> Program::run(std::vector<Span> spans) {
+std::vector<int> Program::run(std::vector<Span> spans, const std::vector<Part>& parts,
+                              bool advances) {
   require(pool_ != nullptr, "the program has not started");
+  for (const auto& [first, end] : parts) {
+    require(first <= end && end <= entries_.size(), "the program has no such part");
+  }
   const Batch batch(std::move(spans), capacity_, input_);
   uint8_t* memory = arena_->data();
   const Parts local = {local_.in(memory), local_bytes_};
@@ -113,15 +125,17 @@ std::vector<int> Program::run(std::vector<Span> spans) {
 
   FlushSubnormals flush;
   auto before = std::chrono::steady_clock::now();
-  for (Entry& entry : entries_) {
-    entry.op->run(step);
-    const auto after = std::chrono::steady_clock::now();
-    entry.seconds += std::chrono::duration<double>(after - std::exchange(before, after)).count();
+  for (const auto& [first, end] : parts) {
+    for (Entry& entry : std::span(entries_).subspan(first, end - first)) {
+      entry.op->run(step);
+      const auto after = std::chrono::steady_clock::now();
+      entry.seconds += std::chrono::duration<double>(after - std::exchange(before, after)).count();
+    }
   }
 
   std::vector<int> first_outputs;
   for (const Span& span : batch.spans) {
-    if (keeps_slots()) journalled_[span.slot] = std::min(span.count(), kShortSpan);
+    if (advances && keeps_slots()) journalled_[span.slot] = std::min(span.count(), kShortSpan);
     first_outputs.push_back(span.first_output);
   }
   return first_outputs;
@@ -162,17 +176,21 @@ void Program::import_page(int page, std::span<const uint8_t> data) {
 void Program::export_slot(int slot, std::span<uint8_t> out) const {
   if (!keeps_slots()) return;
   expect_size(out.size(), slot_.bytes() + 1);
-  copy_bytes(slot_at(slot), out.data(), slots_.bytes, *pool_);
-  out.back() = uint8_t(journalled_[slot]);
+  const size_t at = journal_byte();
+  copy_bytes(slot_at(slot), out.data(), at, *pool_);
+  out[at] = uint8_t(journalled_[slot]);
+  std::copy_n(slot_at(slot) + at, slots_.bytes - at, out.begin() + at + 1);
 }
 
 // The journal's length is all that an address depends on: the rest of a slot is floats.
 void Program::import_slot(int slot, std::span<const uint8_t> data) {
   if (!keeps_slots()) return;
   expect_size(data.size(), slot_.bytes() + 1);
-  const int journalled = data.back();
+  const size_t at = journal_byte();
+  const int journalled = data[at];
   require(journalled <= kShortSpan, "the saved slot is damaged");
-  copy_bytes(data.data(), slot_at(slot), slots_.bytes, *pool_);
+  copy_bytes(data.data(), slot_at(slot), at, *pool_);
+  std::ranges::copy(data.subspan(at + 1), slot_at(slot) + at);
   journalled_[slot] = journalled;
 }
 

@@ -28,12 +28,17 @@ class Program {
   Value& new_value(int64_t width, bool per_output);
   void set_input(int vocabulary, int hidden);
   template <class SomeOp, class... Arguments>
-  void record(const std::vector<const Value*>& touched, Arguments&&... arguments) {
+  const SomeOp& record(const std::vector<const Value*>& touched, Arguments&&... arguments) {
     require(!footprint_, "the recording is finished");
     Recording recording{kernels_, capacity_, page_, slot_, {}, {}};
-    append(std::make_unique<SomeOp>(recording, std::forward<Arguments>(arguments)...), recording,
-           touched);
+    auto op = std::make_unique<SomeOp>(recording, std::forward<Arguments>(arguments)...);
+    const SomeOp& recorded = *op;
+    append(std::move(op), recording, touched);
+    return recorded;
   }
+  size_t size() const { return entries_.size(); }
+  // No later value takes its memory.
+  void keep(const Value& value);
   // For the first layers of a recurrent model: check spans' slots, even if these layers keep none.
   void expect_slots() { input_.recurrent = true; }
   // Ends the recording and places the values, allocating nothing.
@@ -41,19 +46,35 @@ class Program {
 
   // Running. One thread at a time.
   void start();
-  // Returns each span's first row among the outputs.
-  std::vector<int> run(std::vector<Span> spans);
+  // Runs the operations in each part, from its first up to its second, and returns each span's
+  // first row among the outputs. Unless it `advances` the slots, those operations must leave them.
+  using Part = std::pair<size_t, size_t>;
+  std::vector<int> run(std::vector<Span> spans, const std::vector<Part>& parts, bool advances);
   const Value& result() const { return *result_; }
   void copy_page(int source, int target);
   void copy_slot(int source, int target);
   void rewind(int slot, int tokens);
-  // A page as it lies in memory. A slot likewise, and then one byte: the length of its journal.
+  // A page as it lies in memory. A slot likewise, with one more byte after the model's own
+  // state: the length of its journal.
   void export_page(int page, std::span<uint8_t> out) const;
   void import_page(int page, std::span<const uint8_t> data);
   void export_slot(int slot, std::span<uint8_t> out) const;
   void import_slot(int slot, std::span<const uint8_t> data);
   // Seconds in each kind of operation since the last call.
   std::map<std::string, double> take_profile();
+
+ protected:
+  // What later operations keep in a slot is exported after the journal's length.
+  void end_model_slot() { model_slot_bytes_ = slot_.bytes(); }
+  // The next operation that keeps something in the pages shares the place of this call's.
+  template <class Record>
+  void lend_pages(Record&& record) {
+    const Extent before = page_;
+    record();
+    page_ = before;
+  }
+  uint8_t* slot_at(int slot) const;
+  int journalled(int slot) const { return journalled_.at(slot); }
 
  private:
   struct Entry {
@@ -71,8 +92,8 @@ class Program {
   Life& life_of(const Value& value);
   void place_values(Extent& scratch);
   bool keeps_slots() const { return slot_.bytes() > 0; }
+  size_t journal_byte() const { return model_slot_bytes_.value_or(slot_.bytes()); }
   uint8_t* page_at(int page) const;
-  uint8_t* slot_at(int slot) const;
 
   const Kernels& kernels_;
   const Capacity capacity_;
@@ -81,6 +102,8 @@ class Program {
   std::deque<Life> lives_;
   const Value* result_ = nullptr;
   Extent page_, slot_;
+  std::optional<size_t> model_slot_bytes_;
+  size_t most_page_bytes_ = 0;
   size_t shared_bytes_ = 0, local_bytes_ = 0;
   Region<uint8_t> shared_, local_;
   std::optional<Footprint> footprint_;

@@ -31,16 +31,11 @@ def most_rows(capacity: Capacity) -> int:
     return max(min(limits), 1)
 
 
-def head_rows(drafter: Drafter, wide: bool) -> list[range]:
+def heads(drafter: Drafter, wide: bool) -> dict[range, Tensor]:
     """The parts of the head that a pass reads, in the order of its logits."""
     size, rare = drafter.head.shape[0], drafter.rare
     parts = [range(size)] if wide else [range(rare.start), range(rare.stop, size)]
-    return [part for part in parts if part]
-
-
-def rows_of(matrix: Tensor, rows: range) -> Tensor:
-    shape = len(rows), *matrix.shape[1:]
-    return replace(matrix, shape=shape, data=matrix.data[rows.start : rows.stop])
+    return {part: drafter.head.rows(part.start, part.stop) for part in parts if part}
 
 
 def draft(
@@ -59,7 +54,9 @@ def draft(
     wanting = [index for index, count in enumerate(counts) if count]
     size = most_rows(backend.capacity)
     for first in range(0, len(wanting), size):
-        live = {i: replace(spans[i], outputs=1) for i in wanting[first : first + size]}
+        live = {
+            i: replace(spans[i], outputs=1, as_long=False) for i in wanting[first : first + size]
+        }
         previous = np.stack([backend.carried(span.slot) for span in live.values()])
         while live:
             states, logits = backend.guess(list(live.values()), previous, wide)

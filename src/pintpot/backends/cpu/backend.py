@@ -1,17 +1,20 @@
 """`step.Backend` over a native program."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from pintpot import _native
+from pintpot.backends import drafting
 from pintpot.backends.cpu.program import RunningProgram, record
-from pintpot.ops import Floats, Model
-from pintpot.step import Capacity, Footprint, Span
+from pintpot.backends.cpu.recorder import Part, Recorder
+from pintpot.ops import Drafter, Floats, Model
+from pintpot.step import MTP_FORMAT, SHORT_SPAN, Capacity, Draft, Footprint, Span
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
-    _, footprint = record(model.forward, capacity, threads)
+    _, footprint = record(_Passes(model).record, capacity, threads)
     return footprint
 
 
@@ -20,16 +23,73 @@ def read_bandwidth(threads: int) -> float:
     return _native.read_bandwidth(threads, 1 << 30, 5)
 
 
+@dataclass(frozen=True)
+class _DraftPass:
+    parts: list[Part]
+    previous: _native.Value
+    states: _native.Value
+    logits: Sequence[_native.Value]
+
+
+class _Passes:
+    """One program holds every pass. A call runs some parts of it."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.steps: dict[bool, list[Part]] = {}  # by whether all rows are short spans' outputs
+        self.drafts: dict[bool, _DraftPass] = {}  # by `wide`
+
+    def record(self, ops: Recorder) -> _native.Value:
+        logits = self._model.forward(ops)
+        self.steps = {every: ops.parts(every) for every in (False, True)}
+        if self._model.mtp:
+            self._record_drafts(ops, self._model.mtp)
+        return logits
+
+    def _record_drafts(self, ops: Recorder, mtp: Drafter) -> None:
+        start, previous = ops.position, ops.given(self._model.hidden_size)
+        states = ops.keep(mtp.advance(ops, previous))
+        layer = start, ops.position
+        for wide in (False, True):
+            start = ops.position
+            heads = drafting.heads(mtp, wide).values()
+            logits = [ops.keep(each) for each in ops.project(states, *heads)]
+            self.drafts[wide] = _DraftPass([layer, (start, ops.position)], previous, states, logits)
+
+
 class CpuBackend(RunningProgram):
     def __init__(
         self, model: Model, capacity: Capacity, threads: int, instruction_set: str | None = None
     ) -> None:
-        program, footprint = record(model.forward, capacity, threads, instruction_set)
+        self._passes = _Passes(model)
+        program, footprint = record(self._passes.record, capacity, threads, instruction_set)
         super().__init__(program, footprint, capacity, threads)
         self.vocab_size = model.vocab_size
+        self.rare_tokens = model.mtp.rare if model.mtp else None
+        self.state_format += MTP_FORMAT if model.mtp else ""
 
     def step(self, spans: Sequence[Span]) -> Floats:
-        firsts = self._run(spans)
+        every = all(len(s.tokens) == s.outputs <= SHORT_SPAN and not s.as_long for s in spans)
+        firsts = self._run(spans, self._passes.steps[every])
         rows = [first + i for first, s in zip(firsts, spans, strict=True) for i in range(s.outputs)]
         in_order = rows == sorted(rows)
         return self._result[: len(rows)] if in_order else self._result[np.array(rows)]
+
+    def draft(
+        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+    ) -> list[Draft]:
+        return drafting.draft(self, spans, counts, floor, wide)
+
+    def carried(self, slot: int) -> Floats:
+        return self._program.carried(slot)
+
+    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+        recorded, rows, count = self._passes.drafts[wide], self._program.rows, len(spans)
+        rows(recorded.previous)[:count] = previous
+        self._program.run(spans, recorded.parts, False)
+        logits = np.concatenate([rows(each)[:count] for each in recorded.logits], axis=1)
+        return rows(recorded.states)[:count], logits
+
+    def close(self) -> None:
+        self._passes.drafts.clear()  # its values keep the program alive
+        super().close()

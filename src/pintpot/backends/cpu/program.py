@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends.cpu.failures import recording, starting
-from pintpot.backends.cpu.recorder import Recorder
+from pintpot.backends.cpu.recorder import Part, Recorder
 from pintpot.step import Capacity, Footprint, Span
 
 
@@ -44,11 +44,11 @@ class RunningProgram:
     def preload(self) -> None:
         self._program.preload()
 
-    def _run(self, spans: Sequence[Span]) -> list[int]:
+    def _run(self, spans: Sequence[Span], parts: Sequence[Part]) -> list[int]:
         """Returns each span's first row among the outputs."""
         if self.recurrent and any(span.snapshots for span in spans):
             raise ValueError("invalid step: this back end takes no snapshots inside a span")
-        return self._program.run(spans)
+        return self._program.run(spans, parts, True)
 
     def copy_page(self, source: int, target: int) -> None:
         self._program.copy_page(source, target)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 
 import numpy as np
@@ -12,12 +12,40 @@ from pintpot import _native
 from pintpot._native import Value
 from pintpot.backends.cpu.weights import completed
 from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm
+
+Part = tuple[int, int]
+"""A run of a program's operations: the first, and one past the last."""
 
 
 class Recorder:
     def __init__(self, program: _native.Program) -> None:
         self._program = program
+        self._fork: tuple[int, int, int] | None = None
+
+    @property
+    def position(self) -> int:
+        return self._program.size()
+
+    def parts(self, every_row_is_output: bool) -> list[Part]:
+        """What a step runs, of all that is recorded so far."""
+        if not self._fork:
+            return [(0, self.position)]
+        fork, second, joint = self._fork
+        return [
+            (0, fork),
+            (second, joint) if every_row_is_output else (fork, second),
+            (joint, self.position),
+        ]
+
+    def given(self, width: int) -> Value:
+        """Rows that the caller writes just before it runs the operations that follow."""
+        return self._program.given(width)
+
+    def keep(self, x: Value) -> Value:
+        """For the caller to read after a run."""
+        self._program.keep(x)
+        return x
 
     def embed(self, table: Tensor) -> Value:
         return self._program.embed(self._weight(table))
@@ -50,6 +78,27 @@ class Recorder:
 
     def outputs(self, x: Value) -> Value:
         return self._program.outputs(x)
+
+    def outputs_after(self, x: Value, block: Callable[[Value], None]) -> Value:
+        """A long span's rows are rounded otherwise than its outputs. Decoding needs one call."""
+        outputs = self.outputs(x)
+        block(outputs)
+        fork = self.position
+        block(x)
+        second = self.position
+        self._program.put_back(x, outputs)
+        self._fork = fork, second, self.position
+        return outputs
+
+    def carry(self, x: Value, norm: Norm) -> Value:
+        return self._program.carry(x, norm)
+
+    def fuse(self, first: Value, second: Value, fusion: Fusion) -> Value:
+        both = self._program.join(first, fusion.first_norm, second, fusion.second_norm)
+        return self.project(both, fusion.matrix)[0]
+
+    def store(self, keys: Value, values: Value, layer: Attention) -> None:
+        self._program.store(keys, values, layer)
 
     def expect_slots(self) -> None:
         """Have each step's slots checked, even if nothing recorded here keeps any."""

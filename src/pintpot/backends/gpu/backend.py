@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+from pintpot.backends import drafting
 from pintpot.backends.cpu import FirstLayers
 from pintpot.backends.gpu import tables
-from pintpot.backends.gpu.batch import Shape
+from pintpot.backends.gpu.batch import Journal, Shape
 from pintpot.backends.gpu.blueprint import draw
 from pintpot.backends.gpu.devices import Device, open_device
 from pintpot.backends.gpu.devices.driver import explaining_failure
@@ -16,7 +17,7 @@ from pintpot.backends.gpu.stage import Batch, Stage
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.ops import Floats, Model
 from pintpot.placement import Placement
-from pintpot.step import SHORT_SPAN, Capacity, Span, pages_for
+from pintpot.step import SHORT_SPAN, Capacity, Draft, Span, pages_for
 
 
 class GpuBackend(Sequences):
@@ -35,6 +36,7 @@ class GpuBackend(Sequences):
     ) -> None:
         """`pin` page-locks experts in RAM. If `checked`, new kernels are checked first."""
         self.vocab_size, self.device, self._placement = model.vocab_size, device, placement
+        self.rare_tokens = model.mtp.rare if model.mtp else None
         coarse = device == "interpret"
         tilings = [tiling or Tiling.of(s.card, coarse) for s in placement.shares]
         blueprints = draw(model, capacity, placement, tilings)
@@ -78,12 +80,26 @@ class GpuBackend(Sequences):
         x = self._first.step(spans)  # checks the rest
         journals = [self._journal_of(span) for span in spans]
         shape = Shape.of(spans, self.capacity)
-        batch = Batch(shape, spans, journals, len(x), sum(span.outputs for span in spans))
+        outputs = sum(span.outputs for span in spans)
+        batch = Batch(shape, spans, journals, len(x), outputs, self._first.embedded(len(x)))
         for stage in self._stages:
             x = run(stage, batch, x)
         for span in spans:
             self._advance(span)
         return x
+
+    def draft(
+        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+    ) -> list[Draft]:
+        return drafting.draft(self, spans, counts, floor, wide)
+
+    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+        self._check(spans)
+        self._first.embed(spans)  # checks the rest
+        rows = len(spans)
+        shape, embedded = Shape.of_draft(rows, wide), self._first.embedded(rows)
+        batch = Batch(shape, spans, [Journal()] * rows, rows, rows, embedded)
+        return self._stages[-1].guess(batch, previous)
 
     def _check(self, spans: Sequence[Span]) -> None:
         if any(pages_for(span.start + len(span.tokens)) > self.capacity.pages for span in spans):

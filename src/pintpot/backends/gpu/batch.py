@@ -21,6 +21,12 @@ class Shape(NamedTuple):
     short_spans: int
     longest_short: int  # rounded up to 2, 4 or 8
     long_spans: int
+    drafts: bool = False  # it goes through the MTP layer, not the model
+    wide: bool = False  # and through the whole head
+
+    @classmethod
+    def of_draft(cls, rows: int, wide: bool) -> "Shape":
+        return cls(rows, rows, rows, 2, 0, drafts=True, wide=wide)
 
     @classmethod
     def of(cls, spans: Sequence[Span], capacity: Capacity) -> "Shape":

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from pintpot.backends.gpu import sizes
 from pintpot.backends.gpu.batch import Shape, Tables, largest_shapes, usual_shapes
 from pintpot.backends.gpu.commands import Buffer, Command, Copy, Kernel, Launch
+from pintpot.backends.gpu.drafts import Drafts
 from pintpot.backends.gpu.offload import Offload
 from pintpot.backends.gpu.record import Recorder, Recording, Resources
+from pintpot.backends.gpu.record.recording import Carry
 from pintpot.backends.gpu.store import UPLOAD_BYTES
-from pintpot.backends.gpu.survey import survey
+from pintpot.backends.gpu.survey import slot_ring_length, survey, survey_drafter
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.errors import SettingsError
 from pintpot.ops import Attention, Model
@@ -25,6 +27,7 @@ class Blueprint:
     resources: Resources
     inbox: Buffer  # on the host: a step's tables, then its rows of the residual stream
     outbox: Buffer  # on the host: the logits, or the stream for the next card
+    drafts: Drafts | None = None  # on the last card, if the model has an MTP layer
 
     @property
     def is_last(self) -> bool:
@@ -39,6 +42,10 @@ class Blueprint:
         recording = Recording(self.resources, shape)
         ops = Recorder(recording)
         x = ops.receive(self.inbox, self.model.hidden_size)
+        if shape.drafts:
+            assert self.drafts
+            self.drafts.record(recording, ops, x)
+            return recording.commands
         for layer in self.layers if layers is None else layers:
             x = self.model.advance(ops, x, layer)
         if self.is_last:
@@ -48,7 +55,8 @@ class Blueprint:
         return recording.commands
 
     def kernels(self, shapes: Iterable[Shape] | None = None) -> set[Kernel]:
-        shapes = shapes or usual_shapes(self.resources.capacity)
+        drafts = self.drafts.shapes() if self.drafts else []
+        shapes = shapes or [*usual_shapes(self.resources.capacity), *drafts]
         commands = [each for shape in shapes for each in self.record(shape, self.distinct_layers)]
         commands.append(self.resources.store.any_repack())
         return {command.kernel for command in commands if isinstance(command, Launch)}
@@ -75,7 +83,7 @@ def draw(
     model: Model, capacity: Capacity, placement: Placement, tilings: Iterable[Tiling]
 ) -> list[Blueprint]:
     """One for each share, with every arena at its final size."""
-    surveys, depth = survey(model), len(model.mixers)
+    surveys, drafter, depth = survey(model), survey_drafter(model), len(model.mixers)
     counts = [share.layers for share in placement.shares]
     if not counts or min(counts) < 1 or sum(counts) > depth:
         raise SettingsError(f"Cards cannot take {counts} of the model's {depth} layers.")
@@ -91,14 +99,17 @@ def draw(
             else:
                 has.state[mixer] = Buffer("slots", has.slot_bytes, "fp32")
                 has.slot_bytes += sizes.slot_bytes(mixer)
+        drafts = _add_mtp(model, has) if layers.stop == depth else None
         in_ram = {
             layer: experts
             for layer in layers
             if layer < placement.cpu_moe_layers and (experts := surveys[layer].experts)
         }
         if in_ram:
+            arenas = has.store, has.fixed, has.host
+            drafting = drafter.experts if depth - 1 in in_ram else None
             has.offload = Offload(
-                in_ram, share.expert_cache, capacity.step_tokens, has.store, has.fixed, has.host
+                in_ram, share.expert_cache, capacity.step_tokens, *arenas, drafting
             )
 
         shapes = largest_shapes(capacity)
@@ -107,9 +118,22 @@ def draw(
         inbox = has.host.take("i32", max(Tables.of(s, capacity).end for s in shapes) + stream)
         outbox = has.host.take("fp32", logits if layers.stop == depth else stream)
         kinds = {(surveys[layer].kind, layer in in_ram): layer for layer in layers}
-        blueprint = Blueprint(model, layers, tuple(sorted(kinds.values())), has, inbox, outbox)
+        distinct = tuple(sorted(kinds.values()))
+        blueprint = Blueprint(model, layers, distinct, has, inbox, outbox, drafts)
         blueprint.record(Shape(1, 1, 1, 2, 0))  # places every weight
-        for shape in shapes:
+        for shape in [*shapes, *(drafts.shapes() if drafts else [])]:
             blueprint.record(shape, blueprint.distinct_layers)
         blueprints.append(blueprint)
     return blueprints
+
+
+def _add_mtp(model: Model, has: Resources) -> Drafts | None:
+    """Its parts of a page and of a slot come after the model's own."""
+    if not model.mtp:
+        return None
+    has.state[model.mtp.attention] = Buffer("pages", has.page_bytes, "u8")
+    has.page_bytes += sizes.page_bytes(model.mtp.attention, has.capacity)
+    embedded = has.host.take("fp32", has.capacity.step_tokens * model.hidden_size)
+    has.carry = Carry(Buffer("slots", has.slot_bytes, "fp32"), slot_ring_length(model), embedded)
+    has.slot_bytes += 4 * has.carry.length * model.hidden_size
+    return Drafts(model.mtp, has)

@@ -5,7 +5,7 @@ card's cache lacks. A longer step streams every expert to the card instead.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from pintpot.backends.gpu.commands import Arena, Buffer
 from pintpot.backends.gpu.store import Store, stored_bytes
@@ -41,9 +41,14 @@ class Offload:
         store: Store,
         fixed: Arena,
         host: Arena,
+        drafts: Experts | None = None,
     ) -> None:
-        """`layers` are by their numbers in the model. `fixed` is the card's, `host` is pinned."""
-        self.layers = list(layers.values())
+        """`layers` are by their numbers in the model. `fixed` is the card's, `host` is pinned.
+
+        `drafts` are an MTP layer's experts. They come last, and the cache never holds any.
+        """
+        self.drafts = drafts
+        self.layers = [*layers.values(), *([drafts] if drafts else [])]
         self.numbers = {experts: number for number, experts in enumerate(self.layers)}
         self.last = max(layers)
         self.experts, self.hidden = self.layers[0].router.shape
@@ -68,13 +73,17 @@ class Offload:
         self.repacked = fixed.take("u8", self.buffer_bytes if step_rows > HOST_ROWS else 0)
 
         self.cache = Arena("cache")
-        whole = sum(self.experts * stored_bytes(stack) for stack in stacks)
+        whole = sum(self.experts * stored_bytes(stack) for stack in stacks[: 3 * len(layers)])
         self.pools = self._pools(min(cache_bytes / whole, 1), host)
         self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}
+        if drafts:
+            self.pool_of[count - 1] = replace(self.pools[0], layers=(count - 1,), size=0)
 
     def _pools(self, share: float, host: Arena) -> list[Pool]:
         kinds: dict[object, list[int]] = {}
         for number, experts in enumerate(self.layers):
+            if experts is self.drafts:
+                continue
             kind = tuple((stack.type, stack.shape) for stack in matrices_of(experts.routed))
             kinds.setdefault(kind, []).append(number)
         pools = []

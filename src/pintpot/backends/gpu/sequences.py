@@ -6,33 +6,38 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.cpu import FirstLayers
-from pintpot.backends.gpu import sizes, tables
+from pintpot.backends.gpu import tables
 from pintpot.backends.gpu.batch import Journal
 from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.memory import Memory
 from pintpot.backends.gpu.stage import Stage
-from pintpot.ops import DeltaNet, Model
-from pintpot.step import SHORT_SPAN, Capacity, Span
+from pintpot.backends.gpu.survey import slot_ring_length
+from pintpot.ops import DeltaNet, Floats, Model
+from pintpot.step import MTP_FORMAT, SHORT_SPAN, Capacity, Span
 
 Bytes = NDArray[np.uint8]
 _JOURNAL_BYTES = 8
 
 
 class Sequences:
-    """Exported, a page or slot is the CPU's part, each card's part, and a slot's `Journal`."""
+    """Exported, a page or slot is the CPU's part, each card's part, and a slot's `Journal`.
+
+    An MTP layer's ring ends the last card's part, but is exported after the journal.
+    """
 
     def __init__(
         self, model: Model, capacity: Capacity, first: FirstLayers, stages: list[Stage]
     ) -> None:
         self.capacity, self._first, self._stages = capacity, first, stages
-        recurrent = [mixer for mixer in model.mixers if isinstance(mixer, DeltaNet)]
-        self.recurrent = bool(recurrent)
-        self._ring_length = sizes.ring_length(recurrent[0]) if recurrent else 1
+        self.recurrent = bool(model.mtp) or any(isinstance(m, DeltaNet) for m in model.mixers)
+        self._ring_length, self._hidden_size = slot_ring_length(model), model.hidden_size
+        self._ring_bytes = 4 * self._ring_length * model.hidden_size if model.mtp else 0
         self._journals = [Journal()] * capacity.slots
         self.snapshot_grain = 0 if first.recurrent else tables.CHUNK
         self.state_format = "gpu-1"
         if host_layers := stages[0].blueprint.layers.start:
             self.state_format += f"+{first.state_format}x{host_layers}"
+        self.state_format += MTP_FORMAT if model.mtp else ""
         cards = [stage.blueprint.resources for stage in stages]
         self.page_bytes = first.page_bytes + sum(card.page_bytes for card in cards)
         self.slot_bytes = first.slot_bytes + sum(card.slot_bytes for card in cards)
@@ -48,6 +53,19 @@ class Sequences:
             self._journals[span.slot] = Journal(min(count, SHORT_SPAN), cursor)
             for _, target in span.snapshots:
                 self._journals[target] = Journal()
+
+    def carried(self, slot: int) -> Floats:
+        self._require_slot(slot)
+        cell = (self._journals[slot].cursor - 1) % self._ring_length
+        state, stage = np.empty(self._hidden_size, np.float32), self._stages[-1]
+        stage.device.enter()
+        stage.memory.read(self._ring(slot).at(cell * self._hidden_size), state.view(np.uint8))
+        return state
+
+    def _ring(self, slot: int) -> Buffer:
+        has = self._stages[-1].blueprint.resources
+        assert has.carry
+        return has.carry.rings.at(slot * has.slot_bytes // 4)
 
     def copy_page(self, source: int, target: int) -> None:
         self._first.copy_page(source, target)
@@ -85,17 +103,22 @@ class Sequences:
             self._require_slot(slot)
             self._first.export_slot(slot, out[: self._first.slot_bytes])
             self._transfer("slots", slot, out[self._first.slot_bytes :], to_card=False)
-            out[-_JOURNAL_BYTES:] = np.array(self._journals[slot], "<i4").view(np.uint8)
+            tail = out[-_JOURNAL_BYTES - self._ring_bytes :]
+            tail[_JOURNAL_BYTES:] = tail[: self._ring_bytes]
+            tail[:_JOURNAL_BYTES] = np.array(self._journals[slot], "<i4").view(np.uint8)
 
     def import_slot(self, slot: int, data: Bytes) -> None:
         _require_size(data, self.slot_bytes)
         if self.recurrent:
             self._require_slot(slot)
-            journal = Journal(*np.frombuffer(data[-_JOURNAL_BYTES:].tobytes(), "<i4").tolist())
+            tail = data[-_JOURNAL_BYTES - self._ring_bytes :]
+            journal = Journal(*np.frombuffer(tail[:_JOURNAL_BYTES].tobytes(), "<i4").tolist())
             if not (0 <= journal.tokens <= SHORT_SPAN and 0 <= journal.cursor < self._ring_length):
                 raise ValueError("the slot's journal is damaged")
             self._first.import_slot(slot, data[: self._first.slot_bytes])
             self._transfer("slots", slot, data[self._first.slot_bytes :], to_card=True)
+            if self._ring_bytes:
+                self._stages[-1].memory.write(self._ring(slot), tail[_JOURNAL_BYTES:])
             self._journals[slot] = journal
 
     def _require_slot(self, *slots: int) -> None:

@@ -42,6 +42,7 @@ class Batch(NamedTuple):
     journals: Sequence[Journal]
     tokens: int
     outputs: int
+    embedded: Floats | None = None  # for an MTP layer
 
 
 class Stage:
@@ -60,12 +61,31 @@ class Stage:
 
     def run(self, batch: Batch, x: Floats, watch: Watch | None = None) -> Floats:
         """The logits, or the stream for the next card. `watch` wraps each command, for profiles."""
+        blueprint = self.blueprint
+        self._send(batch, x, watch)
+        if self.experts:
+            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
+        if not blueprint.is_last:
+            return self.memory.view(blueprint.outbox, *x.shape)
+        width = blueprint.model.vocab_size
+        return self.memory.view(blueprint.outbox, batch.outputs, row_stride(width))[:, :width]
+
+    def guess(self, batch: Batch, previous: Floats) -> tuple[Floats, Floats]:
+        """See `drafting.DraftPass`."""
+        assert self.blueprint.drafts
+        self._send(batch, previous, None)
+        states, logits = self.blueprint.drafts.results(self.memory, batch.shape)
+        return states, np.concatenate(logits, axis=1)
+
+    def _send(self, batch: Batch, x: Floats, watch: Watch | None) -> None:
         blueprint, capacity = self.blueprint, self.blueprint.resources.capacity
         self.device.enter()
         program, at = self._program(batch.shape), Tables.of(batch.shape, capacity)
         inbox = self.memory.view(blueprint.inbox, at.end + x.size)
         write_tables(inbox, at, batch.spans, batch.journals, capacity)
         inbox[at.end :].view(np.float32)[:] = x.ravel()
+        if carry := blueprint.resources.carry:
+            self.memory.view(carry.embedded, *x.shape)[:] = batch.embedded
         if self.experts:
             self.experts.begin_step()
         try:
@@ -77,12 +97,6 @@ class Stage:
                 self.device.wait("compute")
             raise
         self.kernel_launches += program.launches
-        if self.experts:
-            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
-        if not blueprint.is_last:
-            return self.memory.view(blueprint.outbox, *x.shape)
-        width = blueprint.model.vocab_size
-        return self.memory.view(blueprint.outbox, batch.outputs, row_stride(width))[:, :width]
 
     def _replay(self, program: Program, batch: Batch, watch: Watch | None) -> None:
         if program.graph and not watch:
@@ -108,9 +122,11 @@ class Stage:
         self.experts = None
 
     def _ends_in_ram(self) -> bool:
+        """With only the outputs' rows. An MTP layer needs them all."""
         offload = self.blueprint.resources.offload
         return (
             self.blueprint.is_last
+            and self.blueprint.drafts is None
             and offload is not None
             and offload.last == self.blueprint.layers[-1]
         )

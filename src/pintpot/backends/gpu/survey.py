@@ -1,12 +1,13 @@
 """What each layer of a model is made of, and whether the kernels can run it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pintpot.backends.gpu.sizes import power_of_two
+from pintpot.backends.gpu.sizes import power_of_two, ring_length
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Model, Norm
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Model, Norm
+from pintpot.step import SHORT_SPAN
 
 
 @dataclass
@@ -63,6 +64,19 @@ class LayerSurvey:
     def outputs(self, x: None) -> None:
         self.keeps_outputs = True
 
+    def outputs_after(self, x: None, block: Callable[[None], None]) -> None:
+        self.keeps_outputs = True
+        block(x)
+
+    def carry(self, x: None, norm: Norm) -> None:
+        pass
+
+    def fuse(self, first: None, second: None, fusion: Fusion) -> None:
+        self.project(first, fusion.matrix)
+
+    def store(self, keys: None, values: None, layer: Attention) -> None:
+        self.attend(None, keys, values, layer)
+
 
 def matrices_of(block: FeedForward) -> tuple[Tensor, Tensor, Tensor]:
     return block.gate, block.up, block.down
@@ -74,6 +88,21 @@ def survey(model: Model) -> list[LayerSurvey]:
     for index, notes in enumerate(layers):
         model.advance(notes, None, index)
     return layers
+
+
+def survey_drafter(model: Model) -> LayerSurvey:
+    """Empty if the model has no MTP layer."""
+    notes = LayerSurvey()
+    if model.mtp:
+        model.mtp.advance(notes, None)
+        _require(slot_ring_length(model) > SHORT_SPAN, "its convolution has only one tap")
+    return notes
+
+
+def slot_ring_length(model: Model) -> int:
+    """All of a slot's rings turn together."""
+    lengths = (ring_length(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
+    return next(lengths, SHORT_SPAN + 1)
 
 
 def _require_head_size(size: int, most: int) -> None:

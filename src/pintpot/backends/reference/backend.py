@@ -71,7 +71,7 @@ class ReferenceBackend:
         mtp = self._model.mtp
         assert mtp
         check_step(spans, self.capacity, self._model, self.recurrent)
-        heads = [drafting.rows_of(mtp.head, rows) for rows in drafting.head_rows(mtp, wide)]
+        heads = drafting.heads(mtp, wide).values()
         states, logits = [], []
         for span, before in zip(spans, previous, strict=True):
             ops = ReferenceOps(self._state, span)

@@ -1,20 +1,20 @@
 """`ops.Ops` that compute nothing: each call appends commands to a recording."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from pintpot.backends.gpu.commands import Buffer, Copy
-from pintpot.backends.gpu.record import mixers, products
+from pintpot.backends.gpu.record import mixers, mtp, products
 from pintpot.backends.gpu.record.experts import add_experts
 from pintpot.backends.gpu.record.recording import Recording, Value
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
 from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, Norm
+from pintpot.ops import Attention, DeltaNet, Experts, Fusion, Norm
 
 
 class Recorder:
     def __init__(self, recording: Recording) -> None:
         self._to = recording
-        self._stream: Buffer | None = None
+        self._streams: set[Buffer] = set()
         self._stream_end = 0
 
     def receive(self, inbox: Buffer, width: int) -> Value:
@@ -28,7 +28,12 @@ class Recorder:
         return x
 
     def embed(self, table: Tensor) -> Value:
-        raise AssertionError("the embedding table stays in RAM")
+        """Only for an MTP layer. The table stays in RAM, so the host has looked the rows up."""
+        to, width = self._to, table.shape[1]
+        assert to.has.carry
+        x = to.floats(to.tokens, width, width)
+        to.commands.append(Copy(x.buffer, to.has.carry.embedded, 4 * to.tokens.size * width))
+        return x
 
     def norm(self, x: Value, norm: Norm) -> Value:
         to, rows = self._to, x.rows
@@ -83,7 +88,44 @@ class Recorder:
         to = self._to
         if x.rows.short and to.outputs.size == x.rows.size:
             return x._replace(rows=to.outputs)
-        out = self._keep(to.floats(to.outputs, x.width, x.width))
+        return self._pick(x, self._keep(to.floats(to.outputs, x.width, x.width)))
+
+    def outputs_after(self, x: Value, block: Callable[[Value], None]) -> Value:
+        """Fewer rows take other kernels, which round otherwise.
+
+        Experts in RAM have one turn in a step, and their rounding goes by the cache anyway.
+        """
+        to = self._to
+        alike = to.outputs.size == x.rows.size
+        if alike and x.rows.short:
+            block(x)
+            return self.outputs(x)
+        outputs = self._keep(to.floats(to.outputs, x.width, x.width))
+        if alike or (to.has.offload and to.has.offload.drafts):
+            block(x)
+            return self._pick(x, outputs)
+        block(self._pick(x, outputs))
+        block(x)
+        return outputs
+
+    def carry(self, x: Value, norm: Norm) -> Value:
+        self._check(x, floats=True)
+        return mtp.carry(self._to, x, norm)
+
+    def fuse(self, first: Value, second: Value, fusion: Fusion) -> Value:
+        self._check(first, second, floats=True)
+        (x,) = self.project(mtp.join(self._to, first, second, fusion), fusion.matrix)
+        if self._to.shape.drafts:
+            self._keep(x)
+        return x
+
+    def store(self, keys: Value, values: Value, layer: Attention) -> None:
+        self._check(keys, values, floats=True)
+        mixers.store(self._to, keys, values, layer)
+        self._end_block()
+
+    def _pick(self, x: Value, out: Value) -> Value:
+        to = self._to
         size = to.outputs.size * x.width
         batch = to.tiling.batch(1024, size, 1 << 18)
         to.launch(
@@ -99,7 +141,8 @@ class Recorder:
         return out
 
     def _keep(self, stream: Value) -> Value:
-        self._stream, self._stream_end = stream.buffer, self._to.scratch.used
+        self._streams.add(stream.buffer)
+        self._stream_end = self._to.scratch.used
         return stream
 
     def _end_block(self) -> None:
@@ -110,4 +153,4 @@ class Recorder:
         """The kernels take only what our models' passes give them."""
         for value in values:
             assert value.stride == values[0].stride and bool(value.stride) == floats
-            assert value.block == self._to.block or value.buffer == self._stream
+            assert value.block == self._to.block or value.buffer in self._streams

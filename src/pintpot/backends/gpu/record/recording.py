@@ -14,6 +14,19 @@ from pintpot.ops import Attention, DeltaNet
 from pintpot.step import Capacity
 
 
+class Carry(NamedTuple):
+    """An MTP layer's part of the slots, and of the host's memory."""
+
+    rings: Buffer  # in slot 0
+    length: int  # of a ring, in hidden states
+    embedded: Buffer  # on the host: each row's embedding
+
+
+def operand_stride(width: int) -> int:
+    """Of the matvec's operands."""
+    return 42 * operand_groups(width)
+
+
 class Resources:
     """One card's memory, as offsets."""
 
@@ -26,6 +39,7 @@ class Resources:
         self.state: dict[Attention | DeltaNet, Buffer] = {}  # in page 0, or slot 0
         self.page_bytes = self.slot_bytes = 0
         self.offload: Offload | None = None
+        self.carry: Carry | None = None
         self._kept: dict[Hashable, Buffer] = {}
 
     def indices(self, key: Hashable, count: int) -> Buffer:
@@ -86,7 +100,7 @@ class Recording:
     def operand(self, rows: Rows, width: int, each: int = 1) -> Value:
         """With room for `each` operands in a row."""
         if rows.short:
-            buffer = self.scratch.take("fp32", rows.room * each * 42 * operand_groups(width))
+            buffer = self.scratch.take("fp32", rows.room * each * operand_stride(width))
         else:
             buffer = self.scratch.take("fp16", rows.room * each * width)
         return Value(buffer, rows, width, 0, self.block)
