@@ -82,7 +82,9 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     depths = _parse_depths(args.n_depth)
     needed = max(max(depths) + max(args.n_prompt, args.n_gen), PAGE_TOKENS)
     try:
-        loaded = load_backend(replace(settings, ctx_size=needed, parallel=1, cache_ram=0))
+        loaded = load_backend(
+            replace(settings, ctx_size=needed, parallel=1, cache_ram=0, no_mmproj=True)
+        )
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
     with closing(loaded.backend):

@@ -119,6 +119,8 @@ class Config:
         kind = rope.get("rope_type", rope.get("type", "default"))
         if kind not in ("default", "mrope"):
             found["rope.scaling.type"] = kind
+        if kind == "linear":
+            found["rope.scaling.factor"] = self._number(rope, "factor")
         return found | self._yarn(rope) if kind == "yarn" else found
 
     def _yarn(self, rope: Mapping[str, Any]) -> dict[str, Any]:
