@@ -1,11 +1,16 @@
 """How to load and run one model. Names follow llama-server's long flags."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 ALL_LAYERS = 999
 """For `n_gpu_layers` and `n_cpu_moe`: more than any model has."""
+
+
+def names_a_hub_file(mmproj: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*:[\w./-]+", mmproj) is not None
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,10 @@ class Settings:
     preserve_thinking: bool | None = None  # None: on
     chat_template_kwargs: Mapping[str, Any] | None = None
     chat_template_file: str | None = None
+
+    # Whether a q type rotates before it stores. None: only a type that pintpot chooses may.
+    k_cache_hadamard: bool | None = None
+    v_cache_hadamard: bool | None = None
 
     # Speculation
     spec_type: str = "auto"  # or none, ngram, mtp

@@ -49,7 +49,6 @@ def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
         ("--parallel-tool-calls", "--parallel-tool-calls: not needed"),
         ("--enable-expert-parallel", "--enable-expert-parallel: not needed"),
         ("--no-enable-prefix-caching", "--no-enable-prefix-caching: not needed"),
-        ("-vhad", "-vhad: not needed: without -ctv, the plan chooses"),
         ("--spec-type draft-eagle3", "--spec-type: not supported"),
         ("-md small.gguf", "with no second model"),
         ("""-sc '{"model": "a/b", "num_speculative_tokens": 3}'""", "with no second model"),
@@ -135,19 +134,33 @@ def test_a_vllm_command(parse):
         "q",
         ctx_size=64000,
         parallel=2,
-        cache_type_k="q8_0",
-        cache_type_v="q8_0",
+        cache_type_k="fp8",
+        cache_type_v="fp8",
         gpu_memory_utilization=0.9,
         batch_size=8192,
     )
     assert sampling_from(parsed.args) == {"temperature": 0.6, "repeat_penalty": 1}
 
 
-@pytest.mark.parametrize(("asked", "used"), [("f32", "f16"), ("q8_kv", "q8_0")])
+@pytest.mark.parametrize(
+    ("asked", "used"),
+    [("f32", "f16"), ("iq4_nl", "q4_0"), ("fp8_e5m2", "fp8"), ("turbo3_tcq", "turbo3")],
+)
 def test_a_kv_type_that_is_not_built_gives_the_nearest(parse, asked, used):
     parsed = parse(f"-m x -ctv {asked}")
     assert parsed.settings.cache_type_v == used
     assert f"-ctv {asked}: not supported: using the nearest, {used}" in parsed.said
+
+
+def test_a_rotation_is_for_the_q_types(parse):
+    parsed = parse("-m x -ctk q4_0 -ctv turbo4 -khad -vhad")
+    assert (parsed.settings.cache_type_k, parsed.settings.k_cache_hadamard) == ("q4_0", True)
+    assert parsed.said == "pintpot: -vhad: not needed: turbo4 is always rotated.\n"
+
+
+def test_a_tower_on_the_hub_is_no_path(parse, tmp_path):
+    (file := tmp_path / "p.toml").write_text('mmproj-url = "https://hf.co/a/b/resolve/main/v.gguf"')
+    assert parse(["-m", "x", "--config", str(file)]).settings.mmproj == "a/b:v.gguf"
 
 
 def test_repeats_and_conflicts_are_reported(parse):

@@ -129,6 +129,28 @@ def test_llama_cpp_is_left_to_find_a_gpu_that_pintpot_cannot_drive(cli, model):
     assert "--n-gpu-layers 0" in exported(cli, "llama.cpp", "-m", model, "--device", "cpu")
 
 
+def test_speculation_yarn_and_images_are_exported(cli, imported, model):
+    words = "--spec-type ngram --draft-max 4 --image-max-tokens 99 --no-mmproj -c 524288"
+    wanted = {
+        "spec_type": "ngram",
+        "spec_draft_n_max": 4,
+        "image_max_tokens": 99,
+        "no_mmproj": True,
+    }
+    wanted |= {"rope_scaling": "yarn", "rope_scale": 2, "yarn_orig_ctx": 262144}
+    for target in ("systemd", "llama.cpp", "vllm"):
+        back = imported(exported(cli, target, "-m", model, *MACHINE, *words.split()))["settings"]
+        assert {key: back.get(key) for key in wanted} == wanted, target
+
+
+def test_llama_cpp_gets_the_nearest_kv_type_that_it_has(cli, model):
+    words = "-m", model, *MACHINE, "-ctk", "had_q8_0", "-ctv", "turbo4"
+    result = cli("export", "llama.cpp", *words)
+    assert "--cache-type-k q8_0" in result.out and "--cache-type-v q4_0" in result.out
+    assert "no turbo4" in result.err and "--k-cache-hadamard" in result.err
+    assert "--k-cache-hadamard" in exported(cli, "systemd", *words)
+
+
 def test_what_a_target_lacks_is_named(cli, model):
     result = cli("export", "vllm", "-m", model, *MACHINE, "--context-shift", "--api-key", "k")
     assert "vLLM has nothing like them: --context-shift." in result.err

@@ -5,15 +5,17 @@ from unittest import mock
 import pytest
 from gguf import GGMLQuantizationType as T
 
-from pintpot.formats import open_checkpoint
+from pintpot.formats.locate import open_headers
 from pintpot.models import load_model
 from pintpot.plan import Hardware, make_plan
 from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import describe
+from pintpot.plan.tower import foresee
 from pintpot.settings import Settings
 from tools import standin as tool
 
 GIB = 2**30
+IMAGES = ("mmproj", "no_mmproj", "image_max_tokens")
 ANY_CARD = {"index": 0, "name": "", "total_bytes": 0, "free_bytes": 0}
 
 
@@ -54,9 +56,19 @@ def plan():
     """`plan(path, vram=[GiB], ram=GiB, **settings)`, on eight cores with RAM of 50 GB/s."""
 
     @functools.cache
-    def subject_of(path, mmproj):
-        checkpoint = open_checkpoint(path)
-        subject = describe(Settings("", mmproj=mmproj), checkpoint, load_model(checkpoint), 8)
+    def subject_of(path, spec_type, *images):
+        checkpoint = open_headers(path)
+        settings = Settings(
+            str(path), spec_type=spec_type, **dict(zip(IMAGES, images, strict=True))
+        )
+        model = load_model(checkpoint)
+        subject = describe(settings, checkpoint, model, 8)
+        return remembering(subject)._replace(
+            tower=foresee(settings, checkpoint, model.hidden_size, 8).peak,
+            with_mtp=subject.with_mtp and remembering(subject.with_mtp),
+        )
+
+    def remembering(subject):
         measure = functools.cache(subject.measure)
 
         def measure_once(capacity, placement):
@@ -71,6 +83,7 @@ def plan():
         vram = vram and tuple(int(size * GIB) for size in vram)
         settings = Settings(str(path), vram=vram, ram=ram and int(ram * GIB), **fields)
         machine = this_machine(settings, imagined=True, hardware=Hardware(8, 64 * GIB))
-        return make_plan(settings, subject_of(path, settings.mmproj), machine, 50e9)
+        images = (getattr(settings, name) for name in IMAGES)
+        return make_plan(settings, subject_of(path, settings.spec_type, *images), machine, 50e9)
 
     return make

@@ -4,10 +4,8 @@ import pytest
 
 from pintpot.errors import SettingsError
 from pintpot.formats.quants import QUANT_TYPES
-from pintpot.plan.options import KV_RANKING
 from pintpot.plan.speed import CORE_RATES
 from pintpot.settings import ALL_LAYERS
-from pintpot.step import KV_CODECS
 
 MIB, GIB, WHOLE = 2**20, 2**30, 262_144
 F16, Q8_0 = ("f16", "f16"), ("q8_0", "q8_0")
@@ -158,9 +156,8 @@ def test_a_faster_card_and_a_shorter_context_are_predicted_faster(plan, full):
     assert slow.decode_empty < 936e9 / 2.49e9
 
 
-def test_every_codec_is_ranked_and_every_weight_type_has_a_rate():
+def test_every_weight_type_has_a_rate():
     assert set(CORE_RATES) == set(QUANT_TYPES)
-    assert {codec for pair in KV_RANKING for codec in pair} == set(KV_CODECS)
 
 
 @pytest.mark.parametrize(
@@ -187,8 +184,13 @@ def test_a_flag_that_cannot_be_followed_warns(plan, standin, flags, warning):
         ("parallel", -1, "-np"),
         ("ubatch_size", 0, "-ub"),
         ("cache_ram", -5, "--cache-ram"),
-        ("cache_type_k", "q3", "-ctk.*f16, q8_0"),
+        ("cache_type_k", "q3", "-ctk.*f16, .*turbo2"),
         ("cache_type_v", "", "-ctv"),
+        ("spec_type", "eagle", "--spec-type"),
+        ("rope_scale", 0.5, "--rope-scale"),
+        ("yarn_beta_fast", float("nan"), "--yarn-beta-fast"),
+        ("image_max_tokens", 10**6, "--image-max-tokens"),
+        ("allowed_media_domains", "a.test", "takes a list of host names"),
         ("device", "tpu", "--device"),
         ("prefer", "all", "--prefer"),
         ("n_gpu_layers", "all", "-ngl.*whole number"),

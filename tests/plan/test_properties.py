@@ -10,7 +10,7 @@ from pintpot import backends
 from pintpot.errors import SettingsError
 from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
-from pintpot.plan.options import KV_RANKING
+from pintpot.plan.kv_pairs import EXACT, divergence
 
 GIB = 2**30
 ROUTES = ("cpu", "layers", "experts", "cards")
@@ -87,7 +87,7 @@ def merit(made, prefer):
     """Larger is better."""
     if made is None:
         return (-1,)
-    exact = -[codecs[1] for codecs in KV_RANKING].index(made.layout.codecs[1])
+    exact = -divergence(made.layout.codecs)
     route = ROUTES.index(made.route)
     order = {
         "context": (made.ctx_size, route >= 2, exact if route >= 2 else route),
@@ -112,7 +112,7 @@ def test_a_full_size_plan_only_improves_with_the_card(plan, full):
     for measure in (
         lambda made: merit(made, "context"),
         lambda made: sum(made.layout.runs),
-        lambda made: made.layout.codecs == KV_RANKING[0],
+        lambda made: made.layout.codecs == EXACT,
     ):
         assert list(map(measure, plans)) == sorted(map(measure, plans))
 

@@ -53,6 +53,13 @@ _COMMANDS = {
         module="exporting",
     ),
     "bench": _Command("measure prefill and decode speed", _LOADING),
+    "eval": _Command(
+        "measure the quality of models and KV types, side by side",
+        ("model", "fit", "placement", "rope"),
+        "-m MODEL [MODEL ...] [options]",
+        needs_model=False,
+        module="evaluating",
+    ),
     "quantize": _Command(
         "write a model as a smaller GGUF",
         ("model", "fit"),
@@ -159,7 +166,8 @@ class _Parser(argparse.ArgumentParser):
         return {name: act.nargs != 0 for act in self._actions for name in act.option_strings}
 
     def operand_count(self) -> int:
-        return sum(not action.option_strings for action in self._actions)
+        operands = [action for action in self._actions if not action.option_strings]
+        return sys.maxsize if any(each.nargs == "*" for each in operands) else len(operands)
 
     def _get_option_tuples(self, option_string: str) -> list[Any]:
         """Match whole flags only: argparse would read `--js` as `--json`."""

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pintpot.cli.flags import sampling_from
-from pintpot.cli.flags.adapt import PATHS
+from pintpot.cli.flags.adapt import path_keys
 from pintpot.cli.flags.table import BY_KEY
-from pintpot.cli.flags.writing import flags_for, llama_flags, vllm_flags
+from pintpot.cli.flags.writing import LLAMA_KV_TYPES, flags_for, llama_flags, vllm_flags
 from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
 from pintpot.plan.launch import compose_file, shell_command, systemd_unit
@@ -68,7 +68,7 @@ def _chosen(plan: "Plan", args: argparse.Namespace) -> dict[str, Any]:
     chosen = {k: v for k, v in chosen.items() if v is not None and k not in _ONLY_FOR_PLANNING}
     chosen["model"] = os.path.expanduser(chosen["model"])
     is_path = chosen["model"] != "demo" and os.path.exists(chosen["model"])
-    for key in chosen.keys() & {*PATHS, *(["model"] if is_path else [])}:
+    for key in path_keys(chosen) | ({"model"} if is_path else set()):
         chosen[key] = os.path.abspath(chosen[key])
     return {"host": "127.0.0.1", "port": 8080} | chosen
 
@@ -76,7 +76,7 @@ def _chosen(plan: "Plan", args: argparse.Namespace) -> dict[str, Any]:
 def _compose(chosen: Mapping[str, Any], environ: Mapping[str, str]) -> str:
     host, port = chosen["host"].replace("localhost", "127.0.0.1"), chosen["port"]
     mounts = dict.fromkeys(map(str, _model_paths(Path(chosen["model"]))), False)
-    for key in chosen.keys() & PATHS:
+    for key in path_keys(chosen):
         mounts[chosen[key]] = key == "slot_save_path"
     mounts |= {environ[name]: True for name in ("HF_HOME", "HF_HUB_CACHE") if name in environ}
     return compose_file(
@@ -123,6 +123,10 @@ def _llama(
         chosen = {key: value for key, value in (chosen | placement).items() if value is not None}
     if asked.expert_cache is None:
         chosen.pop("expert_cache", None)
+    for lacked in sorted({chosen["cache_type_k"], chosen["cache_type_v"]} & LLAMA_KV_TYPES.keys()):
+        notes.append(
+            f"llama.cpp has no {lacked}. It gets {LLAMA_KV_TYPES[lacked]}, which is larger."
+        )
     flags, left_out = llama_flags(chosen)
     notes += _left_out("llama-server", left_out)
     source = ["--model", model] if is_local else ["--hf-repo", model.rpartition(".co/")[2]]

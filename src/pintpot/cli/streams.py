@@ -28,7 +28,9 @@ def decode(data: bytes) -> str:
         return data.decode(encoding, errors="replace")
 
 
-def read_text(path: str, max_bytes: int) -> str:
+def read_text(
+    path: str, max_bytes: int, fix: str = "Give only the part that starts the server."
+) -> str:
     """A file, or standard input for `-`."""
     name = "Standard input" if path == "-" else path
     try:
@@ -42,10 +44,7 @@ def read_text(path: str, max_bytes: int) -> str:
     if data.startswith(b"GGUF\x03\0"):
         raise SettingsError(f"{name} is a model, not text. To serve it: pintpot serve -m {path}")
     if len(data) > max_bytes:
-        raise SettingsError(
-            f"{name} is larger than the limit of {max_bytes // 1024} KiB. Give only the part that "
-            "starts the server."
-        )
+        raise SettingsError(f"{name} is larger than the limit of {max_bytes // 1024:,} KiB. {fix}")
     return decode(data)
 
 

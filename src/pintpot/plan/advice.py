@@ -16,7 +16,9 @@ MOST_SUGGESTIONS = 3
 RAM_DRIFT, VRAM_DRIFT = 0.02, 0.005  # a suggestion must still start a minute later
 
 # Flags that a suggestion may change, a group at a time, with the values that free them.
-_KV: dict[str, Any] = {"cache_type_k": None, "cache_type_v": None}
+_KV: dict[str, Any] = dict.fromkeys(
+    ("cache_type_k", "cache_type_v", "k_cache_hadamard", "v_cache_hadamard")
+)
 _PLACEMENT: dict[str, Any] = dict.fromkeys(
     ("n_gpu_layers", "n_cpu_moe", "tensor_split", "expert_cache")
 )
@@ -31,7 +33,7 @@ _GROUPS: tuple[dict[str, Any], ...] = (
 
 
 def refusal(settings: Settings, costs: Costs, machine: Machine, budgets: list[int]) -> str:
-    options = Options(settings, costs.inventory, machine)
+    options = Options(settings, costs.subject, machine)
     fitter, ctx_size = Fitter(settings, costs, budgets, paging=True), options.contexts[0]
     attempts = [fitter.spare(fitter.closest(option, ctx_size)) for option in options.smallest()]
     spare = max(attempts, key=_closeness)
@@ -78,7 +80,8 @@ def _suggestions(
 
     def attempt(freed: dict[str, Any], contexts: list[int]) -> Layout | None:
         changed = replace(settings, **freed)
-        stage = Stage(contexts, Options(changed, costs.inventory, machine).smallest())
+        options = Options(changed, costs.subject, machine)
+        stage = Stage(contexts, options.compact())
         return Fitter(changed, costs, budgets, paging).best([stage])
 
     found: list[str] = []

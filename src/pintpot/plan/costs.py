@@ -14,8 +14,9 @@ from pintpot import backends
 from pintpot.ops import Attention, DeltaNet
 from pintpot.placement import Card, Placement, Share, Usage
 from pintpot.plan.inventory import Inventory, size_of
+from pintpot.plan.kv_pairs import EXACT
 from pintpot.plan.layout import Layout
-from pintpot.plan.options import KV_RANKING
+from pintpot.plan.tower import Peak, TowerPeak
 from pintpot.plan.units import MIB
 from pintpot.settings import Settings
 from pintpot.step import Capacity
@@ -40,7 +41,10 @@ class Subject(NamedTuple):
 
     inventory: Inventory
     measure: Measure
-    tower_bytes: int = 0
+    tower: TowerPeak | None = None
+    outputs: int = 0  # rows of logits that a step needs, if more than decoding does
+    with_mtp: "Subject | None" = None  # the same model with its MTP layer
+    warnings: tuple[str, ...] = ()
 
 
 class Units(NamedTuple):
@@ -56,14 +60,15 @@ class Costs:
         layers = self.inventory.layers
         self.depth = len(layers)
         self._driver = backends.driver_bytes() if cards else 0
-        self._dense = _running(size_of(layer.dense) for layer in layers)
-        self._routed = _running(size_of(layer.routed) for layer in layers)
-        self._paged = _running(isinstance(layer.mixer, Attention) for layer in layers)
+        draft = self.inventory.draft  # counted with the last layer
+        self._dense = _running((size_of(layer.dense) for layer in layers), size_of(draft.dense))
+        self._routed = _running((size_of(layer.routed) for layer in layers), size_of(draft.routed))
+        is_paged = (isinstance(layer.mixer, Attention) for layer in layers)
+        self._paged = _running(is_paged, draft.mixer is not None)
         self._recurrent = _running(isinstance(layer.mixer, DeltaNet) for layer in layers)
         self._embedding = size_of(self.inventory.embedding.dense)
         self._head = size_of(self.inventory.head.dense)
         self._tied = self.inventory.head.dense == self.inventory.embedding.dense
-        self._draft = size_of(self.inventory.draft.dense), size_of(self.inventory.draft.routed)
         self._measure = functools.cache(subject.measure)
         self.units = functools.cache(self._units)
         self._overheads = functools.cache(self._measure_overheads)
@@ -75,7 +80,13 @@ class Costs:
         memories += [{} for _ in self.cards]
         for (position, _, end), usage in zip(layout.spans(self.depth), shares, strict=True):
             memories[1 + position] = _parts(usage) | self._beside_card(layout, end)
+        self._name_the_draft(layout, memories)
         return memories
+
+    def tower(self, layout: Layout) -> Peak:
+        if self.subject.tower is None:
+            return Peak(0)
+        return self.subject.tower(self._best_card() if layout.tower_on_card else None)
 
     def on_card(self, layout: Layout, first: int) -> Callable[[int, int], int]:
         """About what layers [start, end) take on a card, if the cards begin at layer `first`."""
@@ -112,7 +123,7 @@ class Costs:
         """Bytes of the prefix cache on their way to the disk, whatever --cache-ram is."""
         if not settings.slot_save_path or settings.cache_disk == 0:
             return 0
-        slot = self.units(KV_RANKING[0], bool(self.cards)).slot * self._recurrent[-1]
+        slot = self.units(EXACT, bool(self.cards)).slot * self._recurrent[-1]
         return SLOTS_BOUND_FOR_DISK * slot
 
     def _ram_weights(self, first: int, cpu_moe: int) -> int:
@@ -131,25 +142,32 @@ class Costs:
         entry = BYTES_PER_VOCABULARY_ENTRY + GRAMMAR_BYTES_PER_ENTRY * self.inventory.calls_tools
         process = PROCESS_BYTES + entry * self.inventory.vocabulary
         process += BYTES_PER_CONTEXT_TOKEN * layout.ctx_size + GPU_PROCESS_BYTES * on_cards
-        draft = (
-            self._draft[1] * bool(layout.cpu_moe) if on_cards else self._whole_draft(layout, False)
-        )
-        tower = 0 if layout.tower_on_card else self.subject.tower_bytes
-        return {"vision": tower, "draft": draft, "process": process}
+        tower = self.tower(layout)
+        return {"vision": tower.ram + tower.ram_per_request * layout.parallel, "process": process}
 
     def _beside_card(self, layout: Layout, end: int) -> Parts:
-        """The last card also holds the vision tower and the draft layer."""
-        if end < self.depth:
-            return {"driver": self._driver}
-        draft = self._whole_draft(layout, True) - self._draft[1] * bool(layout.cpu_moe)
-        tower = self.subject.tower_bytes if layout.tower_on_card else 0
-        return {"vision": tower, "draft": draft, "driver": self._driver}
+        """The last card also holds the vision tower."""
+        return {"vision": self.tower(layout).vram * (end == self.depth), "driver": self._driver}
 
-    def _whole_draft(self, layout: Layout, on_card: bool) -> int:
-        """It is one more attention layer, with keys and values of its own."""
-        if not any(self._draft):
-            return 0
-        return sum(self._draft) + self.units(layout.codecs, on_card).page * layout.capacity.pages
+    def _name_the_draft(self, layout: Layout, memories: list[Parts]) -> None:
+        """Move the MTP layer's weights, keys and values to a part of their own."""
+        draft = self.inventory.draft
+        if draft.mixer is None:
+            return
+        home = memories[max((1 + at for at, *_ in layout.spans(self.depth)), default=0)]
+        pages = self.units(layout.codecs, bool(layout.runs)).page * layout.capacity.pages
+        for parts, name, size in (
+            (home, "kv", pages),
+            (home, "weights", size_of(draft.dense)),
+            (
+                memories[0] if layout.cpu_moe >= self.depth else home,
+                "weights",
+                size_of(draft.routed),
+            ),
+        ):
+            moved = min(size, parts[name])
+            parts[name] -= moved
+            parts["draft"] = parts.get("draft", 0) + moved
 
     def _units(self, codecs: tuple[str, str], on_card: bool) -> Units:
         capacity = Layout(self.inventory.context_length, codecs, 1, 1).capacity
@@ -172,7 +190,8 @@ class Costs:
         self, ubatch_size: int, parallel: int, first: int, cpu_moe: int
     ) -> tuple[int, int]:
         """Scratch space, and whatever the weights take beyond their matrices' stored bytes."""
-        layout = Layout(self.inventory.context_length, KV_RANKING[0], ubatch_size, parallel)
+        layout = Layout(self.inventory.context_length, EXACT, ubatch_size, parallel)
+        layout = layout._replace(outputs=self.subject.outputs)
         placement = self._one_card(first, cpu_moe) if first < self.depth else None
         host, *card = self._measure(layout.capacity, placement)
         in_ram = host.scratch + host.weights - self._ram_weights(first, cpu_moe)
@@ -181,8 +200,10 @@ class Costs:
         return in_ram, sum(usage.scratch + usage.weights - stored for usage in card)
 
     def _one_card(self, first: int, cpu_moe: int) -> Placement:
-        card = max(self.cards, key=lambda card: (card.free_bytes > 0, card.multiprocessors))
-        return Placement((Share(card, self.depth - first),), cpu_moe)
+        return Placement((Share(self._best_card(), self.depth - first),), cpu_moe)
+
+    def _best_card(self) -> Card:
+        return max(self.cards, key=lambda card: (card.free_bytes > 0, card.multiprocessors))
 
 
 def _parts(usage: Usage) -> Parts:
@@ -195,5 +216,7 @@ def _parts(usage: Usage) -> Parts:
     }
 
 
-def _running(values: Iterable[int]) -> list[int]:
-    return list(accumulate(values, initial=0))
+def _running(values: Iterable[int], with_last: int = 0) -> list[int]:
+    sums = list(accumulate(values, initial=0))
+    sums[-1] += with_last
+    return sums

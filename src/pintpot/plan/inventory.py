@@ -1,10 +1,10 @@
 """What a model is made of, layer by layer, from its header alone."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from pintpot.formats.checkpoint import Checkpoint, Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, Model, Norm
+from pintpot.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:
@@ -29,17 +29,22 @@ class Inventory:
     head: Part
     vocabulary: int = 0  # the tokenizer's entries
     calls_tools: bool = False
-    draft: Part = field(default_factory=Part)  # the multi-token prediction layer, if there is one
+    draft: Part = field(default_factory=Part)  # the MTP layer, which goes where the last one does
     mappable: bool = True  # whether its weights could be read from disk again
 
     @property
     def has_experts(self) -> bool:
         return any(layer.routed for layer in self.layers)
 
+    @property
+    def head_sizes(self) -> set[int]:
+        mixers = (layer.mixer for layer in self.layers)
+        return {mixer.head_size for mixer in mixers if isinstance(mixer, Attention)}
+
     def in_ram(self, first_on_card: int, cpu_moe: int) -> list[Tensor]:
         """The matrices that a placement leaves in RAM."""
         tensors = [*self.embedding.dense]
-        for index, layer in enumerate(self.layers):
+        for index, layer in (*enumerate(self.layers), (len(self.layers) - 1, self.draft)):
             tensors += layer.dense if index < first_on_card else []
             tensors += layer.routed if index < max(first_on_card, cpu_moe) else []
         tensors += self.head.dense if first_on_card == len(self.layers) else []
@@ -53,9 +58,12 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
         model.advance(_Tally(layer), None, index)
     model.finish(_Tally(head), None)
     draft = Part()
-    for name, tensor in checkpoint.tensors.items():
-        if name.startswith(f"blk.{len(layers)}."):
-            (draft.routed if len(tensor.shape) == 3 else draft.dense).append(tensor)
+    if model.mtp:
+        draft = Part([model.mtp.head], mixer=model.mtp.attention)
+        model.mtp.advance(_Tally(draft), None)
+        # The last layer runs the start of it, and it may borrow the embedding and the head.
+        layers[-1].dense = [each for each in layers[-1].dense if each not in draft.dense]
+        draft.dense = [each for each in draft.dense if each not in embedding.dense + head.dense]
     entries = len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0
     calls_tools = "tools" in (checkpoint.chat_template or "")
     return Inventory(
@@ -91,6 +99,16 @@ class _Tally:
         self.part.dense += experts.router, experts.shared_gate, shared.gate, shared.up, shared.down
         self.part.routed += routed.gate, routed.up, routed.down
         self.part.used_share = experts.used / experts.router.shape[0]
+
+    def fuse(self, first: None, second: None, fusion: Fusion) -> None:
+        self.part.dense.append(fusion.matrix)
+
+    def outputs_after(self, x: None, block: Callable[[None], None]) -> None:
+        block(x)
+
+    def carry(self, x: None, norm: Norm) -> None: ...
+
+    def store(self, keys: None, values: None, layer: Attention) -> None: ...
 
     def norm(self, x: None, norm: Norm) -> None: ...
 

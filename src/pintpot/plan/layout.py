@@ -21,6 +21,7 @@ class Layout(NamedTuple):
     cpu_moe: int = 0  # routed experts live in RAM in the layers numbered below this
     expert_caches: tuple[int, ...] = ()  # bytes on each card, or () for none
     tower_on_card: bool = False
+    outputs: int = 0  # rows of logits in a step, if more than decoding needs
 
     @property
     def capacity(self) -> Capacity:
@@ -31,10 +32,15 @@ class Layout(NamedTuple):
             slots=self.parallel + self.snapshots,
             step_tokens=self.ubatch_size + short_tokens,
             step_spans=self.parallel,
-            step_outputs=short_tokens,
+            step_outputs=max(short_tokens, min(self.outputs, self.ubatch_size)),
             key_codec=self.codecs[0],
             value_codec=self.codecs[1],
         )
+
+    @property
+    def full_contexts(self) -> int:
+        """How many requests can each fill the context at once."""
+        return 1 + self.spare_pages // (pages_for(self.ctx_size) + 2)
 
     def placement(self, cards: Sequence[Card]) -> Placement | None:
         if not self.runs:

@@ -7,13 +7,11 @@ only give a plan from earlier in the order.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from pintpot.plan.inventory import Inventory
+from pintpot.plan import kv_pairs
+from pintpot.plan.costs import Subject
 from pintpot.plan.layout import Layout, Route
 from pintpot.plan.machine import Machine, asks_for_a_card
 from pintpot.settings import Settings
-
-KV_RANKING = (("f16", "f16"), ("q8_0", "q8_0"))
-"""Codecs for keys and for values, from the most exact to the smallest."""
 
 # (-ub, -np), best first. A step streams every expert that is in RAM, however few its tokens.
 ROOMY_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
@@ -47,7 +45,8 @@ class Stage(NamedTuple):
 
 
 class Options:
-    def __init__(self, settings: Settings, inventory: Inventory, machine: Machine) -> None:
+    def __init__(self, settings: Settings, subject: Subject, machine: Machine) -> None:
+        inventory, self._subject = subject.inventory, subject
         self._settings, self._inventory, self._machine = settings, inventory, machine
         whole = inventory.context_length
         self._longest = min(settings.ctx_size or whole, whole)
@@ -55,8 +54,9 @@ class Options:
         self.contexts = [max(2, whole * step // CONTEXT_STEPS) for step in steps]
         if settings.ctx_size:
             self.contexts = [self._longest]
-        given = settings.cache_type_k, settings.cache_type_v
-        self.codecs = list(dict.fromkeys((given[0] or k, given[1] or v) for k, v in KV_RANKING))
+        self.codecs = kv_pairs.ladder(settings, inventory.head_sizes)
+        usual = kv_pairs.ladder(settings, inventory.head_sizes, kv_pairs.NEARLY_EXACT)
+        self._nearly_exact = len(usual)  # how many pairs, from the first
 
     def attempts(self) -> list[tuple[bool, list[Stage]]]:
         """Stages to try in turn, each with whether mapped weights may be read from disk again."""
@@ -77,7 +77,7 @@ class Options:
         if self._settings.prefer == "speed":
             # With anything in RAM, each byte that the cache gives up holds weights instead.
             whole = [option for option in everything if option.route == "cards"]
-            split = [option for option in self.smallest() if option.route in ("experts", "layers")]
+            split = [option for option in self.compact() if option.route in ("experts", "layers")]
             first = [Stage(self.contexts, whole), Stage(self.contexts[:1], split)]
             return [*first, Stage(self.contexts, everything)]
         return [Stage(self.contexts, everything)]
@@ -85,20 +85,26 @@ class Options:
     def smallest(self) -> list[Option]:
         return self._ranked(self.codecs[-1:])
 
+    def compact(self) -> list[Option]:
+        """From the smallest nearly exact cache down."""
+        return self._ranked(self.codecs[self._nearly_exact - 1 :])
+
     def _ranked(self, codecs: Sequence[tuple[str, str]]) -> list[Option]:
         """An exact cache is worth moving experts to RAM for, but not for streaming them in small
-        steps, nor for moving whole layers, which would bring attention to the CPU."""
-        smallest = codecs[-1]
+        steps. A nearly exact one is worth those too. None is worth moving whole layers, which
+        would bring attention to the CPU."""
+        last_resorts = self.codecs[self._nearly_exact - 1 :]
         options: list[Option] = []
         for pair in codecs:
-            batches = ROOMY_BATCHES["experts"][: None if pair == smallest else 1]
+            is_tight = pair in last_resorts or pair == codecs[-1]
+            batches = ROOMY_BATCHES["experts"][: None if is_tight else 1]
             options += self._roomy("cards", pair)
             options += self._each("experts", pair, batches, ROOMY_SNAPSHOTS)
-        options += [*self._lean("cards", smallest), *self._lean("experts", smallest)]
-        options += [*self._roomy("layers", smallest), *self._lean("layers", smallest)]
+            options += [*self._lean("cards", pair), *self._lean("experts", pair)] * is_tight
+        options += [*self._roomy("layers", codecs[-1]), *self._lean("layers", codecs[-1])]
         for pair in codecs:
             options += self._roomy("cpu", pair)
-        options += self._lean("cpu", smallest)
+            options += self._lean("cpu", pair) if pair in last_resorts or pair == codecs[-1] else ()
         return list(dict.fromkeys(options))
 
     def _roomy(self, route: Route, codecs: tuple[str, str]) -> Iterator[Option]:
@@ -117,12 +123,13 @@ class Options:
         if not self._allows(route):
             return
         given = self._settings
-        offload = route != "cpu" and given.mmproj and not given.no_mmproj_offload
+        offload = route != "cpu" and self._subject.tower and not given.no_mmproj_offload
         for tower_on_card in (True, False) if offload else (False,):
             for ubatch_size, parallel in batches:
                 ubatch_size = given.ubatch_size or min(ubatch_size, self._longest)
                 ubatch_size = min(ubatch_size, given.batch_size or ubatch_size)
                 layout = Layout(0, codecs, ubatch_size, given.parallel or parallel, snapshots)
+                layout = layout._replace(outputs=self._subject.outputs)
                 for cards in self._card_sets(route):
                     yield Option(route, layout._replace(tower_on_card=tower_on_card), cards)
 

@@ -3,13 +3,13 @@
 from dataclasses import replace
 
 from pintpot.errors import ModelError, SettingsError
-from pintpot.plan import advice
+from pintpot.plan import advice, extras, kv_pairs
 from pintpot.plan.costs import Costs, Parts, Subject
 from pintpot.plan.fitting import Fitter
 from pintpot.plan.hardware import Hardware, probe
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine, find_machine
-from pintpot.plan.options import KV_RANKING, Options
+from pintpot.plan.options import Options
 from pintpot.plan.reasons import explain, warn
 from pintpot.plan.repacking import choose_repacking
 from pintpot.plan.result import Memory, Plan
@@ -32,6 +32,10 @@ def make_plan(
     settings: Settings, subject: Subject, machine: Machine, bandwidth: float | None = None
 ) -> Plan:
     """Raises SettingsError if nothing fits. Speed is predicted if RAM's `bandwidth` is given."""
+    return extras.choose(settings, subject, lambda each: _plan(settings, each, machine, bandwidth))
+
+
+def _plan(settings: Settings, subject: Subject, machine: Machine, bandwidth: float | None) -> Plan:
     machine, costs = _costs(settings, subject, machine)
     threads = settings.threads or machine.cores
     tightest, layout, priced = _settle(settings, costs, machine, threads)
@@ -52,8 +56,8 @@ def make_plan(
     ram["weights"] += repacking.growth - paged_out
 
     chosen = _resolve(settings, layout, costs, threads, cache_ram)
-    warnings = [*machine.warnings, *warn(settings, chosen, layout, costs, machine)]
-    warnings += repacking.warnings
+    warnings = [*machine.warnings, *subject.warnings]
+    warnings += [*warn(settings, chosen, layout, costs, machine), *repacking.warnings]
     speed = None
     if paged_out:
         warnings.append(
@@ -80,6 +84,8 @@ def make_plan(
         paged_out=paged_out,
         cpu_moe_without_cache=tightest.cpu_moe,
         repacked=bool(repacking.growth),
+        has_mtp=subject.inventory.draft.mixer is not None,
+        has_tower=subject.tower is not None,
     )
 
 
@@ -87,7 +93,7 @@ def _costs(settings: Settings, subject: Subject, machine: Machine) -> tuple[Mach
     """The machine loses its cards if their kernels cannot run the model."""
     costs = Costs(subject, machine.cards)
     try:
-        costs.units(KV_RANKING[0], bool(machine.cards))
+        costs.units(kv_pairs.EXACT, bool(machine.cards))
     except ModelError as error:
         if settings.device != "auto" or not machine.cards:
             raise
@@ -118,7 +124,7 @@ def _settle(
 def _search(
     settings: Settings, costs: Costs, machine: Machine, budgets: list[int]
 ) -> tuple[Fitter, Layout]:
-    options = Options(settings, costs.inventory, machine)
+    options = Options(settings, costs.subject, machine)
     for paging, stages in options.attempts():
         fitter = Fitter(settings, costs, budgets, paging)
         if layout := fitter.best(stages):
@@ -157,9 +163,8 @@ def _resolve(
         threads=threads,
         parallel=layout.parallel,
         ubatch_size=layout.ubatch_size,
-        cache_type_k=layout.codecs[0],
-        cache_type_v=layout.codecs[1],
         cache_ram=cache_ram,
+        **kv_pairs.as_settings(layout.codecs),
     )
     if not layout.runs:
         device = "reference" if given.device == "reference" else "cpu"
@@ -180,5 +185,5 @@ def _resolve(
         tensor_split=(given.tensor_split or layout.runs) if several else None,
         expert_cache=given.expert_cache or sum(layout.expert_caches) // MIB,
         no_mmproj_offload=given.no_mmproj_offload
-        or bool(given.mmproj and not layout.tower_on_card),
+        or bool(costs.subject.tower and not layout.tower_on_card),
     )

@@ -14,7 +14,7 @@ from pintpot.formats.hub import Listing, find_or_list
 from pintpot.formats.hub_files import list_quants
 from pintpot.formats.preview import preview_files
 from pintpot.models import load_model
-from pintpot.plan.options import KV_RANKING
+from pintpot.plan.kv_pairs import EXACT
 from pintpot.plan.planner import this_machine
 from pintpot.plan.result import Plan
 from pintpot.plan.sources import plan_model
@@ -127,7 +127,7 @@ class _Shelf:
 
     def _is_fast(self, plan: Plan) -> bool:
         given = self._settings
-        exact = plan.layout.codecs == KV_RANKING[0] or given.cache_type_k or given.cache_type_v
+        exact = plan.layout.codecs == EXACT or given.cache_type_k or given.cache_type_v
         return plan.route == "cards" and bool(exact or given.prefer == "speed")
 
     def _verdict(self, name: str) -> str | None:

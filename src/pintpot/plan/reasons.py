@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
+from pintpot.plan import kv_pairs
 from pintpot.plan.costs import Costs
-from pintpot.plan.inventory import size_of
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine
-from pintpot.plan.options import KV_RANKING, ROOMY_BATCHES
+from pintpot.plan.options import ROOMY_BATCHES
 from pintpot.plan.result import Reason
 from pintpot.plan.units import MIB, amount, counted
 from pintpot.settings import Settings
@@ -28,18 +28,25 @@ def explain(
             "set by -t" if given.threads else "one for each physical core; more add no bandwidth",
         ),
         _prefix_cache(given, chosen, layout, costs),
-        *_reserved(given, layout, costs),
+        _speculation(given, costs),
+        *_images(layout, costs),
     )
 
 
 def warn(
     given: Settings, chosen: Settings, layout: Layout, costs: Costs, machine: Machine
 ) -> list[str]:
-    warnings = []
+    warnings = list(kv_pairs.warnings(layout.codecs, costs.inventory.head_sizes))
     if layout.ctx_size < (given.ctx_size or 0):
+        reach = "reaches with its RoPE scaled" if _is_scaled(given) else "was trained for"
         warnings.append(
-            f"-c {given.ctx_size} is more than this model was trained for. Using its whole "
+            f"-c {given.ctx_size} is more than this model {reach}. Using its whole "
             f"context, -c {layout.ctx_size}, which any one request can fill."
+        )
+    if given.spec_type == "mtp" and not costs.inventory.draft.mixer and given.spec_draft_n_max != 0:
+        warnings.append(
+            "--spec-type mtp: this model's file has no MTP layer, so drafts come from n-grams "
+            "when they pay. Files that have one usually say MTP in their name."
         )
     if (given.threads or 0) > machine.cores:
         warnings.append(
@@ -69,7 +76,10 @@ def warn(
 
 def _context(given: Settings, layout: Layout, costs: Costs, paging: bool) -> Reason:
     whole = costs.inventory.context_length
-    if layout.ctx_size == whole:
+    if _is_scaled(given):
+        scaling = "YaRN" if given.rope_scaling == "yarn" else "RoPE scaling"
+        why = f"{scaling} by {given.rope_scale:g} allows {whole:,}"
+    elif layout.ctx_size == whole:
         why = "the model's whole context; any one request can fill it"
     elif given.ctx_size:
         why = f"set by -c; the model allows {whole:,}"
@@ -82,6 +92,10 @@ def _context(given: Settings, layout: Layout, costs: Costs, paging: bool) -> Rea
     return Reason("context", f"{layout.ctx_size:,} tokens", why)
 
 
+def _is_scaled(given: Settings) -> bool:
+    return (given.rope_scale or 1) > 1 and given.rope_scaling != "none"
+
+
 def _kv(given: Settings, layout: Layout, costs: Costs) -> Reason:
     def size(codecs: tuple[str, str]) -> int:
         page = costs.cache_bytes(layout._replace(codecs=codecs), 0, costs.depth).page
@@ -89,19 +103,21 @@ def _kv(given: Settings, layout: Layout, costs: Costs) -> Reason:
 
     if given.cache_type_k and given.cache_type_v:
         why = "set by -ctk and -ctv"
-    elif layout.codecs == KV_RANKING[0]:
+    elif layout.codecs == kv_pairs.EXACT:
         why = "the most exact type, and there is room for it"
         if layout.cpu_moe:
-            freed = amount(size(layout.codecs) - size(KV_RANKING[-1]))
-            why = f"the most exact type; {KV_RANKING[-1][0]} would free {freed} for experts"
+            freed = amount(size(layout.codecs) - size(("q8_0", "q8_0")))
+            why = f"the most exact type; q8_0 would free {freed} for experts"
     elif given.cache_type_k or given.cache_type_v:
         why = (
             f"{'keys set by -ctk' if given.cache_type_k else 'values set by -ctv'}, the rest to fit"
         )
     else:
         gain = "weights" if layout.runs else "context"
-        saved = amount(size(KV_RANKING[0]) - size(layout.codecs))
-        why = f"nearly as exact as {KV_RANKING[0][0]}, and leaves {saved} more for {gain}"
+        saved = amount(size(kv_pairs.EXACT) - size(layout.codecs))
+        loss = kv_pairs.divergence(layout.codecs)
+        cost = "nearly as exact as f16" if loss <= kv_pairs.NEARLY_EXACT else "the best that fits"
+        why = f"{cost}, and leaves {saved} more for {gain}"
     return Reason("KV cache", "/".join(dict.fromkeys(layout.codecs)), why)
 
 
@@ -158,7 +174,10 @@ def _batches(given: Settings, layout: Layout, costs: Costs) -> Iterator[Reason]:
     yield Reason("prompt step", counted(layout.ubatch_size, "token"), why)
     why = "they share one pool of context" if layout.parallel == best_parallel else _TIGHT
     at_once = counted(layout.parallel, "request")
-    yield Reason("concurrency", at_once, "set by -np" if given.parallel else why)
+    why = "set by -np" if given.parallel else why
+    if layout.full_contexts > 1:
+        why += f"; the pool holds {layout.full_contexts} full contexts"
+    yield Reason("concurrency", at_once, why)
 
 
 def _prefix_cache(given: Settings, chosen: Settings, layout: Layout, costs: Costs) -> Reason:
@@ -173,12 +192,25 @@ def _prefix_cache(given: Settings, chosen: Settings, layout: Layout, costs: Cost
     return Reason("prefix cache", ", ".join(held) or "the pool only", why)
 
 
-def _reserved(given: Settings, layout: Layout, costs: Costs) -> Iterator[Reason]:
-    if costs.subject.tower_bytes:
-        where = "on the GPU" if layout.tower_on_card else "in RAM"
-        choice = f"{amount(costs.subject.tower_bytes)} {where}"
-        yield Reason("vision tower", choice, "room is kept for it; images are not read yet")
-    draft = costs.inventory.draft
-    if draft.dense:
-        choice = f"{amount(size_of([*draft.dense, *draft.routed]))} and its KV"
-        yield Reason("draft layer", choice, "room is kept for it; it is not run yet")
+def _speculation(given: Settings, costs: Costs) -> Reason:
+    if given.spec_type == "none" or given.spec_draft_n_max == 0:
+        flag = "--spec-type" if given.spec_type == "none" else "--spec-draft-n-max"
+        return Reason("speculation", "none", f"set by {flag}")
+    if given.spec_type == "ngram":
+        return Reason("speculation", "n-grams", "set by --spec-type")
+    if costs.inventory.draft.mixer is None:
+        why = "the file has no MTP layer"
+        if costs.subject.with_mtp:
+            why = "the MTP layer would cost context, KV bits or placement; --spec-type mtp takes it"
+        return Reason("speculation", "n-grams", why)
+    if given.spec_type == "mtp":
+        return Reason("speculation", "MTP", "set by --spec-type")
+    return Reason("speculation", "MTP and n-grams", "each drafts only while that pays")
+
+
+def _images(layout: Layout, costs: Costs) -> Iterator[Reason]:
+    if costs.subject.tower:
+        peak = costs.tower(layout)
+        choice = f"{amount(peak.vram)} on the GPU" if peak.vram else f"{amount(peak.ram)} in RAM"
+        why = f"its peak, with an image of {peak.image_tokens:,} tokens"
+        yield Reason("vision tower", choice, why if peak.image_tokens else "its weights")

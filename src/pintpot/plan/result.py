@@ -49,6 +49,8 @@ class Plan:
     paged_out: int  # bytes of mapped weights that RAM cannot keep beside a full cache
     cpu_moe_without_cache: int  # the least --n-cpu-moe that fits
     repacked: bool = False
+    has_mtp: bool = False  # whether the model is to be loaded with its MTP layer
+    has_tower: bool = False
 
     @property
     def capacity(self) -> Capacity:

@@ -1,25 +1,26 @@
 """Plans for real files: one that is open, one on disk, or one that is still on the hub."""
 
-import os
 from dataclasses import replace
 
 from pintpot import backends
+from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.locate import read_headers
-from pintpot.models import load_model
+from pintpot.models import has_mtp, load_model
 from pintpot.ops import Model
 from pintpot.placement import Placement, Usage
+from pintpot.plan import stretching, tower
 from pintpot.plan.costs import Subject
 from pintpot.plan.hardware import probe
 from pintpot.plan.inventory import take_inventory
 from pintpot.plan.machine import Machine
 from pintpot.plan.planner import make_plan, this_machine
 from pintpot.plan.result import Plan
-from pintpot.plan.units import MIB, amount
+from pintpot.plan.units import MIB
 from pintpot.settings import Settings
 from pintpot.step import Capacity
+from pintpot.vision import Finding
 
-USUAL_TOWER_BYTES = 902_822_528  # Qwen3.6's mmproj-BF16.gguf
 PROBE_BYTES = 256 * MIB
 
 
@@ -30,31 +31,57 @@ def plan_for(settings: Settings) -> Plan:
     return plan_model(settings, checkpoint, load_model(checkpoint), machine)
 
 
-def plan_model(settings: Settings, checkpoint: Checkpoint, model: Model, machine: Machine) -> Plan:
-    threads = settings.threads or machine.cores
-    subject = describe(settings, checkpoint, model, threads)
-    if settings.mmproj and _file_size(settings.mmproj) is None:
-        warning = (
-            f"--mmproj: there is no file at {settings.mmproj}. Counting "
-            f"{amount(USUAL_TOWER_BYTES)}, the size of Qwen3.6's vision tower."
-        )
-        machine = replace(machine, warnings=(*machine.warnings, warning))
+def plan_model(
+    given: Settings,
+    checkpoint: Checkpoint,
+    model: Model,
+    machine: Machine,
+    outputs: int = 0,
+    found: Finding | None = None,
+) -> Plan:
+    """`outputs` is the rows of logits that a step needs, if more than decoding does. Unless the
+    vision tower has been `found`, it is looked for with no download."""
+    threads = given.threads or machine.cores
+    settings, notices = stretching.choose_rope(given, checkpoint, model)
+    if found is None:
+        room = tower.foresee(settings, checkpoint, model.hidden_size, threads)
+    else:
+        room = tower.reserve(settings, found, model.hidden_size, threads)
+    stretched = stretching.with_rope(settings, checkpoint)
+    longer = model if stretched is checkpoint else load_model(stretched)
+    longest = stretching.longest_context(given, model, longer)
+    subject = describe(settings, stretched, longer, threads, longest)
+    subject = subject._replace(tower=room.peak, outputs=outputs)
     # A model that fits in the processor's caches is read at their speed, and so is its probe.
     probed = min(PROBE_BYTES, max(4 * MIB, model.decode_bytes), probe().available_ram // 2)
     bandwidth = backends.ram_bandwidth(min(threads, machine.cores), probed)
-    return make_plan(settings, subject, machine, bandwidth)
+    machine = replace(machine, warnings=(*machine.warnings, *room.warnings))
+    plan = make_plan(settings, subject, machine, bandwidth)
+    if plan.has_tower and not settings.mmproj:
+        plan = replace(plan, settings=replace(plan.settings, mmproj=room.file))
+    return replace(plan, warnings=(*notices, *plan.warnings))
 
 
-def describe(settings: Settings, checkpoint: Checkpoint, model: Model, threads: int) -> Subject:
+def describe(
+    settings: Settings, checkpoint: Checkpoint, model: Model, threads: int, longest: int = 0
+) -> Subject:
+    """`model` has no MTP layer. `longest` limits its context."""
     device = "reference" if settings.device == "reference" else "cpu"
 
-    def measure(capacity: Capacity, placement: Placement | None) -> tuple[Usage, ...]:
-        return backends.usage(model, capacity, device, threads, placement)
+    def subject_of(model: Model) -> Subject:
+        def measure(capacity: Capacity, placement: Placement | None) -> tuple[Usage, ...]:
+            return backends.usage(model, capacity, device, threads, placement)
 
-    tower = (_file_size(settings.mmproj) or USUAL_TOWER_BYTES) if settings.mmproj else 0
-    return Subject(take_inventory(checkpoint, model), measure, tower)
+        inventory = take_inventory(checkpoint, model)
+        return Subject(replace(inventory, context_length=longest or model.context_length), measure)
 
-
-def _file_size(name: str) -> int | None:
-    path = os.path.expanduser(name)
-    return os.path.getsize(path) if os.path.isfile(path) else None
+    plain = subject_of(model)
+    drafts = settings.spec_type in ("auto", "mtp") and settings.spec_draft_n_max != 0
+    if not (drafts and has_mtp(checkpoint)):
+        return plain
+    try:
+        return plain._replace(with_mtp=subject_of(load_model(checkpoint, mtp=True)))
+    except ModelError as error:
+        if settings.spec_type == "mtp":
+            raise
+        return plain._replace(warnings=(f"The MTP layer is not used. {error}",))

@@ -84,7 +84,7 @@ def _spend_vram(fitter: Fitter, layout: Layout) -> Layout:
     layout = _snapshots(fitter, layout, _snapshots_for_a_step(layout))
     depth = fitter.costs.depth
     if layout.cpu_moe <= depth - sum(layout.runs):
-        layout = _spare_pages(fitter, layout)
+        layout = _spare_pages(fitter, layout, (fitter.settings.parallel or 1) - 1)
         # Half of the rest: older snapshots come back from RAM in milliseconds.
         most = _snapshots(fitter, layout, 2 * MAX_SNAPSHOTS - layout.snapshots).snapshots
         return layout._replace(snapshots=(layout.snapshots + most) // 2)
@@ -104,9 +104,10 @@ def _snapshots(fitter: Fitter, layout: Layout, wanted: int) -> Layout:
     return layout._replace(snapshots=layout.snapshots + count)
 
 
-def _spare_pages(fitter: Fitter, layout: Layout) -> Layout:
-    """Room for a short request, such as a chat's title, beside a conversation that is full."""
-    wanted = min(MAX_SPARE_PAGES, pages_for(layout.ctx_size) // 32)
+def _spare_pages(fitter: Fitter, layout: Layout, contexts: int = 0) -> Layout:
+    """Room for these further contexts, and for a short request, such as a chat's title."""
+    pages = pages_for(layout.ctx_size)
+    wanted = contexts * (pages + 2) + min(MAX_SPARE_PAGES, pages // 32)
     more = layout._replace(spare_pages=1)
     return layout._replace(spare_pages=_affordable(fitter, layout, more, wanted))
 

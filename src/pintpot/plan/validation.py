@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from numbers import Real
 
 from pintpot.errors import SettingsError
+from pintpot.kv_codecs import CODECS
 from pintpot.settings import Settings
-from pintpot.step import KV_CODECS
 
 DEVICES = ("auto", "cpu", "cuda", "interpret", "reference")
 MAX_CARDS = 16
@@ -18,7 +18,7 @@ def validate(settings: Settings) -> None:
     _one_of("--device", settings.device, DEVICES)
     for flag, codec in (("k (-ctk)", settings.cache_type_k), ("v (-ctv)", settings.cache_type_v)):
         if codec is not None:
-            _one_of(f"--cache-type-{flag}", codec, KV_CODECS)
+            _one_of(f"--cache-type-{flag}", codec, tuple(CODECS))
     _one_of("--split-mode (-sm)", settings.split_mode, ("layer", "none"))
     _one_of("--prefer", settings.prefer, ("context", "quality", "speed"))
     _one_of("--reasoning", settings.reasoning, ("auto", "on", "off"))

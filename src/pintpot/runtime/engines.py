@@ -2,11 +2,13 @@
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from pintpot.engine import Engine
+from pintpot.engine import Engine, Speculation
 from pintpot.engine.cache.folder import Folder, open_folder
-from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
 from pintpot.plan import Plan
 from pintpot.settings import Settings
 from pintpot.step import Backend
@@ -36,11 +38,17 @@ def start_engine(
             keep=settings.keep if settings.context_shift else None,
             cache_ram_bytes=plan.cache_ram * MIB,
             cache_folder=folder,
+            speculation=_speculation(settings, plan),
         )
     except BaseException:
         if folder:
             folder.close()
         raise
+
+
+def _speculation(settings: Settings, plan: Plan) -> Speculation:
+    kind: Any = "auto" if settings.spec_type == "mtp" and not plan.has_mtp else settings.spec_type
+    return Speculation(kind, settings.spec_draft_n_max, settings.spec_draft_n_min)
 
 
 def fingerprint(checkpoint: Checkpoint) -> str:
@@ -51,13 +59,37 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     path = checkpoint.path
     siblings = path.glob("*.safetensors") if path.is_dir() else _shards(path)
     stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(siblings)]
+    checkpoint = _trunk(checkpoint) if path.is_dir() else checkpoint
     described = stamps, checkpoint.architecture, sorted(checkpoint.hyperparameters.items())
     digest = hashlib.sha256(repr(described).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
         digest.update(repr((name, tensor.type, tensor.shape)).encode())
-        middle_row = tensor.data[tuple(size // 2 for size in tensor.data.shape[:-1])]
-        digest.update(middle_row[:SAMPLE_BYTES].tobytes())
+        digest.update(_sample(tensor))
     return digest.hexdigest()
+
+
+def _sample(tensor: Tensor) -> bytes:
+    """The same wherever the tensor went: one that was copied to a card is no longer here."""
+    if tensor.deferred and tensor.scales:
+        return tensor.scales.values.ravel()[:SAMPLE_BYTES].tobytes()
+    with filled([tensor]):
+        middle_row = tensor.data[tuple(size // 2 for size in tensor.data.shape[:-1])]
+        return bytes(middle_row[:SAMPLE_BYTES].tobytes())
+
+
+def _trunk(checkpoint: Checkpoint) -> Checkpoint:
+    """Without the MTP layer, as caches from before safetensors had it were named."""
+    sizes = dict(checkpoint.hyperparameters)
+    if not (extra := sizes.pop("nextn_predict_layers", 0)):
+        return checkpoint
+    sizes["block_count"] = depth = sizes["block_count"] - extra
+    if recurrent := sizes.get("attention.recurrent_layers"):
+        sizes["attention.recurrent_layers"] = recurrent[:depth]
+    drafts = tuple(f"blk.{layer}." for layer in range(depth, depth + extra))
+    tensors = {
+        name: each for name, each in checkpoint.tensors.items() if not name.startswith(drafts)
+    }
+    return replace(checkpoint, hyperparameters=sizes, tensors=tensors)
 
 
 def _shards(path: Path) -> list[Path]:

@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass, replace
 
-from pintpot import backends
+from pintpot import backends, vision
 from pintpot.formats import open_checkpoint, resolve_model
-from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.formats.checkpoint import Checkpoint, Tensor, fill
 from pintpot.formats.files import read_in
 from pintpot.formats.locate import open_headers
 from pintpot.models import load_model
 from pintpot.ops import Model
-from pintpot.plan import Plan
+from pintpot.plan import Plan, tower
 from pintpot.plan.inventory import size_of, take_inventory
 from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import plan_model
+from pintpot.plan.stretching import with_rope
 from pintpot.plan.units import amount
 from pintpot.plan.validation import validate
 from pintpot.settings import Settings
@@ -25,6 +26,7 @@ class Loaded:
     model: Model
     plan: Plan
     backend: Backend
+    tower: vision.Tower | None = None
 
     @property
     def settings(self) -> Settings:
@@ -32,22 +34,27 @@ class Loaded:
         return self.plan.settings
 
 
-def load_backend(settings: Settings) -> Loaded:
-    """Find, read and plan the model, and start its back end, which the caller must close."""
+def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
+    """Find, read and plan the model, and start its back end and its vision tower.
+
+    The caller must close both. `outputs` is the rows of logits that a step needs room for, if more
+    than decoding does.
+    """
     validate(settings)  # before a download that may take an hour
     path = resolve_model(settings.model)
     machine = this_machine(settings)
     checkpoint = open_headers(path)  # nothing is copied until it is known to fit
     model = load_model(checkpoint)
-    plan = plan_model(settings, checkpoint, model, machine)
-    if not checkpoint.mappable:
-        checkpoint = open_checkpoint(path)
-        model = load_model(checkpoint)
+    found = tower.find(settings, checkpoint, download=True)
+    plan = plan_model(settings, checkpoint, model, machine, outputs, found)
+    checkpoint = with_rope(plan.settings, checkpoint)
+    model = load_model(checkpoint, plan.has_mtp)
+    fill(_in_ram(checkpoint, model, plan))  # a card's share is copied only while it is uploaded
     running = _repacked(checkpoint, model, plan)
     if not settings.mmap:
-        running = _unmapped(running, load_model(running), plan)
+        running = _unmapped(running, load_model(running, plan.has_mtp), plan)
         checkpoint = checkpoint if plan.repacked else running
-    model = load_model(running)
+    model = load_model(running, plan.has_mtp)
     if settings.mlock and (warning := _lock(running, model, plan)):
         plan = replace(plan, warnings=(*plan.warnings, warning))
     backend = backends.create_backend(
@@ -58,7 +65,20 @@ def load_backend(settings: Settings) -> Loaded:
     if plan.placement is None and backend.recurrent and not plan.paged_out:
         for slot in range(1, plan.capacity.slots):  # now, and not in the middle of an answer
             backend.copy_slot(0, slot)
-    return Loaded(checkpoint, model, plan, backend)
+    try:
+        return Loaded(checkpoint, model, plan, backend, _start_tower(found, plan))
+    except BaseException:
+        backend.close()
+        raise
+
+
+def _start_tower(found: vision.Finding, plan: Plan) -> vision.Tower | None:
+    if not (found.model and plan.has_tower):
+        return None
+    card = plan.placement.shares[-1].card if plan.placement and plan.layout.tower_on_card else None
+    device = plan.settings.device if card or not plan.placement else "cpu"
+    tokens = tower.token_range(plan.settings, card)
+    return vision.start_tower(found.model, tokens, device, plan.threads, card)
 
 
 def _repacked(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
@@ -74,7 +94,7 @@ def _repacked(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
 
 def _unmapped(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
     if plan.placement is None and checkpoint.mappable and not plan.repacked:
-        return open_checkpoint(checkpoint.path, mmap=False)
+        return with_rope(plan.settings, open_checkpoint(checkpoint.path, mmap=False))
     # What goes to a card is read once, so only the rest needs a copy, unless it is one.
     wanted = (each for each in _in_ram(checkpoint, model, plan) if not each.data.flags.owndata)
     copies = {tensor.name: read_in(tensor) for tensor in wanted}

@@ -10,7 +10,8 @@ from typing import Any
 from pintpot.cli.flags import overrides
 from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED
 from pintpot.cli.flags.table import BY_KEY
-from pintpot.settings import ALL_LAYERS
+from pintpot.kv_codecs import CODECS
+from pintpot.settings import ALL_LAYERS, names_a_hub_file
 
 # fmt: off
 PATHS = (
@@ -45,6 +46,12 @@ class Adapted:
 
 def kv_type(written: str) -> str:
     return _KV_SPELLINGS.get(written, written)
+
+
+def path_keys(chosen: Mapping[str, Any]) -> set[str]:
+    """Those whose values are paths on this machine."""
+    on_hub = {"mmproj"} if names_a_hub_file(chosen.get("mmproj", "")) else set()
+    return (chosen.keys() & PATHS) - on_hub
 
 
 def adapt(written: Mapping[str, Any], environ: Mapping[str, str]) -> Adapted:
@@ -88,33 +95,26 @@ def _source(adapted: Adapted) -> None:
 
 
 def _cache_types(adapted: Adapted) -> None:
+    chosen = adapted.values
     for side in "kv":
         key, flag = f"cache_type_{side}", f"-ct{side}"
-        rotate = adapted.values.pop(f"{side}_cache_hadamard", False)
-        if adapted.values.get(key) == "vbr":
-            del adapted.values[key]
-            adapted.notes.append(f"{flag} vbr: {UNSUPPORTED}: the plan chooses one type instead.")
-        if key not in adapted.values:
-            if rotate:
-                reason = f"without {flag}, the plan chooses a type, and rotates if that helps"
-                adapted.notes.append(f"-{side}had: {NOT_NEEDED}: {reason}.")
+        if key not in chosen:
             continue
-        from pintpot.step import KV_CODECS  # brings numpy
-
-        used = wanted = kv_type(adapted.values[key])
-        if wanted in KV_BITS and wanted not in KV_CODECS:
-            ours = [name for name in KV_BITS if name in KV_CODECS]
-            used = min(ours, key=lambda name: abs(KV_BITS[name] - KV_BITS[wanted]))
-            cost = ", which takes more memory" if KV_BITS[used] > KV_BITS[wanted] else ""
+        wanted = chosen[key] = kv_type(chosen[key])
+        if wanted == "vbr":
+            del chosen[key]
+            adapted.notes.append(f"{flag} vbr: {UNSUPPORTED}: the plan chooses one type instead.")
+        elif wanted in KV_BITS and wanted not in CODECS:
+            ours = [name for name in KV_BITS if name in CODECS]
+            near = chosen[key] = min(ours, key=lambda name: abs(KV_BITS[name] - KV_BITS[wanted]))
+            cost = ", which takes more memory" if KV_BITS[near] > KV_BITS[wanted] else ""
             adapted.notes.append(
-                f"{flag} {wanted}: {UNSUPPORTED}: using the nearest, {used}{cost}."
+                f"{flag} {wanted}: {UNSUPPORTED}: using the nearest, {near}{cost}."
             )
-        if rotate and f"had_{used}" in KV_CODECS:
-            used = f"had_{used}"
-        elif rotate and not used.startswith("had_"):
-            reason = "is always rotated" if used.startswith("turbo") else "gains nothing from it"
-            adapted.notes.append(f"-{side}had: {NOT_NEEDED}: {used} {reason}.")
-        adapted.values[key] = used
+        codec = CODECS.get(chosen.get(key, ""))
+        if codec and codec.family != "q" and chosen.get(f"{side}_cache_hadamard"):
+            reason = "is always rotated" if codec.rotated else "gains nothing from a rotation"
+            adapted.notes.append(f"-{side}had: {NOT_NEEDED}: {codec.name} {reason}.")
 
 
 def _devices(adapted: Adapted, environ: Mapping[str, str]) -> None:

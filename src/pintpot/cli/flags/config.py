@@ -5,7 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from pintpot.cli.flags import lookup
-from pintpot.cli.flags.adapt import PATHS
+from pintpot.cli.flags.adapt import path_keys
 from pintpot.cli.flags.flag import Group
 from pintpot.cli.flags.reading import Reading
 from pintpot.cli.streams import read_text
@@ -31,7 +31,7 @@ def read_config(name: str, groups: Collection[Group]) -> Reading:
         raise SettingsError(f"{name}: {problem}")
     if "config" in reading.values:
         raise SettingsError(f"{name}: one file of settings cannot name another.")
-    for key in reading.values.keys() & {"model", *PATHS}:
+    for key in path_keys(reading.values) | (reading.values.keys() & {"model"}):
         beside = path.parent / os.path.expanduser(reading.values[key])
         if key != "model" or (os.path.exists(beside) and reading.values[key] != "demo"):
             reading.values[key] = str(beside)

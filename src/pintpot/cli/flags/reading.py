@@ -47,7 +47,8 @@ class Reading:
             word = queue.popleft()
             name, equals, attached = word.partition("=")
             if own and name in own:
-                passed += [word, queue.popleft()] if own[name] and queue and not equals else [word]
+                has_value = own[name] and queue and not equals and not _is_flag(queue[0], own)
+                passed += [word, queue.popleft()] if has_value else [word]
             elif not lookup.looks_like_flag(word):
                 self.loose += [] if word == "--" else [word]
             elif found := lookup.by_name(name):
@@ -146,6 +147,10 @@ def shown(text: str) -> str:
 
 def _cut(text: str) -> str:
     return text if len(text) <= _MAX_SHOWN else f"{text[:20]}...{text[-37:]}"
+
+
+def _is_flag(word: str, own: Collection[str]) -> bool:
+    return word in own or (word.startswith("-") and lookup.by_name(word) is not None)
 
 
 def _take_value(found: Found, queue: deque[str]) -> str | None:

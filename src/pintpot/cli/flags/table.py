@@ -111,7 +111,7 @@ OWN = (
     Flag("images", "allowed_media_domains", "--allowed-media-domains", v.names, "HOST...",
          "let requests name images on these hosts, which the server fetches (*: any public one)"),
     Flag("images", "media_allow_private_urls", "--media-allow-private-urls", v.switch, None,
-         "fetch them from private and loopback addresses too"),
+         "let * stand for hosts at private and loopback addresses too"),
 
     Flag("rope", "rope_scaling", "--rope-scaling", features.rope_scaling, "TYPE",
          "none, linear or yarn (default: the model's own, or yarn if -c needs it)"),

@@ -12,7 +12,7 @@ PIXELS_PER_TOKEN = 32 * 32  # of Qwen3.6's tower, after it merges its patches
 _Keys = Mapping[str, tuple[str, Callable[[str], Any]]]
 _NO_DRAFT_MODEL = "pintpot drafts from the MTP layer and from n-grams, with no second model"
 _OTHER_DRAFTERS = re.compile(r"draft|eagle|medusa|mlp|dflash|dspark|lookahead")
-_ROPE_KEYS: _Keys = {
+ROPE_KEYS: _Keys = {
     "factor": ("rope_scale", values.number),
     "rope_theta": ("rope_freq_base", values.number),
     "original_max_position_embeddings": ("yarn_orig_ctx", values.whole),
@@ -101,7 +101,7 @@ def hf_overrides(text: str) -> Outcome:
 
 def _rope(config: dict[str, Any]) -> Outcome:
     kind = config.pop("rope_type", config.pop("type", None))
-    found, remark = _known({k: v for k, v in config.items() if k not in _REPEATED}, _ROPE_KEYS)
+    found, remark = _known({k: v for k, v in config.items() if k not in _REPEATED}, ROPE_KEYS)
     if kind in ("yarn", "linear", "default"):
         found = {"rope_scaling": "none" if kind == "default" else kind, **found}
     elif kind is not None:

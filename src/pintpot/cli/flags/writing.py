@@ -7,12 +7,19 @@ from typing import Any
 from pintpot.cli.flags import lookup, values
 from pintpot.cli.flags.table import BY_KEY, OWN, VLLM_NAMES
 from pintpot.cli.flags.translate import GENERATION_KEYS
+from pintpot.cli.flags.translate_features import PIXELS_PER_TOKEN, ROPE_KEYS
 
 _ORDER = list(dict.fromkeys([*(flag.key for flag in OWN), *BY_KEY]))
 _NOT_IN_LLAMA = (
     "allowed_hosts", "cors_origins", "max_queue", "gpu_memory_utilization", "expert_cache",
-    "slot_save_path", "cache_disk",
+    "slot_save_path", "cache_disk", "k_cache_hadamard", "v_cache_hadamard",
+    "allowed_media_domains", "media_allow_private_urls",
 )  # fmt: skip
+LLAMA_KV_TYPES = {
+    "fp8": "q8_0", "turbo8": "q8_0", "turbo4": "q4_0", "turbo3": "q4_0", "turbo2": "q4_0"
+}  # fmt: skip
+"""The nearest that llama.cpp has, for each type that it lacks."""
+_LLAMA_DRAFTERS = {"mtp": "draft-mtp", "ngram": "ngram-mod", "none": "none"}
 _VLLM_CHOOSES = ("device", "threads", "cache_ram", "n_gpu_layers", "batch_size", "expert_cache")
 _VLLM_LEAST_BATCH = 4096  # it asserts that a batch holds a block, which is over 2,048 for Qwen3.6
 
@@ -25,6 +32,10 @@ def flags_for(settings: Mapping[str, Any]) -> list[list[str]]:
 def llama_flags(settings: Mapping[str, Any]) -> tuple[list[list[str]], list[str]]:
     """The same for llama-server, and the keys that it has no flag for."""
     kept = {key: value for key, value in settings.items() if key not in _NOT_IN_LLAMA}
+    for key in ("cache_type_k", "cache_type_v"):
+        kept[key] = LLAMA_KV_TYPES.get(kept[key], kept[key])
+    if "spec_type" in kept:
+        kept["spec_type"] = _LLAMA_DRAFTERS[kept["spec_type"]]
     if "preserve_thinking" in kept:
         switch = {"preserve_thinking": kept.pop("preserve_thinking")}
         kept["chat_template_kwargs"] = {**kept.get("chat_template_kwargs", {}), **switch}
@@ -53,6 +64,9 @@ def vllm_flags(settings: Mapping[str, Any], architecture: str) -> tuple[list[lis
         rest.pop("n_cpu_moe", None)
 
     flags = [["--api-key", *rest.pop("api_key").split(",")]] if "api_key" in rest else []
+    if "allowed_media_domains" in rest:
+        flags.append(["--allowed-media-domains", *rest.pop("allowed_media_domains")])
+    flags += [[name, json.dumps(config)] for name, config in _vllm_configs(rest).items() if config]
     for key in (key for key in _ORDER if key in rest and key in VLLM_NAMES):
         flags += _flag(key, rest.pop(key), VLLM_NAMES[key])
     if {rest.pop("cache_type_k"), rest.pop("cache_type_v")} - {"f16", "bf16"}:
@@ -68,6 +82,23 @@ def vllm_flags(settings: Mapping[str, Any], architecture: str) -> tuple[list[lis
         flags += [["--reasoning-parser", "qwen3"], ["--tool-call-parser", "qwen3_xml"]]
         flags.append(["--enable-auto-tool-choice"])
     return flags, list(rest)
+
+
+def _vllm_configs(rest: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """What it takes as JSON. Those settings are taken out of `rest`."""
+    drafts: dict[str, Any] = {}
+    if (method := rest.pop("spec_type", "none")) != "none":
+        drafts = {"method": method, "num_speculative_tokens": rest.pop("spec_draft_n_max", 3)}
+    rope = {name: rest.pop(key) for name, (key, _) in ROPE_KEYS.items() if key in rest}
+    if kind := rest.pop("rope_scaling", "linear" if "factor" in rope else None):
+        rope["rope_type"] = "default" if kind == "none" else kind
+    limits = (("min_pixels", "image_min_tokens"), ("max_pixels", "image_max_tokens"))
+    pixels = {name: rest.pop(key) * PIXELS_PER_TOKEN for name, key in limits if key in rest}
+    return {
+        "--speculative-config": drafts,
+        "--hf-overrides": rope and {"text_config": {"rope_parameters": rope}},
+        "--mm-processor-kwargs": pixels,
+    }
 
 
 def _flag(key: str, value: Any, name: str = "") -> list[list[str]]:

@@ -1,0 +1,1 @@
+"""How good a model's answers are, and what a smaller file or cache costs: `pintpot eval`."""

@@ -1,0 +1,198 @@
+"""Runs each model and cache type in turn through the same tests."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from pintpot.chat import Tokenizer
+from pintpot.errors import SettingsError
+from pintpot.evaluate import hellaswag, needles, perplexity
+from pintpot.evaluate.chunks import Chunks, cut
+from pintpot.evaluate.estimates import Estimate
+from pintpot.evaluate.needles import Recall
+from pintpot.evaluate.perplexity import Divergence
+from pintpot.evaluate.saved_logits import SavedLogits, saving
+from pintpot.evaluate.scorer import OUTPUTS, SLOTS, Scorer
+from pintpot.formats import resolve_model
+from pintpot.formats.locate import open_headers
+from pintpot.models import load_model
+from pintpot.plan.planner import this_machine
+from pintpot.plan.sources import plan_model
+from pintpot.runtime import load_backend
+from pintpot.settings import Settings
+from pintpot.step import PAGE_TOKENS
+
+
+@dataclass(frozen=True)
+class Tests:
+    text: str | None  # None: the saved reference's tokens, if there is one
+    length: int  # of a chunk
+    given: int
+    most_chunks: int | None
+    tasks: Sequence[hellaswag.Task] = ()
+    needle_lengths: Sequence[int] = ()
+    needle_trials: int = 1
+
+
+@dataclass(frozen=True)
+class Result:
+    model: str
+    cache_type_k: str
+    cache_type_v: str
+    is_reference: bool
+    weight_bytes: int
+    kv_bytes: int  # with the model's own context full
+    tokens: int = 0  # that perplexity and divergence are taken over
+    perplexity: Estimate | None = None
+    kl_divergence: Divergence | None = None
+    hellaswag: Estimate | None = None
+    needles: Sequence[Recall] = ()
+
+
+@dataclass(frozen=True)
+class _Entry:
+    """A candidate that is known to load."""
+
+    settings: Settings
+    tokenizer: Tokenizer
+    chunks: Chunks | None
+    own_context: int
+
+
+class Comparison:
+    """Whatever is wrong with any candidate is raised on creation, before hours are spent.
+
+    With `save_to`, the first candidate's predictions are saved there, and unless there is a
+    `reference` already they become it.
+    """
+
+    def __init__(
+        self,
+        candidates: Sequence[Settings],
+        tests: Tests,
+        reference: SavedLogits | None = None,
+        save_to: Path | None = None,
+    ) -> None:
+        self._tests, self.reference, self._save_to = tests, reference, save_to
+        self._texts: dict[str, tuple[Tokenizer, Chunks | None, int]] = {}
+        self._entries = [self._prepare(settings) for settings in candidates]
+        first = self._entries[0]
+        for entry in self._entries:
+            if reference:
+                wanted = reference.chunks.first(tests.most_chunks)
+                _check_alike(entry, wanted, reference.vocab_size, reference.text_digest)
+            elif save_to and first.chunks:
+                digest = first.chunks.digest(first.tokenizer)
+                _check_alike(entry, first.chunks, first.tokenizer.vocab_size, digest)
+        self.warnings: list[str] = []
+
+    def run(self, progress: Callable[[str], None]) -> Iterator[Result]:
+        for number, entry in enumerate(self._entries):
+            label = f"{number + 1} of {len(self._entries)}, {short_name(entry.settings.model)}"
+            save_to = None if number else self._save_to
+            yield self._measure(entry, save_to, _prefixed(progress, label))
+            if save_to and not self.reference:
+                self.reference = SavedLogits(save_to)
+
+    def _prepare(self, settings: Settings) -> _Entry:
+        machine = this_machine(settings)
+        checkpoint = open_headers(resolve_model(settings.model))
+        model = load_model(checkpoint)
+        if settings.model not in self._texts:
+            tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
+            chunks = self._cut(tokenizer)
+            self._texts[settings.model] = tokenizer, chunks, self._longest(tokenizer, chunks)
+        tokenizer, chunks, longest = self._texts[settings.model]
+        settings = replace(
+            settings,
+            ctx_size=longest,
+            parallel=SLOTS,
+            cache_ram=0,
+            slot_save_path=None,
+            spec_type="none",
+            no_mmproj=True,
+        )
+        plan = plan_model(settings, checkpoint, model, machine, OUTPUTS)
+        if plan.ctx_size < longest:
+            raise SettingsError(
+                f"The tests need a context of {longest:,} tokens, and {settings.model} has "
+                f"{plan.ctx_size:,}. Lower -c or --needle."
+            )
+        return _Entry(settings, tokenizer, chunks, model.context_length)
+
+    def _cut(self, tokenizer: Tokenizer) -> Chunks | None:
+        tests = self._tests
+        if tests.text is None:
+            return self.reference.chunks.first(tests.most_chunks) if self.reference else None
+        saved = len(self.reference.chunks.tokens) if self.reference else None
+        most = min(filter(None, (tests.most_chunks, saved)), default=None)
+        return cut(tests.text, tokenizer, tests.length, tests.given, most)
+
+    def _longest(self, tokenizer: Tokenizer, chunks: Chunks | None) -> int:
+        tests = self._tests
+        if tests.needle_lengths:
+            needles.build(tokenizer, min(tests.needle_lengths), seed=0)
+        texts = (text for task in tests.tasks for text in hellaswag.encode(task, tokenizer))
+        return max(2, chunks.length if chunks else 0, *map(len, texts), *tests.needle_lengths)
+
+    def _measure(
+        self, entry: _Entry, save_to: Path | None, progress: Callable[[str], None]
+    ) -> Result:
+        progress("loading")
+        loaded = load_backend(entry.settings, OUTPUTS)
+        self.warnings += [each for each in loaded.plan.warnings if each not in self.warnings]
+        tests, tokenizer = self._tests, entry.tokenizer
+        result = Result(
+            entry.settings.model,
+            *loaded.plan.layout.codecs,
+            is_reference=bool(save_to and not self.reference),
+            weight_bytes=loaded.model.weight_bytes,
+            kv_bytes=loaded.plan.footprint.page_bytes * entry.own_context // PAGE_TOKENS,
+        )
+        with closing(loaded.backend):
+            scorer = Scorer(loaded.backend)
+            if chunks := entry.chunks:
+                with ExitStack() as stack:
+                    writer = None
+                    if save_to:
+                        name, digest = short_name(result.model), chunks.digest(tokenizer)
+                        file = saving(save_to, name, scorer.vocab_size, chunks, digest)
+                        writer = stack.enter_context(file)
+                    found, gap = perplexity.measure(
+                        scorer, chunks, self.reference, writer, progress
+                    )
+                result = replace(result, tokens=chunks.scored, perplexity=found, kl_divergence=gap)
+            if tests.tasks:
+                score = hellaswag.measure(scorer, tokenizer, tests.tasks, progress)
+                result = replace(result, hellaswag=score)
+            recalls = [
+                needles.measure(scorer, tokenizer, length, tests.needle_trials, progress)
+                for length in tests.needle_lengths
+            ]
+        return replace(result, needles=recalls)
+
+
+def short_name(model: str) -> str:
+    return os.path.basename(os.path.abspath(model)).removesuffix(".gguf")
+
+
+def _prefixed(progress: Callable[[str], None], label: str) -> Callable[[str], None]:
+    return lambda step: progress(f"{label}: {step}")
+
+
+def _check_alike(entry: _Entry, wanted: Chunks, vocab_size: int, digest: str) -> None:
+    assert entry.chunks is not None
+    model, tokenizer = entry.settings.model, entry.tokenizer
+    if tokenizer.vocab_size != vocab_size or digest not in ("", wanted.digest(tokenizer)):
+        raise SettingsError(
+            f"{model} has another vocabulary than the reference, so their predictions cannot be "
+            "compared. Give a reference that is the same model."
+        )
+    ours = entry.chunks.tokens
+    if ours.tolist() != wanted.tokens[: len(ours)].tolist():
+        raise SettingsError(
+            f"{model} reads this text as other tokens than the reference did. Saved logits hold "
+            "their own text: leave out -f."
+        )

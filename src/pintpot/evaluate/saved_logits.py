@@ -1,0 +1,148 @@
+"""A reference model's predictions on disk: in our format, or in llama-perplexity's.
+
+Ours, little-endian:
+
+    "PINTLOGS", uint32 version, uint32 header bytes
+    the header, as JSON: model, vocabulary, chunks, length, given, text_digest
+    int32 tokens [chunks, length]
+    uint16 [scored tokens, vocabulary]: how far each logit is below its row's best, in STEPs
+
+llama-perplexity's:
+
+    "_logits_", uint32 length, int32 vocabulary, int32 chunks
+    int32 tokens [chunks, length]
+    for each scored token: float32 scale and offset, then uint16 [vocabulary, made even]
+"""
+
+import json
+import os
+import shutil
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.errors import SettingsError
+from pintpot.evaluate.chunks import Chunks, usual_given
+from pintpot.evaluate.scorer import LogProbs, log_softmax
+
+MAGIC, LLAMA_MAGIC = b"PINTLOGS", b"_logits_"
+VERSION = 1
+STEP = 1 / 1024  # nats: the range is 64, and rounding adds a divergence under 1e-7
+LLAMA_FLOOR = -16  # it stores nothing lower, and leaves such tokens out of its sums
+MAX_HEADER_BYTES = 2**16
+
+
+class Expected(NamedTuple):
+    log_probs: LogProbs  # [rows, vocabulary]
+    probs: NDArray[np.float32]
+
+
+def holds_logits(name: str) -> bool:
+    try:
+        with open(name, "rb") as file:
+            return file.read(len(MAGIC)) in (MAGIC, LLAMA_MAGIC)
+    except OSError:
+        return False
+
+
+class SavedLogits:
+    """Rows are read as they are needed, so the file may be far larger than memory."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.model, self.text_digest = path.name, ""
+        try:
+            with path.open("rb") as file:
+                self._read_header(file)
+        except OSError as error:
+            raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+        except (ValueError, TypeError, KeyError, RecursionError, struct.error):
+            raise SettingsError(
+                f"{path} is not a whole file of saved logits. Make it again with --save-logits."
+            ) from None
+
+    def rows(self, first: int, count: int) -> Expected:
+        offset = self._start + first * self._row_numbers * 2
+        stored = np.fromfile(self.path, "<u2", count * self._row_numbers, offset=offset)
+        stored = stored.reshape(count, self._row_numbers)
+        if self._is_ours:
+            log_probs = log_softmax(stored * np.float32(-STEP))
+            return Expected(log_probs, np.exp(log_probs))
+        scale, least = stored[:, :4].copy().view("<f4").T[:, :, None]
+        log_probs = stored[:, 4 : 4 + self.vocab_size] * scale + least
+        return Expected(log_probs, np.exp(log_probs) * (log_probs > LLAMA_FLOOR))
+
+    def _read_header(self, file: BinaryIO) -> None:
+        magic = file.read(len(MAGIC))
+        self._is_ours = magic == MAGIC
+        if self._is_ours:
+            version, size = struct.unpack("<II", file.read(8))
+            if version != VERSION:
+                raise SettingsError(
+                    f"{self.path} has logits in format {version}, and this pintpot reads format "
+                    f"{VERSION}. Make it again with --save-logits."
+                )
+            header = json.loads(file.read(min(size, MAX_HEADER_BYTES)))
+            self.model, self.text_digest = str(header["model"]), str(header["text_digest"])
+            sizes = [header[key] for key in ("length", "vocabulary", "chunks", "given")]
+        else:
+            sizes = list(struct.unpack("<Iii", file.read(12)))
+            sizes.append(usual_given(sizes[0]))
+        length, vocabulary, count, given = sizes
+        sound = all(type(size) is int and size > 0 for size in sizes) and given < length
+        if not sound or magic not in (MAGIC, LLAMA_MAGIC):
+            raise ValueError
+        self.vocab_size: int = vocabulary
+        self._row_numbers = vocabulary if self._is_ours else vocabulary + vocabulary % 2 + 4
+        self._start = file.tell() + 4 * count * length
+        end = self._start + count * (length - given) * self._row_numbers * 2
+        if end != os.fstat(file.fileno()).st_size:
+            raise ValueError
+        tokens = np.fromfile(file, "<i4", count * length).reshape(count, length)
+        if tokens.min() < 0 or tokens.max() >= vocabulary:
+            raise ValueError
+        self.chunks = Chunks(tokens, given)
+
+
+class LogitsWriter:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file = file
+
+    def add(self, log_probs: LogProbs) -> None:
+        below = (log_probs.max(axis=1, keepdims=True) - log_probs) / np.float32(STEP)
+        # Only the best may be 0, or a close second could take its place.
+        steps = np.clip(np.rint(below), below > 0, 2**16 - 1)
+        self._file.write(steps.astype("<u2").data)
+
+
+@contextmanager
+def saving(
+    path: Path, model: str, vocab_size: int, chunks: Chunks, text_digest: str
+) -> Iterator[LogitsWriter]:
+    """The file appears only when it is whole."""
+    described = {"model": model, "vocabulary": vocab_size, "text_digest": text_digest}
+    shape = {"chunks": len(chunks.tokens), "length": chunks.length, "given": chunks.given}
+    header = json.dumps(described | shape).encode()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
+    try:
+        needed, free = 2 * chunks.scored * vocab_size, shutil.disk_usage(path.parent).free
+        if needed > free:
+            raise SettingsError(
+                f"The reference's logits need {needed / 1e9:.1f} GB in {path.parent}, and "
+                f"{free / 1e9:.1f} GB is free. Lower --chunks, or give --save-logits a file on a "
+                "larger disk."
+            )
+        with partial.open("wb") as file:
+            file.write(MAGIC + struct.pack("<II", VERSION, len(header)) + header)
+            file.write(chunks.tokens.astype("<i4").data)
+            yield LogitsWriter(file)
+        partial.replace(path)
+    except OSError as error:
+        raise SettingsError(f"Cannot write {path}: {error.strerror}.") from None
+    finally:
+        partial.unlink(missing_ok=True)

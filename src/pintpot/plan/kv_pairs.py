@@ -1,0 +1,143 @@
+"""Pairs of KV codecs, for keys and for values: what each costs in quality, and which to take."""
+
+import itertools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from pintpot.errors import SettingsError
+from pintpot.kv_codecs import CODECS, codec_for
+from pintpot.settings import Settings
+
+Pair = tuple[str, str]
+
+EXACT = ("f16", "f16")
+
+MEASURED: dict[Pair, float] = {
+    EXACT: 0,
+    ("bf16", "bf16"): 2e-5,
+    ("q8_0", "q8_0"): 2e-4,
+    ("had_q8_0", "had_q8_0"): 1e-4,
+    ("turbo8", "turbo8"): 1.5e-4,
+    ("fp8", "fp8"): 3e-3,
+    ("q5_0", "q5_0"): 1e-2,
+    ("had_q5_0", "had_q5_0"): 7e-3,
+    ("q4_0", "q4_0"): 5e-2,
+    ("had_q4_0", "had_q4_0"): 3e-2,
+    ("turbo4", "turbo4"): 4e-2,
+    ("turbo3", "turbo3"): 0.2,
+    ("turbo2", "turbo2"): 1,
+    ("turbo8", "had_q5_0"): 1e-3,
+    ("turbo8", "turbo4"): 4e-3,
+    ("turbo8", "turbo3"): 0.016,
+    ("turbo8", "turbo2"): 0.06,
+}
+"""Provisional: guesses at the mean KL divergence from an f16 cache, until it is measured."""
+
+NEARLY_EXACT = 0.0005
+ACCEPTABLE = 0.01  # the most that a plan chooses by itself
+HARMFUL = 0.05
+LEAST_SAVING = 0.05  # of its bytes, for a pair to be worth a place below another
+
+_ROTATED = "had_"
+
+
+def divergence(pair: Pair) -> float:
+    """As measured, or else the sum of what its keys and its values were measured to cost."""
+    return MEASURED.get(pair, _key_cost(pair[0]) + _value_cost(pair[1]))
+
+
+def bits(pair: Pair) -> float:
+    return sum(CODECS[name].bits_per_value for name in pair)
+
+
+def ranking(head_sizes: Collection[int]) -> list[Pair]:
+    """From the most exact to the smallest, each the best measured at its size."""
+    ranked = [EXACT]
+    for pair in sorted(MEASURED, key=divergence):
+        is_smaller = bits(pair) <= bits(ranked[-1]) * (1 - LEAST_SAVING)
+        if is_smaller and _fits(pair, head_sizes) and pair == ("q8_0", "q8_0"):
+            ranked.append(pair)
+    return ranked
+
+
+def ladder(settings: Settings, head_sizes: Collection[int], most: float = ACCEPTABLE) -> list[Pair]:
+    """The ranking down to a divergence of `most`, with what the flags say in place of ours."""
+    keys = _given("k", settings.cache_type_k, settings.k_cache_hadamard, head_sizes)
+    values = _given("v", settings.cache_type_v, settings.v_cache_hadamard, head_sizes)
+    pairs = (
+        (
+            keys or _rotated(k, settings.k_cache_hadamard),
+            values or _rotated(v, settings.v_cache_hadamard),
+        )
+        for k, v in ranking(head_sizes)
+        if divergence((k, v)) <= most
+    )
+    return list(dict.fromkeys(pairs))
+
+
+def as_settings(pair: Pair) -> dict[str, Any]:
+    """Under the names that other servers know: had_q4_0 is q4_0 with -khad."""
+    fields: dict[str, Any] = {}
+    for side, name in zip("kv", pair, strict=True):
+        fields[f"cache_type_{side}"] = name.removeprefix(_ROTATED)
+        fields[f"{side}_cache_hadamard"] = name.startswith(_ROTATED) or None
+    return fields
+
+
+def as_flags(pair: Pair) -> str:
+    return f"-ctk {pair[0]} -ctv {pair[1]}"
+
+
+def warnings(pair: Pair, head_sizes: Collection[int]) -> Iterator[str]:
+    """Of a pair that harms answers, or that spends its bits on the values."""
+    loss, swapped = divergence(pair), (pair[1], pair[0])
+    if loss < HARMFUL and not (loss > ACCEPTABLE and divergence(swapped) < loss / 2):
+        return
+    usable = [each for each in itertools.product(CODECS, repeat=2) if _fits(each, head_sizes)]
+    better = min((each for each in usable if bits(each) <= bits(pair)), key=divergence)
+    advice = f"{as_flags(better)} takes no more memory, and gives {_figure(better)}"
+    if divergence(better) >= min(HARMFUL, loss / 2):
+        better = ranking(head_sizes)[-1]
+        more = bits(better) / bits(pair) - 1
+        advice = f"{as_flags(better)} takes {more:.0%} more memory, and gives {_figure(better)}"
+    yield (
+        f"A {'/'.join(pair)} KV cache harms answers, mostly through its "
+        f"{'keys' if _key_cost(pair[0]) > _value_cost(pair[1]) else 'values'}: on a small model "
+        f"its KL divergence is {_figure(pair)}. {advice}. `pintpot eval --kv` measures yours."
+    )
+
+
+def _figure(pair: Pair) -> str:
+    return f"{'' if pair in MEASURED else 'about '}{divergence(pair):.2g}"
+
+
+def _value_cost(name: str) -> float:
+    """Attention is linear in the values, so their cost follows the codec's squared error."""
+    measured = MEASURED["turbo8", "turbo4"] - MEASURED["turbo8", "turbo8"]
+    return min(measured * CODECS[name].error / CODECS["turbo4"].error, MEASURED[name, name])
+
+
+def _key_cost(name: str) -> float:
+    return MEASURED[name, name] - _value_cost(name)
+
+
+def _fits(pair: Pair, head_sizes: Collection[int]) -> bool:
+    return all(CODECS[name].fits(size) for name in pair for size in head_sizes)
+
+
+def _rotated(name: str, wanted: bool | None) -> str:
+    plain = name.removeprefix(_ROTATED)
+    if wanted is None:
+        return name
+    return _ROTATED + plain if wanted and _ROTATED + plain in CODECS else plain
+
+
+def _given(side: str, name: str | None, rotate: bool | None, head_sizes: Collection[int]) -> str:
+    if name is None:
+        return ""
+    for size in head_sizes:
+        try:
+            codec_for(name, size)
+        except ValueError as error:
+            raise SettingsError(f"-ct{side}: {error}.") from None
+    return _rotated(name, rotate or None)
