@@ -46,7 +46,7 @@ def guesses(backend, spans, wide=False):
         pytest.param("tiny", {}, marks=full),
         pytest.param("tiny", {"cpu_moe": 1}, marks=full),
         pytest.param("tiny", {"cpu_moe": 2}, marks=full),
-        ("tiny-dense", {"layers": (1,)}),
+        pytest.param("tiny-dense", {"layers": (1,)}, marks=full),
     ],
     ids=["two cards, experts in RAM", "whole", "some in RAM", "no cache", "first layer on the CPU"],
 )
@@ -73,7 +73,8 @@ def test_a_quantised_head_is_cut_where_it_lies(start, model):
     )
 
 
-@pytest.mark.parametrize("size", ["tiny-dense", pytest.param("tiny", marks=full)])
+@full
+@pytest.mark.parametrize("size", ["tiny-dense", "tiny"])
 def test_the_layer_changes_no_bit_of_the_logits_or_of_the_saved_state(start, model, size):
     layers = slice(2, 4) if size == "tiny" else slice(3, 4)
     plain, drafting = (

@@ -90,7 +90,7 @@ def save_folder(model, head, folder: Path) -> Path:
 
 
 def save_gguf(model, head, folder: Path) -> Path:
-    """The trunk is as we read it from safetensors, so it must have a key head to each value head."""
+    """The trunk is as we read it from safetensors, so no value heads may share a key head."""
     model.save_pretrained(folder)
     trunk, depth, path = open_checkpoint(folder), len(model.model.layers), folder / "model.gguf"
     writer = gguf.GGUFWriter(path, trunk.architecture)

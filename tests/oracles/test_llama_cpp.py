@@ -14,7 +14,8 @@ from tests.oracles.drive import DEVICES, log_probs, median_errors, random_tokens
 # The published mixes below cover eight more types, and "every" has them all in one file.
 SAMPLE = ("F32", "BF16", "Q4_0", "Q4_K", "IQ1_M", "MXFP4")
 TYPES = [
-    name if name in SAMPLE else pytest.param(name, marks=pytest.mark.full) for name in MAINLINE_TYPES
+    name if name in SAMPLE else pytest.param(name, marks=pytest.mark.full)
+    for name in MAINLINE_TYPES
 ]
 FILES = {
     "ud_iq4_xs": {"mix": "ud_iq4_xs"},

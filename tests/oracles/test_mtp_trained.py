@@ -94,9 +94,9 @@ def trained(tmp_path_factory):
 def acceptance(model):
     """Three at a time, and later ones resume from the prefix cache. The text must be right."""
     texts = sentences(np.random.default_rng(1), 6).tolist()
-    runs, capacity = [], capacity_for(4 * LENGTH, parallel=3, ubatch_size=32, snapshots=8)
+    runs, capacity = [], capacity_for(16 * LENGTH, parallel=3, ubatch_size=32, snapshots=24)
     with closing(CpuBackend(model, capacity, 1)) as backend:
-        engine = Engine(backend, 4 * LENGTH, 3, 32, speculation=Speculation("mtp", DEPTH))
+        engine = Engine(backend, 16 * LENGTH, 3, 32, speculation=Speculation("mtp", DEPTH))
         with closing(engine):
             for given, end in ((10, 30), (32, 60)):
                 requests = [greedy(text[:given], end - given) for text in texts]
