@@ -1,0 +1,166 @@
+"""`pintpot quantize`: a model, written again as a smaller GGUF."""
+
+import argparse
+import os
+import time
+from dataclasses import replace
+from pathlib import Path
+
+from pintpot.cli.streams import notice, output
+from pintpot.errors import SettingsError
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.locate import open_headers, read_headers, resolve_model
+from pintpot.models import load_model
+from pintpot.plan import probe, validate
+from pintpot.plan.units import amount, counted
+from pintpot.quantize import report
+from pintpot.quantize.calibrate import DEFAULT_CHUNKS, calibrate, read_chunks, steps
+from pintpot.quantize.convert import convert, lay_out
+from pintpot.quantize.fitting import best_fit
+from pintpot.quantize.importance import CHUNK_TOKENS, Importance, read_importance
+from pintpot.quantize.mix import Mix, apply_recipe
+from pintpot.quantize.output import check_target, writing
+from pintpot.quantize.progress import progress
+from pintpot.quantize.recipe import SHIPPED, Recipe, find_recipe
+from pintpot.settings import Settings
+
+DEFAULT_RECIPE = "Q4_K_M"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    for operand in ("source", "target", "mix"):  # as llama-quantize takes them
+        add(operand, nargs="?", help=argparse.SUPPRESS)
+    add("-o", "--output", type=_path, metavar="FILE", help="the GGUF to write")
+    add(
+        "--recipe",
+        metavar="NAME",
+        help=f"{', '.join(SHIPPED)}, one type, or a TOML file (default: {DEFAULT_RECIPE}; with "
+        "--vram, --ram, --gpu or -c, the best mix that fits)",
+    )
+    sources = parser.add_mutually_exclusive_group().add_argument
+    sources("--imatrix", type=_path, metavar="FILE", help="an importance matrix: .gguf or .dat")
+    sources("--calibrate", type=_path, metavar="TEXT", help="compute one from this text file")
+    add("--save-imatrix", type=_path, metavar="FILE", help="and keep it, for llama.cpp too")
+    add(
+        "--chunks",
+        type=int,
+        default=DEFAULT_CHUNKS,
+        metavar="N",
+        help=f"the most pieces of {CHUNK_TOKENS} tokens to read (default: {DEFAULT_CHUNKS})",
+    )
+    add("--dry-run", action="store_true", help="show the types and the size, and write nothing")
+    add("--force", action="store_true", help="replace files that exist")
+
+
+def run(settings: Settings, args: argparse.Namespace) -> int:
+    settings = _complete(settings, args)
+    fitting = bool(settings.vram or settings.ram or settings.gpu or settings.ctx_size)
+    recipe = None if fitting and not args.recipe else find_recipe(args.recipe or DEFAULT_RECIPE)
+    outputs = [] if args.dry_run else [path for path in (args.output, args.save_imatrix) if path]
+    inputs = [path for path in (args.imatrix, args.calibrate, recipe and recipe.users_file) if path]
+    importance = read_importance(args.imatrix) if args.imatrix else None
+    if not os.path.exists(settings.model):  # before a download
+        for path in outputs:
+            check_target(path, 0, args.force, inputs)
+
+    name = settings.model
+    checkpoint = read_headers(name) if args.dry_run else open_headers(resolve_model(name))
+    model = load_model(checkpoint)
+    for path in outputs:
+        check_target(path, 0, args.force, inputs + _files_of(checkpoint))
+    if importance:
+        importance.check(checkpoint)
+    chunks = read_chunks(args.calibrate, checkpoint, model, args.chunks) if args.calibrate else []
+
+    mix = None
+    if args.output or args.dry_run:
+        mix = apply_recipe(_choose(recipe, fitting, settings, checkpoint), checkpoint)
+        _announce(mix, checkpoint, importance, args.dry_run)
+        if args.dry_run:
+            return 0
+        check_target(args.output, lay_out(checkpoint, mix, importance).file_bytes, args.force)
+
+    threads = settings.threads or probe().cores
+    if chunks:
+        tokens = counted(sum(map(len, chunks)), "token")
+        with progress(f"Calibrating on {tokens}", steps(model, chunks)) as advance:
+            importance = calibrate(checkpoint, chunks, args.calibrate.name, threads, advance)
+        if args.save_imatrix:
+            with writing(args.save_imatrix, args.force) as file:
+                importance.write(file)
+            output(f"Wrote {args.save_imatrix}\n")
+    if mix:
+        layout, start = lay_out(checkpoint, mix, importance), time.monotonic()
+        with writing(args.output, args.force) as file, progress("Quantizing", mix.bytes) as advance:
+            convert(checkpoint, layout, file, importance, threads, advance)
+        output(f"Wrote {args.output} in {time.monotonic() - start:.0f} s\n")
+    return 0
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text))
+
+
+def _complete(settings: Settings, args: argparse.Namespace) -> Settings:
+    """Takes in the bare words, and refuses flags that make no sense together."""
+    twice = (
+        (args.source, settings.model, "The model is named twice. Give the output with -o."),
+        (args.target, args.output, "The output is named twice. Give the recipe with --recipe."),
+        (args.mix, args.recipe, "The recipe is named twice. Leave one out."),
+    )
+    for word, flag, problem in twice:
+        if word and flag:
+            raise SettingsError(problem)
+    settings = replace(settings, model=settings.model or args.source or "")
+    args.output = args.output or (args.target and _path(args.target))
+    args.recipe = args.recipe or args.mix
+    if not settings.model:
+        raise SettingsError("Name the model to quantize with -m: a GGUF or a safetensors folder.")
+    if not (args.output or args.save_imatrix or args.dry_run):
+        raise SettingsError("Name the file to write with -o, or look first with --dry-run.")
+    if args.save_imatrix and not args.calibrate:
+        raise SettingsError("--save-imatrix needs a text to compute it from. Add --calibrate TEXT.")
+    if args.save_imatrix and os.path.realpath(args.save_imatrix) == os.path.realpath(
+        args.output or ""
+    ):
+        raise SettingsError("-o and --save-imatrix name the same file. Give each its own.")
+    if args.chunks < 1:
+        raise SettingsError(f"--chunks must be 1 or more, not {args.chunks}.")
+    validate(settings)
+    return settings
+
+
+def _files_of(checkpoint: Checkpoint) -> list[Path]:
+    path = checkpoint.path
+    if path.is_dir():
+        return [file for file in path.iterdir() if file.suffix != ".gguf"]
+    shard = SHARD_NAME.fullmatch(path.name)
+    if shard is None:
+        return [path]
+    others = ((file, SHARD_NAME.fullmatch(file.name)) for file in path.parent.iterdir())
+    return [file for file, name in others if name and name["stem"] == shard["stem"]]
+
+
+def _choose(
+    recipe: Recipe | None, fitting: bool, settings: Settings, checkpoint: Checkpoint
+) -> Recipe:
+    if recipe:
+        if fitting:
+            notice("pintpot: warning: the recipe decides the mix, whatever memory and context.")
+        return recipe
+    choice = best_fit(settings, checkpoint)
+    output(f"Chosen: {choice.why}.\nPlan: {choice.plan.headline()}.\n")
+    return choice.recipe
+
+
+def _announce(mix: Mix, checkpoint: Checkpoint, importance: Importance | None, whole: bool) -> None:
+    lines = [
+        f"{checkpoint.name} as {mix.recipe.name}: {amount(mix.bytes)}, "
+        f"{mix.bits_per_weight:.2f} bits a weight",
+        *(report.table(mix) if whole else ()),
+    ]
+    output("".join(f"{line}\n" for line in lines))
+    for warning in report.warnings(mix, checkpoint, importance):
+        notice(f"pintpot: warning: {warning}")

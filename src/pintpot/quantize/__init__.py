@@ -1,0 +1,1 @@
+"""`pintpot quantize`: a recipe and a checkpoint in, a GGUF out."""

@@ -1,0 +1,137 @@
+"""Computing an importance matrix from a text.
+
+All the text passes through one layer before the next is touched. So the weights are read once, and
+memory holds one layer and the residual stream, however large the model.
+"""
+
+import codecs
+import json
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.backends.cpu.program import RunningProgram, record
+from pintpot.backends.cpu.weights import observed
+from pintpot.chat.tokenizer import Tokenizer
+from pintpot.errors import ModelError, SettingsError
+from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
+from pintpot.formats.files import release
+from pintpot.formats.gguf_order import gguf_order
+from pintpot.models import load_model
+from pintpot.ops import Floats, Model, Norm
+from pintpot.quantize.importance import CHUNK_TOKENS, Activity, Importance
+from pintpot.step import EMBEDDED, Capacity, Span, pages_for
+
+DEFAULT_CHUNKS = 128
+LEAST_TOKENS = 32
+_BYTES_FOR_A_TOKEN = 16  # ample: only so much of a text is read
+
+Tokens = NDArray[np.int32]
+
+
+def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, most: int) -> list[Tokens]:
+    if checkpoint.vocabulary is None:
+        raise ModelError(f"{checkpoint.path} has no tokenizer to read a text with. Use --imatrix.")
+    tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
+    start, size = tokenizer.with_start([]), min(CHUNK_TOKENS, model.context_length)
+    tokens = tokenizer.encode(_read_text(path, min(most * size * _BYTES_FOR_A_TOKEN, 1 << 28)))
+    if len(tokens) < LEAST_TOKENS:
+        raise SettingsError(
+            f"{path} has {len(tokens)} tokens, too few to calibrate on. Give some tens of "
+            "thousands, of the kinds of text that the model will see."
+        )
+    step = size - len(start)
+    firsts = range(0, len(tokens) - LEAST_TOKENS + 1, step)[:most]
+    return [np.array(start + tokens[first : first + step], np.int32) for first in firsts]
+
+
+def _read_text(path: Path, most_bytes: int) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(most_bytes)
+    except OSError as error:
+        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    text = codecs.getincrementaldecoder(json.detect_encoding(data))("replace").decode(data)
+    if "\0" in text[:4096]:
+        raise SettingsError(f"{path} is not text. An importance matrix goes to --imatrix.")
+    return text.replace("\r\n", "\n")
+
+
+def steps(model: Model, chunks: Sequence[Tokens]) -> int:
+    return len(model.mixers) * len(chunks)
+
+
+def calibrate(
+    checkpoint: Checkpoint,
+    chunks: Sequence[Tokens],
+    source: str,
+    threads: int,
+    advance: Callable[[int], None],
+) -> Importance:
+    watched = {
+        name: observed(tensor)
+        for name, tensor in checkpoint.tensors.items()
+        if name.startswith("blk.") and len(tensor.shape) > 1
+    }
+    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **watched}))
+    table = checkpoint.tensors["token_embd.weight"]
+    with filled([table]):
+        streams = [table.floats(chunk) for chunk in chunks]
+    release(table.data)
+
+    for layer in range(len(model.mixers)):
+        tensors = [t for name, t in checkpoint.tensors.items() if name.startswith(f"blk.{layer}.")]
+        with filled(tensors), closing(_Layer(model, layer, threads)) as program:
+            for stream in streams:
+                program.advance(stream)
+                advance(1)
+        for tensor in tensors:
+            release(tensor.data)
+
+    matrices = {
+        name: Activity(seen.squares.astype(np.float32), seen.uses.astype(np.float32)[:, None])
+        for name, seen in watched.items()
+        if seen.uses.any()
+    }
+    matrices |= model.finish(cast(Any, _Head()), cast(Any, streams))
+
+    for name, (squares, counts) in matrices.items():
+        if not np.isfinite(squares).all():
+            raise ModelError(f"{checkpoint.path} gives NaN before {name}. Download it again.")
+        if (columns := gguf_order(checkpoint, name).columns) is not None:
+            matrices[name] = Activity(squares.take(columns, axis=1), counts)
+    return Importance(source, [source], len(chunks), matrices)
+
+
+class _Layer(RunningProgram):
+    def __init__(self, model: Model, layer: int, threads: int) -> None:
+        capacity = Capacity(pages_for(CHUNK_TOKENS), 1, CHUNK_TOKENS, 1, CHUNK_TOKENS)
+        program, footprint = record(
+            lambda ops: model.advance(ops, model.begin(ops), layer), capacity, threads
+        )
+        super().__init__(program, footprint, capacity, threads)
+
+    def advance(self, stream: Floats) -> None:
+        """Takes one chunk's residual stream through the layer, in place."""
+        count, pages = len(stream), np.arange(self.capacity.pages, dtype=np.int32)
+        self._run([Span(np.full(count, EMBEDDED, np.int32), 0, pages, 0, count, None, stream)])
+        stream[:] = self._result[:count]
+
+
+class _Head:
+    """The operations of `Model.finish`, which note the head's inputs and spare the logits."""
+
+    def norm(self, streams: list[Floats], norm: Norm) -> list[Floats]:
+        for x in streams:
+            x *= norm.weight / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + norm.epsilon)
+        return streams
+
+    def project(self, streams: list[Floats], head: Tensor) -> list[dict[str, Activity]]:
+        squares = np.sum([np.square(x).sum(axis=0) for x in streams], axis=0)
+        counts = np.full((1, 1), sum(map(len, streams)), np.float32)
+        return [{head.name: Activity(squares[None], counts)}]

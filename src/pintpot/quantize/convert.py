@@ -1,0 +1,104 @@
+"""A checkpoint to a GGUF, a few rows at a time on each thread, keeping nothing that is done."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, BinaryIO
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Checkpoint, filled
+from pintpot.formats.files import release
+from pintpot.formats.gguf_metadata import model_metadata
+from pintpot.formats.gguf_order import gguf_order
+from pintpot.formats.gguf_writer import Entry, GgufLayout
+from pintpot.formats.quants import FLOAT_TYPES
+from pintpot.quantize.encode import BadWeightError, encode
+from pintpot.quantize.importance import Importance
+from pintpot.quantize.mix import Mix
+
+MOST_THREADS = 64  # each holds about 10 MiB
+_PIECE_WEIGHTS = 1 << 19
+_ROW_GRAIN = 16  # the encoders take a row in each lane of a vector
+
+Piece = NDArray[np.uint8]
+
+
+def lay_out(checkpoint: Checkpoint, mix: Mix, importance: Importance | None = None) -> GgufLayout:
+    metadata = model_metadata(checkpoint, mix.file_type)
+    if importance:
+        metadata = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
+        metadata |= importance.provenance()
+    return GgufLayout(metadata, mix.entries)
+
+
+def convert(
+    checkpoint: Checkpoint,
+    layout: GgufLayout,
+    file: BinaryIO,
+    importance: Importance | None,
+    threads: int,
+    advance: Callable[[int], None],
+) -> None:
+    """`advance` hears of the bytes as they are written."""
+    threads = min(threads, MOST_THREADS)
+
+    def pieces(entry: Entry) -> Iterator[Piece]:
+        tensor = checkpoint.tensors[entry.name]
+        with filled([tensor]):
+            for piece in _in_order(pool, _tasks(checkpoint, entry, importance), 2 * threads):
+                yield piece
+                advance(piece.size)
+        release(tensor.data)
+
+    with ThreadPoolExecutor(threads) as pool:
+        layout.write(file, map(pieces, layout.entries))
+
+
+def _in_order(pool: Executor, tasks: Iterator[Callable[[], Piece]], ahead: int) -> Iterator[Piece]:
+    running: deque[Future[Piece]] = deque()
+    for task in tasks:
+        running.append(pool.submit(task))
+        if len(running) > ahead:
+            yield running.popleft().result()
+    while running:
+        yield running.popleft().result()
+
+
+def _tasks(
+    checkpoint: Checkpoint, entry: Entry, importance: Importance | None
+) -> Iterator[Callable[[], Piece]]:
+    tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name)
+    costs = importance and importance.costs(entry.name, entry.shape)
+    # Encoding the same type again could only add error.
+    as_stored = entry.type == tensor.type and entry.type not in FLOAT_TYPES and not tensor.scales
+
+    def make(index: tuple[Any, ...], cost: NDArray[np.float32] | None) -> Piece:
+        try:
+            if as_stored and order.columns is None:
+                return tensor.data[index].copy()
+            with np.errstate(all="ignore"):
+                rows = tensor.floats(*index).reshape(-1, entry.shape[-1])
+            moved = rows if order.columns is None else rows.take(order.columns, axis=1)
+            return encode(moved, entry.type, cost)
+        except BadWeightError:
+            raise ModelError(
+                f"{checkpoint.path} is damaged: {entry.name} holds NaN, or a weight too large for "
+                f"{entry.type}. Download it again."
+            ) from None
+        finally:
+            if order.rows is None:
+                release(tensor.data[index])
+
+    if len(entry.shape) == 1:
+        yield partial(make, (), None)
+        return
+    *stack, height, width = entry.shape
+    step = max(1, _PIECE_WEIGHTS // width // _ROW_GRAIN) * _ROW_GRAIN
+    for number, matrix in enumerate(np.ndindex(*stack)):
+        for top in range(0, height, step):
+            rows = slice(top, top + step) if order.rows is None else order.rows[top : top + step]
+            yield partial(make, (*matrix, rows), None if costs is None else costs[number])

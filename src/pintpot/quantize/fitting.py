@@ -1,0 +1,112 @@
+"""The best mix for a machine: a ladder of recipes, bisected with the planner."""
+
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from pintpot.errors import SettingsError
+from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.formats.deferred import Deferred
+from pintpot.formats.files import stored_bytes
+from pintpot.models import load_model
+from pintpot.plan.planner import make_plan, this_machine
+from pintpot.plan.result import Plan
+from pintpot.plan.sources import describe
+from pintpot.quantize.mix import apply_recipe, trunk_depth
+from pintpot.quantize.recipe import Recipe, Rule
+from pintpot.settings import Settings
+
+_EXPERTS = ("ffn_*_exps", "ffn_gate", "ffn_up", "ffn_down")
+_EXPERT_TYPES = ("Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
+# Every token passes through the other matrices, and they are few, so they go first.
+_OTHER_TYPES = {"Q3_K": ("Q4_K", "Q5_K"), "IQ4_XS": ("Q5_K", "Q6_K"), "Q5_K": ("Q6_K", "Q8_0")}
+# Left to itself, the planner would make room for more weights by squeezing the KV cache.
+_KV_CODEC = "q8_0"
+
+
+class Choice(NamedTuple):
+    recipe: Recipe
+    plan: Plan
+    why: str
+
+
+def ladder(depth: int) -> Iterator[Recipe]:
+    """From the smallest up. Experts gain bits from both ends of the model inwards, as in APEX."""
+    for middle, ends in pairwise(_EXPERT_TYPES):
+        others = _OTHER_TYPES.get(middle, ("Q8_0",))
+        yield from (_recipe(other, middle, ends, 0, depth) for other in others)
+        for count in range(1, (depth + 1) // 2):
+            yield _recipe(others[-1], middle, ends, count, depth)
+    yield Recipe("Q8_0", "Q8_0")
+
+
+def _recipe(other: str, middle: str, ends: str, count: int, depth: int) -> Recipe:
+    rules = (
+        Rule(_EXPERTS, middle, ((count / depth, 1 - count / depth),)),
+        Rule(_EXPERTS, ends),
+        Rule(("output", "ffn_*_shexp"), "Q8_0" if other == "Q8_0" else "Q6_K"),
+    )
+    return Recipe(f"{middle} to {ends}" if count else middle, other, rules)
+
+
+def best_fit(settings: Settings, checkpoint: Checkpoint) -> Choice:
+    """Raises SettingsError, in the planner's words, if even the smallest mix does not fit."""
+    machine = this_machine(settings, imagined=True)
+    settings = replace(
+        settings,
+        ctx_size=settings.ctx_size or load_model(checkpoint).context_length,
+        cache_type_k=settings.cache_type_k or _KV_CODEC,
+        cache_type_v=settings.cache_type_v or _KV_CODEC,
+    )
+    recipes = list(ladder(trunk_depth(checkpoint)))
+
+    @cache
+    def plan(recipe: Recipe) -> Plan | SettingsError:
+        imagined = _imagine(recipe, checkpoint)
+        model, threads = load_model(imagined), settings.threads or machine.cores
+        try:
+            return make_plan(settings, describe(settings, imagined, model, threads), machine)
+        except SettingsError as refusal:
+            return refusal
+
+    def largest(among: list[Recipe], good: Callable[[Plan], bool], why: str) -> Choice | None:
+        def too_large(recipe: Recipe) -> bool:
+            found = plan(recipe)
+            return not isinstance(found, Plan) or bool(found.paged_out) or not good(found)
+
+        count = bisect_left(among, True, key=too_large)
+        found = plan(among[count - 1]) if count else None
+        return Choice(among[count - 1], found, why) if isinstance(found, Plan) else None
+
+    if not machine.cards:
+        choice = largest(recipes, lambda _: True, "the largest mix that fits in RAM")
+    else:
+        choice = largest(
+            recipes, lambda found: found.route == "cards", "the largest mix that fits on the GPU"
+        )
+        # Each token then reads weights from RAM, so more bits would cost speed.
+        modest = recipes[: max(i for i, each in enumerate(recipes) if each.name == "IQ4_XS") + 1]
+        why = "no mix fits on the GPU whole, so about four bits a weight at most"
+        choice = choice or largest(modest, lambda _: True, why)
+    if choice is None:
+        outcome = plan(recipes[0])
+        problem = outcome if isinstance(outcome, SettingsError) else "Its weights exceed RAM."
+        raise SettingsError(
+            f"Even the smallest mix does not fit. {problem} To go on anyway, name a --recipe."
+        )
+    return choice
+
+
+def _imagine(recipe: Recipe, checkpoint: Checkpoint) -> Checkpoint:
+    """The file that the recipe would give, with no weights in it."""
+    tensors = {}
+    for name, kind, shape in apply_recipe(recipe, checkpoint).entries:
+        if len(shape) == 1:  # the model checks these values
+            tensors[name] = checkpoint.tensors[name]
+        else:
+            data = Deferred((*shape[:-1], stored_bytes(kind, shape[-1:])), lambda _: None).data
+            tensors[name] = Tensor(name, kind, shape, data)
+    return replace(checkpoint, tensors=tensors, mappable=True)

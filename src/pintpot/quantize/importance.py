@@ -1,0 +1,156 @@
+"""Importance matrices, in llama.cpp's two forms: how strongly each column of a matrix is driven.
+
+GGUF: NAME.in_sum2 [experts, columns] has sums of squared inputs, and NAME.counts [experts, 1] how
+many went into each. The older .dat, all in 32 bits: the number of entries; then for each, the
+length of its name, the name, the chunks seen, the number of values, and the values, which are
+means times the chunks.
+"""
+
+import math
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.errors import SettingsError
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.files import load_file, view_tensor
+from pintpot.formats.gguf_header import parse_header
+from pintpot.formats.gguf_metadata import Metadata, pack
+from pintpot.formats.gguf_writer import Entry, GgufLayout
+from pintpot.formats.quants import dequantize
+
+CHUNK_TOKENS = 512
+
+_PRIOR_TOKENS = 4  # of even importance, so that a rare expert's few tokens are not trusted blindly
+_LARGEST = 1000  # times the median: beyond it, float32 sums lose the group's other weights
+
+Floats = NDArray[np.float32]
+
+
+class Activity(NamedTuple):
+    """Columns are in GGUF's order."""
+
+    squares: Floats  # [experts, columns]; from a .dat, which does not say, [1, experts * columns]
+    counts: Floats  # [experts, 1], or [1, 1]
+
+
+@dataclass(frozen=True)
+class Importance:
+    source: str  # the name of its file, or of the text
+    datasets: list[str]
+    chunks: int
+    matrices: dict[str, Activity]
+
+    def find(self, name: str) -> Activity | None:
+        fused = name.replace("gate_exps", "gate_up_exps").replace("n_up_exps", "n_gate_up_exps")
+        return self.matrices.get(name) or self.matrices.get(fused)
+
+    def costs(self, name: str, shape: tuple[int, ...]) -> Floats | None:
+        """[experts, columns]: what an error in each column costs, around 1."""
+        if (activity := self.find(name)) is None:
+            return None
+        squares = activity.squares.reshape(-1, shape[-1]).astype(np.float64)
+        usual = np.median(squares, axis=1, keepdims=True)
+        usual = np.where(usual > 0, usual, squares.mean(axis=1, keepdims=True) + 1e-300)
+        prior = _PRIOR_TOKENS / np.maximum(activity.counts, 1)
+        return np.asarray(np.minimum(squares / usual, _LARGEST) + prior, np.float32)
+
+    def check(self, checkpoint: Checkpoint) -> None:
+        """Raises SettingsError unless it was made for a model of these shapes."""
+        found = [(t, a) for name, t in checkpoint.tensors.items() if (a := self.find(name))]
+        advice = "Use one that was made for this model, or make one with --calibrate."
+        if not found:
+            raise SettingsError(f"{self.source} names none of the model's tensors. {advice}")
+        for tensor, (squares, _) in found:
+            experts, columns = math.prod(tensor.shape[:-2]), tensor.shape[-1]
+            if squares.shape not in ((experts, columns), (1, experts * columns)):
+                raise SettingsError(
+                    f"{self.source} has {squares.size:,} values for {tensor.name}, which needs "
+                    f"{experts * columns:,}. {advice}"
+                )
+
+    def provenance(self) -> Metadata:
+        """The keys in which llama-quantize says what it used."""
+        values = {
+            "file": Path(self.source).name,
+            "dataset": ", ".join(self.datasets),
+            "entries_count": len(self.matrices),
+            "chunks_count": self.chunks,
+        }
+        return {f"quantize.imatrix.{key}": pack(value) for key, value in values.items() if value}
+
+    def write(self, file: BinaryIO) -> None:
+        metadata = {
+            "general.type": pack("imatrix"),
+            "imatrix.datasets": pack(self.datasets),
+            "imatrix.chunk_count": pack(self.chunks),
+            "imatrix.chunk_size": pack(CHUNK_TOKENS),
+        }
+        arrays = {
+            f"{name}.{suffix}": array
+            for name, activity in sorted(self.matrices.items())
+            for suffix, array in zip(("in_sum2", "counts"), activity, strict=True)
+        }
+        entries = [Entry(name, "F32", array.shape) for name, array in arrays.items()]
+        GgufLayout(metadata, entries).write(file, ([array] for array in arrays.values()))
+
+
+def read_importance(path: Path) -> Importance:
+    data = load_file(path)
+    try:
+        importance = (_read_gguf if data[:4] == b"GGUF" else _read_dat)(path, data)
+        for name, (squares, counts) in importance.matrices.items():
+            if not all(0 <= each.min() <= each.max() < np.inf for each in (squares, counts)):
+                raise ValueError(f"{name[:80]!r} holds negative numbers, NaN or infinity")
+    except ValueError as error:
+        raise SettingsError(
+            f"{path} is not a usable importance matrix: {error}. Give the .gguf or .dat file that "
+            "llama-imatrix wrote, or give a text to --calibrate."
+        ) from None
+    return importance
+
+
+def _read_gguf(path: Path, data: memoryview) -> Importance:
+    header = parse_header(path, data)
+    tensors = {t.name: view_tensor(data, t.offset, t.name, t.type, t.shape) for t in header.tensors}
+    matrices = {}
+    for name in (each.removesuffix(".in_sum2") for each in tensors if each.endswith(".in_sum2")):
+        sums, counts = tensors[f"{name}.in_sum2"], tensors.get(f"{name}.counts")
+        squares = dequantize(sums.data, sums.type).reshape(-1, sums.shape[-1])
+        if counts is None or math.prod(counts.shape) not in (1, len(squares)):
+            raise ValueError(f"the counts of {name} are missing or misshapen")
+        matrices[name] = Activity(squares, dequantize(counts.data, counts.type).reshape(-1, 1))
+    if not matrices:
+        raise ValueError("it is some other kind of GGUF")
+    datasets, chunks = (header.metadata.get(f"imatrix.{k}") for k in ("datasets", "chunk_count"))
+    return Importance(
+        str(path),
+        list(map(str, datasets)) if isinstance(datasets, list) else [],
+        chunks if type(chunks) is int and 0 <= chunks < 1 << 32 else 0,
+        matrices,
+    )
+
+
+def _read_dat(path: Path, data: memoryview) -> Importance:
+    at = 0
+
+    def take(size: int) -> memoryview:
+        nonlocal at
+        if not 0 < size <= len(data) - at:
+            raise ValueError("it is truncated, or some other kind of file")
+        at += size
+        return data[at - size : at]
+
+    def number() -> int:
+        return int(struct.unpack("<I", take(4))[0])
+
+    matrices, chunks = {}, 0
+    for _ in range(number()):
+        name, chunks = str(take(number()), "utf-8", "replace"), number()
+        means = np.frombuffer(take(4 * number()), np.float32)[None]
+        matrices[name] = Activity(means, np.full((1, 1), max(chunks, 1) * CHUNK_TOKENS, np.float32))
+    return Importance(str(path), [], chunks, matrices)

@@ -1,0 +1,79 @@
+"""Importance matrices: computing, storing and using them. test_llama_cpp.py has their oracle."""
+
+import struct
+
+import numpy as np
+import pytest
+
+from pintpot.formats import open_checkpoint
+from pintpot.quantize.importance import Activity, Importance, read_importance
+
+UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"
+
+
+def write_dat(path, means):
+    parts = [struct.pack("<i", len(means))]
+    for name, values in means.items():
+        parts += struct.pack("<i", len(name)), name.encode(), struct.pack("<ii", 9, values.size)
+        parts.append((9 * values).astype("<f4").tobytes())
+    path.write_bytes(b"".join(parts))
+    return path
+
+
+def test_each_expert_gets_its_own_importance(quantize, folder, tmp_path):
+    quantize(folder(), tmp_path / "exact", "F32")
+    means = np.where(np.arange(256) % 8 == np.arange(4)[:, None], 100, 1)
+    dat = write_dat(tmp_path / "a.dat", {UP.replace("_up_", "_gate_up_"): means})
+    said = quantize(tmp_path / "exact", tmp_path / "a.gguf", "--imatrix", dat)
+    assert "The importance matrix lacks" in said.err
+    found, exact = (open_checkpoint(tmp_path / n).tensors[UP].floats() for n in ("a.gguf", "exact"))
+    misses = np.square(found - exact).reshape(4, -1, 8).mean(axis=1)
+    assert misses.argmin(axis=1).tolist() == [0, 1, 2, 3]
+
+
+def test_an_expert_that_no_token_reached_has_even_costs():
+    squares = np.array([[0, 0, 0], [0, 5000, 9000]], np.float32)
+    importance = Importance("", [], 1, {UP: Activity(squares, np.float32([[0], [400]]))})
+    unseen, seen = importance.costs(UP, (2, 7, 3))
+    assert unseen[0] == unseen[1] == unseen[2] > 0
+    assert 0 < seen[0] < seen[1] < seen[2]
+
+
+def test_a_saved_matrix_gives_the_same_file(quantize, folder, text, tmp_path):
+    saved = tmp_path / "imatrix.gguf"
+    quantize(folder(), tmp_path / "a", "--calibrate", text, "--chunks", 1, "--save-imatrix", saved)
+    quantize(folder(), tmp_path / "b", "--imatrix", saved)
+    quantize(folder(), tmp_path / "c")
+    a, b, plain = (open_checkpoint(tmp_path / name).tensors for name in "abc")
+    assert all(np.array_equal(a[name].data, b[name].data) for name in a)
+    for name in (UP, DOWN, "output.weight", "blk.2.ssm_out.weight", "blk.3.ffn_up_shexp.weight"):
+        assert not np.array_equal(a[name].data, plain[name].data)
+    assert read_importance(saved).matrices[DOWN].counts.sum() == 2 * 512
+
+
+def test_a_text_as_people_save_it(quantize, folder, tmp_path):
+    words = "One line, and then another.\n" * 4
+    (tmp_path / "a.txt").write_text(words)
+    (tmp_path / "b.txt").write_text(words, "utf-16", newline="\r\n")
+    (tmp_path / "c.txt").write_text(words, "utf-8-sig")
+    found = []
+    for name in "abc":
+        path = tmp_path / name
+        quantize(folder("llama"), "--calibrate", f"{path}.txt", "--save-imatrix", path)
+        found.append(read_importance(path).matrices["token_embd.weight"].squares.tolist())
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize(
+    ("means", "cut", "problem"),
+    [
+        ({UP: np.ones(100)}, 0, f"100 values for {UP}, which needs 1,024"),
+        ({"other": np.ones(100)}, 0, "names none of the model's tensors"),
+        ({UP: np.full(1024, np.nan)}, 0, "NaN"),
+        ({UP: np.ones(1024)}, 5, "truncated"),
+    ],
+)
+def test_bad_matrices(quantize, folder, tmp_path, means, cut, problem):
+    dat = write_dat(tmp_path / "a.dat", means)
+    dat.write_bytes(dat.read_bytes()[: -cut or None])
+    assert problem in quantize(folder(), tmp_path / "a.gguf", "--imatrix", dat, status=1).err
