@@ -16,7 +16,7 @@ from tests.support.levels import decode_with_levels
 
 QUANTISED = [name for name in QUANT_TYPES if name not in planes.FLOAT_TYPES]
 # One of each way to unpack. `make test-full` and `make test-gpu` take them all.
-SAMPLE = ("Q8_0", "Q3_K", "Q4_K", "IQ4_XS", "IQ3_S", "IQ1_M")
+SAMPLE = ("Q8_0", "Q3_K", "Q4_K", "IQ4_XS", "IQ3_S", "IQ1_M", "TQ3_1S")
 
 
 def with_experts(quant):

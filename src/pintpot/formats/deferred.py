@@ -9,11 +9,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 
+class OnlyCopy(mmap.mmap):
+    """Memory that no file backs, so that its bytes are lost if it is released."""
+
+
 class Deferred:
     """`data` reads as zeros and takes no memory, except between a `hold` and its `let_go`."""
 
     def __init__(self, shape: tuple[int, ...], write: Callable[[NDArray[np.uint8]], None]) -> None:
-        self._memory = mmap.mmap(-1, math.prod(shape), access=mmap.ACCESS_COPY)
+        self._memory = OnlyCopy(-1, math.prod(shape), access=mmap.ACCESS_COPY)
         self._write, self._holders = write, 0
         self.data: NDArray[np.uint8] = np.frombuffer(self._memory, np.uint8).reshape(shape)
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.deferred import OnlyCopy
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES, dequantize
 
 
@@ -53,12 +54,9 @@ def release(data: NDArray[np.uint8]) -> None:
     owner: object = data
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    # Writable memory is a copy, which would be lost.
-    if (
-        isinstance(owner, mmap.mmap)
-        and memoryview(owner).readonly
-        and hasattr(mmap, "MADV_DONTNEED")
-    ):
+    if isinstance(owner, OnlyCopy):
+        return
+    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         origin = np.frombuffer(owner, np.uint8).ctypes.data
         low, high = (address - origin for address in np.lib.array_utils.byte_bounds(data))
         low -= low % mmap.PAGESIZE
