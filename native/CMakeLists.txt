@@ -5,7 +5,7 @@ option(PINTPOT_SELF_TEST "Build the self-test in place of the Python module" OFF
 option(PINTPOT_EMULATE_AVX512 "Run the AVX-512 kernels on AVX2, through SIMDe" OFF)
 
 if(MSVC)
-  message(FATAL_ERROR "pintpot's kernels need GCC or Clang. On Windows, use WSL2.")
+  message(FATAL_ERROR "pintpot's kernels need GCC or Clang. On Windows, use WSL2 or MinGW-w64.")
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -15,6 +15,13 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 include_directories(.)
 # No contraction: a token's bits must not depend on which tile size the compiler fused.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
+if(MINGW)
+  add_link_options(-static)
+  if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+    # GCC aligns Windows' stack to only 16 bytes, yet spills wide vectors as if it were more.
+    add_compile_options(-Wa,-muse-unaligned-vector-move)
+  endif()
+endif()
 if(PINTPOT_EMULATE_AVX512)
   add_compile_definitions(PINTPOT_EMULATE_AVX512)
 endif()

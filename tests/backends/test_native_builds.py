@@ -27,7 +27,8 @@ def self_test(folder, *options, emulator=()):
     need("cmake")
     configure = ["cmake", "-S", NATIVE, "-B", folder, "-DPINTPOT_SELF_TEST=ON", *options]
     build = ["cmake", "--build", folder, "--parallel", str(min(8, os.cpu_count()))]
-    for command in (configure, build, [*emulator, folder / "self_test"]):
+    program = "self_test.exe" if "-DCMAKE_SYSTEM_NAME=Windows" in options else "self_test"
+    for command in (configure, build, [*emulator, folder / program]):
         done = subprocess.run(command, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
@@ -53,6 +54,22 @@ def test_avx512_under_simde(tmp_path):
     need("/usr/include/simde/x86/avx512.h")
     report = self_test(tmp_path, "-DCMAKE_CXX_FLAGS=-O1", "-DPINTPOT_EMULATE_AVX512=ON")
     assert "avx512 delta_net" in report
+
+
+@pytest.mark.full
+@on_x86
+def test_windows_under_wine(tmp_path, monkeypatch):
+    need("x86_64-w64-mingw32-g++-posix", "/usr/lib/wine/wine64")
+    monkeypatch.setenv("WINEPREFIX", str(tmp_path / "wine"))
+    report = self_test(
+        tmp_path,
+        "-DCMAKE_BUILD_TYPE=Release",
+        "-DCMAKE_SYSTEM_NAME=Windows",
+        "-DCMAKE_SYSTEM_PROCESSOR=AMD64",
+        "-DCMAKE_CXX_COMPILER=x86_64-w64-mingw32-g++-posix",
+        emulator=["/usr/lib/wine/wine64"],
+    )
+    assert "avx2 delta_net" in report
 
 
 @pytest.mark.full

@@ -19,10 +19,12 @@ def pintpot(*args: object, stdin: str = "", **options: Any) -> subprocess.Comple
 
 
 @contextmanager
-def served(*args: object) -> Iterator[tuple[str, subprocess.Popen[str]]]:
+def served(
+    *args: object, python: object = sys.executable, **options: Any
+) -> Iterator[tuple[str, subprocess.Popen[str]]]:
     """`pintpot serve` on a free port: its URL, and its process."""
-    line = command("serve", "--port", 0, *args)
-    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+    line = [str(python), *command("serve", "--port", 0, *args)[1:]]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True, **options) as process:
         try:
             said = ""
             while not (address := re.search(r"http://127\.0\.0\.1:\d+", said)):

@@ -1,6 +1,7 @@
 """Keeps weights in RAM, for --mlock."""
 
 import ctypes
+import errno
 import mmap
 import os
 from collections.abc import Iterable
@@ -15,6 +16,8 @@ def lock(arrays: Iterable[NDArray[Any]]) -> None:
 
     Raises OSError, with none of them left locked, if the system refuses (see `ulimit -l`).
     """
+    if os.name != "posix":
+        raise OSError(errno.ENOSYS, "pintpot cannot lock memory on this system")
     libc = ctypes.CDLL(None, use_errno=True)
     asked = []
     for array in arrays:
