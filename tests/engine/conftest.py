@@ -32,6 +32,7 @@ def make_engine(tmp_path):
         owner="model",
         keep=None,
         max_queue=64,
+        speculation=None,
         **options,
     ):
         backend = HashBackend(capacity_for(ctx_size, parallel, ubatch_size, snapshots), **options)
@@ -42,6 +43,7 @@ def make_engine(tmp_path):
             keep=keep,
             cache_ram_bytes=ram * backend.page_bytes,
             cache_folder=folder,
+            speculation=speculation,
             clock=lambda: backend.seconds,
         )
         engines.append(engine)

@@ -3,15 +3,21 @@ import math
 import numpy as np
 import pytest
 
+from pintpot import _native
 from pintpot.engine import Sampling
-from pintpot.engine.sampling import Sampler, top_k
-from pintpot.errors import RequestError
+from pintpot.engine.sampling import Sampler
+from pintpot.errors import ModelError, RequestError
 
 NONE = np.empty(0, np.int32)
 
 
-def sampler(vocab, prompt=(), **fields):
-    return Sampler(Sampling(**fields), np.array(prompt, np.int32), NONE, vocab)
+def sampler(vocab, prompt=(), instruction_set=None, **fields):
+    prompt = np.array(prompt, np.int32)
+    return Sampler(Sampling(**fields), prompt, NONE, vocab, instruction_set=instruction_set)
+
+
+def top_k(logits, k):
+    return np.array([token for token, _ in sampler(len(logits)).sample(logits.copy(), k).top])
 
 
 def picks(logits, count, prompt=(), **fields):
@@ -26,7 +32,7 @@ def softmax(logits):
 
 def plain_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
     """llama-server's chain, by sorting."""
-    ids = np.argsort(-logits)[: top_k or None]
+    ids = np.argsort(-logits, kind="stable")[: top_k or None]
     mass = softmax(logits[ids])
     ids = ids[(mass.cumsum() - mass < top_p) & (mass >= min_p * mass[0])]
     probabilities = np.zeros(len(logits))
@@ -43,13 +49,16 @@ def plain_distribution(logits, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0):
         {"top_k": 5000},
         {"top_p": 0.6, "temperature": 3},
         {"top_p": 0.97},
+        {"top_p": 0.8, "min_p": 0.02, "temperature": 0.7},
+        {"top_p": 0.2, "temperature": 1000},
         {"min_p": 0.1, "temperature": 3},
         {"top_k": 10, "top_p": 0.7, "temperature": 2},
         {"top_k": 20, "top_p": 0.95, "min_p": 0.15, "temperature": 0.7},
     ],
 )
-def test_draws_follow_the_distribution(fields):
-    logits, draws = np.random.default_rng(1).normal(0, 2, 700), 4000
+@pytest.mark.parametrize("ties", [False, True])
+def test_draws_follow_the_distribution(fields, ties):
+    logits, draws = np.random.default_rng(1).normal(0, 2, 700).round(0 if ties else 5), 4000
     expected = plain_distribution(logits, **fields) * draws
     seen = np.bincount(picks(logits, draws, seed=0, **fields), minlength=len(logits))
     assert not seen[expected == 0].any()
@@ -108,6 +117,33 @@ def test_seeds_repeat_and_differ():
 )
 def test_bias_then_penalties(logits, prompt, fields, expected):
     assert picks(logits, 4, prompt, temperature=0, **fields) == expected
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("last_n", [7, 900, -1])
+def test_penalties_over_a_real_vocabulary_in_short_and_long_windows(instruction_set, last_n):
+    rng = np.random.default_rng(0)
+    prompt = rng.choice(rng.integers(248_319, size=600), 5000)
+    logits = rng.normal(size=248_319).astype(np.float32)
+    fields = {"repeat_penalty": 1.3, "frequency_penalty": 0.1, "presence_penalty": 0.5}
+    picker = sampler(len(logits), prompt, instruction_set, repeat_last_n=last_n, **fields)
+    for _ in range(3):
+        counts = np.bincount(prompt[-last_n:] if last_n > 0 else prompt, minlength=len(logits))
+        lowered = np.where(logits > 0, logits / 1.3, logits * 1.3) - counts * 0.1 - 0.5
+        token = picker.sample(row := logits.copy(), 1)
+        np.testing.assert_allclose(row, np.where(counts, lowered, logits), atol=1e-6)
+        assert token.logprob == pytest.approx(np.log(softmax(logits)[token.id]), abs=1e-5)
+        prompt = np.append(prompt, token.id)
+
+
+@pytest.mark.parametrize("instruction_set", _native.instruction_sets())
+@pytest.mark.parametrize("where", [0, 255, 300, 1002])
+@pytest.mark.parametrize("value", [math.nan, math.inf])
+def test_a_logit_that_is_no_number_is_found_anywhere(instruction_set, where, value):
+    logits = np.zeros(1003, np.float32)
+    logits[where] = value
+    with pytest.raises(ModelError, match=str(value)):
+        sampler(len(logits), (), instruction_set).sample(logits)
 
 
 def test_log_probabilities_come_from_the_raw_logits():

@@ -79,7 +79,8 @@ class Engine:
         # Only the engine's thread changes these.
         self._tiers = Tiers(backend, cache_ram_bytes, cache_folder)
         saving.load(self._tiers)
-        self._stepper = Stepper(backend, self._tiers, parallel, ubatch_size, clock)
+        speculation = speculation or Speculation("none")
+        self._stepper = Stepper(backend, self._tiers, parallel, ubatch_size, speculation, clock)
 
         self._changed = threading.Condition()  # guards the next three
         self._inbox: list[Job] = []

@@ -9,7 +9,7 @@ import numpy as np
 
 from pintpot.engine.pictures import Pictures
 from pintpot.engine.pool import Ids
-from pintpot.engine.request import Event, Finish, Reason, Request
+from pintpot.engine.request import Drafts, Event, Finish, Reason, Request, Source
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.shift import History, kept_tokens, shift
@@ -70,6 +70,7 @@ class Job:
         self._on_event = on_event
         words = prompt[prompt >= 0] if pictures.all else prompt
         self._sampler = Sampler(request.sampling, words, banned, vocab_size, request.guide)
+        self._drafts: dict[Source, Drafts] = {}
         self._prompt_seconds = 0.0
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
@@ -86,7 +87,7 @@ class Job:
         """Call it before the sequence gives back its memory, and forgets how far it has read."""
         self._prompt_read = self.prompt_read
 
-    def sample(self, logits: Logits) -> None:
+    def sample(self, logits: Logits) -> int:
         token = self._sampler.sample(logits, self._top_logprobs)
         self.sequence.append(token.id)
         now = time.perf_counter()
@@ -99,6 +100,11 @@ class Job:
         self._generated += 1
         self.totals.generated_tokens += 1
         self._emit(token)
+        return token.id
+
+    def count_drafts(self, source: Source, drafts: Drafts) -> None:
+        self._drafts[source] = self._drafts.get(source, Drafts()) + drafts
+        self.totals.drafts = {**self.totals.drafts, source: self.totals.drafts[source] + drafts}
 
     def outcome(self) -> Reason | None:
         """Why it has ended by itself, if it has."""
@@ -134,6 +140,7 @@ class Job:
             error=error,
             truncated=self._truncated,
             bad_request=self.bad_request,
+            drafts=self._drafts,
         )
         self._emit(finish)
 

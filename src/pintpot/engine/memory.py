@@ -78,6 +78,18 @@ class Memory:
             sequence.pages = np.append(sequence.pages, np.int32(page))
         return True
 
+    def reserve_drafts(self, sequence: Sequence, count: int) -> int:
+        """How many of these drafts it gets pages for. None is worth pre-empting a request."""
+        if self.reserve(sequence, 1 + count):
+            return count
+        return len(sequence.pages) * PAGE_TOKENS - sequence.length
+
+    def rewind(self, sequence: Sequence, tokens: int) -> None:
+        """Forget the drafts that its last step read in vain."""
+        sequence.read -= tokens
+        if tokens and self._backend.recurrent:
+            self._backend.rewind(sequence.slot, tokens)
+
     def expect(self, sequence: Sequence, snapshots: dict[int, Kind]) -> None:
         """Find slots for snapshots inside its next span, unless what they hold is worth more."""
         for position, kind in snapshots.items():
@@ -123,7 +135,7 @@ class Memory:
         self._tiers.device.wake()
         sequence.pages = np.empty(0, np.int32)
         sequence.read = sequence.earliest = 0
-        sequence.half_read = None
+        sequence.embeddings = {}
 
     def _restore_state(self, match: Match) -> int | None:
         snapshot, data = match.snapshot, None

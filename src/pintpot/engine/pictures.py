@@ -3,7 +3,7 @@
 import hashlib
 import logging
 from bisect import bisect_right
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import pairwise
 
 import numpy as np
@@ -81,31 +81,46 @@ class Pictures:
 
 
 class Gallery:
-    """Encodes pictures, and keeps the latest embeddings within a bound."""
+    """Encodes one picture at a time, and keeps the latest embeddings within a bound."""
 
     def __init__(self, limit_bytes: int = KEPT_BYTES) -> None:
         self._limit = limit_bytes
         self._kept: dict[bytes, Embeddings] = {}  # oldest first
+        self._work: tuple[object, Iterator[Embeddings | None]] | None = None  # with its owner
 
-    def embeddings(self, picture: Picture) -> Embeddings:
-        """Raises PictureError."""
+    def advance(self, picture: Picture, owner: object) -> Embeddings | None:
+        """Its embeddings, or None if they need another call. Raises PictureError."""
         key = _identity(picture)
-        if (embeddings := self._kept.pop(key, None)) is None:
-            embeddings = _encode(picture)
+        if (embeddings := self._kept.pop(key, None)) is not None:
+            self._kept[key] = embeddings
+            return embeddings
+        if not self._work:
+            self._work = owner, _encode(picture)
+        if self._work[0] is not owner or (embeddings := next(self._work[1])) is None:
+            return None
+        self._work = None
         if embeddings.nbytes <= self._limit:
             self._kept[key] = embeddings
             while sum(each.nbytes for each in self._kept.values()) > self._limit:
                 del self._kept[next(iter(self._kept))]
         return embeddings
 
+    def abandon(self, owner: object) -> None:
+        if self._work and self._work[0] is owner:
+            self._work = None
+
 
 def _identity(picture: Picture) -> bytes:
     return b"%d %d " % (picture.rows, picture.columns) + picture.digest
 
 
-def _encode(picture: Picture) -> Embeddings:
+def _encode(picture: Picture) -> Iterator[Embeddings | None]:
     try:
-        embeddings = np.asarray(picture.embed(), np.float32)
+        result = picture.embed()
+        parts = result if isinstance(result, Iterator) else iter([result])
+        while (part := next(parts)) is None:
+            yield None
+        embeddings = np.asarray(part, np.float32)
     except Exception as error:
         if not isinstance(error, PintpotError):
             log.exception("a picture could not be encoded")
@@ -119,4 +134,4 @@ def _encode(picture: Picture) -> Embeddings:
             "An image's embeddings are not numbers, so the vision tower's file is probably "
             "damaged. Download it again."
         )
-    return embeddings
+    yield embeddings

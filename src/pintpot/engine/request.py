@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, Literal, Protocol
@@ -75,13 +75,16 @@ class Picture:
     `embed` returns their embeddings, [tokens, hidden], which the engine may keep. It runs on the
     engine's thread, between steps, and only if they are needed. If it raises, its request alone
     fails: as a bad request, if the error is a RequestError.
+
+    For long work it returns an iterator instead, of None after each part and then the embeddings.
+    Other requests run between the parts, and a cancelled one's iterator is dropped.
     """
 
     start: int  # the index of its first placeholder
     rows: int
     columns: int
     digest: bytes  # of the pixels, and of all else that the embeddings depend on: the tower too
-    embed: Callable[[], NDArray[np.float32]]
+    embed: Callable[[], NDArray[np.float32] | Iterator[NDArray[np.float32] | None]]
 
     def __post_init__(self) -> None:
         _require_whole("A picture's start", self.start, 0)

@@ -3,16 +3,16 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 
 import numpy as np
 
 from pintpot.engine.cache.explain import explain
 from pintpot.engine.cache.tree import Match
 from pintpot.engine.cuts import Cutter
-from pintpot.engine.endings import Endings
 from pintpot.engine.memory import Memory
 from pintpot.engine.pictures import Gallery, PictureError
-from pintpot.engine.sampling import Logits
+from pintpot.engine.request import Picture
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
 from pintpot.step import Span, pages_for
@@ -36,13 +36,20 @@ class SequenceError(Exception):
 
 
 class Scheduler:
-    def __init__(self, memory: Memory, cutter: Cutter, parallel: int, totals: Totals) -> None:
+    def __init__(
+        self,
+        memory: Memory,
+        cutter: Cutter,
+        parallel: int,
+        totals: Totals,
+        clock: Callable[[], float],
+    ) -> None:
         self._memory = memory
         self._cutter = cutter
         self._parallel = parallel
         self._totals = totals
         self._gallery = Gallery()
-        self.endings = Endings()
+        self._clock = clock
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
         self._turns: deque[Sequence] = deque()  # those still reading their prompts
@@ -64,30 +71,29 @@ class Scheduler:
         self.running.remove(sequence)
         if sequence in self._turns:
             self._turns.remove(sequence)
+        self._gallery.abandon(sequence)
         self._memory.detach(sequence, keep)
 
     def record(self, sequence: Sequence) -> None:
         """Cache what it has just read, with a snapshot if one is due."""
         self._memory.record(sequence, self._cutter.snapshot_here(sequence))
 
-    def admit(self) -> tuple[Sequence, Logits] | None:
-        """Start those that can start. Stops at one that needs no step, and gives its logits."""
+    def admit(self) -> None:
+        """Start those that can start."""
         if not self._changed:
-            return None
+            return
         passed: list[Sequence] = []
         self._sharing = False
         for sequence in list(self.waiting):
             if len(self.running) == self._parallel:
                 break
             try:
-                started, logits = self._start(sequence)
+                started = self._start(sequence)
             except Exception as error:
                 raise SequenceError(sequence, error) from error
             if started:
                 for earlier in passed:
                     earlier.overtaken += 1
-                if logits is not None:
-                    return sequence, logits
             elif started is None:
                 self._sharing = True
             elif sequence.overtaken < MAX_OVERTAKEN:
@@ -95,18 +101,19 @@ class Scheduler:
             else:
                 break
         self._changed = False
-        return None
 
     def schedule(self) -> dict[Sequence, Span]:
         """The next step, with pages reserved for it."""
         reader = self._next_turn() if self._turns else None
+        if reader and reader.pictures.all and not self._encode(reader):
+            reader = None
         batch = {}
         for sequence in list(self.running):
             if (sequence is reader or not sequence.prefilling) and sequence in self.running:
                 count, snapshots = self._cutter.next_span(sequence)
                 if self._make_room(sequence, count):
                     self._memory.expect(sequence, snapshots)
-                    batch[sequence] = self._span(sequence, count)
+                    batch[sequence] = sequence.span(count, self._cutter.reads_long(sequence))
         return batch
 
     def advance(self, batch: dict[Sequence, Span], seconds: float) -> None:
@@ -120,24 +127,35 @@ class Scheduler:
                 self._cutter.pace.note(span.start, len(span.tokens), seconds)
             sequence.advance(len(span.tokens))
 
-    def _span(self, sequence: Sequence, count: int) -> Span:
-        try:
-            return sequence.span(count, self._cutter.reads_long(sequence), self._gallery)
-        except PictureError as error:
-            raise SequenceError(sequence, error) from error
+    def _encode(self, sequence: Sequence) -> bool:
+        """Work on the pictures of its next chunk. True once it has all their embeddings."""
+        began = self._clock()
+        for picture in self._unencoded(sequence):
+            try:
+                embeddings = self._gallery.advance(picture, sequence)
+            except PictureError as error:
+                raise SequenceError(sequence, error) from error
+            if embeddings is None:
+                self._owed = max(self._owed, self._clock() - began)
+                return False
+            sequence.embeddings[picture.start] = embeddings
+        return True
 
-    def _start(self, sequence: Sequence) -> tuple[bool | None, Logits | None]:
+    def _unencoded(self, sequence: Sequence) -> list[Picture]:
+        end = sequence.read + self._cutter.pace.chunk(sequence.read)
+        ahead = sequence.pictures.within(sequence.read, end)
+        return [picture for picture in ahead if picture.start not in sequence.embeddings]
+
+    def _start(self, sequence: Sequence) -> bool | None:
         """True if it started, False if it does not fit, and None if it waits to share a prefix."""
         began = time.perf_counter()
-        fresh = sequence.length == sequence.prompt_length and sequence.wants_logits
-        logits = self.endings.get(sequence.tokens) if fresh else None
         while True:
-            # Without its logits, the last token has to be read again.
-            match = self._memory.match(sequence, sequence.length - (logits is None))
+            # The last token is read again, for its logits.
+            match = self._memory.match(sequence, sequence.length - 1)
             if self._shares_soon(sequence, match):
-                return None, None
+                return None
             if not self._fits(sequence, match):
-                return False, None
+                return False
             report = _report(sequence, match)
             if self._memory.attach(sequence, match):
                 break
@@ -147,11 +165,10 @@ class Scheduler:
         self._turns.append(sequence)
         if sequence.admitted_at is None:
             sequence.admitted_at = began
-            sequence.cached_tokens = _reused(sequence, match)
+            sequence.cached_tokens = match.tokens
         self._cutter.begin(sequence, match)
         self.record(sequence)
-        whole = logits is not None and sequence.read == sequence.length
-        return True, logits.copy() if logits is not None and whole else None
+        return True
 
     def _shares_soon(self, sequence: Sequence, match: Match) -> bool:
         for other in self.running if sequence.use_cache else ():
@@ -170,7 +187,7 @@ class Scheduler:
         held, wanted = self._memory.pages_needed(sequence, match, self.running)
         # A small request borrows pages that a long prompt has yet to fill: it should end first.
         if wanted > total // 8 or sequence.preempted:
-            held += sum(pages_for(other.length) - len(other.pages) for other in self.running)
+            held += sum(max(0, pages_for(each.length) - len(each.pages)) for each in self.running)
         return held + wanted <= total
 
     def _next_turn(self) -> Sequence | None:
@@ -180,7 +197,11 @@ class Scheduler:
         self._turns = deque(sequence for sequence in self._turns if sequence.prefilling)
         # One token for each chunk would leave a stream all but stopped, so they share the time.
         paused = self._owed > 0 and len(self._turns) < len(self.running)
-        ready = (each for each in self._turns if not (paused and self._is_long(each)))
+        ready = (
+            each
+            for each in self._turns
+            if not (paused and (self._is_long(each) or self._unencoded(each)))
+        )
         self._had_turn = next(ready, None)
         return self._had_turn
 
@@ -208,9 +229,4 @@ def _report(sequence: Sequence, match: Match) -> str:
     why = "the request turned the cache off"
     if sequence.use_cache:
         why = explain(match, sequence.length, sequence.boundaries)
-    return f"prompt of {sequence.length} tokens: {_reused(sequence, match)} reused{tier}; {why}"
-
-
-def _reused(sequence: Sequence, match: Match) -> int:
-    """As in llama-server, the last token never counts: clients divide by the rest."""
-    return min(match.tokens, sequence.length - 1)
+    return f"prompt of {sequence.length} tokens: {match.tokens} reused{tier}; {why}"

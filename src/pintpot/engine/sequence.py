@@ -1,13 +1,13 @@
 """One request's tokens, and how far the back end has read them."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from pintpot.engine.cache.blocks import Kind
-from pintpot.engine.pictures import Embeddings, Gallery
+from pintpot.engine.pictures import Embeddings
 from pintpot.engine.pool import Ids
-from pintpot.engine.request import Picture
 from pintpot.engine.shift import History
 from pintpot.step import EMBEDDED, SHORT_SPAN, Span
 
@@ -35,7 +35,7 @@ class Sequence:
         self.marks: dict[int, Kind] = {}  # where snapshots are wanted, in order
         self.due = 0  # where the next regular one is
         self.pending: list[Pending] = []
-        self.half_read: tuple[Picture, Embeddings] | None = None
+        self.embeddings: dict[int, Embeddings] = {}  # of the next chunk's pictures, by start
 
         self.cached_tokens = 0
         self.admitted_at: float | None = None
@@ -62,34 +62,51 @@ class Sequence:
     def prefilling(self) -> bool:
         return self.read < self.prompt_length
 
+    @property
+    def decoding(self) -> bool:
+        """Whether all that it has yet to read is the token that was picked last."""
+        return self.prompt_length <= self.read == self.length - 1
+
+    @property
+    def draft_room(self) -> int:
+        """How many drafts a step may check without passing its last token, or a snapshot."""
+        room = len(self._buffer) - self.length - 1
+        return max(0, min(room, self.due - self.length) if self.due else room)
+
     def append(self, token: int) -> None:
         self._buffer[self.length] = token
         self.length += 1
 
-    def span(self, count: int, as_long: bool, gallery: Gallery) -> Span:
-        """Raises PictureError."""
+    def span(self, count: int, as_long: bool) -> Span:
         start, end = self.read, self.read + count
         outputs = int(end == self.length and self.wants_logits)
         snapshots = tuple((each.position - start, each.slot) for each in self.pending)
         tokens = self._buffer[start:end]
         positions = self.pictures.positions(start, end)
-        embeddings = None if positions is None else self._embeddings(start, end, gallery)
+        embeddings = None if positions is None else self._take_embeddings(start, end)
         if embeddings is not None:
             tokens = np.maximum(tokens, EMBEDDED)
         return Span(
             tokens, start, self.pages, self.slot, outputs, positions, embeddings, snapshots, as_long
         )
 
+    def with_drafts(self, span: Span, drafts: list[int]) -> Span:
+        """Its span of one token, prolonged."""
+        tokens = np.array([span.tokens[0], *drafts], np.int32)
+        positions = self.pictures.positions(span.start, span.start + len(tokens))
+        return replace(
+            span, tokens=tokens, pages=self.pages, outputs=len(tokens), positions=positions
+        )
+
     def advance(self, count: int) -> None:
         self.read += count
         self.earliest = self.read - min(count, SHORT_SPAN)
 
-    def _embeddings(self, start: int, end: int, gallery: Gallery) -> Embeddings | None:
+    def _take_embeddings(self, start: int, end: int) -> Embeddings | None:
         parts = []
         for picture in self.pictures.within(start, end):
-            held, self.half_read = self.half_read, None
-            whole = held[1] if held and held[0] is picture else gallery.embeddings(picture)
+            whole = self.embeddings[picture.start]
             parts.append(whole[max(0, start - picture.start) : end - picture.start])
-            if picture.end > end:
-                self.half_read = picture, whole
+            if picture.end <= end:
+                del self.embeddings[picture.start]
         return np.concatenate(parts) if parts else None

@@ -14,6 +14,8 @@ from pintpot.engine.request import Reason
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
+from pintpot.engine.speculation.options import Speculation
+from pintpot.engine.speculation.speculator import Speculator
 from pintpot.engine.stats import Totals
 from pintpot.errors import ModelError, PintpotError, RequestError
 from pintpot.step import Backend
@@ -31,6 +33,7 @@ class Stepper:
         tiers: Tiers,
         parallel: int,
         ubatch_size: int,
+        speculation: Speculation,
         clock: Callable[[], float],
     ) -> None:
         self._backend = backend
@@ -41,19 +44,22 @@ class Stepper:
         pace = Pace(ubatch_size, math.inf if backend.snapshot_grain else step_seconds)
         cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots)
         self.totals = Totals()
-        self.scheduler = Scheduler(Memory(backend, tiers), cutter, parallel, self.totals)
+        self._memory = Memory(backend, tiers)
+        self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
+        self._speculator = Speculator(backend, speculation, clock)
         self.jobs: dict[Sequence, Job] = {}
 
     def add(self, job: Job) -> None:
         job.totals = self.totals
         self.jobs[job.sequence] = job
         self.scheduler.add(job.sequence)
+        self._speculator.add(job.sequence)
 
     def step(self) -> None:
         for job in [job for job in self.jobs.values() if job.cancelled]:
             self._finish(job, "cancelled")
         try:
-            self._admit()
+            self.scheduler.admit()
             self._run_batch()
         except Exception as error:
             self._recover(error)
@@ -74,41 +80,53 @@ class Stepper:
         for sequence in [error.sequence] if isinstance(error, SequenceError) else running:
             self._finish(self.jobs[sequence], "error", f"A step failed: {error}", keep=False)
 
-    def _admit(self) -> None:
-        while ready := self.scheduler.admit():
-            sequence, logits = ready
-            self._deliver(self.jobs[sequence], logits)
-
     def _run_batch(self) -> None:
         if not (batch := self.scheduler.schedule()):
             return
+        drafts = self._speculator.propose(batch, self._memory.reserve_drafts)
+        for sequence, tokens in drafts.items():
+            batch[sequence] = sequence.with_drafts(batch[sequence], tokens)
         began = self._clock()
-        rows = iter(self._backend.step(list(batch.values())))
-        self.scheduler.advance(batch, self._clock() - began)
+        logits = self._backend.step(list(batch.values()))
+        seconds = self._clock() - began
+        self.scheduler.advance(batch, seconds)
+        self._speculator.note_step(seconds)
         self.totals.steps += 1
+        first = 0
         for sequence, span in batch.items():
-            self._deliver(self.jobs[sequence], next(rows) if span.outputs else None)
+            rows = logits[first : first + span.outputs]
+            self._deliver(self.jobs[sequence], rows, drafts.get(sequence, []))
+            first += span.outputs
         # A snapshot can take milliseconds, so every token goes out first.
         for sequence in batch:
             if sequence.read:
                 self.scheduler.record(sequence)
 
-    def _deliver(self, job: Job, logits: Logits | None) -> None:
+    def _deliver(self, job: Job, rows: Logits, drafts: list[int]) -> None:
+        """Each row is sampled just as it would be alone, for as long as the drafts come true."""
         sequence = job.sequence
-        if logits is not None:
-            first = sequence.length == sequence.prompt_length
-            ending = logits.copy() if first and self._backend.recurrent else None
-            try:
-                job.sample(logits)
-            except Exception as error:
-                if not isinstance(error, PintpotError):
-                    log.exception("a request's guide failed")
-                job.bad_request = isinstance(error, RequestError)
-                self._finish(job, "error", str(error), keep=not isinstance(error, ModelError))
-                return
-            if ending is not None:
-                self.scheduler.endings.put(sequence.tokens[:-1], ending)
-        if reason := job.outcome():
+        picked: list[int] = []
+        failure = None
+        accepted = 0
+        try:
+            for accepted in range(len(rows)):
+                picked.append(token := job.sample(rows[accepted]))
+                if accepted == len(drafts) or token != drafts[accepted]:
+                    break
+                if job.cancelled or job.outcome():
+                    break
+        except Exception as error:
+            failure = error
+        self._memory.rewind(sequence, len(drafts) - accepted)
+        if counted := self._speculator.settle(sequence, picked):
+            job.count_drafts(*counted)
+
+        if failure is not None:
+            if not isinstance(failure, PintpotError):
+                log.error("a request's guide failed", exc_info=failure)
+            job.bad_request = isinstance(failure, RequestError)
+            self._finish(job, "error", str(failure), keep=not isinstance(failure, ModelError))
+        elif reason := job.outcome():
             self._finish(job, reason)
         elif job.fills_context:
             self.scheduler.remove(sequence)
@@ -120,5 +138,6 @@ class Stepper:
     ) -> None:
         job.note_progress()
         self.scheduler.remove(job.sequence, keep)
+        self._speculator.remove(job.sequence)
         del self.jobs[job.sequence]
         job.finish(reason, error)

@@ -24,6 +24,7 @@ class Disk(Shelf):
         sizes = page_bytes + files.HEADER_BYTES, slot_bytes + files.HEADER_BYTES
         super().__init__(folder.limit if folder else 0, *sizes)
         self.folder = folder
+        self._state_bytes = {Node: page_bytes, Snapshot: slot_bytes}
         self.deadline: float | None = None  # by time.monotonic; no call waits beyond it
         self._max_backlog = max(2 * slot_bytes, 8 * page_bytes)
         # The most RAM that blocks on their way take: the backlog, and one that waits to join it.
@@ -57,12 +58,18 @@ class Disk(Shelf):
         self.flush()
         path = self._path(block)
         try:
-            size = self.size(block) - files.HEADER_BYTES
-            return files.read_state(path, self.folder.identity, size)
+            return files.read_state(path, self.folder.identity, self._state_bytes[type(block)])
         except (OSError, files.DamagedError) as error:
             log.warning("cannot use %s (%s), so its tokens are read again", path, error)
             self.suspect = True
             return None
+
+    def allow_for(self, header: files.Header, state_bytes: int) -> None:
+        """Count every file of its kind as at least this large: see `files` on the MTP layer."""
+        if header.kind:
+            self.slot_bytes = max(self.slot_bytes, state_bytes + files.HEADER_BYTES)
+        else:
+            self.page_bytes = max(self.page_bytes, state_bytes + files.HEADER_BYTES)
 
     def reclaim(self, size: int) -> None:
         if self.folder:

@@ -7,6 +7,9 @@
  1  tokens in its own page                 256  those tokens, int32, padded with zeros
  1  tokens it can be rewound (snapshots)     4  CRC-32 of all the above
  1  its `Kind`, or 0 for a page                 then the state, as the back end exported it
+
+An MTP layer's state is at the end, and zeros may stand for it. So a file that was written with the
+layer serves without it, and the other way round.
 """
 
 import os
@@ -16,6 +19,7 @@ import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -69,38 +73,44 @@ def write(folder: Path, identity: bytes, header: Header, state: Bytes) -> None:
         raise
 
 
-def read_header(path: Path, identity: bytes, state_bytes: int) -> Header:
-    """Raises DamagedError or OSError. The state's checksum is left until it is read."""
+def read_header(path: Path, identity: bytes) -> tuple[Header, int]:
+    """With the bytes of its state, whose checksum is left until it is read.
+
+    Raises DamagedError or OSError.
+    """
     with path.open("rb", buffering=0) as file:
-        header, _ = _parse(file.read(HEADER_BYTES), path, identity, state_bytes)
-    if path.stat().st_size != HEADER_BYTES + state_bytes:
-        raise DamagedError("it has the wrong length")
-    return header
+        header, size, _ = _parse(file, path, identity)
+    return header, size
 
 
 def read_state(path: Path, identity: bytes, state_bytes: int) -> Bytes:
     """Raises DamagedError or OSError."""
-    state = np.empty(state_bytes, np.uint8)
     with path.open("rb") as file:
-        _, checksum = _parse(file.read(HEADER_BYTES), path, identity, state_bytes)
-        if file.readinto(state.data) != state_bytes or zlib.crc32(state.data) != checksum:
+        _, size, checksum = _parse(file, path, identity)
+        state = np.empty(max(size, state_bytes), np.uint8)
+        stored = state[:size].data
+        if file.readinto(stored) != size or zlib.crc32(stored) != checksum:
             raise DamagedError("its contents fail their checksum")
-    return state
+    state[size:] = 0
+    return state[:state_bytes]
 
 
-def _parse(raw: bytes, path: Path, identity: bytes, state_bytes: int) -> tuple[Header, int]:
+def _parse(file: BinaryIO, path: Path, identity: bytes) -> tuple[Header, int, int]:
+    raw = file.read(HEADER_BYTES)
     fields = raw[: _FIELDS.size]
     if len(raw) != HEADER_BYTES or raw[_FIELDS.size :] != _checksum(fields):
         raise DamagedError("its header fails its checksum")
     magic, version, owner, parent, count, back, kind, heat, used, size, checksum, tokens = (
         _FIELDS.unpack(fields)
     )
-    if (magic, version, owner, size) != (MAGIC, VERSION, identity, state_bytes):
+    if (magic, version, owner) != (MAGIC, VERSION, identity):
         raise DamagedError("it is from another model or version")
+    if os.fstat(file.fileno()).st_size != HEADER_BYTES + size:
+        raise DamagedError("it has the wrong length")
     header = Header(parent, tokens[: count * TOKEN_BYTES], used, kind, back, heat)
     if header.name != path.name:
         raise DamagedError("it holds another prompt")
-    return header, checksum
+    return header, size, checksum
 
 
 def _checksum(fields: bytes) -> bytes:

@@ -79,11 +79,11 @@ def _read_headers(tiers: Tiers, paths: list[Path]) -> dict[bytes, list[files.Hea
     """By the digest of the pages before them."""
     assert tiers.disk.folder
     followers, damaged = defaultdict(list), 0
-    sizes = {files.PAGE: tiers.ram.page_bytes, files.SNAPSHOT: tiers.ram.slot_bytes}
     for path in paths:
-        if path.suffix in sizes:
+        if path.suffix in (files.PAGE, files.SNAPSHOT):
             try:
-                header = files.read_header(path, tiers.disk.folder.identity, sizes[path.suffix])
+                header, state_bytes = files.read_header(path, tiers.disk.folder.identity)
+                tiers.disk.allow_for(header, state_bytes)
                 followers[header.parent].append(header)
             except (OSError, files.DamagedError):
                 damaged += 1

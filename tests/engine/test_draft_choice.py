@@ -1,0 +1,134 @@
+"""`auto` against a clock of the back end's own: it must find the gain, and never lose."""
+
+import random
+
+import numpy as np
+import pytest
+
+from pintpot.engine import Speculation
+from pintpot.engine.speculation.lookup import PRIORS, Lookup
+from pintpot.engine.speculation.odds import Odds
+from tests.support.driver import Run, alone, greedy, together
+
+CPU, GPU, HOPELESS = 0.6, 0.05, 1e3  # what a token adds to a step of none
+
+
+class NoRepeats:
+    """Keeps the text from being looked up, and leaves it for a guess of the next token."""
+
+    def __init__(self, backend, accuracy):
+        self._rng = random.Random(0)
+        self._text = [self._rng.randrange(40) for _ in range(4000)]
+        self._at = self._ahead = 0
+        self.accuracy = accuracy
+        backend.guess = self._guess
+
+    def restrict(self, logits):
+        logits[self._text[self._at]] = 1e3
+
+    def accept(self, token):
+        self._at = self._ahead = self._at + 1
+
+    def _guess(self, token):
+        self._ahead += 1
+        return self._text[self._ahead - 1] if self._rng.random() < self.accuracy else 49
+
+
+@pytest.fixture
+def speed(make_engine):
+    """Relative to no speculation."""
+
+    def measure(speculation, token_cost, accuracy=None, habit=0, tokens=400, streams=1, noise=0):
+        seconds = []
+        for chosen in (None, speculation):
+            mtp = accuracy is not None
+            engine, backend = make_engine(4096, 4, habit=habit, mtp=mtp, speculation=chosen)
+            backend.token_cost, backend.pass_cost = token_cost, 0.1 * (1 + token_cost)
+            rng, stalls = random.Random(1), []
+
+            def stall(backend=backend, rng=rng, stalls=stalls):
+                stalls.append(backend.step_seconds * noise * rng.expovariate(1) ** 2)
+                backend.seconds += stalls[-1]
+
+            backend.before_step = stall
+            guide = NoRepeats(backend, accuracy) if mtp else None
+            together(engine, *(greedy([first], tokens, guide=guide) for first in range(streams)))
+            seconds.append(backend.seconds - sum(stalls))
+        return seconds[0] / seconds[1]
+
+    return measure
+
+
+@pytest.mark.parametrize("token_cost", [CPU, GPU, HOPELESS])
+@pytest.mark.parametrize("accuracy", [None, 0, 0.3, 0.6, 1])
+@pytest.mark.parametrize("noise", [0, 0.2])
+def test_it_never_loses(speed, token_cost, accuracy, noise):
+    assert speed(Speculation(), token_cost, accuracy, noise=noise) > 0.97
+
+
+def test_drafts_that_all_fail_cost_little_even_in_a_short_first_answer(speed):
+    assert speed(Speculation(), CPU, accuracy=0, tokens=64) > 0.98
+    assert speed(Speculation("mtp"), CPU, accuracy=0, tokens=64) < 0.5
+
+
+@pytest.mark.parametrize(("token_cost", "accuracy"), [(CPU, 0.9), (GPU, 0.6), (GPU, 0.9)])
+def test_it_comes_close_to_the_best_fixed_length(speed, token_cost, accuracy):
+    fixed = [speed(Speculation("mtp", most), token_cost, accuracy) for most in (1, 2, 4, 7)]
+    assert speed(Speculation(), token_cost, accuracy, noise=0.05) > 0.9 * max(fixed) > 1
+
+
+@pytest.mark.parametrize("streams", [1, 3])
+def test_it_finds_the_gain_in_a_text_that_repeats(speed, streams):
+    best = speed(Speculation("ngram"), GPU, habit=99, streams=streams)
+    assert speed(Speculation(), GPU, habit=99, streams=streams) > 0.85 * best > 2
+
+
+def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
+    engine, backend = make_engine(2048, mtp=True, speculation=Speculation())
+    guide, steps = NoRepeats(backend, accuracy=0), {}
+
+    def react(run):
+        steps[len(run.ids)] = len(backend.steps)
+        guide.accuracy = len(run.ids) >= 300
+
+    alone(engine, Run(greedy([0], 700, guide=guide), react))
+    assert steps[300] > 290
+    assert steps[700] - steps[500] < 50
+
+
+def test_a_long_repeat_spares_the_layers_passes(make_engine):
+    engine, backend = make_engine(habit=99, mtp=True, speculation=Speculation())
+    drafts = alone(engine, greedy([*range(23)] * 3, 300)).finish.drafts
+    assert drafts["ngram"].accepted > 240
+    assert len(backend.drafted) < 5
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ([1, 2, 3, 4], None),
+        ([1, 2, 3, 4, 5, 6, 9, 2, 3, 7, 1, 2, 3], [4, 5, 6]),  # the longest
+        ([2, 3, 4, 4, 4, 2, 3, 5, 5, 5, 9, 2, 3], [5, 5, 5]),  # the latest
+        ([1, 2, 1, 2], [1, 2, 1]),
+        ([7, 7, 7], [7, 7, 7]),
+        ([1, 2, 3, -5, -6, 1, 2], [3]),  # never into a picture
+        ([1, 2, -5, -6, 1, 2], None),
+    ],
+)
+def test_what_the_look_up_guesses(text, expected):
+    guess = Lookup(Odds(PRIORS), 2).guess(np.array(text, np.int32), 3)
+    assert (guess and guess.tokens) == expected
+
+
+@pytest.mark.parametrize("where", [0, 1, 62, 63, 64, 65, 100_000, 262_000])
+def test_a_repeat_is_found_anywhere_in_a_full_context(where):
+    text = np.arange(262_144, dtype=np.int32)
+    text[-2:] = where, where + 1
+    assert Lookup(Odds(PRIORS), 2).guess(text, 2).tokens == [where + 2, where + 3]
+
+
+def test_after_an_edit_it_resumes_near_where_it_broke_off():
+    original = [*range(100, 120), 1, 2, 30, *range(200, 260), 1, 2, 40]
+    lookup, copy = Lookup(Odds(PRIORS), 2), [*range(100, 118)]
+    assert lookup.guess(np.array(original + copy, np.int32), 1).tokens == [118]
+    assert lookup.guess(np.array([*original, *copy, 9, 9, 9, 1, 2], np.int32), 1).tokens == [30]
