@@ -139,9 +139,9 @@ def failing(args: argparse.Namespace) -> str:
             print(f"Writing {path}", file=sys.stderr)
             model = str(write(path, args.size, args.mix, hollow=args.hollow, mtp=True))
         runtimes = stack.enter_context(_both(model, args.threads))
-        if runtimes[1].backend.rare_tokens is None:
+        if not runtimes[1].plan.has_mtp:
             raise BenchError(f"{model} was loaded with no MTP layer.")
-        rng, words = random.Random(0), range(runtimes[0].backend.vocab_size // 2)
+        rng, words = random.Random(0), range(len(runtimes[0].checkpoint.vocabulary.tokens) // 2)
         # So hot that the text is noise, which neither source can guess.
         noise = {"temperature": 1000, "top_k": 0, "top_p": 1, "seed": 1}
         requests = [

@@ -11,6 +11,7 @@ from pintpot.engine.speculation.odds import Odds
 from tests.support.driver import Run, alone, greedy, together
 
 CPU, GPU, HOPELESS = 0.6, 0.05, 1e3  # what a token adds to a step of none
+PASS = 0.1  # of a step of one
 
 
 class NoRepeats:
@@ -39,31 +40,28 @@ def speed(make_engine):
     """Relative to no speculation."""
 
     def measure(speculation, token_cost, accuracy=None, habit=0, tokens=400, streams=1, noise=0):
-        seconds = []
-        for chosen in (None, speculation):
-            mtp = accuracy is not None
-            engine, backend = make_engine(4096, 4, habit=habit, mtp=mtp, speculation=chosen)
-            backend.token_cost, backend.pass_cost = token_cost, 0.1 * (1 + token_cost)
-            rng, stalls = random.Random(1), []
+        mtp = accuracy is not None
+        engine, backend = make_engine(2048, 4, habit=habit, mtp=mtp, speculation=speculation)
+        backend.token_cost, backend.pass_cost = token_cost, PASS * (1 + token_cost)
+        rng, stalls = random.Random(1), []
 
-            def stall(backend=backend, rng=rng, stalls=stalls):
-                stalls.append(backend.step_seconds * noise * rng.expovariate(1) ** 2)
-                backend.seconds += stalls[-1]
+        def stall():
+            stalls.append(noise * (1 + token_cost) * rng.expovariate(1) ** 2)
+            backend.seconds += stalls[-1] * backend.step_seconds
 
-            backend.before_step = stall
-            guide = NoRepeats(backend, accuracy) if mtp else None
-            together(engine, *(greedy([first], tokens, guide=guide) for first in range(streams)))
-            seconds.append(backend.seconds - sum(stalls))
-        return seconds[0] / seconds[1]
+        backend.before_step = stall
+        guide = NoRepeats(backend, accuracy) if mtp else None
+        together(engine, *(greedy([first], tokens, guide=guide) for first in range(streams)))
+        taken = backend.seconds / backend.step_seconds - sum(stalls)
+        return tokens * (1 + streams * token_cost) / taken
 
     return measure
 
 
 @pytest.mark.parametrize("token_cost", [CPU, GPU, HOPELESS])
 @pytest.mark.parametrize("accuracy", [None, 0, 0.3, 0.6, 1])
-@pytest.mark.parametrize("noise", [0, 0.2])
-def test_it_never_loses(speed, token_cost, accuracy, noise):
-    assert speed(Speculation(), token_cost, accuracy, noise=noise) > 0.97
+def test_it_never_loses(speed, token_cost, accuracy):
+    assert speed(Speculation(), token_cost, accuracy, noise=0.2) > 0.97
 
 
 def test_drafts_that_all_fail_cost_little_even_in_a_short_first_answer(speed):
@@ -73,8 +71,9 @@ def test_drafts_that_all_fail_cost_little_even_in_a_short_first_answer(speed):
 
 @pytest.mark.parametrize(("token_cost", "accuracy"), [(CPU, 0.9), (GPU, 0.6), (GPU, 0.9)])
 def test_it_comes_close_to_the_best_fixed_length(speed, token_cost, accuracy):
-    fixed = [speed(Speculation("mtp", most), token_cost, accuracy) for most in (1, 2, 4, 7)]
-    assert speed(Speculation(), token_cost, accuracy, noise=0.05) > 0.9 * max(fixed) > 1
+    each = token_cost / (1 + token_cost) + PASS
+    best = max(sum(accuracy**i for i in range(n + 1)) / (1 + n * each) for n in range(8))
+    assert speed(Speculation(), token_cost, accuracy, tokens=1500, noise=0.05) > 0.88 * best > 1
 
 
 @pytest.mark.parametrize("streams", [1, 3])

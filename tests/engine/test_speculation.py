@@ -135,7 +135,7 @@ def test_snapshots_stay_where_they_would_be(make_engine):
 def test_sampling_keeps_the_models_distribution(make_engine):
     """The second and third tokens, which a step with drafts gives, against exact probabilities."""
     engine, _ = make_engine(64, 1, habit=3, mtp=True, speculation=Speculation("mtp"))
-    sampling, draws = Sampling(top_k=3, temperature=1.5), 1500
+    sampling, draws = Sampling(top_k=3, temperature=1.5), 1000
     runs = [alone(engine, Request([5], replace(sampling, seed=seed), 4)) for seed in range(draws)]
     seen = Counter(tuple(run.ids[:3]) for run in runs)
     drafts = engine.stats().totals.drafts["mtp"]

@@ -1,11 +1,11 @@
 """What drafts cost on this machine, in steps without any, for one size of batch and depth.
 
-Only neighbouring steps are compared, so a machine whose speed drifts does not mislead it.
+A step is compared only with plain ones just before it, so a drift in speed does not mislead.
 """
 
-import math
 from collections import deque
 from itertools import accumulate
+from statistics import median, median_low
 
 TOKEN_PRIOR = 0.3
 """What a second token adds to a step, until that is measured."""
@@ -13,23 +13,24 @@ TOKEN_PRIOR = 0.3
 PASS_PRIOR = 0.15
 """The same for one pass of the MTP layer."""
 
-STEADY = 0.125
-"""The least weight of a new measurement."""
+SAMPLES = 5
+FRESH = 12
+"""For how many steps a plain one serves as the measure."""
 
-FIRST_PROBE, RAREST_PROBE = 4, 64
+FIRST_PROBE, RAREST_PROBE = 3, 64
 """In steps that had drafts to choose from."""
 
 
 class Costs:
     def __init__(self, sequences: int, most: int) -> None:
         self._sequences = sequences
-        self._prior_slope = TOKEN_PRIOR / (1 + TOKEN_PRIOR * (sequences - 1))
-        self.steps = [1 + self._prior_slope * drafts for drafts in range(most + 1)]
+        slope = TOKEN_PRIOR / (1 + TOKEN_PRIOR * (sequences - 1))
+        self.steps = [1 + slope * drafts for drafts in range(most + 1)]  # by their drafts
         self.mtp_pass = PASS_PRIOR
-        self._measured: dict[int, tuple[float, int]] = {}  # a cost, and how often it was measured
-        self._met: set[int] = set()
-        self._last: tuple[int, int, float] | None = None  # a step's number, drafts and seconds
-        self._passes = deque([PASS_PRIOR] * 2, maxlen=5)
+        self._samples: dict[int, deque[float]] = {}
+        self._passes = deque([PASS_PRIOR], SAMPLES)
+        self._plain: deque[tuple[int, float]] = deque(maxlen=3)  # steps' numbers and seconds
+        self._compared: set[int] = set()  # with the latest plain step
         self._probes = 0
         self._until_probe = FIRST_PROBE
 
@@ -40,49 +41,39 @@ class Costs:
         return (self.steps[drafts] - 1) / drafts
 
     def probe(self, best: int, available: int) -> int:
-        """How many drafts to check: mostly `best`, and now and then another, to time it."""
+        """How many drafts to check: mostly `best`, but now and then none and then one more."""
         self._until_probe -= 1
-        if self._until_probe > 0:
-            return best
+        if self._until_probe:
+            return 0 if self._until_probe == 1 else best
         self._probes += 1
         self._until_probe = min(FIRST_PROBE + self._probes**2, RAREST_PROBE)
-        others = [each for each in (0, best + 1, best - 1) if 0 <= each <= available]
-        others = [each for each in others if each != best]
-        return others[self._probes % len(others)] if others else best
+        return min(best + 1, available)
 
     def note_step(self, number: int, drafts: int, seconds: float) -> None:
-        last, self._last = self._last, (number, drafts, seconds)
-        if drafts not in self._met:  # a GPU records and compiles a shape when it first meets it
-            self._met.add(drafts)
-            self._last = None
-        elif last and last[0] == number - 1 and last[1] != drafts and min(seconds, last[2]) > 0:
-            (fewer, quick), (more, slow) = sorted([last[1:], (drafts, seconds)])
-            self._compare(fewer, more, slow / quick)
+        if not drafts:
+            self._plain.append((number, seconds))
+            self._compared.clear()
+        elif drafts not in self._samples:  # a GPU records a shape when it first meets it
+            self._samples[drafts] = deque(maxlen=SAMPLES)
+        elif drafts not in self._compared:
+            # Other work only ever slows a step down, so the quickest is the truest.
+            plain = min((took for at, took in self._plain if number - at <= FRESH), default=0)
+            if plain > 0:
+                ceiling = 1.1 * (1 + drafts / self._sequences)
+                self._samples[drafts].append(min(max(seconds / plain, 1), ceiling))
+                self._compared.add(drafts)
+                self._fill()
 
     def note_passes(self, passes: int, seconds: float, drafts: int, step_seconds: float) -> None:
         """`drafts` and `step_seconds` are those of the step that followed."""
         if step_seconds > 0:
             self._passes.append(seconds / passes / step_seconds * self.steps[drafts])
-            self.mtp_pass = sorted(self._passes)[(len(self._passes) - 1) // 2]
-
-    def _compare(self, fewer: int, more: int, ratio: float) -> None:
-        # Beyond these bounds, something else has held one of the two steps up.
-        ratio = min(max(ratio, 0.9), 1.1 * (self._sequences + more) / (self._sequences + fewer))
-        error = math.log(ratio * self.steps[fewer] / self.steps[more])
-        counts = {each: self._measured.get(each, (0, 0))[1] for each in (fewer, more) if each}
-        doubts = {each: max(1 / (count + 1.5), STEADY) for each, count in counts.items()}
-        for each, doubt in doubts.items():
-            change = error * doubt / max(1, sum(doubts.values())) * (1 if each == more else -1)
-            self._measured[each] = self.steps[each] * math.exp(change), counts[each] + 1
-        self._fill()
+            self.mtp_pass = median_low(self._passes)
 
     def _fill(self) -> None:
-        """Counts never measured lie on the line through those that were, and none costs more
-        than a larger one, so that one bad measurement cannot rule a count out for good."""
-        added = sum(cost - 1 for cost, _ in self._measured.values())
-        slope = max(added / sum(self._measured), 0)
-        steps = [
-            max(1.0, self._measured.get(drafts, (1 + slope * drafts, 0))[0])
-            for drafts in range(len(self.steps))
-        ]
+        """Counts that were never measured lie on a line through the rest."""
+        known = {drafts: median(each) for drafts, each in self._samples.items() if each}
+        slope = (sum(known.values()) - len(known)) / sum(known)
+        steps = [known.get(drafts, 1 + slope * drafts) for drafts in range(len(self.steps))]
+        # None costs more than a larger one, or bad luck could rule it out for good.
         self.steps = list(accumulate(reversed(steps), min))[::-1]

@@ -26,6 +26,11 @@ class Foresight:
         self._by_depth = by_depth
         self._by_confidence = by_confidence
 
+    @property
+    def trust(self) -> float:
+        """The most chance that a draft is given: a layer can be confident, and always wrong."""
+        return 1.5 * self._by_depth.chances[FIRST]
+
     def expected(self, most: int) -> list[float]:
         return self._by_depth.running([FIRST] + [LATER] * (most - 1))
 

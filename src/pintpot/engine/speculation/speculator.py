@@ -17,8 +17,9 @@ from pintpot.step import Backend, Span
 HOPELESS = 0.05
 """A draft less likely than this is not even a candidate."""
 
-PROBE_SHARE = 0.004
-"""Of the time, what an MTP layer that does not pay may take to show that it would again."""
+PROBE_SHARE, PROBE_SHARE_IF_SURE = 0.003, 0.02
+"""Of the time, what an MTP layer that does not pay may take to show that it would again. The second
+is added in proportion to how often it is right."""
 
 FIRST_PROBES = 0.3
 """In steps: what it may take at the start."""
@@ -63,7 +64,7 @@ class Speculator:
         self._drafts = 0
         self._passes = 0
         self._pass_seconds = 0.0
-        self._probe_price = 0.0
+        self._refund = 0.0
 
     def add(self, sequence: Sequence) -> None:
         looks = sees = None
@@ -82,7 +83,7 @@ class Speculator:
     ) -> dict[Sequence, list[int]]:
         """The drafts to check in this step, with pages reserved for them."""
         self._number += 1
-        self._costs, self._drafts, self._passes, self._probe_price = None, 0, 0, 0.0
+        self._costs, self._drafts, self._passes, self._refund = None, 0, 0, 0.0
         if not self._drafters:
             return {}
         limits = {each: min(self._most, each.draft_room) for each in batch if each.decoding}
@@ -129,8 +130,8 @@ class Speculator:
             if guess.source == "mtp" and drafter.foresight and outcomes:
                 drafter.foresight.learn(outcomes)
                 if outcomes[0]:  # a probe that is right is followed by another sooner
-                    self._probe_credit += 0.75 * self._probe_price
-                    self._probe_price = 0.0
+                    self._probe_credit += self._refund
+                    self._refund = 0.0
         accepted = max(len(picked) - 1, 0)
         return (guesses[0].source, Drafts(1, len(checked), accepted)) if checked else None
 
@@ -174,8 +175,12 @@ class Speculator:
             assert drafter.foresight
             guess = drafter.foresight.guess(draft)
             own = self._chances(guess)
-            if not self._adapts or choice.surplus(own, price) > choice.surplus(
-                chances[sequence], price
+            if self._adapts:
+                own = [min(chance, drafter.foresight.trust) for chance in own]
+            theirs = chances[sequence]
+            if (choice.surplus(own, price), sum(own)) > (
+                choice.surplus(theirs, price),
+                sum(theirs),
             ):
                 chances[sequence] = own
                 drafter.guesses.insert(0, guess)
@@ -210,11 +215,14 @@ class Speculator:
     def _probe(
         self, limits: dict[Sequence, int], chances: Chances, costs: Costs
     ) -> dict[Sequence, int]:
-        self._probe_credit = min(self._probe_credit + PROBE_SHARE, FIRST_PROBES)
+        could_pay = len(limits) * costs.slope + costs.mtp_pass < 1
+        hope = could_pay * self._by_depth.chances[foresight.FIRST]
+        share = PROBE_SHARE + hope * PROBE_SHARE_IF_SURE
+        self._probe_credit = min(self._probe_credit + share, FIRST_PROBES)
         idle = [each for each, limit in limits.items() if limit and sum(chances[each]) < 1]
         if not idle or self._probe_credit < 0:
             return {}
-        self._probe_price = costs.mtp_pass
+        self._refund = could_pay * 0.75 * costs.mtp_pass
         self._probe_credit -= costs.mtp_pass
         return dict.fromkeys(idle, 1)
 
