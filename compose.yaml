@@ -10,10 +10,12 @@ x-server: &server
 services:
   cpu:
     <<: *server
+    image: pintpot
     build: .
   gpu:
     <<: *server
     profiles: [gpu]
+    image: pintpot:gpu
     build: {context: ., args: {EXTRA: "[gpu]"}}
     deploy:
       resources:
