@@ -21,13 +21,7 @@ def watched():
     """A tokenizer, and each text that it gives to the library."""
     tokenizer, seen = Tokenizer(byte_vocabulary(), 264), []
     bpe = tokenizer._bpe
-
-    class Watcher:
-        def encode_batch_fast(self, texts, **options):
-            seen.extend(texts)
-            return bpe.encode_batch_fast(texts, **options)
-
-    tokenizer._bpe = Watcher()
+    tokenizer._bpe = lambda text: seen.append(text) or bpe(text)
     return tokenizer, seen
 
 
@@ -65,7 +59,7 @@ def test_remembered_ids_are_those_of_the_whole(monkeypatch):
     def check(pieces):
         for end in range(len(pieces)):
             text = "".join(pieces[: end + 1])
-            assert tokenizer.encode(text) == whole.encode(text).ids
+            assert tokenizer.encode(text) == whole(text)
 
     check()
 

@@ -3,9 +3,11 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from tokenizers import Regex
+from tokenizers.pre_tokenizers import Sequence, Split
 
 from pintpot.chat import Tokenizer
-from pintpot.chat.bpe import build_bpe, slices
+from pintpot.chat.bpe import _RULES, slices
 from pintpot.errors import ModelError, RequestError
 from pintpot.formats import open_checkpoint
 from tests.support.vocabulary import byte_vocabulary
@@ -81,7 +83,7 @@ def test_digits_group_by_the_rule(rule, pieces):
 @pytest.mark.parametrize("rule", ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"])
 @given(st.lists(st.sampled_from([*" \n\r\ta1.中\u0301\xa0", "'s", "a b", ".\na"]), min_size=8))
 def test_slicing_changes_no_word(rule, pieces):
-    splitter = build_bpe(replace(byte_vocabulary(), pre_tokenizer=rule)).pre_tokenizer
+    splitter = Sequence([Split(Regex(pattern), "isolated") for pattern in _RULES[rule].patterns])
 
     def words(text):
         return [word for word, _ in splitter.pre_tokenize_str(text)]

@@ -1,7 +1,7 @@
 """Byte-level BPE over plain text, with each model family's rule for splitting it into words."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,8 +78,8 @@ def spelling_to_bytes(spelling: str) -> bytes:
         return spelling.encode(errors="replace")
 
 
-def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
-    """A tokenizer that knows no added tokens, so that no text can turn into one."""
+def build_bpe(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
+    """Text to ids. It knows no added tokens, so that no text can turn into one."""
     rule = _RULES.get(vocabulary.pre_tokenizer)
     if rule is None:
         raise ModelError(
@@ -92,15 +92,25 @@ def build_bpe(vocabulary: Vocabulary) -> tokenizers.Tokenizer:
     ids[" " * 4 * max(map(len, vocabulary.merges), default=1)] = len(vocabulary.tokens)
     merges: list[Any] = [tuple(merge.split(" ")) for merge in vocabulary.merges]
     try:
-        model = models.BPE(ids, merges, ignore_merges=rule.whole_words)
+        encode_batch = _compile(ids, merges, rule)
     except Exception as error:  # the library raises no narrower type
         raise ModelError(
             f"The model's vocabulary is damaged ({error}). Download the file again."
         ) from None
-    bpe = tokenizers.Tokenizer(model)
+    # Only the batch methods release the GIL.
+    return lambda text: encode_batch([text], add_special_tokens=False)[0].ids
+
+
+def _compile(ids: dict[str, int], merges: list[Any], rule: _Rule) -> Any:
+    steps = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
+    options: dict[str, Any] = {"ignore_merges": rule.whole_words}
+    # tokenizers 1.0 moved the spelling of bytes into the model, and encodes only once compiled.
+    if to_bytes := getattr(pre_tokenizers, "ByteLevel", None):
+        steps.append(to_bytes(add_prefix_space=False, use_regex=False))
+    else:
+        options["byte_level"] = True
+    bpe: Any = tokenizers.Tokenizer(models.BPE(ids, merges, **options))
     if rule.nfc:
         bpe.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    bpe.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
-    return bpe
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    return bpe.encode_batch_fast if to_bytes else bpe.compile().encode_batch

@@ -129,9 +129,7 @@ class Tokenizer:
                 tokens.append(self._added[part])
                 continue
             if (ids := self._memo.get(part)) is None:
-                # Only the batch methods release the GIL.
-                (encoding,) = self._bpe.encode_batch_fast([part], add_special_tokens=False)
-                ids = array("i", encoding.ids)
+                ids = array("i", self._bpe(part))
                 self._memo.put(part, ids, sys.getsizeof(part) + sys.getsizeof(ids))
             tokens += ids
         return tokens.tolist()
