@@ -1,0 +1,33 @@
+"""python -m tests.fuzz.guided TARGET FOLDER [libFuzzer's flags]: coverage-guided fuzzing.
+
+The corpus grows in FOLDER/corpus, and an input that fails is left in FOLDER.
+"""
+
+import logging
+import sys
+from pathlib import Path
+
+import atheris
+
+with atheris.instrument_imports(include=["pintpot"]):
+    from tests.fuzz.targets import TARGETS
+
+
+def main(name, folder, *flags):
+    target, corpus, spare = TARGETS[name], Path(folder, "corpus"), Path(folder, "spare")
+    for each in (corpus, spare):
+        each.mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(target.seeds(spare)):
+        (corpus / f"seed-{number}").write_bytes(seed)
+
+    def check(data):
+        target.check(data, spare)
+
+    logging.disable()
+    limits = ["-timeout=20", "-rss_limit_mb=1500", "-max_len=8192", f"-artifact_prefix={folder}/"]
+    atheris.Setup([name, str(corpus), *limits, *flags], check)
+    atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
