@@ -17,6 +17,7 @@ from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
 from pintpot.quantize.recipe import SHIPPED
 from tests.oracles.drive import log_probs, random_tokens
+from tests.oracles.required import import_oracle
 from tests.quantize.folders import TEMPLATE
 from tests.support.command import command
 from tools import standin as standins
@@ -50,6 +51,22 @@ def test_each_recipe_runs_and_stays_near_its_source(quantize, standin, tmp_path,
         weights = tensor.floats()
         assert np.std(after.tensors[name].floats() - weights) <= 0.17 * np.std(weights)
     assert np.isfinite(rows(target)).all()
+
+
+def test_fp8_scales_are_applied_and_follow_their_rows(quantize, folder, tmp_path):
+    torch = import_oracle("torch")
+    from safetensors.torch import load_file, save_file
+
+    source = shutil.copytree(folder(), tmp_path / "fp8")
+    tensors, generator = load_file(source / "model.safetensors"), torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith(("_proj.weight", "_qkv.weight"))]:
+        blocks = [-(-size // 128) for size in tensors[name].shape]
+        tensors[name] = (tensors[name] * 100).to(torch.float8_e4m3fn)
+        tensors[f"{name}_scale_inv"] = (0.5 + torch.rand(blocks, generator=generator)) / 100
+    save_file(tensors, source / "model.safetensors")
+    quantize(source, tmp_path / "a.gguf", "F32")
+    expected = log_probs(open_checkpoint(source), "reference", random_tokens(40), [40])
+    np.testing.assert_allclose(rows(tmp_path / "a.gguf"), expected, atol=0.01)
 
 
 def test_shards_merge_with_every_key_kept_and_no_second_rounding(quantize, standin, tmp_path):

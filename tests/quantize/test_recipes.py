@@ -122,6 +122,12 @@ def test_the_choice_fits_the_card_and_the_next_step_does_not(standin, tmp_path, 
     assert larger.route != "cards"
 
 
+def test_the_choice_leaves_room_to_draft(standin):
+    model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True, mtp=True))
+    plan = best_fit(Settings("", vram=(4 * GIB,), ram=64 * GIB), model).plan
+    assert plan.has_mtp and plan.route == "cards"
+
+
 def test_a_small_card_gets_four_bits_with_experts_in_ram(standin):
     model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True))
     choice = best_fit(Settings("", vram=(2 * GIB,), ram=64 * GIB), model)

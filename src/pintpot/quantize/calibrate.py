@@ -119,7 +119,8 @@ class _Layer(RunningProgram):
     def advance(self, stream: Floats) -> None:
         """Takes one chunk's residual stream through the layer, in place."""
         count, pages = len(stream), np.arange(self.capacity.pages, dtype=np.int32)
-        self._run([Span(np.full(count, EMBEDDED, np.int32), 0, pages, 0, count, None, stream)])
+        span = Span(np.full(count, EMBEDDED, np.int32), 0, pages, 0, count, embeddings=stream)
+        self._run([span], [(0, self._program.size())])
         stream[:] = self._result[:count]
 
 

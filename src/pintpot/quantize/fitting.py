@@ -11,10 +11,10 @@ from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint, Tensor
 from pintpot.formats.deferred import Deferred
 from pintpot.formats.files import stored_bytes
-from pintpot.models import load_model
-from pintpot.plan.planner import make_plan, this_machine
+from pintpot.models import has_mtp, load_model
+from pintpot.plan.planner import this_machine
 from pintpot.plan.result import Plan
-from pintpot.plan.sources import describe
+from pintpot.plan.sources import plan_model
 from pintpot.quantize.mix import apply_recipe, trunk_depth
 from pintpot.quantize.recipe import Recipe, Rule
 from pintpot.settings import Settings
@@ -66,9 +66,8 @@ def best_fit(settings: Settings, checkpoint: Checkpoint) -> Choice:
     @cache
     def plan(recipe: Recipe) -> Plan | SettingsError:
         imagined = _imagine(recipe, checkpoint)
-        model, threads = load_model(imagined), settings.threads or machine.cores
         try:
-            return make_plan(settings, describe(settings, imagined, model, threads), machine)
+            return plan_model(settings, imagined, load_model(imagined), machine)
         except SettingsError as refusal:
             return refusal
 
@@ -84,9 +83,10 @@ def best_fit(settings: Settings, checkpoint: Checkpoint) -> Choice:
     if not machine.cards:
         choice = largest(recipes, lambda _: True, "the largest mix that fits in RAM")
     else:
-        choice = largest(
-            recipes, lambda found: found.route == "cards", "the largest mix that fits on the GPU"
-        )
+        why, choice = "the largest mix that fits on the GPU", None
+        if has_mtp(checkpoint):  # drafting is worth more than the bits that would displace it
+            choice = largest(recipes, lambda p: p.route == "cards" and p.has_mtp, f"{why} with MTP")
+        choice = choice or largest(recipes, lambda p: p.route == "cards", why)
         # Each token then reads weights from RAM, so more bits would cost speed.
         modest = recipes[: max(i for i, each in enumerate(recipes) if each.name == "IQ4_XS") + 1]
         why = "no mix fits on the GPU whole, so about four bits a weight at most"
