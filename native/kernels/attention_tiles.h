@@ -60,20 +60,26 @@ __attribute__((noinline, flatten)) void float_strip(const uint8_t* strip, size_t
       }
     }
   }
+  const float* rows[kRows];
+  UNROLL for (int r = 0; r < kRows; ++r) rows[r] = a + r * depth;
   auto add = [&](size_t k) {
     Floats b[kStripVectors];
     UNROLL for (int v = 0; v < kStripVectors; ++v) {
       b[v] = Type::read(strip + Type::kBytes * (strip_element(depth, v) + k * kPanel));
     }
     UNROLL for (int r = 0; r < kRows; ++r) {
-      const Floats factor = splat<Floats>(a[r * depth + k]);
+      const Floats factor = splat<Floats>(rows[r][k]);
       UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = fma(factor, b[v], sums[r][v]);
     }
   };
   for (; k_end >= kFloatDepth; k_end -= kFloatDepth) {
     ahead.advance();
     UNROLL for (int k = 0; k < kFloatDepth; ++k) add(k);
-    a += kFloatDepth;
+    UNROLL for (const float*& row : rows) {
+      row += kFloatDepth;
+      // Or GCC keeps an offset for each row and k, and runs out of registers.
+      if constexpr (kSide == kKeys) asm("" : "+r"(row));
+    }
     strip += kFloatDepth * kPanel * Type::kBytes;
   }
   if constexpr (kSide == kValues) {

@@ -1,6 +1,6 @@
 """The sizes of what kernels and their callers must both lay out. The kernels draw each layout."""
 
-from pintpot.kv_codecs import codec_for
+from pintpot.kv_codecs import CODECS, codec_for
 from pintpot.ops import Attention, DeltaNet
 from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 
@@ -19,12 +19,13 @@ def operand_groups(width: int) -> int:
 
 def head_bytes(codec: str, size: int) -> int:
     """One head's keys, or its values, in one page."""
-    return PAGE_TOKENS * codec_for(codec, size).head_bytes(size)
+    return PAGE_TOKENS * CODECS[codec].head_bytes(size)
 
 
 def page_bytes(layer: Attention, capacity: Capacity) -> int:
-    codecs = capacity.key_codec, capacity.value_codec
-    return layer.kv_heads * sum(head_bytes(codec, layer.head_size) for codec in codecs)
+    codecs, size = (capacity.key_codec, capacity.value_codec), layer.head_size
+    each = sum(codec_for(codec, size).head_bytes(size) for codec in codecs)
+    return layer.kv_heads * PAGE_TOKENS * each
 
 
 def ring_length(layer: DeltaNet) -> int:

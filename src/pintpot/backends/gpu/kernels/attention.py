@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.kernels.codecs import head_bytes, read, write
+from pintpot.backends.gpu.kernels.codecs import head_bytes, is_rotated, read, write
 from pintpot.backends.gpu.kernels.constants import (
     CELL,
     COUNT,
@@ -15,6 +15,7 @@ from pintpot.backends.gpu.kernels.constants import (
 )
 from pintpot.backends.gpu.kernels.operands import emit, sigmoid, to_half
 from pintpot.backends.gpu.kernels.ptx import await_previous, let_next_start, sine_and_cosine
+from pintpot.backends.gpu.kernels.rotation import rotate
 
 LOWEST = constexpr(-1e30)
 
@@ -26,16 +27,18 @@ def _norm_and_turn(
     record: tensor,
     gains: tensor,
     rope: tensor,
+    magnitude: tensor,
     epsilon: tensor,
     SIZE: constexpr,
     NORMED: constexpr,
+    CODEC: constexpr,
     ARCH: constexpr,
 ) -> tensor:
     """`rope` is [3, SIZE] int64: each dimension's partner, axis, and turn in 2^-64 of a circle."""
     dimension = tl.arange(0, SIZE)[None, :]
     partner, axis = tl.load(rope + dimension), tl.load(rope + SIZE + dimension)
     position = tl.load(record + axis, wanted, 0).to(tl.int64)
-    # Whole circles overflow away, so the angle is as exact at 262,144 as at 1.
+    # Whole circles overflow away, so the angle is as exact at a million as at 1.
     turned = ((position * tl.load(rope + 2 * SIZE + dimension)) >> 32).to(tl.int32)
     sine, cosine = sine_and_cosine(turned.to(tl.float32) * (6.283185307179586 / 2**32), ARCH)
     own, other = tl.load(heads + dimension, wanted, 0.0), tl.load(heads + partner, wanted, 0.0)
@@ -43,7 +46,10 @@ def _norm_and_turn(
         scale = tl.rsqrt(tl.sum(own * own, 1, keep_dims=True) * (1.0 / SIZE) + epsilon)
         own *= scale * tl.load(gains + dimension)
         other *= scale * tl.load(gains + partner)
-    return own * cosine + other * sine
+    out = (own * cosine + other * sine) * tl.where(partner != dimension, magnitude, 1.0)
+    if is_rotated(CODEC):
+        out = rotate(out, SIZE, False)
+    return out
 
 
 @triton.jit
@@ -60,6 +66,7 @@ def place_heads(
     page_stride: tensor,
     stride: tensor,
     rows: tensor,
+    magnitude: tensor,
     epsilon: tensor,
     HEADS: constexpr,
     KV_HEADS: constexpr,
@@ -80,7 +87,17 @@ def place_heads(
         source = queries + (row * stride + head * (2 * SIZE if GATED else SIZE))
         record = records + row * RECORD
         out = _norm_and_turn(
-            source, row < rows, record, query_gains, rope, epsilon, SIZE, NORMED, ARCH
+            source,
+            row < rows,
+            record,
+            query_gains,
+            rope,
+            magnitude,
+            epsilon,
+            SIZE,
+            NORMED,
+            CODECS[0],
+            ARCH,
         )
         tl.store(turned_queries + (index * SIZE + dimension), to_half(out), row < rows)
     elif tl.program_id(0) * BLOCK < rows * KV_HEADS:
@@ -92,12 +109,25 @@ def place_heads(
         KEY_BYTES: constexpr = head_bytes(CODECS[0], SIZE)
         if tl.program_id(1) == 1:
             out = _norm_and_turn(
-                keys + at, real, record, key_gains, rope, epsilon, SIZE, NORMED, ARCH
+                keys + at,
+                real,
+                record,
+                key_gains,
+                rope,
+                magnitude,
+                epsilon,
+                SIZE,
+                NORMED,
+                CODECS[0],
+                ARCH,
             )
             write(page + head * KEY_BYTES, token, out, real, CODECS[0])
         else:
             page += KV_HEADS * KEY_BYTES + head * head_bytes(CODECS[1], SIZE)
-            write(page, token, tl.load(values + (at + dimension), real, 0.0), real, CODECS[1])
+            out = tl.load(values + (at + dimension), real, 0.0)
+            if is_rotated(CODECS[1]):
+                out = rotate(out, SIZE, False)
+            write(page, token, out, real, CODECS[1])
 
 
 @triton.jit
@@ -191,12 +221,16 @@ def merge_splits(
     HEADS: constexpr,
     SIZE: constexpr,
     GATED: constexpr,
+    ROTATED: constexpr,
     SPLITS: constexpr,
     GROUPS: constexpr,
     SHORT: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Grid: blocks of GROUPS groups of 32 in a span's rows; spans. SPLITS are read at once."""
+    """Grid: blocks of GROUPS groups of 32 in a span's rows; spans. SPLITS are read at once.
+
+    If the values were ROTATED, a block is whole heads.
+    """
     let_next_start(ARCH)
     span = spans + tl.program_id(1) * RECORD
     count = tl.load(span + COUNT)
@@ -220,6 +254,8 @@ def merge_splits(
         highest, weight = raised, weight * fading + tl.sum(shares, 0)
         total = total * fading + tl.sum(shares * means, 0)
     total *= 1.0 / tl.maximum(weight, 1e-30)
+    if ROTATED:
+        total = rotate(total, SIZE, True)
     if GATED:
         gate = row * stride + head * (2 * SIZE) + SIZE + dimension
         total *= sigmoid(tl.load(gates + gate, real, 0.0))

@@ -12,6 +12,7 @@ from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.record.recording import Recording, Value
 from pintpot.backends.gpu.sizes import blocks_of
 from pintpot.backends.gpu.tables import CHUNK
+from pintpot.kv_codecs import CODECS
 from pintpot.ops import Attention, DeltaNet, Rope
 from pintpot.step import PAGE_TOKENS
 
@@ -53,6 +54,7 @@ def store(
         rope=rope,
         turned_queries=turned,
         rows=rows,
+        magnitude=float(layer.rope.magnitude),
         epsilon=layer.query_norm.epsilon if layer.query_norm else 0.0,
         NORMED=layer.query_norm is not None,
         BLOCK=batch,
@@ -77,6 +79,8 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         "weights": to.scratch.take("fp32", room * layer.heads),
     }
     length, quantised = table_length(capacity), paging["CODECS"] != ("f16", "f16")
+    rotated = CODECS[capacity.value_codec].rotated
+    together = size // 32 if rotated else 1  # groups that one program must merge
     for long, spans, longest in (
         (False, shape.short_spans, shape.longest_short),
         (True, shape.long_spans, rows),
@@ -107,13 +111,14 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
             **(sizes | paging | split | partials),
         )
         groups = min(longest, rows) * layer.heads * size // 32
-        batch = to.tiling.batch(32 if long else 1, groups, 4096)
+        batch = to.tiling.batch(max(32 if long else 1, together), groups, 4096)
         to.launch(
             "attention.merge_splits",
             (blocks_of(groups, batch), spans),
             gates=queries.buffer,
             out=out.buffer,
-            SPLITS=1 if long or to.tiling.coarse else MOST_SPLITS,
+            SPLITS=1 if long or to.tiling.coarse else MOST_SPLITS // together,
+            ROTATED=rotated,
             GROUPS=batch,
             SHORT=to.tokens.short,
             **(sizes | gating | split | partials),
