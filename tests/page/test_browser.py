@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
@@ -13,7 +13,7 @@ import pytest
 from playwright.sync_api import expect
 
 from pintpot.server.access import Access
-from tests.support.scripted import serving
+from tests.support.scripted import scripted_runtime, serving
 
 THOUGHT = "Let me see.\n</think>\n\n"
 MARKDOWN = """\
@@ -285,3 +285,13 @@ def test_a_page_that_points_its_own_name_here_is_refused(tab, url, model):
     assert tab.goto(rebound).status == 403
     assert tab.evaluate(DRIVE, rebound) == [403, 403]
     assert not model.prompts
+
+
+def test_accepted_drafts_are_shown(tab):
+    runtime, model = scripted_runtime(settings={"spec_type": "ngram"})
+    text = "The quick brown fox jumps over the lazy dog, and then it runs far away."
+    model.say(f"{THOUGHT}{text}", step_seconds=0.002)
+    with closing(runtime), serving(runtime, keep_alive_seconds=0.1) as url:
+        tab.goto(url)
+        expect(answered(tab, text)).to_contain_text(re.compile(r"\d+ of \d+ drafts accepted"))
+        expect(tab.locator("#drafts")).to_have_text(re.compile(r"Look-up drafts: \d+% of \d+"))

@@ -45,7 +45,7 @@ def with_pictures(
     placed, start = [], 0
     for place, picture in zip(places, pictures, strict=True):
         tokens += prompt.tokens[start:place]
-        embed = partial(tower.encode, picture)
+        embed = partial(tower.encode_in_parts, picture)
         placed.append(
             engine.Picture(len(tokens), picture.rows, picture.columns, picture.digest, embed)
         )

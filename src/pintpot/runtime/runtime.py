@@ -170,9 +170,9 @@ def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     """Load a model. `sampling` overrides its recommended values for every request."""
     _sampling(sampling)  # a bad value should not wait for the download
     check_chat_settings(settings)
-    Media(settings)
+    Media(settings)  # which checks its flags
     loaded = load_backend(settings)
-    tower = getattr(loaded, "tower", None)
+    tower = loaded.tower
     try:
         return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower)
     except BaseException:

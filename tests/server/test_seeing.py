@@ -1,0 +1,62 @@
+"""A stand-in and its vision tower, through `LLM` and `pintpot run`."""
+
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from pintpot import LLM
+from pintpot.cli import main
+from pintpot.errors import RequestError
+from tests.support.pictures import BLUE, RED, data_url, image_file, url_part
+from tools.tower_standin import write_mmproj
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("seeing")
+    write_mmproj(folder / "mmproj.gguf")
+    (folder / "red.png").write_bytes(image_file(RED))
+    (folder / "blue.png").write_bytes(image_file(BLUE))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(standin, files):
+    options = {"ctx_size": 1024, "threads": 1, "temperature": 0, "device": "cpu"}
+    with LLM(standin(), mmproj=str(files / "mmproj.gguf"), image_max_tokens=8, **options) as llm:
+        yield llm
+
+
+def test_every_form_of_an_image_gives_the_same_answer(llm, files):
+    def answer(messages, **options):
+        return llm.chat(messages, max_tokens=8, **options).tokens
+
+    red = files / "red.png"
+    expected = answer("What is it?", images=[str(red)])
+    for image in (red, image_file(RED), Image.new("RGB", (64, 32), RED)):
+        assert answer("What is it?", images=image) == expected
+    parts = [url_part(data_url(image_file(RED))), {"type": "text", "text": "What is it?"}]
+    assert answer([{"role": "user", "content": parts}]) == expected
+    assert answer("What is it?", images=[files / "blue.png"]) != expected
+
+
+def test_a_string_in_messages_is_never_a_path(llm, files):
+    part = {"type": "image", "image": str(files / "red.png")}
+    with pytest.raises(RequestError, match="not a URL"):
+        llm.chat([{"role": "user", "content": [part]}])
+    with pytest.raises(RequestError, match="cannot be read"):
+        llm.chat("What is it?", images=[Path("missing.png")])
+
+
+def test_run_shows_the_model_its_images(llm, standin, files, capfd):
+    images = [files / "red.png", files / "blue.png"]
+    words = ["run", "-m", standin(), "-c", 1024, "-t", 1, "--temp", 0, "-n", 8, "-p", "Compare"]
+    words += ["--device", "cpu", "--reasoning", "off", "--image", images[0], "--image", images[1]]
+    tower = ["--mmproj", files / "mmproj.gguf", "--image-max-tokens", 8]
+    assert main([*map(str, words + tower)]) == 0
+    expected = llm.chat("Compare", images=images, max_tokens=8, thinking=False).content
+    assert capfd.readouterr().out == f"{expected}\n"
+    for more, said in (([], "--mmproj"), (["--image", "missing.png"], "cannot be read")):
+        assert main([*map(str, words + more)]) == 1
+        assert said in capfd.readouterr().err
