@@ -32,8 +32,18 @@ from tools import standin
 DATA_BYTES = 1 << 20  # of zeros after a header, so that its tensors can exist
 LAUNCH_FILES = sorted((Path(__file__).parents[1] / "launch" / "files").glob("[a-z]*"))
 SMALLEST = standin.Shape(
-    **{"layers": 4, "hidden": 32, "vocab": 8, "heads": 2, "kv_heads": 1, "head_dim": 64},
-    **{"key_heads": 1, "value_heads": 2, "state": 32, "experts": 2, "experts_used": 1, "ffn": 32},
+    layers=4,
+    hidden=32,
+    vocab=8,
+    heads=2,
+    kv_heads=1,
+    head_dim=64,
+    key_heads=1,
+    value_heads=2,
+    state=32,
+    experts=2,
+    experts_used=1,
+    ffn=32,
 )
 
 
