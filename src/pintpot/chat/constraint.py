@@ -1,7 +1,11 @@
 """One answer's progress through a grammar, and the tokens that it allows next."""
 
 import logging
-from concurrent.futures import Executor, Future
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -22,18 +26,42 @@ class _Mask(NamedTuple):
 _FREE = _Mask(b"", np.zeros(0, np.intp), allows=False)
 
 
+class Helper:
+    """A thread that lasts as long as this does. An executor's futures are too slow for this."""
+
+    def __init__(self) -> None:
+        tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self.offer = tasks.put
+
+        def work() -> None:
+            for task in iter(tasks.get, None):
+                with suppress(Exception):  # whoever needs its result will try it again
+                    task()
+                del task  # it leads back to this helper
+
+        def end() -> None:
+            tasks.put(None)
+            if thread is not threading.current_thread():
+                thread.join(1)  # Python must not exit while it is inside llguidance
+
+        thread = threading.Thread(target=work, name="pintpot-grammar", daemon=True)
+        thread.start()
+        weakref.finalize(self, end)
+
+
 class Constraint:
     """If llguidance gives up, it constrains no more.
 
     A mask can take 3 ms, so `helper` works out the next one while the model runs its step.
     """
 
-    def __init__(self, matcher: LLMatcher, helper: Executor) -> None:
+    def __init__(self, matcher: LLMatcher, helper: Helper) -> None:
         self._matcher = matcher.deep_copy()
         self._helper = helper
         self._failed = False
         self._mask: _Mask | None = None
-        self._coming: tuple[int, Future[None]] | None = None  # until it ends, it owns the matcher
+        self._unread: int | None = None  # a token that the matcher has yet to take
+        self._reading = threading.Lock()
 
     @property
     def complete(self) -> bool:
@@ -66,19 +94,16 @@ class Constraint:
     def accept(self, token: int) -> None:
         self._catch_up()
         if not self._failed:
-            self._coming = token, self._helper.submit(self._advance, token)
+            self._unread = token
+            self._helper.offer(self._catch_up)
 
     def _catch_up(self) -> None:
-        if self._coming:
-            (token, work), self._coming = self._coming, None
-            if work.cancel():  # not begun, as between the drafted tokens of one step
-                self._advance(token)
-            else:
-                work.result()
-
-    def _advance(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        self._find_mask()
+        """On whichever thread comes first: between the tokens of one step, the caller's."""
+        with self._reading:
+            if self._unread is not None:
+                self._matcher.consume_token(self._unread)
+                self._find_mask()
+                self._unread = None
 
     def _find_mask(self) -> _Mask:
         bits = self._matcher.compute_bitmask()

@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pintpot.chat.call_grammar import ANY_TEXT, NO_CALLS, CallGrammar, json_rule
-from pintpot.chat.constraint import Constraint
+from pintpot.chat.constraint import Constraint, Helper
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tokenizer import Tokenizer
 from pintpot.chat.tools import Tool
@@ -32,7 +31,7 @@ class Grammars:
         wrapper = TokenizerWrapper(_Vocabulary(tokenizer))
         self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(tokenizer.stop_ids))
         self._verdicts = Verdicts()
-        self._helper = ThreadPoolExecutor(1, "pintpot-grammar")
+        self._helper = Helper()
         self._matcher = lru_cache(_KEPT)(self._compile)
         self._converted = lru_cache(_KEPT)(convert)
 
