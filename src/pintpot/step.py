@@ -20,10 +20,9 @@ as it would alone. Any span can be rewound by up to this many tokens."""
 EMBEDDED = -1
 """In place of a token id: take the span's next row of `embeddings`."""
 
-KV_CODECS = ("f16", "q8_0")
-
 
 MTP_FORMAT = "+mtp-1"
+"""Ends the `state_format` of a back end that has an MTP layer."""
 
 
 def pages_for(tokens: int) -> int:

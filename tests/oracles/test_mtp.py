@@ -1,7 +1,9 @@
 """Drafts against an MTP layer built from transformers' layers, with random weights."""
 
+import copy
 import functools
 from contextlib import closing
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -15,7 +17,7 @@ from tests.oracles.mtp_head import MtpHead, drafts, save_folder, save_gguf, torc
 from tests.oracles.test_transformers import EXPERTS, HYBRID, randomise, transformers
 
 DEPTH = 4
-# Only our float16 keys and values differ. Leaving out one norm's weights moves a log by over 0.1.
+# Only our float16 keys and values differ. The wrong wirings below miss by far more.
 TOLERANCE = 0.01
 CAPACITY = Capacity(pages=2, slots=1, step_tokens=64, step_spans=1, step_outputs=1)
 PAGES = np.array([1, 0], np.int32)
@@ -93,3 +95,21 @@ def test_drafts_match_after_an_image(saved, device):
         backend.step([Span(tokens[:19], 0, PAGES, 0, 1, positions[:19], image)])
         (draft,) = backend.draft([Span(tokens[19:], 19, PAGES, 0, 1, positions[19:20])], [DEPTH])
     assert_same(draft, expected)
+
+
+@pytest.mark.parametrize("fault", ["attends to index 0", "cache not filled"])
+def test_a_fault_in_the_layers_cache_would_be_seen(saved, fault, monkeypatch):
+    """A small trained layer hardly needs its attention, so acceptance cannot show these."""
+    model, head, ours = saved("moe", save_gguf)
+    ours, tokens = copy.copy(ours), random_tokens(5)
+    if fault == "cache not filled":
+        monkeypatch.setattr("pintpot.backends.reference.ops.ReferenceOps.store", lambda *_: None)
+    else:
+        mixer = replace(ours.mtp.mixer, core=replace(ours.mtp.attention, skips_first=False))
+        ours.mtp = replace(ours.mtp, mixer=mixer, layer=replace(ours.mtp.layer, mixer=mixer))
+    backend = create_backend(ours, CAPACITY, "reference", 1)
+    backend.step([Span(tokens[:4], 0, PAGES, 0)])
+    (draft,) = backend.draft([Span(tokens[4:], 4, PAGES, 0)], [DEPTH])
+    embeddings = model.model.embed_tokens(torch.tensor(tokens))
+    _, chances = drafts(model, head, embeddings, DEPTH, COMMON_TOKENS)
+    assert np.abs(np.log(draft.probabilities / chances)).max() > 5 * TOLERANCE

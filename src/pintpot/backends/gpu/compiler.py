@@ -55,7 +55,7 @@ def fingerprint() -> str:
     here = Path(__file__).parent
     sources = [*sorted(here.glob("kernels/*.py")), *(here / name for name in _LAYOUTS)]
     digest = hashlib.sha256(f"{FORMAT} {metadata.version('triton')}".encode())
-    for source in (*sources, here.parents[1] / "step.py"):
+    for source in (*sources, here.parents[1] / "step.py", here.parents[1] / "kv_codecs.py"):
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
