@@ -6,9 +6,11 @@ from pintpot.errors import SettingsError
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.plan.speed import CORE_RATES
 from pintpot.settings import ALL_LAYERS
+from pintpot.step import PAGE_TOKENS
+from tests.support.quantised_folder import write_hollow
 
 MIB, GIB, WHOLE = 2**20, 2**30, 262_144
-F16, Q8_0 = ("f16", "f16"), ("q8_0", "q8_0")
+F16, EIGHT_BITS, SMALLEST = ("f16", "f16"), ("turbo8", "turbo8"), ("turbo8", "turbo4")
 
 
 def resident(made):
@@ -29,7 +31,7 @@ def test_a_24_gb_card_holds_everything(plan, full, vram):
 def test_a_laptop_keeps_attention_on_its_card(plan, standin, tower, vram, ram, vision):
     path = standin("full", "apex_compact", hollow=True)
     made = plan(path, [vram], ram, mmproj=tower if vision else None)
-    assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, Q8_0, "experts")
+    assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, EIGHT_BITS, "experts")
     assert sum(m.parts.get("vision", 0) for m in made.memories) == 899_283_584 * vision
     assert resident(made)
 
@@ -67,15 +69,17 @@ def test_prefer_changes_what_is_given_up(plan, full):
         return made.ctx_size == WHOLE, made.layout.codecs, made.route
 
     assert outcome("context", vram=[20.5]) == (True, F16, "experts")
-    assert outcome("speed", vram=[20.5]) == (True, Q8_0, "cards")
-    assert outcome("speed", vram=[18.5]) == (False, Q8_0, "cards")
-    assert outcome("context", ram=20.5) == (True, Q8_0, "cpu")
+    assert outcome("speed", vram=[20.5]) == (True, EIGHT_BITS, "cards")
+    assert outcome("speed", vram=[18.5]) == (True, SMALLEST, "cards")
+    assert outcome("speed", vram=[17.5]) == (False, SMALLEST, "cards")
+    assert outcome("context", ram=20.5) == (True, EIGHT_BITS, "cpu")
     assert outcome("quality", ram=20.5) == (False, F16, "cpu")
     assert outcome("quality", vram=[7]) == (True, F16, "layers")
 
 
 def test_given_flags_are_kept_and_the_rest_fitted_around_them(plan, full):
-    assert plan(full, [20.5], n_cpu_moe=0).layout.codecs == Q8_0
+    assert plan(full, [20.5], n_cpu_moe=0).layout.codecs == EIGHT_BITS
+    assert plan(full, [24], n_gpu_layers=30).layout.codecs == F16
     short = plan(full, [20.5], n_gpu_layers=99, n_cpu_moe=0, cache_type_k="f16", cache_type_v="f16")
     assert (short.route, short.layout.codecs) == ("cards", F16)
     assert 131_072 < short.ctx_size < WHOLE
@@ -120,14 +124,26 @@ def test_unified_memory_is_one_pool(plan, full):
     made = plan(full, None, ram=20, gpu=("GB10",))
     ram, card = made.memories
     assert card.peak < ram.peak <= 20 * GIB
-    assert (made.layout.codecs, made.paged_out) == (Q8_0, 0)
+    assert (made.layout.codecs, made.paged_out) == (SMALLEST, 0)
 
 
-def test_a_draft_layer_is_counted(plan, standin):
-    made = plan(standin("slice", hollow=True, mtp=True), [24])
-    plain = plan(standin("slice", hollow=True), [24]).memories[1].parts
-    assert made.memories[1].parts["draft"] > plain["kv"] + plain["weights"] / 5
-    assert "draft" not in plain
+@pytest.mark.full
+@pytest.mark.parametrize("packer", ["redhat", "nvidia"])
+def test_nvfp4_holds_two_long_streams_on_32_gib(plan, tmp_path, packer):
+    flags = {"cache_type_k": "fp8", "cache_type_v": "fp8", "gpu_memory_utilization": 0.93}
+    made = plan(
+        write_hollow(tmp_path / packer, packer), [32], 16, ctx_size=98_304, parallel=2, **flags
+    )
+    assert (made.route, made.has_mtp, resident(made)) == ("cards", True, True)
+    assert made.capacity.pages * PAGE_TOKENS >= 2 * 98_304
+
+
+def test_spare_vram_holds_a_context_for_each_request_that_was_asked_for(plan, full):
+    flags = {"ctx_size": 98_304, "cache_type_k": "fp8", "cache_type_v": "fp8"}
+    two, many, unasked = (plan(full, [24], parallel=n, **flags) for n in (2, 12, None))
+    assert (two.layout.full_contexts, unasked.layout.full_contexts) == (2, 1)
+    assert 2 * 98_304 <= two.capacity.pages * PAGE_TOKENS < 2.1 * 98_304
+    assert 2 < many.layout.full_contexts < 12 and resident(many)
 
 
 def test_blocks_bound_for_the_disk_are_counted(plan, full):

@@ -58,7 +58,7 @@ def same_plan(remote, local):
 def test_a_header_gives_the_plan_that_the_file_does(hub, full, tmp_path):
     hub.repos["a/b"]["Full-Q4_0.gguf"] = mapped(full)
     assert same_plan("a/b:Q4_0", full)
-    assert hub.bytes_sent <= 12 * 2**20
+    assert hub.bytes_sent <= 12 * 2**20 + len(hub.repos["a/b"]["mmproj-F16.gguf"])
     assert not (tmp_path / "cache").exists()
 
 

@@ -74,7 +74,7 @@ def test_a_plan_keeps_its_budget_and_the_flags(plan, paths, which, cards, ram, f
 @settings(max_examples=8)
 @given(CARDS, RAM, FLAGS)
 def test_a_plan_counts_what_the_allocator_does(plan, paths, cards, ram, flags):
-    made = attempt(plan, paths[0], cards, ram, flags)
+    made = attempt(plan, paths[0], cards, ram, flags | {"repack": False})
     assume(made and not made.paged_out)
     model = load_model(open_checkpoint(paths[0]))
     usages = backends.usage(model, made.capacity, "cpu", 8, made.placement)

@@ -133,7 +133,7 @@ def _read_flags(
     own = flags.read_words(words, parser.options())
     operands = parser.operand_count()
     help.describe(parser, command.groups)
-    args = parser.parse_args(own + flags.loose[:operands])
+    args = parser.parse_args(flags.loose[:operands] + own)
 
     loose = flags.loose[operands:]
     if loose and loose[0].strip() and "model" not in flags.values:  # as vLLM takes it

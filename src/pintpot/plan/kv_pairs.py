@@ -15,19 +15,19 @@ EXACT = ("f16", "f16")
 MEASURED: dict[Pair, float] = {
     EXACT: 0,
     ("bf16", "bf16"): 2e-5,
-    ("q8_0", "q8_0"): 2e-4,
-    ("had_q8_0", "had_q8_0"): 1e-4,
-    ("turbo8", "turbo8"): 1.5e-4,
-    ("fp8", "fp8"): 3e-3,
-    ("q5_0", "q5_0"): 1e-2,
-    ("had_q5_0", "had_q5_0"): 7e-3,
-    ("q4_0", "q4_0"): 5e-2,
-    ("had_q4_0", "had_q4_0"): 3e-2,
-    ("turbo4", "turbo4"): 4e-2,
+    ("q8_0", "q8_0"): 0.00194,
+    ("had_q8_0", "had_q8_0"): 0.000281,
+    ("turbo8", "turbo8"): 0.000278,
+    ("fp8", "fp8"): 0.0103,
+    ("q8_0", "q5_0"): 0.00337,
+    ("q5_0", "q5_0"): 0.03,
+    ("had_q5_0", "had_q5_0"): 0.00959,
+    ("q4_0", "q4_0"): 0.164,
+    ("had_q4_0", "had_q4_0"): 0.0697,
+    ("turbo4", "turbo4"): 0.0705,
     ("turbo3", "turbo3"): 0.2,
     ("turbo2", "turbo2"): 1,
-    ("turbo8", "had_q5_0"): 1e-3,
-    ("turbo8", "turbo4"): 4e-3,
+    ("turbo8", "turbo4"): 0.00491,
     ("turbo8", "turbo3"): 0.016,
     ("turbo8", "turbo2"): 0.06,
 }
@@ -36,7 +36,7 @@ MEASURED: dict[Pair, float] = {
 NEARLY_EXACT = 0.0005
 ACCEPTABLE = 0.01  # the most that a plan chooses by itself
 HARMFUL = 0.05
-LEAST_SAVING = 0.05  # of its bytes, for a pair to be worth a place below another
+LEAST_SAVING = 0.2  # of its bytes, for a pair to be worth a place below another
 
 _ROTATED = "had_"
 
@@ -55,7 +55,7 @@ def ranking(head_sizes: Collection[int]) -> list[Pair]:
     ranked = [EXACT]
     for pair in sorted(MEASURED, key=divergence):
         is_smaller = bits(pair) <= bits(ranked[-1]) * (1 - LEAST_SAVING)
-        if is_smaller and _fits(pair, head_sizes) and pair == ("q8_0", "q8_0"):
+        if is_smaller and _fits(pair, head_sizes) and divergence(pair) <= ACCEPTABLE:
             ranked.append(pair)
     return ranked
 

@@ -101,7 +101,10 @@ class Options:
             options += self._roomy("cards", pair)
             options += self._each("experts", pair, batches, ROOMY_SNAPSHOTS)
             options += [*self._lean("cards", pair), *self._lean("experts", pair)] * is_tight
-        options += [*self._roomy("layers", codecs[-1]), *self._lean("layers", codecs[-1])]
+        # Unless -ngl fixes their number, each byte that the cache gives up keeps layers on a card.
+        for pair in codecs if self._settings.n_gpu_layers else codecs[-1:]:
+            options += self._roomy("layers", pair)
+        options += self._lean("layers", codecs[-1])
         for pair in codecs:
             options += self._roomy("cpu", pair)
             options += self._lean("cpu", pair) if pair in last_resorts or pair == codecs[-1] else ()

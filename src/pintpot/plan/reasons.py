@@ -106,8 +106,9 @@ def _kv(given: Settings, layout: Layout, costs: Costs) -> Reason:
     elif layout.codecs == kv_pairs.EXACT:
         why = "the most exact type, and there is room for it"
         if layout.cpu_moe:
-            freed = amount(size(layout.codecs) - size(("q8_0", "q8_0")))
-            why = f"the most exact type; q8_0 would free {freed} for experts"
+            smaller = kv_pairs.ranking(costs.inventory.head_sizes)[1]
+            freed = amount(size(layout.codecs) - size(smaller))
+            why = f"the most exact type; {smaller[0]} would free {freed} for experts"
     elif given.cache_type_k or given.cache_type_v:
         why = (
             f"{'keys set by -ctk' if given.cache_type_k else 'values set by -ctv'}, the rest to fit"

@@ -11,7 +11,7 @@ from pintpot.engine.cache.folder import Folder, open_folder
 from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
 from pintpot.plan import Plan
 from pintpot.settings import Settings
-from pintpot.step import Backend
+from pintpot.step import MTP_FORMAT, Backend
 
 MIB = 2**20
 DEFAULT_CACHE_DISK = 32768  # MiB: a full context with a snapshot every 1,024 tokens, and to spare
@@ -105,5 +105,7 @@ def _cache_folder(settings: Settings, checkpoint: Checkpoint, backend: Backend) 
     if not (settings.slot_save_path and limit):
         return None
     codecs = backend.capacity.key_codec, backend.capacity.value_codec
-    owner = " ".join([fingerprint(checkpoint), *codecs, backend.state_format])
+    owner = " ".join(
+        [fingerprint(checkpoint), *codecs, backend.state_format.removesuffix(MTP_FORMAT)]
+    )
     return open_folder(Path(settings.slot_save_path).expanduser(), owner, limit * MIB)

@@ -55,7 +55,7 @@ def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
         running = _unmapped(running, load_model(running, plan.has_mtp), plan)
         checkpoint = checkpoint if plan.repacked else running
     model = load_model(running, plan.has_mtp)
-    if settings.mlock and (warning := _lock(running, model, plan)):
+    if settings.mlock and (warning := _lock(running, model, plan, found)):
         plan = replace(plan, warnings=(*plan.warnings, warning))
     backend = backends.create_backend(
         model, plan.capacity, plan.settings.device, plan.threads, plan.placement, not plan.paged_out
@@ -102,13 +102,15 @@ def _unmapped(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
     return replace(checkpoint, tensors=tensors)
 
 
-def _lock(checkpoint: Checkpoint, model: Model, plan: Plan) -> str | None:
+def _lock(checkpoint: Checkpoint, model: Model, plan: Plan, found: vision.Finding) -> str | None:
     """A warning, if the weights could not be locked."""
     from pintpot.backends import cpu
 
     if plan.paged_out:
         return "--mlock does nothing, because the weights do not all fit in memory."
     tensors = _in_ram(checkpoint, model, plan)
+    if found.model and plan.has_tower and not plan.layout.tower_on_card:
+        tensors += vision.tower_tensors(found.model)
     try:
         cpu.lock(tensor.data for tensor in tensors)
     except OSError as error:

@@ -1,0 +1,116 @@
+"""The MTP layer and the vision tower: when a plan takes them, and that they then run."""
+
+import shutil
+
+import pytest
+
+from pintpot import backends, vision
+from pintpot.errors import ModelError
+from pintpot.formats import open_checkpoint
+from pintpot.models import load_model
+from pintpot.plan import plan_for
+from pintpot.runtime import load_backend
+from pintpot.settings import Settings
+from tests.support.gguf_edit import rewrite
+from tools.tower_standin import write_mmproj
+
+GIB = 2**30
+SMALL = {"ctx_size": 128, "threads": 1, "device": "cpu"}
+
+
+@pytest.fixture(scope="module")
+def with_mtp(standin):
+    return standin("slice", hollow=True, mtp=True)
+
+
+def load(path, **fields):
+    loaded = load_backend(Settings(str(path), **SMALL | fields))
+    loaded.backend.close()
+    if loaded.tower:
+        loaded.tower.close()
+    return loaded
+
+
+@pytest.mark.parametrize("flags", [{"vram": [0]}, {"vram": [24]}, {"vram": [8], "n_cpu_moe": 99}])
+def test_the_mtp_layer_is_counted_as_the_allocator_does(plan, with_mtp, flags):
+    made, plain = (
+        plan(with_mtp, spec_type=kind, repack=False, **flags) for kind in ("auto", "ngram")
+    )
+    assert (made.has_mtp, plain.has_mtp) == (True, False)
+    assert made.footprint.page_bytes == 2 * plain.footprint.page_bytes
+    model = load_model(open_checkpoint(with_mtp), mtp=True)
+    usages = backends.usage(model, made.capacity, "cpu", 8, made.placement)
+    ours = ("weights", "kv", "state", "scratch", "expert_cache", "draft")
+    counted = [sum(m.parts.get(part, 0) for part in ours) for m in made.memories if m.peak]
+    assert counted == [usage.total for usage in usages]
+    assert [m.parts["kv"] for m in made.memories] == [m.parts["kv"] for m in plain.memories]
+    drafted = sum(memory.parts.get("draft", 0) for memory in made.memories)
+    layer = model.weight_bytes - load_model(open_checkpoint(with_mtp)).weight_bytes
+    assert drafted == pytest.approx(layer + made.capacity.pages * plain.footprint.page_bytes, 0.001)
+
+
+def test_unasked_the_mtp_layer_goes_before_the_context_or_its_bits(plan, with_mtp):
+    ram = plan(with_mtp, spec_type="none", cache_ram=0, parallel=1).memories[0].peak / GIB + 0.3
+    unasked, asked = (plan(with_mtp, ram=ram, spec_type=kind) for kind in ("auto", "mtp"))
+    assert (unasked.has_mtp, unasked.layout.codecs, unasked.paged_out) == (False, ("f16", "f16"), 0)
+    assert any("--spec-type mtp takes it" in reason.why for reason in unasked.reasons)
+    assert asked.has_mtp and asked.layout.codecs != ("f16", "f16")
+
+
+def test_the_back_end_drafts_only_if_the_plan_says_so(standin):
+    path = standin(mtp=True)
+    assert load(path).model.mtp and load(path, mmap=False).model.mtp
+    assert not load(path, spec_type="ngram").model.mtp
+    assert "has no MTP layer" in load(standin(), spec_type="mtp").plan.warnings[0]
+
+
+def test_a_damaged_mtp_layer_stops_only_those_who_ask_for_it(standin, tmp_path):
+    path = rewrite(
+        standin(mtp=True), tmp_path / "m.gguf", rename=lambda name: name.replace("hnorm", "lost")
+    )
+    loaded = load(path)
+    assert not loaded.model.mtp and "MTP layer is not used" in loaded.plan.warnings[0]
+    with pytest.raises(ModelError, match="hnorm"):
+        load(path, spec_type="mtp")
+
+
+@pytest.fixture(scope="module")
+def sighted(standin, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sighted")
+    write_mmproj(folder / "mmproj-F16.gguf")
+    return shutil.copy(standin(), folder / "model.gguf")
+
+
+def test_the_tower_beside_a_model_is_found_and_started(sighted):
+    loaded = load(sighted, image_max_tokens=100)
+    assert loaded.settings.mmproj == str(sighted.parent / "mmproj-F16.gguf")
+    assert loaded.tower.reader.tokens.most == 100
+    peak, _ = vision.measure_tower(loaded.tower.model, loaded.tower.reader.tokens, "cpu", 1)
+    assert loaded.plan.memories[0].parts["vision"] > peak.total
+    blind = load(sighted, no_mmproj=True)
+    assert blind.tower is None and "vision" not in blind.plan.memories[0].parts
+
+
+def test_the_towers_peak_is_reserved_where_it_runs(plan, sighted):
+    def on_card(**flags):
+        return plan(sighted, [24], **flags).memories[1].parts.get("vision", 0)
+
+    assert on_card(image_max_tokens=8192) > on_card(image_max_tokens=256) > 0
+    assert on_card(no_mmproj_offload=True) == 0
+
+
+def test_unasked_the_tower_goes_before_the_context(plan, sighted):
+    flags = {"cache_type_k": "f16", "cache_type_v": "f16", "parallel": 1, "ubatch_size": 128}
+    ram = plan(sighted, no_mmproj=True, cache_ram=0, **flags).memories[0].peak / GIB
+    made = plan(sighted, ram=ram, **flags)
+    assert (made.has_tower, made.settings.no_mmproj, made.paged_out) == (False, True, 0)
+    assert "Images are not read" in made.warnings[0]
+    assert plan(sighted, ram=ram, ctx_size=4096, **flags).has_tower
+
+
+def test_a_tower_that_is_named_but_missing_or_damaged(standin, tower):
+    loaded = load(standin(), mmproj="elsewhere.gguf")
+    assert loaded.tower is None and "images are not read" in loaded.plan.warnings[0]
+    with pytest.raises(ModelError, match="mmproj-F16"):
+        load(standin(), mmproj=tower)
+    assert "Counting 858 MiB" in plan_for(Settings(str(standin()), mmproj=tower)).warnings[0]
