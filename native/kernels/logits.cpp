@@ -37,21 +37,21 @@ float highest_logit(const float* logits, int count) {
   return any(broken) ? __builtin_nanf("") : highest(max(best[0], best[1]));
 }
 
-// To a relative error of 4e-6, for x up to 0. Far below, it is 0 with no subnormal on the way.
+// 2^x to a relative error of 4e-6, for x up to 0. It stops at 2^-100, short of subnormals.
 INLINE Floats weight_of(Floats x) {
   constexpr float kRound = 0x1.8p23f + 127;
-  x = max(x, splat<Floats>(-101.f));
+  x = max(x, splat<Floats>(-100.f));
   const Floats shifted = x + kRound, rest = x - (shifted - kRound);
   Floats series = splat<Floats>(1.3333558e-3f);
   constexpr float kTerms[] = {9.6181291e-3f, 5.5504109e-2f, 2.4022651e-1f, 6.9314718e-1f, 1.f};
   UNROLL for (float term : kTerms) series = fma(series, rest, splat<Floats>(term));
-  return series * Floats((Words(shifted) << 23) & Words(x > -101.f));
+  return series * Floats(Words(shifted) << 23);
 }
 
-Mass weigh(const float* logits, int count, float peak, float scale, float floor) {
+Mass weigh(const float* logits, int count, float peak, float floor) {
   Floats all = {}, admitted = {};
   scan(logits, count, [&](Floats x, int) INLINED {
-    const Floats weight = weight_of((x - peak) * scale);
+    const Floats weight = weight_of((x - peak) * 1.44269504f);
     all += weight;
     admitted += Floats(Words(weight) & Words(x >= floor));
   });

@@ -16,8 +16,8 @@ struct Mass {
 struct LogitKernels {
   // NaN if any is.
   float (*highest)(const float* logits, int count);
-  // Sums of 2^((logit - peak) * scale). Those from `floor` up are admitted.
-  Mass (*weigh)(const float* logits, int count, float peak, float scale, float floor);
+  // Sums of exp(logit - peak). Those from `floor` up are admitted.
+  Mass (*weigh)(const float* logits, int count, float peak, float floor);
   // Leaves the logits whose `seen` is 0.
   void (*penalize)(float* logits, const float* seen, int count, Penalties);
   // The last i below `end` at which tokens[i - 1] is `first` and tokens[i] is `second`, or 0.

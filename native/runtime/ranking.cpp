@@ -21,6 +21,8 @@ int locate(const std::vector<double>& totals, double share) {
   return std::ranges::upper_bound(totals, target) - totals.begin();
 }
 
+float weight(float below_best, float temperature) { return std::exp(below_best / temperature); }
+
 // SplitMix64.
 double next_uniform(uint64_t& state) {
   uint64_t bits = state += 0x9e3779b97f4a7c15;
@@ -84,76 +86,57 @@ std::vector<Scored> Ranking::best(int count) const {
   return found;
 }
 
-double Ranking::weight(float logit, double temperature) const {
-  return std::exp((double(logit) - peak_) / temperature);
-}
-
-Ranking::Sums Ranking::weigh_block(int index, double temperature, Scored cut) const {
+Ranking::Sums Ranking::weigh(Scored cut) const {
   Sums sums;
-  if (peak_ - highest_[index] > kNegligible * temperature) return sums;
   auto add = [&](std::span<const float> part, float floor) {
     if (part.empty()) return;
-    const float scale = std::numbers::log2e / temperature;
-    const Mass mass = kernels_.weigh(part.data(), part.size(), peak_, scale, floor);
+    const Mass mass = kernels_.weigh(part.data(), part.size(), peak_, floor);
     sums.all += mass.all;
     sums.before += mass.admitted;
   };
   // A logit that equals the cut's comes before it only if its id does.
-  const auto logits = block(index);
-  const int lower_ids = std::clamp<int>(cut.id - index * kBlock, 0, logits.size());
-  add(logits.first(lower_ids), cut.logit);
-  add(logits.subspan(lower_ids), std::nextafter(cut.logit, INFINITY));
+  const float above = std::nextafter(cut.logit, INFINITY);
+  for (int index = 0; index < int(highest_.size()); ++index) {
+    if (peak_ - highest_[index] > kNegligible) continue;
+    const auto logits = block(index);
+    const int lower_ids = std::clamp<int>(cut.id - index * kBlock, 0, logits.size());
+    add(logits.first(lower_ids), cut.logit);
+    add(logits.subspan(lower_ids), above);
+  }
   return sums;
 }
 
-double Ranking::log_total() const {
-  double total = 0;
-  const Scored none{kLowest, kPastAll};
-  for (size_t i = 0; i < highest_.size(); ++i) total += weigh_block(i, 1, none).all;
-  return peak_ + std::log(total);
-}
+double Ranking::log_total() const { return peak_ + std::log(weigh({kLowest, kPastAll}).all); }
 
-int Ranking::draw_before(Scored cut, double temperature, double uniform) const {
+// By rejection, with no pass over the logits: a block is drawn as if all in it were its highest.
+// That takes about kBlock tries at worst.
+int Ranking::draw_before(Scored cut, double temperature, uint64_t& random) const {
   std::vector<double> totals(highest_.size());
   double total = 0;
-  for (size_t i = 0; i < totals.size(); ++i) {
-    if (highest_[i] >= cut.logit) total += weigh_block(i, temperature, cut).before;
-    totals[i] = total;
+  for (int index = 0; index < int(totals.size()); ++index) {
+    const float highest = highest_[index];
+    if (Scored{highest, index * kBlock} < cut) total += weight(highest - peak_, temperature);
+    totals[index] = total;
   }
-  const int index = locate(totals, uniform);
-  const double passed = index ? totals[index - 1] : 0;
-  const double share = std::max(0., (uniform * total - passed) / (totals[index] - passed));
-  totals.clear();
-  total = 0;
-  int id = index * kBlock;
-  for (float logit : block(index)) {
-    if (Scored{logit, id++} < cut) total += weight(logit, temperature);
-    totals.push_back(total);
+  while (true) {
+    const int index = locate(totals, next_uniform(random));
+    const int id = index * kBlock + int(next_uniform(random) * kBlock);
+    if (id >= int(logits_.size()) || !(Scored{logits_[id], id} < cut)) continue;
+    if (next_uniform(random) < weight(logits_[id] - highest_[index], temperature)) return id;
   }
-  return index * kBlock + locate(totals, share);
-}
-
-bool Ranking::in_nucleus(Scored token, double top_p) const {
-  Sums sums;
-  for (size_t i = 0; i < highest_.size(); ++i) {
-    const Sums part = weigh_block(i, 1, token);
-    sums.all += part.all;
-    sums.before += part.before;
-  }
-  return sums.before < top_p * sums.all;
 }
 
 int Ranking::draw_among_best(const Filters& filters, float floor, double uniform) const {
   const std::vector<Scored> tokens = best(filters.top_k);
   double left = 0;
-  for (const Scored& token : tokens) left += weight(token.logit, 1);
+  for (const Scored& token : tokens) left += weight(token.logit - peak_, 1);
   left = filters.top_p < 1 ? left * filters.top_p : INFINITY;
   std::vector<double> totals;
   double total = 0;
   for (const Scored& token : tokens) {
     if (token.logit < floor || left <= 0) break;
-    totals.push_back(total += weight(token.logit, filters.temperature));
-    left -= weight(token.logit, 1);
+    totals.push_back(total += weight(token.logit - peak_, filters.temperature));
+    left -= weight(token.logit - peak_, 1);
   }
   return tokens[locate(totals, uniform)].id;
 }
@@ -162,13 +145,14 @@ int Ranking::draw(const Filters& filters, double uniform) const {
   if (filters.temperature == 0 || filters.top_p == 0) return first_best();
   const float floor = filters.min_p > 0 ? peak_ + std::log(filters.min_p) : kLowest;
   if (filters.top_k > 0) return draw_among_best(filters, floor, uniform);
-  // Top-p by rejection: a draw that falls outside rules out all worse tokens too, so few are
-  // needed.
-  uint64_t state = uniform * 0x1p53;
-  for (Scored cut{floor, kPastAll};; uniform = next_uniform(state)) {
-    const int id = draw_before(cut, filters.temperature, uniform);
+  // A draw that falls outside top-p rules out all worse tokens too, so few are needed.
+  uint64_t random = uniform * 0x1p53;
+  for (Scored cut{floor, kPastAll};;) {
+    const int id = draw_before(cut, filters.temperature, random);
+    if (filters.top_p >= 1 || id == first_best()) return id;
     cut = {logits_[id], id};
-    if (filters.top_p >= 1 || id == first_best() || in_nucleus(cut, filters.top_p)) return id;
+    const Sums sums = weigh(cut);
+    if (sums.before < filters.top_p * sums.all) return id;
   }
 }
 

@@ -44,10 +44,8 @@ class Ranking {
 
   std::span<const float> block(int index) const;
   int first_best() const;
-  double weight(float logit, double temperature) const;
-  Sums weigh_block(int index, double temperature, Scored cut) const;
-  int draw_before(Scored cut, double temperature, double uniform) const;
-  bool in_nucleus(Scored token, double top_p) const;
+  Sums weigh(Scored cut) const;  // at temperature 1
+  int draw_before(Scored cut, double temperature, uint64_t& random) const;
   int draw_among_best(const Filters&, float floor, double uniform) const;
 
   const LogitKernels& kernels_;

@@ -1,14 +1,15 @@
 """A request's life: checks, ends, cancelling and failures."""
 
 import math
+import threading
 from dataclasses import asdict
 
 import numpy as np
 import pytest
 
-from pintpot.engine import Drafts, Engine, Finish, Request, Sampling
+from pintpot.engine import Drafts, Engine, Finish, Request, Sampling, Speculation
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
-from tests.support.driver import Run, alone, capacity_for, greedy, together
+from tests.support.driver import PATIENCE, Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
 
 
@@ -226,3 +227,18 @@ def test_stats_add_up(make_engine):
         "context_shifts": 0,
         "drafts": {"ngram": asdict(Drafts()), "mtp": asdict(Drafts())},
     }
+
+
+def test_an_idle_engine_sleeps_until_it_is_woken(make_engine, monkeypatch):
+    engine, _ = make_engine(speculation=Speculation())
+    waits, asleep, wait = [], threading.Event(), engine._changed.wait
+
+    def watched(*timeout):
+        waits.append(timeout)
+        asleep.set()
+        return wait(*timeout)
+
+    run = Run(greedy([1] * 9), lambda run: monkeypatch.setattr(engine._changed, "wait", watched))
+    alone(engine, run)
+    assert asleep.wait(PATIENCE)
+    assert waits == [()]

@@ -7,6 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from pintpot.chat import Tokenizer
+from pintpot.engine import Request, Sampling
+from pintpot.formats import open_checkpoint
 from tests.support.driver import alone, greedy, reused, together
 
 PROMPT = [7 * i % 700 for i in range(70)]
@@ -108,3 +111,48 @@ def test_saved_state_is_tied_to_the_weights_the_kv_types_and_the_back_end(
         file.seek(-40, os.SEEK_END)
         file.write(bytes([other[-40] ^ 1]))
     assert reused_after_a_start() == 0
+
+
+@pytest.mark.parametrize("kind", ["ngram", "mtp"])
+def test_drafts_change_no_bit_alone_or_in_company(real_engine, standin, kind):
+    """A bias keeps the text to three tokens, so that a random model's can be looked up."""
+    few = dict.fromkeys([3, 4, 5], 50)
+    samplings = [
+        Sampling(temperature=0, logit_bias=few),
+        Sampling(temperature=5, presence_penalty=0.5, repeat_last_n=2, seed=1, logit_bias=few),
+        Sampling(temperature=0),
+    ]
+    requests = [Request(PROMPT[n:], each, 40, top_logprobs=2) for n, each in enumerate(samplings)]
+    path, sizes = standin("tiny", "q8_0", mtp=True), {"ctx_size": 512, "parallel": 3}
+    plain = real_engine(path, spec_type="none", **sizes)
+    expected = [alone(plain, request).events[:-1] for request in requests]
+    engine = real_engine(path, spec_type=kind, **sizes)
+    assert alone(engine, requests[1]).events[:-1] == expected[1]
+    assert [run.events[:-1] for run in together(engine, *requests)] == expected
+    drafts = engine.stats().totals.drafts[kind]
+    assert drafts.drafted > drafts.accepted >= 10 * (kind == "ngram")
+
+
+@pytest.mark.parametrize("kinds", [("none", "mtp"), ("mtp", "none")])
+def test_saved_state_serves_with_and_without_the_mtp_layer(real_engine, standin, tmp_path, kinds):
+    runs = []
+    for kind in kinds:
+        options = {"ctx_size": 256, "slot_save_path": str(tmp_path), "spec_type": kind}
+        engine = real_engine(standin("tiny", "q8_0", mtp=True), **options)
+        runs.append(alone(engine, greedy(PROMPT, 6, top_logprobs=2)))
+        engine.close()
+    assert runs[1].finish.cached_tokens == len(PROMPT) - 1
+    assert runs[1].events[:-1] == runs[0].events[:-1]
+
+
+@pytest.mark.full
+def test_the_demo_model_copies_a_text_in_far_fewer_steps(real_engine, demo_model):
+    tokenizer = Tokenizer(open_checkpoint(demo_model).vocabulary, 49152)
+    line = "The keeper climbed the stairs at dusk, trimmed the wick and wrote up the log.\n"
+    request = greedy(tokenizer.encode(line * 2 + line[:10]), 16)
+    plain, drafted = (
+        alone(real_engine(demo_model, ctx_size=128, parallel=1, spec_type=kind), request)
+        for kind in ("none", "ngram")
+    )
+    assert drafted.ids == plain.ids
+    assert drafted.finish.drafts["ngram"].accepted >= 12

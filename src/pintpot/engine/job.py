@@ -3,7 +3,9 @@
 import logging
 import math
 import time
+from array import array
 from collections.abc import Callable, Collection
+from contextlib import suppress
 
 import numpy as np
 
@@ -163,20 +165,14 @@ class Job:
             self.cancelled = True
 
 
-def _token_ids(owner: str, values: Collection[int], vocab_size: int) -> Ids:
-    if (
-        isinstance(values, np.ndarray)
-        and (values.ndim == 1 and values.dtype.kind in "iu")
-        and (values.min() >= 0 and values.max() < vocab_size)
-    ):
-        return values.astype(np.int32)
-    # The built-ins go through a full context in a few milliseconds, and a loop in fifty.
-    whole = all(issubclass(kind, int | np.integer) for kind in set(map(type, values)))
-    if not whole or min(values, default=0) < 0 or max(values, default=0) >= vocab_size:
-        bad = next(
-            v for v in values if not (isinstance(v, int | np.integer) and 0 <= v < vocab_size)
-        )
-        raise RequestError(
-            f"{owner} holds token id {bad!r}, but this model's ids are 0 to {vocab_size - 1}."
-        )
-    return np.fromiter(values, np.int32, len(values))
+def _token_ids(owner: str, values: Collection[int] | Ids, vocab_size: int) -> Ids:
+    # `array` checks a full context's types in a few milliseconds, and a loop in fifty.
+    with suppress(TypeError, OverflowError):
+        ready = isinstance(values, np.ndarray) and values.dtype == np.int32 and values.ndim == 1
+        ids = np.array(values if ready else array("i", list(values)), np.int32)
+        if ids.min(initial=0) >= 0 and ids.max(initial=0) < vocab_size:
+            return ids
+    bad = next(v for v in values if not (isinstance(v, int | np.integer) and 0 <= v < vocab_size))
+    raise RequestError(
+        f"{owner} holds token id {bad!r}, but this model's ids are 0 to {vocab_size - 1}."
+    )
