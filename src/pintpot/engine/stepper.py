@@ -46,7 +46,7 @@ class Stepper:
         self.totals = Totals()
         self._memory = Memory(backend, tiers)
         self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
-        self._speculator = Speculator(backend, speculation, clock)
+        self._speculator = Speculator(backend, speculation, self._memory.reserve_drafts, clock)
         self.jobs: dict[Sequence, Job] = {}
 
     def add(self, job: Job) -> None:
@@ -83,7 +83,7 @@ class Stepper:
     def _run_batch(self) -> None:
         if not (batch := self.scheduler.schedule()):
             return
-        drafts = self._speculator.propose(batch, self._memory.reserve_drafts)
+        drafts = self._speculator.propose(batch)
         for sequence, tokens in drafts.items():
             batch[sequence] = sequence.with_drafts(batch[sequence], tokens)
         began = self._clock()

@@ -15,6 +15,13 @@ Chances = dict[Sequence, list[float]]
 MARGIN = 1.03
 """Drafts must promise this gain: the estimates are no finer."""
 
+HOPELESS = 0.05
+
+
+def hopeful(chances: list[float]) -> list[float]:
+    """Without the drafts that could pay on no machine."""
+    return [chance for chance in chances if chance > HOPELESS]
+
 
 def rank(chances: Chances) -> list[tuple[float, Sequence]]:
     pairs = [(chance, sequence) for sequence, own in chances.items() for chance in own]

@@ -35,10 +35,10 @@ class Costs:
         self._until_probe = FIRST_PROBE
 
     @property
-    def slope(self) -> float:
-        """What one draft adds, over the first few."""
+    def price(self) -> float:
+        """Of checking one of the first few drafts: the tokens that plain steps give meanwhile."""
         drafts = min(3, len(self.steps) - 1)
-        return (self.steps[drafts] - 1) / drafts
+        return self._sequences * (self.steps[drafts] - 1) / drafts
 
     def probe(self, best: int, available: int) -> int:
         """How many drafts to check: mostly `best`, but now and then none and then one more."""

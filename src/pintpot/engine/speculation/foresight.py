@@ -32,7 +32,7 @@ class Foresight:
         return 1.5 * self._by_depth.chances[FIRST]
 
     def expected(self, most: int) -> list[float]:
-        return self._by_depth.running([FIRST] + [LATER] * (most - 1))
+        return self._by_depth.running([FIRST, *[LATER] * most][:most])
 
     def guess(self, draft: Draft) -> Guess:
         groups = [
