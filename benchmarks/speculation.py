@@ -52,10 +52,15 @@ FILE = '''def load_orders(path, limit=None):
 '''
 CODE = f"```python\n{FILE}```\n\n"
 GREEDY = {"temperature": 0}
+# What is asked, how it is sampled, and what shows that the model has done it.
 TASKS = {
-    "Copy a file": (CODE + "Repeat this code exactly, and say nothing else.", GREEDY),
-    "Edit a file": (CODE + "Rename the variable `fields` to `parts`. Show the whole code.", GREEDY),
-    "Prose": ("Tell a long story about a lighthouse keeper and a storm.", {"seed": 1}),
+    "Copy a file": (CODE + "Repeat this code exactly, and say nothing else.", GREEDY, FILE[:99]),
+    "Edit a file": (
+        f"Rename this function to `read_sales`, and change nothing else.\n\n{CODE}",
+        GREEDY,
+        "def read_sales(path",
+    ),
+    "Prose": ("Tell a long story about a lighthouse keeper and a storm.", {"seed": 1}, ""),
 }
 
 
@@ -80,7 +85,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("-t", "--threads", type=positive, default=2)
     option("-r", "--rounds", type=positive, default=5)
     option("-p", "--n-prompt", type=positive, default=512, help="for `failing`")
-    option("-n", "--n-gen", type=positive, default=160, help="the most tokens in an answer")
+    option("-n", "--n-gen", type=positive, default=200, help="the most tokens in an answer")
     args = parser.parse_args(argv)
     if args.n_prompt + args.n_gen >= CTX_SIZE:
         parser.error(f"-p plus -n must be less than {CTX_SIZE}")
@@ -90,10 +95,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def demo(args: argparse.Namespace) -> str:
     rows = []
     with _both(args.model or "demo", args.threads) as runtimes:
-        for name, (text, sampling) in TASKS.items():
+        for name, (text, sampling, sign) in TASKS.items():
             conversation = Conversation([{"role": "user", "content": text}])
             request = TextRequest(conversation, sampling, args.n_gen)
-            plain, drafted = _in_turns(runtimes, [request] * args.rounds)
+            plain, drafted = _in_turns(runtimes, [request] * args.rounds, sign)
             rows.append([name, *_compared(plain, drafted, _decode), _accepted(drafted)])
     header = ["Work", "`none`, tokens/s", "`auto`, tokens/s", "Ratio", "Drafts accepted"]
     return f"{args.model or 'The demo model'}, decoding.\n\n" + report.markdown(header, rows)
@@ -174,7 +179,9 @@ def _both(model: str, threads: int) -> Iterator[list[Runtime]]:
         ]
 
 
-def _in_turns(runtimes: Sequence[Runtime], requests: Sequence[TextRequest]) -> list[list[Finish]]:
+def _in_turns(
+    runtimes: Sequence[Runtime], requests: Sequence[TextRequest], sign: str = ""
+) -> list[list[Finish]]:
     finishes: list[list[Finish]] = [[] for _ in runtimes]
     for number, request in enumerate(requests):
         answers = set()
@@ -183,6 +190,8 @@ def _in_turns(runtimes: Sequence[Runtime], requests: Sequence[TextRequest]) -> l
             *pieces, done = runtimes[side].stream(request)
             assert isinstance(done, Done)
             answers.add(tuple(p.token.id for p in pieces if isinstance(p, Piece) and p.token))
+            if sign not in "".join(p.content for p in pieces if isinstance(p, Piece)):
+                raise BenchError(f"The model did not do as it was asked: {sign!r} is missing.")
             finishes[side].append(done.finish)
         if len(answers) > 1:
             raise BenchError("Speculation changed an answer, so its speed means nothing.")
