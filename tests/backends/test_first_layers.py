@@ -47,7 +47,7 @@ def test_the_other_layers_carry_on_to_the_whole_models_bits(model, layers):
         return model.finish(ops, x)
 
     first = FirstLayers(model, CAPACITY, 2, layers)
-    rest = CpuBackend(SimpleNamespace(forward=the_rest, vocab_size=0), CAPACITY, 2)
+    rest = CpuBackend(SimpleNamespace(forward=the_rest, vocab_size=0, mtp=None), CAPACITY, 2)
     found = []
     for each in (span(0, 70), span(70, 3), span(73, 1)):
         embedded = replace(each, tokens=np.full_like(each.tokens, -1))
