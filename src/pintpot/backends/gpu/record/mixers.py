@@ -100,6 +100,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
             "attention.attend",
             (blocks, layer.kv_heads * splits, spans),
             warps=tile.warps,
+            registers=255 if quantised else None,  # left alone, the assembler aims lower and spills
             stages=tile.stages,
             label="attend long" if long else "attend",
             queries=turned,
