@@ -146,7 +146,9 @@ def failing(args: argparse.Namespace) -> str:
         runtimes = stack.enter_context(_both(model, args.threads))
         if not runtimes[1].plan.has_mtp:
             raise BenchError(f"{model} was loaded with no MTP layer.")
-        rng, words = random.Random(0), range(len(runtimes[0].checkpoint.vocabulary.tokens) // 2)
+        vocabulary = runtimes[0].checkpoint.vocabulary
+        assert vocabulary
+        rng, words = random.Random(0), range(len(vocabulary.tokens) // 2)
         # So hot that the text is noise, which neither source can guess.
         noise = {"temperature": 1000, "top_k": 0, "top_p": 1, "seed": 1}
         requests = [
@@ -165,8 +167,15 @@ def failing(args: argparse.Namespace) -> str:
 
 
 def _settings(model: str, threads: int, spec_type: str) -> Settings:
-    sizes = {"ctx_size": CTX_SIZE, "parallel": 1, "cache_ram": 0}
-    return Settings(model, device="cpu", threads=threads, spec_type=spec_type, **sizes)
+    return Settings(
+        model,
+        device="cpu",
+        threads=threads,
+        spec_type=spec_type,
+        ctx_size=CTX_SIZE,
+        parallel=1,
+        cache_ram=0,
+    )
 
 
 @contextmanager
