@@ -1,6 +1,7 @@
 """python -m benchmarks.overheads: what the server costs outside the kernels.
 
-The model is a stand-in with a vocabulary of Qwen3.6's size, and its steps only sleep.
+The model is a stand-in with a vocabulary of Qwen3.6's size, and its steps only sleep. Run it on an
+idle machine: any wait for a core counts as overhead.
 """
 
 import argparse

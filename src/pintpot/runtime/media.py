@@ -14,7 +14,7 @@ from urllib.request import url2pathname
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime.fetching import Hosts, fetch
 from pintpot.settings import Settings
-from pintpot.vision.decoding import MAX_FILE_BYTES
+from pintpot.vision.image_file import MAX_FILE_BYTES
 
 MAX_NAMED_BYTES = 128 << 20
 FETCH_SECONDS = 30.0

@@ -8,6 +8,8 @@ from dataclasses import fields, replace
 from itertools import chain
 from typing import Any
 
+import numpy as np
+
 from pintpot.chat import Conversation, Reading, Tokenizer, recommended_sampling
 from pintpot.chat.defaults import Mode
 from pintpot.chat.demands import Demands
@@ -95,8 +97,9 @@ class Runtime:
         if asked.ignore_eos:
             bans = dict.fromkeys(stop_tokens, -math.inf)
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **bans})
+        ids = np.fromiter(tokens, np.int32, len(tokens))  # which the engine checks far faster
         request = Request(
-            tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
+            ids, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
         )
         request = replace(request, boundaries=boundaries, pictures=pictures)
         return Job(request, asked.stop, reading, rules)

@@ -148,7 +148,9 @@ function followNewText() {
   scroller.addEventListener("click", (event) => {
     if (event.target.closest("summary") && !running) following = false;
   });
-  new ResizeObserver(() => {
+  const resizes = new ResizeObserver(() => {
     if (following) scroller.scrollTop = scroller.scrollHeight;
-  }).observe(byId("messages"));
+  });
+  resizes.observe(byId("messages"));
+  resizes.observe(byId("attachments")); // which take their room from the conversation
 }
