@@ -95,6 +95,13 @@ def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
     assert steps[700] - steps[500] < 50
 
 
+def test_a_layer_that_doubts_itself_but_is_right_drafts_deep(make_engine):
+    engine, backend = make_engine(mtp=True, speculation=Speculation())
+    backend.confidence = 0.001
+    alone(engine, greedy([0], 300, guide=NoRepeats(backend, accuracy=1)))
+    assert len(backend.steps) < 75
+
+
 def test_a_long_repeat_spares_the_layers_passes(make_engine):
     engine, backend = make_engine(habit=99, mtp=True, speculation=Speculation())
     drafts = alone(engine, greedy([*range(23)] * 3, 300)).finish.drafts

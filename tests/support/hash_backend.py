@@ -37,6 +37,7 @@ class HashBackend:
     ) -> None:
         self.habit = habit
         self.guess = successor
+        self.confidence = 0.95
         self.rare_tokens = range(40, 50) if mtp else None
         self.drafted: list[tuple[list[int], bool]] = []  # each call's counts, and if it was wide
         self.slot_bytes = 64 * self.page_bytes * recurrent  # in the real model's proportion
@@ -75,8 +76,12 @@ class HashBackend:
             assert span.start > 0
             for index in range(span.start, span.start + count + 1):
                 self.pages[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = -2
+            if self.confidence < floor:
+                count = 1
             tokens = [token := self.guess(token) for _ in range(count)]
-            drafts.append(Draft(np.array(tokens, np.int32), np.full(count, 0.95, np.float32)))
+            drafts.append(
+                Draft(np.array(tokens, np.int32), np.full(count, self.confidence, np.float32))
+            )
         return drafts
 
     def copy_page(self, source: int, target: int) -> None:

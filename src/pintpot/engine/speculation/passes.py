@@ -79,6 +79,8 @@ class Passes:
         """Their pages must be reserved."""
         wide = any(foresight.needs_rare(each.tokens, self._rare) for each in counts)
         spans = [each.with_drafts(batch[each], []) for each in counts]
+        if self._by_confidence.chances[0] > 0.5:  # it is mostly right even when it has most doubt
+            floor = 0
         began = self._clock()
         drafts = self._backend.draft(spans, list(counts.values()), floor, wide)
         seconds = self._clock() - began
