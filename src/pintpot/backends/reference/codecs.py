@@ -29,11 +29,12 @@ def through_codec(heads: Floats, name: str) -> Floats:
 def rotation(size: int) -> Floats:
     """A head times this is what a rotated codec rounds."""
     part = rotation_size(size)
-    matrix = np.ones((1, 1))
+    matrix: Floats = np.ones((1, 1), np.float32)
     while len(matrix) < part:
-        matrix = np.kron([[1, 1], [1, -1]], matrix)
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
     signs = np.array([1 - 2 * (SIGNS >> i % LARGEST_ROTATION & 1) for i in range(size)])
-    return (signs[:, None] * np.kron(np.eye(size // part), matrix) / part**0.5).astype(np.float32)
+    whole = signs[:, None] * np.kron(np.eye(size // part), matrix) / part**0.5
+    return np.asarray(whole, np.float32)
 
 
 # The bits after the point, the exponent of the smallest normal number, and the largest number.
@@ -54,12 +55,12 @@ def _half(values: Floats) -> Floats:
 def _coarse(scale: Floats, rounding: int) -> Floats:
     """The scale of a group of 64: a half, less its last seven bits."""
     bits = _half(scale).astype(np.float16).view(np.uint16)
-    return (np.minimum((bits + rounding) >> 7, 0xF7) << 7).view(np.float16).astype(np.float32)
+    kept = np.minimum((bits + rounding) >> 7, 0xF7) << 7
+    return np.asarray(kept.view(np.float16), np.float32)
 
 
 def _over(values: Floats, scale: Floats) -> Floats:
-    quotient: Floats = values / np.where(np.abs(scale) > 1e-30, scale, np.inf)
-    return quotient
+    return np.asarray(values / np.where(np.abs(scale) > 1e-30, scale, np.inf), np.float32)
 
 
 def _round_block(groups: Floats, bits: int) -> Floats:

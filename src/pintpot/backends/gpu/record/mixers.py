@@ -79,6 +79,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         "weights": to.scratch.take("fp32", room * layer.heads),
     }
     length, quantised = table_length(capacity), paging["CODECS"] != ("f16", "f16")
+    narrow = any(CODECS[name].bits < 8 for name in paging["CODECS"])
     rotated = CODECS[capacity.value_codec].rotated
     together = size // 32 if rotated else 1  # groups that one program must merge
     for long, spans, longest in (
@@ -88,6 +89,8 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         if not spans:
             continue
         tile = to.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long, quantised)
+        # Unpacking narrow codes beside 32 queries takes more registers than four warps have.
+        crowded = narrow and tile.first >= 32 and not to.tiling.hopper
         blocks = blocks_of(longest, tile.first * layer.kv_heads // layer.heads)
         splits = to.tiling.attention_programs // (blocks * layer.kv_heads * spans)
         splits = max(min(splits, MOST_SPLITS, room // min(spans * longest, rows)), 1)
@@ -99,7 +102,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         to.launch(
             "attention.attend",
             (blocks, layer.kv_heads * splits, spans),
-            warps=tile.warps,
+            warps=8 if crowded else tile.warps,
             registers=255 if quantised else None,  # left alone, the assembler aims lower and spills
             stages=tile.stages,
             label="attend long" if long else "attend",
