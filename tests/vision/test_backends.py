@@ -39,7 +39,7 @@ def test_each_instruction_set_reads_each_type(tiny_tower, start, type, instructi
     assert error < (0.03 if eight_bits else TOLERANCE)
 
 
-@pytest.mark.parametrize("type", TYPES)
+@pytest.mark.parametrize("type", ["BF16", "Q8_0"])  # the other tests use F16 and F32
 def test_the_gpu_reads_each_type(tiny_tower, start, type):
     model, image = tiny_tower(type, depth=1), picture(2, 3)
     error = worst_error(start(model, "gpu").encode(image), start(model, "reference").encode(image))
@@ -54,7 +54,7 @@ def test_grids_on_each_side_of_a_blocks_edge(tiny_tower, start, grid):
 
 
 @pytest.mark.parametrize("where", ["cpu", "gpu"])
-@pytest.mark.parametrize("head", [8, 64, 128])
+@pytest.mark.parametrize("head", [8, pytest.param(64, marks=pytest.mark.full), 128])
 def test_other_sizes_of_head(tiny_tower, start, where, head):
     model = tiny_tower(hidden_size=head, num_heads=1, depth=1, intermediate_size=37)
     image = picture(3, 6)

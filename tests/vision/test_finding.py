@@ -164,10 +164,21 @@ def fetched(name="a/b", mmproj=None):
 def test_a_repositorys_tower_is_downloaded_once(hub, mmproj):
     found = fetched()
     assert found.model.path.read_bytes() == mmproj("F16").read_bytes()
-    assert fetched(mmproj="mmproj-F32.gguf").model.path.name == "mmproj-F32.gguf"
     hub.down = True
     again = fetched()
     assert (again.model.path, again.warnings) == (found.model.path, ())
+
+
+def test_a_file_of_another_repository(hub, language):
+    def given(name):
+        return vision.find_tower(str(language.path), language, name).model.path
+
+    with pytest.raises(ModelError, match=r"towers are: mmproj-F16\.gguf, mmproj-F32\.gguf"):
+        given("a/b:mmproj.gguf")
+    path = given("a/b:mmproj-F32.gguf")
+    assert path.read_bytes() == hub.repos["a/b"]["mmproj-F32.gguf"]
+    hub.down = True
+    assert given("a/b:mmproj-F32.gguf") == path
 
 
 def test_a_model_that_is_here_starts_without_the_hub(hub):

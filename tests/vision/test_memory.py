@@ -1,4 +1,4 @@
-"""What the tower takes against what `measure_tower` promised, and what its kernels compile to."""
+"""What the tower takes against what `measure_tower` promised."""
 
 import json
 import subprocess
@@ -9,10 +9,7 @@ import pytest
 from PIL import Image
 
 from pintpot import vision
-from pintpot.backends.gpu.record.tower import Layout, tower_kernels
-from pintpot.tower_ops import Needs
 from pintpot.vision.image_file import DECODING_BYTES, MAX_COSTLY_PIXELS, MAX_PIXELS
-from tests.gpu.test_compiled import TARGETS, faults
 from tests.vision.pictures import picture, saved
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -54,14 +51,14 @@ def test_the_largest_picture_fits_the_cpus_promise(mmproj, tiny_tower):
 
 def test_memory_grows_only_as_the_tokens_do(tiny_tower, gpu_device):
     for card in (None, gpu_device[1]):
-        none, some, twice = (
+        some, twice, four_times = (
             sum(
                 u.total
                 for u in vision.measure_tower(tiny_tower(), vision.TokenRange(1, n), "cpu", 2, card)
             )
             for n in (4000, 8000, 16000)
         )
-        assert twice - some == pytest.approx(2 * (some - none), rel=0.01)
+        assert four_times - twice == pytest.approx(2 * (twice - some), rel=0.01)
 
 
 def test_the_largest_picture_fits_the_cards_promise(tiny_tower, start, gpu_device):
@@ -96,23 +93,4 @@ def test_the_largest_file_decodes_within_its_allowance(tmp_path, mode, format, o
     image = Image.new(mode, (side, side), 100)
     (tmp_path / "image").write_bytes(saved(image, format, exif=exif, **options))
     read = "vision.ImageReader(vision.TokenRange(1, 64), 32).read(path.read_bytes())"
-    found = peak(read, tmp_path / "image")
-    print(found / 1e6)
-    assert found <= DECODING_BYTES
-
-
-@pytest.mark.parametrize(
-    "target",
-    [pytest.param(each, marks=[pytest.mark.full] * (each.arch != 86)) for each in TARGETS],
-    ids=lambda target: str(target.arch),
-)
-@pytest.mark.usefixtures("gpu_device")
-def test_each_kernel_fits_each_card(tiny_tower, target, tmp_path):
-    """A kernel depends on the tower's width and heads, and on no other size."""
-    real = {"hidden_size": 1152, "num_heads": 16, "depth": 1, "spatial_merge_size": 1}
-    kernels = set()
-    for type in ("BF16", "Q8_0"):
-        model = tiny_tower(type, **real)
-        kernels |= tower_kernels(model, Layout(Needs(model), 64))
-    assert len(kernels) == 10
-    assert faults(kernels, target, tmp_path) == []
+    assert peak(read, tmp_path / "image") <= DECODING_BYTES

@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from pintpot import engine, vision
-from pintpot.backends import create_backend
 from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
-from pintpot.placement import Placement, Share
+from pintpot.runtime.engines import start_engine
+from pintpot.runtime.loading import load_backend
+from pintpot.settings import Settings
 from tests.gpu.steps import HALF
 from tests.oracles.test_transformers import HYBRID, randomise, torch, transformers, truth
-from tests.support.driver import alone, capacity_for, greedy
+from tests.support.driver import alone, greedy
 from tests.vision.pictures import photo, saved, worst_error
 from tools.tower_standin import TINY, weights
 
@@ -58,18 +58,6 @@ def oracle(tmp_path_factory):
     torch.set_num_threads(threads)
 
 
-@pytest.fixture
-def tower_from(oracle, mmproj, start):
-    def create(source, where):
-        _, checkpoint = oracle
-        given = None if source == "safetensors" else str(mmproj(source, out_hidden_size=WIDTH))
-        found = vision.find_tower(str(checkpoint.path), checkpoint, given)
-        assert not found.warnings
-        return start(found.model, where, TOKENS)
-
-    return create
-
-
 def centred(log_probs):
     return log_probs - np.mean(log_probs, axis=-1, keepdims=True)
 
@@ -106,8 +94,15 @@ def test_grids_match_over_the_makers_range():
     ("source", "tolerance"),
     [("safetensors", 1e-5), ("F32", 1e-5), ("F16", 0.002), ("BF16", 0.016), ("Q8_0", 0.02)],
 )
-def test_the_reference_differs_only_by_the_files_rounding(oracle, tower_from, source, tolerance):
-    tower = tower_from(source, "reference")
+def test_the_reference_differs_only_by_the_files_rounding(
+    oracle, tiny_tower, start, source, tolerance
+):
+    checkpoint = oracle[1]
+    if source == "safetensors":
+        model = vision.find_tower(str(checkpoint.path), checkpoint).model
+    else:
+        model = tiny_tower(source, out_hidden_size=WIDTH)
+    tower = start(model, "reference", TOKENS)
     found = tower.encode(tower.reader.read(saved(IMAGES[0])))
     assert worst_error(found, embeddings(oracle[0], IMAGES[0])) < tolerance
 
@@ -122,28 +117,34 @@ def test_the_reference_differs_only_by_the_files_rounding(oracle, tower_from, so
         ("F16", "gpu"),
     ],
 )
-def test_embeddings_and_the_logits_after_one_and_two_images(
-    request, oracle, tower_from, source, where
-):
-    (model, checkpoint), tower, placement, device = oracle, tower_from(source, where), None, where
-    if where == "gpu":
-        device, card = request.getfixturevalue("gpu_device")
-        placement = Placement((Share(card, 2),))
-    capacity = capacity_for(128, parallel=1, ubatch_size=32, snapshots=1)
-    backend = create_backend(load_model(checkpoint), capacity, device, 2, placement)
+def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmproj, source, where):
+    model, checkpoint = oracle
+    settings = Settings(
+        str(checkpoint.path),
+        device=request.getfixturevalue("gpu_device")[0] if where == "gpu" else where,
+        mmproj=None if source == "safetensors" else str(mmproj(source, out_hidden_size=WIDTH)),
+        image_min_tokens=TOKENS.fewest,
+        image_max_tokens=TOKENS.most,
+        ctx_size=128,
+        ubatch_size=32,  # cuts the first image
+        parallel=1,
+        threads=2,
+        spec_type="none",
+    )
+    loaded = load_backend(settings)
+    assert loaded.plan.layout.tower_on_card == (where == "gpu")
+    running = start_engine(loaded.settings, loaded.checkpoint, loaded.plan, loaded.backend)
     prompt, pictures, encoded = [5, 6, 7], [], []
 
     def embed(picture):
-        encoded.append(tower.encode(picture))
+        encoded.append(loaded.tower.encode(picture))
         return encoded[-1]
 
-    with closing(backend), closing(engine.Engine(backend, 128, 1, 32)) as running:
+    with closing(loaded.tower), closing(loaded.backend), closing(running):
         for count, image in enumerate(IMAGES, 1):
-            seen = tower.reader.read(saved(image))
-            grid = seen.rows, seen.columns
-            pictures.append(
-                engine.Picture(len(prompt) + 1, *grid, seen.digest, partial(embed, seen))
-            )
+            seen = loaded.tower.reader.read(saved(image))
+            place = len(prompt) + 1, seen.rows, seen.columns
+            pictures.append(engine.Picture(*place, seen.digest, partial(embed, seen)))
             prompt = [*prompt, START, *[PAD] * seen.tokens, END, 8, 9]
             run = alone(running, greedy(prompt, 2, top_logprobs=VOCABULARY, pictures=[*pictures]))
             assert run.finish.error is None

@@ -17,6 +17,7 @@ from pintpot.formats.hub import Listing, fetch_file, find_file, find_or_list, sa
 from pintpot.formats.locate import hub_name
 from pintpot.formats.preview import write_hollow
 from pintpot.formats.tower_file import INDEX, open_folder_tower, open_mmproj, tower_shards
+from pintpot.settings import names_a_hub_file
 
 # Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.
 _PRECISIONS = ("f16", "bf16", "q8_0", "f32")
@@ -31,14 +32,22 @@ class Source:
     doubtful: bool = False  # it seems to be named for another model
 
 
-def given_source(model: str, mmproj: str) -> Source:
-    """--mmproj names a file here, a safetensors folder, or a file in the model's repository."""
+def given_source(mmproj: str) -> Source:
+    """--mmproj names a file, a safetensors folder, or `owner/repo:FILE`."""
     path = Path(os.path.expanduser(mmproj))
     if os.path.isdir(path):
         return Source(mmproj, partial(open_folder_tower, path))
-    if not os.path.exists(path) and (hub := _repository(model)) and mmproj in hub[1].files:
-        return _on_hub(*hub, hub[1].files[mmproj])
-    return Source(mmproj, partial(open_mmproj, path))
+    if os.path.exists(path) or not names_a_hub_file(mmproj):
+        return Source(mmproj, partial(open_mmproj, path))
+    repo, _, name = mmproj.partition(":")
+    saved = saved_listing(repo)
+    listing = saved if saved and name in saved.files else find_or_list(repo, name)
+    if isinstance(listing, Path):  # a language model's name, which opening it will say
+        return Source(mmproj, partial(open_mmproj, listing))
+    if name not in listing.files:
+        towers = ", ".join(sorted(each for each in listing.files if "mmproj" in each.lower()))
+        raise ModelError(f"{repo} has no file {name}. Its vision towers are: {towers or 'none'}.")
+    return _on_hub(repo, listing, listing.files[name])
 
 
 def nearby_sources(model: str, checkpoint: Checkpoint) -> Iterator[Source]:

@@ -38,7 +38,7 @@ def find_tower(
             )
         return Finding(None)
     if mmproj:
-        if model := _load(given_source(name, mmproj), checkpoint, download, mapped):
+        if model := _load(given_source(mmproj), checkpoint, download, mapped):
             return Finding(model)
         raise ModelError(f"{mmproj} holds no vision tower. Give --mmproj an mmproj .gguf file.")
     problems = []

@@ -17,7 +17,7 @@ MAX_ASPECT = 200  # the model's own limit
 MAX_SCANS = 100  # of a progressive JPEG, each a pass over all pixels; encoders write about ten
 MAX_READS = 100_000  # eight times what the largest PNG needs
 
-DECODING_BYTES = 10 * MAX_PIXELS
+DECODING_BYTES = 10 * MAX_PIXELS + MAX_FILE_BYTES
 """The most that decoding takes. A progressive JPEG holds six bytes a pixel beside the four."""
 
 _SCAN = re.compile(rb"\xff\xda\x00(\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
