@@ -155,5 +155,4 @@ def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmp
             inputs = processor()(IMAGES[:count], return_tensors="pt")
             expected = truth(model, input_ids=ids, mm_token_type_ids=(ids == PAD).int(), **inputs)
             found = [[value for _, value in sorted(token.top)] for token in run.events[:2]]
-            print(where, source, count, worst_error(centred(found), centred(expected[-2:])))
             assert worst_error(centred(found), centred(expected[-2:])) < TOLERANCES[where]

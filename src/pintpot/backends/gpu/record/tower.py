@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,7 +107,12 @@ class TowerRecorder:
     def attention(self, qkv: Rows, heads: int) -> Rows:
         out, size = qkv.result(qkv.width // 3), qkv.width // 3 // heads
         main = max(power_of_two(size) // 2, 16)
-        shared = {"qkv": self._at(qkv), "rows": qkv.count, "HEADS": heads, "SIZE": size}
+        shared: dict[str, Any] = {
+            "qkv": self._at(qkv),
+            "rows": qkv.count,
+            "HEADS": heads,
+            "SIZE": size,
+        }
         grid = (blocks_of(qkv.count * out.width, self._block),)
         self._emit(
             launch("tower.rotate", grid, **shared, cos_sin=self._layout.cos_sin, BLOCK=self._block)
