@@ -5,13 +5,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pintpot.errors import RequestError
-from pintpot.vision.image_file import MAX_FILE_BYTES, open_image
+from pintpot.vision.image_file import open_image
 from pintpot.vision.picture import Pixels, TokenRange
 
 if TYPE_CHECKING:
     from PIL.Image import Image
-
-__all__ = ["MAX_FILE_BYTES", "decode"]
 
 _ORIENTATION = 0x0112
 
