@@ -22,6 +22,7 @@ from pintpot.quantize.mix import Mix
 
 MOST_THREADS = 64  # each holds about 10 MiB
 _PIECE_WEIGHTS = 1 << 19
+_PIECES_MAPPED = 32
 _ROW_GRAIN = 16  # the encoders take a row in each lane of a vector
 
 Piece = NDArray[np.uint8]
@@ -49,9 +50,12 @@ def convert(
     def pieces(entry: Entry) -> Iterator[Piece]:
         tensor = checkpoint.tensors[entry.name]
         with filled([tensor]):
-            for piece in _in_order(pool, _tasks(checkpoint, entry, importance), 2 * threads):
+            done = _in_order(pool, _tasks(checkpoint, entry, importance), 2 * threads)
+            for count, piece in enumerate(done, 1):
                 yield piece
                 advance(piece.size)
+                if count % _PIECES_MAPPED == 0:
+                    release(tensor.data)  # all of it: a read maps its neighbours in again
         release(tensor.data)
 
     with ThreadPoolExecutor(threads) as pool:
@@ -89,9 +93,6 @@ def _tasks(
                 f"{checkpoint.path} is damaged: {entry.name} holds NaN, or a weight too large for "
                 f"{entry.type}. Download it again."
             ) from None
-        finally:
-            if order.rows is None:
-                release(tensor.data[index])
 
     if len(entry.shape) == 1:
         yield partial(make, (), None)
