@@ -7,8 +7,8 @@
 #include "kernels/probes.h"
 #include "kernels/quants_codebook.h"
 #include "kernels/quants_fp8.h"
-#include "kernels/quants_halved.h"
 #include "kernels/quants_k.h"
+#include "kernels/turbo_matvec.h"
 #ifdef PINTPOT_WIDE_GEMM
 #include "kernels/gemm.h"
 #endif
@@ -16,12 +16,16 @@
 namespace pintpot::ISA {
 
 #ifdef PINTPOT_WIDE_GEMM
-constexpr auto quantize_for_gemm = quantize_to_shorts;
+constexpr auto quantize_for_gemm = quantize_to_shorts, quantize_for_turbo_gemm = quantize_to_shorts;
+template <class Q>
+constexpr auto turbo_gemm = gemm<Q>;
 #else
 // Where int8 products are the cheapest, the matvec's tiles of tokens are the GEMM.
-constexpr auto quantize_for_gemm = quantize_to_bytes;
+constexpr auto quantize_for_gemm = quantize_to_bytes, quantize_for_turbo_gemm = quantize_to_stripes;
 template <class Q>
 constexpr auto gemm = matvec<Q>;
+template <class Q>
+constexpr auto turbo_gemm = turbo_matvec<Q>;
 #endif
 
 template <class Type>
@@ -52,7 +56,7 @@ constexpr WeightKernels rotated(const char* name) {
           Q::kBytes,
           0,
           decode_turbo_row<Q>,
-          {matvec<Q>, gemm<Q>},
+          {turbo_matvec<Q>, turbo_gemm<Q>},
           {kRotated, kRotated}};
 }
 
@@ -87,6 +91,7 @@ extern constinit const Kernels kTable = {
     .attention = &kAttention,
     .quantize = {quantize_to_bytes, quantize_for_gemm},
     .rotate = rotate,
+    .quantize_rotated = {quantize_to_stripes, quantize_for_turbo_gemm},
     .rms_norm = rms_norm,
     .set_length = set_length,
     .swiglu = swiglu,

@@ -59,8 +59,10 @@ INLINE float unpack_scales(const uint8_t* first, int blocks, int runs, float* sc
   store(scales + runs - 8, F32x8{});
   if (Q::kHasOffset) store(offsets + runs - 8, F32x8{});
   int b = 0;
-  if constexpr (Q::kWeights == kGroup && Q::kScales == 1) {
-    for (; b + 8 <= blocks; b += 8) Q::eight_scales(first + b * Q::kBytes, scales + b, offsets + b);
+  if constexpr (constexpr int kBlocks = kChunk / Q::kWeights; kBlocks > 1) {
+    for (; b + kBlocks <= blocks; b += kBlocks) {
+      Q::eight_scales(first + b * Q::kBytes, scales + b * Q::kScales, offsets + b * Q::kScales);
+    }
   }
   for (; b < blocks; ++b) {
     Q::scales(first + b * Q::kBytes, scales + b * Q::kScales, offsets + b * Q::kScales);

@@ -40,7 +40,7 @@ struct Matrix {
   BlockScales blocks = {};  // FP8 has these instead
 };
 
-// What a product reads: the floats, the result of its path's `quantize`, or that after `rotate`.
+// What a product reads: the floats, or the result of its path's `quantize` or `quantize_rotated`.
 enum Input { kFloats, kRounded, kRotated };
 
 // One token's side of a product.
@@ -108,6 +108,7 @@ struct Kernels {
   void (*quantize[2])(const float* x, int count, uint8_t* out);
   // Each 32 values, into the basis and order of the TurboQuant types' codes.
   void (*rotate)(const float* x, int count, float* out);
+  void (*quantize_rotated[2])(const float* x, int count, uint8_t* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
   // x *= length / sqrt(sum of squares + epsilon)
   void (*set_length)(float* x, int count, float length, float epsilon);

@@ -33,7 +33,7 @@ class Forms {
     if (!wanted_[path][kRotated]) return;
     float* const rotated = reinterpret_cast<float*>(scratch);
     kernels.rotate(x.floats, columns_, rotated);
-    kernels.quantize[path](rotated, columns_, x.quantized + quantized_bytes(columns_));
+    kernels.quantize_rotated[path](rotated, columns_, x.quantized + quantized_bytes(columns_));
   }
 
  private:

@@ -46,9 +46,7 @@ def fetch_model(repo: str, quant: str | None) -> Path:
         return listing
     home = _home(repo)
     files = listing.choose(repo, quant)
-    with writing_to(home):
-        (home / "listing.part").write_text(json.dumps(asdict(listing)), encoding="utf-8")
-        os.replace(home / "listing.part", home / "listing.json")
+    _save_listing(repo, listing)
     if found := _find_listed(home, repo, quant):
         return found
     folder = _snapshot(home, files)
@@ -73,6 +71,13 @@ def _home(repo: str) -> Path:
     return cache_dir() / repo.replace("/", "--")
 
 
+def _save_listing(repo: str, listing: Listing) -> None:
+    home = _home(repo)
+    with writing_to(home):
+        (home / "listing.part").write_text(json.dumps(asdict(listing)), encoding="utf-8")
+        os.replace(home / "listing.part", home / "listing.json")
+
+
 def saved_listing(repo: str) -> Listing | None:
     """What the repository held when a model was last downloaded from it."""
     try:
@@ -91,6 +96,7 @@ def find_file(repo: str, listing: Listing, file: RemoteFile) -> Path | None:
 
 
 def fetch_file(repo: str, listing: Listing, file: RemoteFile) -> Path:
+    _save_listing(repo, listing)
     folder = _snapshot(_home(repo), [file])
     with writing_to(folder):
         _download_all(repo, listing, [file], folder)

@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu.kernels.operands import groups_in
-from pintpot.backends.gpu.kernels.ptx import await_previous
+from pintpot.backends.gpu.kernels.ptx import await_previous, gather_word
 
 
 @triton.jit
@@ -27,6 +27,18 @@ def widen_fp8(words: tensor) -> tensor:
 
 
 @triton.jit
+def _each_word(words: tensor) -> "tuple[tensor, ...]":
+    """[runs, 4] words, as four times [runs, 4] floats."""
+    even, odd = tl.split(tl.reshape(words, (words.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    apart, floats = (first, second, third, fourth), ()
+    for word in tl.static_range(4):
+        floats += (tl.reshape(widen_fp8(apart[word]), words.shape).to(tl.float32),)
+    return floats
+
+
+@triton.jit
 def fp8_rows(
     weights: tensor,
     scales: tensor,
@@ -39,14 +51,18 @@ def fp8_rows(
     STACKED: constexpr,
     ARCH: constexpr,
 ) -> "tuple[tensor, ...]":
-    """As `matvec.rows_times`. A thread takes runs of 16 weights, each within one scale's block."""
+    """As `matvec.rows_times`. A thread takes runs of 16 weights, each within one scale's block.
+
+    Every value is [runs, 4], so that all share one layout and nothing passes between threads.
+    """
     HEIGHT: constexpr = PART[1]
     WIDTH: constexpr = PART[2]
     RUNS: constexpr = 16 * PART[4]
     STRIDE: constexpr = 42 * groups_in(WIDTH)
     DOWN: constexpr = (HEIGHT + PART[5] - 1) // PART[5]
     ACROSS: constexpr = (WIDTH + PART[6] - 1) // PART[6]
-    weights = weights.to(tl.pointer_type(tl.int32))
+    weights, scales = weights.to(tl.pointer_type(tl.int32)), scales.to(tl.pointer_type(tl.int32))
+    four = tl.arange(0, 4)[None, :]
     index = tl.arange(0, PART[3] * RUNS)[:, None]
     row = tl.minimum(first_row + index // RUNS, HEIGHT - 1)
     totals = (tl.zeros((PART[3] * RUNS,), tl.float32),) * TOKENS
@@ -58,15 +74,16 @@ def fp8_rows(
         for first in range(0, WIDTH // 16, RUNS):
             run = first + index % RUNS
             wanted = (run < WIDTH // 16) & (place >= 0)
-            words = tl.load(starts + (4 * run + tl.arange(0, 4)[None, :]), wanted, 0)
-            scale = tl.load(blocks + run // (PART[6] // 16), wanted, 0.0)
+            words = tl.load(starts + (4 * run + four), wanted, 0)
+            scale = gather_word(blocks + tl.minimum(run // (PART[6] // 16), ACROSS - 1), ARCH)
             await_previous(ARCH)
-            tile = tl.reshape(widen_fp8(words), (PART[3] * RUNS, 16)).to(tl.float32)
-            sums = ()
+            floats, sums = _each_word(words), ()
             for token in tl.static_range(TOKENS):
-                at = (matrix + token) * STRIDE + 16 * run + tl.arange(0, 16)[None, :]
-                dots = tl.sum(tile * tl.load(x + at, wanted, 0.0), 1, keep_dims=True)
-                sums += (totals[token] + tl.sum(dots * scale, 1),)
+                at = (matrix + token) * STRIDE + 16 * run + four
+                dots = tl.zeros(words.shape, tl.float32)
+                for word in tl.static_range(4):
+                    dots += floats[word] * tl.load(x + 4 * word + at, wanted, 0.0)
+                sums += (totals[token] + tl.sum(dots * scale.to(tl.float32, bitcast=True), 1),)
             totals = sums
     rows = ()
     for token in tl.static_range(TOKENS):
