@@ -9,7 +9,9 @@
 namespace pintpot::ISA {
 
 constexpr int kStripe = 4 * kGroup;
-constexpr uint8_t kTurboBias = kSignedDot ? 0 : 128;
+// Biased, no level is above 225, so AVX2 does not saturate while neighbours add up to 145 at most.
+constexpr uint8_t kTurboBias = kSignedDot ? 0 : 113;
+constexpr float kNeighbourShare = 127.f / 144;  // and rounding may add one
 
 // Activations for four blocks. Lane l of codes[k] is word k of the l-th 16.
 struct alignas(64) Stripe {
@@ -19,7 +21,7 @@ struct alignas(64) Stripe {
 };
 static_assert(sizeof(Stripe) <= 2 * kStripe);
 
-// As in chunks.h, the sum of two neighbours stays within 128. Zeros fill the last stripe.
+// Zeros fill the last stripe.
 inline void quantize_to_stripes(const float* x, int count, uint8_t* out) {
   using Quad = float __attribute__((vector_size(16)));
   auto size = [](Quad v) { return Quad(U32x4(v) & 0x7fffffff); };
@@ -29,7 +31,8 @@ inline void quantize_to_stripes(const float* x, int count, uint8_t* out) {
     for (int lane = 0; lane < 8; ++lane, count -= 16) {
       Quad words[4] = {}, most = {};
       if (count > 0) std::memcpy(words, std::exchange(x, x + 16), sizeof words);
-      UNROLL for (Quad v : words) most = max(most, max(size(v), size(v + neighbours(v))));
+      UNROLL for (Quad v : words) most =
+          max(most, max(size(v), size(v + neighbours(v)) * kNeighbourShare));
       most = max(most, neighbours(most));
       scales[lane] = max(most[0], most[2]) * (1.f / 127);
       const float factor = scales[lane] > 1e-30f ? 1 / scales[lane] : 0;

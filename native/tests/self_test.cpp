@@ -10,6 +10,7 @@
 #include "ops/host_experts.h"
 #include "ops/recorder.h"
 #include "runtime/dispatch.h"
+#include "tests/tower_block.h"
 
 using namespace pintpot;
 
@@ -208,6 +209,8 @@ int main() {
     run(best, "Q8_0", attention(codec), true);
   }
   compare("delta_net", "F32", delta_net, kFloat);
+  // x86 rounds to int16.
+  report("tower", "F32", relative_error(run_tower_block(best), run_tower_block(portable)), 2e-3);
   for (const Layer& layer : {Layer(experts), Layer(delta_net)}) run(best, "Q8_0", layer, true);
   return failures != 0;
 }

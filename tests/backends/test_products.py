@@ -9,7 +9,7 @@ import pytest
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.backends.gpu.specimens import Maker
 from pintpot.errors import ModelError
-from pintpot.formats import Tensor, dequantize
+from pintpot.formats import Tensor, dequantize, turboquant
 from pintpot.formats.checkpoint import Scales
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES
 from pintpot.step import EMBEDDED, SHORT_SPAN, Capacity, Span
@@ -32,7 +32,7 @@ def random_matrix(kind, columns, rows=ROWS):
 
 
 def run(forward, isa, tokens, embeddings=None):
-    model = SimpleNamespace(forward=forward, vocab_size=ROWS)
+    model = SimpleNamespace(forward=forward, vocab_size=ROWS, mtp=None)
     backend = CpuBackend(model, Capacity(4, 1, 256, 1, 256), 2, isa)
     pages = np.arange(4, dtype=np.int32)
     span = Span(np.asarray(tokens, np.int32), 0, pages, 0, len(tokens), embeddings=embeddings)
@@ -114,9 +114,20 @@ def test_the_largest_codes_times_level_activations_do_not_saturate(isa, signs):
 
 
 @every_set
+@pytest.mark.parametrize("kind", ["TQ3_1S", "TQ4_1S"])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_centroids_times_level_rotated_activations_do_not_saturate(isa, kind, sign):
+    matrix = random_matrix(kind, 256, rows=4)
+    matrix.data.reshape(4, 8, -1)[:, :, 4:] = 255
+    x = sign * np.tile(turboquant.rotation().sum(axis=0), (1, 8))  # all ones, once rotated
+    np.testing.assert_allclose(multiply(matrix, x, isa), x @ matrix.floats().T, rtol=0.01)
+
+
+@every_set
 @pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "MXFP4", "TQ3_1S", "TQ4_1S", "FP8"])
 @pytest.mark.parametrize("columns", [32, 224, 256, 288])
-def test_rows_of_small_blocks_may_be_any_length(kind, isa, columns):
+def test_rows_of_small_blocks_may_be_any_length(monkeypatch, kind, isa, columns):
+    decode_with_levels(monkeypatch)
     matrix = random_matrix(kind, columns)
     x = np.random.default_rng(4).standard_normal((5, columns))
     exact = x @ matrix.floats().T
