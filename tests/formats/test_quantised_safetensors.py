@@ -135,13 +135,17 @@ def test_an_incomplete_draft_layer_is_left_out(tmp_path):
 @pytest.mark.full
 @pytest.mark.parametrize(
     ("form", "count", "gigabytes"),
-    [("fp8", 64_196, 37.46), ("redhat", 123_973, 25.04), ("nvidia", 124_468, 23.42)],
+    [("fp8", 64_196, 37.46), ("redhat", None, 25.04), ("nvidia", 124_468, 23.42)],
 )
 def test_the_published_folders_are_planned_at_their_stored_size(tmp_path, form, count, gigabytes):
     """The counts and sizes include a vision tower of 333 tensors and 0.89 GB."""
     path = write_hollow(tmp_path, form) / "model.safetensors"
     with path.open("rb") as file:
-        assert len(json.loads(file.read(int.from_bytes(file.read(8), "little")))) == count - 333
+        entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+    if count:
+        assert len(entries) == count - 333
+    else:  # only this much is published
+        assert sum(name.endswith("weight_packed") for name in entries) == 30_880
     before = psutil.Process().memory_info().rss
     checkpoint = open_headers(tmp_path)
     assert load_model(checkpoint).vocab_size == 248_320

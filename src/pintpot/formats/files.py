@@ -3,7 +3,8 @@
 import math
 import mmap
 import os
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import BinaryIO
@@ -49,14 +50,37 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
     return memoryview(memory)[: memory.tell()].toreadonly()
 
 
-def release(data: NDArray[np.uint8]) -> None:
-    """Stop counting mapped weights as this process's memory. Reading them maps them in again."""
+def _mapping_of(data: NDArray[np.uint8]) -> mmap.mmap | None:
+    """What `data` lies in, if that takes advice and can get its bytes back."""
     owner: object = data
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    if isinstance(owner, OnlyCopy):
-        return
-    if isinstance(owner, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
+    if isinstance(owner, OnlyCopy) or not hasattr(mmap, "MADV_DONTNEED"):
+        return None
+    return owner if isinstance(owner, mmap.mmap) else None
+
+
+@contextmanager
+def picking_from(samples: Iterable[NDArray[np.uint8]]) -> Iterator[None]:
+    """For many small reads from the files that these lie in: read no further, and keep nothing."""
+    mappings = [each for each in map(_mapping_of, samples) if each is not None]
+
+    def advise(advice: int) -> None:
+        for mapping in mappings:
+            with suppress(OSError):
+                mapping.madvise(advice)
+
+    if mappings:
+        advise(mmap.MADV_RANDOM)
+    yield
+    if mappings:
+        advise(mmap.MADV_NORMAL)
+        advise(mmap.MADV_DONTNEED)
+
+
+def release(data: NDArray[np.uint8]) -> None:
+    """Stop counting mapped weights as this process's memory. Reading them maps them in again."""
+    if (owner := _mapping_of(data)) is not None:
         origin = np.frombuffer(owner, np.uint8).ctypes.data
         low, high = (address - origin for address in np.lib.array_utils.byte_bounds(data))
         low -= low % mmap.PAGESIZE

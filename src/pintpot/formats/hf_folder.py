@@ -7,7 +7,7 @@ from typing import Any
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, fill
-from pintpot.formats.files import damaged
+from pintpot.formats.files import damaged, picking_from
 from pintpot.formats.hf_config import Config
 from pintpot.formats.hf_tensors import convert_tensors
 from pintpot.formats.hf_tokenizer import read_template, read_vocabulary
@@ -32,8 +32,9 @@ def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
         )
     config = Config(folder / "config.json")
     hyperparameters, llama = config.hyperparameters(), config.architecture == "llama"
-    stored = [tensor for path in _shards(folder) for tensor in read_safetensors(path, mapped)]
-    tensors = convert_tensors(folder, stored, config)
+    shards = [read_safetensors(path, mapped) for path in _shards(folder)]
+    with picking_from(shard[0].data for shard in shards if shard and mapped):
+        tensors = convert_tensors(folder, itertools.chain(*shards), config)
     hyperparameters |= _draft_layers(hyperparameters, tensors)
     if "token_embd.weight" not in tensors:
         raise damaged(folder, "it has no token embeddings")
