@@ -103,7 +103,7 @@ Floats run(const Kernels& kernels, const char* type, const Layer& layer, bool wi
   for (int count : {1, 101, 21, 7, 2, 1}) {
     std::vector<int32_t> tokens(count);
     for (int i = 0; i < count; ++i) tokens[i] = (start + i) * 7 % kVocabulary;
-    program.run({{tokens, pages, {}, {}, start, 0, count}});
+    program.run({{tokens, pages, {}, {}, start, 0, count}}, {{0, program.size()}}, true);
     results.insert(results.end(), program.result().row(0), program.result().row(count));
     start += count;
   }
@@ -205,7 +205,7 @@ int main() {
          2 * kInt8);
   for (int i = 0; i < best.attention->codec_count; ++i) {
     const char* codec = best.attention->codecs[i].name;
-    compare("attention", codec, attention(codec), kCache);
+    compare((std::string(codec) + " attention").c_str(), "F32", attention(codec), kCache);
     run(best, "Q8_0", attention(codec), true);
   }
   compare("delta_net", "F32", delta_net, kFloat);

@@ -92,7 +92,7 @@ def _nvfp4(
     if factors.size != math.prod(leading[:-1]):
         raise damaged(folder, f"{whole.name} has the shape {list(whole.shape)}")
     if divides:  # a preview's scales read as zeros
-        factors = 1 / np.where(factors, factors, np.float32("inf"))
+        factors = np.reciprocal(factors, out=factors, where=factors != 0)
 
     def write(out: NDArray[np.uint8]) -> None:
         _pack_nvfp4(codes.data.reshape(-1, half), scale.data.reshape(-1, columns // 16), out)

@@ -34,7 +34,7 @@ def rotation() -> NDArray[np.float32]:
     """[32, 32]: r = rotation . weights, and weights = r . rotation."""
     j = np.arange(32)
     odd = (np.bitwise_count(j[:, None] & j) + (NEGATED >> j)) & 1
-    return np.where(odd, -(32**-0.5), 32**-0.5).astype(np.float32)
+    return np.asarray(np.where(odd, -(32**-0.5), 32**-0.5), np.float32)
 
 
 def decode(blocks: NDArray[np.uint8], type: str) -> NDArray[np.float32]:

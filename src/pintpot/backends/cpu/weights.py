@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,7 +23,8 @@ class Observed(Tensor):
 def observed(tensor: Tensor) -> Observed:
     count = math.prod(tensor.shape[:-2])
     squares, uses = np.zeros((count, tensor.shape[-1])), np.zeros(count, np.int64)
-    return Observed(**vars(tensor) | {"squares": squares, "uses": uses})
+    plain = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
+    return Observed(**plain, squares=squares, uses=uses)
 
 
 def completed(weight: _native.Weight, tensor: Tensor) -> _native.Weight:
