@@ -57,6 +57,11 @@ def test_every_suggestion_fits(plan, full, flags, blamed, least):
         assert not plan(full, **flags | change).paged_out
 
 
+def test_a_suggested_cache_is_the_most_exact_that_fits(plan, full):
+    message = refusal(plan, full, [20], n_gpu_layers=99, n_cpu_moe=0, **EXACT)
+    assert "would fit: -ctk turbo8 -ctv turbo8, or" in message
+
+
 def test_the_shortage_is_what_would_make_it_fit(plan, full):
     flags = {"n_gpu_layers": 99, "n_cpu_moe": 0, **EXACT}
     short = float(re.search(r"([\d.]+) GiB short", refusal(plan, full, [18], **flags))[1])

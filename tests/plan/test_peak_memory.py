@@ -1,5 +1,7 @@
 """A real server with its context filled takes between 95% and 100% of the planned memory."""
 
+import base64
+import io
 import json
 import re
 import sys
@@ -7,22 +9,36 @@ from pathlib import Path
 
 import httpx
 import pytest
+from PIL import Image
 
 from tests.support.command import pintpot, served
+from tools.tower_standin import write_mmproj
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
 
-def planned_and_measured(model, *flags):
+def fill_with_tokens(url, ctx_size):
+    prompt = [index * 7 % 700 for index in range(ctx_size - 8)]
+    body = {"prompt": prompt, "n_predict": 7, "ignore_eos": True}
+    assert httpx.post(f"{url}/completion", json=body, timeout=3600).json()["tokens_predicted"] == 7
+
+
+def end_with_the_largest_image(url, ctx_size):
+    Image.new("RGBA", (8320, 6240), "teal").save(file := io.BytesIO(), "PNG", compress_level=1)
+    address = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"
+    fill_with_tokens(url, ctx_size)
+    content = [{"type": "image_url", "image_url": {"url": address}}]
+    body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
+    answer = httpx.post(f"{url}/v1/chat/completions", json=body, timeout=3600).json()
+    assert answer["usage"]["prompt_tokens"] > 0.8 * ctx_size, answer
+
+
+def planned_and_measured(model, *flags, fill=fill_with_tokens):
     flags = ("-m", model, "--device", "cpu", "-t", 2, *flags)
     plan = json.loads(pintpot("plan", "--json", *flags).stdout)
     ctx_size = plan["settings"]["ctx_size"]
     with served(*flags) as (url, process):
-        prompt = [index * 7 % 700 for index in range(ctx_size - 8)]
-        body = {"prompt": prompt, "n_predict": 7, "ignore_eos": True}
-        assert (
-            httpx.post(f"{url}/completion", json=body, timeout=3600).json()["tokens_predicted"] == 7
-        )
+        fill(url, ctx_size)
         status = Path(f"/proc/{process.pid}/status").read_text()
     return plan["memory"], 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
@@ -39,6 +55,20 @@ def test_a_slice(standin):
 
 def test_a_tiny_model_with_one_request(standin):
     check(standin(), "-c", 1024)
+
+
+@pytest.mark.full
+def test_a_slice_that_drafts(standin):
+    model = standin("slice", "apex_compact", hollow=True, mtp=True)
+    check(model, "-c", 256, "--no-mmap", "--spec-type", "mtp", "-ctk", "turbo8", "-ctv", "turbo4")
+
+
+@pytest.mark.full
+def test_the_largest_image_in_a_full_context_stays_within_the_plan(standin, tmp_path):
+    flags = "-c", 640, "--image-max-tokens", 560, "--mmproj", write_mmproj(tmp_path / "v.gguf")
+    memory, peak = planned_and_measured(standin(), *flags, fill=end_with_the_largest_image)
+    parts = memory["devices"][0]["parts"]
+    assert memory["ram"] - parts["vision"] < peak <= memory["ram"], (peak, parts)
 
 
 @pytest.mark.full

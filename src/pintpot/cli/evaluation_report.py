@@ -80,7 +80,7 @@ def write_plot(results: Sequence[Result], path: Path) -> None:
 
 def _quality(results: Sequence[Result]) -> tuple[str, Sequence[Estimate | None]]:
     """The most sensitive measure that was taken."""
-    measures = {
+    measures: dict[str, Sequence[Estimate | None]] = {
         "KL divergence (lower is better)": [
             r.kl_divergence and r.kl_divergence.mean for r in results
         ],

@@ -1,9 +1,10 @@
 """When settings do not fit: by how much, and the nearest ones that do."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from typing import Any
 
+from pintpot.kv_codecs import CODECS
 from pintpot.plan.costs import Costs
 from pintpot.plan.fitting import Fitter
 from pintpot.plan.layout import Layout
@@ -91,13 +92,20 @@ def _suggestions(
             continue
         for key in list(freed):  # keep each flag that is not in the way
             fewer = {name: value for name, value in freed.items() if name != key}
-            if kept := attempt(fewer, [layout.ctx_size]):
+            kept = attempt(fewer, [layout.ctx_size])
+            if kept and not (key in _KV and _starves_the_other_side(kept, layout, fewer)):
                 freed, layout = fewer, kept
         flags = _flags(settings, replace(settings, **freed), layout, asked, costs.depth)
         found += [flags] if flags and flags not in found else []
         if len(found) == MOST_SUGGESTIONS:
             break
     return ", or ".join(found)
+
+
+def _starves_the_other_side(kept: Layout, before: Layout, freed: Collection[str]) -> bool:
+    """Keeping f16 keys is not worth 4-bit values, if both would fit in 8."""
+    sides = zip(("cache_type_k", "cache_type_v"), kept.codecs, before.codecs, strict=True)
+    return any(key in freed and CODECS[new].bits < CODECS[old].bits for key, new, old in sides)
 
 
 def _changes(settings: Settings) -> Iterator[tuple[dict[str, Any], bool]]:

@@ -1,6 +1,5 @@
 """Pairs of KV codecs, for keys and for values: what each costs in quality, and which to take."""
 
-import itertools
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -14,24 +13,25 @@ EXACT = ("f16", "f16")
 
 MEASURED: dict[Pair, float] = {
     EXACT: 0,
-    ("bf16", "bf16"): 2e-5,
-    ("q8_0", "q8_0"): 0.00194,
-    ("had_q8_0", "had_q8_0"): 0.000281,
+    ("bf16", "bf16"): 0.0000372,
     ("turbo8", "turbo8"): 0.000278,
-    ("fp8", "fp8"): 0.0103,
+    ("had_q8_0", "had_q8_0"): 0.000281,
+    ("q8_0", "q8_0"): 0.00194,
     ("q8_0", "q5_0"): 0.00337,
-    ("q5_0", "q5_0"): 0.03,
+    ("turbo8", "turbo4"): 0.00491,
     ("had_q5_0", "had_q5_0"): 0.00959,
-    ("q4_0", "q4_0"): 0.164,
+    ("fp8", "fp8"): 0.0103,
+    ("turbo8", "turbo3"): 0.0166,
+    ("q5_0", "q5_0"): 0.0543,
     ("had_q4_0", "had_q4_0"): 0.0697,
     ("turbo4", "turbo4"): 0.0705,
-    ("turbo3", "turbo3"): 0.2,
-    ("turbo2", "turbo2"): 1,
-    ("turbo8", "turbo4"): 0.00491,
-    ("turbo8", "turbo3"): 0.016,
-    ("turbo8", "turbo2"): 0.06,
+    ("turbo8", "turbo2"): 0.0743,
+    ("turbo4", "turbo8"): 0.0771,
+    ("q4_0", "q4_0"): 0.164,
+    ("turbo3", "turbo3"): 0.212,
+    ("turbo2", "turbo2"): 0.994,
 }
-"""Provisional: guesses at the mean KL divergence from an f16 cache, until it is measured."""
+"""Mean KL divergence from an f16 cache on SmolLM2-1.7B, as docs/quality.md gives it."""
 
 NEARLY_EXACT = 0.0005
 ACCEPTABLE = 0.01  # the most that a plan chooses by itself
@@ -93,7 +93,7 @@ def warnings(pair: Pair, head_sizes: Collection[int]) -> Iterator[str]:
     loss, swapped = divergence(pair), (pair[1], pair[0])
     if loss < HARMFUL and not (loss > ACCEPTABLE and divergence(swapped) < loss / 2):
         return
-    usable = [each for each in itertools.product(CODECS, repeat=2) if _fits(each, head_sizes)]
+    usable = [(k, v) for k in CODECS for v in CODECS if _fits((k, v), head_sizes)]
     better = min((each for each in usable if bits(each) <= bits(pair)), key=divergence)
     advice = f"{as_flags(better)} takes no more memory, and gives {_figure(better)}"
     if divergence(better) >= min(HARMFUL, loss / 2):

@@ -1,0 +1,68 @@
+"""KV pairs are ranked by what was measured, and a harmful one is named."""
+
+import itertools
+import re
+from pathlib import Path
+
+import pytest
+
+from pintpot.errors import SettingsError
+from pintpot.kv_codecs import CODECS
+from pintpot.plan import kv_pairs
+from pintpot.settings import Settings
+
+PAIRS = list(itertools.product(CODECS, repeat=2))
+
+
+def test_the_planners_figures_are_the_manuals():
+    page = (Path(__file__).parents[2] / "docs" / "quality.md").read_text()
+    rows = re.findall(r"(?m)^\| BF16 \| `(\w+)/(\w+)` \|[^|]*\|[^|]*\| ([\d.]+) ±", page)
+    assert {(k, v): float(mean) for k, v, mean in rows} | {kv_pairs.EXACT: 0} == kv_pairs.MEASURED
+
+
+@pytest.mark.parametrize("head_size", [64, 96, 256])
+def test_the_ranking_spends_bits_on_keys_first(head_size):
+    ranked = kv_pairs.ranking([head_size])
+    assert ranked[0] == kv_pairs.EXACT and len(ranked) == 3
+    assert ranked == sorted(ranked, key=kv_pairs.divergence)
+    assert ranked == sorted(ranked, key=kv_pairs.bits, reverse=True)
+    for keys, values in ranked:
+        assert CODECS[keys].bits >= CODECS[values].bits and CODECS[values].fits(head_size)
+        assert not list(kv_pairs.warnings((keys, values), [head_size]))
+
+
+@pytest.mark.parametrize(
+    ("keys", "values", "blamed"),
+    [
+        ("turbo3", "q8_0", "keys"),
+        ("q4_0", "f16", "keys"),
+        ("turbo2", "turbo2", "keys"),
+        ("f16", "turbo2", "values"),
+        ("q8_0", "turbo3", None),
+        ("q8_0", "q5_0", None),
+        ("fp8", "fp8", None),
+    ],
+)
+def test_a_harmful_pair_is_kept_with_a_warning(plan, standin, keys, values, blamed):
+    made = plan(standin(), cache_type_k=keys, cache_type_v=values)
+    assert made.layout.codecs == (keys, values)
+    assert [f"through its {blamed}" in each for each in made.warnings] == [True] * bool(blamed)
+
+
+def test_the_pair_that_a_warning_suggests_gets_none():
+    for pair in PAIRS:
+        for warning in kv_pairs.warnings(pair, [256]):
+            better = re.search(r"-ctk (\w+) -ctv (\w+)", warning).groups()
+            assert not list(kv_pairs.warnings(better, [256])), warning
+            assert ("no more memory" in warning) == (kv_pairs.bits(better) <= kv_pairs.bits(pair))
+
+
+def test_a_rotation_is_a_flag_in_the_settings_and_a_codec_in_the_back_end(plan, standin):
+    made = plan(standin(), cache_type_k="q5_0", cache_type_v="q5_0", k_cache_hadamard=True)
+    assert (made.capacity.key_codec, made.capacity.value_codec) == ("had_q5_0", "q5_0")
+    assert plan(standin(), cache_type_k="had_q5_0", cache_type_v="q5_0").settings == made.settings
+
+
+def test_a_codec_that_cannot_hold_the_heads_is_refused():
+    with pytest.raises(SettingsError, match=r"-ctv: .* multiple of 64 .* are 96"):
+        kv_pairs.ladder(Settings("", cache_type_v="turbo4"), [96])
