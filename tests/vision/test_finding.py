@@ -177,6 +177,7 @@ def test_a_file_of_another_repository(hub, language):
         given("a/b:mmproj.gguf")
     path = given("a/b:mmproj-F32.gguf")
     assert path.read_bytes() == hub.repos["a/b"]["mmproj-F32.gguf"]
+    hub.down = True
     assert given("a/b:mmproj-F32.gguf") == path
 
 
