@@ -71,7 +71,8 @@ def test_without_mmap_memory_is_counted_before_the_weights_take_it(standin, monk
     events, probe, read_all = [], planner.probe, files._read_all
     monkeypatch.setattr(planner, "probe", lambda: events.append("count") or probe())
     monkeypatch.setattr(files, "_read_all", lambda *args: events.append("read") or read_all(*args))
-    assert main(["run", "-m", str(standin()), "--no-mmap", "-c", "64", "-p", "Hi", "-n", "1"]) == 0
+    flags = "--no-mmap", "--no-repack", "-c", "64", "-p", "Hi", "-n", "1"
+    assert main(["run", "-m", str(standin()), *flags]) == 0
     assert events == ["count", "read"]
 
 

@@ -82,7 +82,7 @@ def _quality(results: Sequence[Result]) -> tuple[str, Sequence[Estimate | None]]
     """The most sensitive measure that was taken."""
     measures: dict[str, Sequence[Estimate | None]] = {
         "KL divergence (lower is better)": [
-            r.kl_divergence and r.kl_divergence.mean for r in results
+            r.kl_divergence.mean if r.kl_divergence else None for r in results
         ],
         "Perplexity (lower is better)": [r.perplexity for r in results],
         "HellaSwag (higher is better)": [r.hellaswag for r in results],
