@@ -19,7 +19,7 @@ from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
 
 OURS, LLAMA, IK, MEMORY = "pintpot", "llama.cpp", "ik_llama.cpp", "memory, GB/s"
-STARTUP_PROMPT = 8
+STARTUP_PROMPT, WARM_UP_PROMPT = 8, 128
 
 Start = Callable[[], AbstractContextManager[Timer]]
 Turn = Callable[[Work, Work], Sequence[float]]
@@ -66,7 +66,7 @@ def speeds(work: Work, seconds: Seconds) -> Sequence[float]:
 
 def throughput_turn(start: Start, warm_up: Work, work: Work) -> Sequence[float]:
     with start() as timer:
-        timer(Work(warm_up.prompt, warm_up.decode[:4]))
+        timer(Work(warm_up.prompt[:WARM_UP_PROMPT], warm_up.decode[:4]))
         return speeds(work, timer(work))
 
 
