@@ -7,7 +7,7 @@ from typing import Generic, TypeVar
 
 Message = TypeVar("Message")
 
-LINGER_SECONDS = 0.01
+LINGER_SECONDS = 0.04  # text still looks smooth, and each waking costs a busy core about 0.3 ms
 
 
 class Mailbox(Generic[Message]):
