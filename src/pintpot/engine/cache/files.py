@@ -23,7 +23,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from pintpot.engine.cache.blocks import TOKEN_BYTES, Bytes, chain
+from pintpot.engine.cache.blocks import TOKEN_BYTES, Bytes, Kind, chain
+from pintpot.step import PAGE_TOKENS, SHORT_SPAN
 
 VERSION = 1
 MAGIC = b"pintpot\0"
@@ -107,6 +108,9 @@ def _parse(file: BinaryIO, path: Path, identity: bytes) -> tuple[Header, int, in
         raise DamagedError("it is from another model or version")
     if os.fstat(file.fileno()).st_size != HEADER_BYTES + size:
         raise DamagedError("it has the wrong length")
+    possible = 0 < count <= PAGE_TOKENS and back <= SHORT_SPAN and kind <= sum(Kind)
+    if not (possible and 0 <= heat <= 1):
+        raise DamagedError("its header is impossible")
     header = Header(parent, tokens[: count * TOKEN_BYTES], used, kind, back, heat)
     if header.name != path.name:
         raise DamagedError("it holds another prompt")
