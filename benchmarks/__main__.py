@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import alone, deep, options, overheads, report, turns
+from benchmarks import alone, compression, deep, options, overheads, report, turns
 from benchmarks.contenders import BenchError
 from benchmarks.demands import Demands
 from benchmarks.turns import IK, LLAMA, MEMORY, OURS
@@ -58,6 +58,8 @@ def tables(args: argparse.Namespace) -> Iterator[str]:
         yield alone.threads(models[0], args)
     if "overheads" in args.sections:
         yield overheads.table(overheads.measure(args.rounds))
+    if "compression" in args.sections:
+        yield compression.table(args)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

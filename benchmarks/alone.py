@@ -83,11 +83,18 @@ def threads(model: Path, args: argparse.Namespace) -> str:
 
 
 def bench(
-    model: Path, threads: int, depths: Sequence[int], prompt: int, decode: int, rounds: int
+    model: Path,
+    threads: int,
+    depths: Sequence[int],
+    prompt: int,
+    decode: int,
+    rounds: int,
+    kv: str = "f16/f16",
 ) -> Any:
     """The report of `pintpot bench`."""
+    keys, values = kv.split("/")
     command = [sys.executable, "-m", "pintpot", "bench", "-m", str(model), "--json"]
-    command += ["--device", "cpu", "--spec-type", "none", "-ctk", "f16", "-ctv", "f16"]
+    command += ["--device", "cpu", "--spec-type", "none", "-ctk", keys, "-ctv", values]
     command += ["-t", str(threads), "-d", ",".join(map(str, depths))]
     command += ["-p", str(prompt), "-n", str(decode), "-r", str(rounds)]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -13,7 +13,8 @@ from pintpot.formats import resolve_model
 
 ROOT = Path(__file__).resolve().parents[1]
 MIXES = "ud_iq4_xs,ud_q4_k_xl,apex_compact"
-SECTIONS = ("short", "deep", "operations", "growth", "threads", "overheads")
+USUAL_SECTIONS = ("short", "deep", "operations", "growth", "threads", "overheads")
+SECTIONS = (*USUAL_SECTIONS, "compression")
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -28,7 +29,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "-s",
         "--sections",
         type=names_from(SECTIONS),
-        help=f"some of {','.join(SECTIONS)} (default: all; with -m, --mix or another size, short)",
+        help=f"some of {','.join(SECTIONS)} (default: all but the last; "
+        "with -m, --mix or another size, short)",
     )
     option("-t", "--threads", type=positive, default=2)
     option("-r", "--rounds", type=positive, default=5)
@@ -53,7 +55,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if not args.startup and args.n_prompt + args.n_gen >= args.ctx_size:
         parser.error("-c must be more than -p plus -n")
     narrowed = args.model or args.mix or args.size != "slice"
-    args.sections = args.sections or (["short"] if narrowed else SECTIONS)
+    args.sections = args.sections or (["short"] if narrowed else USUAL_SECTIONS)
     return args
 
 

@@ -60,3 +60,11 @@ def test_a_decoded_tokens_bytes_are_those_that_the_model_counts(standin):
 def test_an_engine_that_fails_is_reported_with_its_log(standin, capsys):
     assert main(["-m", str(standin()), "--rival-python", "", *SMALL, "-t", "100000"]) == 1
     assert "(-t) must be between 1 and 1024" in capsys.readouterr().err
+
+
+@pytest.mark.full
+def test_each_compression_is_compared_with_the_plain_form(capsys):
+    flags = ["-s", "compression", "--size", "tiny", "-d", "96", "--rival-python", ""]
+    assert main([*SMALL, *flags]) == 0
+    rows = [line.split("|") for line in capsys.readouterr().out.splitlines() if "tiny" in line]
+    assert [bool(row[3].strip()) for row in rows] == [False, True, True, True, False, True]
