@@ -166,6 +166,8 @@ def test_sampling_keeps_the_models_distribution(make_engine):
         (Speculation("ngram", 2), 3),
         (Speculation("auto", 16), 8),
         (Speculation("ngram", 2, draft_min=3), 1),
+        (Speculation("ngram", 64, draft_min=48), 8),
+        (Speculation("mtp", draft_min=5), 6),
     ],
 )
 def test_the_options_bound_a_step(make_engine, speculation, longest):

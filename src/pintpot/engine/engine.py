@@ -26,6 +26,9 @@ log = logging.getLogger(__name__)
 SAVE_SECONDS = 20.0
 """From `close` to the last write. Service managers commonly kill 30 seconds after SIGTERM."""
 
+CLOSED = "The engine was closed before this request finished."
+FAULTED = "The engine has stopped after a fault, which is in the log. Load the model again."
+
 
 class Handle:
     """The caller's hold on a submitted request."""
@@ -82,10 +85,11 @@ class Engine:
         speculation = speculation or Speculation("none")
         self._stepper = Stepper(backend, self._tiers, parallel, ubatch_size, speculation, clock)
 
-        self._changed = threading.Condition()  # guards the next three
+        self._changed = threading.Condition()  # guards the next four
         self._inbox: list[Job] = []
         self._accepted: list[Job] = []  # some may have ended since
         self._closed_at: float | None = None
+        self._faulted = False
         self._thread = threading.Thread(target=self._run, name="pintpot-engine", daemon=True)
         self._thread.start()
 
@@ -143,6 +147,11 @@ class Engine:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
+    def wait_for_fault(self) -> bool:
+        """Block until the engine stops. True if it did so by itself, and not for `close`."""
+        self._thread.join()
+        return self._faulted
+
     def _mark_closed(self) -> float:
         with self._changed:
             if self._closed_at is None:
@@ -160,6 +169,8 @@ class Engine:
                 "Load it in the process that uses it."
             )
         with self._changed:
+            if self._faulted:
+                raise RequestError(FAULTED)
             if self._closed_at is not None:
                 raise RequestError("The engine has been closed, and takes no more requests.")
             self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
@@ -171,19 +182,20 @@ class Engine:
         return Handle(job)
 
     def _run(self) -> None:
-        closed = "The engine was closed before this request finished."
         try:
             while self._collect():
                 self._stepper.step()
-            self._stepper.fail_all(closed)
+            self._stepper.fail_all(CLOSED)
             saving.save(self._tiers, self._mark_closed() + SAVE_SECONDS)
-        except Exception:
+        except BaseException:
             log.exception("the engine stopped, and its cache was not saved")
+            with self._changed:
+                self._faulted = self._closed_at is None
         finally:
             # Reached by a fault in the engine itself too, so that no caller waits for ever.
             self._tiers.disk.deadline = self._mark_closed() + SAVE_SECONDS
             for job in [*self._stepper.jobs.values(), *self._inbox]:
-                job.finish("error", closed)
+                job.finish("error", FAULTED if self._faulted else CLOSED)
             self._tiers.disk.close()
 
     def _collect(self) -> bool:
@@ -193,7 +205,6 @@ class Engine:
                 self._changed.wait()
             if self._closed_at is not None:
                 return False
-            arrived, self._inbox = self._inbox, []
-        for job in arrived:
-            self._stepper.add(job)
+            while self._inbox:  # one by one, so that a fault here loses none
+                self._stepper.add(self._inbox.pop(0))
         return True

@@ -65,8 +65,9 @@ class Scheduler:
     def remove(self, sequence: Sequence, keep: bool = True) -> None:
         """With `keep`, what it has read stays in the prefix cache."""
         self._changed = True
-        if sequence not in self.running:
+        if sequence in self.waiting:
             self.waiting.remove(sequence)
+        if sequence not in self.running:
             return
         self.running.remove(sequence)
         if sequence in self._turns:

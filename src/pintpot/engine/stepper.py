@@ -76,8 +76,9 @@ class Stepper:
             self._finish(job, "error", str(error))
             return
         log.error("a step failed", exc_info=error)
-        running = list(self.scheduler.running)
-        for sequence in [error.sequence] if isinstance(error, SequenceError) else running:
+        # Not only the running: one that failed between the two queues would never end.
+        started = [each for each in self.jobs if each not in self.scheduler.waiting]
+        for sequence in [error.sequence] if isinstance(error, SequenceError) else started:
             self._finish(self.jobs[sequence], "error", f"A step failed: {error}", keep=False)
 
     def _run_batch(self) -> None:
@@ -115,7 +116,7 @@ class Stepper:
                     break
                 if job.cancelled or job.outcome():
                     break
-        except Exception as error:
+        except BaseException as error:  # a panic in a grammar's Rust code is no Exception
             failure = error
         self._memory.rewind(sequence, len(drafts) - accepted)
         if counted := self._speculator.settle(sequence, picked):

@@ -15,7 +15,11 @@ class Speculation:
 
     kind: Literal["auto", "none", "ngram", "mtp"] = "auto"
     draft_max: int | None = None  # lowered to MAX_DRAFTS; by default that, or 3 for `mtp`
-    draft_min: int = 0  # a shorter draft is dropped
+    draft_min: int = 0  # a shorter draft is dropped; lowered to MAX_DRAFTS too
+
+    @property
+    def least(self) -> int:
+        return max(1, min(self.draft_min, MAX_DRAFTS))
 
     @property
     def most(self) -> int:
@@ -23,5 +27,5 @@ class Speculation:
         if self.kind == "none":
             return 0
         if self.draft_max is None:
-            return 3 if self.kind == "mtp" else MAX_DRAFTS
+            return max(3, self.least) if self.kind == "mtp" else MAX_DRAFTS
         return max(0, min(self.draft_max, MAX_DRAFTS))

@@ -1,5 +1,6 @@
 """Chooses each step's drafts, and learns from what became of them."""
 
+import logging
 from collections.abc import Callable, Mapping
 
 from pintpot.engine.request import Drafts, Source
@@ -12,6 +13,8 @@ from pintpot.engine.speculation.odds import Guess, Odds
 from pintpot.engine.speculation.options import Speculation
 from pintpot.engine.speculation.passes import Drafted, Passes
 from pintpot.step import Backend, Span
+
+log = logging.getLogger(__name__)
 
 SHORTEST_FORCED = 3
 """With no odds to go by, `ngram` drafts after a repeat of this many tokens."""
@@ -30,7 +33,7 @@ class Speculator:
         self._backend = backend
         self._reserve = reserve
         self._most = options.most
-        self._least = max(options.draft_min, 1)
+        self._least = options.least
         self._adapts = options.kind == "auto"
         self._looks_up = options.kind in ("auto", "ngram")
         self._mtp = None
@@ -87,9 +90,7 @@ class Speculator:
             capacity.step_outputs - sum(span.outputs for span in batch.values()),
         )
         if self._mtp and room and (counts := self._depths(self._mtp, limits, chances, costs, room)):
-            # The layer stops where its own doubt says that going on would be in vain.
-            floor = min(costs.price / 2, 0.25) if self._adapts else 0
-            self._drafted = self._mtp.run(batch, counts, floor)
+            self._drafted = self._draft(self._mtp, batch, counts, costs.price)
             self._prefer(self._mtp, self._drafted, chances, costs.price)
         for sequence, count in self._share(chances, costs, room).items():
             if count >= self._least and (count := self._reserve(sequence, count)):
@@ -133,6 +134,19 @@ class Speculator:
         if self._adapts and not counts:
             counts = mtp.probes(limits, chances, costs)
         return {each: got for each, count in counts.items() if (got := self._reserve(each, count))}
+
+    def _draft(
+        self, mtp: Passes, batch: Mapping[Sequence, Span], counts: dict[Sequence, int], price: float
+    ) -> Drafted:
+        # The layer stops where its own doubt says that going on would be in vain.
+        floor = min(price / 2, 0.25) if self._adapts else 0
+        try:
+            return mtp.run(batch, counts, floor)
+        except Exception:
+            if self._adapts:  # nobody asked for the layer, so it must not fail every request
+                log.warning("the MTP layer failed, so it drafts no more until a restart")
+                self._mtp = None
+            raise
 
     def _prefer(self, mtp: Passes, drafted: Drafted, chances: Chances, price: float) -> None:
         """Put the layer's guesses before the look-up's, where they are better."""
