@@ -66,8 +66,8 @@ class Folder:
 
 def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
     """`owner` names all that the files depend on. None, with a warning, if it is busy or full."""
-    identity = hashlib.sha256(f"{files.VERSION} {owner}".encode()).digest()[:DIGEST_BYTES]
-    path = root / f"pintpot-{identity.hex()}"
+    identity = _identity(owner)
+    path = _path(root, identity)
     try:
         return Folder(path, identity, limit, _claim(path))
     except Timeout:
@@ -80,6 +80,19 @@ def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
             ) from None
         log.warning("the disk of %s is full, so no cache is kept on it", root)
     return None
+
+
+def holds_cache(root: Path, owner: str) -> bool:
+    """Whether `owner` has a folder there with anything in it. It makes and locks nothing."""
+    return bool(_cache_files(_path(root, _identity(owner))))
+
+
+def _identity(owner: str) -> bytes:
+    return hashlib.sha256(f"{files.VERSION} {owner}".encode()).digest()[:DIGEST_BYTES]
+
+
+def _path(root: Path, identity: bytes) -> Path:
+    return root / f"pintpot-{identity.hex()}"
 
 
 def _claim(folder: Path) -> BaseFileLock:
