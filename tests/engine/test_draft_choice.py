@@ -1,11 +1,13 @@
 """`auto` against a clock of the back end's own: it must find the gain, and never lose."""
 
+import itertools
 import random
 
 import numpy as np
 import pytest
 
 from pintpot.engine import Speculation
+from pintpot.engine.speculation.costs import Costs
 from pintpot.engine.speculation.lookup import PRIORS, Lookup
 from pintpot.engine.speculation.odds import Odds
 from tests.support.driver import Run, alone, greedy, together
@@ -138,3 +140,11 @@ def test_after_an_edit_it_resumes_near_where_it_broke_off():
     lookup, copy = Lookup(Odds(PRIORS), 2), [*range(100, 118)]
     assert lookup.guess(np.array(original + copy, np.int32), 1).tokens == [118]
     assert lookup.guess(np.array([*original, *copy, 9, 9, 9, 1, 2], np.int32), 1).tokens == [30]
+
+
+def test_one_stalled_plain_step_does_not_make_drafts_look_free():
+    costs, numbers = Costs(1, 7), itertools.count()
+    steps = [(0, 1), (1, 1.3)] * 4 + [(7, 3.1)] * 20 + [(0, 2.5), (5, 2.5), (5, 2.5)]
+    for drafts, seconds in steps:
+        costs.note_step(next(numbers), drafts, seconds)
+    assert min(costs.steps[1:]) == pytest.approx(1.3)

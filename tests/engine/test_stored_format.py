@@ -1,5 +1,6 @@
 """What an earlier release saved is read rightly, or else its version number has to change."""
 
+import os
 import shutil
 from contextlib import closing
 from pathlib import Path
@@ -14,9 +15,13 @@ from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
 from pintpot.step import Capacity, Span
 from tests.support.driver import alone, greedy
+from tools import standin as standins
 
 SAVED = Path(__file__).with_name("cache-version-1")
 """Never regenerate these files: they stand for those on users' disks."""
+
+RELEASED_FOLDER = "pintpot-XXXX"
+"""What the first release named the cache of a stand-in with an MTP layer."""
 
 PROMPT = [i % 47 for i in range(100)]
 
@@ -63,3 +68,21 @@ def test_every_cpu_lays_out_state_as_its_format_name_says(standin, instruction_s
     """Rounding moves a projection by under 0.01, and another layout by about 1."""
     name, found = layout(standin("tiny-dense", "f32"), instruction_set)
     assert found == pytest.approx(LAYOUTS[name], abs=0.05)
+
+
+@pytest.mark.parametrize("today", [{}, {"mmap": False}], ids=["defaults", "no-mmap"])
+def test_a_folder_from_before_the_mtp_layer_was_loaded_still_serves(
+    real_engine, tmp_path, monkeypatch, today
+):
+    monkeypatch.setattr(standins, "REAL_TEMPLATE", tmp_path / "none")  # the file's size counts
+    model = standins.write(tmp_path / "model.gguf", "tiny", "q8_0", mtp=True)
+    os.utime(model, ns=(0, 0))
+    cache, runs = tmp_path / "cache", []
+    for chosen in ({"spec_type": "none"}, today):
+        engine = real_engine(model, ctx_size=256, slot_save_path=str(cache), **chosen)
+        assert bool(engine._stepper._speculator._mtp) == (chosen is today)
+        runs.append(alone(engine, greedy(PROMPT, 6, top_logprobs=2)))
+        engine.close()
+        assert [folder.name for folder in cache.iterdir()] == [RELEASED_FOLDER]
+    assert runs[1].finish.cached_tokens == len(PROMPT) - 1
+    assert runs[1].events[:-1] == runs[0].events[:-1]

@@ -14,6 +14,9 @@ PASS_PRIOR = 0.15
 """The same for one pass of the MTP layer."""
 
 SAMPLES = 5
+SURE = 3
+"""The median of this many samples is not misled by one stalled step."""
+
 FRESH = 12
 """For how many steps a plain one serves as the measure."""
 
@@ -75,5 +78,11 @@ class Costs:
         known = {drafts: median(each) for drafts, each in self._samples.items() if each}
         slope = (sum(known.values()) - len(known)) / sum(known)
         steps = [known.get(drafts, 1 + slope * drafts) for drafts in range(len(self.steps))]
+        # One lucky sample of a rare count must not make all the smaller ones look cheap.
+        floor = 1.0
+        for drafts, cost in enumerate(steps):
+            if len(self._samples.get(drafts, ())) >= SURE:
+                floor = cost
+            steps[drafts] = max(cost, floor)
         # None costs more than a larger one, or bad luck could rule it out for good.
         self.steps = list(accumulate(reversed(steps), min))[::-1]
