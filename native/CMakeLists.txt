@@ -3,6 +3,7 @@ project(pintpot LANGUAGES CXX)
 
 option(PINTPOT_SELF_TEST "Build the self-test in place of the Python module" OFF)
 option(PINTPOT_EMULATE_AVX512 "Run the AVX-512 kernels on AVX2, through SIMDe" OFF)
+set(PINTPOT_WITHOUT "" CACHE STRING "Instruction sets that a test's build leaves out: avx2, avx512")
 
 if(MSVC)
   message(FATAL_ERROR "pintpot's kernels need GCC or Clang. On Windows, use WSL2 or MinGW-w64.")
@@ -35,7 +36,12 @@ target_link_libraries(core PUBLIC Threads::Threads)
 
 # Only these objects get an instruction set's flags, so one build runs on every CPU of its family.
 function(add_kernels name)
+  if(name IN_LIST PINTPOT_WITHOUT)
+    target_compile_definitions(core PRIVATE PINTPOT_WITHOUT_${name})
+    return()
+  endif()
   add_library(kernels_${name} OBJECT ${kernel_sources})
+  set_target_properties(kernels_${name} PROPERTIES UNITY_BUILD OFF)
   target_compile_definitions(kernels_${name} PRIVATE PINTPOT_SIMD_HEADER="simd/${name}.h")
   target_compile_options(kernels_${name} PRIVATE ${ARGN})
   target_sources(core PRIVATE $<TARGET_OBJECTS:kernels_${name}>)

@@ -36,8 +36,8 @@ struct CodecKernels {
   void (*pack_query)(float* query, int head_size);
   // scores[row][token] = queries[row] . key[token], for at least the first `tokens`.
   void (*score)(const BlockPass&, const float* queries, float* scores);
-  // sums[row] = sums[row] * rescales[row] + the first `tokens` of weights[row][token] *
-  // value[token] The weights are zero after those, and are used up.
+  // sums[row] = sums[row] * rescales[row] + the sum of weights[row][token] * value[token].
+  // The weights must be zero past the first `tokens`, and are used up.
   void (*mix)(const BlockPass&, float* weights, const float* rescales, float* sums);
 
   size_t block_bytes(int head_size) const {

@@ -81,7 +81,10 @@ constexpr WeightKernels kWeightTypes[] = {
     QUANTIZED(IQ3_S_NIBBLES),
 };
 
-extern const AttentionKernels kAttention;  // in codec_kernels.cpp
+extern const AttentionKernels kAttention;
+extern const TowerKernels kTower;
+extern const LogitKernels kLogits;
+extern const EncoderTable kEncoders;
 
 // Constant data: no instruction of this set runs until the CPU is known to have it.
 extern constinit const Kernels kTable = {
@@ -89,6 +92,9 @@ extern constinit const Kernels kTable = {
     .weight_types = kWeightTypes,
     .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
     .attention = &kAttention,
+    .tower = &kTower,
+    .logits = &kLogits,
+    .encoders = &kEncoders,
     .quantize = {quantize_to_bytes, quantize_for_gemm},
     .rotate = rotate,
     .quantize_rotated = {quantize_to_stripes, quantize_for_turbo_gemm},

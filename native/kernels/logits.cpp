@@ -90,6 +90,6 @@ int last_pair(const int32_t* tokens, int end, int32_t first, int32_t second) {
 
 }  // namespace
 
-extern constinit const LogitKernels kLogitTable = {highest_logit, weigh, penalize, last_pair};
+extern constinit const LogitKernels kLogits = {highest_logit, weigh, penalize, last_pair};
 
 }  // namespace pintpot::ISA

@@ -24,6 +24,4 @@ struct LogitKernels {
   int (*last_pair)(const int32_t* tokens, int end, int32_t first, int32_t second);
 };
 
-const LogitKernels& logit_kernels(const char* instruction_set);
-
 }  // namespace pintpot

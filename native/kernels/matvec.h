@@ -27,7 +27,7 @@ struct Chunked {
       if (Q::kRun == 16 && kBlocks > 1 && i % 4) {
         // These were stored just now, and a load across two stores would wait for both to land.
         const F32x8 x = load<F32x8>(scale + i / 4 * 8);
-        return __builtin_shufflevector(x, x, 2, 3, 2, 3, 6, 7, 6, 7);
+        return SHUFFLE(x, x, 2, 3, 2, 3, 6, 7, 6, 7);
       }
       return Q::kRun == 32 ? repeat_pair(scale + i) : pair_of_halves(scale + i / 4 * 8 + i % 4);
     }

@@ -24,8 +24,7 @@ INLINE U32x4 whole_load(const uint8_t* from) {
 template <int kBytes>
 INLINE U32x4 first_words(const uint8_t* first) {
   auto at = [&](int block) { return whole_load(first + block * (kBytes - 4)); };
-  return __builtin_shufflevector(__builtin_shufflevector(at(0), at(1), 0, 5, 2, 3),
-                                 __builtin_shufflevector(at(2), at(3), 0, 1, 2, 7), 0, 1, 6, 7);
+  return SHUFFLE(SHUFFLE(at(0), at(1), 0, 5, 2, 3), SHUFFLE(at(2), at(3), 0, 1, 2, 7), 0, 1, 6, 7);
 }
 
 INLINE F32x8 eight_halves(U32x4 words) {
@@ -39,7 +38,7 @@ INLINE F32x8 eight_halves(U32x4 words) {
 
 // The first 16 bytes, then the second.
 INLINE U32x8 load_two(const uint8_t* first, const uint8_t* second) {
-  return __builtin_shufflevector(load<U32x4>(first), load<U32x4>(second), 0, 1, 2, 3, 4, 5, 6, 7);
+  return SHUFFLE(load<U32x4>(first), load<U32x4>(second), 0, 1, 2, 3, 4, 5, 6, 7);
 }
 
 template <class Q, uint8_t kBias>
@@ -57,10 +56,9 @@ struct NVFP4 : Quant<64, 36, 16, kSigned, 4> {
     using U16x8 = uint16_t __attribute__((vector_size(16)));
     U8x16 s = U8x16(words) & 127;
     s &= U8x16(s != 127);  // NaN counts as 0
-    const U8x16 wide = later ? __builtin_shufflevector(s, U8x16{}, 8, 24, 9, 25, 10, 26, 11, 27, 12,
-                                                       28, 13, 29, 14, 30, 15, 31)
-                             : __builtin_shufflevector(s, U8x16{}, 0, 16, 1, 17, 2, 18, 3, 19, 4,
-                                                       20, 5, 21, 6, 22, 7, 23);
+    const U8x16 wide =
+        later ? SHUFFLE(s, U8x16{}, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)
+              : SHUFFLE(s, U8x16{}, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
     return eight_halves(U32x4(U16x8(wide) << 7)) * 128;
   }
   static void scales(const uint8_t* block, float* scale, float*) {
@@ -82,7 +80,7 @@ struct NVFP4 : Quant<64, 36, 16, kSigned, 4> {
   static INLINE void woven_pairs(const uint8_t* first, const int8_t*, auto emit) {
     UNROLL for (int b = 0; b < 4; ++b) {
       const U32x8 words = load<U32x8>(first + b * kBytes + 4);
-      const Bytes both = Bytes(__builtin_shufflevector(words, words, 0, 4, 1, 5, 2, 6, 3, 7));
+      const Bytes both = Bytes(SHUFFLE(words, words, 0, 4, 1, 5, 2, 6, 3, 7));
       const int8_t* levels = kBiased<NVFP4, kBias>.of;
       emit(2 * b, look_up(levels, bit_field(both, 0, 4)), look_up(levels, bit_field(both, 4, 4)));
     }

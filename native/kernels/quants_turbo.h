@@ -55,9 +55,9 @@ struct TQ3_1S : Turbo<TQ3_1S, 16, 3> {
 
   static INLINE U32x8 indices(const uint8_t* a, const uint8_t* b) {
     const Bytes x = Bytes(load_two(a, b));
-    return U32x8(spread(U32x8(__builtin_shufflevector(x, x, 4, 5, 6, 6, 7, 8, 9, 9, 10, 11, 12, 12,
-                                                      13, 14, 15, 15, 20, 21, 22, 22, 23, 24, 25,
-                                                      25, 26, 27, 28, 28, 29, 30, 31, 31))));
+    return U32x8(
+        spread(U32x8(SHUFFLE(x, x, 4, 5, 6, 6, 7, 8, 9, 9, 10, 11, 12, 12, 13, 14, 15, 15, 20, 21,
+                             22, 22, 23, 24, 25, 25, 26, 27, 28, 28, 29, 30, 31, 31))));
   }
   static INLINE Bytes group_indices(const uint8_t* block) {
     const Bytes picks = Bytes(U32x8{0, 1, 0, 1, 2, 3, 2, 3} * 0x030303 + 0x060504);
@@ -71,12 +71,9 @@ constexpr uint32_t kTurboNegated = 0x696b4b4a;
 // The Walsh-Hadamard transform of 32 values, which is its own inverse.
 INLINE void hadamard(F32x8 (&v)[4]) {
   UNROLL for (F32x8& x : v) {
-    x = fma8(x, F32x8{1, -1, 1, -1, 1, -1, 1, -1},
-             __builtin_shufflevector(x, x, 1, 0, 3, 2, 5, 4, 7, 6));
-    x = fma8(x, F32x8{1, 1, -1, -1, 1, 1, -1, -1},
-             __builtin_shufflevector(x, x, 2, 3, 0, 1, 6, 7, 4, 5));
-    x = fma8(x, F32x8{1, 1, 1, 1, -1, -1, -1, -1},
-             __builtin_shufflevector(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
+    x = fma8(x, F32x8{1, -1, 1, -1, 1, -1, 1, -1}, SHUFFLE(x, x, 1, 0, 3, 2, 5, 4, 7, 6));
+    x = fma8(x, F32x8{1, 1, -1, -1, 1, 1, -1, -1}, SHUFFLE(x, x, 2, 3, 0, 1, 6, 7, 4, 5));
+    x = fma8(x, F32x8{1, 1, 1, 1, -1, -1, -1, -1}, SHUFFLE(x, x, 4, 5, 6, 7, 0, 1, 2, 3));
   }
   const F32x8 a = v[0] + v[1], b = v[0] - v[1], c = v[2] + v[3], d = v[2] - v[3];
   v[0] = a + c, v[1] = b + d, v[2] = a - c, v[3] = b - d;
@@ -93,9 +90,8 @@ inline void rotate(const float* x, int count, float* out) {
     UNROLL for (int i = 0; i < 4; ++i) v[i] = load<F32x8>(x + at + 8 * i) * turbo_signs(i);
     hadamard(v);
     UNROLL for (int i = 0; i < 4; i += 2) {
-      store(out + at + 8 * i, __builtin_shufflevector(v[i], v[i + 1], 0, 2, 4, 6, 8, 10, 12, 14));
-      store(out + at + 8 * i + 8,
-            __builtin_shufflevector(v[i], v[i + 1], 1, 3, 5, 7, 9, 11, 13, 15));
+      store(out + at + 8 * i, SHUFFLE(v[i], v[i + 1], 0, 2, 4, 6, 8, 10, 12, 14));
+      store(out + at + 8 * i + 8, SHUFFLE(v[i], v[i + 1], 1, 3, 5, 7, 9, 11, 13, 15));
     }
   }
 }

@@ -97,13 +97,20 @@ constexpr size_t delta_scratch_floats(int size, int tokens) {
   return size_t(size) * kGroup + journal_entry_floats(size) + tokens;
 }
 
+// Each part has a source file of its own.
 struct AttentionKernels;  // in codec_table.h
+struct TowerKernels;      // in tower_table.h
+struct LogitKernels;      // in logits.h
+struct EncoderTable;      // in encoders/encode.h
 
 struct Kernels {
   const char* name;
   const WeightKernels* weight_types;
   int weight_type_count;
   const AttentionKernels* attention;
+  const TowerKernels* tower;
+  const LogitKernels* logits;
+  const EncoderTable* encoders;
 
   void (*quantize[2])(const float* x, int count, uint8_t* out);
   // Each 32 values, into the basis and order of the TurboQuant types' codes.

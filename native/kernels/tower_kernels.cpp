@@ -77,11 +77,7 @@ constexpr void (*rounded)(const Product&) = nullptr;
 
 }  // namespace tower
 
-#define TEXT(name) #name
-#define NAME_OF(name) TEXT(name)
-
 extern constinit const TowerKernels kTower = {
-    .name = NAME_OF(ISA),
     .rounded = {{"F32", tower::rounded<F32>},
                 {"F16", tower::rounded<F16>},
                 {"BF16", tower::rounded<BF16>}},

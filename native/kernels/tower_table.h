@@ -34,7 +34,6 @@ struct RoundedProduct {
 };
 
 struct TowerKernels {
-  const char* name;
   RoundedProduct rounded[3];  // null where that GEMM is no faster than floats
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon,
                      int count, float* out);

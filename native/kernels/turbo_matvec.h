@@ -53,8 +53,8 @@ INLINE void add_stripe(const uint8_t* blocks, const Stripe* const* inputs, size_
                        F32x8 (&totals)[kTokens]) {
   const F32x8 a = F32x8(Q::indices(blocks, blocks + 2 * Q::kBytes));
   const F32x8 b = F32x8(Q::indices(blocks + Q::kBytes, blocks + 3 * Q::kBytes));
-  const Bytes words[2] = {Bytes(__builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14)),
-                          Bytes(__builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15))};
+  const Bytes words[2] = {Bytes(SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14)),
+                          Bytes(SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15))};
   Bytes w[4];
   UNROLL for (int k = 0; k < 4; ++k) {
     w[k] =

@@ -4,30 +4,11 @@
 
 namespace pintpot {
 
-#define DECLARE_TOWER(isa)          \
-  namespace isa {                   \
-  extern const TowerKernels kTower; \
-  }
-DECLARE_TOWER(portable)
-DECLARE_TOWER(avx2)
-DECLARE_TOWER(avx512)
-DECLARE_TOWER(neon)
-
 namespace {
 
 // Rows that meet a matrix together: enough to repay rounding it, and few enough to stay in L3.
 constexpr int kPassRows = 768;
 constexpr int kTaskOutputs = 4 * kRowGrain;
-
-const TowerKernels& tower_kernels(std::string_view name) {
-#if defined(__x86_64__)
-  if (name == avx512::kTower.name) return avx512::kTower;
-  if (name == avx2::kTower.name) return avx2::kTower;
-#elif defined(__aarch64__)
-  if (name == neon::kTower.name) return neon::kTower;
-#endif
-  return portable::kTower;
-}
 
 auto rounded_product(const TowerKernels& tower, std::string_view type) {
   const RoundedProduct* found = std::ranges::find(tower.rounded, type, &RoundedProduct::type);
@@ -41,7 +22,7 @@ size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 Tower::Tower(const Kernels& kernels, int most_patches, int heads, int head_size, int widest,
              int threads)
     : kernels_(kernels),
-      tower_(tower_kernels(kernels.name)),
+      tower_(*kernels.tower),
       most_patches_(most_patches),
       heads_(heads),
       head_size_(head_size),
@@ -92,6 +73,8 @@ void Tower::linear(In x, const Weight& weight, In bias, Activation activation, b
   const int rows = rows_in(x.size(), width);
   require(weight.columns() <= widest_ && bias.size() == height && out.size() == rows * height,
           "a product's sizes do not match");
+  require(weight.type().is_float() || weight.type().input[kShort] == kRounded,
+          "a vision tower cannot have weights of this type");
   Matrix matrix = weight.matrix();
   auto multiply = rounded_product(tower_, weight.type().name);
   const bool rounds = multiply || !weight.type().is_float();

@@ -57,5 +57,10 @@ class WeightKeeper {
 
 void bind_program(nb::module_& module);
 void bind_host_experts(nb::module_& module);
+void bind_encoders(nb::module_& module);
+void bind_sampling(nb::module_& module);
+void bind_repacking(nb::module_& module);
+void bind_tower(nb::module_& module);
+void bind_weights(nb::module_& module);
 
 }  // namespace pintpot

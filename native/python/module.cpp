@@ -5,14 +5,6 @@
 
 using namespace pintpot;
 
-namespace pintpot {
-void bind_encoders(nb::module_& module);
-void bind_sampling(nb::module_& module);
-void bind_repacking(nb::module_& module);
-void bind_tower(nb::module_& module);
-void bind_weights(nb::module_& module);
-}
-
 NB_MODULE(_native, module) {
   // A daemon thread may still hold a program when the interpreter exits.
   nb::set_leak_warnings(false);

@@ -16,7 +16,7 @@ class Picker {
  public:
   Picker(const std::string& instruction_set, int vocab_size, nb::handle sampling, size_t window,
          const Array<int32_t>& biased, const Array<float>& bias, const Array<int32_t>& banned)
-      : kernels_(logit_kernels(instruction_set.c_str())),
+      : kernels_(*find_kernels(instruction_set).logits),
         vocab_size_(vocab_size),
         filters_{number(sampling, "temperature"), nb::cast<int>(sampling.attr("top_k")),
                  number(sampling, "top_p"), number(sampling, "min_p")},
@@ -91,7 +91,7 @@ class Picker {
 constexpr int kMostPairs = 2048;
 
 std::pair<int, int> find_repeat(const Array<int32_t>& history, int near, int enough) {
-  static const LogitKernels& kernels = logit_kernels(usable_kernels().front()->name);
+  static const LogitKernels& kernels = *usable_kernels().front()->logits;
   const int32_t* tokens = history.data();
   const int size = history.size();
   auto length_at = [&](int end) {

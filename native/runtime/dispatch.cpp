@@ -26,12 +26,16 @@ std::vector<const Kernels*> usable_kernels() {
   unsigned eax, ebx, ecx = 0, edx;
   __get_cpuid(1, &eax, &ebx, &ecx, &edx);  // older Clang has no name for F16C below
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-#ifndef PINTPOT_EMULATE_AVX512
+#if defined(PINTPOT_EMULATE_AVX512)
+    usable.push_back(&avx512::kTable);
+#elif !defined(PINTPOT_WITHOUT_avx512)
     if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-#endif
       usable.push_back(&avx512::kTable);
+#endif
+#ifndef PINTPOT_WITHOUT_avx2
     usable.push_back(&avx2::kTable);
+#endif
   }
 #elif defined(__aarch64__) && defined(__linux__)
   if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon::kTable);

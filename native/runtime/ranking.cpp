@@ -4,7 +4,6 @@
 #include <cmath>
 #include <functional>
 #include <limits>
-#include <numbers>
 
 namespace pintpot {
 namespace {
@@ -142,7 +141,7 @@ int Ranking::draw_among_best(const Filters& filters, float floor, double uniform
 }
 
 int Ranking::draw(const Filters& filters, double uniform) const {
-  if (filters.temperature == 0 || filters.top_p == 0) return first_best();
+  if (float(filters.temperature) == 0 || filters.top_p == 0) return first_best();
   const float floor = filters.min_p > 0 ? peak_ + std::log(filters.min_p) : kLowest;
   if (filters.top_k > 0) return draw_among_best(filters, floor, uniform);
   // A draw that falls outside top-p rules out all worse tokens too, so few are needed.

@@ -48,6 +48,23 @@ INLINE T max(T a, T b) {
   return a > b ? a : b;
 }
 
+// SHUFFLE(a, b, lanes...) picks from the lanes of a and then b.
+#if __has_builtin(__builtin_shufflevector)
+#define SHUFFLE __builtin_shufflevector
+#else  // GCC 11
+#define SHUFFLE(a, b, ...) shuffle<__VA_ARGS__>(a, b)
+
+template <int... kPicks, class Vector>
+INLINE auto shuffle(Vector a, Vector b) {
+  if constexpr (sizeof...(kPicks) * sizeof a[0] == sizeof a) {
+    return __builtin_shuffle(a, b, decltype(a == b){kPicks...});
+  } else {
+    return U32x8{
+        (kPicks < 4 ? a : b)[kPicks % 4]...};  // two U32x4, the only others that are joined
+  }
+}
+#endif
+
 INLINE Floats abs(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 INLINE F32x8 abs8(F32x8 x) { return F32x8(U32x8(x) & 0x7fffffff); }
 INLINE F32x8 to_floats(I32x8 x) { return __builtin_convertvector(x, F32x8); }

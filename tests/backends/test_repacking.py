@@ -6,6 +6,7 @@ import pytest
 
 from pintpot.backends.cpu import instruction_sets
 from pintpot.backends.cpu.repacking import narrow_routers, widen
+from pintpot.errors import SettingsError
 from pintpot.formats import Tensor
 from pintpot.plan.repacking import choose_repacking
 from pintpot.runtime import load_backend
@@ -23,6 +24,12 @@ def test_widened_weights_give_the_same_bits(isa, tokens):
     widened = widen([stored], threads=2)["w"]
     assert widened.data.nbytes > stored.data.nbytes
     np.testing.assert_array_equal(multiply(widened, x, isa), multiply(stored, x, isa))
+
+
+def test_a_copy_that_the_system_refuses_names_the_flag():
+    data = np.broadcast_to(np.uint8(0), (2**30, 2**24, 110))
+    with pytest.raises(SettingsError, match="--no-repack"):
+        widen([Tensor("w", "IQ3_S", (2**30, 2**24, 256), data)], threads=1)
 
 
 def test_a_router_is_narrowed_only_if_nothing_is_lost():

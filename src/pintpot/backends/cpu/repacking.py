@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends.cpu.recorder import codebook
+from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.files import release
 from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
@@ -48,7 +49,13 @@ def _widened(tensor: Tensor, pool: ThreadPoolExecutor) -> Tensor:
 
 
 def _allocate(size: int) -> NDArray[np.uint8]:
-    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    try:
+        memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    except OSError:
+        raise SettingsError(
+            "The system refused the memory for repacked weights. Add --no-repack, or raise this "
+            "process's memory limit (ulimit -v)."
+        ) from None
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)

@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.reference.carry import Carry
-from pintpot.backends.reference.state import Recurrence, State, through_codec
+from pintpot.backends.reference.codecs import through_codec
+from pintpot.backends.reference.state import Recurrence, State
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
 from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pintpot.backends.reference.codecs import through_codec as through_codec
 from pintpot.kv_codecs import codec_for
 from pintpot.ops import Attention, DeltaNet, Floats, Model
 from pintpot.step import PAGE_TOKENS, Capacity
