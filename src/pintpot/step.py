@@ -20,7 +20,6 @@ as it would alone. Any span can be rewound by up to this many tokens."""
 EMBEDDED = -1
 """In place of a token id: take the span's next row of `embeddings`."""
 
-
 MTP_FORMAT = "+mtp-1"
 """Ends the `state_format` of a back end that has an MTP layer."""
 

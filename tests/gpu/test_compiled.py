@@ -113,9 +113,8 @@ def test_each_configuration_fits_each_card(served, target, tmp_path):
 )
 def test_each_quant_type_compiles(target, only, tmp_path):
     shapes, kernels = [Shape(1, 1, 1, 2, 0), Shape(128, 128, 0, 2, 1)], set()
-    for _, model, codec in specimens():
-        capacity = Capacity(4, 1, 128, 1, 128, codec, codec)
-        kernels |= kernels_of(model, capacity, target, shapes=shapes)
+    for _, model in specimens():
+        kernels |= kernels_of(model, Capacity(4, 1, 128, 1, 128), target, shapes=shapes)
     assert faults([kernel for kernel in kernels if only in kernel.name], target, tmp_path) == []
 
 

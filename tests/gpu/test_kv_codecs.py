@@ -72,21 +72,21 @@ def test_a_scaled_rope_is_exact_at_a_million_tokens(start):
     assert errors(found, ReferenceBackend(plain, CAPACITY).step(spans)).max() > 0.02
 
 
-def attention_faults(pair, size, target, folder, shapes):
-    kernels = kernels_of(layer(size, 16), Capacity(4, 1, 128, 1, 128, *pair), target, shapes=shapes)
+def attention_faults(pairs, size, target, folder, shapes):
+    model, capacities = layer(size, 16), [Capacity(4, 1, 128, 1, 128, *pair) for pair in pairs]
+    kernels = {k for each in capacities for k in kernels_of(model, each, target, shapes=shapes)}
     return faults([each for each in kernels if each.name.startswith("attention.")], target, folder)
 
 
-DECODE, PREFILL = Shape(1, 1, 1, 2, 0), Shape(128, 128, 0, 2, 1)
+DECODE, DRAFTS, PREFILL = Shape(1, 1, 1, 2, 0), Shape(4, 4, 1, 4, 0), Shape(128, 128, 0, 2, 1)
 
 
 def test_a_rotated_pair_compiles(device, tmp_path):
-    assert attention_faults(("turbo8", "turbo4"), 256, NVIDIA[0], tmp_path, [DECODE]) == []
+    assert attention_faults([("turbo8", "turbo4")], 256, NVIDIA[0], tmp_path, [DECODE]) == []
 
 
 @full
 @pytest.mark.parametrize("target", NVIDIA, ids=lambda target: str(target.arch))
 @pytest.mark.parametrize("size", [64, 256])
-@pytest.mark.parametrize("pair", PAIRS, ids="/".join)
-def test_each_codec_fits_each_card(device, pair, size, target, tmp_path):
-    assert attention_faults(pair, size, target, tmp_path, [DECODE, PREFILL]) == []
+def test_each_codec_fits_each_card(device, size, target, tmp_path):
+    assert attention_faults(PAIRS, size, target, tmp_path, [DECODE, DRAFTS, PREFILL]) == []

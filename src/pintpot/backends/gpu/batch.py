@@ -72,8 +72,10 @@ def usual_shapes(capacity: Capacity) -> Iterator[Shape]:
         if rows > SHORT_SPAN:
             yield Shape(rows, 1, 0, 2, 1)
             yield Shape(rows, min(2, capacity.step_outputs), 1, 2, 1)
-            if rows <= _rounded(capacity.step_spans, capacity.step_outputs):
-                yield Shape(rows, rows, min(rows, capacity.step_spans), 2, 0)
+            # Several requests, each checking a full draft.
+            if rows <= _rounded(SHORT_SPAN * capacity.step_spans, capacity.step_tokens):
+                outputs = min(rows, capacity.step_outputs)
+                yield Shape(rows, outputs, min(rows, capacity.step_spans), 2, 0)
 
 
 class Tables(NamedTuple):

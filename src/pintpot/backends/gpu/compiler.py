@@ -52,15 +52,22 @@ def missing() -> str | None:
 @cache
 def fingerprint() -> str:
     """Of everything that decides what a kernel compiles to."""
-    here = Path(__file__).parent
-    sources = [*sorted(here.glob("kernels/*.py")), *(here / name for name in _LAYOUTS)]
     digest = hashlib.sha256(f"{FORMAT} {metadata.version('triton')}".encode())
-    for source in (*sources, here.parents[1] / "step.py", here.parents[1] / "kv_codecs.py"):
+    for source in sources():
         digest.update(source.read_bytes())
     return digest.hexdigest()[:16]
 
 
-_LAYOUTS = ("planes.py", "sizes.py", "tables.py", "compiler.py")
+def sources() -> list[Path]:
+    """The kernels, and every module whose constants they compile in."""
+    here = Path(__file__).parent
+    ours = "planes.py", "sizes.py", "tables.py", "compiler.py"
+    shared = "step.py", "kv_codecs.py", "formats/quants.py", "formats/turboquant.py"
+    return [
+        *sorted(here.glob("kernels/*.py")),
+        *(here / name for name in ours),
+        *(here.parents[1] / name for name in shared),
+    ]
 
 
 def kernel_folder() -> Path:
@@ -125,7 +132,7 @@ def _build(kernels: list[Kernel], target: Target) -> Iterator[tuple[Kernel, Bina
                     done.put((kernel, result if isinstance(result, str) else Binary(*result)))
         except Empty:
             pass
-        except (OSError, EOFError) as error:
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
             done.put((kernel, f"the compiler stopped ({error})"))
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
@@ -158,7 +165,7 @@ def _worker() -> Iterator[subprocess.Popen[bytes]]:
         # Triton's own cache would not notice a change in the layouts, and we keep what we need.
         environment |= {"TRITON_CACHE_DIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
         command, pipe = (
-            [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
             subprocess.PIPE,
         )
         with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as worker:
@@ -198,6 +205,9 @@ def compile_here(kernel: Kernel, target: Target) -> Binary:
         target=GPUTarget(*target, 32),
         options=options,
     )
+    # Triton's own launcher would supply both. Ours passes no scratch, and the warps asked for.
+    assert not getattr(built.metadata, "global_scratch_size", 0), "it needs scratch memory"
+    assert built.metadata.num_warps == kernel.warps, "it needs more warps"
     parameters = tuple(key for key in function.arg_names if key in types)
     awaits = "griddepcontrol.wait" in built.asm.get("ptx", "")
     return Binary(built.metadata.name, parameters, built.metadata.shared, awaits, built.kernel)

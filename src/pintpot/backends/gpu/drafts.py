@@ -5,15 +5,15 @@ from pintpot.backends.gpu.batch import Shape
 from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.memory import Memory
 from pintpot.backends.gpu.record import Recorder, Recording, Resources
-from pintpot.backends.gpu.record.recording import Value, operand_stride
-from pintpot.backends.gpu.sizes import row_stride
+from pintpot.backends.gpu.record.recording import Value
+from pintpot.backends.gpu.sizes import operand_stride, row_stride
 from pintpot.ops import Drafter, Floats
 
 
 class Drafts:
     def __init__(self, mtp: Drafter, has: Resources) -> None:
         self.mtp, self._width = mtp, mtp.head.shape[1]
-        self.most_rows = most = drafting.most_rows(has.capacity)
+        self._most_rows = most = drafting.most_rows(has.capacity)
         self._heads = {wide: drafting.heads(mtp, wide) for wide in (False, True)}
         self._states = has.host.take("fp32", most * operand_stride(self._width))
         strides = [sum(row_stride(len(rows)) for rows in parts) for parts in self._heads.values()]
@@ -21,7 +21,7 @@ class Drafts:
 
     def shapes(self) -> list[Shape]:
         """Enough to name every kernel, the largest among them."""
-        counts = {min(rows, self.most_rows) for rows in (1, 2, 4, 8)}
+        counts = {min(rows, self._most_rows) for rows in (1, 2, 4, 8)}
         return [Shape.of_draft(rows, wide) for rows in sorted(counts) for wide in (False, True)]
 
     def record(self, to: Recording, ops: Recorder, previous: Value) -> None:

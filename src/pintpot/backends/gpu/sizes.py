@@ -4,6 +4,9 @@ from pintpot.kv_codecs import CODECS, codec_for
 from pintpot.ops import Attention, DeltaNet
 from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 
+GROUP_WORDS = 32 + 8 + 1 + 1
+"""What a matvec operand has for each 32 values: floats, codes, a scale and a sum."""
+
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
@@ -15,6 +18,11 @@ def blocks_of(count: int, block: int) -> int:
 
 def operand_groups(width: int) -> int:
     return -(-width // 256) * 8
+
+
+def operand_stride(width: int) -> int:
+    """Words between the rows of a matvec operand."""
+    return GROUP_WORDS * operand_groups(width)
 
 
 def head_bytes(codec: str, size: int) -> int:

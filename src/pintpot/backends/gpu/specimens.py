@@ -197,12 +197,10 @@ class Maker:
         )
 
 
-def specimens() -> Iterator[tuple[str, Specimen, str]]:
-    """What each one checks, the model, and the KV codec to run it with."""
+def specimens() -> Iterator[tuple[str, Specimen]]:
+    """What each one checks, and the model."""
     make = Maker()
-    for codec in ("f16", "q8_0"):
-        yield f"attention, {codec} cache", make.specimen(make.attention(8, 1, 256, True)), codec
-    yield "attention, small heads", make.specimen(make.attention(6, 2, 64, False)), "f16"
-    yield "DeltaNet", make.specimen(make.delta_net(1, 2, 128)), "f16"
+    yield "attention, small heads", make.specimen(make.attention(6, 2, 64, False))
+    yield "DeltaNet", make.specimen(make.delta_net(1, 2, 128))
     for name in QUANT_TYPES:
-        yield f"{name} products", make.specimen(make.attention(1, 1, 32, False), name), "f16"
+        yield f"{name} products", make.specimen(make.attention(1, 1, 32, False), name)

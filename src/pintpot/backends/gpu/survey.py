@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from pintpot.backends.gpu.sizes import power_of_two, ring_length
+from pintpot.backends.gpu.store import MOST_EXPERTS
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Model, Norm
@@ -58,7 +59,7 @@ class LayerSurvey:
         self.experts = experts
         self.project(x, experts.router, experts.shared_gate)
         self.project(x, *matrices_of(experts.routed), *matrices_of(experts.shared))
-        _require(experts.router.shape[0] <= 1024, "it has over 1,024 experts")
+        _require(experts.router.shape[0] <= MOST_EXPERTS, f"it has over {MOST_EXPERTS:,} experts")
         _require(experts.used <= 16, "it uses over 16 experts for a token")
 
     def outputs(self, x: None) -> None:

@@ -10,7 +10,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu.kernels.matvec import rows_times, store_rows
-from pintpot.backends.gpu.kernels.operands import emit, groups_in, sigmoid
+from pintpot.backends.gpu.kernels.operands import emit, operand_stride, sigmoid
 from pintpot.backends.gpu.kernels.ptx import await_previous, let_next_start
 
 TAKEN = constexpr(-(2**31))
@@ -121,7 +121,7 @@ def _mail_inputs(
     x: tensor, out: tensor, rows: tensor, HIDDEN: constexpr, ROWS: constexpr, SHORT: constexpr
 ) -> None:
     row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-    x += row * (42 * groups_in(HIDDEN) if SHORT else HIDDEN)
+    x += row * (operand_stride(HIDDEN) if SHORT else HIDDEN)
     for first in range(0, HIDDEN, 2048):
         column = first + tl.arange(0, 2048)[None, :]
         wanted = (row < rows) & (column < HIDDEN)
@@ -160,7 +160,7 @@ def expand(
     if job < 2 * USED:
         choice = token * USED + job // 2
         if tl.load(chosen + choice) >= 0:
-            at, place, number = token * (42 * groups_in(GATE[2])), chosen + choice, numbers + choice
+            at, place, number = token * operand_stride(GATE[2]), chosen + choice, numbers + choice
             out += choice * (2 * GATE[1])
             if job % 2 == 0:
                 _project(
@@ -170,7 +170,7 @@ def expand(
                 out += GATE[1]
                 _project(ups, books, up_scales, up_x + at, place, number, out, UP, 1, False, ARCH)
     else:
-        shared_inner += token * (42 * groups_in(SHARED_DOWN[2]))
+        shared_inner += token * operand_stride(SHARED_DOWN[2])
         total += token * SHARED_DOWN[1]
         _project(
             shared_down,
@@ -228,7 +228,7 @@ def contract(
     """
     let_next_start(ARCH)
     token = tl.program_id(1)
-    inner += token * (USED * 42 * groups_in(DOWN[2]))
+    inner += token * (USED * operand_stride(DOWN[2]))
     total += token * DOWN[1]
     at = token * USED
     _project(downs, books, scales, inner, chosen + at, numbers + at, total, DOWN, USED, True, ARCH)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.kernels.operands import groups_in
+from pintpot.backends.gpu.kernels.operands import operand_stride
 from pintpot.backends.gpu.kernels.ptx import await_previous, gather_word
 
 
@@ -58,7 +58,7 @@ def fp8_rows(
     HEIGHT: constexpr = PART[1]
     WIDTH: constexpr = PART[2]
     RUNS: constexpr = 16 * PART[4]
-    STRIDE: constexpr = 42 * groups_in(WIDTH)
+    STRIDE: constexpr = operand_stride(WIDTH)
     DOWN: constexpr = (HEIGHT + PART[5] - 1) // PART[5]
     ACROSS: constexpr = (WIDTH + PART[6] - 1) // PART[6]
     weights, scales = weights.to(tl.pointer_type(tl.int32)), scales.to(tl.pointer_type(tl.int32))

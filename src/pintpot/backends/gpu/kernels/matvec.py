@@ -5,7 +5,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu.kernels.fp8 import fp8_rows
-from pintpot.backends.gpu.kernels.operands import groups_in
+from pintpot.backends.gpu.kernels.operands import groups_in, operand_stride
 from pintpot.backends.gpu.kernels.ptx import await_previous, dp4a, let_next_start
 from pintpot.backends.gpu.kernels.unpack import (
     EACH_BYTE,
@@ -88,7 +88,7 @@ def _quantised_rows(
         matrix = quad // (16 * TILES) % MATRICES
         place = tl.load(places + matrix, matrix < STACKED, -1)
         block += tl.maximum(place, 0) * DOWN
-        x += (tl.minimum(matrix, STACKED - 1) * (42 * G))[:, None]
+        x += (tl.minimum(matrix, STACKED - 1) * operand_stride(WIDTH))[:, None]
     weights += block.to(tl.int64) * (ACROSS * tile_bytes(TYPE))
 
     totals = (tl.zeros(quad.shape, tl.float32),) * TOKENS
@@ -101,7 +101,7 @@ def _quantised_rows(
         group = (8 * tile + (spot >> 3) * 4)[:, None] + tl.arange(0, 4)[None, :]
         sums = ()
         for token in tl.static_range(TOKENS):
-            groups = x + (token * 42 * G) + group
+            groups = x + (token * operand_stride(WIDTH)) + group
             products = _group_products(codes, scales, offsets, groups, G, TYPE, ARCH)
             if (first + TILES) * 256 > WIDTH:
                 inside = (group < WIDTH // 32) & (first + column < ACROSS)[:, None]
@@ -136,7 +136,7 @@ def _float_rows(
     STACKED: constexpr,
     ARCH: constexpr,
 ) -> "Words":
-    STRIDE: constexpr = 42 * groups_in(WIDTH)
+    STRIDE: constexpr = operand_stride(WIDTH)
     weights = weights.to(tl.pointer_type(float_type(TYPE)))
     row = tl.minimum(first_row + tl.arange(0, ROWS), HEIGHT - 1)[:, None]
     totals = (tl.zeros((ROWS,), tl.float32),) * TOKENS

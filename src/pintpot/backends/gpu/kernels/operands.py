@@ -21,6 +21,11 @@ NEGATED = constexpr(turboquant.NEGATED)
 groups_in = triton.constexpr_function(sizes.operand_groups)
 
 
+@triton.constexpr_function
+def operand_stride(width: int) -> int:
+    return sizes.GROUP_WORDS * groups_in(width)
+
+
 @triton.jit
 def to_half(x: tensor) -> tensor:
     """Saturating: one infinity would turn a whole product into NaN."""
@@ -53,7 +58,7 @@ def emit(
     lane = tl.arange(0, 32)[None, :]
     if SHORT:
         G: constexpr = groups_in(WIDTH)
-        out += row * (42 * G)
+        out += row * operand_stride(WIDTH)
         tl.store(out + (32 * group + lane), values, wanted)
         codes, scale = quantise(values)
         words = (out + (32 * G + group)).to(tl.pointer_type(tl.int8))
@@ -136,7 +141,7 @@ def rotate(
     signs = (1 - 2 * odd).to(x.dtype.element_ty)
     await_previous(ARCH)
     let_next_start(ARCH)  # only now, as in `swiglu`
-    at = row * (42 * groups_in(WIDTH) if SHORT else WIDTH) + 32 * group + lane
+    at = row * (operand_stride(WIDTH) if SHORT else WIDTH) + 32 * group + lane
     values = tl.dot(tl.load(x + at, row < rows, 0.0), signs, input_precision="ieee")
     emit(out, row, group, values * 32**-0.5, row < rows, WIDTH, SHORT)
 

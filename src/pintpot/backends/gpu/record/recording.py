@@ -7,7 +7,7 @@ from pintpot.backends.gpu import tables
 from pintpot.backends.gpu.batch import MATVEC_ROWS, Shape, Tables
 from pintpot.backends.gpu.commands import Arena, Buffer, Command, launch
 from pintpot.backends.gpu.offload import Offload
-from pintpot.backends.gpu.sizes import operand_groups, power_of_two
+from pintpot.backends.gpu.sizes import operand_stride, power_of_two
 from pintpot.backends.gpu.store import Store
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.ops import Attention, DeltaNet
@@ -20,11 +20,6 @@ class Carry(NamedTuple):
     rings: Buffer  # in slot 0
     length: int  # of a ring, in hidden states
     embedded: Buffer  # on the host: each row's embedding
-
-
-def operand_stride(width: int) -> int:
-    """Of the matvec's operands."""
-    return 42 * operand_groups(width)
 
 
 class Resources:
