@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from tests.oracles.llama_cpp import program
+from tests.support.gguf_edit import rewrite
 
 
 def llama_perplexity(model, *words):
@@ -47,6 +48,13 @@ def test_perplexity_and_divergence_from_its_saved_logits(model, text_file, resul
     assert tuple(ours["perplexity"].values()) == pytest.approx(perplexity, 0.02)
     assert tuple(ours["kl_divergence"]["mean"].values()) == pytest.approx(mean, 0.03)
     assert 100 * ours["kl_divergence"]["top1"]["value"] == pytest.approx(top1[0], abs=top1[1])
+
+
+def test_a_model_that_wants_a_bos_agrees_with_its_own_logits(model, text_file, results, tmp_path):
+    model = rewrite(model, tmp_path / "bos.gguf", {"tokenizer.ggml.add_bos_token": True})
+    check_perplexity(model, text_file, results, "--kl-divergence-base", tmp_path / "base")
+    words = model, "--reference", tmp_path / "base", "--chunks", 3
+    assert results(*words) == results(*words, "-f", text_file)
 
 
 @pytest.mark.full

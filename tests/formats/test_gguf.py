@@ -125,3 +125,8 @@ def test_only_reading_into_memory_needs_memory(standin, monkeypatch):
     assert open_checkpoint(standin()).tensors
     with pytest.raises(SettingsError, match="Leave out --no-mmap"):
         open_checkpoint(standin(), mmap=False)
+
+
+def test_the_older_key_for_linear_rope_scaling_counts(standin, tmp_path):
+    path = rewrite(standin("tiny-llama", "q8_0"), tmp_path / "a", {"llama.rope.scale_linear": 4.0})
+    assert open_checkpoint(path).hyperparameters["rope.scaling.factor"] == 4

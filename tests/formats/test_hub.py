@@ -1,17 +1,23 @@
+import hashlib
 import json
 import random
 import shutil
+from contextlib import redirect_stderr
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from filelock import FileLock
 
 from pintpot.errors import ModelError
-from pintpot.formats import dequantize, download, open_checkpoint, resolve_model
+from pintpot.formats import cache, dequantize, download, open_checkpoint, resolve_model
 from pintpot.formats.demo import DEMO_REPO
+from pintpot.formats.hub import find_or_list
 from pintpot.formats.hub_files import choose_files
+from pintpot.formats.tower_sources import given_source
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
 from tests.support.mock_hub import MockHub
+from tools.tower_standin import write_mmproj
 
 NAMES = [
     "README.md",
@@ -102,6 +108,38 @@ def test_a_connection_that_keeps_dropping_is_resumed(hub):
 
 
 @pytest.mark.parametrize("ignore_range", [False, True])
+def test_a_huge_file_is_asked_for_in_ranges(hub, monkeypatch, ignore_range):
+    monkeypatch.setattr(download, "MOST_AT_ONCE", 40_000)
+    hub.ignore_range = ignore_range
+    assert resolve_model("a/b:Q8_0").read_bytes() == WEIGHTS
+    assert [start for _, start in hub.downloads] == ([0] if ignore_range else [0, 40_000, 80_000])
+    assert hub.bytes_sent == len(WEIGHTS)
+
+
+def test_a_mirror_may_end_in_a_slash(hub, monkeypatch):
+    monkeypatch.setenv("HF_ENDPOINT", f"{hub.url}/")
+    listing = find_or_list("a/b", None)
+    assert listing.url("a/b", listing.files["M-Q8_0.gguf"]).startswith(f"{hub.url}/a/b/")
+
+
+def test_waiting_for_another_download_is_announced(tmp_path, monkeypatch):
+    other, said = FileLock(tmp_path / ".lock"), []
+    monkeypatch.setattr(cache, "QUIET_SECONDS", 0)
+    stderr = SimpleNamespace(write=lambda text: (said.append(text), other.release()))
+    with other, redirect_stderr(stderr), cache.writing_to(tmp_path):
+        assert "Waiting for another pintpot" in said[0]
+        with pytest.raises(TimeoutError):
+            other.acquire(timeout=0)
+
+
+def test_a_tower_on_the_hub_is_looked_at_on_windows_too(hub, tmp_path, monkeypatch):
+    hub.repos["a/b"]["mmproj-F16.gguf"] = write_mmproj(tmp_path / "mmproj.gguf").read_bytes()
+    source = given_source("a/b:mmproj-F16.gguf")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))  # it cannot delete a mapping
+    assert source.look().tensors.keys() == source.fetch().tensors.keys()
+
+
+@pytest.mark.parametrize("ignore_range", [False, True])
 def test_the_next_run_resumes(hub, ignore_range):
     hub.fail_from = 40_000
     with pytest.raises(ModelError, match=r"stopped at 40,000 of 100,000 bytes.*will resume"):
@@ -146,6 +184,21 @@ def test_what_huggingface_hub_has_downloaded_is_used(hub, tmp_path, down):
         file.write_bytes(data)
     hub.down = down
     assert (resolve_model("a/b:Q8_0"), hub.downloads) == (path, [])
+
+
+@pytest.mark.parametrize("held", [WEIGHTS, WEIGHTS[::-1]], ids=["same", "replaced"])
+def test_an_earlier_commits_file_is_used_if_it_is_unchanged(hub, tmp_path, monkeypatch, held):
+    monkeypatch.delenv("HF_HUB_CACHE")
+    monkeypatch.setenv("DISK", str(tmp_path))
+    monkeypatch.setenv("HUGGINGFACE_HUB_CACHE", "$DISK/older")
+    home = tmp_path / "older/models--a--b"
+    blob, link = home / "blobs" / hashlib.sha256(held).hexdigest(), home / "snapshots/1/M-Q8_0.gguf"
+    for path in (blob, link):
+        path.parent.mkdir(parents=True)
+    blob.write_bytes(held)
+    link.symlink_to(f"../../blobs/{blob.name}")
+    assert resolve_model("a/b:Q8_0").read_bytes() == WEIGHTS
+    assert bool(hub.downloads) == (held != WEIGHTS)
 
 
 def test_refusals_come_before_the_download(hub, tmp_path, monkeypatch):

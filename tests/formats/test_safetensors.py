@@ -1,6 +1,7 @@
 """Reading Hugging Face folders. tests/oracles checks the same conversion by its logits."""
 
 import json
+import os
 
 import numpy as np
 import pytest
@@ -98,12 +99,13 @@ def test_rope_scaling_is_passed_on(tmp_path):
     }
 
 
-def test_text_files_saved_on_windows(tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_text_files_saved_on_windows(tmp_path, encoding):
     generation = {"eos_token_id": [4, 3], "top_k": 20, "repetition_penalty": 1.1}
     write_folder(tmp_path, tokenizer=TOKENIZER, generation_config=generation)
     (tmp_path / "chat_template.jinja").write_text("one\ntwo")
     for path in [*tmp_path.glob("*.json"), tmp_path / "chat_template.jinja"]:
-        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
+        path.write_text(path.read_text(), encoding, newline="\r\n")
     checkpoint = open_checkpoint(resolve_model(str(tmp_path / "model.safetensors")))
     vocabulary = checkpoint.vocabulary
     assert vocabulary.tokens[:6] == ["a", "b", "ab", "<|im_end|>", "<think>", "[PAD5]"]
@@ -149,11 +151,23 @@ def test_data_after_an_unpadded_header_is_aligned(tmp_path):
     assert embedding.tobytes() == llama_tensors()["model.embed_tokens.weight"].tobytes()
 
 
+def test_an_empty_tensor_is_passed_over(tmp_path):
+    write_folder(tmp_path, tensors=llama_tensors() | {"spare": np.zeros((0, 4), np.float32)})
+    assert len(open_checkpoint(tmp_path).tensors) == len(llama_tensors())
+
+
+def test_a_huge_config_is_refused_unread(tmp_path):
+    os.truncate(write_folder(tmp_path) / "config.json", 129 << 20)
+    with pytest.raises(ModelError, match="limit of 128 MiB"):
+        open_checkpoint(tmp_path)
+
+
 def config(**changes) -> bytes:
     return json.dumps({**LLAMA, **changes}).encode()
 
 
 INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+PAIR = save({name: np.zeros(1, np.float32) for name in "ab"})
 FAULTS = [
     ("config.json", config(quantization_config={"quant_method": "gptq"}), "GPTQ .* not read"),
     ("config.json", config(quantization_config=INT4), "pack-quantized .* not read"),
@@ -167,6 +181,8 @@ FAULTS = [
     ("model.safetensors", save({"x.weight": np.zeros(2, np.uint8)}), "has no scales"),
     ("model.safetensors", save({"x.weight": np.zeros(2, np.int32)}), "I32 weights"),
     ("model.safetensors", save({"x.bias": np.zeros(2, np.float32)}), "does not know, 'x.bias'"),
+    ("model.safetensors", PAIR.replace(b"[4,8]", b"[2,6]"), "overlap"),
+    ("model.safetensors", PAIR.replace(b'"b"', b'"a"'), "leave a gap"),
     ("model.safetensors.index.json", b'{"weight_map": {"a": "../b"}}', "in this folder"),
 ]
 

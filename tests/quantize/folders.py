@@ -1,9 +1,15 @@
 """Whole Hugging Face folders with random weights, written without torch."""
 
+import json
+import shutil
 from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
 
 from pintpot.formats import Vocabulary
 from tests.support.hf_folder import random_tensors, write_folder
+from tests.support.quantised_folder import scheme_of
 
 HIDDEN, WIDTH, EXPERTS, HEAD = 256, 96, 4, 64
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -73,6 +79,55 @@ def write_model(folder: Path, model_type: str, vocabulary: Vocabulary) -> Path:
         tokenizer_config={"chat_template": TEMPLATE},
         generation_config={"eos_token_id": [750, 748], "temperature": 1, "top_k": 20},
     )
+
+
+def write_quantised(source: Path, root: Path, form: str) -> tuple[Path, Path]:
+    """`source` with random codes in each matrix that `form` quantises, and the same as floats."""
+    packed, floats = (shutil.copytree(source, root / n / "model") for n in ("packed", "floats"))
+    weights, rng = load_file(source / "model.safetensors"), np.random.default_rng(0)
+    stored = {name: ("F32", values) for name, values in weights.items()}
+    for name in weights:
+        if scheme := scheme_of(form, name):
+            draw = _draw_fp8 if scheme.startswith("fp8") else _draw_nvfp4
+            values, parts = draw(scheme, *stored.pop(name)[1].shape, rng)
+            weights[name] = values.astype(np.float32)
+            stored |= {name + suffix: part for suffix, part in parts.items()}
+    save_file(weights, floats / "model.safetensors")
+    header, end = {}, 0
+    for name, (dtype, values) in stored.items():
+        offsets = end, (end := end + values.nbytes)
+        header[name] = {"dtype": dtype, "shape": values.shape, "data_offsets": offsets}
+    text = json.dumps(header).encode()
+    data = b"".join(values.tobytes() for _, values in stored.values())
+    (packed / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
+    return packed, floats
+
+
+def _e4m3(codes):
+    return np.where(codes & 128, -1, 1) * (1 + (codes & 7) / 8) * 2.0 ** ((codes >> 3 & 15) - 7.0)
+
+
+def _draw_fp8(scheme, rows, columns, rng):
+    codes = rng.integers(0x28, 0x48, (rows, columns), np.uint8)
+    codes |= rng.integers(2, size=codes.shape, dtype=np.uint8) << 7
+    grid = (-(-rows // 128), -(-columns // 128)) if scheme == "fp8 blocks" else ()
+    scales = np.array(2.0 ** -rng.integers(4, 7, grid), np.float32)  # so that no product rounds
+    factors = np.kron(scales, np.ones((128, 128)))[:rows, :columns] if grid else scales
+    parts = {"": ("F8_E4M3", codes), "_scale_inv" if grid else "_scale": ("F32", scales)}
+    return _e4m3(codes) * factors, parts
+
+
+def _draw_nvfp4(scheme, rows, columns, rng):
+    codes = rng.integers(16, size=(rows, columns), dtype=np.uint8)
+    scales = rng.integers(0x30, 0x40, (rows, columns // 16), np.uint8)
+    whole = np.array(2.0 ** -rng.integers(5, 8), np.float32)
+    levels = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6])
+    pairs, parts = ("U8", codes[:, ::2] | codes[:, 1::2] << 4), {"_scale": ("F8_E4M3", scales)}
+    if scheme == "nvfp4 packed":
+        parts |= {"_packed": pairs, "_global_scale": ("F32", 1 / whole[None])}
+    else:
+        parts |= {"": pairs, "_scale_2": ("F32", whole)}
+    return levels[codes] * _e4m3(scales).repeat(16, axis=1) * whole, parts
 
 
 def _layer(prefix: str, model_type: str, recurrent: bool) -> dict[str, tuple[int, ...]]:

@@ -15,11 +15,13 @@ import pytest
 
 from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
+from pintpot.quantize.importance import read_importance
 from pintpot.quantize.recipe import SHIPPED
 from tests.oracles.drive import log_probs, random_tokens
 from tests.oracles.required import import_oracle
-from tests.quantize.folders import TEMPLATE
+from tests.quantize.folders import TEMPLATE, write_quantised
 from tests.support.command import command
+from tests.support.quantised_folder import write_hollow
 from tools import standin as standins
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -69,6 +71,38 @@ def test_fp8_scales_are_applied_and_follow_their_rows(quantize, folder, tmp_path
     np.testing.assert_allclose(rows(tmp_path / "a.gguf"), expected, atol=0.01)
 
 
+@pytest.mark.parametrize("form", ["fp8", "redhat", "nvidia"])
+def test_a_quantised_folder_gives_the_file_that_its_floats_give(quantize, folder, tmp_path, form):
+    packed, floats = write_quantised(folder(), tmp_path, form)
+    assert ("quantised already (NVFP4)" in quantize(packed, tmp_path / "a").err) == (form != "fp8")
+    quantize(floats, tmp_path / "b")
+    found, expected = (open_checkpoint(tmp_path / name).tensors for name in "ab")
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(found[name].data, tensor.data, name)
+
+
+def test_nvfp4_and_fp8_are_calibrated_as_their_floats_are(quantize, folder, text, tmp_path):
+    found = []
+    for source in write_quantised(folder(), tmp_path, "nvidia"):
+        quantize(source, "--calibrate", text, "--chunks", 1, "--save-imatrix", source / "a")
+        found.append(read_importance(source / "a").matrices)
+    assert found[0].keys() == found[1].keys()
+    for name in ("blk.0.ssm_out.weight", "blk.1.ffn_down_shexp.weight", "output.weight"):
+        assert np.median(abs(found[0][name].squares / found[1][name].squares - 1)) < 0.02
+
+
+def test_the_scales_of_an_nvfp4_gguf_go_into_its_weights(quantize, standin, tmp_path):
+    source = standin("tiny", "nvfp4_experts")
+    quantize(source, tmp_path / "a.gguf", "F32")
+    before = {tensor.name: tensor for tensor in gguf.GGUFReader(source).tensors}
+    after = {tensor.name: tensor for tensor in gguf.GGUFReader(tmp_path / "a.gguf").tensors}
+    assert after.keys() == {name for name in before if not name.endswith(".scale")}
+    codes, scales = (before[f"blk.1.ffn_down_exps.{part}"] for part in ("weight", "scale"))
+    expected = gguf.dequantize(codes.data, codes.tensor_type) * scales.data[:, None, None]
+    np.testing.assert_array_equal(after[codes.name].data, expected)
+
+
 def test_shards_merge_with_every_key_kept_and_no_second_rounding(quantize, standin, tmp_path):
     source = standin("tiny", "Q4_K", shards=3, fused=True)
     quantize(source, tmp_path / "a.gguf", "Q4_K")
@@ -101,6 +135,10 @@ def test_a_dry_run_tells_all_and_writes_nothing(quantize, folder, tmp_path):
     assert "Rule 1 of the recipe decides no tensor" in said.err
 
 
+def test_a_type_in_the_outputs_place_is_the_recipe(quantize, folder):
+    assert " as Q8_0:" in quantize(folder(), "q8_0", "--dry-run").out
+
+
 def test_vram_chooses_the_mix(quantize, standin):
     said = quantize("-m", standin(), "--vram", "24GiB", "-c", 4096, "--dry-run")
     assert "fits on the GPU" in said.out and " as Q8_0:" in said.out
@@ -131,6 +169,7 @@ def test_a_file_that_appears_meanwhile_is_kept(quantize, folder, tmp_path):
     [
         ("", "Name the model"),
         ("MODEL", "Name the file to write"),
+        ("MODEL Q5_K_M", "Name the file to write"),
         ("-m MODEL a.gguf", "Give the output with -o"),
         ("MODEL a.gguf Q9", "no recipe 'Q9'"),
         ("MODEL nowhere/a.gguf", "no folder"),
@@ -195,6 +234,13 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 """
 
 
+def peak_mib(source, target):
+    line = [sys.executable, "-c", PEAK, "quantize", source, target, "Q8_0", "-t", "2"]
+    peak_kib = subprocess.check_output(line, text=True, stderr=subprocess.DEVNULL).split()[-1]
+    target.unlink()
+    return int(peak_kib) / 1024
+
+
 @linux
 @pytest.mark.parametrize(
     "sizes",
@@ -207,7 +253,13 @@ print(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
 def test_mapped_weights_do_not_pile_up(tmp_path, monkeypatch, sizes):
     monkeypatch.setitem(standins.SIZES, "one layer", standins.Shape(layers=1, **sizes))
     source = standins.write(tmp_path / "in.gguf", "one layer", "bf16", hollow=True)
-    line = [sys.executable, "-c", PEAK, "quantize", source, tmp_path / "out", "Q8_0", "-t", "2"]
-    peak_kib = subprocess.check_output(line, text=True, stderr=subprocess.DEVNULL).split()[-1]
-    (tmp_path / "out").unlink()
-    assert int(peak_kib) < (160 if sizes else 400) * 1024
+    assert peak_mib(source, tmp_path / "out") < (160 if sizes else 400)
+
+
+@linux
+@pytest.mark.full
+@pytest.mark.parametrize("form", ["fp8", "nvidia"])
+def test_copied_experts_do_not_pile_up(tmp_path, form):
+    """A stack is 256 MiB as FP8 and 144 as NVFP4, and there are six or more."""
+    source = write_hollow(tmp_path / "in", form, layers=2)
+    assert peak_mib(source, tmp_path / "out") < 700

@@ -1,6 +1,7 @@
 """Importance matrices: computing, storing and using them. test_llama_cpp.py has their oracle."""
 
 import struct
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -62,6 +63,13 @@ def test_a_text_as_people_save_it(quantize, folder, tmp_path):
         quantize(folder("llama"), "--calibrate", f"{path}.txt", "--save-imatrix", path)
         found.append(read_importance(path).matrices["token_embd.weight"].squares.tolist())
     assert found[0] == found[1] == found[2]
+
+
+def test_more_chunks_than_ram_holds_are_refused(quantize, folder, text, tmp_path):
+    words = folder(), "--calibrate", text, "--save-imatrix", tmp_path / "a", "--chunks", 10**9
+    machine = mock.Mock(available_ram=512 * 256 * 4)
+    with mock.patch("pintpot.quantize.calibrate.probe", return_value=machine):
+        assert "Lower --chunks" in quantize(*words, status=1).err
 
 
 @pytest.mark.parametrize(

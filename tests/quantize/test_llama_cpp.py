@@ -115,9 +115,11 @@ def test_q4_k_m_diverges_at_most_5_percent_more_than_llama_quantizes(quantize, t
     check_tensor_by_tensor(source, ours, theirs)
 
     text = Path(__file__).parents[2] / "LICENSE"  # prose that never changes
-    flags = ["-f", text, "-c", 512, "--kl-divergence-base", logits]
+    flags = ["-f", text, "-c", 512, "-b", 512, "-t", 1, "--kl-divergence-base", logits]
     run("llama-perplexity", "-m", source, *flags)
     reports = [run("llama-perplexity", "-m", m, *flags, "--kl-divergence") for m in (ours, theirs)]
-    found, expected = (float(re.search(r"Mean\s+KLD:\s+([\d.]+)", each)[1]) for each in reports)
+    # Its last lines are lost if it exits first, so take the running means that both reached.
+    means = [re.findall(r"(?m)^ +\d+ +(?:\S+ ± +\S+ +){2}(\S+) ±", each) for each in reports]
+    found, expected = map(float, list(zip(*means, strict=False))[-1])
     print(f"mean KL divergence: {found}; llama-quantize's {expected}")
     assert found <= 1.05 * expected

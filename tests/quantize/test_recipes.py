@@ -58,7 +58,7 @@ def test_routers_and_vectors_stay_exact(full):
 def test_a_recipe_as_people_save_it(full, tmp_path):
     text = "version = 1\ndefault = \u201cq5_k\u201d\n[[rule]]\ntensors = 'ssm_out.weight'\n"
     text += "layers = [0, 0.05]\ntype = 'F16'\n"
-    for encoding in ("utf-8-sig", "utf-16"):
+    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
         (tmp_path / "mine.toml").write_text(text, encoding, newline="\r\n")
         found = types(str(tmp_path / "mine.toml"), full)
         assert [found[f"blk.{i}.ssm_out.weight"] for i in range(3)] == ["F16", "F16", "Q5_K"]
@@ -71,6 +71,8 @@ RULE = START + '[[rule]]\ntensors = ["output"]\ntype = "Q6_K"\n'
 @pytest.mark.parametrize(
     ("text", "problem"),
     [
+        ("", "version = 1"),
+        ("#" * 2**20 + "\n", "limit of 1 MiB"),
         ("version = 2", "version = 1"),
         ("version = 1\ndefault = 'IQ2_S'", "default must be one of"),
         (START + "[[rules]]", "'rules' is not one of"),

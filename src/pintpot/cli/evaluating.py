@@ -3,15 +3,14 @@
 import argparse
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pintpot.cli.flags import values
 from pintpot.cli.flags.adapt import kv_type
+from pintpot.cli.signals import unwinding_on_signals
 from pintpot.cli.streams import notice, read_text
 from pintpot.errors import SettingsError
 from pintpot.kv_codecs import CODECS
@@ -52,9 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     switch("--json", "print the results as JSON")
 
 
+@unwinding_on_signals()
 def run(settings: Settings, args: argparse.Namespace) -> int:
-    from rich.console import Console
-
     from pintpot.cli import evaluation_report as report
     from pintpot.evaluate.comparison import Comparison
 
@@ -62,17 +60,17 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     saved = _saved_reference(args)
     candidates, compare = _candidates(settings, args, saved is not None)
     tests = _tests(settings, args, saved)
-    save_to = _output(args.save_logits, "--save-logits", b"PINTLOGS", b"_logits_")
-    plot_to = _output(args.plot, "--plot", b"<svg", b"<?xml")
+    save_to, plot_to = _outputs(args)
     if tests.text is None and not saved and (save_to or args.reference or args.kl_divergence):
         raise SettingsError("Divergence is taken over a text. Name one with -f.")
+    if len(candidates) == 1 and not (saved or save_to) and (args.reference or args.kl_divergence):
+        raise SettingsError(
+            "There is nothing to compare the reference with. Name another model, or --kv types."
+        )
     results = []
-    with ExitStack() as stack:
-        if compare and tests.text is not None and not save_to:
-            save_to = Path(stack.enter_context(_scratch_folder()), "reference.logits")
-        comparison = Comparison(candidates, tests, saved, save_to)
-        status = stack.enter_context(Console(stderr=True, markup=False).status("Starting"))
-        for result in comparison.run(lambda step: status.update(report.plain(step))):
+    comparison = Comparison(candidates, tests, saved, save_to, compare and len(candidates) > 1)
+    with report.progress() as show:
+        for result in comparison.run(show):
             results.append(result)
             if len(candidates) > 1:  # so that an interrupted run leaves its figures
                 print(report.one_line(result), file=sys.stderr, flush=True)
@@ -169,16 +167,35 @@ def _tests(settings: Settings, args: argparse.Namespace, saved: "SavedLogits | N
 
 def _read(name: str) -> str:
     text = read_text(os.path.expanduser(name), MAX_TEXT_BYTES, "Give the start of it.")
+    if "\0" in text[:4096]:
+        raise SettingsError(
+            f"{name} is not text. Unpack an archive, or export Parquet as plain text or JSONL."
+        )
     return text.replace("\r\n", "\n")
+
+
+def _outputs(args: argparse.Namespace) -> tuple[Path | None, Path | None]:
+    """Where the logits and the plot go."""
+    from pintpot.evaluate.saved_logits import LLAMA_MAGIC, MAGIC
+
+    save_to = _output(args.save_logits, "--save-logits", MAGIC, LLAMA_MAGIC)
+    plot_to = _output(args.plot, "--plot", b"<svg")
+    if save_to and plot_to and os.path.realpath(save_to) == os.path.realpath(plot_to):
+        raise SettingsError("--save-logits and --plot name the same file. Give each its own.")
+    if plot_to and plot_to.suffix.lower() in (".png", ".jpg", ".jpeg", ".pdf"):
+        raise SettingsError(f"--plot draws SVG only. Name it {plot_to.with_suffix('.svg')}.")
+    return save_to, plot_to
 
 
 def _output(name: str | None, flag: str, *starts: bytes) -> Path | None:
     """Checked now, not after the tests. It replaces only an earlier file of its kind."""
+    from pintpot.formats.output_file import check_target
+
     if not name:
         return None
     path = Path(os.path.expanduser(name))
+    check_target(path, 0, overwrite=True)
     try:
-        tempfile.TemporaryFile(dir=path.parent).close()
         if path.exists():
             with path.open("rb") as file:
                 if (start := file.read(8)) and not start.startswith(starts):
@@ -186,14 +203,6 @@ def _output(name: str | None, flag: str, *starts: bytes) -> Path | None:
     except OSError as error:
         raise SettingsError(f"{flag}: cannot write {path}: {error.strerror}.") from None
     return path
-
-
-def _scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    """Beside the downloads, since the usual place is often in RAM."""
-    from pintpot.formats.cache import cache_dir, writing_to
-
-    with writing_to(cache_dir()):
-        return tempfile.TemporaryDirectory(prefix="eval-", dir=cache_dir())
 
 
 def _lengths(text: str) -> Sequence[int]:

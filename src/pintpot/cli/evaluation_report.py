@@ -2,7 +2,9 @@
 
 import json
 import math
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 
@@ -11,16 +13,30 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from pintpot.cli.streams import output
-from pintpot.errors import SettingsError
+from pintpot.cli.streams import notice, output
 from pintpot.evaluate.comparison import Result, Tests, short_name
 from pintpot.evaluate.estimates import Estimate
 from pintpot.evaluate.plot import Point, plot
+from pintpot.formats.output_file import writing
+
+JSON_VERSION = 1
+LOG_SECONDS = 120
 
 
-def plain(text: str) -> Text:
-    """A file's name is not markup."""
-    return Text(text)
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yields what shows each step: in place in a terminal, and now and then in a log."""
+    console, logged = Console(stderr=True), time.monotonic()
+
+    def show(step: str) -> None:
+        nonlocal logged
+        status.update(Text(step))  # a file's name is not markup
+        if not console.is_terminal and time.monotonic() - logged >= LOG_SECONDS:
+            logged = time.monotonic()
+            notice(step)
+
+    with console.status("Starting") as status:
+        yield show
 
 
 def one_line(result: Result) -> str:
@@ -30,6 +46,7 @@ def one_line(result: Result) -> str:
 
 def print_json(results: Sequence[Result], tests: Tests, reference: str | None) -> None:
     report = {
+        "version": JSON_VERSION,
         "reference": reference,
         "chunk_length": tests.length,
         "unscored": tests.given,
@@ -72,10 +89,8 @@ def write_plot(results: Sequence[Result], path: Path) -> None:
         if quality
     ]
     size = "Weights and a full KV cache, GB"
-    try:
-        path.write_text(plot(points, size, title, title.startswith("KL")), encoding="utf-8")
-    except OSError as error:
-        raise SettingsError(f"Cannot write {path}: {error.strerror}.") from None
+    with writing(path, overwrite=True) as file:
+        file.write(plot(points, size, title, title.startswith("KL")).encode())
 
 
 def _quality(results: Sequence[Result]) -> tuple[str, Sequence[Estimate | None]]:
@@ -135,7 +150,7 @@ def _table(rows: Sequence[dict[str, str]]) -> str:
     for name in names:
         table.add_column(name, justify="left" if name in ("Model", "KV") else "right")
     for row in rows:
-        table.add_row(*(plain(row[name] or "-") for name in names))
+        table.add_row(*(Text(row[name] or "-") for name in names))
     console = Console(width=1000)
     with console.capture() as captured:
         console.print(table)

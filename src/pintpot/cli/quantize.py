@@ -2,15 +2,18 @@
 
 import argparse
 import os
+import re
 import time
 from dataclasses import replace
 from pathlib import Path
 
+from pintpot.cli.signals import unwinding_on_signals
 from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf_file import SHARD_NAME
 from pintpot.formats.locate import open_headers, read_headers, resolve_model
+from pintpot.formats.output_file import check_target, writing
 from pintpot.models import load_model
 from pintpot.plan import probe, validate
 from pintpot.plan.units import amount, counted
@@ -20,12 +23,13 @@ from pintpot.quantize.convert import convert, lay_out
 from pintpot.quantize.fitting import best_fit
 from pintpot.quantize.importance import CHUNK_TOKENS, Importance, read_importance
 from pintpot.quantize.mix import Mix, apply_recipe
-from pintpot.quantize.output import check_target, writing
 from pintpot.quantize.progress import progress
 from pintpot.quantize.recipe import SHIPPED, Recipe, find_recipe
 from pintpot.settings import Settings
 
 DEFAULT_RECIPE = "Q4_K_M"
+
+_NAMES_A_MIX = re.compile("|".join([r"[IT]?Q\d_\w+", "B?F16", "F32", *SHIPPED]), re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -54,6 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--force", action="store_true", help="replace files that exist")
 
 
+@unwinding_on_signals()
 def run(settings: Settings, args: argparse.Namespace) -> int:
     settings = _complete(settings, args)
     fitting = bool(settings.vram or settings.ram or settings.gpu or settings.ctx_size)
@@ -105,6 +110,8 @@ def _path(text: str) -> Path:
 
 def _complete(settings: Settings, args: argparse.Namespace) -> Settings:
     """Takes in the bare words, and refuses flags that make no sense together."""
+    if args.target and not args.mix and _NAMES_A_MIX.fullmatch(args.target):  # and not a file
+        args.target, args.mix = None, args.target
     twice = (
         (args.source, settings.model, "The model is named twice. Give the output with -o."),
         (args.target, args.output, "The output is named twice. Give the recipe with --recipe."),

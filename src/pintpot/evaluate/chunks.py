@@ -28,6 +28,13 @@ class Chunks:
     def first(self, count: int | None) -> "Chunks":
         return Chunks(self.tokens[:count], self.given)
 
+    def with_start(self, tokenizer: Tokenizer) -> "Chunks":
+        """A model that wants a BOS gets it in place of each chunk's first token."""
+        tokens = self.tokens.copy()
+        for start in tokenizer.with_start([]):
+            tokens[:, 0] = start
+        return Chunks(tokens, self.given)
+
     def digest(self, tokenizer: Tokenizer) -> str:
         """The same for two tokenizers only if they spell the first chunk alike."""
         return hashlib.sha256(tokenizer.decode(self.tokens[0].tolist()).encode()).hexdigest()
@@ -48,6 +55,4 @@ def cut(text: str, tokenizer: Tokenizer, length: int, given: int, most: int | No
             "text, or a smaller -c."
         )
     tokens = np.array(ids[: count * length], np.int32).reshape(count, length)
-    for start in tokenizer.with_start([]):
-        tokens[:, 0] = start
-    return Chunks(tokens, given)
+    return Chunks(tokens, given).with_start(tokenizer)

@@ -64,8 +64,8 @@ class _Entry:
 class Comparison:
     """Whatever is wrong with any candidate is raised on creation, before hours are spent.
 
-    With `save_to`, the first candidate's predictions are saved there, and unless there is a
-    `reference` already they become it.
+    Without a `reference`, the first candidate becomes it, if its predictions are to be saved
+    (`save_to`) or the others are to be compared with them (`against_first`).
     """
 
     def __init__(
@@ -74,16 +74,18 @@ class Comparison:
         tests: Tests,
         reference: SavedLogits | None = None,
         save_to: Path | None = None,
+        against_first: bool = False,
     ) -> None:
         self._tests, self.reference, self._save_to = tests, reference, save_to
         self._texts: dict[str, tuple[Tokenizer, Chunks | None, int]] = {}
         self._entries = [self._prepare(settings) for settings in candidates]
         first = self._entries[0]
+        self._records = bool(first.chunks and not reference and (save_to or against_first))
         for entry in self._entries:
             if reference:
-                wanted = reference.chunks.first(tests.most_chunks)
+                wanted = reference.read_by(entry.tokenizer).first(tests.most_chunks)
                 _check_alike(entry, wanted, reference.vocab_size, reference.text_digest)
-            elif save_to and first.chunks:
+            elif self._records and first.chunks:
                 digest = first.chunks.digest(first.tokenizer)
                 _check_alike(entry, first.chunks, first.tokenizer.vocab_size, digest)
         self.warnings: list[str] = []
@@ -91,10 +93,7 @@ class Comparison:
     def run(self, progress: Callable[[str], None]) -> Iterator[Result]:
         for number, entry in enumerate(self._entries):
             label = f"{number + 1} of {len(self._entries)}, {short_name(entry.settings.model)}"
-            save_to = None if number else self._save_to
-            yield self._measure(entry, save_to, _prefixed(progress, label))
-            if save_to and not self.reference:
-                self.reference = SavedLogits(save_to)
+            yield self._measure(entry, self._records and not number, _prefixed(progress, label))
 
     def _prepare(self, settings: Settings) -> _Entry:
         machine = this_machine(settings)
@@ -123,10 +122,10 @@ class Comparison:
         return _Entry(settings, tokenizer, chunks, model.context_length)
 
     def _cut(self, tokenizer: Tokenizer) -> Chunks | None:
-        tests = self._tests
+        tests, reference = self._tests, self.reference
         if tests.text is None:
-            return self.reference.chunks.first(tests.most_chunks) if self.reference else None
-        saved = len(self.reference.chunks.tokens) if self.reference else None
+            return reference.read_by(tokenizer).first(tests.most_chunks) if reference else None
+        saved = len(reference.chunks.tokens) if reference else None
         most = min(filter(None, (tests.most_chunks, saved)), default=None)
         return cut(tests.text, tokenizer, tests.length, tests.given, most)
 
@@ -138,7 +137,7 @@ class Comparison:
         return max(2, chunks.length if chunks else 0, *map(len, texts), *tests.needle_lengths)
 
     def _measure(
-        self, entry: _Entry, save_to: Path | None, progress: Callable[[str], None]
+        self, entry: _Entry, is_reference: bool, progress: Callable[[str], None]
     ) -> Result:
         progress("loading")
         loaded = load_backend(entry.settings, OUTPUTS)
@@ -147,7 +146,7 @@ class Comparison:
         result = Result(
             entry.settings.model,
             *loaded.plan.layout.codecs,
-            is_reference=bool(save_to and not self.reference),
+            is_reference=is_reference,
             weight_bytes=loaded.model.weight_bytes,
             kv_bytes=loaded.plan.footprint.page_bytes * entry.own_context // PAGE_TOKENS,
         )
@@ -156,13 +155,15 @@ class Comparison:
             if chunks := entry.chunks:
                 with ExitStack() as stack:
                     writer = None
-                    if save_to:
+                    if is_reference:
                         name, digest = short_name(result.model), chunks.digest(tokenizer)
-                        file = saving(save_to, name, scorer.vocab_size, chunks, digest)
+                        file = saving(self._save_to, name, scorer.vocab_size, chunks, digest)
                         writer = stack.enter_context(file)
                     found, gap = perplexity.measure(
                         scorer, chunks, self.reference, writer, progress
                     )
+                if writer:
+                    self.reference = writer.read_back()
                 result = replace(result, tokens=chunks.scored, perplexity=found, kl_divergence=gap)
             if tests.tasks:
                 score = hellaswag.measure(scorer, tokenizer, tests.tasks, progress)

@@ -24,7 +24,9 @@ class Task(NamedTuple):
 
 def read_tasks(text: str, name: str) -> list[Task]:
     """The original JSONL, or llama.cpp's text form."""
-    lines = text.strip("\n").split("\n")
+    if not text.strip():
+        raise SettingsError(f"{name} is empty. Give HellaSwag's validation set.")
+    lines = text.rstrip().lstrip("\n").split("\n")
     read = _from_json if text.lstrip().startswith("{") else _from_text
     try:
         return list(read(lines))
@@ -83,6 +85,7 @@ def _from_text(lines: Sequence[str]) -> Iterator[Task]:
 
 
 def _from_json(lines: Sequence[str]) -> Iterator[Task]:
+    """Put into words by the rules of EleutherAI's lm-evaluation-harness, so that scores compare."""
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
@@ -99,7 +102,7 @@ def _from_json(lines: Sequence[str]) -> Iterator[Task]:
 
 
 def _tidy(text: str) -> str:
-    """Without WikiHow's tags, such as [header], as published scores are taken."""
+    """Without WikiHow's tags, such as [header]: the steps of that harness's `preprocess`."""
     text = text.strip().replace(" [title]", ". ")
     return re.sub(r"\[[^\][]*\]", "", text).replace("  ", " ")
 

@@ -10,7 +10,7 @@ Ours, little-endian:
 llama-perplexity's:
 
     "_logits_", uint32 length, int32 vocabulary, int32 chunks
-    int32 tokens [chunks, length]
+    int32 tokens [chunks, length], before a BOS takes the first place in each
     for each scored token: float32 scale and offset, then uint16 [vocabulary, made even]
 """
 
@@ -18,17 +18,22 @@ import json
 import os
 import shutil
 import struct
+import tempfile
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.chat import Tokenizer
 from pintpot.errors import SettingsError
 from pintpot.evaluate.chunks import Chunks, usual_given
 from pintpot.evaluate.scorer import LogProbs, log_softmax
+from pintpot.formats.cache import cache_dir, writing_to
+from pintpot.formats.output_file import writing
 
 MAGIC, LLAMA_MAGIC = b"PINTLOGS", b"_logits_"
 VERSION = 1
@@ -43,6 +48,8 @@ class Expected(NamedTuple):
 
 
 def holds_logits(name: str) -> bool:
+    if not os.path.isfile(name):  # opening a pipe would block
+        return False
     try:
         with open(name, "rb") as file:
             return file.read(len(MAGIC)) in (MAGIC, LLAMA_MAGIC)
@@ -51,30 +58,51 @@ def holds_logits(name: str) -> bool:
 
 
 class SavedLogits:
-    """Rows are read as they are needed, so the file may be far larger than memory."""
+    """Rows are read as they are needed, so the file may be far larger than memory.
 
-    def __init__(self, path: Path) -> None:
+    It stays open, so another run may replace it meanwhile. `file` is it, if it is open already.
+    """
+
+    def __init__(self, path: Path, file: BinaryIO | None = None) -> None:
         self.path = path
         self.model, self.text_digest = path.name, ""
-        try:
-            with path.open("rb") as file:
-                self._read_header(file)
-        except OSError as error:
-            raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-        except (ValueError, TypeError, KeyError, RecursionError, struct.error):
-            raise SettingsError(
-                f"{path} is not a whole file of saved logits. Make it again with --save-logits."
-            ) from None
+        with self._reading():
+            self._file = file or path.open("rb")
+            weakref.finalize(self, self._file.close)
+            self._file.seek(0)
+            self._read_header(self._file)
+
+    def read_by(self, tokenizer: Tokenizer) -> Chunks:
+        """The tokens as the reference was given them, if it has this tokenizer."""
+        return self.chunks if self._is_ours else self.chunks.with_start(tokenizer)
 
     def rows(self, first: int, count: int) -> Expected:
-        offset = self._start + first * self._row_numbers * 2
-        stored = np.fromfile(self.path, "<u2", count * self._row_numbers, offset=offset)
-        stored = stored.reshape(count, self._row_numbers)
+        with self._reading():
+            self._file.seek(self._start + first * self._row_numbers * 2)
+            data = self._file.read(count * self._row_numbers * 2)
+            return self._decode(np.frombuffer(data, "<u2").reshape(count, self._row_numbers))
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SettingsError(f"Cannot read {self.path}: {error.strerror or error}.") from None
+        except (ValueError, TypeError, KeyError, RecursionError, struct.error):
+            raise SettingsError(
+                f"{self.path} is not a whole file of saved logits. Make it again with "
+                "--save-logits."
+            ) from None
+
+    def _decode(self, stored: NDArray[np.uint16]) -> Expected:
         if self._is_ours:
             log_probs = log_softmax(stored * np.float32(-STEP))
             return Expected(log_probs, np.exp(log_probs))
         scale, least = stored[:, :4].copy().view("<f4").T[:, :, None]
-        log_probs = stored[:, 4 : 4 + self.vocab_size] * scale + least
+        with np.errstate(all="ignore"):
+            log_probs = stored[:, 4 : 4 + self.vocab_size] * scale + least
+        if not -np.inf < log_probs.min() <= log_probs.max() < 1:
+            raise ValueError
         return Expected(log_probs, np.exp(log_probs) * (log_probs > LLAMA_FLOOR))
 
     def _read_header(self, file: BinaryIO) -> None:
@@ -103,15 +131,19 @@ class SavedLogits:
         end = self._start + count * (length - given) * self._row_numbers * 2
         if end != os.fstat(file.fileno()).st_size:
             raise ValueError
-        tokens = np.fromfile(file, "<i4", count * length).reshape(count, length)
+        tokens = np.frombuffer(file.read(4 * count * length), "<i4").reshape(count, length).copy()
         if tokens.min() < 0 or tokens.max() >= vocabulary:
             raise ValueError
         self.chunks = Chunks(tokens, given)
 
 
 class LogitsWriter:
-    def __init__(self, file: BinaryIO) -> None:
-        self._file = file
+    def __init__(self, file: BinaryIO, path: Path | None) -> None:
+        self._file, self._path = file, path
+
+    def read_back(self) -> SavedLogits:
+        """Once `saving` has ended."""
+        return SavedLogits(self._path) if self._path else SavedLogits(cache_dir(), self._file)
 
     def add(self, log_probs: LogProbs) -> None:
         below = (log_probs.max(axis=1, keepdims=True) - log_probs) / np.float32(STEP)
@@ -122,27 +154,40 @@ class LogitsWriter:
 
 @contextmanager
 def saving(
-    path: Path, model: str, vocab_size: int, chunks: Chunks, text_digest: str
+    path: Path | None, model: str, vocab_size: int, chunks: Chunks, text_digest: str
 ) -> Iterator[LogitsWriter]:
-    """The file appears only when it is whole."""
+    """The file appears only when it is whole. With no `path`, it lasts as long as its reader."""
     described = {"model": model, "vocabulary": vocab_size, "text_digest": text_digest}
     shape = {"chunks": len(chunks.tokens), "length": chunks.length, "given": chunks.given}
     header = json.dumps(described | shape).encode()
-    partial = path.with_name(f".{path.name}.{os.getpid()}.part")
-    try:
-        needed, free = 2 * chunks.scored * vocab_size, shutil.disk_usage(path.parent).free
+    folder = path.resolve().parent if path else cache_dir()
+    with writing(path, overwrite=True) if path else _scratch(folder) as file:
+        needed, free = 2 * chunks.scored * vocab_size, shutil.disk_usage(folder).free
         if needed > free:
             raise SettingsError(
-                f"The reference's logits need {needed / 1e9:.1f} GB in {path.parent}, and "
+                f"The reference's logits need {needed / 1e9:.1f} GB in {folder}, and "
                 f"{free / 1e9:.1f} GB is free. Lower --chunks, or give --save-logits a file on a "
                 "larger disk."
             )
-        with partial.open("wb") as file:
-            file.write(MAGIC + struct.pack("<II", VERSION, len(header)) + header)
-            file.write(chunks.tokens.astype("<i4").data)
-            yield LogitsWriter(file)
-        partial.replace(path)
-    except OSError as error:
-        raise SettingsError(f"Cannot write {path}: {error.strerror}.") from None
-    finally:
-        partial.unlink(missing_ok=True)
+        file.write(MAGIC + struct.pack("<II", VERSION, len(header)) + header)
+        file.write(chunks.tokens.astype("<i4").data)
+        yield LogitsWriter(file, path)
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[BinaryIO]:
+    """Left open. It has no name, so even a kill frees its room. /tmp is too often in RAM."""
+    with writing_to(folder):
+        file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
+    try:
+        yield file
+        file.flush()
+    except BaseException as error:
+        with suppress(OSError):
+            file.close()
+        if isinstance(error, OSError):
+            raise SettingsError(
+                f"Cannot keep the reference's logits in {folder}: {error.strerror}. Give "
+                "--save-logits a file on another disk."
+            ) from None
+        raise

@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from pintpot.errors import ModelError
+
+QUIET_SECONDS = 2.0  # of waiting for a lock, before saying so
 
 
 def cache_dir() -> Path:
@@ -20,11 +23,17 @@ def cache_dir() -> Path:
 @contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
     """Make the folder, and keep other pintpots from writing to it meanwhile."""
-    from filelock import FileLock
+    from filelock import FileLock, Timeout
 
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder / ".lock"):
+        lock = FileLock(folder / ".lock")
+        try:
+            held = lock.acquire(timeout=QUIET_SECONDS)
+        except Timeout:
+            print(f"Waiting for another pintpot, which is writing to {folder}", file=sys.stderr)
+            held = lock.acquire()
+        with held:
             yield
     except OSError as error:
         raise ModelError(

@@ -14,6 +14,7 @@ from pathlib import Path
 from pintpot.errors import ModelError
 
 RETRY_SECONDS = (0.0, 1.0, 2.0, 4.0, 8.0)  # waits between attempts that bring no new bytes
+MOST_AT_ONCE = 10**10  # the hub sends no file of over 50 GB in one response
 
 
 @dataclass(frozen=True)
@@ -69,14 +70,16 @@ def download(url: str, file: RemoteFile, target: Path, show: Callable[[int], Non
 
 
 def _append(url: str, size: int, partial: Path, show: Callable[[int], None]) -> None:
+    start = partial.stat().st_size
+    end = min(size, start + MOST_AT_ONCE)
     with partial.open("r+b") as out:
-        for offset, chunk in _chunks(url, partial.stat().st_size):
+        for offset, chunk in _chunks(url, start, end if end < size else None):
             out.seek(offset)
             out.write(chunk)
             show(out.tell())
             if out.tell() > size:
                 break
-    if partial.stat().st_size < size:
+    if partial.stat().st_size < end:
         raise _InterruptedError("the connection closed early")
 
 
@@ -97,10 +100,8 @@ def read_range(url: str, start: int, end: int) -> bytes:
     raise TransferError(f"Cannot read {url} ({problem}). Check the connection, and try again.")
 
 
-def _chunks(
-    url: str, start: int, end: int | None = None
-) -> Generator[tuple[int, bytes], None, None]:
-    """The file from `start` on, each piece with its offset."""
+def _chunks(url: str, start: int, end: int | None) -> Generator[tuple[int, bytes], None, None]:
+    """The file from `start` on, each piece with its offset. The server may go past `end`."""
     from huggingface_hub.utils import build_hf_headers, get_session  # type: ignore[attr-defined]
 
     headers = {**build_hf_headers(), "Accept-Encoding": "identity"}

@@ -68,6 +68,8 @@ def open_gguf(path: Path, mapped: bool) -> Checkpoint:
         for key, value in first.metadata.items()
         if key.startswith(f"{architecture}.")
     }
+    if "rope.scale_linear" in hyperparameters:  # the older name
+        hyperparameters.setdefault("rope.scaling.factor", hyperparameters["rope.scale_linear"])
     # Only Ollama writes this key. Files without it are tiled.
     grouped = hyperparameters.get("ssm.v_head_reordered") is False
     return Checkpoint(

@@ -6,6 +6,7 @@
 A model that is already whole, here or in huggingface_hub's cache, is not downloaded again.
 """
 
+import glob
 import hashlib
 import json
 import os
@@ -31,8 +32,7 @@ class Listing:
     def url(self, repo: str, file: RemoteFile) -> str:
         from huggingface_hub import hf_hub_url
 
-        endpoint = os.environ.get("HF_ENDPOINT")
-        return hf_hub_url(repo, file.name, revision=self.commit, endpoint=endpoint)
+        return hf_hub_url(repo, file.name, revision=self.commit, endpoint=_endpoint())
 
 
 class _UnreachableError(ModelError):
@@ -44,12 +44,11 @@ def fetch_model(repo: str, quant: str | None) -> Path:
     listing = find_or_list(repo, quant)
     if isinstance(listing, Path):
         return listing
-    home = _home(repo)
     files = listing.choose(repo, quant)
     _save_listing(repo, listing)
-    if found := _find_listed(home, repo, quant):
+    if found := _find_listed(repo, quant):
         return found
-    folder = _snapshot(home, files)
+    folder = _snapshot(_home(repo), files)
     with writing_to(folder):
         _download_all(repo, listing, files, folder)
     return _entry(folder, files[0].name)
@@ -57,7 +56,7 @@ def fetch_model(repo: str, quant: str | None) -> Path:
 
 def find_or_list(repo: str, quant: str | None) -> Path | Listing:
     """The model if it is here already, or else what the repository holds."""
-    if found := _find_listed(_home(repo), repo, quant):
+    if found := _find_listed(repo, quant):
         return found
     try:
         return _ask_hub(repo)
@@ -65,6 +64,10 @@ def find_or_list(repo: str, quant: str | None) -> Path | Listing:
         if found := _find_unlisted(repo, quant):
             return found
         raise
+
+
+def _endpoint() -> str:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
 
 
 def _home(repo: str) -> Path:
@@ -90,9 +93,8 @@ def saved_listing(repo: str) -> Listing | None:
 
 def find_file(repo: str, listing: Listing, file: RemoteFile) -> Path | None:
     """One file that is no part of the model, if it is here and whole."""
-    folders = _snapshot(_home(repo), [file]), _shared_home(repo) / "snapshots" / listing.commit
-    paths = (folder / file.name for folder in folders)
-    return next((path for path in paths if _is_whole(path, file.size)), None)
+    folder = _folder_with(repo, listing, [file])
+    return folder / file.name if folder else None
 
 
 def fetch_file(repo: str, listing: Listing, file: RemoteFile) -> Path:
@@ -103,17 +105,32 @@ def fetch_file(repo: str, listing: Listing, file: RemoteFile) -> Path:
     return folder / file.name
 
 
-def _find_listed(home: Path, repo: str, quant: str | None) -> Path | None:
+def _find_listed(repo: str, quant: str | None) -> Path | None:
     if (listing := saved_listing(repo)) is None:
         return None
     try:
         files = listing.choose(repo, quant)
     except ModelError:
         return None  # the hub will say what it has now
-    for folder in (_snapshot(home, files), _shared_home(repo) / "snapshots" / listing.commit):
-        if all(_is_whole(folder / file.name, file.size) for file in files):
-            return _entry(folder, files[0].name)
-    return None
+    folder = _folder_with(repo, listing, files)
+    return _entry(folder, files[0].name) if folder else None
+
+
+def _folder_with(repo: str, listing: Listing, files: list[RemoteFile]) -> Path | None:
+    shared = _shared_home(repo) / "snapshots"
+    folders = [_snapshot(_home(repo), files), shared / listing.commit]
+    # From another commit, huggingface_hub's links serve too: it names blobs for their content.
+    folders += [
+        folder
+        for folder in map(shared.joinpath, glob.glob("*", root_dir=shared))
+        if all(_blob(folder / file.name) == (file.sha256 or file.version) for file in files)
+    ]
+    whole = (each for each in folders if all(_is_whole(each / f.name, f.size) for f in files))
+    return next(whole, None)
+
+
+def _blob(link: Path) -> str | None:
+    return link.readlink().name if os.path.islink(link) else None
 
 
 def _find_unlisted(repo: str, quant: str | None) -> Path | None:
@@ -131,8 +148,8 @@ def _shared_home(repo: str) -> Path:
     """huggingface_hub's folder for the repository, without the cost of importing it."""
     env = os.environ.get
     hf_home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
-    root = Path(env("HF_HUB_CACHE") or Path(hf_home, "hub")).expanduser()
-    return root / f"models--{repo.replace('/', '--')}"
+    root = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(hf_home, "hub")
+    return Path(os.path.expandvars(os.path.expanduser(root))) / f"models--{repo.replace('/', '--')}"
 
 
 def _snapshot(home: Path, files: list[RemoteFile]) -> Path:
@@ -153,7 +170,7 @@ def _ask_hub(repo: str) -> Listing:
     from huggingface_hub.hf_api import HfApi, RepoFile
 
     try:
-        api = HfApi(os.environ.get("HF_ENDPOINT"))
+        api = HfApi(_endpoint())
         commit = api.model_info(repo, timeout=30).sha or "main"
         tree = list(api.list_repo_tree(repo, recursive=True, revision=commit))
     except Exception as error:  # which HTTP library raises depends on huggingface_hub's version

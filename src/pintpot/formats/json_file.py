@@ -6,12 +6,17 @@ from typing import Any
 
 from pintpot.formats.files import damaged, load_file
 
+MAX_BYTES = 128 << 20  # the largest tokenizers take about a quarter of this
+
 
 def read_text(path: Path) -> str:
+    data = load_file(path)
+    if len(data) > MAX_BYTES:
+        raise damaged(path, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return str(load_file(path), "utf-8-sig").replace("\r\n", "\n")
+        return str(data, json.detect_encoding(bytes(data[:4]))).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
-        raise damaged(path, "it is not UTF-8") from error
+        raise damaged(path, "it is neither UTF-8 nor UTF-16") from error
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:

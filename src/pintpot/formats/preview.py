@@ -4,9 +4,11 @@ Each header is fetched by range request into a sparse file of the real size, whi
 readers then open. So a preview is checked as a download would be, and takes no room on disk.
 """
 
+import mmap
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,6 +16,7 @@ import numpy as np
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.deferred import OnlyCopy
 from pintpot.formats.download import RemoteFile, read_range
 from pintpot.formats.gguf_header import MAX_HEADER_BYTES, Header, ShortHeaderError, parse_header
 from pintpot.formats.hub import Listing, find_or_list
@@ -31,15 +34,22 @@ def preview(repo: str, quant: str | None) -> Checkpoint:
 
 
 def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> Checkpoint:
+    with hollow_folder(repo) as folder:
+        for file in files:
+            write_hollow(listing.url(repo, file), file, folder / file.name)
+        first = files[0].name
+        checkpoint = open_headers(folder if first == "config.json" else folder / first)
+    return replace(checkpoint, path=repo / checkpoint.path.relative_to(folder))
+
+
+@contextmanager
+def hollow_folder(repo: str) -> Iterator[Path]:
+    """A folder for sparse copies, which messages call by the repository's name."""
     if sys.platform == "win32":  # which would write out every zero
         raise ModelError(f"On Windows, plan {repo} inside WSL2, or download it and plan the file.")
     with tempfile.TemporaryDirectory(prefix="pintpot-") as scratch:
-        folder = Path(scratch, repo)
         try:
-            for file in files:
-                write_hollow(listing.url(repo, file), file, folder / file.name)
-            first = files[0].name
-            checkpoint = open_headers(folder if first == "config.json" else folder / first)
+            yield Path(scratch, repo)
         except ModelError as error:
             raise type(error)(str(error).replace(f"{scratch}/", "")) from error
         except OSError as error:
@@ -47,7 +57,17 @@ def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> C
                 f"Cannot keep the headers of {repo} in {scratch}: {error.strerror}. "
                 "Set TMPDIR to a folder that can hold sparse files."
             ) from error
-    return replace(checkpoint, path=checkpoint.path.relative_to(scratch))
+
+
+def hollow_gguf(url: str, file: RemoteFile, path: Path) -> memoryview:
+    """The header and then zeros, in untouched memory. Unlike a sparse file, it suits Windows."""
+    start, _ = _gguf_start(url, file, path)
+    try:
+        memory = OnlyCopy(-1, file.size, access=mmap.ACCESS_COPY)
+    except (OSError, OverflowError):
+        raise ModelError(f"{path} is larger than this machine's memory. Choose another.") from None
+    memory.write(start)
+    return memoryview(memory)
 
 
 def write_hollow(url: str, file: RemoteFile, path: Path) -> None:

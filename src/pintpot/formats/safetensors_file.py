@@ -4,6 +4,7 @@ The safetensors package hands numpy copies, and has no BF16 without torch.
 """
 
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +40,14 @@ def read_safetensors(path: Path, mapped: bool) -> list[Tensor]:
     entries = parse_object(path, bytes(buffer[8:start]))
     entries.pop("__metadata__", None)
     layout = {name: _entry(path, name, entry) for name, entry in entries.items()}
-    end = start + max((stop for *_, stop in layout.values()), default=0)
+    end = start + _data_bytes(path, ((begin, stop) for *_, begin, stop in layout.values()))
     if end > len(buffer):
         raise truncated(path, len(buffer), end)
     data = np.frombuffer(buffer[start:], np.uint8)
     return [
         Tensor(name, kind, shape, data[begin:stop].reshape(*shape[:-1], -1))
         for name, (kind, shape, begin, stop) in layout.items()
+        if stop > begin  # the format allows empty tensors, and no model has a use for one
     ]
 
 
@@ -55,6 +57,16 @@ def aligned(tensor: Tensor, copy: bool) -> Tensor:
     if copy:
         fill([usable])
     return usable
+
+
+def _data_bytes(path: Path, spans: Iterable[tuple[int, int]]) -> int:
+    """The format allows no overlap and no gap. A name given twice leaves one."""
+    end = 0
+    for begin, stop in sorted(spans):
+        if begin != end:
+            raise damaged(path, f"its tensors {'overlap' if begin < end else 'leave a gap'}")
+        end = stop
+    return end
 
 
 def _entry(path: Path, name: str, entry: Any) -> tuple[str, tuple[int, ...], int, int]:
@@ -67,7 +79,7 @@ def _entry(path: Path, name: str, entry: Any) -> tuple[str, tuple[int, ...], int
         raise unsupported_weights(path, kind)
     kind = _TYPES[kind]
     shape = tuple(sizes) or (1,)
-    if len(shape) > 8 or not all(type(size) is int and size > 0 for size in shape):
+    if len(shape) > 8 or not all(type(size) is int and size >= 0 for size in shape):
         raise damaged(path, f"tensor {name!r} has an impossible shape")
     if begin < 0 or stop - begin != math.prod(shape) * _ITEM_BYTES[kind]:
         raise damaged(path, f"the size of tensor {name!r} does not fit its shape")

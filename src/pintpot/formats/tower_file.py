@@ -49,8 +49,9 @@ _VISUAL = re.compile(r"(model\.|language_model\.)*visual\.(?P<module>.+)\.(?P<pa
 _BLOCK = re.compile(r"blocks\.(\d{1,6})\.(.+)")
 
 
-def open_mmproj(path: Path) -> Checkpoint:
-    buffer = load_file(path)
+def open_mmproj(path: Path, buffer: memoryview | None = None) -> Checkpoint:
+    """`buffer` stands for a file that is not here."""
+    buffer = buffer or load_file(path)
     header = parse_header(path, buffer)
     metadata = {
         key: value.tolist() if isinstance(value, np.ndarray) else value

@@ -2,9 +2,7 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePath
@@ -15,7 +13,7 @@ from pintpot.formats.download import RemoteFile
 from pintpot.formats.gguf_file import SHARD_NAME
 from pintpot.formats.hub import Listing, fetch_file, find_file, find_or_list, saved_listing
 from pintpot.formats.locate import hub_name
-from pintpot.formats.preview import write_hollow
+from pintpot.formats.preview import hollow_folder, hollow_gguf, write_hollow
 from pintpot.formats.tower_file import INDEX, open_folder_tower, open_mmproj, tower_shards
 from pintpot.settings import names_a_hub_file
 
@@ -102,15 +100,13 @@ def _on_hub(repo: str, listing: Listing, file: RemoteFile) -> Source:
         return Source(name, partial(open_mmproj, path))
 
     def look() -> Checkpoint:
-        with _headers(repo) as folder:
-            write_hollow(listing.url(repo, file), file, folder / file.name)
-            return replace(open_mmproj(folder / file.name), path=Path(name))
+        return open_mmproj(Path(name), hollow_gguf(listing.url(repo, file), file, Path(name)))
 
     return Source(name, look, lambda: open_mmproj(fetch_file(repo, listing, file)))
 
 
 def _preview_folder(repo: str, listing: Listing) -> Checkpoint | None:
-    with _headers(repo) as folder:
+    with hollow_folder(repo) as folder:
 
         def write(names: Iterable[str]) -> None:
             for file in filter(None, map(listing.files.get, names)):
@@ -121,18 +117,3 @@ def _preview_folder(repo: str, listing: Listing) -> Checkpoint | None:
         write(tower_shards(folder, shards))
         tower = open_folder_tower(folder)
     return tower and replace(tower, path=Path(repo))
-
-
-@contextmanager
-def _headers(repo: str) -> Iterator[Path]:
-    """A folder for sparse copies, which messages call by the repository's name."""
-    with tempfile.TemporaryDirectory(prefix="pintpot-") as scratch:
-        try:
-            yield Path(scratch, repo)
-        except ModelError as error:
-            raise ModelError(str(error).replace(f"{scratch}/", "")) from error
-        except OSError as error:
-            raise ModelError(
-                f"Cannot keep the headers of {repo} in {scratch}: {error.strerror}. "
-                "Set TMPDIR to a folder that can hold sparse files."
-            ) from error

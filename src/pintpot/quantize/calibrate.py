@@ -24,6 +24,7 @@ from pintpot.formats.files import release
 from pintpot.formats.gguf_order import gguf_order
 from pintpot.models import load_model
 from pintpot.ops import Floats, Model, Norm
+from pintpot.plan import probe
 from pintpot.quantize.importance import CHUNK_TOKENS, Activity, Importance
 from pintpot.step import EMBEDDED, Capacity, Span, pages_for
 
@@ -39,6 +40,8 @@ def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, most: int) -> 
         raise ModelError(f"{checkpoint.path} has no tokenizer to read a text with. Use --imatrix.")
     tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
     start, size = tokenizer.with_start([]), min(CHUNK_TOKENS, model.context_length)
+    room = probe().available_ram // (4 * size * model.hidden_size)  # for chunks' residual streams
+    most = min(most, room + 1)
     tokens = tokenizer.encode(_read_text(path, min(most * size * _BYTES_FOR_A_TOKEN, 1 << 28)))
     if len(tokens) < LEAST_TOKENS:
         raise SettingsError(
@@ -47,6 +50,8 @@ def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, most: int) -> 
         )
     step = size - len(start)
     firsts = range(0, len(tokens) - LEAST_TOKENS + 1, step)[:most]
+    if len(firsts) > room:
+        raise SettingsError(f"The free RAM holds {room:,} chunks of {path}. Lower --chunks.")
     return [np.array(start + tokens[first : first + step], np.int32) for first in firsts]
 
 
@@ -58,7 +63,10 @@ def _read_text(path: Path, most_bytes: int) -> str:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     text = codecs.getincrementaldecoder(json.detect_encoding(data))("replace").decode(data)
     if "\0" in text[:4096]:
-        raise SettingsError(f"{path} is not text. An importance matrix goes to --imatrix.")
+        raise SettingsError(
+            f"{path} is not text. Unpack an archive first, and give an importance matrix to "
+            "--imatrix."
+        )
     return text.replace("\r\n", "\n")
 
 

@@ -76,7 +76,10 @@ def _read(path: Path) -> Recipe:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
-        text = data.decode(json.detect_encoding(data))
+        try:
+            text = data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError:  # what Windows editors call ANSI
+            text = data.decode("cp1252", "replace")
         try:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError:
