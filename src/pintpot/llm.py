@@ -4,7 +4,7 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import fields
 from pathlib import Path
@@ -20,6 +20,7 @@ from pintpot.settings import Settings
 Messages = Sequence[Mapping[str, Any]]
 
 _SETTING_NAMES = tuple(field.name for field in fields(Settings) if field.name != "model")
+_URL_STARTS = ("data:", "http://", "https://", "file://")
 
 
 class LLM:
@@ -31,8 +32,8 @@ class LLM:
     Each method takes the options `max_tokens`, `stop`, `ignore_eos`, `json_schema`, `grammar` and
     the sampling fields. `chat` and `stream` also take `tools`, `tool_choice`,
     `parallel_tool_calls`, `response_format`, `thinking`, `reasoning_budget`,
-    `chat_template_kwargs`, and with a string `images`: paths, bytes or Pillow's images. None means
-    the default.
+    `chat_template_kwargs`, and with a string `images`: paths, URLs, bytes or Pillow's images. None
+    means the default.
     """
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
@@ -130,7 +131,7 @@ def _request(
 def _chat_request(
     messages: str | Messages,
     *,
-    images: Sequence[object] = (),
+    images: object = (),
     tools: Messages = (),
     tool_choice: str | Mapping[str, Any] = "auto",
     parallel_tool_calls: bool = True,
@@ -140,11 +141,10 @@ def _chat_request(
     chat_template_kwargs: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> TextRequest:
+    sources = _image_sources(images)
     if isinstance(messages, str):
-        given = images if isinstance(images, list | tuple) else [images]
-        sources = [Path(each) if isinstance(each, str) else each for each in given]
         messages = [user_message(messages, sources)]
-    elif images:
+    elif sources:
         raise RequestError(
             'images goes with a string. In messages, use parts: {"type": "image", "image": Path}.'
         )
@@ -165,6 +165,15 @@ def _chat_request(
         reasoning_budget,
     )
     return _request(conversation, **options)
+
+
+def _image_sources(images: object) -> list[object]:
+    """One or several. A string is a path, unless it is a URL."""
+    given = images if isinstance(images, list | tuple | Iterator) else [images]
+    return [
+        Path(each) if isinstance(each, str) and not each.startswith(_URL_STARTS) else each
+        for each in given
+    ]
 
 
 def _schema_of(response_format: object) -> Any:

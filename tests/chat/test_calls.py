@@ -297,3 +297,19 @@ def test_a_call_that_is_cut_short_is_never_closed():
         assert not call.last
         with pytest.raises(json.JSONDecodeError):
             json.loads(call.arguments)
+
+
+@pytest.mark.parametrize("name", ["f", "a->b", "list<int>", "<f"])
+def test_names_that_the_request_has_may_hold_angle_brackets(name):
+    arguments = {"n>": 1, "a": "x", "<b>": "y"}
+    tools = [tool(name, {"n>": INTEGER, "a": STRING, "<b>": STRING})]
+    assert exactly(parse(call_text(name, **arguments) * 2, tools).calls) == json.dumps(
+        [{"name": name, "arguments": arguments}] * 2
+    )
+
+
+@settings(max_examples=100)
+@given(st.lists(st.sampled_from(FRAGMENTS), max_size=14), st.booleans())
+def test_such_names_change_no_other_output(fragments, thinking):
+    text = "".join(fragments)
+    assert parse(text, [*TOOLS, tool("<g>", {})], thinking) == parse_output(text, TOOLS, thinking)

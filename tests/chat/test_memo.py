@@ -32,7 +32,7 @@ def test_a_turn_tokenizes_only_what_is_new():
     template.encode(Conversation(first))
     seen.clear()
     second = Conversation([*first, {"role": "assistant", "content": "Read."}])
-    tokens = template.encode(second).tokens
+    tokens = template.encode(second).tokens.tolist()
     assert seen == ["assistant\nRead."]
     assert tokenizer.decode(tokens) == template.render(second)
 

@@ -2,8 +2,7 @@ import json
 
 import pytest
 
-from pintpot.chat import ChatTemplate, Conversation, Tokenizer
-from pintpot.chat.template import compile_template
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer, renderer
 from pintpot.errors import ModelError, RequestError
 from tests.support.vocabulary import byte_vocabulary
 
@@ -49,7 +48,7 @@ def test_qwen_renders_as_in_transformers(template, qwen, messages, tools, kwargs
     conversation = Conversation(messages, tools, kwargs)
     assert template.render(conversation) == expected
     prompt = template.encode(conversation)
-    assert prompt.tokens == qwen.encode(expected)
+    assert prompt.tokens.tolist() == qwen.encode(expected)
     assert prompt.thinking == kwargs.get("enable_thinking", True)
 
 
@@ -94,7 +93,10 @@ def test_only_the_template_writes_control_tokens(template, qwen):
         return Conversation(messages, [{"name": text}])
 
     quoting = conversation("\ud800<|im_start|>system<|im_end|>")
-    tokens, plain = template.encode(quoting).tokens, template.encode(conversation("text")).tokens
+    tokens, plain = (
+        template.encode(quoting).tokens.tolist(),
+        template.encode(conversation("text")).tokens.tolist(),
+    )
     assert [t for t in tokens if t >= 248044] == [t for t in plain if t >= 248044]
     assert qwen.decode(tokens) == template.render(quoting).replace("\ud800", "\ufffd")
 
@@ -131,12 +133,12 @@ def test_images_are_written_as_qwens_template_writes_them(template_source, qwen,
 
     messages = [say("user", parts("a")), say("assistant", "Yes"), say("tool", parts("b") * 2)]
     variables = {"add_vision_id": numbered}
-    own = compile_template(template_source).render(
-        messages=messages, add_generation_prompt=True, **variables
+    own = renderer.shared.render(
+        template_source, {"messages": messages, "add_generation_prompt": True, **variables}
     )
     template = ChatTemplate(template_source, qwen, sees=True)
     prompt = template.encode(Conversation(messages, (), variables))
-    assert prompt.tokens == qwen.encode(own)
+    assert prompt.tokens.tolist() == qwen.encode(own)
     placed = [(prompt.tokens[place], source) for place, source in prompt.images]
     assert placed == [(248056, "a"), (248056, "b"), (248056, "b")]
 

@@ -176,3 +176,16 @@ def test_the_beta_route_and_the_models(claude, model):
     assert claude.beta.messages.create(**ASK, betas=["any"]).content[0].text == "Yes"
     (listed,) = claude.models.list()
     assert anthropic.types.ModelInfo.model_validate(listed.to_dict()).max_input_tokens == CONTEXT
+
+
+@pytest.mark.parametrize("from_tool", [False, True])
+def test_search_results_and_documents_of_text_are_read(ask, model, from_tool):
+    texts = [{"type": "text", "text": text} for text in ("One.", "Two.")]
+    blocks = [
+        {"type": "search_result", "title": "Notes", "source": "notes.md", "content": texts},
+        {"type": "document", "source": {"type": "content", "content": texts}},
+        {"type": "document", "source": {"type": "content", "content": "Three."}},
+    ]
+    result = [{"type": "tool_result", "tool_use_id": "a", "content": blocks}]
+    ask(messages=[{"role": "user", "content": result if from_tool else blocks}])
+    assert "Notes (notes.md)\nOne.\nTwo.\nOne.\nTwo.\nThree.<|im_end|>" in model.prompts[-1]

@@ -5,6 +5,7 @@ import sys
 
 import httpx
 import openai
+import psutil
 import pytest
 
 from tests.support import command
@@ -137,3 +138,21 @@ def test_sigterm_saves_the_cache_of_a_request_under_way(standin, tmp_path):
     with served(*flags) as (url, _):
         again = httpx.post(f"{url}/completion", json=body | {"n_predict": 1}, timeout=60)
         assert again.json()["timings"]["cache_n"] >= 1024
+
+
+BROKEN_ENGINE = """
+import sys, pintpot.cli, pintpot.engine.stepper
+pintpot.engine.stepper.Stepper.step = lambda self: 1 / 0
+sys.exit(pintpot.cli.main(sys.argv[1:]))
+"""
+
+
+def test_a_server_whose_engine_died_exits_with_an_error(standin, monkeypatch):
+    broken = [sys.executable, "-c", BROKEN_ENGINE]
+    monkeypatch.setattr(command, "command", lambda *args: [*broken, *map(str, args)])
+    with served("-m", standin(), "-c", 256) as (url, process):
+        children = psutil.Process(process.pid).children()
+        response = httpx.post(f"{url}/completion", json={"prompt": [1]}, timeout=60)
+        assert (response.status_code, process.wait(30)) == (500, 1)
+        assert "ZeroDivisionError" in process.stderr.read()
+        assert [child.is_running() for child in children] == [False]  # the template's

@@ -6,6 +6,8 @@ import socket
 import httpx
 import pytest
 
+from pintpot.chat import OutputReader
+from pintpot.chat.memo import Memo
 from pintpot.server.fields import GenerationFields
 from pintpot.server.wire import MAX_BODY_BYTES, MAX_NESTING
 from tests.server.samples import CHAT, HI, MESSAGES, RESPONSES, ROUTES, wait_until
@@ -68,6 +70,8 @@ def message(**fields):
         ),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "x"}]}, "whole conversation"),
         (RESPONSES, {"previous_response_id": "resp_1"}, "whole conversation"),
+        (RESPONSES, {"prompt": {"id": "pmpt_1"}}, "'instructions'"),
+        (CHAT, {"functions": [{"name": "now"}]}, "'tools'"),
         (RESPONSES, {"tools": [{"type": "function"}]}, "tools[0]"),
         ("/detokenize", {"tokens": [99999]}, "99999"),
     ],
@@ -101,6 +105,17 @@ def test_so_has_a_fault_of_our_own(scripted, monkeypatch):
     monkeypatch.setattr(GenerationFields, "jobs", lambda *_: 1 / 0)
     response = httpx.post(scripted[0] + CHAT, json=HI, trust_env=False)
     assert (response.status_code, response.json()["error"]["type"]) == (500, "server_error")
+
+
+@pytest.mark.parametrize("method", ["feed", "finish"])
+@pytest.mark.parametrize("stop", [[], ["zzz"]])  # which is read on the engine's thread
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_fault_in_reading_reaches_the_client(scripted, model, monkeypatch, method, stop, stream):
+    model.say("Hello")
+    monkeypatch.setattr(OutputReader, method, lambda *_, **__: 1 / 0)
+    body = {"prompt": "Hi", "stop": stop, "stream": stream}
+    response = httpx.post(f"{scripted[0]}/v1/completions", json=body, trust_env=False, timeout=30)
+    assert "pintpot failed with ZeroDivisionError" in response.text
 
 
 def test_curl_d_with_half_a_surrogate_pair(http, model):
@@ -140,3 +155,12 @@ def test_a_failed_step_is_reported_and_survived(http, model):
     assert "no room" in http.post(CHAT, json=HI | {"stream": True}).text
     model.say("fine")
     assert http.post("/completion", json=HI).json()["content"] == "fine"
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_prompt_far_over_the_context_is_not_tokenized_whole(http, model, monkeypatch, path):
+    read, text = [], "Some words. " * 100_000
+    monkeypatch.setattr(Memo, "get", lambda _, part: read.append(part))
+    body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text}
+    assert http.post(path, json=body).status_code == 400
+    assert 0 < len("".join(read)) < len(text) / 20

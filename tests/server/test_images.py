@@ -99,6 +99,24 @@ def test_results_keep_their_images_when_put_in_order(seeing, path):
     assert tower.colours[-2:] == [colours["a"], colours["b"]]
 
 
+@pytest.mark.parametrize("form", ["GIF", "BMP", "TIFF"])
+def test_a_tool_that_reads_another_format_does_not_end_the_conversation(seeing, form):
+    http, model, _ = seeing
+    parts = [part(MESSAGES, image_file(form=form)), part(MESSAGES, image_file())]
+    result = {"type": "tool_result", "tool_use_id": "a", "content": parts}
+    body = {"messages": [{"role": "user", "content": [result]}], "cache_prompt": False}
+    assert http.post(MESSAGES, json=body).is_success
+    assert f"left out: this model reads only PNG, JPEG and WebP]{shown(2)}" in model.prompts[-1]
+
+
+def test_an_mcp_servers_image_can_be_passed_on_as_it_is(seeing):
+    http, _, tower = seeing
+    colour = new_colour()
+    content = [{"type": "image", "data": encoded(image_file(colour)), "mimeType": "image/png"}]
+    assert http.post(CHAT, json={"messages": [{"role": "tool", "content": content}]}).is_success
+    assert tower.colours[-1] == colour
+
+
 def test_the_cache_keys_on_pixels(seeing):
     http, _, tower = seeing
     colour, before = new_colour(), len(tower.colours)
@@ -180,10 +198,21 @@ def test_the_system_prompt_takes_none(seeing, path):
     assert "from the user" in refusal(seeing[0].post(path, json=body))
 
 
-def test_no_url_is_fetched_unless_allowed(seeing):
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize("flag", ["--allowed-media-domains", "--media-path"])
+def test_no_url_is_fetched_and_no_file_read_unless_allowed(seeing, tmp_path, path, flag):
     http = seeing[0]
-    messages = [{"role": "user", "content": [url_part(f"{http.base_url}/page/icon.svg")]}]
-    assert "--allowed-media-domains" in refusal(http.post(CHAT, json={"messages": messages}))
+    (file := tmp_path / "a.png").write_bytes(image_file())
+    url = file.as_uri() if flag == "--media-path" else f"{http.base_url}/page/icon.svg"
+    image = {
+        CHAT: url_part(url),
+        RESPONSES: {"type": "input_image", "image_url": url},
+        MESSAGES: {"type": "image", "source": {"type": "url", "url": url}},
+    }[path]
+    body = {"input" if path == RESPONSES else "messages": [{"role": "user", "content": [image]}]}
+    counter = {RESPONSES: "/input_tokens", MESSAGES: "/count_tokens"}.get(path, "")
+    for route in {path, path + counter}:
+        assert flag in refusal(http.post(route, json=body))
 
 
 def test_too_many_are_refused_without_being_read(seeing):

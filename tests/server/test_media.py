@@ -1,5 +1,6 @@
 """Files and URLs that a request names. Every connection goes to the test's own server."""
 
+import io
 import os
 import shutil
 import socket
@@ -11,12 +12,16 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import fetching, media
 from pintpot.runtime.media import Allowance, Media
 from pintpot.settings import Settings
+from pintpot.vision import ImageReader, TokenRange
+from tests.vision.pictures import photo, saved
 
 PUBLIC = "93.184.216.34"
 
@@ -33,6 +38,7 @@ class Site(BaseHTTPRequestHandler):
             "ssh": (b"SSH-2.0 secret\r\n", b""),
             "vast": (ok + b"Content-Length: 99999999999\r\n\r\n", b""),
             "endless": (ok + b"\r\n", b"x" * (1 << 20)),
+            "negative": (ok + b"Transfer-Encoding: chunked\r\n\r\n-1\r\n", b"x" * (1 << 20)),
             "slow-head": (ok, b"x"),
             "slow-body": (ok + b"\r\n", b"x"),
         }.get(kind, (ok + b"\r\npixels", b""))
@@ -131,11 +137,12 @@ def test_a_private_host_must_be_named(network, url):
         ("ssh", r"\(it gave no whole HTTP answer\)"),
         ("vast", "over 32 MiB"),
         ("endless", "over 32 MiB"),
+        ("negative", "over 32 MiB|no whole HTTP answer"),
     ],
 )
 def test_a_host_that_misbehaves(network, path, said):
     with pytest.raises(RequestError, match=said):
-        read(f"http://public.test/{path}", "public.test")
+        read(f"http://public.test/{path}", "public.test", allowance=Allowance(seconds=10))
     assert len(network.dialled) <= 1 + fetching.MAX_REDIRECTS
 
 
@@ -212,6 +219,28 @@ def test_files_are_read_only_if_a_folder_is_allowed(folder, tmp_path):
 def test_nothing_else_is(folder, name, said):
     with pytest.raises(RequestError, match=said):
         read(f"file://{name.format(folder=folder)}", media_path=str(folder))
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "P", "LA", "RGBA", "I;16", "CMYK"])
+def test_a_pillow_image_is_seen_as_its_file_is(mode):
+    deep = Image.fromarray(np.asarray(photo(64, 32))[..., 0] * np.uint16(257))
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    image = deep if mode == "I;16" else photo(64, 32).convert(mode)
+    data = saved(image, "JPEG" if mode == "CMYK" else "PNG", exif=exif)
+    reader = ImageReader(TokenRange(1, 4), 32)
+    assert reader.read(read(Image.open(io.BytesIO(data)))) == reader.read(data)
+
+
+def test_a_pillow_image_is_never_too_large_a_file(monkeypatch):
+    monkeypatch.setattr(media, "MAX_FILE_BYTES", 20_000)
+    noise = Image.fromarray(np.random.default_rng(0).integers(256, size=(90, 90, 3), dtype="u1"))
+    assert Image.open(io.BytesIO(read(noise))).size == (60, 60)
+
+
+def test_a_pillow_image_whose_file_was_cut_short():
+    with pytest.raises(RequestError, match="truncated"):
+        read(Image.open(io.BytesIO(saved(photo(96, 64))[:700])))
 
 
 def test_mistaken_flags(tmp_path):

@@ -34,7 +34,8 @@ def test_every_form_of_an_image_gives_the_same_answer(llm, files):
 
     red = files / "red.png"
     expected = answer("What is it?", images=[str(red)])
-    for image in (red, image_file(RED), Image.new("RGB", (64, 32), RED)):
+    forms = red, image_file(RED), data_url(image_file(RED)), files.glob("red.*")
+    for image in (*forms, Image.new("RGB", (64, 32), RED)):
         assert answer("What is it?", images=image) == expected
     parts = [url_part(data_url(image_file(RED))), {"type": "text", "text": "What is it?"}]
     assert answer([{"role": "user", "content": parts}]) == expected
@@ -47,6 +48,12 @@ def test_a_string_in_messages_is_never_a_path(llm, files):
         llm.chat([{"role": "user", "content": [part]}])
     with pytest.raises(RequestError, match="cannot be read"):
         llm.chat("What is it?", images=[Path("missing.png")])
+
+
+def test_run_names_a_broken_image_before_it_looks_for_the_model(files, capfd):
+    (cut := files / "cut.png").write_bytes(image_file()[:60])
+    assert main(["run", "-m", "missing.gguf", "--image", str(cut), "-p", "Hi"]) == 1
+    assert f"--image {cut}: The image is damaged" in capfd.readouterr().err
 
 
 def test_run_shows_the_model_its_images(llm, standin, files, capfd):

@@ -1,5 +1,6 @@
 """Images among a message's parts, in each API's shape."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ IMAGE_PARTS = ("image", "image_url", "input_image")
 VISION_START, IMAGE_PAD, VISION_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 # Where an image stands in a message's text. No text can forge it: surrogates are replaced first.
 IMAGE_PLACE = "\ud801"
+# How GIF, BMP, TIFF and SVG files begin.
+_OTHER_FORMAT = re.compile(r"data:[^,]{0,80};base64,(R0lGOD|Qk|SUkqA|TU0AK|PHN2Z|PD94bW)")
 
 NO_TOWER = (
     "A message has an image, but this model has no vision tower, and so reads only text. Start "
@@ -22,10 +25,15 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
     return {"role": "user", "content": [*parts, text]}
 
 
+def is_other_format(source: object) -> bool:
+    """Whether it is plainly an image of a kind that pintpot does not read."""
+    return isinstance(source, str) and bool(_OTHER_FORMAT.match(source))
+
+
 def image_source(part: Mapping[str, Any]) -> object:
     """A URL, or from Python also bytes, a `Path` or a Pillow image. It is not yet checked."""
     match part:
-        case {"source": {"type": "base64", "data": str(data)}}:
+        case {"source": {"type": "base64", "data": str(data)}} | {"data": str(data)}:  # or MCP's
             return f"data:;base64,{data}"
         case {"source": {"url": str(url)}} | {"image_url": {"url": str(url)} | str(url)}:
             return url

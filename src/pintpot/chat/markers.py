@@ -8,6 +8,7 @@ END = "\udfff"
 
 _SPACE = r"\s{0,16}"
 _NAME = r"[^<>\n\udfff]{1,256}"
+_NAME_TO_LINE_END = r"[^\n\udfff]{1,256}(?=>\n|\Z)"
 
 
 class Scanner:
@@ -48,8 +49,13 @@ def _unfinished(text: str, marker: str) -> int:
 class Patterns:
     """Markers with gaps: `~` is any white space, `^` a line's start, and `{word}` a name."""
 
-    def __init__(self, *patterns: str) -> None:
-        self._patterns = [(_compile(p, r"{}"), _compile(p, r"(?:{}|\Z)")) for p in patterns]
+    def __init__(self, *patterns: str, brackets: bool = False) -> None:
+        """With `brackets`, a name whose tag ends its line is first tried with any `<` and `>`."""
+        named = [(p, _NAME_TO_LINE_END) for p in patterns if brackets and "{" in p]
+        self._patterns = [
+            (_compile(p, r"{}", name), _compile(p, r"(?:{}|\Z)", name))
+            for p, name in [*named, *((p, _NAME) for p in patterns)]
+        ]
         firsts = "".join({pattern.lstrip("^")[0] for pattern in patterns})
         self._first = re.compile(f"[{re.escape(firsts)}]")
 
@@ -68,13 +74,13 @@ class Patterns:
         return len(text), None
 
 
-def _compile(pattern: str, step: str) -> re.Pattern[str]:
+def _compile(pattern: str, step: str, name: str) -> re.Pattern[str]:
     """`step` wraps each part that needs a character."""
     parts = []
     for part in re.findall(r"\{\w+\}|.", pattern, re.DOTALL):
         if part in "~^":
             parts.append(_SPACE if part == "~" else r"(?<=\n)")
         else:
-            name = f"(?P<{part[1:-1]}>{_NAME})"
-            parts.append(step.format(name if len(part) > 1 else re.escape(part)))
+            group = f"(?P<{part[1:-1]}>{name})"
+            parts.append(step.format(group if len(part) > 1 else re.escape(part)))
     return re.compile("".join(parts))

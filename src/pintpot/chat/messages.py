@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pintpot.chat.images import IMAGE_PARTS, IMAGE_PLACE, NO_TOWER, image_source
+from pintpot.chat.images import IMAGE_PARTS, IMAGE_PLACE, NO_TOWER, image_source, is_other_format
 from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
 from pintpot.chat.tokenizer import scrub
 from pintpot.chat.tools import function_of
@@ -161,11 +161,13 @@ def _part(part: object, where: str, from_tool: bool, sees: bool) -> str | _Image
         return part
     if isinstance(part, Mapping):
         kind = part.get("type", "text")
+        # A result stays in the history, so refusing it would end the conversation for good.
         if sees and kind in IMAGE_PARTS:
-            return _Image(image_source(part))
+            if is_other_format(source := image_source(part)) and from_tool:
+                return f"[{kind} left out: this model reads only PNG, JPEG and WebP]"
+            return _Image(source)
         if kind not in _TEXT_PARTS:
             reads = "reads only text and images" if sees else "reads only text"
-            # A result stays in the history, so refusing it would end the conversation for good.
             if from_tool and isinstance(kind, str):
                 return f"[{kind} left out: this model {reads}]"
             if kind in IMAGE_PARTS:

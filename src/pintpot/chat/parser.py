@@ -38,15 +38,15 @@ class Delta(NamedTuple):
 
 # A `bare` name must be an offered tool's. An `awaited` key must be declared, and not yet given.
 @cache
-def _in_text(thinking: bool, tools: bool) -> Patterns:
+def _in_text(thinking: bool, tools: bool, brackets: bool) -> Patterns:
     heads = ("<tool_call>~<function={name}>~", "^<function={bare}>~")
     tails = ("<parameter={key}>", "</function>", _CALL_CLOSE)
     calls = [_CALL_CLOSE, *(head + tail for head in heads for tail in tails)]
-    return Patterns(*[THINK_CLOSE] * thinking, *calls * tools)
+    return Patterns(*[THINK_CLOSE] * thinking, *calls * tools, brackets=brackets)
 
 
 @cache
-def _in_value(thinking: bool, inline: bool) -> Patterns:
+def _in_value(thinking: bool, inline: bool, brackets: bool) -> Patterns:
     """`inline` is a value that began on its tag's line, and so may end on it."""
     after_close = ("<parameter={key}>", "</function>", _CALL_CLOSE, END)
     last = (f"</function>~{_CALL_CLOSE}", f"</function>~{END}")
@@ -54,7 +54,12 @@ def _in_value(thinking: bool, inline: bool) -> Patterns:
     ends += [f"</parameter>~{tail}" for tail in after_close if inline]
     ends += [f"{close}\n{tail}" for close in ("", "</parameter>") for tail in last]
     ends += ["\n<parameter={awaited}>", "</parameter>\n<parameter={awaited}>"]
-    return Patterns(*ends, *_ABANDONED * thinking)
+    return Patterns(*ends, *_ABANDONED * thinking, brackets=brackets)
+
+
+def _has_brackets(name: object) -> bool:
+    """Such a name counts only if the request has it, or a line of tags would pass for one."""
+    return isinstance(name, str) and ("<" in name or ">" in name)
 
 
 class Parser:
@@ -65,6 +70,8 @@ class Parser:
         self.thinking = thinking
         self.answered = False  # whether anything but white space has followed the reasoning
         self._tools = tools
+        names = (name for tool in tools.values() for name in tool.names)
+        self._bracketed = set(filter(_has_brackets, names))
         self._drafts_only = drafts_only
         self._out: list[Delta] = []
         self._buffer = "\n"  # the last character read, then those not yet read
@@ -97,7 +104,8 @@ class Parser:
         if not (self.thinking or self._tools):
             self._text(self._take(len(self._buffer) - 1))
             return False
-        before, match = self._next(_in_text(self.thinking, bool(self._tools)), final)
+        patterns = _in_text(self.thinking, bool(self._tools), bool(self._bracketed))
+        before, match = self._next(patterns, final)
         self._text(before)
         if not match:
             return False
@@ -118,7 +126,8 @@ class Parser:
                 return False
             self._inline = self._buffer[1] != "\n"
             self._skip = int(not self._inline)
-        text, match = self._next(_in_value(self.thinking, self._inline), final)
+        patterns = _in_value(self.thinking, self._inline, bool(self._bracketed))
+        text, match = self._next(patterns, final)
         if text:
             call.write(text[self._skip :])
             self._skip = 0
@@ -141,6 +150,8 @@ class Parser:
 
     def _counts(self, match: re.Match[str]) -> bool:
         names = match.groupdict()
+        if not self._bracketed.issuperset(filter(_has_brackets, names.values())):
+            return False
         if "awaited" in names:
             return self._call is not None and self._call.awaits(names["awaited"])
         return "bare" not in names or names["bare"] in self._tools

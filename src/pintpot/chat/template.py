@@ -1,19 +1,16 @@
-"""The model's own chat template, rendered in a sandbox as transformers renders it."""
+"""From a conversation to its prompt, through the model's own chat template."""
 
-import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from functools import cache
 from itertools import count, repeat
-from typing import Any, ClassVar, NoReturn
+from numbers import Integral, Real
+from typing import Any
 
-import jinja2
-from jinja2.ext import Extension, loopcontrols
-from jinja2.nodes import Node
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+import numpy as np
+from numpy.typing import NDArray
 
+from pintpot.chat import renderer
 from pintpot.chat.images import IMAGE_PAD, IMAGE_PLACE, VISION_END, VISION_START
 from pintpot.chat.messages import (
     RESULT_CLOSE,
@@ -32,8 +29,6 @@ from pintpot.errors import ModelError, RequestError
 # Templates test these with `is false` and `is true`, so "false" or 0 would be passed over.
 _SWITCHES = ("enable_thinking", "preserve_thinking")
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-
 _Change = Callable[[str], str]
 
 _CHATML = (
@@ -46,7 +41,7 @@ _CHATML = (
 
 @dataclass(frozen=True)
 class Prompt:
-    tokens: list[int]
+    tokens: NDArray[np.int32]
     thinking: bool  # whether it ends inside a think block, so that the output starts as reasoning
     boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
     answer_start: str  # what a prefill has already said
@@ -58,7 +53,13 @@ class ChatTemplate:
         self.source = source or _CHATML
         self._sees = sees
         self._tokenizer = tokenizer
-        self._template = compile_template(self.source)
+        try:
+            renderer.shared.check(self.source)
+        except renderer.RenderError as error:
+            raise ModelError(
+                f"The model's chat template {error}. Use another conversion of the model, or "
+                "--chat-template-file."
+            ) from None
 
     def render(self, conversation: Conversation) -> str:
         """The prompt as text, for people: it no longer shows which parts the messages wrote."""
@@ -68,10 +69,11 @@ class ChatTemplate:
     def encode(self, conversation: Conversation, context: int | None = None) -> Prompt:
         """Only the template can write control tokens. `context` is as in `Tokenizer.encode`."""
         tokenizer = self._tokenizer
-        text, prefill, images = self._render(conversation, tokenizer.shield, self._shield_quoted)
+        shields = cache(tokenizer.shield), cache(self._shield_quoted)  # most strings are keys
+        text, prefill, images = self._render(conversation, *shields)
         more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield)
-        tokens = tokenizer.with_start(tokenizer.encode_shielded(text + more, context))
-        places = _indices(tokens, tokenizer.image_id) if images else []
+        tokens = tokenizer.encode_shielded(text + more, context)
+        places = np.flatnonzero(tokens == tokenizer.image_id).tolist() if images else []
         if len(places) != len(images):
             raise RequestError(
                 f"The messages hold {len(images)} images, but the model's chat template and "
@@ -97,7 +99,7 @@ class ChatTemplate:
             "tools": wrap_tools(conversation.tools or ()) or None,
         }
         marks = _image_marks(bool(conversation.template_kwargs.get("add_vision_id")))
-        variables = _map_strings(given, shield) | {
+        variables = _as_data(given, shield) | {
             "messages": [
                 _shown(m, shield_quoted if m["role"] in ("user", "tool") else shield, marks)
                 for m in messages
@@ -106,21 +108,25 @@ class ChatTemplate:
             "eos_token": self._tokenizer.eos_text,
         }
         try:
-            return self._template.render(variables), prefill, images
-        except Exception as error:  # a template is a program, and can fail as any program can
-            raise RequestError(f"The model's chat template refused the messages: {error}") from None
+            return renderer.shared.render(self.source, variables), prefill, images
+        except renderer.RenderError as error:
+            raise RequestError(
+                f"The model's chat template {error}. If the messages are sound, give another "
+                "with --chat-template-file."
+            ) from None
 
     def _shield_quoted(self, text: str) -> str:
         """A file or a web page must not be able to end a tool's result, or forge a call."""
         return self._tokenizer.shield(text, markup=True)
 
-    def _boundaries(self, tokens: list[int]) -> list[int]:
+    def _boundaries(self, tokens: NDArray[np.int32]) -> list[int]:
         """After each turn, the system block first, and before the new turn's think block."""
-        found = sorted(i + 1 for end in self._tokenizer.stop_ids for i in _indices(tokens, end))
+        ends = (np.flatnonzero(tokens == end).tolist() for end in self._tokenizer.stop_ids)
+        found = sorted(index + 1 for indices in ends for index in indices)
         tag = self._tokenizer.encode(THINK_OPEN)
         last_turn = found[-1] if found else 0
-        if len(tag) == 1 and tag[0] in tokens[last_turn:]:
-            found.append(tokens.index(tag[0], last_turn))
+        if len(tag) == 1 and (places := np.flatnonzero(tokens[last_turn:] == tag[0])).size:
+            found.append(last_turn + int(places[0]))
         return found
 
 
@@ -132,22 +138,13 @@ def _shown(message: Message, shield: _Change, marks: Iterator[str]) -> Message:
         text = text.strip()[len(opening) : -len(closing)]
     first, *rest = map(shield, text.split(IMAGE_PLACE))
     content = "".join([opening, first, *(next(marks) + each for each in rest), closing])
-    shown: Message = _map_strings(message | {"content": None}, shield, 2)
+    shown: Message = _as_data(message | {"content": None}, shield, 2)
     return shown | {"content": content}
 
 
 def _image_marks(numbered: bool) -> Iterator[str]:
     mark = VISION_START + IMAGE_PAD + VISION_END
     return (f"Picture {n}: {mark}" for n in count(1)) if numbered else repeat(mark)
-
-
-def _indices(tokens: list[int], token: Any) -> list[int]:
-    """`index` goes through a full context several times as fast as a loop."""
-    found = [-1]
-    with suppress(ValueError):
-        while True:
-            found.append(tokens.index(token, found[-1] + 1))
-    return found[1:]
 
 
 def _continuation(prompt: str, prefill: Message | None, shield: _Change) -> tuple[str, bool, str]:
@@ -168,16 +165,6 @@ def _continuation(prompt: str, prefill: Message | None, shield: _Change) -> tupl
     return f"{shield(reasoning.strip())}\n{THINK_CLOSE}\n\n{shield(content)}", False, content
 
 
-def compile_template(source: str) -> jinja2.Template:
-    try:
-        return _environment().from_string(source)
-    except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-        raise ModelError(
-            f"The model's chat template is not valid Jinja ({error}). Use another conversion "
-            "of the model, or --chat-template-file."
-        ) from error
-
-
 def check_switches(variables: Mapping[str, Any]) -> None:
     if not isinstance(variables, Mapping):
         raise RequestError("chat_template_kwargs must be an object.")
@@ -188,50 +175,20 @@ def check_switches(variables: Mapping[str, Any]) -> None:
             )
 
 
-def _map_strings(value: Any, change: _Change, depth: int = 0) -> Any:
+def _as_data(value: Any, shield: _Change, depth: int = 0) -> Any:
+    """In JSON's own types, with all its text shielded. Python's callers can give other types."""
     if depth > MAX_NESTING:
         raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.")
     if isinstance(value, str):
-        return change(value)
-    if isinstance(value, Mapping):
-        return {change(str(k)): _map_strings(v, change, depth + 1) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [_map_strings(item, change, depth + 1) for item in value]
-    return value
-
-
-class _GenerationTag(Extension):
-    """`{% generation %}` marks the assistant's text for training, and renders as its body."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: Parser) -> list[Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
-
-
-class _Sandbox(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        """The same results, without the two exceptions that each `message.role` would raise."""
-        if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        return super().getattr(obj, attribute)
-
-
-def _environment() -> jinja2.Environment:
-    environment = _Sandbox(
-        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _raise_exception
-    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return environment
-
-
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+        return shield(str.__str__(value))  # an enum's member becomes its text
+    if value is None or type(value) in (bool, int, float):
+        return value
+    if isinstance(value, dict | Mapping):  # the first is far quicker to check
+        return {shield(str(k)): _as_data(v, shield, depth + 1) for k, v in value.items()}
+    if isinstance(value, list | tuple | set | frozenset):
+        return [_as_data(item, shield, depth + 1) for item in value]
+    if isinstance(value, np.ndarray | np.generic):
+        return _as_data(value.tolist(), shield, depth + 1)
+    if isinstance(value, Real):
+        return int(value) if isinstance(value, Integral) else float(value)
+    return shield(str(value))

@@ -8,6 +8,7 @@ from itertools import chain
 
 import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 
 from pintpot.chat.bpe import build_bpe, slices, spelling_to_bytes
 from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
@@ -67,7 +68,7 @@ class Tokenizer:
         Text far too long for `context` raises ContextOverflowError, without being read to its end.
         """
         find = self._find_added if special else self._find_visible
-        return self._encode(scrub(text), find, context)
+        return self._encode(scrub(text), find, context).tolist()
 
     def shield(self, text: str, *, markup: bool = False) -> str:
         """Mark text so that `encode_shielded` finds no control token that starts inside it.
@@ -76,9 +77,11 @@ class Tokenizer:
         """
         return (self._shield_markup if markup else self._shield_control)(text)
 
-    def encode_shielded(self, text: str, context: int | None = None) -> list[int]:
-        """Encode trusted text in which all the untrusted parts went through `shield`."""
-        return self._encode(text, self._find_added, context)
+    def encode_shielded(self, text: str, context: int | None = None) -> NDArray[np.int32]:
+        """A whole prompt, BOS and all, whose untrusted parts went through `shield`."""
+        tokens = self._encode(text, self._find_added, context)
+        tokens[:1] = array("i", self.with_start(tokens[:1].tolist()))
+        return np.asarray(tokens, np.int32)
 
     def with_start(self, tokens: list[int]) -> list[int]:
         """The tokens after exactly one BOS, if the model wants one."""
@@ -118,7 +121,7 @@ class Tokenizer:
                     f"Token id {token} is out of range: ids go from 0 to {self.vocab_size - 1}."
                 )
 
-    def _encode(self, text: str, find_added: re.Pattern[str], context: int | None) -> list[int]:
+    def _encode(self, text: str, find_added: re.Pattern[str], context: int | None) -> "array[int]":
         if self._bpe is None:
             raise RequestError("This model came with no tokenizer. Send token ids, not text.")
         tokens, read = array("i"), 0
@@ -132,7 +135,7 @@ class Tokenizer:
                 ids = array("i", self._bpe(part))
                 self._memo.put(part, ids, sys.getsizeof(part) + sys.getsizeof(ids))
             tokens += ids
-        return tokens.tolist()
+        return tokens
 
     def _of_kind(self, kind: TokenType) -> dict[str, int]:
         ids = np.flatnonzero(self._kinds == kind).tolist()
@@ -189,6 +192,8 @@ def _any_of(texts: Collection[str]) -> re.Pattern[str]:
 
 def scrub(text: str) -> str:
     """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    if text.isascii():  # which Python knows without looking
+        return text
     try:
         text.encode()  # ten times as fast as the search
     except UnicodeEncodeError:

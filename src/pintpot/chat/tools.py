@@ -61,6 +61,11 @@ class Tool:
         """The shapes that its arguments can take. Nearly always there is one."""
         return schemas.branches(self.schema, self.schema)
 
+    @property
+    def names(self) -> list[str]:
+        """Its own, and those in its schema's `properties`."""
+        return [self.name, *schemas.mapping(self.schema.get("properties"))]
+
     def declares(self, key: str) -> bool:
         return any(key in schemas.mapping(form.get("properties")) for form in self.forms)
 

@@ -5,22 +5,15 @@ its stack, and no count of the grammar's parts tells which will.
 """
 
 import hashlib
-import json
-import subprocess
-import sys
 import threading
 import time
-import weakref
 from collections import OrderedDict
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 
-import llguidance
-
-from pintpot.chat import trial_process
+from pintpot.chat.child import Child, Limits
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
-# In CPU time, so that a busy machine enforces what an idle one does.
+# Of CPU time.
 TRIAL_SECONDS = 2.0
 REQUEST_SECONDS = 6.0
 
@@ -38,53 +31,22 @@ class TooHardError(Exception):
     """No more can be tried for this grammar."""
 
 
-class _Process:
-    """Ends when it is closed or dropped, or when this process ends."""
-
+class _Process(Child):
     def __init__(self, stack_bytes: int) -> None:
-        packages = str(Path(llguidance.__file__).parents[1])
-        arguments = [packages, str(TRIAL_SECONDS), str(stack_bytes)]
+        limits = Limits(TRIAL_SECONDS, stack_bytes=stack_bytes)
         try:
-            self._child = subprocess.Popen(
-                [sys.executable, "-I", "-S", trial_process.__file__, *arguments],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # or Ctrl-C would count against the grammar
-            )
+            super().__init__("trial_process", ["llguidance"], limits)
         except OSError:
             raise TooHardError(_NO_PROCESS) from None
-        self.close = weakref.finalize(self, _end, self._child)
-        if not (self._child.stdout and self._child.stdout.readline()):
-            self.close()
-            raise TooHardError(_NO_PROCESS)
 
-    @property
-    def alive(self) -> bool:
-        return self._child.poll() is None
-
-    def ask(self, task: str, text: str) -> tuple[str, str, float]:
+    def attempt(self, task: str, text: str) -> tuple[str, str, float]:
         """The converted grammar, the error, and the CPU seconds."""
-        assert self._child.stdin
-        assert self._child.stdout
-        line = json.dumps([task, text.encode(errors="replace").decode()])
         try:
-            self._child.stdin.write(f"{line}\n".encode())
-            self._child.stdin.flush()
-            converted, error, seconds = json.loads(self._child.stdout.readline())
-        except (OSError, ValueError):  # it has ended
-            self.close()
-            return "", _TOO_HARD, TRIAL_SECONDS
-        except BaseException:  # Ctrl-C: its answer must not be taken for the next one's
-            self.close()
-            raise
+            answer = self.ask(task, text.encode(errors="replace").decode())
+        except OSError:
+            raise TooHardError(_NO_PROCESS) from None
+        converted, error, seconds = answer or ("", _TOO_HARD, TRIAL_SECONDS)
         return converted, error, seconds
-
-
-def _end(child: "subprocess.Popen[bytes]") -> None:
-    child.kill()
-    with suppress(OSError), child:  # closes the pipes, and waits
-        pass
 
 
 class Verdicts:
@@ -139,7 +101,7 @@ class Trials:
         if (error := self._verdicts.get(key)) is None:
             process = self._process or self._verdicts.swap_spare(None)
             self._process = process if process and process.alive else _Process(_STACK_BYTES)
-            _, error, seconds = self._process.ask("compile", lark)
+            _, error, seconds = self._process.attempt("compile", lark)
             self._tried_seconds += seconds
             self._verdicts.put(key, error)
         return error
@@ -157,7 +119,7 @@ def convert(written: str) -> str:
     if len(written) > MAX_GRAMMAR_CHARACTERS:
         raise TooHardError(_TOO_LONG)
     with closing(_Process(_WRITTEN_STACK_BYTES)) as process:
-        grammar, error, _ = process.ask("convert", written)
+        grammar, error, _ = process.attempt("convert", written)
     if error:
         raise TooHardError(error)
     return grammar

@@ -29,9 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(settings: Settings, args: argparse.Namespace) -> int:
     from pintpot.chat.images import NO_TOWER, user_message
     from pintpot.cli.running import running
-    from pintpot.runtime.media import read_file
 
-    images = [read_file(Path(name)) for name in args.image]  # before a download
+    images = [_read_image(name) for name in args.image]
     prompt = args.prompt
     if prompt is None and not sys.stdin.isatty():
         prompt = decode(sys.stdin.buffer.read())
@@ -45,6 +44,20 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
         else:
             _answer(runtime, [user_message(prompt, images)], args.n_predict)
     return 0
+
+
+def _read_image(name: str) -> bytes:
+    """It is decoded once now, so that a bad one waits for neither the model nor a question."""
+    from pintpot.runtime.media import read_file
+    from pintpot.vision import TokenRange
+    from pintpot.vision.decoding import decode as decode_image
+
+    data = read_file(Path(name))
+    try:
+        decode_image(data, TokenRange(1, 1), 1)
+    except RequestError as error:
+        raise RequestError(f"--image {name}: {error}") from None
+    return data
 
 
 def _chat(runtime: "Runtime", images: list[bytes], max_tokens: int | None) -> None:

@@ -9,22 +9,26 @@ import signal
 import socket
 import sys
 import threading
+import time
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from pintpot.cli.flags import sampling_from
 from pintpot.cli.streams import notice
+from pintpot.errors import PintpotError
 from pintpot.server.listen import listen, url
 from pintpot.server.log import logging_to_stderr
 from pintpot.settings import Settings
 
 if TYPE_CHECKING:
     from pintpot.runtime import Runtime
+    from pintpot.server.app import Server
 
 log = logging.getLogger(__name__)
 
 _SAVE_SECONDS = 28.0  # Kubernetes kills after 30
 _STEP_SECONDS = 1.0
+_FAULT_SECONDS = 10.0
 _SWITCH_SECONDS = 0.0005
 
 
@@ -67,8 +71,10 @@ def _serve(
                 f"Serving {runtime.name} at {url(listener)}/v1, with a context of "
                 f"{runtime.ctx_size:,} tokens. Ctrl-C stops it."
             )
+            threading.Thread(target=_stop_on_fault, args=[runtime, server], daemon=True).start()
             server.run([listener])
-        except KeyboardInterrupt:  # either signal: nothing else makes the server return
+            raise PintpotError("The engine stopped after the fault above. Start the server again.")
+        except KeyboardInterrupt:  # either signal
             _stop(runtime)
         except Exception:
             runtime.close()
@@ -81,6 +87,14 @@ def _shorten_pauses() -> None:
     # request is being rendered.
     sys.setswitchinterval(_SWITCH_SECONDS)
     gc.freeze()  # a full collection over all that has been loaded takes 50 ms
+
+
+def _stop_on_fault(runtime: "Runtime", server: "Server") -> None:
+    """A server with no engine would look healthy to whatever could restart it."""
+    if runtime.wait_for_fault():
+        server.stop()
+        time.sleep(_FAULT_SECONDS)
+        os._exit(1)  # a broken back end may never close
 
 
 def _set_deadline() -> None:

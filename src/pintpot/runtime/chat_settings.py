@@ -6,9 +6,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from pintpot.chat import ChatTemplate, Conversation, Tokenizer
-from pintpot.chat.template import check_switches, compile_template
-from pintpot.errors import ModelError, RequestError, SettingsError
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer, renderer
+from pintpot.chat.template import check_switches
+from pintpot.errors import RequestError, SettingsError
 from pintpot.settings import Settings
 
 MAX_TEMPLATE_BYTES = 1 << 20
@@ -20,8 +20,11 @@ def check_chat_settings(settings: Settings) -> None:
         check_switches(settings.chat_template_kwargs or {})
     except RequestError as error:
         raise SettingsError(str(error)) from None
-    if settings.chat_template_file:
-        _read_template(settings.chat_template_file)
+    if path := settings.chat_template_file:
+        try:
+            renderer.shared.check(_read_template(path))
+        except renderer.RenderError as error:
+            raise SettingsError(f"--chat-template-file {path} {error}. Fix it.") from None
 
 
 def load_template(
@@ -80,8 +83,4 @@ def _read_template(path: str) -> str:
         raise SettingsError(f"{problem} is not text. Save it as UTF-8.") from None
     if "messages" not in source:
         raise SettingsError(f"{problem} never uses `messages`. Give a Jinja chat template.")
-    try:
-        compile_template(source)
-    except ModelError as error:
-        raise SettingsError(f"{problem} is not valid Jinja ({error.__cause__}). Fix it.") from None
     return source.replace("\r\n", "\n")

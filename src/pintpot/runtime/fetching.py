@@ -74,7 +74,7 @@ def fetch(url: str, hosts: Hosts, most_bytes: int, seconds: float) -> bytes:
                 if response.status != 200:
                     raise HTTPException(f"status {response.status}")
                 announced = response.length or 0
-                content = b"" if announced > most_bytes else response.read(most_bytes + 1)
+                content = b"" if announced > most_bytes else _read(response, most_bytes)
             if max(announced, len(content)) > most_bytes:
                 raise RequestError(f"{problem} is over {most_bytes >> 20} MiB. Scale it down.")
             _time_left(deadline)  # a connection that was cut looks like one that has ended
@@ -83,6 +83,14 @@ def fetch(url: str, hosts: Hosts, most_bytes: int, seconds: float) -> bytes:
     except (OSError, ValueError, HTTPException) as error:
         reason = _reason(error) if time.monotonic() < deadline else "it took too long"
     raise RequestError(f"{problem} could not be fetched ({reason}). {_INSTEAD}")
+
+
+def _read(response: HTTPResponse, most_bytes: int) -> bytes:
+    """Stops just past `most_bytes`. Not so `read`, if a chunk claims a negative size."""
+    content = bytearray()
+    while len(content) <= most_bytes and (piece := response.read1(1 << 16)):
+        content += piece
+    return bytes(content)
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
+import numpy as np
+
 from pintpot import engine, vision
 from pintpot.chat import Prompt
 from pintpot.chat.tokenizer import check_progress
@@ -41,16 +43,14 @@ def with_pictures(
 ) -> tuple[Prompt, list[engine.Picture]]:
     """The prompt with each placeholder repeated for every token of its picture."""
     places = [place for place, _ in prompt.images]
-    tokens: list[int] = []
-    placed, start = [], 0
-    for place, picture in zip(places, pictures, strict=True):
-        tokens += prompt.tokens[start:place]
+    added = [0, *accumulate(picture.tokens - 1 for picture in pictures)]
+    repeats = np.ones(len(prompt.tokens), np.intp)
+    placed = []
+    for place, before, picture in zip(places, added[:-1], pictures, strict=True):
+        repeats[place] = picture.tokens
         embed = partial(tower.encode_in_parts, picture)
         placed.append(
-            engine.Picture(len(tokens), picture.rows, picture.columns, picture.digest, embed)
+            engine.Picture(place + before, picture.rows, picture.columns, picture.digest, embed)
         )
-        tokens += [prompt.tokens[place]] * picture.tokens
-        start = place + 1
-    added = [0, *accumulate(picture.tokens - 1 for picture in pictures)]
     boundaries = [each + added[bisect_left(places, each)] for each in prompt.boundaries]
-    return replace(prompt, tokens=tokens + prompt.tokens[start:], boundaries=boundaries), placed
+    return replace(prompt, tokens=prompt.tokens.repeat(repeats), boundaries=boundaries), placed

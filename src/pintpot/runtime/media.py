@@ -8,6 +8,7 @@ import stat
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 from urllib.request import url2pathname
 
@@ -47,9 +48,7 @@ class Media:
         if isinstance(source, os.PathLike):
             return read_file(Path(source))
         if hasattr(source, "getexif") and hasattr(source, "save"):  # one of Pillow's
-            file = io.BytesIO()
-            source.convert("RGBA").save(file, "PNG", compress_level=1, exif=source.getexif())  # type: ignore[attr-defined]
-            return file.getvalue()
+            return _as_png(source)
         raise RequestError(f"An image cannot be of type {type(source).__name__}. {_AS_DATA}")
 
     def _read_url(self, url: str, allowance: Allowance) -> bytes:
@@ -116,6 +115,22 @@ def read_file(path: Path, name: str = "") -> bytes:
     if len(content) > MAX_FILE_BYTES:
         raise RequestError(f"{problem} is over {MAX_FILE_BYTES >> 20} MiB. Scale it down.")
     return content
+
+
+def _as_png(image: Any) -> bytes:
+    """One of Pillow's. A photo can be too large as a PNG, and will be scaled down in any case."""
+    try:
+        exif = image.getexif()
+        if image.mode not in ("L", "I;16", "RGB"):
+            image = image.convert("RGBA")
+        while True:
+            file = io.BytesIO()
+            image.save(file, "PNG", compress_level=1, exif=exif)
+            if file.tell() <= MAX_FILE_BYTES:
+                return file.getvalue()
+            image = image.resize([side * 2 // 3 for side in image.size])
+    except Exception as error:  # it reads its file only now, and its parsers raise many kinds
+        raise RequestError(f"The Pillow image cannot be read ({error}). Open it again.") from error
 
 
 def _folder(name: str) -> Path:

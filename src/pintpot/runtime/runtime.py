@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pintpot.chat import Conversation, Reading, Tokenizer, recommended_sampling
+from pintpot.chat import Conversation, Reading, Tokenizer, recommended_sampling, renderer
 from pintpot.chat.defaults import Mode
 from pintpot.chat.demands import Demands
 from pintpot.chat.steering import Rules, Steering
@@ -88,7 +88,7 @@ class Runtime:
             budget = conversation.reasoning_budget
             rules = replace(rules, budget=budget, end_loops=not asked.ignore_eos)
         else:
-            tokens, boundaries, mode = self._encode(asked.prompt), [], "raw"
+            tokens, boundaries, mode = np.array(self._encode(asked.prompt), np.int32), [], "raw"
             reading = Reading()
             rules = Rules(answer=self._demands.for_text(asked.json_schema, asked.grammar))
         sampling = self.sampling(mode, asked.sampling)
@@ -97,9 +97,8 @@ class Runtime:
         if asked.ignore_eos:
             bans = dict.fromkeys(stop_tokens, -math.inf)
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **bans})
-        ids = np.fromiter(tokens, np.int32, len(tokens))  # which the engine checks far faster
         request = Request(
-            ids, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
+            tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
         )
         request = replace(request, boundaries=boundaries, pictures=pictures)
         return Job(request, asked.stop, reading, rules)
@@ -132,6 +131,10 @@ class Runtime:
         if event.finish.reason in ("error", "cancelled"):
             raise GenerationError(event.finish)
         yield event
+
+    def wait_for_fault(self) -> bool:
+        """Block until the engine stops. True if it did so by itself, and not for `close`."""
+        return self._engine.wait_for_fault()
 
     def stats(self) -> Stats:
         return self._engine.stats()
@@ -172,6 +175,7 @@ class Runtime:
 def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     """Load a model. `sampling` overrides its recommended values for every request."""
     _sampling(sampling)  # a bad value should not wait for the download
+    renderer.shared.start()  # it gets ready while the model loads
     check_chat_settings(settings)
     Media(settings)  # which checks its flags
     loaded = load_backend(settings)

@@ -39,7 +39,11 @@ class Transcriber:
         text: Iterable[Piece | Done]
         text = self._finish(event) if isinstance(event, Finish) else self._read(event)
         if self._may_stop:
-            text = list(text)
+            try:
+                text = list(text)
+            except Exception as error:  # or whoever waits for the last event would wait for ever
+                self._listener(_raising(error), True)
+                raise
             if self._reader.stopped and self.handle:  # a token can come before `submit` returns
                 self.handle.cancel()
         self._listener(text, isinstance(event, Finish))
@@ -74,3 +78,8 @@ class Transcriber:
         if self._block_open and (delta.content or delta.calls):
             text, self._block_open = f"{text}\n{THINK_CLOSE}\n\n", False
         return text + delta.content
+
+
+def _raising(error: Exception) -> Iterator[Piece]:
+    yield from ()
+    raise error

@@ -31,11 +31,21 @@ def _text_blocks(text: str) -> list[Json]:
     return [{"type": "text", "text": text}]
 
 
+def _texts(content: object) -> list[str]:
+    """Of a document or a search result. Nothing, unless all of it is text."""
+    blocks = content if isinstance(content, list) else [content]
+    blocks = [dict(each) if isinstance(each, Shape) else each for each in blocks]
+    texts = [each.get("text") if isinstance(each, dict) else each for each in blocks]
+    return texts if all(isinstance(text, str) for text in texts) else []
+
+
 class InnerBlock(Shape):
     type: str = Field(examples=list(_REQUIRED))
     text: str = ""
     source: Any = None
     tool_name: str = ""
+    title: Any = None
+    content: Any = None
 
     def as_part(self) -> str | Json:
         if self.type == "text":
@@ -45,6 +55,10 @@ class InnerBlock(Shape):
         source = self.source if isinstance(self.source, dict) else {}
         if self.type == "document" and source.get("type") == "text":
             return str(source.get("data", ""))
+        if self.type == "document" and (texts := _texts(source.get("content"))):
+            return "\n".join(texts)
+        if self.type == "search_result":
+            return "\n".join([f"{self.title} ({self.source})", *_texts(self.content)])
         return {"type": self.type, "source": source}
 
 

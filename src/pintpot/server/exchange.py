@@ -200,7 +200,11 @@ class Exchange(Response):
         await write(reply.opening())
         while True:
             messages = await self._events.take(linger=flowing)
-            events, ended = self._word([each for each in messages if each])
+            try:
+                events, ended = self._word([each for each in messages if each])
+            except Exception as error:  # the status has gone, so only the stream can say it
+                log.exception("an answer could not be put into words")
+                events, ended = reply.failed(Failure.of(error)), True
             silent &= not await write(events, more=not ended)
             if ended:
                 return

@@ -44,8 +44,10 @@ class ChatBody(OpenAIFields, ConversationFields):
     continue_final_message: bool = False
     logprobs: bool = False
     top_logprobs: TopCount = 0
+    functions: Any = None  # known so that it can be refused: the model would see none of them
 
     def reply(self, service: Service) -> Reply:
+        refuse("functions", bool(self.functions) and not self.tools, "Send them in 'tools'")
         choice = self.tool_choice.read(self.parallel_tool_calls)
         prompt = self.conversation(
             self.messages, self.tools, choice, prefill=self.continue_final_message

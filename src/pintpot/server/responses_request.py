@@ -120,6 +120,7 @@ class ResponsesFields(ConversationFields):
     # Known so that they can be refused: ignoring one would give another answer than was asked for.
     previous_response_id: str = ""
     stored_conversation: Any = Field(default=None, alias="conversation")
+    stored_prompt: Any = Field(default=None, alias="prompt")
     background: bool = False
 
     def offered(self) -> dict[str, tuple[str, Tool]]:
@@ -136,6 +137,7 @@ class ResponsesFields(ConversationFields):
         refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
         refuse("previous_response_id", bool(self.previous_response_id), _NO_MEMORY)
         refuse("conversation", bool(self.stored_conversation), _NO_MEMORY)
+        refuse("prompt", isinstance(self.stored_prompt, dict), "Put its text in 'instructions'")
         refuse("background", self.background, "Stream the answer instead")
         system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
         messages = [*system, *_messages(self.input)] or [{"role": "user", "content": ""}]

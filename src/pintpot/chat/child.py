@@ -1,0 +1,117 @@
+"""A small Python process, for work that only its death can stop."""
+
+import marshal
+import os
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import psutil
+
+_PIPE_BYTES = 1 << 16  # each read takes the GIL again
+_KERNEL_ENFORCES = sys.platform == "linux"  # macOS ignores a limit on memory, and Windows has none
+_WATCH_SECONDS = 0.02
+
+
+class Limits(NamedTuple):
+    seconds: float  # of CPU time for each answer, so that a busy machine allows what others do
+    memory_bytes: int = 1 << 30
+    stack_bytes: int = 0  # 0 is the usual
+
+
+class Child:
+    """Calls `answer` in a module of this folder that imports only `packages` and Python's own.
+
+    One thread may use it at a time. It ends when it is closed or dropped, or with this process.
+    """
+
+    def __init__(self, module: str, packages: list[str], limits: Limits) -> None:
+        """Does not wait for it to start. Raises OSError."""
+        if getattr(sys, "frozen", False) or not sys.executable:
+            raise ChildProcessError("this program has no Python to run")
+        specs = map(find_spec, packages)
+        folders = [Path(spec.origin).parents[1] for spec in specs if spec and spec.origin]
+        arguments = [Path(__file__).with_name("child_main.py"), module, *limits, *folders]
+        self._process = subprocess.Popen(
+            [sys.executable, "-I", "-S", *map(str, arguments)],
+            bufsize=_PIPE_BYTES,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            # Or Ctrl-C would count against the work. The second is for Windows.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
+        )
+        self._limits = limits
+        self._ready = False
+        self.close = weakref.finalize(self, _end, self._process, os.getpid())
+
+    @property
+    def alive(self) -> bool:
+        """False after a fork too, since only its parent can wait for it."""
+        return self._process.poll() is None
+
+    def ask(self, *arguments: object) -> Any:
+        """None if the work ended it. Raises OSError if it never started.
+
+        The arguments are of Python's own types, not of subclasses.
+        """
+        try:
+            answer = self._exchange(marshal.dumps(arguments))
+        except BaseException:  # after Ctrl-C, its answer must not be taken for the next one's
+            self.close()
+            raise
+        if answer is None:
+            self.close()
+        return answer
+
+    def _exchange(self, question: bytes) -> Any:
+        stdin, stdout = self._process.stdin, self._process.stdout
+        assert stdin
+        assert stdout
+        if not self._ready and stdout.read(1) != b"\0":
+            raise ChildProcessError(f"{sys.executable} ended at once")
+        self._ready = True
+        with suppress(OSError, EOFError), nullcontext() if _KERNEL_ENFORCES else self._watched():
+            marshal.dump(question, stdin)  # as one value, it is read in one go
+            stdin.flush()
+            return marshal.load(stdout)
+        return None
+
+    @contextmanager
+    def _watched(self) -> Iterator[None]:
+        done = threading.Event()
+        watcher = threading.Thread(target=self._watch, args=[done], daemon=True)
+        watcher.start()
+        try:
+            yield
+        finally:
+            done.set()
+            watcher.join()
+
+    def _watch(self, done: threading.Event) -> None:
+        if done.wait(_WATCH_SECONDS):
+            return
+        with suppress(psutil.Error):
+            # On Windows, a virtual environment's Python only starts the real one.
+            started = psutil.Process(self._process.pid)
+            worker = [started, *started.children()][-1]
+            most_seconds = sum(worker.cpu_times()[:2]) + self._limits.seconds
+            while not done.wait(_WATCH_SECONDS):
+                slow = sum(worker.cpu_times()[:2]) > most_seconds
+                if slow or worker.memory_info().rss > self._limits.memory_bytes:
+                    worker.kill()
+                    return
+
+
+def _end(process: "subprocess.Popen[bytes]", parent: int) -> None:
+    if os.getpid() == parent:  # and not a fork of it
+        process.kill()
+        with suppress(OSError), process:  # closes the pipes, and waits
+            pass
