@@ -1,5 +1,6 @@
 """How to load and run one model. Names follow llama-server's long flags."""
 
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -8,9 +9,12 @@ from typing import Any
 ALL_LAYERS = 999
 """For `n_gpu_layers` and `n_cpu_moe`: more than any model has."""
 
+MAX_IMAGE_TOKENS = 16384  # the most that Qwen3.6 was made for
+
 
 def names_a_hub_file(mmproj: str) -> bool:
-    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*:[\w./-]+", mmproj) is not None
+    name = os.fspath(mmproj)  # `LLM` may be given a Path
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*:[\w./-]+", name) is not None
 
 
 @dataclass(frozen=True)

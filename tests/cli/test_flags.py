@@ -1,6 +1,7 @@
 """pintpot's own flags, their variables, and the file of settings."""
 
 import math
+import re
 import subprocess
 import sys
 from dataclasses import fields
@@ -12,6 +13,7 @@ from pintpot.cli import main
 from pintpot.cli.flags import lookup, sampling_from
 from pintpot.cli.flags.table import BORROWED, BY_KEY, FLAGS, OWN
 from pintpot.settings import ALL_LAYERS, Settings
+from tools import flags_page
 
 GIB = 2**30
 
@@ -193,6 +195,13 @@ def test_the_manual_lists_every_flag_and_variable():
     assert [name for name in names if f"`{name}`" not in manual] == []
 
 
+def test_the_manuals_tables_are_generated_from_the_table_of_flags():
+    page = flags_page.PAGE.read_text("utf-8")
+    emptied = re.sub(r"(-->\n\n)(\|.*\n)+", r"\1", page)
+    assert "`--ctx-size` |" not in emptied
+    assert flags_page.with_tables(emptied) == page, "run `python tools/flags_page.py`"
+
+
 def test_each_flag_has_a_variable():
     assert [flag for flag in OWN if lookup.by_variable(lookup.variable_of(flag)).flag != flag] == []
 
@@ -204,6 +213,19 @@ def test_help_imports_nothing_slow(name):
     assert result.stdout.index("--ctx-size") < result.stdout.index("--top-k")
     assert "--jinja" not in result.stdout
     assert "numpy" not in result.stderr and "fastapi" not in result.stderr
+
+
+def test_help_starts_with_the_ten_flags_that_matter_and_explains_each_flag_once(capsys):
+    def shown(*command):
+        with pytest.raises(SystemExit, match="0"):
+            main([*command, "--help"])
+        names = re.findall(r"(?m)^  (?:-\w+, )?--([\w-]+)", capsys.readouterr().out)
+        return [name for name in names if name not in ("help", "version")]
+
+    first = "model ctx-size host port api-key prefer parallel vram slot-save-path reasoning"
+    assert shown() == shown("serve")[:10] == first.split()
+    assert sorted(shown("serve")) == sorted(f.long_name[2:] for f in OWN if f.group != "prompt")
+    assert all(flag.help for flag in OWN)
 
 
 def test_help_all_has_other_servers_flags(capsys):

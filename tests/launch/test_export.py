@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pintpot.cli.flags.writing import llama_flags
 from pintpot.plan.launch import compose_file, find_launches, shell_command, systemd_unit
 from tests.oracles import llama_cpp
 from tests.oracles.required import missing
@@ -149,6 +150,21 @@ def test_llama_cpp_gets_the_nearest_kv_type_that_it_has(cli, model):
     assert "--cache-type-k q8_0" in result.out and "--cache-type-v q4_0" in result.out
     assert "no turbo4" in result.err and "--k-cache-hadamard" in result.err
     assert "--k-cache-hadamard" in exported(cli, "systemd", *words)
+
+
+def test_repacking_is_a_choice_for_pintpot_alone(cli, model):
+    words = "-m", model, *MACHINE, "-t", 2
+    assert "--repack" in exported(cli, "systemd", *words)
+    for target in ("llama.cpp", "vllm"):
+        result = cli("export", target, *words)
+        assert result.status == 0 and "--repack" not in result.out + result.err
+
+
+def test_llama_cpp_gets_a_tower_on_the_hub_as_a_url():
+    chosen = {"mmproj": "a/b:v.gguf", "cache_type_k": "f16", "cache_type_v": "f16"}
+    flags, _ = llama_flags(chosen | {"ubatch_size": 1})
+    assert ["--mmproj-url", "https://huggingface.co/a/b/resolve/main/v.gguf"] in flags
+    assert "--mmproj" not in (words[0] for words in flags)
 
 
 def test_what_a_target_lacks_is_named(cli, model):

@@ -184,7 +184,7 @@ def test_every_weight_type_has_a_rate():
         ({"cache_ram": 10**6}, "--cache-ram 1000000 is more than"),
         ({"tensor_split": (1, 1)}, "2 values for 1 card"),
         ({"expert_cache": 100}, "--expert-cache does nothing"),
-        ({"device": "cpu", "n_gpu_layers": 99}, "the GPU flags do nothing"),
+        ({"device": "cpu", "n_gpu_layers": 99}, "do nothing: --n-gpu-layers (-ngl)."),
     ],
 )
 def test_a_flag_that_cannot_be_followed_warns(plan, standin, flags, warning):

@@ -1,10 +1,13 @@
 """The MTP layer and the vision tower: when a plan takes them, and that they then run."""
 
+import re
 import shutil
+from pathlib import Path
 
 import pytest
 
-from pintpot import backends, vision
+from pintpot import LLM, backends, vision
+from pintpot.backends import cpu
 from pintpot.errors import ModelError
 from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
@@ -57,6 +60,45 @@ def test_unasked_the_mtp_layer_goes_before_the_context_or_its_bits(plan, with_mt
     assert asked.has_mtp and asked.layout.codecs != ("f16", "f16")
 
 
+def test_unasked_the_mtp_layer_goes_before_repacking(plan, with_mtp):
+    plans = [
+        [plan(with_mtp, ram=ram / 4, spec_type=kind) for kind in ("none", "auto", "mtp")]
+        for ram in range(16, 28)
+    ]
+    assert all(unasked.repacked == plain.repacked for plain, unasked, _ in plans)
+    assert any(plain.repacked and not asked.repacked for plain, _, asked in plans)
+
+
+def test_no_mmap_reads_no_mtp_layer_that_the_plan_does_not_count(standin):
+    def is_copied(spec_type, name):
+        loaded = load(standin(mtp=True), spec_type=spec_type, mmap=False, repack=False)
+        data = next(t.data for t in loaded.checkpoint.tensors.values() if t.name.endswith(name))
+        return not is_of_a_file(data)
+
+    assert is_copied("mtp", "eh_proj.weight") and is_copied("ngram", "token_embd.weight")
+    assert not is_copied("ngram", "eh_proj.weight")
+
+
+def is_of_a_file(data):
+    if not (maps := Path("/proc/self/maps")).exists():
+        pytest.skip("needs Linux")
+    spans = re.findall(r"(?m)^(\w+)-(\w+) .*\.gguf$", maps.read_text())
+    return any(int(low, 16) <= data.ctypes.data < int(high, 16) for low, high in spans)
+
+
+@pytest.mark.parametrize("mmap", [True, False])
+def test_repacking_locking_and_drafting_go_together(standin, monkeypatch, mmap):
+    def answer(**flags):
+        with LLM(standin(mtp=True), **SMALL, **flags) as llm:
+            return llm.generate([5, 6, 7] * 3, max_tokens=8, temperature=0, ignore_eos=True)
+
+    locked = []
+    monkeypatch.setattr(cpu, "lock", locked.extend)
+    expected = answer(repack=False, spec_type="none")
+    assert answer(repack=True, spec_type="mtp", mlock=True, mmap=mmap).tokens == expected.tokens
+    assert {is_of_a_file(data) for data in locked} == {False, mmap}
+
+
 def test_the_back_end_drafts_only_if_the_plan_says_so(standin):
     path = standin(mtp=True)
     assert load(path).model.mtp and load(path, mmap=False).model.mtp
@@ -89,6 +131,10 @@ def test_the_tower_beside_a_model_is_found_and_started(sighted):
     assert loaded.plan.memories[0].parts["vision"] > peak.total
     blind = load(sighted, no_mmproj=True)
     assert blind.tower is None and "vision" not in blind.plan.memories[0].parts
+
+
+def test_a_tower_may_be_named_by_a_path(standin, sighted):
+    assert load(standin(), mmproj=sighted.parent / "mmproj-F16.gguf").tower
 
 
 def test_the_towers_peak_is_reserved_where_it_runs(plan, sighted):

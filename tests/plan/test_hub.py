@@ -92,6 +92,7 @@ def test_a_model_that_is_here_is_planned_offline(hub, standin):
     ("asked", "quant", "route"),
     [
         ({"vram": 24}, "Q8_0", "cards"),  # BF16 fits too, and is no better
+        ({"vram": 24, "ctx_size": 524_288}, "Q8_0", "cards"),
         ({"vram": 4}, "UD-Q4_K_XL", "cards"),
         ({"vram": 4, "prefer": "quality"}, "Q8_0", "experts"),
         ({"vram": 2.6}, "Q8_0", "experts"),  # not a three-bit file, merely to be on the card

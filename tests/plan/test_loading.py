@@ -8,6 +8,7 @@ import numpy as np
 import psutil
 import pytest
 
+from pintpot import LLM
 from pintpot.backends import cpu, gpu
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files, open_checkpoint
@@ -90,7 +91,11 @@ def test_without_a_driver_cuda_runs_on_the_cpu_with_advice(standin, monkeypatch)
     monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey(obstacle="Install the driver."))
     loaded = load(standin(), device="cuda", n_gpu_layers=99, n_cpu_moe=4)
     assert isinstance(loaded.backend, cpu.CpuBackend)
-    assert loaded.plan.warnings == ("Running on the CPU. Install the driver.",)
+    assert loaded.plan.warnings == (
+        "Running on the CPU. Install the driver.",
+        "With no GPU in use, these do nothing: --n-gpu-layers (-ngl), "
+        "--n-cpu-moe (--cpu-moe, -ot).",
+    )
 
 
 def test_a_model_that_the_kernels_cannot_run_goes_to_the_cpu(plan, standin, monkeypatch):
@@ -99,7 +104,7 @@ def test_a_model_that_the_kernels_cannot_run_goes_to_the_cpu(plan, standin, monk
 
     monkeypatch.setattr(gpu, "measure", refuse)
     path = standin("tiny-dense", "q4_0")
-    made = plan(path, [24], n_gpu_layers=99)
+    made = plan(path, [24])
     assert (made.route, made.warnings) == ("cpu", ("Running on the CPU. Its heads are 96 wide.",))
     with pytest.raises(ModelError, match="96 wide"):
         plan(path, [24], device="cuda")
@@ -134,3 +139,23 @@ def test_released_weights_leave_memory_and_read_the_same(standin, mapped):
         files.release(tensor.data)
     assert before - psutil.Process().memory_info().rss > sum(t.data.nbytes for t in tensors) / 2
     assert [int(files.read_in(tensor).data.sum()) for tensor in tensors] == sums
+
+
+def test_a_cache_saved_with_other_kv_types_is_kept_and_its_flags_are_named(
+    standin, tmp_path, caplog
+):
+    def reused(codec):
+        caplog.clear()
+        flags = {"cache_type_k": codec, "cache_type_v": codec, "slot_save_path": str(tmp_path)}
+        with LLM(standin(), device="cpu", **SMALL, **flags) as llm:
+            return llm.generate(list(range(5, 75)), max_tokens=1).cached_tokens
+
+    assert (reused("q8_0"), caplog.text) == (0, "")
+    assert reused("turbo8") == 0 and "-ctk q8_0 -ctv q8_0 reuses them" in caplog.text
+    assert (reused("q8_0"), caplog.text) == (69, "")
+
+
+def test_repack_says_when_it_can_do_nothing(plan, standin):
+    assert not plan(standin(), repack=True).warnings
+    for made in (plan(standin(), [24], repack=True), plan(standin("tiny", "q8_0"), repack=True)):
+        assert "--repack does nothing" in made.warnings[0]

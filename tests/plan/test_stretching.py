@@ -5,7 +5,10 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from pintpot.errors import SettingsError
+from pintpot.formats import open_checkpoint
 from pintpot.plan import plan_for
+from pintpot.plan.stretching import with_rope
 from pintpot.runtime import load_backend
 from pintpot.runtime.engines import fingerprint
 from pintpot.settings import Settings
@@ -20,6 +23,8 @@ BIG = {"vram": (0,), "ram": 2**37, "threads": 1}
         ({"ctx_size": OWN}, OWN, (None, None), []),
         ({"ctx_size": OWN + 1}, OWN + 1, ("yarn", 1.25), ["YaRN is on"]),
         ({"ctx_size": 2 * OWN}, 2 * OWN, ("yarn", 2), ["factor of 2."]),
+        ({"ctx_size": 2 * OWN, "parallel": 2}, 2 * OWN, ("yarn", 2), ["not divided by -np"]),
+        ({"ctx_size": 2 * OWN, "slot_save_path": "x"}, 2 * OWN, ("yarn", 2), ["-scaling none"]),
         ({"ctx_size": 1_010_000}, 1_010_000, ("yarn", 4), ["factor of 4."]),
         ({"ctx_size": 4 * OWN}, 1_010_000, ("yarn", 4), ["YaRN is on", "-c 1010000"]),
         ({"ctx_size": 2 * OWN, "rope_scaling": "yarn"}, 2 * OWN, ("yarn", 2), ["YaRN is on"]),
@@ -62,3 +67,30 @@ def test_the_flags_reach_the_model_and_name_its_cache_on_disk(standin):
     loads = [plain, asked, *(load(**yarn | {name: value}) for name, value in changes.items())]
     assert len({name for _, name in loads}) == len(loads)
     assert len({(layer.frequencies.tobytes(), layer.magnitude) for layer, _ in loads}) == len(loads)
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"rope_scaling": "none"},
+        {"rope_scaling": "none", "rope_scale": 4, "yarn_orig_ctx": 4096},
+        {"rope_scaling": "yarn", "yarn_attn_factor": 2},
+        {"rope_scale": 1},
+        {"rope_freq_base": 10_000_000},
+    ],
+)
+def test_flags_that_have_no_effect_keep_the_cache_on_disk(standin, flags):
+    checkpoint = open_checkpoint(standin())
+    assert fingerprint(with_rope(Settings("", **flags), checkpoint)) == fingerprint(checkpoint)
+
+
+def test_a_length_that_does_not_fit_yields_to_the_models_own_unless_yarn_is_asked_for(standin):
+    flags = {"cache_type_k": "f16", "cache_type_v": "f16", "mmap": False, "cache_ram": 0} | BIG
+    peak = plan_for(Settings(str(standin()), **flags)).memories[0].peak
+    flags |= {"ram": peak, "ctx_size": 4 * OWN}
+    made = plan_for(Settings(str(standin()), **flags))
+    assert (made.ctx_size, made.settings.rope_scaling) == (OWN, None)
+    assert "no YaRN. Not enough memory for -c 1010000" in made.warnings[0]
+    for insisted in ({"rope_scaling": "yarn"}, {"ram": peak // 2}):
+        with pytest.raises(SettingsError, match="Not enough memory for -c 1010000"):
+            plan_for(Settings(str(standin()), **flags | insisted))

@@ -108,11 +108,17 @@ def _dispatch(argv: list[str]) -> int:
 
 
 def _without_command(argv: list[str]) -> int:
-    parser = _Parser(prog="pintpot", description="Run Qwen3.6-35B-A3B on one machine.")
+    parser = _Parser(
+        prog="pintpot",
+        description="Run Qwen3.6-35B-A3B on one machine.",
+        usage="%(prog)s COMMAND [options]",
+        epilog="`pintpot COMMAND --help` lists all of a command's flags.",
+    )
     parser.add_argument("--version", action=_Version, nargs=0, help="print the version and exit")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparsers.add_parser(name, help=command.help)
+    help.describe_foremost(parser)
     if argv and lookup.by_name(argv[0]):
         parser.error(f"a command comes first, as in `pintpot serve {argv[0]} ...`")
     if argv and (near := lookup.nearest(argv[0], _COMMANDS)):

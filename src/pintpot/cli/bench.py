@@ -88,13 +88,13 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
     with closing(loaded.backend):
+        for warning in loaded.plan.warnings:
+            notice(f"pintpot: warning: {warning}")
         if needed > loaded.plan.ctx_size:
             raise SettingsError(
                 f"The greatest -d plus -p or -n is {needed}, and this model's context is "
                 f"{loaded.plan.ctx_size}. Lower -d."
             )
-        for warning in loaded.plan.warnings:
-            notice(f"pintpot: warning: {warning}")
         report = _measure(loaded, settings, depths, args)
     if args.json:
         output(json.dumps(asdict(report), indent=2) + "\n")

@@ -11,14 +11,15 @@ from pintpot import backends
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import PintpotError
-from pintpot.formats import open_checkpoint, resolve_model
+from pintpot.formats import resolve_model
+from pintpot.formats.locate import open_headers
 from pintpot.models import load_model
 from pintpot.ops import Model
 from pintpot.placement import Card
 from pintpot.plan import gpus, probe
 from pintpot.plan.machine import LEAST_CAPABILITY, too_old
 from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import PROBE_BYTES, plan_model
+from pintpot.plan.sources import PROBE_BYTES, plan_to_run
 from pintpot.plan.units import amount, counted
 from pintpot.plan.validation import validate
 from pintpot.settings import Settings
@@ -58,9 +59,9 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     report, checkable = _look(settings)
     model = capacity = None
     if settings.model:  # its own layers are then checked
-        checkpoint = open_checkpoint(resolve_model(settings.model))
-        model = load_model(checkpoint)
-        plan = plan_model(settings, checkpoint, model, this_machine(settings))
+        checkpoint = open_headers(resolve_model(settings.model))
+        plan = plan_to_run(settings, checkpoint, load_model(checkpoint), this_machine(settings))
+        model = load_model(checkpoint, plan.has_mtp)
         report.plan, capacity = plan.brief(), plan.capacity
         report.advice += [w for w in plan.warnings if not any(a in w for a in report.advice)]
     device = "interpret" if settings.device == "interpret" else "cuda"

@@ -42,6 +42,8 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     chosen = _chosen(plan, args)
     environ = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     notes = [f"warning: {warning}" for warning in plan.warnings]
+    if args.target in ("llama.cpp", "vllm") and settings.repack is None:
+        chosen.pop("repack", None)  # a choice about pintpot's own kernels
     if args.target == "compose":
         text = _compose(chosen, environ)
     elif args.target == "systemd":

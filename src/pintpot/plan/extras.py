@@ -64,7 +64,8 @@ def _loses_nothing(ours: Plan, other: Plan, given: Settings) -> bool:
     def essentials(plan: Plan) -> tuple[object, ...]:
         layout = plan.layout
         asked_cache = given.cache_ram and plan.cache_ram
-        placement = plan.route, sum(layout.runs)
-        return layout.ctx_size, layout.codecs, layout.full_contexts, placement, asked_cache
+        room = layout.ctx_size, layout.full_contexts, layout.parallel > 1, asked_cache
+        placement = plan.route, sum(layout.runs), layout.tower_on_card, plan.repacked
+        return room, layout.codecs, placement
 
     return essentials(ours) == essentials(other) and not ours.paged_out

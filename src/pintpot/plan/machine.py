@@ -51,9 +51,7 @@ def find_machine(settings: Settings, hardware: Hardware, imagined: bool) -> Mach
         ram = settings.ram if imagined else min(ram, settings.ram)
     machine = Machine(hardware.cores, ram)
     if settings.device in ("cpu", "reference"):
-        unused = asks_for_a_card(settings)
-        why = f"--device {settings.device} was given"
-        return machine.without_cards(why + ", so the GPU flags do nothing." * unused, unused)
+        return machine.without_cards(f"--device {settings.device} was given", warn=False)
     if settings.n_gpu_layers == 0:
         return machine.without_cards("-ngl 0 was given", warn=False)
 

@@ -56,6 +56,7 @@ def _plan(settings: Settings, subject: Subject, machine: Machine, bandwidth: flo
     ram["weights"] += repacking.growth - paged_out
 
     chosen = _resolve(settings, layout, costs, threads, cache_ram)
+    chosen = replace(chosen, repack=True) if repacking.growth else chosen
     warnings = [*machine.warnings, *subject.warnings]
     warnings += [*warn(settings, chosen, layout, costs, machine), *repacking.warnings]
     speed = None

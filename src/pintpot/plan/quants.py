@@ -18,6 +18,7 @@ from pintpot.plan.kv_pairs import EXACT
 from pintpot.plan.planner import this_machine
 from pintpot.plan.result import Plan
 from pintpot.plan.sources import plan_model
+from pintpot.plan.stretching import stretch
 from pintpot.settings import Settings
 
 GOOD_BITS = 3.9  # a weight: below this, answers suffer more than speed is worth
@@ -111,7 +112,8 @@ class _Shelf:
                 checkpoint = preview_files(self._repo, self._listing, self._files[name])
                 model = load_model(checkpoint)
                 self._weights = sum(math.prod(t.shape) for t in checkpoint.tensors.values())
-                self._wanted_context = min(settings.ctx_size or 2**31, model.context_length)
+                longest = stretch(settings, checkpoint, model).longest
+                self._wanted_context = min(settings.ctx_size or longest, longest)
                 self._outcomes[name] = plan_model(settings, checkpoint, model, self._machine)
             except TransferError:  # which says nothing about this file
                 raise

@@ -8,6 +8,7 @@ from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine
 from pintpot.plan.options import ROOMY_BATCHES
 from pintpot.plan.result import Reason
+from pintpot.plan.stretching import is_scaled
 from pintpot.plan.units import MIB, amount, counted
 from pintpot.settings import Settings
 
@@ -38,7 +39,7 @@ def warn(
 ) -> list[str]:
     warnings = list(kv_pairs.warnings(layout.codecs, costs.inventory.head_sizes))
     if layout.ctx_size < (given.ctx_size or 0):
-        reach = "reaches with its RoPE scaled" if _is_scaled(given) else "was trained for"
+        reach = "reaches with its RoPE scaled" if is_scaled(given) else "was trained for"
         warnings.append(
             f"-c {given.ctx_size} is more than this model {reach}. Using its whole "
             f"context, -c {layout.ctx_size}, which any one request can fill."
@@ -65,6 +66,8 @@ def warn(
             f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
             "plan. Close what else is using it, or lower -c."
         )
+    if not machine.cards and (idle := _gpu_flags(given)):
+        warnings.append(f"With no GPU in use, these do nothing: {', '.join(idle)}.")
     if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
         warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
     if layout.runs and given.expert_cache and not any(layout.expert_caches):
@@ -74,9 +77,23 @@ def warn(
     return warnings
 
 
+def _gpu_flags(given: Settings) -> list[str]:
+    values = {
+        "--n-gpu-layers (-ngl)": given.n_gpu_layers,
+        "--n-cpu-moe (--cpu-moe, -ot)": given.n_cpu_moe,
+        "--expert-cache": given.expert_cache,
+        "--tensor-split (-ts)": given.tensor_split,
+        "--split-mode (-sm)": given.split_mode == "none",
+        "--main-gpu (-mg)": given.main_gpu,
+        "--gpu-memory-utilization": given.gpu_memory_utilization,
+        "--no-mmproj-offload": given.no_mmproj_offload,
+    }
+    return [flag for flag, value in values.items() if value]
+
+
 def _context(given: Settings, layout: Layout, costs: Costs, paging: bool) -> Reason:
     whole = costs.inventory.context_length
-    if _is_scaled(given):
+    if is_scaled(given):
         scaling = "YaRN" if given.rope_scaling == "yarn" else "RoPE scaling"
         why = f"{scaling} by {given.rope_scale:g} allows {whole:,}"
     elif layout.ctx_size == whole:
@@ -90,10 +107,6 @@ def _context(given: Settings, layout: Layout, costs: Costs, paging: bool) -> Rea
     else:
         why = f"as much of the model's {whole:,} as fits"
     return Reason("context", f"{layout.ctx_size:,} tokens", why)
-
-
-def _is_scaled(given: Settings) -> bool:
-    return (given.rope_scale or 1) > 1 and given.rope_scaling != "none"
 
 
 def _kv(given: Settings, layout: Layout, costs: Costs) -> Reason:
@@ -202,7 +215,7 @@ def _speculation(given: Settings, costs: Costs) -> Reason:
     if costs.inventory.draft.mixer is None:
         why = "the file has no MTP layer"
         if costs.subject.with_mtp:
-            why = "the MTP layer would cost context, KV bits or placement; --spec-type mtp takes it"
+            why = "the MTP layer needs memory that this plan uses; --spec-type mtp takes it"
         return Reason("speculation", "n-grams", why)
     if given.spec_type == "mtp":
         return Reason("speculation", "MTP", "set by --spec-type")

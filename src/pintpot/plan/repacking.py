@@ -25,6 +25,9 @@ def choose_repacking(
     sizes = [each.data.nbytes for each in tensors if each.type == "IQ3_S"]
     stored = sum(sizes)
     copy = stored // QUANT_TYPES["IQ3_S"].block_bytes * IQ3_S_NIBBLES.block_bytes
+    if given and not stored:
+        why = "--repack does nothing: it is for IQ3_S weights in a model that is all on the CPU."
+        return Repacking(warnings=(why,))
     if not stored or given is False or (given is None and threads > MOST_THREADS):
         return Repacking()
     needed = copy - stored + max(sizes) if given else copy

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pintpot import backends
-from pintpot.errors import ModelError
+from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.locate import read_headers
 from pintpot.models import has_mtp, load_model
@@ -28,7 +28,34 @@ def plan_for(settings: Settings) -> Plan:
     """From headers alone, for the machine that --vram, --ram and --gpu describe, or else this."""
     machine = this_machine(settings, imagined=True)
     checkpoint = read_headers(settings.model)
-    return plan_model(settings, checkpoint, load_model(checkpoint), machine)
+    return plan_to_run(settings, checkpoint, load_model(checkpoint), machine)
+
+
+def plan_to_run(
+    given: Settings,
+    checkpoint: Checkpoint,
+    model: Model,
+    machine: Machine,
+    outputs: int = 0,
+    found: Finding | None = None,
+) -> Plan:
+    """As `plan_model`, but a -c past the model's own length yields to that if it does not fit.
+
+    Such a -c is often llama-server's total for all requests. RoPE flags show that it is meant.
+    """
+    try:
+        return plan_model(given, checkpoint, model, machine, outputs, found)
+    except SettingsError as refusal:
+        own = model.context_length
+        if (given.ctx_size or 0) <= own or given.rope_scaling or given.rope_scale:
+            raise
+        try:
+            shorter = replace(given, ctx_size=own)
+            plan = plan_model(shorter, checkpoint, model, machine, outputs, found)
+        except SettingsError:
+            raise refusal from None
+        warning = f"Using the model's own length, -c {own}, and no YaRN. {refusal}"
+        return replace(plan, warnings=(warning, *plan.warnings))
 
 
 def plan_model(
@@ -42,14 +69,11 @@ def plan_model(
     """`outputs` is the rows of logits that a step needs, if more than decoding does. Unless the
     vision tower has been `found`, it is looked for with no download."""
     threads = given.threads or machine.cores
-    settings, notices = stretching.choose_rope(given, checkpoint, model)
+    settings, stretched, longer, longest, notices = stretching.stretch(given, checkpoint, model)
     if found is None:
         room = tower.foresee(settings, checkpoint, model.hidden_size, threads)
     else:
         room = tower.reserve(settings, found, model.hidden_size, threads)
-    stretched = stretching.with_rope(settings, checkpoint)
-    longer = model if stretched is checkpoint else load_model(stretched)
-    longest = stretching.longest_context(given, model, longer)
     subject = describe(settings, stretched, longer, threads, longest)
     subject = subject._replace(tower=room.peak, outputs=outputs)
     # A model that fits in the processor's caches is read at their speed, and so is its probe.

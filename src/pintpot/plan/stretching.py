@@ -2,9 +2,10 @@
 
 import math
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.models import load_model
 from pintpot.ops import Model
 from pintpot.settings import Settings
 
@@ -16,7 +17,6 @@ FACTOR_STEP = 0.25  # so that nearby values of -c share a cache on disk
 _KEYS = {
     "rope_scaling": "rope.scaling.type",
     "rope_scale": "rope.scaling.factor",
-    "rope_freq_base": "rope.freq_base",
     "yarn_orig_ctx": "rope.scaling.original_context_length",
     "yarn_ext_factor": "rope.scaling.yarn_ext_factor",
     "yarn_attn_factor": "rope.scaling.attn_factor",
@@ -25,14 +25,32 @@ _KEYS = {
 }
 
 
-def choose_rope(
+class Stretched(NamedTuple):
+    settings: Settings  # with YaRN switched on, if -c needs it
+    checkpoint: Checkpoint
+    model: Model
+    longest: int  # context
+    notices: list[str]
+
+
+def stretch(given: Settings, checkpoint: Checkpoint, model: Model) -> Stretched:
+    """The makers' limit yields only to the file, or to a --rope-scale and a -c that pass it."""
+    settings, notices = _choose_rope(given, checkpoint, model)
+    stretched = with_rope(settings, checkpoint)
+    longer = model if stretched is checkpoint else load_model(stretched)
+    insisted = given.ctx_size if given.rope_scale else None
+    longest = min(longer.context_length, max(MOST_TOKENS, model.context_length, insisted or 0))
+    return Stretched(settings, stretched, longer, longest, notices)
+
+
+def _choose_rope(
     given: Settings, checkpoint: Checkpoint, model: Model
 ) -> tuple[Settings, list[str]]:
     """The settings, with YaRN switched on if -c needs it, and what to tell the user."""
     kind, length = _kind(given, checkpoint), _original_length(given, checkpoint)
-    asked, is_scaled = given.ctx_size or 0, _stated_factor(checkpoint) > 1
-    is_free = given.rope_scaling is None and not is_scaled
-    reach = model.context_length if kind == "yarn" and is_scaled else length
+    asked, file_scales = given.ctx_size or 0, _stated_factor(checkpoint) > 1
+    is_free = given.rope_scaling is None and not file_scales
+    reach = model.context_length if kind == "yarn" and file_scales else length
     wants_more = asked > (model.context_length if is_free else reach)
     if wants_more and given.rope_scale is None and (is_free or kind == "yarn"):
         factor = min(math.ceil(asked / length / FACTOR_STEP) * FACTOR_STEP, MOST_FACTOR)
@@ -41,6 +59,13 @@ def choose_rope(
                 f"-c {asked} is more than this model's own {length:,} tokens, so YaRN is on, with "
                 f"a factor of {factor:g}. It can make answers to short prompts a little worse."
             )
+            if asked <= length * (given.parallel or 1):
+                notice += (
+                    f" Unlike llama-server's, -c is not divided by -np: -c {length} lets any "
+                    "request use the model's own length, with no YaRN."
+                )
+            if given.slot_save_path:
+                notice += " Prompts saved without YaRN need --rope-scaling none to be reused."
             chosen = replace(given, rope_scaling="yarn", rope_scale=factor, yarn_orig_ctx=length)
             return chosen, [notice]
     is_stretched = (given.rope_scale or _stated_factor(checkpoint)) > 1
@@ -54,13 +79,20 @@ def choose_rope(
 
 
 def with_rope(settings: Settings, checkpoint: Checkpoint) -> Checkpoint:
-    """A cache on disk is named after these values, so only what is set is changed."""
+    """A cache on disk is named after these values, so flags that have no effect change none."""
+    stated, laid = checkpoint.hyperparameters, _scaling(settings, checkpoint)
+    if settings.rope_freq_base and settings.rope_freq_base != stated.get("rope.freq_base"):
+        laid["rope.freq_base"] = float(settings.rope_freq_base)
+    return replace(checkpoint, hyperparameters={**stated, **laid}) if laid else checkpoint
+
+
+def _scaling(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
     laid: dict[str, Any] = {}
     for name, key in _KEYS.items():
         if (value := getattr(settings, name)) is not None:
             laid[key] = value if name in ("rope_scaling", "yarn_orig_ctx") else float(value)
-    if not laid:
-        return checkpoint
+    if not laid or (_stated_factor(checkpoint) == 1 and not is_scaled(settings)):
+        return {}
     kind, length = _kind(settings, checkpoint), _original_length(settings, checkpoint)
     if kind == "yarn" and settings.yarn_ext_factor == 0:  # no dimension keeps its speed
         laid["rope.scaling.type"] = "linear"
@@ -70,13 +102,12 @@ def with_rope(settings: Settings, checkpoint: Checkpoint) -> Checkpoint:
         laid["context_length"] = int(length * settings.rope_scale)
     elif kind == "none":
         laid["context_length"] = length
-    return replace(checkpoint, hyperparameters={**checkpoint.hyperparameters, **laid})
+    return laid
 
 
-def longest_context(given: Settings, own: Model, stretched: Model) -> int:
-    """The makers' limit yields only to the file, or to a --rope-scale and a -c that pass it."""
-    insisted = given.ctx_size if given.rope_scale else None
-    return min(stretched.context_length, max(MOST_TOKENS, own.context_length, insisted or 0))
+def is_scaled(settings: Settings) -> bool:
+    """By the settings, whatever the file says."""
+    return (settings.rope_scale or 1) > 1 and settings.rope_scaling != "none"
 
 
 def _kind(settings: Settings, checkpoint: Checkpoint) -> str:

@@ -6,11 +6,10 @@ from numbers import Real
 
 from pintpot.errors import SettingsError
 from pintpot.kv_codecs import CODECS
-from pintpot.settings import Settings
+from pintpot.settings import MAX_IMAGE_TOKENS, Settings
 
 DEVICES = ("auto", "cpu", "cuda", "interpret", "reference")
 MAX_CARDS = 16
-MAX_IMAGE_TOKENS = 16384  # the most that Qwen3.6 was made for
 
 
 def validate(settings: Settings) -> None:

@@ -1,17 +1,22 @@
 """From a loaded model to its engine."""
 
 import hashlib
+import itertools
+import logging
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from pintpot.engine import Engine, Speculation
-from pintpot.engine.cache.folder import Folder, open_folder
+from pintpot.engine.cache.folder import Folder, holds_cache, open_folder
 from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
-from pintpot.plan import Plan
+from pintpot.kv_codecs import CODECS
+from pintpot.plan import Plan, kv_pairs
 from pintpot.settings import Settings
 from pintpot.step import MTP_FORMAT, Backend
+
+log = logging.getLogger(__name__)
 
 MIB = 2**20
 DEFAULT_CACHE_DISK = 32768  # MiB: a full context with a snapshot every 1,024 tokens, and to spare
@@ -104,8 +109,19 @@ def _cache_folder(settings: Settings, checkpoint: Checkpoint, backend: Backend) 
     limit = DEFAULT_CACHE_DISK if settings.cache_disk is None else settings.cache_disk
     if not (settings.slot_save_path and limit):
         return None
+    root, weights = Path(settings.slot_save_path).expanduser(), fingerprint(checkpoint)
     codecs = backend.capacity.key_codec, backend.capacity.value_codec
-    owner = " ".join(
-        [fingerprint(checkpoint), *codecs, backend.state_format.removesuffix(MTP_FORMAT)]
-    )
-    return open_folder(Path(settings.slot_save_path).expanduser(), owner, limit * MIB)
+
+    def owner(pair: kv_pairs.Pair) -> str:
+        return " ".join([weights, *pair, backend.state_format.removesuffix(MTP_FORMAT)])
+
+    pairs = itertools.chain([codecs], itertools.product(CODECS, CODECS))
+    saved = next((pair for pair in pairs if holds_cache(root, owner(pair))), codecs)
+    if saved != codecs:
+        log.warning(
+            "the prompts in %s were saved with other KV types, so they are not reused, and are "
+            "deleted when their room is needed. %s reuses them.",
+            root,
+            kv_pairs.as_flags(saved),
+        )
+    return open_folder(root, owner(codecs), limit * MIB)

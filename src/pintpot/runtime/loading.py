@@ -7,12 +7,12 @@ from pintpot.formats import open_checkpoint, resolve_model
 from pintpot.formats.checkpoint import Checkpoint, Tensor, fill
 from pintpot.formats.files import read_in
 from pintpot.formats.locate import open_headers
-from pintpot.models import load_model
+from pintpot.models import has_mtp, load_model
 from pintpot.ops import Model
 from pintpot.plan import Plan, tower
 from pintpot.plan.inventory import size_of, take_inventory
 from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import plan_model
+from pintpot.plan.sources import plan_to_run
 from pintpot.plan.stretching import with_rope
 from pintpot.plan.units import amount
 from pintpot.plan.validation import validate
@@ -46,14 +46,8 @@ def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
     checkpoint = open_headers(path)  # nothing is copied until it is known to fit
     model = load_model(checkpoint)
     found = tower.find(settings, checkpoint, download=True)
-    plan = plan_model(settings, checkpoint, model, machine, outputs, found)
-    checkpoint = with_rope(plan.settings, checkpoint)
-    model = load_model(checkpoint, plan.has_mtp)
-    fill(_in_ram(checkpoint, model, plan))  # a card's share is copied only while it is uploaded
-    running = _repacked(checkpoint, model, plan)
-    if not settings.mmap:
-        running = _unmapped(running, load_model(running, plan.has_mtp), plan)
-        checkpoint = checkpoint if plan.repacked else running
+    plan = plan_to_run(settings, checkpoint, model, machine, outputs, found)
+    checkpoint, running = _bring_in(with_rope(plan.settings, checkpoint), plan)
     model = load_model(running, plan.has_mtp)
     if settings.mlock and (warning := _lock(running, model, plan, found)):
         plan = replace(plan, warnings=(*plan.warnings, warning))
@@ -81,25 +75,36 @@ def _start_tower(found: vision.Finding, plan: Plan) -> vision.Tower | None:
     return vision.start_tower(found.model, tokens, device, plan.threads, card)
 
 
-def _repacked(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
-    settings = plan.settings
-    if settings.device != "cpu" or settings.repack is False or plan.paged_out:
-        return checkpoint
+def _bring_in(checkpoint: Checkpoint, plan: Plan) -> tuple[Checkpoint, Checkpoint]:
+    """Make the copies that RAM is to hold. Returns the weights as stored, and as they are run."""
+    if not plan.settings.mmap and _runs_as_stored(checkpoint, plan):
+        whole = with_rope(plan.settings, open_checkpoint(checkpoint.path, mmap=False))
+        return whole, whole
+    tensors = _in_ram(checkpoint, load_model(checkpoint, plan.has_mtp), plan)
+    fill(tensors)  # a card's share is copied only while it is uploaded
+    repacked = _repacked(tensors, plan)
+    if not plan.settings.mmap:
+        mapped = (t for t in tensors if t.name not in repacked and not t.data.flags.owndata)
+        checkpoint = _with(checkpoint, {tensor.name: read_in(tensor) for tensor in mapped})
+    return checkpoint, _with(checkpoint, repacked)
+
+
+def _runs_as_stored(checkpoint: Checkpoint, plan: Plan) -> bool:
+    """Whether the CPU runs all of the file, unchanged. A folder may hold a vision tower too."""
+    is_all_used = checkpoint.path.is_file() and plan.has_mtp == has_mtp(checkpoint)
+    return is_all_used and checkpoint.mappable and not (plan.placement or plan.repacked)
+
+
+def _repacked(tensors: list[Tensor], plan: Plan) -> dict[str, Tensor]:
+    if plan.settings.device != "cpu" or plan.settings.repack is False or plan.paged_out:
+        return {}
     from pintpot.backends.cpu.repacking import narrow_routers, widen
 
-    tensors = _in_ram(checkpoint, model, plan)
-    copies = narrow_routers(tensors) | (widen(tensors, plan.threads) if plan.repacked else {})
+    return narrow_routers(tensors) | (widen(tensors, plan.threads) if plan.repacked else {})
+
+
+def _with(checkpoint: Checkpoint, copies: dict[str, Tensor]) -> Checkpoint:
     return replace(checkpoint, tensors={**checkpoint.tensors, **copies})
-
-
-def _unmapped(checkpoint: Checkpoint, model: Model, plan: Plan) -> Checkpoint:
-    if plan.placement is None and checkpoint.mappable and not plan.repacked:
-        return with_rope(plan.settings, open_checkpoint(checkpoint.path, mmap=False))
-    # What goes to a card is read once, so only the rest needs a copy, unless it is one.
-    wanted = (each for each in _in_ram(checkpoint, model, plan) if not each.data.flags.owndata)
-    copies = {tensor.name: read_in(tensor) for tensor in wanted}
-    tensors = {name: copies.get(name, tensor) for name, tensor in checkpoint.tensors.items()}
-    return replace(checkpoint, tensors=tensors)
 
 
 def _lock(checkpoint: Checkpoint, model: Model, plan: Plan, found: vision.Finding) -> str | None:

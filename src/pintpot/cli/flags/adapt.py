@@ -11,7 +11,7 @@ from pintpot.cli.flags import overrides
 from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED
 from pintpot.cli.flags.table import BY_KEY
 from pintpot.kv_codecs import CODECS
-from pintpot.settings import ALL_LAYERS, names_a_hub_file
+from pintpot.settings import ALL_LAYERS, MAX_IMAGE_TOKENS, names_a_hub_file
 
 # fmt: off
 PATHS = (
@@ -63,8 +63,7 @@ def adapt(written: Mapping[str, Any], environ: Mapping[str, str]) -> Adapted:
     _cache_types(adapted)
     _devices(adapted, environ)
     _experts(adapted)
-    if chosen.get("no_mmproj"):
-        chosen.pop("mmproj", None)
+    _images(adapted)
     if "top_k" in chosen:
         chosen["top_k"] = max(chosen["top_k"], 0)
     return adapted
@@ -158,3 +157,14 @@ def _experts(adapted: Adapted) -> None:
             chosen["n_cpu_moe"] = max(layers, chosen.get("n_cpu_moe", 0))
     if chosen.pop("cpu_moe", False):
         chosen["n_cpu_moe"] = ALL_LAYERS
+
+
+def _images(adapted: Adapted) -> None:
+    chosen = adapted.values
+    if chosen.get("no_mmproj"):
+        chosen.pop("mmproj", None)
+    if (most := chosen.get("image_max_tokens", 0)) > MAX_IMAGE_TOKENS:
+        chosen["image_max_tokens"] = MAX_IMAGE_TOKENS
+        adapted.notes.append(
+            f"--image-max-tokens {most}: {UNSUPPORTED}: using the most, {MAX_IMAGE_TOKENS}."
+        )

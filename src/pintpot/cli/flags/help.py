@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from collections.abc import Collection
 
-from pintpot.cli.flags.flag import Group
+from pintpot.cli.flags.flag import Flag, Group
 from pintpot.cli.flags.table import BORROWED, BY_KEY, DECLINED, OWN
 
 EPILOG = (
@@ -12,8 +12,13 @@ EPILOG = (
     "llama-server, ik_llama.cpp, the TurboQuant forks and vLLM are taken too: see --help-all."
 )
 
+_FOREMOST = [BY_KEY[key] for key in (
+    "model", "ctx_size", "host", "port", "api_key", "prefer", "parallel", "vram", "slot_save_path",
+    "reasoning",
+)]  # fmt: skip
+
 _TITLES: dict[Group, str] = {
-    "model": "model (-m alone is enough)",
+    "model": "model",
     "server": "server",
     "prompt": "prompt",
     "fit": "fit (default: chosen for this machine; `pintpot plan` says why)",
@@ -29,14 +34,25 @@ _TITLES: dict[Group, str] = {
 
 def describe(parser: argparse.ArgumentParser, groups: Collection[Group]) -> None:
     """argparse only lays these out: it cannot parse other servers' flags as they do."""
-    for group in (group for group in _TITLES if group in groups):
-        section = parser.add_argument_group(_TITLES[group])
-        for flag in (flag for flag in OWN if flag.group == group):
-            short = [name for name in flag.names.split() if not name.startswith("--")]
-            label = ", ".join([*short[:1], flag.long_name]) + f" {flag.value or ''}"
-            section.add_argument(
-                label.strip(), action="store_true", default=argparse.SUPPRESS, help=flag.help
-            )
+    foremost = [flag for flag in _FOREMOST if flag.group in groups]
+    _add_section(parser, "the flags that matter most", foremost)
+    rest = [flag for flag in OWN if flag.group in groups and flag not in foremost]
+    for group, title in _TITLES.items():
+        _add_section(parser, title, [flag for flag in rest if flag.group == group])
+
+
+def describe_foremost(parser: argparse.ArgumentParser) -> None:
+    _add_section(parser, "the flags of serve that matter most (-m alone is enough)", _FOREMOST)
+
+
+def _add_section(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> None:
+    section = parser.add_argument_group(title)  # an empty one is not shown
+    for flag in flags:
+        short = [name for name in flag.names.split() if not name.startswith("--")]
+        label = ", ".join([*short[:1], flag.long_name]) + f" {flag.value or ''}"
+        section.add_argument(
+            label.strip(), action="store_true", default=argparse.SUPPRESS, help=flag.help
+        )
 
 
 def foreign_flags() -> str:

@@ -1,6 +1,7 @@
-"""Every flag, in one table that parsing, help, import and export all read.
+"""Every flag, in one table that parsing, help, import, export and the manual all read.
 
-Names are llama-server's. To build a flag that is declined today, move its name here.
+Names are llama-server's. To build a flag that is declined today, move its name here. After a
+change, run tools/flags_page.py.
 """
 
 from pintpot.cli.flags import translate
@@ -25,12 +26,13 @@ OWN = (
 
     Flag("server", "host", "--host", v.text, "ADDRESS",
          "where to listen (default: 127.0.0.1, which only this machine can reach)"),
-    Flag("server", "port", "--port", v.whole, "PORT", "(default: 8080; 0: any free one)"),
+    Flag("server", "port", "--port", v.whole, "PORT",
+         "the port to listen on (default: 8080; 0: any free one)"),
     Flag("server", "alias", "-a --alias", v.text, "NAME",
          "the model's name in the API (default: the name in its file)"),
     Flag("server", "api_key", "--api-key", v.text, "KEY...",
          "clients must send one of these", "LLAMA_API_KEY"),
-    Flag("server", "api_key_file", "--api-key-file", v.text, "FILE", "the same, with a key a line"),
+    Flag("server", "api_key_file", "--api-key-file", v.text, "FILE", "API keys, one on each line"),
     Flag("server", "allowed_hosts", "--allowed-hosts", v.text, "NAME,NAME",
          "more names that clients may call this server by (*: any)"),
     Flag("server", "cors_origins", "--cors-origins", v.text, "URL,URL",
@@ -62,7 +64,7 @@ OWN = (
     Flag("fit", "threads", "-t --threads", v.whole, "N", "CPU threads", auto=(0, -1)),
     Flag("fit", "vram", "--vram", v.memories, "SIZE,SIZE",
          "each card's memory, as in 24GiB: a cap, or a card to plan for"),
-    Flag("fit", "ram", "--ram", v.memory, "SIZE", "the same for RAM"),
+    Flag("fit", "ram", "--ram", v.memory, "SIZE", "RAM, as in 32GiB: a cap, or a size to plan for"),
     Flag("fit", "gpu", "--gpu", v.names, "NAME,NAME", 'cards to plan for, as in "RTX 3090"'),
     Flag("fit", "gpu_memory_utilization", "--gpu-memory-utilization --device-memory-utilization",
          v.number, "X", "the most to take of each card, up to 1"),
@@ -87,7 +89,8 @@ OWN = (
     Flag("placement", "mlock", "--mlock", v.switch, None, "keep the weights from being paged out"),
     Flag("placement", "repack", "--repack -rtr --run-time-repack", v.switch, None,
          "on the CPU, unpack IQ3_S at start to run faster (default: if RAM is plentiful)"),
-    Flag("placement", "repack", "-nr --no-repack", v.negated, None),
+    Flag("placement", "repack", "-nr --no-repack", v.negated, None,
+         "run the weights as stored, which starts sooner"),
 
     Flag("speculation", "spec_type", "--spec-type", features.spec_type, "TYPE",
          "where drafts come from: auto (default; whichever pays), none, ngram or mtp"),
@@ -103,9 +106,10 @@ OWN = (
     Flag("images", "no_mmproj_offload", "--no-mmproj-offload", v.switch, None,
          "run the tower on the CPU, to save VRAM"),
     Flag("images", "image_min_tokens", "--image-min-tokens", v.whole, "N",
-         "a smaller image is scaled up to N tokens", auto=(0, -1)),
+         "a smaller image is scaled up to N tokens (default: 64)", auto=(0, -1)),
     Flag("images", "image_max_tokens", "--image-max-tokens", v.whole, "N",
-         "a larger image is scaled down to N tokens", auto=(0, -1)),
+         "a larger one is scaled down to N (default: 2048, or 4096 on a card; at most 16384)",
+         auto=(0, -1)),
     Flag("images", "media_path", "--media-path --allowed-local-media-path", v.text, "FOLDER",
          "let requests name images in this folder, as file:// URLs"),
     Flag("images", "allowed_media_domains", "--allowed-media-domains", v.names, "HOST...",
@@ -134,9 +138,9 @@ OWN = (
     Flag("cache", "cache_ram", "-cram --cache-ram", v.mebibytes, "MIB",
          "RAM for prompts that later requests may reuse", auto=(-1,)),
     Flag("cache", "slot_save_path", "--slot-save-path", v.text, "FOLDER",
-         "keep them on disk too, over restarts"),
+         "keep cached prompts on disk, over restarts"),
     Flag("cache", "cache_disk", "--cache-disk", v.mebibytes, "MIB",
-         "the most to keep there", auto=(-1,)),
+         "the most to keep under --slot-save-path (default: 32768)", auto=(-1,)),
     Flag("cache", "context_shift", "--context-shift", translate.switch_or_auto, "[on|off]",
          "when the context is full, drop old tokens and go on"),
     Flag("cache", "keep", "--keep", v.at_least(-1), "N",

@@ -11,7 +11,9 @@ PIXELS_PER_TOKEN = 32 * 32  # of Qwen3.6's tower, after it merges its patches
 
 _Keys = Mapping[str, tuple[str, Callable[[str], Any]]]
 _NO_DRAFT_MODEL = "pintpot drafts from the MTP layer and from n-grams, with no second model"
-_OTHER_DRAFTERS = re.compile(r"draft|eagle|medusa|mlp|dflash|dspark|lookahead")
+_OTHER_DRAFTERS = re.compile(
+    r"draft|eagle|medusa|mlp|dflash|dspark|lookahead|recycle|custom_class|extract_hidden"
+)
 ROPE_KEYS: _Keys = {
     "factor": ("rope_scale", values.number),
     "rope_theta": ("rope_freq_base", values.number),
@@ -43,7 +45,7 @@ def _source(name: str) -> str | None:
         return name
     if "mtp" in name:
         return "mtp"
-    if name.startswith(("ngram", "suffix", "[ngram")):
+    if name.startswith(("ngram", "suffix", "copyspec", "[ngram")):
         return "ngram"
     if _OTHER_DRAFTERS.match(name):
         return None

@@ -8,6 +8,7 @@ from pintpot.cli.flags import lookup, values
 from pintpot.cli.flags.table import BY_KEY, OWN, VLLM_NAMES
 from pintpot.cli.flags.translate import GENERATION_KEYS
 from pintpot.cli.flags.translate_features import PIXELS_PER_TOKEN, ROPE_KEYS
+from pintpot.settings import names_a_hub_file
 
 _ORDER = list(dict.fromkeys([*(flag.key for flag in OWN), *BY_KEY]))
 _NOT_IN_LLAMA = (
@@ -41,7 +42,11 @@ def llama_flags(settings: Mapping[str, Any]) -> tuple[list[list[str]], list[str]
         kept["chat_template_kwargs"] = {**kept.get("chat_template_kwargs", {}), **switch}
     if kept["ubatch_size"] > 2048:  # its default -b, which would cap it
         kept.setdefault("batch_size", kept["ubatch_size"])
+    tower = kept.pop("mmproj") if names_a_hub_file(kept.get("mmproj", "")) else None
     flags = [words if words[1:] else words[0].split("=", 1) for words in flags_for(kept)]
+    if tower:  # its --mmproj takes only a path
+        repo, _, name = tower.partition(":")
+        flags.append(["--mmproj-url", f"https://huggingface.co/{repo}/resolve/main/{name}"])
     # Without --kv-unified it would divide the context among the slots.
     always = [["--kv-unified"], ["--flash-attn", "on"], ["--jinja"]]
     return flags + always, [key for key in settings if key in _NOT_IN_LLAMA]

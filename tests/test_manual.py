@@ -1,0 +1,224 @@
+"""Each command in the manual is run here on stand-ins, is run by another test, or says `# needs`.
+
+No page's text reaches a shell: of a pipeline only pintpot's part is run. Servers use loopback.
+"""
+
+import io
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest import mock
+
+import httpx
+import pytest
+
+import pintpot
+from pintpot import cli
+from tests.oracles.required import missing
+from tests.support import manual
+from tests.support.command import served
+from tests.support.manual import PAGES, ROOT
+from tests.support.pictures import image_file
+from tools.tower_standin import write_mmproj
+
+BLOCKS = list(manual.blocks())
+QUICK = re.compile(r"pintpot (plan|export|import) |\w+=\S+$")
+SLOW = re.compile(
+    r"(git diff \| )?pintpot \w+|make run\b|curl (-s )?localhost:8080/|python tools/standin\.py "
+)
+CLIENTS = "tests/clients/test_real_clients.py"
+RUN_ELSEWHERE = {
+    r"pip install \S+$": "tests/test_packages.py::test_a_git_url_installs",
+    r"make bench( |$)": "tests/benchmarks/test_comparison.py::test_every_section_on_a_tiny_model",
+    r"vllm-router ": "tests/server/test_replicas.py::"
+    "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",
+    r"export (ANTHROPIC|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",
+    r"pintpot plan .* --n-cpu-moe 0 ": "tests/plan/test_recipes.py::test_the_refusal_in_the_manual",
+}
+RUNS_TESTS = re.compile(r"(make test(-full)?|pytest)( |$)")
+OUTPUT = re.compile(r".*──►|prompt of \d+ tokens")
+
+MODEL_NAME = re.compile(r"demo|MODEL|FILE|.*\.gguf|Qwen3\.6-35B-A3B|(owner|unsloth|Qwen)/.*")
+MODEL_FLAGS = ("-m", "--reference", "serve", "quantize")
+KEY = "a-key"
+TEXT = "".join(f"One more than {number} is {number + 1}.\n" for number in range(150)).encode()
+SCRIPT = b"llama-server -m /m/qwen.gguf -c 262144 -np 1 --jinja \\\n --parallel 2\n --temp 0.6\n"
+INPUTS = {  # by the word before the file's name
+    "-f": TEXT,
+    "--calibrate": TEXT,
+    "--api-key-file": KEY.encode(),
+    "--image": image_file(),
+    "import": SCRIPT,
+}
+
+
+def kind(command):
+    if command.comment.startswith("needs "):
+        return "marked"
+    if OUTPUT.match(command.line):
+        return "output"
+    if any(re.match(pattern, command.line) for pattern in RUN_ELSEWHERE):
+        return "elsewhere"
+    kinds = {"tests": RUNS_TESTS, "quick": QUICK, "slow": SLOW}
+    return next((name for name, pattern in kinds.items() if pattern.match(command.line)), None)
+
+
+def commands(*kinds):
+    return [(b.place, each) for b in BLOCKS for each in b.commands if kind(each) in kinds]
+
+
+def blocks_with(wanted):
+    found = (block for block in BLOCKS if any(kind(each) == wanted for each in block.commands))
+    return [pytest.param(block, id=block.place) for block in found]
+
+
+def our_words(line):
+    """Without the rest of a pipeline, and without redirections."""
+    return shlex.split(re.split(r" [|>] ", line.removeprefix("git diff | "))[0])
+
+
+class Reader:
+    """Types a block's commands in an empty folder, where each file that they name is a stand-in."""
+
+    def __init__(self, model, capsys, stack):
+        self._model, self._capsys, self._stack = str(model), capsys, stack
+        self._url = None
+
+    def follow(self, block, wanted):
+        for command in (each for each in block.commands if kind(each) == wanted):
+            if not re.fullmatch(r"\w+=\S+", command.line):
+                program, *words = our_words(command.line)
+                said = getattr(self, program)(words)
+                assert not command.shown or said == command.shown
+
+    def pintpot(self, words):
+        words = [self._stand_in(*pair) for pair in zip(["", *words], words, strict=False)]
+        if words[0] == "serve":
+            return self._serve(words[1:])
+        words += {"run": ["-n", "4"], "bench": ["-r", "1"]}.get(words[0], [])
+        self._capsys.readouterr()
+        with mock.patch("sys.stdin", io.TextIOWrapper(io.BytesIO(b"Hello"))):
+            status = cli.main(words)
+        out, err = self._capsys.readouterr()
+        assert status == 0 and out + err, (words, err)
+        return out
+
+    def make(self, words):
+        """What it would run once it has installed; tests/test_packages.py installs."""
+        planned = subprocess.check_output(["make", "-n", "-s", "-C", ROOT, *words], text=True)
+        program, *rest = shlex.split(planned.splitlines()[-1])
+        assert program == ".venv/bin/pintpot"
+        self.pintpot(rest)
+
+    def curl(self, words):
+        if not shutil.which("curl"):
+            missing("needs curl")
+        if not self._url:
+            self._serve(["-m", self._model])
+        words = [word.replace("localhost:8080", self._url) for word in words]
+        assert subprocess.check_output(["curl", "-sSf", "--noproxy", "*", *words], timeout=120)
+
+    def python(self, words):
+        script, made, *flags = words
+        subprocess.run([sys.executable, ROOT / script, made, *flags, "--hollow"], check=True)
+        self.pintpot(["plan", "--model", str(next(Path().glob(f"{Path(made).stem}*")))])
+
+    def _serve(self, flags):
+        here = "--host", "127.0.0.1", "--port", 0, "-n", 4
+        self._url, _ = self._stack.enter_context(served(*flags, *here))
+        body = {"prompt": "Hello", "n_predict": 2, "ignore_eos": True}
+        key = {"Authorization": f"Bearer {KEY}"}
+        answer = httpx.post(f"{self._url}/completion", json=body, headers=key, timeout=120)
+        assert answer.json()["tokens_predicted"] == 2
+
+    def _stand_in(self, before, word):
+        if before in MODEL_FLAGS and MODEL_NAME.fullmatch(word.removeprefix("$")):
+            return self._model
+        if before in INPUTS:
+            Path(Path(word).name).write_bytes(INPUTS[before])
+            return Path(word).name
+        return word.replace("~", os.getcwd())
+
+
+@pytest.fixture(scope="module")
+def model(standin, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    write_mmproj(folder / "mmproj-F16.gguf")
+    return shutil.copy(standin("tiny", "f16"), folder)
+
+
+@pytest.fixture
+def reader(model, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    with ExitStack() as stack, mock.patch.dict(os.environ, HF_HUB_OFFLINE="1"):
+        yield Reader(model, capsys, stack)
+
+
+def test_each_command_is_run_or_says_what_it_needs():
+    assert [f"{place}: {command.line}" for place, command in commands(None)] == []
+    assert len(commands("quick")) > 5 < len(commands("slow"))
+
+
+@pytest.mark.parametrize("block", blocks_with("quick"))
+def test_quick_commands(reader, block):
+    reader.follow(block, "quick")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("block", blocks_with("slow"))
+def test_slow_commands(reader, block):
+    reader.follow(block, "slow")
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    "block", [pytest.param(block, id=block.place) for block in BLOCKS if block.language == "python"]
+)
+def test_programs(model, monkeypatch, capsys, block):
+    class StandIn(pintpot.LLM):
+        def __init__(self, name, **settings):
+            assert MODEL_NAME.fullmatch(name)
+            super().__init__(model, **settings | {"ctx_size": 2048})  # random weights never stop
+
+    monkeypatch.setattr(pintpot, "LLM", StandIn)
+    exec(block.text, {})
+
+
+def test_pintpot_takes_the_flags_of_the_commands_that_are_not_run_in_ci(capsys):
+    for place, command in commands("marked", "slow"):
+        words = our_words(command.line)
+        if words[0] == "pintpot":
+            module = cli._COMMANDS[words[1]].module or words[1]
+            with (
+                mock.patch(f"pintpot.cli.{module}.run", return_value=0),
+                mock.patch.dict(os.environ),
+            ):
+                assert cli.main(words[1:]) == 0, (place, capsys.readouterr().err)
+
+
+def test_the_tests_that_are_named_exist():
+    for pattern, test in RUN_ELSEWHERE.items():
+        path, _, name = test.partition("::")
+        assert f"def {name}(" in (ROOT / path).read_text("utf-8")
+        assert any(re.match(pattern, command.line) for _, command in commands("elsewhere")), pattern
+    for place, command in commands("tests"):
+        paths = re.findall(r"\btests/[\w/.]+", command.line)
+        assert all((ROOT / path).exists() for path in paths), place
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for link in (each for each in manual.links(page) if "://" not in each):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists() and (not anchor or anchor in manual.anchors(target)), link
+
+
+def test_each_page_is_linked_from_another():
+    linked = {link.partition("#")[0].split("/")[-1] for p in PAGES for link in manual.links(p)}
+    assert [page.name for page in PAGES[1:] if page.name not in linked] == []
