@@ -23,12 +23,13 @@ def need(*programs_or_files):
             missing(f"needs {name}")
 
 
-def self_test(folder, *options, emulator=()):
+def self_test(folder, *options, emulator=(), arguments=()):
     need("cmake")
     configure = ["cmake", "-S", NATIVE, "-B", folder, "-DPINTPOT_SELF_TEST=ON", *options]
+    configure += ["-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=0"]  # half the time
     build = ["cmake", "--build", folder, "--parallel", str(min(8, os.cpu_count()))]
     program = "self_test.exe" if "-DCMAKE_SYSTEM_NAME=Windows" in options else "self_test"
-    for command in (configure, build, [*emulator, folder / program]):
+    for command in (configure, build, [*emulator, folder / program, *arguments]):
         done = subprocess.run(command, capture_output=True, text=True, timeout=900)
         assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
     return done.stdout
@@ -52,7 +53,8 @@ def test_neon_under_qemu(tmp_path):
 @on_x86
 def test_avx512_under_simde(tmp_path):
     need("/usr/include/simde/x86/avx512.h")
-    report = self_test(tmp_path, "-DCMAKE_CXX_FLAGS=-O1", "-DPINTPOT_EMULATE_AVX512=ON")
+    options = "-DCMAKE_CXX_FLAGS=-O1", "-DPINTPOT_EMULATE_AVX512=ON", "-DPINTPOT_WITHOUT=avx2"
+    report = self_test(tmp_path, *options)
     assert "avx512 delta_net" in report
 
 
@@ -72,10 +74,24 @@ def test_windows_under_wine(tmp_path, monkeypatch):
     assert "avx2 delta_net" in report
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
-def test_random_bytes_under_a_sanitizer(tmp_path, sanitizer):
+def sanitized(folder, sanitizer, *options, **run):
     flags = f"-DCMAKE_CXX_FLAGS=-O1 -fsanitize={sanitizer} -fno-sanitize-recover=all"
     # The sanitizers of older compilers need a fixed address space.
     fixed = ["setarch", "-R"] if shutil.which("setarch") else []
-    assert "delta_net" in self_test(tmp_path, flags, emulator=fixed)
+    return self_test(folder, flags, *options, emulator=fixed, **run)
+
+
+every_sanitizer = pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+
+
+@every_sanitizer
+def test_the_portable_kernels_under_a_sanitizer(tmp_path, sanitizer):
+    assert "portable delta_net" in sanitized(tmp_path, sanitizer, "-DPINTPOT_WITHOUT=avx2;avx512")
+
+
+@pytest.mark.full
+@every_sanitizer
+def test_this_cpus_kernels_under_a_sanitizer(tmp_path, sanitizer):
+    lacking = [] if "avx512" in instruction_sets() else ["-DPINTPOT_WITHOUT=avx512"]
+    report = sanitized(tmp_path, sanitizer, *lacking, arguments=["deep"])
+    assert f"{instruction_sets()[0]} depth" in report
