@@ -20,7 +20,7 @@ from tools import standin as standins
 SAVED = Path(__file__).with_name("cache-version-1")
 """Never regenerate these files: they stand for those on users' disks."""
 
-RELEASED_FOLDER = "pintpot-XXXX"
+RELEASED_FOLDER = "pintpot-c66e7df6a52468cf1b3957fb86bb4768"
 """What the first release named the cache of a stand-in with an MTP layer."""
 
 PROMPT = [i % 47 for i in range(100)]

@@ -12,7 +12,7 @@ from pintpot import LLM
 from pintpot.backends import cpu, gpu
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files, open_checkpoint
-from pintpot.plan import gpus
+from pintpot.plan import gpus, plan_for
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
 from pintpot.step import Span
@@ -22,7 +22,7 @@ SMALL = {"ctx_size": 128, "threads": 1, "parallel": 1, "ubatch_size": 16}
 
 
 def load(path, **fields):
-    loaded = load_backend(Settings(str(path), **SMALL, **fields))
+    loaded = load_backend(Settings(str(path), **SMALL | fields))
     loaded.backend.close()
     return loaded
 
@@ -153,6 +153,18 @@ def test_a_cache_saved_with_other_kv_types_is_kept_and_its_flags_are_named(
     assert (reused("q8_0"), caplog.text) == (0, "")
     assert reused("turbo8") == 0 and "-ctk q8_0 -ctv q8_0 reuses them" in caplog.text
     assert (reused("q8_0"), caplog.text) == (69, "")
+
+
+def test_a_cache_that_was_planned_as_q8_0_is_still_reused_with_no_flags(standin, tmp_path):
+    flags = {"device": "cpu", "ctx_size": 65536, "ubatch_size": 64, "parallel": 1, "threads": 1}
+    flags |= {"slot_save_path": str(tmp_path), "cache_ram": 0}
+    q8_0 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
+    flags["ram"] = plan_for(Settings(str(standin()), **flags, **q8_0)).memories[0].peak + 2**22
+    assert load(standin(), **flags).plan.layout.codecs == ("turbo8", "turbo8")
+    with LLM(standin(), **flags, **q8_0) as llm:
+        llm.generate(list(range(5, 75)), max_tokens=1)
+    with pytest.warns(UserWarning, match="Using a q8_0 cache"), LLM(standin(), **flags) as llm:
+        assert llm.generate(list(range(5, 75)), max_tokens=1).cached_tokens == 69
 
 
 def test_repack_says_when_it_can_do_nothing(plan, standin):

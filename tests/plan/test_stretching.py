@@ -10,7 +10,7 @@ from pintpot.formats import open_checkpoint
 from pintpot.plan import plan_for
 from pintpot.plan.stretching import with_rope
 from pintpot.runtime import load_backend
-from pintpot.runtime.engines import fingerprint
+from pintpot.runtime.saved_prompts import fingerprint
 from pintpot.settings import Settings
 
 OWN = 262_144

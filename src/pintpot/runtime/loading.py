@@ -16,6 +16,7 @@ from pintpot.plan.sources import plan_to_run
 from pintpot.plan.stretching import with_rope
 from pintpot.plan.units import amount
 from pintpot.plan.validation import validate
+from pintpot.runtime.saved_prompts import plan_keeping_saved
 from pintpot.settings import Settings
 from pintpot.step import Backend
 
@@ -46,7 +47,11 @@ def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
     checkpoint = open_headers(path)  # nothing is copied until it is known to fit
     model = load_model(checkpoint)
     found = tower.find(settings, checkpoint, download=True)
-    plan = plan_to_run(settings, checkpoint, model, machine, outputs, found)
+
+    def plan_with(given: Settings) -> Plan:
+        return plan_to_run(given, checkpoint, model, machine, outputs, found)
+
+    plan = plan_keeping_saved(settings, checkpoint, len(model.mixers), plan_with)
     checkpoint, running = _bring_in(with_rope(plan.settings, checkpoint), plan)
     model = load_model(running, plan.has_mtp)
     if settings.mlock and (warning := _lock(running, model, plan, found)):

@@ -35,7 +35,7 @@ def _texts(content: object) -> list[str]:
     """Of a document or a search result. Nothing, unless all of it is text."""
     blocks = content if isinstance(content, list) else [content]
     blocks = [dict(each) if isinstance(each, Shape) else each for each in blocks]
-    texts = [each.get("text") if isinstance(each, dict) else each for each in blocks]
+    texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in blocks]
     return texts if all(isinstance(text, str) for text in texts) else []
 
 
