@@ -33,7 +33,10 @@ SLOW = re.compile(
 )
 CLIENTS = "tests/clients/test_real_clients.py"
 RUN_ELSEWHERE = {
-    r"pip install \S+$": "tests/test_packages.py::test_a_git_url_installs",
+    r"python -m benchmarks\.speculation": "tests/benchmarks/test_speculation.py::"
+    "test_steps_and_failing_drafts_on_a_tiny_model",
+    r"python -m benchmarks\.streams ": "tests/benchmarks/test_speculation.py::"
+    "test_four_streams_on_a_tiny_model",
     r"make bench( |$)": "tests/benchmarks/test_comparison.py::test_every_section_on_a_tiny_model",
     r"vllm-router ": "tests/server/test_replicas.py::"
     "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",

@@ -18,7 +18,7 @@ INLINE Floats further(Floats a, Floats b) { return abs(b) > abs(a) ? b : a; }
 // GCC compiles min and max against a constant as a compare and a blend, so hide the constants.
 INLINE Floats hidden(float value) {
   Floats lanes = all(value);
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(PINTPOT_EMULATE_AVX512)
   asm("" : "+v"(lanes));
 #endif
   return lanes;

@@ -69,16 +69,22 @@ constexpr WeightKernels kFp8 = {
 #define QUANTIZED(type) quantized<type>(#type)
 
 constexpr WeightKernels kWeightTypes[] = {
-    floats<F32>("F32"),        floats<F16>("F16"),        floats<BF16>("BF16"),
-    QUANTIZED(Q4_0),           QUANTIZED(Q4_1),           QUANTIZED(Q5_0),
-    QUANTIZED(Q5_1),           QUANTIZED(Q8_0),           QUANTIZED(Q2_K),
-    QUANTIZED(Q3_K),           QUANTIZED(Q4_K),           QUANTIZED(Q5_K),
-    QUANTIZED(Q6_K),           QUANTIZED(IQ1_S),          QUANTIZED(IQ1_M),
-    QUANTIZED(IQ2_XXS),        QUANTIZED(IQ2_XS),         QUANTIZED(IQ2_S),
-    QUANTIZED(IQ3_XXS),        QUANTIZED(IQ3_S),          QUANTIZED(IQ4_NL),
-    QUANTIZED(IQ4_XS),         QUANTIZED(MXFP4),          QUANTIZED(NVFP4),
-    rotated<TQ3_1S>("TQ3_1S"), rotated<TQ4_1S>("TQ4_1S"), kFp8,
-    QUANTIZED(IQ3_S_NIBBLES),
+    floats<F32>("F32"),        floats<F16>("F16"),
+    QUANTIZED(Q8_0),           QUANTIZED(Q4_K),
+    QUANTIZED(IQ3_S),          QUANTIZED(IQ3_S_NIBBLES),
+    rotated<TQ4_1S>("TQ4_1S"), kFp8,
+#ifndef PINTPOT_FEW_TYPES
+    floats<BF16>("BF16"),      QUANTIZED(Q4_0),
+    QUANTIZED(Q4_1),           QUANTIZED(Q5_0),
+    QUANTIZED(Q5_1),           QUANTIZED(Q2_K),
+    QUANTIZED(Q3_K),           QUANTIZED(Q5_K),
+    QUANTIZED(Q6_K),           QUANTIZED(IQ1_S),
+    QUANTIZED(IQ1_M),          QUANTIZED(IQ2_XXS),
+    QUANTIZED(IQ2_XS),         QUANTIZED(IQ2_S),
+    QUANTIZED(IQ3_XXS),        QUANTIZED(IQ4_NL),
+    QUANTIZED(IQ4_XS),         QUANTIZED(MXFP4),
+    QUANTIZED(NVFP4),          rotated<TQ3_1S>("TQ3_1S"),
+#endif
 };
 
 extern const AttentionKernels kAttention;

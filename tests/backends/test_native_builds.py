@@ -15,6 +15,11 @@ NATIVE = Path(__file__).resolve().parents[2] / "native"
 on_x86 = pytest.mark.skipif(
     platform.machine() != "x86_64" or "avx2" not in instruction_sets(), reason="needs x86 with AVX2"
 )
+FEW_TYPES = "-DPINTPOT_FEW_TYPES=ON"
+some_or_all_types = pytest.mark.parametrize(
+    "types",
+    [pytest.param([FEW_TYPES], id="sample"), pytest.param([], id="all", marks=pytest.mark.full)],
+)
 
 
 def need(*programs_or_files):
@@ -36,11 +41,13 @@ def self_test(folder, *options, emulator=(), arguments=()):
 
 
 @on_x86
-def test_neon_under_qemu(tmp_path):
+@some_or_all_types
+def test_neon_under_qemu(tmp_path, types):
     need("aarch64-linux-gnu-g++", "qemu-aarch64")
     report = self_test(
         tmp_path,
-        "-DCMAKE_BUILD_TYPE=Release",
+        *types,
+        "-DCMAKE_CXX_FLAGS=-O1" if types else "-DCMAKE_BUILD_TYPE=Release",
         "-DCMAKE_SYSTEM_NAME=Linux",
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         "-DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++",
@@ -51,10 +58,11 @@ def test_neon_under_qemu(tmp_path):
 
 
 @on_x86
-def test_avx512_under_simde(tmp_path):
+@some_or_all_types
+def test_avx512_under_simde(tmp_path, types):
     need("/usr/include/simde/x86/avx512.h")
     options = "-DCMAKE_CXX_FLAGS=-O1", "-DPINTPOT_EMULATE_AVX512=ON", "-DPINTPOT_WITHOUT=avx2"
-    report = self_test(tmp_path, *options)
+    report = self_test(tmp_path, *options, *types)
     assert "avx512 delta_net" in report
 
 
@@ -86,7 +94,8 @@ every_sanitizer = pytest.mark.parametrize("sanitizer", ["address,undefined", "th
 
 @every_sanitizer
 def test_the_portable_kernels_under_a_sanitizer(tmp_path, sanitizer):
-    assert "portable delta_net" in sanitized(tmp_path, sanitizer, "-DPINTPOT_WITHOUT=avx2;avx512")
+    report = sanitized(tmp_path, sanitizer, FEW_TYPES, "-DPINTPOT_WITHOUT=avx2;avx512")
+    assert "portable delta_net" in report
 
 
 @pytest.mark.full

@@ -1,6 +1,7 @@
 """What clients do to a history, and how much of the prompt it leaves for the prefix cache."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
@@ -31,7 +32,8 @@ DONE = say("assistant", "Done.", reasoning_content="Enough.")
 def encode(template):
     def encode(*messages, **options):
         conversation = Conversation(messages, TOOLS, **options)
-        return template.encode(with_settings(conversation, Settings("x")))
+        prompt = template.encode(with_settings(conversation, Settings("x")))
+        return replace(prompt, tokens=prompt.tokens.tolist())  # so that == compares them
 
     return encode
 

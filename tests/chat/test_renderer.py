@@ -13,6 +13,7 @@ import pytest
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, child, renderer
 from pintpot.errors import ModelError, RequestError
+from tests.support.sample import sampled
 from tests.support.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
@@ -67,9 +68,7 @@ GREEDY = {
 QUICK = ("one comparison", "doubling", "output", "complaint")
 
 
-@pytest.mark.parametrize(
-    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.full) for n in GREEDY]
-)
+@pytest.mark.parametrize("name", sampled(GREEDY, QUICK))
 def test_a_greedy_template_fails_its_request_and_serves_the_next(processes, name):
     source, said = GREEDY[name]
     template = ChatTemplate(f"{{% if n %}}{source}{{% endif %}}{ECHO}", BYTES)

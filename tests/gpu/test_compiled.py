@@ -19,6 +19,7 @@ from pintpot.models import load_model
 from pintpot.placement import Card, Placement, Share
 from pintpot.step import Capacity
 from tests.oracles import required
+from tests.support.sample import sampled
 
 NVIDIA = [Target("cuda", arch) for arch in (86, 89, 90, 120)]
 # Triton's disassembler cannot read these three, so they need only compile.
@@ -85,9 +86,9 @@ def faults(kernels, target, folder):
     return found
 
 
-@each_target
+@pytest.mark.parametrize("target", sampled(TARGETS, TARGETS[:1]), ids=lambda each: str(each.arch))
 def test_each_kernel_fits_each_card(served, target, tmp_path):
-    """The sample for CI: of each kernel, every target takes another configuration."""
+    """Of each kernel, every target takes another configuration."""
     by_name = defaultdict(list)
     for kernel in served:
         by_name[kernel.name].append(kernel)

@@ -13,10 +13,11 @@ from pintpot.formats.quants import QUANT_TYPES
 from pintpot.ops import FeedForward
 from tests.gpu.steps import CAPACITY, HALF, INT8, errors, feed, span, typical
 from tests.support.levels import decode_with_levels
+from tests.support.sample import sampled
 
 QUANTISED = [name for name in QUANT_TYPES if name not in planes.FLOAT_TYPES]
 # One of each way to unpack. `make test-full` and `make test-gpu` take them all.
-SAMPLE = ("Q8_0", "Q3_K", "Q4_K", "IQ4_XS", "IQ3_S", "IQ1_M", "TQ3_1S")
+SAMPLE = ("Q4_K", "IQ3_S")
 
 
 def with_experts(quant):
@@ -43,9 +44,7 @@ def test_products_match_the_reference(start, monkeypatch, quant):
     assert typical(found[24:], expected[24:]) < (INT8 if quant in QUANTISED else HALF)
 
 
-@pytest.mark.parametrize(
-    "quant", [q if q in SAMPLE else pytest.param(q, marks=pytest.mark.full) for q in QUANTISED]
-)
+@pytest.mark.parametrize("quant", sampled(QUANTISED, SAMPLE))
 def test_the_portable_twins_match_the_ptx(start, device, quant):
     if device == "cuda":
         pytest.skip("a card runs the PTX itself")
@@ -58,15 +57,7 @@ def test_the_portable_twins_match_the_ptx(start, device, quant):
     assert both[-1] < INT8
 
 
-@pytest.mark.parametrize(
-    "quant",
-    [
-        "Q5_0",
-        "BF16",
-        "FP8",
-        *(pytest.param(q, marks=pytest.mark.full) for q in ("TQ4_1S", "NVFP4")),
-    ],
-)
+@pytest.mark.parametrize("quant", sampled(["Q5_0", "BF16", "FP8", "TQ4_1S", "NVFP4"], ["Q5_0"]))
 def test_a_cards_own_tiles_and_ragged_shapes(start, card, monkeypatch, quant):
     """Widths that fill no tile, heights that fill no block, and matrices unpacked whole."""
     decode_with_levels(monkeypatch)

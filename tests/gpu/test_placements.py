@@ -8,6 +8,7 @@ from pintpot.backends.gpu.expert_cache import EMPTY, ExpertCache
 from pintpot.backends.gpu.specimens import Maker
 from pintpot.backends.reference import ReferenceBackend
 from tests.gpu.steps import CAPACITY, HALF, INT8, errors, feed, typical
+from tests.support.sample import sampled
 
 COUNTS = [20, 4, 1]
 PLACEMENTS = {
@@ -18,7 +19,7 @@ PLACEMENTS = {
 }
 
 
-@pytest.mark.parametrize("placement", PLACEMENTS)
+@pytest.mark.parametrize("placement", sampled(PLACEMENTS, list(PLACEMENTS)[1::2]))
 def test_logits_match_in_each_placement(start, tiny, placement):
     model = tiny(mix="every", layers=slice(4))
     expected = feed(ReferenceBackend(model, CAPACITY), COUNTS)
@@ -35,6 +36,7 @@ def test_a_llama_model_matches(start, tiny):
     assert errors(feed(start(model, CAPACITY), COUNTS), expected).max() < 3 * HALF
 
 
+@pytest.mark.full
 def test_streamed_experts_give_the_bits_of_resident_ones(start, tiny, monkeypatch):
     """In runs of three experts, from a file that has gates and ups in one tensor."""
     monkeypatch.setattr("pintpot.backends.gpu.offload.STREAM_BYTES", 110_000)
@@ -44,7 +46,7 @@ def test_streamed_experts_give_the_bits_of_resident_ones(start, tiny, monkeypatc
 
 
 @pytest.mark.parametrize("quant", ["IQ3_S", "F16"])
-@pytest.mark.parametrize("cached", [0, 1, 3, 4])
+@pytest.mark.parametrize("cached", sampled([0, 1, 3, 4], [0, 3]))
 def test_the_expert_cache_moves_logits_by_rounding_only(start, quant, cached):
     make = Maker()
     model = make.specimen(make.attention(1, 1, 32, False), quant)

@@ -32,7 +32,7 @@ def test_spans_of_every_kind_share_a_step_and_answer_in_order(start, model):
     assert backend.step([span(33, 2, 2, 0)]).shape == (0, model.vocab_size)
 
 
-@pytest.mark.parametrize("counts", [(1, 1), (17, 29)])
+@pytest.mark.parametrize("counts", [(1, 1), pytest.param((17, 29), marks=pytest.mark.full)])
 def test_a_replayed_step_equals_a_freshly_recorded_one(start, model, counts):
     """The second step has other tokens, another depth, other pages and another slot."""
     first, second = counts
@@ -46,6 +46,7 @@ def test_a_replayed_step_equals_a_freshly_recorded_one(start, model, counts):
     assert sorted(stage._programs) == sorted(recorded), "the step was recorded again"
 
 
+@pytest.mark.full
 def test_stale_scratch_space_reaches_no_result(start, tiny):
     model = tiny(layers=slice(2, 4))
     expected = feed(start(model, CAPACITY), [11, 3])

@@ -10,13 +10,10 @@ from pintpot.formats import Checkpoint, open_checkpoint
 from pintpot.formats.quants import MAINLINE_TYPES
 from tests.oracles import llama_cpp
 from tests.oracles.drive import DEVICES, log_probs, median_errors, random_tokens
+from tests.support.sample import sampled
 
-# The published mixes below cover eight more types, and "every" has them all in one file.
-SAMPLE = ("F32", "BF16", "Q4_0", "Q4_K", "IQ1_M", "MXFP4")
-TYPES = [
-    name if name in SAMPLE else pytest.param(name, marks=pytest.mark.full)
-    for name in MAINLINE_TYPES
-]
+# "every type" below has them all in one file.
+TYPES = sampled(MAINLINE_TYPES, ["BF16", "MXFP4"])
 FILES = {
     "ud_iq4_xs": {"mix": "ud_iq4_xs"},
     "ud_iq3_xxs with MTP": {"mix": "ud_iq3_xxs", "mtp": True},
@@ -69,7 +66,7 @@ def test_each_type_is_as_accurate_as_in_llama_cpp(oracle, kind, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("name", sampled(FILES, ["ud_iq4_xs", "every type", "llama"]))
 def test_each_kind_of_file_is_as_accurate_as_in_llama_cpp(oracle, name, device):
     case = oracle(**FILES[name])
     case.check(case.checkpoint, device)

@@ -87,11 +87,11 @@ def _bring_in(checkpoint: Checkpoint, plan: Plan) -> tuple[Checkpoint, Checkpoin
         return whole, whole
     tensors = _in_ram(checkpoint, load_model(checkpoint, plan.has_mtp), plan)
     fill(tensors)  # a card's share is copied only while it is uploaded
-    repacked = _repacked(tensors, plan)
+    copies = _repacked(tensors, plan)
     if not plan.settings.mmap:
-        mapped = (t for t in tensors if t.name not in repacked and not t.data.flags.owndata)
-        checkpoint = _with(checkpoint, {tensor.name: read_in(tensor) for tensor in mapped})
-    return checkpoint, _with(checkpoint, repacked)
+        mapped = [t for t in tensors if t.name not in copies and not t.data.flags.owndata]
+        copies |= {tensor.name: read_in(tensor) for tensor in mapped}
+    return checkpoint, replace(checkpoint, tensors={**checkpoint.tensors, **copies})
 
 
 def _runs_as_stored(checkpoint: Checkpoint, plan: Plan) -> bool:
@@ -106,10 +106,6 @@ def _repacked(tensors: list[Tensor], plan: Plan) -> dict[str, Tensor]:
     from pintpot.backends.cpu.repacking import narrow_routers, widen
 
     return narrow_routers(tensors) | (widen(tensors, plan.threads) if plan.repacked else {})
-
-
-def _with(checkpoint: Checkpoint, copies: dict[str, Tensor]) -> Checkpoint:
-    return replace(checkpoint, tensors={**checkpoint.tensors, **copies})
 
 
 def _lock(checkpoint: Checkpoint, model: Model, plan: Plan, found: vision.Finding) -> str | None:
