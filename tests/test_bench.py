@@ -56,7 +56,7 @@ def test_the_table_says_how_depth_was_reached(standin, capsys):
         (["-d", "4k"], "-d takes"),
         (["-d=-1"], "-d takes"),
         (["-r", "0"], "-r must"),
-        (["-d", "262144", "--rope-scaling", "none"], "greatest -d plus"),
+        (["-d", "2000000"], "greatest -d plus"),
     ],
 )
 def test_bad_flags_are_named(standin, flags, message):
