@@ -57,7 +57,7 @@ class Child:
         """False after a fork too, since only its parent can wait for it."""
         return self._process.poll() is None
 
-    def ask(self, *arguments: object) -> Any:
+    def ask(self, *arguments: Any) -> Any:
         """None if the work ended it. Raises OSError if it never started.
 
         The arguments are of Python's own types, not of subclasses.

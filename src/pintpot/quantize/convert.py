@@ -76,14 +76,14 @@ def _tasks(
     checkpoint: Checkpoint, entry: Entry, importance: Importance | None
 ) -> Iterator[Callable[[], Piece]]:
     tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name)
-    costs = importance and importance.costs(entry.name, entry.shape)
+    costs = importance.costs(entry.name, entry.shape) if importance else None
     # Encoding the same type again could only add error.
     as_stored = entry.type == tensor.type and entry.type not in FLOAT_TYPES and not tensor.scales
 
     def make(index: tuple[Any, ...], cost: NDArray[np.float32] | None) -> Piece:
         try:
             if as_stored and order.columns is None:
-                return tensor.data[index].copy()
+                return np.array(tensor.data[index])
             with np.errstate(all="ignore"):
                 rows = tensor.floats(*index).reshape(-1, entry.shape[-1])
             moved = rows if order.columns is None else rows.take(order.columns, axis=1)

@@ -102,7 +102,7 @@ class Importance:
 def read_importance(path: Path) -> Importance:
     data = load_file(path)
     try:
-        importance = (_read_gguf if data[:4] == b"GGUF" else _read_dat)(path, data)
+        importance = (_read_gguf if bytes(data[:4]) == b"GGUF" else _read_dat)(path, data)
         for name, (squares, counts) in importance.matrices.items():
             if not all(0 <= each.min() <= each.max() < np.inf for each in (squares, counts)):
                 raise ValueError(f"{name[:80]!r} holds negative numbers, NaN or infinity")
