@@ -12,7 +12,7 @@ from pintpot.errors import ModelError
 from pintpot.formats import open_checkpoint
 from pintpot.models import load_model
 from pintpot.plan import plan_for
-from pintpot.runtime import load_backend
+from pintpot.runtime import load_backend, loading
 from pintpot.settings import Settings
 from tests.support.gguf_edit import rewrite
 from tools.tower_standin import write_mmproj
@@ -69,10 +69,18 @@ def test_unasked_the_mtp_layer_goes_before_repacking(plan, with_mtp):
     assert any(plain.repacked and not asked.repacked for plain, _, asked in plans)
 
 
-def test_no_mmap_reads_no_mtp_layer_that_the_plan_does_not_count(standin):
+def test_no_mmap_reads_no_mtp_layer_that_the_plan_does_not_count(standin, monkeypatch):
+    built_from = []
+
+    def watched(checkpoint, *arguments):
+        built_from.append(checkpoint)
+        return load_model(checkpoint, *arguments)
+
+    monkeypatch.setattr(loading, "load_model", watched)
+
     def is_copied(spec_type, name):
-        loaded = load(standin(mtp=True), spec_type=spec_type, mmap=False, repack=False)
-        data = next(t.data for t in loaded.checkpoint.tensors.values() if t.name.endswith(name))
+        load(standin(mtp=True), spec_type=spec_type, mmap=False, repack=False)
+        data = next(t.data for t in built_from[-1].tensors.values() if t.name.endswith(name))
         return not is_of_a_file(data)
 
     assert is_copied("mtp", "eh_proj.weight") and is_copied("ngram", "token_embd.weight")
