@@ -149,10 +149,11 @@ class Rival:
         """With the whole context allocated, so this run gives the memory to compare."""
         speeds: list[float] = []
         command = [*self._batched(flags, STREAM_PROMPT), "-ntg", str(self._work.n_gen)]
-        command += ["-npl", _joined([2] * (1 + self._work.rounds))]  # the first warms up
+        # The first run warms up. The last is spare: llama.cpp may exit before its log is flushed.
+        command += ["-npl", _joined([2] * (self._work.rounds + 2))]
         peak = self._attempt(command, lambda test: speeds.append(test["speed_tg"]))
-        if peak and speeds[1:]:
-            self._emit(samples(STREAMS, 0, speeds[1:]) | {"flags": str(flags)})
+        if peak and (timed := speeds[1 : 1 + self._work.rounds]):
+            self._emit(samples(STREAMS, 0, timed) | {"flags": str(flags)})
             self._emit({"kind": "facts", "peak_vram": peak.vram, "peak_ram": peak.ram})
         elif peak:
             self._emit({"kind": "error", "message": f"{BATCHED} printed no result"})

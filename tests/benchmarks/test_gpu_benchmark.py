@@ -48,6 +48,19 @@ def test_llama_cpp_takes_the_flags_that_it_is_given(standin, tmp_path):
     assert measured(path, RIVAL) == deep | {("Decode, two streams", 0)}
 
 
+@pytest.mark.parametrize("lost", [0, 1])
+def test_every_round_counts_though_the_rival_may_lose_its_last_line(monkeypatch, lost):
+    def run(command, note, *_, **__):
+        for speed in range(len(command[command.index("-npl") + 1].split(",")) - lost):
+            note({"speed_tg": speed})
+        return process.Peak()
+
+    monkeypatch.setattr(process, "run", run)
+    work, records = replace(WORK, rounds=3, sections=["streams"]), []
+    rival.Rival(work, rival.Choices(Path(), [0], [512], 0, "on"), records.append, 0).take_turn()
+    assert [r["values"] for r in records if "values" in r] == [[1, 2, 3]]
+
+
 def test_under_a_cap_the_rival_goes_deep_at_its_best_flags_that_fit(standin, monkeypatch):
     """A pretend llama.cpp: a greater -ub reads faster and takes room from the experts."""
     tensors = gguf.GGUFReader(standin()).tensors
