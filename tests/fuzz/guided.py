@@ -3,14 +3,22 @@
 The corpus grows in FOLDER/corpus, and an input that fails is left in FOLDER.
 """
 
+import gc
+import inspect
 import logging
 import sys
 from pathlib import Path
 
 import atheris
 
-with atheris.instrument_imports(include=["pintpot"]):
-    from tests.fuzz.targets import TARGETS
+from tests.fuzz.targets import TARGETS
+
+
+def instrument():
+    """Function by function: atheris's import hook silently misses an editable install."""
+    for each in gc.get_objects():
+        if inspect.isfunction(each) and each.__globals__.get("__name__", "").startswith("pintpot"):
+            atheris.instrument_func(each)
 
 
 def main(name, folder, *flags):
@@ -23,6 +31,7 @@ def main(name, folder, *flags):
     def check(data):
         target.check(data, spare)
 
+    instrument()
     logging.disable()
     limits = ["-timeout=20", "-rss_limit_mb=1500", "-max_len=8192", f"-artifact_prefix={folder}/"]
     atheris.Setup([name, str(corpus), *limits, *flags], check)

@@ -1,4 +1,5 @@
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -39,3 +40,5 @@ def test_ten_minutes_guided_by_coverage(name, tmp_path):
     command = [sys.executable, "-m", "tests.fuzz.guided", name, tmp_path, "-max_total_time=600"]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     assert done.returncode == 0, done.stderr[-4000:]
+    edges = re.findall(r"cov: (\d+)", done.stderr)
+    assert edges and int(edges[-1]) > int(edges[0]), "nothing guided the fuzzer"
