@@ -13,11 +13,15 @@ import atheris
 
 from tests.fuzz.targets import TARGETS
 
+# atheris never frees the result of a comparison, and these are large.
+COMPARES_ARRAYS = "pintpot.formats.gguf_strings"
+
 
 def instrument():
     """Function by function: atheris's import hook silently misses an editable install."""
     for each in gc.get_objects():
-        if inspect.isfunction(each) and each.__globals__.get("__name__", "").startswith("pintpot"):
+        module = each.__globals__.get("__name__", "") if inspect.isfunction(each) else ""
+        if module.startswith("pintpot") and module != COMPARES_ARRAYS:
             atheris.instrument_func(each)
 
 
