@@ -141,11 +141,17 @@ class Reader:
 
     def _stand_in(self, before, word):
         if before in MODEL_FLAGS and MODEL_NAME.fullmatch(word.removeprefix("$")):
-            return self._model
+            return self._model_named(word)
         if before in INPUTS:
             Path(Path(word).name).write_bytes(INPUTS[before])
             return Path(word).name
         return word.replace("~", os.getcwd())
+
+    def _model_named(self, name):
+        """Two names are two files, which `eval` can compare."""
+        if not name.endswith(".gguf"):
+            return self._model
+        return str(shutil.copy(self._model, Path(self._model).with_name(Path(name).name)))
 
 
 @pytest.fixture(scope="module")
