@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.gpu.batch import Shape
+from pintpot.backends.gpu.compiler import Target
 from pintpot.backends.gpu.specimens import Maker
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.backends.reference import ReferenceBackend
@@ -83,6 +84,11 @@ DECODE, DRAFTS, PREFILL = Shape(1, 1, 1, 2, 0), Shape(4, 4, 1, 4, 0), Shape(128,
 
 def test_a_rotated_pair_compiles(device, tmp_path):
     assert attention_faults([("turbo8", "turbo4")], 256, NVIDIA[0], tmp_path, [DECODE]) == []
+
+
+@pytest.mark.parametrize(("arch", "size", "shape"), [(90, 256, DRAFTS), (120, 64, DECODE)])
+def test_the_tightest_configurations_do_not_spill(device, arch, size, shape, tmp_path):
+    assert attention_faults([("q8_0", "q5_0")], size, Target("cuda", arch), tmp_path, [shape]) == []
 
 
 @full

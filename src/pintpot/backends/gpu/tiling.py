@@ -23,7 +23,7 @@ class Tiling:
     multiprocessors: int
     # The interpreter's time follows the number of programs, so it gets few and large ones.
     coarse: bool = False
-    hopper: bool = False  # its tensor cores read shared memory, which spares registers
+    hopper: bool = False  # from 64 rows, its tensor cores read shared memory, sparing registers
 
     matvec_warps: int = 4  # at least
     # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.

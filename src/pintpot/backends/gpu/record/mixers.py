@@ -31,6 +31,10 @@ def _paging(to: Recording, layer: Attention) -> dict[str, Any]:
     }
 
 
+def _is_quantised(to: Recording) -> bool:
+    return (to.has.capacity.key_codec, to.has.capacity.value_codec) != ("f16", "f16")
+
+
 def store(
     to: Recording, keys: Value, values: Value, layer: Attention, queries: Value | None = None
 ) -> Buffer:
@@ -45,6 +49,7 @@ def store(
     to.launch(
         "attention.place_heads",
         (blocks_of(rows * heads, batch), 3),
+        registers=255 if _is_quantised(to) else None,  # as in `attend`
         queries=(queries or keys).buffer,
         keys=keys.buffer,
         values=values.buffer,
@@ -78,7 +83,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
         "partials": to.scratch.take("fp16", room * layer.heads * size),
         "weights": to.scratch.take("fp32", room * layer.heads),
     }
-    length, quantised = table_length(capacity), paging["CODECS"] != ("f16", "f16")
+    length, quantised = table_length(capacity), _is_quantised(to)
     narrow = any(CODECS[name].bits < 8 for name in paging["CODECS"])
     rotated = CODECS[capacity.value_codec].rotated
     together = size // 32 if rotated else 1  # groups that one program must merge
@@ -90,7 +95,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
             continue
         tile = to.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long, quantised)
         # Unpacking narrow codes beside 32 queries takes more registers than four warps have.
-        crowded = narrow and tile.first >= 32 and not to.tiling.hopper
+        crowded = narrow and tile.first >= 32 and not (to.tiling.hopper and tile.first >= 64)
         blocks = blocks_of(longest, tile.first * layer.kv_heads // layer.heads)
         splits = to.tiling.attention_programs // (blocks * layer.kv_heads * spans)
         splits = max(min(splits, MOST_SPLITS, room // min(spans * longest, rows)), 1)
