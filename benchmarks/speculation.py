@@ -2,7 +2,8 @@
 
 demo: copying, editing and prose on the demo model, with `auto` and with `none`, in turns.
 steps: steps of 1 to 8 tokens on a slice, in turns.
-failing: a stand-in whose MTP layer is never right, with `auto` and with `none`, in turns.
+failing: a stand-in whose MTP layer is never right, with `auto` and with `none`, token by token.
+    A second `none` shows how small a difference the run can tell.
 """
 
 import argparse
@@ -17,7 +18,7 @@ from statistics import median
 
 import numpy as np
 
-from benchmarks import report
+from benchmarks import lockstep, report
 from benchmarks.arguments import names_from, positive
 from benchmarks.contenders import BenchError
 from benchmarks.options import standin
@@ -94,7 +95,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def demo(args: argparse.Namespace) -> str:
     rows = []
-    with _both(args.model or "demo", args.threads) as runtimes:
+    with _started(args.model or "demo", args.threads, "none", "auto") as runtimes:
         for name, (text, sampling, sign) in TASKS.items():
             conversation = Conversation([{"role": "user", "content": text}])
             request = TextRequest(conversation, sampling, args.n_gen)
@@ -143,7 +144,7 @@ def failing(args: argparse.Namespace) -> str:
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / f"{args.size}.gguf"
             print(f"Writing {path}", file=sys.stderr)
             model = str(write(path, args.size, args.mix, hollow=args.hollow, mtp=True))
-        runtimes = stack.enter_context(_both(model, args.threads))
+        runtimes = stack.enter_context(_started(model, args.threads, "none", "auto", "none"))
         if not runtimes[1].plan.has_mtp:
             raise BenchError(f"{model} was loaded with no MTP layer.")
         vocabulary = runtimes[0].checkpoint.vocabulary
@@ -155,15 +156,20 @@ def failing(args: argparse.Namespace) -> str:
             TextRequest(rng.choices(words, k=args.n_prompt), noise, args.n_gen, ignore_eos=True)
             for _ in range(1 + args.rounds)
         ]
-        # The first round reads the file in.
-        plain, drafted = (each[1:] for each in _in_turns(runtimes, requests))
+        rounds = []
+        for request in requests:
+            answers = lockstep.answer(runtimes, request, rng)
+            _require_same([answer.tokens for answer in answers])
+            rounds.append([answer.finish for answer in answers])
+    plain, drafted, control = zip(*rounds[1:], strict=True)  # the first round reads the file in
+    speeds = {f"Prefill {args.n_prompt}": _prefill, f"Decode {args.n_gen}": _decode}
     rows = [
-        [f"Prefill {args.n_prompt}", *_compared(plain, drafted, _prefill), ""],
-        [f"Decode {args.n_gen}", *_compared(plain, drafted, _decode), _accepted(drafted)],
+        [name, *_compared(plain, drafted, speed, 3), _compared(plain, control, speed, 3)[-1]]
+        for name, speed in speeds.items()
     ]
-    header = ["Work", "`none`, tokens/s", "`auto`, tokens/s", "Ratio", "Drafts accepted"]
+    header = ["Work", "`none`, tokens/s", "`auto`, tokens/s", "Ratio", "A second `none`"]
     title = f"{Path(model).stem}{', hollow' * args.hollow}, with an MTP layer that is never right."
-    return f"{title}\n\n{report.markdown(header, rows)}"
+    return f"{title} Drafts accepted: {_accepted(drafted)}.\n\n{report.markdown(header, rows)}"
 
 
 def _settings(model: str, threads: int, spec_type: str) -> Settings:
@@ -179,32 +185,36 @@ def _settings(model: str, threads: int, spec_type: str) -> Settings:
 
 
 @contextmanager
-def _both(model: str, threads: int) -> Iterator[list[Runtime]]:
+def _started(model: str, threads: int, *spec_types: str) -> Iterator[list[Runtime]]:
     """They map the same file, so its weights are in memory once."""
     with ExitStack() as stack:
         yield [
             stack.enter_context(closing(start(_settings(model, threads, spec_type), {})))
-            for spec_type in ("none", "auto")
+            for spec_type in spec_types
         ]
 
 
 def _in_turns(
-    runtimes: Sequence[Runtime], requests: Sequence[TextRequest], sign: str = ""
+    runtimes: Sequence[Runtime], requests: Sequence[TextRequest], sign: str
 ) -> list[list[Finish]]:
     finishes: list[list[Finish]] = [[] for _ in runtimes]
     for number, request in enumerate(requests):
-        answers = set()
+        answers = []
         # The order alternates, so that a drift in the machine's speed favours neither.
         for side in (0, 1)[:: -1 if number % 2 else 1]:
             *pieces, done = runtimes[side].stream(request)
             assert isinstance(done, Done)
-            answers.add(tuple(p.token.id for p in pieces if isinstance(p, Piece) and p.token))
+            answers.append([p.token.id for p in pieces if isinstance(p, Piece) and p.token])
             if sign not in "".join(p.content for p in pieces if isinstance(p, Piece)):
                 raise BenchError(f"The model did not do as it was asked: {sign!r} is missing.")
             finishes[side].append(done.finish)
-        if len(answers) > 1:
-            raise BenchError("Speculation changed an answer, so its speed means nothing.")
+        _require_same(answers)
     return finishes
+
+
+def _require_same(answers: Sequence[list[int]]) -> None:
+    if any(answer != answers[0] for answer in answers):
+        raise BenchError("Speculation changed an answer, so its speed means nothing.")
 
 
 def _decode(finish: Finish) -> float:
@@ -216,10 +226,13 @@ def _prefill(finish: Finish) -> float:
 
 
 def _compared(
-    plain: Sequence[Finish], drafted: Sequence[Finish], speed: Callable[[Finish], float]
+    plain: Sequence[Finish],
+    drafted: Sequence[Finish],
+    speed: Callable[[Finish], float],
+    digits: int = 2,
 ) -> list[str]:
     before, after = ([speed(finish) for finish in side] for side in (plain, drafted))
-    ratio = report.spread(report.ratios(after, before), 2)
+    ratio = report.spread(report.ratios(after, before), digits)
     return [f"{median(before):.1f}", f"{median(after):.1f}", ratio]
 
 
