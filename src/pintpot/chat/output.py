@@ -6,6 +6,7 @@ The result never depends on how the output is cut into tokens.
 import codecs
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from pintpot.chat.calls import ToolCall, whole_calls
@@ -37,11 +38,8 @@ def parse_output(
     """Parse a whole answer, without its end token. With `thinking`, it starts as reasoning."""
     reader = OutputReader(Reading(thinking, read_tools(tools)))
     deltas = reader.feed(text.encode(errors="surrogatepass")) + reader.finish(ended=True)
-    return Output(
-        "".join(delta.reasoning for delta in deltas),
-        "".join(delta.content for delta in deltas),
-        whole_calls(piece for delta in deltas for piece in delta.calls),
-    )
+    reasoning, content, calls = _merged([Delta(), *deltas])
+    return Output(reasoning, content, whole_calls(calls))
 
 
 class OutputReader:
@@ -78,16 +76,22 @@ class OutputReader:
         return self._one_call and self.calls > 0
 
     def _join(self, deltas: list[Delta]) -> list[Delta]:
-        joined: list[Delta] = []
+        runs: list[list[Delta]] = []
+        has_calls = False  # whether the last run has
         for reasoning, content, calls in deltas:
             if self._one_call:
                 calls = tuple(piece for piece in calls if piece.index == 0)
             if self._has_its_call or not (reasoning or content or calls):
                 continue
             self.calls += sum(piece.last for piece in calls)
-            if joined and not (content and joined[-1].calls):
-                last = joined.pop()
-                reasoning, content = last.reasoning + reasoning, last.content + content
-                calls = last.calls + calls
-            joined.append(Delta(reasoning, content, calls))
-        return joined
+            if not runs or (content and has_calls):
+                runs.append([])
+                has_calls = False
+            runs[-1].append(Delta(reasoning, content, calls))
+            has_calls |= bool(calls)
+        return [run[0] if len(run) == 1 else _merged(run) for run in runs]
+
+
+def _merged(deltas: list[Delta]) -> Delta:
+    reasoning, content, calls = zip(*deltas, strict=True)
+    return Delta("".join(reasoning), "".join(content), tuple(chain.from_iterable(calls)))

@@ -74,7 +74,8 @@ class Parser:
         self._bracketed = set(filter(_has_brackets, names))
         self._drafts_only = drafts_only
         self._out: list[Delta] = []
-        self._buffer = "\n"  # the last character read, then those not yet read
+        self._buffer = "\n"
+        self._at = 1  # the first character not yet read; a marker may look at the one before
         self._withheld: list[str] = []  # white space, and in the reasoning the text of calls
         self._after_call = False  # with only white space since
         self._after_reasoning = False  # with only line breaks since
@@ -92,7 +93,7 @@ class Parser:
 
     def feed(self, text: str, final: bool = False, ended: bool = False) -> list[Delta]:
         """`final` gives up what was held back. `ended` adds that the model chose to stop here."""
-        self._buffer += text + END * ended
+        self._buffer, self._at = self._buffer[self._at - 1 :] + text + END * ended, 1
         while self._read_value(self._call, final) if self._call else self._read_text(final):
             pass
         if final:
@@ -102,7 +103,7 @@ class Parser:
 
     def _read_text(self, final: bool) -> bool:
         if not (self.thinking or self._tools):
-            self._text(self._take(len(self._buffer) - 1))
+            self._text(self._take(len(self._buffer) - self._at))
             return False
         patterns = _in_text(self.thinking, bool(self._tools), bool(self._bracketed))
         before, match = self._next(patterns, final)
@@ -114,17 +115,19 @@ class Parser:
             self._close_reasoning()
         elif marker != _CALL_CLOSE:
             self._open_call(match)
+        elif self._after_call and self.thinking:
+            self._withheld.append(marker)
         elif self._after_call:
-            self._withheld = [*self._withheld, marker] if self.thinking else []
+            self._withheld = []
         else:
             self._text(marker)
         return True
 
     def _read_value(self, call: CallWriter, final: bool) -> bool:
         if self._inline is None:
-            if len(self._buffer) == 1:
+            if self._at == len(self._buffer):
                 return False
-            self._inline = self._buffer[1] != "\n"
+            self._inline = self._buffer[self._at] != "\n"
             self._skip = int(not self._inline)
         patterns = _in_value(self.thinking, self._inline, bool(self._bracketed))
         text, match = self._next(patterns, final)
@@ -145,8 +148,8 @@ class Parser:
 
     def _next(self, patterns: Patterns, final: bool) -> tuple[str, re.Match[str] | None]:
         """Takes the plain text, and leaves the marker after it."""
-        at, match = patterns.search(self._buffer, 1, final, self._counts)
-        return self._take(at - 1), match
+        at, match = patterns.search(self._buffer, self._at, final, self._counts)
+        return self._take(at - self._at), match
 
     def _counts(self, match: re.Match[str]) -> bool:
         names = match.groupdict()
@@ -157,8 +160,8 @@ class Parser:
         return "bare" not in names or names["bare"] in self._tools
 
     def _take(self, count: int) -> str:
-        taken, self._buffer = self._buffer[1 : count + 1], self._buffer[count:]
-        return taken.removesuffix(END)
+        self._at += count
+        return self._buffer[self._at - count : self._at].removesuffix(END)
 
     def _text(self, text: str) -> None:
         if self._after_reasoning:
@@ -183,7 +186,7 @@ class Parser:
     def _close_reasoning(self) -> None:
         self._held_text = "".join(self._withheld) if self._held else ""
         self._withheld = []
-        self._buffer = "\n" + self._buffer[1:]
+        self._buffer, self._at = "\n" + self._buffer[self._at :], 1
         self.thinking, self._after_reasoning = False, True
 
     def _open_call(self, match: re.Match[str]) -> None:
