@@ -1,13 +1,18 @@
 """What is read of a file's MTP layer, and what happens when some of it is absent."""
 
+import sysconfig
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+from pintpot.chat import Tokenizer
 from pintpot.errors import ModelError
 from pintpot.formats import open_checkpoint
 from pintpot.models import has_mtp, load_model
 from pintpot.models.mtp import rare_tokens
+from tests.support.manual import ROOT
+from tests.support.vocabulary import qwen_vocabulary
 
 
 @pytest.fixture
@@ -54,3 +59,11 @@ def test_the_layer_shares_what_it_has_none_of(checkpoint):
 @pytest.mark.parametrize("size", [8, 384, 1024, 151_936, 248_320])
 def test_no_vocabulary_loses_its_last_276_tokens_or_its_first_quarter(size):
     assert all(size / 4 <= token < size - 276 for token in rare_tokens(size))
+
+
+def test_the_cut_vocabulary_has_nearly_all_of_code_and_english(shared_dir):
+    tokenizer, rare = Tokenizer(qwen_vocabulary(shared_dir), 248_320), rare_tokens(248_320)
+    library = Path(sysconfig.get_path("stdlib"))
+    for files in (library.glob("[a-d]*.py"), ROOT.glob("native/ops/*"), ROOT.glob("docs/*.md")):
+        tokens = tokenizer.encode("".join(path.read_text("utf-8") for path in files))
+        assert sum(token in rare for token in tokens) < 0.03 * len(tokens)

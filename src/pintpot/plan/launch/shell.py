@@ -17,6 +17,7 @@ _OPEN, _CLOSE, _NEWLINE = re.compile(r"\("), re.compile(r"\)|\Z"), re.compile(r"
 
 _DECLARING = ("export", "local", "readonly", "declare", "typeset")
 _LEADING = ("then", "else", "do", "{", "!", "$", "%", "-", "*", "\u2022")  # prompts, bullets too
+_EMPTY_LINES = re.compile(r"\n+")
 _TESTS = ("[", "[[", "test")
 
 
@@ -33,6 +34,7 @@ class _Script:
 
     def statements(self) -> Iterator[Statement]:
         lexer = self._lexer
+        lexer.take(_EMPTY_LINES)  # a block of a post has one for every line before it
         while lexer.at < len(lexer.text):
             line = lexer.line
             words, assigned, end = self._command()
