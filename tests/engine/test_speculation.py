@@ -188,3 +188,16 @@ def test_a_text_of_rare_tokens_is_drafted_from_the_whole_vocabulary(make_engine)
     engine, backend = make_engine(habit=99, mtp=True, speculation=Speculation("mtp"))
     alone(engine, greedy([45] * 12, 70))
     assert (backend.drafted[0][1], backend.drafted[-1][1]) == (True, False)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("trimmed", range(10))
+def test_drafts_do_not_change_what_a_later_prompt_reuses(make_engine, kind, trimmed):
+    """On a real back end, a token that is reused is rounded otherwise than one read again."""
+
+    def reused(speculation):
+        engine, _ = make_engine(habit=99, mtp=True, speculation=speculation)
+        history = [*CYCLE, *alone(engine, greedy(CYCLE, 41)).ids]
+        return alone(engine, greedy([*history[: len(history) - trimmed], 40])).finish.cached_tokens
+
+    assert reused(Speculation(kind)) == reused(Speculation("none"))

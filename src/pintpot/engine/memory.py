@@ -85,8 +85,11 @@ class Memory:
         return len(sequence.pages) * PAGE_TOKENS - sequence.length
 
     def rewind(self, sequence: Sequence, tokens: int) -> None:
-        """Forget the drafts that its last step read in vain."""
+        """After a step that checked drafts, forget those that it read in vain."""
         sequence.read -= tokens
+        # As after a plain step. More would let drafts decide what a later prompt reuses, and
+        # generated tokens are rounded otherwise than those that are read again.
+        sequence.earliest = sequence.read - 1
         if tokens and self._backend.recurrent:
             self._backend.rewind(sequence.slot, tokens)
 

@@ -118,7 +118,8 @@ class Stepper:
                     break
         except BaseException as error:  # a panic in a grammar's Rust code is no Exception
             failure = error
-        self._memory.rewind(sequence, len(drafts) - accepted)
+        if drafts:
+            self._memory.rewind(sequence, len(drafts) - accepted)
         if counted := self._speculator.settle(sequence, picked):
             job.count_drafts(*counted)
 
