@@ -114,6 +114,12 @@ def test_the_back_end_drafts_only_if_the_plan_says_so(standin):
     assert "has no MTP layer" in load(standin(), spec_type="mtp").plan.warnings[0]
 
 
+@pytest.mark.parametrize(("least", "most", "warns"), [(5, 3, True), (3, 3, False), (48, 16, False)])
+def test_bounds_that_allow_no_draft_are_pointed_out(standin, least, most, warns):
+    plan = load(standin(), spec_draft_n_min=least, spec_draft_n_max=most).plan
+    assert any("--spec-draft-n-min" in each for each in plan.warnings) == warns
+
+
 def test_a_damaged_mtp_layer_stops_only_those_who_ask_for_it(standin, tmp_path):
     path = rewrite(
         standin(mtp=True), tmp_path / "m.gguf", rename=lambda name: name.replace("hnorm", "lost")

@@ -11,6 +11,7 @@ from pintpot.plan.result import Reason
 from pintpot.plan.stretching import is_scaled
 from pintpot.plan.units import MIB, amount, counted
 from pintpot.settings import Settings
+from pintpot.step import SHORT_SPAN
 
 _TIGHT = "cut down to leave room for the context"
 
@@ -48,6 +49,11 @@ def warn(
         warnings.append(
             "--spec-type mtp: this model's file has no MTP layer, so drafts come from n-grams "
             "when they pay. Files that have one usually say MTP in their name."
+        )
+    if 0 < (given.spec_draft_n_max or 0) < min(given.spec_draft_n_min, SHORT_SPAN - 1):
+        warnings.append(
+            "--spec-draft-n-min is more than --spec-draft-n-max, so no draft is long enough to "
+            "be checked. Lower it."
         )
     if (given.threads or 0) > machine.cores:
         warnings.append(
