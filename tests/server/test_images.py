@@ -234,3 +234,37 @@ def test_the_server_says_whether_it_sees(seeing, http):
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 def test_without_a_tower_the_fix_is_named(http, path):
     assert "--mmproj" in refusal(http.post(path, json=asking(path, image_file())))
+
+
+SVG = '<svg xmlns="http://www.w3.org/2000/svg"/>'
+OTHER_URLS = [
+    *(data_url(f"{start}{SVG}".encode()) for start in ("\ufeff", "\n", "<!-- Drawn -->")),
+    f"data:image/svg+xml;utf8,{SVG}",
+    f"data:image/svg+xml,{quote(SVG)}",
+    data_url(b"\0\0\0\x1cftypavif" + bytes(20)),
+    data_url(image_file(form="ICO")),
+]
+
+
+@pytest.mark.parametrize("url", OTHER_URLS)
+def test_another_format_is_known_by_its_bytes(seeing, url):
+    http, model, _ = seeing
+
+    def sent_by(role):
+        body = {"messages": [{"role": role, "content": [url_part(url)]}], "cache_prompt": False}
+        return http.post(CHAT, json=body)
+
+    assert sent_by("tool").is_success and "left out" in model.prompts[-1]
+    assert "no known" not in refusal(sent_by("user"))
+
+
+def test_no_image_is_dropped_in_silence(seeing):
+    http, model, _ = seeing
+    with_text = part(RESPONSES, image_file(new_colour())) | {"text": ""}
+    body = {"input": [{"role": "user", "content": [with_text]}], "cache_prompt": False}
+    assert http.post(RESPONSES, json=body).is_success and shown(2) in model.prompts[-1]
+    data = encoded(image_file())
+    ollama = {"messages": [{"role": "user", "content": "What is it?", "images": [data]}]}
+    assert "image_url" in refusal(http.post(CHAT, json=ollama))
+    raw = {"prompt": "[img-1]", "image_data": [{"id": 1, "data": data}]}
+    assert CHAT in refusal(http.post("/completion", json=raw))

@@ -1,5 +1,6 @@
 """The fast towers against the numpy one."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from pintpot import _native, vision
 from pintpot.backends.cpu.tower import CpuTower
 from pintpot.errors import ModelError, SettingsError
 from pintpot.tower_ops import Linear, Needs
+from pintpot.vision import Picture
 from pintpot.vision.tower import check_card
 from tests.vision.pictures import picture, worst_error
 
@@ -141,7 +143,7 @@ def test_an_idle_tower_uses_no_cpu(tiny_tower):
         return [t.user_time + t.system_time for t in process.threads() if t.id not in others]
 
     before = used()
-    assert len(before) == 2
+    assert len(before) == 3  # two workers, and the one that decodes files
     assert used() == pytest.approx(before, abs=0.015)  # a tick of the clock
 
 
@@ -155,3 +157,12 @@ def test_the_check_at_start_passes_a_sound_card_and_fails_another(
     )
     with pytest.raises(SettingsError, match="--no-mmproj-offload"):
         check_card(model, card, device, threads=1)
+
+
+def test_the_caller_goes_on_while_a_file_is_decoded(tiny_tower, start):
+    tower, decoded = start(tiny_tower(), "cpu"), threading.Event()
+    pixels = np.zeros((64, 64, 3), np.uint8)
+    parts = tower.encode_in_parts(Picture(b"", 2, 2, lambda: pixels if decoded.wait(5) else None))
+    assert [next(parts) for _ in range(20)] == [None] * 20
+    decoded.set()
+    assert np.array_equal(list(parts)[-1], tower.encode(Picture(b"", 2, 2, lambda: pixels)))

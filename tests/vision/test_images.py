@@ -141,10 +141,6 @@ REFUSED = {
     "large cmyk": (resized_jpeg(6000, 6000, "CMYK"), "30 million"),
     "large webp": (resized_webp(6000), "30 million"),
     "webp bomb": (resized_webp(16_384), "30 million"),
-    "text bomb": (
-        png(1, 1, bytes(4), before=chunk(b"zTXt", b"k\0\0" + zlib.compress(bytes(4 << 20)))),
-        "damaged",
-    ),
     "padding": (JPEG[:20] + bytes(1 << 20), "padding"),
     "endless scans": (JPEG[:-2] + LAST_SCAN * 100 + JPEG[-2:], "100 scans"),
 }
@@ -234,3 +230,27 @@ def test_a_default_gives_way_to_the_other_flag():
 def test_pillow_is_imported_only_for_an_image():
     code = "import sys, pintpot.vision; sys.exit('PIL' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    ("kind", "head"), [(b"zTXt", b"k\0\0"), (b"iCCP", b"k\0\0"), (b"iTXt", b"k\0\1\0\0\0")]
+)
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+def test_bloated_metadata_is_passed_over(kind, head, at):
+    data = saved(PHOTO)
+    bloat = chunk(kind, head + zlib.compress(bytes(4 << 20)))
+    assert distance(data[:at] + bloat + data[at:], PHOTO) == 0
+
+
+@pytest.mark.parametrize(
+    ("depth", "colour", "row", "transparent", "shown"),
+    [
+        (2, 0, b"\x99" * 8, b"\0\1", 170),
+        (4, 0, b"\x21" * 16, b"\0\1", 34),
+        (16, 2, (b"\x40\0" * 3 + b"\x20\x01" * 3) * 16, b"\x20\x01" * 3, 64),
+    ],
+    ids=["2-bit grey", "4-bit grey", "16-bit colour"],
+)
+def test_a_transparent_colour_at_other_depths(depth, colour, row, transparent, shown):
+    data = png(32, 32, (b"\0" + row) * 32, depth, colour, chunk(b"tRNS", transparent))
+    assert read(data).pixels()[5, :2].tolist() == [[shown] * 3, [255] * 3]

@@ -1,17 +1,19 @@
 """Images among a message's parts, in each API's shape."""
 
+import base64
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote_to_bytes
 
 from pintpot.errors import RequestError
+from pintpot.formats.image_kinds import other_kind
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 VISION_START, IMAGE_PAD, VISION_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
 # Where an image stands in a message's text. No text can forge it: surrogates are replaced first.
 IMAGE_PLACE = "\ud801"
-# How GIF, BMP, TIFF and SVG files begin.
-_OTHER_FORMAT = re.compile(r"data:[^,]{0,80};base64,(R0lGOD|Qk|SUkqA|TU0AK|PHN2Z|PD94bW)")
+_DATA_URL = re.compile(r"(?is)\s*data:([^,]{0,200}),(.{0,1000})")
 
 NO_TOWER = (
     "A message has an image, but this model has no vision tower, and so reads only text. Start "
@@ -27,7 +29,13 @@ def user_message(text: str, images: Sequence[object]) -> dict[str, Any]:
 
 def is_other_format(source: object) -> bool:
     """Whether it is plainly an image of a kind that pintpot does not read."""
-    return isinstance(source, str) and bool(_OTHER_FORMAT.match(source))
+    if not (isinstance(source, str) and (found := _DATA_URL.match(source))):
+        return False
+    head = unquote_to_bytes(found[2].encode(errors="replace"))
+    if found[1].strip().lower().endswith("base64"):
+        letters = re.sub(rb"[^\w+/-]", b"", head)
+        head = base64.b64decode(letters[: len(letters) // 4 * 4], b"-_")
+    return other_kind(head) is not None
 
 
 def image_source(part: Mapping[str, Any]) -> object:

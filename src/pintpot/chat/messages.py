@@ -101,6 +101,11 @@ def _message(message: object, where: str, sees: bool) -> Message:
     if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
         raise RequestError(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")
     role = "system" if message["role"] == "developer" else message["role"]
+    if role == "user" and message.get("images"):  # Ollama's form
+        raise RequestError(
+            f"{where}.images is not read. Put each image in the content, as a part like "
+            '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}.'
+        )
     content = message.get("content")
     if role == "assistant" and isinstance(content, list | tuple):
         content = [_assistant_part(part) for part in content]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import fields
+from typing import Any
 
 from fastapi import Response
 from pydantic import Field, StrictInt
@@ -12,7 +13,7 @@ from pintpot.engine.request import Sampling
 from pintpot.runtime import Done, Job, Piece, Runtime
 from pintpot.server import report
 from pintpot.server.exchange import Reply, Service
-from pintpot.server.fields import GenerationFields, RawPrompt, TopCount, raw_prompts
+from pintpot.server.fields import GenerationFields, RawPrompt, TopCount, raw_prompts, refuse
 from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, Shape, json_response
 
@@ -21,8 +22,10 @@ class CompletionBody(GenerationFields):
     prompt: RawPrompt
     n_probs: TopCount = 0
     return_tokens: bool = False
+    image_data: Any = None
 
     def reply(self, service: Service) -> Reply:
+        refuse("image_data", bool(self.image_data), "Send images to /v1/chat/completions")
         jobs = self.jobs(service, raw_prompts(self.prompt), self.n_probs)
         return CompletionReply(service.runtime, self, jobs)
 

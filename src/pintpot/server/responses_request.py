@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasChoices, Field, model_validator
 
 from pintpot.chat import Conversation
+from pintpot.chat.images import IMAGE_PARTS
 from pintpot.chat.messages import Lines
 from pintpot.errors import RequestError
 from pintpot.server.conversation import (
@@ -39,7 +40,9 @@ class Part(Shape):
     image_url: Any = None
 
     def as_part(self) -> str | Json:
-        return {"type": self.type, "image_url": self.image_url} if self.text is None else self.text
+        if self.text is None or self.type in IMAGE_PARTS:
+            return {"type": self.type, "image_url": self.image_url}
+        return self.text
 
 
 Parts = Annotated[list[Part], shorthand(lambda text: [{"text": text}], list[Part])]

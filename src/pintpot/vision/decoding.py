@@ -5,13 +5,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from pintpot.errors import RequestError
-from pintpot.vision.image_file import open_image
+from pintpot.vision.image_file import open_image, without_metadata
 from pintpot.vision.picture import Pixels, TokenRange
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
 _ORIENTATION = 0x0112
+_PNG_DEPTH = 24  # the byte that has the bits of a sample
 
 
 def decode(data: bytes, tokens: TokenRange, side: int) -> Pixels:
@@ -20,8 +21,7 @@ def decode(data: bytes, tokens: TokenRange, side: int) -> Pixels:
 
     try:
         # Step by step, so that no more than two copies are alive at once.
-        image = open_image(data)
-        image.load()
+        image = _loaded(data)
         image = _upright(image)
         image = _eight_bit(image)
         image = _on_white(image)
@@ -36,6 +36,30 @@ def decode(data: bytes, tokens: TokenRange, side: int) -> Pixels:
         raise RequestError(
             f"The image is damaged or cut short ({reason}). Save it again, and send the whole file."
         ) from error
+
+
+def _loaded(data: bytes) -> "Image":
+    image: Image | None
+    try:
+        (image := open_image(data)).load()
+    except ValueError as error:
+        if "MAX_TEXT" not in str(error):
+            raise
+        image = None
+    if image is None:  # outside the handler, whose traceback holds the first one's pixels
+        (image := open_image(without_metadata(data))).load()
+    if image.format == "PNG" and "transparency" in image.info:
+        _scale_transparency(image, depth=data[_PNG_DEPTH])
+    return image
+
+
+def _scale_transparency(image: "Image", depth: int) -> None:
+    """Pillow brings these pixels to eight bits, but not the colour that is transparent."""
+    colour = image.info["transparency"]
+    if image.mode == "L" and depth < 8 and colour < 1 << depth:
+        image.info["transparency"] = colour * 255 // ((1 << depth) - 1)
+    elif image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(each >> 8 for each in colour)
 
 
 def _upright(image: "Image") -> "Image":

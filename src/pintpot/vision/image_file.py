@@ -6,6 +6,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from pintpot.errors import RequestError
+from pintpot.formats.image_kinds import other_kind
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -21,15 +22,7 @@ DECODING_BYTES = 10 * MAX_PIXELS + MAX_FILE_BYTES
 """The most that decoding takes. A progressive JPEG holds six bytes a pixel beside the four."""
 
 _SCAN = re.compile(rb"\xff\xda\x00(\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
-_OTHER_FORMATS = {
-    rb"GIF8": "a GIF",
-    rb"BM": "a BMP",
-    rb"II\*\0|MM\0\*": "a TIFF",
-    rb"%PDF": "a PDF",
-    rb"....ftyp": "a HEIC, AVIF or video file",
-    rb"\s*<": "SVG, HTML or XML",
-    rb"$": "empty",
-}
+_PACKED_METADATA = (b"zTXt", b"iTXt", b"iCCP")
 
 
 class _Rationed(io.BytesIO):
@@ -71,12 +64,22 @@ def open_image(data: bytes) -> "Image":
         except DecompressionBombError:
             raise _too_large("far too large", MAX_COSTLY_PIXELS) from None
     else:
-        kinds = (kind for start, kind in _OTHER_FORMATS.items() if re.match(start, data, re.DOTALL))
-        raise RequestError(
-            f"The image is {next(kinds, 'of no known format')}. Send a PNG, JPEG or WebP file."
-        )
+        kind = other_kind(data) or ("of no known format" if data else "empty")
+        raise RequestError(f"The image is {kind}. Send a PNG, JPEG or WebP file.")
     _check_size(image)
     return image
+
+
+def without_metadata(png: bytes) -> bytes:
+    """Less the chunks that may unpack to more than Pillow allows. None of them has pixels."""
+    kept, at = [png[:8]], 8
+    for _ in range(MAX_READS):
+        end = at + 12 + int.from_bytes(png[at : at + 4], "big")
+        if png[at + 4 : at + 8] not in _PACKED_METADATA:
+            kept.append(png[at:end])
+        if (at := end) >= len(png):
+            break
+    return b"".join(kept)
 
 
 def _check_size(image: "Image") -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
 from dataclasses import replace
 
@@ -14,11 +15,13 @@ from pintpot.ops import Floats
 from pintpot.placement import Card, Usage
 from pintpot.tower_ops import Needs, TowerBackend
 from pintpot.vision.image_file import DECODING_BYTES
-from pintpot.vision.picture import Picture, TokenRange
+from pintpot.vision.picture import Picture, Pixels, TokenRange
 from pintpot.vision.reader import ImageReader
 
 CARD_TOLERANCE = 0.03
 """Both sides round to about eleven bits. A wrong kernel errs by far more."""
+
+DECODING_PART_SECONDS = 0.02
 
 
 class Tower:
@@ -29,6 +32,7 @@ class Tower:
         self.reader = ImageReader(tokens, model.token_side, _fingerprint(model))
         self._backend = backend
         self._started = 0
+        self._decoder = ThreadPoolExecutor(1, "pintpot-images")
 
     def encode(self, picture: Picture) -> Floats:
         """[picture.tokens, the language model's width]."""
@@ -43,7 +47,9 @@ class Tower:
         if picture.tokens > self.reader.tokens.most:
             raise ValueError(f"The tower has no room for a picture of {picture.tokens} tokens.")
         self._started = started = self._started + 1
-        for rows in self.model.forward(self._backend, picture.pixels()):  # noqa: B007
+        pixels = yield from self._decode(picture)
+        assert self._started == started, "another picture has taken the buffers"
+        for rows in self.model.forward(self._backend, pixels):  # noqa: B007
             yield None
             assert self._started == started, "another picture has taken the buffers"
         embeddings = self._backend.read(rows)
@@ -55,7 +61,18 @@ class Tower:
         yield embeddings
 
     def close(self) -> None:
+        self._decoder.shutdown(cancel_futures=True)
         self._backend.close()
+
+    def _decode(self, picture: Picture) -> Generator[None, None, Pixels]:
+        """A large photo takes a second, and may have to wait for another request's."""
+        decoding = self._decoder.submit(picture.pixels)
+        try:
+            while wait([decoding], DECODING_PART_SECONDS).not_done:
+                yield None
+        finally:
+            decoding.cancel()
+        return decoding.result()
 
 
 def _fingerprint(model: VisionModel) -> bytes:
