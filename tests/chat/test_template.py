@@ -139,7 +139,7 @@ def test_images_are_written_as_qwens_template_writes_them(template_source, qwen,
     template = ChatTemplate(template_source, qwen, sees=True)
     prompt = template.encode(Conversation(messages, (), variables))
     assert prompt.tokens.tolist() == qwen.encode(own)
-    placed = [(prompt.tokens[place], source) for place, source in prompt.images]
+    placed = [(prompt.tokens[place], image.source) for place, image in prompt.images]
     assert placed == [(248056, "a"), (248056, "b"), (248056, "b")]
 
 

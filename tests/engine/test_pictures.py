@@ -220,3 +220,32 @@ def test_misplaced_pictures_are_refused_at_once(make_engine):
         engine.generate(ask([1], Image(1, 8, 8)))
     with pytest.raises(RequestError, match="rows"):
         replace(picture, rows=0)
+
+
+def test_one_picture_more_than_is_kept_costs_one_more_encoding(make_engine):
+    engine, _ = make_engine()
+    images = [Image(seed, 2, 2) for seed in range(5)]
+    engine._stepper.scheduler._gallery = Gallery(4 * images[0].embeddings.nbytes)
+    for system_prompt in ([1], [2], [3]):
+        alone(engine, ask(system_prompt, *images, [4]))
+    assert [image.encoded for image in images] == [3, 1, 1, 1, 1]
+
+
+def needing_all(request):
+    return replace(request, pictures=[replace(each, needed=True) for each in request.pictures])
+
+
+def test_a_prompt_is_cut_short_of_the_pictures_that_it_is_about(make_engine):
+    engine, _ = make_engine(ctx_size=128, keep=8)
+    pictures = Image(1, 5, 8), Image(2, 5, 10), [3] * 5
+    run = alone(engine, needing_all(ask([1] * 40, *pictures)))
+    assert run.ids == plain_answer(make_engine()[1], [1] * 8, *pictures)
+
+
+@pytest.mark.parametrize("sizes", [[(11, 11)], [(8, 8), (8, 8)]])
+def test_a_prompt_that_would_lose_such_a_picture_is_refused(make_engine, sizes):
+    engine, _ = make_engine(ctx_size=128, keep=4)
+    request = ask([1] * 4, *(Image(seed, *size) for seed, size in enumerate(sizes)), [3] * 5)
+    assert alone(engine, request).finish.truncated
+    with pytest.raises(ContextOverflowError):
+        engine.generate(needing_all(request))

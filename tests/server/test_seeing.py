@@ -67,3 +67,13 @@ def test_run_shows_the_model_its_images(llm, standin, files, capfd):
     for more, said in (([], "--mmproj"), (["--image", "missing.png"], "cannot be read")):
         assert main([*map(str, words + more)]) == 1
         assert said in capfd.readouterr().err
+
+
+def test_context_shifting_drops_only_images_that_have_been_answered(standin, files):
+    options = {"ctx_size": 256, "threads": 1, "device": "cpu", "context_shift": True}
+    image = url_part(data_url(image_file(size=(480, 320))))
+    asked, answer = {"role": "user", "content": [image]}, {"role": "assistant", "content": "Red."}
+    with LLM(standin(), mmproj=str(files / "mmproj.gguf"), **options) as llm:
+        assert llm.chat([asked, answer, asked], max_tokens=1).tokens
+        with pytest.raises(RequestError, match="maximum context length"):
+            llm.chat([asked, asked], max_tokens=1)

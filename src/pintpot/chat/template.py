@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count, repeat
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,13 +39,20 @@ _CHATML = (
 )
 
 
+class Shown(NamedTuple):
+    """An image in a conversation."""
+
+    source: object
+    unanswered: bool  # whether no turn of the assistant follows it
+
+
 @dataclass(frozen=True)
 class Prompt:
     tokens: NDArray[np.int32]
     thinking: bool  # whether it ends inside a think block, so that the output starts as reasoning
     boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
     answer_start: str  # what a prefill has already said
-    images: Sequence[tuple[int, object]] = ()  # the index of each one's placeholder, and its source
+    images: Sequence[tuple[int, Shown]] = ()  # with the index of each one's placeholder
 
 
 class ChatTemplate:
@@ -84,14 +91,14 @@ class ChatTemplate:
 
     def _render(
         self, conversation: Conversation, shield: _Change, shield_quoted: _Change
-    ) -> tuple[str, Message | None, list[object]]:
+    ) -> tuple[str, Message | None, list[Shown]]:
         """Up to where the answer starts; the message that it continues, if any; and its images."""
         read_tools(conversation.tools)
         check_switches(conversation.template_kwargs)
         messages = normalize_messages(conversation.messages, self._sees)
-        images = [source for message in messages for source in message.pop("images", ())]
         unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         prefill = messages.pop() if conversation.prefill and unfinished else None
+        images = _take_images(messages)
         given = {
             "add_generation_prompt": True,
             "documents": None,
@@ -140,6 +147,15 @@ def _shown(message: Message, shield: _Change, marks: Iterator[str]) -> Message:
     content = "".join([opening, first, *(next(marks) + each for each in rest), closing])
     shown: Message = _as_data(message | {"content": None}, shield, 2)
     return shown | {"content": content}
+
+
+def _take_images(messages: list[Message]) -> list[Shown]:
+    answered = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
+    return [
+        Shown(source, number > answered)
+        for number, message in enumerate(messages)
+        for source in message.pop("images", ())
+    ]
 
 
 def _image_marks(numbered: bool) -> Iterator[str]:

@@ -51,6 +51,8 @@ class Job:
         self._truncated = length >= ctx_size
         if self._truncated:
             history = shift(history, self._kept, ctx_size)
+            if history.pictures.needed < pictures.needed:
+                raise ContextOverflowError(length, ctx_size)
         prompt = history.tokens
         if self._truncated:
             log.info("a prompt of %d tokens is cut to %d, to fit the context", length, len(prompt))

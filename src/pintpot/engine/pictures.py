@@ -36,6 +36,10 @@ class Pictures:
         for picture in self.all:
             self._lags.append(self._lags[-1] + picture.tokens - max(picture.rows, picture.columns))
 
+    @property
+    def needed(self) -> int:
+        return sum(picture.needed for picture in self.all)
+
     def check(self, prompt_length: int) -> None:
         if any(a.end > b.start for a, b in pairwise(self.all)):
             raise RequestError("Two pictures share tokens of the prompt. Give each its own.")
@@ -88,8 +92,13 @@ class Gallery:
         self._kept: dict[bytes, Embeddings] = {}  # oldest first
         self._work: tuple[object, Iterator[Embeddings | None]] | None = None  # with its owner
 
-    def advance(self, picture: Picture, owner: object) -> Embeddings | None:
-        """Its embeddings, or None if they need another call. Raises PictureError."""
+    def advance(
+        self, picture: Picture, owner: object, ahead: Iterable[Picture] = ()
+    ) -> Embeddings | None:
+        """Its embeddings, or None if they need another call. Raises PictureError.
+
+        Those `ahead` of it in the prompt stay, or one picture too many would push each out in turn.
+        """
         key = _identity(picture)
         if (embeddings := self._kept.pop(key, None)) is not None:
             self._kept[key] = embeddings
@@ -101,8 +110,9 @@ class Gallery:
         self._work = None
         if embeddings.nbytes <= self._limit:
             self._kept[key] = embeddings
+            wanted = set(map(_identity, ahead)) - {key}
             while sum(each.nbytes for each in self._kept.values()) > self._limit:
-                del self._kept[next(iter(self._kept))]
+                del self._kept[next(each for each in self._kept if each not in wanted)]
         return embeddings
 
     def abandon(self, owner: object) -> None:

@@ -85,6 +85,7 @@ class Picture:
     columns: int
     digest: bytes  # of the pixels, and of all else that the embeddings depend on: the tower too
     embed: Callable[[], NDArray[np.float32] | Iterator[NDArray[np.float32] | None]]
+    needed: bool = False  # the answer is about it, so no prompt is cut to fit without it
 
     def __post_init__(self) -> None:
         _require_whole("A picture's start", self.start, 0)

@@ -132,8 +132,9 @@ class Scheduler:
         """Work on the pictures of its next chunk. True once it has all their embeddings."""
         began = self._clock()
         for picture in self._unencoded(sequence):
+            ahead = sequence.pictures.within(picture.end, sequence.length)
             try:
-                embeddings = self._gallery.advance(picture, sequence)
+                embeddings = self._gallery.advance(picture, sequence, ahead)
             except PictureError as error:
                 raise SequenceError(sequence, error) from error
             if embeddings is None:

@@ -40,6 +40,9 @@ def shift(history: History, kept: int, ctx_size: int) -> History:
         # One near the end is what the answer is about, so it stays if it can.
         last = split.end > len(tokens) - block // 2
         resume = split.start if last and split.start - kept >= excess else split.end
+    needed = next((each for each in pictures.within(kept, resume) if each.needed), None)
+    if needed and needed.start - kept >= excess:
+        resume = needed.start
     moved = [each - resume + kept for each in boundaries if each > resume]
     before = [each for each in boundaries if each < kept]
     later = pictures.within(resume, len(tokens))

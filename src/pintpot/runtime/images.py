@@ -27,10 +27,10 @@ def read_pictures(
         )
     pictures: list[vision.Picture] = []
     allowance, tokens = Allowance(), 0
-    for done, (_, source) in enumerate(prompt.images):
+    for done, (_, image) in enumerate(prompt.images):
         check_progress(tokens, done / len(prompt.images), context)
         try:
-            pictures.append(tower.reader.read(media.read(source, allowance)))
+            pictures.append(tower.reader.read(media.read(image.source, allowance)))
         except RequestError as error:
             which = f"Image {done + 1} of {len(prompt.images)}: " * (len(prompt.images) > 1)
             raise RequestError(f"{which}{error}") from None
@@ -46,11 +46,12 @@ def with_pictures(
     added = [0, *accumulate(picture.tokens - 1 for picture in pictures)]
     repeats = np.ones(len(prompt.tokens), np.intp)
     placed = []
-    for place, before, picture in zip(places, added[:-1], pictures, strict=True):
+    for (place, image), before, picture in zip(prompt.images, added[:-1], pictures, strict=True):
         repeats[place] = picture.tokens
         embed = partial(tower.encode_in_parts, picture)
+        grid = picture.rows, picture.columns
         placed.append(
-            engine.Picture(place + before, picture.rows, picture.columns, picture.digest, embed)
+            engine.Picture(place + before, *grid, picture.digest, embed, image.unanswered)
         )
     boundaries = [each + added[bisect_left(places, each)] for each in prompt.boundaries]
     return replace(prompt, tokens=prompt.tokens.repeat(repeats), boundaries=boundaries), placed
