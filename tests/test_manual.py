@@ -114,7 +114,9 @@ class Reader:
 
     def make(self, words):
         """What it would run once it has installed; tests/test_packages.py installs."""
-        planned = subprocess.check_output(["make", "-n", "-s", "-C", ROOT, *words], text=True)
+        alone = {"PATH": os.environ["PATH"]}  # or it inherits the ARGS of `make test-full ARGS=...`
+        dry_run = "make", "-n", "-s", "-C", ROOT, *words
+        planned = subprocess.check_output(dry_run, env=alone, text=True)
         program, *rest = shlex.split(planned.splitlines()[-1])
         assert program == ".venv/bin/pintpot"
         self.pintpot(rest)
