@@ -26,8 +26,10 @@ def run(*command, **options):
 
 
 def fresh_python(version, folder):
-    if not (found := shutil.which(f"python{version}")):
-        pytest.skip(f"needs python{version} on PATH")
+    found = shutil.which(f"python{version}")
+    # pyenv keeps a shim on PATH for each version, but only those of the chosen ones start.
+    if not found or subprocess.run([found, "-V"], capture_output=True).returncode:
+        pytest.skip(f"needs a python{version} on PATH that starts")
     run(found, "-m", "venv", folder / "venv")
     return folder / "venv" / "bin" / "python"
 
