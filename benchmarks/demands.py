@@ -9,7 +9,7 @@ from typing import Any, cast
 from pintpot.formats import Tensor, open_checkpoint
 from pintpot.kv_codecs import CODECS
 from pintpot.models import load_model
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward
+from pintpot.ops import Attention, DeltaNet, Experts
 
 
 class Demands:
@@ -20,7 +20,7 @@ class Demands:
         self.bytes, self.products = Counter[str](), Counter[str]()
         load_model(open_checkpoint(model)).forward(cast(Any, self))
 
-    def embed(self, table: Tensor) -> int:
+    def embed(self, table: Tensor, scale: float = 1) -> int:
         return self._tokens
 
     def outputs(self, rows: int) -> int:
@@ -53,16 +53,14 @@ class Demands:
         return rows
 
     def add_experts(self, total: int, rows: int, experts: Experts) -> None:
-        self.project(rows, experts.router, experts.shared_gate)
+        self.project(rows, experts.router)
         share = experts.used / experts.router.shape[0]
-        self._multiply("experts", _three(experts.routed), 1 - (1 - share) ** rows, rows * share)
-        self._multiply("experts", _three(experts.shared), read=1, rows=rows)
+        self._multiply("experts", experts.routed.matrices, 1 - (1 - share) ** rows, rows * share)
+        if experts.shared:
+            self.project(rows, experts.shared.gate)
+            self._multiply("experts", experts.shared.block.matrices, read=1, rows=rows)
 
     def _multiply(self, name: str, matrices: Sequence[Tensor], read: float, rows: float) -> None:
         for matrix in matrices:
             self.bytes[name] += round(read * matrix.data.nbytes)
             self.products[name] += round(rows * math.prod(matrix.shape))
-
-
-def _three(block: FeedForward) -> Sequence[Tensor]:
-    return block.gate, block.up, block.down

@@ -179,7 +179,7 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   Softmax* softmaxes = softmaxes_.in(local);
   uint8_t* scratch = scratch_.in(local);
 
-  const float scale = std::numbers::log2e / std::sqrt(size);  // the softmax is in base 2
+  const float scale = std::numbers::log2e * layer_.scale;  // the softmax is in base 2
   const size_t width = size_t(group_) * size;
   for (int row = 0; row < task.rows; ++row) {
     step.kernels.scale_and_gate(out_->row(task.first_row + row) + task.kv_head * width, scale,

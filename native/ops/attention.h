@@ -5,6 +5,7 @@
 // on the cache index, and its scratch space does not grow with depth.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "kernels/codec_table.h"
@@ -26,6 +27,7 @@ struct Attention {
   bool gated;
   const CodecKernels *key_codec, *value_codec;
   bool skips_first = false;
+  double scale = 1 / std::sqrt(head_size);  // of the scores
 };
 
 class AttentionOp : public Op {

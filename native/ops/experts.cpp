@@ -7,8 +7,8 @@
 namespace pintpot {
 
 ExpertsOp::ExpertsOp(Recording& recording, const Value& total, const Value& x, const Value& logits,
-                     const Value& shared_gate, int used, const FeedForward& routed,
-                     const FeedForward& shared)
+                     const Value* shared_gate, int used, const FeedForward& routed,
+                     const std::optional<FeedForward>& shared)
     : total_(total),
       x_(x),
       logits_(logits),
@@ -16,12 +16,12 @@ ExpertsOp::ExpertsOp(Recording& recording, const Value& total, const Value& x, c
       experts_(logits.width),
       used_(std::clamp(used, 1, experts_)),
       mixture_(recording.shared, recording.local, routed, shared,
-               {x.most_rows(recording.capacity), used_ + 1, true}) {
+               {x.most_rows(recording.capacity), used_ + bool(shared), true}) {
   require(used == used_, "it uses too many experts");
   routed.gate.expect(experts_, routed.width(), x.width);
   expect_shape(total, x.width, x.per_output);
   expect_shape(logits, experts_, x.per_output);
-  expect_shape(shared_gate, 1, x.per_output);
+  if (shared) expect_shape(*shared_gate, 1, x.per_output);
 }
 
 // An insertion sort of the best few. Even with NaN logits it picks `used_` different experts.
@@ -29,14 +29,16 @@ void ExpertsOp::route(int row, Choice* choices) const {
   const float* logits = logits_.row(row);
   for (int expert = 0; expert < experts_; ++expert) {
     int at = std::min(expert, used_);
-    for (; at > 0 && logits[expert] > choices[at - 1].share; --at) choices[at] = choices[at - 1];
+    for (; at > 0 && logits[expert] > choices[at - 1].share; --at) {
+      if (at < used_) choices[at] = choices[at - 1];
+    }
     if (at < used_) choices[at] = {expert, row, logits[expert]};
   }
   const float highest = choices[0].share;
   float total = 0;
   for (int i = 0; i < used_; ++i) total += choices[i].share = std::exp(choices[i].share - highest);
   for (int i = 0; i < used_; ++i) choices[i].share /= total;
-  choices[used_] = {experts_, row, 1 / (1 + std::exp(-*shared_gate_.row(row)))};
+  if (shared_gate_) choices[used_] = {experts_, row, 1 / (1 + std::exp(-*shared_gate_->row(row)))};
 }
 
 void ExpertsOp::run(const Step& step) {

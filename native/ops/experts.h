@@ -1,4 +1,4 @@
-// The mixture of experts, routed here. The shared expert is one more expert, chosen by all.
+// The mixture of experts, routed here. A shared expert is one more expert, chosen by all.
 #pragma once
 
 #include "ops/mixture.h"
@@ -7,10 +7,10 @@ namespace pintpot {
 
 class ExpertsOp : public Op {
  public:
-  // `logits` and `shared_gate` are the routers' results on x.
+  // `logits` and `shared_gate` are the routers' results on x. The second comes only with `shared`.
   ExpertsOp(Recording& recording, const Value& total, const Value& x, const Value& logits,
-            const Value& shared_gate, int used, const FeedForward& routed,
-            const FeedForward& shared);
+            const Value* shared_gate, int used, const FeedForward& routed,
+            const std::optional<FeedForward>& shared);
 
   const char* name() const override { return "experts"; }
   void run(const Step& step) override;
@@ -18,7 +18,8 @@ class ExpertsOp : public Op {
  private:
   void route(int row, Choice* choices) const;
 
-  const Value &total_, &x_, &logits_, &shared_gate_;
+  const Value &total_, &x_, &logits_;
+  const Value* const shared_gate_;
   const int experts_, used_;
   Mixture mixture_;
 };

@@ -13,11 +13,12 @@ namespace pintpot {
 class Recorder : public Program {
  public:
   using Program::Program;
+  using SharedExpert = std::pair<Weight, FeedForward>;  // its gate, and its matrices
 
-  const Value& embed(const Weight& table) {
+  const Value& embed(const Weight& table, float scale = 1) {
     set_input(table.rows(), table.columns());
     const Value& out = new_value(table.columns(), false);
-    record<EmbedOp>({&out}, table, out);
+    record<EmbedOp>({&out}, table, scale, out);
     return out;
   }
 
@@ -64,11 +65,13 @@ class Recorder : public Program {
   }
 
   void add_experts(const Value& total, const Value& x, const Weight& router, int used,
-                   const FeedForward& routed, const Weight& shared_gate,
-                   const FeedForward& shared) {
-    const std::vector<const Value*> routes = project(x, {router, shared_gate});
-    record<ExpertsOp>({&total, &x, routes[0], routes[1]}, total, x, *routes[0], *routes[1], used,
-                      routed, shared);
+                   const FeedForward& routed, const std::optional<SharedExpert>& shared) {
+    std::vector<const Value*> touched =
+        shared ? project(x, {router, shared->first}) : project(x, {router});
+    const Value &logits = *touched[0], *gate = shared ? touched[1] : nullptr;
+    touched.insert(touched.begin(), {&total, &x});
+    record<ExpertsOp>(touched, total, x, logits, gate, used, routed,
+                      shared ? std::optional(shared->second) : std::nullopt);
   }
 
   const Value& outputs(const Value& x) {

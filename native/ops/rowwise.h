@@ -28,7 +28,8 @@ inline void expect_shape(const Value& value, int64_t width, bool per_output) {
 // Batch has checked the token ids against the table's rows.
 class EmbedOp : public Op {
  public:
-  EmbedOp(Recording&, const Weight& table, const Value& out) : table_(table), out_(out) {
+  EmbedOp(Recording&, const Weight& table, float scale, const Value& out)
+      : table_(table), scale_(scale), out_(out) {
     expect_shape(out, table.columns(), false);
   }
 
@@ -41,12 +42,15 @@ class EmbedOp : public Op {
         std::copy_n(row.embedding, out_.width, out_.row(index));
       } else {
         table_.type().decode_row(table_.matrix(), row.token(), out_.row(index));
+        if (scale_ == 1) return;
+        step.kernels.scale_and_gate(out_.row(index), scale_, nullptr, out_.width, out_.row(index));
       }
     });
   }
 
  private:
   const Weight table_;
+  const float scale_;
   const Value& out_;
 };
 

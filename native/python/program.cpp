@@ -1,5 +1,6 @@
 // pintpot._native.Program: turns Python's layer descriptions and spans into their native twins.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/tuple.h>
 
@@ -51,7 +52,8 @@ class PyProgram : public Recorder, public WeightKeeper {
             field<bool>(layer, "gated"),
             &key_codec_,
             &value_codec_,
-            field<bool>(layer, "skips_first")};
+            field<bool>(layer, "skips_first"),
+            field<double>(layer, "score_scale")};
   }
 
  private:
@@ -149,7 +151,8 @@ void bind_recording(nb::class_<PyProgram>& program) {
             return &self.delta_net(qkv, gate, alpha, beta, to_delta_net(layer));
           },
           kOwned)
-      .def("add_experts", &Recorder::add_experts)
+      .def("add_experts", &Recorder::add_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
+           nb::arg(), nb::arg().none())
       .def("outputs", &Recorder::outputs, kOwned)
       .def("size", &Program::size)
       .def("keep", &Program::keep)

@@ -54,7 +54,8 @@ inline const Value& experts(Recorder& program, RandomWeights& weights, const Val
   const Weight router = weights.exact(3, kHidden), gate = weights.exact(1, kHidden);
   FeedForward routed = weights.block(3), shared = weights.block(1);
   weights.observe(routed.down);
-  program.add_experts(total, x, router, 2, routed, gate, shared);
+  program.add_experts(total, x, router, 2, routed, std::pair(gate, shared));
+  program.add_experts(total, x, router, 2, routed, std::nullopt);
   return total;
 }
 

@@ -48,6 +48,11 @@ class Attention:
     key_norm: Norm | None = None
     gated: bool = False  # each head's query is followed by as many gates: out *= sigmoid(gate)
     skips_first: bool = False  # no query sees cache index 0, and none is made there
+    scale: float | None = None  # of the scores, if it is not head_size ** -0.5
+
+    @property
+    def score_scale(self) -> float:
+        return self.scale or float(self.head_size**-0.5)
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,17 +80,34 @@ class FeedForward:
     up: Tensor
     down: Tensor
 
+    @property
+    def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.gate, self.up, self.down
+
+
+@dataclass(frozen=True, eq=False)
+class SharedExpert:
+    """Every token uses it, weighted by the sigmoid of `gate` . x"""
+
+    gate: Tensor  # [1, hidden]
+    block: FeedForward
+
 
 @dataclass(frozen=True, eq=False)
 class Experts:
     """The `used` best of the routed experts, weighted by the softmax of their router logits, plus
-    the shared expert, weighted by the sigmoid of its gate. Ties go to the lower index."""
+    the shared expert, if there is one. Ties go to the lower index."""
 
     router: Tensor  # [experts, hidden]
     used: int
     routed: FeedForward
-    shared_gate: Tensor  # [1, hidden]
-    shared: FeedForward
+    shared: SharedExpert | None = None
+
+    @property
+    def dense(self) -> tuple[Tensor, ...]:
+        """The matrices that every token reads."""
+        shared = (self.shared.gate, *self.shared.block.matrices) if self.shared else ()
+        return self.router, *shared
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,8 +122,8 @@ class Fusion:
 class Ops(Protocol[Rows]):
     """Methods named add_* change `total` in place. No other method changes its arguments."""
 
-    def embed(self, table: Tensor) -> Rows:
-        """Each token's row of the table, or the embedding that stands in for the token."""
+    def embed(self, table: Tensor, scale: float = 1) -> Rows:
+        """Each token's row of the table times `scale`, or the embedding that stands in for it."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         """Normalise each row."""
@@ -118,7 +140,7 @@ class Ops(Protocol[Rows]):
     def attend(self, queries: Rows, keys: Rows, values: Rows, layer: Attention) -> Rows:
         """Norm and rope, store keys and values, attend up to each row's cache index, then gate.
 
-        Scores are scaled by head_size ** -0.5. Returns [rows, heads * head_size].
+        Returns [rows, heads * head_size].
         """
 
     def delta_net(self, qkv: Rows, gate: Rows, alpha: Rows, beta: Rows, layer: DeltaNet) -> Rows:

@@ -21,10 +21,11 @@ def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, 
     mixture = model.feed_forward
     routed, shared = (
         FeedForward(*map(observed, vars(block).values()))
-        for block in (mixture.routed, mixture.shared)
+        for block in (mixture.routed, mixture.shared.block)
     )
     router, head = observed(mixture.router), observed(model.head)
-    model = replace(model, feed_forward=Experts(router, 2, routed, mixture.shared_gate, shared))
+    experts = Experts(router, 2, routed, replace(mixture.shared, block=shared))
+    model = replace(model, feed_forward=experts)
     model.head = head
 
     inputs, times = defaultdict(list), ops._times

@@ -84,7 +84,7 @@ class _Tally:
 
     part: Part
 
-    def embed(self, table: Tensor) -> None:
+    def embed(self, table: Tensor, scale: float = 1) -> None:
         self.part.dense.append(table)
 
     def project(self, x: None, *matrices: Tensor) -> Sequence[None]:
@@ -95,9 +95,8 @@ class _Tally:
         self.part.dense.append(matrix)
 
     def add_experts(self, total: None, x: None, experts: Experts) -> None:
-        shared, routed = experts.shared, experts.routed
-        self.part.dense += experts.router, experts.shared_gate, shared.gate, shared.up, shared.down
-        self.part.routed += routed.gate, routed.up, routed.down
+        self.part.dense += experts.dense
+        self.part.routed += experts.routed.matrices
         self.part.used_share = experts.used / experts.router.shape[0]
 
     def fuse(self, first: None, second: None, fusion: Fusion) -> None:

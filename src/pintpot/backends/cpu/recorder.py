@@ -47,8 +47,8 @@ class Recorder:
         self._program.keep(x)
         return x
 
-    def embed(self, table: Tensor) -> Value:
-        return self._program.embed(self._weight(table))
+    def embed(self, table: Tensor, scale: float = 1) -> Value:
+        return self._program.embed(self._weight(table), scale)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         return self._program.norm(x, norm)
@@ -71,10 +71,11 @@ class Recorder:
         return self._program.delta_net(qkv, gate, alpha, beta, layer)
 
     def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
-        router, gate = self._weight(experts.router), self._weight(experts.shared_gate)
-        routed = native_block(self._program, experts.routed)
-        shared = native_block(self._program, experts.shared)
-        self._program.add_experts(total, x, router, experts.used, routed, gate, shared)
+        program, shared = self._program, None
+        router, routed = self._weight(experts.router), native_block(program, experts.routed)
+        if experts.shared:
+            shared = self._weight(experts.shared.gate), native_block(program, experts.shared.block)
+        program.add_experts(total, x, router, experts.used, routed, shared)
 
     def outputs(self, x: Value) -> Value:
         return self._program.outputs(x)
@@ -116,8 +117,7 @@ def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor)
 def native_block(
     keeper: _native.Program | _native.HostExperts, block: FeedForward
 ) -> _native.FeedForward:
-    tensors = block.gate, block.up, block.down
-    return _native.FeedForward(*(native_weight(keeper, tensor) for tensor in tensors))
+    return _native.FeedForward(*(native_weight(keeper, tensor) for tensor in block.matrices))
 
 
 @cache

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from pintpot.backends.gpu.commands import Arena, Buffer
 from pintpot.backends.gpu.store import Store, stored_bytes
-from pintpot.backends.gpu.survey import matrices_of
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Experts
 
@@ -64,7 +63,7 @@ class Offload:
         self.host_places = host.take("i32", count * self.experts)
         self.places = fixed.take("i32", count * self.experts)
 
-        stacks = [stack for experts in self.layers for stack in matrices_of(experts.routed)]
+        stacks = [stack for experts in self.layers for stack in experts.routed.matrices]
         for stack in stacks:
             store.moves(stack.type)
         most = self.experts if step_rows > HOST_ROWS else min(MOST_ARRIVALS, self.experts)
@@ -84,12 +83,12 @@ class Offload:
         for number, experts in enumerate(self.layers):
             if experts is self.drafts:
                 continue
-            kind = tuple((stack.type, stack.shape) for stack in matrices_of(experts.routed))
+            kind = tuple((stack.type, stack.shape) for stack in experts.routed.matrices)
             kinds.setdefault(kind, []).append(number)
         pools = []
         for numbers in kinds.values():
             size = int(share * len(numbers) * self.experts)
-            stacks = matrices_of(self.layers[numbers[0]].routed)
+            stacks = self.layers[numbers[0]].routed.matrices
             room = tuple(self.cache.take("u8", size * stored_bytes(stack)) for stack in stacks)
             pools.append(Pool(tuple(numbers), size, room, host.take("i32", MOST_ARRIVALS)))
         return pools

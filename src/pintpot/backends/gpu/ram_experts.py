@@ -12,7 +12,6 @@ from pintpot.backends.gpu.memory import Memory
 from pintpot.backends.gpu.offload import MOST_ARRIVALS, Offload, Pool
 from pintpot.backends.gpu.planes import FLOAT_TYPES
 from pintpot.backends.gpu.store import Store, stored_bytes
-from pintpot.backends.gpu.survey import matrices_of
 
 ARRIVALS_PER_TOKEN = 8
 PATIENCE = 120
@@ -35,7 +34,7 @@ class RamExperts:
         self._mail.places[:] = EMPTY
         blocks = [experts.routed for experts in offload.layers]
         self.cpu = HostExperts(blocks, self._mail, threads)
-        self.arrays = [stack.data for block in blocks for stack in matrices_of(block)]
+        self.arrays = [stack.data for block in blocks for stack in block.matrices]
         self.caches = [ExpertCache(len(p.layers) * offload.experts, p.size) for p in offload.pools]
 
     def begin_step(self) -> None:
@@ -88,7 +87,7 @@ class RamExperts:
         self, pool: Pool, cache: ExpertCache, wanted: NDArray[np.integer], most: int
     ) -> None:
         experts, places = cache.admit(wanted, most)
-        stacks = matrices_of(self._offload.layers[pool.layers[0]].routed)
+        stacks = self._offload.layers[pool.layers[0]].routed.matrices
         batch = min(MOST_ARRIVALS, *map(self._offload.per_buffer, stacks))
         for first in range(0, len(experts), batch):
             if first:
@@ -104,9 +103,9 @@ class RamExperts:
         offload = self._offload
         owners = [offload.layers[pool.layers[each // offload.experts]].routed for each in experts]
         for part, (room, buffer) in enumerate(zip(pool.stacks, offload.buffers, strict=True)):
-            stack = matrices_of(owners[0])[part]
+            stack = owners[0].matrices[part]
             for index, (owner, expert) in enumerate(zip(owners, experts, strict=True)):
-                data = matrices_of(owner)[part].data[expert % offload.experts]
+                data = owner.matrices[part].data[expert % offload.experts]
                 direct = stack.type in FLOAT_TYPES
                 target = (
                     room.at(places[index] * stored_bytes(stack))

@@ -1,7 +1,7 @@
 """One-layer models for checking kernels: tiny random ones, and excerpts of a real one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,6 +21,7 @@ from pintpot.ops import (
     Ops,
     Rope,
     Rows,
+    SharedExpert,
 )
 
 WIDTH = 256
@@ -185,7 +186,7 @@ class Maker:
         if quant:
             router, gate = self.tensor("F32", 4, WIDTH), self.tensor("F32", 1, WIDTH)
             routed, shared = self.block(quant, 4, gain=4), self.block("F32", gain=2)
-            feed_forward = Experts(router, 2, routed, gate, shared)
+            feed_forward = Experts(router, 2, routed, SharedExpert(gate, shared))
         return Specimen(
             mixer,
             [self.tensor("F32", height, WIDTH) for height in heights],
@@ -202,5 +203,9 @@ def specimens() -> Iterator[tuple[str, Specimen]]:
     make = Maker()
     yield "attention, small heads", make.specimen(make.attention(6, 2, 64, False))
     yield "DeltaNet", make.specimen(make.delta_net(1, 2, 128))
+    plain = make.specimen(replace(make.attention(1, 1, 32, False), scale=0.05), "Q8_0")
+    assert isinstance(plain.feed_forward, Experts)
+    alone = replace(plain, feed_forward=replace(plain.feed_forward, shared=None))
+    yield "experts with no shared one", alone
     for name in QUANT_TYPES:
         yield f"{name} products", make.specimen(make.attention(1, 1, 32, False), name)

@@ -7,7 +7,7 @@ from pintpot.backends.gpu.sizes import power_of_two, ring_length
 from pintpot.backends.gpu.store import MOST_EXPERTS
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Model, Norm
+from pintpot.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
 from pintpot.step import SHORT_SPAN
 
 
@@ -27,7 +27,7 @@ class LayerSurvey:
             for each in self.tensors
         )
 
-    def embed(self, table: Tensor) -> None:
+    def embed(self, table: Tensor, scale: float = 1) -> None:
         self.tensors.append(table)
 
     def norm(self, x: None, norm: Norm) -> None:
@@ -57,8 +57,7 @@ class LayerSurvey:
 
     def add_experts(self, total: None, x: None, experts: Experts) -> None:
         self.experts = experts
-        self.project(x, experts.router, experts.shared_gate)
-        self.project(x, *matrices_of(experts.routed), *matrices_of(experts.shared))
+        self.project(x, *experts.dense, *experts.routed.matrices)
         _require(experts.router.shape[0] <= MOST_EXPERTS, f"it has over {MOST_EXPERTS:,} experts")
         _require(experts.used <= 16, "it uses over 16 experts for a token")
 
@@ -77,10 +76,6 @@ class LayerSurvey:
 
     def store(self, keys: None, values: None, layer: Attention) -> None:
         self.attend(None, keys, values, layer)
-
-
-def matrices_of(block: FeedForward) -> tuple[Tensor, Tensor, Tensor]:
-    return block.gate, block.up, block.down
 
 
 def survey(model: Model) -> list[LayerSurvey]:

@@ -6,7 +6,7 @@ from numpy.typing import NDArray
 from pintpot.backends.cpu import FirstLayers
 from pintpot.backends.cpu.host_experts import HostExperts
 from pintpot.backends.gpu.blueprint import draw
-from pintpot.backends.gpu.survey import LayerSurvey, matrices_of, survey, survey_drafter
+from pintpot.backends.gpu.survey import LayerSurvey, survey, survey_drafter
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.ops import Model
 from pintpot.placement import Placement, Usage
@@ -37,9 +37,9 @@ def _weights_in_ram(model: Model, placement: Placement) -> list[NDArray[np.uint8
     first = len(layers) - sum(share.layers for share in placement.shares)
     tensors = [tensor for notes in (embedding, *layers[:first]) for tensor in notes.tensors]
     for notes in layers[first : placement.cpu_moe_layers]:
-        tensors += matrices_of(notes.experts.routed) if notes.experts else ()
+        tensors += notes.experts.routed.matrices if notes.experts else ()
     if model.mtp:
         tensors += [] if model.mtp.embedding.name == tensors[0].name else [model.mtp.embedding]
         if (experts := survey_drafter(model).experts) and placement.cpu_moe_layers >= len(layers):
-            tensors += matrices_of(experts.routed)
+            tensors += experts.routed.matrices
     return [tensor.data for tensor in tensors]

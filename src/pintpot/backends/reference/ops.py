@@ -24,9 +24,9 @@ class ReferenceOps:
     span: Span
     carried: Carry | None = None
 
-    def embed(self, table: Tensor) -> Array:
+    def embed(self, table: Tensor, scale: float = 1) -> Array:
         tokens = self.span.tokens
-        x = table.floats(np.maximum(tokens, 0))
+        x = table.floats(np.maximum(tokens, 0)) * np.float32(scale)
         if self.span.embeddings is not None:
             x[tokens == EMBEDDED] = self.span.embeddings
         return x
@@ -64,7 +64,7 @@ class ReferenceOps:
 
         keys = extend(self.state.keys[layer], keys, self.state.capacity.key_codec)
         values = extend(self.state.values[layer], values, self.state.capacity.value_codec)
-        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * size**-0.5
+        scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * layer.score_scale
         scores[:, np.arange(index[-1] + 1) > index[:, None]] = -np.inf
         scores[..., : int(layer.skips_first)] = -np.inf
         out: Array = (_softmax(scores) @ values).swapaxes(0, 1)
@@ -106,7 +106,8 @@ class ReferenceOps:
             rows, ranks = np.nonzero(chosen == expert)
             out = self._feed_forward(x[rows], experts.routed, expert)
             total[rows] += shares[rows, ranks, None] * out
-        total += _sigmoid(_times(x, experts.shared_gate)) * self._feed_forward(x, experts.shared)
+        if shared := experts.shared:
+            total += _sigmoid(_times(x, shared.gate)) * self._feed_forward(x, shared.block)
 
     def outputs(self, x: Array) -> Array:
         return x[len(x) - self.span.outputs :].copy()

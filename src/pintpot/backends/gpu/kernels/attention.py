@@ -146,6 +146,7 @@ def attend(
     weights: tensor,
     page_stride: tensor,
     table_length: tensor,
+    scale: tensor,
     splits: tensor,
     least: tensor,
     HEADS: constexpr,
@@ -160,6 +161,7 @@ def attend(
     """Grid: blocks of a span's tokens, the last and longest first; KV heads by splits; spans.
 
     Each split leaves its mean of the values in `partials`, and its weight's logarithm in `weights`.
+    The softmax is in base 2, which `scale` allows for.
     """
     let_next_start(ARCH)
     GROUP: constexpr = HEADS // KV_HEADS
@@ -190,7 +192,7 @@ def attend(
         for first in range(split * length, end, KEYS):
             page = tl.load(table + first // PAGE_TOKENS).to(tl.int64) * page_stride
             k = read(keys + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], True, ARCH)
-            scores = tl.dot(q, k) * (1.4426950408889634 * SIZE**-0.5)
+            scores = tl.dot(q, k) * scale
             visible = first + tl.arange(0, KEYS)[None, :] <= (start + token)[:, None]
             if SKIPS_FIRST:
                 visible &= first + tl.arange(0, KEYS)[None, :] > 0

@@ -60,6 +60,7 @@ def route(
     ARCH: constexpr,
 ) -> None:
     """A row of `projected` is the shared expert's gates and ups, the logits, and the shared gate.
+    With no shared expert, SHARED is 0 and it is only the logits.
 
     Grid: blocks of rows, then three jobs: choose experts, activate the shared one, and mail the
     inputs to the CPU. If MAILED, the last `mail_rows` rows' choices go to the CPU too.
@@ -89,7 +90,8 @@ def route(
         else:
             tl.store(chosen + choice, experts, real)
     elif tl.program_id(1) == 1:
-        _activate_shared(projected, shared_inner, rows, STRIDE, EXPERTS, SHARED, ROWS, SHORT)
+        if SHARED:
+            _activate_shared(projected, shared_inner, rows, STRIDE, EXPERTS, SHARED, ROWS, SHORT)
     elif MAILED:
         _mail_inputs(x, mail_inputs, rows, HIDDEN, ROWS, SHORT)
 
@@ -152,7 +154,7 @@ def expand(
 ) -> None:
     """Each choice's gates and ups, while the shared expert adds its result to the total.
 
-    Grid: row blocks; each choice's gates, then its ups, then the shared expert; tokens.
+    Grid: row blocks; each choice's gates, then its ups, then any shared expert; tokens.
     """
     let_next_start(ARCH)
     await_previous(ARCH)
@@ -169,7 +171,7 @@ def expand(
             else:
                 out += GATE[1]
                 _project(ups, books, up_scales, up_x + at, place, number, out, UP, 1, False, ARCH)
-    else:
+    elif SHARED_DOWN is not None:
         shared_inner += token * operand_stride(SHARED_DOWN[2])
         total += token * SHARED_DOWN[1]
         _project(

@@ -12,7 +12,6 @@ from pintpot.backends.gpu.record.inputs import Input
 from pintpot.backends.gpu.record.recording import Recording, Value
 from pintpot.backends.gpu.sizes import blocks_of, power_of_two
 from pintpot.backends.gpu.store import copy_matrices, stored_bytes
-from pintpot.backends.gpu.survey import matrices_of
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Experts
 
@@ -27,7 +26,7 @@ class _Routing:
     chosen: Buffer
     numbers: Buffer  # of the chosen experts
     shares: Buffer
-    shared_inner: Value
+    shared_inner: Value | None
 
 
 def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None:
@@ -43,7 +42,8 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
             pool.size > 0,
         )
     elif not offload:
-        stacks = tuple(to.store.tensors(stack) for stack in matrices_of(experts.routed))
+        stacks = tuple(to.store.tensors(stack) for stack in experts.routed.matrices)
+    shared = experts.shared
     most = MATVEC_ROWS if x.rows.short else to.has.capacity.step_tokens
     key = experts if x.rows.short else "chosen"
     chosen = to.has.indices(key, most * experts.used)
@@ -51,12 +51,12 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
         experts,
         places,
         stacks,
-        tuple(to.store.scales(stack) for stack in matrices_of(experts.routed)),
+        tuple(to.store.scales(stack) for stack in experts.routed.matrices),
         Input(to, x),
         chosen,
         numbers=to.has.indices((key, "numbers"), most * experts.used) if offload else chosen,
         shares=to.scratch.take("fp32", x.rows.room * experts.used),
-        shared_inner=to.operand(x.rows, experts.shared.gate.shape[0]),
+        shared_inner=to.operand(x.rows, shared.block.gate.shape[0]) if shared else None,
     )
     _route(to, x, routing, offload, mail_inputs=by_host is not None)
     if not x.rows.size:
@@ -67,7 +67,8 @@ def add_experts(to: Recording, total: Value, x: Value, experts: Experts) -> None
     if x.rows.short and any_here:
         _add_by_matvec(to, total, x, routing)
     else:
-        products.multiply(to, routing.shared_inner, [experts.shared.down], total, add=True)
+        if shared and routing.shared_inner:
+            products.multiply(to, routing.shared_inner, [shared.block.down], total, add=True)
         if any_here:
             _add_by_gemm(to, total, x, routing)
 
@@ -89,9 +90,10 @@ def _route(
     to: Recording, x: Value, routing: _Routing, offload: Offload | None, mail_inputs: bool
 ) -> None:
     experts, shared = routing.experts, routing.experts.shared
-    projected, *_ = products.project(
-        to, x, [shared.gate, shared.up, experts.router, experts.shared_gate], routing.source
-    )
+    matrices = [experts.router]
+    if shared:
+        matrices = [shared.block.gate, shared.block.up, experts.router, shared.gate]
+    projected, *_ = products.project(to, x, matrices, routing.source)
     unused = routing.shares
     mail = {"mail_choices": routing.chosen, "mail_shares": unused, "mail_inputs": unused}
     if offload:
@@ -104,7 +106,7 @@ def _route(
     batch = to.tiling.batch(1, x.rows.size, 256)
     to.launch(
         "experts.route",
-        (blocks_of(x.rows.size, batch), 3 if mail_inputs else 2),
+        (blocks_of(x.rows.size, batch), 3 if mail_inputs else 2 if shared else 1),
         warps=1,
         projected=projected.buffer,
         places=routing.places,
@@ -112,13 +114,13 @@ def _route(
         chosen=routing.chosen,
         numbers=routing.numbers,
         shares=routing.shares,
-        shared_inner=routing.shared_inner.buffer,
+        shared_inner=routing.shared_inner.buffer if routing.shared_inner else unused,
         x=x.buffer,
         mail_rows=offload.rows if offload else 0,
         STRIDE=projected.stride,
         EXPERTS=experts.router.shape[0],
         USED=experts.used,
-        SHARED=projected.width,
+        SHARED=projected.width if shared else 0,
         HIDDEN=x.width,
         ROWS=batch,
         SHORT=x.rows.short,
@@ -139,39 +141,48 @@ def _activate(to: Recording, x: Value, both: Buffer, routing: _Routing) -> Value
 def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
     assert routing.stacks
     experts, tiling, used, tokens = routing.experts, to.tiling, routing.experts.used, x.rows.size
-    (gate, up, down), shared = matrices_of(experts.routed), experts.shared.down
+    gate, up, down = experts.routed.matrices
+    shared = [experts.shared.block.down] if experts.shared else []
     both, warps = (
         to.scratch.take("fp32", tokens * used * 2 * gate.shape[1]),
         tiling.warps_across(x.width),
     )
-    parts = [tiling.part(each, warps) for each in (gate, up, shared)]
+    parts = [tiling.part(each, warps) for each in (gate, up, *shared)]
     light = all(
         kind not in FLOAT_TYPES and width <= 256 * tiles for kind, _, width, _, tiles, *_ in parts
     )
+    of_shared = dict.fromkeys(("shared_down", "shared_scales", "shared_inner"), both)  # not read
+    if routing.shared_inner:
+        of_shared = {
+            "shared_down": to.store.tensors(*shared),
+            "shared_scales": to.store.scales(*shared),
+            "shared_inner": Input(to, routing.shared_inner).for_any(*shared).buffer,
+        }
+    routed_bytes = tokens * used * (stored_bytes(gate) + stored_bytes(up))
     to.launch(
         "experts.expand",
-        (max(blocks_of(part[1], part[3]) for part in parts), 2 * used + 1, tokens),
+        (max(blocks_of(part[1], part[3]) for part in parts), 2 * used + len(shared), tokens),
         warps=warps,
         registers=64 if light else 128,  # left alone, the assembler aims lower and spills
         label=f"expand {gate.type}",
-        weight_bytes=tokens * used * (stored_bytes(gate) + stored_bytes(up)) + stored_bytes(shared),
+        weight_bytes=routed_bytes + sum(map(stored_bytes, shared)),
         gates=routing.stacks[0],
         ups=routing.stacks[1],
-        shared_down=to.store.tensors(shared),
+        shared_down=of_shared["shared_down"],
         books=to.store.books,
         gate_scales=routing.scales[0],
         up_scales=routing.scales[1],
-        shared_scales=to.store.scales(shared),
+        shared_scales=of_shared["shared_scales"],
         gate_x=routing.source.for_any(gate).buffer,
         up_x=routing.source.for_any(up).buffer,
-        shared_inner=Input(to, routing.shared_inner).for_any(shared).buffer,
+        shared_inner=of_shared["shared_inner"],
         chosen=routing.chosen,
         numbers=routing.numbers,
         out=both,
         total=total.buffer,
         GATE=parts[0],
         UP=parts[1],
-        SHARED_DOWN=parts[2],
+        SHARED_DOWN=parts[2] if shared else None,
         USED=used,
     )
     inner = _activate(to, x, both, routing)
@@ -196,7 +207,7 @@ def _add_by_matvec(to: Recording, total: Value, x: Value, routing: _Routing) -> 
 
 
 def _add_by_gemm(to: Recording, total: Value, x: Value, routing: _Routing) -> None:
-    stacks, used, rows = matrices_of(routing.experts.routed), routing.experts.used, x.rows.size
+    stacks, used, rows = routing.experts.routed.matrices, routing.experts.used, x.rows.size
     count, width = stacks[0].shape[:2]
     counts = to.has.indices("counts", count)
     members = to.has.indices("members", count * to.has.capacity.step_tokens)

@@ -1,7 +1,7 @@
 """Records attention and DeltaNet."""
 
 from fractions import Fraction
-from math import tau
+from math import log, tau
 from typing import Any
 
 import numpy as np
@@ -114,6 +114,7 @@ def attend(to: Recording, queries: Value, keys: Value, values: Value, layer: Att
             queries=turned,
             tables=to.page_tables.at(shape.short_spans * length if long else 0),
             table_length=length,
+            scale=layer.score_scale / log(2),
             QUERIES=tile.first,
             KEYS=tile.second,
             SKIPS_FIRST=layer.skips_first,

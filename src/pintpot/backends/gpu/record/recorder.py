@@ -27,10 +27,10 @@ class Recorder:
             to.commands.append(Copy(offload.places, offload.host_places, size))
         return x
 
-    def embed(self, table: Tensor) -> Value:
+    def embed(self, table: Tensor, scale: float = 1) -> Value:
         """Only for an MTP layer. The table stays in RAM, so the host has looked the rows up."""
         to, width = self._to, table.shape[1]
-        assert to.has.carry
+        assert to.has.carry and scale == 1
         x = to.floats(to.tokens, width, width)
         to.commands.append(Copy(x.buffer, to.has.carry.embedded, 4 * to.tokens.size * width))
         return x
