@@ -11,8 +11,7 @@ from benchmarks import contenders, report
 from benchmarks.contenders import BenchError, Seconds, Setup, Work
 from benchmarks.turns import IK, MEMORY, OURS, speeds
 from pintpot.backends import cpu
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 
 
 def depths(args: argparse.Namespace) -> range:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
-from pintpot.formats import Tensor, open_checkpoint
+from pintpot.formats import Tensor
 from pintpot.kv_codecs import CODECS
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.ops import Attention, DeltaNet, Experts
 
 

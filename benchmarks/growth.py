@@ -25,7 +25,7 @@ from pintpot.cli.importing import import_text
 from pintpot.engine import Engine
 from pintpot.engine.cache.folder import open_folder
 from pintpot.engine.request import Request
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
 from pintpot.step import PAGE_TOKENS

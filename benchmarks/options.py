@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.arguments import counts, names_from, positive
 from benchmarks.contenders import BenchError
-from pintpot.formats import resolve_model
+from pintpot.hub import resolve_model
 
 ROOT = Path(__file__).resolve().parents[1]
 MIXES = "ud_iq4_xs,ud_q4_k_xl,apex_compact"

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from pintpot import backends, cli
 from pintpot.chat import Tokenizer
-from pintpot.formats import open_checkpoint, resolve_model
+from pintpot.hub import resolve_model
+from pintpot.models import open_checkpoint
 from pintpot.step import Backend, Span
 
 STEP_SECONDS = 0.004

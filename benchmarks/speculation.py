@@ -25,7 +25,7 @@ from benchmarks.options import standin
 from pintpot.chat import Conversation
 from pintpot.engine import Drafts, Finish
 from pintpot.errors import PintpotError
-from pintpot.formats import resolve_model
+from pintpot.hub import resolve_model
 from pintpot.runtime import Done, Piece, Runtime, TextRequest, load_backend, start
 from pintpot.settings import Settings
 from pintpot.step import SHORT_SPAN, Span

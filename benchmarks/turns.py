@@ -15,8 +15,7 @@ from pathlib import Path
 from benchmarks import contenders, report
 from benchmarks.contenders import Seconds, Setup, Timer, Work
 from pintpot.backends import cpu
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 
 OURS, LLAMA, IK, MEMORY = "pintpot", "llama.cpp", "ik_llama.cpp", "memory, GB/s"
 STARTUP_PROMPT, WARM_UP_PROMPT = 8, 128

@@ -16,7 +16,7 @@ import hypothesis
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.formats import resolve_model
+from pintpot.hub import resolve_model
 from tools.standin import write
 
 hypothesis.settings.register_profile(

@@ -14,8 +14,8 @@ from benchmarks.gpu import options, process, standin, tables
 from benchmarks.gpu.rival import Choices, Rival
 from benchmarks.gpu.work import OURS, RIVAL, STREAM_PROMPT, Record, Work, within
 from pintpot.errors import PintpotError
-from pintpot.formats import open_checkpoint, resolve_model
-from pintpot.models import load_model
+from pintpot.hub import resolve_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import PAGE_TOKENS, pages_for
 
 FORMAT = 1

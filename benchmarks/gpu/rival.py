@@ -14,7 +14,7 @@ from statistics import median
 from benchmarks.contenders import BenchError
 from benchmarks.gpu import process
 from benchmarks.gpu.work import DECODE, STREAM_PROMPT, STREAMS, Record, Work, prefill, samples
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 
 BENCH, BATCHED = "llama-bench", "llama-batched-bench"
 

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends import create_backend, measure
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import MTP_FORMAT, SHORT_SPAN
 from tests.backends.test_step import CAPACITY, TABLES, every_device, feed, span
 

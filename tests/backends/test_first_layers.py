@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu import CpuBackend, FirstLayers, lock, measure
-from pintpot.formats import dequantize, open_checkpoint
-from pintpot.models import load_model
+from pintpot.formats import dequantize
+from pintpot.models import load_model, open_checkpoint
 from tests.backends.test_step import BAD_STEPS, CAPACITY, feed, span
 
 CROWD = [span(0, 20, 0), span(0, 3, 1, shift=5), span(0, 9, 2, shift=50)]

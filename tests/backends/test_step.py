@@ -8,8 +8,8 @@ import pytest
 from pintpot import _native
 from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
-from pintpot.formats import dequantize, open_checkpoint
-from pintpot.models import load_model
+from pintpot.formats import dequantize
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 
 PLAIN_CODECS = ("f16", "q8_0")

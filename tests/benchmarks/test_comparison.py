@@ -5,8 +5,7 @@ import pytest
 from benchmarks import report
 from benchmarks.__main__ import main
 from benchmarks.demands import Demands
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 
 SMALL = ["-r", "1", "-p", "16", "-n", "3", "-c", "256", "-t", "1", "--ik-bench", ""]
 

@@ -9,7 +9,7 @@ from tokenizers.pre_tokenizers import Sequence, Split
 from pintpot.chat import Tokenizer
 from pintpot.chat.bpe import _RULES, slices
 from pintpot.errors import ModelError, RequestError
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from tests.support.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)

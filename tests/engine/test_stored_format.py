@@ -11,8 +11,7 @@ import pytest
 from pintpot import _native
 from pintpot.backends.cpu import CpuBackend
 from pintpot.engine.cache import files
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import Capacity, Span
 from tests.support.driver import alone, greedy
 from tools import standin as standins

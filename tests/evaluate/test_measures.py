@@ -14,8 +14,7 @@ from pintpot.evaluate.chunks import Chunks
 from pintpot.evaluate.estimates import share_of
 from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import Scorer
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import Capacity
 
 

@@ -8,8 +8,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pintpot.errors import ModelError
-from pintpot.formats import open_checkpoint
 from pintpot.formats.quants import QUANT_TYPES
+from pintpot.models import open_checkpoint
 
 
 def string(text: str) -> bytes:

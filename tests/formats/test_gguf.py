@@ -7,7 +7,8 @@ import psutil
 import pytest
 
 from pintpot.errors import ModelError, SettingsError
-from pintpot.formats import open_checkpoint, resolve_model
+from pintpot.hub import resolve_model
+from pintpot.models import open_checkpoint
 from tests.support.gguf_edit import rewrite
 
 

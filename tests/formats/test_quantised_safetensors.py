@@ -8,11 +8,10 @@ import psutil
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.formats import dequantize, open_checkpoint
+from pintpot.formats import dequantize
 from pintpot.formats.checkpoint import filled
 from pintpot.formats.files import release
-from pintpot.formats.locate import open_headers
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint, open_headers
 from tests.formats.test_safetensors import QWEN
 from tests.support.quantised_folder import write_hollow
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.formats import dequantize, open_checkpoint, turboquant
+from pintpot.formats import dequantize, turboquant
+from pintpot.models import open_checkpoint
 from tests.formats.test_damage import file, tensor
 
 each_type = pytest.mark.parametrize("name", turboquant.CENTROIDS)

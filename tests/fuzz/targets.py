@@ -17,9 +17,8 @@ from pintpot.engine import Engine
 from pintpot.engine.cache import files
 from pintpot.engine.cache.folder import open_folder
 from pintpot.errors import PintpotError, SettingsError
-from pintpot.formats import open_checkpoint
 from pintpot.formats.quants import QUANT_TYPES
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import Capacity
 from tests.chat import test_calls as calls
 from tests.engine.test_stored_format import PROMPT, SAVED

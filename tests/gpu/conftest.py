@@ -5,8 +5,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 from pintpot.backends import gpu
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.placement import Card, Placement, Share
 from tests.oracles.required import missing
 

@@ -14,8 +14,7 @@ from pintpot.backends.gpu.blueprint import draw
 from pintpot.backends.gpu.compiler import Target, compile_kernels
 from pintpot.backends.gpu.specimens import Maker, specimens
 from pintpot.backends.gpu.tiling import Tiling
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.placement import Card, Placement, Share
 from pintpot.step import Capacity
 from tests.oracles import required

@@ -12,10 +12,9 @@ from pintpot.backends.gpu.commands import Launch
 from pintpot.backends.gpu.specimens import WIDTH, Maker
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.backends.reference import ReferenceBackend
-from pintpot.formats import open_checkpoint
 from pintpot.formats.checkpoint import filled
 from pintpot.formats.sources import Source
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.ops import FeedForward
 from pintpot.placement import Placement, Share
 from tests.gpu.steps import CAPACITY, INT8, errors, feed, typical

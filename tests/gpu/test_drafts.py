@@ -8,8 +8,7 @@ from pintpot.backends.gpu.batch import Shape
 from pintpot.backends.gpu.blueprint import draw
 from pintpot.backends.gpu.tiling import Tiling
 from pintpot.backends.reference import ReferenceBackend
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.placement import Placement, Share
 from pintpot.step import SHORT_SPAN
 from tests.backends.test_drafts import exported

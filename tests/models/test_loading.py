@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 
 from pintpot.backends import create_backend
 from pintpot.errors import ModelError
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.step import Capacity, Span
 
 

@@ -11,7 +11,8 @@ import gguf
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from pintpot.formats import dequantize, open_checkpoint
+from pintpot.formats import dequantize
+from pintpot.models import open_checkpoint
 from tests.oracles.required import import_oracle
 
 torch = import_oracle("torch")

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from pintpot.formats import Checkpoint, open_checkpoint
+from pintpot.formats import Checkpoint
 from pintpot.formats.quants import MAINLINE_TYPES
+from pintpot.models import open_checkpoint
 from tests.oracles import llama_cpp
 from tests.oracles.drive import DEVICES, log_probs, median_errors, random_tokens
 from tests.support.sample import sampled

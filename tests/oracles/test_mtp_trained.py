@@ -13,8 +13,7 @@ import pytest
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.recorder import Recorder
 from pintpot.engine import Engine, Speculation
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from tests.oracles.mtp_head import MtpHead, save_folder, save_gguf, torch
 from tests.oracles.test_transformers import HYBRID, transformers
 from tests.support.driver import capacity_for, greedy, together

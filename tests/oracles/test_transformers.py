@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from pintpot.step import EMBEDDED
 from tests.oracles.drive import (
     DEVICES,

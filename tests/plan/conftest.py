@@ -5,8 +5,7 @@ from unittest import mock
 import pytest
 from gguf import GGMLQuantizationType as T
 
-from pintpot.formats.locate import open_headers
-from pintpot.models import load_model
+from pintpot.models import load_model, open_headers
 from pintpot.plan import Hardware, make_plan
 from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import describe

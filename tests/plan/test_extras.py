@@ -9,8 +9,7 @@ import pytest
 from pintpot import LLM, backends, vision
 from pintpot.backends import cpu
 from pintpot.errors import ModelError
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.plan import plan_for
 from pintpot.runtime import load_backend, loading
 from pintpot.settings import Settings

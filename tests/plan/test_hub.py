@@ -8,8 +8,7 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.errors import ModelError, SettingsError
-from pintpot.formats import download, resolve_model
-from pintpot.formats.locate import read_headers
+from pintpot.hub import download, read_headers, resolve_model
 from pintpot.plan import plan_for
 from pintpot.plan.quants import recommend
 from pintpot.settings import Settings

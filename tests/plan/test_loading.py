@@ -11,7 +11,8 @@ import pytest
 from pintpot import LLM
 from pintpot.backends import cpu, gpu
 from pintpot.errors import ModelError, SettingsError
-from pintpot.formats import files, open_checkpoint
+from pintpot.formats import files
+from pintpot.models import open_checkpoint
 from pintpot.plan import gpus, plan_for
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from pintpot import backends
 from pintpot.errors import SettingsError
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.plan.kv_pairs import EXACT, divergence
 
 GIB = 2**30

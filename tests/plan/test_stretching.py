@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pintpot.errors import SettingsError
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from pintpot.plan import plan_for
 from pintpot.plan.stretching import with_rope
 from pintpot.runtime import load_backend

@@ -13,8 +13,7 @@ import gguf
 import numpy as np
 import pytest
 
-from pintpot.formats import open_checkpoint
-from pintpot.models import load_model
+from pintpot.models import load_model, open_checkpoint
 from pintpot.quantize.importance import read_importance
 from pintpot.quantize.recipe import SHIPPED
 from tests.oracles.drive import log_probs, random_tokens

@@ -6,7 +6,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from pintpot.quantize.importance import Activity, Importance, read_importance
 
 UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"

@@ -9,7 +9,8 @@ import numpy as np
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.formats import open_checkpoint, resolve_model
+from pintpot.hub import resolve_model
+from pintpot.models import open_checkpoint
 from pintpot.quantize.importance import read_importance
 from tests.oracles import llama_cpp
 from tests.oracles.drive import log_probs, random_tokens

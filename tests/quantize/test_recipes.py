@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from pintpot.errors import SettingsError
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from pintpot.plan import plan_for
 from pintpot.quantize.convert import lay_out
 from pintpot.quantize.fitting import best_fit, ladder

@@ -9,9 +9,9 @@ import pytest
 
 from pintpot import vision
 from pintpot.errors import ModelError
-from pintpot.formats import download, open_checkpoint, resolve_model
-from pintpot.formats.locate import read_headers
 from pintpot.formats.tower_file import open_folder_tower, open_mmproj
+from pintpot.hub import download, read_headers, resolve_model
+from pintpot.models import open_checkpoint
 from pintpot.models.vision import load_vision
 from tests.support.hf_folder import write_folder
 from tests.support.mock_hub import MockHub

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pintpot import engine, vision
-from pintpot.formats import open_checkpoint
+from pintpot.models import open_checkpoint
 from pintpot.runtime.engines import start_engine
 from pintpot.runtime.loading import load_backend
 from pintpot.settings import Settings

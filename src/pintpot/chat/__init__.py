@@ -1,7 +1,6 @@
 """Text in, tokens out, and back: the tokenizer, the chat template, and reading the output."""
 
 from pintpot.chat.calls import CallPiece, ToolCall, join_calls, whole_calls
-from pintpot.chat.defaults import recommended_sampling
 from pintpot.chat.messages import Conversation
 from pintpot.chat.output import Output, OutputReader, Reading, parse_output
 from pintpot.chat.parser import Delta
@@ -21,6 +20,5 @@ __all__ = [
     "ToolCall",
     "join_calls",
     "parse_output",
-    "recommended_sampling",
     "whole_calls",
 ]

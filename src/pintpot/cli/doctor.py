@@ -11,9 +11,8 @@ from pintpot import backends
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import PintpotError
-from pintpot.formats import resolve_model
-from pintpot.formats.locate import open_headers
-from pintpot.models import load_model
+from pintpot.hub import resolve_model
+from pintpot.models import load_model, open_headers
 from pintpot.ops import Model
 from pintpot.placement import Card
 from pintpot.plan import gpus, probe

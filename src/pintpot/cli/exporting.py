@@ -108,7 +108,7 @@ def _model_paths(model: Path) -> list[Path]:
 def _llama(
     chosen: dict[str, Any], plan: "Plan", asked: Settings, notes: list[str]
 ) -> list[list[str]]:
-    from pintpot.formats import resolve_model
+    from pintpot.hub import resolve_model
 
     model = chosen.pop("model")
     is_local = model == "demo" or os.path.isabs(model)
@@ -136,7 +136,7 @@ def _llama(
 
 
 def _vllm(chosen: dict[str, Any], notes: list[str]) -> list[list[str]]:
-    from pintpot.formats.locate import read_headers
+    from pintpot.hub import read_headers
 
     model = chosen.pop("model")
     if model == "demo" or "gguf" in model.lower() or (":" in model and not os.path.isabs(model)):

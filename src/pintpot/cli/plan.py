@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from pintpot.cli.streams import notice, output
-from pintpot.formats.locate import hub_name
+from pintpot.hub.locate import hub_name
 from pintpot.plan import Plan, plan_for, validate
 from pintpot.plan.result import Memory, describe_speed
 from pintpot.plan.units import amount

@@ -12,9 +12,9 @@ from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf_file import SHARD_NAME
-from pintpot.formats.locate import open_headers, read_headers, resolve_model
 from pintpot.formats.output_file import check_target, writing
-from pintpot.models import load_model
+from pintpot.hub import read_headers, resolve_model
+from pintpot.models import load_model, open_headers
 from pintpot.plan import probe, validate
 from pintpot.plan.units import amount, counted
 from pintpot.quantize import report

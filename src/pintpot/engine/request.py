@@ -18,7 +18,7 @@ Source = Literal["ngram", "mtp"]  # of drafts
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to pick each token. These defaults change nothing; a model's own come from `chat`."""
+    """How to pick each token. These defaults change nothing; each family has its own."""
 
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 or -1 is off

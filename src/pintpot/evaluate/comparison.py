@@ -15,9 +15,8 @@ from pintpot.evaluate.needles import Recall
 from pintpot.evaluate.perplexity import Divergence
 from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import OUTPUTS, SLOTS, Scorer
-from pintpot.formats import resolve_model
-from pintpot.formats.locate import open_headers
-from pintpot.models import load_model
+from pintpot.hub import resolve_model
+from pintpot.models import load_model, open_headers
 from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import plan_model
 from pintpot.runtime import load_backend

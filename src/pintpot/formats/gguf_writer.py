@@ -5,21 +5,16 @@ The gguf package's writer needs each tensor whole, and cannot copy a key without
 
 import struct
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
-import gguf
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import stored_bytes
-from pintpot.formats.gguf_metadata import Metadata, model_metadata, pack_string
-from pintpot.formats.gguf_order import gguf_order
-from pintpot.formats.quants import QUANT_TYPES, dequantize
+from pintpot.formats.gguf_metadata import Metadata, pack_string
+from pintpot.formats.quants import QUANT_TYPES
 
 _ALIGNMENT = 32
-_ROWS_AT_ONCE = 256  # keeps the float32 copies in the CPU's cache
 
 
 class Entry(NamedTuple):
@@ -56,26 +51,3 @@ class GgufLayout:
             written = sum(file.write(np.ascontiguousarray(piece).data) for piece in pieces)
             assert written == entry.bytes, entry
             file.write(bytes(-written % _ALIGNMENT))
-
-
-def write_llama_q8_0(checkpoint: Checkpoint, path: Path) -> None:
-    """The demo model, by llama.cpp's own rounding."""
-    assert checkpoint.architecture == "llama" and checkpoint.row_order == "hf"
-
-    def pieces(entry: Entry) -> Iterable[NDArray[Any]]:
-        tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name).rows
-        if entry.type == "F32":
-            return [dequantize(tensor.data, tensor.type)]
-        data = tensor.data if order is None else tensor.data[order]
-        return (
-            gguf.quantize(dequantize(rows, tensor.type), gguf.GGMLQuantizationType.Q8_0)
-            for rows in np.array_split(data, -(-len(data) // _ROWS_AT_ONCE))
-        )
-
-    entries = [
-        Entry(t.name, "Q8_0" if len(t.shape) == 2 and t.shape[1] % 32 == 0 else "F32", t.shape)
-        for t in checkpoint.tensors.values()
-    ]
-    metadata = model_metadata(checkpoint, int(gguf.LlamaFileType.MOSTLY_Q8_0))
-    with path.open("wb") as file:
-        GgufLayout(metadata, entries).write(file, map(pieces, entries))

@@ -9,6 +9,7 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, fill
 from pintpot.formats.files import damaged, picking_from
 from pintpot.formats.hf_config import Config
+from pintpot.formats.hf_layout import HfLayout
 from pintpot.formats.hf_tensors import convert_tensors
 from pintpot.formats.hf_tokenizer import read_template, read_vocabulary
 from pintpot.formats.json_file import read_json
@@ -23,18 +24,23 @@ _SAMPLING = {
 }
 
 
-def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
-    """Without `copy`, weights that need one are left deferred."""
+def read_config(folder: Path) -> Config:
     if not (folder / "config.json").exists():
         raise ModelError(
             f"{folder} has no config.json. Give a .gguf file, or a folder that holds config.json "
             "and .safetensors files."
         )
-    config = Config(folder / "config.json")
-    hyperparameters, llama = config.hyperparameters(), config.architecture == "llama"
+    return Config(folder / "config.json")
+
+
+def open_folder(
+    config: Config, architecture: str, layout: HfLayout, mapped: bool, copy: bool
+) -> Checkpoint:
+    """Without `copy`, weights that need one are left deferred."""
+    folder, hyperparameters = config.path.parent, layout.hyperparameters(config)
     shards = [read_safetensors(path, mapped) for path in _shards(folder)]
     with picking_from(shard[0].data for shard in shards if shard and mapped):
-        tensors = convert_tensors(folder, itertools.chain(*shards), config)
+        tensors = convert_tensors(config, layout, itertools.chain(*shards))
     hyperparameters |= _draft_layers(hyperparameters, tensors)
     if "token_embd.weight" not in tensors:
         raise damaged(folder, "it has no token embeddings")
@@ -45,11 +51,11 @@ def open_folder(folder: Path, mapped: bool, copy: bool = True) -> Checkpoint:
     return Checkpoint(
         path=folder,
         name=_name(folder),
-        architecture=config.architecture,
+        architecture=architecture,
         hyperparameters=hyperparameters,
         tensors=tensors,
         row_order="hf",
-        vocabulary=read_vocabulary(folder, not llama, rows, config.values | generation),
+        vocabulary=read_vocabulary(folder, layout.pre_tokenizer, rows, config.values | generation),
         chat_template=read_template(folder),
         sampling={
             name: generation[key]

@@ -29,17 +29,17 @@ def read_template(folder: Path) -> str | None:
 
 
 def read_vocabulary(
-    folder: Path, qwen: bool, rows: int, named_ids: Mapping[str, Any]
+    folder: Path, pre_tokenizer: str | None, rows: int, named_ids: Mapping[str, Any]
 ) -> Vocabulary | None:
     """Padded to the embedding's `rows`. None if the folder has no byte-level BPE."""
     try:
-        return _vocabulary(folder, qwen, rows, named_ids)
+        return _vocabulary(folder, pre_tokenizer, rows, named_ids)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise damaged(folder, f"its tokenizer files are malformed ({error})") from error
 
 
 def _vocabulary(
-    folder: Path, qwen: bool, rows: int, named_ids: Mapping[str, Any]
+    folder: Path, pre_tokenizer: str | None, rows: int, named_ids: Mapping[str, Any]
 ) -> Vocabulary | None:
     spec = _tokenizer_spec(folder)
     if spec is None or "merges" not in spec["model"] or spec["model"].get("byte_fallback"):
@@ -67,7 +67,7 @@ def _vocabulary(
         tokens=[f"[PAD{index}]" if text is None else text for index, text in enumerate(tokens)],
         kinds=kinds,
         merges=[m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]],
-        pre_tokenizer="qwen35" if qwen else _pre_tokenizer(spec),
+        pre_tokenizer=pre_tokenizer or _pre_tokenizer(spec),
         bos_id=next(iter(special("bos")), None),
         eos_ids=tuple(special("eos")),
         add_bos=bool(settings.get("add_bos_token", _prepends_token(spec))),

@@ -1,4 +1,4 @@
-"""The decoder that both architectures are: an embedding, layers and a head."""
+"""The decoder that every family is: an embedding, layers and a head."""
 
 from collections.abc import Iterable, Sequence
 
@@ -13,8 +13,10 @@ from pintpot.ops import Attention, DeltaNet, Ops, Rows
 class Decoder:
     """Implements `ops.Model`."""
 
-    def __init__(self, weights: Weights, layers: Sequence[Layer], routed_share: float = 0) -> None:
-        """`routed_share` is the fraction of each stack of experts that one token reads."""
+    def __init__(
+        self, weights: Weights, layers: Sequence[Layer], embedding_scale: float = 1
+    ) -> None:
+        self.embedding_scale = embedding_scale
         self.hidden_size = weights.size("embedding_length")
         self.context_length = load_context_length(weights)
         self.vocab_size = weights.vocabulary_size
@@ -29,8 +31,11 @@ class Decoder:
         weights.require_all_used(len(layers))
         tensors = weights.used.values()
         self.weight_bytes = _size(tensors)
-        routed = _size(tensor for tensor in tensors if len(tensor.shape) == 3)
-        unread = routed * (1 - routed_share) + (0 if tied else self.embedding.data.nbytes)
+        unread = 0.0 if tied else self.embedding.data.nbytes
+        if routed := _size(tensor for tensor in tensors if len(tensor.shape) == 3):
+            unread += routed * (
+                1 - weights.size("expert_used_count") / weights.size("expert_count")
+            )
         self.decode_bytes = round(self.weight_bytes - unread)
         self.mtp: Mtp | None = None
 
@@ -46,7 +51,7 @@ class Decoder:
         return self.finish(ops, x)
 
     def begin(self, ops: Ops[Rows]) -> Rows:
-        return ops.embed(self.embedding)
+        return ops.embed(self.embedding, self.embedding_scale)
 
     def advance(self, ops: Ops[Rows], x: Rows, layer: int) -> Rows:
         blocks = self.layers[layer]

@@ -1,11 +1,11 @@
-"""The pre-norm layer that both architectures are made of, and the blocks they have in common."""
+"""The pre-norm layer that every family is made of, and the blocks that they have in common."""
 
 from dataclasses import dataclass
 from typing import Protocol
 
 from pintpot.formats.checkpoint import Tensor
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, DeltaNet, FeedForward, Norm, Ops, Rows
+from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm, Ops, Rows
 
 
 class Block(Protocol):
@@ -54,6 +54,14 @@ class DenseBlock:
         ops.add_projection(x, ops.swiglu(gate, up), self.matrices.down)
 
 
+@dataclass(frozen=True)
+class ExpertsBlock:
+    experts: Experts
+
+    def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
+        ops.add_experts(x, u, self.experts)
+
+
 def load_attention(weights: Weights, prefix: str, core: Attention) -> AttentionBlock:
     weights.require(core.heads % core.kv_heads == 0, "its KV heads do not divide its query heads")
     hidden = weights.size("embedding_length")
@@ -75,6 +83,20 @@ def load_feed_forward(weights: Weights, pattern: str, width: int, *stack: int) -
         up=weights.matrix(pattern.format("up"), *stack, width, hidden),
         down=weights.matrix(pattern.format("down"), *stack, hidden, width),
     )
+
+
+def load_dense(weights: Weights, index: int) -> DenseBlock:
+    width = weights.size("feed_forward_length")
+    return DenseBlock(load_feed_forward(weights, f"blk.{index}.ffn_{{}}", width))
+
+
+def load_experts(weights: Weights, prefix: str, width: int) -> Experts:
+    """The routed ones."""
+    count, used = weights.size("expert_count"), weights.size("expert_used_count")
+    weights.require(used <= count, f"it uses {used} of its {count} experts")
+    router = weights.matrix(f"{prefix}.ffn_gate_inp", count, weights.size("embedding_length"))
+    routed = load_feed_forward(weights, f"{prefix}.ffn_{{}}_exps", width, count)
+    return Experts(router, used, routed)
 
 
 def load_head_size(weights: Weights) -> int:

@@ -1,13 +1,22 @@
-"""Llama, as SmolLM2 uses it: attention and a dense feed-forward block in every layer."""
+"""Llama, as SmolLM2 uses it: attention and a dense feed-forward block in every layer.
+
+Other families differ from it in a few places, and take the rest from here.
+"""
+
+from typing import Any
 
 import numpy as np
 
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.hf_config import Config
+from pintpot.formats.hf_layout import HfLayout
 from pintpot.models.decoder import Decoder
+from pintpot.models.family import Family, Order
 from pintpot.models.layers import (
-    DenseBlock,
+    Block,
     Layer,
     load_attention,
-    load_feed_forward,
+    load_dense,
     load_head_size,
 )
 from pintpot.models.rope import load_rotation
@@ -15,25 +24,57 @@ from pintpot.models.weights import Weights
 from pintpot.ops import Attention, Rope
 
 
-def load_llama(weights: Weights) -> Decoder:
+def _load(weights: Weights) -> Decoder:
     if weights.size("expert_count", 0, least=0):
         raise weights.unsupported("experts in the llama architecture")
-    hidden = weights.size("embedding_length")
-    heads = weights.size("attention.head_count")
-    kv_heads = weights.size("attention.head_count_kv", heads)
-    width = weights.size("feed_forward_length")
+    rope, depth = load_rope(weights), weights.size("block_count")
+    layers = [load_layer(weights, i, rope, load_dense(weights, i)) for i in range(depth)]
+    return Decoder(weights, layers)
+
+
+def load_rope(weights: Weights) -> Rope:
     frequencies, magnitude = load_rotation(weights, load_head_size(weights))
-    # The GGUF converter reorders the rows of each query and key head to make the pairs adjacent.
-    adjacent = weights.checkpoint.row_order == "gguf"
-    rope = Rope(frequencies, np.zeros(len(frequencies), np.int32), adjacent, magnitude)
+    adjacent = weights.checkpoint.row_order == "gguf"  # see `adjacent_pairs`
+    return Rope(frequencies, np.zeros(len(frequencies), np.int32), adjacent, magnitude)
 
-    def layer(prefix: str) -> Layer:
-        core = Attention(heads, kv_heads, load_head_size(weights), rope)
-        return Layer(
-            weights.norm(f"{prefix}.attn_norm", hidden),
-            load_attention(weights, prefix, core),
-            weights.norm(f"{prefix}.ffn_norm", hidden),
-            DenseBlock(load_feed_forward(weights, f"{prefix}.ffn_{{}}", width)),
-        )
 
-    return Decoder(weights, [layer(f"blk.{i}") for i in range(weights.size("block_count"))])
+def load_layer(
+    weights: Weights, index: int, rope: Rope, feed_forward: Block, scale: float | None = None
+) -> Layer:
+    hidden, heads = weights.size("embedding_length"), weights.size("attention.head_count")
+    kv_heads = weights.size("attention.head_count_kv", heads)
+    core = Attention(heads, kv_heads, load_head_size(weights), rope, scale=scale)
+    return Layer(
+        weights.norm(f"blk.{index}.attn_norm", hidden),
+        load_attention(weights, f"blk.{index}", core),
+        weights.norm(f"blk.{index}.ffn_norm", hidden),
+        feed_forward,
+    )
+
+
+def hyperparameters(config: Config) -> dict[str, Any]:
+    sizes = config.sizes(feed_forward_length="intermediate_size", vocab_size="vocab_size")
+    return config.decoder() | sizes
+
+
+def adjacent_pairs(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Order:
+    """In each query and key head, rows i and i + half become rows 2i and 2i + 1."""
+    if role not in ("attn_q", "attn_k"):
+        return Order()
+    half = checkpoint.hyperparameters["attention.key_length"] // 2
+    return Order(rows=np.arange(shape[0]).reshape(-1, 2, half).swapaxes(1, 2).ravel())
+
+
+LAYER_ROLES = {
+    "input_layernorm": "attn_norm",
+    "self_attn.q_proj": "attn_q",
+    "self_attn.k_proj": "attn_k",
+    "self_attn.v_proj": "attn_v",
+    "self_attn.o_proj": "attn_output",
+    "post_attention_layernorm": "ffn_norm",
+    "mlp.gate_proj": "ffn_gate",
+    "mlp.up_proj": "ffn_up",
+    "mlp.down_proj": "ffn_down",
+}
+
+LLAMA = Family("llama", "llama", _load, HfLayout(hyperparameters, LAYER_ROLES), adjacent_pairs)

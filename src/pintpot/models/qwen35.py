@@ -3,26 +3,32 @@
 `qwen35moe` follows every mixer with a mixture of experts, `qwen35` with one dense block.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Tensor
+from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.formats.hf_config import Config
+from pintpot.formats.hf_layout import HfLayout
+from pintpot.models import llama
 from pintpot.models.decoder import Decoder
+from pintpot.models.family import Family, Indices, Order
 from pintpot.models.layers import (
     AttentionBlock,
-    Block,
-    DenseBlock,
+    ExpertsBlock,
     Layer,
     load_attention,
+    load_dense,
+    load_experts,
     load_feed_forward,
     load_head_size,
 )
 from pintpot.models.mtp import load_mtp
 from pintpot.models.rope import load_rotation
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, DeltaNet, Experts, Ops, Rope, Rows
+from pintpot.ops import Attention, DeltaNet, Floats, Ops, Rope, Rows, SharedExpert
 
 
 @dataclass(frozen=True)
@@ -39,44 +45,38 @@ class DeltaNetBlock:
         ops.add_projection(x, ops.delta_net(qkv, gate, alpha, beta, self.core), self.output)
 
 
-@dataclass(frozen=True)
-class ExpertsBlock:
-    experts: Experts
-
-    def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
-        ops.add_experts(x, u, self.experts)
-
-
-def load_qwen35(weights: Weights, mtp: bool = False) -> Decoder:
-    hidden = weights.size("embedding_length")
+def _load(weights: Weights) -> Decoder:
     # block_count includes the multi-token prediction layer, which is no part of the trunk.
     draft_layers = weights.size("nextn_predict_layers", 0, least=0)
     depth = weights.size("block_count") - draft_layers
     if draft_layers and not weights.has("blk.0.attn_norm.weight"):
         raise weights.damaged("it holds only the draft (MTP) layer, without the model itself")
     weights.require(depth > 0, "it has no layers")
-    sparse = weights.checkpoint.architecture == "qwen35moe"
     rope = _rope(weights)
+    layers = [_layer(weights, i, None if _is_recurrent(weights, i) else rope) for i in range(depth)]
+    return Decoder(weights, layers)
 
-    def layer(index: int) -> Layer:
-        prefix = f"blk.{index}"
-        recurrent = index < depth and _is_recurrent(weights, index)
-        return Layer(
-            weights.norm(f"{prefix}.attn_norm", hidden),
-            _delta_net(weights, prefix) if recurrent else _attention(weights, prefix, rope),
-            weights.norm(f"{prefix}.post_attention_norm", hidden),
-            _experts(weights, prefix) if sparse else _dense(weights, prefix),
-        )
 
-    layers = [layer(index) for index in range(depth)]
-    share = weights.size("expert_used_count") / weights.size("expert_count") if sparse else 0
-    decoder = Decoder(weights, layers, share)
-    if mtp:
-        try:
-            decoder.add_mtp(weights, load_mtp(weights, f"blk.{depth}", layer(depth)))
-        except ModelError as error:
-            raise ModelError(f"{error} Or leave out its MTP layer: --spec-type ngram.") from None
-    return decoder
+def _add_mtp(weights: Weights, decoder: Decoder) -> None:
+    depth = len(decoder.layers)
+    ropes = (mixer.rope for mixer in decoder.mixers if isinstance(mixer, Attention))
+    try:
+        layer = _layer(weights, depth, next(ropes, None) or _rope(weights))
+        decoder.add_mtp(weights, load_mtp(weights, f"blk.{depth}", layer))
+    except ModelError as error:
+        raise ModelError(f"{error} Or leave out its MTP layer: --spec-type ngram.") from None
+
+
+def _layer(weights: Weights, index: int, rope: Rope | None) -> Layer:
+    """With no rope, it is a DeltaNet layer."""
+    prefix, hidden = f"blk.{index}", weights.size("embedding_length")
+    sparse = weights.checkpoint.architecture == QWEN35_MOE.architecture
+    return Layer(
+        weights.norm(f"{prefix}.attn_norm", hidden),
+        _attention(weights, prefix, rope) if rope else _delta_net(weights, prefix),
+        weights.norm(f"{prefix}.post_attention_norm", hidden),
+        _experts(weights, prefix) if sparse else load_dense(weights, index),
+    )
 
 
 def _is_recurrent(weights: Weights, index: int) -> bool:
@@ -144,23 +144,128 @@ def _delta_net(weights: Weights, prefix: str) -> DeltaNetBlock:
     )
 
 
-def _experts(weights: Weights, prefix: str) -> Block:
-    hidden = weights.size("embedding_length")
-    count, used = weights.size("expert_count"), weights.size("expert_used_count")
-    weights.require(used <= count, f"it uses {used} of its {count} experts")
-    width = weights.size("expert_feed_forward_length")
-    shared_width = weights.size("expert_shared_feed_forward_length")
-    return ExpertsBlock(
-        Experts(
-            router=weights.matrix(f"{prefix}.ffn_gate_inp", count, hidden),
-            used=used,
-            routed=load_feed_forward(weights, f"{prefix}.ffn_{{}}_exps", width, count),
-            shared_gate=weights.matrix(f"{prefix}.ffn_gate_inp_shexp", 1, hidden),
-            shared=load_feed_forward(weights, f"{prefix}.ffn_{{}}_shexp", shared_width),
-        )
+def _experts(weights: Weights, prefix: str) -> ExpertsBlock:
+    routed = load_experts(weights, prefix, weights.size("expert_feed_forward_length"))
+    width = weights.size("expert_shared_feed_forward_length")
+    shared = SharedExpert(
+        weights.matrix(f"{prefix}.ffn_gate_inp_shexp", 1, weights.size("embedding_length")),
+        load_feed_forward(weights, f"{prefix}.ffn_{{}}_shexp", width),
+    )
+    return ExpertsBlock(replace(routed, shared=shared))
+
+
+def _hyperparameters(config: Config) -> dict[str, Any]:
+    sections = config.rope.get("mrope_section", [11, 11, 10])
+    if not isinstance(sections, list) or not all(type(n) is int for n in sections):
+        raise config.bad("mrope_section", "a list of whole numbers")
+    value_heads = config.size("linear_num_value_heads")
+    found = config.decoder(rotary_share=0.25) | {
+        "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
+        "ssm.conv_kernel": config.size("linear_conv_kernel_dim"),
+        "ssm.state_size": config.size("linear_key_head_dim"),
+        "ssm.group_count": config.size("linear_num_key_heads"),
+        "ssm.time_step_rank": value_heads,
+        "ssm.inner_size": value_heads * config.size("linear_value_head_dim"),
+        "full_attention_interval": config.size("full_attention_interval", 4),
+    }
+    if kinds := config.per_layer("layer_types"):
+        found["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
+    if config.model_type == QWEN35.model_type:
+        return found | config.sizes(feed_forward_length="intermediate_size")
+    return found | config.sizes(
+        expert_count="num_experts",
+        expert_used_count="num_experts_per_tok",
+        expert_feed_forward_length="moe_intermediate_size",
+        expert_shared_feed_forward_length="shared_expert_intermediate_size",
     )
 
 
-def _dense(weights: Weights, prefix: str) -> Block:
-    width = weights.size("feed_forward_length")
-    return DenseBlock(load_feed_forward(weights, f"{prefix}.ffn_{{}}", width))
+def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Order:
+    sizes = checkpoint.hyperparameters
+
+    def tiled(length: int, head_size: int) -> Indices:
+        """The value heads, which end the axis, take their key heads in turn and not in groups."""
+        first = length - sizes["ssm.time_step_rank"] * head_size
+        grouped = np.arange(first, length).reshape(sizes["ssm.group_count"], -1, head_size)
+        return np.concatenate([np.arange(first), grouped.swapaxes(0, 1).ravel()])
+
+    match role:
+        case "attn_qkv" | "attn_gate" | "ssm_conv1d":
+            return Order(rows=tiled(shape[0], sizes["ssm.state_size"]))
+        case "ssm_alpha" | "ssm_beta":
+            return Order(rows=tiled(shape[0], 1))
+        case "ssm_a" | "ssm_dt":
+            return Order(columns=tiled(shape[-1], 1))
+        case "ssm_out":
+            return Order(columns=tiled(shape[-1], sizes["ssm.state_size"]))
+    return Order()
+
+
+def _plus_one(values: Floats) -> Floats:
+    return values + 1
+
+
+_LAYER_ROLES = llama.LAYER_ROLES | {
+    "post_attention_layernorm": "post_attention_norm",
+    "self_attn.q_norm": "attn_q_norm",
+    "self_attn.k_norm": "attn_k_norm",
+    "linear_attn.in_proj_qkv": "attn_qkv",
+    "linear_attn.in_proj_z": "attn_gate",
+    "linear_attn.in_proj_a": "ssm_alpha",
+    "linear_attn.in_proj_b": "ssm_beta",
+    "linear_attn.conv1d": "ssm_conv1d",
+    "linear_attn.A_log": "ssm_a",
+    "linear_attn.dt_bias": "ssm_dt",
+    "linear_attn.norm": "ssm_norm",
+    "linear_attn.out_proj": "ssm_out",
+    "mlp.gate": "ffn_gate_inp",
+    "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
+    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
+    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
+    **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
+}
+_MTP_ROLES = {
+    "mtp.fc": "nextn.eh_proj",
+    "mtp.pre_fc_norm_embedding": "nextn.enorm",
+    "mtp.pre_fc_norm_hidden": "nextn.hnorm",
+    "mtp.norm": "nextn.shared_head_norm",
+    "mtp.embed_tokens": "nextn.embed_tokens",
+    "mtp.lm_head": "nextn.shared_head_head",
+}
+_LAYER_NORMS = ("attn_norm", "attn_q_norm", "attn_k_norm", "post_attention_norm")
+_MTP_INPUT_NORMS = ("nextn.enorm", "nextn.hnorm")
+# Every norm but the DeltaNet's is stored centred on zero.
+_CENTRED = (*_LAYER_NORMS, *_MTP_INPUT_NORMS, "output_norm", "nextn.shared_head_norm")
+
+QWEN35 = Family(
+    "qwen35",
+    "qwen3_5",
+    _load,
+    HfLayout(
+        _hyperparameters,
+        _LAYER_ROLES,
+        conversions={
+            **dict.fromkeys(_CENTRED, _plus_one),
+            "ssm_a": lambda logarithms: -np.exp(logarithms),
+            "ssm_dt": np.asarray,
+            "ssm_conv1d": lambda taps: taps.squeeze(axis=1),
+        },
+        suffixes={"ssm_a": "", "ssm_dt": ".bias"},
+        mtp_roles=_MTP_ROLES,
+        mtp_needs=(
+            *(*_LAYER_NORMS, *_MTP_INPUT_NORMS),
+            *("nextn.eh_proj", "attn_q", "attn_k", "attn_v", "attn_output"),
+        ),
+        pre_tokenizer="qwen35",
+    ),
+    _tiled_value_heads,
+    add_mtp=_add_mtp,
+    has_vision=True,
+    # From Qwen3.6's model card. Its files record only the first of these, and no penalty.
+    sampling={"temperature": 1.0, "top_k": 20, "top_p": 0.95, "min_p": 0.0},
+    sampling_by_mode={
+        "thinking": {"presence_penalty": 1.5},
+        "answering": {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 1.5},
+    },
+)
+QWEN35_MOE = replace(QWEN35, architecture="qwen35moe", model_type="qwen3_5_moe")

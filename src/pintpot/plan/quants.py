@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pintpot.errors import ModelError, PintpotError, SettingsError
-from pintpot.formats.download import TransferError
-from pintpot.formats.hub import Listing, find_or_list
-from pintpot.formats.hub_files import list_quants
-from pintpot.formats.preview import preview_files
+from pintpot.hub.download import TransferError
+from pintpot.hub.files import list_quants
+from pintpot.hub.preview import preview_files
+from pintpot.hub.repository import Listing, find_or_list
 from pintpot.models import load_model
 from pintpot.plan.kv_pairs import EXACT
 from pintpot.plan.planner import this_machine

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pintpot import backends
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.locate import read_headers
+from pintpot.hub import read_headers
 from pintpot.models import has_mtp, load_model
 from pintpot.ops import Model
 from pintpot.placement import Placement, Usage

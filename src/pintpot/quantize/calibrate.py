@@ -21,8 +21,7 @@ from pintpot.chat.tokenizer import Tokenizer
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
 from pintpot.formats.files import release
-from pintpot.formats.gguf_order import gguf_order
-from pintpot.models import load_model
+from pintpot.models import gguf_order, load_model
 from pintpot.ops import Floats, Model, Norm
 from pintpot.plan import probe
 from pintpot.quantize.importance import CHUNK_TOKENS, Activity, Importance

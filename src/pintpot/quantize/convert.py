@@ -13,9 +13,9 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, filled
 from pintpot.formats.files import release
 from pintpot.formats.gguf_metadata import model_metadata
-from pintpot.formats.gguf_order import gguf_order
 from pintpot.formats.gguf_writer import Entry, GgufLayout
 from pintpot.formats.quants import FLOAT_TYPES
+from pintpot.models import gguf_order
 from pintpot.quantize.encode import BadWeightError, encode
 from pintpot.quantize.importance import Importance
 from pintpot.quantize.mix import Mix

@@ -3,11 +3,10 @@
 from dataclasses import dataclass, replace
 
 from pintpot import backends, vision
-from pintpot.formats import open_checkpoint, resolve_model
 from pintpot.formats.checkpoint import Checkpoint, Tensor, fill
 from pintpot.formats.files import read_in
-from pintpot.formats.locate import open_headers
-from pintpot.models import has_mtp, load_model
+from pintpot.hub import resolve_model
+from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
 from pintpot.ops import Model
 from pintpot.plan import Plan, tower
 from pintpot.plan.inventory import size_of, take_inventory

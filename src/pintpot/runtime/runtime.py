@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from pintpot.chat import Conversation, Reading, Tokenizer, recommended_sampling, renderer
-from pintpot.chat.defaults import Mode
+from pintpot.chat import Conversation, Reading, Tokenizer, renderer
 from pintpot.chat.demands import Demands
 from pintpot.chat.steering import Rules, Steering
 from pintpot.chat.tokenizer import check_progress
@@ -19,6 +18,8 @@ from pintpot.engine import Handle, Stats
 from pintpot.engine.request import Picture, Request, Sampling
 from pintpot.errors import RequestError
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.models import family_of
+from pintpot.models.family import Mode
 from pintpot.plan import Plan
 from pintpot.runtime.chat_settings import check_chat_settings, load_template, with_settings
 from pintpot.runtime.engines import start_engine
@@ -67,7 +68,7 @@ class Runtime:
 
     def sampling(self, mode: Mode, chosen: Mapping[str, Any]) -> Sampling:
         """The request's choices, else the user's defaults, else the model's."""
-        values = recommended_sampling(self.checkpoint.architecture, self._from_file, mode)
+        values = family_of(self.checkpoint).recommended_sampling(self._from_file, mode)
         return _sampling({**values, **self._sampling, **chosen})
 
     def prepare(self, asked: TextRequest) -> Job:

@@ -5,10 +5,9 @@ from dataclasses import dataclass, replace
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import read_in
-from pintpot.formats.tower_sources import Source, given_source, nearby_sources
+from pintpot.models import family_of
 from pintpot.models.vision import VisionModel, load_vision
-
-SIGHTED = ("qwen35", "qwen35moe")
+from pintpot.vision.sources import Source, given_source, nearby_sources
 
 
 @dataclass(frozen=True)
@@ -30,7 +29,7 @@ def find_tower(
     Trouble with `mmproj` raises ModelError. Trouble with a tower that nobody asked for is only a
     warning. Without `download`, a tower on the hub has zeros for weights.
     """
-    if checkpoint.architecture not in SIGHTED:
+    if not family_of(checkpoint).has_vision:
         if mmproj:
             raise ModelError(
                 f"{checkpoint.name} is a {checkpoint.architecture} model, which reads no images. "

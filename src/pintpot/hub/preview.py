@@ -17,10 +17,10 @@ import numpy as np
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.deferred import OnlyCopy
-from pintpot.formats.download import RemoteFile, read_range
 from pintpot.formats.gguf_header import MAX_HEADER_BYTES, Header, ShortHeaderError, parse_header
-from pintpot.formats.hub import Listing, find_or_list
-from pintpot.formats.locate import open_headers
+from pintpot.hub.download import RemoteFile, read_range
+from pintpot.hub.repository import Listing, find_or_list
+from pintpot.models import open_headers
 
 # Later shards have short headers, and Qwen3.6's first has 11 MB.
 _GGUF_READS = (1 << 20, 12 << 20, 32 << 20, MAX_HEADER_BYTES)

@@ -9,12 +9,12 @@ from pathlib import Path, PurePath
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.download import RemoteFile
 from pintpot.formats.gguf_file import SHARD_NAME
-from pintpot.formats.hub import Listing, fetch_file, find_file, find_or_list, saved_listing
-from pintpot.formats.locate import hub_name
-from pintpot.formats.preview import hollow_folder, hollow_gguf, write_hollow
 from pintpot.formats.tower_file import INDEX, open_folder_tower, open_mmproj, tower_shards
+from pintpot.hub.download import RemoteFile
+from pintpot.hub.locate import hub_name
+from pintpot.hub.preview import hollow_folder, hollow_gguf, write_hollow
+from pintpot.hub.repository import Listing, fetch_file, find_file, find_or_list, saved_listing
 from pintpot.settings import names_a_hub_file
 
 # Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.

@@ -16,9 +16,10 @@ from pathlib import Path, PurePosixPath
 
 from pintpot.errors import ModelError
 from pintpot.formats.cache import cache_dir, require_space, writing_to
-from pintpot.formats.download import RemoteFile, bytes_held, download
 from pintpot.formats.hf_config import Config
-from pintpot.formats.hub_files import choose_files
+from pintpot.hub.download import RemoteFile, bytes_held, download
+from pintpot.hub.files import choose_files
+from pintpot.models.families import family_of_config
 
 
 @dataclass(frozen=True)
@@ -227,4 +228,5 @@ def _download_all(repo: str, listing: Listing, files: list[RemoteFile], folder: 
 
                 download(listing.url(repo, file), file, target, show)
             if file.name == "config.json":
-                Config(target)  # refuses a model that cannot run, before its weights are fetched
+                # Refuses a model that cannot run, before its weights are fetched.
+                family_of_config(Config(target))

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_file import SHARD_NAME, open_gguf
+from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.models import open_headers
 
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?"
@@ -18,11 +19,11 @@ _HUB_NAME = re.compile(
 def resolve_model(name: str) -> Path:
     """The path of a GGUF or a safetensors folder, downloading `owner/repo[:QUANT]` or `demo`."""
     if name == "demo":  # ./demo is the path
-        from pintpot.formats.demo import demo_model
+        from pintpot.hub.demo import demo_model
 
         return demo_model()
     if hub := hub_name(name):
-        from pintpot.formats.hub import fetch_model
+        from pintpot.hub.repository import fetch_model
 
         return fetch_model(*hub)
     return _model_at(Path(os.path.expanduser(name)))
@@ -45,28 +46,10 @@ def hub_name(name: str) -> tuple[str, str | None] | None:
 def read_headers(name: str) -> Checkpoint:
     """Enough to plan with. A model on the hub is not downloaded, and its weights read as zeros."""
     if hub := hub_name(name):
-        from pintpot.formats.preview import preview
+        from pintpot.hub.preview import preview
 
         return preview(*hub)
     return open_headers(resolve_model(name))
-
-
-def open_headers(path: Path) -> Checkpoint:
-    """As `open_checkpoint`, but copying no weights. Unless it is `mappable`, it cannot be run."""
-    if not os.path.isdir(path):
-        return open_gguf(path, True)
-    from pintpot.formats.hf_folder import open_folder
-
-    return open_folder(path, mapped=True, copy=False)
-
-
-def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
-    """Read a GGUF, given any of its shards, or a safetensors folder."""
-    if not os.path.isdir(path):
-        return open_gguf(path, mmap)
-    from pintpot.formats.hf_folder import open_folder
-
-    return open_folder(path, mmap)
 
 
 def _model_at(path: Path) -> Path:

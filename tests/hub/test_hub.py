@@ -10,11 +10,13 @@ import pytest
 from filelock import FileLock
 
 from pintpot.errors import ModelError
-from pintpot.formats import cache, dequantize, download, open_checkpoint, resolve_model
-from pintpot.formats.demo import DEMO_REPO
-from pintpot.formats.hub import find_or_list
-from pintpot.formats.hub_files import choose_files
-from pintpot.formats.tower_sources import given_source
+from pintpot.formats import cache, dequantize
+from pintpot.hub import download, resolve_model
+from pintpot.hub.demo import DEMO_REPO
+from pintpot.hub.files import choose_files
+from pintpot.hub.repository import find_or_list
+from pintpot.models import open_checkpoint
+from pintpot.vision.sources import given_source
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
 from tests.support.mock_hub import MockHub
 from tools.tower_standin import write_mmproj

@@ -1,0 +1,36 @@
+"""The table of the families that pintpot runs."""
+
+from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.hf_config import Config
+from pintpot.models.family import Family
+from pintpot.models.granite_moe import GRANITE_MOE
+from pintpot.models.llama import LLAMA
+from pintpot.models.qwen35 import QWEN35, QWEN35_MOE
+from pintpot.models.smollm3 import SMOLLM3
+
+FAMILIES = (QWEN35_MOE, QWEN35, LLAMA, SMOLLM3, GRANITE_MOE)
+
+
+def find_family(checkpoint: Checkpoint) -> Family | None:
+    return next((each for each in FAMILIES if each.architecture == checkpoint.architecture), None)
+
+
+def family_of(checkpoint: Checkpoint) -> Family:
+    if family := find_family(checkpoint):
+        return family
+    raise ModelError(
+        f"{checkpoint.path} has the architecture {checkpoint.architecture[:60]!r}, which pintpot "
+        "does not run. Use a model of one of these: "
+        f"{', '.join(each.architecture for each in FAMILIES)}."
+    )
+
+
+def family_of_config(config: Config) -> Family:
+    for family in FAMILIES:
+        if family.model_type == config.model_type:
+            return family
+    raise ModelError(
+        f"{config.path.parent} has the architecture {config.model_type[:60]!r}, which pintpot does "
+        f"not run. Use a model of one of these: {', '.join(each.model_type for each in FAMILIES)}."
+    )

@@ -1,0 +1,63 @@
+"""From a path to a checkpoint, and from that to a model, each in its family's way."""
+
+import os
+from dataclasses import replace
+from numbers import Integral
+from pathlib import Path
+
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.gguf_file import open_gguf
+from pintpot.formats.hf_folder import open_folder, read_config
+from pintpot.models.families import family_of, family_of_config, find_family
+from pintpot.models.family import Order
+from pintpot.models.weights import Weights
+from pintpot.ops import Model
+
+
+def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
+    """Read a GGUF, given any of its shards, or a safetensors folder."""
+    return _open(path, mmap, copy=True)
+
+
+def open_headers(path: Path) -> Checkpoint:
+    """As `open_checkpoint`, but copying no weights. Unless it is `mappable`, it cannot be run."""
+    return _open(path, mapped=True, copy=False)
+
+
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    """Some files announce an MTP layer that they do not hold."""
+    announced = checkpoint.hyperparameters.get("nextn_predict_layers")
+    held = any(name.endswith(".nextn.eh_proj.weight") for name in checkpoint.tensors)
+    runs = (family := find_family(checkpoint)) is not None and family.add_mtp is not None
+    return runs and held and isinstance(announced, Integral) and int(announced) > 0
+
+
+def load_model(checkpoint: Checkpoint, mtp: bool = False) -> Model:
+    """Check every size and tensor against the architecture, or raise ModelError.
+
+    With `mtp`, the model gets the file's multi-token prediction layer, if it has one.
+    """
+    family, weights = family_of(checkpoint), Weights(checkpoint)
+    decoder = family.load(weights)
+    if mtp and family.add_mtp and has_mtp(checkpoint):
+        family.add_mtp(weights, decoder)
+    return decoder
+
+
+def gguf_order(checkpoint: Checkpoint, name: str) -> Order:
+    """Where llama.cpp's converter moves the rows and columns of this tensor."""
+    if checkpoint.row_order == "gguf" or not name.startswith("blk."):
+        return Order()
+    role, shape = name.split(".")[2], checkpoint.tensors[name].shape
+    return family_of(checkpoint).gguf_order(checkpoint, role, shape)
+
+
+def _open(path: Path, mapped: bool, copy: bool) -> Checkpoint:
+    if os.path.isdir(path):
+        known = family_of_config(config := read_config(path))
+        return open_folder(config, known.architecture, known.hf, mapped, copy)
+    checkpoint = open_gguf(path, mapped)
+    family, vocabulary = find_family(checkpoint), checkpoint.vocabulary
+    if family and vocabulary and (rule := family.pre_tokenizers.get(vocabulary.pre_tokenizer)):
+        return replace(checkpoint, vocabulary=replace(vocabulary, pre_tokenizer=rule))
+    return checkpoint
