@@ -31,6 +31,10 @@ class ContextOverflowError(RequestError):
         self.context_tokens = context_tokens
 
 
+class UnavailableError(PintpotError):
+    """Something outside pintpot got in the way. The same request may succeed later."""
+
+
 class QueueFullError(PintpotError):
     """Too many requests are waiting. The same request may succeed later."""
 

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from pintpot.chat import Conversation
 from pintpot.chat.images import user_message
+from pintpot.chat.schemas import is_only_a_wrapper, unwrapped
 from pintpot.chat.tools import function_of
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import SAMPLING_NAMES, Answer, Done, Piece, Runtime, TextRequest, start
@@ -153,7 +154,9 @@ def _chat_request(
         allowed = [function_of(tool_choice, "tool_choice")["name"]]
         tool_choice, parallel_tool_calls = "required", False
     if response_format is not None:
-        options.setdefault("json_schema", _schema_of(response_format))
+        schema = _schema_of(response_format)
+        if schema is not None and options.setdefault("json_schema", schema) != schema:
+            raise RequestError("json_schema and response_format differ. Give only one of them.")
     conversation = Conversation(
         messages,
         tools,
@@ -180,10 +183,13 @@ def _schema_of(response_format: object) -> Any:
     match response_format:
         case {"type": "text"}:
             return None
+        case {"type": "json_schema" | "json_object", "schema": schema}:
+            return schema
+        case {"type": "json_schema" | "json_object", "json_schema": Mapping() as given}:
+            if not is_only_a_wrapper(given):
+                return unwrapped(given)
         case {"type": "json_object"}:
             return {"type": "object"}
-        case {"type": "json_schema", "json_schema": {"schema": schema}}:
-            return schema
     raise RequestError(
         'response_format must be {"type": "text"}, {"type": "json_object"} or '
         '{"type": "json_schema", "json_schema": {"schema": ...}}.'

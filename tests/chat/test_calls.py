@@ -313,3 +313,34 @@ def test_names_that_the_request_has_may_hold_angle_brackets(name):
 def test_such_names_change_no_other_output(fragments, thinking):
     text = "".join(fragments)
     assert parse(text, [*TOOLS, tool("<g>", {})], thinking) == parse_output(text, TOOLS, thinking)
+
+
+@pytest.mark.parametrize("name", ["a<>b", "<>", "Vec<T>", "a>"])
+@pytest.mark.parametrize("offered", [True, False])
+def test_a_tools_name_may_hold_angle_brackets_however_the_call_is_laid_out(name, offered):
+    inline = f"<tool_call><function={name}><parameter=a>x</parameter></function></tool_call>"
+    tools = [tool(name if offered else "f", {"a": STRING})]
+    output = parse(call_text(name, a="x") + inline, tools)
+    assert output == Output("", "", [ToolCall(name, {"a": "x"})] * 2)
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "\n</parameter>\n</invoke>\n</tool_call>",
+        "\n</parameter>\n</function_call>",
+        "\n</parameters>\n</function>\n</tool_call>",
+        "\n</parameter >\n</function>",
+        "\n</parameter>\n</function>\n</tool_call>\n</parameter>\n</function>",
+    ],
+)
+def test_any_wrong_or_extra_closing_tag_is_forgiven(ending):
+    assert parse(f"{OPEN}x{ending}") == Output("", "", [ToolCall("f", {"a": "x"})])
+
+
+def test_a_value_may_be_a_python_literal():
+    output = parse(call_text("f", a="{'on': True, 'at': (1, None)}"), [tool("f", {"a": {}})])
+    assert output.calls[0].arguments == {"a": "{'on': True, 'at': (1, None)}"}  # it may be a string
+    typed = [tool("f", {"a": {"type": "object"}})]
+    output = parse(call_text("f", a="{'on': True, 'at': (1, None)}"), typed)
+    assert output.calls[0].arguments == {"a": {"on": True, "at": [1, None]}}

@@ -225,3 +225,53 @@ def test_every_option_of_a_long_list_is_allowed(grammars):
     constraint, last = calls_to(grammars, offered), call_text("f", a="2499")
     assert [accepts(constraint, text) for text in (last, call_text("f", a="2500"))] == [True, False]
     assert parse_output(last, [offered]).calls[0].arguments == {"a": "2499"}
+
+
+def test_only_what_cannot_be_compiled_is_left_out_and_the_log_names_it(caplog):
+    grammars = Grammars(BYTES)
+    members = {
+        "a": {"type": "string", "pattern": "^(?!x)", "maxLength": 2},
+        "b": {"type": "array", "uniqueItems": True, "items": {"type": "integer", "maximum": 5}},
+    }
+    offered = tool("f", members, minProperties=1)
+    schema = tool("f", members)["function"]["parameters"]
+    for a, b, fits in (("x", 5, True), ("xxx", 5, False), ("x", 6, False)):
+        assert accepts(grammars.json(schema), json.dumps({"a": a, "b": [b]})) == fits
+        assert accepts(calls_to(grammars, offered), call_text("f", a=a, b=[b])) == fits
+    assert caplog.messages == [
+        "In the schema of the answer, not enforced: pattern, uniqueItems",
+        "In the schema of the tool 'f', not enforced: minProperties, pattern, uniqueItems",
+    ]
+
+
+def test_a_number_cannot_go_on_for_ever_but_a_string_of_digits_can(grammars):
+    long, usual = "7" * 40, "-12345678901234567890.12345678901234567"
+    for make, spell in (
+        (grammars.json, str),
+        (lambda s: calls_to(grammars, tool("f", {"a": s})), lambda text: call_text("f", a=text)),
+    ):
+        assert accepts(make({"type": "number"}), spell(usual))
+        for text in (f"[{long}]", f"[0.{long}]", f"[1e{long}]"):
+            assert not accepts(make({"type": "array"}), spell(text))
+        assert accepts(make({"type": "array"}), spell(f'["{long}"]'))
+    assert accepts(grammars.written("root ::= [0-9]+"), long)
+
+
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        'root ::= <think> inside </think> "<a>" # <not>\ninside ::= !</think>*',
+        'root ::= <[259]> (!<[256-258, 260]>)* <[260]> [<] "a>"',
+    ],
+)
+def test_gbnf_may_name_tokens(grammars, grammar):
+    constraint = grammars.written(grammar)
+    assert accepts(constraint, "<think>any text</think><a>")
+    assert not accepts(constraint, "any text</think><a>")
+    assert not accepts(constraint, "<think></think></think><a>")
+
+
+@pytest.mark.parametrize("token", ["<[999]>", "<[5-2]>", "<other>"])
+def test_a_token_that_the_model_lacks_is_named(grammars, token):
+    with pytest.raises(RequestError, match=r"not (a|one) token"):
+        grammars.written(f"root ::= {token}")

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, child, renderer
-from pintpot.errors import ModelError, RequestError
+from pintpot.errors import ModelError, RequestError, UnavailableError
+from pintpot.server.failures import Failure
 from tests.support.sample import sampled
 from tests.support.vocabulary import byte_vocabulary
 
@@ -109,6 +110,25 @@ def test_one_process_serves_all_templates_and_is_replaced_if_it_dies(processes):
     assert [each.render(saying("Hi")) for each in (first, second)] == ["1Hi", "2Hi"]
     processes[1].stdin.close()  # as when the parent is killed
     assert processes[1].wait(60) == 0
+
+
+@pytest.mark.parametrize("deaths", [1, 99])
+def test_a_process_that_is_killed_at_work_is_not_the_requests_fault(processes, monkeypatch, deaths):
+    template, dump, left = ChatTemplate(ECHO, BYTES), child.marshal.dump, [deaths]
+
+    def dump_and_kill(*arguments):
+        if left[0]:
+            left[0] -= 1
+            processes[-1].kill()
+        dump(*arguments)
+
+    monkeypatch.setattr(child.marshal, "dump", dump_and_kill)
+    if deaths == 1:
+        assert template.render(saying("Hi")) == "Hi"
+    else:
+        with pytest.raises(UnavailableError, match="killed") as raised:
+            template.render(saying("Hi"))
+        assert Failure.of(raised.value).status == 503
 
 
 def test_threads_get_their_own_text_whole():

@@ -193,9 +193,30 @@ def test_other_mistakes_are_named(seeing, image, said):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-def test_the_system_prompt_takes_none(seeing, path):
-    body = asking(path, image_file(), role="system")
-    assert "from the user" in refusal(seeing[0].post(path, json=body))
+@pytest.mark.parametrize("role", ["system", "assistant"])
+def test_one_in_another_role_becomes_a_note(seeing, path, role):
+    http, model, _ = seeing
+    ((key, first),) = asking(path, image_file(), role=role).items()
+    body = {key: first + asking(path, "Hi")[key], "cache_prompt": False}
+    assert http.post(path, json=body).is_success
+    assert "left out" in model.prompts[-1]
+    assert "#" not in model.prompts[-1]
+
+
+@pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_broken_one_is_refused_only_while_it_is_the_newest(seeing, http, path, stream):
+    client, model, _ = seeing
+    ((key, first),) = asking(path, "A", image_file()[:60], "B", image_file()).items()
+    assert "Image 1 of 2" in refusal(client.post(path, json={key: first, "stream": stream}))
+    body = {key: first + asking(path, "Go on")[key], "stream": stream, "cache_prompt": False}
+    assert client.post(path, json=body).is_success
+    assert "[image left out: it could not be read]" in model.prompts[-1]
+    assert model.prompts[-1].count(shown(2)) == 1
+    if counter := {RESPONSES: "/input_tokens", MESSAGES: "/count_tokens"}.get(path):
+        counted = client.post(path + counter, json=body).json()["input_tokens"]
+        assert counted == len(model.tokenizer.encode(model.prompts[-1]))
+    assert http.post(path, json=body).is_success  # with no tower
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

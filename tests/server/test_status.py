@@ -44,7 +44,7 @@ def stalled():
     """A server for one running and two waiting requests, whose model waits for the event."""
     go = threading.Event()
     with own_server({"parallel": 1, "max_queue": 2}) as (http, model):
-        model.respond(lambda prompt: "ok" * go.wait(60))
+        model.respond(lambda prompt: "</think>ok" * go.wait(60))
         try:
             yield http, go
         finally:
@@ -80,7 +80,7 @@ def test_choices_that_do_not_all_fit_leave_nothing_behind(stalled):
         go.set()
         stream.read()
     wait_until(lambda: http.get("/props").json()["totals"]["requests"] == 3)
-    assert http.get("/props").json()["totals"]["generated_tokens"] == len("ok") + 1
+    assert http.get("/props").json()["totals"]["generated_tokens"] == len("ok") + 2
 
 
 def test_the_servers_token_limit_is_a_default():

@@ -2,8 +2,8 @@
 
 from pintpot.chat.calls import CallPiece, ToolCall, join_calls, whole_calls
 from pintpot.chat.messages import Conversation
-from pintpot.chat.output import Output, OutputReader, Reading, parse_output
-from pintpot.chat.parser import Delta
+from pintpot.chat.output import Output, OutputReader, parse_output
+from pintpot.chat.parser import Delta, Reading
 from pintpot.chat.template import ChatTemplate, Prompt
 from pintpot.chat.tokenizer import Tokenizer
 

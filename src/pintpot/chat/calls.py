@@ -44,13 +44,17 @@ def whole_calls(pieces: Iterable[CallPiece]) -> list[ToolCall]:
     return [ToolCall(call.name, json.loads(call.arguments), call.id) for call in complete]
 
 
+def new_call_id() -> str:
+    return f"call_{secrets.token_hex(12)}"
+
+
 class CallWriter:
     """Turns one call's parameters into JSON as they arrive."""
 
     def __init__(self, tool: Tool, index: int) -> None:
         self._tool = tool
         self._index = index
-        self._id = f"call_{secrets.token_hex(12)}"
+        self._id = new_call_id()
         self._first = True
         self._unsent = "{"
         self._keys: set[str] = set()
@@ -58,8 +62,11 @@ class CallWriter:
         self._value: list[str] | None = None  # None once it is known to be a string
         self._length = 0
 
+    def lacks(self, key: str) -> bool:
+        return key not in self._keys
+
     def awaits(self, key: str) -> bool:
-        return key not in self._keys and self._tool.declares(key)
+        return self.lacks(key) and self._tool.declares(key)
 
     def begin(self, key: str) -> None:
         self._end_value()

@@ -14,9 +14,19 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from pintpot.errors import UnavailableError
+
 _PIPE_BYTES = 1 << 16  # each read takes the GIL again
 _KERNEL_ENFORCES = sys.platform == "linux"  # macOS ignores a limit on memory, and Windows has none
 _WATCH_SECONDS = 0.02
+_EXIT_SECONDS = 5.0  # from closing its pipes
+_ATTEMPTS = 3
+_FROM_OUTSIDE = (
+    1,
+    2,
+    9,
+    15,
+)  # SIGHUP, SIGINT, SIGKILL and SIGTERM, which Windows does not all name
 
 
 class Limits(NamedTuple):
@@ -38,8 +48,13 @@ class Child:
         specs = map(find_spec, packages)
         folders = [Path(spec.origin).parents[1] for spec in specs if spec and spec.origin]
         arguments = [Path(__file__).with_name("child_main.py"), module, *limits, *folders]
+        self._command = [sys.executable, "-I", "-S", *map(str, arguments)]
+        self._limits = limits
+        self._start()
+
+    def _start(self) -> None:
         self._process = subprocess.Popen(
-            [sys.executable, "-I", "-S", *map(str, arguments)],
+            self._command,
             bufsize=_PIPE_BYTES,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -48,8 +63,7 @@ class Child:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
-        self._limits = limits
-        self._ready = False
+        self._ready = self._over_limit = False
         self.close = weakref.finalize(self, _end, self._process, os.getpid())
 
     @property
@@ -60,23 +74,42 @@ class Child:
     def ask(self, *arguments: Any) -> Any:
         """None if the work ended it. Raises OSError if it never started.
 
+        If something else ends it, it is started again. Raises UnavailableError if that goes on.
         The arguments are of Python's own types, not of subclasses.
         """
-        try:
-            answer = self._exchange(marshal.dumps(arguments))
-        except BaseException:  # after Ctrl-C, its answer must not be taken for the next one's
+        question = marshal.dumps(arguments)
+        for attempt in range(_ATTEMPTS):
+            if attempt:
+                self._start()
+            try:
+                if (answer := self._exchange(question)) is not None:
+                    return answer
+                killed = self._was_killed()
+            except BaseException:  # after Ctrl-C, its answer must not be taken for the next one's
+                self.close()
+                raise
             self.close()
-            raise
-        if answer is None:
-            self.close()
-        return answer
+            if not (killed or self._ready):
+                raise ChildProcessError(f"{sys.executable} ended at once")
+            if not killed:
+                return None
+        raise UnavailableError(
+            f"A process that pintpot needs for this request was killed {_ATTEMPTS} times. The "
+            "machine may be out of memory: free some, and try again."
+        )
+
+    def _was_killed(self) -> bool:
+        """By something other than its limits, such as the kernel when memory runs out."""
+        with suppress(subprocess.TimeoutExpired):
+            return -self._process.wait(_EXIT_SECONDS) in _FROM_OUTSIDE and not self._over_limit
+        return False
 
     def _exchange(self, question: bytes) -> Any:
         stdin, stdout = self._process.stdin, self._process.stdout
         assert stdin
         assert stdout
         if not self._ready and stdout.read(1) != b"\0":
-            raise ChildProcessError(f"{sys.executable} ended at once")
+            return None
         self._ready = True
         with suppress(OSError, EOFError), nullcontext() if _KERNEL_ENFORCES else self._watched():
             marshal.dump(question, stdin)  # as one value, it is read in one go
@@ -106,6 +139,7 @@ class Child:
             while not done.wait(_WATCH_SECONDS):
                 slow = sum(worker.cpu_times()[:2]) > most_seconds
                 if slow or worker.memory_info().rss > self._limits.memory_bytes:
+                    self._over_limit = True
                     worker.kill()
                     return
 

@@ -4,7 +4,7 @@ import logging
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -24,6 +24,27 @@ class _Mask(NamedTuple):
 
 
 _FREE = _Mask(b"", np.zeros(0, np.intp), allows=False)
+
+
+MOST_DIGITS = 32  # in a row, in a JSON number
+
+
+class Digits:
+    """What a vocabulary's tokens are to a number. A model can write one for ever."""
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self.tokens = tokens
+        self.continues = np.array([token[:1].isdigit() for token in tokens])
+        self.quote = tokens.index(b'"') if b'"' in tokens else -1
+
+    def run_after(self, run: int, token: int) -> int:
+        data = self.tokens[token]
+        return run + len(data) if data.isdigit() else len(data) - len(data.rstrip(b"0123456789"))
+
+    def ending(self, mask: _Mask) -> _Mask:
+        """Without digits, unless it is in a string, or nothing else can come."""
+        others = mask.ids[~self.continues[mask.ids]] if mask.allows else mask.ids[:0]
+        return _Mask(b"", others, True) if others.size and self.quote not in others else mask
 
 
 class Helper:
@@ -55,7 +76,10 @@ class Constraint:
     A mask can take 3 ms, so `helper` works out the next one while the model runs its step.
     """
 
-    def __init__(self, matcher: LLMatcher, helper: Helper) -> None:
+    def __init__(self, matcher: LLMatcher, helper: Helper, digits: Digits | None) -> None:
+        """With `digits`, its numbers are bounded."""
+        self._digits = digits
+        self._run = 0  # of digits, at the end of the text
         self._matcher = matcher.deep_copy()
         self._helper = helper
         self._failed = False
@@ -71,7 +95,7 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         self._catch_up()
-        return Constraint(self._matcher, self._helper)
+        return Constraint(self._matcher, self._helper, self._digits)
 
     def after(self, tokens: list[int]) -> "Constraint":
         """A copy that has taken these tokens, if they fit."""
@@ -82,7 +106,10 @@ class Constraint:
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
         self._catch_up()
-        _, ids, allows = self._mask or self._find_mask()
+        mask = self._mask or self._find_mask()
+        if self._digits and self._run >= MOST_DIGITS:
+            mask = self._digits.ending(mask)
+        _, ids, allows = mask
         ids = ids[: ids.searchsorted(len(logits))]  # the bits are padded to a whole word
         if allows:
             allowed = logits[ids]
@@ -93,6 +120,8 @@ class Constraint:
 
     def accept(self, token: int) -> None:
         self._catch_up()
+        if self._digits:
+            self._run = self._digits.run_after(self._run, token)
         if not self._failed:
             self._unread = token
             self._helper.offer(self._catch_up)

@@ -4,8 +4,9 @@ import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from pintpot.chat.formats import ChatFormat
 from pintpot.chat.messages import Conversation
-from pintpot.chat.output import Reading
+from pintpot.chat.parser import Reading
 from pintpot.chat.schemas import Schema, mapping
 from pintpot.chat.steering import Rules
 from pintpot.chat.template import Prompt
@@ -21,7 +22,8 @@ if TYPE_CHECKING:
 class Demands:
     """Safe to share among threads. A request that needs no grammar never loads llguidance."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
+        self._format = chat_format
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
         self._loaded: Grammars | None = None
@@ -42,23 +44,25 @@ class Demands:
         parallel = conversation.parallel_tool_calls
         if grammar and required:
             raise RequestError("A grammar cannot go with a required tool call. Drop one of them.")
+        reading = Reading(prompt.thinking, format=self._format, may_think=prompt.may_think)
         if grammar or not allowed:
             answer = self.for_text(json_schema, grammar)
             if offered and not answer:
                 answer = self._grammars().no_calls()
-            return Reading(prompt.thinking), Rules(answer=self._after_prefill(answer, prompt))
+            return reading, Rules(answer=self._after_prefill(answer, prompt))
 
-        reading = Reading(prompt.thinking, offered, one_call=not parallel)
+        reading = replace(reading, tools=offered, one_call=not parallel)
         strict = any(tool.strict for tool in allowed)
-        if not (required or strict or json_schema is not None or len(allowed) < len(offered)):
+        binding = required or strict or json_schema is not None or len(allowed) < len(offered)
+        if not (binding or self._format.always_enforced):
             return reading, Rules()
         grammars = self._grammars()
-        answer = grammars.calls(allowed, required, parallel, json_schema)
+        answer = grammars.calls(allowed, required, parallel, json_schema, binding)
         # A call in the reasoning has passed no grammar, so the model must write it out again.
-        again = prompt.thinking and not required
+        again = binding and not required and (prompt.thinking or prompt.may_think)
         after_draft = grammars.calls(allowed, True, parallel, None) if again else None
         rules = Rules(answer=self._after_prefill(answer, prompt), after_draft=after_draft)
-        return replace(reading, drafts_only=True), rules
+        return replace(reading, enforced=True, binding=binding), rules
 
     def _after_prefill(self, answer: "Constraint | None", prompt: Prompt) -> "Constraint | None":
         if answer is None or not prompt.answer_start:
@@ -70,7 +74,7 @@ class Demands:
             if self._loaded is None:
                 from pintpot.chat.grammars import Grammars
 
-                self._loaded = Grammars(self._tokenizer)
+                self._loaded = Grammars(self._tokenizer, self._format)
             return self._loaded
 
 

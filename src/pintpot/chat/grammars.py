@@ -7,8 +7,11 @@ from functools import lru_cache, partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from pintpot.chat.call_grammar import ANY_TEXT, NO_CALLS, CallGrammar, json_rule
-from pintpot.chat.constraint import Constraint, Helper
+from pintpot.chat.constraint import Constraint, Digits, Helper
+from pintpot.chat.formats import QWEN, ChatFormat
+from pintpot.chat.gbnf_tokens import put_tokens_back, set_tokens_aside
+from pintpot.chat.grammar_rules import ANY, text_without
+from pintpot.chat.schema_rules import BOUNDED_SPACE, SchemaRules
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tokenizer import Tokenizer
 from pintpot.chat.tools import Tool
@@ -19,16 +22,20 @@ from pintpot.errors import RequestError
 log = logging.getLogger(__name__)
 
 _KEPT = 16
+_WARNED = 1024
 _LIMITS = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
 
 
 class Grammars:
     """Compiles grammars for one vocabulary, and keeps the latest. Safe to share among threads."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat = QWEN) -> None:
         if not tokenizer.stop_ids:
             raise RequestError("This model has no end token, so it cannot be held to a format.")
-        wrapper = TokenizerWrapper(_Vocabulary(tokenizer))
+        self._vocabulary, self._format = tokenizer, chat_format
+        wrapper = TokenizerWrapper(vocabulary := _Vocabulary(tokenizer))
+        self._digits = Digits(vocabulary.tokens)
+        self._warn = lru_cache(_WARNED)(_warn)  # agents send the same tools on every turn
         self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(tokenizer.stop_ids))
         self._verdicts = Verdicts()
         self._helper = Helper()
@@ -38,7 +45,8 @@ class Grammars:
     def written(self, grammar: str) -> Constraint:
         """From GBNF or Lark."""
         try:
-            return self._constraint(self._converted(grammar))
+            plain, rules = set_tokens_aside(grammar, self._vocabulary)
+            return self._constraint(put_tokens_back(self._converted(plain), rules), is_json=False)
         except TooHardError as error:
             raise RequestError(
                 f"The grammar cannot be used ({error}). Write it in GBNF or Lark."
@@ -46,26 +54,40 @@ class Grammars:
 
     def json(self, schema: Schema) -> Constraint:
         return self._best(
-            lambda trials: f"start: {json_rule(schema, trials)}",
-            lambda trials: f"start: {json_rule({}, trials)}",
+            lambda trials: f"start: {self._json_rule(schema, trials)}",
+            lambda trials: f"start: {self._json_rule({}, trials)}",
         )
 
     def no_calls(self) -> Constraint:
-        return self._constraint(NO_CALLS)
+        return self._constraint(f"start: TEXT\nTEXT: {text_without(self._format.call_tags)}")
 
     def calls(
-        self, tools: Sequence[Tool], required: bool, parallel: bool, instead: Schema | None
+        self,
+        tools: Sequence[Tool],
+        required: bool,
+        parallel: bool,
+        instead: Schema | None,
+        binding: bool = True,
     ) -> Constraint:
         """Calls to these tools. Unless they are `required`, text may come, or JSON `instead`."""
 
         def write(trials: Trials, enforce: bool) -> str:
-            grammar = CallGrammar(trials)
+            grammar = self._format.grammar(trials)
             for tool in tools:
-                grammar.add(tool, enforce and (required or tool.strict))
-            rule = None if instead is None else json_rule(instead if enforce else {}, trials)
-            return grammar.text(required, parallel, rule)
+                promised = required or tool.strict
+                left_out = grammar.add(tool, enforce and (promised or self._format.always_enforced))
+                if promised:
+                    self._warn(f"the tool {tool.name!r:.80}", frozenset(left_out))
+            rule = None if instead is None else self._json_rule(instead if enforce else {}, trials)
+            return grammar.text(required, parallel, rule, binding)
 
         return self._best(partial(write, enforce=True), partial(write, enforce=False))
+
+    def _json_rule(self, schema: Schema, trials: Trials) -> str:
+        rules = SchemaRules(trials)
+        rule = rules.json(schema, BOUNDED_SPACE)
+        self._warn("the answer", frozenset(rules.take_left_out()))
+        return rule
 
     def _best(self, *writers: Callable[[Trials], str]) -> Constraint:
         """The first that compiles. If none does, one that allows any text."""
@@ -77,19 +99,24 @@ class Grammars:
                 return self._constraint(grammar)
             except TooHardError as reason:
                 log.warning("A format is too hard to enforce in full: %s", reason)
-        return self._constraint(ANY_TEXT)
+        return self._constraint(f"start: {ANY}")
 
-    def _constraint(self, grammar: str) -> Constraint:
+    def _constraint(self, grammar: str, is_json: bool = True) -> Constraint:
         """Only for a grammar that has passed its trial, or one of our own."""
         if (matcher := self._matcher(grammar)).is_error():
             raise TooHardError(matcher.get_error().partition("\n")[0][:200])
-        return Constraint(matcher, self._helper)
+        return Constraint(matcher, self._helper, self._digits if is_json else None)
 
     def _compile(self, grammar: str) -> LLMatcher:
         grammar = grammar.encode(errors="replace").decode()
         matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # a whole vocabulary can exhaust the lexer where bytes did not
         return matcher
+
+
+def _warn(owner: str, keywords: frozenset[str]) -> None:
+    if keywords:
+        log.warning("In the schema of %s, not enforced: %s", owner, ", ".join(sorted(keywords)))
 
 
 class _Vocabulary:

@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Callable, Sequence
+from typing import Literal, NamedTuple
 
 END = "\udfff"
 """Stands for the model's end token. Decoded text never holds half of a surrogate pair."""
 
-_SPACE = r"\s{0,16}"
-_NAME = r"[^<>\n\udfff]{1,256}"
-_NAME_TO_LINE_END = r"[^\n\udfff]{1,256}(?=>\n|\Z)"
+MOST_SPACE = 16  # between the parts of a marker
+_SIGNS = {" ": rf"\s{{0,{MOST_SPACE}}}", "^": r"(?<=\n)"}
 
 
 class Scanner:
@@ -46,41 +46,103 @@ def _unfinished(text: str, marker: str) -> int:
     return at if at >= 0 else len(text)
 
 
-class Patterns:
-    """Markers with gaps: `~` is any white space, `^` a line's start, and `{word}` a name."""
+class Gap(NamedTuple):
+    """A part of a marker that varies."""
 
-    def __init__(self, *patterns: str, brackets: bool = False) -> None:
-        """With `brackets`, a name whose tag ends its line is first tried with any `<` and `>`."""
-        named = [(p, _NAME_TO_LINE_END) for p in patterns if brackets and "{" in p]
-        self._patterns = [
-            (_compile(p, r"{}", name), _compile(p, r"(?:{}|\Z)", name))
-            for p, name in [*named, *((p, _NAME) for p in patterns)]
+    name: str
+    regex: str
+
+
+Marker = tuple[str | Gap, ...]
+"""In its strings, a space is any white space, and `^` a line's start. It starts with a string."""
+
+
+class Found(NamedTuple):
+    marker: Marker
+    text: str
+    gaps: dict[str, str]
+
+
+Counts = Callable[[Found], bool]
+
+
+class Markers:
+    """Where several fit, the first that is listed wins."""
+
+    def __init__(self, *markers: Marker) -> None:
+        self._markers = [
+            (marker, re.compile(_regex(marker, "{}")), re.compile(_regex(marker, r"(?:{}|\Z)")))
+            for marker in markers
         ]
-        firsts = "".join({pattern.lstrip("^")[0] for pattern in patterns})
-        self._first = re.compile(f"[{re.escape(firsts)}]")
+        firsts = "".join({str(marker[0]).lstrip("^")[0] for marker in markers})
+        self._first = re.compile(f"[{re.escape(firsts)}]" if firsts else "(?!)")
 
     def search(
-        self, text: str, start: int, final: bool, counts: Callable[[re.Match[str]], bool]
-    ) -> tuple[int, re.Match[str] | None]:
+        self, text: str, start: int, final: bool, counts: Counts
+    ) -> tuple[int, Found | None]:
         """Where the plain text stops, and the marker there, if it is certain yet."""
         for first in self._first.finditer(text, start):
-            at = first.start()
-            for whole, begun in self._patterns:
-                if not begun.match(text, at):
-                    continue
-                match = whole.match(text, at)
-                if counts(match) if match else not final:
-                    return at, match
+            if (found := self.match(text, first.start(), final, counts)) is not False:
+                return first.start(), found
         return len(text), None
 
+    def match(
+        self, text: str, at: int, final: bool, counts: Counts
+    ) -> Found | Literal[False] | None:
+        """None if it is too soon to tell."""
+        for marker, whole, begun in self._markers:
+            if not begun.match(text, at):
+                continue
+            if not (match := whole.match(text, at)):
+                if not final:
+                    return None
+            elif counts(found := Found(marker, match[0], match.groupdict())):
+                return found
+        return False
 
-def _compile(pattern: str, step: str, name: str) -> re.Pattern[str]:
+
+class Buffer:
+    """Text that has arrived, and is not yet read."""
+
+    def __init__(self) -> None:
+        self.final = False  # no more will come
+        self._text = "\n"
+        self._at = 1  # a marker may look at the character before
+
+    def __len__(self) -> int:
+        return len(self._text) - self._at
+
+    def add(self, text: str, final: bool) -> None:
+        self._text, self._at, self.final = self._text[self._at - 1 :] + text, 1, final
+
+    def peek(self, count: int) -> str:
+        return self._text[self._at : self._at + count]
+
+    def take(self, count: int) -> str:
+        """END is taken, but not returned."""
+        self._at += count
+        return self._text[self._at - count : self._at].removesuffix(END)
+
+    def take_run(self, run: re.Pattern[str]) -> str:
+        match = run.match(self._text, self._at)
+        return self.take(len(match[0])) if match else ""
+
+    def take_until(self, markers: Markers, counts: Counts) -> tuple[str, Found | None]:
+        """Takes the plain text, and leaves the marker after it."""
+        at, found = markers.search(self._text, self._at, self.final, counts)
+        return self.take(at - self._at), found
+
+    def starts_with(self, markers: Markers) -> Found | Literal[False] | None:
+        """None if it is too soon to tell."""
+        return markers.match(self._text, self._at, self.final, lambda _: True)
+
+
+def _regex(marker: Marker, step: str) -> str:
     """`step` wraps each part that needs a character."""
     parts = []
-    for part in re.findall(r"\{\w+\}|.", pattern, re.DOTALL):
-        if part in "~^":
-            parts.append(_SPACE if part == "~" else r"(?<=\n)")
+    for part in marker:
+        if isinstance(part, Gap):
+            parts.append(step.format(f"(?P<{part.name}>{part.regex})"))
         else:
-            group = f"(?P<{part[1:-1]}>{name})"
-            parts.append(step.format(group if len(part) > 1 else re.escape(part)))
-    return re.compile("".join(parts))
+            parts += [_SIGNS.get(each) or step.format(re.escape(each)) for each in part]
+    return "".join(parts)

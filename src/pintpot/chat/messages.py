@@ -1,4 +1,9 @@
-"""Messages as clients send them, put into the form that chat templates accept."""
+"""Messages as clients send them, put into the form that chat templates accept.
+
+A client sends its history again on every turn, so a refusal would end the conversation for good.
+Only the user's newest message can be refused for what it holds. Elsewhere, a note takes the place
+of what the model cannot read.
+"""
 
 import json
 import re
@@ -7,21 +12,31 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from pintpot.chat.images import IMAGE_PARTS, IMAGE_PLACE, NO_TOWER, image_source, is_other_format
-from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
+from pintpot.chat.formats import QWEN, ChatFormat
+from pintpot.chat.images import (
+    IMAGE_PARTS,
+    IMAGE_PLACE,
+    NO_TOWER,
+    UNREADABLE_IMAGE,
+    image_source,
+    is_other_format,
+)
+from pintpot.chat.schemas import mapping
 from pintpot.chat.tokenizer import scrub
-from pintpot.chat.tools import function_of
+from pintpot.chat.tools import MAX_NESTING, too_deep
 from pintpot.errors import RequestError
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_SAME_ROLE = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
+# Other providers' parts. What they hold is either in the message's own fields, or theirs alone.
+_PASSED_OVER = ("thinking", "reasoning", "tool_use", "tool_call", "function_call", "tool_result")
 # Claude Code starts its system prompt with this, and a value in it differs on every request.
 _BILLING_LINE = re.compile(
     r"\A\s*x-anthropic-billing-header:(?:[^;=\n]*=[^;\n]*(?:;|$))*\s*", re.MULTILINE
 )
-RESULT_OPEN, RESULT_CLOSE = "<tool_response>", "</tool_response>"
 
 
 @dataclass(frozen=True)
@@ -36,6 +51,7 @@ class Conversation:
     parallel_tool_calls: bool = True
     thinking: bool | None = None  # None leaves it to the settings and the template
     reasoning_budget: int | None = None  # tokens; 0 turns thinking off, and -1 is no limit
+    reasoning_effort: str | None = None  # for templates that have levels
     prefill: bool = False  # continue the last message, if it is the assistant's
 
 
@@ -43,48 +59,51 @@ class Lines(list[Any]):
     """A message's parts, where each text after another starts a new line."""
 
 
-class _Image(NamedTuple):
+class Image(NamedTuple):
     source: object
+    newest: bool  # whether it is in the user's newest message
 
 
-def normalize_messages(messages: Sequence[Mapping[str, Any]], sees: bool = False) -> list[Message]:
+def normalize_messages(
+    messages: Sequence[Mapping[str, Any]], sees: bool = False, form: ChatFormat = QWEN
+) -> list[Message]:
     """At most one system message, which comes first; a user message; all content as text.
 
-    A message with images lists their sources in `images`, and has an `IMAGE_PLACE` for each.
+    A message with images lists them in `images`, and has an `IMAGE_PLACE` for each.
     """
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise RequestError("messages must be a list of at least one message.")
-    rest = [_message(message, f"messages[{i}]", sees) for i, message in enumerate(messages)]
-    leading = next((i for i, m in enumerate(rest) if m["role"] != "system"), len(rest))
-    if any("images" in m for i, m in enumerate(rest) if i < leading or m["role"] == "assistant"):
-        raise RequestError(
-            "The model takes no image in the system prompt, or from the assistant. Put it in a "
-            "message from the user."
-        )
+    roles = [_role(message, index) for index, message in enumerate(messages)]
+    last = max((i for i, role in enumerate(roles) if role != "system"), default=0)
+    leading = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
+    rest = [
+        _message(message, _Place(i, role, sees, i < leading, i == last and role == "user"), form)
+        for i, (message, role) in enumerate(zip(messages, roles, strict=True))
+    ]
     system = "\n\n".join(m["content"] for m in rest[:leading] if m["content"])
     rest = rest[leading:]
     _order_tool_results(rest)
     # Moving a late system message to the top would change the prompt's start, and miss the cache.
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
-    if _lacks_a_question(rest):
+    if _lacks_a_question(rest, form):
         rest.insert(0, {"role": "user", "content": ""})
     return [{"role": "system", "content": system}, *rest] if leading else rest
 
 
-def _lacks_a_question(messages: list[Message]) -> bool:
+def _lacks_a_question(messages: list[Message], form: ChatFormat) -> bool:
     """As an agent's compacted history can. A later one must not change the prompt's start."""
     for message in messages:
         if message["role"] == "tool" or "tool_calls" in message:
             break
-        if message["role"] == "user" and not is_wrapped_result(message["content"]):
+        if message["role"] == "user" and not is_wrapped_result(message["content"], form):
             return False
     return True
 
 
-def is_wrapped_result(text: str) -> bool:
-    """Whether a user message is a tool's result, in the tags that Qwen's template looks for."""
+def is_wrapped_result(text: str, form: ChatFormat) -> bool:
+    """Whether a user message is a tool's result, in the tags that templates look for."""
     text = text.strip()
-    return text.startswith(RESULT_OPEN) and text.endswith(RESULT_CLOSE)
+    return text.startswith(form.result_open) and text.endswith(form.result_close)
 
 
 def wrap_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
@@ -97,24 +116,40 @@ def wrap_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     ]
 
 
-def _message(message: object, where: str, sees: bool) -> Message:
-    if not isinstance(message, Mapping) or message.get("role") not in _ROLES:
-        raise RequestError(f"{where} must be an object whose role is one of {', '.join(_ROLES)}.")
-    role = "system" if message["role"] == "developer" else message["role"]
-    if role == "user" and message.get("images"):  # Ollama's form
+class _Place(NamedTuple):
+    """Where a message stands, which decides what it may hold."""
+
+    number: int
+    role: str
+    sees: bool  # whether the model does
+    leading: bool  # in the system prompt
+    newest: bool
+
+
+def _role(message: object, index: int) -> str:
+    role = message.get("role") if isinstance(message, Mapping) else None
+    if not isinstance(role, str) or role not in (*_ROLES, *_SAME_ROLE):
         raise RequestError(
-            f"{where}.images is not read. Put each image in the content, as a part like "
-            '{"type": "image_url", "image_url": {"url": "data:image/png;base64,..."}}.'
+            f"messages[{index}] must be an object whose role is one of {', '.join(_ROLES)}."
         )
-    content = message.get("content")
-    if role == "assistant" and isinstance(content, list | tuple):
-        content = [_assistant_part(part) for part in content]
-    parts = _parts(content, f"{where}.content", role == "tool", sees)
+    return _SAME_ROLE.get(role, role)
+
+
+def _message(message: Mapping[str, Any], place: _Place, form: ChatFormat) -> Message:
+    role, parts = place.role, _parts(message.get("content"), place)
+    if role == "user" and message.get("images"):  # Ollama's form
+        if place.newest:
+            raise RequestError(
+                f"messages[{place.number}].images is not read. Put each image in the content, as a "
+                'part like {"type": "image_url", "image_url": {"url": '
+                '"data:image/png;base64,..."}}.'
+            )
+        parts.append(UNREADABLE_IMAGE)
     if role == "system":
         parts = [_BILLING_LINE.sub("", p) if isinstance(p, str) else p for p in parts]
     text = "".join(scrub(part) if isinstance(part, str) else IMAGE_PLACE for part in parts)
     result: Message = {"role": role, "content": text}
-    if images := [part.source for part in parts if isinstance(part, _Image)]:
+    if images := [part for part in parts if isinstance(part, Image)]:
         result["images"] = images
     for key in ("name", "tool_call_id"):
         if isinstance(message.get(key), str):
@@ -124,86 +159,99 @@ def _message(message: object, where: str, sees: bool) -> Message:
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if isinstance(reasoning, str):
         result["reasoning_content"] = reasoning
-    elif _only_mentions_thinking(result["content"]):
+    elif _only_mentions_thinking(text, form):
         result["reasoning_content"] = ""  # or the template cuts the answer at the tag
-    if calls := message.get("tool_calls"):
-        if not isinstance(calls, list | tuple):
-            raise RequestError(f"{where}.tool_calls must be a list.")
-        result["tool_calls"] = [_call(c, f"{where}.tool_calls[{i}]") for i, c in enumerate(calls)]
+    if calls := message.get("tool_calls") or message.get("function_call"):
+        listed = calls if isinstance(calls, list | tuple) else [calls]
+        result["tool_calls"] = [_call(call) for call in listed]
     return result
 
 
-def _assistant_part(part: object) -> object:
-    """A history begun with another model can hold its refusals and its thoughts."""
-    if not isinstance(part, Mapping):
-        return part
-    if part.get("type") == "refusal":
-        return part.get("refusal")
-    return "" if part.get("type") in ("thinking", "redacted_thinking", "reasoning") else part
+def _only_mentions_thinking(text: str, form: ChatFormat) -> bool:
+    has_block = text.lstrip().startswith(form.think_open) or f"\n{form.think_close}\n" in text
+    return form.think_close in text and not has_block
 
 
-def _only_mentions_thinking(text: str) -> bool:
-    has_block = text.lstrip().startswith(THINK_OPEN) or f"\n{THINK_CLOSE}\n" in text
-    return THINK_CLOSE in text and not has_block
-
-
-def _parts(content: object, where: str, from_tool: bool, sees: bool) -> list[str | _Image]:
+def _parts(content: object, place: _Place) -> list[str | Image]:
+    where = f"messages[{place.number}].content"
     if content is None or isinstance(content, str):
         return [content or ""]
     if not isinstance(content, list | tuple):
-        raise RequestError(f"{where} must be a string, a list of parts, or null.")
+        if place.newest:
+            raise RequestError(f"{where} must be a string, a list of parts, or null.")
+        content = [content]
     if not isinstance(content, Lines):
-        return [_part(part, f"{where}[{i}]", from_tool, sees) for i, part in enumerate(content)]
-    parts: list[str | _Image] = []
-    for part in (_part(each, "A message's part", from_tool, sees) for each in content):
+        return [_part(part, f"{where}[{i}]", place) for i, part in enumerate(content)]
+    parts: list[str | Image] = []
+    for part in (_part(each, "A message's part", place) for each in content):
         follows_text = parts and isinstance(parts[-1], str)
         parts.append(f"\n{part}" if follows_text and isinstance(part, str) else part)
     return parts
 
 
-def _part(part: object, where: str, from_tool: bool, sees: bool) -> str | _Image:
+def _part(part: object, where: str, place: _Place) -> str | Image:
     if isinstance(part, str):
         return part
-    if isinstance(part, Mapping):
-        kind = part.get("type", "text")
-        # A result stays in the history, so refusing it would end the conversation for good.
-        if sees and kind in IMAGE_PARTS:
-            if is_other_format(source := image_source(part)) and from_tool:
-                return f"[{kind} left out: this model reads only PNG, JPEG and WebP]"
-            return _Image(source)
-        if kind not in _TEXT_PARTS:
-            reads = "reads only text and images" if sees else "reads only text"
-            if from_tool and isinstance(kind, str):
-                return f"[{kind} left out: this model {reads}]"
+    if isinstance(part, Mapping) and isinstance(kind := part.get("type", "text"), str):
+        if kind in IMAGE_PARTS and place.sees:
+            return _image(part, kind, place)
+        if kind in _TEXT_PARTS or (kind == "refusal" and not place.newest):
+            if isinstance(text := part.get("text", part.get("refusal")), str):
+                return text
+        elif place.role == "assistant" and kind.endswith(_PASSED_OVER):
+            return ""
+        else:
+            reads = "reads only text and images" if place.sees else "reads only text"
+            if not place.newest:
+                return f"[{kind:.40} left out: this model {reads}]"
             if kind in IMAGE_PARTS:
                 raise RequestError(NO_TOWER)
             raise RequestError(
                 f"{where} has type {kind!r:.40}, but this model {reads}. Leave out audio, video "
                 "and files."
             )
-        if isinstance(text := part.get("text"), str):
-            return text
-    raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
+    if place.newest:
+        raise RequestError(f'{where} must look like {{"type": "text", "text": "..."}}.')
+    if part is None or too_deep(part):
+        return ""
+    return json.dumps(part, ensure_ascii=False, default=str, skipkeys=True)  # a tool's own JSON
 
 
-def _call(call: Any, where: str) -> Message:
-    function = function_of(call, where)
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        arguments = _decode_arguments(arguments)
-    if not isinstance(arguments, Mapping):
-        raise RequestError(f"{where}.function.arguments must be a JSON object, or one in a string.")
-    named = {"name": function["name"], "arguments": arguments}
+def _image(part: Mapping[str, Any], kind: str, place: _Place) -> str | Image:
+    if place.leading or place.role == "assistant":
+        return f"[{kind} left out: this model reads images only from the user and from tools]"
+    try:
+        source = image_source(part)
+    except RequestError:
+        if place.newest:
+            raise
+        return UNREADABLE_IMAGE
+    if is_other_format(source) and not place.newest:
+        return f"[{kind} left out: this model reads only PNG, JPEG and WebP]"
+    return Image(source, place.newest)
+
+
+def _call(given: object) -> Message:
+    call = mapping(given)
+    if custom := mapping(call.get("custom")):  # its one argument is free text
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input", "")}}
+    else:
+        function = dict(mapping(call.get("function", call)))
+    arguments = function.get("arguments")
+    for _ in range(2):  # some clients encode them twice
+        arguments = _decode_arguments(arguments) if isinstance(arguments, str) else arguments
+    readable = isinstance(arguments, Mapping) and not too_deep(arguments, MAX_NESTING - 10)
+    name = str(function.get("name") or "unknown")
+    named = {"name": name, "arguments": arguments if readable else {}}
     return {"id": str(call.get("id", "")), "type": "function", "function": named}
 
 
 def _decode_arguments(text: str) -> object:
-    """Clients send back calls that were cut short. Refusing one would end the conversation."""
-    for ending in ("", '"}', "null}"):  # inside a string, or before any other value
+    """Clients send back calls that were cut short."""
+    for ending in ("", '"}', "null}", "}"):  # inside a string, before a value, or after one
         with suppress(ValueError, RecursionError):
-            value = json.loads(text + ending, strict=False)
-            return {} if value is None else value
-    return None if text.strip() else {}
+            return json.loads(text + ending, strict=False)
+    return None
 
 
 def _order_tool_results(messages: list[Message]) -> None:

@@ -1,31 +1,34 @@
-"""Splits the model's text into reasoning, content and tool calls, as it arrives.
-
-A call looks like XML but is not: nothing is escaped, and a tag counts only where the call's
-structure goes on after it. The model may also leave out the wrapper or a closing tag.
-
-    <tool_call>
-    <function=NAME>
-    <parameter=KEY>
-    VALUE
-    </parameter>
-    </function>
-    </tool_call>
-"""
+"""Splits the model's text into reasoning, content and tool calls, as it arrives."""
 
 import re
-from collections.abc import Mapping
-from functools import cache
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
-from pintpot.chat.calls import CallPiece, CallWriter
-from pintpot.chat.markers import END, Patterns
+from pintpot.chat.calls import CallPiece
+from pintpot.chat.formats import QWEN, ChatFormat
+from pintpot.chat.formats.format import CallReader, CallSyntax
+from pintpot.chat.markers import END, MOST_SPACE, Buffer, Found, Gap, Marker, Markers, Scanner
+from pintpot.chat.quoting import Quoting
 from pintpot.chat.tools import Tool
 
-THINK_OPEN = "<think>"
-THINK_CLOSE = "</think>"
-_CALL_CLOSE = "</tool_call>"
-# Inside a value in the reasoning, these show that the call was a draft and was left unfinished.
-_ABANDONED = (f"\n{THINK_CLOSE}", f"{THINK_CLOSE}\n\n", "\n<tool_call>\n<function=")
+_BLANK = re.compile(r"\s+")
+_STRAY_CLOSER: Marker = "</", Gap("closer", r"[\w:/-]{1,32}"), ">"
+_markers = lru_cache(Markers)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How to read one request's output."""
+
+    thinking: bool = False  # it starts inside the reasoning
+    tools: Mapping[str, Tool] = field(default_factory=dict)  # with none, nothing is a call
+    format: ChatFormat = QWEN
+    may_think: bool = False  # it may start with the tag that opens the reasoning
+    one_call: bool = False  # it ends with its first call
+    enforced: bool = False  # a grammar holds the calls in its answer
+    binding: bool = False  # and no other call is real
 
 
 class Delta(NamedTuple):
@@ -36,202 +39,229 @@ class Delta(NamedTuple):
     calls: tuple[CallPiece, ...] = ()
 
 
-# A `bare` name must be an offered tool's. An `awaited` key must be declared, and not yet given.
-@cache
-def _in_text(thinking: bool, tools: bool, brackets: bool) -> Patterns:
-    heads = ("<tool_call>~<function={name}>~", "^<function={bare}>~")
-    tails = ("<parameter={key}>", "</function>", _CALL_CLOSE)
-    calls = [_CALL_CLOSE, *(head + tail for head in heads for tail in tails)]
-    return Patterns(*[THINK_CLOSE] * thinking, *calls * tools, brackets=brackets)
-
-
-@cache
-def _in_value(thinking: bool, inline: bool, brackets: bool) -> Patterns:
-    """`inline` is a value that began on its tag's line, and so may end on it."""
-    after_close = ("<parameter={key}>", "</function>", _CALL_CLOSE, END)
-    last = (f"</function>~{_CALL_CLOSE}", f"</function>~{END}")
-    ends = [f"\n</parameter>~{tail}" for tail in after_close]
-    ends += [f"</parameter>~{tail}" for tail in after_close if inline]
-    ends += [f"{close}\n{tail}" for close in ("", "</parameter>") for tail in last]
-    ends += ["\n<parameter={awaited}>", "</parameter>\n<parameter={awaited}>"]
-    return Patterns(*ends, *_ABANDONED * thinking, brackets=brackets)
-
-
-def _has_brackets(name: object) -> bool:
-    """Such a name counts only if the request has it, or a line of tags would pass for one."""
-    return isinstance(name, str) and ("<" in name or ">" in name)
-
-
 class Parser:
-    """Calls in the reasoning are held back: they are real only if nothing else follows them."""
+    """A call in the reasoning may be a draft, and one in quoted text an example. Both are held
+    back, and are real only if nothing else follows them."""
 
-    def __init__(self, thinking: bool, tools: Mapping[str, Tool], drafts_only: bool) -> None:
-        """With `drafts_only`, a call in the reasoning is never real."""
-        self.thinking = thinking
+    def __init__(self, reading: Reading, stop: Sequence[str] = ()) -> None:
+        self.thinking = reading.thinking
         self.answered = False  # whether anything but white space has followed the reasoning
-        self._tools = tools
-        names = (name for tool in tools.values() for name in tool.names)
-        self._bracketed = set(filter(_has_brackets, names))
-        self._drafts_only = drafts_only
+        self.stop = Scanner(stop)  # it sees only what follows the reasoning
+        self._format, self._binding = reading.format, reading.binding
+        makers = reading.format.syntaxes[: 1 if reading.binding else None] if reading.tools else ()
+        syntaxes = [make(reading.tools, reading.enforced) for make in makers]
+        self._syntax_of = {marker: syntax for syntax in syntaxes for marker in syntax.openers}
+        self._openers = _markers(*self._syntax_of)
+        self._in_reasoning = _markers((self._format.think_close,), *self._syntax_of)
+        self._start = "" if reading.may_think and not reading.thinking else None  # while in doubt
         self._out: list[Delta] = []
-        self._buffer = "\n"
-        self._at = 1  # the first character not yet read; a marker may look at the one before
-        self._withheld: list[str] = []  # white space, and in the reasoning the text of calls
-        self._after_call = False  # with only white space since
-        self._after_reasoning = False  # with only line breaks since
-        self._count = 0
-        self._call: CallWriter | None = None
-        self._inline: bool | None = None  # None until the value's first character
-        self._skip = 0  # the line break that opens a value
+        self._buffer = Buffer()
+        self._quoting = Quoting(self._format.think_open)
+        self._after_tag = False  # that opens or closes the reasoning, with only line breaks since
+        self._withheld: list[str] = []  # white space, and the text of calls that are not yet sent
+        self._call: CallReader | None = None
+        self._syntax: CallSyntax | None = None  # of the last call, until text follows it
+        self._wrapped = False  # whether that call's wrapper is still open
+        self._holding = False  # whether that call is held back
+        self._sent = False  # whether any of it has gone out
+        self._count = 0  # calls that have gone out
         self._held: list[CallPiece] = []
-        self._held_text = ""  # of `_held`, once the reasoning has closed
+        self._held_reasoning: str | None = None  # their text, once the reasoning has closed
+
+    @property
+    def undecided(self) -> bool:
+        """Whether the reasoning may yet be opened."""
+        return self._start is not None
 
     @property
     def holds_calls(self) -> bool:
-        """Whether the reasoning ends, so far, in a complete call."""
-        return bool(self._held) and self._held[-1].last
+        """Whether the output ends, so far, in a complete call that is held back."""
+        return bool(self._held) and self._held[-1].last and not self._call
 
     def feed(self, text: str, final: bool = False, ended: bool = False) -> list[Delta]:
         """`final` gives up what was held back. `ended` adds that the model chose to stop here."""
-        self._buffer, self._at = self._buffer[self._at - 1 :] + text + END * ended, 1
-        while self._read_value(self._call, final) if self._call else self._read_text(final):
-            pass
+        self._admit(text if self._start is None else self._decide(text, final))
+        self._read()
         if final:
+            ended &= not self.stop.found
+            if not (ended or self.thinking or self._call):
+                self._drop_start_of_call()
+            self._admit("", True, ended)
+            self._read()
             self._finish(ended)
         out, self._out = self._out, []
         return out
 
-    def _read_text(self, final: bool) -> bool:
-        if not (self.thinking or self._tools):
-            self._text(self._take(len(self._buffer) - self._at))
+    def _read(self) -> None:
+        while self._read_call(self._call) if self._call else self._read_text():
+            pass
+
+    def _drop_start_of_call(self) -> None:
+        """The output was cut short, and what is unread may have become a marker."""
+        rest = self._buffer.peek(len(self._buffer))
+        if (self._binding or rest.startswith(self._format.call_tags)) and not self._quoting.place:
+            self._buffer.take(len(rest))
+
+    def _decide(self, text: str, final: bool) -> str:
+        text, tag = f"{self._start}{text}", self._format.think_open
+        rest = text.lstrip()
+        self._start = None
+        if len(text) - len(rest) > MOST_SPACE:
+            return text
+        if rest.startswith(tag):
+            self.thinking = self._after_tag = True
+            return rest.removeprefix(tag)
+        if final or not tag.startswith(rest):
+            return text
+        self._start = text
+        return ""
+
+    def _admit(self, text: str, final: bool = False, ended: bool = False) -> None:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        if not self.thinking:
+            text = self.stop.feed(text, final)
+        self._buffer.add(text + END * (ended and not self.stop.found), final)
+
+    def _read_text(self) -> bool:
+        """False once it needs more."""
+        buffer = self._buffer
+        if not (self.thinking or self._syntax_of):
+            self._text(buffer.take(len(buffer)))
             return False
-        patterns = _in_text(self.thinking, bool(self._tools), bool(self._bracketed))
-        before, match = self._next(patterns, final)
+        if self._syntax and (goes_on := self._read_after_call(self._syntax)) is not False:
+            return bool(goes_on)
+        markers = self._in_reasoning if self.thinking else self._openers
+        before, found = buffer.take_until(markers, self._counts)
         self._text(before)
-        if not match:
+        if not found:
             return False
-        marker = self._take(len(match[0]))
-        if marker == THINK_CLOSE:
+        if syntax := self._syntax_of.get(found.marker):
+            self._open_call(syntax, found)
+        elif (closes := self._closes_reasoning(found.text)) is None:
+            return False
+        elif closes:
+            buffer.take(len(found.text))
             self._close_reasoning()
-        elif marker != _CALL_CLOSE:
-            self._open_call(match)
-        elif self._after_call and self.thinking:
-            self._withheld.append(marker)
-        elif self._after_call:
-            self._withheld = []
         else:
-            self._text(marker)
+            self._text(buffer.take(len(found.text)))
         return True
 
-    def _read_value(self, call: CallWriter, final: bool) -> bool:
-        if self._inline is None:
-            if self._at == len(self._buffer):
-                return False
-            self._inline = self._buffer[self._at] != "\n"
-            self._skip = int(not self._inline)
-        patterns = _in_value(self.thinking, self._inline, bool(self._bracketed))
-        text, match = self._next(patterns, final)
-        if text:
-            call.write(text[self._skip :])
-            self._skip = 0
-            if self.thinking:
-                self._withheld.append(text)
-        if not match:
-            self._send(call.take())
-        elif match[0] in _ABANDONED:
-            self._call = None
-            self._demote_calls()
-        else:
-            self._take(len(match[0]))
-            self._go_on(call, match)
-        return bool(match)
+    def _counts(self, found: Found) -> bool:
+        syntax = self._syntax_of.get(found.marker)
+        return syntax is None or syntax.counts(found)
 
-    def _next(self, patterns: Patterns, final: bool) -> tuple[str, re.Match[str] | None]:
-        """Takes the plain text, and leaves the marker after it."""
-        at, match = patterns.search(self._buffer, self._at, final, self._counts)
-        return self._take(at - self._at), match
-
-    def _counts(self, match: re.Match[str]) -> bool:
-        names = match.groupdict()
-        if not self._bracketed.issuperset(filter(_has_brackets, names.values())):
+    def _read_after_call(self, syntax: CallSyntax) -> bool | None:
+        """Closing tags, right or wrong, and the next of a list. None if it needs more."""
+        self._text(self._buffer.take_run(_BLANK))
+        inside = (*syntax.continuers, *syntax.closers) if self._wrapped else ()
+        found = self._buffer.starts_with(_markers(*inside, _STRAY_CLOSER))
+        if found is None:
+            return None
+        if not found or found.text == self._format.think_close:
             return False
-        if "awaited" in names:
-            return self._call is not None and self._call.awaits(names["awaited"])
-        return "bare" not in names or names["bare"] in self._tools
+        if found.marker in syntax.continuers:
+            self._open_call(syntax, found)
+            return True
+        self._wrapped &= found.marker not in syntax.closers
+        closer = self._buffer.take(len(found.text))
+        self._withheld = [*self._withheld, closer] if self._holding else []
+        return True
 
-    def _take(self, count: int) -> str:
-        self._at += count
-        return self._buffer[self._at - count : self._at].removesuffix(END)
+    def _closes_reasoning(self, tag: str) -> bool | None:
+        """Quoted, the tag closes it only if it stands as the model's own would. None: too soon."""
+        place, quoting = self._quoting.place, self._quoting
+        if place not in ("span", "fence") or self._syntax:
+            return True
+        if place == "fence" and (quoting.saw_watched or not quoting.at_line_start):
+            quoting.saw_watched = False
+            return False
+        wanted = "\n\n" if place == "fence" else "\n"
+        after = self._buffer.peek(len(tag) + len(wanted)).removeprefix(tag)
+        if not wanted.startswith(after.removesuffix(END)):
+            return False
+        return True if after == wanted or self._buffer.final else None
+
+    def _close_reasoning(self) -> None:
+        self._held_reasoning = "".join(self._withheld) if self._held else None
+        self._withheld, self._wrapped = [], False
+        self.thinking, self._after_tag = False, True
+        old, self._buffer = self._buffer, Buffer()
+        self._quoting = Quoting(self._format.think_open)
+        ended = old.peek(len(old)).endswith(END)
+        self._admit(old.take(len(old)), old.final, ended)
 
     def _text(self, text: str) -> None:
-        if self._after_reasoning:
-            text = text.lstrip("\n")
-            self._after_reasoning = not text
+        if not text:
+            return
+        if self.thinking or self._syntax_of:
+            self._quoting.add(text)
         blank = not text.strip()
-        if blank and (self._after_call or not text):
+        if blank and (self._syntax or self._held):
             self._withheld.append(text)
             return
         if self._held:
             self._demote_calls()
-        self._after_call = False
-        self.answered |= not (self.thinking or blank)
+        self._syntax = None
+        self._say(text)
+
+    def _say(self, text: str) -> None:
+        self.answered |= not (self.thinking or text.isspace() or not text)
         # Line breaks before a call or the reasoning's end belong to the format.
-        shown = text.rstrip("\n") if self.thinking or self._tools else text
+        shown = text.rstrip("\n") if self.thinking or self._syntax_of else text
         if shown:
             whole = "".join(self._withheld) + shown
             self._out.append(Delta(whole) if self.thinking else Delta("", whole))
             self._withheld = []
         self._withheld.append(text[len(shown) :])
 
-    def _close_reasoning(self) -> None:
-        self._held_text = "".join(self._withheld) if self._held else ""
-        self._withheld = []
-        self._buffer, self._at = "\n" + self._buffer[self._at :], 1
-        self.thinking, self._after_reasoning = False, True
-
-    def _open_call(self, match: re.Match[str]) -> None:
-        if not self.thinking:
-            if self._held:
-                self._demote_calls()
-            self._withheld, self.answered = [], True
-        name = match[1]
-        self._call = CallWriter(self._tools.get(name) or Tool(name), self._count)
-        self._count += 1
-        self._after_call = self._after_reasoning = False
-        self._go_on(self._call, match)
-
-    def _go_on(self, call: CallWriter, match: re.Match[str]) -> None:
-        """After a marker that opens the next parameter, or else ends the call."""
+    def _open_call(self, syntax: CallSyntax, found: Found) -> None:
+        if self._held_reasoning is not None:
+            self._demote_calls()
+        breaks: tuple[str, ...] | None = None
         if self.thinking:
-            self._withheld.append(match[0].removesuffix(END))
-        names = match.groupdict()
-        if key := names.get("key") or names.get("awaited"):
-            call.begin(key)
-            self._inline = None
-        else:
-            self._call, self._after_call = None, True
-        self._send(call.take(last=not key))
+            close = self._format.think_close
+            breaks = f"\n{close}", f"{close}\n\n"
+        elif self._held or self._quoting.place:
+            breaks = (f"\n{fence[:3]}",) if (fence := self._quoting.fence) else ()
+        self._holding, self._sent, self._syntax = breaks is not None, False, syntax
+        self.answered |= not self.thinking
+        index = self._held[-1].index + 1 if self._held else self._count
+        self._call = syntax.reader(found, index, breaks)
 
-    def _send(self, pieces: tuple[CallPiece, ...]) -> None:
-        if self.thinking:
+    def _read_call(self, call: CallReader) -> bool:
+        text, pieces, state = call.read(self._buffer)
+        self._withheld.append(text)
+        if self._holding:
             self._held += pieces
-        elif pieces:
+        elif pieces or self._sent:
+            self._count += not self._sent
+            self._withheld, self._sent = [], True
             self._out.append(Delta(calls=pieces))
+        if state == "open":
+            return False
+        self._call, self._wrapped = None, state == "wrapped"
+        if state == "broken":
+            self._demote_calls()
+        return True
 
     def _demote_calls(self) -> None:
-        """The held calls were drafts, and their text is reasoning after all."""
-        text = "".join(self._withheld) if self.thinking else self._held_text
-        shown = text.rstrip("\n")
-        self._out.append(Delta(shown))
-        if self.thinking:
-            self._withheld = [text[len(shown) :]]
-        self._held, self._count = [], 0
+        """What has not gone out was no call, and is text after all."""
+        self._held, self._syntax = [], None
+        if self._held_reasoning is not None:
+            self._out.append(Delta(self._held_reasoning.rstrip("\n")))
+            self._held_reasoning = None
+        else:
+            text, self._withheld = "".join(self._withheld), []
+            self._say(text)
 
     def _finish(self, ended: bool) -> None:
-        if self.holds_calls and ended and not self._drafts_only:
+        drafted = self.thinking or self._held_reasoning is not None
+        if self.holds_calls and ended and not (drafted and self._binding):
             self._out.append(Delta(calls=tuple(self._held)))
-        elif self._held:
+        elif self._held or (self._call and self._holding):
             self._demote_calls()
-        elif not (self.thinking or self._after_call):
+        elif not (self.thinking or self._syntax):
             self._out.append(Delta("", "".join(self._withheld)))
         self._held, self._withheld = [], []

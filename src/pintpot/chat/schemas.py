@@ -8,9 +8,16 @@ from urllib.parse import unquote
 Schema = Mapping[str, Any]
 
 TYPES = frozenset(["string", "integer", "number", "boolean", "null", "array", "object"])
+# The keywords that narrow a type down. Any other is a note, a type, or a way to combine schemas.
+LIMITS = frozenset(
+    """enum const pattern format minLength maxLength minimum maximum exclusiveMinimum
+    exclusiveMaximum multipleOf minItems maxItems uniqueItems contains minContains maxContains
+    unevaluatedItems minProperties maxProperties patternProperties propertyNames dependencies
+    dependentRequired dependentSchemas unevaluatedProperties not if then else""".split()  # noqa: SIM905
+)
 # References can loop or multiply, and the engine's thread waits while they are followed.
 _MAX_STEPS = 1 << 16
-_MAX_DEPTH = 32
+MAX_DEPTH = 32
 _COMBINERS = ("$ref", "allOf", "anyOf", "oneOf")
 _PYTHON_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 _IMPLIED_BY = {
@@ -69,7 +76,7 @@ def branches(schema: object, root: Schema) -> list[Schema]:
             return [{}]
         found: list[Schema] = [{k: v for k, v in node.items() if k not in _COMBINERS}]
         for options in _conditions(node, root):
-            if depth > _MAX_DEPTH or not affords(len(options)):
+            if depth > MAX_DEPTH or not affords(len(options)):
                 break
             others = [each for option in options for each in expand(mapping(option), depth + 1)]
             cost = len(others) * sum(map(_size, found)) + len(found) * sum(map(_size, others))
@@ -82,7 +89,7 @@ def branches(schema: object, root: Schema) -> list[Schema]:
 
 def loosen(schema: object, depth: int = 0) -> Schema:
     """Its shape alone, without the keywords that can be hard to enforce."""
-    node = mapping(schema) if depth < _MAX_DEPTH else {}
+    node = mapping(schema) if depth < MAX_DEPTH else {}
     result: dict[str, Any] = {}
     if values := choices(node):
         result["enum"] = values
@@ -104,6 +111,19 @@ def loosen(schema: object, depth: int = 0) -> Schema:
     if str(node.get("$ref")).startswith("#"):
         result["$ref"] = node["$ref"]
     return result
+
+
+def unwrapped(given: Schema) -> Any:
+    """The schema in OpenAI's {"name", "schema", "strict"}, or else `given`, which is one itself."""
+    return given.get("schema", given)
+
+
+def is_only_a_wrapper(given: Schema) -> bool:
+    return bool(given) and given.keys() <= {"name", "strict", "description"}
+
+
+def without_notes(schema: Schema) -> Schema:
+    return {k: v for k, v in schema.items() if k not in ("description", "title", "default")}
 
 
 def required(schema: Schema) -> list[str]:

@@ -1,6 +1,6 @@
 """From a conversation to its prompt, through the model's own chat template."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import count, repeat
@@ -11,18 +11,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.chat import renderer
-from pintpot.chat.images import IMAGE_PAD, IMAGE_PLACE, VISION_END, VISION_START
+from pintpot.chat.formats import ChatFormat, format_of
+from pintpot.chat.images import IMAGE_PAD, IMAGE_PLACE, UNREADABLE_IMAGE, VISION_END, VISION_START
 from pintpot.chat.messages import (
-    RESULT_CLOSE,
-    RESULT_OPEN,
     Conversation,
     Message,
     is_wrapped_result,
     normalize_messages,
     wrap_tools,
 )
-from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
+from pintpot.chat.probing import Habits
 from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.tool_history import with_tools_shown
 from pintpot.chat.tools import MAX_NESTING, read_tools
 from pintpot.errors import ModelError, RequestError
 
@@ -44,6 +44,7 @@ class Shown(NamedTuple):
 
     source: object
     unanswered: bool  # whether no turn of the assistant follows it
+    newest: bool  # whether it is in the user's newest message, and so no part of the history
 
 
 @dataclass(frozen=True)
@@ -53,11 +54,14 @@ class Prompt:
     boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
     answer_start: str  # what a prefill has already said
     images: Sequence[tuple[int, Shown]] = ()  # with the index of each one's placeholder
+    may_think: bool = False  # whether it leaves the model to open a think block
 
 
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer, sees: bool = False) -> None:
         self.source = source or _CHATML
+        self.format = format_of(self.source)
+        self._habits = Habits(self.source, self._run)
         self._sees = sees
         self._tokenizer = tokenizer
         try:
@@ -71,14 +75,22 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> str:
         """The prompt as text, for people: it no longer shows which parts the messages wrote."""
         text, prefill, _ = self._render(conversation, str, str)
-        return text + _continuation(text, prefill, str)[0]
+        return text + _continuation(text, prefill, str, self.format)[0]
 
-    def encode(self, conversation: Conversation, context: int | None = None) -> Prompt:
-        """Only the template can write control tokens. `context` is as in `Tokenizer.encode`."""
-        tokenizer = self._tokenizer
+    def encode(
+        self,
+        conversation: Conversation,
+        context: int | None = None,
+        unreadable: Collection[int] = (),
+    ) -> Prompt:
+        """Only the template can write control tokens. `context` is as in `Tokenizer.encode`.
+
+        The `unreadable` images, counted from 0, become notes.
+        """
+        tokenizer, form = self._tokenizer, self.format
         shields = cache(tokenizer.shield), cache(self._shield_quoted)  # most strings are keys
-        text, prefill, images = self._render(conversation, *shields)
-        more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield)
+        text, prefill, images = self._render(conversation, *shields, unreadable)
+        more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield, form)
         tokens = tokenizer.encode_shielded(text + more, context)
         places = np.flatnonzero(tokens == tokenizer.image_id).tolist() if images else []
         if len(places) != len(images):
@@ -87,40 +99,57 @@ class ChatTemplate:
                 f"vocabulary place {len(places)}. Use the model's own template."
             )
         placed = list(zip(places, images, strict=True))
-        return Prompt(tokens, thinking, self._boundaries(tokens), answer_start, placed)
+        decided = thinking or prefill is not None or text.rstrip().endswith(form.think_close)
+        may_think = form.think_open in self.source and not decided
+        return Prompt(tokens, thinking, self._boundaries(tokens), answer_start, placed, may_think)
 
     def _render(
-        self, conversation: Conversation, shield: _Change, shield_quoted: _Change
+        self,
+        conversation: Conversation,
+        shield: _Change,
+        shield_quoted: _Change,
+        unreadable: Collection[int] = (),
     ) -> tuple[str, Message | None, list[Shown]]:
         """Up to where the answer starts; the message that it continues, if any; and its images."""
         read_tools(conversation.tools)
         check_switches(conversation.template_kwargs)
-        messages = normalize_messages(conversation.messages, self._sees)
+        messages = normalize_messages(conversation.messages, self._sees, self.format)
         unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         prefill = messages.pop() if conversation.prefill and unfinished else None
-        images = _take_images(messages)
+        images = _take_images(messages, unreadable)
+        tools = wrap_tools(conversation.tools or ())
+        messages = with_tools_shown(messages, tools, self.format, self._habits)
         given = {
-            "add_generation_prompt": True,
-            "documents": None,
             **conversation.template_kwargs,
-            "tools": wrap_tools(conversation.tools or ()) or None,
+            "tools": tools or None,
         }
+        effort = given.pop("reasoning_effort", None)
+        if effort is not None and (level := self._habits.nearest_effort(_as_data(effort, shield))):
+            given["reasoning_effort"] = level
         marks = _image_marks(bool(conversation.template_kwargs.get("add_vision_id")))
         variables = _as_data(given, shield) | {
             "messages": [
-                _shown(m, shield_quoted if m["role"] in ("user", "tool") else shield, marks)
+                _shown(
+                    m,
+                    shield_quoted if m["role"] in ("user", "tool") else shield,
+                    marks,
+                    self.format,
+                )
                 for m in messages
             ],
-            "bos_token": self._tokenizer.bos_text,
-            "eos_token": self._tokenizer.eos_text,
         }
         try:
-            return renderer.shared.render(self.source, variables), prefill, images
+            return self._run(variables), prefill, images
         except renderer.RenderError as error:
             raise RequestError(
                 f"The model's chat template {error}. If the messages are sound, give another "
                 "with --chat-template-file."
             ) from None
+
+    def _run(self, variables: dict[str, Any]) -> str:
+        usual = {"add_generation_prompt": True, "documents": None, "tools": None}
+        ends = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
+        return renderer.shared.render(self.source, usual | variables | ends)
 
     def _shield_quoted(self, text: str) -> str:
         """A file or a web page must not be able to end a tool's result, or forge a call."""
@@ -130,18 +159,18 @@ class ChatTemplate:
         """After each turn, the system block first, and before the new turn's think block."""
         ends = (np.flatnonzero(tokens == end).tolist() for end in self._tokenizer.stop_ids)
         found = sorted(index + 1 for indices in ends for index in indices)
-        tag = self._tokenizer.encode(THINK_OPEN)
+        tag = self._tokenizer.encode(self.format.think_open)
         last_turn = found[-1] if found else 0
         if len(tag) == 1 and (places := np.flatnonzero(tokens[last_turn:] == tag[0])).size:
             found.append(last_turn + int(places[0]))
         return found
 
 
-def _shown(message: Message, shield: _Change, marks: Iterator[str]) -> Message:
+def _shown(message: Message, shield: _Change, marks: Iterator[str], form: ChatFormat) -> Message:
     """Its images are written into its text, so that a template need know nothing of them."""
     text, opening, closing = message["content"], "", ""
-    if message["role"] == "user" and is_wrapped_result(text):
-        opening, closing = RESULT_OPEN, RESULT_CLOSE
+    if message["role"] == "user" and is_wrapped_result(text, form):
+        opening, closing = form.result_open, form.result_close
         text = text.strip()[len(opening) : -len(closing)]
     first, *rest = map(shield, text.split(IMAGE_PLACE))
     content = "".join([opening, first, *(next(marks) + each for each in rest), closing])
@@ -149,13 +178,21 @@ def _shown(message: Message, shield: _Change, marks: Iterator[str]) -> Message:
     return shown | {"content": content}
 
 
-def _take_images(messages: list[Message]) -> list[Shown]:
+def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[Shown]:
     answered = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
-    return [
-        Shown(source, number > answered)
-        for number, message in enumerate(messages)
-        for source in message.pop("images", ())
-    ]
+    shown, numbers = [], count()
+    for place, message in enumerate(messages):
+        if images := message.pop("images", ()):
+            first, *rest = message["content"].split(IMAGE_PLACE)
+            parts = [first]
+            for image, text in zip(images, rest, strict=True):
+                if next(numbers) in unreadable:
+                    parts += UNREADABLE_IMAGE, text
+                else:
+                    parts += IMAGE_PLACE, text
+                    shown.append(Shown(image.source, place > answered, image.newest))
+            message["content"] = "".join(parts)
+    return shown
 
 
 def _image_marks(numbered: bool) -> Iterator[str]:
@@ -163,22 +200,24 @@ def _image_marks(numbered: bool) -> Iterator[str]:
     return (f"Picture {n}: {mark}" for n in count(1)) if numbered else repeat(mark)
 
 
-def _continuation(prompt: str, prefill: Message | None, shield: _Change) -> tuple[str, bool, str]:
+def _continuation(
+    prompt: str, prefill: Message | None, shield: _Change, form: ChatFormat
+) -> tuple[str, bool, str]:
     """What a prefill adds to the prompt, whether that leaves it thinking, and the answer so far."""
-    thinking = prompt.rstrip().endswith(THINK_OPEN)
+    thinking = prompt.rstrip().endswith(form.think_open)
     if prefill is None:
         return "", thinking, ""
     reasoning, content = prefill.get("reasoning_content", ""), prefill["content"]
     if not thinking:
         return shield(content), False, content
     closed = bool(content)
-    if not reasoning and content.lstrip().startswith(THINK_OPEN):
-        block = content.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
-        reasoning, close, content = block.partition(THINK_CLOSE)
+    if not reasoning and content.lstrip().startswith(form.think_open):
+        block = content.lstrip().removeprefix(form.think_open).lstrip("\n")
+        reasoning, close, content = block.partition(form.think_close)
         closed, content = bool(close), content.lstrip("\n")
     if not closed:
         return shield(reasoning), True, ""
-    return f"{shield(reasoning.strip())}\n{THINK_CLOSE}\n\n{shield(content)}", False, content
+    return f"{shield(reasoning.strip())}{form.end_of_reasoning}{shield(content)}", False, content
 
 
 def check_switches(variables: Mapping[str, Any]) -> None:

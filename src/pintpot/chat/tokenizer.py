@@ -11,6 +11,7 @@ from gguf import TokenType
 from numpy.typing import NDArray
 
 from pintpot.chat.bpe import build_bpe, slices, spelling_to_bytes
+from pintpot.chat.formats import FORMATS
 from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
 from pintpot.chat.memo import Memo
 from pintpot.errors import ContextOverflowError, RequestError
@@ -19,7 +20,7 @@ from pintpot.formats.checkpoint import Vocabulary
 # Files name one end token, and models use two.
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 # The output is parsed by these, so they stay text even if a converter made them control tokens.
-_MARKUP = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+_MARKUP = frozenset(tag for each in FORMATS for tag in each.parsed_tags)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 # Breaks the spelling of a control token. Text cannot forge it: surrogates are replaced first.
 _SHIELD = "\ud800"

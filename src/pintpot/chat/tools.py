@@ -1,6 +1,9 @@
 """The tools that a request offers, and the JSON that a parameter's text stands for."""
 
+import ast
 import json
+import re
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,7 +13,8 @@ from pintpot.chat.schemas import Schema
 from pintpot.errors import RequestError
 
 MAX_NESTING = 100
-_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+_LONGEST_LITERAL = 1 << 16  # Python's parser takes far more memory than its input
+_LITERAL_START = re.compile(r"\s*([\[{]|True|False|None)")
 
 
 class Parameter:
@@ -33,9 +37,8 @@ class Parameter:
         if any(text in (schemas.choices(branch) or ()) for branch in self.branches):
             return None
         may_be_string = "string" in self.types
-        source = text if may_be_string else _PYTHON_WORDS.get(text.strip(), text)
         try:
-            value = json.loads(source, strict=False)  # models leave line breaks in strings
+            value = json.loads(text, strict=False) if may_be_string else read_value(text)
             kind = schemas.type_of(value)
             if kind == "number" and kind not in self.types and value.is_integer():
                 value, kind = int(value), "integer"
@@ -62,9 +65,9 @@ class Tool:
         return schemas.branches(self.schema, self.schema)
 
     @property
-    def names(self) -> list[str]:
-        """Its own, and those in its schema's `properties`."""
-        return [self.name, *schemas.mapping(self.schema.get("properties"))]
+    def keys(self) -> list[str]:
+        """Those in its schema's `properties`."""
+        return list(schemas.mapping(self.schema.get("properties")))
 
     def declares(self, key: str) -> bool:
         return any(key in schemas.mapping(form.get("properties")) for form in self.forms)
@@ -95,6 +98,22 @@ def function_of(item: object, where: str) -> Mapping[str, Any]:
     if isinstance(function, Mapping) and isinstance(function.get("name"), str) and function["name"]:
         return function
     raise RequestError(f"{where} must be an object with a function.name.")
+
+
+def read_value(text: str) -> Any:
+    """JSON, or a Python literal that JSON could have said. Raises ValueError."""
+    try:
+        return json.loads(text, strict=False)  # models leave line breaks in strings
+    except RecursionError:
+        raise ValueError("it is nested too deeply") from None
+    except ValueError:
+        if len(text) > _LONGEST_LITERAL or not _LITERAL_START.match(text):
+            raise
+    try:
+        with warnings.catch_warnings(action="ignore"):  # of escapes that Python does not know
+            return json.loads(json.dumps(ast.literal_eval(text.strip())))
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(error) from None
 
 
 def too_deep(value: object, levels: int = MAX_NESTING) -> bool:

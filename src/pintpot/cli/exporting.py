@@ -136,12 +136,13 @@ def _llama(
 
 
 def _vllm(chosen: dict[str, Any], notes: list[str]) -> list[list[str]]:
+    from pintpot.chat.formats import format_of
     from pintpot.hub import read_headers
 
     model = chosen.pop("model")
     if model == "demo" or "gguf" in model.lower() or (":" in model and not os.path.isabs(model)):
         notes.append("warning: vLLM may not read this GGUF. Put a safetensors model in its place.")
-    flags, left_out = vllm_flags(chosen, read_headers(model).architecture)
+    flags, left_out = vllm_flags(chosen, format_of(read_headers(model).chat_template).vllm_parsers)
     notes += _left_out("vLLM", left_out)
     return [["vllm", "serve", model], *flags]
 

@@ -25,7 +25,10 @@ NOWHERE = Kind(0)
 
 
 class Cutter:
-    def __init__(self, pace: Pace, recurrent: bool, grain: int, spare_slots: int) -> None:
+    def __init__(
+        self, pace: Pace, recurrent: bool, grain: int, spare_slots: int, spare_outputs: int = 1
+    ) -> None:
+        self._scored = min(spare_outputs, SHORT_SPAN)
         self.pace = pace
         self._recurrent = recurrent
         self._grain = grain
@@ -67,13 +70,19 @@ class Cutter:
 
     def reads_long(self, sequence: Sequence) -> bool:
         """A prompt's last few tokens round as they do in a cold run, wherever it resumes."""
-        return sequence.prefilling and self.pace.chunk(sequence.read) > SHORT_SPAN
+        return (
+            sequence.prefilling
+            and not sequence.scoring
+            and self.pace.chunk(sequence.read) > SHORT_SPAN
+        )
 
     def next_span(self, sequence: Sequence) -> tuple[int, dict[int, Kind]]:
         """How many tokens to read next, and the snapshots to take among them."""
         if not sequence.prefilling:
             # More than one only after pre-emption: short spans give the bits that decoding gave.
             return min(sequence.length - sequence.read, SHORT_SPAN), {}
+        if sequence.scoring:
+            return min(sequence.prompt_length - sequence.read, self._scored), {}
         end = sequence.prompt_length
         if self._recurrent and not self._grain:
             stops = [*sequence.marks, sequence.due]

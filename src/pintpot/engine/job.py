@@ -11,7 +11,16 @@ import numpy as np
 
 from pintpot.engine.pictures import Pictures
 from pintpot.engine.pool import Ids
-from pintpot.engine.request import Drafts, Event, Finish, Reason, Request, Source
+from pintpot.engine.request import (
+    Drafts,
+    Event,
+    Finish,
+    PromptScores,
+    Reason,
+    Request,
+    Source,
+    Token,
+)
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.shift import History, kept_tokens, shift
@@ -34,7 +43,7 @@ class Job:
         length = len(request.prompt)
         if length == 0:
             raise RequestError("The prompt is empty. Give it at least one token.")
-        if length >= ctx_size and keep is None:
+        if length >= ctx_size and (keep is None or request.scores_prompt):
             raise ContextOverflowError(length, ctx_size)
         tokens = _token_ids("The prompt", request.prompt, vocab_size)
         _token_ids("logit_bias", request.sampling.logit_bias, vocab_size)
@@ -62,9 +71,11 @@ class Job:
         self._prompt_length = len(prompt)
         self._prompt_read = 0
 
-        self.sequence = Sequence(
-            history, self._room(len(prompt)), request.use_cache, self._max_tokens > 0
-        )
+        # A cached prefix has no logits.
+        use_cache = request.use_cache and not request.scores_prompt
+        self.sequence = Sequence(history, self._room(len(prompt)), use_cache, self._max_tokens > 0)
+        self.sequence.scoring = request.scores_prompt
+        self._scores = [Token(int(prompt[0]))]
         self.totals = Totals()  # the engine puts its own here
         self.cancelled = False  # the one field that other threads write
         self.ended = False
@@ -90,6 +101,19 @@ class Job:
     def note_progress(self) -> None:
         """Call it before the sequence gives back its memory, and forgets how far it has read."""
         self._prompt_read = self.prompt_read
+
+    def score_prompt(self, rows: Logits) -> Logits:
+        """`rows` follow each token just read. Returns the one to sample from, if it is there."""
+        sequence = self.sequence
+        for place, row in enumerate(rows, sequence.read - len(rows) + 1):
+            if place == len(self._scores) < self._prompt_length:  # not again, after pre-emption
+                token = int(sequence.tokens[place])
+                self._scores.append(self._sampler.score(row, token, self._top_logprobs or 1))
+        if sequence.prefilling:
+            return rows[:0]
+        sequence.scoring = False
+        self._emit(PromptScores(self._scores))
+        return rows[len(rows) - sequence.wants_logits :]
 
     def sample(self, logits: Logits) -> int:
         token = self._sampler.sample(logits, self._top_logprobs)

@@ -64,8 +64,8 @@ class Guide(Protocol):
         To force a token, ban the rest and give it a finite logit. To end, force a stop token.
         """
 
-    def accept(self, token: int) -> None:
-        """Learn which token was picked, before its event goes out."""
+    def accept(self, token: int) -> int | None:
+        """Learn which token was picked. It may return another, which then takes its place."""
 
 
 @dataclass(frozen=True)
@@ -114,6 +114,7 @@ class Request:
     boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
     guide: Guide | None = None  # it has state, so each request needs its own
     pictures: Sequence[Picture] = ()
+    scores_prompt: bool = False  # reads it all again, for its tokens' log-probabilities
 
     def __post_init__(self) -> None:
         _require_whole("max_tokens", self.max_tokens or 0, 0)
@@ -129,6 +130,13 @@ class Token:
     id: int
     logprob: float | None = None  # set with `top`, when the request asks for them
     top: tuple[tuple[int, float], ...] = ()  # (id, log-probability), best first
+
+
+@dataclass(frozen=True)
+class PromptScores:
+    """A request's first event, if it asks. The prompt's first token has no log-probability."""
+
+    tokens: Sequence[Token]
 
 
 @dataclass(frozen=True)
@@ -161,7 +169,7 @@ class Finish:
     drafts: Mapping[Source, Drafts] = field(default_factory=dict)  # of the sources that were used
 
 
-Event = Token | Finish
+Event = PromptScores | Token | Finish
 
 
 def _require_whole(name: str, value: Any, least: float) -> None:

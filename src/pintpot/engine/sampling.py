@@ -63,12 +63,14 @@ class Sampler:
         """Overwrites `logits`. Raises ModelError if they are not numbers."""
         if not top_logprobs:
             return Token(self._pick(logits))
+        raw = logits.copy()
+        return self.score(raw, self._pick(logits), top_logprobs)
+
+    def score(self, logits: Logits, token: int, top_logprobs: int) -> Token:
         best, log_total = self._picker.rank(logits, min(int(top_logprobs), len(logits)))
         _require_finite(log_total)
-        raw = logits.copy()
-        token = self._pick(logits)
-        top = tuple((each, raw.item(each) - log_total) for each in best)
-        return Token(token, raw.item(token) - log_total, top)
+        top = tuple((each, logits.item(each) - log_total) for each in best)
+        return Token(token, logits.item(token) - log_total, top)
 
     def _pick(self, logits: Logits) -> int:
         self._picker.adjust(logits)
@@ -82,9 +84,9 @@ class Sampler:
                     "Drop one or the other."
                 )
             _require_finite(peak)
+        if self._guide and (instead := self._guide.accept(token)) is not None:
+            token = instead
         self._picker.add(token)
-        if self._guide:
-            self._guide.accept(token)
         return token
 
 

@@ -24,6 +24,7 @@ class Sequence:
     def __init__(self, prompt: History, room: int, use_cache: bool, wants_logits: bool) -> None:
         self.use_cache = use_cache
         self.wants_logits = wants_logits
+        self.scoring = False  # whether it wants logits after every token of its prompt
         self.restart(prompt, room)
 
         # These hold while it runs.
@@ -79,7 +80,7 @@ class Sequence:
 
     def span(self, count: int, as_long: bool) -> Span:
         start, end = self.read, self.read + count
-        outputs = int(end == self.length and self.wants_logits)
+        outputs = count if self.scoring else int(end == self.length and self.wants_logits)
         snapshots = tuple((each.position - start, each.slot) for each in self.pending)
         tokens = self._buffer[start:end]
         positions = self.pictures.positions(start, end)

@@ -42,7 +42,8 @@ class Stepper:
         step_seconds = STEP_SECONDS_WITH_DISK if tiers.disk.folder else STEP_SECONDS
         # A back end that snapshots inside a span does so because cutting one is dear.
         pace = Pace(ubatch_size, math.inf if backend.snapshot_grain else step_seconds)
-        cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots)
+        spare_outputs = min(backend.capacity.step_outputs - parallel + 1, ubatch_size)
+        cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots, spare_outputs)
         self.totals = Totals()
         self._memory = Memory(backend, tiers)
         self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
@@ -110,6 +111,8 @@ class Stepper:
         failure = None
         accepted = 0
         try:
+            if sequence.scoring:
+                rows = job.score_prompt(rows)
             for accepted in range(len(rows)):
                 picked.append(token := job.sample(rows[accepted]))
                 if accepted == len(drafts) or token != drafts[accepted]:

@@ -54,6 +54,7 @@ def with_settings(conversation: Conversation, settings: Settings) -> Conversatio
             "preserve_thinking": settings.preserve_thinking,
         },
         {"enable_thinking": conversation.thinking},
+        {"reasoning_effort": effort} if (effort := conversation.reasoning_effort) else {},
         conversation.template_kwargs,
         {"enable_thinking": False if budget == 0 else None},
     ]
@@ -63,7 +64,8 @@ def with_settings(conversation: Conversation, settings: Settings) -> Conversatio
         for name, value in layer.items()
         if value is not None or not name.endswith("_thinking")
     }
-    limit = None if budget == -1 else budget
+    # A template may have no switch, or let the system prompt overrule it.
+    limit = 0 if variables.get("enable_thinking") is False else None if budget == -1 else budget
     return replace(conversation, template_kwargs=variables, reasoning_budget=limit)
 
 

@@ -23,6 +23,8 @@ class TextRequest:
     use_cache: bool = True
     json_schema: Mapping[str, Any] | None = None  # the answer is JSON that fits this
     grammar: str = ""  # or text that fits this, in GBNF or Lark
+    reasoning_format: str | None = None  # in place of the setting
+    scores_prompt: bool = False  # gives the log-probabilities of the prompt's tokens too
 
 
 @dataclass(frozen=True)
@@ -33,10 +35,7 @@ class Job:
     stop: Sequence[str]
     reading: Reading
     rules: Rules
-
-    @property
-    def thinking(self) -> bool:
-        return self.reading.thinking
+    reasoning_format: str
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Piece:
     reasoning: str
     token: Token | None  # None for text that was held back
     calls: tuple[CallPiece, ...] = ()
+    prompt: Sequence[Token] = ()  # if it was scored: in a piece of its own, before all others
 
     def __str__(self) -> str:
         return self.content

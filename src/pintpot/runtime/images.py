@@ -1,5 +1,6 @@
 """From a conversation's images to the pictures in its prompt."""
 
+import logging
 from bisect import bisect_left
 from dataclasses import replace
 from functools import partial
@@ -13,29 +14,40 @@ from pintpot.chat.tokenizer import check_progress
 from pintpot.errors import RequestError
 from pintpot.runtime.media import Allowance, Media
 
+log = logging.getLogger(__name__)
+
 MAX_IMAGES = 1000
 
 
 def read_pictures(
     prompt: Prompt, media: Media, tower: vision.Tower, context: int | None = None
-) -> list[vision.Picture]:
-    """Stops early, with ContextOverflowError, if they are far too many for `context`."""
-    if len(prompt.images) > MAX_IMAGES:
+) -> tuple[list[vision.Picture], set[int]]:
+    """The pictures, and the numbers of the history's images that cannot be read.
+
+    Stops early, with ContextOverflowError, if they are far too many for `context`.
+    """
+    images = [image for _, image in prompt.images]
+    if (newest := sum(image.newest for image in images)) > MAX_IMAGES:
         raise RequestError(
-            f"The messages hold {len(prompt.images):,} images, and the limit is {MAX_IMAGES:,}. "
-            "Leave out the older ones."
+            f"The message holds {newest:,} images, and the limit is {MAX_IMAGES:,}. Send fewer."
         )
-    pictures: list[vision.Picture] = []
+    # The history from its end, so that the oldest are the ones that the limits leave out.
+    earlier = len(images) - newest
+    order = [*range(earlier, len(images)), *reversed(range(earlier))][:MAX_IMAGES]
+    pictures: dict[int, vision.Picture] = {}
     allowance, tokens = Allowance(), 0
-    for done, (_, image) in enumerate(prompt.images):
-        check_progress(tokens, done / len(prompt.images), context)
+    for done, number in enumerate(order):
+        check_progress(tokens, done / len(order), context)
         try:
-            pictures.append(tower.reader.read(media.read(image.source, allowance)))
+            pictures[number] = tower.reader.read(media.read(images[number].source, allowance))
         except RequestError as error:
-            which = f"Image {done + 1} of {len(prompt.images)}: " * (len(prompt.images) > 1)
-            raise RequestError(f"{which}{error}") from None
-        tokens += pictures[-1].tokens
-    return pictures
+            which = f"Image {number + 1} of {len(images)}: " * (len(images) > 1)
+            if images[number].newest:
+                raise RequestError(f"{which}{error}") from None
+            log.info("an earlier image is left out. %s%s", which, error)
+        else:
+            tokens += pictures[number].tokens
+    return [pictures[n] for n in sorted(pictures)], set(range(len(images))) - pictures.keys()
 
 
 def with_pictures(

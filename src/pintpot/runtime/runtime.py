@@ -10,8 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from pintpot.chat import Conversation, Reading, Tokenizer, renderer
+from pintpot import vision
+from pintpot.chat import Conversation, Prompt, Reading, Tokenizer, renderer
 from pintpot.chat.demands import Demands
+from pintpot.chat.schemas import unwrapped
 from pintpot.chat.steering import Rules, Steering
 from pintpot.chat.tokenizer import check_progress
 from pintpot.engine import Handle, Stats
@@ -30,7 +32,6 @@ from pintpot.runtime.media import Media
 from pintpot.runtime.transcriber import Listener, Transcriber
 from pintpot.settings import Settings
 from pintpot.step import Backend
-from pintpot.vision import Tower
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
 
@@ -45,7 +46,7 @@ class Runtime:
         plan: Plan,
         backend: Backend,
         sampling: Mapping[str, Any],
-        tower: Tower | None = None,
+        tower: vision.Tower | None = None,
     ) -> None:
         self.settings = plan.settings
         self.checkpoint = checkpoint
@@ -58,7 +59,7 @@ class Runtime:
         self.template = load_template(settings, checkpoint.chat_template, self.tokenizer, self.sees)
         self._tower = tower
         self._media = Media(settings)
-        self._demands = Demands(self.tokenizer)
+        self._demands = Demands(self.tokenizer, self.template.format)
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
         self._backend = backend
@@ -75,18 +76,20 @@ class Runtime:
         """Render and tokenize, and read any images. That can take seconds."""
         mode: Mode
         pictures: list[Picture] = []
+        if isinstance(asked.json_schema, Mapping):
+            asked = replace(asked, json_schema=unwrapped(asked.json_schema))
         if isinstance(asked.prompt, Conversation):
             conversation = with_settings(asked.prompt, self.settings)
-            prompt = self.template.encode(conversation, self._context)
-            if self._tower and prompt.images:
-                read = read_pictures(prompt, self._media, self._tower, self._context)
+            prompt, read = self._read(conversation, self._context)
+            if self._tower and read:
                 prompt, pictures = with_pictures(prompt, read, self._tower)
             tokens, boundaries = prompt.tokens, prompt.boundaries
-            mode = "thinking" if prompt.thinking else "answering"
+            budget = conversation.reasoning_budget
+            thinks = prompt.thinking or (prompt.may_think and budget != 0)
+            mode = "thinking" if thinks else "answering"
             reading, rules = self._demands.for_chat(
                 conversation, prompt, asked.json_schema, asked.grammar
             )
-            budget = conversation.reasoning_budget
             rules = replace(rules, budget=budget, end_loops=not asked.ignore_eos)
         else:
             tokens, boundaries, mode = np.array(self._encode(asked.prompt), np.int32), [], "raw"
@@ -101,21 +104,23 @@ class Runtime:
         request = Request(
             tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
         )
-        request = replace(request, boundaries=boundaries, pictures=pictures)
-        return Job(request, asked.stop, reading, rules)
+        request = replace(
+            request, boundaries=boundaries, pictures=pictures, scores_prompt=asked.scores_prompt
+        )
+        shown = asked.reasoning_format or self.settings.reasoning_format
+        return Job(request, asked.stop, reading, rules, shown)
 
     def count_tokens(self, conversation: Conversation) -> int:
         """The length of its prompt, which may exceed the context."""
-        prompt = self.template.encode(with_settings(conversation, self.settings))
-        pictures = read_pictures(prompt, self._media, self._tower) if self._tower else []
+        prompt, pictures = self._read(with_settings(conversation, self.settings))
         return len(prompt.tokens) + sum(picture.tokens - 1 for picture in pictures)
 
     def submit(self, job: Job, listener: Listener) -> Handle:
         """Start, or raise RequestError."""
         request = job.request
-        if job.thinking or job.rules.answer:
+        if job.reading.thinking or job.reading.may_think or job.rules.answer:
             request = replace(request, guide=Steering(job.rules, job.reading, self.tokenizer))
-        transcriber = Transcriber(job, self.tokenizer, self.settings.reasoning_format, listener)
+        transcriber = Transcriber(job, self.tokenizer, listener)
         transcriber.handle = self._engine.submit(request, transcriber)
         return transcriber.handle
 
@@ -159,6 +164,18 @@ class Runtime:
         self._backend.close()
         if self._tower:
             self._tower.close()
+
+    def _read(
+        self, conversation: Conversation, context: int | None = None
+    ) -> tuple[Prompt, list[vision.Picture]]:
+        """Its prompt, with one token for each picture."""
+        prompt = self.template.encode(conversation, context)
+        if not (self._tower and prompt.images):
+            return prompt, []
+        pictures, unreadable = read_pictures(prompt, self._media, self._tower, context)
+        if unreadable:
+            prompt = self.template.encode(conversation, context, unreadable)
+        return prompt, pictures
 
     def _encode(self, prompt: str | Sequence[int | str]) -> list[int]:
         parts = [prompt] if isinstance(prompt, str) else list(prompt)

@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from pintpot.chat import Delta, OutputReader, Tokenizer
-from pintpot.chat.parser import THINK_CLOSE, THINK_OPEN
 from pintpot.engine import Handle, Token
-from pintpot.engine.request import Event, Finish
+from pintpot.engine.request import Event, Finish, PromptScores
 from pintpot.runtime.events import Done, Job, Piece
 
 Listener = Callable[[Iterable[Piece | Done], bool], None]
@@ -20,9 +19,7 @@ once each and in order, so that it overlaps the next step.
 class Transcriber:
     """Only where the text can end the answer, as a stop string does, is it read at once."""
 
-    def __init__(
-        self, job: Job, tokenizer: Tokenizer, reasoning_format: str, listener: Listener
-    ) -> None:
+    def __init__(self, job: Job, tokenizer: Tokenizer, listener: Listener) -> None:
         self._reader = OutputReader(job.reading, job.stop)
         self._may_stop = bool(job.stop) or job.reading.one_call
         self._stop_tokens = job.request.stop_tokens
@@ -30,12 +27,16 @@ class Transcriber:
         self._listener = listener
         self._count = 0
         self._reasoning_tokens = 0
-        self._inlines = reasoning_format in ("none", "deepseek-legacy")
-        self._separates = reasoning_format != "none"
+        self._format = job.reading.format
+        self._inlines = job.reasoning_format in ("none", "deepseek-legacy")
+        self._separates = job.reasoning_format != "none"
         self._block_open = False
         self.handle: Handle | None = None
 
     def __call__(self, event: Event) -> None:
+        if isinstance(event, PromptScores):
+            self._listener([Piece("", "", None, prompt=event.tokens)], False)
+            return
         text: Iterable[Piece | Done]
         text = self._finish(event) if isinstance(event, Finish) else self._read(event)
         if self._may_stop:
@@ -52,9 +53,10 @@ class Transcriber:
         if self._reader.stopped:
             return
         self._count += 1
-        self._reasoning_tokens += self._reader.parser.thinking
+        thinking = self._reader.parser.thinking
         data = b"" if token.id in self._stop_tokens else self._tokenizer.token_bytes(token.id)
         first, *rest = self._reader.feed(data) or [Delta()]
+        self._reasoning_tokens += thinking or self._reader.parser.thinking
         yield self._piece(first, token)
         yield from map(self._piece, rest)
 
@@ -62,7 +64,7 @@ class Transcriber:
         reader = self._reader
         yield from map(self._piece, reader.finish(ended=finish.reason == "stop"))
         if self._block_open and not reader.parser.thinking:
-            yield Piece(f"\n{THINK_CLOSE}\n\n", "", None)
+            yield Piece(self._format.end_of_reasoning, "", None)
         if reader.stopped:
             finish = replace(finish, reason="stop", generated_tokens=self._count)
         yield Done(finish, reader.stop_string, reader.calls, self._reasoning_tokens)
@@ -74,9 +76,9 @@ class Transcriber:
     def _with_think_block(self, delta: Delta) -> str:
         text = delta.reasoning
         if text and not self._block_open:
-            text, self._block_open = f"{THINK_OPEN}\n{text}", True
+            text, self._block_open = f"{self._format.think_open}\n{text}", True
         if self._block_open and (delta.content or delta.calls):
-            text, self._block_open = f"{text}\n{THINK_CLOSE}\n\n", False
+            text, self._block_open = text + self._format.end_of_reasoning, False
         return text + delta.content
 
 

@@ -14,7 +14,7 @@ from pintpot.server import report
 from pintpot.server.anthropic_request import MessagesFields
 from pintpot.server.exchange import Events, Reply, Service
 from pintpot.server.failures import Failure
-from pintpot.server.fields import refuse
+from pintpot.server.foreign_fields import refuse
 from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, json_response
 

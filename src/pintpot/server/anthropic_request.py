@@ -13,10 +13,8 @@ from pintpot.server.conversation import (
     ToolChoice,
     function_call,
     function_tool,
-    only_text,
     shorthand,
 )
-from pintpot.server.fields import Format
 from pintpot.server.wire import Json, Shape
 
 _REQUIRED = {
@@ -148,21 +146,14 @@ class AnthropicToolChoice(Shape):
         return ToolChoice(mode, allowed, not self.disable_parallel_tool_use)
 
 
-class OutputConfig(Shape):
-    format: Format | None = None
-
-
 class MessagesFields(ConversationFields):
     messages: list[Message] = Field(min_length=1)
     system: Blocks = Field(default=[])
     tools: list[AnthropicTool] = Field(default=[])
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
-    stop: list[str] = Field(default=[], alias="stop_sequences")
-    output_config: OutputConfig = Field(default_factory=OutputConfig)
-    output_format: Format | None = None
 
     def prompt(self, runtime: Runtime) -> Conversation:
-        messages = [{"role": "system", "content": only_text(b.as_part())} for b in self.system]
+        messages = [{"role": "system", "content": [b.as_part()]} for b in self.system]
         messages += [item for message in self.messages for item in message.translated()]
         tools = [
             function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
@@ -176,7 +167,3 @@ class MessagesFields(ConversationFields):
         )
         choice = self.tool_choice.read()
         return self.conversation(messages, tools, choice, None if chosen else False, prefill=True)
-
-    def _answer_schema(self) -> Json | None:
-        form = self.output_config.format or self.output_format
-        return form.wanted() if form else super()._answer_schema()

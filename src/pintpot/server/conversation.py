@@ -1,17 +1,21 @@
 """What the three chat dialects share: the switches for reasoning, and the forms of tools."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
 from pydantic import AliasChoices, BeforeValidator, Field
 
 from pintpot.chat import Conversation
-from pintpot.errors import RequestError
-from pintpot.server.fields import Count, GenerationFields
+from pintpot.runtime import TextRequest
+from pintpot.server.exchange import Service
+from pintpot.server.fields import Count, Format, GenerationFields, Prompt, TextOptions
 from pintpot.server.wire import Json, Shape
 
-_BUDGET_NAMES = ("reasoning_budget", "thinking_budget", "thinking_budget_tokens")
+_BUDGET_NAMES = (
+    *("reasoning_budget", "reasoning_budget_tokens", "max_reasoning_tokens"),
+    *("thinking_budget", "thinking_budget_tokens", "thinking_token_budget", "max_thinking_tokens"),
+)
 
 
 def shorthand(expand: Callable[[str], Any], full: Any) -> BeforeValidator:
@@ -77,12 +81,18 @@ ToolChoiceField = Annotated[
 ]
 
 
+class OutputConfig(TextOptions):
+    effort: str | None = None
+
+
 class ConversationFields(GenerationFields):
     """Each dialect takes the others' switches, since proxies and plug-ins mix them."""
 
     chat_template_kwargs: Json = Field(default={})
     thinking: Thinking | bool | str | None = Field(
-        default=None, description="an object or a boolean"
+        default=None,
+        description="an object or a boolean",
+        validation_alias=AliasChoices("thinking", "think"),
     )
     reasoning: Thinking | bool | str | None = Field(
         default=None, description="an object or a boolean"
@@ -93,6 +103,18 @@ class ConversationFields(GenerationFields):
     reasoning_budget: Count | None = Field(
         default=None, validation_alias=AliasChoices(*_BUDGET_NAMES)
     )
+    reasoning_format: Literal["auto", "none", "deepseek", "deepseek-legacy"] | None = None
+    text: TextOptions = Field(default_factory=TextOptions)
+    output_config: OutputConfig = Field(default_factory=OutputConfig)
+    output_format: Format | None = None
+
+    def _text_request(self, service: Service, prompt: Prompt, top_logprobs: int) -> TextRequest:
+        asked = super()._text_request(service, prompt, top_logprobs)
+        return replace(asked, reasoning_format=self.reasoning_format)
+
+    def _answer_schemas(self) -> list[Json | None]:
+        forms = self.text.format, self.output_config.format, self.output_format
+        return [*super()._answer_schemas(), *(form.wanted() for form in forms if form)]
 
     def conversation(
         self,
@@ -111,6 +133,8 @@ class ConversationFields(GenerationFields):
         thinking = _first(*switches, *(given.on for given in asked))
         if thinking is None and budget is None:
             thinking = thinking_by_default
+        efforts = [self.reasoning_effort, self.output_config.effort, *(a.effort for a in asked)]
+        effort = next((each for each in efforts if isinstance(each, str) and each != "none"), None)
         return Conversation(
             messages,
             tools,
@@ -120,6 +144,7 @@ class ConversationFields(GenerationFields):
             parallel_tool_calls=choice.parallel,
             thinking=thinking,
             reasoning_budget=budget,
+            reasoning_effort=effort,
             prefill=prefill,
         )
 
@@ -138,16 +163,6 @@ def function_call(call_id: str, name: str, arguments: Json | str) -> Json:
 def flat_name(namespace: str, name: str) -> str:
     """The model knows of no namespaces."""
     return f"{namespace.removesuffix('__')}__{name}" if namespace else name
-
-
-def only_text(part: str | Json) -> str:
-    """For a part of the system prompt, or of what the assistant said."""
-    if isinstance(part, str):
-        return part
-    raise RequestError(
-        f"The system prompt and the assistant's turns take only text, not a part of type "
-        f"{part['type']!r:.40}. Put images in a message from the user."
-    )
 
 
 def _name(tool: NamedTool) -> str:

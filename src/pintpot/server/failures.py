@@ -7,11 +7,11 @@ from fastapi import Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
+from pintpot.errors import ContextOverflowError, QueueFullError, RequestError, UnavailableError
 from pintpot.runtime import Done, GenerationError
 from pintpot.server.wire import Json, json_response
 
-EXPECTED = (RequestError, QueueFullError, HTTPException, ClientDisconnect)
+EXPECTED = (RequestError, QueueFullError, UnavailableError, HTTPException, ClientDisconnect)
 
 _OPENAI_CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 _OPENAI_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
@@ -36,6 +36,8 @@ class Failure:
             return cls(error.status_code, error.detail, error.headers or {})
         if isinstance(error, QueueFullError):
             return cls(429, str(error), {"retry-after": "2"})
+        if isinstance(error, UnavailableError):
+            return cls(503, str(error), {"retry-after": "2"})
         if isinstance(error, ContextOverflowError):
             return cls(400, str(error), overflow=error)
         if isinstance(error, RequestError | ClientDisconnect):

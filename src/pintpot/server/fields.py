@@ -7,12 +7,22 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, StrictBool, StrictInt, StrictStr, model_validator
+from pydantic import (
+    AfterValidator,
+    AliasChoices,
+    Field,
+    StrictBool,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
 
 from pintpot.chat import Conversation, Tokenizer
+from pintpot.chat.schemas import is_only_a_wrapper, unwrapped
 from pintpot.errors import RequestError
 from pintpot.runtime import SAMPLING_NAMES, Job, Runtime, TextRequest
 from pintpot.server.exchange import Reply, Service
+from pintpot.server.foreign_fields import ForeignFields
 from pintpot.server.wire import Json, Shape
 
 MAX_CHOICES = 64
@@ -21,8 +31,10 @@ MAX_STOP_STRINGS = 64
 MAX_LOGPROBS = 1 << 22
 ALWAYS_ALLOWED_TOP = 20  # OpenAI's limit
 
-Count = Annotated[int, Field(ge=-1, lt=2**31)]  # -1 is no limit
-TopCount = Annotated[int, Field(ge=0, lt=2**31)]
+# Clients send the largest number that they have, to mean no limit.
+_CAPPED = AfterValidator(lambda count: min(count, 2**31 - 1))
+Count = Annotated[int, Field(ge=-1), _CAPPED]  # -1 is no limit
+TopCount = Annotated[int, Field(ge=0), _CAPPED]
 # A field with several forms has a description, which its error message quotes.
 RawPrompt = Annotated[
     StrictStr | list[StrictInt | StrictStr] | list[list[StrictInt]],
@@ -33,16 +45,23 @@ _Bias = StrictBool | float  # false bans the token; Literal[False] would take 0 
 _ID = re.compile(r"-?[0-9]{1,20}")
 
 
-class _NamedSchema(Shape):
-    body: Json = Field(default={}, alias="schema")
-
-
 class Format(Shape):
     """The answer's form. Chat wraps the schema in `json_schema`, and the other dialects do not."""
 
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _NamedSchema | None = None
+    type: Literal["text", "json_object", "json_schema"] | None = None
+    json_schema: Json | None = None
     body: Json | None = Field(default=None, alias="schema")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_type(cls, value: Any) -> Any:
+        if (
+            isinstance(value, dict)
+            and value
+            and not value.keys() & {"type", "json_schema", "schema"}
+        ):
+            raise ValueError("it needs a type: text, json_object or json_schema")
+        return value
 
     @model_validator(mode="after")
     def _has_its_schema(self) -> "Format":
@@ -51,20 +70,30 @@ class Format(Shape):
         return self
 
     def wanted(self) -> Json | None:
-        schema = self.json_schema.body if self.json_schema else self.body
+        schema = self.body
+        if self.json_schema is not None and not is_only_a_wrapper(self.json_schema):
+            schema = unwrapped(self.json_schema)
         if self.type == "json_object":
             return schema or {"type": "object"}
         return None if self.type == "text" else schema
 
 
-class GenerationFields(Shape):
+class TextOptions(Shape):
+    format: Format | None = None
+
+
+class GenerationFields(ForeignFields):
     """The engine checks the ranges of the sampling values."""
 
     stream: bool = False
     max_completion_tokens: Count | None = None
-    max_tokens: Count | None = None
-    n_predict: Annotated[int, Field(ge=-2, lt=2**31)] | None = None  # -2: until the context is full
+    max_output_tokens: Count | None = None
+    max_tokens: Count | None = Field(
+        None, validation_alias=AliasChoices("max_tokens", "max_new_tokens", "max_tokens_to_sample")
+    )
+    n_predict: Annotated[int, Field(ge=-2)] | None = None  # -2: until the context is full
     stop: str | list[str] = Field(default=[], description="a string, or a list of strings")
+    stop_sequences: list[str] = Field(default=[])
     ignore_eos: bool = False
     cache_prompt: bool = True
 
@@ -83,7 +112,7 @@ class GenerationFields(Shape):
         None, description='{"id": bias} or [[id or text, bias]], each bias a number or false'
     )
 
-    n: Annotated[int, Field(ge=1, le=MAX_CHOICES)] = 1
+    n: int = Field(default=1, ge=1, le=MAX_CHOICES, validation_alias=AliasChoices("n", "n_cmpl"))
     response_format: Format = Field(default_factory=Format)
     json_schema: Json | None = None
     grammar: str = ""
@@ -104,6 +133,7 @@ class GenerationFields(Shape):
         firsts = [runtime.prepare(self._text_request(service, p, top_logprobs)) for p in prompts]
         top = firsts[0].request.top_logprobs
         tokens = self.n * sum(_longest_answer(job, runtime) for job in firsts)
+        tokens += self.n * sum(len(j.request.prompt) for j in firsts if j.request.scores_prompt)
         if top > (ALWAYS_ALLOWED_TOP if count == 1 else 0) and top * tokens > MAX_LOGPROBS:
             raise RequestError(
                 f"{top} log-probabilities for each of {tokens} tokens would take too much memory. "
@@ -114,10 +144,21 @@ class GenerationFields(Shape):
     def _text_request(self, service: Service, prompt: Prompt, top_logprobs: int) -> TextRequest:
         tokenizer = service.runtime.tokenizer
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
+        stop = [*stop, *self.stop_sequences, *self.options.stop]
         if len(stop) > MAX_STOP_STRINGS:
             raise RequestError(f"'stop' has {len(stop)} strings. Send at most {MAX_STOP_STRINGS}.")
-        limits = (self.max_completion_tokens, self.max_tokens, self.n_predict)
+        limits: tuple[int | None, ...] = (
+            self.max_completion_tokens,
+            self.max_output_tokens,
+            self.max_tokens,
+        )
+        limits += (self.n_predict, self.options.num_predict)
         limit = next((limit for limit in limits if limit is not None), -1)
+        schemas, grammars = self.foreign_formats()
+        schemas += [each for each in self._answer_schemas() if each is not None]
+        grammars += [self.grammar] * bool(self.grammar)
+        if any(each != given[0] for given in (schemas, grammars) for each in given):
+            raise RequestError("The request asks for two different formats. Keep one of them.")
         return TextRequest(
             prompt,
             self._sampling(tokenizer),
@@ -126,23 +167,22 @@ class GenerationFields(Shape):
             self.ignore_eos,
             min(top_logprobs, tokenizer.vocab_size),
             self.cache_prompt,
-            json_schema=self._answer_schema(),
-            grammar=self.grammar,
+            json_schema=next(iter(schemas), None),
+            grammar=next(iter(grammars), ""),
         )
 
-    def _answer_schema(self) -> Json | None:
-        return self.response_format.wanted() if self.json_schema is None else self.json_schema
+    def _answer_schemas(self) -> list[Json | None]:
+        """A schema of its own says more than a response_format of the type json_object."""
+        wanted = self.response_format.wanted()
+        if self.json_schema is not None and wanted == {"type": "object"}:
+            wanted = None
+        return [self.json_schema and unwrapped(self.json_schema), wanted]
 
     def _sampling(self, tokenizer: Tokenizer) -> dict[str, Any]:
         chosen = {name: getattr(self, name) for name in SAMPLING_NAMES}
         if self.logit_bias is not None:
             chosen["logit_bias"] = _biases(self.logit_bias, tokenizer)
         return {name: value for name, value in chosen.items() if value is not None}
-
-
-def refuse(name: str, asked: bool, instead: str) -> None:
-    if asked:
-        raise RequestError(f"pintpot does not support this value of '{name}'. {instead}.")
 
 
 def _biases(

@@ -13,7 +13,8 @@ from pintpot.engine.request import Sampling
 from pintpot.runtime import Done, Job, Piece, Runtime
 from pintpot.server import report
 from pintpot.server.exchange import Reply, Service
-from pintpot.server.fields import GenerationFields, RawPrompt, TopCount, raw_prompts, refuse
+from pintpot.server.fields import GenerationFields, RawPrompt, TopCount, raw_prompts
+from pintpot.server.foreign_fields import refuse
 from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, Shape, json_response
 

@@ -4,12 +4,14 @@ import time
 import uuid
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from pydantic import Field
 
 from pintpot.chat import CallPiece, join_calls
-from pintpot.runtime import Done, Piece
+from pintpot.runtime import Done, Piece, TextRequest
 from pintpot.server import report
 from pintpot.server.conversation import ConversationFields, ToolChoiceField
 from pintpot.server.exchange import Events, Reply, Service
@@ -19,8 +21,8 @@ from pintpot.server.fields import (
     RawPrompt,
     TopCount,
     raw_prompts,
-    refuse,
 )
+from pintpot.server.foreign_fields import refuse
 from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, Shape
 
@@ -64,10 +66,13 @@ class TextCompletionBody(OpenAIFields):
     best_of: int = 1
 
     def reply(self, service: Service) -> Reply:
-        refuse("echo", self.echo, "Put the prompt before the answer yourself")
         refuse("suffix", bool(self.suffix), "Put the model's fill-in tokens in the prompt")
         refuse("best_of", self.best_of not in (1, self.n), "Ask for 'n' choices, and pick one")
         return TextCompletionReply(service, self, raw_prompts(self.prompt), self.logprobs)
+
+    def _text_request(self, service: Service, prompt: Prompt, top_logprobs: int) -> TextRequest:
+        asked = super()._text_request(service, prompt, top_logprobs)
+        return replace(asked, scores_prompt=self.echo and self.logprobs is not None)
 
 
 class _OpenAIReply(Reply):
@@ -97,7 +102,7 @@ class _OpenAIReply(Reply):
         """The choice's fields that hold text."""
 
     @abstractmethod
-    def _logprobs(self, entries: list[Json]) -> Json: ...
+    def _logprobs(self, index: int, entries: list[Json]) -> Json: ...
 
     def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
         choices = [self._choice(i, pieces[i], done.reason, True) for i, done in enumerate(dones)]
@@ -122,7 +127,7 @@ class _OpenAIReply(Reply):
     ) -> Json:
         logprobs = None
         if self._top is not None and pieces:
-            logprobs = self._logprobs(report.logprobs(pieces, self._tokenizer, self._top))
+            logprobs = self._logprobs(index, report.logprobs(pieces, self._tokenizer, self._top))
         text = self._text(pieces, whole)
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -163,7 +168,7 @@ class ChatReply(_OpenAIReply):
             return {"message": {"role": "assistant", "content": None if calls else ""} | present}
         return {"delta": present}
 
-    def _logprobs(self, entries: list[Json]) -> Json:
+    def _logprobs(self, index: int, entries: list[Json]) -> Json:
         return {"content": entries}
 
 
@@ -179,15 +184,45 @@ class TextCompletionReply(_OpenAIReply):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
+    def __init__(
+        self, service: Service, body: TextCompletionBody, prompts: Sequence[Prompt], top: int | None
+    ) -> None:
+        super().__init__(service, body, prompts, top)
+        self._echo = body.echo
+        self._prompts = prompts
+        self._offsets = [0] * len(self.jobs)
+
+    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
+        echoed = [[*self._echoed(index), *each] for index, each in enumerate(pieces)]
+        return super().whole(echoed, dones)
+
+    def opening(self) -> Iterator[Json]:
+        for index in range(len(self.jobs)):
+            for piece in self._echoed(index):
+                yield from self.piece(index, piece)
+
+    def _echoed(self, index: int) -> list[Piece]:
+        if not self._echo:
+            return []
+        given = self._prompts[index // self._n]
+        if not isinstance(given, str):
+            given = self._tokenizer.decode(map(int, self.jobs[index].request.prompt))
+        return [Piece(given, "", None)]
+
     def _text(self, pieces: Sequence[Piece], whole: bool) -> Json:
         return {"text": "".join(piece.content for piece in pieces)}
 
-    def _logprobs(self, entries: list[Json]) -> Json:
+    def _logprobs(self, index: int, entries: list[Json]) -> Json:
+        lengths = (len(entry["token"]) for entry in entries)
+        *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
         return {
+            "text_offset": offsets,
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
                 {rival["token"]: rival["logprob"] for rival in reversed(entry["top_logprobs"])}
+                if entry["logprob"] is not None
+                else None
                 for entry in entries
             ],
         }

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
 
 from pintpot.chat import CallPiece, Tokenizer
-from pintpot.engine.request import Drafts, Finish
+from pintpot.engine.request import Drafts, Finish, Token
 from pintpot.runtime import Piece
 from pintpot.server.wire import Json
 
@@ -73,18 +73,22 @@ def rivals_needed(top: int | None) -> int:
 def logprobs(pieces: Iterable[Piece], tokenizer: Tokenizer, top: int) -> list[Json]:
     """For each token, its log-probability and those of the `top` likeliest."""
 
-    def describe(token: int, logprob: float) -> Json:
+    def describe(token: int, logprob: float | None) -> Json:
         data = tokenizer.token_bytes(token, special=True)
         return {
             "id": token,
             "token": data.decode(errors="replace"),
             "bytes": list(data),
-            "logprob": max(_IMPOSSIBLE, logprob),
+            "logprob": None if logprob is None else max(_IMPOSSIBLE, logprob),
         }
+
+    def scored(piece: Piece) -> Iterable[Token]:
+        token = piece.token
+        return [token] if token and token.logprob is not None else piece.prompt
 
     return [
         describe(token.id, token.logprob)
         | {"top_logprobs": [describe(*rival) for rival in token.top[:top]]}
         for piece in pieces
-        if (token := piece.token) and token.logprob is not None
+        for token in scored(piece)
     ]

@@ -153,7 +153,7 @@ def _head(model: str, body: ResponsesBody) -> Json:
         "error": None,
         "incomplete_details": None,
         "instructions": body.instructions,
-        "max_output_tokens": body.max_completion_tokens,
+        "max_output_tokens": body.max_output_tokens,
         "metadata": body.metadata,
         "parallel_tool_calls": body.parallel_tool_calls,
         "store": False,

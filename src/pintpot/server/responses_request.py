@@ -1,9 +1,10 @@
 """An OpenAI Responses request, turned into a conversation."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, model_validator
+from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from pintpot.chat import Conversation
 from pintpot.chat.images import IMAGE_PARTS
@@ -15,10 +16,10 @@ from pintpot.server.conversation import (
     flat_name,
     function_call,
     function_tool,
-    only_text,
     shorthand,
 )
-from pintpot.server.fields import Count, Format, TopCount, refuse
+from pintpot.server.fields import TopCount
+from pintpot.server.foreign_fields import refuse
 from pintpot.server.wire import Json, Shape
 
 FREE_TEXT = "input"  # the one parameter that the model is shown for a custom tool
@@ -26,11 +27,13 @@ FREE_TEXT = "input"  # the one parameter that the model is shown for a custom to
 _REQUIRED = {
     "message": ("role", "content"),
     "reasoning": (),
-    "function_call": ("call_id", "name"),
-    "function_call_output": ("call_id",),
-    "custom_tool_call": ("call_id", "name"),
-    "custom_tool_call_output": ("call_id",),
+    "function_call": (),
+    "function_call_output": (),
+    "custom_tool_call": (),
+    "custom_tool_call_output": (),
 }
+_OFFER_TOOLS = ("additional_tools", "tool_search_output")
+_COMPACTED = "[The start of this conversation is left out: only another provider can read it.]"
 _NO_MEMORY = "It keeps no responses, so send the whole conversation in 'input', with store: false"
 
 
@@ -48,34 +51,14 @@ class Part(Shape):
 Parts = Annotated[list[Part], shorthand(lambda text: [{"text": text}], list[Part])]
 
 
-def _text(parts: Sequence[Part]) -> str:
-    return "\n".join(only_text(part.as_part()) for part in parts)
+def _as_output(value: Any) -> Any:
+    """Some clients send a tool's own JSON."""
+    parts = isinstance(value, list) and all(isinstance(v, dict) and "type" in v for v in value)
+    return value if parts or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _content(parts: Sequence[Part]) -> Lines:
     return Lines(part.as_part() for part in parts)
-
-
-class Item(Shape):
-    type: str = Field(default="message", examples=list(_REQUIRED))
-    role: Literal["system", "developer", "user", "assistant"] = "user"
-    content: Parts = Field(default_factory=list)
-    summary: Parts = Field(default_factory=list)
-    call_id: str = ""
-    name: str = ""
-    namespace: str = ""
-    arguments: str | Json = ""
-    input: str = ""
-    output: Parts = Field(default_factory=list)
-
-    @model_validator(mode="after")
-    def _is_complete(self) -> "Item":
-        self.require(_REQUIRED.get(self.type, ()), f"a {self.type} item")
-        return self
-
-    def as_call(self) -> Json:
-        arguments = self.arguments if self.type == "function_call" else {FREE_TEXT: self.input}
-        return function_call(self.call_id, flat_name(self.namespace, self.name), arguments)
 
 
 class Tool(Shape):
@@ -102,8 +85,38 @@ class Tool(Shape):
         return function_tool(name, self.description, parameters, strict=True)
 
 
-class TextOptions(Shape):
-    format: Format | None = None
+class Item(Shape):
+    type: str = Field(default="message", examples=list(_REQUIRED))
+    role: Literal["system", "developer", "user", "assistant"] = "user"
+    content: Parts = Field(default_factory=list)
+    summary: Parts = Field(default_factory=list)
+    call_id: str = ""
+    name: str = ""
+    namespace: str = ""
+    arguments: Any = ""
+    input: str = ""
+    output: Annotated[Parts, BeforeValidator(_as_output)] = Field(default_factory=list)
+    tools: list[Tool] = Field(default=[])  # that are offered from here on
+
+    @model_validator(mode="before")
+    @classmethod
+    def _reads_only_its_own(cls, value: Any) -> Any:
+        """Other kinds of item use the same names for other things."""
+        kind = value.get("type") if isinstance(value, dict) else None
+        if not isinstance(kind, str) or kind in _REQUIRED:
+            return value
+        if "compaction" in kind:
+            return {"role": "user", "content": _COMPACTED}
+        return {"type": kind, "tools": value.get("tools") if kind in _OFFER_TOOLS else None}
+
+    @model_validator(mode="after")
+    def _is_complete(self) -> "Item":
+        self.require(_REQUIRED.get(self.type, ()), f"a {self.type} item")
+        return self
+
+    def as_call(self) -> Json:
+        arguments = self.arguments if self.type == "function_call" else {FREE_TEXT: self.input}
+        return function_call(self.call_id, flat_name(self.namespace, self.name), arguments)
 
 
 class ResponsesFields(ConversationFields):
@@ -115,8 +128,6 @@ class ResponsesFields(ConversationFields):
     tools: list[Tool] = Field(default=[])
     tool_choice: ToolChoiceField
     parallel_tool_calls: bool = True
-    max_completion_tokens: Count | None = Field(default=None, alias="max_output_tokens")
-    text: TextOptions = Field(default_factory=TextOptions)
     include: list[str] = Field(default=[])
     top_logprobs: TopCount = 0
     metadata: Json = Field(default={})
@@ -129,7 +140,7 @@ class ResponsesFields(ConversationFields):
     def offered(self) -> dict[str, tuple[str, Tool]]:
         """By the name that the model sees, each tool that the client runs, and its namespace."""
         found = {}
-        for outer in self.tools:
+        for outer in [*self.tools, *(tool for item in self.input for tool in item.tools)]:
             namespace = outer.name if outer.type == "namespace" else ""
             for tool in outer.tools if namespace else [outer]:
                 if tool.type in ("function", "custom"):  # OpenAI's servers run the others
@@ -147,9 +158,6 @@ class ResponsesFields(ConversationFields):
         tools = [tool.as_function(name) for name, (_, tool) in self.offered().items()]
         return self.conversation(messages, tools, self.tool_choice.read(self.parallel_tool_calls))
 
-    def _answer_schema(self) -> Json | None:
-        return self.text.format.wanted() if self.text.format else super()._answer_schema()
-
 
 def _messages(items: Sequence[Item]) -> Iterator[Json]:
     """The reasoning, text and calls of one turn are items of their own, but one message."""
@@ -157,7 +165,8 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
     for index, item in enumerate(items):
         if item.type not in _REQUIRED:
             refuse(f"input[{index}].type", item.type == "item_reference", _NO_MEMORY)
-            if item.type.endswith(("_call", "_output")):  # of a tool that we never offer
+            known = item.type in _OFFER_TOOLS or item.type.endswith(("_call", "_output"))
+            if known or index < len(items) - 1:  # history, which the client will always send
                 continue
             raise RequestError(f"input[{index}].type must be one of {', '.join(_REQUIRED)}.")
         result = item.type.endswith("_output")
@@ -176,10 +185,11 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
 
 
 def _assistant(turn: Sequence[Item]) -> Json:
-    thoughts = [_text(item.content or item.summary) for item in turn if item.type == "reasoning"]
+    thoughts = [item.content or item.summary for item in turn if item.type == "reasoning"]
+    said = [part for item in turn if item.type == "message" for part in item.content]
     return {
         "role": "assistant",
-        "content": "\n".join(_text(item.content) for item in turn if item.type == "message"),
-        "reasoning_content": "\n".join(thoughts),
+        "content": _content(said),
+        "reasoning_content": "\n".join(part.text or "" for parts in thoughts for part in parts),
         "tool_calls": [item.as_call() for item in turn if item.type.endswith("_call")],
     }

@@ -52,8 +52,10 @@ def llama_flags(settings: Mapping[str, Any]) -> tuple[list[list[str]], list[str]
     return flags + always, [key for key in settings if key in _NOT_IN_LLAMA]
 
 
-def vllm_flags(settings: Mapping[str, Any], architecture: str) -> tuple[list[list[str]], list[str]]:
-    """The same for `vllm serve`."""
+def vllm_flags(
+    settings: Mapping[str, Any], parsers: tuple[str, str]
+) -> tuple[list[list[str]], list[str]]:
+    """The same for `vllm serve`. `parsers` are its names for those of reasoning and calls."""
     rest = {key: value for key, value in settings.items() if key not in _VLLM_CHOOSES}
     rest["batch_size"] = settings.get("batch_size", _VLLM_LEAST_BATCH)
     rest["batch_size"] = max(rest["batch_size"], rest.pop("ubatch_size"), _VLLM_LEAST_BATCH)
@@ -83,9 +85,10 @@ def vllm_flags(settings: Mapping[str, Any], architecture: str) -> tuple[list[lis
         divides_heads = cards in (2, 4, 8)
         flags.append([f"--{'tensor' if divides_heads else 'pipeline'}-parallel-size", str(cards)])
     flags.append(["--enable-prefix-caching"])
-    if architecture.startswith("qwen3"):
-        flags += [["--reasoning-parser", "qwen3"], ["--tool-call-parser", "qwen3_xml"]]
-        flags.append(["--enable-auto-tool-choice"])
+    if parsers[0]:
+        flags.append(["--reasoning-parser", parsers[0]])
+    if parsers[1]:
+        flags += [["--tool-call-parser", parsers[1]], ["--enable-auto-tool-choice"]]
     return flags, list(rest)
 
 
