@@ -2,6 +2,7 @@
 # make test, test-full [ARGS=...]   the tests; test-full adds the slow and large ones
 # make lint                         style, types and import layers
 # make bench [MODEL=...] [ARGS=...] against llama.cpp (RIVAL_PYTHON) and ik_llama.cpp (IK_BENCH)
+# make agent-eval [MODEL=...]       a small agent does checked tasks, against LLAMA_SERVER too
 # make test-gpu [ARGS=...]          the tests that need an NVIDIA card
 # make bench-gpu [ARGS=...]         on the card, against llama.cpp's CUDA build (LLAMA_CUDA_BIN)
 # make gpu-wheels [WHEELS=...]      download what those two need on a machine with no network
@@ -39,7 +40,7 @@ GPU_PYTHON = "$(PYTHON)" tools/bare.py "$(WHEELS)"
 GPU_WORKERS = $(shell "$(PYTHON)" -c 'import importlib.util as u; u.find_spec("xdist") and print("-n 4")')
 endif
 
-.PHONY: run install test test-full lint bench test-gpu bench-gpu gpu-wheels
+.PHONY: run install test test-full lint bench agent-eval test-gpu bench-gpu gpu-wheels
 .NOTPARALLEL:
 
 run: install $(if $(NVIDIA_DRIVER),$(VENV)/.gpu)
@@ -63,6 +64,9 @@ lint: install $(VENV)/.dev $(VENV)/.gpu
 bench: install $(if $(filter $(RIVAL_VENV)/%,$(RIVAL_PYTHON)),$(RIVAL_VENV)/.installed)
 	$(BIN)/python -m benchmarks --rival-python "$(RIVAL_PYTHON)" \
 		$(if $(MODEL),-m "$(MODEL_PATH)") $(ARGS)
+
+agent-eval: install $(VENV)/.dev
+	$(BIN)/python -m benchmarks.agents $(if $(MODEL),-m "$(MODEL_PATH)") $(ARGS)
 
 test-gpu: $(GPU_NEEDS) $(if $(WHEELS),,$(VENV)/.dev)
 	$(GPU_PYTHON) -m pytest tests/gpu --gpu $(GPU_WORKERS) $(ARGS)

@@ -8,13 +8,14 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
+PINTPOT = (sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())")
 PATIENCE = 1800  # seconds
 # Qwen's own settings. Greedy decoding of random weights can repeat one token, whose experts would
 # then stay in the CPU's cache.
@@ -53,17 +54,21 @@ def pintpot(setup: Setup) -> Iterator[Timer]:
         yield lambda work: complete(port, work)
 
 
-@contextmanager
-def server(setup: Setup) -> Iterator[int]:
+def server(setup: Setup) -> AbstractContextManager[int]:
     """`pintpot serve`, without speculation. Yields its port."""
+    command = [*PINTPOT, "serve", "-m", str(setup.model), "-t", str(setup.threads)]
+    command += ["-c", str(setup.ctx_size), "-ctk", setup.kv_type, "-ctv", setup.kv_type]
+    return serving("pintpot", [*command, "--spec-type", "none", "--repack"])
+
+
+@contextmanager
+def serving(name: str, command: list[str]) -> Iterator[int]:
+    """Starts a server that takes llama-server's flags, on loopback. Yields its port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())"]
-    command += ["serve", "-m", str(setup.model), "-t", str(setup.threads)]
-    command += ["-c", str(setup.ctx_size), "--host", "127.0.0.1", "--port", str(port)]
-    command += ["-ctk", setup.kv_type, "-ctv", setup.kv_type, "--spec-type", "none", "--repack"]
-    with _process("pintpot", command, piped=False) as process:
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
+    with _process(name, command, piped=False) as process:
         deadline = time.monotonic() + PATIENCE
         while not _healthy(port):
             if process.poll() is not None or time.monotonic() > deadline:

@@ -118,6 +118,15 @@ def test_each_quant_type_compiles(target, only, tmp_path):
     assert faults([kernel for kernel in kernels if only in kernel.name], target, tmp_path) == []
 
 
+@pytest.mark.parametrize("target", sampled(NVIDIA, NVIDIA[:1]), ids=lambda each: str(each.arch))
+def test_experts_with_no_shared_one_compile(target, tmp_path):
+    model, shapes = dict(specimens())["experts with no shared one"], [Shape(1, 1, 1, 2, 0)]
+    kernels = kernels_of(model, Capacity(4, 1, 128, 1, 128), target, cpu_moe=1, shapes=shapes)
+    chosen = [each for each in kernels if each.name in ("experts.route", "experts.expand")]
+    assert len(chosen) == 2
+    assert faults(chosen, target, tmp_path) == []
+
+
 @pytest.mark.parametrize("target", NVIDIA, ids=lambda target: str(target.arch))
 def test_the_plain_four_bit_matvec_keeps_to_its_budget(target, tmp_path):
     """At this width a thread takes exactly 128 weights, and the kernel has no loop."""

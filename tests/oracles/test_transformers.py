@@ -56,6 +56,17 @@ EXPERTS = {
     "moe_intermediate_size": 64,
     "shared_expert_intermediate_size": 96,
 }
+GRANITE = {
+    **COMMON,
+    "intermediate_size": 64,
+    "num_local_experts": 12,
+    "num_experts_per_tok": 3,
+    "embedding_multiplier": 0.7,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.3,
+    "logits_scaling": 1.5,
+    "rms_norm_eps": 1e-2,  # so that it matters
+}
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
 
 
@@ -69,6 +80,11 @@ def build(name: str):
         return t.Qwen3_5MoeForConditionalGeneration(config)
     if name == "dense":
         return t.Qwen3_5ForCausalLM(t.Qwen3_5TextConfig(**HYBRID, intermediate_size=160))
+    if name == "granite":
+        return t.GraniteMoeForCausalLM(t.GraniteMoeConfig(**GRANITE))
+    if name == "smollm3":
+        ids = dict.fromkeys(["pad_token_id", "bos_token_id", "eos_token_id"], 0)
+        return t.SmolLM3ForCausalLM(t.SmolLM3Config(**COMMON, **ids, intermediate_size=160))
     config = t.LlamaConfig(**COMMON, intermediate_size=160, tie_word_embeddings=True)
     return t.LlamaForCausalLM(config)
 
@@ -124,9 +140,13 @@ def check_text(model, checkpoint, device: str) -> None:
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["moe", "dense", "llama"])
+@pytest.mark.parametrize("name", ["moe", "dense", "llama", "smollm3", "granite"])
 def test_logits_match(saved, name, device):
     check_text(*saved(name), device)
+
+
+def test_granite_matches_under_the_names_of_transformers_5(saved):
+    check_text(*saved("granite", save_original_format=False), "cpu")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -162,7 +182,7 @@ def test_logits_match_with_an_image_in_the_prompt(saved, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["moe", "llama"])
+@pytest.mark.parametrize("name", ["moe", "llama", "granite"])
 def test_the_wrong_order_of_value_heads_or_rotary_rows_is_caught(saved, name, device):
     model, checkpoint = saved(name)
     with pytest.raises(AssertionError, match="too far off"):

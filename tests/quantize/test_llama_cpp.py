@@ -33,7 +33,7 @@ def miss_in_llama_cpp(path, reference):
     return np.median(np.take_along_axis(abs(ours - theirs), np.argsort(-theirs)[:, :5], 1))
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_5", "llama"])
+@pytest.mark.parametrize("model_type", ["qwen3_5_moe", "qwen3_5", "llama", "smollm3", "granitemoe"])
 def test_llama_cpp_reads_a_converted_folder_as_the_same_model(
     quantize, folder, tmp_path, model_type
 ):

@@ -1,0 +1,1 @@
+"""`make agent-eval`: a small coding agent does checked tasks, through each API of each server."""

@@ -1,0 +1,130 @@
+"""Each family's trained model against transformers: logits, tokens and prompts, on real text."""
+
+import functools
+import json
+import subprocess
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import openai
+import pytest
+
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer
+from pintpot.errors import ModelError
+from pintpot.hub import read_headers, resolve_model
+from pintpot.hub.demo import DEMO_REPO
+from pintpot.models import open_checkpoint
+from pintpot.runtime import start
+from pintpot.settings import Settings
+from tests.oracles.drive import log_probs, log_softmax
+from tests.oracles.required import import_oracle, missing
+from tests.support.scripted import serving
+from tests.support.tools import STRING, tool
+
+torch = import_oracle("torch")
+transformers = import_oracle("transformers")
+
+GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B"
+both = pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
+PAGE = Path(__file__).with_name("page.txt").read_text(encoding="utf-8")
+AWKWARD = "x =    1234567\n\t2 é e\u0301 你好 👋🏽 DON'T it's\r\n\r\n   \n  3.14 ١٢٣ \u00a0end  "
+READ = tool("read_file", {"path": STRING})
+HELLO = {"role": "user", "content": "Hello, é <b>"}
+
+
+def downloaded(find, name):
+    try:
+        return find(name)
+    except ModelError as error:
+        missing(f"needs {name}: {error}")
+
+
+@functools.cache
+def text_layer(name):
+    """Ours and theirs. Neither needs the weights."""
+    checkpoint = downloaded(read_headers, name)
+    tokenizer = Tokenizer(checkpoint.vocabulary, len(checkpoint.vocabulary.tokens))
+    theirs = transformers.AutoTokenizer.from_pretrained(name)
+    return tokenizer, ChatTemplate(checkpoint.chat_template, tokenizer), theirs
+
+
+@both
+def test_tokens_match(name):
+    ours, _, theirs = text_layer(name)
+    for text in (PAGE, AWKWARD, Path(json.decoder.__file__).read_text()):
+        tokens = ours.with_start(ours.encode(text))
+        assert tokens == theirs.encode(text)
+        assert ours.decode(tokens) == text
+
+
+@both
+@pytest.mark.parametrize("tools", [None, [READ]])
+@pytest.mark.parametrize("variables", [{}, {"enable_thinking": False}])
+def test_prompts_match(name, tools, variables):
+    _, ours, theirs = text_layer(name)
+    system, answer = (
+        {"role": "system", "content": "Be brief."},
+        {"role": "assistant", "content": "Hi"},
+    )
+    for messages in ([HELLO], [system, HELLO, answer, {"role": "tool", "content": "42"}, HELLO]):
+        expected = theirs.apply_chat_template(
+            messages, tools, add_generation_prompt=True, return_dict=False, **variables
+        )
+        assert (
+            ours.encode(Conversation(messages, tools or (), variables)).tokens.tolist() == expected
+        )
+
+
+@functools.cache
+def divergence(name):
+    """The mean KL divergence from float32, of the same weights on the CPU."""
+    folder = downloaded(resolve_model, name)
+    tokens = np.array(transformers.AutoTokenizer.from_pretrained(folder).encode(PAGE), np.int32)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    with torch.no_grad():
+        truth = log_softmax(model(torch.tensor(tokens[None]).long()).logits[0].numpy())
+    del model
+    short = [8, 8, 5, 1, 1, 1]
+    found = log_probs(open_checkpoint(folder), "cpu", tokens, [150, len(tokens) - 174, *short])
+    each = (np.exp(truth) * (truth - found)).sum(-1)
+    same = (truth.argmax(-1) == found.argmax(-1)).mean()
+    print(f"{name}: KL mean {each.mean():.2g}, median {np.median(each):.2g}; same top {same:.2%}")
+    return each
+
+
+@pytest.mark.full
+@both
+def test_logits_match_as_closely_as_smollm2s(name):
+    """The median, because a near tie in a router sends a token to another expert."""
+    assert np.median(divergence(name)) <= 2 * np.median(divergence(DEMO_REPO))
+    assert divergence(name).mean() < 1e-4
+
+
+@pytest.mark.full
+@both
+def test_an_sdks_call_goes_there_and_back(name, tmp_path):
+    path = tmp_path / "model.gguf"
+    downloaded(resolve_model, name)
+    quantize = [sys.executable, "-m", "pintpot", "quantize", name, str(path), "Q8_0"]
+    subprocess.run(quantize, check=True, capture_output=True)
+    runtime = start(
+        replace(Settings(str(path)), ctx_size=2048, reasoning="off"), {"temperature": 0}
+    )
+    messages = [{"role": "user", "content": "Read notes.txt. What is the code word in it?"}]
+    with (
+        closing(runtime),
+        serving(runtime, 5) as url,
+        openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0) as client,
+    ):
+        ask = functools.partial(client.chat.completions.create, model="", tools=[READ])
+        first = ask(messages=messages)
+        (call,) = first.choices[0].message.tool_calls
+        assert json.loads(call.function.arguments) == {"path": "notes.txt"}
+        result = {"role": "tool", "tool_call_id": call.id, "content": "The code word is kestrel."}
+        second = ask(messages=[*messages, first.choices[0].message, result])
+    assert "kestrel" in second.choices[0].message.content
+    # The call came back as it was written, so none of it is read again.
+    assert second.usage.prompt_tokens_details.cached_tokens == first.usage.total_tokens - 1
