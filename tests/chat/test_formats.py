@@ -34,7 +34,7 @@ from tests.support.vocabulary import byte_vocabulary
 # As SmolLM3's and Granite's do, these show the tools and drop the calls.
 TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n"
+    "{{ '<|im_start|>assistant\n' }}"
 )
 SHOWN = "{% if tools %}{{ tools | tojson }} Call with TAG.\n{% endif %}"
 NO_THINKING = "{% if enable_thinking is false %}<think>\n\n</think>\n{% endif %}"
@@ -151,9 +151,16 @@ def test_arguments_stream_as_they_are_written(models):
     assert json.loads(join_calls(pieces)[0].arguments) == CALLS[0].arguments
 
 
-def test_granites_own_tag_is_read_though_it_is_a_control_token(models):
-    script = '<|tool_call|>[{"name": "pick", "arguments": {"n": 7}}]'
-    assert models(GRANITE, script, tools=[PICK]).calls == CALLS[1:]
+@pytest.mark.parametrize("tag", ["<tool_call>", "<|tool_call|>"])
+@pytest.mark.parametrize("step", [1, -1])
+def test_granites_choice_of_tag_and_order_returns_to_the_prompt(models, tag, step):
+    members = [("name", "pick"), ("arguments", {"n": 7})]
+    script = tag + json.dumps([dict(members[::step]), dict(members[::-step])])
+    calls = models(GRANITE, script, tools=[PICK]).calls
+    assert calls == CALLS[1:] * 2
+    sent = [{"id": c.id, "function": {"name": c.name, "arguments": c.arguments}} for c in calls]
+    models(GRANITE, "", [*HI, {"role": "assistant", "tool_calls": sent}], tools=[PICK])
+    assert script in models.prompt
 
 
 def test_the_generic_format_reads_xml_too_unless_a_schema_is_promised(models):

@@ -32,7 +32,7 @@ def _shown(message: Message, form: ChatFormat, habits: Habits) -> Message:
     if not (calls := message.get("tool_calls")):
         return message
     if not habits.shows_calls:
-        made = [ToolCall(**call["function"]) for call in calls]
+        made = [ToolCall(**call["function"], id=call["id"]) for call in calls]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
         return rest | {"content": form.write_calls(message["content"], made)}
     if habits.spells_as_python:

@@ -6,6 +6,7 @@ Its template asks for <|tool_call|>, and the model often spells the other tag:
 """
 
 import json
+import re
 from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING
@@ -19,11 +20,23 @@ if TYPE_CHECKING:
     from pintpot.chat.trials import Trials
 
 _TAGS = "<tool_call>", "<|tool_call|>"
+_NAME_FIRST = re.compile(r'[^{]*\{\s*"name"')
+
+
+def _id_suffix(text: str) -> str:
+    """The model varies its tag, and the order of its keys. Clients send back only the id, so that
+    notes which it chose: the next prompt then repeats the output, even after a restart."""
+    choices = "t" * text.startswith(_TAGS[1]) + "n" * bool(_NAME_FIRST.match(text))
+    return f"-{choices}" if choices else ""
 
 
 def _write_calls(text: str, calls: Sequence[ToolCall]) -> str:
-    objects = [{"arguments": call.arguments, "name": call.name} for call in calls]
-    return f"{text}\n" * bool(text) + _TAGS[0] + json.dumps(objects, ensure_ascii=False)
+    objects = []
+    for call in calls:
+        name, arguments = {"name": call.name}, {"arguments": call.arguments}
+        objects.append(name | arguments if call.id.endswith(("-n", "-tn")) else arguments | name)
+    tag = _TAGS[calls[0].id.endswith(("-t", "-tn"))]
+    return f"{text}\n" * bool(text) + tag + json.dumps(objects, ensure_ascii=False)
 
 
 def _grammar(trials: "Trials") -> "CallGrammar":
@@ -36,7 +49,7 @@ GRANITE = ChatFormat(
     "Granite's list",
     sign=_TAGS[1],
     call_tags=_TAGS,
-    syntaxes=(partial(JsonSyntax, _TAGS),),
+    syntaxes=(partial(JsonSyntax, _TAGS, id_suffix=_id_suffix),),
     grammar=_grammar,
     write_calls=_write_calls,
     always_enforced=True,

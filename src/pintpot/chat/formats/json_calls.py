@@ -6,8 +6,9 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from pintpot.chat.calls import CallPiece, new_call_id
@@ -30,7 +31,15 @@ class JsonSyntax:
     continuers = (("{",), (", {",))
     closers = (("]",), (CLOSE,))
 
-    def __init__(self, tags: tuple[str, ...], tools: Mapping[str, Tool], enforced: bool) -> None:
+    def __init__(
+        self,
+        tags: tuple[str, ...],
+        tools: Mapping[str, Tool],
+        enforced: bool,
+        id_suffix: Callable[[str], str] = lambda text: "",
+    ) -> None:
+        """`id_suffix` takes the start of a call's text."""
+        self._id_suffix = id_suffix
         self.openers = tuple((f"{tag} {start}",) for tag in tags for start in ("{", "[ {"))
         self._enforced = enforced
 
@@ -39,7 +48,7 @@ class JsonSyntax:
 
     def reader(self, found: Found, index: int, breaks: tuple[str, ...] | None) -> "_Reader":
         held = breaks is not None
-        return _Reader(len(found.text) - 1, index, held, self._enforced and not held)
+        return _Reader(found.text[:-1], index, held, self._enforced and not held, self._id_suffix)
 
 
 class _Reader:
@@ -48,12 +57,14 @@ class _Reader:
     Others may need mending, so they wait for that end, as do those that come before the name.
     """
 
-    def __init__(self, opener: int, index: int, held: bool, streams: bool) -> None:
-        self._opener = opener  # characters before the brace
+    def __init__(
+        self, opener: str, index: int, held: bool, streams: bool, id_suffix: Callable[[str], str]
+    ) -> None:
+        self._opener = opener  # what comes before the brace
+        self._id_suffix = id_suffix
         self._index = index
         self._held = held
         self._streams = streams
-        self._id = new_call_id()
         self._object: list[str] = []
         self._depth = 0
         self._quote = ""
@@ -62,7 +73,8 @@ class _Reader:
         self._start = self._end = self._sent = 0
 
     def read(self, buffer: Buffer) -> Step:
-        opener, self._opener, first = buffer.take(self._opener), 0, len(self._object)
+        first = len(self._object)
+        opener = "" if first else buffer.take(len(self._opener))
         ended = self._scan(buffer)
         text = opener + "".join(self._object[first:])
         if not ended:
@@ -72,6 +84,10 @@ class _Reader:
         if not (call := self._whole()):
             return Step(text, state="broken")
         return Step(text, (CallPiece(self._index, self._id, *call, True, True),), "wrapped")
+
+    @cached_property
+    def _id(self) -> str:
+        return new_call_id() + self._id_suffix(self._opener + "".join(self._object))
 
     def _scan(self, buffer: Buffer) -> bool:
         """True at the object's end, or at something that no object has."""
