@@ -143,6 +143,16 @@ def test_an_example_is_no_call_under_the_grammar(models, form):
     assert (answer.content, answer.calls) == (text, [])
 
 
+@OF_JSON
+def test_text_after_the_calls_returns_to_the_prompt_after_them(models, form):
+    script = form.write_calls("", CALLS[1:]) + "\nThat should do."
+    answer = models(form, script, tools=[PICK])
+    sent = [{"function": {"name": "pick", "arguments": answer.calls[0].arguments}}]
+    turn = {"role": "assistant", "content": answer.content, "tool_calls": sent}
+    models(form, "", [*HI, turn], tools=[PICK])
+    assert script in models.prompt
+
+
 def test_arguments_stream_as_they_are_written(models):
     models(HERMES, HERMES.write_calls("", CALLS[:1]), tools=[READ])
     pieces = [piece for each in models.pieces for piece in each.calls]

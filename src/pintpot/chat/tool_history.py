@@ -34,7 +34,9 @@ def _shown(message: Message, form: ChatFormat, habits: Habits) -> Message:
     if not habits.shows_calls:
         made = [ToolCall(**call["function"], id=call["id"]) for call in calls]
         rest = {key: value for key, value in message.items() if key != "tool_calls"}
-        return rest | {"content": form.write_calls(message["content"], made)}
+        if (text := message["content"]).startswith("\n"):  # as only text after the calls does
+            return rest | {"content": form.write_calls("", made) + text}
+        return rest | {"content": form.write_calls(text, made)}
     if habits.spells_as_python:
         return message | {"tool_calls": list(map(_spelt_as_json, calls))}
     return message
