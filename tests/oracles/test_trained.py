@@ -31,6 +31,7 @@ GRANITE, SMOLLM3 = "ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/S
 both = pytest.mark.parametrize("name", [GRANITE, SMOLLM3])
 PAGE = Path(__file__).with_name("page.txt").read_text(encoding="utf-8")
 AWKWARD = "x =    1234567\n\t2 é e\u0301 你好 👋🏽 DON'T it's\r\n\r\n   \n  3.14 ١٢٣ \u00a0end  "
+SHORT = [8, 8, 5, 1, 1, 1]
 READ = tool("read_file", {"path": STRING})
 HELLO = {"role": "user", "content": "Hello, é <b>"}
 
@@ -86,32 +87,30 @@ class HalfCache(transformers.DynamicCache):
 
 
 @functools.cache
-def divergence(name):
-    """Each token's KL divergence from transformers in float32: with our cache, and without."""
+def errors(name):
+    """From transformers in float32: the median KL divergence of our logits, and of its own with
+    our cache; and the ratio of the perplexities. A near tie in a router would swamp a mean."""
     folder = downloaded(resolve_model, name)
     tokens = np.array(transformers.AutoTokenizer.from_pretrained(folder).encode(PAGE), np.int32)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         ids = torch.tensor(tokens[None]).long()
-        truths = [model(ids, past_key_values=c).logits[0].numpy() for c in (HalfCache(), None)]
+        theirs = [model(ids, past_key_values=c).logits[0].numpy() for c in (None, HalfCache())]
     del model
-    chunks = [150, len(tokens) - 174, 8, 8, 5, 1, 1, 1]
-    found = log_softmax(log_probs(open_checkpoint(folder), "cpu", tokens, chunks).astype(float))
-    truths = [log_softmax(truth.astype(float)) for truth in truths]
-    results = [(np.exp(truth) * (truth - found)).sum(-1) for truth in truths]
-    print(name, *(f"median {np.median(each):.1e}, mean {each.mean():.1e};" for each in results))
-    return results
+    ours = log_probs(open_checkpoint(folder), "cpu", tokens, [150, len(tokens) - 174, *SHORT])
+    truth, half, ours = (log_softmax(each.astype(float)) for each in (*theirs, ours))
+    found = [np.median((np.exp(truth) * (truth - each)).sum(-1)) for each in (ours, half)]
+    found.append(np.exp((truth - ours)[np.arange(len(tokens) - 1), tokens[1:]].mean()))
+    print(name, "KL {:.1e}, and {:.1e} from the cache alone; perplexity {:.5f}".format(*found))
+    return found
 
 
 @pytest.mark.full
 @both
-def test_logits_match_as_closely_as_smollm2s(name):
-    """The median, because a near tie in a router sends a token to another expert.
-
-    The oracle has our cache's type, since float16 keys alone move Granite fifty times as far.
-    """
-    assert np.median(divergence(name)[0]) <= 2 * np.median(divergence(DEMO_REPO)[0])
-    assert divergence(name)[1].mean() < 1e-3
+def test_logits_match_as_closely_as_smollm2s_or_as_a_float16_cache_allows(name):
+    ours, from_cache, perplexity = errors(name)
+    assert ours <= 2 * max(errors(DEMO_REPO)[0], from_cache)
+    assert perplexity == pytest.approx(1, abs=0.01)
 
 
 @pytest.mark.full
