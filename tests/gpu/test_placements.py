@@ -90,7 +90,21 @@ def test_the_policy_follows_a_change_of_subject_and_never_shares_a_place():
             used = np.r_[random.choice(subject, 9, replace=False), random.integers(1000)]
             cache.observe(used, 1)
             cache.arrived()
-            _, arriving = cache.admit(used, 4)
+            _, arriving = cache.admit(used)
             held = cache.places[cache.places != EMPTY]
             assert len({*held, *arriving}) == len(held) + len(arriving) <= 100
         assert cache.hits > 0.88 * (cache.hits + cache.misses)
+
+
+def test_a_prompt_counts_as_its_tokens_would_one_by_one():
+    at_once, one_by_one = ExpertCache(2, 1), ExpertCache(2, 1)
+    at_once.observe(np.zeros(256, int), 256)
+    for _ in range(256):
+        one_by_one.observe(np.zeros(1, int), 1)
+    np.testing.assert_allclose(at_once.scores, one_by_one.scores, rtol=1e-4)
+
+
+def test_a_step_brings_in_one_expert_for_twenty_uses():
+    cache, used = ExpertCache(experts=10_240, size=1000), np.arange(320)
+    cache.observe(used, 1)
+    assert len(cache.admit(used).experts) == 16

@@ -1,15 +1,29 @@
-"""Chooses which experts a card keeps copies of: those used most in the last few dozen tokens."""
+"""Chooses which experts a card keeps copies of: those used most in the last few dozen tokens.
+
+`python -m benchmarks.routing` shows what the constants give a trained router.
+"""
+
+import math
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 FADING = 0.98
-"""What a use is still worth one token later."""
+"""What a use is still worth one token later. A longer memory is slow to follow a new subject."""
 
-MARGIN = 1.0
-"""A copy costs the RAM as much as one miss, so a newcomer must be a whole use better."""
+MARGIN = 2.0
+"""The uses that a newcomer must lead by. A copy costs the RAM one miss, and some leads are luck."""
+
+ARRIVALS_PER_USE = 0.05
+"""Limits the copies after a step, so that they end before the next one does."""
 
 EMPTY = -1
+
+
+class Arrivals(NamedTuple):
+    experts: NDArray[np.integer]
+    places: NDArray[np.int32]
 
 
 class ExpertCache:
@@ -25,20 +39,26 @@ class ExpertCache:
 
     def observe(self, used: NDArray[np.integer], tokens: int, count_hits: bool = True) -> None:
         self.scores *= FADING**tokens
-        np.add.at(self.scores, used, np.float32(FADING ** (tokens // 2)))
+        mean_worth = (1 - FADING**tokens) / (1 - FADING) / tokens
+        np.add.at(self.scores, used, np.float32(mean_worth))
         if count_hits:
             hits = int(np.count_nonzero(self.places[used] != EMPTY))
             self.hits, self.misses = self.hits + hits, self.misses + used.size - hits
 
-    def admit(
-        self, candidates: NDArray[np.integer], most: int
-    ) -> tuple[NDArray[np.integer], NDArray[np.int32]]:
-        """Evict for the best candidates, and return them and their places. Then call `arrived`."""
+    def admit(self, used: NDArray[np.integer]) -> Arrivals:
+        """Evict for the best of a step's experts. Call `arrived` once they have been copied."""
+        return self._admit(used, math.ceil(ARRIVALS_PER_USE * used.size))
+
+    def fill(self) -> Arrivals:
+        """The same at start: any experts are better than none, until some have been used."""
+        return self._admit(np.arange(self.size) * self.places.size // max(self.size, 1), self.size)
+
+    def _admit(self, candidates: NDArray[np.integer], most: int) -> Arrivals:
         assert not self._arriving.size
         absent = np.unique(candidates[self.places[candidates] == EMPTY])
         count = min(most, absent.size, self._tenants.size)
         if not count:
-            return absent[:0], self._arriving
+            return Arrivals(absent[:0], self._arriving)
         best = absent[np.argsort(-self.scores[absent], kind="stable")[:count]]
         worth = np.where(self._tenants == EMPTY, -np.inf, self.scores[self._tenants])
         worst = np.argpartition(worth, count - 1)[:count]
@@ -48,7 +68,7 @@ class ExpertCache:
         evicted = self._tenants[self._arriving]
         self.places[evicted[evicted != EMPTY]] = EMPTY
         self._tenants[self._arriving] = best
-        return best, self._arriving
+        return Arrivals(best, self._arriving)
 
     def arrived(self) -> None:
         self.places[self._tenants[self._arriving]] = self._arriving

@@ -3,17 +3,15 @@
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pintpot.backends.cpu.host_experts import HostExperts, Mailbox
 from pintpot.backends.gpu.commands import Copy, HostTurn, Launch
-from pintpot.backends.gpu.expert_cache import EMPTY, ExpertCache
+from pintpot.backends.gpu.expert_cache import EMPTY, Arrivals, ExpertCache
 from pintpot.backends.gpu.memory import Memory
 from pintpot.backends.gpu.offload import MOST_ARRIVALS, Offload, Pool
 from pintpot.backends.gpu.planes import FLOAT_TYPES
 from pintpot.backends.gpu.store import Store, stored_bytes
 
-ARRIVALS_PER_TOKEN = 8
 PATIENCE = 120
 """Seconds to wait for the card, between checks that it is alive, before giving the step up."""
 
@@ -69,24 +67,19 @@ class RamExperts:
             cache.observe(used.ravel(), rows, count_hits=tokens == rows)
             if settled:
                 cache.arrived()
-                share = -(-ARRIVALS_PER_TOKEN * rows * len(layers) // len(offload.layers))
-                self._admit(pool, cache, used.ravel(), share)
+                self._send(pool, cache.admit(used.ravel()))
                 self._mail.places[layers] = cache.places.reshape(len(layers), -1)
 
     def fill(self) -> None:
-        """Any experts are better than none, until some have been used."""
         self._device.enter()
         for pool, cache in zip(self._offload.pools, self.caches, strict=True):
-            evenly = np.arange(pool.size) * cache.places.size // max(pool.size, 1)
-            self._admit(pool, cache, evenly, pool.size)
+            self._send(pool, cache.fill())
             self._device.wait("copy")
             cache.arrived()
             self._mail.places[list(pool.layers)] = cache.places.reshape(len(pool.layers), -1)
 
-    def _admit(
-        self, pool: Pool, cache: ExpertCache, wanted: NDArray[np.integer], most: int
-    ) -> None:
-        experts, places = cache.admit(wanted, most)
+    def _send(self, pool: Pool, arrivals: Arrivals) -> None:
+        experts, places = arrivals
         stacks = self._offload.layers[pool.layers[0]].routed.matrices
         batch = min(MOST_ARRIVALS, *map(self._offload.per_buffer, stacks))
         for first in range(0, len(experts), batch):
