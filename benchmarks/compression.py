@@ -19,7 +19,7 @@ def table(args: argparse.Namespace) -> str:
         f"{model.stem} at {args.depth:,}, {pair}": partial(run, model, depths=[args.depth], kv=pair)
         for pair in KV_PAIRS
     }
-    files = [options.standin(args.size, mix) for mix in MIXES]
+    files = [options.standin(args.size, mix, args.router) for mix in MIXES]
     weights = {file.stem: partial(run, file, depths=[0]) for file in files}
     header = ["Case", f"Prefill {prompt}, tokens/s", "Ratio", "Decode, tokens/s", "Ratio"]
     return report.markdown(header, [*_rows(caches, args.rounds), *_rows(weights, args.rounds)])

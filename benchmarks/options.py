@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks.arguments import counts, names_from, positive
 from benchmarks.contenders import BenchError
 from pintpot.hub import resolve_model
+from tools.standin import ROUTERS
 
 ROOT = Path(__file__).resolve().parents[1]
 MIXES = "ud_iq4_xs,ud_q4_k_xl,apex_compact"
@@ -25,6 +26,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("-m", "--model", help="a GGUF to use instead of stand-ins")
     option("--size", default="slice", help="the stand-ins' size: tiny, slice (default) or full")
     option("--mix", help=f"their quant types (default: {MIXES})")
+    option("--router", choices=ROUTERS, default="even", help="theirs (default: even)")
     option(
         "-s",
         "--sections",
@@ -63,21 +65,25 @@ def models(args: argparse.Namespace) -> list[Path]:
     """Sections that need only one take the first."""
     if not args.model:
         usual = MIXES if args.size == "slice" else MIXES.partition(",")[0]
-        return [standin(args.size, mix) for mix in (args.mix or usual).split(",")]
+        return [standin(args.size, mix, args.router) for mix in (args.mix or usual).split(",")]
     model = resolve_model(args.model)
     if not model.is_file():
         raise BenchError(f"The rivals read only GGUF files, and {model} is a folder.")
     return [model]
 
 
-def standin(size: str, mix: str) -> Path:
-    path = ROOT / "build" / "standins" / f"{size}-{mix}.gguf"
+def stem(size: str, mix: str, router: str) -> str:
+    return f"{size}-{mix}" if router == "even" else f"{size}-{mix}-{router}"
+
+
+def standin(size: str, mix: str, router: str) -> Path:
+    path = ROOT / "build" / "standins" / f"{stem(size, mix, router)}.gguf"
     if not path.exists():
         print(f"Writing {path}", file=sys.stderr)
         path.parent.mkdir(parents=True, exist_ok=True)
         partial_file = path.with_suffix(".partial")
         command = [sys.executable, str(ROOT / "tools" / "standin.py"), str(partial_file)]
-        command += ["--size", size, "--mix", mix]
+        command += ["--size", size, "--mix", mix, "--router", router]
         if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
             raise BenchError("The stand-in could not be written.")
         partial_file.rename(path)

@@ -29,7 +29,7 @@ from pintpot.hub import resolve_model
 from pintpot.runtime import Done, Piece, Runtime, TextRequest, load_backend, start
 from pintpot.settings import Settings
 from pintpot.step import SHORT_SPAN, Span
-from tools.standin import write
+from tools.standin import ROUTERS, write
 
 SECTIONS = ("demo", "steps", "failing")
 CTX_SIZE = 2048
@@ -81,6 +81,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     option("-m", "--model", help="a model to use instead, in every section")
     option("--mix", default="ud_iq4_xs", help="the stand-ins' quant types (default: ud_iq4_xs)")
+    option("--router", choices=ROUTERS, default="even", help="theirs (default: even)")
     option("--size", default="full", help="of the stand-in for `failing` (default: full)")
     option("--hollow", action="store_true", help="write that one with holes for weights")
     option("-t", "--threads", type=positive, default=2)
@@ -106,7 +107,7 @@ def demo(args: argparse.Namespace) -> str:
 
 
 def steps(args: argparse.Namespace) -> str:
-    path = resolve_model(args.model) if args.model else standin("slice", args.mix)
+    path = resolve_model(args.model) if args.model else standin("slice", args.mix, args.router)
     backend = load_backend(_settings(str(path), args.threads, "ngram")).backend
     rng, pages = np.random.default_rng(0), np.arange(backend.capacity.pages, dtype=np.int32)
     counts = range(1, SHORT_SPAN + 1)
@@ -143,7 +144,8 @@ def failing(args: argparse.Namespace) -> str:
         if not (model := args.model):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / f"{args.size}.gguf"
             print(f"Writing {path}", file=sys.stderr)
-            model = str(write(path, args.size, args.mix, hollow=args.hollow, mtp=True))
+            write(path, args.size, args.mix, hollow=args.hollow, mtp=True, router=args.router)
+            model = str(path)
         runtimes = stack.enter_context(_started(model, args.threads, "none", "auto", "none"))
         if not runtimes[1].plan.has_mtp:
             raise BenchError(f"{model} was loaded with no MTP layer.")

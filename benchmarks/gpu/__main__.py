@@ -59,7 +59,7 @@ def plan_work(args: argparse.Namespace) -> Work:
         model = resolve_model(args.model)
     else:
         print(f"The stand-in is kept in {args.folder}", file=sys.stderr, flush=True)
-        model = standin.provide(args.folder, args.size, args.mix)
+        model = standin.provide(args.folder, args.size, args.mix, args.router)
     longest = load_model(open_checkpoint(model)).context_length
     # llama.cpp gives each of two streams half of the context, in steps of 256 tokens.
     least = max(args.prompts[-1] + 1, 2 * (STREAM_PROMPT + args.n_gen + 256))

@@ -26,6 +26,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("-m", "--model", help="a GGUF to use instead of a stand-in")
     option("--size", default="full", choices=standin.SIZES, help="the stand-in's size")
     option("--mix", default="ud_iq4_xs", choices=standin.MIXES, metavar="MIX", help="its types")
+    option("--router", default="even", choices=standin.ROUTERS, help="skewed has favourites")
     option("--folder", type=Path, default=ROOT / "build" / "standins", help="where it is kept")
     option("--device", default="cuda", choices=("cuda", "interpret", "cpu"), help="pintpot's")
     option("--vram", type=gibibytes, help="act as a smaller card, such as 8GiB")

@@ -12,36 +12,38 @@ import gguf
 import numpy as np
 
 from benchmarks.contenders import BenchError
+from benchmarks.options import stem
 from tools import standin
 
 SIZES = list(standin.SIZES)
 MIXES = [*standin.MIXES, "every", *standin.SINGLE]
+ROUTERS = standin.ROUTERS
 
 
-def provide(folder: Path, size: str, mix: str) -> Path:
+def provide(folder: Path, size: str, mix: str, router: str = "even") -> Path:
     """Each tensor has its own seed, so the weights are not those of tools/standin.py."""
-    path = folder / f"{size}-{mix}-parallel.gguf"
+    path = folder / f"{stem(size, mix, router)}-parallel.gguf"
     if path.exists():
         return path
     folder.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".partial")
     try:
-        standin.write(unfinished, size, mix, hollow=True)
+        standin.write(unfinished, size, mix, hollow=True, router=router)
         needed, free = unfinished.stat().st_size, shutil.disk_usage(folder).free
         if needed > free:
             raise BenchError(
                 f"The stand-in takes {needed / 1e9:.1f} GB, and {folder} has {free / 1e9:.1f} "
                 "free. Name another --folder."
             )
-        _fill(unfinished, size, mix)
+        _fill(unfinished, size, mix, router)
         unfinished.rename(path)
     finally:
         unfinished.unlink(missing_ok=True)
     return path
 
 
-def _fill(path: Path, size: str, mix: str) -> None:
-    listed = list(standin.tensors(standin.SIZES[size], False, False, False))
+def _fill(path: Path, size: str, mix: str, router: str) -> None:
+    listed = list(standin.tensors(standin.SIZES[size], False, False, False, router))
     tensors, kinds = zip(*standin.contents(listed, mix, np.random.default_rng(0)), strict=True)
     lengths = [_stored_bytes(*pair) for pair in zip(tensors, kinds, strict=True)]
     offsets = accumulate(lengths, initial=path.stat().st_size - sum(lengths))
