@@ -10,6 +10,8 @@ from pintpot.formats import Tensor
 from pintpot.kv_codecs import CODECS
 from pintpot.models import load_model, open_checkpoint
 from pintpot.ops import Attention, DeltaNet, Experts
+from pintpot.plan.routing import SKEW, touched_share
+from tools.standin import routes_evenly
 
 
 class Demands:
@@ -18,7 +20,9 @@ class Demands:
     def __init__(self, model: Path, tokens: int, depth: int, kv_type: str = "f16") -> None:
         self._tokens, self._depth, self._kv_type = tokens, depth, kv_type
         self.bytes, self.products = Counter[str](), Counter[str]()
-        load_model(open_checkpoint(model)).forward(cast(Any, self))
+        checkpoint = open_checkpoint(model)
+        self._skew = 0 if routes_evenly(checkpoint.name) else SKEW
+        load_model(checkpoint).forward(cast(Any, self))
 
     def embed(self, table: Tensor, scale: float = 1) -> int:
         return self._tokens
@@ -55,7 +59,8 @@ class Demands:
     def add_experts(self, total: int, rows: int, experts: Experts) -> None:
         self.project(rows, experts.router)
         share = experts.used / experts.router.shape[0]
-        self._multiply("experts", experts.routed.matrices, 1 - (1 - share) ** rows, rows * share)
+        read = touched_share(rows, share, self._skew)
+        self._multiply("experts", experts.routed.matrices, read, rows * share)
         if experts.shared:
             self.project(rows, experts.shared.gate)
             self._multiply("experts", experts.shared.block.matrices, read=1, rows=rows)

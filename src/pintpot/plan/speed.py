@@ -5,12 +5,10 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
-
 from pintpot.formats.checkpoint import Tensor
 from pintpot.ops import Attention
 from pintpot.placement import Card
-from pintpot.plan import catalogue
+from pintpot.plan import catalogue, routing
 from pintpot.plan.costs import Costs
 from pintpot.plan.inventory import Part, size_of
 from pintpot.plan.layout import Layout
@@ -38,9 +36,6 @@ CPU_LAYER_SECONDS = 20e-6
 CARD_EFFICIENCY = 0.7
 CARD_LAYER_SECONDS = 25e-6
 HAND_OVER_SECONDS = 60e-6  # for a layer's experts to go to the CPU and back
-
-# Others' reports on this model and on real text: the share of experts cached, and of hits.
-_CACHED, _HITS = (0, 0.066, 0.11, 0.16, 0.33, 1), (0, 0.41, 0.56, 0.65, 0.81, 1)
 
 
 @dataclass(frozen=True)
@@ -97,8 +92,8 @@ class Predictor:
             moved = range(start, min(end, layout.cpu_moe))
             cache = layout.expert_caches[position] if layout.expert_caches else 0
             in_ram = costs.routed(start, max(start, moved.stop))
-            hits = float(np.interp(cache / in_ram, _CACHED, _HITS)) if in_ram else 1
             used_share = inventory.layers[start].used_share
+            hits = routing.hit_rate(cache / in_ram, used_share) if in_ram else 1
             read += used_share * (costs.routed(start, end) - in_ram * (1 - hits))
             total += read / self._card_rates[position] + (end - start) * CARD_LAYER_SECONDS
             total += sum(HAND_OVER_SECONDS + self._routed_on_cpu[i] * (1 - hits) for i in moved)
