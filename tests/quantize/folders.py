@@ -37,6 +37,14 @@ _HYBRID = {
     "shared_expert_intermediate_size": WIDTH,
     "mtp_num_hidden_layers": 1,
 }
+_GRANITE = {
+    "num_local_experts": EXPERTS,
+    "num_experts_per_tok": 2,
+    "embedding_multiplier": 12,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 1 / HEAD,
+    "logits_scaling": 6,
+}
 _DELTA_NET = {
     "in_proj_qkv.weight": (320, HIDDEN),
     "in_proj_z.weight": (192, HIDDEN),
@@ -52,7 +60,8 @@ _DELTA_NET = {
 
 def write_model(folder: Path, model_type: str, vocabulary: Vocabulary) -> Path:
     """Qwen's kinds get an MTP layer, and their experts a tensor each."""
-    qwen = model_type != "llama"
+    qwen = model_type.startswith("qwen")
+    own = {"llama": {}, "granitemoe": _GRANITE}.get(model_type, _HYBRID)
     shapes = {"model.embed_tokens.weight": (1024, HIDDEN), "model.norm.weight": (HIDDEN,)}
     for index in range(4):
         shapes |= _layer(f"model.layers.{index}", model_type, qwen and index % 2 == 0)
@@ -73,7 +82,7 @@ def write_model(folder: Path, model_type: str, vocabulary: Vocabulary) -> Path:
     added = [{"id": i, "content": text} for text, i in ids.items() if vocabulary.kinds[i] != 1]
     return write_folder(
         folder,
-        {"model_type": model_type, **_COMMON, **(_HYBRID if qwen else {})},
+        {"model_type": model_type, **_COMMON, **own},
         tensors,
         tokenizer={"model": {"vocab": ids, "merges": vocabulary.merges}, "added_tokens": added},
         tokenizer_config={"chat_template": TEMPLATE},
@@ -131,7 +140,7 @@ def _draw_nvfp4(scheme, rows, columns, rng):
 
 
 def _layer(prefix: str, model_type: str, recurrent: bool) -> dict[str, tuple[int, ...]]:
-    qwen = model_type != "llama"
+    qwen = model_type.startswith("qwen")
     shapes = {"input_layernorm.weight": (HIDDEN,), "post_attention_layernorm.weight": (HIDDEN,)}
     if recurrent:
         shapes |= {f"linear_attn.{name}": shape for name, shape in _DELTA_NET.items()}
@@ -140,7 +149,12 @@ def _layer(prefix: str, model_type: str, recurrent: bool) -> dict[str, tuple[int
         shapes |= {f"self_attn.{part}_proj.weight": (n, HIDDEN) for part, n in heights.items()}
         shapes |= {f"self_attn.{part}_norm.weight": (HEAD,) for part in "qk" if qwen}
     blocks = ["mlp"]
-    if model_type.endswith("moe"):
+    if model_type == "granitemoe":
+        blocks = []
+        shapes["block_sparse_moe.router.layer.weight"] = (EXPERTS, HIDDEN)
+        shapes["block_sparse_moe.input_linear.weight"] = (EXPERTS, 2 * WIDTH, HIDDEN)
+        shapes["block_sparse_moe.output_linear.weight"] = (EXPERTS, HIDDEN, WIDTH)
+    elif model_type.endswith("moe"):
         blocks = ["mlp.shared_expert", *(f"mlp.experts.{index}" for index in range(EXPERTS))]
         shapes |= {"mlp.gate.weight": (EXPERTS, HIDDEN)}
         shapes |= {"mlp.shared_expert_gate.weight": (1, HIDDEN)}

@@ -1,13 +1,18 @@
 """Importance matrices: computing, storing and using them. test_llama_cpp.py has their oracle."""
 
 import struct
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 import pytest
 
-from pintpot.models import open_checkpoint
+from pintpot.backends.cpu import CpuBackend
+from pintpot.backends.cpu.weights import observed
+from pintpot.models import load_model, open_checkpoint
+from pintpot.quantize.calibrate import calibrate
 from pintpot.quantize.importance import Activity, Importance, read_importance
+from tests.gpu.steps import CAPACITY, TOKENS, feed
 
 UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"
 
@@ -50,6 +55,16 @@ def test_a_saved_matrix_gives_the_same_file(quantize, folder, text, tmp_path):
     for name in (UP, DOWN, "output.weight", "blk.2.ssm_out.weight", "blk.3.ffn_up_shexp.weight"):
         assert not np.array_equal(a[name].data, plain[name].data)
     assert read_importance(saved).matrices[DOWN].counts.sum() == 2 * 512
+
+
+@pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
+def test_calibration_sees_the_inputs_of_a_whole_forward_pass(folder, model_type):
+    checkpoint, name = open_checkpoint(folder(model_type)), "blk.3.attn_v.weight"
+    watched = observed(checkpoint.tensors[name])
+    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, name: watched}))
+    feed(CpuBackend(model, CAPACITY, 1), [64])
+    found = calibrate(checkpoint, [TOKENS[:64]], "", 1, lambda _: None)
+    np.testing.assert_allclose(found.matrices[name].squares, watched.squares, rtol=1e-3)
 
 
 def test_a_text_as_people_save_it(quantize, folder, tmp_path):

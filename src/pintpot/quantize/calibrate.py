@@ -88,7 +88,7 @@ def calibrate(
     model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **watched}))
     table = checkpoint.tensors["token_embd.weight"]
     with filled([table]):
-        streams = [table.floats(chunk) for chunk in chunks]
+        streams: list[Floats] = [model.begin(cast(Any, _Embedding(chunk))) for chunk in chunks]
     release(table.data)
 
     for layer in range(len(model.mixers)):
@@ -113,6 +113,16 @@ def calibrate(
         if (columns := gguf_order(checkpoint, name).columns) is not None:
             matrices[name] = Activity(squares.take(columns, axis=1), counts)
     return Importance(source, [source], len(chunks), matrices)
+
+
+class _Embedding:
+    """The operation of `Model.begin`. `_Layer` takes a stream as it is, so the scale goes here."""
+
+    def __init__(self, tokens: Tokens) -> None:
+        self._tokens = tokens
+
+    def embed(self, table: Tensor, scale: float = 1) -> Floats:
+        return table.floats(self._tokens) * np.float32(scale)
 
 
 class _Layer(RunningProgram):
