@@ -52,7 +52,7 @@ OUTPUT = re.compile(r".*──►|prompt of \d+ tokens")
 MODEL_NAME = re.compile(r"demo|MODEL|FILE|.*\.gguf|Qwen3\.6-35B-A3B|(owner|unsloth|Qwen)/.*")
 MODEL_FLAGS = ("-m", "--reference", "serve", "quantize")
 KEY = "a-key"
-TEXT = "".join(f"One more than {number} is {number + 1}.\n" for number in range(150)).encode()
+TEXT = "".join(f"One more than {number} is {number + 1}.\n" for number in range(240)).encode()
 SCRIPT = b"llama-server -m /m/qwen.gguf -c 262144 -np 1 --jinja \\\n --parallel 2\n --temp 0.6\n"
 INPUTS = {  # by the word before the file's name
     "-f": TEXT,
