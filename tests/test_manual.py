@@ -37,6 +37,8 @@ RUN_ELSEWHERE = {
     "test_steps_and_failing_drafts_on_a_tiny_model",
     r"python -m benchmarks\.streams ": "tests/benchmarks/test_speculation.py::"
     "test_four_streams_on_a_tiny_model",
+    r"python -m benchmarks\.routing": "tests/benchmarks/test_routing.py::"
+    "test_every_table_is_printed_and_a_second_run_reads_no_text",
     r"python -m benchmarks\.growth": "tests/benchmarks/test_growth.py::test_every_input_is_read",
     r"make bench( |$)": "tests/benchmarks/test_comparison.py::test_every_section_on_a_tiny_model",
     r"vllm-router ": "tests/server/test_replicas.py::"
@@ -50,7 +52,7 @@ OUTPUT = re.compile(r".*──►|prompt of \d+ tokens")
 MODEL_NAME = re.compile(r"demo|MODEL|FILE|.*\.gguf|Qwen3\.6-35B-A3B|(owner|unsloth|Qwen)/.*")
 MODEL_FLAGS = ("-m", "--reference", "serve", "quantize")
 KEY = "a-key"
-TEXT = "".join(f"One more than {number} is {number + 1}.\n" for number in range(150)).encode()
+TEXT = "".join(f"One more than {number} is {number + 1}.\n" for number in range(240)).encode()
 SCRIPT = b"llama-server -m /m/qwen.gguf -c 262144 -np 1 --jinja \\\n --parallel 2\n --temp 0.6\n"
 INPUTS = {  # by the word before the file's name
     "-f": TEXT,
