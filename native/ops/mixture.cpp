@@ -9,8 +9,8 @@ namespace pintpot {
 namespace {
 
 // Past this many tokens, unpacking the expert again costs little, and the work splits more evenly.
-constexpr int kGroupTokens = 128;
-constexpr int kLineFloats = 16;
+constexpr int kGroupTokens = 256;
+constexpr int kLineFloats = 16, kPanelRows = 32;
 
 void expect_block(const FeedForward& block, int count, int hidden) {
   block.gate.expect(count, block.width(), hidden);
@@ -94,7 +94,7 @@ std::span<Mixture::Group> Mixture::group(const Workspace& work, const RowSet& ro
     }
     for (int expert = 0; expert <= experts(); ++expert) {
       for (int left = std::exchange(starts[expert], at), count; left > 0; left -= count) {
-        count = std::min(kGroupTokens, left);
+        count = divide_up(left, divide_up(left, kGroupTokens));
         const Path taken = count <= options_.few_tokens ? kShort : path;
         *next++ = {expert, at, count, taken, block_of(expert).width()};
         at += count;
@@ -120,6 +120,9 @@ int Mixture::plan_expansion(std::span<const Group> groups, int threads, Task* ta
     const int rows = block_of(groups[index].expert).width();
     for (int row = 0, height; row < rows; row += height) {
       height = next_task_rows(rows - row, row_bytes, bytes_left, threads);
+      if (groups[index].path == kLong) {
+        height = std::min(rows - row, divide_up(height, kPanelRows) * kPanelRows);
+      }
       tasks[count++] = {index, row, row + height};
       bytes_left -= height * row_bytes;
     }
@@ -127,11 +130,11 @@ int Mixture::plan_expansion(std::span<const Group> groups, int threads, Task* ta
   return count;
 }
 
-// Whole cache lines of the total for each thread, and whole tiles if the long path has any. Down
+// Whole cache lines of the total for each thread, and whole panels if the long path has any. Down
 // rows are short, so decode's tasks shrink only as far as gives each thread two.
 int Mixture::plan_contraction(const RowSet& rows, int threads, Task* tasks) const {
   const bool tiled = rows.count > rows.short_count;
-  const int grain = tiled ? 4 * kRowGrain : kLineFloats;
+  const int grain = tiled ? kPanelRows : kLineFloats;
   const int fewest = tiled ? 1 : std::min(divide_up(hidden(), 2 * threads * grain), 4);
   int count = 0;
   for (int row = 0, height; row < hidden(); row += height) {
