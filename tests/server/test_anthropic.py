@@ -22,6 +22,7 @@ from tests.support.scripted import CONTEXT, call_text
 ASK = {"model": "claude-any", "messages": USER, "max_tokens": 1000}
 THINK = {"thinking": {"type": "adaptive"}}
 TOOLS = {"tools": [{"name": "read", "input_schema": SCHEMA}]}
+SEARCH = {"type": "web_search_20250305", "name": "web_search"}
 
 
 @pytest.fixture(params=["whole", "streamed"])
@@ -143,9 +144,36 @@ def test_a_last_assistant_message_is_continued(ask, model):
     assert (model.prompts[-1][-3:], reply.content[0].text) == ("Par", "is")
 
 
-def test_anthropics_own_tools_are_not_offered(ask, model):
-    ask(tools=[{"type": "web_search_20250305", "name": "web_search"}, *TOOLS["tools"]])
-    assert ("web_search" in model.prompts[-1], '"read"' in model.prompts[-1]) == (False, True)
+def test_the_model_is_told_that_it_lacks_anthropics_own_tools(ask, model):
+    ask(system="Be brief.", tools=[SEARCH, *TOOLS["tools"]])
+    offered, rest = model.prompts[-1].split("<|im_start|>system\n")
+    assert ("web_search" in offered, '"read"' in offered) == (False, True)
+    assert rest.startswith("Be brief.\n\nThese tools are not available here: web_search.")
+
+
+@pytest.mark.parametrize(
+    ("fields", "named"),
+    [
+        ({"tools": [SEARCH], "tool_choice": {"type": "auto"}}, "web_search"),  # Claude Code's
+        ({"tools": [{"type": "code_execution_20250825", "name": "code_execution"}]}, "code_exec"),
+        ({"extra_body": {"mcp_servers": [{"type": "url", "name": "docs"}]}}, "mcp_servers"),
+        (
+            {
+                "tools": [SEARCH, *TOOLS["tools"]],
+                "tool_choice": {"type": "tool", "name": "web_search"},
+            },
+            "web_search",
+        ),
+    ],
+)
+def test_a_request_that_depends_on_one_is_refused(ask, fields, named):
+    with pytest.raises(anthropic.BadRequestError, match=f"cannot run {named}"):
+        ask(**fields)
+
+
+def test_one_that_may_not_be_called_does_no_harm(ask, model):
+    ask(tools=[SEARCH], tool_choice={"type": "none"})
+    assert "web_search" not in model.prompts[-1]
 
 
 def test_context_overflow(ask, claude):

@@ -17,6 +17,7 @@ from pintpot.server.conversation import (
     shorthand,
 )
 from pintpot.server.fields import Format
+from pintpot.server.hosted import without_hosted
 from pintpot.server.wire import Json, Shape
 
 _REQUIRED = {
@@ -157,24 +158,27 @@ class MessagesFields(ConversationFields):
     system: Blocks = Field(default=[])
     tools: list[AnthropicTool] = Field(default=[])
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
+    mcp_servers: list[Any] = Field(default=[])  # the vendor would call them, not the client
     stop: list[str] = Field(default=[], alias="stop_sequences")
     output_config: OutputConfig = Field(default_factory=OutputConfig)
     output_format: Format | None = None
 
     def prompt(self, runtime: Runtime) -> Conversation:
         messages = [{"role": "system", "content": only_text(b.as_part())} for b in self.system]
-        messages += [item for message in self.messages for item in message.translated()]
         tools = [
             function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
             for tool in self.tools
             if tool.is_the_clients
         ]
+        choice = self.tool_choice.read()
+        hosted = [tool.name or tool.type for tool in self.tools if not tool.is_the_clients]
+        messages += without_hosted(hosted + ["mcp_servers"] * bool(self.mcp_servers), tools, choice)
+        messages += [item for message in self.messages for item in message.translated()]
         # These clients expect reasoning only when they ask, unless the server's owner has chosen.
         settings = runtime.settings
         chosen = settings.reasoning != "auto" or "enable_thinking" in (
             settings.chat_template_kwargs or {}
         )
-        choice = self.tool_choice.read()
         return self.conversation(messages, tools, choice, None if chosen else False, prefill=True)
 
     def _answer_schema(self) -> Json | None:
