@@ -45,6 +45,11 @@ def test_text_comes_first_unless_thinking_is_asked_for(ask, model):
     assert (reply.stop_reason, reply.usage.output_tokens) == ("end_turn", 11)
 
 
+def test_the_reply_names_the_model_that_was_asked_for(ask, http, model):
+    assert ask().model == "claude-any"
+    assert http.post(MESSAGES, json=HI).json()["model"] == "scripted"
+
+
 def test_the_servers_owner_can_turn_thinking_on():
     with own_server({"reasoning": "on"}) as (http, model):
         model.say("a</think>b")

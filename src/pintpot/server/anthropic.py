@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
@@ -23,10 +24,14 @@ _STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class MessagesBody(MessagesFields):
+    model: Any = None
+
     def reply(self, service: Service) -> Reply:
         refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
         jobs = self.jobs(service, [self.prompt(service.runtime)])
-        return MessagesReply(service.runtime.name, jobs)
+        # Claude Code drops the reasoning of a reply that names another model than it asked for.
+        asked = self.model if isinstance(self.model, str) else ""
+        return MessagesReply(asked or service.runtime.name, jobs)
 
 
 class MessagesReply(Reply):
