@@ -110,6 +110,17 @@ def test_endings(ask, model):
     assert ask(max_tokens=2).stop_reason == "max_tokens"
 
 
+def test_a_full_context_is_told_from_the_limit(ask, claude, model):
+    messages = [{"role": "user", "content": "x" * (CONTEXT - 60)}]
+    room = CONTEXT - claude.messages.count_tokens(model="", messages=messages).input_tokens
+    model.say("y" * 100)
+    replies = [ask(messages=messages, max_tokens=limit) for limit in (room - 1, room + 1)]
+    assert [(reply.stop_reason, reply.usage.output_tokens) for reply in replies] == [
+        ("max_tokens", room - 1),
+        ("model_context_window_exceeded", room),
+    ]
+
+
 def test_half_a_call_never_looks_whole(claude, http, model):
     model.say(call_text("read", path="x" * 200))
     cut = ASK | TOOLS | {"max_tokens": 100}

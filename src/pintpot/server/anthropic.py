@@ -20,7 +20,6 @@ from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, json_response
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
-_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
 
 
 class MessagesBody(MessagesFields):
@@ -63,7 +62,7 @@ class MessagesReply(Reply):
                 if call.last  # half a call cannot be an object, and must not look whole
             ]
         figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
-        return self._head | {"content": content} | _ending(done) | figures
+        return self._head | {"content": content} | self._ending(done) | figures
 
     def opening(self) -> Iterator[Json]:
         # How much is reused is not known yet. The sum is right, and message_delta splits it.
@@ -99,7 +98,7 @@ class MessagesReply(Reply):
         if self._open != "tool_use":
             yield from self._stop()
         figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
-        yield {"type": "message_delta", "delta": _ending(done)} | figures
+        yield {"type": "message_delta", "delta": self._ending(done)} | figures
         yield {"type": "message_stop"}
 
     def keep_alive(self) -> Events:
@@ -126,11 +125,16 @@ class MessagesReply(Reply):
             yield {"type": "content_block_stop", "index": self._index}
         self._open = None
 
-
-def _ending(done: Done) -> Json:
-    reason = _STOP_REASONS.get(done.reason, "stop_sequence" if done.stop_string else "end_turn")
-    stop = done.stop_string if reason == "stop_sequence" else None
-    return {"stop_reason": reason, "stop_sequence": stop}
+    def _ending(self, done: Done) -> Json:
+        if done.reason == "length":  # the engine lowers the limit to what the context leaves
+            as_asked = done.finish.generated_tokens == self.jobs[0].request.max_tokens
+            reason = "max_tokens" if as_asked else "model_context_window_exceeded"
+        elif done.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if done.stop_string else "end_turn"
+        stop = done.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop}
 
 
 def _usage(done: Done) -> Json:
