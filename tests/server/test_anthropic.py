@@ -1,10 +1,13 @@
 """Anthropic's Messages, through the official client."""
 
 import json
+from types import SimpleNamespace
 
 import anthropic
 import pytest
 
+from pintpot.server.anthropic import MessagesBody
+from pintpot.settings import Settings
 from tests.server.samples import (
     ARGUMENTS,
     HI,
@@ -233,3 +236,46 @@ def test_search_results_and_documents_of_text_are_read(ask, model, from_tool):
     result = [{"type": "tool_result", "tool_use_id": "a", "content": blocks}]
     ask(messages=[{"role": "user", "content": result if from_tool else blocks}])
     assert "Notes (notes.md)\nOne.\nTwo.\nOne.\nTwo.\nThree.<|im_end|>" in model.prompts[-1]
+
+
+CALL = {"type": "tool_use", "id": "a", "name": "read"}
+RESULT = {"type": "tool_result", "tool_use_id": "a"}
+SEARCHED = [
+    {"type": "redacted_thinking", "data": "x"},
+    {"type": "server_tool_use", "id": "s", "name": "web_search", "input": {"query": "q"}},
+    {"type": "web_search_tool_result", "tool_use_id": "s", "content": {"error_code": "x"}},
+    {"type": "code_execution_tool_result", "tool_use_id": "s", "content": {"content": [5]}},
+]
+
+
+@pytest.mark.parametrize(
+    ("role", "content", "read_as"),
+    [
+        ("assistant", [*SEARCHED, {"type": "text", "text": "Found."}], "assistant\nFound."),
+        ("assistant", [{"type": "thinking"}, {"type": "text"}], "assistant\n"),
+        ("assistant", [{"type": "tool_use", "id": "a"}], "assistant\n"),
+        ("assistant", [{"type": "tool_use", "name": "read"}], f"assistant\n{call_text('read')}"),
+        ("assistant", [CALL | {"id": 5, "input": [1]}], f"assistant\n{call_text('read')}"),
+        ("assistant", [CALL | {"input": '{"n": 1}'}], f"assistant\n{call_text('read', n=1)}"),
+        ("assistant", None, "assistant\n"),
+        ("user", [{"type": "tool_result", "content": "Lost."}], "tool\nLost."),
+        ("user", [RESULT | {"content": {"lines": 7}, "is_error": "?"}], 'tool\n{"lines": 7}'),
+        ("user", [RESULT | {"content": ["One.", None, {"text": "Two."}]}], "tool\nOne.\nTwo."),
+        ("user", {"type": "text", "text": "Alone."}, "user\nAlone."),
+        ("developer", "Late.", "user\nLate."),
+    ],
+)
+def test_no_shape_of_block_ends_a_conversation(http, model, role, content, read_as):
+    body = {"messages": [*USER, {"role": role, "content": content}, *USER]}
+    assert http.post(f"{MESSAGES}/count_tokens", json=body).status_code == 200
+    assert http.post(MESSAGES, json=body).status_code == 200
+    assert f"Hi<|im_end|>\n<|im_start|>{read_as}<|im_end|>\n<|im_start|>user" in model.prompts[-1]
+
+
+@pytest.mark.parametrize("kind", ["image", "hologram"])
+def test_other_blocks_reach_the_conversation_from_every_role(kind):
+    block = {"type": kind, "source": {"type": "base64", "data": "AAAA"}}
+    turns = [{"role": role, "content": [block]} for role in ("user", "assistant", "system")]
+    body = MessagesBody.model_validate({"system": [block], "messages": turns})
+    conversation = body.prompt(SimpleNamespace(settings=Settings("any")))
+    assert [message["content"] for message in conversation.messages] == [[block]] * 4

@@ -49,7 +49,6 @@ def message(**fields):
         (CHAT, {"tool_choice": "required"}, "tool"),
         (MESSAGES, {"messages": []}, "messages"),
         (MESSAGES, message(content=7), "messages[0].content"),
-        (MESSAGES, message(content=[{"type": "tool_use", "id": "1"}]), "needs 'name'"),
         (MESSAGES, message(role="user", content=[{"type": "image"}]), "only text"),
         (MESSAGES, {"tools": [{"input_schema": {}}]}, "tools[0]"),
         (

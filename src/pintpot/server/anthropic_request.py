@@ -1,9 +1,18 @@
 """An Anthropic Messages request, turned into a conversation."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    field_validator,
+    model_validator,
+)
+from pydantic_core import PydanticUseDefault
 
 from pintpot.chat import Conversation
 from pintpot.chat.messages import Lines
@@ -13,23 +22,27 @@ from pintpot.server.conversation import (
     ToolChoice,
     function_call,
     function_tool,
-    only_text,
-    shorthand,
 )
 from pintpot.server.fields import Format
 from pintpot.server.hosted import without_hosted
 from pintpot.server.wire import Json, Shape
 
-_REQUIRED = {
-    "text": ("text",),
-    "thinking": ("thinking",),
-    "tool_use": ("id", "name"),
-    "tool_result": ("tool_use_id",),
-}
+
+def _listed(content: object) -> object:
+    """Blocks that each have a type, from whatever a client or a proxy has made of them."""
+    blocks = [content] if isinstance(content, str | dict) else content
+    if not isinstance(blocks, list):
+        return content
+    return [_typed(block) for block in blocks if block is not None]
 
 
-def _text_blocks(text: str) -> list[Json]:
-    return [{"type": "text", "text": text}]
+def _typed(block: object) -> object:
+    match block:
+        case {"type": str()}:
+            return block
+        case str(text) | {"text": str(text)}:
+            return {"type": "text", "text": text}
+    return {"type": "text", "text": json.dumps(block, ensure_ascii=False)}
 
 
 def _texts(content: object) -> list[str]:
@@ -41,12 +54,22 @@ def _texts(content: object) -> list[str]:
 
 
 class InnerBlock(Shape):
-    type: str = Field(examples=list(_REQUIRED))
+    """No block is refused for its shape: the client would send it again with every turn."""
+
+    type: str = Field(examples=["text", "image", "thinking", "tool_use", "tool_result"])
     text: str = ""
     source: Any = None
     tool_name: str = ""
     title: Any = None
     content: Any = None
+
+    @field_validator("*", mode="wrap")
+    @classmethod
+    def _or_its_default(cls, value: object, check: ValidatorFunctionWrapHandler) -> object:
+        try:
+            return check(value)
+        except ValidationError:
+            raise PydanticUseDefault from None
 
     def as_part(self) -> str | Json:
         if self.type == "text":
@@ -63,21 +86,22 @@ class InnerBlock(Shape):
         return {"type": self.type, "source": source}
 
 
+InnerBlocks = Annotated[list[InnerBlock], BeforeValidator(_listed, str | list[InnerBlock])]
+
+
 class Block(InnerBlock):
     thinking: str = ""
     id: str = ""
     name: str = ""
-    input: Json = Field(default_factory=dict)
+    input: Json | str = Field(default_factory=dict)
     tool_use_id: str = ""
-    content: Annotated[list[InnerBlock], shorthand(_text_blocks, list[InnerBlock])] = Field(
-        default_factory=list
-    )
+    content: InnerBlocks = Field(default_factory=list)
     is_error: bool = False
 
-    @model_validator(mode="after")
-    def _is_complete(self) -> "Block":
-        self.require(_REQUIRED.get(self.type, ()), f"a {self.type} block")
-        return self
+    @property
+    def is_said(self) -> bool:
+        """In an assistant's turn: not a thought, a call, or the result of a hosted tool."""
+        return not self.type.endswith(("thinking", "tool_use", "tool_result"))
 
     def as_result(self) -> Json:
         parts = Lines(block.as_part() for block in self.content)
@@ -89,12 +113,12 @@ class Block(InnerBlock):
         return {"role": "tool", "tool_call_id": self.tool_use_id, "content": parts}
 
 
-Blocks = Annotated[list[Block], shorthand(_text_blocks, list[Block])]
+Blocks = Annotated[list[Block], BeforeValidator(_listed, str | list[Block])]
 
 
 class Message(Shape):
-    role: Literal["user", "assistant", "system"]
-    content: Blocks
+    role: Literal["user", "assistant", "system", "developer"]
+    content: Blocks = Field(default=[])
 
     def translated(self) -> Iterator[Json]:
         if self.role == "assistant":
@@ -107,16 +131,15 @@ class Message(Shape):
             yield {"role": self.role, "content": parts}
 
     def _assistant(self) -> Json:
-        """Other kinds of block are the work of Anthropic's own servers."""
-
         def of_type(kind: str) -> Sequence[Block]:
             return [block for block in self.content if block.type == kind]
 
+        calls = [block for block in of_type("tool_use") if block.name]
         return {
             "role": "assistant",
-            "content": "".join(block.text for block in of_type("text")),
+            "content": [block.as_part() for block in self.content if block.is_said],
             "reasoning_content": "\n".join(block.thinking for block in of_type("thinking")),
-            "tool_calls": [function_call(b.id, b.name, b.input) for b in of_type("tool_use")],
+            "tool_calls": [function_call(b.id, b.name, b.input) for b in calls],
         }
 
 
@@ -164,7 +187,7 @@ class MessagesFields(ConversationFields):
     output_format: Format | None = None
 
     def prompt(self, runtime: Runtime) -> Conversation:
-        messages = [{"role": "system", "content": only_text(b.as_part())} for b in self.system]
+        messages: list[Json] = [{"role": "system", "content": [b.as_part()]} for b in self.system]
         tools = [
             function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
             for tool in self.tools
