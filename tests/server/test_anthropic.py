@@ -1,12 +1,14 @@
 """Anthropic's Messages, through the official client."""
 
 import json
+import threading
+from itertools import chain, islice
 from types import SimpleNamespace
 
 import anthropic
 import pytest
 
-from pintpot.server.anthropic import MessagesBody
+from pintpot.server.anthropic import MessagesBody, MessagesReply
 from pintpot.settings import Settings
 from tests.server.samples import (
     ARGUMENTS,
@@ -216,6 +218,33 @@ def test_a_slow_prompt_gets_pings(http, model):
     model.say("", step_seconds=0.5)
     stream = events(http.post(MESSAGES, json=HI | {"stream": True}))
     assert [event["type"] for event in stream[:2]] == ["message_start", "ping"]
+
+
+@pytest.mark.parametrize(("fields", "kind"), [({}, "text"), (THINK, "thinking")])
+def test_a_long_wait_gets_empty_deltas_too(claude, model, monkeypatch, fields, kind):
+    monkeypatch.setattr("pintpot.server.anthropic.PINGS_IN_A_ROW", 1)
+    waited = threading.Event()
+    model.respond(lambda _: "Late" if waited.wait(10) else "Never")
+    with claude.messages.stream(**ASK | fields) as stream:
+        deltas = (event.delta for event in stream if event.type == "content_block_delta")
+        first = [getattr(delta, kind) for delta in islice(deltas, 2)]
+        waited.set()
+        block = stream.get_final_message().content[0]
+    assert (first, getattr(block, kind)) == (["", ""], "Late")
+
+
+def test_empty_deltas_change_nothing_wherever_they_fall(claude, model, monkeypatch):
+    monkeypatch.setattr("pintpot.server.anthropic.PINGS_IN_A_ROW", 0)
+    usual = MessagesReply.piece
+    monkeypatch.setattr(
+        MessagesReply, "piece", lambda self, *piece: chain(self.keep_alive(), usual(self, *piece))
+    )
+    model.say(TURN)
+    with claude.messages.stream(**ASK | THINK | TOOLS) as stream:
+        thinking, *rest = stream.get_final_message().content
+    assert thinking.thinking == "Hmm."
+    assert "".join(block.text for block in rest if block.type == "text").strip() == "I'll look."
+    assert [block.input for block in rest if block.type == "tool_use"] == ARGUMENTS
 
 
 def test_the_beta_route_and_the_models(claude, model):

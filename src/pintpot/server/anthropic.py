@@ -20,6 +20,12 @@ from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, json_response
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
+PINGS_IN_A_ROW = 24  # two minutes, so that a usual answer never has an empty block
+_DELTAS = {  # for each type of block, its delta's type and field
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
 
 
 class MessagesBody(MessagesFields):
@@ -44,6 +50,7 @@ class MessagesReply(Reply):
         }
         self._index = -1
         self._open: str | None = None  # the type of the block that is being streamed
+        self._pings = 0  # since the last delta
 
     def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
         (done,) = dones
@@ -81,17 +88,12 @@ class MessagesReply(Reply):
                 if call.first:
                     yield from self._start("tool_use", id=call.id, name=call.name, input={})
                 if call.arguments:
-                    yield self._delta("input_json_delta", partial_json=call.arguments)
+                    yield self._delta(call.arguments)
                 if call.last:
                     yield from self._stop()
-            elif part.kind == "reasoning":
-                if self._open != "thinking":
-                    yield from self._start("thinking", thinking="", signature="")
-                yield self._delta("thinking_delta", thinking=part.text)
             else:
-                if self._open != "text":
-                    yield from self._start("text", text="")
-                yield self._delta("text_delta", text=part.text)
+                yield from self._enter("thinking" if part.kind == "reasoning" else "text")
+                yield self._delta(part.text)
 
     def done(self, choice: int, done: Done) -> Iterator[Json]:
         # A client may run a call as soon as its block stops, so half a call gets no stop.
@@ -101,8 +103,16 @@ class MessagesReply(Reply):
         yield {"type": "message_delta", "delta": self._ending(done)} | figures
         yield {"type": "message_stop"}
 
-    def keep_alive(self) -> Events:
-        return [{"type": "ping"}]
+    def keep_alive(self) -> Iterator[Json]:
+        """Claude Code hangs up after ten minutes of pings alone. An empty delta satisfies it."""
+        if self._pings < PINGS_IN_A_ROW:
+            self._pings += 1
+            yield {"type": "ping"}
+            return
+        if not self._open:  # the block that most likely comes next
+            thinks = self._index < 0 and self.jobs[0].thinking
+            yield from self._enter("thinking" if thinks else "text")
+        yield self._delta("")
 
     def failed(self, failure: Failure) -> Events:
         return [failure.for_anthropic()]
@@ -114,13 +124,24 @@ class MessagesReply(Reply):
         block = {"type": kind, **fields}
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
-    def _delta(self, kind: str, **fields: str) -> Json:
-        delta = {"type": kind, **fields}
+    def _enter(self, kind: str) -> Iterator[Json]:
+        """Start a block of thinking or text, unless one is open."""
+        if self._open != kind:
+            signature = {"signature": ""} if kind == "thinking" else {}
+            yield from self._start(kind, **{kind: ""}, **signature)
+
+    def _delta(self, text: str) -> Json:
+        assert self._open
+        self._pings = 0
+        kind, field = _DELTAS[self._open]
+        return self._in_block({"type": kind, field: text})
+
+    def _in_block(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def _stop(self) -> Iterator[Json]:
         if self._open == "thinking":
-            yield self._delta("signature_delta", signature=_SIGNATURE)
+            yield self._in_block({"type": "signature_delta", "signature": _SIGNATURE})
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}
         self._open = None
