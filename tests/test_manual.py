@@ -41,7 +41,7 @@ RUN_ELSEWHERE = {
     r"make bench( |$)": "tests/benchmarks/test_comparison.py::test_every_section_on_a_tiny_model",
     r"vllm-router ": "tests/server/test_replicas.py::"
     "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",
-    r"export (ANTHROPIC|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",
+    r"export (ANTHROPIC|API|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",
     r"pintpot plan .* --n-cpu-moe 0 ": "tests/plan/test_recipes.py::test_the_refusal_in_the_manual",
 }
 RUNS_TESTS = re.compile(r"(make test(-full)?|pytest)( |$)")

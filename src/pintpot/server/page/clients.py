@@ -7,6 +7,7 @@ from dataclasses import dataclass
 KEY_VARIABLE = "PINTPOT_API_KEY"
 
 _MOST_OUTPUT = 32_000  # what OpenCode and Claude Code ask for by default
+_DAY_MS = 86_400_000
 
 
 @dataclass(frozen=True)
@@ -86,9 +87,16 @@ def _claude_code(target: Target) -> Setup:
         "ANTHROPIC_MODEL": shlex.quote(target.model),
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": target.context,
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": target.output,
+        # Auto mode then asks the model about each action. Only Anthropic has the other check.
+        "CLAUDE_CODE_AUTO_MODE_SERVER": 0,
+        # After a broken stream it asks without one, and either timer would end that in 5 minutes.
+        "API_TIMEOUT_MS": _DAY_MS,
+        "API_FORCE_IDLE_TIMEOUT": 0,
     }
     text = "\n".join(f"export {name}={value}" for name, value in variables.items())
-    return Setup("Claude Code", "Run in your shell, then run claude.", text, note=_key_note(target))
+    note = "In auto mode this model judges which actions are safe. To be asked, press Shift+Tab."
+    where = "Run in your shell, then run claude."
+    return Setup("Claude Code", where, text, note=f"{_key_note(target)} {note}".strip())
 
 
 def _cline(target: Target) -> Setup:
