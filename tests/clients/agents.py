@@ -13,6 +13,8 @@ OLD_LINE = '    return "Helo"'
 # What other servers' parsers alter: indentation, backslashes, entities, tags and non-ASCII.
 NEW_LINE = r'    return "Hello, <wörld> &amp; all\n"'
 AFTER = BEFORE.replace(OLD_LINE, NEW_LINE)
+# In a terminal it starts in auto mode. With --print it has to be told.
+CLAUDE = ". ~/settings.sh && claude --permission-mode auto --print"
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ AGENTS = {
     "Claude Code": Agent(
         "claude",
         "settings.sh",
-        '. ~/settings.sh && claude --permission-mode acceptEdits --print "$1"',
+        f'{CLAUDE} "$1"',
         {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
         _claude_code_calls,
     ),

@@ -1,6 +1,6 @@
-"""The part that runs in the namespace: a server, and one client that does the task against it.
+"""The part that runs in the namespace: a server, and one client that plays a scene against it.
 
-    python -m tests.clients.run_task CLIENT FOLDER [--key KEY] [--qwen SHARED]
+    python -m tests.clients.run_task CLIENT FOLDER [--scene SCENE] [--key KEY] [--qwen SHARED]
 
 It leaves what happened in FOLDER/result.json.
 """
@@ -9,7 +9,6 @@ import argparse
 import json
 import os
 import subprocess
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 
@@ -19,32 +18,20 @@ from pintpot.server.access import Access
 from pintpot.server.page.clients import KEY_VARIABLE
 from tests.clients.agents import AGENTS, TASK, Agent
 from tests.clients.namespace import start_loopback
+from tests.clients.scenes import SCENES
 from tests.support.scripted import scripted_runtime, serving
 from tests.support.vocabulary import qwen_vocabulary
 
-ANSWER = "It now greets the world."
 
-
-def script(calls: list[str]) -> Callable[[str], str]:
-    """Each turn thinks and makes the next call. The last turn answers."""
-
-    def reply(prompt: str) -> str:
-        thinking = prompt.endswith("<think>\n")
-        if '"parameters"' not in prompt:  # no tools: a side job, such as the title
-            return "A title.\n</think>\n\n" * thinking + "Greeting"
-        turn = prompt.count("<|im_start|>assistant") - 1
-        return f"Thought {turn}.\n</think>\n\n" * thinking + [*calls, ANSWER][turn]
-
-    return reply
-
-
-def run_client(agent: Agent, settings: str, folder: Path, key: str | None) -> dict[str, object]:
+def run_client(
+    agent: Agent, command: str, settings: str, folder: Path, key: str | None
+) -> dict[str, object]:
     home = folder / "home"
     (home / agent.settings_file).parent.mkdir(parents=True)
     (home / agent.settings_file).write_text(settings)
     environment = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
     client = subprocess.run(
-        ["sh", "-c", agent.command, "sh", TASK],
+        ["sh", "-c", command, "sh", TASK],
         cwd=folder / "project",
         env=environment | agent.quiet | ({KEY_VARIABLE: key} if key else {}),
         stdin=subprocess.DEVNULL,
@@ -54,23 +41,24 @@ def run_client(agent: Agent, settings: str, folder: Path, key: str | None) -> di
     return {"status": client.returncode, "stdout": client.stdout, "stderr": client.stderr}
 
 
-def main(client: str, folder: Path, key: str | None, qwen: Path | None) -> None:
+def main(client: str, folder: Path, scene: str, key: str | None, qwen: Path | None) -> None:
     start_loopback()
     agent, model = AGENTS[client], {}
+    played = SCENES[scene](agent, folder / "project" / "greet.py")
     if qwen:
         template = (qwen / "data" / "qwen3.6" / "chat_template.jinja").read_text()
         model = {"template": template, "vocabulary": qwen_vocabulary(qwen)}
     runtime, backend = scripted_runtime(context=262_144, **model)
-    backend.respond(script(agent.calls(folder / "project" / "greet.py")))
+    backend.respond(played.reply)
     headers = {"x-api-key": key} if key else {}
     with (
         closing(runtime),
-        serving(runtime, keep_alive_seconds=0.05, access=Access([key] if key else [])) as url,
+        serving(runtime, played.keep_alive_seconds, access=Access([key] if key else [])) as url,
         httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=60) as http,
     ):
         offered = http.post("/page/clients", json={"address": url}).json()
         (settings,) = (setup["text"] for setup in offered if setup["client"] == client)
-        result = run_client(agent, settings, folder, key)
+        result = run_client(agent, played.command, settings, folder, key)
         result |= {"prompts": list(backend.prompts), "metrics": http.get("/metrics").text}
     (folder / "result.json").write_text(json.dumps(result))
 
@@ -79,6 +67,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("client", choices=AGENTS)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--scene", choices=SCENES, default="edit")
     parser.add_argument("--key")
     parser.add_argument("--qwen", type=Path)
     main(**vars(parser.parse_args()))

@@ -1,4 +1,4 @@
-"""The real coding agents, set up as the page says, each edit a file through our server."""
+"""The real coding agents, set up as the page says, each do a task through our server."""
 
 import json
 import shutil
@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from tests.clients.agents import AFTER, AGENTS, BEFORE, OLD_LINE, TASK
 from tests.clients.namespace import UNSHARE, require_namespaces
-from tests.clients.run_task import ANSWER
+from tests.clients.scenes import ANSWER, ASIDE, LONG_WAIT_SECONDS, SAFE, UNSAFE, is_turn
 from tests.oracles.required import missing
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -20,45 +20,71 @@ ROOT = Path(__file__).resolve().parents[2]
 
 @pytest.mark.parametrize("client", ["OpenCode", "Codex"])
 def test_an_agent_edits_a_file_on_a_server_with_a_key(client, tmp_path):
-    require(client)
     check_task(client, tmp_path, "--key", "a-secret")
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("client", ["OpenCode", "Codex"])
 def test_an_agent_edits_a_file_through_qwens_own_template(client, tmp_path, shared_dir):
-    require(client)
     check_task(client, tmp_path, "--qwen", str(shared_dir))
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("key", [[], ["--key", "a-secret"]], ids=["open", "keyed"])
 def test_claude_code_edits_a_file(key, tmp_path, shared_dir):
-    if not shutil.which("claude"):  # CI does not install it, so it is never required
-        pytest.skip("needs claude on PATH: see docs/clients.md")
     check_task("Claude Code", tmp_path, "--qwen", str(shared_dir), *key)
 
 
-def require(client):
-    if not shutil.which(AGENTS[client].program):
-        missing(f"needs {AGENTS[client].program} on PATH: see docs/clients.md")
+@pytest.mark.full
+def test_claude_codes_auto_mode_does_as_the_model_judges(tmp_path):
+    play("Claude Code", tmp_path, "--scene", "commands")
+    assert [(tmp_path / "project" / name).exists() for name in (SAFE, UNSAFE)] == [True, False]
 
 
-def check_task(client, folder, *options):
+@pytest.mark.full
+def test_claude_code_learns_that_there_is_no_search(tmp_path):
+    last = play("Claude Code", tmp_path, "--scene", "search")["prompts"][-1]
+    assert ("cannot run web_search" in last, ASIDE in last) == (True, False)
+
+
+@pytest.mark.full
+def test_claude_code_continues_with_its_reasoning_under_any_model_name(tmp_path, shared_dir):
+    result = play("Claude Code", tmp_path, "--scene", "continue", "--qwen", str(shared_dir))
+    earlier, later = filter(is_turn, result["prompts"])
+    assert later.startswith(f"{earlier}Thought 0.\n</think>\n\n{ANSWER}<|im_end|>")
+
+
+@pytest.mark.full
+def test_claude_code_waits_for_a_long_prefill(tmp_path):
+    result = play("Claude Code", tmp_path, "--scene", "wait")
+    assert len(result["prompts"]) == 1  # so it did not hang up and ask again
+
+
+def play(client, folder, *options):
+    """What happened, once the client has given the scene's answer."""
+    program = AGENTS[client].program
+    if not shutil.which(program):
+        lacking = pytest.skip if program == "claude" else missing  # CI does not install that one
+        lacking(f"needs {program} on PATH: see docs/clients.md")
     require_namespaces()
     file = folder / "project" / "greet.py"
     file.parent.mkdir()
     file.write_text(BEFORE)
     task = [sys.executable, "-m", "tests.clients.run_task", client, str(folder), *options]
-    subprocess.run([*UNSHARE, *task], cwd=ROOT, check=True, timeout=600)
+    subprocess.run([*UNSHARE, *task], cwd=ROOT, check=True, timeout=600 + LONG_WAIT_SECONDS)
     result = json.loads((folder / "result.json").read_text())
-
     assert result["status"] == 0, result["stderr"]
-    assert file.read_text("utf-8") == AFTER, result["stderr"]
     assert result["stdout"].strip() == ANSWER
+    return result
+
+
+def check_task(client, folder, *options):
+    result = play(client, folder, *options)
+    file = folder / "project" / "greet.py"
+    assert file.read_text("utf-8") == AFTER, result["stderr"]
     assert statuses(result["metrics"]) == {"200"}
 
-    turns = [prompt for prompt in result["prompts"] if '"parameters"' in prompt]
+    turns = list(filter(is_turn, result["prompts"]))
     assert len(turns) == 3  # so nothing was tried twice
     assert TASK in turns[0]
     assert OLD_LINE not in turns[0]
