@@ -4,6 +4,7 @@ import json
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
@@ -19,14 +20,23 @@ from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, json_response
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
-_STOP_REASONS = {"length": "max_tokens", "tool_calls": "tool_use"}
+PINGS_IN_A_ROW = 24  # two minutes, so that a usual answer never has an empty block
+_DELTAS = {  # for each type of block, its delta's type and field
+    "thinking": ("thinking_delta", "thinking"),
+    "text": ("text_delta", "text"),
+    "tool_use": ("input_json_delta", "partial_json"),
+}
 
 
 class MessagesBody(MessagesFields):
+    model: Any = None
+
     def reply(self, service: Service) -> Reply:
         refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
         jobs = self.jobs(service, [self.prompt(service.runtime)])
-        return MessagesReply(service.runtime.name, jobs)
+        # Claude Code drops the reasoning of a reply that names another model than it asked for.
+        asked = self.model if isinstance(self.model, str) else ""
+        return MessagesReply(asked or service.runtime.name, jobs)
 
 
 class MessagesReply(Reply):
@@ -40,6 +50,7 @@ class MessagesReply(Reply):
         }
         self._index = -1
         self._open: str | None = None  # the type of the block that is being streamed
+        self._pings = 0  # since the last delta
 
     def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
         (done,) = dones
@@ -58,7 +69,7 @@ class MessagesReply(Reply):
                 if call.last  # half a call cannot be an object, and must not look whole
             ]
         figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
-        return self._head | {"content": content} | _ending(done) | figures
+        return self._head | {"content": content} | self._ending(done) | figures
 
     def opening(self) -> Iterator[Json]:
         # How much is reused is not known yet. The sum is right, and message_delta splits it.
@@ -77,28 +88,31 @@ class MessagesReply(Reply):
                 if call.first:
                     yield from self._start("tool_use", id=call.id, name=call.name, input={})
                 if call.arguments:
-                    yield self._delta("input_json_delta", partial_json=call.arguments)
+                    yield self._delta(call.arguments)
                 if call.last:
                     yield from self._stop()
-            elif part.kind == "reasoning":
-                if self._open != "thinking":
-                    yield from self._start("thinking", thinking="", signature="")
-                yield self._delta("thinking_delta", thinking=part.text)
             else:
-                if self._open != "text":
-                    yield from self._start("text", text="")
-                yield self._delta("text_delta", text=part.text)
+                yield from self._enter("thinking" if part.kind == "reasoning" else "text")
+                yield self._delta(part.text)
 
     def done(self, choice: int, done: Done) -> Iterator[Json]:
         # A client may run a call as soon as its block stops, so half a call gets no stop.
         if self._open != "tool_use":
             yield from self._stop()
         figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
-        yield {"type": "message_delta", "delta": _ending(done)} | figures
+        yield {"type": "message_delta", "delta": self._ending(done)} | figures
         yield {"type": "message_stop"}
 
-    def keep_alive(self) -> Events:
-        return [{"type": "ping"}]
+    def keep_alive(self) -> Iterator[Json]:
+        """Claude Code hangs up after ten minutes of pings alone. An empty delta satisfies it."""
+        if self._pings < PINGS_IN_A_ROW:
+            self._pings += 1
+            yield {"type": "ping"}
+            return
+        if not self._open:  # the block that most likely comes next
+            thinks = self._index < 0 and self.jobs[0].thinking
+            yield from self._enter("thinking" if thinks else "text")
+        yield self._delta("")
 
     def failed(self, failure: Failure) -> Events:
         return [failure.for_anthropic()]
@@ -110,22 +124,38 @@ class MessagesReply(Reply):
         block = {"type": kind, **fields}
         yield {"type": "content_block_start", "index": self._index, "content_block": block}
 
-    def _delta(self, kind: str, **fields: str) -> Json:
-        delta = {"type": kind, **fields}
+    def _enter(self, kind: str) -> Iterator[Json]:
+        """Start a block of thinking or text, unless one is open."""
+        if self._open != kind:
+            signature = {"signature": ""} if kind == "thinking" else {}
+            yield from self._start(kind, **{kind: ""}, **signature)
+
+    def _delta(self, text: str) -> Json:
+        assert self._open
+        self._pings = 0
+        kind, field = _DELTAS[self._open]
+        return self._in_block({"type": kind, field: text})
+
+    def _in_block(self, delta: Json) -> Json:
         return {"type": "content_block_delta", "index": self._index, "delta": delta}
 
     def _stop(self) -> Iterator[Json]:
         if self._open == "thinking":
-            yield self._delta("signature_delta", signature=_SIGNATURE)
+            yield self._in_block({"type": "signature_delta", "signature": _SIGNATURE})
         if self._open:
             yield {"type": "content_block_stop", "index": self._index}
         self._open = None
 
-
-def _ending(done: Done) -> Json:
-    reason = _STOP_REASONS.get(done.reason, "stop_sequence" if done.stop_string else "end_turn")
-    stop = done.stop_string if reason == "stop_sequence" else None
-    return {"stop_reason": reason, "stop_sequence": stop}
+    def _ending(self, done: Done) -> Json:
+        if done.reason == "length":  # the engine lowers the limit to what the context leaves
+            as_asked = done.finish.generated_tokens == self.jobs[0].request.max_tokens
+            reason = "max_tokens" if as_asked else "model_context_window_exceeded"
+        elif done.reason == "tool_calls":
+            reason = "tool_use"
+        else:
+            reason = "stop_sequence" if done.stop_string else "end_turn"
+        stop = done.stop_string if reason == "stop_sequence" else None
+        return {"stop_reason": reason, "stop_sequence": stop}
 
 
 def _usage(done: Done) -> Json:
