@@ -24,14 +24,14 @@ from tests.support.vocabulary import qwen_vocabulary
 
 
 def run_client(
-    agent: Agent, command: str, settings: str, folder: Path, key: str | None
+    agent: Agent, command: str, settings: str, folder: Path, key: str | None, task: str = TASK
 ) -> dict[str, object]:
     home = folder / "home"
     (home / agent.settings_file).parent.mkdir(parents=True)
     (home / agent.settings_file).write_text(settings)
     environment = {"HOME": str(home), "PATH": os.environ["PATH"], "LANG": "C.UTF-8"}
     client = subprocess.run(
-        ["sh", "-c", command, "sh", TASK],
+        ["sh", "-c", command, "sh", task],
         cwd=folder / "project",
         env=environment | agent.quiet | ({KEY_VARIABLE: key} if key else {}),
         stdin=subprocess.DEVNULL,

@@ -10,8 +10,11 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from benchmarks.agents.__main__ import MODELS, as_gguf
+from pintpot.errors import ModelError
 from tests.clients.agents import AFTER, AGENTS, BEFORE, OLD_LINE, TASK
 from tests.clients.namespace import UNSHARE, require_namespaces
+from tests.clients.run_trained import CODE_WORD
 from tests.clients.scenes import ANSWER, ASIDE, LONG_WAIT_SECONDS, SAFE, UNSAFE, is_turn
 from tests.oracles.required import missing
 
@@ -60,13 +63,17 @@ def test_claude_code_waits_for_a_long_prefill(tmp_path):
     assert len(result["prompts"]) == 1  # so it did not hang up and ask again
 
 
-def play(client, folder, *options):
-    """What happened, once the client has given the scene's answer."""
+def require(client):
     program = AGENTS[client].program
     if not shutil.which(program):
         lacking = pytest.skip if program == "claude" else missing  # CI does not install that one
         lacking(f"needs {program} on PATH: see docs/clients.md")
     require_namespaces()
+
+
+def play(client, folder, *options):
+    """What happened, once the client has given the scene's answer."""
+    require(client)
     file = folder / "project" / "greet.py"
     file.parent.mkdir()
     file.write_text(BEFORE)
@@ -105,3 +112,19 @@ def statuses(metrics):
         for sample in family.samples
         if sample.name == "pintpot_http_responses_total" and sample.labels["route"] != "other"
     }
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("client", AGENTS)
+def test_an_agent_reads_a_file_with_a_trained_model(client, tmp_path):
+    require(client)
+    try:
+        model = as_gguf(MODELS[0])
+    except ModelError as error:
+        missing(f"needs {MODELS[0]}: {error}")
+    task = [sys.executable, "-m", "tests.clients.run_trained", client, str(tmp_path), str(model)]
+    subprocess.run([*UNSHARE, *task], cwd=ROOT, check=True, timeout=3 * 3600)
+    result = json.loads((tmp_path / "result.json").read_text())
+    print(*result["turns"], result["stdout"], sep="\n")
+    assert result["status"] == 0, result["stderr"]
+    assert CODE_WORD in result["stdout"]  # which only a tool can have told it

@@ -114,9 +114,11 @@ def test_codexs_kinds_of_tool(ask, model, namespace):
         {"path": "a"},
     )
     assert (patch.type, patch.input) == ("custom_tool_call", text)
-    assert ("hunk+" in model.prompts[-1], "web_search" in model.prompts[-1]) == (True, False)
+    assert ("hunk+" in model.prompts[-1], '"web_search"' in model.prompts[-1]) == (True, False)
+    assert "not available here: web_search." in model.prompts[-1]
 
     result = {"type": "custom_tool_call_output", "call_id": patch.call_id, "output": "Done"}
+    model.say("")
     ask(tools=tools, input=[*USER, read, patch, result])
     assert f"{''.join(written)}<|im_end|>\n<|im_start|>tool\nDone" in model.prompts[-1]
 
@@ -185,3 +187,17 @@ def test_a_slow_prompt_gets_events_and_not_comments(http, model):
 def test_what_is_echoed_is_json(http, model):
     body = '{"input": "Hi", "metadata": {"a": NaN, "b": 1e999}}'
     assert http.post("/v1/responses", content=body).json()["metadata"] == {"a": None, "b": None}
+
+
+def test_a_request_that_depends_on_a_hosted_tool_is_refused(ask, http):
+    with pytest.raises(openai.BadRequestError, match="cannot run web_search"):
+        ask(tools=[{"type": "web_search"}])
+    chat = http.post("/v1/chat/completions", json={"messages": USER, "web_search_options": {}})
+    assert (chat.status_code, "no web search" in chat.text) == (400, True)
+
+
+def test_a_stream_that_fills_the_context_says_so(http, model):
+    model.say("y" * 200)
+    body = {"input": "x" * (CONTEXT - 100), "stream": True, **DIRECT}
+    last = events(http.post(RESPONSES, json=body))[-1]["response"]
+    assert (last["status"], last["error"]["code"]) == ("failed", "context_length_exceeded")

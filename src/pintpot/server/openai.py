@@ -47,8 +47,10 @@ class ChatBody(OpenAIFields, ConversationFields):
     logprobs: bool = False
     top_logprobs: TopCount = 0
     functions: Any = None  # known so that it can be refused: the model would see none of them
+    web_search_options: Any = None  # likewise: the model would make up what it found
 
     def reply(self, service: Service) -> Reply:
+        refuse("web_search_options", self.web_search_options is not None, "It has no web search")
         refuse("functions", bool(self.functions) and not self.tools, "Send them in 'tools'")
         choice = self.tool_choice.read(self.parallel_tool_calls)
         prompt = self.conversation(

@@ -39,6 +39,7 @@ class ResponsesReply(Reply):
         self._tokenizer = runtime.tokenizer
         self._offered = body.offered()
         self._probe = not body.input
+        self._stream = body.stream
         self._summary = isinstance(body.reasoning, Thinking) and bool(body.reasoning.summary)
         self._head = _head(runtime.name, body)
         self._numbers = itertools.count()
@@ -75,6 +76,13 @@ class ResponsesReply(Reply):
                 yield from self._close("completed")
 
     def done(self, choice: int, done: Done) -> Iterator[Json]:
+        finish = done.finish
+        as_asked = finish.generated_tokens == self.jobs[0].request.max_tokens
+        if self._stream and done.reason == "length" and not as_asked:
+            # Codex would keep a cut answer, and then have no room for any later turn.
+            context = finish.prompt_tokens + finish.generated_tokens
+            yield from self.failed(Failure.of(ContextOverflowError(context, context)))
+            return
         status = "incomplete" if done.reason == "length" and not self._probe else "completed"
         if isinstance(self._open, items.Call):  # Codex would run it if it were sent as done
             self._open.status = status = "incomplete"

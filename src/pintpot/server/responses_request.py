@@ -20,6 +20,7 @@ from pintpot.server.conversation import (
 )
 from pintpot.server.fields import TopCount
 from pintpot.server.foreign_fields import refuse
+from pintpot.server.hosted import without_hosted
 from pintpot.server.wire import Json, Shape
 
 FREE_TEXT = "input"  # the one parameter that the model is shown for a custom tool
@@ -154,9 +155,12 @@ class ResponsesFields(ConversationFields):
         refuse("prompt", isinstance(self.stored_prompt, dict), "Put its text in 'instructions'")
         refuse("background", self.background, "Stream the answer instead")
         system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
-        messages = [*system, *_messages(self.input)] or [{"role": "user", "content": ""}]
         tools = [tool.as_function(name) for name, (_, tool) in self.offered().items()]
-        return self.conversation(messages, tools, self.tool_choice.read(self.parallel_tool_calls))
+        choice = self.tool_choice.read(self.parallel_tool_calls)
+        ours = ("function", "custom", "namespace")
+        notes = without_hosted([t.type for t in self.tools if t.type not in ours], tools, choice)
+        messages = [*system, *notes, *_messages(self.input)] or [{"role": "user", "content": ""}]
+        return self.conversation(messages, tools, choice)
 
 
 def _messages(items: Sequence[Item]) -> Iterator[Json]:

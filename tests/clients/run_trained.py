@@ -1,0 +1,88 @@
+"""In the namespace: a trained model, and one real client that is asked what a file holds.
+
+    python -m tests.clients.run_trained CLIENT FOLDER MODEL
+
+A client runs whatever the model calls, so only calls that read inside the folder reach it.
+"""
+
+import json
+import re
+import sys
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+
+from benchmarks.agents.workspace import Workspace
+from pintpot.chat import ToolCall, whole_calls
+from pintpot.runtime import Piece, Runtime, start
+from pintpot.settings import Settings
+from tests.clients.agents import AGENTS
+from tests.clients.namespace import start_loopback
+from tests.clients.run_task import run_client
+from tests.support.scripted import serving
+
+CODE_WORD = "kestrel"
+MOST_TOKENS, MOST_TURNS = 200, 8
+
+_COMMANDS = {"bash": "command", "Bash": "command", "exec_command": "cmd"}
+_READS = {"read": "filePath", "Read": "file_path"}
+
+
+def is_allowed(call: ToolCall, workspace: Workspace) -> bool:
+    given = call.arguments
+    try:
+        if call.name in _READS:
+            return bool(workspace.allowed(f"cat {given[_READS[call.name]]}"))
+        command = given[_COMMANDS[call.name]]
+        workspace.allowed(f"ls {given.get('workdir') or '.'}")
+        plain = re.fullmatch(r"[\w ./-]+", command) and not given.get("shell")
+        return bool(plain) and workspace.allowed(command)[0] != "python"
+    except (KeyError, TypeError, ValueError):
+        return False
+
+
+def guard(runtime: Runtime, workspace: Workspace, turns: list[dict[str, object]]) -> None:
+    """Holds each answer back until it is whole, and takes its calls out unless all are allowed."""
+    submit = runtime.submit
+
+    def guarded(job, listener):
+        events = []
+
+        def hear(text, last):
+            events.extend(text)
+            if not last:
+                return
+            *pieces, done = events
+            calls = whole_calls(call for piece in pieces for call in piece.calls)
+            allowed = len(turns) < MOST_TURNS and all(is_allowed(c, workspace) for c in calls)
+            finish = done.finish
+            counts = finish.prompt_tokens, finish.cached_tokens, round(finish.prompt_seconds)
+            turns.append({"prompt, reused, seconds": counts, "calls": str(calls), "ran": allowed})
+            if not allowed or done.reason == "length":
+                pieces, done = [Piece("Stopped by the test.", "", None)], replace(done, calls=0)
+            listener([*pieces, done], True)
+
+        return submit(replace(job, request=replace(job.request, max_tokens=MOST_TOKENS)), hear)
+
+    runtime.submit = guarded
+
+
+def main(client: str, folder: Path, model: str) -> None:
+    start_loopback()
+    (project := folder / "project").mkdir()
+    workspace = Workspace(project, {"notes.txt": f"The code word is {CODE_WORD}.\n"})
+    task = f"Call a tool to read the file {project / 'notes.txt'}. Then tell me its code word."
+    runtime = start(Settings(model, ctx_size=49_152, reasoning="off"), {"temperature": 0})
+    guard(runtime, workspace, turns := [])
+    with closing(runtime), serving(runtime, keep_alive_seconds=5) as url:
+        offered = httpx.post(f"{url}/page/clients", json={"address": url}, trust_env=False).json()
+        (settings,) = (setup["text"] for setup in offered if setup["client"] == client)
+        agent = AGENTS[client]
+        result = run_client(agent, agent.command, settings, folder, None, task)
+    (folder / "result.json").write_text(json.dumps(result | {"turns": turns}))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], Path(sys.argv[2]), sys.argv[3])
