@@ -14,7 +14,7 @@ from pintpot.runtime import Done, Piece, Runtime
 from pintpot.server import report
 from pintpot.server import responses_items as items
 from pintpot.server.conversation import Thinking
-from pintpot.server.exchange import STREAM_HEADERS, Events, Reply, Service
+from pintpot.server.exchange import STREAM_HEADERS, Reply, Service
 from pintpot.server.failures import Failure
 from pintpot.server.responses_request import ResponsesFields, Tool
 from pintpot.server.routing import Routes
@@ -96,7 +96,7 @@ class ResponsesReply(Reply):
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         yield self._event(status, response=response)
 
-    def failed(self, failure: Failure) -> Events:
+    def failed(self, failure: Failure) -> list[Json]:
         error = {"code": failure.code or "server_error", "message": failure.message}
         response = self._response("failed", self._items) | {"error": error}
         return [self._event("failed", response=response)]
