@@ -24,7 +24,16 @@ from pintpot.hub import resolve_model
 MODELS = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")
 RIVAL = "llama-server"
 HEADER = [
-    *("Model", "API", "Server", f"Solved, of {len(TASKS)}", "Calls", "Lost", "Altered"),
+    *(
+        "Model",
+        "API",
+        "Server",
+        f"Solved, of {len(TASKS)}",
+        "With help",
+        "Calls",
+        "Lost",
+        "Altered",
+    ),
     *("Turns", "Unchecked", "Errors", "Tokens read again", "Tokens written", "Seconds"),
 ]
 
@@ -80,6 +89,7 @@ def rows(model: Path, args: argparse.Namespace) -> Iterator[list[str]]:
 def _figures(runs: Sequence[Run], checked: Audit) -> list[int]:
     turns = [turn for run in runs for turn in run.turns]
     return [
+        sum(run.solved and not run.helped for run in runs),
         sum(run.solved for run in runs),
         *(sum(len(turn.calls) for turn in turns), checked.lost, checked.altered),
         *(len(turns), checked.unchecked, sum(bool(run.error) for run in runs)),

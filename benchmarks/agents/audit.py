@@ -1,21 +1,15 @@
 """Compares the calls that a client got with those that the model wrote, after the timing.
 
-No API gives a turn's raw text, so each turn is asked for again, with its log-probabilities. Calls
-are read from that text here, by a method that shares nothing with either server's.
+No API gives a turn's raw text, so each turn is asked for again, with its log-probabilities.
 """
 
 import json
-import re
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 from benchmarks.agents.dialects import FAILURES, MAX_TOKENS, Chat, Turn
 from benchmarks.agents.loop import Run, arguments_of
-
-_TAG = re.compile(r"<\|?tool_call\|?>")
-_OBJECT = re.compile(r'\{\s*"(name|arguments)"')
+from benchmarks.agents.raw_calls import TAG, written_calls
 
 
 @dataclass
@@ -25,26 +19,13 @@ class Audit:
     unchecked: int = 0  # turns that came out otherwise the second time
 
 
-def written_calls(text: str) -> list[tuple[str, Any]]:
-    """The JSON objects with a name and arguments, after the first tag of a call."""
-    calls, tag = [], _TAG.search(text)
-    at = tag.end() if tag else len(text)
-    while found := _OBJECT.search(text, at):
-        at = found.end()
-        with suppress(ValueError, KeyError):
-            call, end = json.JSONDecoder(strict=False).raw_decode(text, found.start())
-            calls.append((call["name"], call["arguments"]))
-            at = end
-    return calls
-
-
 def compare(turn: Turn, raw: str) -> tuple[int, int]:
     """How many calls were lost, and how many altered."""
     written = Counter(json.dumps(call, sort_keys=True) for call in written_calls(raw))
     got = Counter(json.dumps((c.name, arguments_of(c)), sort_keys=True) for c in turn.calls)
     altered = (got - written).total()
     # A tag in the text is a call gone astray, even if no JSON can be read after it.
-    return max((written - got).total() - altered, len(_TAG.findall(turn.text))), altered
+    return max((written - got).total() - altered, len(TAG.findall(turn.text))), altered
 
 
 def audit(run: Run, url: str, into: Audit) -> None:
@@ -60,7 +41,7 @@ def audit(run: Run, url: str, into: Audit) -> None:
             lost, altered = compare(turn, raw)
             into.lost, into.altered = into.lost + lost, into.altered + altered
         else:
-            into.lost += len(_TAG.findall(turn.text))
+            into.lost += len(TAG.findall(turn.text))
             into.unchecked += 1
         again.add_turn(turn)
         if number < len(run.results):

@@ -1,4 +1,8 @@
-"""The agent: it asks the model, runs its calls, and asks again until it answers."""
+"""The agent: it asks the model, runs its calls, and asks again until it answers.
+
+A server that leaves a call in the text would end the task there, and so seem quick. So the agent
+finds such calls itself and goes on, and both servers do the whole work.
+"""
 
 import json
 import tempfile
@@ -9,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.agents.dialects import FAILURES, MAX_TOKENS, Call, Dialect, Turn
+from benchmarks.agents.raw_calls import written_calls
 from benchmarks.agents.tasks import Task
 from benchmarks.agents.workspace import Workspace
 
@@ -23,6 +28,7 @@ class Run:
     seconds: float = 0  # of waiting for the server
     error: str = ""
     solved: bool = False
+    helped: bool = False  # whether the agent had to find a call in the text
 
     @property
     def tokens_read_again(self) -> int:
@@ -40,6 +46,11 @@ def arguments_of(call: Call) -> Any:
     return None
 
 
+def _left_in(text: str) -> list[Call]:
+    found = enumerate(written_calls(text))
+    return [Call(f"left_{n}", str(name), json.dumps(arguments)) for n, (name, arguments) in found]
+
+
 def run_task(task: Task, dialect: Dialect) -> Run:
     run = Run(task)
     with tempfile.TemporaryDirectory() as folder:
@@ -53,9 +64,11 @@ def run_task(task: Task, dialect: Dialect) -> Run:
                 break
             finally:
                 run.seconds += time.perf_counter() - began
-            if not turn.calls or turn.generated_tokens >= MAX_TOKENS:
+            calls = turn.calls or _left_in(turn.text)
+            if not calls or turn.generated_tokens >= MAX_TOKENS:
                 break
-            results = [(call, workspace.call(call.name, arguments_of(call))) for call in turn.calls]
+            run.helped |= not turn.calls
+            results = [(call, workspace.call(call.name, arguments_of(call))) for call in calls]
             run.results.append(results)
             dialect.add_results(results)
         run.solved = task.check(workspace, run.turns[-1].text if run.turns else "")

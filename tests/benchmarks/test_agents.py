@@ -1,6 +1,7 @@
 """The agent's loop, its checks and its guards, against a scripted model."""
 
 from contextlib import closing
+from unittest import mock
 
 import pytest
 
@@ -32,6 +33,13 @@ def test_a_task_is_done_through_each_sdk(api):
         audit(run, url, checked)
     assert (run.solved, run.error, len(run.turns), run.tokens_read_again) == (True, "", 3, 0)
     assert checked == Audit(0, 0, 0)
+
+
+def test_a_call_that_a_server_leaves_in_the_text_is_run_and_counted_as_help():
+    call = ToolCall("write_file", {"path": "VERSION.txt", "text": "2.4.1"})
+    turns = iter(Turn(text, [], 0, 0, 0) for text in (GRANITE.write_calls("", [call]), "Done."))
+    run = run_task(BY_NAME["write a file"], mock.Mock(ask=lambda: next(turns)))
+    assert (run.solved, run.helped, len(run.turns)) == (True, True, 2)
 
 
 @pytest.mark.parametrize("task", TASKS, ids=BY_NAME)
