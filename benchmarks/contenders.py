@@ -58,7 +58,7 @@ def server(setup: Setup) -> AbstractContextManager[int]:
     """`pintpot serve`, without speculation. Yields its port."""
     command = [*PINTPOT, "serve", "-m", str(setup.model), "-t", str(setup.threads)]
     command += ["-c", str(setup.ctx_size), "-ctk", setup.kv_type, "-ctv", setup.kv_type]
-    return serving("pintpot", [*command, "--spec-type", "none", "--repack"])
+    return serving("pintpot", [*command, "--spec-type", "none", "--repack", "--cache-disk", "0"])
 
 
 @contextmanager

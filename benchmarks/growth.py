@@ -23,7 +23,7 @@ from pintpot.chat import OutputReader, Reading, parse_output
 from pintpot.chat.tools import read_tools
 from pintpot.cli.importing import import_text
 from pintpot.engine import Engine
-from pintpot.engine.cache.folder import open_folder
+from pintpot.engine.cache.folder import folder_name, open_folder
 from pintpot.engine.request import Request
 from pintpot.models import open_checkpoint
 from pintpot.runtime import load_backend
@@ -97,7 +97,7 @@ def cache(folder: Path, pages: int) -> Parse:
     backend = load_backend(settings).backend
 
     def started() -> closing[Engine]:
-        kept = open_folder(folder / "cache", "tiny", 1 << 30)
+        kept = open_folder(folder / "cache" / folder_name("tiny"), 1 << 30)
         return closing(Engine(backend, room, 1, 512, cache_folder=kept))
 
     def parse() -> None:

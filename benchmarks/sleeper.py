@@ -68,7 +68,7 @@ def main(words: list[str]) -> int:
     with mock.patch.object(
         backends, "create_backend", lambda *args, **more: _Sleeper(create(*args, **more), answer)
     ):
-        return cli.main(["serve", *words])
+        return cli.main(["serve", "--cache-disk", "0", *words])
 
 
 if __name__ == "__main__":

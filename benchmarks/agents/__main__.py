@@ -68,7 +68,7 @@ def as_gguf(name: str) -> Path:
 
 def rows(model: Path, args: argparse.Namespace) -> Iterator[list[str]]:
     """Each API has a new server, so that it finds nothing of the last one's in the cache."""
-    programs = {OURS: [*PINTPOT, "serve"]}
+    programs = {OURS: [*PINTPOT, "serve", "--cache-disk", "0"]}
     if args.llama_server:
         programs[RIVAL] = [args.llama_server]
     flags = ["-m", str(model), "-t", str(args.threads), "-c", "8192"]

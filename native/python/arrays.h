@@ -62,5 +62,6 @@ void bind_sampling(nb::module_& module);
 void bind_repacking(nb::module_& module);
 void bind_tower(nb::module_& module);
 void bind_weights(nb::module_& module);
+void bind_bus_errors(nb::module_& module);
 
 }  // namespace pintpot

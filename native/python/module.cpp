@@ -20,6 +20,7 @@ NB_MODULE(_native, module) {
   bind_repacking(module);
   bind_tower(module);
   bind_weights(module);
+  bind_bus_errors(module);
 
   module.def("instruction_sets", [] {
     std::vector<std::string> names;

@@ -9,6 +9,16 @@ class ModelError(PintpotError):
     """The model cannot be found, fetched, read or run."""
 
 
+class WeightsChangedError(ModelError):
+    """A file was written to while its weights were in use, so nothing computed since is right."""
+
+    def __init__(self, path: object, what: str) -> None:
+        super().__init__(
+            f"{path} {what} while it was in use, so pintpot has stopped using it. Start again once "
+            "the file is whole. To replace a model that is in use, move the new file over it."
+        )
+
+
 class SettingsError(PintpotError):
     """A setting is out of range, or asks for more than this machine has."""
 

@@ -10,7 +10,7 @@ from pintpot.errors import SettingsError
 from pintpot.formats import Tensor
 from pintpot.plan.repacking import choose_repacking
 from pintpot.runtime import load_backend
-from pintpot.runtime.saved_prompts import fingerprint
+from pintpot.runtime.unlabelled_prompts import fingerprint
 from pintpot.settings import Settings
 from pintpot.step import Span
 from tests.backends.test_products import multiply, random_matrix

@@ -103,7 +103,7 @@ def test_a_value_out_of_range_names_the_flag_that_was_typed(refusal, flag, value
 def test_an_unknown_flag_is_not_read_as_a_known_one(capsys, flag):
     with pytest.raises(SystemExit, match="2"):
         main(["run", "-m", "missing.gguf", flag, "1"])
-    assert f"unknown: {flag} 1" in capsys.readouterr().err
+    assert f"unknown: {flag}." in capsys.readouterr().err
 
 
 def test_unknown_flag():

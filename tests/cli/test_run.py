@@ -1,6 +1,8 @@
+import json
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 
@@ -75,3 +77,35 @@ def test_being_cut_off_is_quiet(demo_model, how, status):
             process.send_signal(signal.SIGINT)
         assert process.wait(20) == status
         assert b"Error" not in (said := process.stderr.read()) and b"Traceback" not in said
+
+
+@pytest.mark.parametrize(
+    ("flags", "piped", "expected"),
+    [
+        (["-p", "Sum up"], "notes\n", ["notes\n\nSum up"]),
+        (["-p", " Hi "], "", [" Hi "]),
+        (["-f", "a.txt"], "", ["file é\r\n"]),
+        (["-f", "a.txt", "-p", "Why?"], "notes", ["file é\n\nnotes\n\nWhy?"]),
+        (["-f", "-", "-sys", "Be brief."], "notes", ["Be brief.", "notes"]),
+        (["-sysf", "a.txt", "-p", "Hi"], "", ["file é\r\n", "Hi"]),
+    ],
+)
+def test_every_input_reaches_the_model(tmp_path, flags, piped, expected):
+    (tmp_path / "a.txt").write_bytes("file é\r\n".encode("utf-8-sig"))
+    show = """
+import contextlib, json, sys
+from pintpot import cli
+from pintpot.cli import run, running
+running.running = lambda *_, **__: contextlib.nullcontext()
+run._answer = lambda _, messages, __: print(json.dumps([m["content"] for m in messages]))
+sys.exit(cli.main(sys.argv[1:]))
+"""
+    line = [sys.executable, "-c", show, "run", "-m", "x", *flags]
+    assert json.loads(subprocess.check_output(line, input=piped.encode(), cwd=tmp_path)) == expected
+
+
+def test_a_prompt_needs_no_readable_input(standin):
+    """As under nohup."""
+    with open(os.devnull, "wb") as unreadable:
+        line = command("run", "-m", standin("tiny-llama"), "-c", 64, "-n", 1, "-p", "Hi")
+        assert subprocess.run(line, stdin=unreadable, capture_output=True).returncode == 0

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from pintpot.engine import Engine
-from pintpot.engine.cache.folder import open_folder
+from pintpot.engine.cache.folder import folder_name, open_folder
 from pintpot.runtime import load_backend
 from pintpot.runtime.engines import start_engine
 from pintpot.settings import Settings
@@ -36,7 +36,7 @@ def make_engine(tmp_path):
         **options,
     ):
         backend = HashBackend(capacity_for(ctx_size, parallel, ubatch_size, snapshots), **options)
-        folder = open_folder(tmp_path, owner, disk * backend.page_bytes) if disk else None
+        folder = open_folder(tmp_path / folder_name(owner), disk * backend.page_bytes) if disk else None
         engine = Engine(
             *(backend, ctx_size, parallel, ubatch_size, banned),
             max_queue=max_queue,
@@ -63,10 +63,11 @@ def real_engine(standin):
 
         def make(model, **chosen):
             path = standin(model, "q8_0") if isinstance(model, str) else model
-            loaded = load_backend(Settings(str(path), **{"device": "cpu", "threads": 1, **chosen}))
+            given = Settings(str(path), **{"device": "cpu", "threads": 1, **chosen})
+            loaded = load_backend(given)
             undo.callback(loaded.backend.close)
             plan = loaded.plan
-            engine = start_engine(plan.settings, loaded.checkpoint, plan, loaded.backend)
+            engine = start_engine(given, loaded.checkpoint, plan, loaded.backend, (), loaded.watch)
             undo.callback(assert_no_leaks, engine)
             undo.callback(engine.close)
             return engine

@@ -14,7 +14,7 @@ import pytest
 
 from pintpot.engine import engine as engine_module
 from pintpot.engine.cache import files, saving
-from pintpot.engine.cache.folder import open_folder
+from pintpot.engine.cache.folder import folder_name, open_folder
 from pintpot.errors import SettingsError
 from tests.support.driver import Run, alone, greedy, reused
 
@@ -138,19 +138,19 @@ def test_a_disk_too_full_for_a_folder_is_a_warning(tmp_path, monkeypatch, caplog
         raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(Path, "mkdir", full)
-    assert open_folder(tmp_path, "model", 1) is None
+    assert open_folder(tmp_path / folder_name("model"), 1) is None
     assert "is full" in caplog.text
 
 
 def test_a_path_that_cannot_be_a_private_folder_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(SettingsError, match="--slot-save-path"):
-        open_folder(tmp_path / "file", "model", 1)
-    folder = open_folder(tmp_path, "model", 1)
+        open_folder(tmp_path / "file" / folder_name("model"), 1)
+    folder = open_folder(tmp_path / folder_name("model"), 1)
     folder.close()
     folder.path.symlink_to(folder.path.rename(tmp_path / "elsewhere"))
     with pytest.raises(SettingsError, match="a link"):
-        open_folder(tmp_path, "model", 1)
+        open_folder(tmp_path / folder_name("model"), 1)
 
 
 def test_a_second_engine_leaves_a_busy_folder_alone(start, answer, caplog):

@@ -14,6 +14,7 @@ from pintpot.engine.cache import files
 from pintpot.models import load_model, open_checkpoint
 from pintpot.step import Capacity, Span
 from tests.support.driver import alone, greedy
+from tests.support.released import as_first_released
 from tools import standin as standins
 
 SAVED = Path(__file__).with_name("cache-version-1")
@@ -76,12 +77,19 @@ def test_a_folder_from_before_the_mtp_layer_was_loaded_still_serves(
     monkeypatch.setattr(standins, "REAL_TEMPLATE", tmp_path / "none")  # the file's size counts
     model = standins.write(tmp_path / "model.gguf", "tiny", "q8_0", mtp=True)
     os.utime(model, ns=(0, 0))
-    cache, runs = tmp_path / "cache", []
-    for chosen in ({"spec_type": "none"}, today):
+    cache = tmp_path / "cache"
+
+    def run(**chosen):
         engine = real_engine(model, ctx_size=256, slot_save_path=str(cache), **chosen)
-        assert bool(engine._stepper._speculator._mtp) == (chosen is today)
-        runs.append(alone(engine, greedy(PROMPT, 6, top_logprobs=2)))
-        engine.close()
+        assert bool(engine._stepper._speculator._mtp) == ("spec_type" not in chosen)
+        with closing(engine):
+            return alone(engine, greedy(PROMPT, 6, top_logprobs=2))
+
+    with as_first_released(monkeypatch, cache, RELEASED_FOLDER):
+        first = run(spec_type="none")
+    for _ in range(2):  # by its name, and then by its label
+        again = run(**today)
+        assert again.finish.cached_tokens == len(PROMPT) - 1
+        assert again.events[:-1] == first.events[:-1]
         assert [folder.name for folder in cache.iterdir()] == [RELEASED_FOLDER]
-    assert runs[1].finish.cached_tokens == len(PROMPT) - 1
-    assert runs[1].events[:-1] == runs[0].events[:-1]
+        os.utime(model)

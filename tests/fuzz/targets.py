@@ -15,7 +15,7 @@ from pintpot.chat import ChatTemplate, Tokenizer, join_calls
 from pintpot.cli.importing import import_text
 from pintpot.engine import Engine
 from pintpot.engine.cache import files
-from pintpot.engine.cache.folder import open_folder
+from pintpot.engine.cache.folder import folder_name, open_folder
 from pintpot.errors import PintpotError, SettingsError
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.models import load_model, open_checkpoint
@@ -164,7 +164,7 @@ def check_cache(data, folder):
     """Headers get a right checksum and name, or nothing past those checks would be tried."""
     shutil.rmtree(folder / "cache", ignore_errors=True)
     backend = HashBackend(capacity_for(1024, 2, 32, 4))
-    kept = open_folder(folder / "cache", "model", 999 * backend.page_bytes)
+    kept = open_folder(folder / "cache" / folder_name("model"), 999 * backend.page_bytes)
     for number, saved in enumerate(saved_files()):
         fields = data[number * files.HEADER_BYTES :][: files.HEADER_BYTES - 4]
         name = saved.name

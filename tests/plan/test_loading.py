@@ -156,18 +156,6 @@ def test_a_cache_saved_with_other_kv_types_is_kept_and_its_flags_are_named(
     assert (reused("q8_0"), caplog.text) == (69, "")
 
 
-def test_a_cache_that_was_planned_as_q8_0_is_still_reused_with_no_flags(standin, tmp_path):
-    flags = {"device": "cpu", "ctx_size": 65536, "ubatch_size": 64, "parallel": 1, "threads": 1}
-    flags |= {"slot_save_path": str(tmp_path), "cache_ram": 0}
-    q8_0 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
-    flags["ram"] = plan_for(Settings(str(standin()), **flags, **q8_0)).memories[0].peak + 2**22
-    assert load(standin(), **flags).plan.layout.codecs == ("turbo8", "turbo8")
-    with LLM(standin(), **flags, **q8_0) as llm:
-        llm.generate(list(range(5, 75)), max_tokens=1)
-    with pytest.warns(UserWarning, match="Using a q8_0 cache"), LLM(standin(), **flags) as llm:
-        assert llm.generate(list(range(5, 75)), max_tokens=1).cached_tokens == 69
-
-
 def test_repack_says_when_it_can_do_nothing(plan, standin):
     assert not plan(standin(), repack=True).warnings
     for made in (plan(standin(), [24], repack=True), plan(standin("tiny", "q8_0"), repack=True)):

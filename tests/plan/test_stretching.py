@@ -10,7 +10,7 @@ from pintpot.models import open_checkpoint
 from pintpot.plan import plan_for
 from pintpot.plan.stretching import with_rope
 from pintpot.runtime import load_backend
-from pintpot.runtime.saved_prompts import fingerprint
+from pintpot.runtime.unlabelled_prompts import fingerprint
 from pintpot.settings import Settings
 
 OWN = 262_144

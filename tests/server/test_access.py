@@ -15,9 +15,9 @@ OVER_TLS = BROWSER | {"origin": "https://llm.example.com", "sec-fetch-site": "sa
 REBOUND = BROWSER | {"host": "evil.example:8080"}
 
 
-def refusal(headers, exposed=False, **flags):
+def refusal(headers, exposed=False, reads=False, **flags):
     access = access_from("0.0.0.0" if exposed else "127.0.0.1", exposed, **flags)
-    return access.refusal(Headers({"host": "127.0.0.1:8080"} | headers), 8080)
+    return access.refusal(Headers({"host": "127.0.0.1:8080"} | headers), 8080, reads)
 
 
 @pytest.mark.parametrize("exposed", [False, True])
@@ -79,12 +79,23 @@ def test_any_name_will_do_for_a_program_on_the_network():
     assert (refusal(public, exposed=True), bool(refusal(public))) == (None, True)
 
 
-def test_a_page_cannot_pass_for_a_proxy(http):
-    def status(port):
-        headers = PROXIED | {"host": f"evil.example:{port}", "user-agent": "curl"}
-        return http.get("/props", headers=headers).status_code
+@pytest.mark.parametrize("more", [{}, PROXIED, {"via": "1.1 Caddy"}], ids=str)
+def test_a_get_under_an_unknown_name_needs_more_than_a_programs_headers(more):
+    forged = {"host": "evil.example:8080", "user-agent": "curl"} | more
+    assert "--allowed-hosts" in refusal(forged, exposed=True, reads=True)
+    for flags in ({"api_key": "k"}, {"tls": True}, {"allowed_hosts": "evil.example"}):
+        assert refusal(forged, exposed=True, reads=True, **flags) is None
 
-    assert (status(http.base_url.port), status(443)) == (403, 200)
+
+def test_a_page_cannot_read_through_a_proxy_or_by_passing_for_one(http):
+    def status(method, path, port):
+        headers = PROXIED | {"host": f"evil.example:{port}", "user-agent": "curl"}
+        return http.request(method, path, headers=headers, json=HI).status_code
+
+    for path in ("/props", "/metrics", "/v1/models", "/openapi.json", "/"):
+        assert status("GET", path, 443) == status("HEAD", path, 443) == 403
+    assert status("GET", "/health", 443) == status("POST", CHAT, 443) == 200
+    assert status("POST", CHAT, http.base_url.port) == 403
 
 
 def test_the_flags_let_more_in():

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from pintpot.runtime import Runtime
 from tests.server.samples import CHAT, HI, ROUTES, own_server, wait_until
 
 
@@ -37,6 +38,31 @@ def test_props_and_metrics_count_the_work():
             ("pintpot_http_responses_total", "other", "404"): 1,
         }.items()
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "chat", "tools"),
+    [({}, (1.0, 1.5), (0.6, 0)), ({"reasoning": "off"}, (0.7, 1.5), (0.7, 0))],
+)
+def test_props_has_the_sampling_that_each_dialect_uses(monkeypatch, settings, chat, tools):
+    used, submit = [], Runtime.submit
+    monkeypatch.setattr(
+        Runtime, "submit", lambda *given: (used.append(given[1].request.sampling), submit(*given))[1]
+    )
+    function = {"name": "f", "parameters": {"type": "object"}}
+    offers = {
+        CHAT: {"type": "function", "function": function},
+        "/v1/responses": {"type": "function", **function},
+        "/v1/messages": {"name": "f", "input_schema": {"type": "object"}},
+    }
+    with own_server(settings) as (http, _):
+        props = http.get("/props").json()
+        for path, tool in offers.items():
+            for more in ({}, {"tools": [tool]}):
+                http.post(path, json=HI | more).raise_for_status()
+    shown = props["default_generation_settings"]["params"], props["default_params"]["tools"]
+    assert [(each["temperature"], each["presence_penalty"]) for each in shown] == [chat, tools]
+    assert [(each.temperature, each.presence_penalty) for each in used] == [chat, tools] * 3
 
 
 @pytest.fixture
@@ -83,8 +109,8 @@ def test_choices_that_do_not_all_fit_leave_nothing_behind(stalled):
     assert http.get("/props").json()["totals"]["generated_tokens"] == len("ok") + 2
 
 
-def test_the_servers_token_limit_is_a_default():
+def test_the_servers_token_limit_is_a_cap():
     with own_server(max_tokens=2) as (http, model):
         model.say("abcdef")
-        for limit, text in (({}, "ab"), ({"n_predict": 4}, "abcd")):
+        for limit, text in (({}, "ab"), ({"n_predict": 4}, "ab"), ({"n_predict": 1}, "a")):
             assert http.post("/completion", json=HI | limit).json()["content"] == text

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from pintpot.cli.flags import SERVE_GROUPS, help, lookup, resolve, settings_from
 from pintpot.cli.flags.flag import Group
-from pintpot.cli.flags.reading import Reading
+from pintpot.cli.flags.reading import Reading, flag_name
 from pintpot.cli.flags.table import BY_KEY
 from pintpot.cli.streams import discard_stdout, mend_streams, notice, output
 from pintpot.errors import PintpotError, SettingsError
@@ -102,7 +102,11 @@ def _dispatch(argv: list[str]) -> int:
     if command.groups:
         settings, args = _read_flags(parser, command, words)
     else:
-        settings, args = Settings(""), parser.parse_args(words)
+        args, rest = parser.parse_known_args(words)
+        if rest:
+            named = [flag_name(word) for word in rest if lookup.looks_like_flag(word)]
+            parser.error(f"unknown: {named[0]}" if named else "there are too many arguments")
+        settings = Settings("")
     status: int = module.run(settings, args)
     return status
 
@@ -119,8 +123,8 @@ def _without_command(argv: list[str]) -> int:
     for name, command in _COMMANDS.items():
         subparsers.add_parser(name, help=command.help)
     help.describe_foremost(parser)
-    if argv and lookup.by_name(argv[0]):
-        parser.error(f"a command comes first, as in `pintpot serve {argv[0]} ...`")
+    if argv and lookup.looks_like_flag(argv[0]) and argv[0] not in ("-h", "--help", "--version"):
+        parser.error(f"a command comes first, as in `pintpot serve {flag_name(argv[0])} ...`")
     if argv and (near := lookup.nearest(argv[0], _COMMANDS)):
         parser.error(f"unknown: {argv[0]}. Did you mean {near}?")
     parser.parse_args(argv)
@@ -146,10 +150,14 @@ def _read_flags(
         flags.put("model", loose[0], loose.pop(0))
     if any(not word.strip() for word in loose):
         parser.error("one argument is blank. Is there a space after a backslash?")
-    if flags.unknown or loose:
-        unknown = flags.unknown[0] if flags.unknown else loose
-        hint = lookup.suggestion(unknown[0].partition("=")[0])
-        parser.error(f"unknown: {' '.join(unknown)}.{hint}")
+    for name in flags.unknown:
+        parser.error(f"unknown: {name}.{lookup.suggestion(name)}")
+    if loose:  # not shown, since it may be half of a key
+        after = flags.after[-len(loose)]
+        parser.error(
+            f"an argument{after and f' after {after}'} belongs to no flag. Put quotes around a "
+            "value with spaces"
+        )
 
     adapted = resolve(flags, os.environ)
     if command.needs_model and not adapted.values.get("model"):

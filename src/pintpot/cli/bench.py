@@ -87,7 +87,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
         )
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
-    with closing(loaded.backend):
+    with closing(loaded.backend), loaded.watch.checking():
         for warning in loaded.plan.warnings:
             notice(f"pintpot: warning: {warning}")
         if needed > loaded.plan.ctx_size:

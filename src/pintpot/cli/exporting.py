@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pintpot.cli.flags import sampling_from
+from pintpot.cli.flags import as_served, sampling_from
 from pintpot.cli.flags.adapt import path_keys
 from pintpot.cli.flags.table import BY_KEY
 from pintpot.cli.flags.writing import LLAMA_KV_TYPES, flags_for, llama_flags, vllm_flags
@@ -24,7 +24,8 @@ if TYPE_CHECKING:
 TARGETS = ("compose", "systemd", "llama.cpp", "vllm")
 
 _ONLY_FOR_PLANNING = ("vram", "ram", "gpu", "prefer")
-_PASSED_ON = ("CUDA_VISIBLE_DEVICES", "HF_HOME", "HF_HUB_CACHE", "HF_HUB_OFFLINE")
+_FOLDERS = ("HF_HOME", "HF_HUB_CACHE", "PINTPOT_CACHE")
+_PASSED_ON = ("CUDA_VISIBLE_DEVICES", "HF_HUB_OFFLINE", *_FOLDERS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,8 +39,10 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     Sampling(**sampling_from(args))  # a bad value should not wait for the first start
     if args.port is not None and not 0 < args.port < 2**16:
         raise SettingsError(f"--port must be between 1 and 65535 in an export, not {args.port}.")
-    plan = plan_for(settings)
+    plan = plan_for(as_served(settings))
     chosen = _chosen(plan, args)
+    if not settings.slot_save_path:  # the default is in the home, or the volume, of whoever runs it
+        chosen.pop("slot_save_path", None)
     environ = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     notes = [f"warning: {warning}" for warning in plan.warnings]
     if args.target in ("llama.cpp", "vllm") and settings.repack is None:
@@ -80,7 +83,7 @@ def _compose(chosen: Mapping[str, Any], environ: Mapping[str, str]) -> str:
     mounts = dict.fromkeys(map(str, _model_paths(Path(chosen["model"]))), False)
     for key in path_keys(chosen):
         mounts[chosen[key]] = key == "slot_save_path"
-    mounts |= {environ[name]: True for name in ("HF_HOME", "HF_HUB_CACHE") if name in environ}
+    mounts |= {environ[name]: True for name in _FOLDERS if name in environ}
     return compose_file(
         [["pintpot", "serve"], *flags_for({**chosen, "host": "0.0.0.0"})],
         environ,

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from pintpot.cli.flags import SERVE_GROUPS, lookup
-from pintpot.cli.flags.advice import review
+from pintpot.cli.flags.advice import WHOLE_CONTEXT, divides_context, review
 from pintpot.cli.flags.reading import Reading, shown
 from pintpot.cli.flags.writing import flags_for
 from pintpot.cli.streams import notice, output, read_text
@@ -70,23 +70,25 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
         )
     launch = _choose(launches, pick)
     reading = _read(launch)
+    is_divided = divides_context(launch) and not _as_one_request(reading)
     notes = list(launch.notes)
     if len(launches) > 1 and pick is None:
         others = ", ".join(other.name for other in launches if other is not launch)
         notes.insert(0, f"This is {launch.name}. --pick chooses another: {others}.")
     notes += [f"{error} It is left out." for error in reading.errors]
-    for words in reading.unknown[:MAX_NOTES]:
-        hint = lookup.suggestion(words[0].partition("=")[0])
-        notes.append(f"{shown(' '.join(words))} is unknown, and is left out.{hint}")
+    notes += [f"{problem} It is kept, so that this is not missed." for problem, _ in reading.refused]
+    for name in reading.unknown[:MAX_NOTES]:
+        notes.append(f"{shown(name)} is unknown, and is left out.{lookup.suggestion(name)}")
     if reading.loose:
         notes.append(f"{shown(' '.join(reading.loose))} belongs to no flag, and is left out.")
-    notes = list(dict.fromkeys(notes + reading.notes + review(reading.values, launch)))
+    notes = list(dict.fromkeys(notes + reading.notes + review(reading.values, launch, is_divided)))
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"{len(notes) - MAX_NOTES} more notes are not shown."]
     cards = {
         k: v for k, v in launch.environ.items() if k == "CUDA_VISIBLE_DEVICES" and v.isprintable()
     }
-    command = shell_command([["pintpot", "serve"], *flags_for(reading.values)], cards)
+    flags = [*flags_for(reading.values), *(words for _, words in reading.refused)]
+    command = shell_command([["pintpot", "serve"], *flags], cards)
     return Imported(reading.values, reading.conflicts, notes, command)
 
 
@@ -119,6 +121,22 @@ def _read(launch: Launch) -> Reading:
     reading.cover(variables, say=True)
     reading.cover(defaults, say=False)
     return reading
+
+
+def _as_one_request(reading: Reading) -> bool:
+    """llama-server divides -c among its slots. Whole, it could switch YaRN on for no reason.
+
+    True if it had to be changed.
+    """
+    context, parallel = reading.values.get("ctx_size", 0), reading.values.get("parallel", 1)
+    if parallel < 2 or context <= WHOLE_CONTEXT:
+        return False
+    reading.values["ctx_size"] = max(each := context // parallel, WHOLE_CONTEXT)
+    reading.note(
+        f"--ctx-size {context} gave each of {parallel} requests {each:,} tokens. pintpot's is "
+        f"what one request can use, so it becomes {reading.values['ctx_size']}."
+    )
+    return True
 
 
 def _printable(text: str) -> str:

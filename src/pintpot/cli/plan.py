@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.text import Text
 
+from pintpot.cli.flags import as_served
 from pintpot.cli.streams import notice, output
 from pintpot.hub.locate import hub_name
 from pintpot.plan import Plan, plan_for, validate
@@ -43,7 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
-    validate(settings)
+    validate(settings := as_served(settings))
     advice = _recommend(settings)
     plan = advice.plan if advice else plan_for(settings)
     if args.json:

@@ -12,6 +12,7 @@ from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.mapped_file import Watch
 from pintpot.formats.output_file import check_target, writing
 from pintpot.hub import read_headers, resolve_model
 from pintpot.models import load_model, open_headers
@@ -87,10 +88,10 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
             return 0
         check_target(args.output, lay_out(checkpoint, mix, importance).file_bytes, args.force)
 
-    threads = settings.threads or probe().cores
+    threads, watch = settings.threads or probe().cores, Watch(checkpoint.files)
     if chunks:
         tokens = counted(sum(map(len, chunks)), "token")
-        with progress(f"Calibrating on {tokens}", steps(model, chunks)) as advance:
+        with progress(f"Calibrating on {tokens}", steps(model, chunks)) as advance, watch.checking():
             importance = calibrate(checkpoint, chunks, args.calibrate.name, threads, advance)
         if args.save_imatrix:
             with writing(args.save_imatrix, args.force) as file:
@@ -98,7 +99,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
             output(f"Wrote {args.save_imatrix}\n")
     if mix:
         layout, start = lay_out(checkpoint, mix, importance), time.monotonic()
-        with writing(args.output, args.force) as file, progress("Quantizing", mix.bytes) as advance:
+        with writing(args.output, args.force) as file, progress("Quantizing", mix.bytes) as advance, watch.checking():
             convert(checkpoint, layout, file, importance, threads, advance)
         output(f"Wrote {args.output} in {time.monotonic() - start:.0f} s\n")
     return 0

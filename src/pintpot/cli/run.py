@@ -1,12 +1,15 @@
 """`pintpot run`: the answer alone on stdout; reasoning and notices on stderr."""
 
 import argparse
+import os
+import stat
 import sys
+import threading
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pintpot.cli.streams import decode, notice, output
+from pintpot.cli.streams import notice, output, read_text
 from pintpot.errors import RequestError, SettingsError
 from pintpot.settings import Settings
 
@@ -14,6 +17,10 @@ if TYPE_CHECKING:
     from pintpot.runtime import Runtime
 
 Message = dict[str, Any]
+
+MAX_TEXT_BYTES = 32 << 20  # as for a request
+_QUIET_SECONDS = 3.0
+_WAITING = "pintpot: waiting for standard input to end. If there is none, add < /dev/null."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,19 +38,50 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     from pintpot.cli.running import running
 
     images = [_read_image(name) for name in args.image]
-    prompt = args.prompt
-    if prompt is None and not sys.stdin.isatty():
-        prompt = decode(sys.stdin.buffer.read())
-        if not prompt.strip():
-            raise SettingsError("Standard input is empty. Pipe a prompt in, or give one with -p.")
+    system, prompt = _system(args), _prompt(args)
     with running(settings, args, interrupted=130) as runtime:
         if images and not runtime.sees:
             raise SettingsError(NO_TOWER)
         if prompt is None:
-            _chat(runtime, images, args.n_predict)
+            _chat(runtime, system, images, args.n_predict)
         else:
-            _answer(runtime, [user_message(prompt, images)], args.n_predict)
+            _answer(runtime, [*system, user_message(prompt, images)], args.n_predict)
     return 0
+
+
+def _system(args: argparse.Namespace) -> list[Message]:
+    texts = [args.system_prompt_file and _read(args.system_prompt_file), args.system_prompt]
+    return [{"role": "system", "content": _joined(texts)}] if any(texts) else []
+
+
+def _prompt(args: argparse.Namespace) -> str | None:
+    """The question comes last, so that another about the same text finds that in a cache."""
+    texts = [_read(name) for name in [args.file] if name and name != "-"]
+    if args.prompt is None and args.file is None:
+        is_piped = not sys.stdin.isatty()
+    else:  # nohup leaves a device there that cannot be read
+        is_piped = args.file == "-" or not stat.S_ISCHR(os.fstat(0).st_mode)
+    if is_piped:
+        waiting = threading.Timer(_QUIET_SECONDS, notice, [_WAITING])
+        waiting.daemon = True
+        waiting.start()
+        try:
+            texts.append(_read("-"))
+        finally:
+            waiting.cancel()
+    if args.prompt is None and texts and not any(text.strip() for text in texts):
+        name = args.file if args.file not in (None, "-") else "Standard input"
+        raise SettingsError(f"{name} is empty. Pipe a prompt in, or give one with -p.")
+    return _joined([*texts, args.prompt]) if texts else args.prompt
+
+
+def _read(name: str) -> str:
+    return read_text(name, MAX_TEXT_BYTES, "Give a part of it.")
+
+
+def _joined(texts: list[str | None]) -> str:
+    *before, last = [text for text in texts if text and text.strip()] or [""]
+    return "".join(text.rstrip("\r\n") + "\n\n" for text in before) + last
 
 
 def _read_image(name: str) -> bytes:
@@ -60,7 +98,7 @@ def _read_image(name: str) -> bytes:
     return data
 
 
-def _chat(runtime: "Runtime", images: list[bytes], max_tokens: int | None) -> None:
+def _chat(runtime: "Runtime", system: list[Message], images: list[bytes], max_tokens: int | None) -> None:
     """`images` go with the first message."""
     from pintpot.chat.images import user_message
 
@@ -77,7 +115,7 @@ def _chat(runtime: "Runtime", images: list[bytes], max_tokens: int | None) -> No
         elif line:
             asked = [*history, user_message(line, [] if history else images)]
             try:
-                history = [*asked, _answer(runtime, asked, max_tokens)]
+                history = [*asked, _answer(runtime, system + asked, max_tokens)]
             except KeyboardInterrupt:
                 notice("\n(stopped; that turn is forgotten)")
             except RequestError as error:

@@ -8,12 +8,14 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from pintpot.cli.flags import sampling_from
+from pintpot.cli.flags import as_served, sampling_from
 from pintpot.cli.streams import notice
 from pintpot.errors import PintpotError
 from pintpot.server.listen import listen, url
@@ -34,6 +36,7 @@ _SWITCH_SECONDS = 0.0005
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    _on_hang_up(lambda *_: signal.raise_signal(signal.SIGTERM))
     host, port = args.host or "127.0.0.1", 8080 if args.port is None else args.port
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
         _serve(settings, args, host, listener)
@@ -43,19 +46,27 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
 def _serve(
     settings: Settings, args: argparse.Namespace, host: str, listener: socket.socket
 ) -> None:
+    from pintpot.plan.units import amount
     from pintpot.runtime import start
     from pintpot.server.app import Server
     from pintpot.server.exchange import Service
     from pintpot.server.options import access_from
+    from pintpot.server.tls import tls_from
 
+    tls = tls_from(args.ssl_cert_file, args.ssl_key_file)
     exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     access = access_from(
-        host, exposed, args.api_key, args.api_key_file, args.allowed_hosts, args.cors_origins
+        host, exposed, args.api_key, args.api_key_file, args.allowed_hosts, args.cors_origins, bool(tls)
     )
     with logging_to_stderr(bool(args.verbose)):
-        runtime = start(settings, sampling_from(args))
+        runtime = start(_with_usable_folder(settings), sampling_from(args))
         try:
             notice(runtime.plan.brief())
+            if limit := runtime.stats().disk.limit_bytes:
+                notice(
+                    f"Prompts are kept in {runtime.settings.slot_save_path}, up to "
+                    f"{amount(limit)}. --cache-disk 0 keeps none."
+                )
             for warning in runtime.plan.warnings:
                 notice(f"pintpot: warning: {warning}")
             if exposed and not access.keys:
@@ -65,11 +76,11 @@ def _serve(
                 )
             page = args.webui is not False
             service = Service(runtime, access=access, max_tokens=args.n_predict, page=page)
-            server = Server(service, on_stop=_set_deadline)
+            server = Server(service, on_stop=_set_deadline, tls=tls)
             _shorten_pauses()
             notice(
-                f"Serving {runtime.name} at {url(listener)}/v1, with a context of "
-                f"{runtime.ctx_size:,} tokens. Ctrl-C stops it."
+                f"Serving {runtime.name} at {url(listener, 'https' if tls else 'http')}/v1, with a "
+                f"context of {runtime.ctx_size:,} tokens. Ctrl-C stops it."
             )
             threading.Thread(target=_stop_on_fault, args=[runtime, server], daemon=True).start()
             server.run([listener])
@@ -79,6 +90,28 @@ def _serve(
         except Exception:
             runtime.close()
             raise
+
+
+def _with_usable_folder(given: Settings) -> Settings:
+    """A folder that nobody asked for is no reason not to start."""
+    settings = as_served(given)
+    if settings is not given and (folder := settings.slot_save_path):
+        try:
+            os.makedirs(folder, 0o700, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+        except OSError as error:
+            notice(
+                f"pintpot: warning: cannot write to {folder} ({error.strerror}), so no prompt "
+                "outlasts a restart. Give --slot-save-path a folder that you can write to."
+            )
+            return given
+    return settings
+
+
+def _on_hang_up(handler: Callable[[int, object], None]) -> None:
+    """For a terminal that is closed. `nohup` still holds."""
+    if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, handler)
 
 
 def _shorten_pauses() -> None:
@@ -108,10 +141,10 @@ def _stop(runtime: "Runtime") -> None:
     """A step cannot be cut short and can take a minute: wait only if there is a cache to save."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper script may pass on a second one
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    if folder := runtime.settings.slot_save_path:
-        log.info("saving the cache in %s; Ctrl-C skips it", folder)
+    if saves := bool(runtime.stats().disk.limit_bytes):
+        log.info("saving the cache in %s; Ctrl-C skips it", runtime.settings.slot_save_path)
     closer = threading.Thread(target=runtime.close, daemon=True)
     closer.start()
-    closer.join(_SAVE_SECONDS if folder else _STEP_SECONDS)
+    closer.join(_SAVE_SECONDS if saves else _STEP_SECONDS)
     if closer.is_alive():
         os._exit(0)

@@ -18,13 +18,17 @@ from pintpot.engine.request import Event, Finish, Request
 from pintpot.engine.speculation.options import Speculation
 from pintpot.engine.stats import Stats
 from pintpot.engine.stepper import Stepper
-from pintpot.errors import QueueFullError, RequestError
+from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
+from pintpot.formats.mapped_file import Watch
 from pintpot.step import SHORT_SPAN, Backend, pages_for
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 20.0
 """From `close` to the last write. Service managers commonly kill 30 seconds after SIGTERM."""
+
+IDLE_SECONDS = 5.0
+"""With no request for this long, the cache is saved. The calls of a tool loop come sooner."""
 
 CLOSED = "The engine was closed before this request finished."
 FAULTED = "The engine has stopped after a fault, which is in the log. Load the model again."
@@ -63,6 +67,7 @@ class Engine:
         cache_folder: Folder | None = None,  # the engine closes it
         speculation: Speculation | None = None,  # None: as `none`
         clock: Callable[[], float] = time.perf_counter,  # times steps, to share them out
+        watch: Watch | None = None,  # of the files that the back end reads
     ) -> None:
         capacity = backend.capacity
         if (
@@ -83,13 +88,15 @@ class Engine:
         self._tiers = Tiers(backend, cache_ram_bytes, cache_folder)
         saving.load(self._tiers)
         speculation = speculation or Speculation("none")
-        self._stepper = Stepper(backend, self._tiers, parallel, ubatch_size, speculation, clock)
+        self._stepper = Stepper(
+            backend, self._tiers, parallel, ubatch_size, speculation, clock, watch or Watch()
+        )
 
         self._changed = threading.Condition()  # guards the next four
         self._inbox: list[Job] = []
         self._accepted: list[Job] = []  # some may have ended since
         self._closed_at: float | None = None
-        self._faulted = False
+        self._fault: str | None = None  # why it stopped by itself
         self._thread = threading.Thread(target=self._run, name="pintpot-engine", daemon=True)
         self._thread.start()
 
@@ -150,7 +157,7 @@ class Engine:
     def wait_for_fault(self) -> bool:
         """Block until the engine stops. True if it did so by itself, and not for `close`."""
         self._thread.join()
-        return self._faulted
+        return self._fault is not None
 
     def _mark_closed(self) -> float:
         with self._changed:
@@ -169,8 +176,8 @@ class Engine:
                 "Load it in the process that uses it."
             )
         with self._changed:
-            if self._faulted:
-                raise RequestError(FAULTED)
+            if self._fault:
+                raise UnavailableError(self._fault)
             if self._closed_at is not None:
                 raise RequestError("The engine has been closed, and takes no more requests.")
             self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
@@ -183,26 +190,43 @@ class Engine:
 
     def _run(self) -> None:
         try:
-            while self._collect():
-                self._stepper.step()
-            self._stepper.fail_all(CLOSED)
+            self._serve()
             saving.save(self._tiers, self._mark_closed() + SAVE_SECONDS)
         except BaseException:
             log.exception("the engine stopped, and its cache was not saved")
             with self._changed:
-                self._faulted = self._closed_at is None
+                self._fault = FAULTED if self._closed_at is None else self._fault
         finally:
             # Reached by a fault in the engine itself too, so that no caller waits for ever.
             self._tiers.disk.deadline = self._mark_closed() + SAVE_SECONDS
             for job in [*self._stepper.jobs.values(), *self._inbox]:
-                job.finish("error", FAULTED if self._faulted else CLOSED)
+                job.finish("error", self._fault or CLOSED)
             self._tiers.disk.close()
+
+    def _serve(self) -> None:
+        try:
+            while self._collect():
+                self._stepper.step()
+                if self._tiers.disk.folder and not self._wait_for_work(IDLE_SECONDS):
+                    saving.save_latest(self._tiers, self._has_work)
+            self._stepper.fail_all(CLOSED)
+        except WeightsChangedError as error:
+            log.error("%s", error)
+            with self._changed:
+                self._fault = str(error)
+            self._stepper.fail_all(str(error), keep=False)  # earlier steps were checked
+
+    def _has_work(self) -> bool:
+        return self._closed_at is not None or bool(self._inbox or self._stepper.jobs)
+
+    def _wait_for_work(self, seconds: float | None = None) -> bool:
+        with self._changed:
+            return self._changed.wait_for(self._has_work, seconds)
 
     def _collect(self) -> bool:
         """Sleep until there is work, and queue what has arrived. False once closed."""
+        self._wait_for_work()
         with self._changed:
-            while self._closed_at is None and not (self._inbox or self._stepper.jobs):
-                self._changed.wait()
             if self._closed_at is not None:
                 return False
             while self._inbox:  # one by one, so that a fault here loses none

@@ -227,12 +227,16 @@ class Memory:
         node, path = tree.root, []
         for index in range(pages_for(end)):
             tokens = data[index * step : (index + 1) * step]
+            was_saved = False
             if not (child := tree.holder(node, tokens)):
                 if outgrown := tree.shorter(node, tokens):
+                    was_saved = outgrown in tiers.disk
                     tiers.empty(outgrown)
                 child = tree.grow(node, tokens)
             if child.device is None and child.tokens == tokens:
                 tiers.place(child, self.pages.share_one(int(sequence.pages[index])))
+            if was_saved:  # or a crash would leave its snapshots on disk with no page
+                tiers.disk.write(child, tiers.export(child, child.device))
             path.append(node := child)
         tree.touch(path, sequence.length)
         sequence.published = end

@@ -17,7 +17,8 @@ from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculation.options import Speculation
 from pintpot.engine.speculation.speculator import Speculator
 from pintpot.engine.stats import Totals
-from pintpot.errors import ModelError, PintpotError, RequestError
+from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
+from pintpot.formats.mapped_file import Watch
 from pintpot.step import Backend
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,10 @@ class Stepper:
         ubatch_size: int,
         speculation: Speculation,
         clock: Callable[[], float],
+        watch: Watch,
     ) -> None:
         self._backend = backend
+        self._watch = watch
         self._clock = clock
         spare_slots = backend.capacity.slots - parallel
         step_seconds = STEP_SECONDS_WITH_DISK if tiers.disk.folder else STEP_SECONDS
@@ -62,13 +65,15 @@ class Stepper:
         try:
             self.scheduler.admit()
             self._run_batch()
+        except WeightsChangedError:
+            raise
         except Exception as error:
             self._recover(error)
 
-    def fail_all(self, message: str) -> None:
-        """What they have read stays in the cache."""
+    def fail_all(self, message: str, keep: bool = True) -> None:
+        """With `keep`, all that they have read stays in the cache."""
         for job in list(self.jobs.values()):
-            self._finish(job, "error", message)
+            self._finish(job, "error", message, keep)
 
     def _recover(self, error: Exception) -> None:
         if isinstance(error, SequenceError) and isinstance(error.cause, PictureError):
@@ -89,8 +94,9 @@ class Stepper:
         for sequence, tokens in drafts.items():
             batch[sequence] = sequence.with_drafts(batch[sequence], tokens)
         began = self._clock()
-        logits = self._backend.step(list(batch.values()))
-        seconds = self._clock() - began
+        with self._watch.checking():
+            logits = self._backend.step(list(batch.values()))
+            seconds = self._clock() - began
         self.scheduler.advance(batch, seconds)
         self._speculator.note_step(seconds)
         self.totals.steps += 1

@@ -149,7 +149,7 @@ class Comparison:
             weight_bytes=loaded.model.weight_bytes,
             kv_bytes=loaded.plan.footprint.page_bytes * entry.own_context // PAGE_TOKENS,
         )
-        with closing(loaded.backend):
+        with closing(loaded.backend), loaded.watch.checking():
             scorer = Scorer(loaded.backend)
             if chunks := entry.chunks:
                 with ExitStack() as stack:
@@ -158,6 +158,7 @@ class Comparison:
                         name, digest = short_name(result.model), chunks.digest(tokenizer)
                         file = saving(self._save_to, name, scorer.vocab_size, chunks, digest)
                         writer = stack.enter_context(file)
+                        stack.enter_context(loaded.watch.checking())  # before the file is kept
                     found, gap = perplexity.measure(
                         scorer, chunks, self.reference, writer, progress
                     )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.formats.deferred import Deferred
+from pintpot.formats.mapped_file import MappedFile
 from pintpot.formats.quants import dequantize
 
 
@@ -118,3 +119,4 @@ class Checkpoint:
     chat_template: str | None
     sampling: Mapping[str, float]  # the makers' temperature, top_k, top_p, min_p, repeat_penalty
     mappable: bool = True  # False if some weights cannot be used where they lie, and need a copy
+    files: tuple[MappedFile, ...] = ()  # that hold its weights, if they were mapped

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.deferred import OnlyCopy
+from pintpot.formats.mapped_file import FileMapping, MappedFile
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES, dequantize
 
 
@@ -26,7 +27,9 @@ def load_file(path: Path, mapped: bool = True) -> memoryview:
         with path.open("rb") as file:
             _refuse_impostor(path, file.read(512))
             if mapped:
-                return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+                mapping = FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
+                mapping.file = MappedFile(path, file.fileno(), mapping)
+                return memoryview(mapping)
             return _read_all(path, file)
     except OSError as error:
         raise ModelError(
@@ -48,6 +51,12 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
     while chunk := file.read(min(1 << 22, size - memory.tell())):
         memory.write(chunk)
     return memoryview(memory)[: memory.tell()].toreadonly()
+
+
+def files_under(tensors: Iterable[Tensor]) -> tuple[MappedFile, ...]:
+    """Those that these tensors are read from, and not copies of."""
+    mappings = (_mapping_of(tensor.data) for tensor in tensors)
+    return tuple(dict.fromkeys(each.file for each in mappings if isinstance(each, FileMapping)))
 
 
 def _mapping_of(data: NDArray[np.uint8]) -> mmap.mmap | None:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, Scales, Tensor, Vocabulary
 from pintpot.formats.experts import split_gate_up
-from pintpot.formats.files import damaged, load_file, read_scales, view_tensor
+from pintpot.formats.files import damaged, files_under, load_file, read_scales, view_tensor
 from pintpot.formats.gguf_header import parse_header
 from pintpot.formats.quants import FLOAT_TYPES
 
@@ -82,6 +82,7 @@ def open_gguf(path: Path, mapped: bool) -> Checkpoint:
         vocabulary=_vocabulary(first, tensors),
         chat_template=first.get("tokenizer.chat_template", str),
         sampling=_sampling(first.metadata),
+        files=files_under(tensors.values()),
     )
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, fill
-from pintpot.formats.files import damaged, picking_from
+from pintpot.formats.files import damaged, files_under, picking_from
 from pintpot.formats.hf_config import Config
 from pintpot.formats.hf_layout import HfLayout
 from pintpot.formats.hf_tensors import convert_tensors
@@ -63,6 +63,7 @@ def open_folder(
             if isinstance(generation.get(key), int | float)
         },
         mappable=not any(tensor.deferred for tensor in tensors.values()),
+        files=files_under(shard[0] for shard in shards if shard),
     )
 
 

@@ -13,7 +13,8 @@ from pintpot.models.decoder import Decoder
 from pintpot.models.weights import Weights
 
 Indices = NDArray[np.intp]
-Mode = Literal["raw", "thinking", "answering"]  # "raw" is a prompt with no template
+Mode = Literal["raw", "thinking", "answering", "thinking_with_tools", "answering_with_tools"]
+"""What a request is for. "raw" is a prompt with no template."""
 
 _LLAMA_SERVER = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 

@@ -266,6 +266,9 @@ QWEN35 = Family(
     sampling_by_mode={
         "thinking": {"presence_penalty": 1.5},
         "answering": {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 1.5},
+        # The card's settings for code, which must repeat its own names and brackets.
+        "thinking_with_tools": {"temperature": 0.6},
+        "answering_with_tools": {"temperature": 0.7, "top_p": 0.8},
     },
 )
 QWEN35_MOE = replace(QWEN35, architecture="qwen35moe", model_type="qwen3_5_moe")

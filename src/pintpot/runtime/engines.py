@@ -5,6 +5,7 @@ from typing import Any
 
 from pintpot.engine import Engine, Speculation
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.mapped_file import Watch
 from pintpot.plan import Plan
 from pintpot.plan.units import MIB
 from pintpot.runtime.saved_prompts import cache_folder
@@ -18,9 +19,11 @@ def start_engine(
     plan: Plan,
     backend: Backend,
     banned_tokens: Iterable[int] = (),
+    watch: Watch | None = None,
 ) -> Engine:
-    """Close the engine before its back end: closing saves the cache."""
+    """`settings` are as given. Close the engine before its back end: closing saves the cache."""
     folder = cache_folder(settings, checkpoint, backend)
+    settings = plan.settings
     try:
         return Engine(
             backend,
@@ -33,6 +36,7 @@ def start_engine(
             cache_ram_bytes=plan.cache_ram * MIB,
             cache_folder=folder,
             speculation=_speculation(settings, plan),
+            watch=watch,
         )
     except BaseException:
         if folder:

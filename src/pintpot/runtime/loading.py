@@ -1,10 +1,12 @@
 """From settings to a model on a running back end."""
 
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from pintpot import backends, vision
 from pintpot.formats.checkpoint import Checkpoint, Tensor, fill
-from pintpot.formats.files import read_in
+from pintpot.formats.files import files_under, read_in
+from pintpot.formats.mapped_file import Watch
 from pintpot.hub import resolve_model
 from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
 from pintpot.ops import Model
@@ -26,6 +28,7 @@ class Loaded:
     model: Model
     plan: Plan
     backend: Backend
+    watch: Watch  # of the files that the weights are still read from
     tower: vision.Tower | None = None
 
     @property
@@ -51,23 +54,34 @@ def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
         return plan_to_run(given, checkpoint, model, machine, outputs, found)
 
     plan = plan_keeping_saved(settings, checkpoint, len(model.mixers), plan_with)
-    checkpoint, running = _bring_in(with_rope(plan.settings, checkpoint), plan)
+    tower_files = files_under(vision.tower_tensors(found.model) if found.model else ())
+    with ExitStack() as undo:
+        with Watch([*checkpoint.files, *tower_files]).checking():
+            loaded = _start(with_rope(plan.settings, checkpoint), plan, found, undo)
+        undo.pop_all()
+    return loaded
+
+
+def _start(checkpoint: Checkpoint, plan: Plan, found: vision.Finding, undo: ExitStack) -> Loaded:
+    checkpoint, running = _bring_in(checkpoint, plan)
     model = load_model(running, plan.has_mtp)
-    if settings.mlock and (warning := _lock(running, model, plan, found)):
+    if plan.settings.mlock and (warning := _lock(running, model, plan, found)):
         plan = replace(plan, warnings=(*plan.warnings, warning))
     backend = backends.create_backend(
         model, plan.capacity, plan.settings.device, plan.threads, plan.placement, not plan.paged_out
     )
+    undo.callback(backend.close)
     if plan.weights_fit:
         backend.preload()
     if plan.placement is None and backend.recurrent and not plan.paged_out:
         for slot in range(1, plan.capacity.slots):  # now, and not in the middle of an answer
             backend.copy_slot(0, slot)
-    try:
-        return Loaded(checkpoint, model, plan, backend, _start_tower(found, plan))
-    except BaseException:
-        backend.close()
-        raise
+    in_use = [*running.tensors.values()] if plan.settings.mmap else []
+    if started := _start_tower(found, plan):
+        assert found.model
+        undo.callback(started.close)
+        in_use += vision.tower_tensors(found.model)
+    return Loaded(checkpoint, model, plan, backend, Watch(files_under(in_use)), started)
 
 
 def _start_tower(found: vision.Finding, plan: Plan) -> vision.Tower | None:
@@ -83,7 +97,7 @@ def _bring_in(checkpoint: Checkpoint, plan: Plan) -> tuple[Checkpoint, Checkpoin
     """Make the copies that RAM is to hold. Returns the weights as stored, and as they are run."""
     if not plan.settings.mmap and _runs_as_stored(checkpoint, plan):
         whole = with_rope(plan.settings, open_checkpoint(checkpoint.path, mmap=False))
-        return whole, whole
+        return replace(whole, files=checkpoint.files), whole
     tensors = _in_ram(checkpoint, load_model(checkpoint, plan.has_mtp), plan)
     fill(tensors)  # a card's share is copied only while it is uploaded
     copies = _repacked(tensors, plan)

@@ -18,8 +18,9 @@ from pintpot.chat.steering import Rules, Steering
 from pintpot.chat.tokenizer import check_progress
 from pintpot.engine import Handle, Stats
 from pintpot.engine.request import Picture, Request, Sampling
-from pintpot.errors import RequestError
+from pintpot.errors import PintpotError, RequestError
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.mapped_file import Watch
 from pintpot.models import family_of
 from pintpot.models.family import Mode
 from pintpot.plan import Plan
@@ -47,6 +48,7 @@ class Runtime:
         backend: Backend,
         sampling: Mapping[str, Any],
         tower: vision.Tower | None = None,
+        watch: Watch | None = None,
     ) -> None:
         self.settings = plan.settings
         self.checkpoint = checkpoint
@@ -64,13 +66,23 @@ class Runtime:
         self._from_file = _usable(checkpoint.sampling)
         self._backend = backend
         self._engine = start_engine(
-            plan.settings, checkpoint, plan, backend, self.tokenizer.padding_ids
+            settings, checkpoint, plan, backend, self.tokenizer.padding_ids, watch
         )
 
     def sampling(self, mode: Mode, chosen: Mapping[str, Any]) -> Sampling:
         """The request's choices, else the user's defaults, else the model's."""
         values = family_of(self.checkpoint).recommended_sampling(self._from_file, mode)
         return _sampling({**values, **self._sampling, **chosen})
+
+    def default_sampling(self) -> dict[str, Sampling]:
+        """What each kind of request gets if it chooses nothing. It renders a prompt."""
+        hello = with_settings(Conversation([{"role": "user", "content": "Hello"}]), self.settings)
+        found = {"raw": self.sampling("raw", {})}
+        with suppress(PintpotError):  # a template may refuse even that
+            prompt = self.template.encode(hello)
+            for kind in ("chat", "tools"):
+                found[kind] = self.sampling(_mode(prompt, hello.reasoning_budget, kind == "tools"), {})
+        return found
 
     def prepare(self, asked: TextRequest) -> Job:
         """Render and tokenize, and read any images. That can take seconds."""
@@ -85,8 +97,7 @@ class Runtime:
                 prompt, pictures = with_pictures(prompt, read, self._tower)
             tokens, boundaries = prompt.tokens, prompt.boundaries
             budget = conversation.reasoning_budget
-            thinks = prompt.thinking or (prompt.may_think and budget != 0)
-            mode = "thinking" if thinks else "answering"
+            mode = _mode(prompt, budget, bool(conversation.tools))
             reading, rules = self._demands.for_chat(
                 conversation, prompt, asked.json_schema, asked.grammar
             )
@@ -199,12 +210,18 @@ def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     loaded = load_backend(settings)
     tower = loaded.tower
     try:
-        return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower)
+        return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower, loaded.watch)
     except BaseException:
         loaded.backend.close()
         if tower:
             tower.close()
         raise
+
+
+def _mode(prompt: Prompt, budget: int | None, has_tools: bool) -> Mode:
+    if prompt.thinking or (prompt.may_think and budget != 0):
+        return "thinking_with_tools" if has_tools else "thinking"
+    return "answering_with_tools" if has_tools else "answering"
 
 
 def _usable(from_file: Mapping[str, float]) -> dict[str, float]:

@@ -1,76 +1,133 @@
-"""Which folder under --slot-save-path holds a model's prompts."""
+"""Which folder under --slot-save-path holds a model's prompts, and a plan that can reuse them."""
 
 import hashlib
-import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from pintpot.engine.cache.folder import Folder, holds_cache, open_folder
+from pintpot.engine.cache import folder as folders
+from pintpot.engine.cache.labels import Label
 from pintpot.errors import SettingsError
-from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.mapped_file import MappedFile
 from pintpot.kv_codecs import CODECS
 from pintpot.plan import Plan, kv_pairs
+from pintpot.plan.kv_pairs import Pair
 from pintpot.plan.stretching import with_rope
-from pintpot.plan.units import MIB
+from pintpot.plan.units import GIB, MIB
+from pintpot.runtime.unlabelled_prompts import recognise
 from pintpot.settings import Settings
 from pintpot.step import MTP_FORMAT, Backend
 
 log = logging.getLogger(__name__)
 
 DEFAULT_CACHE_DISK = 32768  # MiB: a full context with a snapshot every 1,024 tokens, and to spare
-SAMPLE_BYTES = 256
 
-_FORMER_CHOICE = "q8_0", "q8_0"
-"""What the first release planned where f16 did not fit."""
+_CHOOSING_CODECS = ("ctx_size", "prefer", "cache_type_k", "cache_type_v")
+_ROTATING = ("k_cache_hadamard", "v_cache_hadamard")
 
 
-def cache_folder(settings: Settings, checkpoint: Checkpoint, backend: Backend) -> Folder | None:
-    if not (root := _root(settings)):
+class _Saved:
+    """One model's folders, the latest first."""
+
+    def __init__(self, root: Path, given: Settings, checkpoint: Checkpoint) -> None:
+        found = folders.list_folders(root)
+        known = {k: v for label in found.values() if label for k, v in label.files.items()}
+        self._files = {_stamp(file): _identify(file, known) for file in checkpoint.files}
+        described = [*self._files.values()], sorted(checkpoint.hyperparameters.items())
+        self._model = hashlib.sha256(repr(described).encode()).hexdigest()
+        self.flags = repr([getattr(given, name) for name in (*_CHOOSING_CODECS, *_ROTATING)])
+        if unlabelled := [folder for folder, label in found.items() if not label]:
+            for folder, codecs, state_format in recognise(unlabelled, checkpoint):
+                found[folder] = label = self.label(codecs, state_format)
+                folders.label_idle(folder, label)
+        self.labels = {
+            folder: label
+            for folder, label in found.items()
+            if label and label.model == self._model and folders.holds_cache(folder)
+        }
+
+    def label(self, codecs: Pair, state_format: str) -> Label:
+        return Label(
+            model=self._model,
+            codecs=codecs,
+            state_format=state_format,
+            flags=self.flags,
+            files=self._files,
+        )
+
+
+def cache_folder(
+    given: Settings, checkpoint: Checkpoint, backend: Backend
+) -> folders.Folder | None:
+    if not (root := _root(given)):
         return None
-    weights, state_format = fingerprint(checkpoint), backend.state_format.removesuffix(MTP_FORMAT)
+    saved = _Saved(root, given, checkpoint)
     codecs = backend.capacity.key_codec, backend.capacity.value_codec
-    pairs = itertools.chain([codecs], itertools.product(CODECS, CODECS))
-    saved = next((p for p in pairs if holds_cache(root, _owner(weights, p, state_format))), codecs)
-    if saved != codecs:
+    label = saved.label(codecs, backend.state_format.removesuffix(MTP_FORMAT))
+    path = next((path for path, each in saved.labels.items() if each.owner == label.owner), None)
+    others = [each for each in saved.labels.values() if each.state_format == label.state_format]
+    if others and not path:
         log.warning(
             "the prompts in %s were saved with other KV types, so they are not reused, and are "
             "deleted when their room is needed. %s reuses them.",
             root,
-            kv_pairs.as_flags(saved),
+            kv_pairs.as_flags(others[0].codecs),
         )
-    limit = settings.cache_disk or DEFAULT_CACHE_DISK
-    return open_folder(root, _owner(weights, codecs, state_format), limit * MIB)
+    limit = (given.cache_disk or DEFAULT_CACHE_DISK) * MIB
+    if folder := folders.open_folder(path or root / folders.folder_name(label.owner), limit):
+        folder.label(label)
+    return folder
 
 
 def plan_keeping_saved(
     given: Settings, checkpoint: Checkpoint, layers: int, plan_with: Callable[[Settings], Plan]
 ) -> Plan:
-    """Where the plan narrows the cache by itself, prompts saved as q8_0 keep it at that."""
+    """With the same flags as before, what happens to be free does not change the KV types."""
     plan = plan_with(given)
-    chosen = given.cache_type_k, given.cache_type_v, given.k_cache_hadamard, given.v_cache_hadamard
-    if not (root := _root(given)) or any(chosen) or plan.layout.codecs[0] == "f16":
+    if not (root := _root(given)):
         return plan
-    weights = fingerprint(with_rope(plan.settings, checkpoint))
-
-    def reuses(each: Plan) -> bool:
-        return holds_cache(root, _owner(weights, each.layout.codecs, _state_format(each, layers)))
-
-    if reuses(plan):
+    saved = _Saved(root, given, with_rope(plan.settings, checkpoint))
+    label = next((each for each in saved.labels.values() if each.flags == saved.flags), None)
+    chosen = plan.layout.codecs
+    if not label or label.codecs == chosen or not _may_keep(given, label.codecs, chosen):
         return plan
-    keys, values = _FORMER_CHOICE
     try:
-        former = plan_with(replace(given, cache_type_k=keys, cache_type_v=values))
+        kept = plan_with(_with_codecs(given, label.codecs))
     except SettingsError:
         return plan
-    if not reuses(former):
+    if kept.ctx_size < plan.ctx_size or _state_format(kept, layers) != label.state_format:
         return plan
     warning = (
-        f"Using a q8_0 cache, because the prompts in {root} were saved with one. "
-        f"{kv_pairs.as_flags(plan.layout.codecs)} takes less memory, and reads them again."
+        f"Keeping the {'/'.join(label.codecs)} KV cache, because the prompts in {root} were saved "
+        f"with it. {kv_pairs.as_flags(chosen)} suits this machine better now, but reads them again."
     )
-    return replace(former, warnings=(*former.warnings, warning))
+    return replace(kept, warnings=(*kept.warnings, warning))
+
+
+def _may_keep(given: Settings, saved: Pair, chosen: Pair) -> bool:
+    """Not against a flag, nor at a cost in quality that was only ever paid for want of memory."""
+    for side, old, new in zip("kv", saved, chosen, strict=True):
+        rotate = getattr(given, f"{side}_cache_hadamard")
+        if getattr(given, f"cache_type_{side}") not in (None, old, old.removeprefix("had_")):
+            return False
+        if CODECS[old].family == "q" and rotate not in (None, CODECS[old].rotated):
+            return False
+        if CODECS[old].bits < min(8, CODECS[new].bits):
+            return False
+    return True
+
+
+def _with_codecs(given: Settings, codecs: Pair) -> Settings:
+    keys, values = codecs
+    return replace(
+        given,
+        cache_type_k=keys.removeprefix("had_"),
+        cache_type_v=values.removeprefix("had_"),
+        k_cache_hadamard=keys.startswith("had_"),
+        v_cache_hadamard=values.startswith("had_"),
+    )
 
 
 def _root(settings: Settings) -> Path | None:
@@ -79,62 +136,20 @@ def _root(settings: Settings) -> Path | None:
     return None
 
 
-def _owner(weights: str, codecs: kv_pairs.Pair, state_format: str) -> str:
-    return " ".join([weights, *codecs, state_format])
-
-
 def _state_format(plan: Plan, layers: int) -> str:
     """Of the back end that the plan will start."""
     if not plan.placement:
-        return "cpu-1"
+        return "reference-1" if plan.settings.device == "reference" else "cpu-1"
     on_cpu = layers - sum(share.layers for share in plan.placement.shares)
     return f"gpu-1+cpu-1x{on_cpu}" if on_cpu else "gpu-1"
 
 
-def fingerprint(checkpoint: Checkpoint) -> str:
-    """Changes with the weights, without reading them all.
-
-    Samples of each tensor tell models apart. The files' sizes and times catch an edit in between.
-    """
-    path = checkpoint.path
-    siblings = path.glob("*.safetensors") if path.is_dir() else _shards(path)
-    stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(siblings)]
-    checkpoint = _trunk(checkpoint) if path.is_dir() else checkpoint
-    described = stamps, checkpoint.architecture, sorted(checkpoint.hyperparameters.items())
-    digest = hashlib.sha256(repr(described).encode())
-    for name, tensor in sorted(checkpoint.tensors.items()):
-        digest.update(repr((name, tensor.type, tensor.shape)).encode())
-        digest.update(_sample(tensor))
-    return digest.hexdigest()
+def _stamp(file: MappedFile) -> str:
+    return "-".join(map(str, file.stamp))
 
 
-def _sample(tensor: Tensor) -> bytes:
-    """The same wherever the tensor went: one that was copied to a card is no longer here."""
-    if tensor.deferred and tensor.scales:
-        return tensor.scales.values.ravel()[:SAMPLE_BYTES].tobytes()
-    with filled([tensor]):
-        middle_row = tensor.data[tuple(size // 2 for size in tensor.data.shape[:-1])]
-        return bytes(middle_row[:SAMPLE_BYTES].tobytes())
-
-
-def _trunk(checkpoint: Checkpoint) -> Checkpoint:
-    """Without the MTP layer, as caches from before safetensors had it were named."""
-    sizes = dict(checkpoint.hyperparameters)
-    if not (extra := sizes.pop("nextn_predict_layers", 0)):
-        return checkpoint
-    sizes["block_count"] = depth = sizes["block_count"] - extra
-    if recurrent := sizes.get("attention.recurrent_layers"):
-        sizes["attention.recurrent_layers"] = recurrent[:depth]
-    drafts = tuple(f"blk.{layer}." for layer in range(depth, depth + extra))
-    tensors = {
-        name: each for name, each in checkpoint.tensors.items() if not name.startswith(drafts)
-    }
-    return replace(checkpoint, hyperparameters=sizes, tensors=tensors)
-
-
-def _shards(path: Path) -> list[Path]:
-    stem, split, rest = path.name.partition("-00001-of-")
-    if not split:
-        return [path]
-    names = path.parent.iterdir()
-    return [each for each in names if each.name.startswith(stem) and each.name.endswith(rest)]
+def _identify(file: MappedFile, known: dict[str, str]) -> str:
+    file.digest = file.digest or known.get(_stamp(file))
+    if not file.digest and file.stamp.size > GIB:
+        log.info("reading %s once, to know which saved prompts are its own", file.path.name)
+    return file.identify()

@@ -24,6 +24,7 @@ _PRIVATE_SUFFIXES = (
     ".ts.net",
 )
 _PROXY_HEADERS = ("forwarded", "via", "x-forwarded-for", "x-forwarded-host", "x-real-ip")
+_HEALTH = ("/health", "/v1/health")
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _DESKTOP_APPS = ("http://tauri.localhost", "https://tauri.localhost")
 
@@ -35,6 +36,7 @@ class Access:
     origins: Collection[str] = ()  # other sites whose pages may call it; "*" is any
     exposed: bool = False  # it listens on more than loopback
     machine_names: Collection[str] = ()  # unlike `hosts`, other servers' pages share these
+    tls: bool = False  # it speaks HTTPS itself
 
     async def require_key(self, request: Request) -> None:
         if not self.keys:
@@ -53,10 +55,13 @@ class Access:
                 {"www-authenticate": "Bearer"},
             )
 
-    def refusal(self, headers: Headers, port: int | None) -> str | None:
-        """Why this request may be a foreign page's, and how to let it in. `port` is ours."""
+    def refusal(self, headers: Headers, port: int | None, reads: bool = False) -> str | None:
+        """Why this request may be a foreign page's, and how to let it in. `port` is ours.
+
+        `reads`: it is a GET or a HEAD of something that is worth hiding.
+        """
         name = host_name(headers.get("host", ""))
-        if not (self._is_our_name(name) or self._cannot_be_rebound(headers, port)):
+        if not (self._is_our_name(name) or self._cannot_be_rebound(headers, port, reads)):
             return (
                 f"This server does not go by the name {name!r:.100}. If you gave it that name, "
                 "add it to --allowed-hosts."
@@ -86,14 +91,19 @@ class Access:
             return "." not in name  # localhost, a machine on the LAN, a container
         return True
 
-    def _cannot_be_rebound(self, headers: Headers, port: int | None) -> bool:
+    def _cannot_be_rebound(self, headers: Headers, port: int | None, reads: bool) -> bool:
         """Beyond loopback or behind a proxy, honest clients use names that we cannot know."""
+        if self.tls:  # a browser would refuse our certificate under another name
+            return True
         if not self.exposed and not _is_proxied(headers, port):
             return False
         if "origin" in headers:  # as on every POST from a browser
             return _is_same_site_over_tls(headers)
-        # Browsers send Sec-Fetch-Site only to a host that has proved its name with TLS.
-        return "sec-fetch-site" in headers or "Mozilla/" not in headers.get("user-agent", "")
+        if "sec-fetch-site" in headers:  # sent only to a host that has proved its name with TLS
+            return True
+        # A page's GET can look just like a program's, so only a key tells them apart.
+        is_program = "Mozilla/" not in headers.get("user-agent", "")
+        return is_program and (bool(self.keys) or not reads)
 
     def _is_own_page(self, origin: str, headers: Headers) -> bool:
         site, host = origin.lower().partition("://")[2], headers.get("host", "").lower()
@@ -142,7 +152,8 @@ class Guard(CORSMiddleware):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, port = scope.get("server") or (None, None)
-        if refusal := self._access.refusal(Headers(scope=scope), port):
+        reads = scope["method"] in ("GET", "HEAD") and scope["path"] not in _HEALTH
+        if refusal := self._access.refusal(Headers(scope=scope), port, reads):
             response = await error_response(Request(scope), HTTPException(403, refusal))
             await response(scope, receive, send)
         else:

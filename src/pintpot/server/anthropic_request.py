@@ -189,9 +189,4 @@ class MessagesFields(ConversationFields):
         hosted = [tool.name or tool.type for tool in self.tools if not tool.is_the_clients]
         messages += without_hosted(hosted + ["mcp_servers"] * bool(self.mcp_servers), tools, choice)
         messages += [item for message in self.messages for item in message.translated()]
-        # These clients expect reasoning only when they ask, unless the server's owner has chosen.
-        settings = runtime.settings
-        chosen = settings.reasoning != "auto" or "enable_thinking" in (
-            settings.chat_template_kwargs or {}
-        )
-        return self.conversation(messages, tools, choice, None if chosen else False, prefill=True)
+        return self.conversation(messages, tools, choice, prefill=True)

@@ -14,6 +14,7 @@ from pintpot.server.access import Guard
 from pintpot.server.exchange import Service
 from pintpot.server.failures import EXPECTED, error_response
 from pintpot.server.routing import Routes
+from pintpot.server.tls import Tls
 from pintpot.server.wire import json_response
 
 
@@ -42,7 +43,7 @@ def create_app(service: Service) -> FastAPI:
 class Server(uvicorn.Server):
     """`run([listener])` serves until SIGINT or SIGTERM, and then raises that signal again."""
 
-    def __init__(self, service: Service, on_stop: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, service: Service, on_stop: Callable[[], None] = lambda: None, tls: Tls | None = None) -> None:
         config = uvicorn.Config(
             create_app(service),
             log_config=None,  # its warnings go to our log
@@ -52,6 +53,8 @@ class Server(uvicorn.Server):
             ws="none",
             timeout_keep_alive=75,  # longer than clients' own, so that they are the ones to close
             timeout_graceful_shutdown=2,
+            ssl_certfile=tls.certificate if tls else None,
+            ssl_keyfile=tls.key if tls else None,
         )
         super().__init__(config)
         self._service = service

@@ -121,7 +121,6 @@ class ConversationFields(GenerationFields):
         messages: Sequence[Json],
         tools: Sequence[Json],
         choice: ToolChoice,
-        thinking_by_default: bool | None = None,
         prefill: bool = False,
     ) -> Conversation:
         asked = [_thinking(given) for given in (self.thinking, self.reasoning)]
@@ -131,8 +130,6 @@ class ConversationFields(GenerationFields):
             kwargs.setdefault("preserve_thinking", self.preserve_thinking)
         budget = _first(self.reasoning_budget, *(given.budget_tokens for given in asked))
         thinking = _first(*switches, *(given.on for given in asked))
-        if thinking is None and budget is None:
-            thinking = thinking_by_default
         efforts = [self.reasoning_effort, self.output_config.effort, *(a.effort for a in asked)]
         effort = next((each for each in efforts if isinstance(each, str) and each != "none"), None)
         return Conversation(

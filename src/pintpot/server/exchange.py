@@ -80,7 +80,7 @@ class Service:
         self.runtime = runtime
         self.keep_alive_seconds = keep_alive_seconds
         self.access = access or Access()
-        self.max_tokens = max_tokens  # for a request that sets no limit
+        self.max_tokens = max_tokens  # whatever a request asks for
         self.page = page
         self.exchanges: set[Exchange] = set()
         self.stopping = False

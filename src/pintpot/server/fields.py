@@ -154,6 +154,7 @@ class GenerationFields(ForeignFields):
         )
         limits += (self.n_predict, self.options.num_predict)
         limit = next((limit for limit in limits if limit is not None), -1)
+        caps = [each for each in (limit, service.max_tokens) if each is not None and each >= 0]
         schemas, grammars = self.foreign_formats()
         schemas += [each for each in self._answer_schemas() if each is not None]
         grammars += [self.grammar] * bool(self.grammar)
@@ -162,7 +163,7 @@ class GenerationFields(ForeignFields):
         return TextRequest(
             prompt,
             self._sampling(tokenizer),
-            service.max_tokens if limit < 0 else limit,
+            min(caps, default=None),
             stop,
             self.ignore_eos,
             min(top_logprobs, tokenizer.vocab_size),

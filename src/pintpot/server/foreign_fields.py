@@ -34,6 +34,8 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "n_indent": ((0,), "Put the less indented line in 'stop'"),
     "t_max_predict_ms": ((0, -1), _NO_TIME),
     "t_max_prompt_ms": ((0, -1), _NO_TIME),
+    "lora": (([],), "Merge the adapter into the model's file"),
+    "lora_path": (([], ""), "Merge the adapter into the model's file"),
     "modalities": (([], ["text"]), "It writes only text"),
 }
 

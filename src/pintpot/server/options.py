@@ -15,6 +15,7 @@ def access_from(
     api_key_file: str | None = None,
     allowed_hosts: str | None = None,
     cors_origins: str | None = None,
+    tls: bool = False,
 ) -> Access:
     keys = _split(api_key) + (_read_keys(api_key_file) if api_key_file else [])
     return Access(
@@ -23,6 +24,7 @@ def access_from(
         {_origin(origin) for origin in _split(cors_origins)},
         exposed,
         {host.lower(), socket.gethostname().lower()},
+        tls,
     )
 
 

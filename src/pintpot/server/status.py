@@ -1,11 +1,14 @@
 """What the server says of itself: /health, /props and the list of models."""
 
+import functools
 from dataclasses import asdict
 from datetime import UTC, datetime
 
 from fastapi import APIRouter, Response
 
+from pintpot.engine import Sampling
 from pintpot.runtime import Runtime
+from pintpot.server.exchange import Service
 from pintpot.server.llama import sampling_params
 from pintpot.server.routing import Routes
 from pintpot.server.wire import Json, json_response
@@ -20,11 +23,14 @@ async def health() -> Response:
     return json_response({"status": "ok"})
 
 
-def _props(runtime: Runtime) -> Json:
-    params = sampling_params(runtime.sampling("raw", {}))
+def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
+    runtime, limit = service.runtime, -1 if service.max_tokens is None else service.max_tokens
+    by_kind = {kind: sampling_params(each) | {"n_predict": limit} for kind, each in sampling.items()}
+    params = by_kind.get("chat", by_kind["raw"])
     stats = asdict(runtime.stats())
     return {
         "default_generation_settings": {"n_ctx": runtime.ctx_size, "params": params},
+        "default_params": by_kind,
         "total_slots": runtime.plan.parallel,
         "model_alias": runtime.name,
         "model_path": str(runtime.checkpoint.path),
@@ -64,11 +70,11 @@ def _model(runtime: Runtime) -> Json:
 
 def add_routes(routes: Routes) -> None:
     runtime = routes.service.runtime
-    model = _model(runtime)
+    model, sampling = _model(runtime), functools.cache(runtime.default_sampling)
 
     @routes.router.get("/props")
-    async def props() -> Response:
-        return json_response(_props(runtime))
+    def props() -> Response:
+        return json_response(_props(routes.service, sampling()))
 
     @routes.router.get("/v1/models")
     @routes.router.get("/models", include_in_schema=False)

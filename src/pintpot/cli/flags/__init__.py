@@ -22,7 +22,7 @@ SERVE_GROUPS: tuple[Group, ...] = (
 def resolve(flags: Reading, environ: Mapping[str, str]) -> Adapted:
     """Raises SettingsError for a value that cannot be read."""
     flags.cover(_variables(flags.groups, environ, flags.values), say=True)
-    for problem in flags.errors:
+    for problem in flags.problems:
         raise SettingsError(problem)
     if file := flags.values.pop("config", None):
         flags.cover(read_config(file, flags.groups), say=False)
@@ -36,6 +36,15 @@ def settings_from(chosen: Mapping[str, Any]) -> Settings:
     return replace(Settings(""), **{key: chosen[key] for key in names & chosen.keys()})
 
 
+def as_served(settings: Settings) -> Settings:
+    """A server, unlike one run of a model, keeps its prompts unless it is told not to."""
+    if settings.slot_save_path or settings.cache_disk == 0:
+        return settings
+    from pintpot.formats.cache import cache_dir
+
+    return replace(settings, slot_save_path=str(cache_dir() / "prompts"))
+
+
 def sampling_from(args: argparse.Namespace) -> dict[str, Any]:
     return sampling_values(vars(args))
 
@@ -47,7 +56,7 @@ def _variables(
         """A variable that cannot be read is no error if a flag replaces it."""
         trial, found = Reading(groups), by_variable(name)
         trial.read_variables({name: environ[name]})
-        return not (trial.errors and found and found.flag.key in overridden)
+        return not (trial.problems and found and found.flag.key in overridden)
 
     reading = Reading(groups)
     reading.read_variables({name: environ[name] for name in sorted(environ) if is_usable(name)})

@@ -15,7 +15,8 @@ from pintpot.settings import ALL_LAYERS, MAX_IMAGE_TOKENS, names_a_hub_file
 
 # fmt: off
 PATHS = (
-    "mmproj", "media_path", "slot_save_path", "chat_template_file", "api_key_file", "download_dir"
+    "mmproj", "media_path", "slot_save_path", "chat_template_file", "api_key_file", "download_dir",
+    "ssl_cert_file", "ssl_key_file", "file", "system_prompt_file",
 )
 
 KV_BITS = {

@@ -14,14 +14,21 @@ from pintpot.plan.launch import Launch
 WHOLE_CONTEXT = 262_144
 
 
-def review(written: Mapping[str, Any], launch: Launch) -> list[str]:
+def review(written: Mapping[str, Any], launch: Launch, is_divided: bool) -> list[str]:
     adapted = adapt(written, launch.environ)
     notes = adapted.notes
     try:
         validate(settings_from(adapted.values))
     except SettingsError as error:
         notes.append(f"pintpot will refuse this: {error}")
-    return [*notes, *_paths(written, launch), *_waste(adapted.values, written, launch)]
+    return [*notes, *_paths(written, launch), *_waste(adapted.values, written, is_divided)]
+
+
+def divides_context(launch: Launch) -> bool:
+    """Whether its -c is for all requests together."""
+    given = [*launch.words, *launch.environ, *(key for key, _ in launch.keys + launch.defaults)]
+    shares = any(re.fullmatch(r"(?i)(-*|llama_arg_)(kvu|kv.unified)", name) for name in given)
+    return launch.server == "llama.cpp" and not shares
 
 
 def _paths(written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
@@ -43,11 +50,9 @@ def _paths(written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
             yield f"Under WSL2, {path} is /mnt/{drive[1].lower()}/{rest}."
 
 
-def _waste(chosen: Mapping[str, Any], written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
+def _waste(chosen: Mapping[str, Any], written: Mapping[str, Any], is_divided: bool) -> Iterator[str]:
     context, parallel = chosen.get("ctx_size", 0), chosen.get("parallel", 1)
-    given = [*launch.words, *launch.environ, *(key for key, _ in launch.keys + launch.defaults)]
-    shares = any(re.fullmatch(r"(?i)(-*|llama_arg_)(kvu|kv.unified)", name) for name in given)
-    if launch.server == "llama.cpp" and context and parallel > 1 and not shares:
+    if is_divided and context and parallel > 1:
         yield (
             f"With --parallel {parallel}, llama-server gives each request "
             f"{context // parallel:,} of the {context:,} tokens. In pintpot any request can use "

@@ -23,11 +23,11 @@ def read_config(name: str, groups: Collection[Group]) -> Reading:
         reading.read_keys(pairs)
     except SettingsError as error:
         raise SettingsError(f"{name}: {error}") from None
-    for (key,) in reading.unknown:
+    for key in reading.unknown:
         if dict(pairs).get(key, "").startswith("{"):
             raise SettingsError(f"{name}: settings have no sections. Remove the heading {key!r}.")
         raise SettingsError(f"{name}: there is no setting {key!r}.{lookup.suggestion(key)}")
-    for problem in reading.errors:
+    for problem in reading.problems:
         raise SettingsError(f"{name}: {problem}")
     if "config" in reading.values:
         raise SettingsError(f"{name}: one file of settings cannot name another.")

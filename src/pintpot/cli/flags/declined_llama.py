@@ -1,6 +1,6 @@
 """The flags of llama.cpp, ik_llama.cpp and the TurboQuant forks that set nothing, and why."""
 
-from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Declined
+from pintpot.cli.flags.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Declined
 
 # fmt: off
 LLAMA = (
@@ -72,9 +72,7 @@ LLAMA = (
         "--ctx-checkpoints-tolerance -ctx-ckpt-e --ctx-checkpoints-eviction -crs "
         "--cache-ram-similarity -cram-n-min --cache-ram-n-min -cpent "
         "--checkpoint-every-n-tokens"),
-    Declined(NOT_NEEDED, 'prompts are always cached, unless a request says "cache_prompt": false',
-        switches="--cache-prompt"),
-    Declined(NOT_NEEDED, "--slot-save-path keeps prompts on disk",
+    Declined(NOT_NEEDED, "`pintpot serve` keeps prompts on disk; see --slot-save-path",
         switches="--prompt-cache-all --prompt-cache-ro",
         options="--prompt-cache"),
     Declined(NOT_NEEDED, "/metrics and /props can always be read",
@@ -143,18 +141,20 @@ LLAMA = (
         "--json-schema-file"),
     Declined(UNSUPPORTED, "pintpot runs the model as its file has it; merge changes into the file",
         switches="--lora-init-without-apply",
-        options="--override-kv --lora --lora-scaled --control-vector --control-vector-scaled "
-        "-ser --smart-expert-reduction -okv",
+        options="-ser --smart-expert-reduction",
         lists="--control-vector-layer-range"),
+    Declined(REFUSED, "pintpot runs the model as its file has it; merge changes into the file",
+        options="--override-kv -okv --lora --control-vector",
+        lists="--lora-scaled --control-vector-scaled"),
     Declined(UNSUPPORTED, "pintpot only generates text",
         switches="--spm-infill --embedding --embeddings --rerank --reranking --infill "
         "--tts-use-guide-tokens",
         options="--pooling --embd-normalize --tts-lang --tts-voice --attention "
         "--embd-output-format --embd-separator -hffv --hf-file-v -hfv -hfrv --hf-repo-v -mv "
         "--model-vocoder"),
-    Declined(UNSUPPORTED, "pintpot serves plain HTTP at the root; put a reverse proxy in front",
+    Declined(UNSUPPORTED, "pintpot serves one port, at the root; put a reverse proxy in front",
         switches="--reuse-port --connect",
-        options="--path --api-prefix --connect-code --ssl-key-file --ssl-cert-file"),
+        options="--path --api-prefix --connect-code"),
     Declined(UNSUPPORTED, "one pintpot serves one model; `pintpot import` reads presets",
         switches="--models-autoload",
         options="--tags --models-dir --models-preset --models-max --models-memory-margin "
@@ -177,12 +177,11 @@ LLAMA = (
         "--sqlite-zstd-ext-file"),
     Declined(UNSUPPORTED, "pintpot words its prompts itself; see --chat-template-file",
         switches="-e --escape -sp --special --in-prefix-bos --prefill-assistant",
-        options="-sys --system-prompt -sysf --system-prompt-file --in-prefix --in-suffix "
-        "--reasoning-budget-message -spf"),
+        options="--in-prefix --in-suffix --reasoning-budget-message -spf"),
     Declined(NOT_NEEDED, "`pintpot run` chats on a terminal, and reads a prompt that is piped in",
         switches="--display-prompt -cnv --conversation -no-cnv -st --single-turn -i "
         "--interactive -if --interactive-first -mli --multiline-input --simple-io",
-        options="--server-base -f --file -bf --binary-file --in-file",
+        options="--server-base",
         lists="-co --color"),
     Declined(NOT_NEEDED, "it is for llama.cpp's other programs",
         switches="--completion-bash --perplexity --all-logits --hellaswag --winogrande "

@@ -1,6 +1,6 @@
 """The flags of `vllm serve` that set nothing, and why."""
 
-from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Declined
+from pintpot.cli.flags.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Declined
 
 # fmt: off
 VLLM = (
@@ -12,7 +12,7 @@ VLLM = (
     Declined(UNSUPPORTED, "pintpot reads still images, and runs the vision tower on them itself",
         switches="--enable-mm-embeds --mm-encoder-only --trust-request-mm-kwargs",
         options="--media-io-kwargs --video-pruning-rate --video-pruning-method "
-        "--default-mm-loras --ec-events-config --ec-transfer-config --ec-manager-config"),
+        "--ec-events-config --ec-transfer-config --ec-manager-config"),
     Declined(NOT_NEEDED, "the plan keeps room for the vision tower, and each image is encoded once",
         switches="--interleave-mm-strings --skip-mm-profiling --mm-device-do-normalize "
         "--disable-chunked-mm-input --disable-mm-preprocessor-cache",
@@ -27,16 +27,19 @@ VLLM = (
         options="--reasoning-parser --reasoning-parser-plugin --tool-call-parser "
         "--tool-parser-plugin"),
     Declined(NOT_NEEDED, "prompts are always cached, with snapshots placed for you",
-        switches="--enable-prefix-caching --enable-mamba-shared-prefix-checkpoint",
+        switches="--enable-mamba-shared-prefix-checkpoint",
         options="--prefix-caching-hash-algo --prefix-cache-retention-interval "
         "--mamba-block-size --prefix-match-unit --mamba-cache-mode"),
     Declined(UNSUPPORTED, "pintpot runs the model as its file has it; merge changes into the file",
         switches="--enable-lora --enable-tower-connector-lora --fully-sharded-loras "
         "--enable-lora-embedding-modules --specialize-active-lora "
         "--enable-mixed-moe-lora-format --enable-moe-shared-loras",
-        options="--model-class-overrides --max-loras --max-lora-rank --max-expert-lora-rank "
+        options="--max-loras --max-lora-rank --max-expert-lora-rank "
         "--lora-split-k-reduction --lora-dtype --max-cpu-loras --max-lora-cls-labels",
-        lists="--masked-token-ids --logits-processors --lora-target-modules --lora-modules"),
+        lists="--lora-target-modules"),
+    Declined(REFUSED, "pintpot runs the model as its file has it; merge changes into the file",
+        options="--model-class-overrides --default-mm-loras",
+        lists="--lora-modules --masked-token-ids --logits-processors"),
     Declined(UNSUPPORTED,
         "pintpot runs on one machine; `pintpot export vllm` writes a command for more",
         switches="--data-parallel-hybrid-lb -dph --data-parallel-external-lb -dpe "
@@ -81,16 +84,14 @@ VLLM = (
         "--prefill-schedule-interval --cache-aware-admission-window "
         "--cache-aware-admission-threshold --async-scheduling-depth --stream-interval "
         "--num-scheduler-steps --max-num-partial-prefills --max-long-partial-prefills"),
-    Declined(UNSUPPORTED,
-        "pintpot takes the main branch; download another revision and give its folder",
-        options="--revision --code-revision --tokenizer-revision"),
     Declined(UNSUPPORTED, "pintpot only generates text",
         switches="--enable-prompt-embeds --enable-flash-late-interaction",
         options="--runner --convert --pooler-config --diffusion-config -dc --task"),
-    Declined(UNSUPPORTED, "pintpot serves plain HTTP at the root; put a reverse proxy in front",
+    Declined(UNSUPPORTED, "pintpot serves one port, at the root; put a reverse proxy in front",
         switches="--grpc --enable-ssl-refresh",
-        options="--grpc-port --uds --ssl-keyfile --ssl-certfile --ssl-ca-certs --ssl-cert-reqs "
-        "--ssl-ciphers --root-path",
+        options="--grpc-port --root-path"),
+    Declined(REFUSED, "pintpot has only --api-key and --ssl-cert-file; use a reverse proxy for more",
+        options="--uds --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers",
         lists="--middleware"),
     Declined(NOT_NEEDED, "pintpot adds the CORS headers that the pages in --cors-origins need",
         switches="--allow-credentials",
@@ -112,6 +113,7 @@ VLLM = (
         switches="--trust-remote-code --allow-deprecated-quantization "
         "--shuffle-safetensors-files",
         options="--tokenizer --tokenizer-mode --dtype --hf-config-path --quantization -q "
+        "--code-revision "
         "--quantization-config --config-format --generation-config --model-impl --load-format "
         "--safetensors-load-strategy --safetensors-prefetch-num-threads "
         "--safetensors-prefetch-block-size --model-loader-extra-config --pt-load-map-location "

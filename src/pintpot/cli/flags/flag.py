@@ -12,6 +12,7 @@ Arity = Literal["none", "one", "optional", "many"]
 
 NOT_NEEDED = "not needed"
 UNSUPPORTED = "not supported"
+REFUSED = "stops the start"  # going on without it would leave the server open, or run another model
 
 
 class Outcome(NamedTuple):
@@ -19,6 +20,10 @@ class Outcome(NamedTuple):
 
     values: Mapping[str, Any]
     remark: str = ""
+
+    @property
+    def is_refusal(self) -> bool:
+        return self.remark.startswith(REFUSED)
 
 
 def declined(verdict: str, reason: str) -> Outcome:

@@ -71,6 +71,13 @@ def by_variable(name: str) -> Found | None:
     return by_name(f"--{name[len(PREFIX) :].lower()}") if name.startswith(PREFIX) else None
 
 
+def as_flag(name: str) -> str:
+    """A flag, a variable or a file's key that is known, as a command line spells it."""
+    if looks_like_flag(name):
+        return name
+    return _VARIABLES.get(name) or f"--{name.removeprefix(PREFIX).lower().replace('_', '-')}"
+
+
 def is_variable(name: str) -> bool:
     return name.startswith(PREFIX) or name in _VARIABLES
 

@@ -1,5 +1,6 @@
 """Reads flags, variables and a file's keys into settings as written, and notes what stands out."""
 
+import re
 import shlex
 from collections import deque
 from collections.abc import Collection, Iterable, Mapping
@@ -12,6 +13,7 @@ from pintpot.cli.flags.lookup import Found
 
 SECRETS = ("api_key", "hf_token")
 
+_PROTECTING = ("api_key", "api_key_file", "ssl_cert_file", "ssl_key_file")
 _ADDED_UP = ("api_key", "allowed_hosts", "cors_origins", "override_tensor")
 _RIVALS = (
     {"n_cpu_moe", "cpu_moe", "override_tensor"},
@@ -29,8 +31,11 @@ class Reading:
     sources: dict[str, str] = field(default_factory=dict)  # for each key, the words that set it
     conflicts: list[str] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)  # of values that could not be read
-    unknown: list[list[str]] = field(default_factory=list)  # each flag, with the words after it
+    # What must not be passed over, even by `import`: the problem, and the flag that has it.
+    refused: list[tuple[str, list[str]]] = field(default_factory=list)
+    unknown: list[str] = field(default_factory=list)  # names alone: a value may be a secret
     loose: list[str] = field(default_factory=list)  # words that belong to no flag
+    after: list[str] = field(default_factory=list)  # for each of those, the last flag before it
     _notes: list[str] = field(default_factory=list)
     _remarks: dict[str, list[str]] = field(default_factory=dict)  # the flags that each is about
     _used: set[str] = field(default_factory=set)
@@ -40,41 +45,51 @@ class Reading:
         remarks = [f"{', '.join(flags)}: {remark}." for remark, flags in self._remarks.items()]
         return list(dict.fromkeys(self._notes + remarks))
 
+    @property
+    def problems(self) -> list[str]:
+        return self.errors + [problem for problem, _ in self.refused]
+
+    def note(self, text: str) -> None:
+        self._notes.append(text)
+
     def read_words(self, words: Iterable[str], own: Mapping[str, bool] | None = None) -> list[str]:
         """Returns the words that belong to the command's `own` flags, true if they take a value."""
-        queue, passed = deque(words), []
+        queue, passed, last = deque(words), [], ""
         while queue:
             word = queue.popleft()
             name, equals, attached = word.partition("=")
+            last = flag_name(word) if lookup.looks_like_flag(word) else last
             if own and name in own:
                 has_value = own[name] and queue and not equals and not _is_flag(queue[0], own)
                 passed += [word, queue.popleft()] if has_value else [word]
             elif not lookup.looks_like_flag(word):
                 self.loose += [] if word == "--" else [word]
+                self.after += [] if word == "--" else [last]
             elif found := lookup.by_name(name):
                 text = attached if equals else _take_value(found, queue)
                 self._use(found, name.strip(), text, " ")
             elif len(parts := word.split(maxsplit=1)) == 2 and lookup.by_name(parts[0]):
-                self._notes.append(f"{shown(word)} was one word, and is read as a flag and value.")
+                self._notes.append(f"{last} and its value were one word, and are read as two.")
                 queue.extendleft(reversed(parts))
             else:
-                self.unknown.append([word, *_take_until_flag(queue)])
+                self.unknown.append(last)
+                _take_until_flag(queue)
         return passed
 
     def read_variables(self, environ: Mapping[str, str]) -> None:
         for name, text in environ.items():
-            if text and lookup.is_variable(name):
-                if found := lookup.by_variable(name):
+            if found := lookup.by_variable(name):
+                if text or found.flag.key in _PROTECTING:
                     self._use(found, name, text, "=", quietly=True)
-                else:
-                    self._notes.append(f"{name} is unknown.{lookup.suggestion(name)}")
+            elif text and lookup.is_variable(name):
+                self._notes.append(f"{name} is unknown.{lookup.suggestion(name)}")
 
     def read_keys(self, pairs: Iterable[tuple[str, str]]) -> None:
         for key, text in pairs:
             if found := lookup.by_key(key):
                 self._use(found, key, text, " = ", quietly=True)
             else:
-                self.unknown.append([key])
+                self.unknown.append(key)
 
     def put(self, key: str, value: Any, source: str) -> None:
         old, before = self.values.get(key), self.sources.get(key)
@@ -104,6 +119,7 @@ class Reading:
         self.conflicts += [key for key in lower.conflicts if key not in self.conflicts]
         self._notes += lower.notes
         self.errors += lower.errors
+        self.refused += lower.refused
         self.unknown += lower.unknown
 
     def _use(
@@ -116,15 +132,23 @@ class Reading:
                 self._remark(name, f"{NOT_NEEDED}: this command has no use for it")
             return
         if text is None and flag.arity != "none" and not (flag.value or "").startswith("["):
-            self.errors.append(f"{name} needs a value.")
+            self._reject(found, f"{name} needs a value.")
             return
         try:
             spelt = "true" if text is None else text
             result = flag.read(str(values.negated(spelt)) if found.opposite else spelt)
         except values.WrongValueError as error:
-            self.errors.append(f"{name} takes {error}, not {shown(text or '')}.")
+            given = "" if flag.key in SECRETS else f", not {shown(text or '')}"
+            self._reject(found, f"{name} takes {error}{given}.")
+            return
+        except values.EmptyValueError:
+            self._reject(found, f"{name} is empty. Give it a value, or leave it out.")
             return
         outcome = result if isinstance(result, Outcome) else Outcome({flag.key: result})
+        if outcome.is_refusal:
+            words = [lookup.as_flag(name), *([] if text is None else [text])]
+            self.refused.append((f"{name} {outcome.remark}.", words))
+            return
         source = name
         if text is not None and flag.key not in SECRETS and outcome.values:
             source += joint + shlex.quote(_cut(text))
@@ -136,9 +160,20 @@ class Reading:
             self._notes.append(f"{name} is given more than once.")
         self._used.add(name)
 
+    def _reject(self, found: Found, problem: str) -> None:
+        if found.flag.key in _PROTECTING:
+            self.refused.append((problem, [found.flag.long_name, ""]))
+        else:
+            self.errors.append(problem)
+
     def _remark(self, name: str, remark: str) -> None:
         if name not in self._remarks.setdefault(remark, []):
             self._remarks[remark].append(name)
+
+
+def flag_name(word: str) -> str:
+    """Without any value that is joined to it."""
+    return _cut(re.split(r"[=\s]", word.strip())[0])
 
 
 def shown(text: str) -> str:

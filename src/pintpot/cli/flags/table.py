@@ -13,15 +13,15 @@ from pintpot.cli.flags.flag import Flag
 
 # fmt: off
 OWN = (
-    Flag("model", "model", "-m --model", v.text, "MODEL",
+    Flag("model", "model", "-m --model", v.required, "MODEL",
          "a GGUF file, a safetensors folder, owner/repo:QUANT, or demo"),
-    Flag("model", "model", "-hf -hfr --hf-repo", v.text, "REPO", "the same as -m"),
+    Flag("model", "model", "-hf -hfr --hf-repo", v.required, "REPO", "the same as -m"),
     Flag("model", "ctx_size", "-c --ctx-size", v.tokens, "N",
          "tokens that one request can use, from a shared pool (default: the most that fits)",
          auto=(0, -1)),
     Flag("model", "prefer", "--prefer", v.one_of("context", "quality", "speed"), "WHAT",
          "what to keep first when memory is short: context (default), quality or speed"),
-    Flag("model", "config", "--config", v.text, "FILE",
+    Flag("model", "config", "--config", v.required, "FILE",
          "a TOML file of settings; variables and flags beat it", "PINTPOT_CONFIG"),
 
     Flag("server", "host", "--host", v.text, "ADDRESS",
@@ -30,9 +30,14 @@ OWN = (
          "the port to listen on (default: 8080; 0: any free one)"),
     Flag("server", "alias", "-a --alias", v.text, "NAME",
          "the model's name in the API (default: the name in its file)"),
-    Flag("server", "api_key", "--api-key", v.text, "KEY...",
+    Flag("server", "api_key", "--api-key", v.required, "KEY...",
          "clients must send one of these", "LLAMA_API_KEY"),
-    Flag("server", "api_key_file", "--api-key-file", v.text, "FILE", "API keys, one on each line"),
+    Flag("server", "api_key_file", "--api-key-file", v.required, "FILE",
+         "API keys, one on each line"),
+    Flag("server", "ssl_cert_file", "--ssl-cert-file --ssl-certfile", v.required, "FILE",
+         "speak HTTPS, with this PEM certificate"),
+    Flag("server", "ssl_key_file", "--ssl-key-file --ssl-keyfile", v.required, "FILE",
+         "its private key, unless the same file holds that"),
     Flag("server", "allowed_hosts", "--allowed-hosts", v.text, "NAME,NAME",
          "more names that clients may call this server by (*: any)"),
     Flag("server", "cors_origins", "--cors-origins", v.text, "URL,URL",
@@ -44,7 +49,11 @@ OWN = (
          "log each request, and how much of its prompt was reused"),
 
     Flag("prompt", "prompt", "-p --prompt", str, "TEXT",
-         "what to ask (default: standard input if it is piped, else a chat)"),
+         "what to ask, after any file or piped input (default: those alone, or else a chat)"),
+    Flag("prompt", "file", "-f --file", v.required, "FILE", "a text file to put before the prompt"),
+    Flag("prompt", "system_prompt", "-sys --system-prompt", str, "TEXT", "the system message"),
+    Flag("prompt", "system_prompt_file", "-sysf --system-prompt-file", v.required, "FILE",
+         "the same, from a file"),
 
     Flag("fit", "cache_type_k", "-ctk --cache-type-k", str.lower, "TYPE",
          "how keys are stored: f16, bf16, fp8, q8_0, q5_0, q4_0, turbo8, turbo4, turbo3 or turbo2",
@@ -138,9 +147,9 @@ OWN = (
     Flag("cache", "cache_ram", "-cram --cache-ram", v.mebibytes, "MIB",
          "RAM for prompts that later requests may reuse", auto=(-1,)),
     Flag("cache", "slot_save_path", "--slot-save-path", v.text, "FOLDER",
-         "keep cached prompts on disk, over restarts"),
+         "where prompts are kept over restarts (default: serve uses your cache folder)"),
     Flag("cache", "cache_disk", "--cache-disk", v.mebibytes, "MIB",
-         "the most to keep under --slot-save-path (default: 32768)", auto=(-1,)),
+         "the most to keep there (default: 32768; 0 keeps nothing on disk)", auto=(-1,)),
     Flag("cache", "context_shift", "--context-shift", translate.switch_or_auto, "[on|off]",
          "when the context is full, drop old tokens and go on"),
     Flag("cache", "keep", "--keep", v.at_least(-1), "N",
@@ -191,6 +200,8 @@ FROM_LLAMA = (
     Flag("model", "offline", "--offline", v.switch, None),
     Flag("model", "model", "-mu --model-url", translate.model_url, "URL"),
     Flag("model", "ctx_size", "--kv-unified-per-slot", v.tokens, "N"),
+    Flag("prompt", "file", "-bf --binary-file --in-file", v.required, "FILE"),
+    Flag("cache", "", "--cache-prompt --enable-prefix-caching", translate.caching, None),
     Flag("server", "webui", "--webui --ui", translate.page, "[PAGE]"),
     Flag("fit", "", "-ct --cache-type", translate.both_cache_types, "TYPE"),
     Flag("fit", "", "-fa --flash-attn", translate.flash_attention, "[on|off|auto]"),
@@ -210,6 +221,7 @@ FROM_LLAMA = (
 
 FROM_VLLM = (
     Flag("model", "ctx_size", "--max-model-len", v.tokens, "N"),
+    Flag("model", "", "--revision --tokenizer-revision", translate.revision, "NAME"),
     Flag("model", "download_dir", "--download-dir", v.text, "FOLDER"),
     Flag("server", "alias", "--served-model-name", translate.first_name, "NAME..."),
     Flag("server", "cors_origins", "--allowed-origins", translate.origins, "JSON"),
@@ -243,6 +255,7 @@ BY_KEY = {flag.key: flag for flag in reversed(OWN + BORROWED) if flag.key}
 VLLM_NAMES = (
     {flag.key: flag.long_name for flag in FROM_VLLM if flag.group != "speculation"}
     | {key: BY_KEY[key].long_name for key in ("host", "port", "seed", "gpu_memory_utilization")}
+    | {"ssl_cert_file": "--ssl-certfile", "ssl_key_file": "--ssl-keyfile"}
     | {"no_mmproj": "--language-model-only", "media_path": "--allowed-local-media-path"}
 )
 
@@ -266,5 +279,6 @@ OTHER_VARIABLES = {
     "LLAMA_LOG_FILE": "--log-file",
     "LLAMA_LOG_VERBOSITY": "--log-verbosity",
     "LLAMA_OFFLINE": "--offline",
+    "VLLM_API_KEY": "--api-key",
 }
 """Variables whose names do not follow from their flags'."""

@@ -5,7 +5,7 @@ import re
 from urllib.parse import unquote
 
 from pintpot.cli.flags import values
-from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Outcome, declined
+from pintpot.cli.flags.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Outcome, declined
 
 _HUB_FILE = re.compile(
     r"https://(?:hf|huggingface)\.co/([^/]+/[^/]+)/(?:resolve|blob)/main/([^?]+)(?:\?.*)?"
@@ -40,7 +40,21 @@ def load_mode(text: str) -> Outcome:
 def model_url(text: str) -> str | Outcome:
     if match := _HUB_FILE.fullmatch(text):
         return f"{match[1]}:{unquote(match[2])}"
-    return declined(UNSUPPORTED, "pintpot downloads from Hugging Face only; give a file with -m")
+    return declined(REFUSED, "pintpot downloads from Hugging Face only; give a file with -m")
+
+
+def revision(text: str) -> Outcome:
+    if text == "main":
+        return declined(NOT_NEEDED, "pintpot takes the main branch")
+    return declined(REFUSED, "pintpot takes the main branch; download that one and give its folder")
+
+
+def caching(text: str) -> Outcome:
+    if values.switch(text):
+        return declined(NOT_NEEDED, "prompts are always cached, with snapshots placed for you")
+    return Outcome(
+        {"cache_disk": 0}, 'nothing is kept on disk; only "cache_prompt": false stops all reuse'
+    )
 
 
 def chat_template(text: str) -> str | Outcome:
@@ -53,7 +67,7 @@ def chat_template(text: str) -> str | Outcome:
 def reasoning_effort(text: str) -> str | Outcome:
     if text.lower() == "none":
         return "off"
-    return declined(UNSUPPORTED, "the model has no levels of effort; see --reasoning-budget")
+    return declined(UNSUPPORTED, 'send it in a request, or use --chat-template-kwargs {"reasoning_effort": ...}')
 
 
 def moe_cache(text: str) -> int:

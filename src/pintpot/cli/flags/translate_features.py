@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pintpot.cli.flags import translate, values
-from pintpot.cli.flags.flag import NOT_NEEDED, UNSUPPORTED, Outcome, declined
+from pintpot.cli.flags.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Outcome, declined
 
 PIXELS_PER_TOKEN = 32 * 32  # of Qwen3.6's tower, after it merges its patches
 
@@ -98,6 +98,8 @@ def hf_overrides(text: str) -> Outcome:
         if isinstance(config.get(name), dict):
             config |= config.pop(name)
     config.pop("max_position_embeddings", None)  # -c alone sets the length
+    if others := sorted(config.keys() - {*ROPE_KEYS, *_REPEATED, "rope_type", "type"}):
+        return declined(REFUSED, f"pintpot cannot change the model's {', '.join(others)}")
     return _rope(config)
 
 

@@ -20,10 +20,21 @@ class WrongValueError(ValueError):
     """Its message is what the flag does take."""
 
 
+class EmptyValueError(ValueError):
+    """There is no value, and leaving the flag out would mean something else."""
+
+
 def text(value: str) -> str:
     if "\0" in value:
         raise WrongValueError("text with no NUL in it")
     return value
+
+
+def required(value: str) -> str:
+    """For what must not vanish along with an unset shell variable, such as a key."""
+    if not value.replace(",", "").strip():
+        raise EmptyValueError
+    return text(value)
 
 
 def whole(value: str) -> int:

@@ -13,6 +13,7 @@ from filelock import BaseFileLock, FileLock, Timeout
 
 from pintpot.engine.cache import files
 from pintpot.engine.cache.blocks import DIGEST_BYTES
+from pintpot.engine.cache.labels import Label, read_label, write_label
 from pintpot.errors import SettingsError
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,16 @@ class Folder:
         self.identity = identity
         self.limit = self._allowed = limit  # bytes, with those of idle folders beside it
         self._lock = lock
+        self._label: Label | None = None
         self._others = {other: _size(other) for other in _idle_neighbours(path)}
 
     def files(self) -> list[Path]:
         return _cache_files(self.path)
+
+    def label(self, label: Label) -> None:
+        self._label = label
+        with suppress(OSError):  # on a full disk; the folder's name is enough to find it again
+            write_label(self.path, label)
 
     def check(self, used: int) -> None:
         """Make it again if it was deleted, and fit `limit` to the disk. Its files hold `used`."""
@@ -43,6 +50,8 @@ class Folder:
             if not (self.path / _LOCK).exists():
                 self._lock.release()
                 self._lock = _claim(self.path)
+                if self._label:
+                    self.label(self._label)
             room = used + sum(self._others.values()) + shutil.disk_usage(self.path).free
         except OSError:
             room = 0
@@ -64,10 +73,15 @@ class Folder:
         self._lock.release()
 
 
-def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
-    """`owner` names all that the files depend on. None, with a warning, if it is busy or full."""
-    identity = _identity(owner)
-    path = _path(root, identity)
+def folder_name(owner: str) -> str:
+    """For a new folder. `owner` names all that its files depend on."""
+    identity = hashlib.sha256(f"{files.VERSION} {owner}".encode()).digest()[:DIGEST_BYTES]
+    return f"pintpot-{identity.hex()}"
+
+
+def open_folder(path: Path, limit: int) -> Folder | None:
+    """None, with a warning, if it is busy or its disk is full."""
+    root, identity = path.parent, bytes.fromhex(path.name.removeprefix("pintpot-"))
     try:
         return Folder(path, identity, limit, _claim(path))
     except Timeout:
@@ -82,17 +96,23 @@ def open_folder(root: Path, owner: str, limit: int) -> Folder | None:
     return None
 
 
-def holds_cache(root: Path, owner: str) -> bool:
-    """Whether `owner` has a folder there with anything in it. It makes and locks nothing."""
-    return bool(_cache_files(_path(root, _identity(owner))))
+def list_folders(root: Path) -> dict[Path, Label | None]:
+    """This user's, the one that was written last first. It makes and locks nothing."""
+    changed = {}
+    for folder in root.glob("pintpot-*"):
+        with suppress(OSError):
+            if _NAME.fullmatch(folder.name) and _is_ours(folder):
+                changed[folder] = folder.stat().st_mtime_ns
+    return {each: read_label(each) for each in sorted(changed, key=lambda each: -changed[each])}
 
 
-def _identity(owner: str) -> bytes:
-    return hashlib.sha256(f"{files.VERSION} {owner}".encode()).digest()[:DIGEST_BYTES]
+def holds_cache(folder: Path) -> bool:
+    return bool(_cache_files(folder))
 
 
-def _path(root: Path, identity: bytes) -> Path:
-    return root / f"pintpot-{identity.hex()}"
+def label_idle(folder: Path, label: Label) -> None:
+    with suppress(OSError), _lock(folder):  # Timeout is an OSError: it is in use
+        write_label(folder, label)
 
 
 def _claim(folder: Path) -> BaseFileLock:

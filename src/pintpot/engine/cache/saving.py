@@ -1,17 +1,17 @@
-"""Carries the cache over a restart: saves it on closing, and indexes the files on starting."""
+"""Carries the cache over a restart: saves it, and indexes the files on starting."""
 
 import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from pintpot.engine.cache import files
 from pintpot.engine.cache.blocks import TOKEN_BYTES, Kind, Node, Snapshot
 from pintpot.engine.cache.tiers import Tiers
-from pintpot.engine.cache.tree import below, path_to, rank_at
+from pintpot.engine.cache.tree import COOLING, below, path_to, rank_at
 
 log = logging.getLogger(__name__)
 
@@ -59,20 +59,39 @@ def save(tiers: Tiers, deadline: float) -> None:
     if not disk.folder:
         return
     disk.deadline = deadline
-    tiers.audit_disk()
     disk.failing = False  # space may have been freed since
+    if not _write(tiers, lambda _: True, lambda: time.monotonic() >= deadline):
+        log.warning("time ran out, so only the most useful part of the cache is saved")
+    tiers.audit_disk()
+    log.info("%d pages and %d snapshots are on disk", len(disk.pages), len(disk.snapshots))
+
+
+def save_latest(tiers: Tiers, interrupted: Callable[[], bool]) -> None:
+    """Write where conversations are likely to resume. Every snapshot would wear the disk out."""
+
+    def is_latest(snapshot: Snapshot) -> bool:
+        return Kind.SYSTEM in snapshot.kind or snapshot.heat >= COOLING / 2
+
+    tiers.disk.failing = False  # space may have been freed since
+    _write(tiers, is_latest, interrupted)
+
+
+def _write(
+    tiers: Tiers, wanted: Callable[[Snapshot], bool], interrupted: Callable[[], bool]
+) -> bool:
+    """False if it was interrupted. What the disk has is not written again."""
+    disk = tiers.disk
+    tiers.audit_disk()
     kept: set[Node | Snapshot] = set()
     with tiers.pinning(kept):
-        for block in _best_first(tiers, kept):
-            if time.monotonic() >= deadline:
-                log.warning("time ran out, so only the most useful part of the cache is saved")
-                break
+        for block in _best_first(tiers, kept, wanted):
+            if interrupted():
+                return False
             if disk.failing:
                 break
             if block not in disk and tiers.make_room(disk, block, math.inf):
                 disk.write(block, tiers.export(block, block.device))
-    tiers.audit_disk()
-    log.info("%d pages and %d snapshots are on disk", len(disk.pages), len(disk.snapshots))
+    return True
 
 
 def _read_headers(tiers: Tiers, paths: list[Path]) -> dict[bytes, list[files.Header]]:
@@ -105,7 +124,9 @@ def _restore_ranks(tiers: Tiers, nodes: list[Node]) -> None:
     tree.clock = tree.root.last_used
 
 
-def _best_first(tiers: Tiers, kept: set[Node | Snapshot]) -> Iterator[Node | Snapshot]:
+def _best_first(
+    tiers: Tiers, kept: set[Node | Snapshot], wanted: Callable[[Snapshot], bool]
+) -> Iterator[Node | Snapshot]:
     """Each block after the pages that it needs, if they fit. Adds them all to `kept`."""
     tree, disk = tiers.tree, tiers.disk
     nodes = below(tree.root)
@@ -116,7 +137,8 @@ def _best_first(tiers: Tiers, kept: set[Node | Snapshot]) -> Iterator[Node | Sna
         yield from nodes
         return
     room = disk.limit
-    for goal in sorted((s for n in nodes for s in n.snapshots), key=tree.worth, reverse=True):
+    goals = (snapshot for node in nodes for snapshot in node.snapshots if wanted(snapshot))
+    for goal in sorted(goals, key=tree.worth, reverse=True):
         if goal in kept or not goal.alive:
             continue
         pages = path_to(goal.node, kept)

@@ -1,0 +1,120 @@
+"""A weights file that is in use: what it holds, and whether that has changed since it was opened.
+
+Deleting it, or moving another over it, changes nothing for those who have it open. Writing does.
+"""
+
+import hashlib
+import mmap
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pintpot.errors import WeightsChangedError
+
+
+class Stamp(NamedTuple):
+    """Two files with one stamp hold the same bytes."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    inode: int
+
+
+class FileMapping(mmap.mmap):
+    file: "MappedFile"
+
+
+class MappedFile:
+    """It keeps the file open, but not the mapping alive."""
+
+    def __init__(self, path: Path, descriptor: int, mapping: FileMapping) -> None:
+        self.path = path
+        self._descriptor = os.dup(descriptor)
+        weakref.finalize(self, os.close, self._descriptor)
+        self._mapping = weakref.ref(mapping)
+        self._guard: int | None = None
+        self.stamp = self._stamp_now()
+        self.digest: str | None = None  # of its content, once that is known
+
+    def guard(self) -> None:
+        """From now on, what cannot be read is zeros and no crash. So `check` after any use."""
+        from pintpot import _native
+
+        if self._guard is None and (mapping := self._mapping()) is not None:
+            address = np.frombuffer(mapping, np.uint8).ctypes.data
+            self._guard = _native.guard_mapping(address, len(mapping))
+            weakref.finalize(mapping, _native.drop_guard, self._guard)
+
+    def identify(self) -> str:
+        """Its digest, which takes one read of the whole file."""
+        if self.digest is None:
+            digest = self._read_digest()
+            self.check()
+            self.digest = digest
+        return self.digest
+
+    def check(self) -> None:
+        """Raise WeightsChangedError unless all that was read so far is what was opened."""
+        try:
+            now = self._stamp_now()
+            if self._has_failed():
+                what = "was cut short" if now.size < self.stamp.size else "could not be read"
+            elif now[:2] == self.stamp[:2] or self._was_only_touched(now):
+                return
+            else:
+                what = "was cut short" if now.size < self.stamp.size else "was overwritten"
+        except OSError as error:
+            what = f"could not be read ({error.strerror})"
+        raise WeightsChangedError(self.path, what)
+
+    def _was_only_touched(self, now: Stamp) -> bool:
+        if self.digest is None or now.size != self.stamp.size:
+            return False
+        if self._read_digest() != self.digest or self._stamp_now() != now:
+            return False
+        self.stamp = now
+        return True
+
+    def _has_failed(self) -> bool:
+        from pintpot import _native
+
+        is_mapped = self._mapping() is not None  # or the guard may be another file's by now
+        return self._guard is not None and is_mapped and _native.guard_failed(self._guard)
+
+    def _stamp_now(self) -> Stamp:
+        status = os.fstat(self._descriptor)
+        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+
+    def _read_digest(self) -> str:
+        import xxhash
+
+        with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(0)
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+class Watch:
+    """Guards some files. Whoever computes from their weights calls `check` before any result."""
+
+    def __init__(self, files: Iterable[MappedFile] = ()) -> None:
+        self._files = tuple(files)
+        for file in self._files:
+            file.guard()
+
+    def check(self) -> None:
+        for file in self._files:
+            file.check()
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """A change is also the likeliest cause of any other error, so it takes that one's place."""
+        try:
+            yield
+        finally:
+            self.check()
