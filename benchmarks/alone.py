@@ -14,6 +14,7 @@ from benchmarks import plot, report
 from benchmarks.contenders import BenchError
 from benchmarks.demands import Demands
 from pintpot import _native
+from pintpot.plan import kv_pairs
 
 PHASES = ("prefill", "decode")
 # A multiplier takes two pairs of int16 where it takes one pair of floats.
@@ -94,7 +95,13 @@ def bench(
     """The report of `pintpot bench`."""
     keys, values = kv.split("/")
     command = [sys.executable, "-m", "pintpot", "bench", "-m", str(model), "--json"]
-    command += ["--device", "cpu", "--spec-type", "none", "-ctk", keys, "-ctv", values]
+    command += [
+        "--device",
+        "cpu",
+        "--spec-type",
+        "none",
+        *kv_pairs.as_flags((keys, values)).split(),
+    ]
     command += ["-t", str(threads), "-d", ",".join(map(str, depths))]
     command += ["-p", str(prompt), "-n", str(decode), "-r", str(rounds)]
     done = subprocess.run(command, capture_output=True, text=True)

@@ -15,6 +15,8 @@ from typing import NamedTuple
 
 import psutil
 
+from pintpot.plan import kv_pairs
+
 PINTPOT = (sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())")
 PATIENCE = 1800  # seconds
 # Qwen's own settings. Greedy decoding of random weights can repeat one token, whose experts would
@@ -57,7 +59,7 @@ def pintpot(setup: Setup) -> Iterator[Timer]:
 def server(setup: Setup) -> AbstractContextManager[int]:
     """`pintpot serve`, without speculation. Yields its port."""
     command = [*PINTPOT, "serve", "-m", str(setup.model), "-t", str(setup.threads)]
-    command += ["-c", str(setup.ctx_size), "-ctk", setup.kv_type, "-ctv", setup.kv_type]
+    command += ["-c", str(setup.ctx_size), *kv_pairs.as_flags((setup.kv_type,) * 2).split()]
     return serving("pintpot", [*command, "--spec-type", "none", "--repack", "--cache-disk", "0"])
 
 

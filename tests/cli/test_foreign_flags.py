@@ -8,6 +8,7 @@ import pytest
 from pintpot.cli import main
 from pintpot.cli.flags import lookup, sampling_from
 from pintpot.cli.flags.table import DECLINED, OTHER_VARIABLES
+from pintpot.plan import kv_pairs
 from pintpot.settings import ALL_LAYERS, Settings
 from tests.oracles.llama_cpp import program
 
@@ -213,3 +214,9 @@ def test_a_misspelt_or_missing_command(capsys, word, said):
     with pytest.raises(SystemExit, match="2"):
         main([word, "x"])
     assert said in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("pair", [("q8_0", "had_q5_0"), ("had_q4_0", "q4_0"), ("f16", "turbo4")])
+def test_the_flags_that_advice_gives_for_a_kv_pair_give_that_pair(parse, pair):
+    parsed = parse(f"-m x {kv_pairs.as_flags(pair)}")
+    assert (kv_pairs.ladder(parsed.settings, [256]), parsed.said) == ([pair], "")

@@ -36,7 +36,9 @@ def make_engine(tmp_path):
         **options,
     ):
         backend = HashBackend(capacity_for(ctx_size, parallel, ubatch_size, snapshots), **options)
-        folder = open_folder(tmp_path / folder_name(owner), disk * backend.page_bytes) if disk else None
+        folder = (
+            open_folder(tmp_path / folder_name(owner), disk * backend.page_bytes) if disk else None
+        )
         engine = Engine(
             *(backend, ctx_size, parallel, ubatch_size, banned),
             max_queue=max_queue,

@@ -94,6 +94,7 @@ def test_a_released_cache_with_no_rotation_opens(model, reused, tmp_path, monkey
     with as_first_released(monkeypatch, tmp_path / "cache", name):
         reused(**Q8_0, k_cache_hadamard=False, v_cache_hadamard=False)
     assert reused(**flags) == reused(**flags) == 69
+    assert reused(**Q8_0, k_cache_hadamard=True, v_cache_hadamard=True) == 0
 
 
 def wait_until(condition):

@@ -148,8 +148,9 @@ def test_llama_cpp_gets_the_nearest_kv_type_that_it_has(cli, model):
     words = "-m", model, *MACHINE, "-ctk", "had_q8_0", "-ctv", "turbo4"
     result = cli("export", "llama.cpp", *words)
     assert "--cache-type-k q8_0" in result.out and "--cache-type-v q4_0" in result.out
-    assert "no turbo4" in result.err and "--k-cache-hadamard" in result.err
-    assert "--k-cache-hadamard" in exported(cli, "systemd", *words)
+    assert "no turbo4" in result.err and "hadamard" not in result.err  # it rotates too
+    plain = *MACHINE, "-ctk", "q8_0", "--no-k-cache-hadamard"
+    assert "--no-k-cache-hadamard" in exported(cli, "systemd", "-m", model, *plain)
 
 
 def test_repacking_is_a_choice_for_pintpot_alone(cli, model):

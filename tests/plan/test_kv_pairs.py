@@ -12,6 +12,7 @@ from pintpot.plan import kv_pairs
 from pintpot.settings import Settings
 
 PAIRS = list(itertools.product(CODECS, repeat=2))
+BY_FLAGS = {kv_pairs.as_flags(pair): pair for pair in PAIRS}
 
 
 def test_the_planners_figures_are_the_manuals():
@@ -44,7 +45,7 @@ def test_the_ranking_spends_bits_on_keys_first(head_size):
     ],
 )
 def test_a_harmful_pair_is_kept_with_a_warning(plan, standin, keys, values, blamed):
-    made = plan(standin(), cache_type_k=keys, cache_type_v=values)
+    made = plan(standin(), **kv_pairs.as_settings((keys, values)))
     assert made.layout.codecs == (keys, values)
     assert [f"through its {blamed}" in each for each in made.warnings] == [True] * bool(blamed)
 
@@ -52,15 +53,16 @@ def test_a_harmful_pair_is_kept_with_a_warning(plan, standin, keys, values, blam
 def test_the_pair_that_a_warning_suggests_gets_none():
     for pair in PAIRS:
         for warning in kv_pairs.warnings(pair, [256]):
-            better = re.search(r"-ctk (\w+) -ctv (\w+)", warning).groups()
+            better = BY_FLAGS[re.search(r"(-ctk .*?) takes", warning)[1]]
             assert not list(kv_pairs.warnings(better, [256])), warning
             assert ("no more memory" in warning) == (kv_pairs.bits(better) <= kv_pairs.bits(pair))
 
 
-def test_a_rotation_is_a_flag_in_the_settings_and_a_codec_in_the_back_end(plan, standin):
-    made = plan(standin(), cache_type_k="q5_0", cache_type_v="q5_0", k_cache_hadamard=True)
-    assert (made.capacity.key_codec, made.capacity.value_codec) == ("had_q5_0", "q5_0")
-    assert plan(standin(), cache_type_k="had_q5_0", cache_type_v="q5_0").settings == made.settings
+@pytest.mark.parametrize("name", ["q8_0", "q5_0", "q4_0"])
+def test_a_q_type_is_rotated_unless_a_flag_says_not(plan, standin, name):
+    for rotate, values in ((None, f"had_{name}"), (True, f"had_{name}"), (False, name)):
+        made = plan(standin(), cache_type_k=name, cache_type_v=name, v_cache_hadamard=rotate)
+        assert (made.capacity.key_codec, made.capacity.value_codec) == (f"had_{name}", values)
 
 
 def test_a_codec_that_cannot_hold_the_heads_is_refused():

@@ -13,7 +13,7 @@ from pintpot.backends import cpu, gpu
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files
 from pintpot.models import open_checkpoint
-from pintpot.plan import gpus, plan_for
+from pintpot.plan import gpus
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
 from pintpot.step import Span

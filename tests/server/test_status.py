@@ -47,7 +47,9 @@ def test_props_and_metrics_count_the_work():
 def test_props_has_the_sampling_that_each_dialect_uses(monkeypatch, settings, chat, tools):
     used, submit = [], Runtime.submit
     monkeypatch.setattr(
-        Runtime, "submit", lambda *given: (used.append(given[1].request.sampling), submit(*given))[1]
+        Runtime,
+        "submit",
+        lambda *given: (used.append(given[1].request.sampling), submit(*given))[1],
     )
     function = {"name": "f", "parameters": {"type": "object"}}
     offers = {

@@ -110,17 +110,21 @@ def _candidates(
     settings: Settings, args: argparse.Namespace, is_saved: bool
 ) -> tuple[list[Settings], bool]:
     """Every model with every pair, and whether the first is to be the reference."""
+    from pintpot.plan import kv_pairs
+
     models = list(filter(None, [*args.models, *args.others])) or [settings.model]
     if not models[0]:
         raise SettingsError("Name a model with -m. To try pintpot on a small one, use -m demo.")
     pairs = [_pair(text) for given in args.kv for text in given.split(",")]
-    pairs = pairs or [(settings.cache_type_k or "f16", settings.cache_type_v or "f16")]
+    keys, stored = settings.cache_type_k or "f16", settings.cache_type_v or "f16"
+    # --kv names codecs exactly, so that a rotated one can be compared with a plain one.
+    pairs = pairs or kv_pairs.ladder(replace(settings, cache_type_k=keys, cache_type_v=stored), ())
     rows = [(model, *pair) for model in models for pair in pairs]
     compare = not is_saved and bool(args.reference or args.kv or args.kl_divergence)
     if compare:
         rows.insert(0, (args.reference or models[0], "f16", "f16"))
     return [
-        replace(settings, model=model, cache_type_k=keys, cache_type_v=stored)
+        replace(settings, model=model, **kv_pairs.as_settings((keys, stored)))
         for model, keys, stored in dict.fromkeys(rows)
     ], compare
 

@@ -76,7 +76,9 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
         others = ", ".join(other.name for other in launches if other is not launch)
         notes.insert(0, f"This is {launch.name}. --pick chooses another: {others}.")
     notes += [f"{error} It is left out." for error in reading.errors]
-    notes += [f"{problem} It is kept, so that this is not missed." for problem, _ in reading.refused]
+    notes += [
+        f"{problem} It is kept, so that this is not missed." for problem, _ in reading.refused
+    ]
     for name in reading.unknown[:MAX_NOTES]:
         notes.append(f"{shown(name)} is unknown, and is left out.{lookup.suggestion(name)}")
     if reading.loose:

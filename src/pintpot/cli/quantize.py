@@ -91,7 +91,10 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     threads, watch = settings.threads or probe().cores, Watch(checkpoint.files)
     if chunks:
         tokens = counted(sum(map(len, chunks)), "token")
-        with progress(f"Calibrating on {tokens}", steps(model, chunks)) as advance, watch.checking():
+        with (
+            progress(f"Calibrating on {tokens}", steps(model, chunks)) as advance,
+            watch.checking(),
+        ):
             importance = calibrate(checkpoint, chunks, args.calibrate.name, threads, advance)
         if args.save_imatrix:
             with writing(args.save_imatrix, args.force) as file:
@@ -99,7 +102,11 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
             output(f"Wrote {args.save_imatrix}\n")
     if mix:
         layout, start = lay_out(checkpoint, mix, importance), time.monotonic()
-        with writing(args.output, args.force) as file, progress("Quantizing", mix.bytes) as advance, watch.checking():
+        with (
+            writing(args.output, args.force) as file,
+            progress("Quantizing", mix.bytes) as advance,
+            watch.checking(),
+        ):
             convert(checkpoint, layout, file, importance, threads, advance)
         output(f"Wrote {args.output} in {time.monotonic() - start:.0f} s\n")
     return 0

@@ -98,7 +98,9 @@ def _read_image(name: str) -> bytes:
     return data
 
 
-def _chat(runtime: "Runtime", system: list[Message], images: list[bytes], max_tokens: int | None) -> None:
+def _chat(
+    runtime: "Runtime", system: list[Message], images: list[bytes], max_tokens: int | None
+) -> None:
     """`images` go with the first message."""
     from pintpot.chat.images import user_message
 

@@ -56,7 +56,13 @@ def _serve(
     tls = tls_from(args.ssl_cert_file, args.ssl_key_file)
     exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
     access = access_from(
-        host, exposed, args.api_key, args.api_key_file, args.allowed_hosts, args.cors_origins, bool(tls)
+        host,
+        exposed,
+        args.api_key,
+        args.api_key_file,
+        args.allowed_hosts,
+        args.cors_origins,
+        bool(tls),
     )
     with logging_to_stderr(bool(args.verbose)):
         runtime = start(_with_usable_folder(settings), sampling_from(args))

@@ -96,7 +96,7 @@ class MappedFile:
 
         with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
             file.seek(0)
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
 class Watch:

@@ -76,16 +76,18 @@ def ladder(settings: Settings, head_sizes: Collection[int], most: float = ACCEPT
 
 
 def as_settings(pair: Pair) -> dict[str, Any]:
-    """Under the names that other servers know: had_q4_0 is q4_0 with -khad."""
+    """For exactly this pair, under the names that other servers know: had_q4_0 is their q4_0."""
     fields: dict[str, Any] = {}
     for side, name in zip("kv", pair, strict=True):
         fields[f"cache_type_{side}"] = name.removeprefix(_ROTATED)
-        fields[f"{side}_cache_hadamard"] = name.startswith(_ROTATED) or None
+        fields[f"{side}_cache_hadamard"] = False if _can_rotate(name) else None
     return fields
 
 
 def as_flags(pair: Pair) -> str:
-    return f"-ctk {pair[0]} -ctv {pair[1]}"
+    sides = list(zip("kv", pair, strict=True))
+    types = [f"-ct{side} {name.removeprefix(_ROTATED)}" for side, name in sides]
+    return " ".join(types + [f"--no-{s}-cache-hadamard" for s, name in sides if _can_rotate(name)])
 
 
 def warnings(pair: Pair, head_sizes: Collection[int]) -> Iterator[str]:
@@ -125,11 +127,14 @@ def _fits(pair: Pair, head_sizes: Collection[int]) -> bool:
     return all(CODECS[name].fits(size) for name in pair for size in head_sizes)
 
 
+def _can_rotate(name: str) -> bool:
+    return _ROTATED + name in CODECS
+
+
 def _rotated(name: str, wanted: bool | None) -> str:
+    """Unless told not to: it costs no bytes, and loses less."""
     plain = name.removeprefix(_ROTATED)
-    if wanted is None:
-        return name
-    return _ROTATED + plain if wanted and _ROTATED + plain in CODECS else plain
+    return _ROTATED + plain if wanted is not False and _can_rotate(plain) else plain
 
 
 def _given(side: str, name: str | None, rotate: bool | None, head_sizes: Collection[int]) -> str:
@@ -140,4 +145,4 @@ def _given(side: str, name: str | None, rotate: bool | None, head_sizes: Collect
             codec_for(name, size)
         except ValueError as error:
             raise SettingsError(f"-ct{side}: {error}.") from None
-    return _rotated(name, rotate or None)
+    return _rotated(name, rotate)

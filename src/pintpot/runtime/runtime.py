@@ -81,7 +81,9 @@ class Runtime:
         with suppress(PintpotError):  # a template may refuse even that
             prompt = self.template.encode(hello)
             for kind in ("chat", "tools"):
-                found[kind] = self.sampling(_mode(prompt, hello.reasoning_budget, kind == "tools"), {})
+                found[kind] = self.sampling(
+                    _mode(prompt, hello.reasoning_budget, kind == "tools"), {}
+                )
         return found
 
     def prepare(self, asked: TextRequest) -> Job:
@@ -210,7 +212,9 @@ def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     loaded = load_backend(settings)
     tower = loaded.tower
     try:
-        return Runtime(settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower, loaded.watch)
+        return Runtime(
+            settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower, loaded.watch
+        )
     except BaseException:
         loaded.backend.close()
         if tower:

@@ -94,14 +94,18 @@ def plan_keeping_saved(
     if not label or label.codecs == chosen or not _may_keep(given, label.codecs, chosen):
         return plan
     try:
-        kept = plan_with(_with_codecs(given, label.codecs))
+        kept = plan_with(replace(given, **kv_pairs.as_settings(label.codecs)))
     except SettingsError:
         return plan
     if kept.ctx_size < plan.ctx_size or _state_format(kept, layers) != label.state_format:
         return plan
+    is_rotation = all(
+        new in (old, f"had_{old}") for old, new in zip(label.codecs, chosen, strict=True)
+    )
+    better = "-khad -vhad" if is_rotation else kv_pairs.as_flags(chosen)
     warning = (
         f"Keeping the {'/'.join(label.codecs)} KV cache, because the prompts in {root} were saved "
-        f"with it. {kv_pairs.as_flags(chosen)} suits this machine better now, but reads them again."
+        f"with it. {better} suits this machine better now, but reads them again."
     )
     return replace(kept, warnings=(*kept.warnings, warning))
 
@@ -117,17 +121,6 @@ def _may_keep(given: Settings, saved: Pair, chosen: Pair) -> bool:
         if CODECS[old].bits < min(8, CODECS[new].bits):
             return False
     return True
-
-
-def _with_codecs(given: Settings, codecs: Pair) -> Settings:
-    keys, values = codecs
-    return replace(
-        given,
-        cache_type_k=keys.removeprefix("had_"),
-        cache_type_v=values.removeprefix("had_"),
-        k_cache_hadamard=keys.startswith("had_"),
-        v_cache_hadamard=values.startswith("had_"),
-    )
 
 
 def _root(settings: Settings) -> Path | None:

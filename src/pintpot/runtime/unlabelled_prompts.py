@@ -17,7 +17,9 @@ from pintpot.plan.kv_pairs import Pair
 SAMPLE_BYTES = 256
 
 
-def recognise(folders: Collection[Path], checkpoint: Checkpoint) -> Iterator[tuple[Path, Pair, str]]:
+def recognise(
+    folders: Collection[Path], checkpoint: Checkpoint
+) -> Iterator[tuple[Path, Pair, str]]:
     """Each that is this model's, with its KV codecs and its back end's format."""
     weights, by_name = fingerprint(checkpoint), {folder.name: folder for folder in folders}
     splits = (f"gpu-1+cpu-1x{n + 1}" for n in range(checkpoint.hyperparameters["block_count"]))

@@ -43,7 +43,9 @@ def create_app(service: Service) -> FastAPI:
 class Server(uvicorn.Server):
     """`run([listener])` serves until SIGINT or SIGTERM, and then raises that signal again."""
 
-    def __init__(self, service: Service, on_stop: Callable[[], None] = lambda: None, tls: Tls | None = None) -> None:
+    def __init__(
+        self, service: Service, on_stop: Callable[[], None] = lambda: None, tls: Tls | None = None
+    ) -> None:
         config = uvicorn.Config(
             create_app(service),
             log_config=None,  # its warnings go to our log

@@ -25,7 +25,9 @@ async def health() -> Response:
 
 def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
     runtime, limit = service.runtime, -1 if service.max_tokens is None else service.max_tokens
-    by_kind = {kind: sampling_params(each) | {"n_predict": limit} for kind, each in sampling.items()}
+    by_kind = {
+        kind: sampling_params(each) | {"n_predict": limit} for kind, each in sampling.items()
+    }
     params = by_kind.get("chat", by_kind["raw"])
     stats = asdict(runtime.stats())
     return {

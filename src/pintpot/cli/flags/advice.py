@@ -50,7 +50,9 @@ def _paths(written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
             yield f"Under WSL2, {path} is /mnt/{drive[1].lower()}/{rest}."
 
 
-def _waste(chosen: Mapping[str, Any], written: Mapping[str, Any], is_divided: bool) -> Iterator[str]:
+def _waste(
+    chosen: Mapping[str, Any], written: Mapping[str, Any], is_divided: bool
+) -> Iterator[str]:
     context, parallel = chosen.get("ctx_size", 0), chosen.get("parallel", 1)
     if is_divided and context and parallel > 1:
         yield (

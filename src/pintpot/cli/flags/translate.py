@@ -67,7 +67,9 @@ def chat_template(text: str) -> str | Outcome:
 def reasoning_effort(text: str) -> str | Outcome:
     if text.lower() == "none":
         return "off"
-    return declined(UNSUPPORTED, 'send it in a request, or use --chat-template-kwargs {"reasoning_effort": ...}')
+    return declined(
+        UNSUPPORTED, 'send it in a request, or use --chat-template-kwargs {"reasoning_effort": ...}'
+    )
 
 
 def moe_cache(text: str) -> int:
