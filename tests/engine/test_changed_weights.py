@@ -42,7 +42,7 @@ def test_no_answer_follows_and_what_came_before_is_saved(model, standin, tmp_pat
     flags = SMALL | {"slot_save_path": str(tmp_path / "cache")}
     other = PROMPT[::-1]
     with LLM(model, **flags) as llm:
-        expected = answer(llm).text
+        expected = answer(llm).content
         change(model)
         for _ in range(2):
             with pytest.raises(PintpotError, match=f"model.gguf was {said}"):
@@ -50,7 +50,7 @@ def test_no_answer_follows_and_what_came_before_is_saved(model, standin, tmp_pat
     shutil.copy(standin("tiny", "q8_0"), model)
     with LLM(model, **flags) as llm:
         assert (answer(llm, other).cached_tokens, answer(llm).cached_tokens) == (0, 69)
-        assert answer(llm).text == expected
+        assert answer(llm).content == expected
 
 
 def test_the_vision_tower_is_watched_too(model):
@@ -63,19 +63,19 @@ def test_the_vision_tower_is_watched_too(model):
 
 def test_what_leaves_the_weights_as_they_are_changes_nothing(model, tmp_path):
     with LLM(model, slot_save_path=str(tmp_path / "cache"), **SMALL) as llm:
-        expected = answer(llm).text
+        expected = answer(llm).content
         os.utime(model)
-        assert answer(llm).text == expected
+        assert answer(llm).content == expected
         (new := tmp_path / "new").write_bytes(b"another")
         new.replace(model)
-        assert answer(llm).text == expected
+        assert answer(llm).content == expected
 
 
 def test_a_copy_in_memory_outlives_its_file(model):
     with LLM(model, mmap=False, **SMALL) as llm:
-        expected = answer(llm).text
+        expected = answer(llm).content
         cut_short(model)
-        assert answer(llm).text == expected
+        assert answer(llm).content == expected
 
 
 def test_a_server_says_so_and_exits_to_be_started_again(model):

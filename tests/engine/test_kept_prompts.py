@@ -24,7 +24,7 @@ from tests.support.driver import alone, greedy
 from tests.support.released import as_first_released
 
 PROMPT = list(range(5, 75))
-SMALL = {"device": "cpu", "ctx_size": 65536, "ubatch_size": 64, "parallel": 1, "threads": 1}
+SMALL = {"device": "cpu", "ctx_size": 6144, "ubatch_size": 64, "parallel": 1, "threads": 1}
 Q8_0 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
 
 
@@ -44,7 +44,7 @@ def reused(model, tmp_path):
 
 def ram_for(model, **flags):
     flags |= {"slot_save_path": "any", "cache_ram": 0}
-    return plan_for(Settings(str(model), **SMALL, **flags)).memories[0].peak + 2**22
+    return plan_for(Settings(str(model), **SMALL, **flags)).memories[0].peak + 2**20
 
 
 def test_a_model_is_known_by_its_content(model, reused, tmp_path):

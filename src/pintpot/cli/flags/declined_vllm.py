@@ -90,7 +90,7 @@ VLLM = (
     Declined(UNSUPPORTED, "pintpot serves one port, at the root; put a reverse proxy in front",
         switches="--grpc --enable-ssl-refresh",
         options="--grpc-port --root-path"),
-    Declined(REFUSED, "pintpot has only --api-key and --ssl-cert-file; use a reverse proxy for more",
+    Declined(REFUSED, "pintpot has only --api-key and --ssl-cert-file; use a proxy for more",
         options="--uds --ssl-ca-certs --ssl-cert-reqs --ssl-ciphers",
         lists="--middleware"),
     Declined(NOT_NEEDED, "pintpot adds the CORS headers that the pages in --cors-origins need",
