@@ -32,7 +32,8 @@ def mixed(kinds):
     make = Maker()
     model = make.specimen(make.attention(1, 1, 32, False), "F32")
     routed = FeedForward(*(make.tensor(kind, 4, WIDTH, WIDTH, gain=1.5) for kind in kinds))
-    shared = FeedForward(*(make.tensor(kind, WIDTH, WIDTH, gain=1.2) for kind in kinds[::-1]))
+    block = FeedForward(*(make.tensor(kind, WIDTH, WIDTH, gain=1.2) for kind in kinds[::-1]))
+    shared = replace(model.feed_forward.shared, block=block)
     return replace(model, feed_forward=replace(model.feed_forward, routed=routed, shared=shared))
 
 
