@@ -41,6 +41,7 @@ RUN_ELSEWHERE = {
     "test_every_table_is_printed_and_a_second_run_reads_no_text",
     r"python -m benchmarks\.growth": "tests/benchmarks/test_growth.py::test_every_input_is_read",
     r"make bench( |$)": "tests/benchmarks/test_comparison.py::test_every_section_on_a_tiny_model",
+    r"make agent-eval": "tests/benchmarks/test_agents.py::test_a_task_is_done_through_each_sdk",
     r"vllm-router ": "tests/server/test_replicas.py::"
     "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",
     r"export (ANTHROPIC|API|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",

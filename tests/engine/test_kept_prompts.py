@@ -44,7 +44,7 @@ def reused(model, tmp_path):
 
 def ram_for(model, **flags):
     flags |= {"slot_save_path": "any", "cache_ram": 0}
-    return plan_for(Settings(str(model), **SMALL, **flags)).memories[0].peak + 2**20
+    return plan_for(Settings(str(model), **SMALL | flags)).memories[0].peak + 2**20
 
 
 def test_a_model_is_known_by_its_content(model, reused, tmp_path):
@@ -79,8 +79,8 @@ def test_less_free_ram_does_not_change_the_kv_types(model, reused):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_more_free_ram_ends_a_cache_of_under_eight_bits(model, reused):
-    little = ram_for(model, cache_type_k="turbo8", cache_type_v="turbo4")
-    assert (reused(ram=little), reused(ram=little), reused()) == (0, 69, 0)
+    little = ram_for(model, cache_type_k="turbo8", cache_type_v="turbo4", ctx_size=65536)
+    assert [reused(ram=ram, ctx_size=65536) for ram in (little, little, None)] == [0, 69, 0]
 
 
 def test_other_flags_choose_afresh(reused):
