@@ -1,5 +1,11 @@
 """The errors that a user can cause. Each message names the cause and the fix."""
 
+IF_DAMAGED = (
+    "If its SHA-256 is not the publisher's, this copy is corrupt. If it is, use another "
+    "conversion of the model."
+)
+"""For a file that is whole but wrong, which fetching it once more would most likely not mend."""
+
 
 class PintpotError(Exception):
     """Something the user can put right. Front ends print the message with no traceback."""

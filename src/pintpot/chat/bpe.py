@@ -8,7 +8,7 @@ from typing import Any
 import tokenizers
 from tokenizers import models, normalizers, pre_tokenizers
 
-from pintpot.errors import ModelError
+from pintpot.errors import IF_DAMAGED, ModelError
 from pintpot.formats.checkpoint import Vocabulary
 
 
@@ -94,9 +94,7 @@ def build_bpe(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     try:
         encode_batch = _compile(ids, merges, rule)
     except Exception as error:  # the library raises no narrower type
-        raise ModelError(
-            f"The model's vocabulary is damaged ({error}). Download the file again."
-        ) from None
+        raise ModelError(f"The model's vocabulary is damaged ({error}). {IF_DAMAGED}") from None
     # Only the batch methods release the GIL.
     return lambda text: encode_batch([text], add_special_tokens=False)[0].ids
 

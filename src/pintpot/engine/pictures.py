@@ -142,6 +142,6 @@ def _encode(picture: Picture) -> Iterator[Embeddings | None]:
     if not np.isfinite([embeddings.min(), embeddings.max()]).all():
         raise PictureError(
             "An image's embeddings are not numbers, so the vision tower's file is probably "
-            "damaged. Download it again."
+            "damaged. Use another mmproj file."
         )
     yield embeddings

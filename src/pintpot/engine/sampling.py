@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from pintpot import _native
 from pintpot.engine.pool import Ids
 from pintpot.engine.request import Guide, Sampling, Token
-from pintpot.errors import ModelError, RequestError
+from pintpot.errors import IF_DAMAGED, ModelError, RequestError
 
 Logits = NDArray[np.float32]
 
@@ -99,5 +99,5 @@ def _window(sampling: Sampling) -> int:
 def _require_finite(logit: float) -> None:
     if not math.isfinite(logit):
         raise ModelError(
-            f"The model's logits hold {logit}, so its file is probably damaged. Download it again."
+            f"The model's logits hold {logit}, so its file is probably damaged. {IF_DAMAGED}"
         )

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.weights import observed
 from pintpot.chat.tokenizer import Tokenizer
-from pintpot.errors import ModelError, SettingsError
+from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
 from pintpot.formats.files import release
 from pintpot.models import gguf_order, load_model
@@ -109,7 +109,7 @@ def calibrate(
 
     for name, (squares, counts) in matrices.items():
         if not np.isfinite(squares).all():
-            raise ModelError(f"{checkpoint.path} gives NaN before {name}. Download it again.")
+            raise ModelError(f"{checkpoint.path} gives NaN before {name}. {IF_DAMAGED}")
         if (columns := gguf_order(checkpoint, name).columns) is not None:
             matrices[name] = Activity(squares.take(columns, axis=1), counts)
     return Importance(source, [source], len(chunks), matrices)

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.errors import ModelError
+from pintpot.errors import IF_DAMAGED, ModelError
 from pintpot.formats.checkpoint import Checkpoint, filled
 from pintpot.formats.files import release
 from pintpot.formats.gguf_metadata import model_metadata
@@ -91,7 +91,7 @@ def _tasks(
         except BadWeightError:
             raise ModelError(
                 f"{checkpoint.path} is damaged: {entry.name} holds NaN, or a weight too large for "
-                f"{entry.type}. Download it again."
+                f"{entry.type}. {IF_DAMAGED}"
             ) from None
 
     if len(entry.shape) == 1:

@@ -56,7 +56,7 @@ class Tower:
         if not np.isfinite(embeddings).all():
             raise ModelError(
                 f"The vision tower gave NaN or infinity for this image, so {self.model.path} is "
-                "probably damaged. Download it again."
+                "probably damaged. Use another mmproj file."
             )
         yield embeddings
 
