@@ -76,6 +76,7 @@ class Settings:
     spec_type: str = "auto"  # or none, ngram, mtp
     spec_draft_n_max: int | None = None  # drafted tokens that one step checks, for one request
     spec_draft_n_min: int = 0  # a shorter draft is not checked
+    spec_draft_model: str | None = None  # an MTP layer's own file; None: it is looked for
 
     # RoPE, over what the model's file says. A context past the model's own switches YaRN on.
     rope_scaling: str | None = None  # none, linear or yarn
@@ -94,3 +95,7 @@ class Settings:
     media_path: str | None = None  # the folder that file:// URLs may name files in
     allowed_media_domains: tuple[str, ...] = ()  # hosts to fetch images from; "*": any public one
     media_allow_private_urls: bool = False  # loopback and private addresses too
+
+    @property
+    def may_use_mtp(self) -> bool:
+        return self.spec_type in ("auto", "mtp") and self.spec_draft_n_max != 0

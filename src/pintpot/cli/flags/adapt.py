@@ -16,7 +16,7 @@ from pintpot.settings import ALL_LAYERS, MAX_IMAGE_TOKENS, names_a_hub_file
 # fmt: off
 PATHS = (
     "mmproj", "media_path", "slot_save_path", "chat_template_file", "api_key_file", "download_dir",
-    "ssl_cert_file", "ssl_key_file", "file", "system_prompt_file",
+    "ssl_cert_file", "ssl_key_file", "file", "system_prompt_file", "spec_draft_model",
 )
 
 KV_BITS = {

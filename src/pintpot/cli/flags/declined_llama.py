@@ -10,7 +10,7 @@ LLAMA = (
         "--spec-dspark-gpu-assist",
         options="--spec-draft-hf -hfd -hfrd --hf-repo-draft --spec-draft-override-tensor -otd "
         "--override-tensor-draft --spec-draft-n-cpu-moe --spec-draft-ncmoe -ncmoed "
-        "--n-cpu-moe-draft --spec-draft-model -md --model-draft -draft --draft-params "
+        "--n-cpu-moe-draft -draft --draft-params "
         "--output-draft --draft-output --draft-output-file --dflash-max-slots --spec-synth-len "
         "--spec-synth-rates",
         lists="--spec-replace --spec-draft-replace"),

@@ -107,6 +107,9 @@ OWN = (
          v.at_least(0), "N", "the most tokens in a draft (default: as many as pay, up to 7)"),
     Flag("speculation", "spec_draft_n_min", "--spec-draft-n-min --draft-min --draft-n-min",
          v.at_least(0), "N", "a shorter draft is not checked (default: 0)"),
+    Flag("speculation", "spec_draft_model", "-md --spec-draft-model --model-draft",
+         features.draft_model, "FILE",
+         "an MTP layer's own file (default: the one beside the model, or in its repository)"),
 
     Flag("images", "mmproj", "-mm --mmproj", v.text, "FILE",
          "the vision tower (default: the one beside the model, or in its repository)"),

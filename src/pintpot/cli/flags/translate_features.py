@@ -52,6 +52,13 @@ def _source(name: str) -> str | None:
     raise values.WrongValueError("auto, none, ngram or mtp")
 
 
+def draft_model(text: str) -> str | Outcome:
+    """llama-server takes any kind of draft here. An MTP layer says so in its path."""
+    if "mtp" in text.lower():
+        return values.text(text)
+    return declined(UNSUPPORTED, _NO_DRAFT_MODEL)
+
+
 def mtp(text: str) -> str:
     return "mtp" if values.switch(text) else "none"
 
