@@ -82,6 +82,8 @@ def test_each_fault_has_its_message(tmp_path, message):
     assert str(path) in str(caught.value)
     caught.value.args = (str(caught.value).replace(str(path), ""),)  # it holds the test's name
     caught.match(message)
+    is_cut_short = any(sign in message for sign in ("empty", "ends inside", "truncated"))
+    assert ("download it again" in str(caught.value).lower()) == is_cut_short
 
 
 def test_every_truncation_is_reported_as_one(tmp_path):

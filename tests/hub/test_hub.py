@@ -18,7 +18,6 @@ from pintpot.hub.repository import find_or_list
 from pintpot.models import open_checkpoint
 from pintpot.vision.sources import given_source
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
-from tests.support.mock_hub import MockHub
 from tools.tower_standin import write_mmproj
 
 NAMES = [
@@ -75,16 +74,9 @@ def test_two_models_of_one_quant_are_not_guessed_between():
 
 
 @pytest.fixture
-def hub(tmp_path, monkeypatch):
-    server = MockHub()
-    server.repos["a/b"] = {"M-Q8_0.gguf": WEIGHTS, "mmproj-Q8_0.gguf": b"x"}
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "shared"))
-    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
-    yield server
-    server.stop()
+def hub(hub):
+    hub.repos["a/b"] = {"M-Q8_0.gguf": WEIGHTS, "mmproj-Q8_0.gguf": b"x"}
+    return hub
 
 
 def files_of(folder):

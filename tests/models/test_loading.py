@@ -41,8 +41,18 @@ def run(checkpoint):
     ],
 )
 def test_wrong_sizes_are_named(standin, keys, message):
-    with pytest.raises(ModelError, match=message):
+    with pytest.raises(ModelError, match=message) as caught:
         load_model(changed(open_checkpoint(standin()), **keys))
+    assert "again" not in str(caught.value)  # the file is whole
+
+
+def test_nan_is_not_taken_for_a_failed_download(standin):
+    checkpoint = open_checkpoint(standin())
+    norm = checkpoint.tensors["output_norm.weight"]
+    tensors = {**checkpoint.tensors, norm.name: replace(norm, data=np.full_like(norm.data, 255))}
+    with pytest.raises(ModelError, match=r"holds NaN.*SHA-256") as caught:
+        load_model(replace(checkpoint, tensors=tensors))
+    assert "again" not in str(caught.value)
 
 
 def test_an_unknown_architecture_is_named(standin):

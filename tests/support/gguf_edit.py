@@ -7,6 +7,8 @@ from typing import Any
 import gguf
 import numpy as np
 
+Stored = dict[str, tuple[np.ndarray, gguf.GGMLQuantizationType]]
+
 
 def rewrite(
     source: Path,
@@ -14,8 +16,9 @@ def rewrite(
     keys: Mapping[str, Any] | None = None,
     rename: Callable[[str], str] = str,
     as_float32: bool = False,
+    edit: Callable[[Stored], Stored] = dict,
 ) -> Path:
-    """`keys` are added or replaced; one whose value is None is dropped."""
+    """`keys` are added or replaced; one whose value is None is dropped. `edit` gets the tensors."""
     reader, keys = gguf.GGUFReader(source), keys or {}
     writer = gguf.GGUFWriter(target, "unused")
     writer.kv_data[0].clear()
@@ -25,12 +28,12 @@ def rewrite(
     for name, value in keys.items():
         if value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
-    for tensor in reader.tensors:
+    stored = {tensor.name: (tensor.data, tensor.tensor_type) for tensor in reader.tensors}
+    for name, (data, kind) in edit(stored).items():
         if as_float32:
-            values = gguf.dequantize(tensor.data, tensor.tensor_type).astype(np.float32)
-            writer.add_tensor(rename(tensor.name), values)
+            writer.add_tensor(rename(name), gguf.dequantize(data, kind).astype(np.float32))
         else:
-            writer.add_tensor(rename(tensor.name), tensor.data, raw_dtype=tensor.tensor_type)
+            writer.add_tensor(rename(name), data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -22,6 +22,9 @@ class MockHub(ThreadingHTTPServer):
         self.corrupt = False
         self.gated = False
         self.down = False
+        self.token: str | None = None  # if set, any other gets 401, and so does none if `private`
+        self.private = False
+        self.limited: dict[str, dict[str, str]] = {}  # the headers of a 429, by service
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def stop(self) -> None:
@@ -40,7 +43,11 @@ class _Handler(BaseHTTPRequestHandler):
         if route is None or route[2] not in hub.repos:
             return self._send(404)
         service, repo, revision, name = route.groups()
-        files = hub.repos[repo]
+        files, given = hub.repos[repo], self.headers.get("Authorization")
+        if given != f"Bearer {hub.token}" and (hub.private or (hub.token and given)):
+            return self._send(401)
+        if service in hub.limited:
+            return self._send(429, headers=hub.limited[service])
         if service == "/api/models":
             info = {"id": repo, "sha": hashlib.sha1(repr(sorted(files)).encode()).hexdigest()}
             tree = [_describe(name, data) for name, data in files.items()]

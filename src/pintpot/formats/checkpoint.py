@@ -120,3 +120,5 @@ class Checkpoint:
     sampling: Mapping[str, float]  # the makers' temperature, top_k, top_p, min_p, repeat_penalty
     mappable: bool = True  # False if some weights cannot be used where they lie, and need a copy
     files: tuple[MappedFile, ...] = ()  # that hold its weights, if they were mapped
+    mtp_file: Path | None = None  # if its MTP layer comes from a file of its own
+    mtp_problem: str | None = None  # why a layer that is stored apart could not be attached

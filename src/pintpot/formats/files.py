@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.errors import ModelError, SettingsError
+from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.deferred import OnlyCopy
 from pintpot.formats.mapped_file import FileMapping, MappedFile
@@ -120,13 +120,13 @@ def _refuse_impostor(path: Path, head: bytes) -> None:
         )
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         raise ModelError(
-            f"{path} is an HTML page, not a model. Download it again with /resolve/ in place of "
-            "/blob/ in the address, or let pintpot download it: -m owner/repo:QUANT."
+            f"{path} is an HTML page, not a model. Put /resolve/ in place of /blob/ in the "
+            "address that it came from, or let pintpot download it: -m owner/repo:QUANT."
         )
 
 
 def damaged(path: Path, what: str) -> ModelError:
-    return ModelError(f"{path} is damaged: {what}. Download it again.")
+    return ModelError(f"{path} is damaged: {what}. {IF_DAMAGED}")
 
 
 def truncated(path: Path, size: int, needed: int) -> ModelError:

@@ -32,7 +32,9 @@ _COMPANIONS = {
     "mmproj": "a vision projector (mmproj)",
     "adapter": "a LoRA adapter",
     "imatrix": "an importance matrix",
+    "draft": "a draft model for speculation",
 }
+_COMPANION_ARCHITECTURES = {"clip": "mmproj", "dflash": "draft", "eagle3": "draft"}
 
 T = TypeVar("T")
 
@@ -56,8 +58,10 @@ class _File:
         return values
 
 
-def open_gguf(path: Path, mapped: bool) -> Checkpoint:
-    shards = _read_shards(_read(path, mapped), mapped)
+def open_gguf(path: Path, mapped: bool, buffer: memoryview | None = None) -> Checkpoint:
+    """`buffer` has the file's bytes, if they are not to be read from `path`."""
+    given = _read(path, load_file(path, mapped) if buffer is None else buffer)
+    shards = _read_shards(given, mapped)
     first = shards[0]
     architecture = _architecture(first)
     tensors = _tensors(shards)
@@ -86,8 +90,7 @@ def open_gguf(path: Path, mapped: bool) -> Checkpoint:
     )
 
 
-def _read(path: Path, mapped: bool) -> _File:
-    buffer = load_file(path, mapped)
+def _read(path: Path, buffer: memoryview) -> _File:
     header = parse_header(path, buffer)
     tensors = [view_tensor(buffer, t.offset, t.name, t.type, t.shape) for t in header.tensors]
     return _File(path, header.metadata, tensors)
@@ -110,21 +113,24 @@ def _read_shards(given: _File, mapped: bool) -> list[_File]:
             raise ModelError(
                 f"Shard {index + 1} of {count} is missing: {path}. Download it into that folder."
             )
-        shards.append(given if path == given.path else _read(path, mapped))
+        shards.append(given if path == given.path else _read(path, load_file(path, mapped)))
         if shards[-1].get("split.no", int) != index:
-            raise ModelError(f"{path} is not shard {index + 1} of this model. Download it again.")
+            raise ModelError(
+                f"{path} is not shard {index + 1} of this model. Give each shard the name that it "
+                "was published under."
+            )
     found = sum(len(shard.tensors) for shard in shards)
     if any(shard.get("split.tensors.count", int) not in (None, found) for shard in shards):
         raise ModelError(
             f"The shards of {given.path} do not add up to one model. "
-            "Download them all again from the same repository."
+            "Take them all from one upload to one repository."
         )
     return shards
 
 
 def _architecture(file: _File) -> str:
     architecture = file.get("general.architecture", str)
-    kind = "mmproj" if architecture == "clip" else file.get("general.type", str)
+    kind = _COMPANION_ARCHITECTURES.get(architecture or "") or file.get("general.type", str)
     if kind in _COMPANIONS:
         raise ModelError(
             f"{file.path} is {_COMPANIONS[kind]}, not a language model. "

@@ -151,7 +151,7 @@ def _turboquant_type(
     raise ModelError(
         f"{path}: tensor {tensors[ours[0]].name} has type {ggml_id}, and the sizes of such tensors "
         f"do not show it to be TurboQuant's {' or '.join(TURBOQUANT_IDS[ggml_id])}. The file is "
-        "damaged or from another fork of llama.cpp. Download it again, or use another quant."
+        "damaged or from another fork of llama.cpp. Use another quant."
     )
 
 

@@ -16,6 +16,8 @@ Metadata = dict[str, bytes]
 
 _CODES = {Kind(kind): code for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}
 _KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
+# They are not as stored, if an MTP layer has been attached.
+_LAYER_COUNTS = ("block_count", "nextn_predict_layers", "attention.recurrent_layers")
 
 
 def pack_string(text: str) -> bytes:
@@ -52,6 +54,8 @@ def model_metadata(checkpoint: Checkpoint, file_type: int) -> Metadata:
         sizes = _without_implied(checkpoint.hyperparameters)
         metadata |= {prefix + key: pack(value) for key, value in sizes.items()}
         return metadata | _chat_metadata(checkpoint)
+    for key in filter(checkpoint.hyperparameters.get, _LAYER_COUNTS):
+        metadata[prefix + key] = pack(checkpoint.hyperparameters[key])
     outdated = ("split.", "general.alignment", f"{prefix}ssm.v_head_reordered")
     stored = _stored_metadata(checkpoint.path).items()
     return metadata | {k: v for k, v in stored if k not in metadata and not k.startswith(outdated)}

@@ -20,6 +20,8 @@ class Config:
         outer = read_json(path)
         self.values: dict[str, Any] = {**outer, **self._section(outer, "text_config")}
         self._quantisation = self._section(self.values, "quantization_config")
+        if isinstance(mlx := self.values.get("quantization"), dict) and "bits" in mlx:
+            raise unsupported_weights(path.parent, "MLX")
         if scheme := _foreign_scheme(self._quantisation):
             raise unsupported_weights(path.parent, scheme)
         self.model_type = str(outer.get("model_type")).removesuffix("_text")
@@ -138,6 +140,8 @@ def _foreign_scheme(section: Mapping[str, Any]) -> str | None:
     method = str(section.get("quant_method", "")).lower()
     if section.get("transform_config"):
         return "rotated (transform_config)"
+    if not method and {"bits", "group_size"} <= section.keys():
+        return "MLX"
     if method == "compressed-tensors":
         stated = str(section.get("format"))
         return stated if stated.startswith(("pack", "int", "mx", "marlin")) else None

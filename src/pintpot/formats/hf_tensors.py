@@ -17,6 +17,7 @@ from pintpot.formats.files import damaged
 from pintpot.formats.hf_config import Config
 from pintpot.formats.hf_layout import HfLayout
 from pintpot.formats.hf_quantised import join_parts
+from pintpot.formats.safetensors_file import unsupported_weights
 from pintpot.formats.sources import Source
 
 _TOP = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
@@ -38,6 +39,8 @@ def convert_tensors(
     trunk: list[Tensor] = []
     draft: list[Tensor] = []
     for tensor in stored:
+        if _is_from_mlx(tensor):
+            raise unsupported_weights(config.path.parent, "MLX")
         name = _PREFIX.sub("", tensor.name)
         if not _UNUSED.search(name):
             (draft if name.startswith("mtp.") else trunk).append(tensor)
@@ -50,6 +53,12 @@ def convert_tensors(
         if whole and not layer.keys() & tensors.keys():
             tensors |= layer
     return tensors
+
+
+def _is_from_mlx(tensor: Tensor) -> bool:
+    """Even with no quantisation, MLX renames the experts and turns the convolution round."""
+    is_turned = tensor.name.endswith(".conv1d.weight") and tensor.shape[2:] == (1,)
+    return is_turned or ".switch_mlp." in tensor.name
 
 
 def _convert(config: Config, layout: HfLayout, stored: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -68,7 +77,7 @@ def _convert(config: Config, layout: HfLayout, stored: Iterable[Tensor]) -> dict
         if expert:
             unstacked[target][int(expert[2])] = source
         else:
-            converted += _gguf_values(folder, replace(source.tensor(), name=target), layout)
+            converted += gguf_values(folder, replace(source.tensor(), name=target), layout)
     converted += [stack_experts(folder, name, experts) for name, experts in unstacked.items()]
     tensors = {tensor.name: tensor for tensor in converted}
     if len(tensors) < len(converted):
@@ -88,7 +97,8 @@ def _gguf_name(name: str, layout: HfLayout, depth: int) -> str | None:
     return f"blk.{index}.{role}{layout.suffixes.get(role, '.weight')}"
 
 
-def _gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
+def gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
+    """`tensor` has GGUF's name, and still Hugging Face's values."""
     role = _AROUND_ROLE.sub("", tensor.name)
     if role == "ffn_gate_up_exps":
         return split_gate_up(folder, tensor)

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pintpot.errors import ModelError
 from pintpot.formats.files import damaged, load_file
 
 MAX_BYTES = 128 << 20  # the largest tokenizers take about a quarter of this
@@ -22,7 +23,20 @@ def read_text(path: Path) -> str:
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
     if optional and not path.exists():
         return {}
-    return parse_object(path, read_text(path))
+    try:
+        return parse_object(path, read_text(path))
+    except ModelError as error:
+        if _ends_early(error.__cause__):
+            raise ModelError(
+                f"{path} is truncated: its JSON ends early. Download it again."
+            ) from None
+        raise
+
+
+def _ends_early(error: BaseException | None) -> bool:
+    if not isinstance(error, json.JSONDecodeError):
+        return False
+    return error.pos >= len(error.doc.rstrip()) or error.msg.startswith("Unterminated string")
 
 
 def parse_object(path: Path, text: str | bytes) -> dict[str, Any]:

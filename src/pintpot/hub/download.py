@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pintpot.errors import ModelError
+from pintpot.hub.refusals import explain
 
 RETRY_SECONDS = (0.0, 1.0, 2.0, 4.0, 8.0)  # waits between attempts that bring no new bytes
 MOST_AT_ONCE = 10**10  # the hub sends no file of over 50 GB in one response
@@ -31,6 +32,10 @@ class TransferError(ModelError):
 
 class _InterruptedError(Exception):
     """The network failed in a way that trying again may cure."""
+
+
+class _RateLimitError(_InterruptedError):
+    """Its message is for the user."""
 
 
 def partial_path(target: Path) -> Path:
@@ -56,15 +61,15 @@ def download(url: str, file: RemoteFile, target: Path, show: Callable[[int], Non
             failures, most = 0 if held > most else failures + 1, max(most, held)
             if failures >= len(RETRY_SECONDS):
                 raise ModelError(
-                    f"The download of {file.name} stopped at {held:,} of {file.size:,} bytes "
-                    f"({error}). Check the connection and run the same command: it will resume."
+                    f"The download of {file.name} stopped at {held:,} of {file.size:,} bytes, and "
+                    f"will resume from there. {_advice(error)}"
                 ) from error
             time.sleep(RETRY_SECONDS[failures])
     if held != file.size or (file.sha256 is not None and _sha256(partial) != file.sha256):
         partial.unlink()
         raise ModelError(
             f"{file.name} arrived damaged: it does not match the hub's checksum. "
-            "Run the same command to download it again."
+            "It is not kept. Check any proxy or mirror, and run the same command."
         )
     os.replace(partial, target)
 
@@ -88,7 +93,7 @@ def read_range(url: str, start: int, end: int) -> bytes:
     data = bytearray()
     for wait in RETRY_SECONDS[:3]:
         time.sleep(wait)
-        problem: object = "the connection closed early"
+        problem = _InterruptedError("the connection closed early")
         try:
             with closing(_chunks(url, start + len(data), end)) as chunks:
                 for offset, chunk in chunks:
@@ -97,7 +102,13 @@ def read_range(url: str, start: int, end: int) -> bytes:
                         return bytes(data[: end - start])
         except _InterruptedError as error:
             problem = error
-    raise TransferError(f"Cannot read {url} ({problem}). Check the connection, and try again.")
+    raise TransferError(f"Cannot read {url}. {_advice(problem)}")
+
+
+def _advice(error: _InterruptedError) -> str:
+    if isinstance(error, _RateLimitError):
+        return str(error)
+    return f"Check the connection ({error}), and run the same command."
 
 
 def _chunks(url: str, start: int, end: int | None) -> Generator[tuple[int, bytes], None, None]:
@@ -111,7 +122,7 @@ def _chunks(url: str, start: int, end: int | None) -> Generator[tuple[int, bytes
         with get_session().stream(
             "GET", url, headers=headers, timeout=60, follow_redirects=True
         ) as response:
-            status = response.status_code
+            status, answer = response.status_code, response.headers
             if status in (200, 206):
                 offset = start if status == 206 else 0  # some mirrors ignore Range
                 for chunk in response.iter_bytes():
@@ -120,12 +131,9 @@ def _chunks(url: str, start: int, end: int | None) -> Generator[tuple[int, bytes
                 return
     except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
         raise _InterruptedError(error) from error
-    if status in (408, 429) or status >= 500:
+    if status == 408 or status >= 500:
         raise _InterruptedError(f"HTTP {status}")
-    raise TransferError(
-        f"The hub refused {url} (HTTP {status}). If the model is gated or private, accept its "
-        "terms on the hub and set HF_TOKEN."
-    )
+    raise (_RateLimitError if status == 429 else TransferError)(explain(url, status, answer))
 
 
 def _sha256(path: Path) -> str:

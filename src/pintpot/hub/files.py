@@ -4,13 +4,18 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Collection
+from pathlib import PurePath
 
 from pintpot.errors import ModelError
 from pintpot.formats.gguf_file import SHARD_NAME
 
 DEFAULT_QUANT = "Q4_K_M"  # as llama.cpp's -hf
 
-_COMPANION = re.compile(r"mmproj|(^|/)(imatrix|mtp-)[^/]*$|[-._]imatrix\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|[-._]imatrix\.gguf$", re.IGNORECASE)
+_DRAFT = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)-[^/]*\.gguf$", re.IGNORECASE)
+_SAYS_NOTHING = re.compile(
+    r"mmproj|model|gguf|\b(ud-)?(b?fp?16|fp?32|i?q\d\w*|mxfp4\w*|nvfp4)\b", re.IGNORECASE
+)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(UD-)?(I?Q\d|BF16|F16|F32|MXFP4|NVFP4|TQ\d)[A-Z0-9_]*$", re.IGNORECASE
 )
@@ -33,6 +38,11 @@ def choose_files(repo: str, names: Collection[str], quant: str | None) -> list[s
         tokenizer = ("tokenizer.json",) if "tokenizer.json" in names else slow
         return [name for name in (*_BESIDE_WEIGHTS, *tokenizer) if name in names] + weights
     models = _gguf_models(names)
+    if not models and not has_folder and any(map(_DRAFT.search, names)):
+        raise ModelError(
+            f"{repo} holds only drafts for speculation, which run beside a model. Give -m the "
+            "model's own repository."
+        )
     if not models:
         fix = f"Leave out :{quant} to use its safetensors." if has_folder else "Check the name."
         raise ModelError(f"{repo} has no GGUF model{'' if quant else ' or safetensors'}. {fix}")
@@ -54,11 +64,32 @@ def list_quants(names: Collection[str]) -> dict[str, list[str]]:
     return dict(zip(_labels(list(models)), models.values(), strict=True))
 
 
+def is_companion(name: str) -> bool:
+    """Whether a file is named as one that goes with a model: a tower, a draft or an imatrix."""
+    return bool(_COMPANION.search(name) or _DRAFT.search(name))
+
+
+def is_mtp_file(name: str) -> bool:
+    base = PurePath(name).name.lower()
+    return base.startswith("mtp-") and base.endswith(".gguf") and not SHARD_NAME.fullmatch(base)
+
+
+def name_words(name: str) -> set[str]:
+    """Those that tell which model a file belongs to."""
+    return set(re.findall(r"[a-z0-9]+(?:\.\d+)?", _SAYS_NOTHING.sub(" ", name.lower())))
+
+
+def quant_bits(name: str) -> int | None:
+    """As its name has them: 4 for Q4_K_M, 16 for BF16."""
+    quant = _QUANT.search(PurePath(name).stem)
+    return int(re.sub(r"\D", "", quant[2])) if quant else None
+
+
 def _gguf_models(names: Collection[str]) -> dict[str, list[str]]:
     """Each model's files, by their path less shard number and extension."""
     models = defaultdict(list)
     for name in sorted(names):
-        if name.lower().endswith(".gguf") and not _COMPANION.search(name):
+        if name.lower().endswith(".gguf") and not is_companion(name):
             shard = SHARD_NAME.fullmatch(name)
             models[shard["stem"] if shard else name[: -len(".gguf")]].append(name)
     # A model published both whole and split is taken whole.

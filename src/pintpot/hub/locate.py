@@ -3,11 +3,16 @@
 import os
 import re
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.hub.files import is_companion, is_mtp_file
 from pintpot.models import open_headers
+
+if TYPE_CHECKING:
+    from pintpot.hub.repository import Listing
 
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?"
@@ -23,9 +28,10 @@ def resolve_model(name: str) -> Path:
 
         return demo_model()
     if hub := hub_name(name):
+        from pintpot.hub.preview import require_runnable
         from pintpot.hub.repository import fetch_model
 
-        return fetch_model(*hub)
+        return fetch_model(*hub, check=require_runnable)
     return _model_at(Path(os.path.expanduser(name)))
 
 
@@ -43,6 +49,16 @@ def hub_name(name: str) -> tuple[str, str | None] | None:
     return hub["repo"], hub["quant"]
 
 
+def repository_of(name: str) -> "tuple[str, Listing] | None":
+    """The repository that `name` asks for, and what it holds, if that can be known."""
+    if (hub := hub_name(name)) is None:
+        return None
+    from pintpot.hub.repository import find_or_list, saved_listing
+
+    listing = saved_listing(hub[0]) or find_or_list(*hub)
+    return None if isinstance(listing, Path) else (hub[0], listing)
+
+
 def read_headers(name: str) -> Checkpoint:
     """Enough to plan with. A model on the hub is not downloaded, and its weights read as zeros."""
     if hub := hub_name(name):
@@ -57,7 +73,10 @@ def _model_at(path: Path) -> Path:
         return path.parent if path.suffix == ".safetensors" else path
     if any(path.glob("*.safetensors")):
         return path
-    models = [file for file in sorted(path.glob("*.gguf")) if _starts_a_model(file.name)]
+    files = [file for file in sorted(path.glob("*.gguf")) if _is_first(file.name)]
+    models = [file for file in files if not is_companion(file.name)]
+    # Some whole models are called MTP-*. Opening any other file will say what it is.
+    models = models or [file for file in files if is_mtp_file(file.name)] or files[:1]
     if len(models) > 1:
         raise ModelError(
             f"{path} holds several models. Name one: {', '.join(file.name for file in models)}."
@@ -65,6 +84,6 @@ def _model_at(path: Path) -> Path:
     return models[0] if models else path
 
 
-def _starts_a_model(name: str) -> bool:
+def _is_first(name: str) -> bool:
     shard = SHARD_NAME.fullmatch(name)
-    return "mmproj" not in name.lower() and (shard is None or int(shard["number"]) == 1)
+    return shard is None or int(shard["number"]) == 1

@@ -8,7 +8,7 @@ import mmap
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -18,12 +18,20 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.deferred import OnlyCopy
 from pintpot.formats.gguf_header import MAX_HEADER_BYTES, Header, ShortHeaderError, parse_header
-from pintpot.hub.download import RemoteFile, read_range
+from pintpot.formats.hf_config import Config
+from pintpot.hub.download import RemoteFile, TransferError, read_range
 from pintpot.hub.repository import Listing, find_or_list
-from pintpot.models import open_headers
+from pintpot.models import load_model, open_headers
+from pintpot.models.families import family_of_config
 
 # Later shards have short headers, and Qwen3.6's first has 11 MB.
 _GGUF_READS = (1 << 20, 12 << 20, 32 << 20, MAX_HEADER_BYTES)
+
+CHECKED_FROM_BYTES = 1 << 30  # a smaller model is soon downloaded, and checked then
+
+
+class _NoRoomError(ModelError):
+    """This machine cannot keep the sparse files."""
 
 
 def preview(repo: str, quant: str | None) -> Checkpoint:
@@ -37,23 +45,34 @@ def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> C
     with hollow_folder(repo) as folder:
         for file in files:
             write_hollow(listing.url(repo, file), file, folder / file.name)
+            if file.name == "config.json":  # which may spare reading dozens of headers
+                family_of_config(Config(folder / file.name))
         first = files[0].name
         checkpoint = open_headers(folder if first == "config.json" else folder / first)
     return replace(checkpoint, path=repo / checkpoint.path.relative_to(folder))
+
+
+def require_runnable(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> None:
+    """Raise ModelError before a long download, if the headers show that it would be in vain."""
+    if sum(file.size for file in files) >= CHECKED_FROM_BYTES:
+        with suppress(_NoRoomError, TransferError):  # these say nothing about the model
+            load_model(preview_files(repo, listing, files))
 
 
 @contextmanager
 def hollow_folder(repo: str) -> Iterator[Path]:
     """A folder for sparse copies, which messages call by the repository's name."""
     if sys.platform == "win32":  # which would write out every zero
-        raise ModelError(f"On Windows, plan {repo} inside WSL2, or download it and plan the file.")
+        raise _NoRoomError(
+            f"On Windows, plan {repo} inside WSL2, or download it and plan the file."
+        )
     with tempfile.TemporaryDirectory(prefix="pintpot-") as scratch:
         try:
             yield Path(scratch, repo)
         except ModelError as error:
             raise type(error)(str(error).replace(f"{scratch}/", "")) from error
         except OSError as error:
-            raise ModelError(
+            raise _NoRoomError(
                 f"Cannot keep the headers of {repo} in {scratch}: {error.strerror}. "
                 "Set TMPDIR to a folder that can hold sparse files."
             ) from error

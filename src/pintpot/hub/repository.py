@@ -11,14 +11,16 @@ import hashlib
 import json
 import os
 import sys
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
 from pintpot.errors import ModelError
 from pintpot.formats.cache import cache_dir, require_space, writing_to
 from pintpot.formats.hf_config import Config
-from pintpot.hub.download import RemoteFile, bytes_held, download
+from pintpot.hub.download import RemoteFile, TransferError, bytes_held, download
 from pintpot.hub.files import choose_files
+from pintpot.hub.refusals import explain
 from pintpot.models.families import family_of_config
 
 
@@ -36,12 +38,12 @@ class Listing:
         return hf_hub_url(repo, file.name, revision=self.commit, endpoint=_endpoint())
 
 
-class _UnreachableError(ModelError):
-    pass
-
-
-def fetch_model(repo: str, quant: str | None) -> Path:
-    """The GGUF (its first shard), or the safetensors folder."""
+def fetch_model(
+    repo: str,
+    quant: str | None,
+    check: Callable[[str, Listing, list[RemoteFile]], None] | None = None,
+) -> Path:
+    """The GGUF (its first shard), or the safetensors folder. `check` may refuse a new download."""
     listing = find_or_list(repo, quant)
     if isinstance(listing, Path):
         return listing
@@ -50,6 +52,8 @@ def fetch_model(repo: str, quant: str | None) -> Path:
     if found := _find_listed(repo, quant):
         return found
     folder = _snapshot(_home(repo), files)
+    if check and not folder.exists():
+        check(repo, listing, files)
     with writing_to(folder):
         _download_all(repo, listing, files, folder)
     return _entry(folder, files[0].name)
@@ -61,7 +65,7 @@ def find_or_list(repo: str, quant: str | None) -> Path | Listing:
         return found
     try:
         return _ask_hub(repo)
-    except _UnreachableError:
+    except TransferError:
         if found := _find_unlisted(repo, quant):
             return found
         raise
@@ -175,13 +179,11 @@ def _ask_hub(repo: str) -> Listing:
         commit = api.model_info(repo, timeout=30).sha or "main"
         tree = list(api.list_repo_tree(repo, recursive=True, revision=commit))
     except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
-        if getattr(getattr(error, "response", None), "status_code", None) in (401, 403, 404):
-            raise ModelError(
-                f"{repo} is neither a path here nor a model that the hub will show. Check the "
-                "spelling; for a private or gated model, set HF_TOKEN."
-            ) from error
+        response = getattr(error, "response", None)
+        if response is not None and response.status_code in (401, 403, 404, 429):
+            raise TransferError(explain(repo, response.status_code, response.headers)) from error
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise _UnreachableError(
+        raise TransferError(
             f"Cannot reach the hub to download {repo} ({reason}). Check the connection and any "
             "proxy, set HF_ENDPOINT to a mirror, or give the path of a file you already have."
         ) from error

@@ -1,6 +1,24 @@
 """Each family's forward pass, written once over `pintpot.ops`, and how its files are read."""
 
+from pintpot.models.attaching import attach_mtp_file, is_mtp_alone
 from pintpot.models.families import family_of
-from pintpot.models.loading import gguf_order, has_mtp, load_model, open_checkpoint, open_headers
+from pintpot.models.loading import (
+    gguf_order,
+    has_mtp,
+    load_model,
+    open_buffer,
+    open_checkpoint,
+    open_headers,
+)
 
-__all__ = ["family_of", "gguf_order", "has_mtp", "load_model", "open_checkpoint", "open_headers"]
+__all__ = [
+    "attach_mtp_file",
+    "family_of",
+    "gguf_order",
+    "has_mtp",
+    "is_mtp_alone",
+    "load_model",
+    "open_buffer",
+    "open_checkpoint",
+    "open_headers",
+]

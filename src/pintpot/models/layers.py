@@ -99,6 +99,12 @@ def load_experts(weights: Weights, prefix: str, width: int) -> Experts:
     return Experts(router, used, routed)
 
 
+def load_kv_heads(weights: Weights) -> int:
+    # Ollama lists the KV heads of every layer, with 0 for the recurrent ones.
+    listed = max(weights.sizes("attention.head_count_kv") or [0])
+    return listed or weights.size("attention.head_count_kv", weights.size("attention.head_count"))
+
+
 def load_head_size(weights: Weights) -> int:
     usual = weights.size("embedding_length") // weights.size("attention.head_count")
     return weights.size("attention.key_length", usual)

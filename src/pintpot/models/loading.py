@@ -5,11 +5,13 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
-from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.checkpoint import Checkpoint, fill
 from pintpot.formats.gguf_file import open_gguf
 from pintpot.formats.hf_folder import open_folder, read_config
+from pintpot.models.attaching import attach_ollama_mtp, has_mtp_tensors
 from pintpot.models.families import family_of, family_of_config, find_family
 from pintpot.models.family import Order
+from pintpot.models.merged import split_merged
 from pintpot.models.weights import Weights
 from pintpot.ops import Model
 
@@ -20,14 +22,19 @@ def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
 
 
 def open_headers(path: Path) -> Checkpoint:
-    """As `open_checkpoint`, but copying no weights. Unless it is `mappable`, it cannot be run."""
+    """As `open_checkpoint`, but copying no weights. Those that need a copy are deferred."""
     return _open(path, mapped=True, copy=False)
+
+
+def open_buffer(path: Path, buffer: memoryview) -> Checkpoint:
+    """As `open_headers`, for a GGUF that is in memory. `path` is what messages call it."""
+    return _standardise(open_gguf(path, True, buffer))
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
     """Some files announce an MTP layer that they do not hold."""
     announced = checkpoint.hyperparameters.get("nextn_predict_layers")
-    held = any(name.endswith(".nextn.eh_proj.weight") for name in checkpoint.tensors)
+    held = has_mtp_tensors(checkpoint)
     runs = (family := find_family(checkpoint)) is not None and family.add_mtp is not None
     return runs and held and isinstance(announced, Integral) and int(announced) > 0
 
@@ -56,8 +63,16 @@ def _open(path: Path, mapped: bool, copy: bool) -> Checkpoint:
     if os.path.isdir(path):
         known = family_of_config(config := read_config(path))
         return open_folder(config, known.architecture, known.hf, mapped, copy)
-    checkpoint = open_gguf(path, mapped)
-    family, vocabulary = find_family(checkpoint), checkpoint.vocabulary
-    if family and vocabulary and (rule := family.pre_tokenizers.get(vocabulary.pre_tokenizer)):
+    checkpoint = _standardise(open_gguf(path, mapped))
+    if copy:
+        fill(checkpoint.tensors.values())
+    return checkpoint
+
+
+def _standardise(checkpoint: Checkpoint) -> Checkpoint:
+    if (family := find_family(checkpoint)) is None:
+        return checkpoint
+    checkpoint, vocabulary = attach_ollama_mtp(split_merged(checkpoint)), checkpoint.vocabulary
+    if vocabulary and (rule := family.pre_tokenizers.get(vocabulary.pre_tokenizer)):
         return replace(checkpoint, vocabulary=replace(vocabulary, pre_tokenizer=rule))
     return checkpoint

@@ -24,6 +24,7 @@ from pintpot.models.layers import (
     load_experts,
     load_feed_forward,
     load_head_size,
+    load_kv_heads,
 )
 from pintpot.models.mtp import load_mtp
 from pintpot.models.rope import load_rotation
@@ -50,7 +51,10 @@ def _load(weights: Weights) -> Decoder:
     draft_layers = weights.size("nextn_predict_layers", 0, least=0)
     depth = weights.size("block_count") - draft_layers
     if draft_layers and not weights.has("blk.0.attn_norm.weight"):
-        raise weights.damaged("it holds only the draft (MTP) layer, without the model itself")
+        raise ModelError(
+            f"{weights.checkpoint.path} holds only the draft (MTP) layer. Give -m the model "
+            "itself: this file is used with it if they are in one folder, or if -md names it."
+        )
     weights.require(depth > 0, "it has no layers")
     rope = _rope(weights)
     layers = [_layer(weights, i, None if _is_recurrent(weights, i) else rope) for i in range(depth)]
@@ -98,11 +102,9 @@ def _rope(weights: Weights) -> Rope:
 
 def _attention(weights: Weights, prefix: str, rope: Rope) -> AttentionBlock:
     head_size = load_head_size(weights)
-    # Ollama lists the KV heads of every layer, with 0 for the recurrent ones.
-    listed = max(weights.sizes("attention.head_count_kv") or [0])
     core = Attention(
         heads=weights.size("attention.head_count"),
-        kv_heads=listed or weights.size("attention.head_count_kv"),
+        kv_heads=load_kv_heads(weights),
         head_size=head_size,
         rope=rope,
         query_norm=weights.norm(f"{prefix}.attn_q_norm", head_size),

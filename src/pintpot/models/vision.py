@@ -115,10 +115,10 @@ def _between(table: Floats, at: NDArray[np.float64]) -> Floats:
 
 
 class _TowerWeights(Weights):
-    def damaged(self, problem: str) -> ModelError:
+    def damaged(self, problem: str, advice: str = "Use another mmproj file.") -> ModelError:
         return ModelError(
-            f"{self.checkpoint.path} is not a usable vision tower: {problem}. Download it again, "
-            "or leave images out with --no-mmproj."
+            f"{self.checkpoint.path} is not a usable vision tower: {problem}. {advice} "
+            "--no-mmproj leaves images out."
         )
 
     def linear(self, name: str, outputs: int, inputs: int) -> Linear:

@@ -6,12 +6,14 @@ from numbers import Integral, Real
 
 import numpy as np
 
-from pintpot.errors import ModelError
+from pintpot.errors import IF_DAMAGED, ModelError
 from pintpot.formats.checkpoint import Checkpoint, Tensor
 from pintpot.ops import Floats, Norm
 
 LARGEST_SIZE = 1 << 24
 """No count or width of a real model comes near this."""
+
+_IF_UNKNOWN = "Its layout may be newer than this pintpot: update that, or use another conversion."
 
 
 class Weights:
@@ -19,10 +21,10 @@ class Weights:
         self.checkpoint = checkpoint
         self.used: dict[str, Tensor] = {}
 
-    def damaged(self, problem: str) -> ModelError:
+    def damaged(self, problem: str, advice: str = _IF_UNKNOWN) -> ModelError:
         return ModelError(
             f"{self.checkpoint.path} is not a usable {self.checkpoint.architecture} model: "
-            f"{problem}. Download it again, or use another conversion of the model."
+            f"{problem}. {advice}"
         )
 
     def unsupported(self, feature: str) -> ModelError:
@@ -94,7 +96,8 @@ class Weights:
         tensor = self.tensor(name, *shape)
         with np.errstate(all="ignore"):
             values = tensor.floats()
-        self.require(math.isfinite(np.abs(values).max()), f"{name} holds NaN or infinity")
+        if not math.isfinite(np.abs(values).max()):
+            raise self.damaged(f"{name} holds NaN or infinity", IF_DAMAGED)
         return values
 
     def require_all_used(self, layers: int) -> None:

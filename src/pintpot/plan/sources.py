@@ -5,7 +5,8 @@ from dataclasses import replace
 from pintpot import backends
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.hub import read_headers
+from pintpot.hub import read_headers, with_mtp
+from pintpot.hub.locate import hub_name
 from pintpot.models import has_mtp, load_model
 from pintpot.ops import Model
 from pintpot.placement import Placement, Usage
@@ -27,7 +28,7 @@ PROBE_BYTES = 256 * MIB
 def plan_for(settings: Settings) -> Plan:
     """From headers alone, for the machine that --vram, --ram and --gpu describe, or else this."""
     machine = this_machine(settings, imagined=True)
-    checkpoint = read_headers(settings.model)
+    checkpoint = with_mtp(settings, read_headers(settings.model), download=False)
     return plan_to_run(settings, checkpoint, load_model(checkpoint), machine)
 
 
@@ -83,6 +84,8 @@ def plan_model(
     plan = make_plan(settings, subject, machine, bandwidth)
     if plan.has_tower and not settings.mmproj:
         plan = replace(plan, settings=replace(plan.settings, mmproj=room.file))
+    if plan.has_mtp and (file := checkpoint.mtp_file) and not hub_name(given.model):
+        plan = replace(plan, settings=replace(plan.settings, spec_draft_model=str(file)))
     return replace(plan, warnings=(*notices, *plan.warnings))
 
 
@@ -100,12 +103,16 @@ def describe(
         return Subject(replace(inventory, context_length=longest or model.context_length), measure)
 
     plain = subject_of(model)
-    drafts = settings.spec_type in ("auto", "mtp") and settings.spec_draft_n_max != 0
-    if not (drafts and has_mtp(checkpoint)):
+    problem = checkpoint.mtp_problem
+    if not settings.may_use_mtp:
         return plain
-    try:
-        return plain._replace(with_mtp=subject_of(load_model(checkpoint, mtp=True)))
-    except ModelError as error:
-        if settings.spec_type == "mtp":
-            raise
-        return plain._replace(warnings=(f"The MTP layer is not used. {error}",))
+    if has_mtp(checkpoint):
+        try:
+            drafting = subject_of(load_model(checkpoint, mtp=True))
+            own = (f"The model's own MTP layer is used. {problem}",) if problem else ()
+            return plain._replace(with_mtp=drafting._replace(warnings=own), warnings=own)
+        except ModelError as error:
+            problem = str(error)
+    if problem and settings.spec_type == "mtp":
+        raise ModelError(problem)
+    return plain._replace(warnings=(f"The MTP layer is not used. {problem}",) if problem else ())

@@ -1,0 +1,74 @@
+"""Joining a model to an MTP layer that is stored apart, so that it loads like any other."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from pintpot.errors import ModelError
+from pintpot.formats import ollama_mtp
+from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.models.families import family_of
+from pintpot.models.weights import Weights
+
+# The shapes of the layer's tensors check the rest.
+_MUST_AGREE = ("embedding_length", "expert_count", "attention.head_count")
+
+
+def has_mtp_tensors(checkpoint: Checkpoint) -> bool:
+    return any(name.endswith(".nextn.eh_proj.weight") for name in checkpoint.tensors)
+
+
+def is_mtp_alone(checkpoint: Checkpoint) -> bool:
+    return has_mtp_tensors(checkpoint) and "blk.0.attn_norm.weight" not in checkpoint.tensors
+
+
+def attach_mtp_file(checkpoint: Checkpoint, draft: Checkpoint) -> Checkpoint:
+    """Raises ModelError unless the layer in `draft` suits. It takes the place of the model's own.
+
+    Such a file usually repeats the embedding and the head. The model's serve, which saves memory.
+    """
+    family, depth = family_of(checkpoint), _depth(checkpoint)
+    if not has_mtp_tensors(draft):
+        raise ModelError(f"{draft.path} holds no MTP layer. Use an mtp-*.gguf file.")
+    if family.add_mtp is None or _sizes(draft) != _sizes(checkpoint):
+        raise ModelError(
+            f"{draft.path} is the MTP layer of a model of other sizes than {checkpoint.name}. "
+            "Use the one that was published with this model."
+        )
+    layer = {name: each for name, each in draft.tensors.items() if name.startswith(f"blk.{depth}.")}
+    files = (*checkpoint.files, *draft.files)
+    joined = replace(_with_layer(checkpoint, layer), files=files, mtp_file=draft.path)
+    family.add_mtp(Weights(replace(joined, path=draft.path)), family.load(Weights(checkpoint)))
+    return joined
+
+
+def attach_ollama_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    """The model runs without the layer, so one that cannot be read is only a `mtp_problem`."""
+    stored = [t for name, t in checkpoint.tensors.items() if name.startswith(ollama_mtp.PREFIX)]
+    family = family_of(checkpoint)
+    if not stored or family.add_mtp is None or has_mtp_tensors(checkpoint):
+        return checkpoint
+    try:
+        layer = ollama_mtp.convert_mtp(checkpoint.path, stored, family.hf, _depth(checkpoint))
+    except ModelError as error:
+        return replace(checkpoint, mtp_problem=str(error))
+    return _with_layer(checkpoint, layer)
+
+
+def _with_layer(checkpoint: Checkpoint, layer: Mapping[str, Tensor]) -> Checkpoint:
+    depth, sizes = _depth(checkpoint), dict(checkpoint.hyperparameters)
+    sizes |= {"block_count": depth + 1, "nextn_predict_layers": 1}
+    if recurrent := Weights(checkpoint).sizes("attention.recurrent_layers"):
+        sizes["attention.recurrent_layers"] = [*map(bool, recurrent[:depth]), False]
+    replaced = (f"blk.{depth}.", ollama_mtp.PREFIX)
+    kept = {name: t for name, t in checkpoint.tensors.items() if not name.startswith(replaced)}
+    return replace(checkpoint, hyperparameters=sizes, tensors={**kept, **layer}, mtp_problem=None)
+
+
+def _depth(checkpoint: Checkpoint) -> int:
+    weights = Weights(checkpoint)
+    return weights.size("block_count") - weights.size("nextn_predict_layers", 0, least=0)
+
+
+def _sizes(checkpoint: Checkpoint) -> list[object]:
+    stated = map(checkpoint.hyperparameters.get, _MUST_AGREE)
+    return [checkpoint.architecture, _depth(checkpoint), *stated]
