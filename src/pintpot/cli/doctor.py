@@ -11,7 +11,7 @@ from pintpot import backends
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import PintpotError
-from pintpot.hub import resolve_model
+from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import load_model, open_headers
 from pintpot.ops import Model
 from pintpot.placement import Card
@@ -58,7 +58,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     report, checkable = _look(settings)
     model = capacity = None
     if settings.model:  # its own layers are then checked
-        checkpoint = open_headers(resolve_model(settings.model))
+        checkpoint = with_mtp(settings, open_headers(resolve_model(settings.model)), download=True)
         plan = plan_to_run(settings, checkpoint, load_model(checkpoint), this_machine(settings))
         model = load_model(checkpoint, plan.has_mtp)
         report.plan, capacity = plan.brief(), plan.capacity

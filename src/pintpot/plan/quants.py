@@ -9,6 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from pintpot.errors import ModelError, PintpotError, SettingsError
+from pintpot.hub import with_mtp
 from pintpot.hub.download import TransferError
 from pintpot.hub.files import list_quants
 from pintpot.hub.preview import preview_files
@@ -112,6 +113,7 @@ class _Shelf:
                 checkpoint = preview_files(self._repo, self._listing, self._files[name])
                 model = load_model(checkpoint)
                 self._weights = sum(math.prod(t.shape) for t in checkpoint.tensors.values())
+                checkpoint = with_mtp(settings, checkpoint, download=False)
                 longest = stretch(settings, checkpoint, model).longest
                 self._wanted_context = min(settings.ctx_size or longest, longest)
                 self._outcomes[name] = plan_model(settings, checkpoint, model, self._machine)

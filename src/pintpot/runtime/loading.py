@@ -7,7 +7,7 @@ from pintpot import backends, vision
 from pintpot.formats.checkpoint import Checkpoint, Tensor, fill
 from pintpot.formats.files import files_under, read_in
 from pintpot.formats.mapped_file import Watch
-from pintpot.hub import resolve_model
+from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
 from pintpot.ops import Model
 from pintpot.plan import Plan, tower
@@ -48,6 +48,7 @@ def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
     machine = this_machine(settings)
     checkpoint = open_headers(path)  # nothing is copied until it is known to fit
     model = load_model(checkpoint)
+    checkpoint = with_mtp(settings, checkpoint, download=True)
     found = tower.find(settings, checkpoint, download=True)
 
     def plan_with(given: Settings) -> Plan:
@@ -110,7 +111,8 @@ def _bring_in(checkpoint: Checkpoint, plan: Plan) -> tuple[Checkpoint, Checkpoin
 def _runs_as_stored(checkpoint: Checkpoint, plan: Plan) -> bool:
     """Whether the CPU runs all of the file, unchanged. A folder may hold a vision tower too."""
     is_all_used = checkpoint.path.is_file() and plan.has_mtp == has_mtp(checkpoint)
-    return is_all_used and checkpoint.mappable and not (plan.placement or plan.repacked)
+    is_joined = checkpoint.mtp_file or any(each.deferred for each in checkpoint.tensors.values())
+    return is_all_used and not (is_joined or plan.placement or plan.repacked)
 
 
 def _repacked(tensors: list[Tensor], plan: Plan) -> dict[str, Tensor]:

@@ -12,14 +12,14 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf_file import SHARD_NAME
 from pintpot.formats.tower_file import INDEX, open_folder_tower, open_mmproj, tower_shards
 from pintpot.hub.download import RemoteFile
-from pintpot.hub.locate import hub_name
+from pintpot.hub.files import name_words
+from pintpot.hub.locate import repository_of
 from pintpot.hub.preview import hollow_folder, hollow_gguf, write_hollow
 from pintpot.hub.repository import Listing, fetch_file, find_file, find_or_list, saved_listing
 from pintpot.settings import names_a_hub_file
 
 # Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.
 _PRECISIONS = ("f16", "bf16", "q8_0", "f32")
-_SAYS_NOTHING = re.compile(r"mmproj|model|gguf|\b(b?fp?16|fp?32|q8_0)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def nearby_sources(model: str, checkpoint: Checkpoint) -> Iterator[Source]:
         files = (str(file) for folder in folders for file in folder.glob("*"))
         for name, doubtful in _ranked(files, checkpoint):
             yield Source(name, partial(open_mmproj, Path(name)), doubtful=doubtful)
-    if hub := _repository(model):
+    if hub := repository_of(model):
         repo, listing = hub
         if checkpoint.path.suffix.lower() != ".gguf":
             yield Source(repo, partial(_preview_folder, repo, listing))
@@ -71,27 +71,15 @@ def nearby_sources(model: str, checkpoint: Checkpoint) -> Iterator[Source]:
 
 def _ranked(names: Iterable[str], checkpoint: Checkpoint) -> list[tuple[str, bool]]:
     """The mmproj files, each with whether its name has words that the model's names lack."""
-    known = _words(f"{checkpoint.path.name} {checkpoint.name}")
+    known = name_words(f"{checkpoint.path.name} {checkpoint.name}")
     ranks = {}
     for name in names:
         base = PurePath(name).name.lower()
         if "mmproj" in base and base.endswith(".gguf") and not base.startswith("."):
-            words, kinds = _words(base), re.findall(r"b?f16|f32|q8_0", base)
+            words, kinds = name_words(base), re.findall(r"b?f16|f32|q8_0", base)
             precision = _PRECISIONS.index(kinds[-1]) if kinds else len(_PRECISIONS)
             ranks[name] = len(words - known), -len(words & known), precision, name
     return [(name, ranks[name][0] > 0) for name in sorted(ranks, key=ranks.__getitem__)]
-
-
-def _words(name: str) -> set[str]:
-    return set(re.findall(r"[a-z0-9]+(?:\.\d+)?", _SAYS_NOTHING.sub(" ", name.lower())))
-
-
-def _repository(model: str) -> tuple[str, Listing] | None:
-    hub = hub_name(model)
-    if hub is None:
-        return None
-    listing = saved_listing(hub[0]) or find_or_list(*hub)
-    return (hub[0], listing) if isinstance(listing, Listing) else None
 
 
 def _on_hub(repo: str, listing: Listing, file: RemoteFile) -> Source:
