@@ -67,6 +67,16 @@ def test_calibration_sees_the_inputs_of_a_whole_forward_pass(folder, model_type)
     np.testing.assert_allclose(found.matrices[name].squares, watched.squares, rtol=1e-3)
 
 
+def test_a_merged_matrixs_inputs_are_those_of_its_parts(tmp_path):
+    wholes = {"blk.0.attn_qkv_gate": 1, "blk.0.ssm_beta_alpha": 2, "blk.3.attn_qkv": 3}
+    means = {f"{name}.weight": np.full(256, mean) for name, mean in wholes.items()}
+    importance = read_importance(write_dat(tmp_path / "a.dat", means))
+    parts = ("0.attn_qkv", "0.attn_gate", "0.ssm_alpha", "3.attn_q", "3.attn_v")
+    found = [importance.find(f"blk.{part}.weight").squares[0, 0] for part in parts]
+    assert [each / found[0] for each in found] == [1, 1, 2, 3, 3]
+    assert importance.find("blk.0.ssm_out.weight") is None
+
+
 def test_a_text_as_people_save_it(quantize, folder, tmp_path):
     words = "One line, and then another.\n" * 4
     (tmp_path / "a.txt").write_text(words)

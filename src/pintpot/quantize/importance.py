@@ -22,6 +22,7 @@ from pintpot.formats.gguf_header import parse_header
 from pintpot.formats.gguf_metadata import Metadata, pack
 from pintpot.formats.gguf_writer import Entry, GgufLayout
 from pintpot.formats.quants import dequantize
+from pintpot.models.merged import PARTS
 
 CHUNK_TOKENS = 512
 
@@ -46,8 +47,11 @@ class Importance:
     matrices: dict[str, Activity]
 
     def find(self, name: str) -> Activity | None:
+        """A matrix that llama.cpp ran merged with others had the same inputs as they."""
         fused = name.replace("gate_exps", "gate_up_exps").replace("n_up_exps", "n_gate_up_exps")
-        return self.matrices.get(name) or self.matrices.get(fused)
+        layer, _, role = name.removesuffix(".weight").rpartition(".")
+        wholes = [f"{layer}.{whole}.weight" for whole, parts in PARTS.items() if role in parts]
+        return next(filter(None, map(self.matrices.get, [name, fused, *wholes])), None)
 
     def costs(self, name: str, shape: tuple[int, ...]) -> Floats | None:
         """[experts, columns]: what an error in each column costs, around 1."""
