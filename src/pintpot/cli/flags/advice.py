@@ -24,13 +24,6 @@ def review(written: Mapping[str, Any], launch: Launch, is_divided: bool) -> list
     return [*notes, *_paths(written, launch), *_waste(adapted.values, written, is_divided)]
 
 
-def divides_context(launch: Launch) -> bool:
-    """Whether its -c is for all requests together."""
-    given = [*launch.words, *launch.environ, *(key for key, _ in launch.keys + launch.defaults)]
-    shares = any(re.fullmatch(r"(?i)(-*|llama_arg_)(kvu|kv.unified)", name) for name in given)
-    return launch.server == "llama.cpp" and not shares
-
-
 def _paths(written: Mapping[str, Any], launch: Launch) -> Iterator[str]:
     if "config" in written:
         yield f"The settings in {written['config']} are not shown: import reads one file."
