@@ -1,6 +1,7 @@
 """Launch files as people keep them. The expected values are model-labelled."""
 
 import json
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -86,7 +87,7 @@ def test_notes(imported, name, note):
         ("-ngl 20", "leaves whole layers"),
         ("-ctk q4_0 -ctv q8_0", "swap the two"),
         ("-ctk planar3", "pintpot will refuse this: --cache-type-k"),
-        ("--ctx-sise 9", "'--ctx-sise 9' is unknown, and is left out. Did you mean --ctx-size?"),
+        ("--ctx-sise 9", "'--ctx-sise' is unknown, and is left out. Did you mean --ctx-size?"),
         ("-c lots", "-c takes a whole number, not 'lots'. It is left out."),
         ("--port $PORT -c 9", "PORT is not set in the file"),
         ("--alias 'a", "never closed"),
@@ -123,10 +124,100 @@ def test_what_is_wrong_or_wasteful_is_a_note_and_no_failure(imported, flags, not
         "[Container]\nImage=x/llama.cpp:server\nExec=-m q.gguf \\\n -c 9\n[Service]\nNice=1",
         "[Container]\nImage=a\nEnvironment=LLAMA_ARG_MODEL=q.gguf LLAMA_ARG_CTX_SIZE=9",
         "VERSION = 1\n[q]\nMODEL = q.gguf\nC = 9",
+        "My flags:\n```\n-m q.gguf -c 9\n```",
+        "My flags:\n\n> -m q.gguf\n> -c 9\n\nIt's quick.",
+        "```\nllama-server -m q.gguf\n```\nand for long files:\n```\n-c 9\n```",
+        "```\n-c 9\n```\ngoes after\n```\nllama-server -m q.gguf\n```",
+        "The model:\n```\n-m q.gguf\n```\nThe rest:\n```\n-c 9\n```",
+        "I use `llama-server -c 9` with:\n```\n-m q.gguf\n```",
+        "```\nllama-server -m q.gguf -c 9\n```\nDocker needs\n```\n--gpus all\n```",
+        "- --model q.gguf\n- -c 9",
+        '["-m", "q.gguf", "-c", "9"]',
+        "ARGS=(\n  -m q.gguf\n  -c 9\n)",
+        'LLAMA_FLAGS="-m q.gguf -c 9"',
+        '$flags = @("-m", "q.gguf", "-c", "9")',
     ],
 )
 def test_one_command_said_many_ways(imported, text):
     assert imported(text)["settings"] == {"model": "q.gguf", "ctx_size": 9}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "command:\n  - -c\n  - '9'\n  - --temp\n  - '1'",
+        "args: [-c, 9, --temp, 1]",
+        "services:\n  llm:\n    build: .\n    command: -c 9 --temp 1",
+    ],
+)
+def test_flags_alone_in_yaml(imported, text):
+    assert imported(text)["settings"] == {"ctx_size": 9, "temperature": 1}
+
+
+def test_a_block_of_flags_is_mentioned_once(imported):
+    assert imported("Mine:\n```\n-m q.gguf\n```")["notes"] == []
+    joined = imported("```\nllama-server -m q.gguf\n```\nAdd\n```\n--temp 1\n```")
+    assert joined["notes"] == ["The block of flags at line 6 is included."]
+
+
+@pytest.mark.parametrize(
+    "first", ["```\nllama-server -m a.gguf\n```", "`llama-server -m a.gguf`\n\n"]
+)
+def test_a_block_with_a_model_of_its_own_is_another_choice(imported, first):
+    text = f"{first}\nor else\n```\n-m b.gguf -c 9\n```"
+    assert imported(text)["settings"] == {"model": "a.gguf"}
+    assert imported(text, "--pick", 6)["settings"] == {"model": "b.gguf", "ctx_size": 9}
+
+
+@pytest.mark.parametrize(
+    ("text", "context"),
+    [
+        ("llama-server -c 524288 -np 2", 262144),
+        ("llama-server -c 524288 -np 4", 262144),  # any one of them may use more than its quarter
+        ("llama-server -c 1048576 -np 2 --rope-scaling yarn --rope-scale 2", 524288),
+        ("llama-server -c 524288 -np 2 -kvu -no-kvu", 262144),
+        ("LLAMA_ARG_KV_UNIFIED=0 LLAMA_ARG_CTX_SIZE=524288 llama-server -np 2", 262144),
+        ("[q]\nmodel = q.gguf\nc = 524288\nnp = 2\nkv-unified = false", 262144),
+        ("llama-server -c 524288", 524288),
+        ("llama-server -c 524288 -np 2 -kvu", 524288),
+        ("llama-server --kv-unified-per-slot 524288 -np 2", 524288),
+        ("--max-model-len 524288 --max-num-seqs 2", 524288),
+        ("pintpot serve -c 524288 -np 2", 524288),
+    ],
+)
+def test_a_context_that_was_divided_does_not_switch_yarn_on(imported, text, context):
+    result = imported(text)
+    assert f"--ctx-size {context}" in result["command"]
+    assert ("so it becomes" in notes_of(result)) == (str(context) not in text)
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ('llama-server -m "$MODEL" -c 9', "--model|a b|--ctx-size|9"),
+        ("llama-server $EXTRA -m $MODEL $EXTRA", "--model|a b"),
+        ("M=$DIR/'$x'.gguf\nllama-server --model=$M", "--model|/d/$x.gguf"),
+        ("llama-server -m %MODEL% --api-key %KEY%", "--model|a b|--api-key|k"),
+        ('vllm serve "$MODEL" --port $PORT', "--model|a b"),
+        ("docker run $EXTRA llama.cpp:server -m /m/$MODEL", "--model|/m/a b"),
+        ("vllm serve $EXTRA q", "--model|q"),
+        ("services: {a: {image: llama.cpp, environment: [LLAMA_ARG_MODEL=$MODEL]}}", "--model|a b"),
+    ],
+)
+def test_a_name_keeps_a_variable_that_the_file_does_not_set(imported, text, words):
+    script = 'pintpot() { shift; IFS="|"; printf %s "$*"; }\n' + imported(text)["command"]
+    given = {"MODEL": "a b", "DIR": "/d", "KEY": "k", "EXTRA": "--oops"}
+    ran = subprocess.run(["/bin/sh", "-c", script], env=given, capture_output=True, text=True)
+    assert ran.stdout == words
+
+
+def test_a_variable_that_is_kept_is_said_to_be(imported):
+    result = imported('CUDA_VISIBLE_DEVICES=$GPU llama-server -m "$MODEL"')
+    assert result["settings"] == {"model": "${MODEL}"}
+    assert result["command"].startswith('CUDA_VISIBLE_DEVICES="${GPU}" pintpot')
+    assert "$MODEL is not set in the file, so the command keeps it." in result["notes"]
+    assert "empty" not in notes_of(result)
+    assert "No model is named" in notes_of(imported('llama-server -m "" -c 9'))
 
 
 def test_a_context_may_have_its_thousands_marked(imported):

@@ -9,7 +9,7 @@ import pytest
 
 from pintpot import LLM
 from pintpot.cli import main
-from pintpot.errors import ModelError
+from pintpot.errors import ModelError, PintpotError
 from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
 from pintpot.plan import plan_for
@@ -35,7 +35,7 @@ def attached(path, **fields):
 
 
 def plan(path, **fields):
-    return plan_for(Settings(str(path), device="cpu", ctx_size=256, **fields))
+    return plan_for(Settings(str(path), device="cpu", ctx_size=256, ram=8 << 30, **fields))
 
 
 def assert_same_weights(found, expected):
@@ -81,7 +81,7 @@ def test_writing_to_the_file_is_noticed(whole, model):
     file = mtp_alone(whole, model.with_name("mtp-Q4_0.gguf"))
     with LLM(str(model), device="cpu", ctx_size=256, spec_type="mtp") as llm:
         os.truncate(file, 100)
-        with pytest.raises(ModelError, match=r"mtp-Q4_0\.gguf was cut short"):
+        with pytest.raises(PintpotError, match=r"mtp-Q4_0\.gguf was cut short"):
             llm.generate([5, 6, 7], max_tokens=6)
 
 
@@ -125,7 +125,7 @@ def test_the_flag_and_the_exports(whole, model, tmp_path, capsys):
     file = mtp_alone(whole, tmp_path / "elsewhere" / "Tiny-MTP-only.gguf")
     flags = ["-m", str(model), "-md", str(file), "--device", "cpu", "-c", "256"]
     assert main(["export", "compose", *flags]) == 0
-    assert f"{file}:{file}" in capsys.readouterr().out
+    assert f'"{file}", read_only: true' in capsys.readouterr().out
     assert main(["export", "llama.cpp", *flags, "--spec-type", "draft-mtp"]) == 0
     assert f"--spec-draft-model {file}" in capsys.readouterr().out
     assert main(["plan", "-m", str(model), "-md", "dflash-Tiny.gguf", "--device", "cpu"]) == 0

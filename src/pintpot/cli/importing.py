@@ -4,21 +4,24 @@ import argparse
 import json
 import re
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pintpot.cli.flags import SERVE_GROUPS, lookup
-from pintpot.cli.flags.advice import WHOLE_CONTEXT, divides_context, review
-from pintpot.cli.flags.reading import Reading, shown
+from pintpot.cli.flags import SERVE_GROUPS, lookup, values
+from pintpot.cli.flags.advice import WHOLE_CONTEXT, review
+from pintpot.cli.flags.reading import Reading, flag_name, shown
 from pintpot.cli.flags.writing import flags_for
 from pintpot.cli.streams import notice, output, read_text
+from pintpot.cli.unset_variables import CARDS, kept_in_names, spelt
 from pintpot.errors import SettingsError
-from pintpot.plan.launch import MAX_BYTES, Evidence, Launch, find_launches, shell_command
+from pintpot.plan.launch import MAX_BYTES, Launch, find_launches, shell_command
 from pintpot.settings import Settings
 
 MAX_NOTES = 100
 
 _OUR_MODEL = re.compile(r"(?i)qwen.?3[._]?[56]")
+_UNIFIED = re.compile(r"(?i)(\W*|llama_arg_)(?P<no>no.)?(kvu|kv.unified)")
 
 
 @dataclass(frozen=True)
@@ -58,22 +61,20 @@ def run(_: Settings, args: argparse.Namespace) -> int:
 
 
 def import_text(text: str, file_name: str = "", pick: str | None = None) -> Imported:
-    launches = [
-        launch
-        for launch in find_launches(text, file_name)
-        if launch.evidence != Evidence.FLAGS
-        or any(lookup.by_name(word.partition("=")[0]) for word in launch.words)
-    ]
+    launches = find_launches(text, file_name, _is_known)
     if not launches:
         raise SettingsError(
             "It holds no command that starts llama-server, vLLM or pintpot, nor their flags."
         )
     launch = _choose(launches, pick)
+    others = ", ".join(other.name for other in launches if other is not launch)
+    with suppress(SettingsError):  # marks are longer than nothing, and so may pass a limit
+        marked = find_launches(text, file_name, _is_known, marks_unset=True)
+        launch = kept_in_names(launch, next((x for x in marked if x.name == launch.name), launch))
     reading = _read(launch)
-    is_divided = divides_context(launch) and not _as_one_request(reading)
+    is_divided = _divides_context(launch, reading) and not _as_one_request(reading)
     notes = list(launch.notes)
-    if len(launches) > 1 and pick is None:
-        others = ", ".join(other.name for other in launches if other is not launch)
+    if others and pick is None:
         notes.insert(0, f"This is {launch.name}. --pick chooses another: {others}.")
     notes += [f"{error} It is left out." for error in reading.errors]
     notes += [
@@ -86,12 +87,15 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
     notes = list(dict.fromkeys(notes + reading.notes + review(reading.values, launch, is_divided)))
     if len(notes) > MAX_NOTES:
         notes[MAX_NOTES:] = [f"{len(notes) - MAX_NOTES} more notes are not shown."]
-    cards = {
-        k: v for k, v in launch.environ.items() if k == "CUDA_VISIBLE_DEVICES" and v.isprintable()
-    }
+    cards = {k: v for k, v in launch.environ.items() if k == CARDS and spelt(v).isprintable()}
     flags = [*flags_for(reading.values), *(words for _, words in reading.refused)]
     command = shell_command([["pintpot", "serve"], *flags], cards)
-    return Imported(reading.values, reading.conflicts, notes, command)
+    settings = {key: spelt(x) if isinstance(x, str) else x for key, x in reading.values.items()}
+    return Imported(settings, reading.conflicts, list(map(spelt, notes)), command)
+
+
+def _is_known(word: str) -> bool:
+    return lookup.by_name(flag_name(word)) is not None
 
 
 def _choose(launches: list[Launch], pick: str | None) -> Launch:
@@ -123,6 +127,16 @@ def _read(launch: Launch) -> Reading:
     reading.cover(variables, say=True)
     reading.cover(defaults, say=False)
     return reading
+
+
+def _divides_context(launch: Launch, reading: Reading) -> bool:
+    """Whether its context is for all requests together, as llama-server's -c is by default."""
+    given = [*launch.defaults, *launch.environ.items(), *launch.keys]
+    given += [(word, "on") for word in launch.words]
+    switches = [(found, text) for name, text in given if (found := _UNIFIED.fullmatch(name))]
+    shares = any(bool(found["no"]) == (text.lower() in values.OFF) for found, text in switches[-1:])
+    is_for_one = re.search(r"(?i)max.model.len|per.slot", reading.sources.get("ctx_size", ""))
+    return launch.server == "llama.cpp" and not (shares or is_for_one)
 
 
 def _as_one_request(reading: Reading) -> bool:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from pintpot.plan.launch import shell
 from pintpot.plan.launch.containers import Container, docker_run
 from pintpot.plan.launch.limits import check_nesting
-from pintpot.plan.launch.records import Evidence, Launch, Statement, is_flag
+from pintpot.plan.launch.records import UNSET, Evidence, Launch, Statement, is_flag
 from pintpot.plan.launch.scope import Budget, Scope
 
 MENTION = re.compile(r"(?i)llama[-_ ](server|cli|completion|serve)|vllm[ .](serve|entry)|pintpot ")
@@ -92,7 +92,7 @@ def in_container(container: Container, budget: Budget, depth: int = 0) -> list[L
         image = container.image.lower()
         server = next((name for known, name in _IMAGES.items() if re.search(known, image)), None)
         if not (server or _has_telling_flag(words) or has_variables(environ)):
-            return []
+            return [] if image else found  # without one, they may still be a server's flags
         if words and words[0] in ("--server", "-s", "--run", "serve", "server"):
             words = words[1:]
         elif found and server != "vllm":
@@ -104,6 +104,10 @@ def in_container(container: Container, budget: Budget, depth: int = 0) -> list[L
     return [
         replace(x, evidence=sure, mounts=container.mounts, notes=x.notes + notes) for x in found
     ]
+
+
+def names_a_model(words: list[str]) -> bool:
+    return any(map(_MODEL_FLAG.fullmatch, words))
 
 
 def has_variables(environ: dict[str, str]) -> bool:
@@ -180,7 +184,8 @@ def _are_settings(words: list[str], environ: dict[str, str], takes_model: bool) 
     if not words:
         return has_variables(environ)
     asks = words[0] in ("-h", "--help", "--version", "--list-devices")
-    return (takes_model or is_flag(words[0])) and not asks
+    first = next((word for word in words if not UNSET.fullmatch(word)), "")
+    return (takes_model or is_flag(first)) and not asks
 
 
 def _has_telling_flag(words: list[str]) -> bool:

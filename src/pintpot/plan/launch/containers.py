@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from pintpot.plan.launch.lexer import split
-from pintpot.plan.launch.records import is_flag
+from pintpot.plan.launch.records import UNSET, is_flag
 from pintpot.plan.launch.scope import Scope
 
 # Every other option of `docker run` takes a value.
@@ -44,12 +44,12 @@ class Container:
 def docker_run(words: list[str]) -> Container:
     """`words` are those after `run`."""
     container, queue = Container(), deque(words)
-    while queue and is_flag(queue[0]):
+    while queue and (is_flag(queue[0]) or UNSET.fullmatch(queue[0])):
         word = re.sub(r"^[\u2010-\u2015\u2212]+(?=\w\w)", "--", queue.popleft())
         word = re.sub(r"^[\u2010-\u2015\u2212]", "-", word)
         word = re.sub(r"^-[dit]+(?=[evp]$)", "-", word)  # -dp 80:80
         name, equals, value = word.partition("=")
-        if _SWITCH.fullmatch(name):
+        if _SWITCH.fullmatch(name) or UNSET.fullmatch(word):
             continue
         if glued := re.fullmatch(r"(-[A-Za-z])([^=].*)", word):
             name, value = glued.groups()

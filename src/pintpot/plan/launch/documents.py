@@ -16,7 +16,7 @@ _QUOTES = str.maketrans(
 )
 _JSON_SCALAR = re.compile(r"[Tt]rue|[Ff]alse|-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?")
 _SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
-_UNSEEN = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u00ad\u200b-\u200f\u2060\ufeff]")
+_UNSEEN = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u00ad\u200b-\u200f\u2060\ufeff\ue000]")
 
 
 def tidy(text: str) -> str:

@@ -5,6 +5,8 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 
+from pintpot.plan.launch.records import UNSET
+
 Lines = Sequence[Sequence[str]]
 """A command: its program, then each flag with its value."""
 
@@ -21,8 +23,16 @@ RUN pip install --no-cache-dir "/pintpot{extra}"\
 
 def shell_command(lines: Lines, environ: Mapping[str, str]) -> str:
     """On one line, which has no backslash to lose."""
-    variables = "".join(f"{name}={shlex.quote(value)} " for name, value in environ.items())
-    return variables + " ".join(map(shlex.join, lines)) + "\n"
+    variables = "".join(f"{name}={_quoted(value)} " for name, value in environ.items())
+    return variables + " ".join(_quoted(word) for line in lines for word in line) + "\n"
+
+
+def _quoted(word: str) -> str:
+    """The shell fills in a variable that an imported file left unset, and nothing else."""
+    pieces = UNSET.split(word)
+    pieces[::2] = [shlex.quote(text) if text else "" for text in pieces[::2]]
+    pieces[1::2] = [f'"${{{name}}}"' for name in pieces[1::2]]
+    return "".join(pieces) or "''"
 
 
 def compose_file(

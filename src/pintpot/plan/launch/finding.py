@@ -1,11 +1,13 @@
 """Tells what kind of file some text is, and finds the servers that it starts."""
 
 import re
+from collections.abc import Callable
 from pathlib import PurePath
 
 from pintpot.errors import SettingsError
 from pintpot.plan.launch import (
     batch,
+    blocks,
     commands,
     images,
     powershell,
@@ -15,8 +17,9 @@ from pintpot.plan.launch import (
     yaml_files,
 )
 from pintpot.plan.launch.documents import tidy
+from pintpot.plan.launch.lexer import split
 from pintpot.plan.launch.limits import MAX_COMMANDS, MAX_WORDS, LimitError
-from pintpot.plan.launch.records import Evidence, Launch
+from pintpot.plan.launch.records import Evidence, Launch, is_flag
 from pintpot.plan.launch.scope import Budget, Scope
 
 _FENCE = re.compile(
@@ -26,7 +29,9 @@ _INLINE = re.compile(r"(?<![^ (\n])`{1,3}([^`\s][^`]{0,4000})(?<!\s)`")
 _QUOTED_POST = re.compile(r"(?m)^ {0,8}(?:> ?){1,8}")
 _UNIT = re.compile(r"(?m)^[ \t]*ExecStart[ \t]*=")
 _SURELY_YAML = re.compile(r"(?m)^(services|models|apiVersion):")
-_PERHAPS_YAML = re.compile(r"(?m)^[ \t]*(command|cmd|image|environment):|^[ \t]*- +[\"']?--?[a-z]")
+_PERHAPS_YAML = re.compile(
+    r"(?m)^[ \t]*(command|cmd|args|image|environment):|^[ \t]*(- +[\"']?|\[ *[\"'])--?[a-z]"
+)
 _POWERSHELL = re.compile(
     r"(?im)[ \t]`[ \t]*$|^[ \t]*(\$[\w:]+[ \t]*\+?=|& +[\"'$.]|Start-Process|PS [A-Z]:\\|param ?\()"
 )
@@ -35,25 +40,39 @@ _SHELL = re.compile(r"(?m)\A\s*#!.*\b(ba|z|da)?sh\b|^[ \t]*export \w+=")
 _SUFFIXES = {".ps1": "powershell", ".bat": "batch", ".cmd": "batch", ".sh": "shell"}
 
 
-def find_launches(text: str, file_name: str = "") -> list[Launch]:
-    """In the file's order. Raises SettingsError if it is broken, or past a limit."""
+def find_launches(
+    text: str,
+    file_name: str = "",
+    is_known: Callable[[str], bool] = is_flag,
+    marks_unset: bool = False,
+) -> list[Launch]:
+    """In the file's order. Raises SettingsError if it is broken, or past a limit.
+
+    Flags with no program count only if `is_known` takes one of them for a server's.
+    """
     if "\0" in text:
         raise SettingsError("It is not text. Give the script or file that starts the server.")
-    text, budget = tidy(text), Budget()
-    quoted_lines = (line for line in text.split("\n") if line.lstrip().startswith(">"))
-    if any(map(_is_command, quoted_lines)) and not _SHELL.match(text):
+    text, budget = tidy(text), Budget(marks_unset)
+    quoted = [line.lstrip("> ") for line in text.split("\n") if line.lstrip().startswith(">")]
+    if any(_is_command(line) or is_flag(line) for line in quoted) and not _SHELL.match(text):
         text = _QUOTED_POST.sub("", text)
-    found: list[Launch] = []
-    for parts, suffix in (
-        (_fenced(text), ""),
-        ([(0, len(text))], PurePath(file_name).suffix.lower()),
-        (_inline(text), ""),
-    ):
-        if not any(launch.evidence == Evidence.PROGRAM for launch in found):
-            for start, end in parts[:MAX_COMMANDS]:
-                part = "\n" * text.count("\n", 0, start) + _FENCE.sub(" ", text[start:end]) + "\n"
-                budget.spend(len(part))  # its lines keep their numbers
-                found += _read(part, suffix, budget)
+
+    def read(start: int, end: int, suffix: str = "") -> list[Launch]:
+        part = "\n" * text.count("\n", 0, start) + _FENCE.sub(" ", text[start:end]) + "\n"
+        budget.spend(len(part))  # its lines keep their numbers
+        return [
+            launch
+            for launch in _read(part, suffix, budget)
+            if launch.evidence != Evidence.FLAGS or any(map(is_known, launch.words))
+        ]
+
+    fenced = [read(*part) for part in _fenced(text)[:MAX_COMMANDS]]
+    found = blocks.joined(fenced)
+    if not _starts_a_program(found):
+        found = blocks.with_prose(found, read(0, len(text), PurePath(file_name).suffix.lower()))
+    if not _starts_a_program(found):
+        inline = [launch for part in _inline(text)[:MAX_COMMANDS] for launch in read(*part)]
+        found = blocks.with_prose(found, inline)
     best = min((launch.evidence for launch in found), default=None)
     found = [launch for launch in found if launch.evidence == best]
     if len(found) > MAX_COMMANDS:
@@ -62,6 +81,10 @@ def find_launches(text: str, file_name: str = "") -> list[Launch]:
         if len(launch.words + launch.keys + launch.defaults) + len(launch.environ) > MAX_WORDS:
             raise LimitError(f"Its command has more than {MAX_WORDS} words, which is the limit.")
     return found
+
+
+def _starts_a_program(found: list[Launch]) -> bool:
+    return any(launch.evidence == Evidence.PROGRAM for launch in found)
 
 
 def _is_command(line: str) -> bool:
@@ -124,4 +147,13 @@ def _in_script(text: str, suffix: str, budget: Budget) -> list[Launch]:
     found = commands.in_script(read(text, scope), budget, mark)
     if not found and commands.has_variables(scope.environ()):
         return [Launch("the file", environ=scope.environ(), evidence=Evidence.VARIABLES)]
-    return found
+    return found or _in_variables(scope)
+
+
+def _in_variables(scope: Scope) -> list[Launch]:
+    """Flags that are kept for a command that is not shown, as in ARGS=(-m model.gguf)."""
+    return [
+        Launch(name, words if words[1:] else split(words[0]), evidence=Evidence.FLAGS)
+        for name, words in scope.values().items()
+        if words and is_flag(words[0].lstrip())
+    ]

@@ -6,6 +6,9 @@ from enum import IntEnum
 
 _FLAG = re.compile(r"[-\u2010-\u2015\u2212]{1,2}[A-Za-z]")
 
+UNSET = re.compile("\ue000([A-Za-z0-9_]+)\ue001")
+"""Marks where a variable was used that the file does not set. Text has no such characters."""
+
 
 class Evidence(IntEnum):
     """Why some words are taken for a server's. Only a file's best kind counts."""
@@ -40,6 +43,14 @@ class Launch:
     evidence: Evidence = Evidence.PROGRAM
     mounts: dict[str, str] = field(default_factory=dict)  # a container's paths, to its host's
     notes: list[str] = field(default_factory=list)
+
+
+def unset(name: str) -> str:
+    return f"\ue000{name}\ue001"
+
+
+def unset_note(name: str) -> str:
+    return f"{name} is not set in the file, so it counts as empty."
 
 
 def is_flag(word: str) -> bool:

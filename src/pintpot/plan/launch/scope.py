@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from pintpot.plan.launch.limits import check_expanded, check_nesting
-from pintpot.plan.launch.records import is_for_server
+from pintpot.plan.launch.records import UNSET, is_for_server, unset, unset_note
 
 _NAME = re.compile(r"\$([A-Za-z_]\w*|[0-9@*])", re.ASCII)
 _BRACED = re.compile(r"(\w+|[@*])(\[[@*]\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
@@ -24,7 +24,8 @@ _OPERATORS: dict[type, Callable[[int, int], int]] = {
 class Budget:
     """Counts all that one file expands to, because ten lines can double a value ten times."""
 
-    def __init__(self) -> None:
+    def __init__(self, marks_unset: bool = False) -> None:
+        self.marks_unset = marks_unset  # or else such a variable is empty
         self._spent = 0
 
     def spend(self, characters: int) -> None:
@@ -79,14 +80,17 @@ class Scope:
             if key == "PWD":
                 return ["."]
             if name[0].isalpha():  # a script's own arguments are usually none
-                self.note(f"{name} is not set in the file, so it counts as empty.")
-            return []
+                self.note(unset_note(name))
+            return [unset(name)] if self.budget.marks_unset and UNSET.fullmatch(unset(name)) else []
         self._notes += self._doubts.get(key, [])
         self.budget.spend(sum(len(word) + 1 for word in self._values[key]))
         return self._values[key]
 
     def text(self, name: str) -> str:
         return " ".join(self.words(name))
+
+    def values(self) -> dict[str, list[str]]:
+        return dict(self._values)
 
     def environ(self) -> dict[str, str]:
         """The variables that a server would read."""
