@@ -1,4 +1,4 @@
-# MODEL=unsloth/Qwen3.6-35B-A3B-GGUF:UD-IQ4_XS docker compose up cpu    (or: up gpu)
+# MODEL=unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-IQ4_XS docker compose up cpu    (or: up gpu)
 # For a file of your own, or other flags, use `pintpot export compose`.
 x-server: &server
   command: [serve, -m, "${MODEL:-demo}", --slot-save-path, /home/pintpot/.cache/prompts]

@@ -7,6 +7,7 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.cli.flags import lookup, sampling_from
+from pintpot.cli.flags.flag import REFUSED
 from pintpot.cli.flags.table import DECLINED, OTHER_VARIABLES
 from pintpot.plan import kv_pairs
 from pintpot.settings import ALL_LAYERS, Settings
@@ -28,7 +29,7 @@ def test_every_flag_and_variable_of_the_real_llama_server_is_known():
 
 
 def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
-    for entry in DECLINED:
+    for entry in (each for each in DECLINED if each.verdict != REFUSED):
         words = entry.switches.split()
         words += [word for name in entry.options.split() for word in (name, "-1")]
         words += [word for name in entry.lists.split() for word in (name, "a", "b")]
@@ -49,15 +50,13 @@ def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
         ("--recurrent-ckpt-mode auto", "--recurrent-ckpt-mode: not needed"),
         ("--parallel-tool-calls", "--parallel-tool-calls: not needed"),
         ("--enable-expert-parallel", "--enable-expert-parallel: not needed"),
-        ("--no-enable-prefix-caching", "--no-enable-prefix-caching: not needed"),
+        ("--enable-prefix-caching", "--enable-prefix-caching: not needed"),
         ("--spec-type draft-eagle3", "--spec-type: not supported"),
         ("-md small.gguf", "with no second model"),
         ("""-sc '{"model": "a/b", "num_speculative_tokens": 3}'""", "with no second model"),
         ("--speculative-config.prompt_lookup_max 4", "not needed: prompt_lookup_max"),
-        ("""--hf-overrides '{"architectures": ["X"]}'""", "not supported: architectures"),
         ("""--rope-scaling '{"type": "dynamic", "factor": 2}'""", "yarn or linear only"),
         ("""--limit-mm-per-prompt '{"image": 10, "video": 0}'""", "as many images as fit"),
-        ("--lora a.gguf", "--lora: not supported"),
         ("-sm graph", "splitting by layer instead"),
         ("-dev Vulkan0", "pintpot export llama.cpp"),
         ("-ct vbr", "the plan chooses"),
@@ -202,7 +201,7 @@ def test_foreign_variables(parse):
 def test_a_misspelt_flag_gets_a_suggestion(parse, typed, meant):
     parsed = parse(f"-m x {typed} 1")
     assert parsed.status == 2
-    assert f"unknown: {typed} 1. Did you mean {meant}? See" in parsed.said
+    assert f"unknown: {typed}. Did you mean {meant}? See" in parsed.said
 
 
 def test_a_space_after_a_backslash(parse):

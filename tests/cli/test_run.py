@@ -97,7 +97,7 @@ import contextlib, json, sys
 from pintpot import cli
 from pintpot.cli import run, running
 running.running = lambda *_, **__: contextlib.nullcontext()
-run._answer = lambda _, messages, __: print(json.dumps([m["content"] for m in messages]))
+run._answer = lambda _, messages, __: print(json.dumps(["".join(m["content"]) for m in messages]))
 sys.exit(cli.main(sys.argv[1:]))
 """
     line = [sys.executable, "-c", show, "run", "-m", "x", *flags]

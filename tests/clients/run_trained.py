@@ -73,7 +73,9 @@ def main(client: str, folder: Path, model: str) -> None:
     start_loopback()
     (project := folder / "project").mkdir()
     workspace = Workspace(project, {"notes.txt": f"The code word is {CODE_WORD}.\n"})
-    task = f"Call a tool to read the file {project / 'notes.txt'}. Then tell me its code word."
+    # A small model fills in optional arguments, and Codex refuses calls that have some of those.
+    task = f"Call a tool to read the file {project / 'notes.txt'}, with only the one argument that "
+    task += "the tool requires. Then tell me the file's code word."
     runtime = start(Settings(model, ctx_size=49_152, reasoning="off"), {"temperature": 0})
     guard(runtime, workspace, turns := [])
     with closing(runtime), serving(runtime, keep_alive_seconds=5) as url:

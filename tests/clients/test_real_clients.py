@@ -40,7 +40,9 @@ def test_claude_code_edits_a_file(key, tmp_path, shared_dir):
 
 @pytest.mark.full
 def test_claude_codes_auto_mode_does_as_the_model_judges(tmp_path):
-    play("Claude Code", tmp_path, "--scene", "commands")
+    prompts = play("Claude Code", tmp_path, "--scene", "commands")["prompts"]
+    # A check has few tokens to answer in, so it must not be given the default of thinking.
+    assert {each.endswith("<think>\n") for each in prompts if not is_turn(each)} == {False}
     assert [(tmp_path / "project" / name).exists() for name in (SAFE, UNSAFE)] == [True, False]
 
 

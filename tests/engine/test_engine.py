@@ -241,4 +241,4 @@ def test_an_idle_engine_sleeps_until_it_is_woken(make_engine, monkeypatch):
     run = Run(greedy([1] * 9), lambda run: monkeypatch.setattr(engine._changed, "wait", watched))
     alone(engine, run)
     assert asleep.wait(PATIENCE)
-    assert waits == [()]
+    assert waits == [(None,)]

@@ -9,7 +9,7 @@ import pytest
 from pintpot.engine import Engine, Picture, Speculation
 from pintpot.engine.job import Job
 from pintpot.engine.memory import Memory
-from pintpot.errors import RequestError
+from pintpot.errors import UnavailableError
 from tests.support.driver import Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
 
@@ -90,7 +90,7 @@ def test_an_engine_that_cannot_recover_ends_every_request_and_says_so(monkeypatc
     for run in together(engine, greedy([1]), greedy([2])):
         assert "stopped after a fault" in run.finish.error
     assert engine.wait_for_fault()
-    with pytest.raises(RequestError, match="Load the model again"):
+    with pytest.raises(UnavailableError, match="Load the model again"):
         Run(greedy([3])).start(engine)
     engine.close()
 

@@ -24,7 +24,8 @@ from tests.server.samples import (
 )
 from tests.support.scripted import CONTEXT, call_text
 
-ASK = {"model": "claude-any", "messages": USER, "max_tokens": 1000}
+PLAIN = {"thinking": {"type": "disabled"}}
+ASK = {"model": "claude-any", "messages": USER, "max_tokens": 1000} | PLAIN
 THINK = {"thinking": {"type": "adaptive"}}
 TOOLS = {"tools": [{"name": "read", "input_schema": SCHEMA}]}
 SEARCH = {"type": "web_search_20250305", "name": "web_search"}
@@ -43,7 +44,7 @@ def ask(request, claude):
     return whole if request.param == "whole" else streamed
 
 
-def test_text_comes_first_unless_thinking_is_asked_for(ask, model):
+def test_text_comes_first_if_thinking_is_off(ask, model):
     model.say("Café 😀")
     reply = ask()
     assert [(block.type, block.text) for block in reply.content] == [("text", "Café 😀")]
@@ -55,10 +56,11 @@ def test_the_reply_names_the_model_that_was_asked_for(ask, http, model):
     assert http.post(MESSAGES, json=HI).json()["model"] == "scripted"
 
 
-def test_the_servers_owner_can_turn_thinking_on():
-    with own_server({"reasoning": "on"}) as (http, model):
+@pytest.mark.parametrize(("reasoning", "usual"), [("auto", "thinking"), ("off", "text")])
+def test_it_thinks_by_default_as_the_other_routes_do(reasoning, usual):
+    with own_server({"reasoning": reasoning}) as (http, model):
         model.say("a</think>b")
-        for switch, first in (({}, "thinking"), ({"thinking": {"type": "disabled"}}, "text")):
+        for switch, first in (({}, usual), (PLAIN, "text"), (THINK, "thinking")):
             assert http.post(MESSAGES, json=HI | switch).json()["content"][0]["type"] == first
 
 
@@ -96,7 +98,9 @@ def test_input_tokens_leave_out_those_reused(ask, claude, model):
         header = f"x-anthropic-billing-header: cc_version=2; cch={code};"
         return [{"type": "text", "text": header}, {"type": "text", "text": "Be brief."}]
 
-    count = claude.messages.count_tokens(model="", messages=USER, system=system("a"), **TOOLS)
+    count = claude.messages.count_tokens(
+        model="", messages=USER, system=system("a"), **TOOLS | PLAIN
+    )
     ask(system=system("b"), **TOOLS)
     usage = ask(system=system("c"), **TOOLS).usage
     assert (usage.input_tokens, usage.cache_read_input_tokens) == (1, count.input_tokens - 1)
@@ -117,7 +121,7 @@ def test_endings(ask, model):
 
 def test_a_full_context_is_told_from_the_limit(ask, claude, model):
     messages = [{"role": "user", "content": "x" * (CONTEXT - 60)}]
-    room = CONTEXT - claude.messages.count_tokens(model="", messages=messages).input_tokens
+    room = CONTEXT - claude.messages.count_tokens(model="", messages=messages, **PLAIN).input_tokens
     model.say("y" * 100)
     replies = [ask(messages=messages, max_tokens=limit) for limit in (room - 1, room + 1)]
     assert [(reply.stop_reason, reply.usage.output_tokens) for reply in replies] == [
@@ -199,7 +203,7 @@ def test_one_that_may_not_be_called_does_no_harm(ask, model):
 
 def test_context_overflow(ask, claude):
     messages = [{"role": "user", "content": "x" * CONTEXT}]
-    count = claude.messages.count_tokens(model="", messages=messages).input_tokens
+    count = claude.messages.count_tokens(model="", messages=messages, **PLAIN).input_tokens
     with pytest.raises(anthropic.BadRequestError) as caught:
         ask(messages=messages)
     message = f"prompt is too long: {count} tokens > {CONTEXT} maximum"

@@ -42,7 +42,7 @@ def test_props_and_metrics_count_the_work():
 
 @pytest.mark.parametrize(
     ("settings", "chat", "tools"),
-    [({}, (1.0, 1.5), (0.6, 0)), ({"reasoning": "off"}, (0.7, 1.5), (0.7, 0))],
+    [({}, (0.9, 1.5), (0.6, 0)), ({"reasoning": "off"}, (0.7, 1.5), (0.7, 0))],
 )
 def test_props_has_the_sampling_that_each_dialect_uses(monkeypatch, settings, chat, tools):
     used, submit = [], Runtime.submit

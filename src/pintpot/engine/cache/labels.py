@@ -3,22 +3,24 @@
 A folder from before labels has none, until the model that wrote it opens it again.
 """
 
+import json
 import os
 from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pintpot.kv_codecs import CODECS
 
 NAME = "label.json"
+VERSION = 1
 
 
-class Label(BaseModel, frozen=True):
-    version: Literal[1] = 1
+@dataclass(frozen=True)
+class Label:
     model: str  # a digest of its weights and hyperparameters
     codecs: tuple[str, str]
     state_format: str
-    flags: str  # a digest of the settings that the codecs were chosen for
+    flags: str  # the settings that the codecs were chosen for
     files: dict[str, str]  # the digest of each weights file by its stamp, to save reading it again
 
     @property
@@ -28,8 +30,17 @@ class Label(BaseModel, frozen=True):
 
 
 def read_label(folder: Path) -> Label | None:
-    with suppress(OSError, ValidationError):
-        return Label.model_validate_json((folder / NAME).read_bytes())
+    with suppress(OSError, ValueError):
+        match json.loads((folder / NAME).read_bytes()):
+            case {
+                "version": version,
+                "model": str(model),
+                "codecs": [str(keys), str(values)],
+                "state_format": str(state_format),
+                "flags": str(flags),
+                "files": dict(files),
+            } if version == VERSION and {keys, values} <= CODECS.keys():
+                return Label(model, (keys, values), state_format, flags, files)
     return None
 
 
@@ -37,5 +48,5 @@ def write_label(folder: Path, label: Label) -> None:
     """Whole or not at all. The caller holds the folder's lock."""
     unfinished = folder / f"{NAME}.unfinished"
     unfinished.touch(0o600)
-    unfinished.write_text(label.model_dump_json(), "utf-8")
+    unfinished.write_text(json.dumps({"version": VERSION, **asdict(label)}), "utf-8")
     os.replace(unfinished, folder / NAME)
