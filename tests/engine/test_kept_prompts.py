@@ -5,7 +5,7 @@ import shutil
 import signal
 import stat
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import httpx
 import pytest
@@ -21,10 +21,12 @@ from pintpot.runtime.unlabelled_prompts import fingerprint
 from pintpot.settings import Settings
 from tests.support.command import served
 from tests.support.driver import alone, greedy
+from tests.support.layouts import mtp_alone, without_mtp
 from tests.support.released import as_first_released
 
 PROMPT = list(range(5, 75))
 SMALL = {"device": "cpu", "ctx_size": 6144, "ubatch_size": 64, "parallel": 1, "threads": 1}
+F16 = {"cache_type_k": "f16", "cache_type_v": "f16"}
 Q8_0 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
 
 
@@ -95,6 +97,19 @@ def test_a_released_cache_with_no_rotation_opens(model, reused, tmp_path, monkey
         reused(**Q8_0, k_cache_hadamard=False, v_cache_hadamard=False)
     assert reused(**flags) == reused(**flags) == 69
     assert reused(**Q8_0, k_cache_hadamard=True, v_cache_hadamard=True) == 0
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_an_mtp_file_that_turns_up_keeps_the_prompts(
+    standin, reused, tmp_path, monkeypatch, released
+):
+    (folder := tmp_path / "own").mkdir()
+    path = without_mtp(standin(mtp=True), folder / "Tiny.gguf")
+    name = folder_name(f"{fingerprint(open_checkpoint(path))} f16 f16 cpu-1")
+    with as_first_released(monkeypatch, tmp_path / "cache", name) if released else nullcontext():
+        assert reused(path, **F16) == 0
+    mtp_alone(standin(mtp=True), folder / "mtp-Tiny.gguf", True)
+    assert reused(path, **F16, spec_type="mtp") == 69
 
 
 def wait_until(condition):

@@ -234,6 +234,17 @@ def test_docker_compose_reads_the_export(cli, model, tmp_path, vram):
     assert binds == {str(model): True, str(cache): None}
 
 
+def test_a_service_keeps_its_prompts_in_its_own_cache_folder(cli, model, monkeypatch, tmp_path):
+    monkeypatch.delenv("PINTPOT_CACHE", raising=False)
+    texts = [exported(cli, target, "-m", model, *MACHINE) for target in ("compose", "systemd")]
+    assert not any(flag in text for text in texts for flag in ("--slot-save", "--cache-disk"))
+    assert "- cache:/root/.cache" in texts[0]
+
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    for target in ("compose", "systemd"):
+        assert str(tmp_path) in exported(cli, target, "-m", model, *MACHINE)
+
+
 def test_a_folder_of_links_is_mounted_with_what_they_lead_to(cli, model, tmp_path):
     (tmp_path / "q.gguf").symlink_to(model)
     (launch,) = find_launches(exported(cli, "compose", "-m", tmp_path, *MACHINE))

@@ -12,6 +12,7 @@ from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.kv_codecs import CODECS
+from pintpot.models.attaching import MTP_SIZES
 from pintpot.plan import Plan, kv_pairs
 from pintpot.plan.kv_pairs import Pair
 from pintpot.plan.stretching import with_rope
@@ -35,8 +36,10 @@ class _Saved:
         found = folders.list_folders(root)
         known = {k: v for label in found.values() if label for k, v in label.files.items()}
         self._files = {_stamp(file): _identify(file, known) for file in checkpoint.files}
-        described = [*self._files.values()], sorted(checkpoint.hyperparameters.items())
-        self._model = hashlib.sha256(repr(described).encode()).hexdigest()
+        # A folder serves with any MTP layer or none, since that can only change drafts.
+        own = [file.digest for file in checkpoint.files if file.path != checkpoint.mtp_file]
+        sizes = sorted(x for x in checkpoint.hyperparameters.items() if x[0] not in MTP_SIZES)
+        self._model = hashlib.sha256(repr((own, sizes)).encode()).hexdigest()
         self.flags = repr([getattr(given, name) for name in (*_CHOOSING_CODECS, *_ROTATING)])
         if unlabelled := [folder for folder, label in found.items() if not label]:
             for folder, codecs, state_format in recognise(unlabelled, checkpoint):

@@ -11,7 +11,9 @@ from pathlib import Path
 
 from pintpot.engine.cache.folder import folder_name
 from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
+from pintpot.formats.gguf_file import open_gguf
 from pintpot.kv_codecs import CODECS
+from pintpot.models.attaching import MTP_SIZES
 from pintpot.plan.kv_pairs import Pair
 
 SAMPLE_BYTES = 256
@@ -33,7 +35,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     path = checkpoint.path
     siblings = path.glob("*.safetensors") if path.is_dir() else _shards(path)
     stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(siblings)]
-    checkpoint = _trunk(checkpoint) if path.is_dir() else checkpoint
+    checkpoint = _trunk(checkpoint) if path.is_dir() else _as_stored(checkpoint)
     described = stamps, checkpoint.architecture, sorted(checkpoint.hyperparameters.items())
     digest = hashlib.sha256(repr(described).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
@@ -49,6 +51,14 @@ def _sample(tensor: Tensor) -> bytes:
     with filled([tensor]):
         middle_row = tensor.data[tuple(size // 2 for size in tensor.data.shape[:-1])]
         return bytes(middle_row[:SAMPLE_BYTES].tobytes())
+
+
+def _as_stored(checkpoint: Checkpoint) -> Checkpoint:
+    """A GGUF without any MTP layer that was attached to it. It keeps its RoPE settings."""
+    stored = open_gguf(checkpoint.path, mapped=True)
+    sizes = {key: x for key, x in checkpoint.hyperparameters.items() if key not in MTP_SIZES}
+    sizes |= {key: x for key, x in stored.hyperparameters.items() if key in MTP_SIZES}
+    return replace(stored, hyperparameters=sizes)
 
 
 def _trunk(checkpoint: Checkpoint) -> Checkpoint:
