@@ -26,6 +26,12 @@ from tests.support.scripted import serving
 CODE_WORD = "kestrel"
 MOST_TOKENS, MOST_TURNS = 200, 8
 
+# Left to choose, a model this small picks tools and optional arguments that its client refuses.
+_ASKED = {
+    "OpenCode": 'read with filePath "{}"',
+    "Codex": 'exec_command with cmd "cat {}"',
+    "Claude Code": 'Read with file_path "{}"',
+}
 _COMMANDS = {"bash": "command", "Bash": "command", "exec_command": "cmd"}
 _READS = {"read": "filePath", "Read": "file_path"}
 
@@ -73,9 +79,8 @@ def main(client: str, folder: Path, model: str) -> None:
     start_loopback()
     (project := folder / "project").mkdir()
     workspace = Workspace(project, {"notes.txt": f"The code word is {CODE_WORD}.\n"})
-    # A small model fills in optional arguments, and Codex refuses calls that have some of those.
-    task = f"Call a tool to read the file {project / 'notes.txt'}, with only the one argument that "
-    task += "the tool requires. Then tell me the file's code word."
+    call = _ASKED[client].format(project / "notes.txt")
+    task = f"Call the tool {call} and no other argument. Then tell me the file's code word."
     runtime = start(Settings(model, ctx_size=49_152, reasoning="off"), {"temperature": 0})
     guard(runtime, workspace, turns := [])
     with closing(runtime), serving(runtime, keep_alive_seconds=5) as url:
