@@ -52,7 +52,8 @@ def test_a_key_from_elsewhere(parse, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "kept"),
     [('--api-key "$KEY"', "--api-key ''"), ("--api-key $KEY -t 2", "--api-key ''"),
-     ("--lora a.gguf", "--lora a.gguf")],
+     ('--api-key "$(cat k)"', "--api-key ''"), ("--api-key `cat k`", "--api-key ''"),
+     ("--api-key {{ key }}", "--api-key ''"), ("--lora a.gguf", "--lora a.gguf")],
 )  # fmt: skip
 def test_an_imported_command_stops_too(flags, kept):
     assert import_text(f"llama-server -m m.gguf {flags}").command.endswith(f" {kept}\n")
@@ -73,6 +74,18 @@ def test_an_error_shows_no_value(capsys, words):
     with pytest.raises(SystemExit, match="2"):
         main(words)
     assert SECRET not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dashes", ["-", "--"])
+def test_a_key_that_looks_like_a_flag_is_not_shown(parse, dashes):
+    result = parse(f"-m x --api-key {dashes}{SECRET}")
+    assert result.status == 1 and "--api-key=KEY" in result.said and SECRET not in result.said
+    assert parse(f"-m x --api-key={dashes}{SECRET}").args.api_key == dashes + SECRET
+
+
+@pytest.mark.parametrize("name", ["LLAMA_API_KEY", "VLLM_API_KEY"])
+def test_an_imported_script_keeps_its_key(name):
+    assert "--api-key k" in import_text(f"export {name}=k\nvllm serve a/b").command
 
 
 def test_a_note_shows_no_value(parse):

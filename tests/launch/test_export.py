@@ -168,6 +168,14 @@ def test_llama_cpp_gets_a_tower_on_the_hub_as_a_url():
     assert "--mmproj" not in (words[0] for words in flags)
 
 
+def test_a_file_of_keys_is_never_left_out(cli, model):
+    words = "-m", model, *MACHINE, "--api-key-file", "keys.txt"
+    for target in ("compose", "systemd", "llama.cpp"):
+        assert "keys.txt" in exported(cli, target, *words)
+    result = cli("export", "vllm", *words)
+    assert (result.status, result.out) == (1, "") and "VLLM_API_KEY" in result.err
+
+
 def test_what_a_target_lacks_is_named(cli, model):
     result = cli("export", "vllm", "-m", model, *MACHINE, "--context-shift", "--api-key", "k")
     assert "vLLM has nothing like them: --context-shift." in result.err

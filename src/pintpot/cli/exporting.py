@@ -142,6 +142,11 @@ def _vllm(chosen: dict[str, Any], notes: list[str]) -> list[list[str]]:
     from pintpot.chat.formats import format_of
     from pintpot.hub import read_headers
 
+    if "api_key_file" in chosen:  # left out, it would leave the server open
+        raise SettingsError(
+            "vLLM has nothing like --api-key-file. Give --api-key, or leave both out and set "
+            "VLLM_API_KEY where vLLM runs."
+        )
     model = chosen.pop("model")
     if model == "demo" or "gguf" in model.lower() or (":" in model and not os.path.isabs(model)):
         notes.append("warning: vLLM may not read this GGUF. Put a safetensors model in its place.")

@@ -21,6 +21,7 @@ from pintpot.settings import Settings
 MAX_NOTES = 100
 
 _OUR_MODEL = re.compile(r"(?i)qwen.?3[._]?[56]")
+_COMPUTED = re.compile(r"\$\(|`.*`|^\(.*\)|\{\{")  # by a shell, PowerShell or a template
 _UNIFIED = re.compile(r"(?i)(\W*|llama_arg_)(?P<no>no.)?(kvu|kv.unified)")
 
 
@@ -72,6 +73,7 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
         marked = find_launches(text, file_name, _is_known, marks_unset=True)
         launch = kept_in_names(launch, next((x for x in marked if x.name == launch.name), launch))
     reading = _read(launch)
+    _refuse_computed_key(reading)
     is_divided = _divides_context(launch, reading) and not _as_one_request(reading)
     notes = list(launch.notes)
     if others and pick is None:
@@ -127,6 +129,14 @@ def _read(launch: Launch) -> Reading:
     reading.cover(variables, say=True)
     reading.cover(defaults, say=False)
     return reading
+
+
+def _refuse_computed_key(reading: Reading) -> None:
+    """As it is written, `$(cat key.txt)` would itself be the key, which anyone could guess."""
+    if _COMPUTED.search(reading.values.get("api_key", "")):
+        del reading.values["api_key"]
+        problem = "--api-key is empty, because import cannot work the key out. Fill it in."
+        reading.refused.append((problem, ["--api-key", ""]))
 
 
 def _divides_context(launch: Launch, reading: Reading) -> bool:

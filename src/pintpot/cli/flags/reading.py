@@ -67,7 +67,14 @@ class Reading:
                 self.after += [] if word == "--" else [last]
             elif found := lookup.by_name(name):
                 text = attached if equals else _take_value(found, queue)
-                self._use(found, name.strip(), text, " ")
+                may_be_secret = text is None and queue and found.flag.key in SECRETS
+                if may_be_secret and not _is_flag(queue[0].partition("=")[0], own or ()):
+                    queue.popleft()  # or it would be shown as an unknown flag
+                    self._reject(
+                        found, f"{name} needs a value. If it starts with a dash, write {name}=KEY."
+                    )
+                else:
+                    self._use(found, name.strip(), text, " ")
             elif len(parts := word.split(maxsplit=1)) == 2 and lookup.by_name(parts[0]):
                 self._notes.append(f"{last} and its value were one word, and are read as two.")
                 queue.extendleft(reversed(parts))

@@ -58,4 +58,5 @@ def is_flag(word: str) -> bool:
 
 
 def is_for_server(variable: str) -> bool:
-    return variable.startswith("LLAMA_") or variable in ("CUDA_VISIBLE_DEVICES", "PINTPOT_CONFIG")
+    others = ("CUDA_VISIBLE_DEVICES", "PINTPOT_CONFIG", "VLLM_API_KEY")
+    return variable.startswith("LLAMA_") or variable in others
