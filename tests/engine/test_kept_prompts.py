@@ -1,11 +1,14 @@
 """Saved prompts outlast what happens between two starts, and serve only the weights they are of."""
 
+import errno
+import mmap
 import os
 import shutil
 import signal
 import stat
 import time
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import httpx
 import pytest
@@ -14,6 +17,7 @@ from pintpot import LLM
 from pintpot.engine import engine as engines
 from pintpot.engine.cache import files
 from pintpot.engine.cache.folder import folder_name
+from pintpot.errors import ModelError
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.models import open_checkpoint
 from pintpot.plan import plan_for
@@ -62,6 +66,23 @@ def test_a_model_is_known_by_its_content(model, reused, tmp_path):
         file.write(bytes([byte ^ 1]))
     os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert reused() == 0
+
+
+@pytest.mark.parametrize("case", ["its own draft", "no madvise"])
+def test_models_of_the_same_sizes_share_no_prompts(standin, reused, monkeypatch, case):
+    if case == "no madvise":  # as on Windows
+        monkeypatch.delattr(mmap, "MADV_DONTNEED")
+    for mix, expected in (("q8_0", 0), ("ud_iq4_xs", 0), ("q8_0", 69)):
+        path = standin("tiny", mix, mtp=True)
+        draft = str(path) if case == "its own draft" else None
+        assert reused(path, spec_draft_model=draft) == expected
+
+
+def test_a_model_that_cannot_be_read_whole_is_named(reused, monkeypatch):
+    failure = OSError(errno.EIO, "Input/output error")
+    monkeypatch.setattr(MappedFile, "_read_digest", mock.Mock(side_effect=failure))
+    with pytest.raises(ModelError, match=r"model\.gguf: Input/output"):
+        reused()
 
 
 def test_a_model_is_read_whole_only_once(reused, monkeypatch):

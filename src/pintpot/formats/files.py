@@ -55,15 +55,20 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
 
 def files_under(tensors: Iterable[Tensor]) -> tuple[MappedFile, ...]:
     """Those that these tensors are read from, and not copies of."""
-    mappings = (_mapping_of(tensor.data) for tensor in tensors)
-    return tuple(dict.fromkeys(each.file for each in mappings if isinstance(each, FileMapping)))
+    owners = (_owner_of(tensor.data) for tensor in tensors)
+    return tuple(dict.fromkeys(each.file for each in owners if isinstance(each, FileMapping)))
+
+
+def _owner_of(data: NDArray[np.uint8]) -> object:
+    owner: object = data
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
 
 
 def _mapping_of(data: NDArray[np.uint8]) -> mmap.mmap | None:
     """What `data` lies in, if that takes advice and can get its bytes back."""
-    owner: object = data
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    owner = _owner_of(data)
     if isinstance(owner, OnlyCopy) or not hasattr(mmap, "MADV_DONTNEED"):
         return None
     return owner if isinstance(owner, mmap.mmap) else None

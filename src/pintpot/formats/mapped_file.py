@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pintpot.errors import WeightsChangedError
+from pintpot.errors import ModelError, WeightsChangedError
 
 
 class Stamp(NamedTuple):
@@ -54,7 +54,10 @@ class MappedFile:
     def identify(self) -> str:
         """Its digest, which takes one read of the whole file."""
         if self.digest is None:
-            digest = self._read_digest()
+            try:
+                digest = self._read_digest()
+            except OSError as error:
+                raise ModelError(f"Cannot read {self.path}: {error.strerror}.") from error
             self.check()
             self.digest = digest
         return self.digest

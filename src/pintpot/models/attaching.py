@@ -32,6 +32,8 @@ def attach_mtp_file(checkpoint: Checkpoint, draft: Checkpoint) -> Checkpoint:
     family, depth = family_of(checkpoint), _depth(checkpoint)
     if not has_mtp_tensors(draft):
         raise ModelError(f"{draft.path} holds no MTP layer. Use an mtp-*.gguf file.")
+    if draft.path == checkpoint.path:  # or its whole file would be taken for the layer's
+        return checkpoint
     if family.add_mtp is None or _sizes(draft) != _sizes(checkpoint):
         raise ModelError(
             f"{draft.path} is the MTP layer of a model of other sizes than {checkpoint.name}. "

@@ -38,6 +38,7 @@ class _Saved:
         self._files = {_stamp(file): _identify(file, known) for file in checkpoint.files}
         # A folder serves with any MTP layer or none, since that can only change drafts.
         own = [file.digest for file in checkpoint.files if file.path != checkpoint.mtp_file]
+        assert own, "models of the same sizes would share their prompts"
         sizes = sorted(x for x in checkpoint.hyperparameters.items() if x[0] not in MTP_SIZES)
         self._model = hashlib.sha256(repr((own, sizes)).encode()).hexdigest()
         self.flags = repr([getattr(given, name) for name in (*_CHOOSING_CODECS, *_ROTATING)])
