@@ -14,6 +14,8 @@ import httpx
 import pytest
 
 from pintpot import LLM
+from pintpot.cli.flags import as_served
+from pintpot.cli.serve import _with_usable_folder
 from pintpot.engine import engine as engines
 from pintpot.engine.cache import files
 from pintpot.engine.cache.folder import folder_name
@@ -205,3 +207,23 @@ def test_a_server_that_may_or_can_keep_nothing_still_serves(serve, tmp_path):
     (tmp_path / "file").touch()
     with serve(cache=tmp_path / "file") as (process, _):
         assert "no prompt outlasts a restart" in process.said
+
+
+def test_users_who_share_a_cache_folder_each_keep_their_prompts(tmp_path, monkeypatch):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    (tmp_path / "prompts").mkdir()
+    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts")
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts-54321")
+
+
+@pytest.mark.parametrize("lacks", ["owners", "modes"])
+def test_a_disk_that_cannot_be_private_keeps_nothing(tmp_path, monkeypatch, capsys, lacks):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    mkdir = os.mkdir
+    if lacks == "owners":
+        monkeypatch.setattr(os, "getuid", lambda: 54321)
+    else:
+        monkeypatch.setattr(os, "mkdir", lambda path, _: (mkdir(path), os.chmod(path, 0o777)))
+    assert _with_usable_folder(Settings("m")).slot_save_path is None
+    assert "other users could read" in capsys.readouterr().err

@@ -8,11 +8,11 @@ import os
 import signal
 import socket
 import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pintpot.cli.flags import as_served, sampling_from
@@ -100,15 +100,16 @@ def _serve(
 
 def _with_usable_folder(given: Settings) -> Settings:
     """A folder that nobody asked for is no reason not to start."""
+    from pintpot.engine.cache.folder import try_root
+
     settings = as_served(given)
     if settings is not given and (folder := settings.slot_save_path):
         try:
-            os.makedirs(folder, 0o700, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
+            try_root(Path(folder))
         except OSError as error:
             notice(
-                f"pintpot: warning: cannot write to {folder} ({error.strerror}), so no prompt "
-                "outlasts a restart. Give --slot-save-path a folder that you can write to."
+                f"pintpot: warning: cannot keep prompts in {folder} ({error.strerror}), so no "
+                "prompt outlasts a restart. Give --slot-save-path another folder."
             )
             return given
     return settings

@@ -1,10 +1,10 @@
-"""The folder that downloads go to."""
+"""The folder that downloads and saved prompts go to."""
 
 import os
 import shutil
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from pintpot.errors import ModelError
@@ -18,6 +18,15 @@ def cache_dir() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("pintpot", appauthor=False)
+
+
+def prompts_dir() -> Path:
+    """Users who share the cache folder, as a container and its host do, each get their own."""
+    folder = cache_dir() / "prompts"
+    with suppress(OSError):
+        if hasattr(os, "getuid") and folder.stat().st_uid != os.getuid():
+            return folder.with_name(f"prompts-{os.getuid()}")
+    return folder
 
 
 @contextmanager

@@ -40,9 +40,9 @@ def as_served(settings: Settings) -> Settings:
     """A server, unlike one run of a model, keeps its prompts unless it is told not to."""
     if settings.slot_save_path or settings.cache_disk == 0:
         return settings
-    from pintpot.formats.cache import cache_dir
+    from pintpot.formats.cache import prompts_dir
 
-    return replace(settings, slot_save_path=str(cache_dir() / "prompts"))
+    return replace(settings, slot_save_path=str(prompts_dir()))
 
 
 def sampling_from(args: argparse.Namespace) -> dict[str, Any]:

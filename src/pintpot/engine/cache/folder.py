@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -94,6 +95,15 @@ def open_folder(path: Path, limit: int) -> Folder | None:
             ) from None
         log.warning("the disk of %s is full, so no cache is kept on it", root)
     return None
+
+
+def try_root(root: Path) -> None:
+    """Raise OSError unless it can hold a private folder, which exFAT and NTFS disks cannot."""
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as name:
+        trial = Path(name)
+        if not _is_ours(trial) or (hasattr(os, "getuid") and trial.stat().st_mode & 0o077):
+            raise PermissionError(errno.EACCES, "other users could read them there")
 
 
 def list_folders(root: Path) -> dict[Path, Label | None]:
