@@ -6,6 +6,7 @@ import os
 import shutil
 import stat
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -151,6 +152,22 @@ def test_a_path_that_cannot_be_a_private_folder_is_refused(tmp_path):
     folder.path.symlink_to(folder.path.rename(tmp_path / "elsewhere"))
     with pytest.raises(SettingsError, match="a link"):
         open_folder(tmp_path / folder_name("model"), 1)
+
+
+def test_a_restart_waits_for_the_last_engine_to_save(start, monkeypatch):
+    first, save, began = start(), saving.save, threading.Event()
+    reused(first, PROMPT)
+    monkeypatch.setattr(saving, "save", lambda *given: (began.set(), time.sleep(2), save(*given)))
+    threading.Thread(target=first.close).start()
+    assert began.wait(60)
+    monkeypatch.undo()
+    assert reused(start(), PROMPT) == 2499
+
+
+def test_a_folder_that_is_locked_for_a_moment_is_not_given_up(tmp_path):
+    other = open_folder(tmp_path / folder_name("model"), 1)
+    threading.Timer(0.1, other.close).start()
+    open_folder(other.path, 1).close()
 
 
 def test_a_second_engine_leaves_a_busy_folder_alone(start, answer, caplog):

@@ -163,6 +163,8 @@ class Engine:
         with self._changed:
             if self._closed_at is None:
                 self._closed_at = time.monotonic()
+                if folder := self._tiers.disk.folder:
+                    folder.announce_closing()
             self._changed.notify()
             return self._closed_at
 

@@ -20,7 +20,11 @@ from pintpot.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _LOCK = "lock"
+_CLOSING = "closing"  # a file: whoever holds the lock is saving, and will then let go
 _NAME = re.compile(rf"pintpot-[0-9a-f]{{{2 * DIGEST_BYTES}}}")
+
+_GLANCE_SECONDS = 1.0  # a server of another model locks each folder for a moment as it starts
+_CLOSING_SECONDS = 30.0
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 MIB = 2**20
@@ -70,7 +74,13 @@ class Folder:
                 for path in _cache_files(other):
                     path.unlink()
 
+    def announce_closing(self) -> None:
+        with suppress(OSError):
+            (self.path / _CLOSING).touch(0o600)
+
     def close(self) -> None:
+        if self._lock.is_locked:
+            _clear_closing(self.path)
         self._lock.release()
 
 
@@ -131,8 +141,19 @@ def _claim(folder: Path) -> BaseFileLock:
         raise PermissionError(errno.EACCES, f"{folder.name} is a link or another user's")
     folder.chmod(0o700)
     lock = _lock(folder)
-    lock.acquire()
+    try:
+        lock.acquire(timeout=_GLANCE_SECONDS)
+    except Timeout:
+        if (is_closing := (folder / _CLOSING).exists()):
+            log.info("waiting for the last server to finish saving in %s", folder)
+        lock.acquire(timeout=_CLOSING_SECONDS if is_closing else 0.1)  # it may just have finished
+    _clear_closing(folder)  # after a crash
     return lock
+
+
+def _clear_closing(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / _CLOSING).unlink()
 
 
 def _lock(folder: Path) -> BaseFileLock:
