@@ -248,9 +248,11 @@ def test_a_service_keeps_its_prompts_in_its_own_cache_folder(cli, model, monkeyp
     assert not any(flag in text for text in texts for flag in ("--slot-save", "--cache-disk"))
     assert "- cache:/root/.cache" in texts[0]
 
-    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PINTPOT_CACHE", "cache")
     for target in ("compose", "systemd"):
-        assert str(tmp_path) in exported(cli, target, "-m", model, *MACHINE)
+        assert str(tmp_path / "cache") in exported(cli, target, "-m", model, *MACHINE)
+    assert "PINTPOT_CACHE" not in exported(cli, "llama.cpp", "-m", model, *MACHINE)
 
 
 def test_a_folder_of_links_is_mounted_with_what_they_lead_to(cli, model, tmp_path):

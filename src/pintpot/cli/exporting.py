@@ -44,9 +44,14 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     if not settings.slot_save_path:  # the default is in the home, or the volume, of whoever runs it
         chosen.pop("slot_save_path", None)
     environ = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+    for name in _FOLDERS:  # a service starts in another folder, and no shell expands its ~
+        if folder := environ.pop(name, None):
+            environ[name] = os.path.abspath(os.path.expanduser(folder))
     notes = [f"warning: {warning}" for warning in plan.warnings]
-    if args.target in ("llama.cpp", "vllm") and settings.repack is None:
-        chosen.pop("repack", None)  # a choice about pintpot's own kernels
+    if args.target in ("llama.cpp", "vllm"):
+        environ.pop("PINTPOT_CACHE", None)
+        if settings.repack is None:
+            chosen.pop("repack", None)  # a choice about pintpot's own kernels
     if args.target == "compose":
         text = _compose(chosen, environ)
     elif args.target == "systemd":
