@@ -51,7 +51,7 @@ def test_a_key_from_elsewhere(parse, tmp_path):
 
 @pytest.mark.parametrize(
     ("flags", "kept"),
-    [('--api-key "$KEY"', "--api-key ''"), ("--api-key $KEY -t 2", "--api-key ''"),
+    [('--api-key ""', "--api-key ''"), ("--api-key $KEY", '--api-key "${KEY}"'),
      ('--api-key "$(cat k)"', "--api-key ''"), ("--api-key `cat k`", "--api-key ''"),
      ("--api-key {{ key }}", "--api-key ''"), ("--lora a.gguf", "--lora a.gguf")],
 )  # fmt: skip

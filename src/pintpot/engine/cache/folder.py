@@ -144,7 +144,7 @@ def _claim(folder: Path) -> BaseFileLock:
     try:
         lock.acquire(timeout=_GLANCE_SECONDS)
     except Timeout:
-        if (is_closing := (folder / _CLOSING).exists()):
+        if is_closing := (folder / _CLOSING).exists():
             log.info("waiting for the last server to finish saving in %s", folder)
         lock.acquire(timeout=_CLOSING_SECONDS if is_closing else 0.1)  # it may just have finished
     _clear_closing(folder)  # after a crash
