@@ -126,8 +126,8 @@ def test_the_flag_and_the_exports(whole, model, tmp_path, capsys):
     flags = ["-m", str(model), "-md", str(file), "--device", "cpu", "-c", "256"]
     assert main(["export", "compose", *flags]) == 0
     assert f'"{file}", read_only: true' in capsys.readouterr().out
-    assert main(["export", "llama.cpp", *flags]) == 0
-    assert f"--spec-type draft-mtp --spec-draft-model {file}" in capsys.readouterr().out
+    assert main(["export", "llama.cpp", *flags, "--spec-type", "draft-mtp"]) == 0
+    assert f"--spec-draft-model {file}" in capsys.readouterr().out
     assert main(["plan", "-m", str(model), "-md", "dflash-Tiny.gguf", "--device", "cpu"]) == 0
     assert "-md: not supported" in capsys.readouterr().err
 

@@ -35,8 +35,6 @@ def llama_flags(settings: Mapping[str, Any]) -> tuple[list[list[str]], list[str]
     kept = {key: value for key, value in settings.items() if key not in _NOT_IN_LLAMA}
     for key in ("cache_type_k", "cache_type_v"):
         kept[key] = LLAMA_KV_TYPES.get(kept[key], kept[key])
-    if "spec_draft_model" in kept:  # which it might otherwise run as a whole draft model
-        kept.setdefault("spec_type", "mtp")
     if "spec_type" in kept:
         kept["spec_type"] = _LLAMA_DRAFTERS[kept["spec_type"]]
     if "preserve_thinking" in kept:
