@@ -142,6 +142,9 @@ def calling(**function):
         (RESPONSES, {"type": "function_call", "name": "f", "arguments": "{"}, "<function=f>"),
         (RESPONSES, {"type": "function_call_output", "output": {"rows": 2}}, '{"rows": 2}'),
         (RESPONSES, {"role": "user", "content": [{"type": "input_file"}]}, "input_file left out"),
+        (RESPONSES, {"role": "assistant", "content": None}, "Hi"),
+        (RESPONSES, {"role": "assistant", "content": ["said"]}, "said"),
+        (RESPONSES, {"type": "custom_tool_call", "name": "f", "input": {"a": 1}}, '{"a": 1}'),
         (MESSAGES, {"role": "user", "content": [{"type": "document"}]}, "document left out"),
     ],
 )

@@ -49,7 +49,8 @@ class Part(Shape):
         return self.text
 
 
-Parts = Annotated[list[Part], shorthand(lambda text: [{"text": text}], list[Part])]
+_PartOrText = Annotated[Part, shorthand(lambda text: {"text": text}, Part)]
+Parts = Annotated[list[_PartOrText], shorthand(lambda text: [text], list[Part])]
 
 
 def _as_output(value: Any) -> Any:
@@ -95,7 +96,7 @@ class Item(Shape):
     name: str = ""
     namespace: str = ""
     arguments: Any = ""
-    input: str = ""
+    input: Any = ""
     output: Annotated[Parts, BeforeValidator(_as_output)] = Field(default_factory=list)
     tools: list[Tool] = Field(default=[])  # that are offered from here on
 
@@ -112,7 +113,8 @@ class Item(Shape):
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Item":
-        self.require(_REQUIRED.get(self.type, ()), f"a {self.type} item")
+        if self.role != "assistant":  # proxies give a turn that has only calls no content
+            self.require(_REQUIRED.get(self.type, ()), f"a {self.type} item")
         return self
 
     def as_call(self) -> Json:
