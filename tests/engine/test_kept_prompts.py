@@ -1,19 +1,25 @@
 """Saved prompts outlast what happens between two starts, and serve only the weights they are of."""
 
+import errno
+import mmap
 import os
 import shutil
 import signal
 import stat
 import time
 from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import httpx
 import pytest
 
 from pintpot import LLM
+from pintpot.cli.flags import as_served
+from pintpot.cli.serve import _with_usable_folder
 from pintpot.engine import engine as engines
 from pintpot.engine.cache import files
 from pintpot.engine.cache.folder import folder_name
+from pintpot.errors import ModelError
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.models import open_checkpoint
 from pintpot.plan import plan_for
@@ -62,6 +68,23 @@ def test_a_model_is_known_by_its_content(model, reused, tmp_path):
         file.write(bytes([byte ^ 1]))
     os.utime(model, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert reused() == 0
+
+
+@pytest.mark.parametrize("case", ["its own draft", "no madvise"])
+def test_models_of_the_same_sizes_share_no_prompts(standin, reused, monkeypatch, case):
+    if case == "no madvise":  # as on Windows
+        monkeypatch.delattr(mmap, "MADV_DONTNEED")
+    for mix, expected in (("q8_0", 0), ("ud_iq4_xs", 0), ("q8_0", 69)):
+        path = standin("tiny", mix, mtp=True)
+        draft = str(path) if case == "its own draft" else None
+        assert reused(path, spec_draft_model=draft) == expected
+
+
+def test_a_model_that_cannot_be_read_whole_is_named(reused, monkeypatch):
+    failure = OSError(errno.EIO, "Input/output error")
+    monkeypatch.setattr(MappedFile, "_read_digest", mock.Mock(side_effect=failure))
+    with pytest.raises(ModelError, match=r"model\.gguf: Input/output"):
+        reused()
 
 
 def test_a_model_is_read_whole_only_once(reused, monkeypatch):
@@ -184,3 +207,23 @@ def test_a_server_that_may_or_can_keep_nothing_still_serves(serve, tmp_path):
     (tmp_path / "file").touch()
     with serve(cache=tmp_path / "file") as (process, _):
         assert "no prompt outlasts a restart" in process.said
+
+
+def test_users_who_share_a_cache_folder_each_keep_their_prompts(tmp_path, monkeypatch):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    (tmp_path / "prompts").mkdir()
+    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts")
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts-54321")
+
+
+@pytest.mark.parametrize("lacks", ["owners", "modes"])
+def test_a_disk_that_cannot_be_private_keeps_nothing(tmp_path, monkeypatch, capsys, lacks):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    mkdir = os.mkdir
+    if lacks == "owners":
+        monkeypatch.setattr(os, "getuid", lambda: 54321)
+    else:
+        monkeypatch.setattr(os, "mkdir", lambda path, _: (mkdir(path), os.chmod(path, 0o777)))
+    assert _with_usable_folder(Settings("m")).slot_save_path is None
+    assert "other users could read" in capsys.readouterr().err

@@ -6,6 +6,7 @@ import logging
 import os
 import re
 import shutil
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,7 +20,11 @@ from pintpot.errors import SettingsError
 log = logging.getLogger(__name__)
 
 _LOCK = "lock"
+_CLOSING = "closing"  # a file: whoever holds the lock is saving, and will then let go
 _NAME = re.compile(rf"pintpot-[0-9a-f]{{{2 * DIGEST_BYTES}}}")
+
+_GLANCE_SECONDS = 1.0  # a server of another model locks each folder for a moment as it starts
+_CLOSING_SECONDS = 30.0
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
 MIB = 2**20
@@ -69,7 +74,13 @@ class Folder:
                 for path in _cache_files(other):
                     path.unlink()
 
+    def announce_closing(self) -> None:
+        with suppress(OSError):
+            (self.path / _CLOSING).touch(0o600)
+
     def close(self) -> None:
+        if self._lock.is_locked:
+            _clear_closing(self.path)
         self._lock.release()
 
 
@@ -94,6 +105,15 @@ def open_folder(path: Path, limit: int) -> Folder | None:
             ) from None
         log.warning("the disk of %s is full, so no cache is kept on it", root)
     return None
+
+
+def try_root(root: Path) -> None:
+    """Raise OSError unless it can hold a private folder, which exFAT and NTFS disks cannot."""
+    root.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=root) as name:
+        trial = Path(name)
+        if not _is_ours(trial) or (hasattr(os, "getuid") and trial.stat().st_mode & 0o077):
+            raise PermissionError(errno.EACCES, "other users could read them there")
 
 
 def list_folders(root: Path) -> dict[Path, Label | None]:
@@ -121,8 +141,19 @@ def _claim(folder: Path) -> BaseFileLock:
         raise PermissionError(errno.EACCES, f"{folder.name} is a link or another user's")
     folder.chmod(0o700)
     lock = _lock(folder)
-    lock.acquire()
+    try:
+        lock.acquire(timeout=_GLANCE_SECONDS)
+    except Timeout:
+        if is_closing := (folder / _CLOSING).exists():
+            log.info("waiting for the last server to finish saving in %s", folder)
+        lock.acquire(timeout=_CLOSING_SECONDS if is_closing else 0.1)  # it may just have finished
+    _clear_closing(folder)  # after a crash
     return lock
+
+
+def _clear_closing(folder: Path) -> None:
+    with suppress(OSError):
+        (folder / _CLOSING).unlink()
 
 
 def _lock(folder: Path) -> BaseFileLock:
