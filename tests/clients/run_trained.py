@@ -32,6 +32,8 @@ _ASKED = {
     "Codex": 'exec_command with cmd "cat {}"',
     "Claude Code": 'Read with file_path "{}"',
 }
+# Claude Code lists its skills after the task, and such a model answers that list instead.
+_FLAGS = {"Claude Code": "--disable-slash-commands --tools Read --thinking disabled"}
 _COMMANDS = {"bash": "command", "Bash": "command", "exec_command": "cmd"}
 _READS = {"read": "filePath", "Read": "file_path"}
 
@@ -87,7 +89,7 @@ def main(client: str, folder: Path, model: str) -> None:
         offered = httpx.post(f"{url}/page/clients", json={"address": url}, trust_env=False).json()
         (settings,) = (setup["text"] for setup in offered if setup["client"] == client)
         agent = AGENTS[client]
-        result = run_client(agent, agent.command, settings, folder, None, task)
+        result = run_client(agent, f"{agent.command} {_FLAGS.get(client, '')}", settings, folder, None, task)
     (folder / "result.json").write_text(json.dumps(result | {"turns": turns}))
 
 
