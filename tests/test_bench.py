@@ -40,6 +40,7 @@ def test_json_has_a_row_for_each_depth(standin, capsys):
         assert sum(profile.values()) == pytest.approx(1)
         assert profile["attention"] > 0
     assert shallow["predicted_decode"] > deep["predicted_decode"] > 0
+    assert shallow["predicted_prefill"] > deep["predicted_prefill"] > deep["predicted_decode"]
     rate = deep["decode"]["median"] * deep["decode_bytes"]
     assert deep["bandwidth_share"] == pytest.approx(rate / report["bandwidth"]["median"])
 

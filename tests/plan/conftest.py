@@ -1,4 +1,5 @@
 import functools
+import tempfile
 from dataclasses import replace
 from unittest import mock
 
@@ -14,6 +15,7 @@ from pintpot.settings import Settings
 from tools import standin as tool
 
 GIB = 2**30
+DESKTOP = Hardware(8, 64 * GIB)
 IMAGES = ("mmproj", "no_mmproj", "image_max_tokens")
 ANY_CARD = {"index": 0, "name": "", "total_bytes": 0, "free_bytes": 0}
 
@@ -38,6 +40,26 @@ def apex_quality(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def published(standin, apex_quality):
+    """`published(name)`: a hollow file of that mix, at full size."""
+
+    def find(name):
+        with mock.patch.dict(tool.MIXES, ud_q3_k_xl=(T.IQ3_XXS, T.IQ4_XS, T.Q8_0, T.Q6_K)):
+            mix, mtp = name.removesuffix("_mtp"), {"mtp": True} if name.endswith("_mtp") else {}
+            return (
+                apex_quality if mix == "apex_quality" else standin("full", mix, hollow=True, **mtp)
+            )
+
+    return find
+
+
+@pytest.fixture
+def own_rates(tmp_path, monkeypatch):
+    """No other process shares the file of this machine's measured rates."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.fixture(scope="session")
 def full(standin):
     return standin("full", "ud_iq4_xs", hollow=True)
 
@@ -52,7 +74,10 @@ def tower(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def plan():
-    """`plan(path, vram=[GiB], ram=GiB, **settings)`, on eight cores with RAM of 50 GB/s."""
+    """`plan(path, vram=[GiB], ram=GiB, **settings)`, on eight cores with RAM of 50 GB/s.
+
+    `hardware` is the machine itself, whose RAM counts with `ram=None`.
+    """
 
     @functools.cache
     def subject_of(path, spec_type, *images):
@@ -78,11 +103,14 @@ def plan():
 
         return subject._replace(measure=measure_once)
 
-    def make(path, vram=(0,), ram=64, **fields):
+    def make(
+        path, vram=(0,), ram=64, hardware=DESKTOP, bandwidth=50e9, multiply_rate=51e9, **fields
+    ):
         vram = vram and tuple(int(size * GIB) for size in vram)
         settings = Settings(str(path), vram=vram, ram=ram and int(ram * GIB), **fields)
-        machine = this_machine(settings, imagined=True, hardware=Hardware(8, 64 * GIB))
+        machine = this_machine(settings, imagined=True, hardware=hardware)
         images = (getattr(settings, name) for name in IMAGES)
-        return make_plan(settings, subject_of(path, settings.spec_type, *images), machine, 50e9)
+        subject = subject_of(path, settings.spec_type, *images)
+        return make_plan(settings, subject, machine, bandwidth, multiply_rate)
 
     return make

@@ -2,8 +2,10 @@
 
 import pytest
 
+from pintpot import LLM
 from pintpot.errors import SettingsError
 from pintpot.formats.quants import QUANT_TYPES
+from pintpot.plan import Hardware
 from pintpot.plan.speed import CORE_RATES
 from pintpot.settings import ALL_LAYERS
 from pintpot.step import PAGE_TOKENS
@@ -48,6 +50,29 @@ def test_four_cards_share_q8_0_evenly(plan, standin):
     assert resident(made)
 
 
+@pytest.mark.parametrize("mix", ["ud_iq4_xs", "q8_0"])
+@pytest.mark.parametrize("flags", [{}, {"ctx_size": WHOLE}])
+def test_four_cards_are_not_left_idle(plan, standin, mix, flags):
+    made = plan(standin("full", mix, hollow=True), [24] * 4, **flags)
+    assert sum(card.available - card.peak for card in made.memories[1:]) < 16 * GIB
+    assert made.layout.full_contexts >= 2 * made.parallel and resident(made)
+
+
+def test_a_slow_card_is_not_added_merely_for_room(plan, full):
+    assert plan(full, None, gpu=("RTX 3060", "RTX 3090")).layout.runs == (0, 40)
+    assert plan(full, None, gpu=("L4", "RTX 4090"), parallel=1).layout.runs == (0, 40)
+
+
+def test_weights_are_repacked_before_the_cache_gets_f16_where_that_is_faster(plan, full):
+    two_cores = {"hardware": Hardware(2, 64 * GIB)}
+    made, exact = (plan(full, ram=24, prefer=p, **two_cores) for p in ("context", "quality"))
+    assert (made.repacked, made.layout.codecs, resident(made)) == (True, EIGHT_BITS, True)
+    assert made.speed.decode_empty > 1.05 * exact.speed.decode_empty
+    assert made.layout.snapshots == exact.layout.snapshots
+    roomy = plan(full, ram=27, **two_cores)
+    assert (roomy.repacked, roomy.layout.codecs) == (True, F16)
+
+
 def test_32_gb_of_ram_alone(plan, full):
     made = plan(full, ram=32)
     assert (made.ctx_size, made.layout.codecs, made.settings.device) == (WHOLE, F16, "cpu")
@@ -68,8 +93,10 @@ def test_prefer_changes_what_is_given_up(plan, full):
         made = plan(full, prefer=prefer, **machine)
         return made.ctx_size == WHOLE, made.layout.codecs, made.route
 
-    assert outcome("context", vram=[20.5]) == (True, F16, "experts")
-    assert outcome("speed", vram=[20.5]) == (True, EIGHT_BITS, "cards")
+    assert outcome("quality", vram=[20.5]) == (True, F16, "experts")
+    assert outcome("context", vram=[20.5]) == (True, EIGHT_BITS, "cards")
+    assert outcome("context", vram=[18.5]) == (True, EIGHT_BITS, "experts")
+    assert outcome("speed", vram=[24]) == (True, EIGHT_BITS, "cards")
     assert outcome("speed", vram=[18.5]) == (True, SMALLEST, "cards")
     assert outcome("speed", vram=[17.5]) == (False, SMALLEST, "cards")
     assert outcome("context", ram=20.5) == (True, EIGHT_BITS, "cpu")
@@ -91,8 +118,9 @@ def test_given_flags_are_kept_and_the_rest_fitted_around_them(plan, full):
 @pytest.mark.parametrize(
     ("flags", "runs"),
     [
-        ({}, (40, 0)),
-        ({"main_gpu": 1}, (0, 40)),
+        ({}, (20, 20)),
+        ({"parallel": 1}, (40, 0)),
+        ({"ctx_size": 32_768, "main_gpu": 1}, (0, 40)),
         ({"n_gpu_layers": 0}, ()),
         ({"n_gpu_layers": 1}, (1, 0)),
         ({"n_gpu_layers": 40, "split_mode": "none", "main_gpu": 1}, (0, 39)),
@@ -113,7 +141,7 @@ def test_a_card_too_small_to_help_is_left_out(plan, full):
 
 
 def test_spare_vram_caches_experts_unless_ram_is_short(plan, full):
-    roomy, tight = plan(full, [16], ram=64), plan(full, [16], ram=10.5)
+    roomy, tight = (plan(full, [12], ram, ubatch_size=4096) for ram in (64, 12))
     assert roomy.settings.n_cpu_moe > tight.settings.n_cpu_moe >= roomy.cpu_moe_without_cache
     assert roomy.settings.expert_cache > tight.settings.expert_cache + 1024
     assert roomy.speed.decode_empty > tight.speed.decode_empty
@@ -157,8 +185,24 @@ def test_the_cpu_has_room_for_one_contexts_snapshots_and_counts_little_more(plan
     slot, needed = made.footprint.slot_bytes, ctx_size // 1024
     in_slots, in_ram = made.capacity.slots - 1, made.cache_ram * 2**20 // slot
     assert in_slots + in_ram >= needed + 3
-    unused = made.cache_ram * 2**20 - max(0, needed - in_slots) * slot
+    unused = made.memories[0].parts["prefix_cache"] - max(0, needed - in_slots) * slot
     assert unused < 0.02 * made.memories[0].peak
+
+
+@pytest.mark.parametrize("size", ["tiny", "tiny-llama"])
+@pytest.mark.parametrize(("ram", "least"), [(22, 8192), (4, 1024)])
+def test_the_ram_tier_gets_spare_memory_on_the_cpu(plan, standin, size, ram, least):
+    made = plan(standin(size, "q8_0"), ram=ram, ctx_size=8192)
+    assert made.cache_ram >= least
+    assert made.memories[0].parts["prefix_cache"] + made.cache_growth == made.cache_ram * MIB
+    assert made.memories[0].peak + made.cache_growth < ram * GIB
+
+
+def test_a_chat_is_still_cached_after_another_has_filled_the_context(standin):
+    first, second = ([5 + (i * step) % 700 for i in range(400)] for step in (7, 11))
+    with LLM(standin("tiny-llama", "q8_0"), ctx_size=448, device="cpu", threads=1) as llm:
+        reused = [llm.generate(x, max_tokens=1).cached_tokens for x in (first, second, first)]
+    assert reused[2] == 399
 
 
 def test_snapshots_need_recurrent_state(plan, standin):

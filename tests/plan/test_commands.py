@@ -49,6 +49,7 @@ def test_bars_are_to_scale_and_every_choice_has_a_reason(pintpot, full):
     for choice in ("context", "KV cache", "placement", "prompt step", "concurrency", "threads"):
         assert re.search(rf"^{choice}  +\S.*  \w", out, re.MULTILINE)
     assert re.search(r"Predicted decode: \d+ tokens/s .* empty, \d+ with it full", out)
+    assert re.search(r"Predicted prefill: [\d,]+ tokens/s .* 30,000 tokens takes \d+ seconds", out)
 
 
 def test_a_refusal_is_one_line(pintpot, full):
@@ -105,7 +106,7 @@ def test_doctor_without_a_driver_says_what_to_install(pintpot, monkeypatch):
     monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey(obstacle="Install the driver."))
     status, out, _ = pintpot("doctor")
     assert status == 0
-    assert all(text in out for text in ("physical core", "on the CPU", "the driver.", "WSL2"))
+    assert all(text in out for text in ("physical core", "on the CPU", "the driver."))
 
 
 @pytest.mark.full

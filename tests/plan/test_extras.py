@@ -51,12 +51,21 @@ def test_the_mtp_layer_is_counted_as_the_allocator_does(plan, with_mtp, flags):
     assert drafted == pytest.approx(layer + made.capacity.pages * plain.footprint.page_bytes, 0.001)
 
 
-def test_unasked_the_mtp_layer_goes_before_the_context_or_its_bits(plan, with_mtp):
-    ram = plan(with_mtp, spec_type="none", cache_ram=0, parallel=1).memories[0].peak / GIB + 0.3
-    unasked, asked = (plan(with_mtp, ram=ram, spec_type=kind) for kind in ("auto", "mtp"))
-    assert (unasked.has_mtp, unasked.layout.codecs, unasked.paged_out) == (False, ("f16", "f16"), 0)
-    assert any("--spec-type mtp takes it" in reason.why for reason in unasked.reasons)
-    assert asked.has_mtp and asked.layout.codecs != ("f16", "f16")
+def test_unasked_the_mtp_layer_is_worth_f16_but_not_going_below_8_bits(plan, with_mtp):
+    def outcome(ram, **flags):
+        made = plan(with_mtp, ram=ram, repack=False, **flags)
+        assert not made.paged_out
+        return made.has_mtp, made.layout.codecs[1]
+
+    flags = {"spec_type": "none", "cache_ram": 0, "parallel": 1, "repack": False}
+    ram = plan(with_mtp, **flags).memories[0].peak / GIB + 0.45
+    assert outcome(ram, spec_type="none") == outcome(ram, prefer="quality") == (False, "f16")
+    assert outcome(ram) == (True, "turbo8")
+    less = ram - 0.2
+    assert outcome(less, spec_type="mtp") == (True, "turbo4")
+    assert outcome(less) == (False, "f16")
+    reasons = plan(with_mtp, ram=less).reasons
+    assert any("--spec-type mtp takes it" in reason.why for reason in reasons)
 
 
 def test_unasked_the_mtp_layer_goes_before_repacking(plan, with_mtp):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from pintpot import backends
 from pintpot.errors import SettingsError
 from pintpot.models import load_model, open_checkpoint
-from pintpot.plan.kv_pairs import EXACT, divergence
+from pintpot.plan.kv_pairs import EXACT, NEARLY_EXACT, divergence
 
 GIB = 2**30
 ROUTES = ("cpu", "layers", "experts", "cards")
@@ -87,14 +87,15 @@ def merit(made, prefer):
     if made is None:
         return (-1,)
     exact = -divergence(made.layout.codecs)
+    enough = min(exact, -NEARLY_EXACT)  # speed decides between f16 and 8 bits
     route = ROUTES.index(made.route)
     order = {
-        "context": (made.ctx_size, route >= 2, exact if route >= 2 else route),
+        "context": (made.ctx_size, route > 0, enough, route >= 2),
         "quality": (exact, made.ctx_size, route >= 2),
         "speed": (route == 3, route > 0, made.ctx_size),
     }
     if prefer == "context" and len(made.memories) == 1:
-        return made.ctx_size, not made.paged_out, 0 if made.paged_out else exact
+        return made.ctx_size, not made.paged_out, 0 if made.paged_out else enough
     return (0,) if made.paged_out else (1, *order[prefer])
 
 

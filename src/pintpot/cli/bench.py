@@ -10,13 +10,14 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
+from rich import box
 from rich.console import Console
 from rich.table import Table
 
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
-from pintpot.plan import validate
+from pintpot.plan import Plan, rates, validate
 from pintpot.runtime import Loaded, load_backend
 from pintpot.settings import Settings
 from pintpot.step import PAGE_TOKENS, Backend, Span, pages_for
@@ -47,7 +48,8 @@ class Row:
     decode: Spread
     decode_bytes: int  # weights, cache and state that one token reads
     bandwidth_share: float
-    predicted_decode: float | None  # by the planner
+    predicted_prefill: float | None  # by the planner
+    predicted_decode: float | None
     prefill_profile: dict[str, float]  # each operation's share of the time, on the CPU back end
     decode_profile: dict[str, float]
 
@@ -81,6 +83,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     validate(settings)  # here, so that the note on -c below is not added to its errors
     depths = _parse_depths(args.n_depth)
     needed = max(max(depths) + max(args.n_prompt, args.n_gen), PAGE_TOKENS)
+    rates.forget()  # so that the prediction is for the machine as it is now
     try:
         loaded = load_backend(
             replace(settings, ctx_size=needed, parallel=1, cache_ram=0, no_mmproj=True)
@@ -170,13 +173,24 @@ def _measure(
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
         shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])
-        filled = (depth + args.n_gen // 2) / plan.ctx_size
-        predicted = plan.speed.at(filled) if plan.speed else None
-        rows.append(Row(depth, Spread.of(prefills[depth]), decode, read, share, predicted, *shares))
+        predicted = _predict(plan, depth, args.n_prompt, args.n_gen)
+        rows.append(
+            Row(depth, Spread.of(prefills[depth]), decode, read, share, *predicted, *shares)
+        )
     kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
     kernels += f" and {plan.settings.device}, {plan.headline()}" if plan.placement else ""
     counts = args.n_prompt, args.n_gen, args.repetitions
     return Report(settings.model, plan.threads, kernels, *counts, bandwidth, rows)
+
+
+def _predict(plan: Plan, depth: int, prompt: int, answer: int) -> tuple[float | None, float | None]:
+    """Tokens a second, of prefill and of decode."""
+    if plan.predictor is None:
+        return None, None
+    return (
+        prompt / plan.predictor.prefill_seconds(plan.layout, depth, prompt),
+        1 / plan.predictor.decode_seconds(plan.layout, depth + answer // 2),
+    )
 
 
 def _read_bandwidth(loaded: Loaded) -> float:
@@ -199,14 +213,19 @@ def _parse_depths(text: str) -> list[int]:
 
 
 def _print_table(report: Report) -> None:
-    table = Table()
+    table = Table(box=box.SIMPLE_HEAD, padding=0)
     prefill, decode = f"Prefill {report.prompt_tokens}", f"Decode {report.decode_tokens}"
-    for heading in ("Depth", prefill, decode, "Predicted", "GB a token", "Of bandwidth"):
+    headings = "Depth", prefill, "Predicted", decode, "Predicted", "GB a token", "Of bandwidth"
+    for heading in headings:
         table.add_column(heading, justify="right")
     for row in report.rows:
-        limit = f"{row.decode_bytes / 1e9:.2f}", f"{row.bandwidth_share:.0%}"
-        predicted = f"{row.predicted_decode:.1f}" if row.predicted_decode else "-"
-        table.add_row(f"{row.depth:,}", row.prefill.text(), row.decode.text(), predicted, *limit)
+        cells = [f"{row.depth:,}"]
+        for measured, predicted in (
+            (row.prefill, row.predicted_prefill),
+            (row.decode, row.predicted_decode),
+        ):
+            cells += [measured.text(), f"{predicted:.1f}" if predicted else "-"]
+        table.add_row(*cells, f"{row.decode_bytes / 1e9:.2f}", f"{row.bandwidth_share:.0%}")
     console = Console(markup=False, highlight=False)
     console.print(f"{report.model}: {report.threads} threads, {report.instruction_set}")
     console.print(f"Memory reads at {report.bandwidth.text(1e9)} GB/s.")

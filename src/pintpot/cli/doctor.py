@@ -7,7 +7,6 @@ import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, replace
 
-from pintpot import backends
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.errors import PintpotError
@@ -15,10 +14,10 @@ from pintpot.hub import resolve_model
 from pintpot.models import load_model, open_headers
 from pintpot.ops import Model
 from pintpot.placement import Card
-from pintpot.plan import gpus, probe
+from pintpot.plan import gpus, probe, rates, wsl
 from pintpot.plan.machine import LEAST_CAPABILITY, too_old
 from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import PROBE_BYTES, plan_to_run
+from pintpot.plan.sources import plan_to_run
 from pintpot.plan.units import amount, counted
 from pintpot.plan.validation import validate
 from pintpot.settings import Settings
@@ -84,13 +83,14 @@ def _look(settings: Settings) -> tuple[Report, list[CardReport]]:
     from pintpot.backends import gpu
 
     hardware = probe()
+    rates.forget()
     report = Report(
         system=f"{platform.platform(terse=True)} {platform.machine()}, "
         f"Python {platform.python_version()}",
         cores=hardware.cores,
         instruction_set=cpu.instruction_sets()[0],
         available_ram=hardware.available_ram,
-        ram_bandwidth=backends.ram_bandwidth(hardware.cores, PROBE_BYTES),
+        ram_bandwidth=rates.measured(hardware.cores).bandwidth,
     )
     if settings.device == "interpret":
         cards, obstacle = this_machine(replace(settings, n_gpu_layers=None)).cards, gpu.missing()
@@ -100,8 +100,8 @@ def _look(settings: Settings) -> tuple[Report, list[CardReport]]:
     report.cards = [CardReport(card) for card in cards]
     if obstacle:
         report.advice.append(obstacle)
-        if not cards and "WSL2" not in obstacle:
-            report.advice.append(gpus.WINDOWS_ADVICE)
+    if hardware.wsl:
+        report.advice += [wsl.MEMORY_ADVICE, wsl.DRIVES_ADVICE]
     report.advice += [too_old(card) for card in cards if card.capability < LEAST_CAPABILITY]
     usable = [entry for entry in report.cards if entry.card.capability >= LEAST_CAPABILITY]
     skipped = obstacle or settings.device in ("cpu", "reference")

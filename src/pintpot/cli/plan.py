@@ -15,7 +15,7 @@ from pintpot.cli.flags import as_served
 from pintpot.cli.streams import notice, output
 from pintpot.hub.locate import hub_name
 from pintpot.plan import Plan, plan_for, validate
-from pintpot.plan.result import Memory, describe_speed
+from pintpot.plan.result import Memory, describe_growth, describe_speed
 from pintpot.plan.units import amount
 from pintpot.settings import Settings
 
@@ -93,13 +93,15 @@ def _describe(plan: Plan, columns: int) -> Iterator[str | Text]:
     ram, *cards = plan.memories
     for memory in (*cards, ram):
         yield from _describe_memory(memory, columns)
+    if plan.cache_growth:
+        yield f"{describe_growth(plan.cache_growth)}\n"
     settings = max(len(reason.setting) for reason in plan.reasons)
     choices = max(len(reason.choice) for reason in plan.reasons)
     for reason in plan.reasons:
         choice = Text(f"{reason.choice:{choices}}", "bold")
         yield Text.assemble(f"{reason.setting:{settings}}  ", choice, f"  {reason.why}")
     if plan.speed:
-        yield f"\nPredicted decode: {describe_speed(plan.speed)}."
+        yield from ("", *describe_speed(plan.speed))
         yield f"Predicted, not measured: from {plan.speed.basis}."
     elif plan.paged_out:
         yield "\nSpeed cannot be predicted: it will depend on the disk."

@@ -48,6 +48,7 @@ def refusal(settings: Settings, costs: Costs, machine: Machine, budgets: list[in
     aside = ", not counting mapped weights" if fitter.paging and spare[0] < 0 else ""
     problem = f"Not enough memory for -c {ctx_size}{aside}. {'; '.join(short)}. "
     problem += "".join(f"{warning} " for warning in machine.warnings)  # they may be the cause
+    problem += f"{machine.more_ram} " if machine.more_ram and spare[0] < 0 else ""
     if fits := _suggestions(settings, costs, machine, ctx_size, paging=False):
         return f"{problem}This would fit: {fits}."
     if runs := _suggestions(settings, costs, machine, ctx_size, paging=True):

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from pintpot.errors import SettingsError
 from pintpot.placement import Card
+from pintpot.plan import vendors
 from pintpot.plan.units import GIB, amount
 from pintpot.plan.validation import MAX_CARDS
 
@@ -81,6 +82,8 @@ SPECS = (
     Spec("RTX 2080 Ti", 11, 616, 75, 68),
 )
 _TYPICAL = ("RTX 4060", "RTX 3060", "RTX 4070 Ti Super", "RTX 3090", "RTX 5090", "RTX A6000")
+# Rated float16 products a second on one multiprocessor's tensor cores, by compute capability.
+_TENSOR_RATES = {80: 1440e9, 86: 435e9, 89: 645e9, 90: 3750e9, 120: 615e9}
 
 
 def look_up(name: str) -> Spec | None:
@@ -98,6 +101,11 @@ def typical(size: int) -> Spec:
     """A common card of about this size."""
     specs = [spec for name in _TYPICAL if (spec := look_up(name))]
     return min(specs, key=lambda spec: abs(spec.gib * GIB - size))
+
+
+def tensor_rate(card: Card) -> float:
+    nearest = min(_TENSOR_RATES, key=lambda capability: abs(capability - card.capability))
+    return card.multiprocessors * _TENSOR_RATES[nearest]
 
 
 def imagine(names: Sequence[str], sizes: Sequence[int]) -> list[Card]:
@@ -127,6 +135,11 @@ def _named(text: str) -> list[Spec]:
     count, name = (int(several[1]), several[2]) if several else (1, str(text))
     if spec := look_up(name):
         return [spec] * count
+    if vendor := vendors.by_name(name):
+        raise SettingsError(
+            f"--gpu {name.strip()[:60]!r}: {vendor.advice} To plan for the CPU, give --device cpu "
+            "and --ram in place of --gpu."
+        )
     known = {_key(spec.name): spec.name for spec in SPECS}
     close = difflib.get_close_matches(_key(name[:60]), known, 1)
     guess = f" Did you mean {known[close[0]]!r}?" if close else ""

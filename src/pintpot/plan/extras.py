@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pintpot.errors import ModelError, SettingsError
+from pintpot.plan import kv_pairs
 from pintpot.plan.costs import Subject
 from pintpot.plan.result import Plan
 from pintpot.settings import Settings
@@ -61,11 +62,15 @@ def _keeps_the_context(ours: Plan, other: Plan) -> bool:
 
 
 def _loses_nothing(ours: Plan, other: Plan, given: Settings) -> bool:
+    """Drafts gain more than f16 does over a nearly exact cache, or than a pool that is unasked."""
+
     def essentials(plan: Plan) -> tuple[object, ...]:
         layout = plan.layout
         asked_cache = given.cache_ram and plan.cache_ram
-        room = layout.ctx_size, layout.full_contexts, layout.parallel > 1, asked_cache
+        asked_contexts = given.parallel and layout.full_contexts
+        room = layout.ctx_size, asked_contexts, layout.parallel > 1, asked_cache
         placement = plan.route, sum(layout.runs), layout.tower_on_card, plan.repacked
-        return room, layout.codecs, placement
+        allowed = 0 if given.prefer == "quality" else kv_pairs.NEARLY_EXACT
+        return room, max(kv_pairs.divergence(layout.codecs), allowed), placement
 
     return essentials(ours) == essentials(other) and not ours.paged_out

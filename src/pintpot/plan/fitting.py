@@ -1,7 +1,8 @@
-"""Finds the best option that fits, and where each of its layers goes."""
+"""Finds the best options that fit, and where each of their layers goes."""
 
+import copy
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from pintpot.plan.costs import Costs
@@ -24,13 +25,24 @@ class Fitter:
         self._depth = costs.depth
         self._unified = any(card.unified for card in costs.cards)
 
+    def less_ram(self, size: int) -> "Fitter":
+        poorer = copy.copy(self)
+        poorer._ram -= size
+        return poorer
+
     def best(self, stages: Sequence[Stage]) -> Layout | None:
+        """Speed aside."""
+        return next(self.rivals(stages), None)
+
+    def rivals(self, stages: Sequence[Stage]) -> Iterator[Layout]:
+        """All that fit of the best rank that has any, at the longest context."""
         for contexts, options in stages:
-            if longest := self._first(options, contexts[-1]):
-                return longest
-            if fitting := bisect_left(contexts, True, key=partial(self._too_long, options)):
-                return self._first(options, contexts[fitting - 1])
-        return None
+            fitting = len(contexts)
+            if self._too_long(options, contexts[-1]):
+                fitting = bisect_left(contexts, True, key=partial(self._too_long, options))
+            if fitting:
+                return self._of_best_rank(options, contexts[fitting - 1])
+        return iter(())
 
     def fit(self, option: Option, ctx_size: int) -> Layout | None:
         """The placement that leaves least in RAM, if it fits."""
@@ -104,11 +116,21 @@ class Fitter:
             vram[position] -= run(start, end)
         return vram
 
-    def _first(self, options: Sequence[Option], ctx_size: int) -> Layout | None:
-        return next(filter(None, (self.fit(option, ctx_size) for option in options)), None)
+    def _of_best_rank(self, options: Sequence[Option], ctx_size: int) -> Iterator[Layout]:
+        first: Option | None = None
+        for option in options:
+            if first and option.rank != first.rank:
+                return
+            if first and first.route == "cards" and option.route != "cards":
+                continue  # moving weights to RAM is no way to gain speed
+            if layout := self.fit(option, ctx_size):
+                first = first or option
+                yield layout
+                if option is first and option.route == "cards" and len(self._vram) == 1:
+                    return  # nothing is faster, and each other size of step is slow to price
 
     def _too_long(self, options: Sequence[Option], ctx_size: int) -> bool:
-        return self._first(options, ctx_size) is None
+        return not any(self.fit(option, ctx_size) for option in options)
 
     def _place(self, option: Option, layout: Layout) -> Layout | None:
         """As many layers as can be on the cards, and then as many of their experts."""

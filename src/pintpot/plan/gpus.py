@@ -6,10 +6,15 @@ from pathlib import Path
 
 from pintpot.errors import SettingsError
 from pintpot.placement import Card
+from pintpot.plan import vendors
+from pintpot.plan.hardware import read_text
+from pintpot.plan.units import GIB, MIB
 
 WINDOWS_ADVICE = (
     "On Windows the GPU route is WSL2: run `wsl --install`, and install pintpot[gpu] inside it."
 )
+FREE_STEP = 128 * MIB  # a desktop's use of a card wanders, and the plan should not
+LEAST_USEFUL_VRAM = 4 * GIB
 
 
 @dataclass(frozen=True)
@@ -17,7 +22,7 @@ class Survey:
     cards: tuple[Card, ...] = ()
     bandwidths: dict[int, float] = field(default_factory=dict)  # rated bytes/s, by card index
     obstacle: str | None = None  # why no card can be used, and the fix
-    seen: bool = False  # whether there is NVIDIA hardware, usable or not
+    seen: bool = False  # whether there is a card that its owner would expect to be used
 
 
 def survey(root: Path = Path("/")) -> Survey:
@@ -27,15 +32,16 @@ def survey(root: Path = Path("/")) -> Survey:
     if sys.platform == "win32":
         return Survey(obstacle=WINDOWS_ADVICE, seen=Path("C:/Windows/System32/nvcuda.dll").exists())
     if sys.platform == "darwin":
-        return Survey(
-            obstacle="pintpot does not drive Apple's GPUs; see `pintpot export llama.cpp`."
-        )
+        return Survey(obstacle=vendors.APPLE.advice)
     try:
         found = gpu.find_cards()
     except SettingsError as error:
-        return Survey(
-            obstacle=" ".join(filter(None, (str(error), gpu.missing()))), seen=_on_bus(root)
-        )
+        seen = _on_bus(root)
+        # Most of Intel's are built into a processor, so AMD's come first.
+        for vendor in () if seen else (vendors.AMD, vendors.INTEL):
+            if devices := _displays(root, vendor.pci_id):
+                return Survey(obstacle=vendor.advice, seen=any(map(_has_vram, devices)))
+        return Survey(obstacle=" ".join(filter(None, (str(error), gpu.missing()))), seen=seen)
     if not found:
         return Survey(obstacle="The NVIDIA driver shows no card. Check CUDA_VISIBLE_DEVICES.")
     cards, bandwidths = _ask_nvml(found)
@@ -59,7 +65,7 @@ def _ask_nvml(found: list[Card]) -> tuple[list[Card], dict[int, float]]:
         try:
             handle = pynvml.nvmlDeviceGetHandleByUUID(gpu.card_uuid(card.index))
             free = min(pynvml.nvmlDeviceGetMemoryInfo(handle).free, card.total_bytes)
-            cards[position] = replace(card, free_bytes=free)
+            cards[position] = replace(card, free_bytes=free - free % FREE_STEP)
             megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
             bits = pynvml.nvmlDeviceGetMemoryBusWidth(handle)
             bandwidths[card.index] = 2 * megahertz * 1e6 * bits / 8  # two transfers a clock
@@ -75,11 +81,18 @@ def _unwatched(card: Card) -> Card:
 
 
 def _on_bus(root: Path) -> bool:
-    def is_nvidia_display(device: Path) -> bool:
-        try:
-            vendor, kind = ((device / name).read_text() for name in ("vendor", "class"))
-        except OSError:
-            return False
-        return vendor.startswith("0x10de") and kind.startswith("0x03")
+    return bool(_displays(root, "0x10de"))
 
-    return any(map(is_nvidia_display, root.glob("sys/bus/pci/devices/*")))
+
+def _displays(root: Path, vendor: str) -> list[Path]:
+    return [
+        device
+        for device in root.glob("sys/bus/pci/devices/*")
+        if read_text(device / "vendor") == vendor and read_text(device / "class").startswith("0x03")
+    ]
+
+
+def _has_vram(device: Path) -> bool:
+    """A processor's built-in graphics have little of their own. Only AMD's driver says."""
+    size = read_text(device / "mem_info_vram_total")
+    return size.isdigit() and int(size) >= LEAST_USEFUL_VRAM

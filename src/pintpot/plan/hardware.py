@@ -12,6 +12,7 @@ import psutil
 class Hardware:
     cores: int  # physical: a second thread on a core adds no memory bandwidth
     available_ram: int  # bytes, counting file cache that the kernel would give up
+    wsl: bool = False
 
 
 def probe(root: Path = Path("/")) -> Hardware:
@@ -21,20 +22,25 @@ def probe(root: Path = Path("/")) -> Hardware:
     else:
         cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     cores = min([cores, *cpu_quotas(root)])
-    return Hardware(cores, min([psutil.virtual_memory().available, *memory_headrooms(root)]))
+    ram = min([psutil.virtual_memory().available, *memory_headrooms(root)])
+    return Hardware(
+        cores, ram, "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
+    )
 
 
 def physical_cores(cpus: Iterable[int], root: Path) -> int:
     folder = root / "sys/devices/system/cpu"
-    return len({_read(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus})
+    return len(
+        {read_text(folder / f"cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in cpus}
+    )
 
 
 def cpu_quotas(root: Path) -> Iterator[int]:
     """Each enclosing cgroup's quota in whole cores, rounded down: a throttled thread stalls all."""
     for group in _cgroups(root, "cpu"):
-        quota, _, period = _read(group / "cpu.max").partition(" ")
-        quota = quota or _read(group / "cpu.cfs_quota_us")
-        period = period or _read(group / "cpu.cfs_period_us")
+        quota, _, period = read_text(group / "cpu.max").partition(" ")
+        quota = quota or read_text(group / "cpu.cfs_quota_us")
+        period = period or read_text(group / "cpu.cfs_period_us")
         if quota.isdigit() and period.isdigit():
             yield max(1, int(quota) // int(period))
 
@@ -42,10 +48,10 @@ def cpu_quotas(root: Path) -> Iterator[int]:
 def memory_headrooms(root: Path) -> Iterator[int]:
     """The bytes left under each enclosing cgroup's limit."""
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        used = _read(group / "memory.current") or _read(group / "memory.usage_in_bytes")
+        limit = read_text(group / "memory.max") or read_text(group / "memory.limit_in_bytes")
+        used = read_text(group / "memory.current") or read_text(group / "memory.usage_in_bytes")
         if limit.isdigit() and used.isdigit():
-            stat = dict(line.split() for line in _read(group / "memory.stat").splitlines())
+            stat = dict(line.split() for line in read_text(group / "memory.stat").splitlines())
             # Version 1 counts the groups below only in its total_ keys.
             cache = sum(
                 int(stat.get(f"total_{key}", stat.get(key, "0")))
@@ -56,7 +62,7 @@ def memory_headrooms(root: Path) -> Iterator[int]:
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's cgroup and those above it, in version 1 or 2. Some may not be visible."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controller if controllers else "")
@@ -64,7 +70,7 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
             yield from (mount / each for each in (group, *group.parents))
 
 
-def _read(path: Path) -> str:
+def read_text(path: Path) -> str:
     try:
         return path.read_text().strip()
     except OSError:

@@ -1,7 +1,9 @@
 """What a model is made of, layer by layer, from its header alone."""
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from pintpot.formats.checkpoint import Checkpoint, Tensor
 from pintpot.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
@@ -9,6 +11,10 @@ from pintpot.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
 
 def size_of(tensors: Iterable[Tensor]) -> int:
     return sum(tensor.data.nbytes for tensor in tensors)
+
+
+def weights_in(tensors: Iterable[Tensor]) -> int:
+    return sum(math.prod(tensor.shape) for tensor in tensors)
 
 
 @dataclass
@@ -19,6 +25,13 @@ class Part:
     routed: list[Tensor] = field(default_factory=list)  # stacks of experts
     used_share: float = 0  # of each stack, by one token
     mixer: Attention | DeltaNet | None = None
+    before_outputs: int | None = None  # if only this many of `dense` see all of a prompt's tokens
+
+    def prompt_products(self) -> Iterator[tuple[Tensor, float]]:
+        """How many products each matrix makes for one token of a prompt."""
+        yield from ((each, weights_in([each])) for each in self.dense[: self.before_outputs])
+        if self.before_outputs is None:
+            yield from ((each, weights_in([each]) * self.used_share) for each in self.routed)
 
 
 @dataclass(frozen=True)
@@ -31,6 +44,7 @@ class Inventory:
     calls_tools: bool = False
     draft: Part = field(default_factory=Part)  # the MTP layer, which goes where the last one does
     mappable: bool = True  # whether its weights could be read from disk again
+    path: Path | None = None
 
     @property
     def has_experts(self) -> bool:
@@ -75,6 +89,7 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
         calls_tools,
         draft,
         checkpoint.mappable,
+        checkpoint.path,
     )
 
 
@@ -105,6 +120,9 @@ class _Tally:
     def outputs_after(self, x: None, block: Callable[[None], None]) -> None:
         block(x)
 
+    def outputs(self, x: None) -> None:
+        self.part.before_outputs = len(self.part.dense)
+
     def carry(self, x: None, norm: Norm) -> None: ...
 
     def store(self, keys: None, values: None, layer: Attention) -> None: ...
@@ -118,5 +136,3 @@ class _Tally:
     def delta_net(
         self, qkv: None, gate: None, alpha: None, beta: None, layer: DeltaNet
     ) -> None: ...
-
-    def outputs(self, x: None) -> None: ...

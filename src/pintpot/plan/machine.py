@@ -4,12 +4,13 @@ from dataclasses import dataclass, field, replace
 
 from pintpot.errors import SettingsError
 from pintpot.placement import Card
-from pintpot.plan import catalogue, gpus
+from pintpot.plan import catalogue, gpus, wsl
 from pintpot.plan.hardware import Hardware
 from pintpot.plan.units import GIB, counted
 from pintpot.settings import Settings
 
 LEAST_CAPABILITY = 80
+RAM_BITS = 6  # of what is free, that count: the rest wanders from run to run
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Machine:
     bandwidths: dict[int, float] = field(default_factory=dict)  # where the driver tells them
     why_no_cards: str = ""
     warnings: tuple[str, ...] = ()
+    wsl: bool = False
+    more_ram: str = ""  # how to get it, where a setting of the system's holds it back
 
     @property
     def unified(self) -> bool:
@@ -46,10 +49,12 @@ def too_old(card: Card) -> str:
 
 def find_machine(settings: Settings, hardware: Hardware, imagined: bool) -> Machine:
     """If `imagined`, --vram, --gpu and --ram replace what is here. Otherwise they only cap it."""
-    ram = hardware.available_ram
+    dropped = max(0, hardware.available_ram.bit_length() - RAM_BITS)
+    ram = hardware.available_ram >> dropped << dropped
     if settings.ram:
-        ram = settings.ram if imagined else min(ram, settings.ram)
-    machine = Machine(hardware.cores, ram)
+        ram = settings.ram if imagined else min(hardware.available_ram, settings.ram)
+    more_ram = wsl.MEMORY_ADVICE if hardware.wsl and ram != settings.ram else ""
+    machine = Machine(hardware.cores, ram, wsl=hardware.wsl, more_ram=more_ram)
     if settings.device in ("cpu", "reference"):
         return machine.without_cards(f"--device {settings.device} was given", warn=False)
     if settings.n_gpu_layers == 0:

@@ -1,7 +1,7 @@
 """Every way to run a model that the user's flags allow, best first.
 
-The order does not depend on memory, and the first option that fits is taken. So more memory can
-only give a plan from earlier in the order.
+The order does not depend on memory. An option is never taken while one of a better rank fits, and
+predicted speed decides within a rank.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from pintpot.plan import kv_pairs
 from pintpot.plan.costs import Subject
+from pintpot.plan.kv_pairs import Pair
 from pintpot.plan.layout import Layout, Route
 from pintpot.plan.machine import Machine, asks_for_a_card
 from pintpot.settings import Settings
@@ -20,11 +21,11 @@ ROOMY_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
     "layers": ((1024, 2),),
     "cpu": ((1024, 4), (512, 2)),
 }
-LEAN_BATCHES: dict[Route, tuple[int, int]] = {
-    "cards": (256, 1),
-    "experts": (1024, 1),
-    "layers": (256, 1),
-    "cpu": (128, 1),
+LEAN_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
+    "cards": ((256, 1),),
+    "experts": ((4096, 1), (1024, 1)),
+    "layers": ((256, 1),),
+    "cpu": ((128, 1),),
 }
 ROOMY_SNAPSHOTS = 2
 CONTEXT_STEPS = 32
@@ -35,10 +36,11 @@ class Option(NamedTuple):
     route: Route
     layout: Layout  # with nothing placed yet
     cards: tuple[int, ...]  # positions in the machine's list
+    rank: int = 0  # the lowest is the best
 
 
 class Stage(NamedTuple):
-    """The longest of these contexts that any option can hold, then the first option that can."""
+    """The longest of these contexts that any option can hold, then the best rank that can."""
 
     contexts: Sequence[int]  # ascending
     options: Sequence[Option]
@@ -60,7 +62,9 @@ class Options:
 
     def attempts(self) -> list[tuple[bool, list[Stage]]]:
         """Stages to try in turn, each with whether mapped weights may be read from disk again."""
-        usual = [(False, self._stages()), (True, [Stage(self.contexts[:1], self.smallest())])]
+        # In an eighth of the context, a cache of under 8 bits would free next to nothing.
+        paged = self.compact() if self._machine.cards else self.smallest()
+        usual = [(False, self._stages()), (True, [Stage(self.contexts[:1], paged)])]
         if self._machine.cards or self._settings.prefer != "context":
             return usual
         # RAM, unlike VRAM, is taken only as the context fills. So a long one displaces no weights
@@ -73,14 +77,15 @@ class Options:
         """A later stage is tried only if nothing in the earlier ones fits."""
         if self._settings.prefer == "quality":
             return [Stage(self.contexts, self._ranked([codecs])) for codecs in self.codecs]
-        everything = self._ranked(self.codecs)
         if self._settings.prefer == "speed":
-            # With anything in RAM, each byte that the cache gives up holds weights instead.
-            whole = [option for option in everything if option.route == "cards"]
-            split = [option for option in self.compact() if option.route in ("experts", "layers")]
+            # A narrow cache is the faster as it fills. With anything in RAM, each byte that it
+            # gives up holds weights instead.
+            compact = self.compact()
+            whole = [option for option in compact if option.route == "cards"]
+            split = [option for option in compact if option.route in ("experts", "layers")]
             first = [Stage(self.contexts, whole), Stage(self.contexts[:1], split)]
-            return [*first, Stage(self.contexts, everything)]
-        return [Stage(self.contexts, everything)]
+            return [*first, Stage(self.contexts, compact)]
+        return [Stage(self.contexts, self._ranked(self.codecs))]
 
     def smallest(self) -> list[Option]:
         return self._ranked(self.codecs[-1:])
@@ -89,37 +94,48 @@ class Options:
         """From the smallest nearly exact cache down."""
         return self._ranked(self.codecs[self._nearly_exact - 1 :])
 
-    def _ranked(self, codecs: Sequence[tuple[str, str]]) -> list[Option]:
-        """An exact cache is worth moving experts to RAM for, but not for streaming them in small
-        steps. A nearly exact one is worth those too. None is worth moving whole layers, which
-        would bring attention to the CPU."""
-        last_resorts = self.codecs[self._nearly_exact - 1 :]
-        options: list[Option] = []
-        for pair in codecs:
-            is_tight = pair in last_resorts or pair == codecs[-1]
-            batches = ROOMY_BATCHES["experts"][: None if is_tight else 1]
-            options += self._roomy("cards", pair)
-            options += self._each("experts", pair, batches, ROOMY_SNAPSHOTS)
-            options += [*self._lean("cards", pair), *self._lean("experts", pair)] * is_tight
-        # Unless -ngl fixes their number, each byte that the cache gives up keeps layers on a card.
-        for pair in codecs if self._settings.n_gpu_layers else codecs[-1:]:
-            options += self._roomy("layers", pair)
-        options += self._lean("layers", codecs[-1])
-        for pair in codecs:
-            options += self._roomy("cpu", pair)
-            options += self._lean("cpu", pair) if pair in last_resorts or pair == codecs[-1] else ()
-        return list(dict.fromkeys(options))
+    def _ranked(self, codecs: Sequence[Pair]) -> list[Option]:
+        """Nearly exact caches share their ranks, and a narrower one comes after them."""
+        usual = [pair for pair in codecs if pair in self.codecs[: self._nearly_exact]]
+        groups = [usual] * bool(usual) + [[pair] for pair in codecs if pair not in usual]
+        ranks = [way(group) for group in groups for way in (self._all_layers, self._some_layers)]
+        ranks += [self._no_layers(group) for group in groups]
+        return [
+            option._replace(rank=rank)
+            for rank, options in enumerate(ranks)
+            for option in dict.fromkeys(options)
+        ]
 
-    def _roomy(self, route: Route, codecs: tuple[str, str]) -> Iterator[Option]:
+    def _all_layers(self, codecs: Sequence[Pair]) -> Iterator[Option]:
+        """Only the last of the caches is worth small steps, or one request at a time."""
+        for pair in codecs:
+            batches = ROOMY_BATCHES["experts"][: None if pair == codecs[-1] else 1]
+            yield from self._roomy("cards", pair)
+            yield from self._each("experts", pair, batches, ROOMY_SNAPSHOTS)
+        yield from self._lean("cards", codecs[-1])
+        yield from self._lean("experts", codecs[-1])
+
+    def _some_layers(self, codecs: Sequence[Pair]) -> Iterator[Option]:
+        """Unless -ngl fixes their number, each byte that the cache gives up keeps layers on."""
+        for pair in codecs if self._settings.n_gpu_layers else codecs[-1:]:
+            yield from self._roomy("layers", pair)
+        yield from self._lean("layers", codecs[-1])
+
+    def _no_layers(self, codecs: Sequence[Pair]) -> Iterator[Option]:
+        for pair in codecs:
+            yield from self._roomy("cpu", pair)
+        yield from self._lean("cpu", codecs[-1])
+
+    def _roomy(self, route: Route, codecs: Pair) -> Iterator[Option]:
         return self._each(route, codecs, ROOMY_BATCHES[route], ROOMY_SNAPSHOTS)
 
-    def _lean(self, route: Route, codecs: tuple[str, str]) -> Iterator[Option]:
-        return self._each(route, codecs, [LEAN_BATCHES[route]], snapshots=0)
+    def _lean(self, route: Route, codecs: Pair) -> Iterator[Option]:
+        return self._each(route, codecs, LEAN_BATCHES[route], snapshots=0)
 
     def _each(
         self,
         route: Route,
-        codecs: tuple[str, str],
+        codecs: Pair,
         batches: Sequence[tuple[int, int]],
         snapshots: int,
     ) -> Iterator[Option]:
@@ -154,7 +170,7 @@ class Options:
         return given.n_gpu_layers is None and not machine.unified and depth > 1
 
     def _card_sets(self, route: Route) -> list[tuple[int, ...]]:
-        """One card if it holds everything; else all of them, less any too small to help."""
+        """Any one card that holds everything; all of them; and then without the smallest."""
         given, cards = self._settings, self._machine.cards
         if route == "cpu":
             return [()]
@@ -166,4 +182,5 @@ class Options:
             range(len(cards)), key=lambda i: (-cards[i].free_bytes, i != given.main_gpu)
         )
         sets = [tuple(sorted(largest[:count])) for count in range(len(cards), 0, -1)]
-        return [(given.main_gpu,), sets[-1], *sets] if route == "cards" else sets
+        alone = [(position,) for position in (given.main_gpu, *largest)]
+        return [*alone, *sets] if route == "cards" else sets

@@ -3,18 +3,19 @@
 from dataclasses import replace
 
 from pintpot.errors import ModelError, SettingsError
-from pintpot.plan import advice, extras, kv_pairs
+from pintpot.plan import advice, extras, kv_pairs, wsl
+from pintpot.plan.choosing import Choice, choose
 from pintpot.plan.costs import Costs, Parts, Subject
 from pintpot.plan.fitting import Fitter
 from pintpot.plan.hardware import Hardware, probe
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine, find_machine
 from pintpot.plan.options import Options
+from pintpot.plan.rates import ZEN3_MULTIPLY_RATE, Rates
 from pintpot.plan.reasons import explain, warn
-from pintpot.plan.repacking import choose_repacking
 from pintpot.plan.result import Memory, Plan
-from pintpot.plan.speed import TYPICAL_BANDWIDTH, Predictor
-from pintpot.plan.spending import choose_cache_ram, spend
+from pintpot.plan.speed import Predictor
+from pintpot.plan.spending import choose_cache_ram
 from pintpot.plan.units import MIB
 from pintpot.plan.validation import validate
 from pintpot.settings import Settings
@@ -29,62 +30,65 @@ def this_machine(
 
 
 def make_plan(
-    settings: Settings, subject: Subject, machine: Machine, bandwidth: float | None = None
+    settings: Settings,
+    subject: Subject,
+    machine: Machine,
+    bandwidth: float | None = None,
+    multiply_rate: float = ZEN3_MULTIPLY_RATE,
 ) -> Plan:
     """Raises SettingsError if nothing fits. Speed is predicted if RAM's `bandwidth` is given."""
-    return extras.choose(settings, subject, lambda each: _plan(settings, each, machine, bandwidth))
+    rates = Rates(bandwidth, multiply_rate)
+    return extras.choose(settings, subject, lambda each: _plan(settings, each, machine, rates))
 
 
-def _plan(settings: Settings, subject: Subject, machine: Machine, bandwidth: float | None) -> Plan:
+def _plan(settings: Settings, subject: Subject, machine: Machine, rates: Rates) -> Plan:
     machine, costs = _costs(settings, subject, machine)
     threads = settings.threads or machine.cores
-    tightest, layout, priced = _settle(settings, costs, machine, threads)
+    (tightest, layout, repacking, *_), priced = _settle(settings, costs, machine, threads)
+    repacked = bool(repacking.growth)
 
     page, slot = costs.cache_bytes(layout, 0, costs.depth)
     transit = costs.disk_transit(settings)
     spare_ram = machine.ram - _used(priced, machine, transit, paging=False)[0]
     weights, paged_out = priced[0]["weights"], max(0, -spare_ram)
-    on_cpu = not layout.runs and settings.device != "reference"
-    tensors = costs.inventory.in_ram(costs.depth, 0) if on_cpu else []
-    kept_for_cache = (settings.cache_ram or 0) * MIB
-    repacking = choose_repacking(settings.repack, tensors, threads, spare_ram - kept_for_cache)
-    spare_ram -= repacking.growth
-    cache_ram = choose_cache_ram(
-        settings.cache_ram, layout, max(0, spare_ram), transit, slot, weights
-    )
-    ram = priced[0] | {"prefix_cache": max(transit, cache_ram * MIB)}
-    ram["weights"] += repacking.growth - paged_out
+    tier = choose_cache_ram(settings.cache_ram, layout, max(0, spare_ram), transit, slot, weights)
+    ram = priced[0] | {"prefix_cache": max(transit, tier.counted * MIB)}
+    ram["weights"] -= paged_out
 
-    chosen = _resolve(settings, layout, costs, threads, cache_ram)
-    chosen = replace(chosen, repack=True) if repacking.growth else chosen
+    chosen = _resolve(settings, layout, costs, threads, tier.limit)
+    chosen = replace(chosen, repack=True) if repacked else chosen
     warnings = [*machine.warnings, *subject.warnings]
     warnings += [*warn(settings, chosen, layout, costs, machine), *repacking.warnings]
-    speed = None
+    predictor = None
     if paged_out:
         warnings.append(
             advice.paging(settings, costs, machine, layout.ctx_size, weights, paged_out)
         )
-    elif bandwidth and chosen.device in ("cpu", "cuda"):
-        speed = Predictor(costs, machine, threads, bandwidth, bool(repacking.growth)).predict(
-            layout
+    elif rates.bandwidth and chosen.device in ("cpu", "cuda"):
+        predictor = Predictor(
+            costs, machine, threads, rates.bandwidth, rates.multiply_rate, repacked
         )
+    if machine.more_ram and (paged_out or _wants_ram(settings, costs, machine, threads, layout)):
+        warnings.append(f"More RAM would give a better plan. {machine.more_ram}")
+    warnings += wsl.drive_warnings(costs.inventory.path) if machine.wsl else []
     return Plan(
         settings=chosen,
         layout=layout,
         route=layout.route(costs.depth),
         placement=layout.placement(machine.cards),
         threads=threads,
-        cache_ram=cache_ram,
+        cache_ram=tier.limit,
+        cache_growth=max(0, tier.limit * MIB - ram["prefix_cache"]),
         footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in priced)),
         memories=_memories([ram, *priced[1:]], machine),
         reasons=explain(settings, chosen, layout, costs, machine, paging=bool(paged_out))
         + repacking.reasons,
-        speed=speed,
+        predictor=predictor,
         warnings=tuple(warnings),
         weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
         paged_out=paged_out,
         cpu_moe_without_cache=tightest.cpu_moe,
-        repacked=bool(repacking.growth),
+        repacked=repacked,
         has_mtp=subject.inventory.draft.mixer is not None,
         has_tower=subject.tower is not None,
     )
@@ -104,33 +108,42 @@ def _costs(settings: Settings, subject: Subject, machine: Machine) -> tuple[Mach
 
 def _settle(
     settings: Settings, costs: Costs, machine: Machine, threads: int
-) -> tuple[Layout, Layout, list[Parts]]:
-    """The best layout: as found, and with the spare memory spent; and the latter's exact price."""
-    chooser = Predictor(costs, machine, threads, TYPICAL_BANDWIDTH)
+) -> tuple[Choice, list[Parts]]:
+    """The best layout, and its exact price."""
     budgets = [machine.ram, *(card.free_bytes for card in machine.cards)]
     withheld = [0] * len(budgets)
     while True:
         left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
-        fitter, tightest = _search(settings, costs, machine, left)
-        layout = spend(fitter, tightest, chooser, machine.ram)
-        priced = costs.price(layout)
+        fitter, layouts = _search(settings, costs, machine, left)
+        choice = choose(fitter, layouts, machine, threads)
+        priced = costs.price(choice.layout)
+        priced[0]["weights"] += choice.repacking.growth
         used = _used(priced, machine, costs.disk_transit(settings), fitter.paging)
         over = [each - budget for each, budget in zip(used, budgets, strict=True)]
         if max(over) <= 0:
-            return tightest, layout, priced
+            return choice, priced
         # The search multiplied where the allocator rounds. Hold back more, and search again.
         withheld = [2 * w + o if o > 0 else w for w, o in zip(withheld, over, strict=True)]
 
 
 def _search(
     settings: Settings, costs: Costs, machine: Machine, budgets: list[int]
-) -> tuple[Fitter, Layout]:
+) -> tuple[Fitter, list[Layout]]:
     options = Options(settings, costs.subject, machine)
     for paging, stages in options.attempts():
         fitter = Fitter(settings, costs, budgets, paging)
-        if layout := fitter.best(stages):
-            return fitter, layout
+        if layouts := list(fitter.rivals(stages)):
+            return fitter, layouts[:1] if fitter.paging else layouts  # a disk's speed is unknown
     raise SettingsError(advice.refusal(settings, costs, machine, budgets))
+
+
+def _wants_ram(
+    settings: Settings, costs: Costs, machine: Machine, threads: int, layout: Layout
+) -> bool:
+    """Whether twice the RAM would give more context, or spare the cache from going below 8 bits."""
+    roomy = _settle(settings, costs, replace(machine, ram=2 * machine.ram), threads)[0].layout
+    loss, least = (kv_pairs.divergence(each.codecs) for each in (layout, roomy))
+    return roomy.ctx_size > layout.ctx_size or loss > max(least, kv_pairs.NEARLY_EXACT)
 
 
 def _used(priced: list[Parts], machine: Machine, transit: int, paging: bool) -> list[int]:

@@ -7,6 +7,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from pintpot.errors import ModelError, PintpotError, SettingsError
 from pintpot.hub.download import TransferError
@@ -14,7 +15,7 @@ from pintpot.hub.files import list_quants
 from pintpot.hub.preview import preview_files
 from pintpot.hub.repository import Listing, find_or_list
 from pintpot.models import load_model
-from pintpot.plan.kv_pairs import EXACT
+from pintpot.plan import kv_pairs
 from pintpot.plan.planner import this_machine
 from pintpot.plan.result import Plan
 from pintpot.plan.sources import plan_model
@@ -70,9 +71,11 @@ class _Shelf:
     def _choose(self) -> tuple[str, str]:
         prefer = self._settings.prefer
         if self._machine.cards and prefer != "quality":
-            name = self._largest(lambda plan: self._is_whole(plan) and self._is_fast(plan))
-            if name and (prefer == "speed" or self._bits(name) >= GOOD_BITS):
-                return name, "the largest that fits on the GPU whole, with all the context"
+            # A file that leaves room for f16 also leaves it for a desktop, drafts and images.
+            for most in (math.inf,) if prefer == "speed" else (0, kv_pairs.NEARLY_EXACT):
+                name = self._largest(partial(self._is_on_cards, most))
+                if name and (prefer == "speed" or self._bits(name) >= GOOD_BITS):
+                    return name, "the largest that fits on the GPU whole, with all the context"
         name = self._largest(self._is_whole)
         if name and prefer == "speed":
             good = next((n for n in self._usable() if self._bits(n) >= GOOD_BITS), name)
@@ -127,10 +130,10 @@ class _Shelf:
     def _is_whole(self, plan: Plan) -> bool:
         return plan.ctx_size == self._wanted_context and not plan.paged_out
 
-    def _is_fast(self, plan: Plan) -> bool:
-        given = self._settings
-        exact = plan.layout.codecs == EXACT or given.cache_type_k or given.cache_type_v
-        return plan.route == "cards" and bool(exact or given.prefer == "speed")
+    def _is_on_cards(self, most_divergence: float, plan: Plan) -> bool:
+        is_given = bool(self._settings.cache_type_k or self._settings.cache_type_v)
+        is_exact = is_given or kv_pairs.divergence(plan.layout.codecs) <= most_divergence
+        return self._is_whole(plan) and plan.route == "cards" and is_exact
 
     def _verdict(self, name: str) -> str | None:
         outcome = self._outcomes.get(name)

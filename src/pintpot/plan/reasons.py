@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from pintpot.plan import kv_pairs
+from pintpot.plan.choosing import TOLERANCE
 from pintpot.plan.costs import Costs
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine
@@ -13,7 +14,7 @@ from pintpot.plan.units import MIB, amount, counted
 from pintpot.settings import Settings
 from pintpot.step import SHORT_SPAN
 
-_TIGHT = "cut down to leave room for the context"
+_TIGHT = "cut down to leave room for the context and the weights"
 
 
 def explain(
@@ -123,21 +124,17 @@ def _kv(given: Settings, layout: Layout, costs: Costs) -> Reason:
     if given.cache_type_k and given.cache_type_v:
         why = "set by -ctk and -ctv"
     elif layout.codecs == kv_pairs.EXACT:
-        why = "the most exact type, and there is room for it"
-        if layout.cpu_moe:
-            smaller = kv_pairs.ranking(costs.inventory.head_sizes)[1]
-            freed = amount(size(layout.codecs) - size(smaller))
-            why = f"the most exact type; {smaller[0]} would free {freed} for experts"
+        why = f"the most exact type, and within {TOLERANCE:.0%} of 8 bits' speed at the start"
+        why = "the most exact type, as --prefer quality asks" if given.prefer == "quality" else why
     elif given.cache_type_k or given.cache_type_v:
         why = (
             f"{'keys set by -ctk' if given.cache_type_k else 'values set by -ctv'}, the rest to fit"
         )
     else:
-        gain = "weights" if layout.runs else "context"
         saved = amount(size(kv_pairs.EXACT) - size(layout.codecs))
-        loss = kv_pairs.divergence(layout.codecs)
-        cost = "nearly as exact as f16" if loss <= kv_pairs.NEARLY_EXACT else "the best that fits"
-        why = f"{cost}, and leaves {saved} more for {gain}"
+        why = f"the best that fits this context, and {saved} smaller than f16"
+        if kv_pairs.divergence(layout.codecs) <= kv_pairs.NEARLY_EXACT:
+            why = f"nearly as exact as f16, whose {saved} more would cost speed or context"
     return Reason("KV cache", "/".join(dict.fromkeys(layout.codecs)), why)
 
 
@@ -162,7 +159,7 @@ def _placement(given: Settings, layout: Layout, costs: Costs, machine: Machine) 
         )
         yield Reason("placement", f"all {depth} layers on {where}", why)
     if len(layout.runs) > 1:
-        why = "as each card has room" if len(used) > 1 else "a second card would add no speed"
+        why = "as each card has room" if len(used) > 1 else "more cards would add no speed"
         why = "set by --tensor-split" if given.tensor_split else why
         why = "set by --split-mode none" if given.split_mode == "none" else why
         yield Reason("split", f"{' + '.join(map(str, layout.runs))} layers", why)

@@ -21,7 +21,7 @@ class Repacking(NamedTuple):
 def choose_repacking(
     given: bool | None, tensors: Iterable[Tensor], threads: int, spare_ram: int
 ) -> Repacking:
-    """Unasked, the copy must fit beside the file's own pages, so that restarts stay quick."""
+    """Each tensor's copy takes the place of its pages of the file, once it is whole."""
     sizes = [each.data.nbytes for each in tensors if each.type == "IQ3_S"]
     stored = sum(sizes)
     copy = stored // QUANT_TYPES["IQ3_S"].block_bytes * IQ3_S_NIBBLES.block_bytes
@@ -30,7 +30,7 @@ def choose_repacking(
         return Repacking(warnings=(why,))
     if not stored or given is False or (given is None and threads > MOST_THREADS):
         return Repacking()
-    needed = copy - stored + max(sizes) if given else copy
+    needed = copy - stored + max(sizes)
     if needed > spare_ram:
         why = f"--repack needs {amount(needed)} of spare RAM, and this context leaves less."
         return Repacking(warnings=(f"{why} Lower -c to make room.",) if given else ())

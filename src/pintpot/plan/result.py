@@ -1,12 +1,12 @@
 """A finished plan, and its two short forms."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from pintpot.placement import Placement
 from pintpot.plan.layout import Layout, Route
-from pintpot.plan.speed import Speed
-from pintpot.plan.units import amount, counted
+from pintpot.plan.speed import Predictor, Speed
+from pintpot.plan.units import amount, counted, duration
 from pintpot.settings import Settings
 from pintpot.step import Capacity, Footprint
 
@@ -40,10 +40,11 @@ class Plan:
     placement: Placement | None  # None on the CPU
     threads: int
     cache_ram: int  # MiB, at most, for the prefix cache's tier in RAM
+    cache_growth: int  # bytes of that beyond RAM's peak, which other conversations fill
     footprint: Footprint  # over all memories
     memories: tuple[Memory, ...]  # RAM, then each card
     reasons: tuple[Reason, ...]
-    speed: Speed | None
+    predictor: Predictor | None = field(compare=False, repr=False)
     warnings: tuple[str, ...]
     weights_fit: bool  # those in RAM, while the cache is empty at least
     paged_out: int  # bytes of mapped weights that RAM cannot keep beside a full cache
@@ -51,6 +52,10 @@ class Plan:
     repacked: bool = False
     has_mtp: bool = False  # whether the model is to be loaded with its MTP layer
     has_tower: bool = False
+
+    @property
+    def speed(self) -> Speed | None:
+        return self.predictor.predict(self.layout) if self.predictor else None
 
     @property
     def capacity(self) -> Capacity:
@@ -80,6 +85,7 @@ class Plan:
                 "ram": ram.peak,
                 "vram": [card.peak for card in cards],
                 "paged_out": self.paged_out,
+                "cache_growth": self.cache_growth,
                 "devices": [asdict(memory) | {"peak": memory.peak} for memory in self.memories],
             },
             "reasons": [asdict(reason) for reason in self.reasons],
@@ -104,14 +110,22 @@ class Plan:
             "`pintpot plan` says why.",
             f"Memory with the context full: {'; '.join(memories)}.",
         ]
-        if self.speed:
-            lines.append(f"Predicted decode: {describe_speed(self.speed)}.")
-        return "\n".join(lines)
+        if self.cache_growth:
+            lines[-1] += f" {describe_growth(self.cache_growth)}"
+        return "\n".join([*lines, *(describe_speed(self.speed) if self.speed else ())])
 
 
-def describe_speed(speed: Speed) -> str:
-    empty, full = (
+def describe_growth(size: int) -> str:
+    return f"Other conversations are cached in up to {amount(size)} more of RAM."
+
+
+def describe_speed(speed: Speed) -> tuple[str, str]:
+    empty, full, prefill = (
         f"{rate:,.0f}" if rate >= 10 else f"{rate:.1f}"
-        for rate in (speed.decode_empty, speed.decode_full)
+        for rate in (speed.decode_empty, speed.decode_full, speed.prefill)
     )
-    return f"{empty} tokens/s with the context empty, {full} with it full"
+    return (
+        f"Predicted decode: {empty} tokens/s with the context empty, {full} with it full.",
+        f"Predicted prefill: {prefill} tokens/s at first. A first prompt of "
+        f"{speed.first_prompt_tokens:,} tokens takes {duration(speed.first_prompt_seconds)}.",
+    )

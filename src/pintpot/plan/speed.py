@@ -1,25 +1,30 @@
-"""Predicts how long one decoded token takes: its bytes at the memory's rate, and on the CPU
-its arithmetic at the cores' rate too."""
+"""Predicts how long a step takes: its bytes at the memory's rate, and its products at the
+processor's."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention
+from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
+from pintpot.kv_codecs import CODECS
+from pintpot.ops import Attention, DeltaNet
 from pintpot.placement import Card
 from pintpot.plan import catalogue, routing
 from pintpot.plan.costs import Costs
-from pintpot.plan.inventory import Part, size_of
+from pintpot.plan.inventory import Part, size_of, weights_in
+from pintpot.plan.kv_pairs import Pair
 from pintpot.plan.layout import Layout
 from pintpot.plan.machine import Machine
-from pintpot.plan.units import counted
+from pintpot.plan.rates import ZEN3_MULTIPLY_RATE
+from pintpot.plan.units import GIB, counted
 from pintpot.step import PAGE_TOKENS
 
-TYPICAL_BANDWIDTH = 50e9
-"""Of RAM, for making choices: a measured figure would make plans differ from run to run."""
+FIRST_PROMPT_TOKENS = 30_000  # about what a coding agent opens with
 
-# Measured on one Zen 3 core with AVX2: billions of weights a second, from its own cache.
+# Measured on one Zen 3 core with AVX2, in billions a second. Other cores are scaled from it.
+# Weights, for one token, from the core's own cache:
 # fmt: off
 CORE_RATES = {
     "F32": 10.0, "F16": 17.7, "BF16": 16.7, "Q4_0": 24.5, "Q4_1": 22.9, "Q5_0": 18.8, "Q5_1": 17.3,
@@ -29,43 +34,164 @@ CORE_RATES = {
     "TQ4_1S": 27.5, "TQ3_1S": 18.8, "NVFP4": 18.7, "FP8": 11.8,
 }
 # fmt: on
-CORE_ATTENTION_FLOPS = 60e9
+# Products, for a prompt's tokens:
+CORE_INTEGER_RATE, CORE_FLOAT_RATE = 64.0, 40.0
+CORE_INTEGER_ATTENTION_RATE, CORE_FLOAT_ATTENTION_RATE = 62.0, 42.0
+CORE_DELTA_NET_RATE = 21.0
 CPU_LAYER_SECONDS = 20e-6
+_FLOAT_TYPES = ("F32", "F16", "BF16")
 
 # The GPU kernels' targets, not measurements.
-CARD_EFFICIENCY = 0.7
+CARD_EFFICIENCY = 0.7  # of the rated bandwidth
+CARD_MATRIX_EFFICIENCY, CARD_ATTENTION_EFFICIENCY = 0.25, 0.5  # of the tensor cores' rate
 CARD_LAYER_SECONDS = 25e-6
+NEXT_CARD_SECONDS = 30e-6
 HAND_OVER_SECONDS = 60e-6  # for a layer's experts to go to the CPU and back
+BUS_RATE = 24e9  # PCIe 4.0 with 16 lanes. Most cards of 8 GB have half as many
 
 
 @dataclass(frozen=True)
 class Speed:
-    """Predicted tokens a second, for one request."""
+    """Predicted for one request. Rates are tokens a second."""
 
     decode_empty: float
     decode_full: float
+    prefill: float  # of one step, with the context empty
+    first_prompt_tokens: int
+    first_prompt_seconds: float
     basis: str
 
-    def at(self, filled: float) -> float:
-        """With this share of the context in use."""
-        return 1 / ((1 - filled) / self.decode_empty + filled / self.decode_full)
+
+class _CpuSeconds(NamedTuple):
+    """Of one layer's matrices."""
+
+    dense: float  # to read them once
+    routed: float  # to read every expert once
+    prompt_token: float  # to multiply one more token of a prompt
 
 
 class Predictor:
     def __init__(
-        self, costs: Costs, machine: Machine, threads: int, bandwidth: float, repacked: bool = False
+        self,
+        costs: Costs,
+        machine: Machine,
+        threads: int,
+        bandwidth: float,
+        multiply_rate: float = ZEN3_MULTIPLY_RATE,
+        repacked: bool = False,
     ) -> None:
         self._repacked = repacked
         self._costs, self._machine, self._bandwidth = costs, machine, bandwidth
         self._cores = min(threads, machine.cores)
-        layers = costs.inventory.layers
-        self._dense_on_cpu = [self._read(layer.dense) for layer in layers]
-        self._routed_on_cpu = [self._read(layer.routed) * layer.used_share for layer in layers]
+        self._billion = 1e9 * self._cores * multiply_rate / ZEN3_MULTIPLY_RATE
+        self._layers = layers = costs.inventory.layers
+        self._used_share = max(layer.used_share for layer in layers)
+        self._on_cpu = [self._cpu_seconds(layer) for layer in layers]
+        self._head_on_cpu = self._read(costs.inventory.head.dense)
         self._dense = [size_of(layer.dense) for layer in layers]
+        self._products = [sum(n for _, n in layer.prompt_products()) for layer in layers]
         self._card_rates = [self._rated(card) * CARD_EFFICIENCY for card in machine.cards]
 
     def predict(self, layout: Layout) -> Speed:
-        empty, full = (float(f"{1 / self.seconds(layout, n):.3g}") for n in (0, layout.ctx_size))
+        step = min(layout.ubatch_size, layout.ctx_size)
+        prompt = min(FIRST_PROMPT_TOKENS, layout.ctx_size)
+        return Speed(
+            decode_empty=_rounded(1 / self.decode_seconds(layout, 0)),
+            decode_full=_rounded(1 / self.decode_seconds(layout, layout.ctx_size)),
+            prefill=_rounded(step / self.prefill_seconds(layout, 0, step)),
+            first_prompt_tokens=prompt,
+            first_prompt_seconds=_rounded(self.prefill_seconds(layout, 0, prompt)),
+            basis=self._basis(layout),
+        )
+
+    def decode_seconds(self, layout: Layout, depth: int) -> float:
+        """For one token, after this many."""
+        return self._step(layout, depth, 1)
+
+    def prefill_seconds(self, layout: Layout, depth: int, tokens: int) -> float:
+        """A step's time is linear in its depth, so the whole steps cost as their mean does."""
+        size = layout.ubatch_size
+        steps, rest = divmod(tokens, size)
+        total = steps * self._step(layout, depth + (steps - 1) * size / 2, size) if steps else 0
+        return total + (self._step(layout, depth + tokens - rest, rest) if rest else 0)
+
+    def _step(self, layout: Layout, depth: float, rows: int) -> float:
+        first = self._costs.depth - sum(layout.runs)
+        touched = routing.touched_share(rows, self._used_share) if self._used_share else 0
+        total = sum(self._cpu_layer(layout, i, depth, rows, touched) for i in range(first))
+        if not layout.runs:
+            return total + self._head_on_cpu
+        spans = list(layout.spans(self._costs.depth))
+        total += (len(spans) - 1) * NEXT_CARD_SECONDS
+        return total + sum(self._card_run(layout, span, depth, rows, touched) for span in spans)
+
+    def _cpu_layer(
+        self, layout: Layout, index: int, depth: float, rows: int, touched: float
+    ) -> float:
+        mixer, seconds = self._layers[index].mixer, self._on_cpu[index]
+        page, slot = self._costs.cache_bytes(layout, index, index + 1)
+        products = _mixing_products(mixer, depth, rows) / _mixing_rate(mixer, layout.codecs)
+        total = CPU_LAYER_SECONDS + self._work(page * depth / PAGE_TOKENS + slot, products)
+        if self._layers[index].before_outputs is not None:
+            touched = self._used_share
+        return total + seconds.dense + touched * seconds.routed + (rows - 1) * seconds.prompt_token
+
+    def _card_run(
+        self, layout: Layout, span: tuple[int, int, int], depth: float, rows: int, touched: float
+    ) -> float:
+        from pintpot.backends.gpu.offload import HOST_ROWS
+
+        (position, start, end), costs = span, self._costs
+        card, moved = self._machine.cards[position], range(start, min(end, layout.cpu_moe))
+        in_ram = costs.routed(start, moved.stop)
+        cache = layout.expert_caches[position] if layout.expert_caches else 0
+        is_streamed = rows > HOST_ROWS
+        misses = 0.0
+        if in_ram and not is_streamed:
+            misses = 1 - routing.hit_rate(cache / in_ram, self._used_share)
+
+        page, slot = costs.cache_bytes(layout, start, end)
+        read = sum(self._dense[start:end]) + page * depth / PAGE_TOKENS + 2 * slot
+        read += size_of(costs.inventory.head.dense) if end == costs.depth else 0
+        read += touched * (costs.routed(start, end) - in_ram * misses)
+        total = read / self._card_rates[position] + (end - start) * CARD_LAYER_SECONDS
+        if rows > 1:
+            mixing = sum(_mixing_products(x.mixer, depth, rows) for x in self._layers[start:end])
+            products = rows * sum(self._products[start:end]) / CARD_MATRIX_EFFICIENCY
+            total += (products + mixing / CARD_ATTENTION_EFFICIENCY) / catalogue.tensor_rate(card)
+        if is_streamed:  # the card computes while the bus copies
+            return max(total, in_ram / (BUS_RATE if card.total_bytes > 8 * GIB else BUS_RATE / 2))
+        for index in moved:
+            products = (rows - 1) * self._used_share * weights_in(self._layers[index].routed)
+            on_cpu = touched * self._on_cpu[index].routed
+            on_cpu += products / CORE_INTEGER_RATE / self._billion
+            total += HAND_OVER_SECONDS + misses * on_cpu
+        return total
+
+    def _cpu_seconds(self, layer: Part) -> _CpuSeconds:
+        products = sum(
+            count / (CORE_FLOAT_RATE if tensor.type in _FLOAT_TYPES else CORE_INTEGER_RATE)
+            for tensor, count in layer.prompt_products()
+        )
+        return _CpuSeconds(
+            self._read(layer.dense), self._read(layer.routed), products / self._billion
+        )
+
+    def _read(self, tensors: Iterable[Tensor]) -> float:
+        total = 0.0
+        for tensor in tensors:
+            size, rate = float(tensor.data.nbytes), CORE_RATES[tensor.type]
+            if self._repacked and tensor.type == "IQ3_S":
+                size *= IQ3_S_NIBBLES.block_bytes / QUANT_TYPES["IQ3_S"].block_bytes
+                rate = CORE_RATES["Q4_K"]
+            total += self._work(size, math.prod(tensor.shape) / rate)
+        return total
+
+    def _work(self, size: float, core_nanoseconds: float) -> float:
+        """Reading and arithmetic overlap, but not perfectly."""
+        return math.hypot(size / self._bandwidth, core_nanoseconds / self._billion)
+
+    def _basis(self, layout: Layout) -> str:
         bases = []
         if layout.runs:
             first = next(position for position, *_ in layout.spans(self._costs.depth))
@@ -77,49 +203,7 @@ class Predictor:
         if layout.cpu_moe or sum(layout.runs) < self._costs.depth:
             ram = f"RAM that reads at {self._bandwidth / 1e9:.0f} GB/s"
             bases.append(f"this machine's {counted(self._cores, 'core')} and {ram}")
-        return Speed(empty, full, ", and ".join(bases))
-
-    def seconds(self, layout: Layout, tokens: int) -> float:
-        """For one token, after this many."""
-        costs, inventory = self._costs, self._costs.inventory
-        total = sum(self._on_cpu(layout, i, tokens) for i in range(costs.depth - sum(layout.runs)))
-        if not layout.runs:
-            return total + self._read(inventory.head.dense)
-        for position, start, end in layout.spans(costs.depth):
-            page, slot = costs.cache_bytes(layout, start, end)
-            read = sum(self._dense[start:end]) + page * tokens / PAGE_TOKENS + 2 * slot
-            read += size_of(inventory.head.dense) if end == costs.depth else 0
-            moved = range(start, min(end, layout.cpu_moe))
-            cache = layout.expert_caches[position] if layout.expert_caches else 0
-            in_ram = costs.routed(start, max(start, moved.stop))
-            used_share = inventory.layers[start].used_share
-            hits = routing.hit_rate(cache / in_ram, used_share) if in_ram else 1
-            read += used_share * (costs.routed(start, end) - in_ram * (1 - hits))
-            total += read / self._card_rates[position] + (end - start) * CARD_LAYER_SECONDS
-            total += sum(HAND_OVER_SECONDS + self._routed_on_cpu[i] * (1 - hits) for i in moved)
-        return total
-
-    def _on_cpu(self, layout: Layout, index: int, tokens: int) -> float:
-        layer: Part = self._costs.inventory.layers[index]
-        page, slot = self._costs.cache_bytes(layout, index, index + 1)
-        flops = 0
-        if isinstance(layer.mixer, Attention):
-            flops = 4 * layer.mixer.heads * layer.mixer.head_size * tokens
-        mixing = self._work(page * tokens / PAGE_TOKENS + slot, flops / CORE_ATTENTION_FLOPS)
-        return self._dense_on_cpu[index] + self._routed_on_cpu[index] + mixing + CPU_LAYER_SECONDS
-
-    def _read(self, tensors: Iterable[Tensor]) -> float:
-        return sum(
-            self._work(tensor.data.nbytes, math.prod(tensor.shape) / self._rate(tensor) / 1e9)
-            for tensor in tensors
-        )
-
-    def _rate(self, tensor: Tensor) -> float:
-        return CORE_RATES["Q4_K" if self._repacked and tensor.type == "IQ3_S" else tensor.type]
-
-    def _work(self, size: float, core_seconds: float) -> float:
-        """Reading and arithmetic overlap, but not perfectly."""
-        return math.hypot(size / self._bandwidth, core_seconds / self._cores)
+        return ", and ".join(bases)
 
     def _is_known(self, card: Card) -> bool:
         return bool(self._machine.bandwidths.get(card.index) or catalogue.look_up(card.name))
@@ -127,3 +211,22 @@ class Predictor:
     def _rated(self, card: Card) -> float:
         spec = catalogue.look_up(card.name) or catalogue.typical(card.total_bytes)
         return self._machine.bandwidths.get(card.index) or spec.gb_per_second * 1e9
+
+
+def _mixing_products(mixer: Attention | DeltaNet | None, depth: float, rows: int) -> float:
+    if isinstance(mixer, Attention):
+        return 2 * mixer.heads * mixer.head_size * rows * (depth + (rows + 1) / 2)
+    if isinstance(mixer, DeltaNet):  # the state is written once and read twice
+        return 3 * mixer.value_heads * mixer.head_size**2 * rows
+    return 0
+
+
+def _mixing_rate(mixer: Attention | DeltaNet | None, codecs: Pair) -> float:
+    if not isinstance(mixer, Attention):
+        return CORE_DELTA_NET_RATE
+    floats = sum(CODECS[name].family == "float" for name in codecs)
+    return 2 / (floats / CORE_FLOAT_ATTENTION_RATE + (2 - floats) / CORE_INTEGER_ATTENTION_RATE)
+
+
+def _rounded(figure: float) -> float:
+    return float(f"{figure:.3g}")
