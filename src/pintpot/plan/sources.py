@@ -9,19 +9,15 @@ from pintpot.hub import read_headers
 from pintpot.models import has_mtp, load_model
 from pintpot.ops import Model
 from pintpot.placement import Placement, Usage
-from pintpot.plan import stretching, tower
+from pintpot.plan import rates, stretching, tower
 from pintpot.plan.costs import Subject
-from pintpot.plan.hardware import probe
 from pintpot.plan.inventory import take_inventory
 from pintpot.plan.machine import Machine
 from pintpot.plan.planner import make_plan, this_machine
 from pintpot.plan.result import Plan
-from pintpot.plan.units import MIB
 from pintpot.settings import Settings
 from pintpot.step import Capacity
 from pintpot.vision import Finding
-
-PROBE_BYTES = 256 * MIB
 
 
 def plan_for(settings: Settings) -> Plan:
@@ -76,11 +72,9 @@ def plan_model(
         room = tower.reserve(settings, found, model.hidden_size, threads)
     subject = describe(settings, stretched, longer, threads, longest)
     subject = subject._replace(tower=room.peak, outputs=outputs)
-    # A model that fits in the processor's caches is read at their speed, and so is its probe.
-    probed = min(PROBE_BYTES, max(4 * MIB, model.decode_bytes), probe().available_ram // 2)
-    bandwidth = backends.ram_bandwidth(min(threads, machine.cores), probed)
+    measured = rates.measured(min(threads, machine.cores), model.decode_bytes)
     machine = replace(machine, warnings=(*machine.warnings, *room.warnings))
-    plan = make_plan(settings, subject, machine, bandwidth)
+    plan = make_plan(settings, subject, machine, *measured)
     if plan.has_tower and not settings.mmproj:
         plan = replace(plan, settings=replace(plan.settings, mmproj=room.file))
     return replace(plan, warnings=(*notices, *plan.warnings))
