@@ -60,8 +60,8 @@ def test_a_repacked_model_gives_the_same_logits_and_is_planned_larger(standin, m
 
 def test_repacking_takes_only_spare_memory():
     tensors = [random_matrix("IQ3_S", 256, rows=100)] * 10  # 110,000 bytes, and 134,000 widened
-    assert choose_repacking(None, tensors, 4, 134_000).growth == 24_000
-    assert not choose_repacking(None, tensors, 4, 133_000).growth
+    assert choose_repacking(None, tensors, 4, 35_000).growth == 24_000
+    assert not choose_repacking(None, tensors, 4, 34_000).growth
     assert not choose_repacking(None, tensors, 16, 134_000).growth
     assert not choose_repacking(False, tensors, 4, 134_000).growth
     assert choose_repacking(True, tensors, 16, 35_000).growth == 24_000

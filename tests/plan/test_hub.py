@@ -94,7 +94,8 @@ def test_a_model_that_is_here_is_planned_offline(hub, standin):
         ({"vram": 24, "ctx_size": 524_288}, "Q8_0", "cards"),
         ({"vram": 4}, "UD-Q4_K_XL", "cards"),
         ({"vram": 4, "prefer": "quality"}, "Q8_0", "experts"),
-        ({"vram": 2.6}, "Q8_0", "experts"),  # not a three-bit file, merely to be on the card
+        ({"vram": 2.6}, "UD-IQ4_XS", "cards"),  # with an 8-bit cache
+        ({"vram": 2.3}, "Q8_0", "experts"),  # not a three-bit file, merely to be on the card
         ({"vram": 2.6, "prefer": "speed"}, "UD-IQ4_XS", "cards"),
         ({"ram": 3}, "UD-Q4_K_XL", "cpu"),
         ({"ram": 1}, "UD-IQ3_XXS", "cpu"),
