@@ -31,6 +31,7 @@ def test_a_row(full, capsys, row):
     if weights == "All in VRAM":  # any other speed depends on this machine's CPU
         speeds = re.search(r"decode: (\d+) tokens/s with the context empty, (\d+)", out)
         assert row[4] == f"{speeds[1]} to {speeds[2]}"
+        assert f"30,000 tokens takes {row[5]}." in out
     assert "from disk" not in err
 
 

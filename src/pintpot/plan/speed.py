@@ -38,6 +38,8 @@ CORE_RATES = {
 CORE_INTEGER_RATE, CORE_FLOAT_RATE = 64.0, 40.0
 CORE_INTEGER_ATTENTION_RATE, CORE_FLOAT_ATTENTION_RATE = 62.0, 42.0
 CORE_DELTA_NET_RATE = 21.0
+# Cached keys and values, however few the queries that share them:
+CORE_CACHE_RATE = 5.8
 CPU_LAYER_SECONDS = 20e-6
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
@@ -130,8 +132,10 @@ class Predictor:
     ) -> float:
         mixer, seconds = self._layers[index].mixer, self._on_cpu[index]
         page, slot = self._costs.cache_bytes(layout, index, index + 1)
-        products = _mixing_products(mixer, depth, rows) / _mixing_rate(mixer, layout.codecs)
-        total = CPU_LAYER_SECONDS + self._work(page * depth / PAGE_TOKENS + slot, products)
+        mixing = _mixing_products(mixer, depth, rows) / _mixing_rate(mixer, layout.codecs)
+        if isinstance(mixer, Attention):
+            mixing = max(mixing, 2 * mixer.kv_heads * mixer.head_size * depth / CORE_CACHE_RATE)
+        total = CPU_LAYER_SECONDS + self._work(page * depth / PAGE_TOKENS + slot, mixing)
         if self._layers[index].before_outputs is not None:
             touched = self._used_share
         return total + seconds.dense + touched * seconds.routed + (rows - 1) * seconds.prompt_token
