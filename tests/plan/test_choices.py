@@ -199,10 +199,14 @@ def test_the_ram_tier_gets_spare_memory_on_the_cpu(plan, standin, size, ram, lea
 
 
 def test_a_chat_is_still_cached_after_another_has_filled_the_context(standin):
-    first, second = ([5 + (i * step) % 700 for i in range(400)] for step in (7, 11))
-    with LLM(standin("tiny-llama", "q8_0"), ctx_size=448, device="cpu", threads=1) as llm:
-        reused = [llm.generate(x, max_tokens=1).cached_tokens for x in (first, second, first)]
-    assert reused[2] == 399
+    first, second = ([5 + (i * step) % 700 for i in range(2000)] for step in (7, 11))
+
+    def reused(**flags):
+        with LLM(standin("tiny-llama", "q8_0"), ctx_size=2048, device="cpu", **flags) as llm:
+            return [llm.generate(x, max_tokens=1).cached_tokens for x in (first, second, first)][2]
+
+    assert reused() == 1999
+    assert reused(cache_ram=1) < 1000
 
 
 def test_snapshots_need_recurrent_state(plan, standin):

@@ -34,7 +34,7 @@ def end_with_the_largest_image(url, ctx_size):
 
 
 def planned_and_measured(model, *flags, fill=fill_with_tokens):
-    flags = ("-m", model, "--device", "cpu", "-t", 2, *flags)
+    flags = ("-m", model, "--device", "cpu", "-t", 2, "--cache-disk", 0, *flags)
     plan = json.loads(pintpot("plan", "--json", *flags).stdout)
     ctx_size = plan["settings"]["ctx_size"]
     with served(*flags) as (url, process):
