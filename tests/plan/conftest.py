@@ -41,7 +41,10 @@ def apex_quality(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def published(standin, apex_quality):
-    """`published(name)`: a hollow file of that mix, at full size."""
+    """`published(name)`: a hollow file of that mix, at full size.
+
+    UD-Q3_K_XL's types are inferred from its neighbours'.
+    """
 
     def find(name):
         with mock.patch.dict(tool.MIXES, ud_q3_k_xl=(T.IQ3_XXS, T.IQ4_XS, T.Q8_0, T.Q6_K)):

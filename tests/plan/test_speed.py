@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import time
+from types import SimpleNamespace
 
 import pytest
 
@@ -70,7 +72,9 @@ def test_two_runs_give_one_plan(restless, full, capsys):
     assert again["settings"] == first["settings"]
 
 
-@pytest.mark.parametrize("damage", [b"", b"[1]", b"\xff", b'{"KEY": [0, 1]}', b'{"KEY": ["a", 2]}'])
+@pytest.mark.parametrize(
+    "damage", [b"", b"[1]", b"\xff", b'{"KEY": [0, 9, 1e99]}', b'{"KEY": ["a", 9, 1e99]}']
+)
 def test_damaged_rates_are_measured_again(restless, tmp_path, damage):
     first = rates.measured(1)
     (path,) = tmp_path.iterdir()
@@ -79,6 +83,15 @@ def test_damaged_rates_are_measured_again(restless, tmp_path, damage):
     second = rates.measured(1)
     assert second.bandwidth > first.bandwidth
     assert rates.measured(1) == second
+
+
+@pytest.mark.parametrize(("share", "is_kept"), [(1, True), (0.5, False)])
+def test_a_busy_machines_rates_are_not_kept_for_long(restless, monkeypatch, share, is_kept):
+    monkeypatch.setattr(rates, "_multiply", lambda: (40e9 * share, share))
+    first, later = rates.measured(1), time.time() + 3600
+    assert first.multiply_rate == 40e9 and rates.measured(1) == first
+    monkeypatch.setattr(rates, "time", SimpleNamespace(time=lambda: later))
+    assert (rates.measured(1) == first) == is_kept
 
 
 def test_rates_that_cannot_be_kept_are_still_measured(restless, tmp_path):

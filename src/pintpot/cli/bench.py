@@ -10,7 +10,6 @@ from contextlib import closing
 from dataclasses import asdict, dataclass, replace
 
 import numpy as np
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
@@ -212,20 +211,19 @@ def _parse_depths(text: str) -> list[int]:
     return sorted({int(part) for part in parts})
 
 
+def _rate(predicted: float | None) -> str:
+    return f"{predicted:.1f}" if predicted else "-"
+
+
 def _print_table(report: Report) -> None:
-    table = Table(box=box.SIMPLE_HEAD, padding=0)
-    prefill, decode = f"Prefill {report.prompt_tokens}", f"Decode {report.decode_tokens}"
-    headings = "Depth", prefill, "Predicted", decode, "Predicted", "GB a token", "Of bandwidth"
-    for heading in headings:
+    table = Table()
+    for heading in ("Depth", "Work", "Tokens/s", "Predicted", "GB a token", "Of bandwidth"):
         table.add_column(heading, justify="right")
+    prefill, decode = f"Prefill {report.prompt_tokens}", f"Decode {report.decode_tokens}"
     for row in report.rows:
-        cells = [f"{row.depth:,}"]
-        for measured, predicted in (
-            (row.prefill, row.predicted_prefill),
-            (row.decode, row.predicted_decode),
-        ):
-            cells += [measured.text(), f"{predicted:.1f}" if predicted else "-"]
-        table.add_row(*cells, f"{row.decode_bytes / 1e9:.2f}", f"{row.bandwidth_share:.0%}")
+        limit = f"{row.decode_bytes / 1e9:.2f}", f"{row.bandwidth_share:.0%}"
+        table.add_row(f"{row.depth:,}", prefill, row.prefill.text(), _rate(row.predicted_prefill))
+        table.add_row("", decode, row.decode.text(), _rate(row.predicted_decode), *limit)
     console = Console(markup=False, highlight=False)
     console.print(f"{report.model}: {report.threads} threads, {report.instruction_set}")
     console.print(f"Memory reads at {report.bandwidth.text(1e9)} GB/s.")

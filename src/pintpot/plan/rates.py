@@ -20,6 +20,8 @@ from pintpot.plan.units import MIB
 
 LEAST_BYTES, MOST_BYTES = 4 * MIB, 256 * MIB
 MULTIPLY_ROUNDS = 4
+QUIET_SHARE = 0.8  # of a core, that a thread gets unless the machine is busy
+BUSY_SECONDS, QUIET_SECONDS = 600, 365 * 86400  # for which a measurement is kept
 
 ZEN3_MULTIPLY_RATE = 51e9
 
@@ -29,16 +31,26 @@ class Rates(NamedTuple):
     multiply_rate: float  # float32 products a second, on one core
 
 
+class _Kept(NamedTuple):
+    bandwidth: float
+    multiply_rate: float
+    until: float
+
+
 def measured(threads: int, size: int = MOST_BYTES) -> Rates:
     """A model whose `size` fits in the processor's caches is read at their speed, as is this."""
     size = min(MOST_BYTES, max(LEAST_BYTES, 1 << (size - 1).bit_length()))
     kept, key = _read(), f"{threads} threads, {size} bytes"
-    if key not in kept:
-        bandwidth = backends.ram_bandwidth(threads, min(size, probe().available_ram // 2))
-        kept[key] = Rates(bandwidth, max(_multiply_rate() for _ in range(MULTIPLY_ROUNDS)))
-        if bandwidth:
-            _write(kept)
-    return kept[key]
+    if key in kept and time.time() < kept[key].until:
+        return Rates(kept[key].bandwidth, kept[key].multiply_rate)
+    bandwidth = backends.ram_bandwidth(threads, min(size, probe().available_ram // 2))
+    rounds = [_multiply() for _ in range(MULTIPLY_ROUNDS)]
+    multiply_rate = max(rate / share for rate, share in rounds)
+    if bandwidth:
+        is_quiet = min(share for _, share in rounds) > QUIET_SHARE
+        until = time.time() + (QUIET_SECONDS if is_quiet else BUSY_SECONDS)
+        _write(kept | {key: _Kept(bandwidth, multiply_rate, until)})
+    return Rates(bandwidth, multiply_rate)
 
 
 def forget() -> None:
@@ -46,15 +58,15 @@ def forget() -> None:
         _path().unlink()
 
 
-def _multiply_rate() -> float:
-    """By the processor's time, so that other programs' turns on the core do not count."""
+def _multiply() -> tuple[float, float]:
+    """Products a second, and the share of a core that other programs left for them."""
     from pintpot import _native
 
     began, began_on_cpu = time.perf_counter(), time.process_time()
     rate = _native.multiply_rate(1, 1)
     taken, on_cpu = time.perf_counter() - began, time.process_time() - began_on_cpu
     is_fine_grained = os.name == "posix" and on_cpu > 0  # Windows counts in ticks of 16 ms
-    return rate * max(1, taken / on_cpu) if is_fine_grained else rate
+    return rate, min(1, on_cpu / taken) if is_fine_grained else 1
 
 
 def _user() -> int:
@@ -65,20 +77,20 @@ def _path() -> Path:
     return Path(tempfile.gettempdir()) / f"pintpot-rates-{_user()}.json"
 
 
-def _read() -> dict[str, Rates]:
+def _read() -> dict[str, _Kept]:
     """Empty if the file is missing, damaged or another user's."""
     try:
         status = _path().lstat()
         if status.st_uid != _user() or not stat.S_ISREG(status.st_mode):
             return {}
-        kept = {key: Rates(*pair) for key, pair in json.loads(_path().read_bytes()).items()}
-        is_sound = all(rate and 1 < rate < math.inf for pair in kept.values() for rate in pair)
+        kept = {key: _Kept(*each) for key, each in json.loads(_path().read_bytes()).items()}
+        is_sound = all(1 < figure < math.inf for each in kept.values() for figure in each)
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
     return kept if is_sound else {}
 
 
-def _write(kept: dict[str, Rates]) -> None:
+def _write(kept: dict[str, _Kept]) -> None:
     with suppress(OSError), tempfile.TemporaryDirectory() as folder:
         whole = Path(folder) / "rates.json"
         whole.write_text(json.dumps(kept))

@@ -14,6 +14,7 @@ DRIVES_ADVICE = (
 
 
 def drive_warnings(model: Path | None) -> list[str]:
-    if model and re.match(r"/mnt/[a-z]/", model.resolve().as_posix()):
+    is_here = model and (model.is_absolute() or model.exists())  # or else it is still on the hub
+    if model and is_here and re.match(r"/mnt/[a-z]/", model.resolve().as_posix()):
         return [f"{model} is on a Windows drive. {DRIVES_ADVICE}"]
     return []
