@@ -43,7 +43,8 @@ def measured(threads: int, size: int = MOST_BYTES) -> Rates:
     kept, key = _read(), f"{threads} threads, {size} bytes"
     if key in kept and time.time() < kept[key].until:
         return Rates(kept[key].bandwidth, kept[key].multiply_rate)
-    bandwidth = backends.ram_bandwidth(threads, min(size, probe().available_ram // 2))
+    size = min(size, probe().available_ram // 2)
+    bandwidth = max(backends.ram_bandwidth(threads, size) or 0 for _ in range(2)) or None
     rounds = [_multiply() for _ in range(MULTIPLY_ROUNDS)]
     multiply_rate = max(rate / share for rate, share in rounds)
     if bandwidth:

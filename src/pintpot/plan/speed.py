@@ -35,12 +35,13 @@ CORE_RATES = {
 }
 # fmt: on
 # Products, for a prompt's tokens:
-CORE_INTEGER_RATE, CORE_FLOAT_RATE = 64.0, 40.0
-CORE_INTEGER_ATTENTION_RATE, CORE_FLOAT_ATTENTION_RATE = 62.0, 42.0
+CORE_INTEGER_RATE, CORE_FLOAT_RATE = 62.0, 40.0
+CORE_INTEGER_ATTENTION_RATE, CORE_FLOAT_ATTENTION_RATE = 52.0, 36.0
 CORE_DELTA_NET_RATE = 21.0
 # Cached keys and values, however few the queries that share them:
 CORE_CACHE_RATE = 5.8
-CPU_LAYER_SECONDS = 20e-6
+CPU_LAYER_SECONDS = 80e-6
+UNPACKING = 2  # a prompt's step unpacks a weight in this many times what decode takes to use it
 _FLOAT_TYPES = ("F32", "F16", "BF16")
 
 # The GPU kernels' targets, not measurements.
@@ -138,7 +139,8 @@ class Predictor:
         total = CPU_LAYER_SECONDS + self._work(page * depth / PAGE_TOKENS + slot, mixing)
         if self._layers[index].before_outputs is not None:
             touched = self._used_share
-        return total + seconds.dense + touched * seconds.routed + (rows - 1) * seconds.prompt_token
+        weights = (seconds.dense + touched * seconds.routed) * (UNPACKING if rows > 1 else 1)
+        return total + weights + (rows - 1) * seconds.prompt_token
 
     def _card_run(
         self, layout: Layout, span: tuple[int, int, int], depth: float, rows: int, touched: float
@@ -193,7 +195,7 @@ class Predictor:
 
     def _work(self, size: float, core_nanoseconds: float) -> float:
         """Reading and arithmetic overlap, but not perfectly."""
-        return math.hypot(size / self._bandwidth, core_nanoseconds / self._billion)
+        return math.cbrt((size / self._bandwidth) ** 3 + (core_nanoseconds / self._billion) ** 3)
 
     def _basis(self, layout: Layout) -> str:
         bases = []
