@@ -19,7 +19,7 @@ from pintpot.plan.hardware import probe
 from pintpot.plan.units import MIB
 
 LEAST_BYTES, MOST_BYTES = 4 * MIB, 256 * MIB
-MULTIPLY_ROUNDS = 4
+ROUNDS = 3
 QUIET_SHARE = 0.8  # of a core, that a thread gets unless the machine is busy
 BUSY_SECONDS, QUIET_SECONDS = 600, 365 * 86400  # for which a measurement is kept
 
@@ -44,14 +44,16 @@ def measured(threads: int, size: int = MOST_BYTES) -> Rates:
     if key in kept and time.time() < kept[key].until:
         return Rates(kept[key].bandwidth, kept[key].multiply_rate)
     size = min(size, probe().available_ram // 2)
-    bandwidth = max(backends.ram_bandwidth(threads, size) or 0 for _ in range(2)) or None
-    rounds = [_multiply() for _ in range(MULTIPLY_ROUNDS)]
+    bandwidth, rounds = 0.0, []
+    for _ in range(ROUNDS):  # in turns, so that one slow moment does not spoil either
+        bandwidth = max(bandwidth, backends.ram_bandwidth(threads, size) or 0)
+        rounds += [_multiply(), _multiply()]
     multiply_rate = max(rate / share for rate, share in rounds)
     if bandwidth:
         is_quiet = min(share for _, share in rounds) > QUIET_SHARE
         until = time.time() + (QUIET_SECONDS if is_quiet else BUSY_SECONDS)
         _write(kept | {key: _Kept(bandwidth, multiply_rate, until)})
-    return Rates(bandwidth, multiply_rate)
+    return Rates(bandwidth or None, multiply_rate)
 
 
 def forget() -> None:
