@@ -1,19 +1,25 @@
 """Saved prompts outlast what happens between two starts, and serve only the weights they are of."""
 
+import errno
+import mmap
 import os
 import shutil
 import signal
 import stat
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from unittest import mock
 
 import httpx
 import pytest
 
 from pintpot import LLM
+from pintpot.cli.flags import as_served
+from pintpot.cli.serve import _with_usable_folder
 from pintpot.engine import engine as engines
 from pintpot.engine.cache import files
 from pintpot.engine.cache.folder import folder_name
+from pintpot.errors import ModelError
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.models import open_checkpoint
 from pintpot.plan import plan_for
@@ -21,10 +27,12 @@ from pintpot.runtime.unlabelled_prompts import fingerprint
 from pintpot.settings import Settings
 from tests.support.command import served
 from tests.support.driver import alone, greedy
+from tests.support.layouts import mtp_alone, without_mtp
 from tests.support.released import as_first_released
 
 PROMPT = list(range(5, 75))
 SMALL = {"device": "cpu", "ctx_size": 6144, "ubatch_size": 64, "parallel": 1, "threads": 1}
+F16 = {"cache_type_k": "f16", "cache_type_v": "f16"}
 Q8_0 = {"cache_type_k": "q8_0", "cache_type_v": "q8_0"}
 
 
@@ -62,6 +70,23 @@ def test_a_model_is_known_by_its_content(model, reused, tmp_path):
     assert reused() == 0
 
 
+@pytest.mark.parametrize("case", ["its own draft", "no madvise"])
+def test_models_of_the_same_sizes_share_no_prompts(standin, reused, monkeypatch, case):
+    if case == "no madvise":  # as on Windows
+        monkeypatch.delattr(mmap, "MADV_DONTNEED")
+    for mix, expected in (("q8_0", 0), ("ud_iq4_xs", 0), ("q8_0", 69)):
+        path = standin("tiny", mix, mtp=True)
+        draft = str(path) if case == "its own draft" else None
+        assert reused(path, spec_draft_model=draft) == expected
+
+
+def test_a_model_that_cannot_be_read_whole_is_named(reused, monkeypatch):
+    failure = OSError(errno.EIO, "Input/output error")
+    monkeypatch.setattr(MappedFile, "_read_digest", mock.Mock(side_effect=failure))
+    with pytest.raises(ModelError, match=r"model\.gguf: Input/output"):
+        reused()
+
+
 def test_a_model_is_read_whole_only_once(reused, monkeypatch):
     reused()
     monkeypatch.delattr(MappedFile, "_read_digest")
@@ -95,6 +120,19 @@ def test_a_released_cache_with_no_rotation_opens(model, reused, tmp_path, monkey
         reused(**Q8_0, k_cache_hadamard=False, v_cache_hadamard=False)
     assert reused(**flags) == reused(**flags) == 69
     assert reused(**Q8_0, k_cache_hadamard=True, v_cache_hadamard=True) == 0
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_an_mtp_file_that_turns_up_keeps_the_prompts(
+    standin, reused, tmp_path, monkeypatch, released
+):
+    (folder := tmp_path / "own").mkdir()
+    path = without_mtp(standin(mtp=True), folder / "Tiny.gguf")
+    name = folder_name(f"{fingerprint(open_checkpoint(path))} f16 f16 cpu-1")
+    with as_first_released(monkeypatch, tmp_path / "cache", name) if released else nullcontext():
+        assert reused(path, **F16) == 0
+    mtp_alone(standin(mtp=True), folder / "mtp-Tiny.gguf", True)
+    assert reused(path, **F16, spec_type="mtp") == 69
 
 
 def wait_until(condition):
@@ -169,3 +207,23 @@ def test_a_server_that_may_or_can_keep_nothing_still_serves(serve, tmp_path):
     (tmp_path / "file").touch()
     with serve(cache=tmp_path / "file") as (process, _):
         assert "no prompt outlasts a restart" in process.said
+
+
+def test_users_who_share_a_cache_folder_each_keep_their_prompts(tmp_path, monkeypatch):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    (tmp_path / "prompts").mkdir()
+    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts")
+    monkeypatch.setattr(os, "getuid", lambda: 54321)
+    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts-54321")
+
+
+@pytest.mark.parametrize("lacks", ["owners", "modes"])
+def test_a_disk_that_cannot_be_private_keeps_nothing(tmp_path, monkeypatch, capsys, lacks):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    mkdir = os.mkdir
+    if lacks == "owners":
+        monkeypatch.setattr(os, "getuid", lambda: 54321)
+    else:
+        monkeypatch.setattr(os, "mkdir", lambda path, _: (mkdir(path), os.chmod(path, 0o777)))
+    assert _with_usable_folder(Settings("m")).slot_save_path is None
+    assert "other users could read" in capsys.readouterr().err

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.errors import ModelError, SettingsError
+from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.deferred import OnlyCopy
 from pintpot.formats.mapped_file import FileMapping, MappedFile
@@ -55,15 +55,20 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
 
 def files_under(tensors: Iterable[Tensor]) -> tuple[MappedFile, ...]:
     """Those that these tensors are read from, and not copies of."""
-    mappings = (_mapping_of(tensor.data) for tensor in tensors)
-    return tuple(dict.fromkeys(each.file for each in mappings if isinstance(each, FileMapping)))
+    owners = (_owner_of(tensor.data) for tensor in tensors)
+    return tuple(dict.fromkeys(each.file for each in owners if isinstance(each, FileMapping)))
+
+
+def _owner_of(data: NDArray[np.uint8]) -> object:
+    owner: object = data
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return owner
 
 
 def _mapping_of(data: NDArray[np.uint8]) -> mmap.mmap | None:
     """What `data` lies in, if that takes advice and can get its bytes back."""
-    owner: object = data
-    while isinstance(owner, np.ndarray | memoryview):
-        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    owner = _owner_of(data)
     if isinstance(owner, OnlyCopy) or not hasattr(mmap, "MADV_DONTNEED"):
         return None
     return owner if isinstance(owner, mmap.mmap) else None
@@ -120,13 +125,13 @@ def _refuse_impostor(path: Path, head: bytes) -> None:
         )
     if text.startswith((b"<!doctype", b"<html", b"<head", b"<?xml")):
         raise ModelError(
-            f"{path} is an HTML page, not a model. Download it again with /resolve/ in place of "
-            "/blob/ in the address, or let pintpot download it: -m owner/repo:QUANT."
+            f"{path} is an HTML page, not a model. Put /resolve/ in place of /blob/ in the "
+            "address that it came from, or let pintpot download it: -m owner/repo:QUANT."
         )
 
 
 def damaged(path: Path, what: str) -> ModelError:
-    return ModelError(f"{path} is damaged: {what}. Download it again.")
+    return ModelError(f"{path} is damaged: {what}. {IF_DAMAGED}")
 
 
 def truncated(path: Path, size: int, needed: int) -> ModelError:

@@ -6,6 +6,9 @@ from enum import IntEnum
 
 _FLAG = re.compile(r"[-\u2010-\u2015\u2212]{1,2}[A-Za-z]")
 
+UNSET = re.compile("\ue000([A-Za-z0-9_]+)\ue001")
+"""Marks where a variable was used that the file does not set. Text has no such characters."""
+
 
 class Evidence(IntEnum):
     """Why some words are taken for a server's. Only a file's best kind counts."""
@@ -42,9 +45,18 @@ class Launch:
     notes: list[str] = field(default_factory=list)
 
 
+def unset(name: str) -> str:
+    return f"\ue000{name}\ue001"
+
+
+def unset_note(name: str) -> str:
+    return f"{name} is not set in the file, so it counts as empty."
+
+
 def is_flag(word: str) -> bool:
     return _FLAG.match(word) is not None
 
 
 def is_for_server(variable: str) -> bool:
-    return variable.startswith("LLAMA_") or variable in ("CUDA_VISIBLE_DEVICES", "PINTPOT_CONFIG")
+    others = ("CUDA_VISIBLE_DEVICES", "PINTPOT_CONFIG", "VLLM_API_KEY")
+    return variable.startswith("LLAMA_") or variable in others
