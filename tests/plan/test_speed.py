@@ -25,9 +25,7 @@ def test_the_manual_has_measurements_to_check_against():
 
 
 @pytest.mark.parametrize(("mix", "depth", "cells"), ROWS)
-def test_predictions_are_within_a_fifth_of_what_bench_measured(
-    plan, standin, mix, depth, cells
-):
+def test_predictions_are_within_a_fifth_of_what_bench_measured(plan, standin, mix, depth, cells):
     """The manual's rows for the stand-ins with no flags, at the rates that each run measured."""
     bandwidth, multiply_rate, *speeds = map(float, cells.split(" | "))
     machine = Hardware(2, 22 * GIB), bandwidth * 1e9, multiply_rate * 1e9
