@@ -72,7 +72,9 @@ def guard(runtime: Runtime, workspace: Workspace, turns: list[dict[str, object]]
                 pieces, done = [Piece("Stopped by the test.", "", None)], replace(done, calls=0)
             listener([*pieces, done], True)
 
-        return submit(replace(job, request=replace(job.request, max_tokens=MOST_TOKENS)), hear)
+        request = replace(job.request, max_tokens=MOST_TOKENS)
+        reading = replace(job.reading, one_call=True)  # or the model may go on to invent the result
+        return submit(replace(job, request=request, reading=reading), hear)
 
     runtime.submit = guarded
 

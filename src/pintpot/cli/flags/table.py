@@ -101,7 +101,7 @@ OWN = (
          "read the weights into memory instead of mapping the file"),
     Flag("placement", "mlock", "--mlock", v.switch, None, "keep the weights from being paged out"),
     Flag("placement", "repack", "--repack -rtr --run-time-repack", v.switch, None,
-         "on the CPU, unpack IQ3_S at start to run faster (default: if RAM is plentiful)"),
+         "on the CPU, unpack IQ3_S at start to run faster (default: if it fits)"),
     Flag("placement", "repack", "-nr --no-repack", v.negated, None,
          "run the weights as stored, which starts sooner"),
 
