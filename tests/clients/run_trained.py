@@ -91,7 +91,9 @@ def main(client: str, folder: Path, model: str) -> None:
         offered = httpx.post(f"{url}/page/clients", json={"address": url}, trust_env=False).json()
         (settings,) = (setup["text"] for setup in offered if setup["client"] == client)
         agent = AGENTS[client]
-        result = run_client(agent, f"{agent.command} {_FLAGS.get(client, '')}", settings, folder, None, task)
+        result = run_client(
+            agent, f"{agent.command} {_FLAGS.get(client, '')}", settings, folder, None, task
+        )
     (folder / "result.json").write_text(json.dumps(result | {"turns": turns}))
 
 
