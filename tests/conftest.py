@@ -20,7 +20,12 @@ from pintpot.hub import resolve_model
 from tools.standin import write
 
 hypothesis.settings.register_profile(
-    "quick", derandomize=True, max_examples=60, deadline=None, database=None
+    "quick",
+    derandomize=True,
+    max_examples=60,
+    deadline=None,
+    database=None,
+    suppress_health_check=[hypothesis.HealthCheck.too_slow],  # a busy machine is no fault
 )
 hypothesis.settings.load_profile("quick")
 

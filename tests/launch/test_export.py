@@ -180,7 +180,11 @@ def test_what_a_target_lacks_is_named(cli, model):
     result = cli("export", "vllm", "-m", model, *MACHINE, "--context-shift", "--api-key", "k")
     assert "vLLM has nothing like them: --context-shift." in result.err
     assert "may not read this GGUF" in result.err and "holds the API key" in result.err
-    assert "--reasoning-parser qwen3" in result.out
+
+
+@pytest.mark.usefixtures("shared_dir")  # without it, a stand-in lacks Qwen's template
+def test_vllm_gets_the_parsers_of_the_models_format(cli, model):
+    assert "--reasoning-parser qwen3" in exported(cli, "vllm", "-m", model, *MACHINE)
 
 
 @pytest.mark.parametrize(
