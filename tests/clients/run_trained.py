@@ -68,8 +68,10 @@ def guard(runtime: Runtime, workspace: Workspace, turns: list[dict[str, object]]
             finish = done.finish
             counts = finish.prompt_tokens, finish.cached_tokens, round(finish.prompt_seconds)
             turns.append({"prompt, reused, seconds": counts, "calls": str(calls), "ran": allowed})
-            if not allowed or done.reason == "length":
+            if not allowed or (done.reason == "length" and any(each.calls for each in pieces)):
                 pieces, done = [Piece("Stopped by the test.", "", None)], replace(done, calls=0)
+            # The client set no such limit, and would take it for a full context.
+            done = replace(done, finish=replace(finish, reason="stop"))
             listener([*pieces, done], True)
 
         request = replace(job.request, max_tokens=MOST_TOKENS)
