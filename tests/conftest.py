@@ -16,7 +16,8 @@ import hypothesis
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.hub import resolve_model
+from pintpot.hub import download, resolve_model
+from tests.support.mock_hub import MockHub
 from tools.standin import write
 
 hypothesis.settings.register_profile(
@@ -65,3 +66,16 @@ def demo_model() -> Path:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption("--gpu", action="store_true", help="run tests/gpu on a card, not interpreted")
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """An empty mock hub, and cache folders of the test's own."""
+    server = MockHub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "shared"))
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
+    yield server
+    server.stop()

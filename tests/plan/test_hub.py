@@ -8,12 +8,11 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.errors import ModelError, SettingsError
-from pintpot.hub import download, read_headers, resolve_model
+from pintpot.hub import read_headers, resolve_model
 from pintpot.plan import plan_for
 from pintpot.plan.quants import recommend
 from pintpot.settings import Settings
 from tests.support.hf_folder import TOKENIZER, write_folder
-from tests.support.mock_hub import MockHub
 
 GIB = 2**30
 # As slices they are 1.2, 1.6, 2.1, 3.4 and 6.4 GiB, with 0.5 GiB of f16 KV.
@@ -32,18 +31,11 @@ def mapped(path):
 
 
 @pytest.fixture
-def hub(standin, tmp_path, monkeypatch):
-    server = MockHub()
-    server.repos["a/b"] = {
+def hub(hub, standin):
+    hub.repos["a/b"] = {
         f"M-{name}.gguf": mapped(standin("slice", mix, hollow=True)) for name, mix in QUANTS.items()
     } | {"mmproj-F16.gguf": b"x", "README.md": b"x"}
-    monkeypatch.setenv("HF_ENDPOINT", server.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "shared"))
-    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    monkeypatch.setattr(download, "RETRY_SECONDS", (0, 0))
-    yield server
-    server.stop()
+    return hub
 
 
 def machine(model, vram=0, ram=64, **fields):

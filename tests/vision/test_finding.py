@@ -14,7 +14,6 @@ from pintpot.hub import download, read_headers, resolve_model
 from pintpot.models import open_checkpoint
 from pintpot.models.vision import load_vision
 from tests.support.hf_folder import write_folder
-from tests.support.mock_hub import MockHub
 from tests.vision.pictures import photo, picture, saved
 from tools.tower_standin import add_to_folder
 
@@ -142,19 +141,14 @@ def test_a_folder_of_text_alone_and_one_with_its_own_colours(tmp_path):
 
 
 @pytest.fixture
-def hub(monkeypatch, tmp_path, language, mmproj):
-    hub = MockHub()
-    monkeypatch.setenv("HF_ENDPOINT", hub.url)
-    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "shared"))
-    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path / "cache"))
+def hub(hub, monkeypatch, language, mmproj):
     monkeypatch.setattr(download, "RETRY_SECONDS", (0.0,) * 3)
     hub.repos["a/b"] = {
         "M-Q4_K_M.gguf": language.path.read_bytes(),
         "mmproj-F32.gguf": mmproj("F32").read_bytes(),
         "mmproj-F16.gguf": mmproj("F16").read_bytes(),
     }
-    yield hub
-    hub.stop()
+    return hub
 
 
 def fetched(name="a/b", mmproj=None):

@@ -10,7 +10,6 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -36,7 +35,7 @@ _SWITCH_SECONDS = 0.0005
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    _on_hang_up(lambda *_: signal.raise_signal(signal.SIGTERM))
+    _stop_on_hang_up()
     host, port = args.host or "127.0.0.1", 8080 if args.port is None else args.port
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
         _serve(settings, args, host, listener)
@@ -115,10 +114,10 @@ def _with_usable_folder(given: Settings) -> Settings:
     return settings
 
 
-def _on_hang_up(handler: Callable[[int, object], None]) -> None:
+def _stop_on_hang_up() -> None:
     """For a terminal that is closed. `nohup` still holds."""
     if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
-        signal.signal(signal.SIGHUP, handler)
+        signal.signal(signal.SIGHUP, lambda *_: signal.raise_signal(signal.SIGTERM))
 
 
 def _shorten_pauses() -> None:

@@ -14,6 +14,9 @@ from pintpot.formats.deferred import Deferred
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.formats.quants import dequantize
 
+MTP_SIZES = ("block_count", "nextn_predict_layers", "attention.recurrent_layers")
+"""The hyperparameters that attaching an MTP layer changes."""
+
 
 @dataclass(frozen=True, eq=False)
 class Scales:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from gguf import GGUFValueType as Kind
 
-from pintpot.formats.checkpoint import Checkpoint, Vocabulary
+from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint, Vocabulary
 from pintpot.formats.files import load_file
 from pintpot.formats.gguf_file import SAMPLING_KEYS
 
@@ -16,8 +16,6 @@ Metadata = dict[str, bytes]
 
 _CODES = {Kind(kind): code for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}
 _KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
-# They are not as stored, if an MTP layer has been attached.
-_LAYER_COUNTS = ("block_count", "nextn_predict_layers", "attention.recurrent_layers")
 
 
 def pack_string(text: str) -> bytes:
@@ -54,7 +52,7 @@ def model_metadata(checkpoint: Checkpoint, file_type: int) -> Metadata:
         sizes = _without_implied(checkpoint.hyperparameters)
         metadata |= {prefix + key: pack(value) for key, value in sizes.items()}
         return metadata | _chat_metadata(checkpoint)
-    for key in filter(checkpoint.hyperparameters.get, _LAYER_COUNTS):
+    for key in filter(checkpoint.hyperparameters.get, MTP_SIZES):
         metadata[prefix + key] = pack(checkpoint.hyperparameters[key])
     outdated = ("split.", "general.alignment", f"{prefix}ssm.v_head_reordered")
     stored = _stored_metadata(checkpoint.path).items()

@@ -9,9 +9,6 @@ from pintpot.formats.checkpoint import Checkpoint, Tensor
 from pintpot.models.families import family_of
 from pintpot.models.weights import Weights
 
-MTP_SIZES = ("block_count", "nextn_predict_layers", "attention.recurrent_layers")
-"""The hyperparameters that attaching a layer changes."""
-
 # The shapes of the layer's tensors check the rest.
 _MUST_AGREE = ("embedding_length", "expert_count", "attention.head_count")
 

@@ -17,6 +17,7 @@ from pintpot.hub.preview import preview_files
 from pintpot.hub.repository import Listing, find_or_list
 from pintpot.models import load_model
 from pintpot.plan import kv_pairs
+from pintpot.plan.inventory import weights_in
 from pintpot.plan.planner import this_machine
 from pintpot.plan.result import Plan
 from pintpot.plan.sources import plan_model
@@ -115,7 +116,7 @@ class _Shelf:
             try:
                 checkpoint = preview_files(self._repo, self._listing, self._files[name])
                 model = load_model(checkpoint)
-                self._weights = sum(math.prod(t.shape) for t in checkpoint.tensors.values())
+                self._weights = weights_in(checkpoint.tensors.values())
                 checkpoint = with_mtp(settings, checkpoint, download=False)
                 longest = stretch(settings, checkpoint, model).longest
                 self._wanted_context = min(settings.ctx_size or longest, longest)

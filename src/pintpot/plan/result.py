@@ -1,6 +1,7 @@
 """A finished plan, and its two short forms."""
 
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from typing import Any
 
 from pintpot.placement import Placement
@@ -53,7 +54,7 @@ class Plan:
     has_mtp: bool = False  # whether the model is to be loaded with its MTP layer
     has_tower: bool = False
 
-    @property
+    @cached_property
     def speed(self) -> Speed | None:
         return self.predictor.predict(self.layout) if self.predictor else None
 

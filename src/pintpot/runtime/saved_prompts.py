@@ -9,10 +9,9 @@ from pathlib import Path
 from pintpot.engine.cache import folder as folders
 from pintpot.engine.cache.labels import Label
 from pintpot.errors import SettingsError
-from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.kv_codecs import CODECS
-from pintpot.models.attaching import MTP_SIZES
 from pintpot.plan import Plan, kv_pairs
 from pintpot.plan.kv_pairs import Pair
 from pintpot.plan.stretching import with_rope

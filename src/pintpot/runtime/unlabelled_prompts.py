@@ -10,10 +10,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from pintpot.engine.cache.folder import folder_name
-from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
+from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint, Tensor, filled
 from pintpot.formats.gguf_file import open_gguf
 from pintpot.kv_codecs import CODECS
-from pintpot.models.attaching import MTP_SIZES
 from pintpot.plan.kv_pairs import Pair
 
 SAMPLE_BYTES = 256
