@@ -1,5 +1,5 @@
 # docker build -t pintpot .                            for the CPU
-# docker build -t pintpot --build-arg EXTRA='[gpu]' .  for an NVIDIA card
+# docker build -t pintpot --build-arg EXTRA='[gpu]' .  for an NVIDIA GPU
 FROM python:3.12 AS build
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./

@@ -3,8 +3,8 @@
 # make lint                         style, types and import layers
 # make bench [MODEL=...] [ARGS=...] against llama.cpp (RIVAL_PYTHON) and ik_llama.cpp (IK_BENCH)
 # make agent-eval [MODEL=...]       a small agent does checked tasks, against LLAMA_SERVER too
-# make test-gpu [ARGS=...]          the tests that need an NVIDIA card
-# make bench-gpu [ARGS=...]         on the card, against llama.cpp's CUDA build (LLAMA_CUDA_BIN)
+# make test-gpu [ARGS=...]          the tests that need an NVIDIA GPU
+# make bench-gpu [ARGS=...]         on the GPU, against llama.cpp's CUDA build (LLAMA_CUDA_BIN)
 # make gpu-wheels [WHEELS=...]      download what those two need on a machine with no network
 
 VENV := .venv
@@ -69,7 +69,7 @@ agent-eval: install $(VENV)/.dev
 	$(BIN)/python -m benchmarks.agents $(if $(MODEL),-m "$(MODEL_PATH)") $(ARGS)
 
 test-gpu: $(GPU_NEEDS) $(if $(WHEELS),,$(VENV)/.dev)
-	$(GPU_PYTHON) -m pytest tests/gpu --gpu $(GPU_WORKERS) $(ARGS)
+	$(GPU_PYTHON) -m pytest tests/backends/gpu --gpu $(GPU_WORKERS) $(ARGS)
 
 bench-gpu: $(GPU_NEEDS)
 	$(GPU_PYTHON) -m benchmarks.gpu $(if $(MODEL),-m "$(MODEL_PATH)") $(ARGS)

@@ -14,7 +14,7 @@ from benchmarks import plot, report
 from benchmarks.contenders import BenchError
 from benchmarks.demands import Demands
 from pintpot import _native
-from pintpot.plan import kv_pairs
+from pintpot.plan.search import kv_pairs
 
 PHASES = ("prefill", "decode")
 # A multiplier takes two pairs of int16 where it takes one pair of floats.

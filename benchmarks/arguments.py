@@ -22,7 +22,7 @@ def sizes(text: str) -> list[int]:
 
 
 def gibibytes(text: str) -> int:
-    """Bytes in "8GiB" or "7.5". A card sold as 8 GB has 8 GiB, so the two are one here."""
+    """Bytes in "8GiB" or "7.5". A GPU sold as 8 GB has 8 GiB, so the two are one here."""
     if not (match := re.fullmatch(r"([\d.]+) ?(g|gb|gib)?", text.lower())):
         raise ValueError(text)
     return positive(str(int(float(match[1]) * 2**30)))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pintpot.plan import kv_pairs
+from pintpot.plan.search import kv_pairs
 
 PINTPOT = (sys.executable, "-c", "import sys, pintpot.cli; sys.exit(pintpot.cli.main())")
 PATIENCE = 1800  # seconds

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from pintpot.core.kv_codecs import CODECS
+from pintpot.core.ops import Attention, DeltaNet, Experts
 from pintpot.formats import Tensor
-from pintpot.kv_codecs import CODECS
 from pintpot.models import load_model, open_checkpoint
-from pintpot.ops import Attention, DeltaNet, Experts
-from pintpot.plan.routing import SKEW, touched_share
+from pintpot.plan.search.routing import SKEW, touched_share
 from tools.standin import routes_evenly
 
 

@@ -19,16 +19,16 @@ from safetensors.numpy import save_file
 
 from benchmarks import report
 from benchmarks.contenders import BenchError
-from pintpot.chat import OutputReader, Reading, parse_output
+from pintpot.chat import OutputReader, ParserConfig, parse_output
 from pintpot.chat.tools import read_tools
-from pintpot.cli.importing import import_text
+from pintpot.cli.import_ import import_text
+from pintpot.core.step import PAGE_TOKENS
 from pintpot.engine import Engine
-from pintpot.engine.cache.folder import folder_name, open_folder
+from pintpot.engine.prefix_cache.folder import folder_name, open_folder
 from pintpot.engine.request import Request
 from pintpot.models import open_checkpoint
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
-from pintpot.step import PAGE_TOKENS
 from tools import standin
 
 ROUNDS = 5
@@ -78,7 +78,7 @@ def streamed(start: str, part: str, end: str, _: Path, count: int) -> Parse:
     data = (start + part * count + end).encode()
 
     def parse() -> None:
-        reader = OutputReader(Reading(True, read_tools(TOOLS)))
+        reader = OutputReader(ParserConfig(True, read_tools(TOOLS)))
         for at in range(0, len(data), TOKEN_BYTES):
             reader.feed(data[at : at + TOKEN_BYTES])
         reader.finish(True)

@@ -27,7 +27,7 @@ from benchmarks import agent_requests, sleeper
 from benchmarks.agent_requests import DIALECTS, Json
 from benchmarks.contenders import BenchError
 from benchmarks.report import spread
-from pintpot.step import Span
+from pintpot.core.step import Span
 from tools import standin
 
 VOCABULARY = 248_320

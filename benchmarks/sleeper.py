@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from pintpot import backends, cli
 from pintpot.chat import Tokenizer
+from pintpot.core.step import Backend, Span
 from pintpot.hub import resolve_model
 from pintpot.models import open_checkpoint
-from pintpot.step import Backend, Span
 
 STEP_SECONDS = 0.004
 EDITS = [

@@ -23,12 +23,12 @@ from benchmarks.arguments import names_from, positive
 from benchmarks.contenders import BenchError
 from benchmarks.options import standin
 from pintpot.chat import Conversation
-from pintpot.engine import Drafts, Finish
+from pintpot.core.step import SHORT_SPAN, Span
+from pintpot.engine import DraftCounts, Finish
 from pintpot.errors import PintpotError
 from pintpot.hub import resolve_model
 from pintpot.runtime import Done, Piece, Runtime, TextRequest, load_backend, start
 from pintpot.settings import Settings
-from pintpot.step import SHORT_SPAN, Span
 from tools.standin import ROUTERS, write
 
 SECTIONS = ("demo", "steps", "failing")
@@ -239,7 +239,7 @@ def _compared(
 
 
 def _accepted(finishes: Sequence[Finish]) -> str:
-    drafts = sum((each for finish in finishes for each in finish.drafts.values()), Drafts())
+    drafts = sum((each for finish in finishes for each in finish.drafts.values()), DraftCounts())
     tokens = sum(finish.generated_tokens for finish in finishes)
     return f"{drafts.accepted} of {drafts.drafted}, in {tokens} tokens"
 

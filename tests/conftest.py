@@ -65,7 +65,9 @@ def demo_model() -> Path:
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--gpu", action="store_true", help="run tests/gpu on a card, not interpreted")
+    parser.addoption(
+        "--gpu", action="store_true", help="run tests/backends/gpu on a GPU, not interpreted"
+    )
 
 
 @pytest.fixture

@@ -22,9 +22,9 @@ from pintpot import cli
 from tests.oracles.required import missing
 from tests.support import manual
 from tests.support.command import served
+from tests.support.images import image_file
 from tests.support.manual import PAGES, ROOT
-from tests.support.pictures import image_file
-from tools.tower_standin import write_mmproj
+from tools.vision_standin import write_mmproj
 
 BLOCKS = list(manual.blocks())
 QUICK = re.compile(r"pintpot (plan|export|import) |\w+=\S+$")
@@ -45,7 +45,9 @@ RUN_ELSEWHERE = {
     r"vllm-router ": "tests/server/test_replicas.py::"
     "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",
     r"export (ANTHROPIC|API|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",
-    r"pintpot plan .* --n-cpu-moe 0 ": "tests/plan/test_recipes.py::test_the_refusal_in_the_manual",
+    r"pintpot plan .* --n-cpu-moe 0 ": (
+        "tests/plan/explain/test_recipes.py::test_the_refusal_in_the_manual"
+    ),
 }
 RUNS_TESTS = re.compile(r"(make test(-full)?|pytest)( |$)")
 OUTPUT = re.compile(r".*──►|prompt of \d+ tokens")

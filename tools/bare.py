@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run Python on this source tree with no network and no virtual environment.
 
-    bare.py WHEELS -m pytest tests/gpu --gpu
+    bare.py WHEELS -m pytest tests/backends/gpu --gpu
 
 Wheels in the folder WHEELS that this Python lacks are unpacked into build/bare/site. The native
 module is built with cmake and nanobind, and kept in build/bare/modules under its sources' hash:

@@ -13,10 +13,10 @@ from benchmarks.contenders import BenchError
 from benchmarks.gpu import options, process, standin, tables
 from benchmarks.gpu.rival import Choices, Rival
 from benchmarks.gpu.work import OURS, RIVAL, STREAM_PROMPT, Record, Work, within
+from pintpot.core.step import PAGE_TOKENS, pages_for
 from pintpot.errors import PintpotError
 from pintpot.hub import resolve_model
 from pintpot.models import load_model, open_checkpoint
-from pintpot.step import PAGE_TOKENS, pages_for
 
 FORMAT = 1
 CAPPED_RIVAL_DEPTH = 32768  # with experts in RAM, a longer prompt takes it minutes
@@ -124,7 +124,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         except (BenchError, OSError) as error:
             results.add(OURS if turn == "ours" else RIVAL, {"kind": "error", "message": str(error)})
         if not any(record["kind"] in ("samples", "kernels") for record in results.records):
-            break  # with nothing to compare, more turns would only spend the card's time
+            break  # with nothing to compare, more turns would only spend the GPU's time
     print(tables.summary(results.work, results.records))
     return int(any(record["kind"] == "error" for record in results.records))
 

@@ -29,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--router", default="even", choices=standin.ROUTERS, help="skewed has favourites")
     option("--folder", type=Path, default=ROOT / "build" / "standins", help="where it is kept")
     option("--device", default="cuda", choices=("cuda", "interpret", "cpu"), help="pintpot's")
-    option("--vram", type=gibibytes, help="act as a smaller card, such as 8GiB")
+    option("--vram", type=gibibytes, help="act as a smaller GPU, such as 8GiB")
     option("-c", "--ctx-size", type=positive, help="if unset, what the greatest depth needs")
     option("-ctk", "--cache-type-k", default="f16", help="the type of cached keys")
     option("-ctv", "--cache-type-v", default="f16", help="the type of cached values")

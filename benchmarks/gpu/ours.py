@@ -17,12 +17,12 @@ from typing import Any
 from benchmarks.contenders import SAMPLING, BenchError
 from benchmarks.gpu.steps import Steps
 from benchmarks.gpu.work import DECODE, STREAMS, Record, Work, prefill, samples
+from pintpot.core.step import Span
 from pintpot.engine import Engine, Event, Finish, Request, Sampling
 from pintpot.errors import PintpotError
 from pintpot.runtime.engines import start_engine
 from pintpot.runtime.loading import Loaded, load_backend
 from pintpot.settings import Settings
-from pintpot.step import Span
 
 PROFILE_ROUNDS = 3
 WARM_UP_TOKENS = 8
@@ -115,7 +115,7 @@ class Turn:
     def end(self) -> Iterator[Record]:
         if self._gpu:
             yield {"kind": "facts", "backend": self._gpu.describe()}
-            yield {"kind": "facts", "card_bytes": self._gpu.memory_used()}
+            yield {"kind": "facts", "gpu_bytes": self._gpu.memory_used()}
 
     def _rounds(
         self, measure: str, depth: int, timer: Callable[[], float], unit: str = "tokens/s"
@@ -185,7 +185,7 @@ def main(work: Work) -> None:
             try:
                 for record in getattr(turn, section)():
                     emit(record)
-            except Exception as error:  # time on a card is dear, so the other sections still run
+            except Exception as error:  # time on a GPU is dear, so the other sections still run
                 traceback.print_exc()
                 emit({"kind": "error", "message": f"{section}: {error!r}"})
 

@@ -23,7 +23,7 @@ POLL_SECONDS = 0.1
 
 @dataclass
 class Peak:
-    """Bytes, sampled. VRAM is the rise over all cards, since containers hide whose it is."""
+    """Bytes, sampled. VRAM is the rise over all GPUs, since containers hide whose it is."""
 
     vram: int = 0
     ram: int = 0
@@ -37,15 +37,15 @@ def has_driver() -> bool:
     return True
 
 
-def card_memory() -> tuple[int, int]:
-    """Bytes used and free over all cards; zeros without a driver."""
+def gpu_memory() -> tuple[int, int]:
+    """Bytes used and free over all GPUs; zeros without a driver."""
     try:
         pynvml.nvmlInit()
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        cards = [pynvml.nvmlDeviceGetMemoryInfo(handle) for handle in handles]
+        gpus = [pynvml.nvmlDeviceGetMemoryInfo(handle) for handle in handles]
     except pynvml.NVMLError:
         return 0, 0
-    return sum(card.used for card in cards), sum(card.free for card in cards)
+    return sum(gpu.used for gpu in gpus), sum(gpu.free for gpu in gpus)
 
 
 def run(
@@ -58,11 +58,11 @@ def run(
     """Hand over each line of JSON as it is printed. `deadline` is a time.monotonic()."""
     if time.monotonic() > deadline:
         raise BenchError("it was not started, since --timeout had passed")
-    peak, idle, ended = Peak(), card_memory()[0], threading.Event()
+    peak, idle, ended = Peak(), gpu_memory()[0], threading.Event()
 
     def watch() -> None:
         while not ended.wait(POLL_SECONDS):
-            peak.vram = max(peak.vram, card_memory()[0] - idle)
+            peak.vram = max(peak.vram, gpu_memory()[0] - idle)
             with suppress(psutil.Error):
                 peak.ram = max(peak.ram, psutil.Process(process.pid).memory_info().rss)
             if time.monotonic() > deadline:

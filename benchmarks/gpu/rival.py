@@ -101,8 +101,8 @@ class Rival:
         return found
 
     def _fit(self, ubatch: int) -> int | None:
-        """Measure the card with no experts on it and the whole context, then add layers of them."""
-        free = process.card_memory()[1]
+        """Measure the GPU with no experts on it and the whole context, then add layers of them."""
+        free = process.gpu_memory()[1]
         cap = self._work.vram or free
         if self._work.vram and not free:
             raise BenchError("its VRAM cannot be measured here, so give --rival-cpu-moe")

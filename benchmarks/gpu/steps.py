@@ -7,7 +7,7 @@ import numpy as np
 
 from benchmarks.contenders import BenchError
 from benchmarks.gpu.work import STREAM_PROMPT
-from pintpot.step import PAGE_TOKENS, Backend, Span, pages_for
+from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 
 
 class Steps:
@@ -49,7 +49,7 @@ class Steps:
             yield self.span(start, count, int(start + count == end), stream)
 
     def _seconds(self, steps: Sequence[Sequence[Span]]) -> float:
-        """The last step asks for logits, so the card has finished when the clock stops."""
+        """The last step asks for logits, so the GPU has finished when the clock stops."""
         began = time.perf_counter()
         for spans in steps:
             logits = self._backend.step(spans)

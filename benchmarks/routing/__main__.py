@@ -21,7 +21,7 @@ from pintpot.chat import Tokenizer
 from pintpot.errors import PintpotError
 from pintpot.hub import resolve_model
 from pintpot.models import load_model, open_checkpoint
-from pintpot.plan import routing
+from pintpot.plan.search import routing
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARES = (0.1, 0.25, 0.5)

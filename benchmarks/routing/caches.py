@@ -9,8 +9,8 @@ from typing import NamedTuple
 import numpy as np
 
 from benchmarks.routing.trace import Choices
-from pintpot.backends.gpu.expert_cache import ExpertCache
-from pintpot.backends.gpu.offload import HOST_ROWS
+from pintpot.backends.gpu.moe_offload.buffers import HOST_ROWS
+from pintpot.backends.gpu.moe_offload.expert_cache import ExpertCache
 
 PROMPT = HOST_ROWS
 

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 from benchmarks.contenders import BenchError
 from pintpot._native import Value
 from pintpot.backends.cpu.program import RunningProgram, record
-from pintpot.backends.cpu.recorder import Recorder
-from pintpot.ops import Experts, Floats, Model
-from pintpot.step import Capacity, Span, pages_for
+from pintpot.backends.cpu.recorder import CpuRecorder
+from pintpot.core.ops import Experts, Floats, Model
+from pintpot.core.step import Capacity, Span, pages_for
 
 STEP_TOKENS = 512
 
@@ -33,7 +33,7 @@ class _Routers(RunningProgram):
     def __init__(self, model: Model, tokens: int, threads: int) -> None:
         self._logits: list[Value] = []
 
-        def forward(ops: Recorder) -> Value:
+        def forward(ops: CpuRecorder) -> Value:
             tap = _Tap(ops)
             x = model.begin(ops)
             for layer in range(len(model.mixers)):
@@ -56,7 +56,7 @@ class _Routers(RunningProgram):
 class _Tap:
     """A recorder that also keeps each router's logits, which the kernels do not give out."""
 
-    def __init__(self, ops: Recorder) -> None:
+    def __init__(self, ops: CpuRecorder) -> None:
         self._ops, self.used = ops, 0
         self.logits: list[Value] = []
 

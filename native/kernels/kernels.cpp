@@ -88,7 +88,7 @@ constexpr WeightKernels kWeightTypes[] = {
 };
 
 extern const AttentionKernels kAttention;
-extern const TowerKernels kTower;
+extern const VisionKernels kVision;
 extern const LogitKernels kLogits;
 extern const EncoderTable kEncoders;
 
@@ -98,7 +98,7 @@ extern constinit const Kernels kTable = {
     .weight_types = kWeightTypes,
     .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
     .attention = &kAttention,
-    .tower = &kTower,
+    .vision = &kVision,
     .logits = &kLogits,
     .encoders = &kEncoders,
     .quantize = {quantize_to_bytes, quantize_for_gemm},

@@ -99,7 +99,7 @@ constexpr size_t delta_scratch_floats(int size, int tokens) {
 
 // Each part has a source file of its own.
 struct AttentionKernels;  // in codec_table.h
-struct TowerKernels;      // in tower_table.h
+struct VisionKernels;      // in tower_table.h
 struct LogitKernels;      // in logits.h
 struct EncoderTable;      // in encoders/encode.h
 
@@ -108,7 +108,7 @@ struct Kernels {
   const WeightKernels* weight_types;
   int weight_type_count;
   const AttentionKernels* attention;
-  const TowerKernels* tower;
+  const VisionKernels* vision;
   const LogitKernels* logits;
   const EncoderTable* encoders;
 

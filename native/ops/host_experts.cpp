@@ -47,35 +47,35 @@ size_t HostExperts::scratch_bytes() const {
   return whole.bytes();
 }
 
-void HostExperts::start(const Mailbox& mailbox) {
+void HostExperts::start(const StagingBuffers& staging) {
   require(!arena_ && !layers_.empty(), "the experts start once, with at least one layer");
   const size_t layers = layers_.size(), rows = most_rows_;
-  require(mailbox.flags.size() == layers * 2 * Mailbox::kFlagWords &&
-              mailbox.inputs.size() == rows * layers_[0].hidden() &&
-              mailbox.results.size() == mailbox.inputs.size() &&
-              mailbox.shares.size() == rows * used_ &&
-              mailbox.choices.size() == layers * mailbox.shares.size() &&
-              mailbox.places.size() == layers * layers_[0].experts(),
-          "the mailbox does not match the experts");
-  mailbox_ = mailbox;
+  require(staging.flags.size() == layers * 2 * StagingBuffers::kFlagWords &&
+              staging.inputs.size() == rows * layers_[0].hidden() &&
+              staging.results.size() == staging.inputs.size() &&
+              staging.shares.size() == rows * used_ &&
+              staging.choices.size() == layers * staging.shares.size() &&
+              staging.places.size() == layers * layers_[0].experts(),
+          "the staging buffers do not match the experts");
+  staging_ = staging;
   arena_.emplace(scratch_bytes());
   pool_.reset(new ThreadPool(threads_));
 }
 
 void HostExperts::compute(const Workspace& work, size_t layer, int rows) {
   Mixture& mixture = layers_[layer];
-  const int32_t* ids = &mailbox_.choices[layer * most_rows_ * used_];
-  const int32_t* places = &mailbox_.places[layer * mixture.experts()];
+  const int32_t* ids = &staging_.choices[layer * most_rows_ * used_];
+  const int32_t* places = &staging_.places[layer * mixture.experts()];
   auto route = [&](int row, Choice* choices) {
     for (int i = 0, at = row * used_; i < used_; ++i, ++at) {
       // Read once, so that the id that is checked is the one that is used.
       const int32_t id = __atomic_load_n(ids + at, __ATOMIC_RELAXED);
       const bool ours = id >= 0 && id < mixture.experts() && places[id] < 0;
-      choices[i] = {ours ? id : Choice::kSkipped, row, mailbox_.shares[at]};
+      choices[i] = {ours ? id : Choice::kSkipped, row, staging_.shares[at]};
     }
   };
-  mixture.run(work, {rows, rows <= kShortSpan ? rows : 0}, mailbox_.inputs.data(),
-              mailbox_.results.data(), route);
+  mixture.run(work, {rows, rows <= kShortSpan ? rows : 0}, staging_.inputs.data(),
+              staging_.results.data(), route);
 }
 
 int HostExperts::serve(int first, std::span<const int> rows, double timeout) {
@@ -89,10 +89,10 @@ int HostExperts::serve(int first, std::span<const int> rows, double timeout) {
   FlushSubnormals flush;
   const ThreadPool::Vigil vigil(*pool_);
   for (size_t i = 0; i < rows.size(); ++i) {
-    uint32_t* request = &mailbox_.flags[(first + i) * 2 * Mailbox::kFlagWords];
+    uint32_t* request = &staging_.flags[(first + i) * 2 * StagingBuffers::kFlagWords];
     if (!await(request, timeout)) return int(i);
     compute(work, first + i, rows[i]);
-    __atomic_store_n(request + Mailbox::kFlagWords, 1, __ATOMIC_RELEASE);
+    __atomic_store_n(request + StagingBuffers::kFlagWords, 1, __ATOMIC_RELEASE);
   }
   return int(rows.size());
 }

@@ -7,7 +7,7 @@
 
 namespace pintpot {
 
-struct Mailbox {
+struct StagingBuffers {
   // For each layer, a request and then an answer, each on cache lines of its own.
   static constexpr int kFlagWords = 32;
 
@@ -27,8 +27,8 @@ class HostExperts {
   void add_layer(const FeedForward& routed);
   size_t scratch_bytes() const;
 
-  // The mailbox must outlive this.
-  void start(const Mailbox& mailbox);
+  // The staging buffers must outlive this.
+  void start(const StagingBuffers& staging);
   // Answers layer `first + i` with `rows[i]` rows. Returns how many layers it answered before a
   // wait of `timeout` seconds. One thread at a time.
   int serve(int first, std::span<const int> rows, double timeout);
@@ -40,7 +40,7 @@ class HostExperts {
   const int most_rows_, used_, threads_;
   std::vector<Mixture> layers_;
   size_t shared_bytes_ = 0, local_bytes_ = 0;
-  Mailbox mailbox_;
+  StagingBuffers staging_;
   std::optional<Arena> arena_;
   ProcessBound<ThreadPool> pool_;
 };

@@ -60,7 +60,7 @@ void bind_host_experts(nb::module_& module);
 void bind_encoders(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_repacking(nb::module_& module);
-void bind_tower(nb::module_& module);
+void bind_vision(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_bus_errors(nb::module_& module);
 

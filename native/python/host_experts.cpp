@@ -12,19 +12,19 @@ class PyHostExperts : public HostExperts, public WeightKeeper {
       : HostExperts(find_kernels(instruction_set), most_rows, used, threads),
         WeightKeeper(find_kernels(instruction_set)) {}
 
-  void open(nb::handle mailbox) {
-    start({keep<uint32_t>(mailbox, "flags"), keep<const float>(mailbox, "inputs"),
-           keep<const int32_t>(mailbox, "choices"), keep<const float>(mailbox, "shares"),
-           keep<const int32_t>(mailbox, "places"), keep<float>(mailbox, "results")});
+  void open(nb::handle staging) {
+    start({keep<uint32_t>(staging, "flags"), keep<const float>(staging, "inputs"),
+           keep<const int32_t>(staging, "choices"), keep<const float>(staging, "shares"),
+           keep<const int32_t>(staging, "places"), keep<float>(staging, "results")});
   }
 
  private:
   // Never a converted copy, which the GPU would not see.
   template <class T>
-  std::span<T> keep(nb::handle mailbox, const char* name) {
+  std::span<T> keep(nb::handle staging, const char* name) {
     Buffer<T> array;
-    require(nb::try_cast(arrays_.emplace_back(mailbox.attr(name)), array, false),
-            "an array of the mailbox has the wrong type, has gaps or is read-only");
+    require(nb::try_cast(arrays_.emplace_back(staging.attr(name)), array, false),
+            "a staging buffer has the wrong type, has gaps or is read-only");
     return view(array);
   }
 

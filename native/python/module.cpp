@@ -18,7 +18,7 @@ NB_MODULE(_native, module) {
   bind_encoders(module);
   bind_sampling(module);
   bind_repacking(module);
-  bind_tower(module);
+  bind_vision(module);
   bind_weights(module);
   bind_bus_errors(module);
 

@@ -5,7 +5,7 @@
 
 #include "tests/lone_kernels.h"
 #include "tests/programs.h"
-#include "tests/tower_block.h"
+#include "tests/vision_block.h"
 
 namespace pintpot {
 namespace {
@@ -103,7 +103,7 @@ void check_layers() {
     survive([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
   }
   compare("drafting", kCache, run_drafting);
-  compare("tower", kInt16, run_tower_block);
+  compare("vision", kInt16, run_vision_block);
 }
 
 }  // namespace

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.ops import Attention, DeltaNet, Norm
-from pintpot.step import Capacity, Span
-from pintpot.tower_ops import Activation, LayerNorm
+from pintpot.core.ops import Attention, DeltaNet, Norm
+from pintpot.core.step import Capacity, Span
+from pintpot.core.vision_ops import Activation, LayerNorm
 
 PAGE_TOKENS: int
 SHORT_SPAN: int
@@ -71,7 +71,7 @@ class HostExperts:
     def weight(self, type: str, stack: NDArray[np.uint8], book: NDArray[np.int8], /) -> Weight: ...
     def add_layer(self, routed: FeedForward, /) -> None: ...
     def scratch_bytes(self) -> int: ...
-    def start(self, mailbox: object, /) -> None: ...
+    def start(self, staging: object, /) -> None: ...
     def preload(self) -> None: ...
     def serve(self, first: int, rows: Sequence[int], timeout: float, /) -> int: ...
 
@@ -97,7 +97,7 @@ def encode(
     out: NDArray[np.uint8],
 ) -> bool: ...
 
-class Tower:
+class VisionProgram:
     def __init__(
         self,
         instruction_set: str,

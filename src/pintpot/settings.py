@@ -39,19 +39,19 @@ class Settings:
     # Placement
     n_gpu_layers: int | None = None  # the output head counts as one, and goes first
     n_cpu_moe: int | None = None  # the first layers, whose routed experts stay in RAM
-    tensor_split: tuple[float, ...] | None = None  # each card's share of the layers
+    tensor_split: tuple[float, ...] | None = None  # each GPU's share of the layers
     split_mode: str = "layer"  # or none: main_gpu alone
     main_gpu: int = 0
-    expert_cache: int | None = None  # MiB of VRAM, over all cards, for experts that live in RAM
-    mmproj: str | None = None  # the vision tower's file; None: the model's own, if it has one
+    expert_cache: int | None = None  # MiB of VRAM, over all GPUs, for experts that live in RAM
+    mmproj: str | None = None  # the vision encoder's file; None: the model's own, if it has one
     no_mmproj_offload: bool = False
 
     # What to plan for
     prefer: str = "context"  # or quality, or speed
-    vram: tuple[int, ...] | None = None  # bytes for each card: imagined, or a cap on a real one
+    vram: tuple[int, ...] | None = None  # bytes for each GPU: imagined, or a cap on a real one
     ram: int | None = None  # bytes: imagined, or a cap
-    gpu: tuple[str, ...] | None = None  # names of imagined cards
-    gpu_memory_utilization: float | None = None  # the most to take of each card's total
+    gpu: tuple[str, ...] | None = None  # names of imagined GPUs
+    gpu_memory_utilization: float | None = None  # the most to take of each GPU's total
 
     # Requests
     max_queue: int = 64  # requests that may wait for their turn
@@ -89,7 +89,7 @@ class Settings:
     yarn_beta_fast: float | None = None
 
     # Images
-    no_mmproj: bool = False  # read no images, and keep no room for the tower
+    no_mmproj: bool = False  # read no images, and keep no room for the encoder
     image_min_tokens: int | None = None  # a smaller image is scaled up
     image_max_tokens: int | None = None  # a larger one is scaled down
     media_path: str | None = None  # the folder that file:// URLs may name files in

@@ -8,13 +8,13 @@ import pytest
 
 from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
-from pintpot.backends.gpu.specimens import Maker
+from pintpot.backends.gpu.selfcheck.test_models import Maker
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.backends.reference.codecs import through_codec
+from pintpot.core.kv_codecs import CODECS
+from pintpot.core.step import PAGE_TOKENS, Span
 from pintpot.errors import ModelError
-from pintpot.kv_codecs import CODECS
-from pintpot.step import PAGE_TOKENS, Span
-from tests.gpu.steps import CAPACITY, TABLES, TOKENS, errors, feed, span
+from tests.backends.gpu.steps import CAPACITY, TABLES, TOKENS, errors, feed, span
 
 every_codec = pytest.mark.parametrize("codec", CODECS)
 every_set = pytest.mark.parametrize("isa", instruction_sets())

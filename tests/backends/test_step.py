@@ -8,9 +8,9 @@ import pytest
 from pintpot import _native
 from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 from pintpot.formats import dequantize
 from pintpot.models import load_model, open_checkpoint
-from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 
 PLAIN_CODECS = ("f16", "q8_0")
 CAPACITY = Capacity(pages=128, slots=4, step_tokens=256, step_spans=3, step_outputs=256)

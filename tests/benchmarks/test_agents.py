@@ -12,7 +12,7 @@ from benchmarks.agents.tasks import TASKS
 from benchmarks.agents.workspace import Workspace
 from pintpot.chat import ToolCall
 from pintpot.chat.formats import GRANITE
-from tests.chat.test_formats import TEMPLATES
+from tests.chat.formats.test_formats import TEMPLATES
 from tests.support.scripted import scripted_runtime, serving
 
 BY_NAME = {task.name: task for task in TASKS}

@@ -81,7 +81,7 @@ def test_under_a_cap_the_rival_goes_deep_at_its_best_flags_that_fit(standin, mon
         return process.Peak(vram=(ubatch // 512 + 8 - in_ram) * layer)
 
     monkeypatch.setattr(process, "run", run)
-    monkeypatch.setattr(process, "card_memory", lambda: (0, 2**40))
+    monkeypatch.setattr(process, "gpu_memory", lambda: (0, 2**40))
     work = replace(WORK, model=str(standin()), vram=6 * layer)
     choices = rival.Choices(Path(), [0, 4096], [512, 2048, 4096], mmap="on")
     records = []
@@ -160,9 +160,9 @@ def test_profiles_are_added_up_by_name_and_the_median_is_kept(standin):
         return [SimpleNamespace(name="matvec", launches=5, seconds=next(seconds), bytes=7)] * 2
 
     with closing(loaded.backend) as cpu:
-        card = SimpleNamespace(kernel_launches=0, profile=profile, read_bandwidth=lambda: 1e9)
-        card.step, card.capacity, card.vocab_size = cpu.step, cpu.capacity, cpu.vocab_size
-        facts, *profiles = ours.Turn(work, replace(loaded, backend=card)).kernels()
+        gpu = SimpleNamespace(kernel_launches=0, profile=profile, read_bandwidth=lambda: 1e9)
+        gpu.step, gpu.capacity, gpu.vocab_size = cpu.step, cpu.capacity, cpu.vocab_size
+        facts, *profiles = ours.Turn(work, replace(loaded, backend=gpu)).kernels()
     assert (facts["bandwidth"], asked) == (1e9, {(0, 1), (128, 1), (0, 16)})
     expected = [{"name": "matvec", "launches": 10, "seconds": 4, "bytes": 14}]
     assert [record["kernels"] for record in profiles] == [expected] * 3

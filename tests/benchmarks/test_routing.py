@@ -15,8 +15,9 @@ from benchmarks.routing import caches, habits, trace
 from benchmarks.routing.__main__ import SHARES, main
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.weights import observed
+from pintpot.core.step import Capacity, Span
+from pintpot.formats.quants import to_floats
 from pintpot.models import load_model, open_checkpoint
-from pintpot.step import Capacity, Span
 from tests.support.routing import measured
 from tools import standin as tool
 
@@ -119,7 +120,7 @@ def test_a_skew_changes_only_the_routers(many):
 def test_the_gpu_benchmarks_stand_in_has_the_same_favourites(standin, tmp_path):
     files = standin(router="skewed"), provide(tmp_path, "tiny", "q8_0", "skewed")
     routers = (open_checkpoint(file).tensors["blk.3.ffn_gate_inp.weight"] for file in files)
-    serial, parallel = (np.linalg.norm(router.floats(), axis=1) for router in routers)
+    serial, parallel = (np.linalg.norm(to_floats(router), axis=1) for router in routers)
     assert np.corrcoef(serial, parallel)[0, 1] > 0.95
 
 

@@ -13,7 +13,7 @@ from pintpot.chat import (
     Conversation,
     Output,
     OutputReader,
-    Reading,
+    ParserConfig,
     Tokenizer,
     ToolCall,
     join_calls,
@@ -33,7 +33,7 @@ OPEN = "<tool_call>\n<function=f>\n<parameter=a>\n"
 
 
 def stream(chunks, tools=TOOLS, thinking=False, ended=True):
-    reader = OutputReader(Reading(thinking, read_tools(tools)))
+    reader = OutputReader(ParserConfig(thinking, read_tools(tools)))
     return [delta for chunk in chunks for delta in reader.feed(chunk)] + reader.finish(ended)
 
 
@@ -283,7 +283,7 @@ def test_a_call_in_the_reasoning_is_real_only_if_it_ends_the_output(
 
 
 def test_a_string_is_sent_while_it_is_written():
-    reader = OutputReader(Reading(tools=read_tools(TOOLS)))
+    reader = OutputReader(ParserConfig(tools=read_tools(TOOLS)))
     (first,) = join_calls(pieces_of(reader.feed(f'{OPEN}say "hi"\n'.encode())))
     assert (first.name, first.first, first.arguments) == ("f", True, '{"a": "say \\"hi\\"')
     (second,) = pieces_of(reader.feed(b"more"))

@@ -2,11 +2,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pintpot.chat import OutputReader, Reading
+from pintpot.chat import OutputReader, ParserConfig
 
 
 def read(chunks, stop=(), thinking=False):
-    reader = OutputReader(Reading(thinking), stop)
+    reader = OutputReader(ParserConfig(thinking), stop)
     deltas = [delta for chunk in chunks for delta in reader.feed(chunk)] + reader.finish(True)
     reasoning, content = ("".join(delta[i] for delta in deltas) for i in (0, 1))
     return reasoning, content, reader.stop_string
@@ -43,7 +43,7 @@ def test_cutting_changes_nothing(chunks, stop, thinking):
 
 
 def test_text_is_held_only_while_it_may_be_a_stop_string():
-    reader = OutputReader(Reading(), ["END"])
+    reader = OutputReader(ParserConfig(), ["END"])
     assert [d.content for data in (b"an E", b"N", b"O") for d in reader.feed(data)] == [
         "an ",
         "ENO",

@@ -5,7 +5,6 @@ import random
 import subprocess
 import sys
 from contextlib import ExitStack, closing
-from pathlib import Path
 
 import pytest
 
@@ -14,6 +13,7 @@ from pintpot.chat import Conversation, ToolCall
 from pintpot.chat.loops import LoopDetector
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import Answer, TextRequest
+from tests.support.paths import ROOT
 from tests.support.scripted import call_text, scripted_runtime
 from tests.support.tools import INTEGER, STRING, tool
 
@@ -155,7 +155,7 @@ def test_a_loop_need_not_repeat_in_order():
 
 
 def test_real_text_written_out_four_times_is_no_loop(qwen):
-    tokens = qwen.encode((Path(__file__).parents[2] / "LICENSE").read_text())
+    tokens = qwen.encode((ROOT / "LICENSE").read_text())
     assert not any(map(LoopDetector().looping, tokens * 4))
 
 

@@ -5,14 +5,15 @@ import re
 import subprocess
 import sys
 from dataclasses import fields
-from pathlib import Path
 
 import pytest
 
 from pintpot.cli import main
-from pintpot.cli.flags import lookup, sampling_from
+from pintpot.cli.flags import sampling_from
 from pintpot.cli.flags.table import BORROWED, BY_KEY, FLAGS, OWN
+from pintpot.options import lookup
 from pintpot.settings import ALL_LAYERS, Settings
+from tests.support.paths import ROOT
 from tools import flags_page
 
 GIB = 2**30
@@ -76,7 +77,7 @@ def test_the_servers_own_flags(parse):
     assert parse("-m x", LLAMA_API_KEY="k").args.api_key == "k"
 
 
-def test_several_cards_are_chosen_from_those_that_are_visible(parse):
+def test_several_gpus_are_chosen_from_those_that_are_visible(parse):
     assert parse("-m x -dev CUDA0,CUDA2").env == {"CUDA_VISIBLE_DEVICES": "0,2"}
     parsed = parse("-m x -dev CUDA2,CUDA0", CUDA_VISIBLE_DEVICES="4,5,6")
     assert (parsed.settings.device, parsed.env) == ("cuda", {"CUDA_VISIBLE_DEVICES": "6,4"})
@@ -172,7 +173,7 @@ def test_a_bad_file_is_named_with_its_fault(parse, tmp_path, text, message):
         ("--port --host h", "--port needs a value"),
         ("-c", "-c needs a value"),
         ("--vram 24576", "--vram takes a size with its unit"),
-        ("-ts 1,-1", "-ts takes one share for each card"),
+        ("-ts 1,-1", "-ts takes one share for each GPU"),
         ("--chat-template-kwargs [1]", "takes a JSON object"),
         pytest.param("--chat-template-kwargs " + "[" * 9999, "16 deep", id="deep"),
     ],
@@ -188,7 +189,7 @@ def test_a_bad_value_names_its_variable(parse):
 
 
 def test_the_manual_lists_every_flag_and_variable():
-    docs = Path(__file__).parents[2] / "docs"
+    docs = ROOT / "docs"
     manual = (docs / "flags.md").read_text() + (docs / "migrating.md").read_text()
     names = [name for flag in OWN + BORROWED for name in flag.names.split()]
     names += [flag.variable for flag in OWN if flag.variable]

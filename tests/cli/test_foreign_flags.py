@@ -6,10 +6,11 @@ import subprocess
 import pytest
 
 from pintpot.cli import main
-from pintpot.cli.flags import lookup, sampling_from
-from pintpot.cli.flags.flag import REFUSED
+from pintpot.cli.flags import sampling_from
 from pintpot.cli.flags.table import DECLINED, OTHER_VARIABLES
-from pintpot.plan import kv_pairs
+from pintpot.options import lookup
+from pintpot.options.flag import REFUSED
+from pintpot.plan.search import kv_pairs
 from pintpot.settings import ALL_LAYERS, Settings
 from tests.oracles.llama_cpp import program
 
@@ -160,7 +161,7 @@ def test_a_rotation_is_for_the_q_types(parse):
     assert parsed.said == "pintpot: -vhad: not needed: turbo4 is always rotated.\n"
 
 
-def test_a_tower_on_the_hub_is_no_path(parse, tmp_path):
+def test_an_encoder_on_the_hub_is_no_path(parse, tmp_path):
     (file := tmp_path / "p.toml").write_text('mmproj-url = "https://hf.co/a/b/resolve/main/v.gguf"')
     assert parse(["-m", "x", "--config", str(file)]).settings.mmproj == "a/b:v.gguf"
 

@@ -45,7 +45,7 @@ def test_lfs_pointer(refusal, tmp_path):
     assert "Git LFS" in refusal("-m", path)
 
 
-def test_vision_tower_as_the_model(refusal, tmp_path):
+def test_vision_encoder_as_the_model(refusal, tmp_path):
     assert "mmproj" in refusal("-m", of_architecture(tmp_path / "m.gguf", "clip"))
 
 

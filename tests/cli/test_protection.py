@@ -8,9 +8,9 @@ import httpx
 import pytest
 
 from pintpot.cli import main
-from pintpot.cli.importing import import_text
+from pintpot.cli.import_ import import_text
 from pintpot.errors import SettingsError
-from pintpot.server.tls import tls_from
+from pintpot.server.http.tls import tls_from
 from tests.oracles.required import missing
 from tests.support.command import served
 

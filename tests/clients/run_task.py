@@ -14,7 +14,7 @@ from pathlib import Path
 
 import httpx
 
-from pintpot.server.access import Access
+from pintpot.server.http.access import Access
 from pintpot.server.page.clients import KEY_VARIABLE
 from tests.clients.agents import AGENTS, TASK, Agent
 from tests.clients.namespace import start_loopback

@@ -5,7 +5,6 @@ import shutil
 import subprocess
 import sys
 from itertools import pairwise
-from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -17,8 +16,7 @@ from tests.clients.namespace import UNSHARE, require_namespaces
 from tests.clients.run_trained import CODE_WORD
 from tests.clients.scenes import ANSWER, ASIDE, LONG_WAIT_SECONDS, SAFE, UNSAFE, is_turn
 from tests.oracles.required import missing
-
-ROOT = Path(__file__).resolve().parents[2]
+from tests.support.paths import ROOT
 
 
 @pytest.mark.parametrize("client", ["OpenCode", "Codex"])

@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from pintpot.engine import Engine
-from pintpot.engine.cache.folder import folder_name, open_folder
+from pintpot.engine.prefix_cache.folder import folder_name, open_folder
 from pintpot.runtime import load_backend
 from pintpot.runtime.engines import start_engine
 from pintpot.settings import Settings

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from pintpot.engine.pictures import Pictures
-from pintpot.engine.shift import History, kept_tokens, shift
+from pintpot.engine.context_shift import History, kept_tokens, shift
+from pintpot.engine.images import SequenceImages
 from tests.support.driver import alone, greedy
 
 PROMPT = [i % 47 for i in range(200)]
@@ -15,7 +15,7 @@ PROMPT = [i % 47 for i in range(200)]
     [(0, [], 1), (0, [30, 90], 30), (12, [30], 12), (-1, [30], 100), (500, [], 100)],
 )
 def test_what_keep_means(keep, boundaries, expected):
-    prompt = History(np.arange(100), boundaries, Pictures())
+    prompt = History(np.arange(100), boundaries, SequenceImages())
     assert kept_tokens(keep, prompt, ctx_size=256) == expected
     assert kept_tokens(keep, prompt, ctx_size=40) == min(expected, 20)
 
@@ -24,7 +24,7 @@ def test_what_keep_means(keep, boundaries, expected):
 def test_a_shift_keeps_the_start_and_the_end_and_leaves_room(ctx_size):
     for length in range(ctx_size, 4 * ctx_size):
         for kept in range(1, ctx_size // 2 + 1):
-            history = History(np.arange(length), list(range(5, length, 7)), Pictures())
+            history = History(np.arange(length), list(range(5, length, 7)), SequenceImages())
             tokens = shift(history, kept, ctx_size).tokens
             assert kept <= len(tokens) < ctx_size
             assert tokens.tolist() == [*range(kept), *range(length - len(tokens) + kept, length)]

@@ -7,7 +7,7 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from pintpot.engine import Drafts, Engine, Finish, Request, Sampling, Speculation
+from pintpot.engine import DraftCounts, Engine, Finish, Request, Sampling, Speculation
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
 from tests.support.driver import PATIENCE, Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
@@ -225,7 +225,7 @@ def test_stats_add_up(make_engine):
         "steps": len(backend.steps),
         "preemptions": 0,
         "context_shifts": 0,
-        "drafts": {"ngram": asdict(Drafts()), "mtp": asdict(Drafts())},
+        "drafts": {"ngram": asdict(DraftCounts()), "mtp": asdict(DraftCounts())},
     }
 
 

@@ -6,9 +6,9 @@ import random
 import numpy as np
 import pytest
 
-from pintpot.engine import Engine, Picture, Speculation
+from pintpot.engine import Engine, PromptImage, Speculation
 from pintpot.engine.job import Job
-from pintpot.engine.memory import Memory
+from pintpot.engine.kv_manager import KvManager
 from pintpot.errors import UnavailableError
 from tests.support.driver import Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
@@ -23,14 +23,14 @@ def fail(*args):
 
 
 def crowd(seed):
-    """Enough to be pre-empted and shifted, with pictures and a shared start."""
+    """Enough to be pre-empted and shifted, with images and a shared start."""
     rng, requests = random.Random(seed), []
     embeddings = np.random.default_rng(seed).random((20, 4), np.float32)
     for number in range(4):
         prompt = [i % 23 for i in range(rng.randint(60, 170))]
         prompt[rng.randrange(len(prompt))] = 30 + number
-        picture = Picture(rng.randrange(40), 4, 5, b"x", lambda: iter([None, embeddings]))
-        requests.append(greedy(prompt, rng.randint(30, 70), pictures=[picture] * (number % 2)))
+        image = PromptImage(rng.randrange(40), 4, 5, b"x", lambda: iter([None, embeddings]))
+        requests.append(greedy(prompt, rng.randint(30, 70), images=[image] * (number % 2)))
     return requests
 
 
@@ -86,7 +86,7 @@ def test_an_engine_that_cannot_recover_ends_every_request_and_says_so(monkeypatc
     backend = HashBackend(capacity_for(64, 1, 32, 1))
     engine = Engine(backend, 64, 1, 32)
     backend.before_step = fail
-    monkeypatch.setattr(Memory, "detach", fail)
+    monkeypatch.setattr(KvManager, "detach", fail)
     for run in together(engine, greedy([1]), greedy([2])):
         assert "stopped after a fault" in run.finish.error
     assert engine.wait_for_fault()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from pintpot.chat import Tokenizer
-from pintpot.engine import Picture, Request, Sampling
+from pintpot.engine import PromptImage, Request, Sampling
 from pintpot.models import open_checkpoint
 from tests.support.driver import alone, greedy, reused, together
 
@@ -125,7 +125,7 @@ def test_drafts_change_no_bit_alone_or_in_company(real_engine, standin, kind):
     ]
     requests = [Request(PROMPT[n:], each, 40, top_logprobs=2) for n, each in enumerate(samplings)]
     embeddings = np.random.default_rng(0).standard_normal((40, 256), np.float32)
-    requests[1] = replace(requests[1], pictures=[Picture(20, 5, 8, b"x", lambda: embeddings)])
+    requests[1] = replace(requests[1], images=[PromptImage(20, 5, 8, b"x", lambda: embeddings)])
     path, sizes = standin("tiny", "q8_0", mtp=True), {"ctx_size": 512, "parallel": 3}
     plain = real_engine(path, spec_type="none", **sizes)
     expected = [alone(plain, request).events[:-1] for request in requests]

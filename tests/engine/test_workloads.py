@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from pintpot.engine import Request, Sampling, cuts
-from tests.engine.habits import common_length
+from pintpot.engine import Request, Sampling, chunking
+from tests.engine.prefix_cache.agent_patterns import common_length
 from tests.support.driver import Run, alone, assert_no_leaks, together
 
 CTX_SIZE = 384
@@ -34,7 +34,7 @@ def random_run(rng, histories, use_cache):
 def test_answers_equal_cold_solo_answers(
     make_engine, monkeypatch, caplog, seed, recurrent, grain, use_cache
 ):
-    monkeypatch.setattr(cuts, "INTERVAL", 96)
+    monkeypatch.setattr(chunking, "INTERVAL", 96)
     rng = random.Random(seed)
     options = {
         "ctx_size": CTX_SIZE,
@@ -77,7 +77,7 @@ def test_answers_equal_cold_solo_answers(
 def test_with_memory_enough_no_edit_reads_more_than_an_interval_again(
     make_engine, monkeypatch, seed, grain
 ):
-    monkeypatch.setattr(cuts, "INTERVAL", 64)
+    monkeypatch.setattr(chunking, "INTERVAL", 64)
     rng = random.Random(seed)
     sizes = rng.randint(1, 3), rng.choice([8, 20, 64, 100, 300]), rng.randint(0, 5)
     engine, _ = make_engine(CTX_SIZE, *sizes, ram=10**6, grain=grain)

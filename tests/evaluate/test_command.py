@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 import pytest
 
 from pintpot.evaluate import comparison
-from tools.tower_standin import write_mmproj
+from tools.vision_standin import write_mmproj
 
 SHORT = ("-c", 48, "--chunks", 2)
 
@@ -37,7 +37,9 @@ def test_kv_pairs_side_by_side(model, text_file, results, tmp_path):
     assert {path.name for path in (tmp_path / "cache").iterdir()} <= {".lock"}
 
 
-def test_drafts_and_a_tower_change_no_figure(standin, text_file, run_eval, tmp_path, monkeypatch):
+def test_drafts_and_an_encoder_change_no_figure(
+    standin, text_file, run_eval, tmp_path, monkeypatch
+):
     def report(model):
         status, out, err = run_eval(model, "-f", text_file, *SHORT, "--json")
         assert (status, err, json.loads(out)["version"]) == (0, "", 1)
@@ -45,7 +47,7 @@ def test_drafts_and_a_tower_change_no_figure(standin, text_file, run_eval, tmp_p
 
     def load(*arguments, real=comparison.load_backend):
         loaded = real(*arguments)
-        assert not loaded.plan.has_mtp and loaded.tower is None
+        assert not loaded.plan.has_mtp and loaded.encoder is None
         return loaded
 
     plain = report(standin("tiny", "q8_0"))
@@ -67,13 +69,13 @@ def test_saved_logits_stand_for_the_reference_and_its_text(standin, text_file, r
 
 
 def test_a_table_and_a_plot_show_names_as_they_are(model, text_file, run_eval, tmp_path):
-    odd, picture = shutil.copy(model, tmp_path / "[red]<a>&.gguf"), tmp_path / "plot.svg"
+    odd, image = shutil.copy(model, tmp_path / "[red]<a>&.gguf"), tmp_path / "plot.svg"
     words = "-f", text_file, *SHORT, "--kv", "q4_0,q8_0", "--needle", 500, "--needle-trials", 1
-    status, out, err = run_eval(odd, *words, "--plot", picture)
+    status, out, err = run_eval(odd, *words, "--plot", image)
     assert status == 0 and out.count("| [red]<a>& | q4_0/q4_0 |") == 2
     assert all(name in out for name in ("Perplexity", "KL 99%", "Top-1", "At 25%", "±"))
     assert "q8_0/q8_0: Perplexity" in err
-    svg = ElementTree.parse(picture)
+    svg = ElementTree.parse(image)
     assert "[red]<a>&, q4_0/q4_0" in [each.text for each in svg.iterfind("{*}text")]
     small, large = ((float(c.get("cx")), float(c.get("cy"))) for c in svg.iterfind("{*}circle"))
     assert small[0] < large[0] and small[1] < large[1]  # left of it, and above
@@ -161,7 +163,7 @@ def test_a_full_disk_keeps_the_old_file(model, text_file, run_eval, tmp_path, fl
 
 
 def test_a_log_shows_how_far_a_long_run_is(model, text_file, run_eval):
-    with mock.patch("pintpot.cli.evaluation_report.LOG_SECONDS", 0):
+    with mock.patch("pintpot.cli.eval_report.LOG_SECONDS", 0):
         assert "chunk 2 of 2\n" in run_eval(model, "-f", text_file, *SHORT)[2]
 
 

@@ -8,6 +8,7 @@ import pytest
 
 from pintpot import backends
 from pintpot.chat import Tokenizer
+from pintpot.core.step import Capacity
 from pintpot.errors import ModelError
 from pintpot.evaluate import needles, perplexity
 from pintpot.evaluate.chunks import Chunks
@@ -15,7 +16,6 @@ from pintpot.evaluate.estimates import share_of
 from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import Scorer
 from pintpot.models import load_model, open_checkpoint
-from pintpot.step import Capacity
 
 
 def quiet(step):

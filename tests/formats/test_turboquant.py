@@ -6,7 +6,7 @@ import pytest
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize, turboquant
 from pintpot.models import open_checkpoint
-from tests.formats.test_damage import file, tensor
+from tests.formats.gguf.test_damage import file, tensor
 
 each_type = pytest.mark.parametrize("name", turboquant.CENTROIDS)
 TQ3, TQ4 = 16 * 16, 16 * 20  # bytes in 16 blocks

@@ -14,7 +14,7 @@ import atheris
 from tests.fuzz.targets import TARGETS
 
 # atheris never frees the result of a comparison, and these are large.
-COMPARES_ARRAYS = "pintpot.formats.gguf_strings"
+COMPARES_ARRAYS = "pintpot.formats.gguf.strings"
 
 
 def instrument():

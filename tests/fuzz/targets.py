@@ -12,24 +12,24 @@ from unittest import mock
 
 from pintpot.backends import cpu
 from pintpot.chat import ChatTemplate, Tokenizer, join_calls
-from pintpot.cli.importing import import_text
+from pintpot.cli.import_ import import_text
+from pintpot.core.step import Capacity
 from pintpot.engine import Engine
-from pintpot.engine.cache import files
-from pintpot.engine.cache.folder import folder_name, open_folder
+from pintpot.engine.prefix_cache import files
+from pintpot.engine.prefix_cache.folder import folder_name, open_folder
 from pintpot.errors import PintpotError, SettingsError
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.models import load_model, open_checkpoint
-from pintpot.step import Capacity
 from tests.chat import test_calls as calls
-from tests.engine.test_stored_format import PROMPT, SAVED
-from tests.formats.test_damage import CASES, VALID
+from tests.engine.prefix_cache.test_stored_format import PROMPT, SAVED
+from tests.formats.gguf.test_damage import CASES, VALID
 from tests.support import hf_folder
 from tests.support.driver import alone, assert_no_leaks, capacity_for, greedy
 from tests.support.hash_backend import HashBackend
 from tools import standin
 
 DATA_BYTES = 1 << 20  # of zeros after a header, so that its tensors can exist
-LAUNCH_FILES = sorted((Path(__file__).parents[1] / "launch" / "files").glob("[a-z]*"))
+LAUNCH_FILES = sorted((Path(__file__).parents[1] / "migrate" / "files").glob("[a-z]*"))
 SMALLEST = standin.Shape(
     layers=4,
     hidden=32,
@@ -170,7 +170,7 @@ def check_cache(data, folder):
         name = saved.name
         with suppress(files.struct.error):
             _, _, _, parent, count, _, kind, *_, tokens = files._FIELDS.unpack(fields)
-            name = replace(files.Header(parent, tokens[: 4 * count], 0), kind=kind).name
+            name = replace(files.CacheHeader(parent, tokens[: 4 * count], 0), kind=kind).name
         sealed = fields + zlib.crc32(fields).to_bytes(4, "little")
         (kept.path / name).write_bytes(sealed + saved.read_bytes()[files.HEADER_BYTES :])
     engine = Engine(backend, 1024, 2, 32, (), cache_folder=kept)

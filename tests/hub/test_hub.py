@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 from filelock import FileLock
 
+from pintpot.core import cache_dir
 from pintpot.errors import ModelError
-from pintpot.formats import cache, dequantize
+from pintpot.formats import dequantize
 from pintpot.hub import download, resolve_model
 from pintpot.hub.demo import DEMO_REPO
 from pintpot.hub.files import choose_files
@@ -18,7 +19,7 @@ from pintpot.hub.repository import find_or_list
 from pintpot.models import open_checkpoint
 from pintpot.vision.sources import given_source
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
-from tools.tower_standin import write_mmproj
+from tools.vision_standin import write_mmproj
 
 NAMES = [
     "README.md",
@@ -118,15 +119,15 @@ def test_a_mirror_may_end_in_a_slash(hub, monkeypatch):
 
 def test_waiting_for_another_download_is_announced(tmp_path, monkeypatch):
     other, said = FileLock(tmp_path / ".lock"), []
-    monkeypatch.setattr(cache, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(cache_dir, "QUIET_SECONDS", 0)
     stderr = SimpleNamespace(write=lambda text: (said.append(text), other.release()))
-    with other, redirect_stderr(stderr), cache.writing_to(tmp_path):
+    with other, redirect_stderr(stderr), cache_dir.writing_to(tmp_path):
         assert "Waiting for another pintpot" in said[0]
         with pytest.raises(TimeoutError):
             other.acquire(timeout=0)
 
 
-def test_a_tower_on_the_hub_is_looked_at_on_windows_too(hub, tmp_path, monkeypatch):
+def test_an_encoder_on_the_hub_is_looked_at_on_windows_too(hub, tmp_path, monkeypatch):
     hub.repos["a/b"]["mmproj-F16.gguf"] = write_mmproj(tmp_path / "mmproj.gguf").read_bytes()
     source = given_source("a/b:mmproj-F16.gguf")
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))  # it cannot delete a mapping

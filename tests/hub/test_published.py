@@ -11,7 +11,7 @@ from pintpot.hub import preview, read_headers, resolve_model
 from pintpot.hub.files import choose_files, list_quants
 from pintpot.models import load_model, open_checkpoint
 from pintpot.plan import plan_for
-from pintpot.plan.quants import recommend
+from pintpot.plan.recommend import recommend
 from pintpot.runtime.loading import load_backend
 from pintpot.settings import Settings
 from tests.support.gguf_edit import rewrite

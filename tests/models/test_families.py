@@ -23,7 +23,7 @@ def folder(standin, tmp_path):
 def test_llama_cpps_name_for_a_tokenizer_gives_the_makers_own(
     folder, tmp_path, monkeypatch, family, stated, used
 ):
-    monkeypatch.setattr("pintpot.formats.hf_tokenizer._pre_tokenizer", lambda _: stated)
+    monkeypatch.setattr("pintpot.formats.hf.tokenizer._pre_tokenizer", lambda _: stated)
     assert main(["quantize", str(folder(family)), str(tmp_path / "a.gguf"), "Q8_0"]) == 0
     assert open_checkpoint(tmp_path / "a.gguf").vocabulary.pre_tokenizer == used
 
@@ -45,6 +45,6 @@ def test_a_variant_that_would_run_wrongly_is_refused(folder, change, named):
 
 
 @pytest.mark.parametrize("family", ["granitemoe", "smollm3"])
-def test_each_is_planned_for_a_card(folder, family, capsys):
+def test_each_is_planned_for_a_gpu(folder, family, capsys):
     assert main(["plan", "-m", str(folder(family)), "--vram", "8GiB", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["predicted_speed"]

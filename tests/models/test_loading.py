@@ -8,9 +8,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pintpot.backends import create_backend
+from pintpot.core.step import Capacity, Span
 from pintpot.errors import ModelError
 from pintpot.models import load_model, open_checkpoint
-from pintpot.step import Capacity, Span
 
 
 def changed(checkpoint, **keys):

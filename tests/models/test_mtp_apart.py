@@ -9,13 +9,14 @@ import pytest
 
 from pintpot import LLM
 from pintpot.cli import main
+from pintpot.core.step import Span
 from pintpot.errors import ModelError, PintpotError
+from pintpot.formats.quants import to_floats
 from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
 from pintpot.plan import plan_for
 from pintpot.runtime.loading import load_backend
 from pintpot.settings import Settings
-from pintpot.step import Span
 from tests.support.gguf_edit import rewrite
 from tests.support.layouts import as_ollama, mtp_alone, without_mtp
 
@@ -42,7 +43,7 @@ def assert_same_weights(found, expected):
     assert found.hyperparameters == expected.hyperparameters
     assert found.tensors.keys() == expected.tensors.keys()
     for name in (name for name in found.tensors if name.startswith("blk.8.")):
-        ours, theirs = found.tensors[name].floats(), expected.tensors[name].floats()
+        ours, theirs = to_floats(found.tensors[name]), to_floats(expected.tensors[name])
         np.testing.assert_allclose(ours, theirs, rtol=2**-23, err_msg=name)  # (x - 1) + 1
 
 

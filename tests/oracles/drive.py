@@ -6,9 +6,9 @@ from contextlib import closing
 import numpy as np
 
 from pintpot.backends import create_backend
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 from pintpot.formats import Checkpoint
 from pintpot.models import load_model
-from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 
 DEVICES = ("reference", "cpu")
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pintpot.formats.quants import to_floats
 from pintpot.models import open_checkpoint
 from tests.oracles.drive import log_probs, median_errors, random_tokens
 from tests.oracles.required import import_oracle
@@ -143,7 +144,7 @@ def test_the_draft_layer_follows_the_others(saved, form):
     counts = (checkpoint.hyperparameters[key] for key in ("block_count", "nextn_predict_layers"))
     assert tuple(counts) == (5, 1)
     for number, norm in enumerate(("enorm", "hnorm", "shared_head_norm")):
-        assert (checkpoint.tensors[f"blk.4.nextn.{norm}.weight"].floats() == 1 + number / 4).all()
+        assert (to_floats(checkpoint.tensors[f"blk.4.nextn.{norm}.weight"]) == 1 + number / 4).all()
     assert checkpoint.tensors["blk.4.ffn_up_exps.weight"].type == (
         "FP8" if form == "fp8" else "BF16"
     )

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu import CpuBackend
-from pintpot.backends.cpu.recorder import Recorder
+from pintpot.backends.cpu.recorder import CpuRecorder
 from pintpot.engine import Engine, Speculation
 from pintpot.models import load_model, open_checkpoint
 from tests.oracles.mtp_head import MtpHead, save_folder, save_gguf, torch
@@ -111,8 +111,8 @@ def with_fusion(model, **changes):
 
 
 def inputs_swapped(model, monkeypatch):
-    fuse = Recorder.fuse
-    monkeypatch.setattr(Recorder, "fuse", lambda ops, a, b, fusion: fuse(ops, b, a, fusion))
+    fuse = CpuRecorder.fuse
+    monkeypatch.setattr(CpuRecorder, "fuse", lambda ops, a, b, fusion: fuse(ops, b, a, fusion))
 
 
 def norms_swapped(model, monkeypatch):
@@ -126,8 +126,8 @@ def norms_without_their_one(model, monkeypatch):
 
 
 def state_from_before_the_output_norm(model, monkeypatch):
-    carry, plain = Recorder.carry, replace(model.norm, weight=np.ones_like(model.norm.weight))
-    monkeypatch.setattr(Recorder, "carry", lambda ops, x, norm: carry(ops, x, plain))
+    carry, plain = CpuRecorder.carry, replace(model.norm, weight=np.ones_like(model.norm.weight))
+    monkeypatch.setattr(CpuRecorder, "carry", lambda ops, x, norm: carry(ops, x, plain))
 
 
 def output_norm_for_the_layers_own(model, monkeypatch):

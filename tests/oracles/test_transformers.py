@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pintpot.core.step import EMBEDDED
 from pintpot.models import open_checkpoint
-from pintpot.step import EMBEDDED
 from tests.oracles.drive import (
     DEVICES,
     LENGTH,

@@ -10,14 +10,14 @@ from pintpot.models import load_model, open_headers
 from pintpot.plan import Hardware, make_plan
 from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import describe
-from pintpot.plan.tower import foresee
+from pintpot.plan.vision_memory import foresee
 from pintpot.settings import Settings
 from tools import standin as tool
 
 GIB = 2**30
 DESKTOP = Hardware(8, 64 * GIB)
 IMAGES = ("mmproj", "no_mmproj", "image_max_tokens")
-ANY_CARD = {"index": 0, "name": "", "total_bytes": 0, "free_bytes": 0}
+ANY_GPU = {"index": 0, "name": "", "total_bytes": 0, "free_bytes": 0}
 
 
 def apex_quality_types(mix, rng, listed):
@@ -68,8 +68,8 @@ def full(standin):
 
 
 @pytest.fixture(scope="session")
-def tower(tmp_path_factory):
-    path = tmp_path_factory.mktemp("tower") / "mmproj-F16.gguf"
+def encoder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("encoder") / "mmproj-F16.gguf"
     with path.open("wb") as file:
         file.truncate(899_283_584)
     return str(path)
@@ -91,7 +91,7 @@ def plan():
         model = load_model(checkpoint)
         subject = describe(settings, checkpoint, model, 8)
         return remembering(subject)._replace(
-            tower=foresee(settings, checkpoint, model.hidden_size, 8).peak,
+            encoder=foresee(settings, checkpoint, model.hidden_size, 8).peak,
             with_mtp=subject.with_mtp and remembering(subject.with_mtp),
         )
 
@@ -99,8 +99,8 @@ def plan():
         measure = functools.cache(subject.measure)
 
         def measure_once(capacity, placement):
-            if placement:  # a card's size and name do not change what is put on it
-                shares = (replace(s, card=replace(s.card, **ANY_CARD)) for s in placement.shares)
+            if placement:  # a GPU's size and name do not change what is put on it
+                shares = (replace(s, gpu=replace(s.gpu, **ANY_GPU)) for s in placement.shares)
                 placement = replace(placement, shares=tuple(shares))
             return measure(capacity, placement)
 

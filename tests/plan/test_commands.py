@@ -10,9 +10,9 @@ import pytest
 
 from pintpot.backends import gpu
 from pintpot.cli import main
+from pintpot.core.placement import Gpu
 from pintpot.errors import SettingsError
-from pintpot.placement import Card
-from pintpot.plan import gpus
+from pintpot.plan.hardware import nvidia
 
 GIB = 2**30
 
@@ -40,10 +40,10 @@ def test_json_has_the_settings_and_each_peak(pintpot, full):
 
 def test_bars_are_to_scale_and_every_choice_has_a_reason(pintpot, full):
     status, out, err = pintpot("plan", "-m", full, "--gpu", "RTX 3090", "--ram", "32GiB")
-    card, ram = re.findall(r"\[(.*)\]", out)
-    assert (status, err, len(card), len(ram)) == (0, "", 60, 60)
-    assert card.count("#") == pytest.approx(60 * 15.8 / 24, abs=1)
-    assert card.count("=") == pytest.approx(60 * 5.1 / 24, abs=1)
+    gpu, ram = re.findall(r"\[(.*)\]", out)
+    assert (status, err, len(gpu), len(ram)) == (0, "", 60, 60)
+    assert gpu.count("#") == pytest.approx(60 * 15.8 / 24, abs=1)
+    assert gpu.count("=") == pytest.approx(60 * 5.1 / 24, abs=1)
     for part in ("weights", "KV", "state", "scratch", "free"):
         assert re.search(rf"{part} [\d.]+ [MG]iB", out)
     for choice in ("context", "KV cache", "placement", "prompt step", "concurrency", "threads"):
@@ -71,14 +71,14 @@ def test_planning_imports_nothing_slow(standin):
 
 @pytest.fixture
 def checks(monkeypatch):
-    card = Card(0, "RTX 3090", 24 * GIB, 20 * GIB, 86, 82)
+    gpu_info = Gpu(0, "RTX 3090", 24 * GIB, 20 * GIB, 86, 82)
     results = [gpu.Check("attention", 0.001)]
-    monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey((card,), seen=True))
-    monkeypatch.setattr(gpu, "check_card", lambda *arguments: results)
+    monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Survey((gpu_info,), seen=True))
+    monkeypatch.setattr(gpu, "check_gpu", lambda *arguments: results)
     return results
 
 
-def test_doctor_reports_the_card_and_its_checks(pintpot, checks, standin):
+def test_doctor_reports_the_gpu_and_its_checks(pintpot, checks, standin):
     status, out, _ = pintpot("doctor", "-m", standin())
     assert status == 0
     for text in ("sm_86, 20.0 GiB free of 24.0 GiB", "ok      attention", "8 layers on the GPU"):
@@ -95,15 +95,15 @@ def test_doctor_fails_on_a_wrong_kernel(pintpot, checks):
 
 def test_doctor_fails_if_the_check_cannot_run(pintpot, checks, monkeypatch):
     def refuse(*arguments):
-        raise SettingsError("The card is busy.")
+        raise SettingsError("The GPU is busy.")
 
-    monkeypatch.setattr(gpu, "check_card", refuse)
+    monkeypatch.setattr(gpu, "check_gpu", refuse)
     status, out, _ = pintpot("doctor")
-    assert (status, "FAILED  The card is busy." in out) == (1, True)
+    assert (status, "FAILED  The GPU is busy." in out) == (1, True)
 
 
 def test_doctor_without_a_driver_says_what_to_install(pintpot, monkeypatch):
-    monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey(obstacle="Install the driver."))
+    monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Survey(obstacle="Install the driver."))
     status, out, _ = pintpot("doctor")
     assert status == 0
     assert all(text in out for text in ("physical core", "on the CPU", "the driver."))

@@ -1,4 +1,4 @@
-"""The MTP layer and the vision tower: when a plan takes them, and that they then run."""
+"""The MTP layer and the vision encoder: when a plan takes them, and that they then run."""
 
 import re
 import shutil
@@ -14,7 +14,7 @@ from pintpot.plan import plan_for
 from pintpot.runtime import load_backend, loading
 from pintpot.settings import Settings
 from tests.support.gguf_edit import rewrite
-from tools.tower_standin import write_mmproj
+from tools.vision_standin import write_mmproj
 
 GIB = 2**30
 SMALL = {"ctx_size": 128, "threads": 1, "device": "cpu"}
@@ -28,8 +28,8 @@ def with_mtp(standin):
 def load(path, **fields):
     loaded = load_backend(Settings(str(path), **SMALL | fields))
     loaded.backend.close()
-    if loaded.tower:
-        loaded.tower.close()
+    if loaded.encoder:
+        loaded.encoder.close()
     return loaded
 
 
@@ -145,40 +145,40 @@ def sighted(standin, tmp_path_factory):
     return shutil.copy(standin(), folder / "model.gguf")
 
 
-def test_the_tower_beside_a_model_is_found_and_started(sighted):
+def test_the_encoder_beside_a_model_is_found_and_started(sighted):
     loaded = load(sighted, image_max_tokens=100)
     assert loaded.settings.mmproj == str(sighted.parent / "mmproj-F16.gguf")
-    assert loaded.tower.reader.tokens.most == 100
-    peak, _ = vision.measure_tower(loaded.tower.model, loaded.tower.reader.tokens, "cpu", 1)
+    assert loaded.encoder.reader.tokens.most == 100
+    peak, _ = vision.measure_encoder(loaded.encoder.model, loaded.encoder.reader.tokens, "cpu", 1)
     assert loaded.plan.memories[0].parts["vision"] > peak.total
     blind = load(sighted, no_mmproj=True)
-    assert blind.tower is None and "vision" not in blind.plan.memories[0].parts
+    assert blind.encoder is None and "vision" not in blind.plan.memories[0].parts
 
 
-def test_a_tower_may_be_named_by_a_path(standin, sighted):
-    assert load(standin(), mmproj=sighted.parent / "mmproj-F16.gguf").tower
+def test_an_encoder_may_be_named_by_a_path(standin, sighted):
+    assert load(standin(), mmproj=sighted.parent / "mmproj-F16.gguf").encoder
 
 
-def test_the_towers_peak_is_reserved_where_it_runs(plan, sighted):
-    def on_card(**flags):
+def test_the_encoders_peak_is_reserved_where_it_runs(plan, sighted):
+    def on_gpu(**flags):
         return plan(sighted, [24], **flags).memories[1].parts.get("vision", 0)
 
-    assert on_card(image_max_tokens=8192) > on_card(image_max_tokens=256) > 0
-    assert on_card(no_mmproj_offload=True) == 0
+    assert on_gpu(image_max_tokens=8192) > on_gpu(image_max_tokens=256) > 0
+    assert on_gpu(no_mmproj_offload=True) == 0
 
 
-def test_unasked_the_tower_goes_before_the_context(plan, sighted):
+def test_unasked_the_encoder_goes_before_the_context(plan, sighted):
     flags = {"cache_type_k": "f16", "cache_type_v": "f16", "parallel": 1, "ubatch_size": 128}
     ram = plan(sighted, no_mmproj=True, cache_ram=0, **flags).memories[0].peak / GIB
     made = plan(sighted, ram=ram, **flags)
-    assert (made.has_tower, made.settings.no_mmproj, made.paged_out) == (False, True, 0)
+    assert (made.has_vision, made.settings.no_mmproj, made.paged_out) == (False, True, 0)
     assert "Images are not read" in made.warnings[0]
-    assert plan(sighted, ram=ram, ctx_size=4096, **flags).has_tower
+    assert plan(sighted, ram=ram, ctx_size=4096, **flags).has_vision
 
 
-def test_a_tower_that_is_named_but_missing_or_damaged(standin, tower):
+def test_an_encoder_that_is_named_but_missing_or_damaged(standin, encoder):
     loaded = load(standin(), mmproj="elsewhere.gguf")
-    assert loaded.tower is None and "images are not read" in loaded.plan.warnings[0]
+    assert loaded.encoder is None and "images are not read" in loaded.plan.warnings[0]
     with pytest.raises(ModelError, match="mmproj-F16"):
-        load(standin(), mmproj=tower)
-    assert "Counting 858 MiB" in plan_for(Settings(str(standin()), mmproj=tower)).warnings[0]
+        load(standin(), mmproj=encoder)
+    assert "Counting 858 MiB" in plan_for(Settings(str(standin()), mmproj=encoder)).warnings[0]

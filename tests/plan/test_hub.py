@@ -10,7 +10,7 @@ from pintpot.cli import main
 from pintpot.errors import ModelError, SettingsError
 from pintpot.hub import read_headers, resolve_model
 from pintpot.plan import plan_for
-from pintpot.plan.quants import recommend
+from pintpot.plan.recommend import recommend
 from pintpot.settings import Settings
 from tests.support.hf_folder import TOKENIZER, write_folder
 
@@ -82,13 +82,13 @@ def test_a_model_that_is_here_is_planned_offline(hub, standin):
 @pytest.mark.parametrize(
     ("asked", "quant", "route"),
     [
-        ({"vram": 24}, "Q8_0", "cards"),  # BF16 fits too, and is no better
-        ({"vram": 24, "ctx_size": 524_288}, "Q8_0", "cards"),
-        ({"vram": 4}, "UD-Q4_K_XL", "cards"),
+        ({"vram": 24}, "Q8_0", "gpus"),  # BF16 fits too, and is no better
+        ({"vram": 24, "ctx_size": 524_288}, "Q8_0", "gpus"),
+        ({"vram": 4}, "UD-Q4_K_XL", "gpus"),
         ({"vram": 4, "prefer": "quality"}, "Q8_0", "experts"),
-        ({"vram": 2.6}, "UD-IQ4_XS", "cards"),  # with an 8-bit cache
-        ({"vram": 2.3}, "Q8_0", "experts"),  # not a three-bit file, merely to be on the card
-        ({"vram": 2.6, "prefer": "speed"}, "UD-IQ4_XS", "cards"),
+        ({"vram": 2.6}, "UD-IQ4_XS", "gpus"),  # with an 8-bit cache
+        ({"vram": 2.3}, "Q8_0", "experts"),  # not a three-bit file, merely to be on the GPU
+        ({"vram": 2.6, "prefer": "speed"}, "UD-IQ4_XS", "gpus"),
         ({"ram": 3}, "UD-Q4_K_XL", "cpu"),
         ({"ram": 1}, "UD-IQ3_XXS", "cpu"),
     ],

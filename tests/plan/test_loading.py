@@ -10,13 +10,13 @@ import pytest
 
 from pintpot import LLM
 from pintpot.backends import cpu, gpu
+from pintpot.core.step import Span
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files
 from pintpot.models import open_checkpoint
-from pintpot.plan import gpus
+from pintpot.plan.hardware import nvidia
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
-from pintpot.step import Span
 from tests.support.hf_folder import random_tensors, write_folder
 
 SMALL = {"ctx_size": 128, "threads": 1, "parallel": 1, "ubatch_size": 16}
@@ -89,7 +89,7 @@ def test_weights_that_need_a_copy_cannot_be_left_on_disk(folders):
 
 
 def test_without_a_driver_cuda_runs_on_the_cpu_with_advice(standin, monkeypatch):
-    monkeypatch.setattr(gpus, "survey", lambda: gpus.Survey(obstacle="Install the driver."))
+    monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Survey(obstacle="Install the driver."))
     loaded = load(standin(), device="cuda", n_gpu_layers=99, n_cpu_moe=4)
     assert isinstance(loaded.backend, cpu.CpuBackend)
     assert loaded.plan.warnings == (

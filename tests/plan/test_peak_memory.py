@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from tests.support.command import pintpot, served
-from tools.tower_standin import write_mmproj
+from tools.vision_standin import write_mmproj
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 

@@ -13,6 +13,7 @@ import gguf
 import numpy as np
 import pytest
 
+from pintpot.formats.quants import to_floats
 from pintpot.models import load_model, open_checkpoint
 from pintpot.quantize.importance import read_importance
 from pintpot.quantize.recipe import SHIPPED
@@ -49,8 +50,8 @@ def test_each_recipe_runs_and_stays_near_its_source(quantize, standin, tmp_path,
     assert "Quantizing: 100%" in said.err and f"Wrote {target}" in said.out
     before, after = open_checkpoint(source), open_checkpoint(target)
     for name, tensor in before.tensors.items():
-        weights = tensor.floats()
-        assert np.std(after.tensors[name].floats() - weights) <= 0.17 * np.std(weights)
+        weights = to_floats(tensor)
+        assert np.std(to_floats(after.tensors[name]) - weights) <= 0.17 * np.std(weights)
     assert np.isfinite(rows(target)).all()
 
 

@@ -9,10 +9,11 @@ import pytest
 
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.weights import observed
+from pintpot.formats.quants import to_floats
 from pintpot.models import load_model, open_checkpoint
 from pintpot.quantize.calibrate import calibrate
 from pintpot.quantize.importance import Activity, Importance, read_importance
-from tests.gpu.steps import CAPACITY, TOKENS, feed
+from tests.backends.gpu.steps import CAPACITY, TOKENS, feed
 
 UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"
 
@@ -32,7 +33,9 @@ def test_each_expert_gets_its_own_importance(quantize, folder, tmp_path):
     dat = write_dat(tmp_path / "a.dat", {UP.replace("_up_", "_gate_up_"): means})
     said = quantize(tmp_path / "exact", tmp_path / "a.gguf", "--imatrix", dat)
     assert "The importance matrix lacks" in said.err
-    found, exact = (open_checkpoint(tmp_path / n).tensors[UP].floats() for n in ("a.gguf", "exact"))
+    found, exact = (
+        to_floats(open_checkpoint(tmp_path / n).tensors[UP]) for n in ("a.gguf", "exact")
+    )
     misses = np.square(found - exact).reshape(4, -1, 8).mean(axis=1)
     assert misses.argmin(axis=1).tolist() == [0, 1, 2, 3]
 

@@ -3,18 +3,19 @@
 import re
 import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pintpot.errors import ModelError
+from pintpot.formats.quants import to_floats
 from pintpot.hub import resolve_model
 from pintpot.models import open_checkpoint
 from pintpot.quantize.importance import read_importance
 from tests.oracles import llama_cpp
 from tests.oracles.drive import log_probs, random_tokens
 from tests.oracles.required import missing
+from tests.support.paths import ROOT
 from tools import standin
 
 
@@ -48,7 +49,9 @@ def test_llama_cpp_runs_a_recipe_and_decodes_the_same_weights(quantize, folder, 
     assert np.isfinite(llama_cpp.log_probs(path, random_tokens(2), 1024, 5)).all()
     decoded = open_checkpoint(llama_cpp.float32_twin(path, tmp_path / "twin.gguf")).tensors
     for name, tensor in open_checkpoint(path).tensors.items():
-        np.testing.assert_allclose(decoded[name].floats().ravel(), tensor.floats().ravel(), 0, 1e-6)
+        np.testing.assert_allclose(
+            to_floats(decoded[name]).ravel(), to_floats(tensor).ravel(), 0, 1e-6
+        )
 
 
 def test_importance_matrices_agree_and_pass_both_ways(quantize, folder, text, tmp_path):
@@ -75,8 +78,8 @@ def weighted_errors(source, path):
     exact = open_checkpoint(source).tensors
     for name, tensor in open_checkpoint(path).tensors.items():
         if tensor.type != "F32":
-            weights = exact[name].floats(slice(256))
-            squares, sizes = np.square(tensor.floats(slice(256)) - weights), np.abs(weights)
+            weights = to_floats(exact[name], slice(256))
+            squares, sizes = np.square(to_floats(tensor, slice(256)) - weights), np.abs(weights)
             yield name, (tensor.type, (squares * (sizes + sizes.mean(-1, keepdims=True))).sum())
 
 
@@ -115,7 +118,7 @@ def test_q4_k_m_diverges_at_most_5_percent_more_than_llama_quantizes(quantize, t
     run("llama-quantize", source, theirs, "Q4_K_M")
     check_tensor_by_tensor(source, ours, theirs)
 
-    text = Path(__file__).parents[2] / "LICENSE"  # prose that never changes
+    text = ROOT / "LICENSE"  # prose that never changes
     flags = ["-f", text, "-c", 512, "-b", 512, "-t", 1, "--kl-divergence-base", logits]
     run("llama-perplexity", "-m", source, *flags)
     reports = [run("llama-perplexity", "-m", m, *flags, "--kl-divergence") for m in (ours, theirs)]

@@ -110,7 +110,7 @@ def hollow_file(path, checkpoint, recipe):
 @pytest.mark.parametrize(
     ("size", "gib"), [("slice", 3.7), pytest.param("full", 24, marks=pytest.mark.full)]
 )
-def test_the_choice_fits_the_card_and_the_next_step_does_not(standin, tmp_path, size, gib):
+def test_the_choice_fits_the_gpu_and_the_next_step_does_not(standin, tmp_path, size, gib):
     model = open_checkpoint(standin(size, "ud_iq4_xs", hollow=True))
     settings = Settings("", ctx_size=262_144, vram=(int(gib * GIB),), ram=64 * GIB)
     recipes = list(ladder(trunk_depth(model)))
@@ -120,17 +120,17 @@ def test_the_choice_fits_the_card_and_the_next_step_does_not(standin, tmp_path, 
         plan_for(replace(settings, model=hollow_file(tmp_path / f"{i}.gguf", model, recipes[i])))
         for i in (step, step + 1)
     )
-    assert (chosen.route, chosen.ctx_size) == ("cards", 262_144)
-    assert larger.route != "cards"
+    assert (chosen.route, chosen.ctx_size) == ("gpus", 262_144)
+    assert larger.route != "gpus"
 
 
 def test_the_choice_leaves_room_to_draft(standin):
     model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True, mtp=True))
     plan = best_fit(Settings("", vram=(4 * GIB,), ram=64 * GIB), model).plan
-    assert plan.has_mtp and plan.route == "cards"
+    assert plan.has_mtp and plan.route == "gpus"
 
 
-def test_a_small_card_gets_four_bits_with_experts_in_ram(standin):
+def test_a_small_gpu_gets_four_bits_with_experts_in_ram(standin):
     model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True))
     choice = best_fit(Settings("", vram=(2 * GIB,), ram=64 * GIB), model)
     assert (choice.recipe.name, choice.plan.route) == ("IQ4_XS", "experts")

@@ -8,10 +8,10 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
-from pintpot.server.anthropic import MessagesBody
-from pintpot.server.llama import CompletionBody
-from pintpot.server.openai import ChatBody, TextCompletionBody
-from pintpot.server.responses import ResponsesBody
+from pintpot.server.dialects.anthropic import MessagesBody
+from pintpot.server.dialects.llama import CompletionBody
+from pintpot.server.dialects.openai import ChatBody, TextCompletionBody
+from pintpot.server.dialects.responses import ResponsesBody
 from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events, own_server
 
 

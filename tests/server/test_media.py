@@ -17,11 +17,10 @@ import pytest
 from PIL import Image
 
 from pintpot.errors import RequestError, SettingsError
-from pintpot.runtime import fetching, media
-from pintpot.runtime.media import Allowance, Media
 from pintpot.settings import Settings
-from pintpot.vision import ImageReader, TokenRange
-from tests.vision.pictures import photo, saved
+from pintpot.vision import ImageReader, TokenRange, fetching, media
+from pintpot.vision.media import Allowance, Media
+from tests.vision.images import photo, saved
 
 PUBLIC = "93.184.216.34"
 

@@ -6,18 +6,18 @@ import socket
 import subprocess
 import time
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 
 import httpx
 import pytest
 
 from tests.support.command import served
+from tests.support.paths import ROOT
 
 pytestmark = [
     pytest.mark.full,
     pytest.mark.skipif(not shutil.which("vllm-router"), reason="needs vllm-router on PATH"),
 ]
-PAGE = Path(__file__).resolve().parents[2] / "docs" / "replicas.md"
+PAGE = ROOT / "docs" / "replicas.md"
 
 
 def free_port():

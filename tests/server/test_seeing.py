@@ -1,4 +1,4 @@
-"""A stand-in and its vision tower, through `LLM` and `pintpot run`."""
+"""A stand-in and its vision encoder, through `LLM` and `pintpot run`."""
 
 from pathlib import Path
 
@@ -8,8 +8,8 @@ from PIL import Image
 from pintpot import LLM
 from pintpot.cli import main
 from pintpot.errors import RequestError
-from tests.support.pictures import BLUE, RED, data_url, image_file, url_part
-from tools.tower_standin import write_mmproj
+from tests.support.images import BLUE, RED, data_url, image_file, url_part
+from tools.vision_standin import write_mmproj
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +60,8 @@ def test_run_shows_the_model_its_images(llm, standin, files, capfd):
     images = [files / "red.png", files / "blue.png"]
     words = ["run", "-m", standin(), "-c", 1024, "-t", 1, "--temp", 0, "-n", 8, "-p", "Compare"]
     words += ["--device", "cpu", "--reasoning", "off", "--image", images[0], "--image", images[1]]
-    tower = ["--mmproj", files / "mmproj.gguf", "--image-max-tokens", 8]
-    assert main([*map(str, words + tower)]) == 0
+    encoder = ["--mmproj", files / "mmproj.gguf", "--image-max-tokens", 8]
+    assert main([*map(str, words + encoder)]) == 0
     expected = llm.chat("Compare", images=images, max_tokens=8, thinking=False).content
     assert capfd.readouterr().out == f"{expected}\n"
     for more, said in (([], "--mmproj"), (["--image", "missing.png"], "cannot be read")):

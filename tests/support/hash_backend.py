@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
 
 
 def successor(token: int) -> int:

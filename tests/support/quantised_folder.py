@@ -84,7 +84,7 @@ def _text_model(form: str, layers: int) -> Iterator[tuple[str, Shape]]:
 
 
 def write_hollow(folder: Path, form: str, layers: int = 40) -> Path:
-    """Qwen3.6-35B-A3B less its vision tower and tokenizer, in a sparse file of zeros."""
+    """Qwen3.6-35B-A3B less its vision encoder and tokenizer, in a sparse file of zeros."""
     header, end = {}, 0
     for name, shape in _text_model(form, layers):
         parts = {name: ("BF16", shape)}

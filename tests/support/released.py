@@ -2,7 +2,7 @@
 
 from contextlib import contextmanager
 
-from pintpot.engine.cache import folder, labels
+from pintpot.engine.prefix_cache import folder, labels
 
 
 @contextmanager

@@ -14,14 +14,14 @@ import numpy as np
 from gguf import TokenType
 
 from pintpot.chat import Tokenizer
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
 from pintpot.formats import Checkpoint, Vocabulary
 from pintpot.runtime import Runtime
 from pintpot.server.app import Server
-from pintpot.server.exchange import Service
-from pintpot.server.listen import listen, url
+from pintpot.server.http.exchange import Service
+from pintpot.server.http.listen import listen, url
 from pintpot.settings import Settings
-from pintpot.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
-from pintpot.vision import ImageReader, Picture, TokenRange
+from pintpot.vision import ImageReader, PreparedImage, TokenRange
 from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
 
@@ -133,21 +133,21 @@ class _Script(NamedTuple):
     next_starts: range  # where the same answer can go on, as more or fewer drafts are accepted
 
 
-class ScriptedTower:
+class ScriptedEncoder:
     """Reads images as a real one does. Each embedding is its image's mean colour."""
 
     def __init__(self) -> None:
         self.reader = ImageReader(TokenRange(1, 64), 32)
         self.colours: list[tuple[int, ...]] = []  # of each image that it has encoded
 
-    def encode(self, picture: Picture) -> np.ndarray:
-        colour = picture.pixels().mean((0, 1)).round()
+    def encode(self, image: PreparedImage) -> np.ndarray:
+        colour = image.pixels().mean((0, 1)).round()
         self.colours.append(tuple(map(int, colour)))
-        return np.tile(colour.astype(np.float32), (picture.tokens, 1))
+        return np.tile(colour.astype(np.float32), (image.tokens, 1))
 
-    def encode_in_parts(self, picture: Picture) -> Iterator[np.ndarray | None]:
+    def encode_in_parts(self, image: PreparedImage) -> Iterator[np.ndarray | None]:
         yield None
-        yield self.encode(picture)
+        yield self.encode(image)
 
     def close(self) -> None:
         """There is nothing to free."""
@@ -167,19 +167,19 @@ def scripted_runtime(
     template: str = TEMPLATE,
     vocabulary: Vocabulary | None = None,
     settings: Mapping[str, Any] | None = None,
-    tower: ScriptedTower | None = None,
+    encoder: ScriptedEncoder | None = None,
     **sampling: Any,
 ) -> tuple[Runtime, ScriptedBackend]:
     """`settings` are fields of `Settings`. By default each byte is a token."""
     asked = Settings("scripted", **{"spec_type": "none", **(settings or {})})
-    vocabulary = vocabulary or (seeing_vocabulary() if tower else byte_vocabulary())
+    vocabulary = vocabulary or (seeing_vocabulary() if encoder else byte_vocabulary())
     plan = bare_plan(asked, context)
     backend = ScriptedBackend(plan.capacity, vocabulary)
     from_file = {"temperature": 0.9}
     checkpoint = Checkpoint(
         Path("x"), "scripted", architecture, {}, {}, "gguf", vocabulary, template, from_file
     )
-    return Runtime(asked, checkpoint, plan, backend, sampling, tower), backend
+    return Runtime(asked, checkpoint, plan, backend, sampling, encoder), backend
 
 
 @contextmanager

@@ -5,37 +5,39 @@ import pytest
 
 from pintpot import vision
 from pintpot.backends import gpu
-from pintpot.formats.tower_file import open_mmproj
-from pintpot.models.vision import load_vision
-from pintpot.placement import Card
+from pintpot.core.placement import Gpu
+from pintpot.formats.mmproj import open_mmproj
+from pintpot.models.qwen35_vision import load_vision
 from tests.oracles.required import missing
-from tools.tower_standin import write_mmproj
+from tools.vision_standin import write_mmproj
 
 
 @pytest.fixture(scope="session")
 def mmproj(tmp_path_factory):
-    """`mmproj(type, **changes)`: a tiny tower's file. Shared: copy to change it."""
+    """`mmproj(type, **changes)`: a tiny encoder's file. Shared: copy to change it."""
 
     @functools.cache
     def write(type="F16", **changes):
-        return write_mmproj(tmp_path_factory.mktemp("tower") / "mmproj.gguf", type=type, **changes)
+        return write_mmproj(
+            tmp_path_factory.mktemp("encoder") / "mmproj.gguf", type=type, **changes
+        )
 
     return write
 
 
 @pytest.fixture(scope="session")
-def tiny_tower(mmproj):
+def tiny_encoder(mmproj):
     return lambda *type, **changes: load_vision(open_mmproj(mmproj(*type, **changes)))
 
 
 @pytest.fixture
 def gpu_device(request):
-    """Triton's interpreter, or with --gpu the first card."""
+    """Triton's interpreter, or with --gpu the first GPU."""
     if problem := gpu.missing():
         missing(problem)
     if request.config.getoption("--gpu"):
-        return "cuda", gpu.find_cards()[0]
-    return "interpret", Card(0, "pretend", 1 << 33, 1 << 33, 86, 4)
+        return "cuda", gpu.find_gpus()[0]
+    return "interpret", Gpu(0, "pretend", 1 << 33, 1 << 33, 86, 4)
 
 
 @pytest.fixture
@@ -44,10 +46,8 @@ def start(request):
     with ExitStack() as stack:
 
         def create(model, where, tokens=vision.TokenRange(1, 128), threads=2):  # noqa: B008
-            device, card = (
-                request.getfixturevalue("gpu_device") if where == "gpu" else (where, None)
-            )
-            tower = vision.start_tower(model, tokens, device, threads, card)
-            return stack.enter_context(closing(tower))
+            device, gpu = request.getfixturevalue("gpu_device") if where == "gpu" else (where, None)
+            encoder = vision.start_encoder(model, tokens, device, threads, gpu)
+            return stack.enter_context(closing(encoder))
 
         yield create

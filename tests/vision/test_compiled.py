@@ -1,30 +1,34 @@
-"""What the compiler makes of the tower's kernels, for cards that are not at hand."""
+"""What the compiler makes of the encoder's kernels, for GPUs that are not at hand."""
 
 import pytest
 
-from pintpot.backends.gpu.record.tower import Layout, tower_kernels
-from pintpot.tower_ops import Needs
-from tests.gpu.test_compiled import NVIDIA, TARGETS, faults
+from pintpot.backends.gpu.cuda.record.vision_recorder import VisionLayout, vision_kernels
+from pintpot.core.vision_ops import VisionSizes
+from tests.backends.gpu.test_compiled import NVIDIA, TARGETS, faults
 
 pytestmark = pytest.mark.usefixtures("gpu_device")
 
 
 @pytest.fixture
-def kernels(tiny_tower):
-    """The real tower's, since they depend on its width and heads and on no other size."""
+def kernels(tiny_encoder):
+    """The real encoder's, since they depend on its width and heads and on no other size."""
     real = {"hidden_size": 1152, "num_heads": 16, "depth": 1, "spatial_merge_size": 1}
-    models = [tiny_tower(type, **real) for type in ("BF16", "Q8_0")]
-    return {kernel for model in models for kernel in tower_kernels(model, Layout(Needs(model), 64))}
+    models = [tiny_encoder(type, **real) for type in ("BF16", "Q8_0")]
+    return {
+        kernel
+        for model in models
+        for kernel in vision_kernels(model, VisionLayout(VisionSizes(model), 64))
+    }
 
 
-def test_attention_and_a_product_fit_a_card(kernels, tmp_path):
-    sample = [k for k in kernels if k.name == "tower.attend" or ("THEN", "add") in k.constants]
+def test_attention_and_a_product_fit_a_gpu(kernels, tmp_path):
+    sample = [k for k in kernels if k.name == "encoder.attend" or ("THEN", "add") in k.constants]
     assert len(sample) == 2
     assert faults(sample, NVIDIA[0], tmp_path) == []
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
-def test_each_kernel_fits_each_card(kernels, target, tmp_path):
+def test_each_kernel_fits_each_gpu(kernels, target, tmp_path):
     assert len(kernels) == 10
     assert faults(kernels, target, tmp_path) == []

@@ -1,4 +1,4 @@
-"""Finding a model's tower, and refusing one that is damaged or another model's."""
+"""Finding a model's encoder, and refusing one that is damaged or another model's."""
 
 import json
 import shutil
@@ -9,13 +9,13 @@ import pytest
 
 from pintpot import vision
 from pintpot.errors import ModelError
-from pintpot.formats.tower_file import open_folder_tower, open_mmproj
+from pintpot.formats.mmproj import open_folder_encoder, open_mmproj
 from pintpot.hub import download, read_headers, resolve_model
 from pintpot.models import open_checkpoint
-from pintpot.models.vision import load_vision
+from pintpot.models.qwen35_vision import load_vision
 from tests.support.hf_folder import write_folder
-from tests.vision.pictures import photo, picture, saved
-from tools.tower_standin import add_to_folder
+from tests.vision.images import photo, random_image, saved
+from tools.vision_standin import add_to_folder
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def beside(language, mmproj, tmp_path):
         path.touch()
         for name, source in files.items():
             shutil.copy(source or mmproj(), tmp_path / name)
-        return vision.find_tower(str(path), replace(language, path=path))
+        return vision.find_encoder(str(path), replace(language, path=path))
 
     return find
 
@@ -56,16 +56,16 @@ def test_shards_in_a_folder_of_their_own(beside):
     assert beside({"mmproj-F16.gguf": None}, "BF16/M-BF16-00001-of-00002.gguf").model
 
 
-def test_no_tower_is_no_cause_for_a_warning(beside):
-    assert beside({}) == vision.Finding(None)
+def test_no_encoder_is_no_cause_for_a_warning(beside):
+    assert beside({}) == vision.FoundEncoder(None)
 
 
-def test_a_tower_named_for_another_model_is_used_with_a_warning(beside):
+def test_an_encoder_named_for_another_model_is_used_with_a_warning(beside):
     found = beside({"mmproj-Qwen3.5-35B-A3B-F16.gguf": None})
     assert found.model and "name differs" in found.warnings[0]
 
 
-def test_a_tower_that_does_not_suit_is_passed_over(beside, mmproj):
+def test_an_encoder_that_does_not_suit_is_passed_over(beside, mmproj):
     found = beside({"mmproj-F16.gguf": mmproj(out_hidden_size=128)})
     assert found.model is None
     assert "Images are off" in found.warnings[0] and "128 values" in found.warnings[0]
@@ -74,17 +74,17 @@ def test_a_tower_that_does_not_suit_is_passed_over(beside, mmproj):
 
 def test_a_model_that_reads_no_images(standin, mmproj):
     llama = replace(open_checkpoint(standin("tiny-llama")), path=mmproj().with_name("m.gguf"))
-    assert vision.find_tower("demo", llama) == vision.Finding(None)
+    assert vision.find_encoder("demo", llama) == vision.FoundEncoder(None)
     with pytest.raises(ModelError, match="Leave out --mmproj"):
-        vision.find_tower("demo", llama, str(mmproj()))
+        vision.find_encoder("demo", llama, str(mmproj()))
 
 
-def test_a_given_tower_must_be_sound_and_suit(language, mmproj, tmp_path):
+def test_a_given_encoder_must_be_sound_and_suit(language, mmproj, tmp_path):
     sound = mmproj().read_bytes()
     for content, cause in (
         (None, "is missing"),
         (sound[:-100], "truncated"),
-        (language.path.read_bytes(), "not a vision tower"),
+        (language.path.read_bytes(), "not a vision encoder"),
         (sound.replace(b"qwen3vl_merger", b"qwen2vl_merger", 1), "projector is qwen2vl_merger"),
         (sound.replace(b"v.blk.1.ln2.bias", b"v.deepstack.1.fc", 1), "DeepStack"),
         (sound.replace(b"v.blk.1.ln2.bias", b"v.blk.1.ln3.bias", 1), "no tensor v.blk.1.ln2.bias"),
@@ -93,7 +93,7 @@ def test_a_given_tower_must_be_sound_and_suit(language, mmproj, tmp_path):
         if content:
             (tmp_path / "given.gguf").write_bytes(content)
         with pytest.raises(ModelError, match=cause):
-            vision.find_tower(str(language.path), language, str(tmp_path / "given.gguf"))
+            vision.find_encoder(str(language.path), language, str(tmp_path / "given.gguf"))
 
 
 @pytest.mark.parametrize(
@@ -109,35 +109,35 @@ def test_a_given_tower_must_be_sound_and_suit(language, mmproj, tmp_path):
     ],
 )
 def test_sizes_that_make_no_sense(mmproj, key, value, cause):
-    tower = open_mmproj(mmproj())
+    encoder = open_mmproj(mmproj())
     with pytest.raises(ModelError, match=cause):
-        load_vision(replace(tower, hyperparameters={**tower.hyperparameters, key: value}))
+        load_vision(replace(encoder, hyperparameters={**encoder.hyperparameters, key: value}))
 
 
 def test_without_mapping_the_file_may_go(language, mmproj, tmp_path, start):
     path = shutil.copy(mmproj(), tmp_path / "given.gguf")
     mapped, copied = (
-        vision.find_tower(str(language.path), language, str(path), mapped=flag).model
+        vision.find_encoder(str(language.path), language, str(path), mapped=flag).model
         for flag in (True, False)
     )
-    expected = start(mapped, "cpu").encode(picture(2, 2))
+    expected = start(mapped, "cpu").encode(random_image(2, 2))
     with path.open("r+b") as file:
         file.write(bytes(path.stat().st_size))
-    assert np.array_equal(start(copied, "cpu").encode(picture(2, 2)), expected)
+    assert np.array_equal(start(copied, "cpu").encode(random_image(2, 2)), expected)
 
 
-def test_another_tower_gives_another_digest(tiny_tower, start):
-    towers = tiny_tower(), tiny_tower(), tiny_tower(seed=1)
-    a, again, b = (start(each, "cpu").reader.read(saved(photo(32, 32))).digest for each in towers)
+def test_another_encoder_gives_another_digest(tiny_encoder, start):
+    encoders = tiny_encoder(), tiny_encoder(), tiny_encoder(seed=1)
+    a, again, b = (start(each, "cpu").reader.read(saved(photo(32, 32))).digest for each in encoders)
     assert a == again != b
 
 
 def test_a_folder_of_text_alone_and_one_with_its_own_colours(tmp_path):
     folder = write_folder(tmp_path, {"vision_config": {"depth": 27}})
-    assert open_folder_tower(folder) is None
+    assert open_folder_encoder(folder) is None
     add_to_folder(folder)
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0, 0.25, 1]}))
-    assert load_vision(open_folder_tower(folder)).mean.tolist() == [0, 0.25, 1]
+    assert load_vision(open_folder_encoder(folder)).mean.tolist() == [0, 0.25, 1]
 
 
 @pytest.fixture
@@ -152,10 +152,10 @@ def hub(hub, monkeypatch, language, mmproj):
 
 
 def fetched(name="a/b", mmproj=None):
-    return vision.find_tower(name, open_checkpoint(resolve_model(name)), mmproj)
+    return vision.find_encoder(name, open_checkpoint(resolve_model(name)), mmproj)
 
 
-def test_a_repositorys_tower_is_downloaded_once(hub, mmproj):
+def test_a_repositorys_encoder_is_downloaded_once(hub, mmproj):
     found = fetched()
     assert found.model.path.read_bytes() == mmproj("F16").read_bytes()
     hub.down = True
@@ -165,9 +165,9 @@ def test_a_repositorys_tower_is_downloaded_once(hub, mmproj):
 
 def test_a_file_of_another_repository(hub, language):
     def given(name):
-        return vision.find_tower(str(language.path), language, name).model.path
+        return vision.find_encoder(str(language.path), language, name).model.path
 
-    with pytest.raises(ModelError, match=r"towers are: mmproj-F16\.gguf, mmproj-F32\.gguf"):
+    with pytest.raises(ModelError, match=r"encoders are: mmproj-F16\.gguf, mmproj-F32\.gguf"):
         given("a/b:mmproj.gguf")
     path = given("a/b:mmproj-F32.gguf")
     assert path.read_bytes() == hub.repos["a/b"]["mmproj-F32.gguf"]
@@ -182,19 +182,19 @@ def test_a_model_that_is_here_starts_without_the_hub(hub):
     assert found.model is None and "Images are off" in found.warnings[0]
 
 
-def test_a_tower_that_does_not_suit_is_not_downloaded(hub, mmproj, tmp_path):
+def test_an_encoder_that_does_not_suit_is_not_downloaded(hub, mmproj, tmp_path):
     hub.repos["a/b"]["mmproj-F16.gguf"] = mmproj(out_hidden_size=128).read_bytes()
-    assert "a/b/mmproj-F16.gguf is the vision tower of another model" in fetched().warnings[0]
+    assert "a/b/mmproj-F16.gguf is the vision encoder of another model" in fetched().warnings[0]
     assert not list(tmp_path.rglob("mmproj*"))
 
 
 def measured(model):
-    return vision.measure_tower(model, vision.token_range(None, None), "cpu", 2)
+    return vision.measure_encoder(model, vision.token_range(None, None), "cpu", 2)
 
 
-def test_headers_are_enough_to_plan_with(hub, tiny_tower, tmp_path):
-    found = vision.find_tower("a/b", read_headers("a/b"), download=False)
-    assert measured(found.model) == measured(tiny_tower("F16"))
+def test_headers_are_enough_to_plan_with(hub, tiny_encoder, tmp_path):
+    found = vision.find_encoder("a/b", read_headers("a/b"), download=False)
+    assert measured(found.model) == measured(tiny_encoder("F16"))
     assert not list(tmp_path.rglob("*.gguf*"))
 
 
@@ -202,6 +202,6 @@ def test_the_headers_of_safetensors_too(hub, language, tmp_path):
     folder = add_to_folder(write_folder(tmp_path / "folder"))
     hub.repos["a/c"] = {path.name: path.read_bytes() for path in folder.iterdir()}
     previewed = replace(language, path=type(folder)("a/c"))
-    found = vision.find_tower("a/c", previewed, download=False)
-    assert measured(found.model) == measured(load_vision(open_folder_tower(folder)))
+    found = vision.find_encoder("a/c", previewed, download=False)
+    assert measured(found.model) == measured(load_vision(open_folder_encoder(folder)))
     assert hub.bytes_sent < 50_000

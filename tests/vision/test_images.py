@@ -16,7 +16,7 @@ from PIL import Image
 from pintpot.errors import RequestError, SettingsError
 from pintpot.vision import ImageReader, TokenRange, image_file, token_range
 from pintpot.vision import reader as reader_module
-from tests.vision.pictures import photo, saved
+from tests.vision.images import photo, saved
 
 ANY_SIZE = TokenRange(1, 2048)
 PHOTO = photo(96, 64)
@@ -169,15 +169,15 @@ def test_any_damage_gives_pixels_or_a_refusal(format):
         for _ in range(3):
             data[rng.randrange(min(len(data), 220))] = rng.choice([0, 1, 16, 255])
         try:
-            picture = read(bytes(data), TokenRange(1, 4))
+            image = read(bytes(data), TokenRange(1, 4))
         except RequestError:
             refused += 1
         else:
-            assert picture.pixels().shape == (32 * picture.rows, 32 * picture.columns, 3)
+            assert image.pixels().shape == (32 * image.rows, 32 * image.columns, 3)
     assert refused > 10
 
 
-def test_the_digest_follows_the_pixels_and_the_tower():
+def test_the_digest_follows_the_pixels_and_the_encoder():
     files = saved(PHOTO), saved(PHOTO.convert("RGBA")), saved(PHOTO, "WEBP", lossless=True)
     assert len({read(data) for data in files}) == 1
     touched = PHOTO.copy()
@@ -185,7 +185,7 @@ def test_the_digest_follows_the_pixels_and_the_tower():
     others = [
         read(saved(each)) for each in (touched, Image.new("L", (64, 32)), Image.new("L", (32, 64)))
     ]
-    others += [read(files[0]), ImageReader(ANY_SIZE, 32, tower=b"another").read(files[0])]
+    others += [read(files[0]), ImageReader(ANY_SIZE, 32, encoder=b"another").read(files[0])]
     assert len({each.digest for each in others}) == 5
 
 
@@ -194,13 +194,13 @@ def test_a_file_seen_before_is_not_decoded_again(monkeypatch):
     monkeypatch.setattr(reader_module, "REMEMBERED_FILES", 2)
     monkeypatch.setattr(reader_module, "decode", lambda *a: decoded.append(a[0]) or decode(*a))
     reader, (a, b, c) = ImageReader(ANY_SIZE, 32), (saved(photo(32, 32, n)) for n in range(3))
-    pictures = [reader.read(data) for data in (a, b, a, b, a, c, a, b)]
-    assert np.array_equal(pictures[-1].pixels(), photo(32, 32, 1))
+    images = [reader.read(data) for data in (a, b, a, b, a, c, a, b)]
+    assert np.array_equal(images[-1].pixels(), photo(32, 32, 1))
     assert decoded == [a, b, c, b]
-    assert np.array_equal(pictures[2].pixels(), photo(32, 32, 0))
+    assert np.array_equal(images[2].pixels(), photo(32, 32, 0))
 
 
-def test_threads_get_their_own_pictures():
+def test_threads_get_their_own_images():
     reader, images = ImageReader(ANY_SIZE, 32), [photo(64, 64, n % 5) for n in range(40)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda image: reader.read(saved(image)).pixels(), images))
@@ -216,7 +216,7 @@ def test_no_image_passes_the_most_tokens(height, aspect, most, share):
 
 def test_the_defaults_keep_a_screenshot_at_its_size():
     assert token_range(None, None).grid(1080, 1920, 32) == (34, 60)
-    assert token_range(None, None, on_card=True).grid(1600, 2560, 32) == (50, 80)
+    assert token_range(None, None, on_gpu=True).grid(1600, 2560, 32) == (50, 80)
 
 
 def test_a_default_gives_way_to_the_other_flag():

@@ -1,4 +1,4 @@
-"""What the tower takes against what `measure_tower` promised."""
+"""What the encoder takes against what `measure_encoder` promised."""
 
 import json
 import subprocess
@@ -10,7 +10,7 @@ from PIL import Image
 
 from pintpot import vision
 from pintpot.vision.image_file import DECODING_BYTES, MAX_COSTLY_PIXELS, MAX_PIXELS
-from tests.vision.pictures import picture, saved
+from tests.vision.images import random_image, saved
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -19,7 +19,7 @@ import json, re, sys
 from pathlib import Path
 import numpy as np, PIL.Image
 from pintpot import _native, vision
-from pintpot.formats.tower_file import open_mmproj
+from pintpot.formats.mmproj import open_mmproj
 from pintpot.models.vision import load_vision
 
 def resident(key):
@@ -36,41 +36,44 @@ def peak(code, path):
 
 
 @linux
-def test_the_largest_picture_fits_the_cpus_promise(mmproj, tiny_tower):
+def test_the_largest_image_fits_the_cpus_promise(mmproj, tiny_encoder):
     wide = {"depth": 1, "intermediate_size": 4304}
     found = peak(
-        "tower = vision.start_tower(load_vision(open_mmproj(path)), vision.TokenRange(1, 2048), "
-        "'cpu', 2)\n"
-        "tower.encode(vision.Picture(b'', 32, 64, lambda: np.ones((1024, 2048, 3), np.uint8)))",
+        "model, tokens = load_vision(open_mmproj(path)), vision.TokenRange(1, 2048)\n"
+        "encoder = vision.start_encoder(model, tokens, 'cpu', 2)\n"
+        "pixels = lambda: np.ones((1024, 2048, 3), np.uint8)\n"
+        "encoder.encode(vision.PreparedImage(b'', 32, 64, pixels))",
         mmproj(**wide),
     )
-    ram, vram = vision.measure_tower(tiny_tower(**wide), vision.TokenRange(1, 2048), "cpu", 2)
+    ram, vram = vision.measure_encoder(tiny_encoder(**wide), vision.TokenRange(1, 2048), "cpu", 2)
     assert 0.75 < found / (ram.total - DECODING_BYTES) <= 1
     assert vram.total == 0
 
 
-def test_memory_grows_only_as_the_tokens_do(tiny_tower, gpu_device):
-    for card in (None, gpu_device[1]):
+def test_memory_grows_only_as_the_tokens_do(tiny_encoder, gpu_device):
+    for gpu in (None, gpu_device[1]):
         some, twice, four_times = (
             sum(
                 u.total
-                for u in vision.measure_tower(tiny_tower(), vision.TokenRange(1, n), "cpu", 2, card)
+                for u in vision.measure_encoder(
+                    tiny_encoder(), vision.TokenRange(1, n), "cpu", 2, gpu
+                )
             )
             for n in (4000, 8000, 16000)
         )
         assert four_times - twice == pytest.approx(2 * (twice - some), rel=0.01)
 
 
-def test_the_largest_picture_fits_the_cards_promise(tiny_tower, start, gpu_device):
+def test_the_largest_image_fits_the_gpus_promise(tiny_encoder, start, gpu_device):
     """The interpreter refuses any address outside what was allocated."""
-    device, card = gpu_device
+    device, gpu = gpu_device
     if device != "interpret":
-        pytest.skip("a card counts the driver's memory too")
-    model, tokens = tiny_tower("BF16", depth=1), vision.TokenRange(1, 9)
-    tower = start(model, "gpu", tokens)
-    assert np.isfinite(tower.encode(picture(3, 3))).all()
-    _, vram = vision.measure_tower(model, tokens, device, 2, card)
-    assert tower._backend._device.memory_used() == vram.total + (8 << 20)  # and the pinned RAM
+        pytest.skip("a GPU counts the driver's memory too")
+    model, tokens = tiny_encoder("BF16", depth=1), vision.TokenRange(1, 9)
+    encoder = start(model, "gpu", tokens)
+    assert np.isfinite(encoder.encode(random_image(3, 3))).all()
+    _, vram = vision.measure_encoder(model, tokens, device, 2, gpu)
+    assert encoder._backend._device.memory_used() == vram.total + (8 << 20)  # and the pinned RAM
 
 
 @linux

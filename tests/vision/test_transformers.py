@@ -1,4 +1,4 @@
-"""Pixels, embeddings and the logits after images against transformers, with a random tower."""
+"""Pixels, embeddings and the logits after images against transformers, with a random encoder."""
 
 from contextlib import closing
 from functools import partial
@@ -11,11 +11,11 @@ from pintpot.models import open_checkpoint
 from pintpot.runtime.engines import start_engine
 from pintpot.runtime.loading import load_backend
 from pintpot.settings import Settings
-from tests.gpu.steps import HALF
+from tests.backends.gpu.steps import HALF
 from tests.oracles.test_transformers import HYBRID, randomise, torch, transformers, truth
 from tests.support.driver import alone, greedy
-from tests.vision.pictures import photo, saved, worst_error
-from tools.tower_standin import TINY, weights
+from tests.vision.images import photo, saved, worst_error
+from tools.vision_standin import TINY, weights
 
 TOKENS = vision.TokenRange(4, 40)
 WIDTH, VOCABULARY = HYBRID["hidden_size"], HYBRID["vocab_size"]
@@ -49,8 +49,10 @@ def oracle(tmp_path_factory):
     )
     model = transformers.Qwen3_5ForConditionalGeneration(config).eval()
     randomise(model, torch.float32)
-    tower = {name: torch.tensor(each) for name, each in weights(TINY | {"out_hidden_size": WIDTH})}
-    model.model.visual.load_state_dict(tower)
+    encoder = {
+        name: torch.tensor(each) for name, each in weights(TINY | {"out_hidden_size": WIDTH})
+    }
+    model.model.visual.load_state_dict(encoder)
     folder, threads = tmp_path_factory.mktemp("multimodal"), torch.get_num_threads()
     model.save_pretrained(folder, max_shard_size="2MB")
     torch.set_num_threads(1)
@@ -71,14 +73,14 @@ def embeddings(model, image):
 @pytest.mark.parametrize(
     "size", [(300, 190), (20, 33), (80, 112), (48, 144), (1, 1), (640, 33), (129, 3000)], ids=str
 )
-def test_pixels_match(tiny_tower, size):
+def test_pixels_match(tiny_encoder, size):
     image = photo(*size)
     image.putalpha(image.getchannel("R"))
-    picture = vision.ImageReader(TOKENS, 32).read(saved(image))
+    prepared = vision.ImageReader(TOKENS, 32).read(saved(image))
     expected = processor()(image, return_tensors="np")
-    assert [1, 2 * picture.rows, 2 * picture.columns] == expected.image_grid_thw[0].tolist()
+    assert [1, 2 * prepared.rows, 2 * prepared.columns] == expected.image_grid_thw[0].tolist()
     first_frame = expected.pixel_values.reshape(-1, 3, 2, 256)[:, :, 0].reshape(-1, 768)
-    assert np.abs(tiny_tower()._patches(picture.pixels()) - first_frame).max() < 1e-6
+    assert np.abs(tiny_encoder()._patches(prepared.pixels()) - first_frame).max() < 1e-6
 
 
 def test_grids_match_over_the_makers_range():
@@ -95,15 +97,15 @@ def test_grids_match_over_the_makers_range():
     [("safetensors", 1e-5), ("F32", 1e-5), ("F16", 0.002), ("BF16", 0.016), ("Q8_0", 0.02)],
 )
 def test_the_reference_differs_only_by_the_files_rounding(
-    oracle, tiny_tower, start, source, tolerance
+    oracle, tiny_encoder, start, source, tolerance
 ):
     checkpoint = oracle[1]
     if source == "safetensors":
-        model = vision.find_tower(str(checkpoint.path), checkpoint).model
+        model = vision.find_encoder(str(checkpoint.path), checkpoint).model
     else:
-        model = tiny_tower(source, out_hidden_size=WIDTH)
-    tower = start(model, "reference", TOKENS)
-    found = tower.encode(tower.reader.read(saved(IMAGES[0])))
+        model = tiny_encoder(source, out_hidden_size=WIDTH)
+    encoder = start(model, "reference", TOKENS)
+    found = encoder.encode(encoder.reader.read(saved(IMAGES[0])))
     assert worst_error(found, embeddings(oracle[0], IMAGES[0])) < tolerance
 
 
@@ -132,21 +134,21 @@ def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmp
         spec_type="none",
     )
     loaded = load_backend(settings)
-    assert loaded.plan.layout.tower_on_card == (where == "gpu")
+    assert loaded.plan.layout.encoder_on_gpu == (where == "gpu")
     running = start_engine(loaded.settings, loaded.checkpoint, loaded.plan, loaded.backend)
-    prompt, pictures, encoded = [5, 6, 7], [], []
+    prompt, images, encoded = [5, 6, 7], [], []
 
-    def embed(picture):
-        encoded.append(loaded.tower.encode(picture))
+    def embed(prepared):
+        encoded.append(loaded.encoder.encode(prepared))
         return encoded[-1]
 
-    with closing(loaded.tower), closing(loaded.backend), closing(running):
+    with closing(loaded.encoder), closing(loaded.backend), closing(running):
         for count, image in enumerate(IMAGES, 1):
-            seen = loaded.tower.reader.read(saved(image))
+            seen = loaded.encoder.reader.read(saved(image))
             place = len(prompt) + 1, seen.rows, seen.columns
-            pictures.append(engine.Picture(*place, seen.digest, partial(embed, seen)))
+            images.append(engine.PromptImage(*place, seen.digest, partial(embed, seen)))
             prompt = [*prompt, START, *[PAD] * seen.tokens, END, 8, 9]
-            run = alone(running, greedy(prompt, 2, top_logprobs=VOCABULARY, pictures=[*pictures]))
+            run = alone(running, greedy(prompt, 2, top_logprobs=VOCABULARY, images=[*images]))
             assert run.finish.error is None
             assert len(encoded) == count
             assert worst_error(encoded[-1], embeddings(model, image)) < TOLERANCES[where]

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable
 
+from pintpot.core.ops import Model
+from pintpot.core.placement import Placement, Usage
+from pintpot.core.step import Backend, Capacity, Footprint
 from pintpot.errors import SettingsError
-from pintpot.ops import Model
-from pintpot.placement import Placement, Usage
-from pintpot.step import Backend, Capacity, Footprint
 
 _Create = Callable[[Model, Capacity, int], Backend]
 _Measure = Callable[[Model, Capacity, int], Footprint]
@@ -48,7 +48,7 @@ def usage(
 
 
 def driver_bytes() -> int:
-    """What a card's driver takes beside the back end."""
+    """What a GPU's driver takes beside the back end."""
     from pintpot.backends import gpu
 
     return gpu.DRIVER_BYTES
@@ -73,6 +73,4 @@ def _find(device: str) -> tuple[_Create, _Measure]:
         from pintpot.backends import reference
 
         return reference.ReferenceBackend, reference.measure
-    raise SettingsError(
-        f"With no placement on cards, the device is cpu or reference, not {device}."
-    )
+    raise SettingsError(f"With no placement on GPUs, the device is cpu or reference, not {device}.")

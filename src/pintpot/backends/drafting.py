@@ -6,9 +6,9 @@ from typing import Protocol
 
 import numpy as np
 
-from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Drafter, Floats
-from pintpot.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
+from pintpot.core.ops import Drafter, Floats
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
+from pintpot.core.tensor import Tensor
 
 
 class DraftPass(Protocol):

@@ -3,9 +3,9 @@
 from pintpot.chat.calls import CallPiece, ToolCall, join_calls, whole_calls
 from pintpot.chat.messages import Conversation
 from pintpot.chat.output import Output, OutputReader, parse_output
-from pintpot.chat.parser import Delta, Reading
-from pintpot.chat.template import ChatTemplate, Prompt
-from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.parser import Delta, ParserConfig
+from pintpot.chat.template.template import ChatTemplate, Prompt
+from pintpot.chat.tokenizer.tokenizer import Tokenizer
 
 __all__ = [
     "CallPiece",
@@ -14,8 +14,8 @@ __all__ = [
     "Delta",
     "Output",
     "OutputReader",
+    "ParserConfig",
     "Prompt",
-    "Reading",
     "Tokenizer",
     "ToolCall",
     "join_calls",

@@ -36,18 +36,19 @@ class Limits(NamedTuple):
 
 
 class Child:
-    """Calls `answer` in a module of this folder that imports only `packages` and Python's own.
+    """Calls `answer` in a script that imports only `packages` and Python's own.
 
     One thread may use it at a time. It ends when it is closed or dropped, or with this process.
     """
 
-    def __init__(self, module: str, packages: list[str], limits: Limits) -> None:
+    def __init__(self, script: Path, packages: list[str], limits: Limits) -> None:
         """Does not wait for it to start. Raises OSError."""
         if getattr(sys, "frozen", False) or not sys.executable:
             raise ChildProcessError("this program has no Python to run")
         specs = map(find_spec, packages)
         folders = [Path(spec.origin).parents[1] for spec in specs if spec and spec.origin]
-        arguments = [Path(__file__).with_name("child_main.py"), module, *limits, *folders]
+        arguments = [Path(__file__).with_name("child_main.py"), script.stem, *limits]
+        arguments += [*folders, script.parent]
         self._command = [sys.executable, "-I", "-S", *map(str, arguments)]
         self._limits = limits
         self._start()

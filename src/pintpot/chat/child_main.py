@@ -6,7 +6,6 @@ Work that takes too much time, memory or stack ends the process.
 
 import importlib
 import marshal
-import os
 import signal
 import sys
 import threading
@@ -54,7 +53,7 @@ def _serve(module: str, cpu_seconds: float) -> None:
 
 
 def _main(module: str, seconds: str, memory_bytes: str, stack_bytes: str, *folders: str) -> None:
-    sys.path += [*folders, os.path.dirname(__file__)]
+    sys.path += folders
     _limit(int(memory_bytes))
     if int(stack_bytes):
         threading.stack_size(min(int(stack_bytes), _most_stack_bytes()))

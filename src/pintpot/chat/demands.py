@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 
 from pintpot.chat.formats import ChatFormat
 from pintpot.chat.messages import Conversation
-from pintpot.chat.parser import Reading
+from pintpot.chat.parser import ParserConfig
 from pintpot.chat.schemas import Schema, mapping
 from pintpot.chat.steering import Rules
-from pintpot.chat.template import Prompt
-from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.template.template import Prompt
+from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.chat.tools import MAX_NESTING, Tool, read_tools, too_deep
 from pintpot.errors import RequestError
 
 if TYPE_CHECKING:
-    from pintpot.chat.constraint import Constraint
-    from pintpot.chat.grammars import Grammars
+    from pintpot.chat.grammar.compiler import Grammars
+    from pintpot.chat.grammar.constraint import Constraint
 
 
 class Demands:
@@ -36,7 +36,7 @@ class Demands:
 
     def for_chat(
         self, conversation: Conversation, prompt: Prompt, json_schema: Schema | None, grammar: str
-    ) -> tuple[Reading, Rules]:
+    ) -> tuple[ParserConfig, Rules]:
         _check_format(json_schema, grammar)
         offered = read_tools(conversation.tools)
         allowed = _allowed(conversation, offered)
@@ -44,7 +44,7 @@ class Demands:
         parallel = conversation.parallel_tool_calls
         if grammar and required:
             raise RequestError("A grammar cannot go with a required tool call. Drop one of them.")
-        reading = Reading(prompt.thinking, format=self._format, may_think=prompt.may_think)
+        reading = ParserConfig(prompt.thinking, format=self._format, may_think=prompt.may_think)
         if grammar or not allowed:
             answer = self.for_text(json_schema, grammar)
             if offered and not answer:
@@ -72,7 +72,7 @@ class Demands:
     def _grammars(self) -> "Grammars":
         with self._lock:
             if self._loaded is None:
-                from pintpot.chat.grammars import Grammars
+                from pintpot.chat.grammar.compiler import Grammars
 
                 self._loaded = Grammars(self._tokenizer, self._format)
             return self._loaded

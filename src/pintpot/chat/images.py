@@ -16,8 +16,8 @@ IMAGE_PLACE = "\ud801"
 _DATA_URL = re.compile(r"(?is)\s*data:([^,]{0,200}),(.{0,1000})")
 
 UNREADABLE_IMAGE = "[image left out: it could not be read]"
-NO_TOWER = (
-    "A message has an image, but this model has no vision tower, and so reads only text. Start "
+NO_VISION = (
+    "A message has an image, but this model has no vision encoder, and so reads only text. Start "
     "pintpot with --mmproj FILE, which is published beside the model, or leave the image out."
 )
 

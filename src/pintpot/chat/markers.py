@@ -57,13 +57,13 @@ Marker = tuple[str | Gap, ...]
 """In its strings, a space is any white space, and `^` a line's start. It starts with a string."""
 
 
-class Found(NamedTuple):
+class MarkerMatch(NamedTuple):
     marker: Marker
     text: str
     gaps: dict[str, str]
 
 
-Counts = Callable[[Found], bool]
+Counts = Callable[[MarkerMatch], bool]
 
 
 class Markers:
@@ -79,7 +79,7 @@ class Markers:
 
     def search(
         self, text: str, start: int, final: bool, counts: Counts
-    ) -> tuple[int, Found | None]:
+    ) -> tuple[int, MarkerMatch | None]:
         """Where the plain text stops, and the marker there, if it is certain yet."""
         for first in self._first.finditer(text, start):
             if (found := self.match(text, first.start(), final, counts)) is not False:
@@ -88,7 +88,7 @@ class Markers:
 
     def match(
         self, text: str, at: int, final: bool, counts: Counts
-    ) -> Found | Literal[False] | None:
+    ) -> MarkerMatch | Literal[False] | None:
         """None if it is too soon to tell."""
         for marker, whole, begun in self._markers:
             if not begun.match(text, at):
@@ -96,12 +96,12 @@ class Markers:
             if not (match := whole.match(text, at)):
                 if not final:
                     return None
-            elif counts(found := Found(marker, match[0], match.groupdict())):
+            elif counts(found := MarkerMatch(marker, match[0], match.groupdict())):
                 return found
         return False
 
 
-class Buffer:
+class TextBuffer:
     """Text that has arrived, and is not yet read."""
 
     def __init__(self) -> None:
@@ -127,12 +127,12 @@ class Buffer:
         match = run.match(self._text, self._at)
         return self.take(len(match[0])) if match else ""
 
-    def take_until(self, markers: Markers, counts: Counts) -> tuple[str, Found | None]:
+    def take_until(self, markers: Markers, counts: Counts) -> tuple[str, MarkerMatch | None]:
         """Takes the plain text, and leaves the marker after it."""
         at, found = markers.search(self._text, self._at, self.final, counts)
         return self.take(at - self._at), found
 
-    def starts_with(self, markers: Markers) -> Found | Literal[False] | None:
+    def starts_with(self, markers: Markers) -> MarkerMatch | Literal[False] | None:
         """None if it is too soon to tell."""
         return markers.match(self._text, self._at, self.final, lambda _: True)
 

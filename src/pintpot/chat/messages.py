@@ -16,13 +16,13 @@ from pintpot.chat.formats import QWEN, ChatFormat
 from pintpot.chat.images import (
     IMAGE_PARTS,
     IMAGE_PLACE,
-    NO_TOWER,
+    NO_VISION,
     UNREADABLE_IMAGE,
     image_source,
     is_other_format,
 )
 from pintpot.chat.schemas import mapping
-from pintpot.chat.tokenizer import scrub
+from pintpot.chat.tokenizer.tokenizer import scrub
 from pintpot.chat.tools import MAX_NESTING, too_deep
 from pintpot.errors import RequestError
 
@@ -205,7 +205,7 @@ def _part(part: object, where: str, place: _Place) -> str | Image:
             if not place.newest:
                 return f"[{kind:.40} left out: this model {reads}]"
             if kind in IMAGE_PARTS:
-                raise RequestError(NO_TOWER)
+                raise RequestError(NO_VISION)
             raise RequestError(
                 f"{where} has type {kind!r:.40}, but this model {reads}. Leave out audio, video "
                 "and files."

@@ -11,7 +11,7 @@ from typing import Any
 
 from pintpot.chat.calls import ToolCall, whole_calls
 from pintpot.chat.formats import format_of
-from pintpot.chat.parser import Delta, Parser, Reading
+from pintpot.chat.parser import Delta, Parser, ParserConfig
 from pintpot.chat.tools import read_tools
 
 
@@ -32,7 +32,7 @@ def parse_output(
 
     The model's chat `template` says which format it is in. The default is Qwen3.6's.
     """
-    reading = Reading(thinking, read_tools(tools))
+    reading = ParserConfig(thinking, read_tools(tools))
     if template is not None:
         form = format_of(template)
         reading = replace(reading, format=form, may_think=form.think_open in template)
@@ -45,7 +45,7 @@ def parse_output(
 class OutputReader:
     """Reads one request's output, a token at a time."""
 
-    def __init__(self, reading: Reading, stop: Sequence[str] = ()) -> None:
+    def __init__(self, reading: ParserConfig, stop: Sequence[str] = ()) -> None:
         self.parser = Parser(reading, stop)
         self.calls = 0  # complete ones
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")

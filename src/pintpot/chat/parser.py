@@ -9,7 +9,16 @@ from typing import NamedTuple
 from pintpot.chat.calls import CallPiece
 from pintpot.chat.formats import QWEN, ChatFormat
 from pintpot.chat.formats.format import CallReader, CallSyntax
-from pintpot.chat.markers import END, MOST_SPACE, Buffer, Found, Gap, Marker, Markers, Scanner
+from pintpot.chat.markers import (
+    END,
+    MOST_SPACE,
+    Gap,
+    Marker,
+    MarkerMatch,
+    Markers,
+    Scanner,
+    TextBuffer,
+)
 from pintpot.chat.quoting import Quoting
 from pintpot.chat.tools import Tool
 
@@ -19,7 +28,7 @@ _markers = lru_cache(Markers)
 
 
 @dataclass(frozen=True)
-class Reading:
+class ParserConfig:
     """How to read one request's output."""
 
     thinking: bool = False  # it starts inside the reasoning
@@ -43,7 +52,7 @@ class Parser:
     """A call in the reasoning may be a draft, and one in quoted text an example. Both are held
     back, and are real only if nothing else follows them."""
 
-    def __init__(self, reading: Reading, stop: Sequence[str] = ()) -> None:
+    def __init__(self, reading: ParserConfig, stop: Sequence[str] = ()) -> None:
         self.thinking = reading.thinking
         self.answered = False  # whether anything but white space has followed the reasoning
         self.stop = Scanner(stop)  # it sees only what follows the reasoning
@@ -55,7 +64,7 @@ class Parser:
         self._in_reasoning = _markers((self._format.think_close,), *self._syntax_of)
         self._start = "" if reading.may_think and not reading.thinking else None  # while in doubt
         self._out: list[Delta] = []
-        self._buffer = Buffer()
+        self._buffer = TextBuffer()
         self._quoting = Quoting(self._format.think_open)
         self._after_tag = False  # that opens or closes the reasoning, with only line breaks since
         self._withheld: list[str] = []  # white space, and the text of calls that are not yet sent
@@ -148,7 +157,7 @@ class Parser:
             self._text(buffer.take(len(found.text)))
         return True
 
-    def _counts(self, found: Found) -> bool:
+    def _counts(self, found: MarkerMatch) -> bool:
         syntax = self._syntax_of.get(found.marker)
         return syntax is None or syntax.counts(found)
 
@@ -187,7 +196,7 @@ class Parser:
         self._held_reasoning = "".join(self._withheld) if self._held else None
         self._withheld, self._wrapped = [], False
         self.thinking, self._after_tag = False, True
-        old, self._buffer = self._buffer, Buffer()
+        old, self._buffer = self._buffer, TextBuffer()
         self._quoting = Quoting(self._format.think_open)
         ended = old.peek(len(old)).endswith(END)
         self._admit(old.take(len(old)), old.final, ended)
@@ -216,7 +225,7 @@ class Parser:
             self._withheld = []
         self._withheld.append(text[len(shown) :])
 
-    def _open_call(self, syntax: CallSyntax, found: Found) -> None:
+    def _open_call(self, syntax: CallSyntax, found: MarkerMatch) -> None:
         if self._held_reasoning is not None:
             self._demote_calls()
         breaks: tuple[str, ...] | None = None

@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from pintpot.chat.loops import LoopDetector
 from pintpot.chat.output import OutputReader
-from pintpot.chat.parser import Reading
-from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.parser import ParserConfig
+from pintpot.chat.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from pintpot.chat.constraint import Constraint
+    from pintpot.chat.grammar.constraint import Constraint
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Rules:
 class Steering:
     """An engine's `Guide`. With no format, it rests once the answer has begun."""
 
-    def __init__(self, rules: Rules, reading: Reading, tokenizer: Tokenizer) -> None:
+    def __init__(self, rules: Rules, reading: ParserConfig, tokenizer: Tokenizer) -> None:
         self._rules = rules
         self._reading = reading
         self._tokenizer = tokenizer

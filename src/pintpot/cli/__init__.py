@@ -7,12 +7,13 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pintpot.cli.flags import SERVE_GROUPS, help, lookup, resolve, settings_from
-from pintpot.cli.flags.flag import Group
-from pintpot.cli.flags.reading import Reading, flag_name
+from pintpot.cli.flags import SERVE_GROUPS, help, resolve, settings_from
 from pintpot.cli.flags.table import BY_KEY
 from pintpot.cli.streams import discard_stdout, mend_streams, notice, output
 from pintpot.errors import PintpotError, SettingsError
+from pintpot.options import lookup
+from pintpot.options.flag import Group
+from pintpot.options.reading import ParsedFlags, flag_name
 from pintpot.settings import Settings
 
 
@@ -44,13 +45,12 @@ _COMMANDS = {
         (),
         "[FILE] [options]",
         needs_model=False,
-        module="importing",
+        module="import_",
     ),
     "export": _Command(
         "write the plan for compose, systemd, llama.cpp or vllm",
         SERVE_GROUPS,
         "TARGET -m MODEL [options]",
-        module="exporting",
     ),
     "bench": _Command("measure prefill and decode speed", _LOADING),
     "eval": _Command(
@@ -58,7 +58,6 @@ _COMMANDS = {
         ("model", "fit", "placement", "rope"),
         "-m MODEL [MODEL ...] [options]",
         needs_model=False,
-        module="evaluating",
     ),
     "quantize": _Command(
         "write a model as a smaller GGUF",
@@ -139,7 +138,7 @@ def _read_flags(
     parser.add_argument("--help-all", action=_HelpAll, nargs=0, help=argparse.SUPPRESS)
     parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action=_Version, nargs=0, help=argparse.SUPPRESS)
-    flags = Reading(command.groups)
+    flags = ParsedFlags(command.groups)
     own = flags.read_words(words, parser.options())
     operands = parser.operand_count()
     help.describe(parser, command.groups)

@@ -15,11 +15,12 @@ from rich.table import Table
 
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
+from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 from pintpot.errors import SettingsError
-from pintpot.plan import Plan, rates, validate
+from pintpot.plan import Plan, validate
+from pintpot.plan.hardware import rates
 from pintpot.runtime import Loaded, load_backend
 from pintpot.settings import Settings
-from pintpot.step import PAGE_TOKENS, Backend, Span, pages_for
 
 DEPTH_NOTE = (
     "Depth is reached by copying one page of real keys and values, not by reading a long prompt."
@@ -54,7 +55,7 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchReport:
     model: str
     threads: int
     instruction_set: str
@@ -144,7 +145,7 @@ class Stopwatch:
 
 def _measure(
     loaded: Loaded, settings: Settings, depths: list[int], args: argparse.Namespace
-) -> Report:
+) -> BenchReport:
     plan, watch = loaded.plan, Stopwatch(loaded.backend, loaded.plan.ubatch_size)
     bandwidths: list[float] = []
     prefills: dict[int, list[float]] = {depth: [] for depth in depths}
@@ -179,7 +180,7 @@ def _measure(
     kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
     kernels += f" and {plan.settings.device}, {plan.headline()}" if plan.placement else ""
     counts = args.n_prompt, args.n_gen, args.repetitions
-    return Report(settings.model, plan.threads, kernels, *counts, bandwidth, rows)
+    return BenchReport(settings.model, plan.threads, kernels, *counts, bandwidth, rows)
 
 
 def _predict(plan: Plan, depth: int, prompt: int, answer: int) -> tuple[float | None, float | None]:
@@ -215,7 +216,7 @@ def _rate(predicted: float | None) -> str:
     return f"{predicted:.1f}" if predicted else "-"
 
 
-def _print_table(report: Report) -> None:
+def _print_table(report: BenchReport) -> None:
     table = Table()
     for heading in ("Depth", "Work", "Tokens/s", "Predicted", "GB a token", "Of bandwidth"):
         table.add_column(heading, justify="right")

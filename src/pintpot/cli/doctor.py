@@ -9,43 +9,44 @@ from dataclasses import asdict, dataclass, field, replace
 
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
+from pintpot.core.ops import Model
+from pintpot.core.placement import Gpu
+from pintpot.core.step import Capacity
+from pintpot.core.units import amount, counted
 from pintpot.errors import PintpotError
 from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import load_model, open_headers
-from pintpot.ops import Model
-from pintpot.placement import Card
-from pintpot.plan import gpus, probe, rates, wsl
-from pintpot.plan.machine import LEAST_CAPABILITY, too_old
+from pintpot.options.validation import validate
+from pintpot.plan import probe
+from pintpot.plan.hardware import nvidia, rates, wsl
+from pintpot.plan.hardware.machine import LEAST_CAPABILITY, too_old
 from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import plan_to_run
-from pintpot.plan.units import amount, counted
-from pintpot.plan.validation import validate
 from pintpot.settings import Settings
-from pintpot.step import Capacity
 
 
 @dataclass
-class CardReport:
-    card: Card
+class GpuReport:
+    gpu: Gpu
     checks: list[dict[str, object]] = field(default_factory=list)  # name, error, passed
     failure: str | None = None  # why the checks could not finish
 
 
 @dataclass
-class Report:
+class DoctorReport:
     system: str
     cores: int
     instruction_set: str
     available_ram: int
     ram_bandwidth: float | None  # bytes/s
-    cards: list[CardReport] = field(default_factory=list)
+    gpus: list[GpuReport] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     plan: str | None = None
 
     @property
     def passed(self) -> bool:
-        checks = (check for card in self.cards for check in card.checks)
-        return all(check["passed"] for check in checks) and not any(c.failure for c in self.cards)
+        checks = (check for gpu in self.gpus for check in gpu.checks)
+        return all(check["passed"] for check in checks) and not any(c.failure for c in self.gpus)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -64,7 +65,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
         report.advice += [w for w in plan.warnings if not any(a in w for a in report.advice)]
     device = "interpret" if settings.device == "interpret" else "cuda"
     for entry in checkable:
-        notice(f"Checking GPU {entry.card.index}. The first run compiles its kernels.")
+        notice(f"Checking GPU {entry.gpu.index}. The first run compiles its kernels.")
         _check(entry, device, model, capacity)
     if not report.passed:
         report.advice.append(
@@ -72,19 +73,25 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
             "and report this output if it still fails. Until then, use --device cpu."
         )
     if args.json:
-        output(json.dumps(asdict(report) | {"passed": report.passed}, indent=2) + "\n")
+        output(json.dumps(_as_json(report), indent=2) + "\n")
     else:
         output("".join(f"{line}\n" for line in _describe(report)))
     return 0 if report.passed else 1
 
 
-def _look(settings: Settings) -> tuple[Report, list[CardReport]]:
-    """The hardware, and which of its cards can be checked."""
+def _as_json(report: DoctorReport) -> dict[str, object]:
+    fields = asdict(report)
+    gpus = [{"card": entry.pop("gpu"), **entry} for entry in fields.pop("gpus")]
+    return fields | {"cards": gpus, "passed": report.passed}
+
+
+def _look(settings: Settings) -> tuple[DoctorReport, list[GpuReport]]:
+    """The hardware, and which of its GPUs can be checked."""
     from pintpot.backends import gpu
 
     hardware = probe()
     rates.forget()
-    report = Report(
+    report = DoctorReport(
         system=f"{platform.platform(terse=True)} {platform.machine()}, "
         f"Python {platform.python_version()}",
         cores=hardware.cores,
@@ -93,26 +100,26 @@ def _look(settings: Settings) -> tuple[Report, list[CardReport]]:
         ram_bandwidth=rates.measured(hardware.cores).bandwidth,
     )
     if settings.device == "interpret":
-        cards, obstacle = this_machine(replace(settings, n_gpu_layers=None)).cards, gpu.missing()
+        gpus, obstacle = this_machine(replace(settings, n_gpu_layers=None)).gpus, gpu.missing()
     else:
-        found = gpus.survey()
-        cards, obstacle = found.cards, found.obstacle
-    report.cards = [CardReport(card) for card in cards]
+        found = nvidia.survey()
+        gpus, obstacle = found.gpus, found.obstacle
+    report.gpus = [GpuReport(gpu) for gpu in gpus]
     if obstacle:
         report.advice.append(obstacle)
     if hardware.wsl:
         report.advice += [wsl.MEMORY_ADVICE, wsl.DRIVES_ADVICE]
-    report.advice += [too_old(card) for card in cards if card.capability < LEAST_CAPABILITY]
-    usable = [entry for entry in report.cards if entry.card.capability >= LEAST_CAPABILITY]
+    report.advice += [too_old(gpu) for gpu in gpus if gpu.capability < LEAST_CAPABILITY]
+    usable = [entry for entry in report.gpus if entry.gpu.capability >= LEAST_CAPABILITY]
     skipped = obstacle or settings.device in ("cpu", "reference")
     return report, [] if skipped else usable
 
 
-def _check(entry: CardReport, device: str, model: Model | None, capacity: Capacity | None) -> None:
+def _check(entry: GpuReport, device: str, model: Model | None, capacity: Capacity | None) -> None:
     from pintpot.backends import gpu
 
     try:
-        checks = gpu.check_card(entry.card, device, model, capacity)
+        checks = gpu.check_gpu(entry.gpu, device, model, capacity)
     except PintpotError as error:
         entry.failure = str(error)
         return
@@ -127,18 +134,18 @@ def _finite(error: float) -> float | None:
     return float(error) if math.isfinite(error) else None
 
 
-def _describe(report: Report) -> Iterator[str]:
+def _describe(report: DoctorReport) -> Iterator[str]:
     speed = f", reads at {report.ram_bandwidth / 1e9:.0f} GB/s" if report.ram_bandwidth else ""
     yield f"System  {report.system}"
     yield f"CPU     {counted(report.cores, 'physical core')}, {report.instruction_set} kernels"
     yield f"RAM     {amount(report.available_ram)} available{speed}"
-    if not report.cards:
+    if not report.gpus:
         yield "GPU     none that pintpot can use, so models run on the CPU"
-    for entry in report.cards:
-        card = entry.card
-        memory = f"{amount(card.free_bytes)} free of {amount(card.total_bytes)}"
-        memory = "memory shared with the CPU" if card.unified else memory
-        yield f"GPU {card.index:<3} {card.name}, sm_{card.capability}, {memory}"
+    for entry in report.gpus:
+        gpu = entry.gpu
+        memory = f"{amount(gpu.free_bytes)} free of {amount(gpu.total_bytes)}"
+        memory = "memory shared with the CPU" if gpu.unified else memory
+        yield f"GPU {gpu.index:<3} {gpu.name}, sm_{gpu.capability}, {memory}"
         for check in entry.checks:
             error = "not a number" if check["error"] is None else f"{check['error']:.1e}"
             yield f"  {'ok    ' if check['passed'] else 'FAILED'}  {check['name']} (error {error})"

@@ -13,14 +13,14 @@ from rich.text import Text
 
 from pintpot.cli.flags import as_served
 from pintpot.cli.streams import notice, output
+from pintpot.core.units import amount
 from pintpot.hub.locate import hub_name
 from pintpot.plan import Plan, plan_for, validate
-from pintpot.plan.result import Memory, describe_growth, describe_speed
-from pintpot.plan.units import amount
+from pintpot.plan.result import MemoryUse, describe_growth, describe_speed
 from pintpot.settings import Settings
 
 if TYPE_CHECKING:
-    from pintpot.plan.quants import Recommendation
+    from pintpot.plan.recommend import Recommendation
 
 BAR_WIDTH = 60
 # A part's name, its mark and its colour. The marks tell parts apart where there is no colour.
@@ -64,7 +64,7 @@ def _recommend(settings: Settings) -> "Recommendation | None":
     hub = hub_name(settings.model)
     if hub is None or hub[1]:
         return None
-    from pintpot.plan.quants import recommend
+    from pintpot.plan.recommend import recommend
 
     return recommend(settings, hub[0])
 
@@ -90,8 +90,8 @@ def _describe_advice(advice: "Recommendation | None") -> Iterator[str]:
 
 def _describe(plan: Plan, columns: int) -> Iterator[str | Text]:
     yield f"Plan for {plan.settings.model}, with the context full\n"
-    ram, *cards = plan.memories
-    for memory in (*cards, ram):
+    ram, *gpus = plan.memories
+    for memory in (*gpus, ram):
         yield from _describe_memory(memory, columns)
     if plan.cache_growth:
         yield f"{describe_growth(plan.cache_growth)}\n"
@@ -107,7 +107,7 @@ def _describe(plan: Plan, columns: int) -> Iterator[str | Text]:
         yield "\nSpeed cannot be predicted: it will depend on the disk."
 
 
-def _describe_memory(memory: Memory, columns: int) -> Iterator[str | Text]:
+def _describe_memory(memory: MemoryUse, columns: int) -> Iterator[str | Text]:
     sizes = memory.parts | {"free": memory.available - memory.peak}
     yield Text.assemble(
         (memory.name, "bold"), f": {amount(memory.peak)} of {amount(memory.available)}"

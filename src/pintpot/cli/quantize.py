@@ -9,15 +9,15 @@ from pathlib import Path
 
 from pintpot.cli.signals import unwinding_on_signals
 from pintpot.cli.streams import notice, output
+from pintpot.core.units import amount, counted
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.formats.mapped_file import Watch
 from pintpot.formats.output_file import check_target, writing
 from pintpot.hub import read_headers, resolve_model
 from pintpot.models import load_model, open_headers
 from pintpot.plan import probe, validate
-from pintpot.plan.units import amount, counted
 from pintpot.quantize import report
 from pintpot.quantize.calibrate import DEFAULT_CHUNKS, calibrate, read_chunks, steps
 from pintpot.quantize.convert import convert, lay_out

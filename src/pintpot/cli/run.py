@@ -34,14 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(settings: Settings, args: argparse.Namespace) -> int:
-    from pintpot.chat.images import NO_TOWER, user_message
+    from pintpot.chat.images import NO_VISION, user_message
     from pintpot.cli.running import running
 
     images = [_read_image(name) for name in args.image]
     system, prompt = _system(args), _prompt(args)
     with running(settings, args, interrupted=130) as runtime:
         if images and not runtime.sees:
-            raise SettingsError(NO_TOWER)
+            raise SettingsError(NO_VISION)
         if prompt is None:
             _chat(runtime, system, images, args.n_predict)
         else:
@@ -86,9 +86,9 @@ def _joined(texts: list[str | None]) -> str:
 
 def _read_image(name: str) -> bytes:
     """It is decoded once now, so that a bad one waits for neither the model nor a question."""
-    from pintpot.runtime.media import read_file
     from pintpot.vision import TokenRange
     from pintpot.vision.decoding import decode as decode_image
+    from pintpot.vision.media import read_file
 
     data = read_file(Path(name))
     try:

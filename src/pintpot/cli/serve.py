@@ -17,8 +17,8 @@ from typing import TYPE_CHECKING
 from pintpot.cli.flags import as_served, sampling_from
 from pintpot.cli.streams import notice
 from pintpot.errors import PintpotError
-from pintpot.server.listen import listen, url
-from pintpot.server.log import logging_to_stderr
+from pintpot.server.http.listen import listen, url
+from pintpot.server.http.log import logging_to_stderr
 from pintpot.settings import Settings
 
 if TYPE_CHECKING:
@@ -45,12 +45,12 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
 def _serve(
     settings: Settings, args: argparse.Namespace, host: str, listener: socket.socket
 ) -> None:
-    from pintpot.plan.units import amount
+    from pintpot.core.units import amount
     from pintpot.runtime import start
     from pintpot.server.app import Server
-    from pintpot.server.exchange import Service
-    from pintpot.server.options import access_from
-    from pintpot.server.tls import tls_from
+    from pintpot.server.http.access_flags import access_from
+    from pintpot.server.http.exchange import Service
+    from pintpot.server.http.tls import tls_from
 
     tls = tls_from(args.ssl_cert_file, args.ssl_key_file)
     exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
@@ -99,7 +99,7 @@ def _serve(
 
 def _with_usable_folder(given: Settings) -> Settings:
     """A folder that nobody asked for is no reason not to start."""
-    from pintpot.engine.cache.folder import try_root
+    from pintpot.engine.prefix_cache.folder import try_root
 
     settings = as_served(given)
     if settings is not given and (folder := settings.slot_save_path):

@@ -1,18 +1,27 @@
 """Scheduling, paging, prefix reuse, speculation and sampling: tokens in, tokens out."""
 
 from pintpot.engine.engine import Engine, Handle
-from pintpot.engine.request import Drafts, Event, Finish, Guide, Picture, Request, Sampling, Token
-from pintpot.engine.speculation.options import Speculation
+from pintpot.engine.request import (
+    DraftCounts,
+    Event,
+    Finish,
+    Guide,
+    PromptImage,
+    Request,
+    Sampling,
+    Token,
+)
+from pintpot.engine.speculative.options import Speculation
 from pintpot.engine.stats import Stats
 
 __all__ = [
-    "Drafts",
+    "DraftCounts",
     "Engine",
     "Event",
     "Finish",
     "Guide",
     "Handle",
-    "Picture",
+    "PromptImage",
     "Request",
     "Sampling",
     "Speculation",

@@ -10,17 +10,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from pintpot.engine.cache import saving
-from pintpot.engine.cache.folder import Folder
-from pintpot.engine.cache.tiers import Tiers
+from pintpot.core.step import SHORT_SPAN, Backend, pages_for
 from pintpot.engine.job import Job
+from pintpot.engine.prefix_cache import saving
+from pintpot.engine.prefix_cache.folder import Folder
+from pintpot.engine.prefix_cache.tiers import Tiers
 from pintpot.engine.request import Event, Finish, Request
-from pintpot.engine.speculation.options import Speculation
+from pintpot.engine.speculative.options import Speculation
 from pintpot.engine.stats import Stats
 from pintpot.engine.stepper import Stepper
 from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
 from pintpot.formats.mapped_file import Watch
-from pintpot.step import SHORT_SPAN, Backend, pages_for
 
 log = logging.getLogger(__name__)
 

@@ -9,10 +9,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from pintpot.engine.pictures import Pictures
+from pintpot.engine.context_shift import History, kept_tokens, shift
+from pintpot.engine.images import SequenceImages
 from pintpot.engine.pool import Ids
 from pintpot.engine.request import (
-    Drafts,
+    DraftCounts,
     Event,
     Finish,
     PromptScores,
@@ -23,7 +24,6 @@ from pintpot.engine.request import (
 )
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
-from pintpot.engine.shift import History, kept_tokens, shift
 from pintpot.engine.stats import Totals
 from pintpot.errors import ContextOverflowError, RequestError
 
@@ -48,19 +48,19 @@ class Job:
         tokens = _token_ids("The prompt", request.prompt, vocab_size)
         _token_ids("logit_bias", request.sampling.logit_bias, vocab_size)
         boundaries = sorted({int(each) for each in request.boundaries if 0 < each < length})
-        pictures = Pictures(request.pictures)
-        pictures.check(length)
-        if any(picture.tokens >= ctx_size for picture in pictures.all):
+        images = SequenceImages(request.images)
+        images.check(length)
+        if any(image.tokens >= ctx_size for image in images.all):
             raise ContextOverflowError(length, ctx_size)
-        pictures.stamp(tokens)
-        history = History(tokens, boundaries, pictures)
+        images.stamp(tokens)
+        history = History(tokens, boundaries, images)
 
         self._ctx_size = ctx_size
         self._kept = kept_tokens(keep or 0, history, ctx_size)
         self._truncated = length >= ctx_size
         if self._truncated:
             history = shift(history, self._kept, ctx_size)
-            if history.pictures.needed < pictures.needed:
+            if history.images.needed < images.needed:
                 raise ContextOverflowError(length, ctx_size)
         prompt = history.tokens
         if self._truncated:
@@ -83,9 +83,9 @@ class Job:
         self._stop_tokens = request.stop_tokens
         self._top_logprobs = request.top_logprobs
         self._on_event = on_event
-        words = prompt[prompt >= 0] if pictures.all else prompt
+        words = prompt[prompt >= 0] if images.all else prompt
         self._sampler = Sampler(request.sampling, words, banned, vocab_size, request.guide)
-        self._drafts: dict[Source, Drafts] = {}
+        self._drafts: dict[Source, DraftCounts] = {}
         self._prompt_seconds = 0.0
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
@@ -130,8 +130,8 @@ class Job:
         self._emit(token)
         return token.id
 
-    def count_drafts(self, source: Source, drafts: Drafts) -> None:
-        self._drafts[source] = self._drafts.get(source, Drafts()) + drafts
+    def count_drafts(self, source: Source, drafts: DraftCounts) -> None:
+        self._drafts[source] = self._drafts.get(source, DraftCounts()) + drafts
         self.totals.drafts = {**self.totals.drafts, source: self.totals.drafts[source] + drafts}
 
     def outcome(self) -> Reason | None:

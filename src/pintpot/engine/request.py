@@ -69,7 +69,7 @@ class Guide(Protocol):
 
 
 @dataclass(frozen=True)
-class Picture:
+class PromptImage:
     """Stands for `rows` times `columns` placeholder tokens of a prompt, row by row.
 
     `embed` returns their embeddings, [tokens, hidden], which the engine may keep. It runs on the
@@ -83,16 +83,16 @@ class Picture:
     start: int  # the index of its first placeholder
     rows: int
     columns: int
-    digest: bytes  # of the pixels, and of all else that the embeddings depend on: the tower too
+    digest: bytes  # of the pixels, and of all else that the embeddings depend on: the encoder too
     embed: Callable[[], NDArray[np.float32] | Iterator[NDArray[np.float32] | None]]
     needed: bool = False  # the answer is about it, so no prompt is cut to fit without it
 
     def __post_init__(self) -> None:
-        _require_whole("A picture's start", self.start, 0)
-        _require_whole("A picture's rows", self.rows, 1)
-        _require_whole("A picture's columns", self.columns, 1)
+        _require_whole("An image's start", self.start, 0)
+        _require_whole("An image's rows", self.rows, 1)
+        _require_whole("An image's columns", self.columns, 1)
         if not isinstance(self.digest, bytes) or not self.digest:
-            raise RequestError("A picture's digest must be bytes, and not empty.")
+            raise RequestError("An image's digest must be bytes, and not empty.")
 
     @property
     def tokens(self) -> int:
@@ -113,7 +113,7 @@ class Request:
     use_cache: bool = True  # False reads the whole prompt again
     boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
     guide: Guide | None = None  # it has state, so each request needs its own
-    pictures: Sequence[Picture] = ()
+    images: Sequence[PromptImage] = ()
     scores_prompt: bool = False  # reads it all again, for its tokens' log-probabilities
 
     def __post_init__(self) -> None:
@@ -140,15 +140,15 @@ class PromptScores:
 
 
 @dataclass(frozen=True)
-class Drafts:
+class DraftCounts:
     """How one source's guesses have fared."""
 
     rounds: int = 0  # steps that checked any
     drafted: int = 0
     accepted: int = 0
 
-    def __add__(self, other: "Drafts") -> "Drafts":
-        return Drafts(
+    def __add__(self, other: "DraftCounts") -> "DraftCounts":
+        return DraftCounts(
             self.rounds + other.rounds, self.drafted + other.drafted, self.accepted + other.accepted
         )
 
@@ -166,7 +166,9 @@ class Finish:
     error: str | None = None
     truncated: bool = False  # whether context shifting dropped tokens
     bad_request: bool = False  # whether the error lies in the request, so that a retry is futile
-    drafts: Mapping[Source, Drafts] = field(default_factory=dict)  # of the sources that were used
+    drafts: Mapping[Source, DraftCounts] = field(
+        default_factory=dict
+    )  # of the sources that were used
 
 
 Event = PromptScores | Token | Finish

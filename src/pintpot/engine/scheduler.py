@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 import numpy as np
 
-from pintpot.engine.cache.explain import explain
-from pintpot.engine.cache.tree import Match
-from pintpot.engine.cuts import Cutter
-from pintpot.engine.memory import Memory
-from pintpot.engine.pictures import Gallery, PictureError
-from pintpot.engine.request import Picture
+from pintpot.core.step import Span, pages_for
+from pintpot.engine.chunking import Cutter
+from pintpot.engine.images import Gallery, ImageError
+from pintpot.engine.kv_manager import KvManager
+from pintpot.engine.prefix_cache.explain import explain
+from pintpot.engine.prefix_cache.tree import Match
+from pintpot.engine.request import PromptImage
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
-from pintpot.step import Span, pages_for
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +27,7 @@ WORTH_SHARING = 256
 
 
 class SequenceError(Exception):
-    """One sequence could not be resumed, or its picture encoded. The others are unharmed."""
+    """One sequence could not be resumed, or its image encoded. The others are unharmed."""
 
     def __init__(self, sequence: Sequence, cause: Exception) -> None:
         super().__init__(cause)
@@ -38,7 +38,7 @@ class SequenceError(Exception):
 class Scheduler:
     def __init__(
         self,
-        memory: Memory,
+        memory: KvManager,
         cutter: Cutter,
         parallel: int,
         totals: Totals,
@@ -106,7 +106,7 @@ class Scheduler:
     def schedule(self) -> dict[Sequence, Span]:
         """The next step, with pages reserved for it."""
         reader = self._next_turn() if self._turns else None
-        if reader and reader.pictures.all and not self._encode(reader):
+        if reader and reader.images.all and not self._encode(reader):
             reader = None
         batch = {}
         for sequence in list(self.running):
@@ -129,24 +129,24 @@ class Scheduler:
             sequence.advance(len(span.tokens))
 
     def _encode(self, sequence: Sequence) -> bool:
-        """Work on the pictures of its next chunk. True once it has all their embeddings."""
+        """Work on the images of its next chunk. True once it has all their embeddings."""
         began = self._clock()
-        for picture in self._unencoded(sequence):
-            ahead = sequence.pictures.within(picture.end, sequence.length)
+        for image in self._unencoded(sequence):
+            ahead = sequence.images.within(image.end, sequence.length)
             try:
-                embeddings = self._gallery.advance(picture, sequence, ahead)
-            except PictureError as error:
+                embeddings = self._gallery.advance(image, sequence, ahead)
+            except ImageError as error:
                 raise SequenceError(sequence, error) from error
             if embeddings is None:
                 self._owed = max(self._owed, self._clock() - began)
                 return False
-            sequence.embeddings[picture.start] = embeddings
+            sequence.embeddings[image.start] = embeddings
         return True
 
-    def _unencoded(self, sequence: Sequence) -> list[Picture]:
+    def _unencoded(self, sequence: Sequence) -> list[PromptImage]:
         end = sequence.read + self._cutter.pace.chunk(sequence.read)
-        ahead = sequence.pictures.within(sequence.read, end)
-        return [picture for picture in ahead if picture.start not in sequence.embeddings]
+        ahead = sequence.images.within(sequence.read, end)
+        return [image for image in ahead if image.start not in sequence.embeddings]
 
     def _start(self, sequence: Sequence) -> bool | None:
         """True if it started, False if it does not fit, and None if it waits to share a prefix."""

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pintpot.engine.cache.blocks import Kind
-from pintpot.engine.pictures import Embeddings
+from pintpot.core.step import EMBEDDED, SHORT_SPAN, Span
+from pintpot.engine.context_shift import History
+from pintpot.engine.images import Embeddings
 from pintpot.engine.pool import Ids
-from pintpot.engine.shift import History
-from pintpot.step import EMBEDDED, SHORT_SPAN, Span
+from pintpot.engine.prefix_cache.blocks import Kind
 
 
 class Pending(NamedTuple):
@@ -36,7 +36,7 @@ class Sequence:
         self.marks: dict[int, Kind] = {}  # where snapshots are wanted, in order
         self.due = 0  # where the next regular one is
         self.pending: list[Pending] = []
-        self.embeddings: dict[int, Embeddings] = {}  # of the next chunk's pictures, by start
+        self.embeddings: dict[int, Embeddings] = {}  # of the next chunk's images, by start
 
         self.cached_tokens = 0
         self.admitted_at: float | None = None
@@ -47,13 +47,13 @@ class Sequence:
         """Take these as its prompt, with room to append to it. Only while it is not running."""
         self.prompt_length = self.length = len(prompt.tokens)
         self.boundaries = prompt.boundaries
-        self.pictures = prompt.pictures
+        self.images = prompt.images
         self._buffer = np.empty(self.length + room, np.int32)
         self._buffer[: self.length] = prompt.tokens
 
     @property
     def history(self) -> History:
-        return History(self.tokens, self.boundaries, self.pictures)
+        return History(self.tokens, self.boundaries, self.images)
 
     @property
     def tokens(self) -> Ids:
@@ -83,7 +83,7 @@ class Sequence:
         outputs = count if self.scoring else int(end == self.length and self.wants_logits)
         snapshots = tuple((each.position - start, each.slot) for each in self.pending)
         tokens = self._buffer[start:end]
-        positions = self.pictures.positions(start, end)
+        positions = self.images.positions(start, end)
         embeddings = None if positions is None else self._take_embeddings(start, end)
         if embeddings is not None:
             tokens = np.maximum(tokens, EMBEDDED)
@@ -94,7 +94,7 @@ class Sequence:
     def with_drafts(self, span: Span, drafts: list[int]) -> Span:
         """Its span of one token, prolonged."""
         tokens = np.array([span.tokens[0], *drafts], np.int32)
-        positions = self.pictures.positions(span.start, span.start + len(tokens))
+        positions = self.images.positions(span.start, span.start + len(tokens))
         return replace(
             span, tokens=tokens, pages=self.pages, outputs=len(tokens), positions=positions
         )
@@ -105,9 +105,9 @@ class Sequence:
 
     def _take_embeddings(self, start: int, end: int) -> Embeddings | None:
         parts = []
-        for picture in self.pictures.within(start, end):
-            whole = self.embeddings[picture.start]
-            parts.append(whole[max(0, start - picture.start) : end - picture.start])
-            if picture.end <= end:
-                del self.embeddings[picture.start]
+        for image in self.images.within(start, end):
+            whole = self.embeddings[image.start]
+            parts.append(whole[max(0, start - image.start) : end - image.start])
+            if image.end <= end:
+                del self.embeddings[image.start]
         return np.concatenate(parts) if parts else None

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pintpot.engine.request import Drafts, Source
+from pintpot.engine.request import DraftCounts, Source
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Totals:
     preemptions: int = 0
     context_shifts: int = 0
     # Replaced whole, never changed, since other threads read it.
-    drafts: Mapping[Source, Drafts] = field(
-        default_factory=lambda: {"ngram": Drafts(), "mtp": Drafts()}
+    drafts: Mapping[Source, DraftCounts] = field(
+        default_factory=lambda: {"ngram": DraftCounts(), "mtp": DraftCounts()}
     )
 
 

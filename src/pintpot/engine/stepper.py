@@ -4,22 +4,22 @@ import logging
 import math
 from collections.abc import Callable
 
-from pintpot.engine.cache.tiers import Tiers
-from pintpot.engine.cuts import Cutter
+from pintpot.core.step import Backend
+from pintpot.engine.chunking import Cutter
+from pintpot.engine.images import ImageError
 from pintpot.engine.job import Job
-from pintpot.engine.memory import Memory
+from pintpot.engine.kv_manager import KvManager
 from pintpot.engine.pace import Pace
-from pintpot.engine.pictures import PictureError
+from pintpot.engine.prefix_cache.tiers import Tiers
 from pintpot.engine.request import Reason
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
-from pintpot.engine.speculation.options import Speculation
-from pintpot.engine.speculation.speculator import Speculator
+from pintpot.engine.speculative.options import Speculation
+from pintpot.engine.speculative.speculator import Speculator
 from pintpot.engine.stats import Totals
 from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
 from pintpot.formats.mapped_file import Watch
-from pintpot.step import Backend
 
 log = logging.getLogger(__name__)
 
@@ -48,7 +48,7 @@ class Stepper:
         spare_outputs = min(backend.capacity.step_outputs - parallel + 1, ubatch_size)
         cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots, spare_outputs)
         self.totals = Totals()
-        self._memory = Memory(backend, tiers)
+        self._memory = KvManager(backend, tiers)
         self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
         self._speculator = Speculator(backend, speculation, self._memory.reserve_drafts, clock)
         self.jobs: dict[Sequence, Job] = {}
@@ -76,7 +76,7 @@ class Stepper:
             self._finish(job, "error", message, keep)
 
     def _recover(self, error: Exception) -> None:
-        if isinstance(error, SequenceError) and isinstance(error.cause, PictureError):
+        if isinstance(error, SequenceError) and isinstance(error.cause, ImageError):
             job = self.jobs[error.sequence]
             job.bad_request = isinstance(error.cause.__cause__, RequestError)
             self._finish(job, "error", str(error))

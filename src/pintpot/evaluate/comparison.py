@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pintpot.chat import Tokenizer
+from pintpot.core.step import PAGE_TOKENS
 from pintpot.errors import SettingsError
 from pintpot.evaluate import hellaswag, needles, perplexity
 from pintpot.evaluate.chunks import Chunks, cut
@@ -21,7 +22,6 @@ from pintpot.plan.planner import this_machine
 from pintpot.plan.sources import plan_model
 from pintpot.runtime import load_backend
 from pintpot.settings import Settings
-from pintpot.step import PAGE_TOKENS
 
 
 @dataclass(frozen=True)

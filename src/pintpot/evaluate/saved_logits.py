@@ -29,10 +29,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.chat import Tokenizer
+from pintpot.core.cache_dir import cache_dir, writing_to
 from pintpot.errors import SettingsError
 from pintpot.evaluate.chunks import Chunks, usual_given
 from pintpot.evaluate.scorer import LogProbs, log_softmax
-from pintpot.formats.cache import cache_dir, writing_to
 from pintpot.formats.output_file import writing
 
 MAGIC, LLAMA_MAGIC = b"PINTLOGS", b"_logits_"

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.step import Backend, Span, pages_for
 from pintpot.errors import ModelError
-from pintpot.step import Backend, Span, pages_for
 
 Tokens = NDArray[np.int32]
 LogProbs = NDArray[np.float32]
@@ -17,7 +17,7 @@ BLOCK_NUMBERS = 2**19  # in the rows that are worked on together, so that they s
 SLOTS = 2  # one for a shared start, and one for whatever follows it
 
 
-class Block(NamedTuple):
+class ScoredRows(NamedTuple):
     """What the model expected, and what came. Valid until the next block is asked for."""
 
     log_probs: LogProbs  # [rows, vocabulary]
@@ -32,11 +32,11 @@ class Scorer:
         self._backend = backend
         self.vocab_size = backend.vocab_size
 
-    def score(self, tokens: Tokens, given: int) -> Iterator[Block]:
+    def score(self, tokens: Tokens, given: int) -> Iterator[ScoredRows]:
         """Predictions of each token after the first `given`."""
         return self._read(tokens, 0, given, len(tokens) - 1, slot=0)
 
-    def score_endings(self, texts: Sequence[Tokens], given: int) -> Iterator[Iterator[Block]]:
+    def score_endings(self, texts: Sequence[Tokens], given: int) -> Iterator[Iterator[ScoredRows]]:
         """The same for each of several texts, whose first `given` tokens are read only once."""
         shared = given - 1
         for _ in self._read(texts[0], 0, given, shared, slot=0):
@@ -48,7 +48,7 @@ class Scorer:
 
     def _read(
         self, tokens: Tokens, start: int, given: int, stop: int, slot: int
-    ) -> Iterator[Block]:
+    ) -> Iterator[ScoredRows]:
         capacity = self._backend.capacity
         while start < stop:
             first_output = max(start, given - 1)
@@ -60,7 +60,7 @@ class Scorer:
             actual = tokens[first_output + 1 : end + 1]
             rows = max(1, BLOCK_NUMBERS // self.vocab_size)
             for row in range(0, outputs, rows):
-                yield Block(log_softmax(logits[row : row + rows]), actual[row : row + rows])
+                yield ScoredRows(log_softmax(logits[row : row + rows]), actual[row : row + rows])
             start = end
 
 

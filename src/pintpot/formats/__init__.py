@@ -1,6 +1,7 @@
 """GGUF and safetensors in, one named set of tensors out."""
 
-from pintpot.formats.checkpoint import Checkpoint, Tensor, Vocabulary
+from pintpot.core.tensor import Tensor
+from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.quants import dequantize
 
 __all__ = ["Checkpoint", "Tensor", "Vocabulary", "dequantize"]

@@ -9,9 +9,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.formats.checkpoint import Scales, Tensor
+from pintpot.core.tensor import Scales, Tensor
 from pintpot.formats.files import damaged
-from pintpot.formats.sources import Source
+from pintpot.formats.stored_tensor import StoredTensor
 
 
 def split_gate_up(path: Path, fused: Tensor) -> list[Tensor]:
@@ -25,7 +25,7 @@ def split_gate_up(path: Path, fused: Tensor) -> list[Tensor]:
     ]
 
 
-def stack_experts(path: Path, name: str, experts: Mapping[int, Source]) -> Tensor:
+def stack_experts(path: Path, name: str, experts: Mapping[int, StoredTensor]) -> Tensor:
     """One stack from a matrix for each expert. It is a copy: files sort expert 10 before 2."""
     layouts = {
         (each.type, each.shape, each.scales and (each.scales.rows, each.scales.columns))
@@ -42,4 +42,4 @@ def stack_experts(path: Path, name: str, experts: Mapping[int, Source]) -> Tenso
 
     values = [each.scales.values for each in sources if each.scales]
     scales = Scales(np.stack(values), *block) if block else None
-    return Source(name, kind, (len(sources), *shape), write, scales).tensor()
+    return StoredTensor(name, kind, (len(sources), *shape), write, scales).tensor()

@@ -12,9 +12,9 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.deferred import OnlyCopy
+from pintpot.core.tensor import Tensor
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
-from pintpot.formats.checkpoint import Tensor
-from pintpot.formats.deferred import OnlyCopy
 from pintpot.formats.mapped_file import FileMapping, MappedFile
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES, dequantize
 

@@ -1,10 +1,12 @@
 """The tensor types that pintpot reads, and the names of those it does not."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.tensor import Tensor
 from pintpot.formats import turboquant
 
 
@@ -141,3 +143,16 @@ def dequantize(data: NDArray[np.uint8], type: str) -> NDArray[np.float32]:
     rows = data.reshape(-1, int(np.gcd(blocks, 256)) * kind.block_bytes)
     weights = gguf.dequantize(rows, gguf.GGMLQuantizationType(kind.ggml_id))
     return np.asarray(weights, np.float32).reshape(shape)
+
+
+def to_floats(tensor: Tensor, *index: Any) -> NDArray[np.float32]:
+    """The weights, scales applied. `index` picks from the leading axes: an expert, rows."""
+    weights = dequantize(tensor.data[index], tensor.type)
+    if tensor.scales:
+        stack, rows = index[: len(tensor.shape) - 2], index[len(tensor.shape) - 2 :]
+        down = np.arange(tensor.shape[-2])[rows] // tensor.scales.rows
+        factors = tensor.scales.values[stack].take(down, axis=-2)
+        if factors.shape[-1] > 1:
+            factors = factors.repeat(tensor.scales.columns, axis=-1)[..., : tensor.shape[-1]]
+        weights *= factors
+    return weights

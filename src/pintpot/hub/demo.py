@@ -10,10 +10,10 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.cache_dir import cache_dir, require_space, writing_to
 from pintpot.formats import Checkpoint, dequantize
-from pintpot.formats.cache import cache_dir, require_space, writing_to
-from pintpot.formats.gguf_metadata import model_metadata
-from pintpot.formats.gguf_writer import Entry, GgufLayout
+from pintpot.formats.gguf.metadata import model_metadata
+from pintpot.formats.gguf.writer import Entry, GgufLayout
 from pintpot.hub.repository import fetch_model
 from pintpot.models import gguf_order, open_checkpoint
 

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from pathlib import PurePath
 
 from pintpot.errors import ModelError
-from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.gguf.reader import SHARD_NAME
 
 DEFAULT_QUANT = "Q4_K_M"  # as llama.cpp's -hf
 
@@ -65,7 +65,7 @@ def list_quants(names: Collection[str]) -> dict[str, list[str]]:
 
 
 def is_companion(name: str) -> bool:
-    """Whether a file is named as one that goes with a model: a tower, a draft or an imatrix."""
+    """Whether a file is named as one that goes with a model: an encoder, a draft or an imatrix."""
     return bool(_COMPANION.search(name) or _DRAFT.search(name))
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.hub.files import is_companion, is_mtp_file
 from pintpot.models import open_headers
 

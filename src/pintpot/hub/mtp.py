@@ -9,7 +9,7 @@ from pathlib import Path, PurePath
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_file import SHARD_NAME
+from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.hub.files import is_mtp_file, name_words, quant_bits
 from pintpot.hub.locate import repository_of
 from pintpot.hub.preview import hollow_gguf

@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
+from pintpot.core.deferred import OnlyCopy
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.deferred import OnlyCopy
-from pintpot.formats.gguf_header import MAX_HEADER_BYTES, Header, ShortHeaderError, parse_header
-from pintpot.formats.hf_config import Config
+from pintpot.formats.gguf.header import MAX_HEADER_BYTES, GgufHeader, ShortHeaderError, parse_header
+from pintpot.formats.hf.config import Config
 from pintpot.hub.download import RemoteFile, TransferError, read_range
 from pintpot.hub.repository import Listing, find_or_list
 from pintpot.models import load_model, open_headers
@@ -107,7 +107,7 @@ def write_hollow(url: str, file: RemoteFile, path: Path) -> None:
         out.truncate(file.size)
 
 
-def _gguf_start(url: str, file: RemoteFile, path: Path) -> tuple[bytes, Header]:
+def _gguf_start(url: str, file: RemoteFile, path: Path) -> tuple[bytes, GgufHeader]:
     data = b""
     for size in _GGUF_READS:
         end = min(size, file.size)

@@ -15,9 +15,9 @@ from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path, PurePosixPath
 
+from pintpot.core.cache_dir import cache_dir, require_space, writing_to
 from pintpot.errors import ModelError
-from pintpot.formats.cache import cache_dir, require_space, writing_to
-from pintpot.formats.hf_config import Config
+from pintpot.formats.hf.config import Config
 from pintpot.hub.download import RemoteFile, TransferError, bytes_held, download
 from pintpot.hub.files import choose_files
 from pintpot.hub.refusals import explain

@@ -1,4 +1,4 @@
-"""Each family's forward pass, written once over `pintpot.ops`, and how its files are read."""
+"""Each family's forward pass, written once over `pintpot.core.ops`, and how its files are read."""
 
 from pintpot.models.attaching import attach_mtp_file, is_mtp_alone
 from pintpot.models.families import family_of

@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
-from pintpot.formats import ollama_mtp
-from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.gguf import ollama_mtp
 from pintpot.models.families import family_of
 from pintpot.models.weights import Weights
 

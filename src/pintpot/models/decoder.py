@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from pintpot.formats.checkpoint import Tensor
+from pintpot.core.ops import Attention, DeltaNet, Ops, Rows
+from pintpot.core.tensor import Tensor
 from pintpot.models.layers import Layer
 from pintpot.models.mtp import Mtp
 from pintpot.models.rope import load_context_length
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, DeltaNet, Ops, Rows
 
 
 class Decoder:

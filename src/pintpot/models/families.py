@@ -2,7 +2,7 @@
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.hf_config import Config
+from pintpot.formats.hf.config import Config
 from pintpot.models.family import Family
 from pintpot.models.granite_moe import GRANITE_MOE
 from pintpot.models.llama import LLAMA

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.hf_layout import HfLayout
+from pintpot.formats.hf.layout import HfLayout
 from pintpot.models.decoder import Decoder
 from pintpot.models.weights import Weights
 

@@ -11,14 +11,14 @@ same result on that, once its epsilon is divided by residual_scale squared.
 from dataclasses import replace
 from typing import Any
 
-from pintpot.formats.hf_config import Config
-from pintpot.formats.hf_layout import HfLayout
+from pintpot.core.ops import Norm
+from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
 from pintpot.models.family import Family
 from pintpot.models.layers import ExpertsBlock, Layer, load_experts
 from pintpot.models.weights import Weights
-from pintpot.ops import Norm
 
 
 def _load(weights: Weights) -> Decoder:

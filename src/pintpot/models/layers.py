@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from pintpot.formats.checkpoint import Tensor
+from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Norm, Ops, Rows
+from pintpot.core.tensor import Tensor
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Norm, Ops, Rows
 
 
 class Block(Protocol):

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from pintpot.core.ops import Attention, Rope
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.hf_config import Config
-from pintpot.formats.hf_layout import HfLayout
+from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.layout import HfLayout
 from pintpot.models.decoder import Decoder
 from pintpot.models.family import Family, Order
 from pintpot.models.layers import (
@@ -21,7 +22,6 @@ from pintpot.models.layers import (
 )
 from pintpot.models.rope import load_rotation
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, Rope
 
 
 def _load(weights: Weights) -> Decoder:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from numbers import Integral
 from pathlib import Path
 
-from pintpot.formats.checkpoint import Checkpoint, fill
-from pintpot.formats.gguf_file import open_gguf
-from pintpot.formats.hf_folder import open_folder, read_config
+from pintpot.core.ops import Model
+from pintpot.core.tensor import fill
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.gguf.reader import open_gguf
+from pintpot.formats.hf.reader import open_folder, read_config
 from pintpot.models.attaching import attach_ollama_mtp, has_mtp_tensors
 from pintpot.models.families import family_of, family_of_config, find_family
 from pintpot.models.family import Order
 from pintpot.models.merged import split_merged
 from pintpot.models.weights import Weights
-from pintpot.ops import Model
 
 
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:

@@ -3,7 +3,8 @@
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
-from pintpot.formats.checkpoint import Checkpoint, Tensor
+from pintpot.core.tensor import Tensor
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.models.layers import load_head_size, load_kv_heads
 from pintpot.models.weights import Weights
 

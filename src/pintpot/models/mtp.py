@@ -6,10 +6,10 @@ only on the tokens up to its end, and index 0, which has no state before it, is 
 
 from dataclasses import dataclass, replace
 
-from pintpot.formats.checkpoint import Tensor
+from pintpot.core.ops import Attention, Fusion, Norm, Ops, Rows
+from pintpot.core.tensor import Tensor
 from pintpot.models.layers import AttentionBlock, Layer
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, Fusion, Norm, Ops, Rows
 
 SPECIAL_ROWS = 320
 """The special tokens are among this many at the end of the vocabulary."""

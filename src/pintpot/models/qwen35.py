@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from pintpot.core.ops import Attention, DeltaNet, Floats, Ops, Rope, Rows, SharedExpert
+from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Checkpoint, Tensor
-from pintpot.formats.hf_config import Config
-from pintpot.formats.hf_layout import HfLayout
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
 from pintpot.models.family import Family, Indices, Order
@@ -29,7 +31,6 @@ from pintpot.models.layers import (
 from pintpot.models.mtp import load_mtp
 from pintpot.models.rope import load_rotation
 from pintpot.models.weights import Weights
-from pintpot.ops import Attention, DeltaNet, Floats, Ops, Rope, Rows, SharedExpert
 
 
 @dataclass(frozen=True)
@@ -268,7 +269,7 @@ QWEN35 = Family(
     sampling_by_mode={
         "thinking": {"presence_penalty": 1.5},
         "answering": {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 1.5},
-        # The card's settings for code, which must repeat its own names and brackets.
+        # The GPU's settings for code, which must repeat its own names and brackets.
         "thinking_with_tools": {"temperature": 0.6},
         "answering_with_tools": {"temperature": 0.7, "top_p": 0.8},
     },

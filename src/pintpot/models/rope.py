@@ -5,8 +5,8 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.ops import Floats
 from pintpot.models.weights import Weights
-from pintpot.ops import Floats
 
 
 def load_rotation(weights: Weights, head_size: int) -> tuple[Floats, float]:

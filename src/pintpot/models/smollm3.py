@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from pintpot.formats.hf_config import Config
-from pintpot.formats.hf_layout import HfLayout
+from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
 from pintpot.models.family import Family

@@ -6,9 +6,11 @@ from numbers import Integral, Real
 
 import numpy as np
 
+from pintpot.core.ops import Floats, Norm
+from pintpot.core.tensor import Tensor
 from pintpot.errors import IF_DAMAGED, ModelError
-from pintpot.formats.checkpoint import Checkpoint, Tensor
-from pintpot.ops import Floats, Norm
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.quants import to_floats
 
 LARGEST_SIZE = 1 << 24
 """No count or width of a real model comes near this."""
@@ -95,7 +97,7 @@ class Weights:
     def floats(self, name: str, *shape: int) -> Floats:
         tensor = self.tensor(name, *shape)
         with np.errstate(all="ignore"):
-            values = tensor.floats()
+            values = to_floats(tensor)
         if not math.isfinite(np.abs(values).max()):
             raise self.damaged(f"{name} holds NaN or infinity", IF_DAMAGED)
         return values

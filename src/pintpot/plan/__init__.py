@@ -7,11 +7,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pintpot.plan.hardware import Hardware, probe
+    from pintpot.options.validation import validate
+    from pintpot.plan.hardware.host import Hardware, probe
     from pintpot.plan.planner import make_plan
     from pintpot.plan.result import Plan
     from pintpot.plan.sources import plan_for
-    from pintpot.plan.validation import validate
 
 __all__ = ["Hardware", "Plan", "make_plan", "plan_for", "probe", "validate"]
 

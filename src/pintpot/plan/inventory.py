@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pintpot.formats.checkpoint import Checkpoint, Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
+from pintpot.core.tensor import Tensor
+from pintpot.formats.checkpoint import Checkpoint
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:
@@ -18,7 +19,7 @@ def weights_in(tensors: Iterable[Tensor]) -> int:
 
 
 @dataclass
-class Part:
+class ModelPart:
     """The matrices of one layer, or of the embedding or the head."""
 
     dense: list[Tensor] = field(default_factory=list)
@@ -37,12 +38,14 @@ class Part:
 @dataclass(frozen=True)
 class Inventory:
     context_length: int
-    embedding: Part
-    layers: Sequence[Part]
-    head: Part
+    embedding: ModelPart
+    layers: Sequence[ModelPart]
+    head: ModelPart
     vocabulary: int = 0  # the tokenizer's entries
     calls_tools: bool = False
-    draft: Part = field(default_factory=Part)  # the MTP layer, which goes where the last one does
+    draft: ModelPart = field(
+        default_factory=ModelPart
+    )  # the MTP layer, which goes where the last one does
     mappable: bool = True  # whether its weights could be read from disk again
     path: Path | None = None
 
@@ -55,25 +58,29 @@ class Inventory:
         mixers = (layer.mixer for layer in self.layers)
         return {mixer.head_size for mixer in mixers if isinstance(mixer, Attention)}
 
-    def in_ram(self, first_on_card: int, cpu_moe: int) -> list[Tensor]:
+    def in_ram(self, first_on_gpu: int, cpu_moe: int) -> list[Tensor]:
         """The matrices that a placement leaves in RAM."""
         tensors = [*self.embedding.dense]
         for index, layer in (*enumerate(self.layers), (len(self.layers) - 1, self.draft)):
-            tensors += layer.dense if index < first_on_card else []
-            tensors += layer.routed if index < max(first_on_card, cpu_moe) else []
-        tensors += self.head.dense if first_on_card == len(self.layers) else []
+            tensors += layer.dense if index < first_on_gpu else []
+            tensors += layer.routed if index < max(first_on_gpu, cpu_moe) else []
+        tensors += self.head.dense if first_on_gpu == len(self.layers) else []
         return list(dict.fromkeys(tensors))  # a head may be the embedding
 
 
 def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
-    embedding, head, layers = Part(), Part(), [Part(mixer=mixer) for mixer in model.mixers]
+    embedding, head, layers = (
+        ModelPart(),
+        ModelPart(),
+        [ModelPart(mixer=mixer) for mixer in model.mixers],
+    )
     model.begin(_Tally(embedding))
     for index, layer in enumerate(layers):
         model.advance(_Tally(layer), None, index)
     model.finish(_Tally(head), None)
-    draft = Part()
+    draft = ModelPart()
     if model.mtp:
-        draft = Part([model.mtp.head], mixer=model.mtp.attention)
+        draft = ModelPart([model.mtp.head], mixer=model.mtp.attention)
         model.mtp.advance(_Tally(draft), None)
         # The last layer runs the start of it, and it may borrow the embedding and the head.
         layers[-1].dense = [each for each in layers[-1].dense if each not in draft.dense]
@@ -97,7 +104,7 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
 class _Tally:
     """Implements `ops.Ops` by noting each matrix that the forward pass hands it."""
 
-    part: Part
+    part: ModelPart
 
     def embed(self, table: Tensor, scale: float = 1) -> None:
         self.part.dense.append(table)

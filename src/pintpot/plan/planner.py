@@ -2,24 +2,27 @@
 
 from dataclasses import replace
 
+from pintpot.core.step import Footprint
+from pintpot.core.units import MIB
 from pintpot.errors import ModelError, SettingsError
-from pintpot.plan import advice, extras, kv_pairs, wsl
-from pintpot.plan.choosing import Choice, choose
-from pintpot.plan.costs import Costs, Parts, Subject
-from pintpot.plan.fitting import Fitter
-from pintpot.plan.hardware import Hardware, probe
-from pintpot.plan.layout import Layout
-from pintpot.plan.machine import Machine, find_machine
-from pintpot.plan.options import Options
-from pintpot.plan.rates import ZEN3_MULTIPLY_RATE, Rates
-from pintpot.plan.reasons import explain, warn
-from pintpot.plan.result import Memory, Plan
-from pintpot.plan.speed import Predictor
-from pintpot.plan.spending import choose_cache_ram
-from pintpot.plan.units import MIB
-from pintpot.plan.validation import validate
+from pintpot.options.validation import validate
+from pintpot.plan import extras
+from pintpot.plan.explain import advice
+from pintpot.plan.explain.reasons import explain, warn
+from pintpot.plan.hardware import wsl
+from pintpot.plan.hardware.host import Hardware, probe
+from pintpot.plan.hardware.machine import Machine, find_machine
+from pintpot.plan.hardware.rates import ZEN3_MULTIPLY_RATE, Rates
+from pintpot.plan.result import MemoryUse, Plan
+from pintpot.plan.search import kv_pairs
+from pintpot.plan.search.candidates import Candidates
+from pintpot.plan.search.choosing import TimedLayout, choose
+from pintpot.plan.search.costs import MemoryCosts, ModelProfile, Parts
+from pintpot.plan.search.fitting import Fitter
+from pintpot.plan.search.layout import Layout
+from pintpot.plan.search.spare_memory import choose_cache_ram
+from pintpot.plan.search.speed import Predictor
 from pintpot.settings import Settings
-from pintpot.step import Footprint
 
 
 def this_machine(
@@ -31,7 +34,7 @@ def this_machine(
 
 def make_plan(
     settings: Settings,
-    subject: Subject,
+    subject: ModelProfile,
     machine: Machine,
     bandwidth: float | None = None,
     multiply_rate: float = ZEN3_MULTIPLY_RATE,
@@ -41,7 +44,7 @@ def make_plan(
     return extras.choose(settings, subject, lambda each: _plan(settings, each, machine, rates))
 
 
-def _plan(settings: Settings, subject: Subject, machine: Machine, rates: Rates) -> Plan:
+def _plan(settings: Settings, subject: ModelProfile, machine: Machine, rates: Rates) -> Plan:
     machine, costs = _costs(settings, subject, machine)
     threads = settings.threads or machine.cores
     (tightest, layout, repacking, *_), priced = _settle(settings, costs, machine, threads)
@@ -75,7 +78,7 @@ def _plan(settings: Settings, subject: Subject, machine: Machine, rates: Rates) 
         settings=chosen,
         layout=layout,
         route=layout.route(costs.depth),
-        placement=layout.placement(machine.cards),
+        placement=layout.placement(machine.gpus),
         threads=threads,
         cache_ram=tier.limit,
         cache_growth=max(0, tier.limit * MIB - ram["prefix_cache"]),
@@ -90,27 +93,29 @@ def _plan(settings: Settings, subject: Subject, machine: Machine, rates: Rates) 
         cpu_moe_without_cache=tightest.cpu_moe,
         repacked=repacked,
         has_mtp=subject.inventory.draft.mixer is not None,
-        has_tower=subject.tower is not None,
+        has_vision=subject.encoder is not None,
     )
 
 
-def _costs(settings: Settings, subject: Subject, machine: Machine) -> tuple[Machine, Costs]:
-    """The machine loses its cards if their kernels cannot run the model."""
-    costs = Costs(subject, machine.cards)
+def _costs(
+    settings: Settings, subject: ModelProfile, machine: Machine
+) -> tuple[Machine, MemoryCosts]:
+    """The machine loses its GPUs if their kernels cannot run the model."""
+    costs = MemoryCosts(subject, machine.gpus)
     try:
-        costs.units(kv_pairs.EXACT, bool(machine.cards))
+        costs.units(kv_pairs.EXACT, bool(machine.gpus))
     except ModelError as error:
-        if settings.device != "auto" or not machine.cards:
+        if settings.device != "auto" or not machine.gpus:
             raise
-        return machine.without_cards(str(error), warn=True), Costs(subject, ())
+        return machine.without_gpus(str(error), warn=True), MemoryCosts(subject, ())
     return machine, costs
 
 
 def _settle(
-    settings: Settings, costs: Costs, machine: Machine, threads: int
-) -> tuple[Choice, list[Parts]]:
+    settings: Settings, costs: MemoryCosts, machine: Machine, threads: int
+) -> tuple[TimedLayout, list[Parts]]:
     """The best layout, and its exact price."""
-    budgets = [machine.ram, *(card.free_bytes for card in machine.cards)]
+    budgets = [machine.ram, *(gpu.free_bytes for gpu in machine.gpus)]
     withheld = [0] * len(budgets)
     while True:
         left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
@@ -127,9 +132,9 @@ def _settle(
 
 
 def _search(
-    settings: Settings, costs: Costs, machine: Machine, budgets: list[int]
+    settings: Settings, costs: MemoryCosts, machine: Machine, budgets: list[int]
 ) -> tuple[Fitter, list[Layout]]:
-    options = Options(settings, costs.subject, machine)
+    options = Candidates(settings, costs.subject, machine)
     for paging, stages in options.attempts():
         fitter = Fitter(settings, costs, budgets, paging)
         if layouts := list(fitter.rivals(stages)):
@@ -138,7 +143,7 @@ def _search(
 
 
 def _wants_ram(
-    settings: Settings, costs: Costs, machine: Machine, threads: int, layout: Layout
+    settings: Settings, costs: MemoryCosts, machine: Machine, threads: int, layout: Layout
 ) -> bool:
     """Whether twice the RAM would give more context, or spare the cache from going below 8 bits."""
     roomy = _settle(settings, costs, replace(machine, ram=2 * machine.ram), threads)[0].layout
@@ -152,24 +157,24 @@ def _used(priced: list[Parts], machine: Machine, transit: int, paging: bool) -> 
     return [ram - (priced[0]["weights"] if paging else 0), *vram]
 
 
-def _memories(priced: list[Parts], machine: Machine) -> tuple[Memory, ...]:
+def _memories(priced: list[Parts], machine: Machine) -> tuple[MemoryUse, ...]:
     def shown(parts: Parts) -> Parts:
         always = dict.fromkeys(("weights", "kv", "state", "scratch"), 0)
         return always | {name: size for name, size in parts.items() if size}
 
     ram, *vram = map(shown, priced)
-    if machine.unified:  # one pool: RAM's figures take in the card's
+    if machine.unified:  # one pool: RAM's figures take in the GPU's
         for parts in vram:
             ram |= {name: ram.get(name, 0) + size for name, size in parts.items()}
-    memories = [Memory("RAM (unified)" if machine.unified else "RAM", "ram", machine.ram, ram)]
-    for card, parts in zip(machine.cards, vram, strict=True):
-        available = min(card.free_bytes, machine.ram) if card.unified else card.free_bytes
-        memories.append(Memory(f"GPU {card.index} ({card.name})", "vram", available, parts))
+    memories = [MemoryUse("RAM (unified)" if machine.unified else "RAM", "ram", machine.ram, ram)]
+    for gpu, parts in zip(machine.gpus, vram, strict=True):
+        available = min(gpu.free_bytes, machine.ram) if gpu.unified else gpu.free_bytes
+        memories.append(MemoryUse(f"GPU {gpu.index} ({gpu.name})", "vram", available, parts))
     return tuple(memories)
 
 
 def _resolve(
-    given: Settings, layout: Layout, costs: Costs, threads: int, cache_ram: int
+    given: Settings, layout: Layout, costs: MemoryCosts, threads: int, cache_ram: int
 ) -> Settings:
     chosen = replace(
         given,
@@ -199,5 +204,5 @@ def _resolve(
         tensor_split=(given.tensor_split or layout.runs) if several else None,
         expert_cache=given.expert_cache or sum(layout.expert_caches) // MIB,
         no_mmproj_offload=given.no_mmproj_offload
-        or bool(costs.subject.tower and not layout.tower_on_card),
+        or bool(costs.subject.encoder and not layout.encoder_on_gpu),
     )

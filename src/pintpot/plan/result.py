@@ -4,17 +4,17 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
-from pintpot.placement import Placement
-from pintpot.plan.layout import Layout, Route
-from pintpot.plan.speed import Predictor, Speed
-from pintpot.plan.units import amount, counted, duration
+from pintpot.core.placement import Placement
+from pintpot.core.step import Capacity, Footprint
+from pintpot.core.units import amount, counted, duration
+from pintpot.plan.search.layout import Layout, Route
+from pintpot.plan.search.speed import Predictor, Speed
 from pintpot.settings import Settings
-from pintpot.step import Capacity, Footprint
 
 
 @dataclass(frozen=True)
-class Memory:
-    """RAM or one card, with the context full."""
+class MemoryUse:
+    """RAM or one GPU, with the context full."""
 
     name: str
     kind: str  # ram or vram
@@ -43,7 +43,7 @@ class Plan:
     cache_ram: int  # MiB, at most, for the prefix cache's tier in RAM
     cache_growth: int  # bytes of that beyond RAM's peak, which other conversations fill
     footprint: Footprint  # over all memories
-    memories: tuple[Memory, ...]  # RAM, then each card
+    memories: tuple[MemoryUse, ...]  # RAM, then each GPU
     reasons: tuple[Reason, ...]
     predictor: Predictor | None = field(compare=False, repr=False)
     warnings: tuple[str, ...]
@@ -52,7 +52,7 @@ class Plan:
     cpu_moe_without_cache: int  # the least --n-cpu-moe that fits
     repacked: bool = False
     has_mtp: bool = False  # whether the model is to be loaded with its MTP layer
-    has_tower: bool = False
+    has_vision: bool = False
 
     @cached_property
     def speed(self) -> Speed | None:
@@ -76,7 +76,7 @@ class Plan:
 
     def summary(self) -> dict[str, Any]:
         """What `pintpot plan --json` prints."""
-        ram, *cards = self.memories
+        ram, *gpus = self.memories
         return {
             "settings": {
                 key: list(value) if isinstance(value, tuple) else value
@@ -84,7 +84,7 @@ class Plan:
             },
             "memory": {
                 "ram": ram.peak,
-                "vram": [card.peak for card in cards],
+                "vram": [gpu.peak for gpu in gpus],
                 "paged_out": self.paged_out,
                 "cache_growth": self.cache_growth,
                 "devices": [asdict(memory) | {"peak": memory.peak} for memory in self.memories],

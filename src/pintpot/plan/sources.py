@@ -3,22 +3,23 @@
 from dataclasses import replace
 
 from pintpot import backends
+from pintpot.core.ops import Model
+from pintpot.core.placement import Placement, Usage
+from pintpot.core.step import Capacity
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.hub import read_headers, with_mtp
 from pintpot.hub.locate import hub_name
 from pintpot.models import has_mtp, load_model
-from pintpot.ops import Model
-from pintpot.placement import Placement, Usage
-from pintpot.plan import rates, stretching, tower
-from pintpot.plan.costs import Subject
+from pintpot.plan import vision_memory, yarn
+from pintpot.plan.hardware import rates
+from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.inventory import take_inventory
-from pintpot.plan.machine import Machine
 from pintpot.plan.planner import make_plan, this_machine
 from pintpot.plan.result import Plan
+from pintpot.plan.search.costs import ModelProfile
 from pintpot.settings import Settings
-from pintpot.step import Capacity
-from pintpot.vision import Finding
+from pintpot.vision import FoundEncoder
 
 
 def plan_for(settings: Settings) -> Plan:
@@ -34,7 +35,7 @@ def plan_to_run(
     model: Model,
     machine: Machine,
     outputs: int = 0,
-    found: Finding | None = None,
+    found: FoundEncoder | None = None,
 ) -> Plan:
     """As `plan_model`, but a -c past the model's own length yields to that if it does not fit.
 
@@ -61,22 +62,22 @@ def plan_model(
     model: Model,
     machine: Machine,
     outputs: int = 0,
-    found: Finding | None = None,
+    found: FoundEncoder | None = None,
 ) -> Plan:
     """`outputs` is the rows of logits that a step needs, if more than decoding does. Unless the
-    vision tower has been `found`, it is looked for with no download."""
+    vision encoder has been `found`, it is looked for with no download."""
     threads = given.threads or machine.cores
-    settings, stretched, longer, longest, notices = stretching.stretch(given, checkpoint, model)
+    settings, stretched, longer, longest, notices = yarn.stretch(given, checkpoint, model)
     if found is None:
-        room = tower.foresee(settings, checkpoint, model.hidden_size, threads)
+        room = vision_memory.foresee(settings, checkpoint, model.hidden_size, threads)
     else:
-        room = tower.reserve(settings, found, model.hidden_size, threads)
+        room = vision_memory.reserve(settings, found, model.hidden_size, threads)
     subject = describe(settings, stretched, longer, threads, longest)
-    subject = subject._replace(tower=room.peak, outputs=outputs)
+    subject = subject._replace(encoder=room.peak, outputs=outputs)
     measured = rates.measured(min(threads, machine.cores), model.decode_bytes)
     machine = replace(machine, warnings=(*machine.warnings, *room.warnings))
     plan = make_plan(settings, subject, machine, *measured)
-    if plan.has_tower and not settings.mmproj:
+    if plan.has_vision and not settings.mmproj:
         plan = replace(plan, settings=replace(plan.settings, mmproj=room.file))
     if plan.has_mtp and (file := checkpoint.mtp_file) and not hub_name(given.model):
         plan = replace(plan, settings=replace(plan.settings, spec_draft_model=str(file)))
@@ -85,16 +86,18 @@ def plan_model(
 
 def describe(
     settings: Settings, checkpoint: Checkpoint, model: Model, threads: int, longest: int = 0
-) -> Subject:
+) -> ModelProfile:
     """`model` has no MTP layer. `longest` limits its context."""
     device = "reference" if settings.device == "reference" else "cpu"
 
-    def subject_of(model: Model) -> Subject:
+    def subject_of(model: Model) -> ModelProfile:
         def measure(capacity: Capacity, placement: Placement | None) -> tuple[Usage, ...]:
             return backends.usage(model, capacity, device, threads, placement)
 
         inventory = take_inventory(checkpoint, model)
-        return Subject(replace(inventory, context_length=longest or model.context_length), measure)
+        return ModelProfile(
+            replace(inventory, context_length=longest or model.context_length), measure
+        )
 
     plain = subject_of(model)
     problem = checkpoint.mtp_problem

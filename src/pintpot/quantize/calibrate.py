@@ -17,15 +17,17 @@ from numpy.typing import NDArray
 
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.weights import observed
-from pintpot.chat.tokenizer import Tokenizer
+from pintpot.chat.tokenizer.tokenizer import Tokenizer
+from pintpot.core.ops import Floats, Model, Norm
+from pintpot.core.step import EMBEDDED, Capacity, Span, pages_for
+from pintpot.core.tensor import Tensor, filled
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
-from pintpot.formats.checkpoint import Checkpoint, Tensor, filled
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release
+from pintpot.formats.quants import to_floats
 from pintpot.models import gguf_order, load_model
-from pintpot.ops import Floats, Model, Norm
 from pintpot.plan import probe
 from pintpot.quantize.importance import CHUNK_TOKENS, Activity, Importance
-from pintpot.step import EMBEDDED, Capacity, Span, pages_for
 
 DEFAULT_CHUNKS = 128
 LEAST_TOKENS = 32
@@ -122,7 +124,7 @@ class _Embedding:
         self._tokens = tokens
 
     def embed(self, table: Tensor, scale: float = 1) -> Floats:
-        return table.floats(self._tokens) * np.float32(scale)
+        return to_floats(table, self._tokens) * np.float32(scale)
 
 
 class _Layer(RunningProgram):

@@ -9,12 +9,13 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.tensor import filled
 from pintpot.errors import IF_DAMAGED, ModelError
-from pintpot.formats.checkpoint import Checkpoint, filled
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release
-from pintpot.formats.gguf_metadata import model_metadata
-from pintpot.formats.gguf_writer import Entry, GgufLayout
-from pintpot.formats.quants import FLOAT_TYPES
+from pintpot.formats.gguf.metadata import model_metadata
+from pintpot.formats.gguf.writer import Entry, GgufLayout
+from pintpot.formats.quants import FLOAT_TYPES, to_floats
 from pintpot.models import gguf_order
 from pintpot.quantize.encode import BadWeightError, encode
 from pintpot.quantize.importance import Importance
@@ -85,7 +86,7 @@ def _tasks(
             if as_stored and order.columns is None:
                 return np.array(tensor.data[index])
             with np.errstate(all="ignore"):
-                rows = tensor.floats(*index).reshape(-1, entry.shape[-1])
+                rows = to_floats(tensor, *index).reshape(-1, entry.shape[-1])
             moved = rows if order.columns is None else rows.take(order.columns, axis=1)
             return encode(moved, entry.type, cost)
         except BadWeightError:

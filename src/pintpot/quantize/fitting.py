@@ -7,9 +7,10 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from pintpot.core.deferred import Deferred
+from pintpot.core.tensor import Tensor
 from pintpot.errors import SettingsError
-from pintpot.formats.checkpoint import Checkpoint, Tensor
-from pintpot.formats.deferred import Deferred
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import stored_bytes
 from pintpot.models import has_mtp, load_model
 from pintpot.plan.planner import this_machine
@@ -27,7 +28,7 @@ _OTHER_TYPES = {"Q3_K": ("Q4_K", "Q5_K"), "IQ4_XS": ("Q5_K", "Q6_K"), "Q5_K": ("
 _KV_CODEC = "q8_0"
 
 
-class Choice(NamedTuple):
+class BestFit(NamedTuple):
     recipe: Recipe
     plan: Plan
     why: str
@@ -52,7 +53,7 @@ def _recipe(other: str, middle: str, ends: str, count: int, depth: int) -> Recip
     return Recipe(f"{middle} to {ends}" if count else middle, other, rules)
 
 
-def best_fit(settings: Settings, checkpoint: Checkpoint) -> Choice:
+def best_fit(settings: Settings, checkpoint: Checkpoint) -> BestFit:
     """Raises SettingsError, in the planner's words, if even the smallest mix does not fit."""
     machine = this_machine(settings, imagined=True)
     settings = replace(
@@ -71,22 +72,22 @@ def best_fit(settings: Settings, checkpoint: Checkpoint) -> Choice:
         except SettingsError as refusal:
             return refusal
 
-    def largest(among: list[Recipe], good: Callable[[Plan], bool], why: str) -> Choice | None:
+    def largest(among: list[Recipe], good: Callable[[Plan], bool], why: str) -> BestFit | None:
         def too_large(recipe: Recipe) -> bool:
             found = plan(recipe)
             return not isinstance(found, Plan) or bool(found.paged_out) or not good(found)
 
         count = bisect_left(among, True, key=too_large)
         found = plan(among[count - 1]) if count else None
-        return Choice(among[count - 1], found, why) if isinstance(found, Plan) else None
+        return BestFit(among[count - 1], found, why) if isinstance(found, Plan) else None
 
-    if not machine.cards:
+    if not machine.gpus:
         choice = largest(recipes, lambda _: True, "the largest mix that fits in RAM")
     else:
         why, choice = "the largest mix that fits on the GPU", None
         if has_mtp(checkpoint):  # drafting is worth more than the bits that would displace it
-            choice = largest(recipes, lambda p: p.route == "cards" and p.has_mtp, f"{why} with MTP")
-        choice = choice or largest(recipes, lambda p: p.route == "cards", why)
+            choice = largest(recipes, lambda p: p.route == "gpus" and p.has_mtp, f"{why} with MTP")
+        choice = choice or largest(recipes, lambda p: p.route == "gpus", why)
         # Each token then reads weights from RAM, so more bits would cost speed.
         modest = recipes[: max(i for i, each in enumerate(recipes) if each.name == "IQ4_XS") + 1]
         why = "no mix fits on the GPU whole, so about four bits a weight at most"

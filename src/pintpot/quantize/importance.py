@@ -18,9 +18,9 @@ from numpy.typing import NDArray
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import load_file, view_tensor
-from pintpot.formats.gguf_header import parse_header
-from pintpot.formats.gguf_metadata import Metadata, pack
-from pintpot.formats.gguf_writer import Entry, GgufLayout
+from pintpot.formats.gguf.header import parse_header
+from pintpot.formats.gguf.metadata import Metadata, pack
+from pintpot.formats.gguf.writer import Entry, GgufLayout
 from pintpot.formats.quants import dequantize
 from pintpot.models.merged import PARTS
 

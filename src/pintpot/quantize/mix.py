@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_writer import Entry
+from pintpot.formats.gguf.writer import Entry
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.quantize.recipe import Recipe, Rule
 

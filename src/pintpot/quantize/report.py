@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from pintpot.core.units import amount, counted
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf_writer import Entry
+from pintpot.formats.gguf.writer import Entry
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES
-from pintpot.plan.units import amount, counted
 from pintpot.quantize.importance import Importance
 from pintpot.quantize.mix import Mix, role_of
 

@@ -1,6 +1,13 @@
 """Where the layers are put together: settings in, and a model that takes and gives text out."""
 
-from pintpot.runtime.events import Answer, Done, GenerationError, Job, Piece, TextRequest
+from pintpot.runtime.events import (
+    Answer,
+    Done,
+    GenerationError,
+    Piece,
+    PreparedRequest,
+    TextRequest,
+)
 from pintpot.runtime.loading import Loaded, load_backend
 from pintpot.runtime.runtime import SAMPLING_NAMES, Runtime, start
 
@@ -9,9 +16,9 @@ __all__ = [
     "Answer",
     "Done",
     "GenerationError",
-    "Job",
     "Loaded",
     "Piece",
+    "PreparedRequest",
     "Runtime",
     "TextRequest",
     "load_backend",

@@ -6,8 +6,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from pintpot.chat import ChatTemplate, Conversation, Tokenizer, renderer
-from pintpot.chat.template import check_switches
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer
+from pintpot.chat.template import renderer
+from pintpot.chat.template.template import check_switches
 from pintpot.errors import RequestError, SettingsError
 from pintpot.settings import Settings
 

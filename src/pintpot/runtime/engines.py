@@ -3,14 +3,14 @@
 from collections.abc import Iterable
 from typing import Any
 
+from pintpot.core.step import Backend
+from pintpot.core.units import MIB
 from pintpot.engine import Engine, Speculation
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.mapped_file import Watch
 from pintpot.plan import Plan
-from pintpot.plan.units import MIB
 from pintpot.runtime.saved_prompts import cache_folder
 from pintpot.settings import Settings
-from pintpot.step import Backend
 
 
 def start_engine(

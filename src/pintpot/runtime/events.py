@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pintpot.chat import CallPiece, Conversation, Reading, ToolCall, whole_calls
+from pintpot.chat import CallPiece, Conversation, ParserConfig, ToolCall, whole_calls
 from pintpot.chat.steering import Rules
 from pintpot.engine.request import Finish, Reason, Request, Token
 from pintpot.errors import PintpotError
@@ -28,12 +28,12 @@ class TextRequest:
 
 
 @dataclass(frozen=True)
-class Job:
+class PreparedRequest:
     """A request, tokenized and with every default filled in. It can be submitted many times."""
 
     request: Request
     stop: Sequence[str]
-    reading: Reading
+    reading: ParserConfig
     rules: Rules
     reasoning_format: str
 

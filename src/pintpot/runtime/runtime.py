@@ -11,13 +11,15 @@ from typing import Any
 import numpy as np
 
 from pintpot import vision
-from pintpot.chat import Conversation, Prompt, Reading, Tokenizer, renderer
+from pintpot.chat import Conversation, ParserConfig, Prompt, Tokenizer
 from pintpot.chat.demands import Demands
 from pintpot.chat.schemas import unwrapped
 from pintpot.chat.steering import Rules, Steering
-from pintpot.chat.tokenizer import check_progress
+from pintpot.chat.template import renderer
+from pintpot.chat.tokenizer.tokenizer import check_progress
+from pintpot.core.step import Backend
 from pintpot.engine import Handle, Stats
-from pintpot.engine.request import Picture, Request, Sampling
+from pintpot.engine.request import PromptImage, Request, Sampling
 from pintpot.errors import PintpotError, RequestError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.mapped_file import Watch
@@ -25,20 +27,19 @@ from pintpot.models import family_of
 from pintpot.models.family import Mode
 from pintpot.plan import Plan
 from pintpot.runtime.chat_settings import check_chat_settings, load_template, with_settings
+from pintpot.runtime.detokenizer import Detokenizer, Listener
 from pintpot.runtime.engines import start_engine
-from pintpot.runtime.events import Done, GenerationError, Job, Piece, TextRequest
-from pintpot.runtime.images import read_pictures, with_pictures
+from pintpot.runtime.events import Done, GenerationError, Piece, PreparedRequest, TextRequest
+from pintpot.runtime.images import read_images, with_images
 from pintpot.runtime.loading import load_backend
-from pintpot.runtime.media import Media
-from pintpot.runtime.transcriber import Listener, Transcriber
 from pintpot.settings import Settings
-from pintpot.step import Backend
+from pintpot.vision.media import Media
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
 
 
 class Runtime:
-    """One running model. Safe to share among threads. Closing it closes its back end and tower."""
+    """One running model. Safe to share among threads. Closing it closes its back ends."""
 
     def __init__(
         self,
@@ -47,7 +48,7 @@ class Runtime:
         plan: Plan,
         backend: Backend,
         sampling: Mapping[str, Any],
-        tower: vision.Tower | None = None,
+        encoder: vision.VisionEncoder | None = None,
         watch: Watch | None = None,
     ) -> None:
         self.settings = plan.settings
@@ -57,9 +58,9 @@ class Runtime:
         self.ctx_size = plan.ctx_size
         self._context = None if settings.context_shift else plan.ctx_size  # that prompts must fit
         self.tokenizer = Tokenizer(checkpoint.vocabulary, backend.vocab_size)
-        self.sees = tower is not None
+        self.sees = encoder is not None
         self.template = load_template(settings, checkpoint.chat_template, self.tokenizer, self.sees)
-        self._tower = tower
+        self._encoder = encoder
         self._media = Media(settings)
         self._demands = Demands(self.tokenizer, self.template.format)
         self._sampling = sampling
@@ -86,17 +87,17 @@ class Runtime:
                 )
         return found
 
-    def prepare(self, asked: TextRequest) -> Job:
+    def prepare(self, asked: TextRequest) -> PreparedRequest:
         """Render and tokenize, and read any images. That can take seconds."""
         mode: Mode
-        pictures: list[Picture] = []
+        images: list[PromptImage] = []
         if isinstance(asked.json_schema, Mapping):
             asked = replace(asked, json_schema=unwrapped(asked.json_schema))
         if isinstance(asked.prompt, Conversation):
             conversation = with_settings(asked.prompt, self.settings)
             prompt, read = self._read(conversation, self._context)
-            if self._tower and read:
-                prompt, pictures = with_pictures(prompt, read, self._tower)
+            if self._encoder and read:
+                prompt, images = with_images(prompt, read, self._encoder)
             tokens, boundaries = prompt.tokens, prompt.boundaries
             budget = conversation.reasoning_budget
             mode = _mode(prompt, budget, bool(conversation.tools))
@@ -106,7 +107,7 @@ class Runtime:
             rules = replace(rules, budget=budget, end_loops=not asked.ignore_eos)
         else:
             tokens, boundaries, mode = np.array(self._encode(asked.prompt), np.int32), [], "raw"
-            reading = Reading()
+            reading = ParserConfig()
             rules = Rules(answer=self._demands.for_text(asked.json_schema, asked.grammar))
         sampling = self.sampling(mode, asked.sampling)
         self.tokenizer.check(sampling.logit_bias)
@@ -118,24 +119,24 @@ class Runtime:
             tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
         )
         request = replace(
-            request, boundaries=boundaries, pictures=pictures, scores_prompt=asked.scores_prompt
+            request, boundaries=boundaries, images=images, scores_prompt=asked.scores_prompt
         )
         shown = asked.reasoning_format or self.settings.reasoning_format
-        return Job(request, asked.stop, reading, rules, shown)
+        return PreparedRequest(request, asked.stop, reading, rules, shown)
 
     def count_tokens(self, conversation: Conversation) -> int:
         """The length of its prompt, which may exceed the context."""
-        prompt, pictures = self._read(with_settings(conversation, self.settings))
-        return len(prompt.tokens) + sum(picture.tokens - 1 for picture in pictures)
+        prompt, images = self._read(with_settings(conversation, self.settings))
+        return len(prompt.tokens) + sum(image.tokens - 1 for image in images)
 
-    def submit(self, job: Job, listener: Listener) -> Handle:
+    def submit(self, job: PreparedRequest, listener: Listener) -> Handle:
         """Start, or raise RequestError."""
         request = job.request
         if job.reading.thinking or job.reading.may_think or job.rules.answer:
             request = replace(request, guide=Steering(job.rules, job.reading, self.tokenizer))
-        transcriber = Transcriber(job, self.tokenizer, listener)
-        transcriber.handle = self._engine.submit(request, transcriber)
-        return transcriber.handle
+        detokenizer = Detokenizer(job, self.tokenizer, listener)
+        detokenizer.handle = self._engine.submit(request, detokenizer)
+        return detokenizer.handle
 
     def stream(self, asked: TextRequest) -> Generator[Piece | Done, None, None]:
         """Block for each event. Closing the generator cancels the request."""
@@ -175,20 +176,20 @@ class Runtime:
     def close(self) -> None:
         self._engine.close()
         self._backend.close()
-        if self._tower:
-            self._tower.close()
+        if self._encoder:
+            self._encoder.close()
 
     def _read(
         self, conversation: Conversation, context: int | None = None
-    ) -> tuple[Prompt, list[vision.Picture]]:
-        """Its prompt, with one token for each picture."""
+    ) -> tuple[Prompt, list[vision.PreparedImage]]:
+        """Its prompt, with one token for each image."""
         prompt = self.template.encode(conversation, context)
-        if not (self._tower and prompt.images):
+        if not (self._encoder and prompt.images):
             return prompt, []
-        pictures, unreadable = read_pictures(prompt, self._media, self._tower, context)
+        images, unreadable = read_images(prompt, self._media, self._encoder, context)
         if unreadable:
             prompt = self.template.encode(conversation, context, unreadable)
-        return prompt, pictures
+        return prompt, images
 
     def _encode(self, prompt: str | Sequence[int | str]) -> list[int]:
         parts = [prompt] if isinstance(prompt, str) else list(prompt)
@@ -210,15 +211,21 @@ def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
     check_chat_settings(settings)
     Media(settings)  # which checks its flags
     loaded = load_backend(settings)
-    tower = loaded.tower
+    encoder = loaded.encoder
     try:
         return Runtime(
-            settings, loaded.checkpoint, loaded.plan, loaded.backend, sampling, tower, loaded.watch
+            settings,
+            loaded.checkpoint,
+            loaded.plan,
+            loaded.backend,
+            sampling,
+            encoder,
+            loaded.watch,
         )
     except BaseException:
         loaded.backend.close()
-        if tower:
-            tower.close()
+        if encoder:
+            encoder.close()
         raise
 
 

@@ -6,19 +6,20 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from pintpot.engine.cache import folder as folders
-from pintpot.engine.cache.labels import Label
+from pintpot.core.kv_codecs import CODECS
+from pintpot.core.step import MTP_FORMAT, Backend
+from pintpot.core.units import GIB, MIB
+from pintpot.engine.prefix_cache import folder as folders
+from pintpot.engine.prefix_cache.labels import Label
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint
 from pintpot.formats.mapped_file import MappedFile
-from pintpot.kv_codecs import CODECS
-from pintpot.plan import Plan, kv_pairs
-from pintpot.plan.kv_pairs import Pair
-from pintpot.plan.stretching import with_rope
-from pintpot.plan.units import GIB, MIB
+from pintpot.plan import Plan
+from pintpot.plan.search import kv_pairs
+from pintpot.plan.search.kv_pairs import Pair
+from pintpot.plan.yarn import with_rope
 from pintpot.runtime.unlabelled_prompts import recognise
 from pintpot.settings import Settings
-from pintpot.step import MTP_FORMAT, Backend
 
 log = logging.getLogger(__name__)
 

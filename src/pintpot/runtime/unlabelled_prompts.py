@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from pintpot.engine.cache.folder import folder_name
-from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint, Tensor, filled
-from pintpot.formats.gguf_file import open_gguf
-from pintpot.kv_codecs import CODECS
-from pintpot.plan.kv_pairs import Pair
+from pintpot.core.kv_codecs import CODECS
+from pintpot.core.tensor import Tensor, filled
+from pintpot.engine.prefix_cache.folder import folder_name
+from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint
+from pintpot.formats.gguf.reader import open_gguf
+from pintpot.plan.search.kv_pairs import Pair
 
 SAMPLE_BYTES = 256
 
@@ -44,7 +45,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 
 def _sample(tensor: Tensor) -> bytes:
-    """The same wherever the tensor went: one that was copied to a card is no longer here."""
+    """The same wherever the tensor went: one that was copied to a GPU is no longer here."""
     if tensor.deferred and tensor.scales:
         return tensor.scales.values.ravel()[:SAMPLE_BYTES].tobytes()
     with filled([tensor]):

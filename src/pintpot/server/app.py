@@ -9,13 +9,14 @@ from types import FrameType
 import uvicorn
 from fastapi import Depends, FastAPI, Response
 
-from pintpot.server import anthropic, llama, metrics, openai, page, responses, status
-from pintpot.server.access import Guard
-from pintpot.server.exchange import Service
-from pintpot.server.failures import EXPECTED, error_response
-from pintpot.server.routing import Routes
-from pintpot.server.tls import Tls
-from pintpot.server.wire import json_response
+from pintpot.server import metrics, page, status
+from pintpot.server.dialects import anthropic, llama, openai, responses
+from pintpot.server.dialects.routing import Routes
+from pintpot.server.http.access import Guard
+from pintpot.server.http.exchange import Service
+from pintpot.server.http.failures import EXPECTED, error_response
+from pintpot.server.http.tls import Tls
+from pintpot.server.http.wire import json_response
 
 
 def create_app(service: Service) -> FastAPI:
@@ -34,7 +35,7 @@ def create_app(service: Service) -> FastAPI:
     if service.page:
         app.include_router(page.router(service))
     app.add_middleware(Guard, service.access)
-    app.add_middleware(metrics.Recorder, counter)
+    app.add_middleware(metrics.Metrics, counter)
     for kind in (*EXPECTED, Exception):  # the last is a fault of our own, which uvicorn logs
         app.add_exception_handler(kind, error_response)
     return app

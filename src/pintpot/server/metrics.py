@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pintpot.runtime import Runtime
-from pintpot.server.routing import Routes
+from pintpot.server.dialects.routing import Routes
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-class Recorder:
+class Metrics:
     """Counts and logs each HTTP request when it ends."""
 
     def __init__(self, app: ASGIApp, responses: Counter) -> None:
@@ -102,7 +102,7 @@ class Recorder:
 
 
 def add_routes(routes: Routes) -> Counter:
-    """Gives the counter that a `Recorder` keeps."""
+    """Gives the counter that a `Metrics` keeps."""
     registry = CollectorRegistry()
     registry.register(_EngineCollector(routes.service.runtime))
     ProcessCollector(registry=registry)

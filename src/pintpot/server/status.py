@@ -8,10 +8,10 @@ from fastapi import APIRouter, Response
 
 from pintpot.engine import Sampling
 from pintpot.runtime import Runtime
-from pintpot.server.exchange import Service
-from pintpot.server.llama import sampling_params
-from pintpot.server.routing import Routes
-from pintpot.server.wire import Json, json_response
+from pintpot.server.dialects.llama import sampling_params
+from pintpot.server.dialects.routing import Routes
+from pintpot.server.http.exchange import Service
+from pintpot.server.http.wire import Json, json_response
 
 health_router = APIRouter()  # needs no key, so that a health check need hold no secret
 

@@ -1,21 +1,21 @@
 """Images: from a file's bytes to pixels, and from pixels to embeddings."""
 
-from pintpot.models.vision import VisionModel
-from pintpot.vision.finding import Finding, find_tower
-from pintpot.vision.picture import Picture, TokenRange, token_range
+from pintpot.models.qwen35_vision import VisionModel
+from pintpot.vision.encoder import VisionEncoder, encoder_tensors, measure_encoder, start_encoder
+from pintpot.vision.finding import FoundEncoder, find_encoder
+from pintpot.vision.image import PreparedImage, TokenRange, token_range
 from pintpot.vision.reader import ImageReader
-from pintpot.vision.tower import Tower, measure_tower, start_tower, tower_tensors
 
 __all__ = [
-    "Finding",
+    "FoundEncoder",
     "ImageReader",
-    "Picture",
+    "PreparedImage",
     "TokenRange",
-    "Tower",
+    "VisionEncoder",
     "VisionModel",
-    "find_tower",
-    "measure_tower",
-    "start_tower",
+    "encoder_tensors",
+    "find_encoder",
+    "measure_encoder",
+    "start_encoder",
     "token_range",
-    "tower_tensors",
 ]

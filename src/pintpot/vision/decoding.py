@@ -1,12 +1,12 @@
-"""A file's bytes as upright RGB pixels of the size that the tower takes."""
+"""A file's bytes as upright RGB pixels of the size that the encoder takes."""
 
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from pintpot.errors import RequestError
+from pintpot.vision.image import Pixels, TokenRange
 from pintpot.vision.image_file import open_image, without_metadata
-from pintpot.vision.picture import Pixels, TokenRange
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -1,4 +1,4 @@
-"""Files to pictures, remembering those seen before: an agent sends them all again on each turn."""
+"""Files to images, remembering those seen before: an agent sends them all again on each turn."""
 
 import hashlib
 import threading
@@ -6,8 +6,8 @@ from collections import OrderedDict
 from functools import partial
 
 from pintpot.vision.decoding import decode
+from pintpot.vision.image import Pixels, PreparedImage, TokenRange
 from pintpot.vision.image_file import check_file_size
-from pintpot.vision.picture import Picture, Pixels, TokenRange
 
 REMEMBERED_FILES = 4096  # about 300 bytes each
 
@@ -15,18 +15,18 @@ REMEMBERED_FILES = 4096  # about 300 bytes each
 class ImageReader:
     """Any thread may call it. One image is decoded at a time, which bounds the memory taken.
 
-    A picture holds its file and not its pixels, which are far larger and seldom needed twice.
+    An image holds its file and not its pixels, which are far larger and seldom needed twice.
     """
 
-    def __init__(self, tokens: TokenRange, token_side: int, tower: bytes = b"") -> None:
+    def __init__(self, tokens: TokenRange, token_side: int, encoder: bytes = b"") -> None:
         self.tokens = tokens
         self._side = token_side
-        self._tower = tower
+        self._encoder = encoder
         self._seen: OrderedDict[bytes, tuple[bytes, int, int]] = OrderedDict()
         self._latest: tuple[bytes, Pixels] | None = None
         self._remembering, self._decoding = threading.Lock(), threading.Lock()
 
-    def read(self, data: bytes) -> Picture:
+    def read(self, data: bytes) -> PreparedImage:
         """From a PNG, JPEG or WebP file. Raises RequestError if it is broken or too large."""
         check_file_size(len(data))
         key = hashlib.sha256(data).digest()
@@ -36,11 +36,11 @@ class ImageReader:
             self._seen.move_to_end(key)
             if len(self._seen) > REMEMBERED_FILES:
                 self._seen.popitem(last=False)
-        return Picture(*facts, partial(self._pixels, key, data))
+        return PreparedImage(*facts, partial(self._pixels, key, data))
 
     def _describe(self, pixels: Pixels) -> tuple[bytes, int, int]:
         height, width, _ = pixels.shape
-        digest = hashlib.sha256(self._tower + f"{height}x{width}:".encode())
+        digest = hashlib.sha256(self._encoder + f"{height}x{width}:".encode())
         digest.update(pixels.data)
         return digest.digest(), height // self._side, width // self._side
 

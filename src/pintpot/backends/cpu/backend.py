@@ -8,9 +8,9 @@ import numpy as np
 from pintpot import _native
 from pintpot.backends import drafting
 from pintpot.backends.cpu.program import RunningProgram, record
-from pintpot.backends.cpu.recorder import Part, Recorder
-from pintpot.ops import Drafter, Floats, Model
-from pintpot.step import MTP_FORMAT, SHORT_SPAN, Capacity, Draft, Footprint, Span
+from pintpot.backends.cpu.recorder import CpuRecorder, Part
+from pintpot.core.ops import Drafter, Floats, Model
+from pintpot.core.step import MTP_FORMAT, SHORT_SPAN, Capacity, Draft, Footprint, Span
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -39,14 +39,14 @@ class _Passes:
         self.steps: dict[bool, list[Part]] = {}  # by whether all rows are short spans' outputs
         self.drafts: dict[bool, _DraftPass] = {}  # by `wide`
 
-    def record(self, ops: Recorder) -> _native.Value:
+    def record(self, ops: CpuRecorder) -> _native.Value:
         logits = self._model.forward(ops)
         self.steps = {every: ops.parts(every) for every in (False, True)}
         if self._model.mtp:
             self._record_drafts(ops, self._model.mtp)
         return logits
 
-    def _record_drafts(self, ops: Recorder, mtp: Drafter) -> None:
+    def _record_drafts(self, ops: CpuRecorder, mtp: Drafter) -> None:
         start, previous = ops.position, ops.given(self._model.hidden_size)
         states = ops.keep(mtp.advance(ops, previous))
         layer = start, ops.position

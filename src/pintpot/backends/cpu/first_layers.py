@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from pintpot import _native
 from pintpot.backends.cpu.program import RunningProgram, record
-from pintpot.backends.cpu.recorder import Recorder
-from pintpot.ops import DeltaNet, Floats, Model
-from pintpot.step import Capacity, Footprint, Span
+from pintpot.backends.cpu.recorder import CpuRecorder
+from pintpot.core.ops import DeltaNet, Floats, Model
+from pintpot.core.step import Capacity, Footprint, Span
 
 
 class FirstLayers(RunningProgram):
@@ -58,7 +58,7 @@ def _record(
 
     embedded = []
 
-    def forward(ops: Recorder) -> _native.Value:
+    def forward(ops: CpuRecorder) -> _native.Value:
         if model.mtp or any(isinstance(mixer, DeltaNet) for mixer in model.mixers):
             ops.expect_slots()
         x = model.begin(ops)

@@ -1,6 +1,6 @@
 """Routed experts that stay in RAM, computed by the CPU kernels on a GPU's behalf.
 
-The two sides meet only in a mailbox in memory, so the GPU's side can be part of a captured graph.
+The two sides meet only in staging buffers, so the GPU's side can be part of a captured graph.
 For each layer the GPU writes its inputs and routing, raises a flag, and waits for the answer's.
 """
 
@@ -13,11 +13,11 @@ from numpy.typing import NDArray
 from pintpot import _native
 from pintpot.backends.cpu.failures import recording, starting
 from pintpot.backends.cpu.recorder import native_block
-from pintpot.ops import FeedForward, Floats
+from pintpot.core.ops import FeedForward, Floats
 
 
 @dataclass(frozen=True)
-class Mailbox:
+class StagingBuffers:
     """C-contiguous views of memory that the GPU can reach. Its owner zeroes `flags` between steps.
 
     The GPU sets `flags[layer, 0, 0]` to 1 once the layer's inputs are there, and the CPU sets
@@ -35,11 +35,13 @@ class Mailbox:
 class HostExperts:
     """`blocks` has one stack of experts for each layer. Their types and widths may differ."""
 
-    def __init__(self, blocks: Sequence[FeedForward], mailbox: Mailbox, threads: int) -> None:
-        most_rows, used = mailbox.shares.shape
+    def __init__(
+        self, blocks: Sequence[FeedForward], staging: StagingBuffers, threads: int
+    ) -> None:
+        most_rows, used = staging.shares.shape
         self._native = _describe(blocks, used, most_rows, threads)
         with starting(self._native.scratch_bytes(), threads):
-            self._native.start(mailbox)
+            self._native.start(staging)
 
     @staticmethod
     def scratch_bytes(

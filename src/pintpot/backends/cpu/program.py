@@ -7,12 +7,12 @@ from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends.cpu.failures import recording, starting
-from pintpot.backends.cpu.recorder import Part, Recorder
-from pintpot.step import Capacity, Footprint, Span
+from pintpot.backends.cpu.recorder import CpuRecorder, Part
+from pintpot.core.step import Capacity, Footprint, Span
 
 
 def record(
-    forward: Callable[[Recorder], _native.Value],
+    forward: Callable[[CpuRecorder], _native.Value],
     capacity: Capacity,
     threads: int,
     instruction_set: str | None = None,
@@ -20,7 +20,7 @@ def record(
     """Allocates nothing."""
     program = _native.Program(instruction_set or _native.instruction_sets()[0], capacity, threads)
     with recording():
-        return program, Footprint(*program.finish(forward(Recorder(program))))
+        return program, Footprint(*program.finish(forward(CpuRecorder(program))))
 
 
 class RunningProgram:

@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 from pintpot import _native
 from pintpot._native import Value
 from pintpot.backends.cpu.weights import completed
-from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm
+from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm
+from pintpot.core.tensor import Tensor
 
 Part = tuple[int, int]
 """A run of a program's operations: the first, and one past the last."""
 
 
-class Recorder:
+class CpuRecorder:
     def __init__(self, program: _native.Program) -> None:
         self._program = program
         self._fork: tuple[int, int, int] | None = None

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends.cpu.recorder import codebook
+from pintpot.core.tensor import Tensor
 from pintpot.errors import SettingsError
-from pintpot.formats.checkpoint import Tensor
 from pintpot.formats.files import release
 from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
 

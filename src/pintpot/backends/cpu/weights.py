@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot import _native
-from pintpot.formats.checkpoint import Tensor
+from pintpot.core.tensor import Tensor
 
 
 @dataclass(frozen=True, eq=False)

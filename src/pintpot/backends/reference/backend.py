@@ -6,17 +6,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends import drafting
-from pintpot.backends.reference.carry import Carry
+from pintpot.backends.reference.carry import MtpStates
 from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
 from pintpot.backends.reference.state import Recurrence, State
-from pintpot.ops import Attention, DeltaNet, Floats, Model
-from pintpot.step import MTP_FORMAT, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Footprint, Span
+from pintpot.core.ops import Attention, DeltaNet, Floats, Model
+from pintpot.core.step import MTP_FORMAT, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Footprint, Span
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
     """Pages and slots only: numpy allocates its temporaries as it goes."""
-    page, slot = 0, Carry(0, model.hidden_size).slot_bytes if model.mtp else 0
+    page, slot = 0, MtpStates(0, model.hidden_size).slot_bytes if model.mtp else 0
     for layer in [*model.mixers, *([model.mtp.attention] if model.mtp else [])]:
         if isinstance(layer, Attention):
             page += 2 * PAGE_TOKENS * layer.kv_heads * layer.head_size * 4
@@ -40,7 +40,7 @@ class ReferenceBackend:
         footprint = measure(model, capacity, threads)
         self.page_bytes = footprint.page_bytes
         self.slot_bytes = footprint.slot_bytes + has_delta_net
-        self._carry = Carry(capacity.slots, model.hidden_size) if model.mtp else None
+        self._carry = MtpStates(capacity.slots, model.hidden_size) if model.mtp else None
         self._paged = self._state.paged()
         if mtp := model.mtp:
             self.state_format += MTP_FORMAT

@@ -3,11 +3,11 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.ops import Floats
-from pintpot.step import SHORT_SPAN, Span
+from pintpot.core.ops import Floats
+from pintpot.core.step import SHORT_SPAN, Span
 
 
-class Carry:
+class MtpStates:
     """Each slot's last SHORT_SPAN + 1 states, the latest last, and how far it can be rewound."""
 
     def __init__(self, slots: int, width: int) -> None:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.ops import Model
-from pintpot.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
+from pintpot.core.ops import Model
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
 
 
 def check_step(spans: Sequence[Span], capacity: Capacity, model: Model, recurrent: bool) -> None:

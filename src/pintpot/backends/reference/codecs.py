@@ -4,8 +4,15 @@ from functools import cache
 
 import numpy as np
 
-from pintpot.kv_codecs import LARGEST_ROTATION, SIGNS, TURBO_UNIT, Codec, codec_for, rotation_size
-from pintpot.ops import Floats
+from pintpot.core.kv_codecs import (
+    LARGEST_ROTATION,
+    SIGNS,
+    TURBO_UNIT,
+    Codec,
+    codec_for,
+    rotation_size,
+)
+from pintpot.core.ops import Floats
 
 
 def through_codec(heads: Floats, name: str) -> Floats:

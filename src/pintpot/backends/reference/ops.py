@@ -7,12 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.reference.carry import Carry
+from pintpot.backends.reference.carry import MtpStates
 from pintpot.backends.reference.codecs import through_codec
 from pintpot.backends.reference.state import Recurrence, State
-from pintpot.formats.checkpoint import Tensor
-from pintpot.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
-from pintpot.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
+from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
+from pintpot.core.tensor import Tensor
+from pintpot.formats.quants import to_floats
 
 # Always float32. numpy's stubs lose the type through most arithmetic.
 Array = NDArray[Any]
@@ -22,11 +23,11 @@ Array = NDArray[Any]
 class ReferenceOps:
     state: State
     span: Span
-    carried: Carry | None = None
+    carried: MtpStates | None = None
 
     def embed(self, table: Tensor, scale: float = 1) -> Array:
         tokens = self.span.tokens
-        x = table.floats(np.maximum(tokens, 0)) * np.float32(scale)
+        x = to_floats(table, np.maximum(tokens, 0)) * np.float32(scale)
         if self.span.embeddings is not None:
             x[tokens == EMBEDDED] = self.span.embeddings
         return x
@@ -137,7 +138,7 @@ class ReferenceOps:
 
 
 def _times(x: Array, matrix: Tensor, *expert: int) -> Array:
-    return np.asarray(x @ matrix.floats(*expert).T)
+    return np.asarray(x @ to_floats(matrix, *expert).T)
 
 
 def _sigmoid(x: Array) -> Array:

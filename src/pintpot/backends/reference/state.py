@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from pintpot.kv_codecs import codec_for
-from pintpot.ops import Attention, DeltaNet, Floats, Model
-from pintpot.step import PAGE_TOKENS, Capacity
+from pintpot.core.kv_codecs import codec_for
+from pintpot.core.ops import Attention, DeltaNet, Floats, Model
+from pintpot.core.step import PAGE_TOKENS, Capacity
 
 
 class Recurrence(NamedTuple):

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
 from pintpot.chat.calls import CallPiece, ToolCall
-from pintpot.chat.markers import Buffer, Found, Marker
+from pintpot.chat.markers import Marker, MarkerMatch, TextBuffer
 from pintpot.chat.tools import Tool
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammar_rules import CallGrammar
-    from pintpot.chat.trials import Trials
+    from pintpot.chat.grammar.precheck import Trials
+    from pintpot.chat.grammar.rules import CallGrammar
 
 
 class Step(NamedTuple):
@@ -23,7 +23,7 @@ class Step(NamedTuple):
 
 
 class CallReader(Protocol):
-    def read(self, buffer: Buffer) -> Step:
+    def read(self, buffer: TextBuffer) -> Step:
         """Take all that can be understood so far. The first time, a marker starts the buffer."""
 
 
@@ -41,10 +41,10 @@ class CallSyntax(Protocol):
     def closers(self) -> tuple[Marker, ...]:
         """These end the wrapper."""
 
-    def counts(self, found: Found) -> bool:
+    def counts(self, found: MarkerMatch) -> bool:
         """Whether this opener starts a call."""
 
-    def reader(self, found: Found, index: int, breaks: tuple[str, ...] | None) -> CallReader:
+    def reader(self, found: MarkerMatch, index: int, breaks: tuple[str, ...] | None) -> CallReader:
         """`breaks` is None unless the call may be only a draft or an example.
 
         Then any of those texts shows that it was left unfinished.

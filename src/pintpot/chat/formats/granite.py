@@ -16,8 +16,8 @@ from pintpot.chat.formats.format import ChatFormat
 from pintpot.chat.formats.json_calls import JsonSyntax
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammar_rules import CallGrammar
-    from pintpot.chat.trials import Trials
+    from pintpot.chat.grammar.precheck import Trials
+    from pintpot.chat.grammar.rules import CallGrammar
 
 _TAGS = "<tool_call>", "<|tool_call|>"
 _NAME_FIRST = re.compile(r'[^{]*\{\s*"name"')

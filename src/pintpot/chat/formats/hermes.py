@@ -15,8 +15,8 @@ from pintpot.chat.formats.format import ChatFormat
 from pintpot.chat.formats.json_calls import CLOSE, JsonSyntax
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammar_rules import CallGrammar
-    from pintpot.chat.trials import Trials
+    from pintpot.chat.grammar.precheck import Trials
+    from pintpot.chat.grammar.rules import CallGrammar
 
 _OPEN = "<tool_call>"
 _TOOLS_PROMPT = f"""You can use these tools:

@@ -13,7 +13,7 @@ from typing import Any
 
 from pintpot.chat.calls import CallPiece, new_call_id
 from pintpot.chat.formats.format import Step
-from pintpot.chat.markers import END, Buffer, Found
+from pintpot.chat.markers import END, MarkerMatch, TextBuffer
 from pintpot.chat.tools import MAX_NESTING, Tool, read_value, too_deep
 
 CLOSE = "</tool_call>"
@@ -43,15 +43,19 @@ class JsonSyntax:
         self.openers = tuple((f"{tag} {start}",) for tag in tags for start in ("{", "[ {"))
         self._enforced = enforced
 
-    def counts(self, found: Found) -> bool:
+    def counts(self, found: MarkerMatch) -> bool:
         return True
 
-    def reader(self, found: Found, index: int, breaks: tuple[str, ...] | None) -> "_Reader":
+    def reader(
+        self, found: MarkerMatch, index: int, breaks: tuple[str, ...] | None
+    ) -> "_JsonReader":
         held = breaks is not None
-        return _Reader(found.text[:-1], index, held, self._enforced and not held, self._id_suffix)
+        return _JsonReader(
+            found.text[:-1], index, held, self._enforced and not held, self._id_suffix
+        )
 
 
-class _Reader:
+class _JsonReader:
     """Finds the object's end. Arguments that a grammar holds are JSON, and are sent as they come.
 
     Others may need mending, so they wait for that end, as do those that come before the name.
@@ -72,7 +76,7 @@ class _Reader:
         # Places in `_object`: the arguments' two braces, and the first part that is not sent.
         self._start = self._end = self._sent = 0
 
-    def read(self, buffer: Buffer) -> Step:
+    def read(self, buffer: TextBuffer) -> Step:
         first = len(self._object)
         opener = "" if first else buffer.take(len(self._opener))
         ended = self._scan(buffer)
@@ -89,7 +93,7 @@ class _Reader:
     def _id(self) -> str:
         return new_call_id() + self._id_suffix(self._opener + "".join(self._object))
 
-    def _scan(self, buffer: Buffer) -> bool:
+    def _scan(self, buffer: TextBuffer) -> bool:
         """True at the object's end, or at something that no object has."""
         while True:
             self._object.append(buffer.take_run(_PLAIN[self._quote]))

@@ -4,10 +4,10 @@ import json
 from typing import NamedTuple
 
 from pintpot.chat import schemas
-from pintpot.chat.grammar_rules import AS_TEMPLATE, SPACE, CallGrammar, literal, text_without
+from pintpot.chat.grammar.precheck import Trials
+from pintpot.chat.grammar.rules import AS_TEMPLATE, SPACE, CallGrammar, literal, text_without
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tools import Parameter, Tool
-from pintpot.chat.trials import Trials
 
 
 class Punctuation(NamedTuple):

@@ -20,12 +20,12 @@ from typing import TYPE_CHECKING
 from pintpot.chat.calls import CallWriter, ToolCall
 from pintpot.chat.formats.format import ChatFormat, Step
 from pintpot.chat.formats.json_calls import JsonSyntax
-from pintpot.chat.markers import END, Buffer, Found, Gap, Marker, Markers
+from pintpot.chat.markers import END, Gap, Marker, MarkerMatch, Markers, TextBuffer
 from pintpot.chat.tools import Tool
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammar_rules import CallGrammar
-    from pintpot.chat.trials import Trials
+    from pintpot.chat.grammar.precheck import Trials
+    from pintpot.chat.grammar.rules import CallGrammar
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _NAME = r"(?:(?!</|<parameter=|<function=)[^\n\udfff]){1,256}"
@@ -77,28 +77,32 @@ class XmlSyntax:
         self.bracketed = {key for tool in tools.values() for key in tool.keys if _has_brackets(key)}
         self.openers = _openers(bool(self.bracketed))
 
-    def counts(self, found: Found) -> bool:
+    def counts(self, found: MarkerMatch) -> bool:
         key = found.gaps.get("key") or found.gaps.get("awaited") or ""
         if _has_brackets(key) and key not in self.bracketed:
             return False
         return "offered" not in found.gaps or found.gaps["offered"] in self.tools
 
-    def reader(self, found: Found, index: int, breaks: tuple[str, ...] | None) -> "_Reader":
+    def reader(
+        self, found: MarkerMatch, index: int, breaks: tuple[str, ...] | None
+    ) -> "_XmlReader":
         breaks = () if breaks is None else (*breaks, f"\n{_OPEN}\n<function=")
-        return _Reader(self, found, index, breaks)
+        return _XmlReader(self, found, index, breaks)
 
 
-class _Reader:
-    def __init__(self, syntax: XmlSyntax, head: Found, index: int, breaks: tuple[str, ...]) -> None:
+class _XmlReader:
+    def __init__(
+        self, syntax: XmlSyntax, head: MarkerMatch, index: int, breaks: tuple[str, ...]
+    ) -> None:
         name = head.gaps.get("name") or head.gaps["offered"]
         self._call = CallWriter(syntax.tools.get(name) or Tool(name), index)
         self._syntax = syntax
         self._breaks = breaks
-        self._found: Found | None = head
+        self._found: MarkerMatch | None = head
         self._inline: bool | None = None  # None until the value's first character
         self._skip = 0  # the line break that opens a value
 
-    def read(self, buffer: Buffer) -> Step:
+    def read(self, buffer: TextBuffer) -> Step:
         taken: list[str] = []
         while found := self._found or self._read_value(buffer, taken):
             self._found = None
@@ -118,7 +122,7 @@ class _Reader:
             self._inline = None
         return Step("".join(taken), self._call.take())
 
-    def _read_value(self, buffer: Buffer, taken: list[str]) -> Found | None:
+    def _read_value(self, buffer: TextBuffer, taken: list[str]) -> MarkerMatch | None:
         if self._inline is None:
             if not buffer:
                 return None
@@ -135,7 +139,7 @@ class _Reader:
             self._call.write(text[self._skip :])
             self._skip = 0
 
-    def _counts(self, found: Found) -> bool:
+    def _counts(self, found: MarkerMatch) -> bool:
         if "awaited" in found.gaps and not self._call.awaits(found.gaps["awaited"]):
             return False
         return self._call.lacks(found.gaps.get("new", "")) and self._syntax.counts(found)

@@ -7,7 +7,7 @@ from functools import cache
 from llguidance import regex_to_lark
 
 from pintpot.chat import schemas
-from pintpot.chat.grammar_rules import AS_TEMPLATE, CallGrammar, literal, text_without
+from pintpot.chat.grammar.rules import AS_TEMPLATE, CallGrammar, literal, text_without
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tools import Parameter, Tool
 

@@ -5,12 +5,12 @@ from collections.abc import Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any
 
-from pintpot.cli.flags.adapt import Adapted, adapt, sampling_values
 from pintpot.cli.flags.config import read_config
-from pintpot.cli.flags.flag import Group
-from pintpot.cli.flags.lookup import by_variable
-from pintpot.cli.flags.reading import Reading
 from pintpot.errors import SettingsError
+from pintpot.migrate.flags.adapt import Adapted, adapt, sampling_values
+from pintpot.options.flag import Group
+from pintpot.options.lookup import by_variable
+from pintpot.options.reading import ParsedFlags
 from pintpot.settings import Settings
 
 SERVE_GROUPS: tuple[Group, ...] = (
@@ -19,7 +19,7 @@ SERVE_GROUPS: tuple[Group, ...] = (
 )  # fmt: skip
 
 
-def resolve(flags: Reading, environ: Mapping[str, str]) -> Adapted:
+def resolve(flags: ParsedFlags, environ: Mapping[str, str]) -> Adapted:
     """Raises SettingsError for a value that cannot be read."""
     flags.cover(_variables(flags.groups, environ, flags.values), say=True)
     for problem in flags.problems:
@@ -40,7 +40,7 @@ def as_served(settings: Settings) -> Settings:
     """A server, unlike one run of a model, keeps its prompts unless it is told not to."""
     if settings.slot_save_path or settings.cache_disk == 0:
         return settings
-    from pintpot.formats.cache import prompts_dir
+    from pintpot.core.cache_dir import prompts_dir
 
     return replace(settings, slot_save_path=str(prompts_dir()))
 
@@ -51,13 +51,13 @@ def sampling_from(args: argparse.Namespace) -> dict[str, Any]:
 
 def _variables(
     groups: Collection[Group], environ: Mapping[str, str], overridden: Collection[str]
-) -> Reading:
+) -> ParsedFlags:
     def is_usable(name: str) -> bool:
         """A variable that cannot be read is no error if a flag replaces it."""
-        trial, found = Reading(groups), by_variable(name)
+        trial, found = ParsedFlags(groups), by_variable(name)
         trial.read_variables({name: environ[name]})
         return not (trial.problems and found and found.flag.key in overridden)
 
-    reading = Reading(groups)
+    reading = ParsedFlags(groups)
     reading.read_variables({name: environ[name] for name in sorted(environ) if is_usable(name)})
     return reading

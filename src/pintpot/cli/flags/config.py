@@ -4,20 +4,20 @@ import os
 from collections.abc import Collection
 from pathlib import Path
 
-from pintpot.cli.flags import lookup
-from pintpot.cli.flags.adapt import path_keys
-from pintpot.cli.flags.flag import Group
-from pintpot.cli.flags.reading import Reading
 from pintpot.cli.streams import read_text
 from pintpot.errors import SettingsError
+from pintpot.migrate.flags.adapt import path_keys
+from pintpot.options import lookup
+from pintpot.options.flag import Group
+from pintpot.options.reading import ParsedFlags
 
 
-def read_config(name: str, groups: Collection[Group]) -> Reading:
-    from pintpot.plan.launch import MAX_BYTES, settings_file
+def read_config(name: str, groups: Collection[Group]) -> ParsedFlags:
+    from pintpot.migrate.launch import MAX_BYTES, settings_file
 
     path = Path(os.path.expanduser(name))
     text = read_text(str(path), MAX_BYTES)
-    reading = Reading(groups)
+    reading = ParsedFlags(groups)
     try:
         pairs = settings_file(text, yaml=path.suffix in (".yaml", ".yml"))
         reading.read_keys(pairs)

@@ -4,8 +4,8 @@ import argparse
 import textwrap
 from collections.abc import Collection
 
-from pintpot.cli.flags.flag import Flag, Group
 from pintpot.cli.flags.table import BORROWED, BY_KEY, DECLINED, OWN
+from pintpot.options.flag import Flag, Group
 
 EPILOG = (
     "Each flag has a variable: LLAMA_ARG_CTX_SIZE for --ctx-size, and so on. The flags of "

@@ -4,12 +4,12 @@ Names are llama-server's. To build a flag that is declined today, move its name 
 change, run tools/flags_page.py.
 """
 
-from pintpot.cli.flags import translate
-from pintpot.cli.flags import translate_features as features
-from pintpot.cli.flags import values as v
-from pintpot.cli.flags.declined_llama import LLAMA
-from pintpot.cli.flags.declined_vllm import VLLM
-from pintpot.cli.flags.flag import Flag
+from pintpot.migrate.flags import translate
+from pintpot.migrate.flags import translate_features as features
+from pintpot.migrate.flags.declined_llama import LLAMA
+from pintpot.migrate.flags.declined_vllm import VLLM
+from pintpot.options import values as v
+from pintpot.options.flag import Flag
 
 # fmt: off
 OWN = (
@@ -76,27 +76,27 @@ OWN = (
          "an upper limit on -ub", "LLAMA_ARG_BATCH"),
     Flag("fit", "threads", "-t --threads", v.whole, "N", "CPU threads", auto=(0, -1)),
     Flag("fit", "vram", "--vram", v.memories, "SIZE,SIZE",
-         "each card's memory, as in 24GiB: a cap, or a card to plan for"),
+         "each GPU's memory, as in 24GiB: a cap, or a GPU to plan for"),
     Flag("fit", "ram", "--ram", v.memory, "SIZE", "RAM, as in 32GiB: a cap, or a size to plan for"),
-    Flag("fit", "gpu", "--gpu", v.names, "NAME,NAME", 'cards to plan for, as in "RTX 3090"'),
+    Flag("fit", "gpu", "--gpu", v.names, "NAME,NAME", 'GPUs to plan for, as in "RTX 3090"'),
     Flag("fit", "gpu_memory_utilization", "--gpu-memory-utilization --device-memory-utilization",
-         v.number, "X", "the most to take of each card, up to 1"),
+         v.number, "X", "the most to take of each GPU, up to 1"),
 
     Flag("placement", "device", "-dev --device", str.lower, "DEVICE",
-         "auto, cpu, cuda, or cards as in CUDA0,CUDA2; for checking, interpret or reference"),
+         "auto, cpu, cuda, or GPUs as in CUDA0,CUDA2; for checking, interpret or reference"),
     Flag("placement", "n_gpu_layers", "-ngl --n-gpu-layers --gpu-layers", v.layers, "N",
-         "layers on the cards, or all", auto=(-1,)),
+         "layers on the GPUs, or all", auto=(-1,)),
     Flag("placement", "n_cpu_moe", "-ncmoe --n-cpu-moe", v.at_least(0), "N",
          "keep the experts of the first N layers in RAM"),
     Flag("placement", "cpu_moe", "-cmoe --cpu-moe", v.switch, None, "keep every expert in RAM"),
     Flag("placement", "expert_cache", "--expert-cache", v.mebibytes, "MIB",
          "VRAM for copies of the experts in RAM", auto=(-1,)),
     Flag("placement", "tensor_split", "-ts --tensor-split", v.shares, "N,N",
-         "each card's share of the layers"),
+         "each GPU's share of the layers"),
     Flag("placement", "split_mode", "-sm --split-mode",
          v.one_of("layer", "none", "row", "tensor", "graph", "attn"), "MODE",
-         "layer (default), or none to use one card"),
-    Flag("placement", "main_gpu", "-mg --main-gpu", v.at_least(0), "N", "that card (default: 0)"),
+         "layer (default), or none to use one GPU"),
+    Flag("placement", "main_gpu", "-mg --main-gpu", v.at_least(0), "N", "that GPU (default: 0)"),
     Flag("placement", "mmap", "--no-mmap", v.negated, None,
          "read the weights into memory instead of mapping the file"),
     Flag("placement", "mlock", "--mlock", v.switch, None, "keep the weights from being paged out"),
@@ -116,15 +116,15 @@ OWN = (
          "an MTP layer's own file (default: the one beside the model, or in its repository)"),
 
     Flag("images", "mmproj", "-mm --mmproj", v.text, "FILE",
-         "the vision tower (default: the one beside the model, or in its repository)"),
+         "the vision encoder (default: the one beside the model, or in its repository)"),
     Flag("images", "no_mmproj", "--no-mmproj --no-mmproj-auto --language-model-only", v.switch,
-         None, "read no images, and put the tower's memory to other use"),
+         None, "read no images, and put the encoder's memory to other use"),
     Flag("images", "no_mmproj_offload", "--no-mmproj-offload", v.switch, None,
-         "run the tower on the CPU, to save VRAM"),
+         "run the encoder on the CPU, to save VRAM"),
     Flag("images", "image_min_tokens", "--image-min-tokens", v.whole, "N",
          "a smaller image is scaled up to N tokens (default: 64)", auto=(0, -1)),
     Flag("images", "image_max_tokens", "--image-max-tokens", v.whole, "N",
-         "a larger one is scaled down to N (default: 2048, or 4096 on a card; at most 16384)",
+         "a larger one is scaled down to N (default: 2048, or 4096 on a GPU; at most 16384)",
          auto=(0, -1)),
     Flag("images", "media_path", "--media-path --allowed-local-media-path", v.text, "FOLDER",
          "let requests name images in this folder, as file:// URLs"),
@@ -237,7 +237,7 @@ FROM_VLLM = (
     Flag("fit", "parallel", "--max-num-seqs", v.whole, "N"),
     Flag("fit", "batch_size", "--max-num-batched-tokens", v.tokens, "N"),
     Flag("fit", "", "--kv-cache-dtype", translate.both_cache_types, "TYPE"),
-    Flag("placement", "device", "--device-ids", translate.card_numbers, "N..."),
+    Flag("placement", "device", "--device-ids", translate.gpu_numbers, "N..."),
     Flag("speculation", "", "-sc --speculative-config", features.speculative_config, "JSON"),
     Flag("speculation", "spec_type", "--spec-method", features.spec_type, "TYPE"),
     Flag("speculation", "spec_draft_n_max", "--spec-tokens --num-speculative-tokens",

@@ -11,7 +11,7 @@ _DAY_MS = 86_400_000
 
 
 @dataclass(frozen=True)
-class Target:
+class Endpoint:
     """The server, as a client must be told of it."""
 
     address: str  # with no /v1
@@ -37,11 +37,11 @@ class Setup:
     note: str = ""
 
 
-def setups(target: Target) -> list[Setup]:
+def setups(target: Endpoint) -> list[Setup]:
     return [write(target) for write in (_opencode, _codex, _claude_code, _cline, _open_webui)]
 
 
-def _opencode(target: Target) -> Setup:
+def _opencode(target: Endpoint) -> Setup:
     options = {"baseURL": f"{target.address}/v1"}
     if target.needs_key:
         options["apiKey"] = f"{{env:{KEY_VARIABLE}}}"
@@ -62,7 +62,7 @@ def _opencode(target: Target) -> Setup:
     return Setup("OpenCode", where, json.dumps(config, indent=2), note=_key_note(target))
 
 
-def _codex(target: Target) -> Setup:
+def _codex(target: Endpoint) -> Setup:
     lines = [
         f"model = {_toml(target.model)}",
         'model_provider = "pintpot"',
@@ -79,7 +79,7 @@ def _codex(target: Target) -> Setup:
     return Setup("Codex", where, "\n".join(lines), note=_key_note(target))
 
 
-def _claude_code(target: Target) -> Setup:
+def _claude_code(target: Endpoint) -> Setup:
     variables = {
         "ANTHROPIC_BASE_URL": shlex.quote(target.address),
         # With no token at all, it asks you to log in.
@@ -99,7 +99,7 @@ def _claude_code(target: Target) -> Setup:
     return Setup("Claude Code", where, text, note=f"{_key_note(target)} {note}".strip())
 
 
-def _cline(target: Target) -> Setup:
+def _cline(target: Endpoint) -> Setup:
     fields = (
         ("API Provider", "OpenAI Compatible"),
         ("Base URL", f"{target.address}/v1"),
@@ -113,7 +113,7 @@ def _cline(target: Target) -> Setup:
     return Setup("Cline", "In Cline's settings, under API Configuration.", fields=fields, note=note)
 
 
-def _open_webui(target: Target) -> Setup:
+def _open_webui(target: Endpoint) -> Setup:
     fields = (("URL", f"{target.address}/v1"), *_key_field("Key", target), ("Model", target.model))
     where = "In Admin Settings, under Connections, add an OpenAI connection."
     note = (
@@ -123,16 +123,16 @@ def _open_webui(target: Target) -> Setup:
     return Setup("Open WebUI", where, fields=fields, note=note + _own_key_note(target))
 
 
-def _key_field(label: str, target: Target) -> tuple[tuple[str, str], ...]:
+def _key_field(label: str, target: Endpoint) -> tuple[tuple[str, str], ...]:
     """These forms want some key. A real one is never shown."""
     return () if target.needs_key else ((label, "none"),)
 
 
-def _own_key_note(target: Target) -> str:
+def _own_key_note(target: Endpoint) -> str:
     return " Put this server's key in the key field." if target.needs_key else ""
 
 
-def _key_note(target: Target) -> str:
+def _key_note(target: Endpoint) -> str:
     return f"First set {KEY_VARIABLE} to this server's key." if target.needs_key else ""
 
 

@@ -9,9 +9,9 @@ from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from pintpot.server.exchange import Service
+from pintpot.server.http.exchange import Service
+from pintpot.server.http.wire import WireModel, json_response, read_body
 from pintpot.server.page import clients, markdown
-from pintpot.server.wire import Shape, json_response, read_body
 
 _POLICY = (
     "default-src 'none'",
@@ -36,11 +36,11 @@ _MEDIA_TYPES = {
 }
 
 
-class MarkdownBody(Shape):
+class MarkdownBody(WireModel):
     text: str = Field(max_length=markdown.MAX_CHARACTERS)
 
 
-class ClientsBody(Shape):
+class ClientsBody(WireModel):
     # Behind a proxy or a published port, only the browser knows it.
     address: str = Field(pattern=r"^https?://\S+$", max_length=2000)
 
@@ -74,7 +74,7 @@ def router(service: Service) -> APIRouter:
     async def setups(request: Request) -> Response:
         address = (await read_body(request, ClientsBody)).address.rstrip("/")
         runtime = service.runtime
-        target = clients.Target(
+        target = clients.Endpoint(
             address, runtime.name, runtime.ctx_size, bool(service.access.keys), runtime.sees
         )
         return json_response([asdict(setup) for setup in clients.setups(target)])

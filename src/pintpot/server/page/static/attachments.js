@@ -4,7 +4,7 @@ import { byId, element } from "./dom.js";
 
 const TYPES = ["image/png", "image/jpeg", "image/webp"];
 const MOST_MIB = 20; // as base64, more would not fit in a request
-const NO_TOWER = "This model has no vision tower, so it reads only text. Start pintpot with --mmproj FILE.";
+const NO_VISION = "This model has no vision encoder, so it reads only text. Start pintpot with --mmproj FILE.";
 
 let attached = []; // of { name, url }, where url holds the image's data
 let reading = Promise.resolve(); // one file at a time, so that they keep their order
@@ -18,7 +18,7 @@ export function startAttachments() {
   });
   byId("prompt").addEventListener("paste", (event) => {
     const { files, types } = event.clipboardData;
-    // Word processors and spreadsheets put a picture of the text beside the text.
+    // Word processors and spreadsheets put an image of the text beside the text.
     if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
     event.preventDefault();
     attach([...files]);
@@ -55,7 +55,7 @@ function attach(files) {
 }
 
 async function read(file) {
-  if (byId("attach").hidden) throw new Error(NO_TOWER);
+  if (byId("attach").hidden) throw new Error(NO_VISION);
   if (!TYPES.includes(file.type)) throw new Error(`${file.name} is not a PNG, JPEG or WebP image.`);
   if (file.size > MOST_MIB * 2 ** 20) throw new Error(`${file.name} is over ${MOST_MIB} MiB. Scale it down.`);
   const reader = new FileReader();

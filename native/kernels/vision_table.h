@@ -1,0 +1,48 @@
+// The vision encoder's kernels, whatever the instruction set. As in table.h, they trust their
+// callers.
+#pragma once
+
+#include "kernels/table.h"
+
+namespace pintpot {
+
+enum class Activation { kNone, kGeluTanh, kGeluErf };
+
+constexpr int kLargestVisionHead = 128;
+constexpr int kKeyBlock = 72;    // patches whose keys and values are packed together
+constexpr int kQueryTask = 128;  // patches whose queries pass over them together
+
+// One head of an image. A row of `qkv` has the head's query at 0, its key at `width` and its value
+// at twice that.
+struct VisionHead {
+  const float* qkv;      // [patches][3 * width]
+  const float* cos_sin;  // [patches][2][size / 2]
+  uint8_t* blocks;       // block_bytes(size) for each kKeyBlock patches
+  float* out;            // [patches][width]
+  int patches, width, size;
+};
+
+constexpr size_t vision_attention_scratch_bytes(int size) {
+  return sizeof(float) * kQueryTask * (2 * size + kKeyBlock + 16);
+}
+
+// A matrix of floats, rounded for the quantised types' GEMM. Its `columns` are raised to whole
+// groups, and the operands come from quantize[kLong], with zeros after the true width.
+struct RoundedProduct {
+  const char* type;
+  void (*multiply)(const Product&);
+};
+
+struct VisionKernels {
+  RoundedProduct rounded[3];  // null where that GEMM is no faster than floats
+  void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon,
+                     int count, float* out);
+  // x = activation(x + bias)
+  void (*finish_row)(float* x, const float* bias, Activation, int count);
+  size_t (*block_bytes)(int size);
+  void (*pack_block)(const VisionHead&, int block);
+  // For up to kQueryTask patches from `first` on, once every block is packed.
+  void (*attend)(const VisionHead&, int first, uint8_t* scratch);
+};
+
+}  // namespace pintpot

@@ -1,0 +1,52 @@
+// The vision encoder's operations, each run as it is called. They take milliseconds or more, so
+// there is nothing to gain from recording them. The threads sleep between images.
+#pragma once
+
+#include <span>
+
+#include "kernels/vision_table.h"
+#include "ops/weight.h"
+#include "runtime/process_bound.h"
+
+namespace pintpot {
+
+// Every call checks its sizes. Matrices are row-major, and an output may not overlap an input.
+class VisionProgram {
+ public:
+  using In = std::span<const float>;
+  using Out = std::span<float>;
+
+  // `widest` is the most columns of any matrix.
+  VisionProgram(const Kernels& kernels, int most_patches, int heads, int head_size, int widest,
+        int threads);
+
+  size_t scratch_bytes() const { return shared_bytes_ + threads_ * local_bytes_; }
+  void start();
+
+  void layer_norm(In x, In weight, In bias, float epsilon, Out out);
+  // out = activation(weight x + bias), or with `add`, out += weight x + bias
+  void linear(In x, const Weight& weight, In bias, Activation activation, bool add, Out out);
+  void attention(In qkv, In cos_sin, Out out);
+
+ private:
+  struct Running {
+    Arena arena;
+    ThreadPool pool;
+
+    Running(size_t bytes, int threads) : arena(bytes), pool(threads) {}
+  };
+
+  ThreadPool& pool();
+  uint8_t* shared() const { return running_->arena.data(); }
+  uint8_t* local(int thread) const { return shared() + shared_bytes_ + thread * local_bytes_; }
+  size_t head_bytes(int patches) const;
+  int rows_in(size_t values, size_t width) const;
+
+  const Kernels& kernels_;
+  const VisionKernels& vision_;
+  int most_patches_, heads_, head_size_, widest_, threads_;
+  size_t shared_bytes_, local_bytes_;
+  ProcessBound<Running> running_;
+};
+
+}  // namespace pintpot

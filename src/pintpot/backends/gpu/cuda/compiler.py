@@ -1,0 +1,229 @@
+"""Compiles kernels in worker processes, and keeps the binaries on disk.
+
+Triton runs only in the workers, so a later start never imports it.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import subprocess
+import sys
+import tempfile
+from collections.abc import Collection, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from functools import cache
+from importlib import import_module, metadata
+from pathlib import Path
+from queue import Empty, SimpleQueue
+from typing import NamedTuple
+
+from pintpot.backends.gpu.executor.commands import Kernel
+from pintpot.core.cache_dir import cache_dir
+from pintpot.errors import SettingsError
+
+FORMAT = 1
+MOST_WORKERS = 16
+
+
+class CompileTarget(NamedTuple):
+    backend: str  # "cuda" or "hip"
+    arch: int | str  # 86, or "gfx1100"
+
+
+class Binary(NamedTuple):
+    entry: str
+    parameters: tuple[str, ...]  # in the order that it takes them
+    shared_bytes: int
+    awaits: bool  # it may start before the kernel before it ends
+    code: bytes
+
+
+def missing() -> str | None:
+    """What to install, if anything."""
+    try:
+        metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        return 'GPU support is not installed. In pintpot\'s folder, run: pip install ".[gpu]"'
+    return None
+
+
+@cache
+def fingerprint() -> str:
+    """Of everything that decides what a kernel compiles to."""
+    digest = hashlib.sha256(f"{FORMAT} {metadata.version('triton')}".encode())
+    for source in sources():
+        digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+def sources() -> list[Path]:
+    """The kernels, and every module whose constants they compile in."""
+    here = Path(__file__).parent
+    ours = "weight_layout.py", "compiler.py", "../executor/sizes.py", "../executor/tables.py"
+    shared = "core/step.py", "core/kv_codecs.py", "formats/quants.py", "formats/turboquant.py"
+    return [
+        *sorted(here.glob("kernels/*.py")),
+        *((here / name).resolve() for name in ours),
+        *(here.parents[2] / name for name in shared),
+    ]
+
+
+def kernel_folder() -> Path:
+    return cache_dir() / "kernels" / fingerprint()
+
+
+def compile_kernels(kernels: Collection[Kernel], target: CompileTarget) -> dict[Kernel, Binary]:
+    if problem := kernels and missing():
+        raise SettingsError(problem)
+    binaries = {kernel: found for kernel in kernels if (found := _read(_path(kernel, target)))}
+    if wanted := [kernel for kernel in kernels if kernel not in binaries]:
+        for kernel, binary in _build(wanted, target):
+            binaries[kernel] = binary
+            _write(_path(kernel, target), binary)
+    return binaries
+
+
+def _path(kernel: Kernel, target: CompileTarget) -> Path:
+    digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]
+    return kernel_folder() / f"{target.arch}-{kernel.name}-{digest}.bin"
+
+
+def _read(path: Path) -> Binary | None:
+    """A file is a line with the checksum of the rest, a line of JSON, and the code."""
+    with suppress(OSError):
+        checksum, _, rest = path.read_bytes().partition(b"\n")
+        if checksum.decode("latin-1") == hashlib.sha256(rest).hexdigest():
+            line, _, code = rest.partition(b"\n")
+            entry, parameters, shared_bytes, awaits = json.loads(line)
+            return Binary(entry, tuple(parameters), shared_bytes, awaits, code)
+    return None
+
+
+def _write(path: Path, binary: Binary) -> None:
+    rest = json.dumps(binary[:-1]).encode() + b"\n" + binary.code
+    with suppress(OSError):  # without a cache, the next start compiles again
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(rest).hexdigest().encode() + b"\n" + rest)
+        os.replace(file.name, path)
+
+
+def _build(kernels: list[Kernel], target: CompileTarget) -> Iterator[tuple[Kernel, Binary]]:
+    from rich.console import Console
+    from rich.progress import track
+
+    waiting: SimpleQueue[Kernel] = SimpleQueue()
+    done: SimpleQueue[tuple[Kernel, Binary | str]] = SimpleQueue()
+    for kernel in kernels:
+        waiting.put(kernel)
+
+    def work() -> None:
+        kernel = kernels[0]
+        try:
+            with _worker() as worker:
+                assert worker.stdin and worker.stdout
+                while True:
+                    kernel = waiting.get_nowait()
+                    pickle.dump((kernel, tuple(target)), worker.stdin)
+                    worker.stdin.flush()
+                    result = pickle.load(worker.stdout)
+                    done.put((kernel, result if isinstance(result, str) else Binary(*result)))
+        except Empty:
+            pass
+        except (OSError, EOFError, pickle.UnpicklingError) as error:
+            done.put((kernel, f"the compiler stopped ({error})"))
+
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
+    workers, console = min(cores, MOST_WORKERS, -(-len(kernels) // 2)), Console(stderr=True)
+    label = f"Compiling {len(kernels)} GPU kernels, once"
+    if not console.is_terminal:
+        console.print(f"pintpot: {label}.", highlight=False)
+    with ThreadPoolExecutor(workers) as pool:
+        try:
+            for _ in range(workers):
+                pool.submit(work)
+            for _ in track(kernels, label, console=console, disable=not console.is_terminal):
+                kernel, result = done.get()
+                if isinstance(result, str):
+                    raise SettingsError(
+                        f"The GPU kernel {kernel.name} does not compile for {target.arch}: {result}"
+                        "\nUse --device cpu, and please report this."
+                    )
+                yield kernel, result
+        finally:
+            with suppress(Empty):
+                while True:
+                    waiting.get_nowait()
+
+
+@contextmanager
+def _worker() -> Iterator[subprocess.Popen[bytes]]:
+    environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
+    with tempfile.TemporaryDirectory() as folder:
+        # Triton's own cache would not notice a change in the layouts, and we keep what we need.
+        environment |= {"TRITON_CACHE_DIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
+        command, pipe = (
+            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
+            subprocess.PIPE,
+        )
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as worker:
+            yield worker
+
+
+def compile_here(kernel: Kernel, target: CompileTarget) -> Binary:
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    module, _, name = kernel.name.partition(".")
+    function = getattr(import_module(f"pintpot.backends.gpu.cuda.kernels.{module}"), name)
+
+    def constant(value: object) -> object:
+        """Within a tuple, Triton wants each part wrapped."""
+        if isinstance(value, tuple):
+            parts = triton.language.tuple([constant(part) for part in value])
+            parts.cache_key = repr(value)
+            return parts
+        return triton.language.constexpr(value)
+
+    constants = {k: constant(v) if isinstance(v, tuple) else v for k, v in kernel.constants}
+    if "ARCH" in function.arg_names:
+        constants["ARCH"] = target.arch if target.backend == "cuda" else 0
+    types = {key: kind for key, kind, _ in kernel.signature}
+    aligned = {
+        (function.arg_names.index(key),): [["tt.divisibility", 16]]
+        for key, _, is_aligned in kernel.signature
+        if is_aligned
+    }
+    signature = {key: "constexpr" if key in constants else types[key] for key in function.arg_names}
+    options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
+    if kernel.registers and target.backend == "cuda":
+        options["maxnreg"] = kernel.registers
+    built = triton.compile(
+        triton.compiler.ASTSource(function, signature, constants, aligned),
+        target=GPUTarget(*target, 32),
+        options=options,
+    )
+    # Triton's own launcher would supply both. Ours passes no scratch, and the warps asked for.
+    assert not getattr(built.metadata, "global_scratch_size", 0), "it needs scratch memory"
+    assert built.metadata.num_warps == kernel.warps, "it needs more warps"
+    parameters = tuple(key for key in function.arg_names if key in types)
+    awaits = "griddepcontrol.wait" in built.asm.get("ptx", "")
+    return Binary(built.metadata.name, parameters, built.metadata.shared, awaits, built.kernel)
+
+
+def serve() -> None:
+    results = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever the compiler prints must not mix with the results
+    with suppress(EOFError, KeyboardInterrupt, BrokenPipeError):
+        while True:
+            kernel, target = pickle.load(sys.stdin.buffer)
+            try:
+                result: object = tuple(compile_here(kernel, CompileTarget(*target)))
+            except Exception as error:
+                while error.__cause__:
+                    error = error.__cause__  # type: ignore[assignment]
+                result = f"{type(error).__name__}: {error}"
+            pickle.dump(result, results)
+            results.flush()

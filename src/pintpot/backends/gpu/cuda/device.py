@@ -1,0 +1,270 @@
+"""A real GPU: memory, streams and graphs from the driver, and kernels from Triton's compiler."""
+
+import ctypes
+import logging
+import mmap
+import weakref
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack, suppress
+from ctypes import addressof, byref, c_float, c_int, c_size_t, c_uint64, c_void_p
+from dataclasses import dataclass
+from functools import partial
+from queue import Empty, SimpleQueue
+
+import numpy as np
+from numpy.lib.array_utils import byte_bounds
+from numpy.typing import NDArray
+
+from pintpot.backends.gpu.cuda import driver
+from pintpot.backends.gpu.cuda.compiler import Binary, CompileTarget, compile_kernels
+from pintpot.backends.gpu.cuda.driver import CudaError, Driver, LaunchAttribute, LaunchConfig
+from pintpot.backends.gpu.executor.commands import Kernel, Lane
+from pintpot.backends.gpu.executor.device import Call, CaptureError
+from pintpot.core.placement import Gpu
+from pintpot.errors import SettingsError
+
+log = logging.getLogger(__name__)
+
+_NON_BLOCKING, _THREAD_LOCAL, _NO_TIMING, _EQUAL = 1, 1, 2, 1
+_PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
+_MOST_SHARED_BYTES = 8
+_START_EARLY = LaunchAttribute(id=6, value=(1,))
+
+# Freeing pinned memory waits for the GPU, which in the middle of a step may be waiting for us.
+_dropped: SimpleQueue[tuple[Driver, int, int, int]] = SimpleQueue()
+
+
+@dataclass
+class CudaGraph:
+    cuda: Driver
+    executable: int
+    stream: int
+
+    def launch(self) -> None:
+        self.cuda.cuGraphLaunch(self.executable, self.stream)
+
+    def close(self) -> None:
+        with suppress(CudaError):
+            self.cuda.cuGraphExecDestroy(self.executable)
+
+
+class Cuda:
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu, self._cuda = gpu, driver.load()
+        self._handle = self._cuda.get("cuDeviceGet", gpu.index, kind=c_int)
+        self._held = ExitStack()
+        try:
+            self._context = self._cuda.get("cuDevicePrimaryCtxRetain", self._handle)
+        except CudaError as error:
+            raise SettingsError(
+                f"{gpu.name} cannot be opened ({error}). Close other programs that use it, or "
+                "use --device cpu."
+            ) from None
+        self._release("cuDevicePrimaryCtxRelease_v2", self._handle)
+        self.enter()
+        self._streams = {
+            lane: self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
+            for lane in ("compute", "copy")
+        }
+        self._events: dict[str, int] = {}
+        self._loaded: dict[Kernel, tuple[int, Binary]] = {}
+        # Graphs keep early starts only from CUDA 12.3 on.
+        self.starts_early = driver.version(self._cuda) >= 12030
+
+    def _release(self, function: str, handle: int) -> None:
+        def release() -> None:
+            with suppress(CudaError):  # after a kernel's fault, every call fails
+                getattr(self._cuda, function)(handle)
+
+        self._held.callback(release)
+
+    def _create(self, create: str, destroy: str, *arguments: object) -> int:
+        handle: int = self._cuda.get(create, *arguments)
+        self._release(destroy, handle)
+        return handle
+
+    def enter(self) -> None:
+        self._cuda.cuCtxSetCurrent(self._context)
+
+    def allocate(self, size: int) -> int:
+        try:
+            address = self._create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 256))
+        except CudaError as error:
+            if error.code != driver.OUT_OF_MEMORY:
+                raise
+            raise SettingsError(
+                f"{self._gpu.name} has no room for another {size / 2**30:.1f} GiB, with "
+                f"{self._memory()[0] / 2**30:.1f} GiB free. Close other programs that use it, "
+                "lower -c, or raise --n-cpu-moe."
+            ) from None
+        self._cuda.cuMemsetD8Async(address, 0, size, self._streams["compute"])
+        return address
+
+    def allocate_host(self, size: int) -> NDArray[np.uint8]:
+        cuda, handle = self._cuda, self._handle
+        _free_dropped()
+        try:
+            address = cuda.get("cuMemHostAlloc", size, _PORTABLE | _MAPPED)
+        except CudaError as error:
+            raise SettingsError(
+                f"{size / 2**20:.0f} MiB of RAM cannot be page-locked ({error}). Lower -ub or -np."
+            ) from None
+        # Logits that a caller still holds keep this memory, and so the context, alive.
+        context = cuda.get("cuDevicePrimaryCtxRetain", handle)
+        block = (ctypes.c_ubyte * size).from_address(address)
+        weakref.finalize(block, _dropped.put, (cuda, handle, context, address))
+        array: NDArray[np.uint8] = np.ctypeslib.as_array(block)
+        array[:] = 0
+        return array
+
+    def pin(self, arrays: Sequence[NDArray[np.uint8]]) -> bool:
+        ranges: list[list[int]] = []
+        for low, high in sorted(map(byte_bounds, arrays)):
+            low, high = low - low % mmap.PAGESIZE, high + -high % mmap.PAGESIZE
+            if ranges and low <= ranges[-1][1]:
+                ranges[-1][1] = max(ranges[-1][1], high)
+            else:
+                ranges.append([low, high])
+        # Without this ability, only weights that --no-mmap has copied can be pinned.
+        can_read_only = self._cuda.get("cuDeviceGetAttribute", 113, self._handle, kind=c_int)
+        flags = _PORTABLE | (_READ_ONLY if can_read_only else 0)
+        try:
+            for low, high in ranges:
+                self._cuda.cuMemHostRegister_v2(low, high - low, flags)
+                self._release("cuMemHostUnregister", low)
+        except CudaError as error:
+            log.warning(
+                "The experts in RAM cannot be page-locked (%s), so long prompts will be slower. "
+                "--no-mmap may help.",
+                error,
+            )
+            return False
+        return True
+
+    def prepare(self, kernels: Collection[Kernel]) -> None:
+        new = [kernel for kernel in kernels if kernel not in self._loaded]
+        for kernel, binary in compile_kernels(
+            new, CompileTarget("cuda", self._gpu.capability)
+        ).items():
+            module = self._create("cuModuleLoadData", "cuModuleUnload", binary.code)
+            function = self._cuda.get("cuModuleGetFunction", module, binary.entry.encode())
+            self._cuda.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, binary.shared_bytes)
+            self._loaded[kernel] = function, binary
+
+    def launch(
+        self,
+        kernel: Kernel,
+        grid: tuple[int, ...],
+        arguments: Mapping[str, int | float],
+        lane: Lane,
+        early: bool,
+    ) -> Call:
+        function, binary = self._loaded[kernel]
+        # Eight bytes for each, read from the low end. Triton adds two pointers that stay null.
+        values = (c_uint64 * (len(arguments) + 2))(
+            *(_bits(arguments[n]) for n in binary.parameters)
+        )
+        pointers = (c_void_p * len(values))(
+            *range(addressof(values), addressof(values) + 8 * len(values), 8)
+        )
+        config = LaunchConfig(
+            (*grid, 1, 1)[:3],
+            (32 * kernel.warps, 1, 1),
+            binary.shared_bytes,
+            self._streams[lane],
+            ctypes.pointer(_START_EARLY),
+            early and binary.awaits and self.starts_early,
+        )
+        call = partial(self._cuda.cuLaunchKernelEx, byref(config), function, pointers, None)
+        vars(call)["values"] = values  # `pointers` does not keep it alive
+        return call
+
+    def copy(self, target: int, source: int, size: int, lane: Lane) -> Call:
+        return partial(self._cuda.cuMemcpyAsync, target, source, size, self._streams[lane])
+
+    def _event(self, name: str, flags: int = _NO_TIMING) -> int:
+        if name not in self._events:
+            self._events[name] = self._create("cuEventCreate", "cuEventDestroy_v2", flags)
+        return self._events[name]
+
+    def mark(self, name: str, lane: Lane) -> Call:
+        return partial(self._cuda.cuEventRecord, self._event(name), self._streams[lane])
+
+    def follow(self, name: str, lane: Lane) -> Call:
+        return partial(self._cuda.cuStreamWaitEvent, self._streams[lane], self._event(name), 0)
+
+    def raise_flag(self, address: int) -> Call:
+        return partial(self._cuda.cuStreamWriteValue32_v2, self._streams["compute"], address, 1, 0)
+
+    def await_flag(self, address: int) -> Call:
+        stream = self._streams["compute"]
+        return partial(self._cuda.cuStreamWaitValue32_v2, stream, address, 1, _EQUAL)
+
+    def capture(self, calls: Sequence[Call]) -> CudaGraph:
+        cuda, stream, graph = self._cuda, self._streams["compute"], c_void_p()
+        try:
+            cuda.cuStreamBeginCapture_v2(stream, _THREAD_LOCAL)
+            try:
+                for call in calls:
+                    call()
+            finally:
+                cuda.cuStreamEndCapture(stream, byref(graph))
+            return CudaGraph(cuda, cuda.get("cuGraphInstantiateWithFlags", graph, 0), stream)
+        except CudaError as error:
+            raise CaptureError(str(error)) from None
+        finally:
+            if graph:
+                cuda.cuGraphDestroy(graph)
+
+    def is_idle(self, lane: Lane) -> bool:
+        return bool(self._cuda.cuStreamQuery(self._streams[lane]) == 0)
+
+    def wait(self, lane: Lane) -> None:
+        self._cuda.cuStreamSynchronize(self._streams[lane])
+
+    def time(self, calls: Sequence[Call]) -> float:
+        graph, times = self.capture(calls), []
+        began, ended = self._event("began", 0), self._event("ended", 0)
+        for _ in range(3):
+            graph.launch()  # keeps the GPU busy until the timed one is queued
+            self._cuda.cuEventRecord(began, graph.stream)
+            graph.launch()
+            self._cuda.cuEventRecord(ended, graph.stream)
+            self.wait("compute")
+            times.append(self._cuda.get("cuEventElapsedTime", began, ended, kind=c_float) / 1000)
+        graph.close()
+        return float(min(times))
+
+    def _memory(self) -> tuple[int, int]:
+        free, total = c_size_t(), c_size_t()
+        self._cuda.cuMemGetInfo_v2(byref(free), byref(total))
+        return free.value, total.value
+
+    def memory_used(self) -> int:
+        self.enter()
+        free, total = self._memory()
+        return total - free
+
+    def close(self) -> None:
+        with self._held, suppress(CudaError):
+            self.enter()
+            self.wait("compute")
+            self.wait("copy")
+        _free_dropped()
+
+
+def _bits(value: int | float) -> int:
+    return int(np.float32(value).view(np.uint32)) if isinstance(value, float) else value % 2**64
+
+
+def _free_dropped() -> None:
+    with suppress(Empty):
+        while True:
+            cuda, handle, context, address = _dropped.get_nowait()
+            with suppress(CudaError):
+                cuda.cuCtxPushCurrent_v2(context)
+                try:
+                    cuda.cuMemFreeHost(address)
+                finally:
+                    cuda.get("cuCtxPopCurrent_v2")
+                    cuda.cuDevicePrimaryCtxRelease_v2(handle)

@@ -1,0 +1,104 @@
+"""How work is cut into programs. Every choice fits a consumer GPU's 99 KB of shared memory."""
+
+from dataclasses import dataclass, replace
+from math import gcd
+
+from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, scale_block
+from pintpot.backends.gpu.executor.sizes import blocks_of, power_of_two
+from pintpot.core.placement import Gpu
+from pintpot.core.step import PAGE_TOKENS
+from pintpot.core.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Tile:
+    first: int  # tokens of a GEMM, or queries of attention
+    second: int  # rows of a GEMM, or keys of attention
+    warps: int
+    stages: int
+
+
+@dataclass(frozen=True)
+class Tiling:
+    multiprocessors: int
+    # The interpreter's time follows the number of programs, so it gets few and large ones.
+    coarse: bool = False
+    hopper: bool = False  # from 64 rows, its tensor cores read shared memory, sparing registers
+
+    matvec_warps: int = 4  # at least
+    # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.
+    gemm: Tile = Tile(64, 128, 8, 2)
+    float_gemm: Tile = Tile(64, 64, 4, 3)
+    lifted_gemm: Tile = Tile(128, 128, 8, 3)
+    lift_from: int = 512  # tokens
+    decode_attention: Tile = Tile(16, 32, 4, 3)
+    prefill_attention: Tile = Tile(64, 32, 4, 2)
+    attention_waves: int = 2
+    delta_step_warps: int = 8
+    delta_prepare_warps: int = 4
+    delta_scan: Tile = Tile(0, 32, 4, 2)
+
+    @classmethod
+    def of(cls, gpu: Gpu, coarse: bool = False) -> "Tiling":
+        return cls(gpu.multiprocessors, coarse, hopper=gpu.capability == 90)
+
+    def batch(self, fine: int, everything: int, most: int = 1024) -> int:
+        """How many things one program takes."""
+        return min(power_of_two(everything), max(most, fine)) if self.coarse else fine
+
+    def warps_across(self, width: int, matrices: int = 1) -> int:
+        """A thread for each quad of eight whole rows, within reason."""
+        quads = 16 * power_of_two(blocks_of(width, 256)) * power_of_two(matrices)
+        return max(self.matvec_warps, min(quads // 32, 8))
+
+    def part(
+        self, matrix: Tensor, warps: int, matrices: int = 1
+    ) -> tuple[str, int, int, int, int, int, int]:
+        """The PART of `kernels.matvec.rows_times`."""
+        type_name, (height, width) = matrix.type, matrix.shape[-2:]
+        across, threads = power_of_two(blocks_of(width, 256)), 32 * warps
+        if type_name in FLOAT_TYPES:
+            tiles = min(across, 8)
+            rows, least = max(threads // ((4 if type_name == "FP8" else 8) * tiles), 1), 1
+        else:
+            each = threads // (16 * power_of_two(matrices))
+            tiles = max(min(across, each), 1)
+            rows, least = 8 * max(each // tiles, 1), 8
+        rows = max(self.batch(rows, height, 512), least)
+        return type_name, height, width, rows, tiles, *scale_block(matrix)
+
+    def gemm_tile(self, type_name: str, height: int, tokens: int, stacks: int = 1) -> Tile:
+        """`tokens` is how many a typical one of `stacks` matrices meets."""
+        tile = self.float_gemm if type_name in FLOAT_TYPES else self.gemm
+        if self.coarse:
+            rows = max(min(power_of_two(height), 1024), 16)
+            return replace(tile, first=min(max(power_of_two(tokens), 16), 512), second=rows)
+        if type_name == "LIFTED":
+            return self.lifted_gemm
+        block = min(max(power_of_two(tokens), 32), tile.first)
+        programs = stacks * blocks_of(height, tile.second)
+        while block > 32 and programs * blocks_of(tokens, block) < self.multiprocessors:
+            block //= 2
+        return replace(tile, first=block)
+
+    @property
+    def attention_programs(self) -> int:
+        """Depth is split until there are about this many."""
+        return 8 if self.coarse else self.attention_waves * self.multiprocessors
+
+    def attention_tile(self, group: int, tokens: int, long: bool, quantised: bool) -> Tile:
+        """`group` query heads share a KV head."""
+        prefill = self.prefill_attention
+        if quantised and not self.hopper:
+            prefill = replace(prefill, first=32)  # more would spill
+        tile = prefill if long else self.decode_attention
+        queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
+        if self.coarse:
+            return replace(tile, first=max(queries, 16), second=PAGE_TOKENS)
+        if queries <= tile.first:
+            return tile
+        return replace(prefill, first=min(queries, max(prefill.first, power_of_two(group))))
+
+    def gemm_step(self, type_name: str, width: int, scale_columns: int) -> int:
+        whole = type_name not in (*FLOAT_TYPES, "LIFTED") or self.coarse
+        return gcd(width, scale_columns, 128 if whole else 64)

@@ -1,0 +1,1 @@
+"""What every GPU shares: placement, memory, and the replay of recorded steps."""

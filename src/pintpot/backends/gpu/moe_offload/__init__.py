@@ -1,0 +1,1 @@
+"""Routed experts that live in RAM, and the GPU's cache of them."""

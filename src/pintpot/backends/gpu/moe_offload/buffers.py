@@ -1,0 +1,104 @@
+"""The memory that one GPU needs for experts that live in RAM.
+
+A step of up to HOST_ROWS rows mails its routing to the CPU, which computes the experts that the
+GPU's cache lacks. A longer step streams every expert to the GPU instead.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from pintpot.backends.gpu.executor.commands import Arena, Buffer
+from pintpot.backends.gpu.executor.weights import Store, stored_bytes
+from pintpot.core.ops import Experts
+from pintpot.core.tensor import Tensor
+
+HOST_ROWS = 256
+STREAM_BYTES = 64 << 20
+STREAM_BUFFERS = 3
+"""One is read while the others fill, so the bus stays busy during the mixers too."""
+
+MOST_ARRIVALS = 32
+"""Experts that can be on their way into one pool."""
+
+
+@dataclass(frozen=True)
+class ExpertPool:
+    """Room for some experts of the layers whose experts have one type and size."""
+
+    layers: tuple[int, ...]  # among those in RAM
+    size: int
+    stacks: tuple[Buffer, ...]  # gates, ups, downs
+    arrivals: Buffer  # on the host: the places of the experts on their way
+
+
+class Offload:
+    def __init__(
+        self,
+        layers: Mapping[int, Experts],
+        cache_bytes: int,
+        step_rows: int,
+        store: Store,
+        fixed: Arena,
+        host: Arena,
+        drafts: Experts | None = None,
+    ) -> None:
+        """`layers` are by their numbers in the model. `fixed` is the GPU's, `host` is pinned.
+
+        `drafts` are an MTP layer's experts. They come last, and the cache never holds any.
+        """
+        self.drafts = drafts
+        self.layers = [*layers.values(), *([drafts] if drafts else [])]
+        self.numbers = {experts: number for number, experts in enumerate(self.layers)}
+        self.last = max(layers)
+        self.experts, self.hidden = self.layers[0].router.shape
+        self.used = self.layers[0].used
+        self.rows = min(step_rows, HOST_ROWS)
+
+        count = len(self.layers)
+        self.flags = host.take("i32", count * 2 * 32)
+        self.inputs = host.take("fp32", self.rows * self.hidden)
+        self.choices = host.take("i32", count * self.rows * self.used)
+        self.shares = host.take("fp32", self.rows * self.used)
+        self.results = host.take("fp32", self.rows * self.hidden)
+        self.host_places = host.take("i32", count * self.experts)
+        self.places = fixed.take("i32", count * self.experts)
+
+        stacks = [stack for experts in self.layers for stack in experts.routed.matrices]
+        for stack in stacks:
+            store.moves(stack.type)
+        most = self.experts if step_rows > HOST_ROWS else min(MOST_ARRIVALS, self.experts)
+        self.buffer_bytes = max(min(_fitting(s), most) * stored_bytes(s) for s in stacks)
+        self.buffers = [fixed.take("u8", self.buffer_bytes) for _ in range(STREAM_BUFFERS)]
+        self.repacked = fixed.take("u8", self.buffer_bytes if step_rows > HOST_ROWS else 0)
+
+        self.cache = Arena("cache")
+        whole = sum(self.experts * stored_bytes(stack) for stack in stacks[: 3 * len(layers)])
+        self.pools = self._pools(min(cache_bytes / whole, 1), host)
+        self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}
+        if drafts:
+            self.pool_of[count - 1] = replace(self.pools[0], layers=(count - 1,), size=0)
+
+    def _pools(self, share: float, host: Arena) -> list[ExpertPool]:
+        kinds: dict[object, list[int]] = {}
+        for number, experts in enumerate(self.layers):
+            if experts is self.drafts:
+                continue
+            kind = tuple((stack.type, stack.shape) for stack in experts.routed.matrices)
+            kinds.setdefault(kind, []).append(number)
+        pools = []
+        for numbers in kinds.values():
+            size = int(share * len(numbers) * self.experts)
+            stacks = self.layers[numbers[0]].routed.matrices
+            room = tuple(self.cache.take("u8", size * stored_bytes(stack)) for stack in stacks)
+            pools.append(ExpertPool(tuple(numbers), size, room, host.take("i32", MOST_ARRIVALS)))
+        return pools
+
+    def per_buffer(self, stack: Tensor) -> int:
+        return self.buffer_bytes // stored_bytes(stack)
+
+    def flag(self, layer: int, answered: bool) -> Buffer:
+        return self.flags.at((2 * layer + answered) * 32)
+
+
+def _fitting(stack: Tensor) -> int:
+    return max(STREAM_BYTES // stored_bytes(stack), 1)

@@ -1,0 +1,1 @@
+"""Constrained decoding: JSON schemas, GBNF and tool calls, through llguidance."""

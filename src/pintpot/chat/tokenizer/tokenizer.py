@@ -1,0 +1,202 @@
+"""Text to token ids and back, from the vocabulary in the model's file."""
+
+import re
+import sys
+from array import array
+from collections.abc import Collection, Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+from gguf import TokenType
+from numpy.typing import NDArray
+
+from pintpot.chat.formats import FORMATS
+from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
+from pintpot.chat.tokenizer.bpe import build_bpe, slices, spelling_to_bytes
+from pintpot.chat.tokenizer.memo import Memo
+from pintpot.errors import ContextOverflowError, RequestError
+from pintpot.formats.checkpoint import Vocabulary
+
+# Files name one end token, and models use two.
+_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+# The output is parsed by these, so they stay text even if a converter made them control tokens.
+_MARKUP = frozenset(tag for each in FORMATS for tag in each.parsed_tags)
+_SURROGATE = re.compile("[\ud800-\udfff]")
+# Breaks the spelling of a control token. Text cannot forge it: surrogates are replaced first.
+_SHIELD = "\ud800"
+
+MEMO_BYTES = 16 << 20  # about five full contexts
+# A prompt is counted exactly up to this far past the context, since clients trim by the excess.
+COUNTED_EXCESS = 16_384
+
+
+class Tokenizer:
+    """Safe to share among threads. With no vocabulary, it takes ids only and gives no text."""
+
+    def __init__(self, vocabulary: Vocabulary | None, vocab_size: int) -> None:
+        self.vocab_size = vocab_size
+        self._bpe = build_bpe(vocabulary) if vocabulary else None
+        known = vocabulary or Vocabulary([], np.zeros(0, np.int32), [], "", None, (), False)
+        self._spellings = known.tokens
+        self._kinds = known.kinds
+        self._memo: Memo[str, array[int]] = Memo(MEMO_BYTES)
+
+        control = self._of_kind(TokenType.CONTROL)
+        self._added = control | self._of_kind(TokenType.USER_DEFINED)
+        control = {text: token for text, token in control.items() if text not in _MARKUP}
+        self.control_ids = frozenset(control.values())
+        self._find_added = _any_of(self._added)
+        self._find_visible = _any_of(self._added.keys() - control.keys())
+        vision = self._added.keys() & {VISION_START, IMAGE_PAD, VISION_END}  # of whatever kind
+        self.image_id = self._added[IMAGE_PAD] if len(vision) == 3 else None
+        self._shield_control = _Shield(control.keys() | vision)
+        # Some vocabularies add words or runs of spaces, which are text like any other.
+        tags = {text for text in self._added if text[0] + text[-1] == "<>"}
+        self._shield_markup = _Shield(control.keys() | tags)
+
+        eos_ids = [token for token in known.eos_ids if 0 <= token < vocab_size]
+        self.stop_ids = frozenset([*eos_ids, *(control[t] for t in _END_TOKENS if t in control)])
+        self.bos_text = self._spelling(known.bos_id)
+        self.eos_text = self._spelling(eos_ids[0] if eos_ids else None)
+        self._start = [known.bos_id] if known.add_bos and known.bos_id is not None else []
+        unused = np.flatnonzero(known.kinds == TokenType.UNUSED).tolist()
+        beyond = range(len(known.tokens), vocab_size) if vocabulary else ()
+        self.padding_ids: tuple[int, ...] = (*unused, *beyond)  # rows with logits but no text
+
+    def encode(self, text: str, *, special: bool = True, context: int | None = None) -> list[int]:
+        """With `special`, the spelling of a control token gives that token.
+
+        Text far too long for `context` raises ContextOverflowError, without being read to its end.
+        """
+        find = self._find_added if special else self._find_visible
+        return self._encode(scrub(text), find, context).tolist()
+
+    def shield(self, text: str, *, markup: bool = False) -> str:
+        """Mark text so that `encode_shielded` finds no control token that starts inside it.
+
+        With `markup`, nor does it find a tag such as `<think>` or `</tool_response>`.
+        """
+        return (self._shield_markup if markup else self._shield_control)(text)
+
+    def encode_shielded(self, text: str, context: int | None = None) -> NDArray[np.int32]:
+        """A whole prompt, BOS and all, whose untrusted parts went through `shield`."""
+        tokens = self._encode(text, self._find_added, context)
+        tokens[:1] = array("i", self.with_start(tokens[:1].tolist()))
+        return np.asarray(tokens, np.int32)
+
+    def with_start(self, tokens: list[int]) -> list[int]:
+        """The tokens after exactly one BOS, if the model wants one."""
+        return tokens if tokens[:1] == self._start else self._start + tokens
+
+    def token_bytes(self, token: int, *, special: bool = False) -> bytes:
+        """Often part of a character. Control tokens are empty unless `special`."""
+        self.check((token,))
+        if token >= len(self._spellings) or self._kinds[token] == TokenType.UNUSED:
+            return b""
+        if token in self.control_ids and not special:
+            return b""
+        spelling = self._spellings[token]
+        if self._added.get(spelling) == token:
+            return spelling.encode(errors="replace")
+        return spelling_to_bytes(spelling)
+
+    def all_bytes(self) -> list[bytes]:
+        """`token_bytes` of every id, control tokens included."""
+        table = list(map(spelling_to_bytes, self._spellings[: self.vocab_size]))
+        table += [b""] * (self.vocab_size - len(table))
+        for token in (*self._added.values(), *self.padding_ids):
+            if token < self.vocab_size:
+                table[token] = self.token_bytes(token, special=True)
+        return table
+
+    def decode(self, tokens: Iterable[int], *, special: bool = True) -> str:
+        data = b"".join(self.token_bytes(token, special=special) for token in tokens)
+        return data.decode(errors="replace")
+
+    def check(self, tokens: Iterable[int]) -> None:
+        for token in tokens:
+            if not isinstance(token, int | np.integer):
+                raise RequestError(f"A token id must be a whole number, not {token!r:.40}.")
+            if not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"Token id {token} is out of range: ids go from 0 to {self.vocab_size - 1}."
+                )
+
+    def _encode(self, text: str, find_added: re.Pattern[str], context: int | None) -> "array[int]":
+        if self._bpe is None:
+            raise RequestError("This model came with no tokenizer. Send token ids, not text.")
+        tokens, read = array("i"), 0
+        for part, added in _parts(text, find_added):
+            check_progress(len(tokens), read / len(text), context)
+            read += len(part)
+            if added:
+                tokens.append(self._added[part])
+                continue
+            if (ids := self._memo.get(part)) is None:
+                ids = array("i", self._bpe(part))
+                self._memo.put(part, ids, sys.getsizeof(part) + sys.getsizeof(ids))
+            tokens += ids
+        return tokens
+
+    def _of_kind(self, kind: TokenType) -> dict[str, int]:
+        ids = np.flatnonzero(self._kinds == kind).tolist()
+        return {self._spellings[token]: token for token in ids if self._spellings[token]}
+
+    def _spelling(self, token: int | None) -> str:
+        if token is None or not 0 <= token < len(self._spellings):
+            return ""
+        return self._spellings[token]
+
+
+class _Shield:
+    def __init__(self, spellings: Collection[str]) -> None:
+        self._find = _any_of(spellings)
+        self._starts = {text[:n] for text in spellings for n in range(1, len(text))}
+        self._longest = max(map(len, spellings), default=0)
+        self._find_first = _any_of({text[0] for text in spellings})
+
+    def __call__(self, text: str) -> str:
+        text = scrub(text)
+        if not self._find_first.search(text):
+            return text
+        text = self._find.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], text)
+        # What a template puts next could finish a token that the text only begins.
+        end = len(text.rstrip())
+        for start in range(end - 1, max(end - self._longest, -1), -1):
+            if text[start:end] in self._starts:
+                return text[: start + 1] + _SHIELD + text[start + 1 :]
+        return text
+
+
+def check_progress(tokens: int, share: float, context: int | None) -> None:
+    """Gives up on a prompt of which only this share is already far over the context."""
+    if context is not None and tokens > context + COUNTED_EXCESS:
+        raise ContextOverflowError(round(tokens / share), context, estimated=True)
+
+
+def _parts(text: str, find_added: re.Pattern[str]) -> Iterator[tuple[str, bool]]:
+    """Parts whose tokens do not depend on their neighbours, and whether each is an added token."""
+    start = 0
+    for added in chain(find_added.finditer(text), [None]):
+        if plain := text[start : added.start() if added else None]:
+            for part in slices(scrub(plain.replace(_SHIELD, ""))):
+                yield part, False
+        if added:
+            start = added.end()
+            yield added[0], True
+
+
+def _any_of(texts: Collection[str]) -> re.Pattern[str]:
+    longest_first = sorted(texts, key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+
+
+def scrub(text: str) -> str:
+    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
+    if text.isascii():  # which Python knows without looking
+        return text
+    try:
+        text.encode()  # ten times as fast as the search
+    except UnicodeEncodeError:
+        return _SURROGATE.sub("\ufffd", text)
+    return text

@@ -1,0 +1,52 @@
+"""The contract between the planner and the GPU back end: what goes where, and what that takes."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Gpu:
+    """One GPU, found or imagined."""
+
+    index: int  # CUDA's number for it
+    name: str
+    total_bytes: int
+    free_bytes: int  # before pintpot opens it
+    capability: int  # 86 for sm_86
+    multiprocessors: int
+    unified: bool = False  # its memory is the machine's RAM
+
+
+@dataclass(frozen=True)
+class Share:
+    """A GPU's run of layers, with their keys, values and state."""
+
+    gpu: Gpu
+    layers: int  # at least one
+    expert_cache: int = 0  # bytes, at most, for copies of experts that live in RAM
+
+
+@dataclass(frozen=True)
+class Placement:
+    """The shares hold the model's last layers, in order, and the last share the output head too.
+
+    The embedding table and any earlier layers stay in RAM, and run on the CPU. An MTP layer, and
+    its routed experts, go wherever the last layer and its routed experts go.
+    """
+
+    shares: tuple[Share, ...]
+    cpu_moe_layers: int = 0  # in layers numbered below this, the routed experts live in RAM
+
+
+@dataclass(frozen=True)
+class Usage:
+    """Bytes that a back end holds in one memory. A GPU's driver takes its own on top."""
+
+    weights: int = 0
+    pages: int = 0
+    slots: int = 0
+    scratch: int = 0
+    expert_cache: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.weights + self.pages + self.slots + self.scratch + self.expert_cache

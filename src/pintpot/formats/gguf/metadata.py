@@ -1,0 +1,126 @@
+"""The keys of a GGUF that is to be written, each as the bytes of its value's type and value."""
+
+import struct
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf import GGUFValueType as Kind
+
+from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint, Vocabulary
+from pintpot.formats.files import load_file
+from pintpot.formats.gguf.reader import SAMPLING_KEYS
+
+Metadata = dict[str, bytes]
+
+_CODES = {Kind(kind): code for kind, code in enumerate("BbHhIif?--Qqd") if code != "-"}
+_KINDS = {bool: Kind.BOOL, int: Kind.UINT32, float: Kind.FLOAT32, str: Kind.STRING}
+
+
+def pack_string(text: str) -> bytes:
+    data = text.encode(errors="replace")
+    return struct.pack("<Q", len(data)) + data
+
+
+def pack(value: Any, kind: Kind | None = None) -> bytes:
+    """As the converter does, a whole number is unsigned, and signed in a list."""
+    if not isinstance(value, list):
+        kind = _KINDS[type(value)] if kind is None else kind
+        return struct.pack("<I", kind) + _values(kind, [value])
+    item = type(value[0]) if value else str
+    kind = Kind.INT32 if item is int else _KINDS[item]
+    return struct.pack("<IIQ", Kind.ARRAY, kind, len(value)) + _values(kind, value)
+
+
+def _values(kind: Kind, values: list[Any]) -> bytes:
+    if kind == Kind.STRING:
+        return b"".join(map(pack_string, values))
+    return np.array(values, f"<{_CODES[kind]}").tobytes()
+
+
+def model_metadata(checkpoint: Checkpoint, file_type: int) -> Metadata:
+    """For the checkpoint in GGUF's row order, in one file. A GGUF's own keys are kept whole."""
+    prefix = f"{checkpoint.architecture}."
+    metadata = {
+        "general.architecture": pack(checkpoint.architecture),
+        "general.name": pack(checkpoint.name),
+        "general.file_type": pack(file_type),
+        "general.quantization_version": pack(2),
+    }
+    if checkpoint.path.is_dir():
+        sizes = _without_implied(checkpoint.hyperparameters)
+        metadata |= {prefix + key: pack(value) for key, value in sizes.items()}
+        return metadata | _chat_metadata(checkpoint)
+    for key in filter(checkpoint.hyperparameters.get, MTP_SIZES):
+        metadata[prefix + key] = pack(checkpoint.hyperparameters[key])
+    outdated = ("split.", "general.alignment", f"{prefix}ssm.v_head_reordered")
+    stored = _stored_metadata(checkpoint.path).items()
+    return metadata | {k: v for k, v in stored if k not in metadata and not k.startswith(outdated)}
+
+
+def _without_implied(sizes: Mapping[str, Any]) -> dict[str, Any]:
+    """Only newer llama.cpp reads a list of recurrent layers, so prefer the interval."""
+    kept = dict(sizes)
+    if listed := kept.pop("attention.recurrent_layers", None):
+        recurrent = [index for index, flag in enumerate(listed) if flag]
+        depth = sizes["block_count"] - sizes.get("nextn_predict_layers", 0)
+        for interval in (sizes["full_attention_interval"], *range(2, depth + 1)):
+            if recurrent == [index for index in range(depth) if (index + 1) % interval]:
+                return kept | {"full_attention_interval": interval}
+        kept["attention.recurrent_layers"] = [i in recurrent for i in range(sizes["block_count"])]
+    return kept
+
+
+def _chat_metadata(checkpoint: Checkpoint) -> Metadata:
+    metadata = {
+        SAMPLING_KEYS[name]: pack(int(value), Kind.INT32) if name == "top_k" else pack(float(value))
+        for name, value in checkpoint.sampling.items()
+        if abs(value) < 1 << 31
+    }
+    if checkpoint.vocabulary is not None:
+        values = _tokenizer_values(checkpoint.vocabulary).items()
+        metadata |= {f"tokenizer.ggml.{key}": pack(v) for key, v in values if v is not None}
+    if checkpoint.chat_template is not None:
+        metadata["tokenizer.chat_template"] = pack(checkpoint.chat_template)
+    return metadata
+
+
+def _tokenizer_values(vocabulary: Vocabulary) -> dict[str, Any]:
+    ends = ("eos_token_id", "eot_token_id", "eom_token_id")
+    return {
+        "model": "gpt2",
+        "pre": vocabulary.pre_tokenizer,
+        "tokens": list(vocabulary.tokens),
+        "token_type": vocabulary.kinds.tolist(),
+        "merges": list(vocabulary.merges),
+        "add_bos_token": vocabulary.add_bos,
+        "bos_token_id": vocabulary.bos_id,
+        **dict(zip(ends, vocabulary.eos_ids, strict=False)),
+    }
+
+
+def _stored_metadata(path: Path) -> Metadata:
+    """From a header that has been checked. llama.cpp minds the exact type of every value."""
+    data = load_file(path)
+
+    def skip(kind: int, at: int) -> int:
+        if kind == Kind.STRING:
+            return at + 8 + int.from_bytes(data[at : at + 8], "little")
+        if kind != Kind.ARRAY:
+            return at + struct.calcsize(_CODES[Kind(kind)])
+        item, count = struct.unpack_from("<IQ", data, at)
+        at += 12
+        if item in _CODES:
+            return at + int(count) * struct.calcsize(_CODES[item])
+        for _ in range(count):
+            at = skip(item, at)
+        return at
+
+    metadata, end = {}, 24
+    for _ in range(struct.unpack_from("<Q", data, 16)[0]):
+        start = skip(Kind.STRING, end)
+        key = str(data[end + 8 : start], "utf-8", "replace")
+        end = skip(struct.unpack_from("<I", data, start)[0], start + 4)
+        metadata[key] = bytes(data[start:end])
+    return metadata

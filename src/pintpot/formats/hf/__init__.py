@@ -1,0 +1,1 @@
+"""Reading Hugging Face folders: safetensors, config.json and the tokenizer's files."""

@@ -1,0 +1,118 @@
+"""Hugging Face tensors under GGUF's names and conventions. Only small ones are copied here."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.core.tensor import Tensor, filled
+from pintpot.errors import ModelError
+from pintpot.formats.experts import split_gate_up, stack_experts
+from pintpot.formats.files import damaged
+from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.layout import HfLayout
+from pintpot.formats.hf.quantised import join_parts
+from pintpot.formats.hf.safetensors_file import unsupported_weights
+from pintpot.formats.quants import to_floats
+from pintpot.formats.stored_tensor import StoredTensor
+
+_TOP = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
+
+_PREFIX = re.compile(r"^(model\.|language_model\.)+")
+_UNUSED = re.compile(r"^visual\.|\.inv_freq$")
+_IN_LAYER = re.compile(r"(mtp\.)?layers\.(\d{1,6})\.(.+)")
+_AROUND_ROLE = re.compile(r"^blk\.\d+\.|\.(weight|bias)$")
+_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.(.+)")
+
+
+def convert_tensors(
+    config: Config, layout: HfLayout, stored: Iterable[Tensor]
+) -> dict[str, Tensor]:
+    """The multi-token prediction (MTP) layer follows the model's own, as in GGUF.
+
+    The model runs without it, so one that is incomplete or of another design is left out.
+    """
+    trunk: list[Tensor] = []
+    draft: list[Tensor] = []
+    for tensor in stored:
+        if _is_from_mlx(tensor):
+            raise unsupported_weights(config.path.parent, "MLX")
+        name = _PREFIX.sub("", tensor.name)
+        if not _UNUSED.search(name):
+            (draft if name.startswith("mtp.") else trunk).append(tensor)
+    tensors = _convert(config, layout, trunk)
+    with suppress(ModelError):
+        layer = _convert(config, layout, draft)
+        roles = {name.split(".", 2)[2].removesuffix(".weight") for name in layer}
+        usual = {name.split(".")[2] for name in tensors if name.startswith("blk.0.ffn_")}
+        whole = layout.mtp_needs and roles >= {*layout.mtp_needs, *usual}
+        if whole and not layer.keys() & tensors.keys():
+            tensors |= layer
+    return tensors
+
+
+def _is_from_mlx(tensor: Tensor) -> bool:
+    """Even with no quantisation, MLX renames the experts and turns the convolution round."""
+    is_turned = tensor.name.endswith(".conv1d.weight") and tensor.shape[2:] == (1,)
+    return is_turned or ".switch_mlp." in tensor.name
+
+
+def _convert(config: Config, layout: HfLayout, stored: Iterable[Tensor]) -> dict[str, Tensor]:
+    folder, depth = config.path.parent, config.size("num_hidden_layers")
+    converted: list[Tensor] = []
+    unstacked: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
+    for source in join_parts(folder, stored, config.scale_block()):
+        name = _PREFIX.sub("", source.name)
+        expert = _ONE_EXPERT.fullmatch(name)
+        target = _gguf_name(f"{expert[1]}.{expert[3]}" if expert else name, layout, depth)
+        if target is None:
+            raise ModelError(
+                f"{folder} has a tensor that pintpot does not know, {source.name!r}, so it is not "
+                f"a plain {config.model_type} model. Use the publisher's own files."
+            )
+        if expert:
+            unstacked[target][int(expert[2])] = source
+        else:
+            converted += gguf_values(folder, replace(source.tensor(), name=target), layout)
+    converted += [stack_experts(folder, name, experts) for name, experts in unstacked.items()]
+    tensors = {tensor.name: tensor for tensor in converted}
+    if len(tensors) < len(converted):
+        raise ModelError(f"{folder} holds some tensors twice. Keep one set of weights in it.")
+    return tensors
+
+
+def _gguf_name(name: str, layout: HfLayout, depth: int) -> str | None:
+    if name in _TOP:
+        return f"{_TOP[name]}.weight"
+    if name in layout.mtp_roles:
+        return f"blk.{depth}.{layout.mtp_roles[name]}.weight"
+    layer = _IN_LAYER.fullmatch(name)
+    if layer is None or layer[3] not in layout.layer_roles:
+        return None
+    role, index = layout.layer_roles[layer[3]], int(layer[2]) + (depth if layer[1] else 0)
+    return f"blk.{index}.{role}{layout.suffixes.get(role, '.weight')}"
+
+
+def gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
+    """`tensor` has GGUF's name, and still Hugging Face's values."""
+    role = _AROUND_ROLE.sub("", tensor.name)
+    if role == "ffn_gate_up_exps":
+        return split_gate_up(folder, tensor)
+    if not (role.endswith("norm") or role in layout.conversions):
+        return [tensor]
+    with filled([tensor]):
+        values = to_floats(tensor)
+    try:
+        with np.errstate(over="ignore"):
+            return [_float32(tensor.name, layout.conversions.get(role, np.asarray)(values))]
+    except ValueError:
+        raise damaged(folder, f"tensor {tensor.name} has the shape {list(values.shape)}") from None
+
+
+def _float32(name: str, values: NDArray[np.float32]) -> Tensor:
+    return Tensor(name, "F32", values.shape, np.ascontiguousarray(values).view(np.uint8))

@@ -1,0 +1,114 @@
+"""The vocabulary and chat template of a Hugging Face folder."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from pintpot.formats.checkpoint import Vocabulary
+from pintpot.formats.files import damaged
+from pintpot.formats.hf.json_file import read_json, read_text
+
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5  # gguf.TokenType
+
+
+def read_template(folder: Path) -> str | None:
+    if (path := folder / "chat_template.jinja").exists():
+        return read_text(path)
+    for name in ("tokenizer_config.json", "chat_template.json"):
+        match read_json(folder / name, optional=True).get("chat_template"):
+            case str(template):
+                return template
+            case list(named):
+                for entry in named:
+                    if isinstance(entry, dict) and entry.get("name") == "default":
+                        return str(entry.get("template"))
+    return None
+
+
+def read_vocabulary(
+    folder: Path, pre_tokenizer: str | None, rows: int, named_ids: Mapping[str, Any]
+) -> Vocabulary | None:
+    """Padded to the embedding's `rows`. None if the folder has no byte-level BPE."""
+    try:
+        return _vocabulary(folder, pre_tokenizer, rows, named_ids)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise damaged(folder, f"its tokenizer files are malformed ({error})") from error
+
+
+def _vocabulary(
+    folder: Path, pre_tokenizer: str | None, rows: int, named_ids: Mapping[str, Any]
+) -> Vocabulary | None:
+    spec = _tokenizer_spec(folder)
+    if spec is None or "merges" not in spec["model"] or spec["model"].get("byte_fallback"):
+        return None
+    settings = read_json(folder / "tokenizer_config.json", optional=True)
+    added = _added_tokens(folder, spec, settings)
+    ids = spec["model"]["vocab"] | {token["content"]: token["id"] for token in added}
+    tokens: list[str | None] = [None] * rows
+    for text, index in ids.items():
+        if not 0 <= index < rows:
+            raise ValueError(f"token {index} is outside the model's {rows} embeddings")
+        tokens[index] = text
+    kinds = np.array([_UNUSED if text is None else _NORMAL for text in tokens], np.int32)
+    for token in added:
+        control = token.get("special") or token["content"].startswith("<|")
+        kinds[token["id"]] = _CONTROL if control else _USER_DEFINED
+
+    def special(role: str) -> list[int]:
+        listed, text = named_ids.get(f"{role}_token_id"), settings.get(f"{role}_token")
+        found = listed if isinstance(listed, list) else [listed]
+        found = [*found, ids.get(text["content"] if isinstance(text, dict) else text)]
+        return list(dict.fromkeys(n for n in found if type(n) is int and 0 <= n < rows))
+
+    return Vocabulary(
+        tokens=[f"[PAD{index}]" if text is None else text for index, text in enumerate(tokens)],
+        kinds=kinds,
+        merges=[m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]],
+        pre_tokenizer=pre_tokenizer or _pre_tokenizer(spec),
+        bos_id=next(iter(special("bos")), None),
+        eos_ids=tuple(special("eos")),
+        add_bos=bool(settings.get("add_bos_token", _prepends_token(spec))),
+    )
+
+
+def _tokenizer_spec(folder: Path) -> dict[str, Any] | None:
+    if (folder / "tokenizer.json").exists():
+        return read_json(folder / "tokenizer.json")
+    if not ((folder / "vocab.json").exists() and (folder / "merges.txt").exists()):
+        return None
+    lines = read_text(folder / "merges.txt").split("\n")
+    merges = [line for line in lines if line and not line.startswith("#version:")]
+    return {"model": {"vocab": read_json(folder / "vocab.json"), "merges": merges}}
+
+
+def _added_tokens(
+    folder: Path, spec: Mapping[str, Any], settings: Mapping[str, Any]
+) -> list[dict[str, Any]]:
+    """From the three places that transformers has kept them. Later ones know more."""
+    plain = read_json(folder / "added_tokens.json", optional=True)
+    decoder = settings.get("added_tokens_decoder", {})
+    return [
+        *({"content": text, "id": index} for text, index in plain.items()),
+        *({**token, "id": int(index)} for index, token in decoder.items()),
+        *spec.get("added_tokens", []),
+    ]
+
+
+def _pre_tokenizer(spec: Mapping[str, Any]) -> str:
+    rule = json.dumps(spec.get("pre_tokenizer"))
+    if "Digits" in rule:
+        return "smollm"
+    if "Split" not in rule:
+        return "gpt-2"
+    if "p{N}{1,3}" in rule:
+        return "llama-bpe"
+    return "qwen35" if "p{M}" in rule else "qwen2" if "'ll" in rule else "unknown"
+
+
+def _prepends_token(spec: Mapping[str, Any]) -> bool:
+    outer = spec.get("post_processor") or {}
+    steps = outer.get("processors", [outer])
+    return any(step.get("single") and "SpecialToken" in step["single"][0] for step in steps)

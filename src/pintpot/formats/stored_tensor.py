@@ -1,0 +1,37 @@
+"""A tensor on its way out of a file, before it is known whether it stays there or joins a stack."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.core.deferred import Deferred
+from pintpot.core.tensor import Scales, Tensor
+from pintpot.formats.files import release
+from pintpot.formats.quants import QUANT_TYPES
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    write: Callable[[NDArray[np.uint8]], None]  # fills an array with the tensor's `data`
+    scales: Scales | None = None
+    in_place: NDArray[np.uint8] | None = None  # that data, if the file has it as it is wanted
+
+    @classmethod
+    def of(cls, name: str, stored: Tensor, scales: Scales | None = None) -> "StoredTensor":
+        def write(out: NDArray[np.uint8]) -> None:
+            out[...] = stored.data
+            release(stored.data)
+
+        return cls(name, stored.type, stored.shape, write, scales, stored.data)
+
+    def tensor(self) -> Tensor:
+        kind, data = QUANT_TYPES[self.type], self.in_place
+        if data is not None and data.ctypes.data % kind.block_bytes == 0:
+            return Tensor(self.name, self.type, self.shape, data, self.scales)
+        copy = Deferred((*self.shape[:-1], kind.row_bytes(self.shape[-1])), self.write)
+        return Tensor(self.name, self.type, self.shape, copy.data, self.scales, copy)

@@ -1,0 +1,1 @@
+"""The flags of llama.cpp, its forks and vLLM."""

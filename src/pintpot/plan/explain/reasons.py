@@ -1,0 +1,238 @@
+"""One line of reason for each choice in a plan, and a warning for each flag that it cannot keep."""
+
+from collections.abc import Iterator
+
+from pintpot.core.step import SHORT_SPAN
+from pintpot.core.units import MIB, amount, counted
+from pintpot.plan.hardware.machine import Machine
+from pintpot.plan.result import Reason
+from pintpot.plan.search import kv_pairs
+from pintpot.plan.search.candidates import ROOMY_BATCHES
+from pintpot.plan.search.choosing import TOLERANCE
+from pintpot.plan.search.costs import MemoryCosts
+from pintpot.plan.search.layout import Layout
+from pintpot.plan.yarn import is_scaled
+from pintpot.settings import Settings
+
+_TIGHT = "cut down to leave room for the context and the weights"
+
+
+def explain(
+    given: Settings,
+    chosen: Settings,
+    layout: Layout,
+    costs: MemoryCosts,
+    machine: Machine,
+    paging: bool,
+) -> tuple[Reason, ...]:
+    return (
+        _context(given, layout, costs, paging),
+        _kv(given, layout, costs),
+        *_placement(given, layout, costs, machine),
+        *_batches(given, layout, costs),
+        Reason(
+            "threads",
+            str(chosen.threads),
+            "set by -t" if given.threads else "one for each physical core; more add no bandwidth",
+        ),
+        _prefix_cache(given, chosen, layout, costs),
+        _speculation(given, costs),
+        *_images(layout, costs),
+    )
+
+
+def warn(
+    given: Settings, chosen: Settings, layout: Layout, costs: MemoryCosts, machine: Machine
+) -> list[str]:
+    warnings = list(kv_pairs.warnings(layout.codecs, costs.inventory.head_sizes))
+    if layout.ctx_size < (given.ctx_size or 0):
+        reach = "reaches with its RoPE scaled" if is_scaled(given) else "was trained for"
+        warnings.append(
+            f"-c {given.ctx_size} is more than this model {reach}. Using its whole "
+            f"context, -c {layout.ctx_size}, which any one request can fill."
+        )
+    if given.spec_type == "mtp" and not costs.inventory.draft.mixer and given.spec_draft_n_max != 0:
+        warnings.append(
+            "--spec-type mtp: this model's file has no MTP layer, so drafts come from n-grams "
+            "when they pay. Files that have one usually say MTP in their name."
+        )
+    if 0 < (given.spec_draft_n_max or 0) < min(given.spec_draft_n_min, SHORT_SPAN - 1):
+        warnings.append(
+            "--spec-draft-n-min is more than --spec-draft-n-max, so no draft is long enough to "
+            "be checked. Lower it."
+        )
+    if (given.threads or 0) > machine.cores:
+        warnings.append(
+            f"-t {given.threads} is more than the {machine.cores} physical cores available, "
+            "which is usually slower."
+        )
+    if (chosen.cache_ram or 0) < (given.cache_ram or 0):
+        warnings.append(
+            f"--cache-ram {given.cache_ram} is more than the context leaves free. "
+            f"Using {chosen.cache_ram}; a smaller -c would leave more."
+        )
+    if machine.gpus and not layout.runs:
+        gpus = [machine.gpus[given.main_gpu]] if given.split_mode == "none" else machine.gpus
+        most = max(gpu.free_bytes for gpu in gpus)
+        warnings.append(
+            f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
+            "plan. Close what else is using it, or lower -c."
+        )
+    if not machine.gpus and (idle := _gpu_flags(given)):
+        warnings.append(f"With no GPU in use, these do nothing: {', '.join(idle)}.")
+    if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
+        warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
+    if layout.runs and given.expert_cache and not any(layout.expert_caches):
+        warnings.append("--expert-cache does nothing, because no GPU has experts in RAM.")
+    if layout.runs and given.tensor_split and given.split_mode == "none":
+        warnings.append("--tensor-split does nothing with --split-mode none.")
+    return warnings
+
+
+def _gpu_flags(given: Settings) -> list[str]:
+    values = {
+        "--n-gpu-layers (-ngl)": given.n_gpu_layers,
+        "--n-cpu-moe (--cpu-moe, -ot)": given.n_cpu_moe,
+        "--expert-cache": given.expert_cache,
+        "--tensor-split (-ts)": given.tensor_split,
+        "--split-mode (-sm)": given.split_mode == "none",
+        "--main-gpu (-mg)": given.main_gpu,
+        "--gpu-memory-utilization": given.gpu_memory_utilization,
+        "--no-mmproj-offload": given.no_mmproj_offload,
+    }
+    return [flag for flag, value in values.items() if value]
+
+
+def _context(given: Settings, layout: Layout, costs: MemoryCosts, paging: bool) -> Reason:
+    whole = costs.inventory.context_length
+    if is_scaled(given):
+        scaling = "YaRN" if given.rope_scaling == "yarn" else "RoPE scaling"
+        why = f"{scaling} by {given.rope_scale:g} allows {whole:,}"
+    elif layout.ctx_size == whole:
+        why = "the model's whole context; any one request can fill it"
+    elif given.ctx_size:
+        why = f"set by -c; the model allows {whole:,}"
+    elif paging:
+        why = "kept short, because the weights already exceed memory"
+    elif given.prefer == "speed" and layout.runs:
+        why = f"--prefer speed: more of the model's {whole:,} would push weights off the GPU"
+    else:
+        why = f"as much of the model's {whole:,} as fits"
+    return Reason("context", f"{layout.ctx_size:,} tokens", why)
+
+
+def _kv(given: Settings, layout: Layout, costs: MemoryCosts) -> Reason:
+    def size(codecs: tuple[str, str]) -> int:
+        page = costs.cache_bytes(layout._replace(codecs=codecs), 0, costs.depth).page
+        return page * layout.capacity.pages
+
+    if given.cache_type_k and given.cache_type_v:
+        why = "set by -ctk and -ctv"
+    elif layout.codecs == kv_pairs.EXACT:
+        why = f"the most exact type, and within {TOLERANCE:.0%} of 8 bits' speed at the start"
+        why = "the most exact type, as --prefer quality asks" if given.prefer == "quality" else why
+    elif given.cache_type_k or given.cache_type_v:
+        why = (
+            f"{'keys set by -ctk' if given.cache_type_k else 'values set by -ctv'}, the rest to fit"
+        )
+    else:
+        saved = amount(size(kv_pairs.EXACT) - size(layout.codecs))
+        why = f"the best that fits this context, and {saved} smaller than f16"
+        if kv_pairs.divergence(layout.codecs) <= kv_pairs.NEARLY_EXACT:
+            why = f"nearly as exact as f16, whose {saved} more would cost speed or context"
+    return Reason("KV cache", "/".join(dict.fromkeys(layout.codecs)), why)
+
+
+def _placement(
+    given: Settings, layout: Layout, costs: MemoryCosts, machine: Machine
+) -> Iterator[Reason]:
+    depth, route = costs.depth, layout.route(costs.depth)
+    if route == "cpu":
+        why = machine.why_no_gpus.split(". ")[0].removesuffix(".") or "no GPU has room for a layer"
+        yield Reason("placement", "on the CPU", why)
+        return
+    used = [position for position, layers in enumerate(layout.runs) if layers]
+    where = "the GPU" if len(used) == 1 else f"{len(used)} GPUs"
+    if route == "layers":
+        why = "set by -ngl" if given.n_gpu_layers else "no more fit beside their keys and values"
+        yield Reason("placement", f"{sum(layout.runs)} of {depth} layers on {where}", why)
+    else:
+        why = (
+            "everything fits"
+            if route == "gpus"
+            else "attention and the dense weights are most of the work"
+        )
+        yield Reason("placement", f"all {depth} layers on {where}", why)
+    if len(layout.runs) > 1:
+        why = "as each GPU has room" if len(used) > 1 else "more GPUs would add no speed"
+        why = "set by --tensor-split" if given.tensor_split else why
+        why = "set by --split-mode none" if given.split_mode == "none" else why
+        yield Reason("split", f"{' + '.join(map(str, layout.runs))} layers", why)
+    first = depth - sum(layout.runs)
+    if layout.cpu_moe > first:
+        share = costs.inventory.layers[0].used_share
+        why = f"they do not all fit, and a token reads only {share:.0%} of them"
+        why = "set by --n-cpu-moe" if given.n_cpu_moe else why
+        yield Reason("experts", f"in RAM for {counted(layout.cpu_moe, 'layer')}", why)
+        cache = sum(layout.expert_caches)
+        held = cache / costs.routed(first, layout.cpu_moe)
+        why = f"spare VRAM holds the {held:.0%} of them used most recently"
+        why = why if cache else "no VRAM is left for it"
+        why = why if given.expert_cache is None else "set by --expert-cache"
+        yield Reason("expert cache", amount(cache), why)
+
+
+def _batches(given: Settings, layout: Layout, costs: MemoryCosts) -> Iterator[Reason]:
+    route = layout.route(costs.depth)
+    best_ubatch, best_parallel = ROOMY_BATCHES[route][0]
+    if given.ubatch_size or layout.ubatch_size == given.batch_size:
+        why = "set by -ub" if layout.ubatch_size == given.ubatch_size else "limited by -b"
+    elif layout.ubatch_size < min(best_ubatch, layout.ctx_size):
+        why = _TIGHT
+    elif route == "experts":
+        why = "large, since each step streams the experts from RAM"
+    else:
+        why = "more would hold up other requests, for little speed"
+    yield Reason("prompt step", counted(layout.ubatch_size, "token"), why)
+    why = "they share one pool of context" if layout.parallel == best_parallel else _TIGHT
+    at_once = counted(layout.parallel, "request")
+    why = "set by -np" if given.parallel else why
+    if layout.full_contexts > 1:
+        why += f"; the pool holds {layout.full_contexts} full contexts"
+    yield Reason("concurrency", at_once, why)
+
+
+def _prefix_cache(given: Settings, chosen: Settings, layout: Layout, costs: MemoryCosts) -> Reason:
+    recurrent = costs.cache_bytes(layout, 0, costs.depth).slot
+    held = [counted(layout.snapshots, "snapshot")] if layout.snapshots else []
+    held += [f"{amount(chosen.cache_ram * MIB)} of RAM"] if chosen.cache_ram else []
+    why = "spare memory, so that earlier turns are not read again"
+    if given.cache_ram == chosen.cache_ram:
+        why = "RAM set by --cache-ram"
+    elif not held:
+        why = "no memory is left for it" if recurrent else "it keeps what the pool has room for"
+    return Reason("prefix cache", ", ".join(held) or "the pool only", why)
+
+
+def _speculation(given: Settings, costs: MemoryCosts) -> Reason:
+    if given.spec_type == "none" or given.spec_draft_n_max == 0:
+        flag = "--spec-type" if given.spec_type == "none" else "--spec-draft-n-max"
+        return Reason("speculation", "none", f"set by {flag}")
+    if given.spec_type == "ngram":
+        return Reason("speculation", "n-grams", "set by --spec-type")
+    if costs.inventory.draft.mixer is None:
+        why = "the file has no MTP layer"
+        if costs.subject.with_mtp:
+            why = "the MTP layer needs memory that this plan uses; --spec-type mtp takes it"
+        return Reason("speculation", "n-grams", why)
+    if given.spec_type == "mtp":
+        return Reason("speculation", "MTP", "set by --spec-type")
+    return Reason("speculation", "MTP and n-grams", "each drafts only while that pays")
+
+
+def _images(layout: Layout, costs: MemoryCosts) -> Iterator[Reason]:
+    if costs.subject.encoder:
+        peak = costs.encoder(layout)
+        choice = f"{amount(peak.vram)} on the GPU" if peak.vram else f"{amount(peak.ram)} in RAM"
+        why = f"its peak, with an image of {peak.image_tokens:,} tokens"
+        yield Reason("vision encoder", choice, why if peak.image_tokens else "its weights")

@@ -1,0 +1,128 @@
+"""The machine to plan for: the real one, as the settings cap it or imagine it otherwise."""
+
+from dataclasses import dataclass, field, replace
+
+from pintpot.core.placement import Gpu
+from pintpot.core.units import GIB, counted
+from pintpot.errors import SettingsError
+from pintpot.plan.hardware import catalogue, nvidia, wsl
+from pintpot.plan.hardware.host import Hardware
+from pintpot.settings import Settings
+
+LEAST_CAPABILITY = 80
+RAM_BITS = 6  # of what is free, that count: the rest wanders from run to run
+
+
+@dataclass(frozen=True)
+class Machine:
+    cores: int
+    ram: int  # bytes that a plan may take
+    gpus: tuple[Gpu, ...] = ()  # a plan may take each one's free_bytes
+    bandwidths: dict[int, float] = field(default_factory=dict)  # where the driver tells them
+    why_no_gpus: str = ""
+    warnings: tuple[str, ...] = ()
+    wsl: bool = False
+    more_ram: str = ""  # how to get it, where a setting of the system's holds it back
+
+    @property
+    def unified(self) -> bool:
+        return any(gpu.unified for gpu in self.gpus)
+
+    def without_gpus(self, why: str, warn: bool) -> "Machine":
+        warning = (f"Running on the CPU. {why}",) if warn else ()
+        return replace(self, gpus=(), why_no_gpus=why, warnings=self.warnings + warning)
+
+
+def asks_for_a_gpu(settings: Settings) -> bool:
+    placed = settings.n_gpu_layers or settings.tensor_split or settings.expert_cache
+    return (
+        bool(placed) or settings.n_cpu_moe is not None or settings.device in ("cuda", "interpret")
+    )
+
+
+def too_old(gpu: Gpu) -> str:
+    return (
+        f"The {gpu.name} (sm_{gpu.capability}) is too old for pintpot's kernels, which need an "
+        "RTX 30 GPU or later. llama.cpp can use it."
+    )
+
+
+def find_machine(settings: Settings, hardware: Hardware, imagined: bool) -> Machine:
+    """If `imagined`, --vram, --gpu and --ram replace what is here. Otherwise they only cap it."""
+    dropped = max(0, hardware.available_ram.bit_length() - RAM_BITS)
+    ram = hardware.available_ram >> dropped << dropped
+    if settings.ram:
+        ram = settings.ram if imagined else min(hardware.available_ram, settings.ram)
+    more_ram = wsl.MEMORY_ADVICE if hardware.wsl and ram != settings.ram else ""
+    machine = Machine(hardware.cores, ram, wsl=hardware.wsl, more_ram=more_ram)
+    if settings.device in ("cpu", "reference"):
+        return machine.without_gpus(f"--device {settings.device} was given", warn=False)
+    if settings.n_gpu_layers == 0:
+        return machine.without_gpus("-ngl 0 was given", warn=False)
+
+    if settings.device == "interpret" or (imagined and (settings.vram or settings.gpu)):
+        machine = _with_imagined_gpus(machine, settings, imagined)
+    else:
+        machine = _with_real_gpus(machine, settings)
+    return _usable(machine, settings) if machine.gpus else machine
+
+
+def _with_imagined_gpus(machine: Machine, settings: Settings, imagined: bool) -> Machine:
+    sizes = list(settings.vram or (() if settings.gpu else (24 * GIB,)))
+    if settings.device == "interpret" and len(sizes) == 1 and not settings.gpu:
+        sizes *= max(len(settings.tensor_split or ()), settings.main_gpu + 1)
+    gpus = catalogue.imagine(settings.gpu or (), sizes)
+    if not gpus:
+        return machine.without_gpus("--vram 0 was given", warn=False)
+    if gpus[0].unified and imagined and not settings.ram:
+        machine = replace(machine, ram=gpus[0].total_bytes)
+    return replace(machine, gpus=tuple(gpus))
+
+
+def _with_real_gpus(machine: Machine, settings: Settings) -> Machine:
+    if settings.gpu:
+        note = "--gpu names GPUs for `pintpot plan`. This run uses the ones that are here."
+        machine = replace(machine, warnings=(note,))
+    found = nvidia.survey()
+    if found.obstacle:
+        if found.seen or asks_for_a_gpu(settings) or any(settings.vram or ()):
+            return machine.without_gpus(found.obstacle, warn=True)
+        return machine.without_gpus("no NVIDIA GPU was found", warn=False)
+    gpus = list(found.gpus)
+    if settings.vram:
+        pairs = zip(gpus, settings.vram, strict=False)
+        gpus = [replace(gpu, free_bytes=min(gpu.free_bytes, cap)) for gpu, cap in pairs]
+        machine = _warn_of_extras(machine, "--vram", len(settings.vram), len(gpus))
+    return replace(machine, gpus=tuple(gpus), bandwidths=found.bandwidths)
+
+
+def _usable(machine: Machine, settings: Settings) -> Machine:
+    """A GPU that cannot be used stays in the list, with nothing free: -ts and -mg count it."""
+    count = len(machine.gpus)
+    if settings.main_gpu >= count:
+        raise SettingsError(
+            f"--main-gpu {settings.main_gpu} is not among this machine's {counted(count, 'gpu')}. "
+            "They are numbered from 0."
+        )
+    if settings.tensor_split and not any(settings.tensor_split[:count]):
+        raise SettingsError(
+            f"--tensor-split gives nothing to the {counted(count, 'gpu')} here. Leave it out."
+        )
+    machine = _warn_of_extras(machine, "--tensor-split", len(settings.tensor_split or ()), count)
+    old = [gpu for gpu in machine.gpus if gpu.capability < LEAST_CAPABILITY]
+    if len(old) == count:
+        return machine.without_gpus(too_old(old[0]), warn=True)
+
+    def budget(gpu: Gpu) -> int:
+        allowed = int(gpu.total_bytes * (settings.gpu_memory_utilization or 1))
+        return 0 if gpu in old else min(gpu.free_bytes, allowed)
+
+    gpus = tuple(replace(gpu, free_bytes=budget(gpu)) for gpu in machine.gpus)
+    return replace(machine, gpus=gpus, warnings=(*machine.warnings, *map(too_old, old)))
+
+
+def _warn_of_extras(machine: Machine, flag: str, given: int, gpus: int) -> Machine:
+    if given <= gpus:
+        return machine
+    note = f"{flag} has {given} values for {counted(gpus, 'gpu')}. The rest are not used."
+    return replace(machine, warnings=(*machine.warnings, note))

@@ -1,0 +1,98 @@
+"""The NVIDIA GPUs that this machine really has, and what stands between pintpot and them."""
+
+import sys
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from pintpot.core.placement import Gpu
+from pintpot.core.units import GIB, MIB
+from pintpot.errors import SettingsError
+from pintpot.plan.hardware import vendors
+from pintpot.plan.hardware.host import read_text
+
+WINDOWS_ADVICE = (
+    "On Windows the GPU route is WSL2: run `wsl --install`, and install pintpot[gpu] inside it."
+)
+FREE_STEP = 128 * MIB  # a desktop's use of a GPU wanders, and the plan should not
+LEAST_USEFUL_VRAM = 4 * GIB
+
+
+@dataclass(frozen=True)
+class Survey:
+    gpus: tuple[Gpu, ...] = ()
+    bandwidths: dict[int, float] = field(default_factory=dict)  # rated bytes/s, by GPU index
+    obstacle: str | None = None  # why no GPU can be used, and the fix
+    seen: bool = False  # whether there is a GPU that its owner would expect to be used
+
+
+def survey(root: Path = Path("/")) -> Survey:
+    """`root` is where /sys is found."""
+    from pintpot.backends import gpu
+
+    if sys.platform == "win32":
+        return Survey(obstacle=WINDOWS_ADVICE, seen=Path("C:/Windows/System32/nvcuda.dll").exists())
+    if sys.platform == "darwin":
+        return Survey(obstacle=vendors.APPLE.advice)
+    try:
+        found = gpu.find_gpus()
+    except SettingsError as error:
+        seen = _on_bus(root)
+        # Most of Intel's are built into a processor, so AMD's come first.
+        for vendor in () if seen else (vendors.AMD, vendors.INTEL):
+            if devices := _displays(root, vendor.pci_id):
+                return Survey(obstacle=vendor.advice, seen=any(map(_has_vram, devices)))
+        return Survey(obstacle=" ".join(filter(None, (str(error), gpu.missing()))), seen=seen)
+    if not found:
+        return Survey(obstacle="The NVIDIA driver shows no GPU. Check CUDA_VISIBLE_DEVICES.")
+    gpus, bandwidths = _ask_nvml(found)
+    return Survey(tuple(gpus), bandwidths, gpu.missing(), seen=True)
+
+
+def _ask_nvml(found: list[Gpu]) -> tuple[list[Gpu], dict[int, float]]:
+    """CUDA tells free memory only to a process that has already taken some."""
+    from pintpot.backends.gpu import gpu_uuid
+
+    gpus, bandwidths = [_unwatched(gpu) for gpu in found], {}
+    try:
+        import pynvml
+    except ImportError:
+        return gpus, {}
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:
+        return gpus, {}
+    for position, gpu in enumerate(found):
+        try:
+            handle = pynvml.nvmlDeviceGetHandleByUUID(gpu_uuid(gpu.index))
+            free = min(pynvml.nvmlDeviceGetMemoryInfo(handle).free, gpu.total_bytes)
+            gpus[position] = replace(gpu, free_bytes=free - free % FREE_STEP)
+            megahertz = pynvml.nvmlDeviceGetMaxClockInfo(handle, pynvml.NVML_CLOCK_MEM)
+            bits = pynvml.nvmlDeviceGetMemoryBusWidth(handle)
+            bandwidths[gpu.index] = 2 * megahertz * 1e6 * bits / 8  # two transfers a clock
+        except pynvml.NVMLError:  # unified memory and some virtual GPUs do not say
+            continue
+    pynvml.nvmlShutdown()
+    return gpus, bandwidths
+
+
+def _unwatched(gpu: Gpu) -> Gpu:
+    """With no word on what is in use, leave a tenth for a desktop."""
+    return gpu if gpu.unified else replace(gpu, free_bytes=gpu.total_bytes * 9 // 10)
+
+
+def _on_bus(root: Path) -> bool:
+    return bool(_displays(root, "0x10de"))
+
+
+def _displays(root: Path, vendor: str) -> list[Path]:
+    return [
+        device
+        for device in root.glob("sys/bus/pci/devices/*")
+        if read_text(device / "vendor") == vendor and read_text(device / "class").startswith("0x03")
+    ]
+
+
+def _has_vram(device: Path) -> bool:
+    """A processor's built-in graphics have little of their own. Only AMD's driver says."""
+    size = read_text(device / "mem_info_vram_total")
+    return size.isdigit() and int(size) >= LEAST_USEFUL_VRAM

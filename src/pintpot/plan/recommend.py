@@ -1,0 +1,151 @@
+"""Which of a hub repository's quants to download.
+
+A header is 11 MB, so only a few are read: the files are bisected by size.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from pintpot.errors import ModelError, PintpotError, SettingsError
+from pintpot.hub import with_mtp
+from pintpot.hub.download import TransferError
+from pintpot.hub.files import list_quants
+from pintpot.hub.preview import preview_files
+from pintpot.hub.repository import Listing, find_or_list
+from pintpot.models import load_model
+from pintpot.plan.inventory import weights_in
+from pintpot.plan.planner import this_machine
+from pintpot.plan.result import Plan
+from pintpot.plan.search import kv_pairs
+from pintpot.plan.sources import plan_model
+from pintpot.plan.yarn import stretch
+from pintpot.settings import Settings
+
+GOOD_BITS = 3.9  # a weight: below this, answers suffer more than speed is worth
+ENOUGH_BITS = 8.0  # a weight: a larger file is only slower
+
+
+@dataclass(frozen=True)
+class Quant:
+    name: str
+    bytes: int
+    verdict: str | None  # None if its header was not read
+
+
+@dataclass(frozen=True)
+class Recommendation:
+    plan: Plan  # its settings name the quant
+    why: str
+    quants: list[Quant]  # smallest first
+
+
+def recommend(settings: Settings, repo: str) -> Recommendation | None:
+    """None if the repository offers no choice, or its model is here already."""
+    listing = find_or_list(repo, None)
+    if not isinstance(listing, Listing) or len(list_quants(listing.files)) < 2:
+        return None
+    return _Shelf(settings, repo, listing).recommend()
+
+
+class _Shelf:
+    def __init__(self, settings: Settings, repo: str, listing: Listing) -> None:
+        self._settings, self._repo, self._listing = settings, repo, listing
+        self._machine = this_machine(settings, imagined=True)
+        quants = list_quants(listing.files).items()
+        self._files = {name: [listing.files[path] for path in paths] for name, paths in quants}
+        self._sizes = {name: sum(f.size for f in files) for name, files in self._files.items()}
+        self._outcomes: dict[str, Plan | PintpotError] = {}
+        self._weights = self._wanted_context = 0
+
+    def recommend(self) -> Recommendation:
+        name, why = self._choose()
+        plan = self._plan(name)
+        if isinstance(plan, PintpotError):
+            raise type(plan)(f"Even the smallest quant, {name}, does not fit. {plan}")
+        names = sorted(self._sizes, key=self._sizes.__getitem__)
+        return Recommendation(
+            plan, why, [Quant(n, self._sizes[n], self._verdict(n)) for n in names]
+        )
+
+    def _choose(self) -> tuple[str, str]:
+        prefer = self._settings.prefer
+        if self._machine.gpus and prefer != "quality":
+            # A file that leaves room for f16 also leaves it for a desktop, drafts and images.
+            for most in (math.inf,) if prefer == "speed" else (0, kv_pairs.NEARLY_EXACT):
+                name = self._largest(partial(self._is_on_gpus, most))
+                if name and (prefer == "speed" or self._bits(name) >= GOOD_BITS):
+                    return name, "the largest that fits on the GPU whole, with all the context"
+        name = self._largest(self._is_whole)
+        if name and prefer == "speed":
+            good = next((n for n in self._usable() if self._bits(n) >= GOOD_BITS), name)
+            if self._sizes[good] < self._sizes[name] and isinstance(self._plan(good), Plan):
+                return good, "the smallest at about 4 bits a weight, since each token reads RAM"
+        if name:
+            return name, "the largest worth having that fits with all the context"
+        if not self._usable():
+            raise ModelError(str(next(iter(self._outcomes.values()))))
+        return self._usable()[0], "the smallest, since none fits with all the context"
+
+    def _largest(self, good: Callable[[Plan], bool]) -> str | None:
+        def too_large(name: str) -> bool:
+            plan = self._plan(name)
+            return not (isinstance(plan, Plan) and good(plan))
+
+        while True:
+            names = self._usable()
+            count = bisect_left(names, True, key=too_large)
+            if names == self._usable():  # otherwise a header ruled out some of them
+                return names[count - 1] if count else None
+
+    def _usable(self) -> list[str]:
+        """By size: those not known to be unreadable, up to the first that has bits enough."""
+        names = []
+        for name in sorted(self._sizes, key=self._sizes.__getitem__):
+            if not isinstance(self._outcomes.get(name), ModelError):
+                names.append(name)
+                if self._bits(name) >= ENOUGH_BITS:
+                    break
+        return names
+
+    def _plan(self, name: str) -> Plan | PintpotError:
+        if name not in self._outcomes:
+            settings = replace(self._settings, model=f"{self._repo}:{name}")
+            try:
+                checkpoint = preview_files(self._repo, self._listing, self._files[name])
+                model = load_model(checkpoint)
+                self._weights = weights_in(checkpoint.tensors.values())
+                checkpoint = with_mtp(settings, checkpoint, download=False)
+                longest = stretch(settings, checkpoint, model).longest
+                self._wanted_context = min(settings.ctx_size or longest, longest)
+                self._outcomes[name] = plan_model(settings, checkpoint, model, self._machine)
+            except TransferError:  # which says nothing about this file
+                raise
+            except (ModelError, SettingsError) as error:
+                self._outcomes[name] = error
+        return self._outcomes[name]
+
+    def _bits(self, name: str) -> float:
+        return 8 * self._sizes[name] / self._weights if self._weights else 0
+
+    def _is_whole(self, plan: Plan) -> bool:
+        return plan.ctx_size == self._wanted_context and not plan.paged_out
+
+    def _is_on_gpus(self, most_divergence: float, plan: Plan) -> bool:
+        is_given = bool(self._settings.cache_type_k or self._settings.cache_type_v)
+        is_exact = is_given or kv_pairs.divergence(plan.layout.codecs) <= most_divergence
+        return self._is_whole(plan) and plan.route == "gpus" and is_exact
+
+    def _verdict(self, name: str) -> str | None:
+        outcome = self._outcomes.get(name)
+        if outcome is None:
+            return None
+        if not isinstance(outcome, Plan):
+            return (
+                f"cannot be run: {outcome}" if isinstance(outcome, ModelError) else "does not fit"
+            )
+        if outcome.paged_out:
+            return "exceeds memory, so it would be read from disk"
+        return outcome.headline()

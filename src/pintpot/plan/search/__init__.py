@@ -1,0 +1,1 @@
+"""Finds the best layout that fits: context, KV types, batch sizes and placement."""

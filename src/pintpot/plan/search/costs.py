@@ -1,0 +1,225 @@
+"""What a layout takes of each memory.
+
+The back ends' own allocation code gives every figure. It is too slow to ask about thousands of
+layouts, so a search asks it for the price of a page, a slot and a step, and multiplies. The layout
+that wins is then priced whole.
+"""
+
+import functools
+from collections.abc import Callable, Iterable
+from itertools import accumulate
+from typing import NamedTuple
+
+from pintpot import backends
+from pintpot.core.ops import Attention, DeltaNet
+from pintpot.core.placement import Gpu, Placement, Share, Usage
+from pintpot.core.step import Capacity
+from pintpot.core.units import MIB
+from pintpot.plan.inventory import Inventory, size_of
+from pintpot.plan.search.kv_pairs import EXACT
+from pintpot.plan.search.layout import Layout
+from pintpot.plan.vision_memory import Peak, VisionPeak
+from pintpot.settings import Settings
+
+Measure = Callable[[Capacity, Placement | None], tuple[Usage, ...]]
+"""A back end's use of RAM, and then of each share's GPU. With no placement it is the CPU's."""
+
+Parts = dict[str, int]
+"""Bytes of one memory, by what they hold."""
+
+# The process around the back end, as measured for `pintpot serve`; see docs/planning.md.
+PROCESS_BYTES = 88 * MIB  # Python, and the libraries of the server
+BYTES_PER_VOCABULARY_ENTRY = 470  # the tokenizer
+GRAMMAR_BYTES_PER_ENTRY = 400  # the tables that hold tool calls to their schemas
+BYTES_PER_CONTEXT_TOKEN = 150  # a full request: its JSON, its text and its ids
+GPU_PROCESS_BYTES = 600 * MIB  # Triton and the CUDA driver, in RAM: an estimate
+SLOTS_BOUND_FOR_DISK = 3
+
+
+class ModelProfile(NamedTuple):
+    """A model as the planner sees it."""
+
+    inventory: Inventory
+    measure: Measure
+    encoder: VisionPeak | None = None
+    outputs: int = 0  # rows of logits that a step needs, if more than decoding does
+    with_mtp: "ModelProfile | None" = None  # the same model with its MTP layer
+    warnings: tuple[str, ...] = ()
+
+
+class Units(NamedTuple):
+    """Bytes for each layer that has such a thing."""
+
+    page: int
+    slot: int
+
+
+class MemoryCosts:
+    def __init__(self, subject: ModelProfile, gpus: tuple[Gpu, ...]) -> None:
+        self.subject, self.inventory, self.gpus = subject, subject.inventory, gpus
+        layers = self.inventory.layers
+        self.depth = len(layers)
+        self._driver = backends.driver_bytes() if gpus else 0
+        draft = self.inventory.draft  # counted with the last layer
+        self._dense = _running((size_of(layer.dense) for layer in layers), size_of(draft.dense))
+        self._routed = _running((size_of(layer.routed) for layer in layers), size_of(draft.routed))
+        is_paged = (isinstance(layer.mixer, Attention) for layer in layers)
+        self._paged = _running(is_paged, draft.mixer is not None)
+        self._recurrent = _running(isinstance(layer.mixer, DeltaNet) for layer in layers)
+        self._embedding = size_of(self.inventory.embedding.dense)
+        self._head = size_of(self.inventory.head.dense)
+        self._tied = self.inventory.head.dense == self.inventory.embedding.dense
+        self._measure = functools.cache(subject.measure)
+        self.units = functools.cache(self._units)
+        self._overheads = functools.cache(self._measure_overheads)
+
+    def price(self, layout: Layout) -> list[Parts]:
+        """Exactly: RAM, then each of the machine's GPUs."""
+        host, *shares = self._measure(layout.capacity, layout.placement(self.gpus))
+        memories = [_parts(host) | self._beside_host(layout, bool(layout.runs))]
+        memories += [{} for _ in self.gpus]
+        for (position, _, end), usage in zip(layout.spans(self.depth), shares, strict=True):
+            memories[1 + position] = _parts(usage) | self._beside_gpu(layout, end)
+        self._name_the_draft(layout, memories)
+        return memories
+
+    def encoder(self, layout: Layout) -> Peak:
+        if self.subject.encoder is None:
+            return Peak(0)
+        return self.subject.encoder(self._best_gpu() if layout.encoder_on_gpu else None)
+
+    def on_gpu(self, layout: Layout, first: int) -> Callable[[int, int], int]:
+        """About what layers [start, end) take on a GPU, if the GPUs begin at layer `first`."""
+        step = self._step(layout, first)[1]
+        last, other = (
+            step + sum(self._beside_gpu(layout, end).values()) for end in (self.depth, 0)
+        )
+        cache = self._cache(layout, on_gpu=True)
+
+        def run(start: int, end: int) -> int:
+            fixed = last + self._head if end == self.depth else other
+            routed = self.routed(max(start, layout.cpu_moe), end)
+            return fixed + self._dense[end] - self._dense[start] + routed + cache(start, end)
+
+        return run
+
+    def in_ram(self, layout: Layout, first: int) -> tuple[int, int]:
+        """About what RAM holds: weights, and all else. On the CPU `first` is the depth."""
+        on_gpus = first < self.depth
+        rest = self._step(layout, first)[0] + sum(self._beside_host(layout, on_gpus).values())
+        rest += self._cache(layout, on_gpus)(0, first)
+        return self._ram_weights(first, layout.cpu_moe), rest
+
+    def routed(self, start: int, end: int) -> int:
+        return max(0, self._routed[end] - self._routed[start])
+
+    def cache_bytes(self, layout: Layout, start: int, end: int) -> Units:
+        """One page and one slot, over these layers."""
+        page, slot = self.units(layout.codecs, bool(layout.runs))
+        paged, recurrent = (sums[end] - sums[start] for sums in (self._paged, self._recurrent))
+        return Units(page * paged, slot * recurrent)
+
+    def disk_transit(self, settings: Settings) -> int:
+        """Bytes of the prefix cache on their way to the disk, whatever --cache-ram is."""
+        if not settings.slot_save_path or settings.cache_disk == 0:
+            return 0
+        slot = self.units(EXACT, bool(self.gpus)).slot * self._recurrent[-1]
+        return SLOTS_BOUND_FOR_DISK * slot
+
+    def _ram_weights(self, first: int, cpu_moe: int) -> int:
+        head = self._head if first == self.depth and not self._tied else 0
+        return self._embedding + head + self._dense[first] + self._routed[max(first, cpu_moe)]
+
+    def _cache(self, layout: Layout, on_gpu: bool) -> Callable[[int, int], int]:
+        page, slot = self.units(layout.codecs, on_gpu)
+        capacity, paged, recurrent = layout.capacity, self._paged, self._recurrent
+        return lambda start, end: (
+            (paged[end] - paged[start]) * page * capacity.pages
+            + (recurrent[end] - recurrent[start]) * slot * capacity.slots
+        )
+
+    def _beside_host(self, layout: Layout, on_gpus: bool) -> Parts:
+        entry = BYTES_PER_VOCABULARY_ENTRY + GRAMMAR_BYTES_PER_ENTRY * self.inventory.calls_tools
+        process = PROCESS_BYTES + entry * self.inventory.vocabulary
+        process += BYTES_PER_CONTEXT_TOKEN * layout.ctx_size + GPU_PROCESS_BYTES * on_gpus
+        encoder = self.encoder(layout)
+        return {
+            "vision": encoder.ram + encoder.ram_per_request * layout.parallel,
+            "process": process,
+        }
+
+    def _beside_gpu(self, layout: Layout, end: int) -> Parts:
+        """The last GPU also holds the vision encoder."""
+        return {"vision": self.encoder(layout).vram * (end == self.depth), "driver": self._driver}
+
+    def _name_the_draft(self, layout: Layout, memories: list[Parts]) -> None:
+        """Move the MTP layer's weights, keys and values to a part of their own."""
+        draft = self.inventory.draft
+        if draft.mixer is None:
+            return
+        home = memories[max((1 + at for at, *_ in layout.spans(self.depth)), default=0)]
+        pages = self.units(layout.codecs, bool(layout.runs)).page * layout.capacity.pages
+        for parts, name, size in (
+            (home, "kv", pages),
+            (home, "weights", size_of(draft.dense)),
+            (
+                memories[0] if layout.cpu_moe >= self.depth else home,
+                "weights",
+                size_of(draft.routed),
+            ),
+        ):
+            moved = min(size, parts[name])
+            parts[name] -= moved
+            parts["draft"] = parts.get("draft", 0) + moved
+
+    def _units(self, codecs: tuple[str, str], on_gpu: bool) -> Units:
+        capacity = Layout(self.inventory.context_length, codecs, 1, 1).capacity
+        usage = self._measure(capacity, self._one_gpu(0, 0) if on_gpu else None)[-1]
+        return Units(
+            -(-usage.pages // (capacity.pages * max(self._paged[-1], 1))),
+            -(-usage.slots // (capacity.slots * max(self._recurrent[-1], 1))),
+        )
+
+    def _step(self, layout: Layout, first: int) -> tuple[int, int]:
+        """Scratch space in RAM and on a GPU. Of the placement, only its kind matters."""
+        if first == self.depth:
+            return self._overheads(layout.ubatch_size, layout.parallel, first, 0)
+        cpu_moe = self.depth if layout.cpu_moe > first else 0
+        return self._overheads(
+            layout.ubatch_size, layout.parallel, first and self.depth // 2, cpu_moe
+        )
+
+    def _measure_overheads(
+        self, ubatch_size: int, parallel: int, first: int, cpu_moe: int
+    ) -> tuple[int, int]:
+        """Scratch space, and whatever the weights take beyond their matrices' stored bytes."""
+        layout = Layout(self.inventory.context_length, EXACT, ubatch_size, parallel)
+        layout = layout._replace(outputs=self.subject.outputs)
+        placement = self._one_gpu(first, cpu_moe) if first < self.depth else None
+        host, *gpu = self._measure(layout.capacity, placement)
+        in_ram = host.scratch + host.weights - self._ram_weights(first, cpu_moe)
+        stored = self._head + self._dense[-1] - self._dense[first]
+        stored += self.routed(max(first, cpu_moe), self.depth)
+        return in_ram, sum(usage.scratch + usage.weights - stored for usage in gpu)
+
+    def _one_gpu(self, first: int, cpu_moe: int) -> Placement:
+        return Placement((Share(self._best_gpu(), self.depth - first),), cpu_moe)
+
+    def _best_gpu(self) -> Gpu:
+        return max(self.gpus, key=lambda gpu: (gpu.free_bytes > 0, gpu.multiprocessors))
+
+
+def _parts(usage: Usage) -> Parts:
+    return {
+        "weights": usage.weights,
+        "kv": usage.pages,
+        "state": usage.slots,
+        "scratch": usage.scratch,
+        "expert_cache": usage.expert_cache,
+    }
+
+
+def _running(values: Iterable[int], with_last: int = 0) -> list[int]:
+    sums = list(accumulate(values, initial=0))
+    sums[-1] += with_last
+    return sums

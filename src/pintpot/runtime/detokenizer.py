@@ -1,0 +1,87 @@
+"""From the engine's tokens to pieces of text."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+from pintpot.chat import Delta, OutputReader, Tokenizer
+from pintpot.engine import Handle, Token
+from pintpot.engine.request import Event, Finish, PromptScores
+from pintpot.runtime.events import Done, Piece, PreparedRequest
+
+Listener = Callable[[Iterable[Piece | Done], bool], None]
+"""Takes what one engine event comes to, and whether it is the last, which ends in Done.
+
+It runs on the engine's thread. The work of reading is done by whoever goes through the iterables,
+once each and in order, so that it overlaps the next step.
+"""
+
+
+class Detokenizer:
+    """Only where the text can end the answer, as a stop string does, is it read at once."""
+
+    def __init__(self, job: PreparedRequest, tokenizer: Tokenizer, listener: Listener) -> None:
+        self._reader = OutputReader(job.reading, job.stop)
+        self._may_stop = bool(job.stop) or job.reading.one_call
+        self._stop_tokens = job.request.stop_tokens
+        self._tokenizer = tokenizer
+        self._listener = listener
+        self._count = 0
+        self._reasoning_tokens = 0
+        self._format = job.reading.format
+        self._inlines = job.reasoning_format in ("none", "deepseek-legacy")
+        self._separates = job.reasoning_format != "none"
+        self._block_open = False
+        self.handle: Handle | None = None
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, PromptScores):
+            self._listener([Piece("", "", None, prompt=event.tokens)], False)
+            return
+        text: Iterable[Piece | Done]
+        text = self._finish(event) if isinstance(event, Finish) else self._read(event)
+        if self._may_stop:
+            try:
+                text = list(text)
+            except Exception as error:  # or whoever waits for the last event would wait for ever
+                self._listener(_raising(error), True)
+                raise
+            if self._reader.stopped and self.handle:  # a token can come before `submit` returns
+                self.handle.cancel()
+        self._listener(text, isinstance(event, Finish))
+
+    def _read(self, token: Token) -> Iterator[Piece]:
+        if self._reader.stopped:
+            return
+        self._count += 1
+        thinking = self._reader.parser.thinking
+        data = b"" if token.id in self._stop_tokens else self._tokenizer.token_bytes(token.id)
+        first, *rest = self._reader.feed(data) or [Delta()]
+        self._reasoning_tokens += thinking or self._reader.parser.thinking
+        yield self._piece(first, token)
+        yield from map(self._piece, rest)
+
+    def _finish(self, finish: Finish) -> Iterator[Piece | Done]:
+        reader = self._reader
+        yield from map(self._piece, reader.finish(ended=finish.reason == "stop"))
+        if self._block_open and not reader.parser.thinking:
+            yield Piece(self._format.end_of_reasoning, "", None)
+        if reader.stopped:
+            finish = replace(finish, reason="stop", generated_tokens=self._count)
+        yield Done(finish, reader.stop_string, reader.calls, self._reasoning_tokens)
+
+    def _piece(self, delta: Delta, token: Token | None = None) -> Piece:
+        content = self._with_think_block(delta) if self._inlines else delta.content
+        return Piece(content, delta.reasoning if self._separates else "", token, delta.calls)
+
+    def _with_think_block(self, delta: Delta) -> str:
+        text = delta.reasoning
+        if text and not self._block_open:
+            text, self._block_open = f"{self._format.think_open}\n{text}", True
+        if self._block_open and (delta.content or delta.calls):
+            text, self._block_open = text + self._format.end_of_reasoning, False
+        return text + delta.content
+
+
+def _raising(error: Exception) -> Iterator[Piece]:
+    yield from ()
+    raise error

@@ -1,0 +1,1 @@
+"""What all dialects share of HTTP: access, JSON, errors and streaming."""

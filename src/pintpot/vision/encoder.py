@@ -1,0 +1,153 @@
+"""A vision encoder on a running back end."""
+
+import hashlib
+from collections.abc import Generator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from pintpot.core.ops import Floats
+from pintpot.core.placement import Gpu, Usage
+from pintpot.core.tensor import Tensor
+from pintpot.core.vision_ops import VisionBackend, VisionSizes
+from pintpot.errors import ModelError, SettingsError
+from pintpot.models.qwen35_vision import VisionModel
+from pintpot.vision.image import Pixels, PreparedImage, TokenRange
+from pintpot.vision.image_file import DECODING_BYTES
+from pintpot.vision.reader import ImageReader
+
+GPU_TOLERANCE = 0.03
+"""Both sides round to about eleven bits. A wrong kernel errs by far more."""
+
+DECODING_PART_SECONDS = 0.02
+
+
+class VisionEncoder:
+    """Any thread may use `reader`. Other calls come from one thread at a time."""
+
+    def __init__(self, model: VisionModel, tokens: TokenRange, backend: VisionBackend) -> None:
+        self.model = model
+        self.reader = ImageReader(tokens, model.token_side, _fingerprint(model))
+        self._backend = backend
+        self._started = 0
+        self._decoder = ThreadPoolExecutor(1, "pintpot-images")
+
+    def encode(self, image: PreparedImage) -> Floats:
+        """[image.tokens, the language model's width]."""
+        return next(part for part in self.encode_in_parts(image) if part is not None)
+
+    def encode_in_parts(self, image: PreparedImage) -> Generator[Floats | None, None, None]:
+        """None after each block, and then the embeddings: a large image takes a CPU many seconds.
+
+        The caller may do other work between parts, or drop the rest. Starting on another image
+        ends this one.
+        """
+        if image.tokens > self.reader.tokens.most:
+            raise ValueError(f"The encoder has no room for an image of {image.tokens} tokens.")
+        self._started = started = self._started + 1
+        pixels = yield from self._decode(image)
+        assert self._started == started, "another image has taken the buffers"
+        for rows in self.model.forward(self._backend, pixels):  # noqa: B007
+            yield None
+            assert self._started == started, "another image has taken the buffers"
+        embeddings = self._backend.read(rows)
+        if not np.isfinite(embeddings).all():
+            raise ModelError(
+                f"The vision encoder gave NaN or infinity for this image, so {self.model.path} is "
+                "probably damaged. Use another mmproj file."
+            )
+        yield embeddings
+
+    def close(self) -> None:
+        self._decoder.shutdown(cancel_futures=True)
+        self._backend.close()
+
+    def _decode(self, image: PreparedImage) -> Generator[None, None, Pixels]:
+        """A large photo takes a second, and may have to wait for another request's."""
+        decoding = self._decoder.submit(image.pixels)
+        try:
+            while wait([decoding], DECODING_PART_SECONDS).not_done:
+                yield None
+        finally:
+            decoding.cancel()
+        return decoding.result()
+
+
+def _fingerprint(model: VisionModel) -> bytes:
+    """Tells encoders apart, since a prefix cache on disk outlives a change of --mmproj."""
+    digest = hashlib.sha256(model.mean.tobytes() + model.deviation.tobytes())
+    for linear in VisionSizes(model).linears:
+        digest.update(linear.weight.data[0].tobytes() + linear.bias.tobytes())
+    return digest.digest()
+
+
+def start_encoder(
+    model: VisionModel, tokens: TokenRange, device: str, threads: int, gpu: Gpu | None = None
+) -> VisionEncoder:
+    """With a GPU, `device` is cuda or interpret. Without, the encoder runs on the CPU."""
+    if gpu:
+        from pintpot.backends.gpu.executor.vision_backend import GpuVisionBackend
+
+        if device == "cuda":
+            check_gpu(model, gpu, device, threads)
+        return VisionEncoder(model, tokens, GpuVisionBackend(model, tokens.most, gpu, device))
+    if device == "reference":
+        from pintpot.backends.reference.vision_ops import ReferenceVisionBackend
+
+        return VisionEncoder(model, tokens, ReferenceVisionBackend())
+    from pintpot.backends.cpu.vision_program import CpuVisionBackend
+
+    return VisionEncoder(model, tokens, CpuVisionBackend(VisionSizes(model), tokens.most, threads))
+
+
+def measure_encoder(
+    model: VisionModel, tokens: TokenRange, device: str, threads: int, gpu: Gpu | None = None
+) -> tuple[Usage, Usage]:
+    """The most that `start_encoder` and the largest image take: in RAM, and on the GPU."""
+    needs, vram = VisionSizes(model), Usage()
+    if gpu:
+        from pintpot.backends.gpu.executor import vision_backend
+
+        ram, vram = vision_backend.measure(needs, tokens.most)
+    elif device == "reference":
+        from pintpot.backends.reference import vision_ops as reference
+
+        ram = reference.measure(needs, tokens.most)
+    else:
+        from pintpot.backends.cpu import vision_program as cpu
+
+        ram = cpu.measure(needs, tokens.most, threads)
+    # Outside the back end: one input at a time, the angles and their halves, and the result.
+    floats = needs.loaded_values + 2 * needs.rotation_values + needs.output.width
+    pixels = 3 * 3 * model.token_side**2  # being encoded, last read, and being resized
+    scratch = ram.scratch + tokens.most * (4 * floats + pixels) + DECODING_BYTES
+    return Usage(ram.weights + model.copied_bytes, scratch=scratch), vram
+
+
+def encoder_tensors(model: VisionModel) -> list[Tensor]:
+    """The matrices, which the CPU reads where they lie."""
+    return [linear.weight for linear in VisionSizes(model).linears]
+
+
+def check_gpu(model: VisionModel, gpu: Gpu, device: str, threads: int) -> None:
+    """One block against the CPU, so that a miscompiled kernel gives a message."""
+    from pintpot.backends.gpu.executor.vision_backend import GpuVisionBackend
+
+    excerpt, tokens = replace(model, blocks=model.blocks[:1]), TokenRange(35, 35)
+    shape = 5 * model.token_side, 7 * model.token_side, 3
+    image = PreparedImage(
+        b"", 5, 7, lambda: np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+    )
+    with closing(start_encoder(excerpt, tokens, "cpu", threads)) as encoder:
+        expected = encoder.encode(image)
+    with closing(
+        VisionEncoder(excerpt, tokens, GpuVisionBackend(excerpt, tokens.most, gpu, device))
+    ) as encoder:
+        error = np.linalg.norm(encoder.encode(image) - expected)
+    if error > GPU_TOLERANCE * np.linalg.norm(expected):
+        raise SettingsError(
+            f"{gpu.name} computes the vision encoder wrongly. Update the NVIDIA driver, or use "
+            "--no-mmproj-offload."
+        )

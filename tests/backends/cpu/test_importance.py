@@ -1,0 +1,46 @@
+"""The CPU back end's importance matrices, against the inputs that the reference multiplies."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pintpot.backends.cpu import CpuBackend
+from pintpot.backends.cpu.weights import observed
+from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.reference import ReferenceBackend, ops
+from pintpot.core.ops import Experts, FeedForward
+from tests.backends.gpu.steps import CAPACITY, feed
+
+
+@pytest.mark.parametrize(("kind", "tolerance"), [("F32", 1e-3), ("TQ4_1S", 0.05)])
+def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, kind, tolerance):
+    make = Maker()
+    model = make.specimen(make.attention(1, 1, 32, False), kind)
+    mixture = model.feed_forward
+    routed, shared = (
+        FeedForward(*map(observed, vars(block).values()))
+        for block in (mixture.routed, mixture.shared.block)
+    )
+    router, head = observed(mixture.router), observed(model.head)
+    experts = Experts(router, 2, routed, replace(mixture.shared, block=shared))
+    model = replace(model, feed_forward=experts)
+    model.head = head
+
+    inputs, times = defaultdict(list), ops._times
+
+    def noting(x, matrix, *expert):
+        inputs[matrix, *expert].append(x)
+        return times(x, matrix, *expert)
+
+    monkeypatch.setattr(ops, "_times", noting)
+    for backend in (ReferenceBackend(model, CAPACITY), CpuBackend(model, CAPACITY, 2)):
+        feed(backend, [200, 5, 1])
+
+    assert routed.down.uses.sum() == 2 * 206
+    for matrix in (router, head, *vars(routed).values(), *vars(shared).values()):
+        for index, (squares, uses) in enumerate(zip(matrix.squares, matrix.uses, strict=True)):
+            x = np.concatenate(inputs[(matrix, index) if len(matrix.shape) == 3 else (matrix,)])
+            assert uses == len(x)
+            np.testing.assert_allclose(squares, (x * x).sum(axis=0), rtol=tolerance)

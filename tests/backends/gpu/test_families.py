@@ -1,0 +1,29 @@
+"""The families that are not Qwen's shape, wherever their parts are put."""
+
+import pytest
+
+from pintpot.backends.reference import ReferenceBackend
+from pintpot.models import load_model, open_checkpoint
+from tests.backends.gpu.steps import CAPACITY, HALF, feed, typical
+from tests.quantize.folders import write_model
+from tests.support.sample import sampled
+
+CASES = {
+    "granitemoe": ("granitemoe", {}),
+    "granitemoe, half in RAM and cached": ("granitemoe", {"cpu_moe": 1, "cache": 700_000}),
+    "granitemoe, streamed": ("granitemoe", {"cpu_moe": 2}),
+    "smollm3": ("smollm3", {}),
+}
+
+
+@pytest.mark.parametrize("case", sampled(CASES, ["granitemoe, half in RAM and cached"]))
+def test_logits_match(start, standin, tmp_path, case):
+    family, placement = CASES[case]
+    folder = write_model(tmp_path / "model", family, open_checkpoint(standin()).vocabulary)
+    model = load_model(open_checkpoint(folder))
+    model.layers, model.mixers = model.layers[2:], model.mixers[2:]  # the last has no rope
+    counts = [290 if "streamed" in case else 12, 3, 1]
+    expected = feed(ReferenceBackend(model, CAPACITY), counts)
+    found = feed(start(model, CAPACITY, **placement), counts)
+    for rows in (slice(-4), slice(-4, None)):
+        assert typical(found[rows], expected[rows]) < HALF

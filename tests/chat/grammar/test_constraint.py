@@ -1,0 +1,44 @@
+"""A mask is the same whichever thread works it out."""
+
+import gc
+import threading
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from pintpot.chat import Tokenizer
+from pintpot.chat.grammar.compiler import Grammars
+from tests.support.vocabulary import byte_vocabulary
+
+BYTES = Tokenizer(byte_vocabulary(), 264)
+GRAMMAR = 'root ::= [ab] [^x] "c"'
+
+
+@pytest.mark.parametrize("helper", ["prompt", "late", "real"])
+def test_a_token_is_taken_once(helper):
+    grammars, offered = Grammars(BYTES), []
+    if helper != "real":
+        offer = offered.append if helper == "late" else lambda task: task()
+        grammars._helper = SimpleNamespace(offer=offer)
+    constraint, allowed = grammars.written(GRAMMAR), []
+    for token in BYTES.encode("aqc"):
+        logits = np.arange(264, dtype=np.float32)
+        constraint.restrict(logits)
+        allowed.append(BYTES.decode(logits[logits > -np.inf].astype(int).tolist()))
+        for task in offered:
+            task()
+        constraint.accept(token)
+    assert (allowed[0], allowed[2], constraint.complete) == ("ab", "c", True)
+    assert "wyz" in allowed[1]
+
+
+def test_the_helpers_thread_ends_with_its_grammars():
+    before = set(threading.enumerate())
+    constraint = Grammars(BYTES).written(GRAMMAR)
+    constraint.accept(BYTES.encode("a")[0])
+    (thread,) = (t for t in set(threading.enumerate()) - before if t.name == "pintpot-grammar")
+    del constraint
+    gc.collect()
+    thread.join(30)
+    assert not thread.is_alive()
