@@ -22,13 +22,14 @@ from benchmarks.contenders import BenchError
 from pintpot.chat import OutputReader, ParserConfig, parse_output
 from pintpot.chat.tools import read_tools
 from pintpot.cli.import_ import import_text
+from pintpot.core.config import EngineConfig
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.engine import Engine
 from pintpot.engine.prefix_cache.folder import folder_name, open_folder
 from pintpot.engine.request import Request
 from pintpot.models import open_checkpoint
+from pintpot.options import Options
 from pintpot.runtime import load_backend
-from pintpot.settings import Settings
 from tools import standin
 
 ROUNDS = 5
@@ -93,12 +94,12 @@ def whole(start: str, part: str, _: Path, count: int) -> Parse:
 def cache(folder: Path, pages: int) -> Parse:
     """Starting and closing an engine that finds one long conversation on disk."""
     model, room = standin.write(folder / "tiny.gguf", "tiny", "q8_0"), (pages + 1) * PAGE_TOKENS
-    settings = Settings(str(model), device="cpu", ctx_size=room, parallel=1, ubatch_size=512)
+    settings = Options.of(str(model), device="cpu", ctx_size=room, parallel=1, ubatch_size=512)
     backend = load_backend(settings).backend
 
     def started() -> closing[Engine]:
         kept = open_folder(folder / "cache" / folder_name("tiny"), 1 << 30)
-        return closing(Engine(backend, room, 1, 512, cache_folder=kept))
+        return closing(Engine(backend, EngineConfig(room, 1, 512), cache_folder=kept))
 
     def parse() -> None:
         with started() as engine:

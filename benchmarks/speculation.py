@@ -27,8 +27,8 @@ from pintpot.core.step import SHORT_SPAN, Span
 from pintpot.engine import DraftCounts, Finish
 from pintpot.errors import PintpotError
 from pintpot.hub import resolve_model
+from pintpot.options import Options
 from pintpot.runtime import Done, Piece, Runtime, TextRequest, load_backend, start
-from pintpot.settings import Settings
 from tools.standin import ROUTERS, write
 
 SECTIONS = ("demo", "steps", "failing")
@@ -147,7 +147,7 @@ def failing(args: argparse.Namespace) -> str:
             write(path, args.size, args.mix, hollow=args.hollow, mtp=True, router=args.router)
             model = str(path)
         runtimes = stack.enter_context(_started(model, args.threads, "none", "auto", "none"))
-        if not runtimes[1].plan.has_mtp:
+        if not runtimes[1].plan.weights.mtp:
             raise BenchError(f"{model} was loaded with no MTP layer.")
         vocabulary = runtimes[0].checkpoint.vocabulary
         assert vocabulary
@@ -174,8 +174,8 @@ def failing(args: argparse.Namespace) -> str:
     return f"{title} Drafts accepted: {_accepted(drafted)}.\n\n{report.markdown(header, rows)}"
 
 
-def _settings(model: str, threads: int, spec_type: str) -> Settings:
-    return Settings(
+def _settings(model: str, threads: int, spec_type: str) -> Options:
+    return Options.of(
         model,
         device="cpu",
         threads=threads,

@@ -9,9 +9,8 @@ from statistics import median
 import numpy as np
 
 from pintpot.engine import Engine, Request, Sampling, Token
-from pintpot.runtime.engines import start_engine
+from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
-from pintpot.settings import Settings
 
 STREAMS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 16, 64
 
@@ -37,8 +36,8 @@ def main() -> None:
     parser.add_argument("-r", "--rounds", type=int, default=7)
     args, random = parser.parse_args(), np.random.default_rng(0)
     for file in args.files:
-        loaded = load_backend(Settings(file, ctx_size=4096, parallel=STREAMS))
-        engine = start_engine(loaded.settings, loaded.checkpoint, loaded.plan, loaded.backend)
+        loaded = load_backend(Options.of(file, ctx_size=4096, parallel=STREAMS))
+        engine = loaded.start_engine()
         with closing(loaded.backend), closing(engine):
             speed(engine, STREAMS, random)
             pairs = [[speed(engine, n, random) for n in (1, STREAMS)] for _ in range(args.rounds)]

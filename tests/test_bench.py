@@ -5,7 +5,7 @@ import pytest
 
 from pintpot.cli import bench
 from pintpot.errors import SettingsError
-from pintpot.settings import Settings
+from pintpot.options import Options
 from tests.support.driver import capacity_for
 from tests.support.hash_backend import HashBackend
 
@@ -14,7 +14,7 @@ def run(model, *flags):
     parser = argparse.ArgumentParser()
     bench.add_arguments(parser)
     arguments = parser.parse_args(["-p", "20", "-n", "2", "-r", "2", *flags])
-    return bench.run(Settings(str(model), threads=1), arguments)
+    return bench.run(Options.of(str(model), threads=1), arguments)
 
 
 def test_depth_is_real_pages_and_the_work_is_as_asked():

@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from benchmarks.gpu import standin
 from benchmarks.gpu.process import ROOT
 from benchmarks.gpu.rival import BENCH
 from benchmarks.gpu.work import SECTIONS
-from pintpot.settings import Settings
+from pintpot.options.declared import FIELDS
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -87,6 +86,6 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 def setting(text: str) -> tuple[str, Any]:
     name, value = text.split("=", 1)
-    if name not in {field.name for field in fields(Settings)}:
+    if name not in FIELDS:
         raise ValueError(text)
     return name, json.loads(value)

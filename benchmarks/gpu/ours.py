@@ -8,7 +8,6 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import asdict, replace
 from functools import partial
 from random import Random
 from statistics import median
@@ -20,16 +19,15 @@ from benchmarks.gpu.work import DECODE, STREAMS, Record, Work, prefill, samples
 from pintpot.core.step import Span
 from pintpot.engine import Engine, Event, Finish, Request, Sampling
 from pintpot.errors import PintpotError
-from pintpot.runtime.engines import start_engine
+from pintpot.options import Options
 from pintpot.runtime.loading import Loaded, load_backend
-from pintpot.settings import Settings
 
 PROFILE_ROUNDS = 3
 WARM_UP_TOKENS = 8
 
 
 def load(work: Work) -> Loaded:
-    settings = Settings(
+    settings = Options.of(
         work.model,
         device=work.device,
         vram=(work.vram,) if work.vram else None,
@@ -39,11 +37,12 @@ def load(work: Work) -> Loaded:
         threads=work.threads,
         parallel=2,
     )
-    loaded = load_backend(replace(settings, **work.settings))
-    if loaded.settings.device != work.device:
+    loaded = load_backend(settings.with_values(**work.settings))
+    if loaded.plan.backend.device != work.device:
         loaded.backend.close()
         reasons = " ".join(loaded.plan.warnings)
-        raise BenchError(f"It would run on {loaded.settings.device}, not {work.device}. {reasons}")
+        device = loaded.plan.backend.device
+        raise BenchError(f"It would run on {device}, not {work.device}. {reasons}")
     return loaded
 
 
@@ -54,14 +53,14 @@ class Turn:
         self._work = work
         self._loaded = loaded
         self._gpu: Any = loaded.backend if hasattr(loaded.backend, "kernel_launches") else None
-        self._steps = Steps(loaded.backend, loaded.plan.ubatch_size)
+        self._steps = Steps(loaded.backend, loaded.plan.engine.ubatch_size)
         self._random = Random(0)
 
     def start(self) -> Iterator[Record]:
         yield {
             "kind": "facts",
-            "threads": self._loaded.plan.threads,
-            "settings": asdict(self._loaded.settings),
+            "threads": self._loaded.plan.backend.threads,
+            "settings": dict(self._loaded.plan.flags),
         }
         self._steps.fill(self._work.ctx_size)
 
@@ -84,7 +83,7 @@ class Turn:
     def engine(self) -> Iterator[Record]:
         """By the caller's clock, with the scheduler and Qwen's own sampling."""
         loaded, tokens = self._loaded, self._work.n_gen
-        engine = start_engine(loaded.settings, loaded.checkpoint, loaded.plan, loaded.backend)
+        engine = loaded.start_engine()
 
         def wait(prompt: int) -> float:
             return 1000 * self._arrivals(engine, 1, prompt, 1)[0][0]

@@ -6,7 +6,6 @@ import warnings
 import weakref
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,12 +14,13 @@ from pintpot.chat.images import user_message
 from pintpot.chat.schemas import is_only_a_wrapper, unwrapped
 from pintpot.chat.tools import function_of
 from pintpot.errors import RequestError, SettingsError
+from pintpot.options import Options
+from pintpot.options.declared import FIELDS
 from pintpot.runtime import SAMPLING_NAMES, Answer, Done, Piece, Runtime, TextRequest, start
-from pintpot.settings import Settings
 
 Messages = Sequence[Mapping[str, Any]]
 
-_SETTING_NAMES = tuple(field.name for field in fields(Settings) if field.name != "model")
+_OPTION_NAMES = tuple(name for name in FIELDS if name != "model")
 _URL_STARTS = ("data:", "http://", "https://", "file://")
 
 
@@ -28,7 +28,8 @@ class LLM:
     """A model in this process. Threads may share it: their requests run together.
 
     `model` is a GGUF file, a safetensors folder, `owner/repo:QUANT` or `demo`. Keywords are the
-    fields of `Settings` (`ctx_size`, `threads`, ...) and sampling defaults (`temperature`, ...).
+    options of `pintpot serve` (`ctx_size`, `threads`, ...) and sampling defaults such as
+    `temperature`.
 
     Each method takes the options `max_tokens`, `stop`, `ignore_eos`, `json_schema`, `grammar` and
     the sampling fields. `chat` and `stream` also take `tools`, `tool_choice`,
@@ -37,13 +38,13 @@ class LLM:
     means the default.
     """
 
-    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
-        known = _SETTING_NAMES + SAMPLING_NAMES
-        if unknown := next((name for name in settings if name not in known), None):
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        known = _OPTION_NAMES + SAMPLING_NAMES
+        if unknown := next((name for name in options if name not in known), None):
             raise SettingsError(f"Unknown setting '{unknown}'. Use one of {', '.join(known)}.")
-        settings = _given(settings)
-        sampling = {name: settings.pop(name) for name in SAMPLING_NAMES if name in settings}
-        self._runtime: Runtime | None = start(Settings(os.fspath(model), **settings), sampling)
+        options = _given(options)
+        sampling = {name: options.pop(name) for name in SAMPLING_NAMES if name in options}
+        self._runtime: Runtime | None = start(Options.of(os.fspath(model), **options), sampling)
         self._close = weakref.finalize(self, _close, self._runtime)
         for warning in self._runtime.plan.warnings:
             warnings.warn(warning, stacklevel=2)

@@ -7,15 +7,15 @@ import pytest
 
 from benchmarks import lockstep
 from benchmarks.contenders import BenchError
+from pintpot.options import Options
 from pintpot.runtime import Piece, TextRequest, start
-from pintpot.settings import Settings
 
 REQUEST = TextRequest([5, 6, 7], {"seed": 1}, 6, ignore_eos=True)
 
 
 @pytest.fixture
 def runtimes(standin):
-    settings = Settings(str(standin()), device="cpu", threads=1, ctx_size=256, spec_type="none")
+    settings = Options.of(str(standin()), device="cpu", threads=1, ctx_size=256, spec_type="none")
     with ExitStack() as stack:
         yield [stack.enter_context(closing(start(settings, {}))) for _ in range(2)]
 

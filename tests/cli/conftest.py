@@ -22,8 +22,11 @@ def parse(capsys):
             except SystemExit as stop:
                 status = stop.code
             after = dict(os.environ)
-        settings, args = started.call_args.args if started.called else (None, None)
+        options, args = started.call_args.args if started.called else (None, None)
         said = capsys.readouterr().err
-        return SimpleNamespace(status=status, settings=settings, args=args, said=said, env=after)
+        values = options and SimpleNamespace(**options.values())
+        return SimpleNamespace(
+            status=status, options=options, values=values, args=args, said=said, env=after
+        )
 
     return run

@@ -4,15 +4,15 @@ import math
 import re
 import subprocess
 import sys
-from dataclasses import fields
 
 import pytest
 
 from pintpot.cli import main
 from pintpot.cli.flags import sampling_from
-from pintpot.cli.flags.table import BORROWED, BY_KEY, FLAGS, OWN
-from pintpot.options import lookup
-from pintpot.settings import ALL_LAYERS, Settings
+from pintpot.migrate.flags.table import BORROWED, BY_KEY, TABLE
+from pintpot.options import Options, lookup
+from pintpot.options.flags import OWN
+from pintpot.options.values import ALL_LAYERS
 from tests.support.paths import ROOT
 from tools import flags_page
 
@@ -24,7 +24,7 @@ def test_a_llama_server_command(parse):
         "-hf a/b:Q4 -a q -c 4096 -t 3 -np 2 -ub 512 -b 256 -ctk q8_0 -ctv q8_0 -fa on "
         "--cache-ram 9 --no-mmap --device none --temp 0.6 --top-k 20 --repeat-last-n -1"
     )
-    assert parsed.settings == Settings(
+    assert parsed.options == Options.of(
         "a/b:Q4", "q", "cpu", 4096, 3, 2, 512, "q8_0", "q8_0", 9, False, batch_size=256
     )
     assert sampling_from(parsed.args) == {"temperature": 0.6, "top_k": 20, "repeat_last_n": -1}
@@ -61,12 +61,12 @@ def test_a_llama_server_command(parse):
     ],
 )
 def test_a_flag_reaches_its_setting(parse, line, expected):
-    assert parse(f"-m x {line}").settings == Settings("x", **expected)
+    assert parse(f"-m x {line}").options == Options.of("x", **expected)
 
 
 def test_every_setting_has_a_flag_and_no_name_has_two_meanings():
-    assert {field.name for field in fields(Settings)} <= BY_KEY.keys()
-    names = [name for flag in FLAGS for name in flag.names.split()]
+    assert Options().values().keys() <= BY_KEY.keys()
+    names = [name for flag in TABLE.flags for name in flag.names.split()]
     assert sorted(name for name in set(names) if names.count(name) > 1) == []
 
 
@@ -80,7 +80,7 @@ def test_the_servers_own_flags(parse):
 def test_several_gpus_are_chosen_from_those_that_are_visible(parse):
     assert parse("-m x -dev CUDA0,CUDA2").env == {"CUDA_VISIBLE_DEVICES": "0,2"}
     parsed = parse("-m x -dev CUDA2,CUDA0", CUDA_VISIBLE_DEVICES="4,5,6")
-    assert (parsed.settings.device, parsed.env) == ("cuda", {"CUDA_VISIBLE_DEVICES": "6,4"})
+    assert (parsed.values.device, parsed.env) == ("cuda", {"CUDA_VISIBLE_DEVICES": "6,4"})
 
 
 def test_a_prompt_is_text_whatever_it_looks_like(parse):
@@ -90,14 +90,14 @@ def test_a_prompt_is_text_whatever_it_looks_like(parse):
 
 def test_a_commands_own_flags_come_before_the_tables(parse):
     parsed = parse("-p 7 -m x -n=3 -t 2 --json", "bench")
-    assert (parsed.args.n_prompt, parsed.args.n_gen, parsed.settings.threads) == (7, 3, 2)
+    assert (parsed.args.n_prompt, parsed.args.n_gen, parsed.values.threads) == (7, 3, 2)
 
 
 def test_flags_beat_variables(parse):
     environ = {"LLAMA_ARG_MODEL": "x", "LLAMA_ARG_CTX_SIZE": "99", "LLAMA_ARG_NO_MMAP": "1"}
-    assert parse("", **environ).settings == Settings("x", ctx_size=99, mmap=False)
+    assert parse("", **environ).options == Options.of("x", ctx_size=99, mmap=False)
     parsed = parse("-m y -c 0", **environ)
-    assert parsed.settings == Settings("y", mmap=False)
+    assert parsed.options == Options.of("y", mmap=False)
     assert "-c 0 overrides LLAMA_ARG_CTX_SIZE=99" in parsed.said
     assert parse("-m x --port 1", LLAMA_ARG_PORT="web").args.port == 1
 
@@ -112,7 +112,7 @@ def test_variables_beat_the_file(parse, tmp_path):
     environ = {"LLAMA_ARG_CTX_SIZE": "2", "LLAMA_ARG_THREADS": "2", "PINTPOT_CONFIG": str(file)}
     parsed = parse("-c 3 -ncmoe 3", **environ)
     assert sampling_from(parsed.args) == {"temperature": 0.6}
-    assert parsed.settings == Settings(
+    assert parsed.options == Options.of(
         str(tmp_path / "m.gguf"),
         ctx_size=3,
         threads=2,
@@ -129,7 +129,7 @@ def test_variables_beat_the_file(parse, tmp_path):
 def test_the_file_as_an_editor_saves_it(parse, tmp_path, encoding):
     text = "model = \u201ca/b\u201d\r\nctx_size =\u00a09\r\n"
     (file := tmp_path / "p.toml").write_bytes(text.encode(encoding))
-    assert parse(["--config", str(file)], "run").settings == Settings("a/b", ctx_size=9)
+    assert parse(["--config", str(file)], "run").options == Options.of("a/b", ctx_size=9)
 
 
 def test_vllms_yaml_is_a_file_of_settings_too(parse, tmp_path):
@@ -139,7 +139,7 @@ def test_vllms_yaml_is_a_file_of_settings_too(parse, tmp_path):
     )
     parsed = parse(["--config", str(file)])
     kwargs = {"enable_thinking": False}
-    assert parsed.settings == Settings("a/b", ctx_size=32000, chat_template_kwargs=kwargs)
+    assert parsed.options == Options.of("a/b", ctx_size=32000, chat_template_kwargs=kwargs)
     assert "enforce-eager: not needed" in parsed.said
 
 
@@ -204,7 +204,9 @@ def test_the_manuals_tables_are_generated_from_the_table_of_flags():
 
 
 def test_each_flag_has_a_variable():
-    assert [flag for flag in OWN if lookup.by_variable(lookup.variable_of(flag)).flag != flag] == []
+    assert [
+        flag for flag in TABLE.own if TABLE.by_variable(lookup.variable_of(flag)).flag != flag
+    ] == []
 
 
 @pytest.mark.parametrize("name", ["serve", "run"])

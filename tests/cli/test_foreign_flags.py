@@ -7,11 +7,11 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.cli.flags import sampling_from
-from pintpot.cli.flags.table import DECLINED, OTHER_VARIABLES
-from pintpot.options import lookup
+from pintpot.migrate.flags.table import DECLINED, OTHER_VARIABLES, TABLE
+from pintpot.options import Options
 from pintpot.options.flag import REFUSED
+from pintpot.options.values import ALL_LAYERS
 from pintpot.plan.search import kv_pairs
-from pintpot.settings import ALL_LAYERS, Settings
 from tests.oracles.llama_cpp import program
 
 
@@ -22,11 +22,11 @@ def test_every_flag_and_variable_of_the_real_llama_server_is_known():
     for names, value in rows:
         for name in names.replace(",", " ").split():
             if name not in ("-h", "--help", "--usage", "--version"):
-                found = lookup.by_name(name)
+                found = TABLE.by_name(name)
                 assert found, name
                 assert found.flag.arity != ("none" if value else "one"), name
     variables = set(re.findall(r"env: (LLAMA_\w+)", shown.stdout)) | OTHER_VARIABLES.keys()
-    assert [name for name in variables if not lookup.by_variable(name)] == []
+    assert [name for name in variables if not TABLE.by_variable(name)] == []
 
 
 def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
@@ -35,7 +35,7 @@ def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
         words += [word for name in entry.options.split() for word in (name, "-1")]
         words += [word for name in entry.lists.split() for word in (name, "a", "b")]
         parsed = parse([*words, "-m", "x"])
-        assert parsed.settings == Settings("x")
+        assert parsed.options == Options.of("x")
         names = [word for word in words if word not in ("-1", "a", "b")]
         assert parsed.said == f"pintpot: {', '.join(names)}: {entry.verdict}: {entry.reason}.\n"
 
@@ -70,7 +70,7 @@ def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
 )
 def test_what_sets_nothing_says_so(parse, line, said):
     parsed = parse(f"{line} -m x")
-    assert parsed.settings == Settings("x")
+    assert parsed.options == Options.of("x")
     assert said in parsed.said
 
 
@@ -116,13 +116,13 @@ def test_what_sets_nothing_says_so(parse, line, said):
     ],
 )
 def test_what_is_said_another_way(parse, line, expected):
-    assert parse(f"-m x {line}").settings == Settings("x", **expected)
+    assert parse(f"-m x {line}").options == Options.of("x", **expected)
 
 
 def test_a_file_on_the_hub(parse):
-    assert parse("-hf a/b -hff q.gguf").settings.model == "a/b:q.gguf"
+    assert parse("-hf a/b -hff q.gguf").values.model == "a/b:q.gguf"
     url = "https://huggingface.co/a/b/resolve/main/q.gguf?download=true"
-    assert parse(f"-mu {url}").settings.model == "a/b:q.gguf"
+    assert parse(f"-mu {url}").values.model == "a/b:q.gguf"
     assert parse("-hf a/b --offline -hft t").env == {"HF_HUB_OFFLINE": "1", "HF_TOKEN": "t"}
 
 
@@ -132,7 +132,7 @@ def test_a_vllm_command(parse):
         "--gpu-memory-utilization 0.9 --max-num-batched-tokens 8192 -tp 2 "
         """--override-generation-config '{"temperature": 0.6, "repetition_penalty": 1}'"""
     )
-    assert parsed.settings == Settings(
+    assert parsed.options == Options.of(
         "a/b",
         "q",
         ctx_size=64000,
@@ -151,24 +151,24 @@ def test_a_vllm_command(parse):
 )
 def test_a_kv_type_that_is_not_built_gives_the_nearest(parse, asked, used):
     parsed = parse(f"-m x -ctv {asked}")
-    assert parsed.settings.cache_type_v == used
+    assert parsed.values.cache_type_v == used
     assert f"-ctv {asked}: not supported: using the nearest, {used}" in parsed.said
 
 
 def test_a_rotation_is_for_the_q_types(parse):
     parsed = parse("-m x -ctk q4_0 -ctv turbo4 -khad -vhad")
-    assert (parsed.settings.cache_type_k, parsed.settings.k_cache_hadamard) == ("q4_0", True)
+    assert (parsed.values.cache_type_k, parsed.values.k_cache_hadamard) == ("q4_0", True)
     assert parsed.said == "pintpot: -vhad: not needed: turbo4 is always rotated.\n"
 
 
 def test_an_encoder_on_the_hub_is_no_path(parse, tmp_path):
     (file := tmp_path / "p.toml").write_text('mmproj-url = "https://hf.co/a/b/resolve/main/v.gguf"')
-    assert parse(["-m", "x", "--config", str(file)]).settings.mmproj == "a/b:v.gguf"
+    assert parse(["-m", "x", "--config", str(file)]).values.mmproj == "a/b:v.gguf"
 
 
 def test_repeats_and_conflicts_are_reported(parse):
     parsed = parse("-m x -np 1 --temp 0.7 --parallel 2 --temp 0.70 -hft abc1 -hft abc2")
-    assert parsed.settings.parallel == 2
+    assert parsed.values.parallel == 2
     assert parsed.said.splitlines() == [
         "pintpot: -np 1 conflicts with --parallel 2. The last one wins.",
         "pintpot: --temp 0.70 repeats --temp 0.7.",
@@ -179,7 +179,7 @@ def test_repeats_and_conflicts_are_reported(parse):
 def test_foreign_variables(parse):
     environ = {"LLAMA_ARG_JINJA": "1", "LLAMA_ARG_MMAP": "0", "LLAMA_ARG_CTX_SISE": "9"}
     parsed = parse("-m x", **environ)
-    assert parsed.settings == Settings("x", mmap=False)
+    assert parsed.options == Options.of("x", mmap=False)
     assert "LLAMA_ARG_JINJA: not needed" in parsed.said
     assert "LLAMA_ARG_CTX_SISE is unknown. Did you mean LLAMA_ARG_CTX_SIZE?" in parsed.said
 
@@ -219,4 +219,4 @@ def test_a_misspelt_or_missing_command(capsys, word, said):
 @pytest.mark.parametrize("pair", [("q8_0", "had_q5_0"), ("had_q4_0", "q4_0"), ("f16", "turbo4")])
 def test_the_flags_that_advice_gives_for_a_kv_pair_give_that_pair(parse, pair):
     parsed = parse(f"-m x {kv_pairs.as_flags(pair)}")
-    assert (kv_pairs.ladder(parsed.settings, [256]), parsed.said) == ([pair], "")
+    assert (kv_pairs.ladder(parsed.options.fit, [256]), parsed.said) == ([pair], "")

@@ -30,7 +30,7 @@ SECRET = "hunter2"
 )
 def test_what_cannot_be_done_stops_the_start(parse, flags):
     result = parse(f"-m x {flags}")
-    assert (result.status, result.settings) == (1, None)
+    assert (result.status, result.options) == (1, None)
     assert flags.split()[0].rstrip("=") in result.said
 
 

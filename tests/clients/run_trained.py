@@ -16,8 +16,8 @@ import httpx
 
 from benchmarks.agents.workspace import Workspace
 from pintpot.chat import ToolCall, whole_calls
+from pintpot.options import Options
 from pintpot.runtime import Piece, Runtime, start
-from pintpot.settings import Settings
 from tests.clients.agents import AGENTS
 from tests.clients.namespace import start_loopback
 from tests.clients.run_task import run_client
@@ -87,7 +87,7 @@ def main(client: str, folder: Path, model: str) -> None:
     workspace = Workspace(project, {"notes.txt": f"The code word is {CODE_WORD}.\n"})
     call = _ASKED[client].format(project / "notes.txt")
     task = f"Call the tool {call} and no other argument. Then tell me the file's code word."
-    runtime = start(Settings(model, ctx_size=49_152, reasoning="off"), {"temperature": 0})
+    runtime = start(Options.of(model, ctx_size=49_152, reasoning="off"), {"temperature": 0})
     guard(runtime, workspace, turns := [])
     with closing(runtime), serving(runtime, keep_alive_seconds=5) as url:
         offered = httpx.post(f"{url}/page/clients", json={"address": url}, trust_env=False).json()

@@ -7,7 +7,8 @@ from dataclasses import asdict
 import numpy as np
 import pytest
 
-from pintpot.engine import DraftCounts, Engine, Finish, Request, Sampling, Speculation
+from pintpot.core.config import EngineConfig, SpeculationConfig
+from pintpot.engine import DraftCounts, Engine, Finish, Request, Sampling
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
 from tests.support.driver import PATIENCE, Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
@@ -48,7 +49,7 @@ def test_one_request_can_fill_the_context_and_no_more(make_engine):
 
 def test_a_back_end_too_small_for_the_settings_is_refused():
     with pytest.raises(ValueError, match="too small"):
-        Engine(HashBackend(capacity_for(128, 1, 32, 0)), 129, 1, 32)
+        Engine(HashBackend(capacity_for(128, 1, 32, 0)), EngineConfig(129, 1, 32))
 
 
 def test_a_stop_token_is_reported_and_ends_the_request(make_engine):
@@ -230,7 +231,7 @@ def test_stats_add_up(make_engine):
 
 
 def test_an_idle_engine_sleeps_until_it_is_woken(make_engine, monkeypatch):
-    engine, _ = make_engine(speculation=Speculation())
+    engine, _ = make_engine(speculation=SpeculationConfig.of("auto"))
     waits, asleep, wait = [], threading.Event(), engine._changed.wait
 
     def watched(*timeout):

@@ -6,7 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from pintpot.engine import Engine, PromptImage, Speculation
+from pintpot.core.config import EngineConfig, SpeculationConfig
+from pintpot.engine import Engine, PromptImage
 from pintpot.engine.job import Job
 from pintpot.engine.kv_manager import KvManager
 from pintpot.errors import UnavailableError
@@ -38,7 +39,7 @@ def crowd(seed):
 @pytest.mark.parametrize("method", [*CALLS, *TRANSFERS])
 def test_a_call_that_fails_in_a_crowd_spoils_no_answer(make_engine, monkeypatch, method, seed):
     plain, _ = make_engine(**SIZES)
-    engine, backend = make_engine(**SIZES, ram=900, speculation=Speculation("mtp"))
+    engine, backend = make_engine(**SIZES, ram=900, speculation=SpeculationConfig.of("mtp"))
     requests = crowd(seed)
     expected = [alone(plain, request).ids for request in requests]
     works, calls, reasons = getattr(backend, method), itertools.count(1), set()
@@ -58,7 +59,7 @@ def test_a_call_that_fails_in_a_crowd_spoils_no_answer(make_engine, monkeypatch,
 
 
 def test_auto_gives_up_a_layer_that_fails(make_engine):
-    engine, backend = make_engine(mtp=True, speculation=Speculation())
+    engine, backend = make_engine(mtp=True, speculation=SpeculationConfig.of("auto"))
     backend.draft = fail
     first, retry = (alone(engine, greedy([1], 200)).finish for _ in range(2))
     assert (first.error, retry.reason) == ("A step failed: no room", "length")
@@ -84,7 +85,7 @@ def test_a_guide_that_panics_ends_only_its_request(make_engine):
 
 def test_an_engine_that_cannot_recover_ends_every_request_and_says_so(monkeypatch):
     backend = HashBackend(capacity_for(64, 1, 32, 1))
-    engine = Engine(backend, 64, 1, 32)
+    engine = Engine(backend, EngineConfig(64, 1, 32))
     backend.before_step = fail
     monkeypatch.setattr(KvManager, "detach", fail)
     for run in together(engine, greedy([1]), greedy([2])):

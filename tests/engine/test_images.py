@@ -6,8 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import EMBEDDED, Span
-from pintpot.engine import PromptImage, Speculation
+from pintpot.engine import PromptImage
 from pintpot.engine.context_shift import History, kept_tokens, shift
 from pintpot.engine.images import Gallery, SequenceImages
 from pintpot.errors import ContextOverflowError, RequestError
@@ -64,7 +65,9 @@ def plain_answer(backend, *parts, count=4):
 @pytest.mark.parametrize("kind", ["none", "ngram", "mtp"])
 def test_positions_and_embeddings_reach_chunks_decoding_and_drafts(make_engine, ubatch_size, kind):
     model = {"habit": 3.5, "mtp": True}
-    engine, _ = make_engine(ubatch_size=ubatch_size, speculation=Speculation(kind), **model)
+    engine, _ = make_engine(
+        ubatch_size=ubatch_size, speculation=SpeculationConfig.of(kind), **model
+    )
     parts = Image(1, 5, 9), Image(2, 1, 1), [*range(23)], Image(3, 11, 3), [1, 2]
     run = alone(engine, ask(*parts, max_tokens=40))
     assert run.ids == plain_answer(make_engine(**model)[1], *parts, count=40)

@@ -47,7 +47,7 @@ def test_drafts_and_an_encoder_change_no_figure(
 
     def load(*arguments, real=comparison.load_backend):
         loaded = real(*arguments)
-        assert not loaded.plan.has_mtp and loaded.encoder is None
+        assert not loaded.plan.fit.has_mtp and loaded.encoder is None
         return loaded
 
     plain = report(standin("tiny", "q8_0"))

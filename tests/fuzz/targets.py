@@ -13,6 +13,7 @@ from unittest import mock
 from pintpot.backends import cpu
 from pintpot.chat import ChatTemplate, Tokenizer, join_calls
 from pintpot.cli.import_ import import_text
+from pintpot.core.config import EngineConfig
 from pintpot.core.step import Capacity
 from pintpot.engine import Engine
 from pintpot.engine.prefix_cache import files
@@ -173,7 +174,7 @@ def check_cache(data, folder):
             name = replace(files.CacheHeader(parent, tokens[: 4 * count], 0), kind=kind).name
         sealed = fields + zlib.crc32(fields).to_bytes(4, "little")
         (kept.path / name).write_bytes(sealed + saved.read_bytes()[files.HEADER_BYTES :])
-    engine = Engine(backend, 1024, 2, 32, (), cache_folder=kept)
+    engine = Engine(backend, EngineConfig(1024, 2, 32), cache_folder=kept)
     try:
         finish = alone(engine, greedy([*PROMPT[:95], *[49] * 20])).finish
     finally:

@@ -10,10 +10,10 @@ from pintpot.errors import ModelError
 from pintpot.hub import preview, read_headers, resolve_model
 from pintpot.hub.files import choose_files, list_quants
 from pintpot.models import load_model, open_checkpoint
-from pintpot.plan import plan_for
+from pintpot.options import Options
+from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend
 from pintpot.runtime.loading import load_backend
-from pintpot.settings import Settings
 from tests.support.gguf_edit import rewrite
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
 from tests.support.layouts import mtp_alone, without_mtp
@@ -54,7 +54,7 @@ def apart(hub, standin, tmp_path):
 
 
 def load(**fields):
-    loaded = load_backend(Settings("a/b:Q8_0", device="cpu", ctx_size=256, **fields))
+    loaded = load_backend(Options.of("a/b:Q8_0", device="cpu", ctx_size=256, **fields))
     loaded.backend.close()
     return loaded
 
@@ -85,8 +85,8 @@ def test_the_model_starts_if_the_layer_cannot_be_had(apart):
 
 def test_a_plan_counts_the_layer_with_no_download(apart, tmp_path):
     apart.repos["a/b"]["M-Q4_0.gguf"] = apart.repos["a/b"]["M-Q8_0.gguf"]
-    assert plan_for(Settings("a/b:Q8_0", device="cpu", ctx_size=256)).has_mtp
-    assert recommend(Settings("a/b", device="cpu", ctx_size=256), "a/b").plan.has_mtp
+    assert plan_for(Options.of("a/b:Q8_0", device="cpu", ctx_size=256)).weights.mtp
+    assert recommend(Options.of("a/b", device="cpu", ctx_size=256), "a/b").plan.fit.has_mtp
     assert not (tmp_path / "cache").exists()
 
 

@@ -14,9 +14,10 @@ from pintpot.errors import ModelError, PintpotError
 from pintpot.formats.quants import to_floats
 from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
-from pintpot.plan import plan_for
+from pintpot.options import Options
+from pintpot.options.declared import SpeculationOptions
+from pintpot.plan.planner import plan_for
 from pintpot.runtime.loading import load_backend
-from pintpot.settings import Settings
 from tests.support.gguf_edit import rewrite
 from tests.support.layouts import as_ollama, mtp_alone, without_mtp
 
@@ -32,11 +33,11 @@ def model(whole, tmp_path):
 
 
 def attached(path, **fields):
-    return with_mtp(Settings(str(path), **fields), open_headers(path), download=False)
+    return with_mtp(str(path), SpeculationOptions(**fields), open_headers(path), download=False)
 
 
 def plan(path, **fields):
-    return plan_for(Settings(str(path), device="cpu", ctx_size=256, ram=8 << 30, **fields))
+    return plan_for(Options.of(str(path), device="cpu", ctx_size=256, ram=8 << 30, **fields))
 
 
 def assert_same_weights(found, expected):
@@ -48,7 +49,7 @@ def assert_same_weights(found, expected):
 
 
 def drafted(path, **fields):
-    settings = Settings(str(path), device="cpu", ctx_size=256, spec_type="mtp", **fields)
+    settings = Options.of(str(path), device="cpu", ctx_size=256, spec_type="mtp", **fields)
     tokens, pages = np.arange(13, dtype=np.int32), np.zeros(1, np.int32)
     with closing(load_backend(settings).backend) as backend:
         backend.step([Span(tokens[:12], 0, pages, 0)])
@@ -65,8 +66,8 @@ def test_a_file_beside_the_model_is_attached(whole, model, name, with_head):
     assert [each.path for each in checkpoint.files] == [model, file]
     assert resolve_model(str(model.parent)) == model
     planned = plan(model)
-    assert planned.has_mtp and planned.memories == plan(whole).memories
-    assert planned.settings.spec_draft_model == str(file)  # so that an export keeps it
+    assert planned.weights.mtp and planned.memories == plan(whole).memories
+    assert planned.flags["spec_draft_model"] == str(file)  # so that an export keeps it
 
 
 @pytest.mark.parametrize("mmap", [True, False])
@@ -100,12 +101,12 @@ def test_a_model_that_has_the_layer_keeps_its_own(whole, tmp_path):
     assert attached(path).mtp_file is None
     assert attached(path, spec_draft_model=str(file)).mtp_file == file
     planned = plan(path, spec_draft_model=str(tmp_path / "mtp-lost.gguf"), spec_type="mtp")
-    assert planned.has_mtp and "mtp-lost.gguf is missing" in planned.warnings[0]
+    assert planned.weights.mtp and "mtp-lost.gguf is missing" in planned.warnings[0]
 
 
 def test_another_models_layer_is_passed_over(standin, model):
     file = mtp_alone(standin("tiny-dense", "q8_0", mtp=True), model.with_name("mtp-Dense.gguf"))
-    assert (plan(model).has_mtp, plan(model).warnings) == (False, ())
+    assert (plan(model).weights.mtp, plan(model).warnings) == (False, ())
     assert "a model of other sizes" in plan(model, spec_draft_model=str(file)).warnings[0]
 
 

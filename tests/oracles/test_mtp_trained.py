@@ -12,7 +12,8 @@ import pytest
 
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.recorder import CpuRecorder
-from pintpot.engine import Engine, Speculation
+from pintpot.core.config import EngineConfig, SpeculationConfig
+from pintpot.engine import Engine
 from pintpot.models import load_model, open_checkpoint
 from tests.oracles.mtp_head import MtpHead, save_folder, save_gguf, torch
 from tests.oracles.test_transformers import HYBRID, transformers
@@ -95,7 +96,10 @@ def acceptance(model):
     texts = sentences(np.random.default_rng(1), 6).tolist()
     runs, capacity = [], capacity_for(16 * LENGTH, parallel=3, ubatch_size=32, snapshots=24)
     with closing(CpuBackend(model, capacity, 1)) as backend:
-        engine = Engine(backend, 16 * LENGTH, 3, 32, speculation=Speculation("mtp", DEPTH))
+        engine = Engine(
+            backend,
+            EngineConfig(16 * LENGTH, 3, 32, speculation=SpeculationConfig.of("mtp", DEPTH)),
+        )
         with closing(engine):
             for given, end in ((10, 30), (32, 60)):
                 requests = [greedy(text[:given], end - given) for text in texts]

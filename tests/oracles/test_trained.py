@@ -17,8 +17,8 @@ from pintpot.errors import ModelError
 from pintpot.hub import read_headers, resolve_model
 from pintpot.hub.demo import DEMO_REPO
 from pintpot.models import open_checkpoint
+from pintpot.options import Options
 from pintpot.runtime import start
-from pintpot.settings import Settings
 from tests.oracles.drive import log_probs, log_softmax
 from tests.oracles.required import import_oracle, missing
 from tests.support.scripted import serving
@@ -121,7 +121,7 @@ def test_an_sdks_call_goes_there_and_back(name, tmp_path):
     quantize = [sys.executable, "-m", "pintpot", "quantize", name, str(path), "Q8_0"]
     subprocess.run(quantize, check=True, capture_output=True)
     runtime = start(
-        replace(Settings(str(path)), ctx_size=2048, reasoning="off"), {"temperature": 0}
+        replace(Options.of(str(path)), ctx_size=2048, reasoning="off"), {"temperature": 0}
     )
     messages = [{"role": "user", "content": "Read notes.txt. What is the code word in it?"}]
     with (

@@ -7,11 +7,11 @@ import pytest
 from gguf import GGMLQuantizationType as T
 
 from pintpot.models import load_model, open_headers
-from pintpot.plan import Hardware, make_plan
-from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import describe
-from pintpot.plan.vision_memory import foresee
-from pintpot.settings import Settings
+from pintpot.options import Options
+from pintpot.plan.hardware.host import Hardware
+from pintpot.plan.planner import describe, this_machine
+from pintpot.plan.solve import find_fit
+from pintpot.plan.vision_memory import reserve_from_headers
 from tools import standin as tool
 
 GIB = 2**30
@@ -85,13 +85,13 @@ def plan():
     @functools.cache
     def subject_of(path, spec_type, *images):
         checkpoint = open_headers(path)
-        settings = Settings(
+        settings = Options.of(
             str(path), spec_type=spec_type, **dict(zip(IMAGES, images, strict=True))
         )
         model = load_model(checkpoint)
         subject = describe(settings, checkpoint, model, 8)
         return remembering(subject)._replace(
-            encoder=foresee(settings, checkpoint, model.hidden_size, 8).peak,
+            encoder=reserve_from_headers(settings, checkpoint, model.hidden_size, 8).peak,
             with_mtp=subject.with_mtp and remembering(subject.with_mtp),
         )
 
@@ -110,10 +110,10 @@ def plan():
         path, vram=(0,), ram=64, hardware=DESKTOP, bandwidth=50e9, multiply_rate=51e9, **fields
     ):
         vram = vram and tuple(int(size * GIB) for size in vram)
-        settings = Settings(str(path), vram=vram, ram=ram and int(ram * GIB), **fields)
+        settings = Options.of(str(path), vram=vram, ram=ram and int(ram * GIB), **fields)
         machine = this_machine(settings, imagined=True, hardware=hardware)
-        images = (getattr(settings, name) for name in IMAGES)
-        subject = subject_of(path, settings.spec_type, *images)
-        return make_plan(settings, subject, machine, bandwidth, multiply_rate)
+        images = (getattr(settings.vision, name) for name in IMAGES)
+        subject = subject_of(path, settings.speculation.spec_type, *images)
+        return find_fit(settings, subject, machine, bandwidth, multiply_rate)
 
     return make

@@ -10,9 +10,9 @@ from pintpot import LLM, backends, vision
 from pintpot.backends import cpu
 from pintpot.errors import ModelError
 from pintpot.models import load_model, open_checkpoint
-from pintpot.plan import plan_for
+from pintpot.options import Options
+from pintpot.plan.planner import plan_for
 from pintpot.runtime import load_backend, loading
-from pintpot.settings import Settings
 from tests.support.gguf_edit import rewrite
 from tools.vision_standin import write_mmproj
 
@@ -26,7 +26,7 @@ def with_mtp(standin):
 
 
 def load(path, **fields):
-    loaded = load_backend(Settings(str(path), **SMALL | fields))
+    loaded = load_backend(Options.of(str(path), **SMALL | fields))
     loaded.backend.close()
     if loaded.encoder:
         loaded.encoder.close()
@@ -41,14 +41,16 @@ def test_the_mtp_layer_is_counted_as_the_allocator_does(plan, with_mtp, flags):
     assert (made.has_mtp, plain.has_mtp) == (True, False)
     assert made.footprint.page_bytes == 2 * plain.footprint.page_bytes
     model = load_model(open_checkpoint(with_mtp), mtp=True)
-    usages = backends.usage(model, made.capacity, "cpu", 8, made.placement)
+    usages = backends.usage(model, made.layout.capacity, "cpu", 8, made.placement)
     ours = ("weights", "kv", "state", "scratch", "expert_cache", "draft")
     counted = [sum(m.parts.get(part, 0) for part in ours) for m in made.memories if m.peak]
     assert counted == [usage.total for usage in usages]
     assert [m.parts["kv"] for m in made.memories] == [m.parts["kv"] for m in plain.memories]
     drafted = sum(memory.parts.get("draft", 0) for memory in made.memories)
     layer = model.weight_bytes - load_model(open_checkpoint(with_mtp)).weight_bytes
-    assert drafted == pytest.approx(layer + made.capacity.pages * plain.footprint.page_bytes, 0.001)
+    assert drafted == pytest.approx(
+        layer + made.layout.capacity.pages * plain.footprint.page_bytes, 0.001
+    )
 
 
 def test_unasked_the_mtp_layer_is_worth_f16_but_not_going_below_8_bits(plan, with_mtp):
@@ -147,12 +149,12 @@ def sighted(standin, tmp_path_factory):
 
 def test_the_encoder_beside_a_model_is_found_and_started(sighted):
     loaded = load(sighted, image_max_tokens=100)
-    assert loaded.settings.mmproj == str(sighted.parent / "mmproj-F16.gguf")
+    assert loaded.plan.flags["mmproj"] == str(sighted.parent / "mmproj-F16.gguf")
     assert loaded.encoder.reader.tokens.most == 100
     peak, _ = vision.measure_encoder(loaded.encoder.model, loaded.encoder.reader.tokens, "cpu", 1)
-    assert loaded.plan.memories[0].parts["vision"] > peak.total
+    assert loaded.plan.fit.memories[0].parts["vision"] > peak.total
     blind = load(sighted, no_mmproj=True)
-    assert blind.encoder is None and "vision" not in blind.plan.memories[0].parts
+    assert blind.encoder is None and "vision" not in blind.plan.fit.memories[0].parts
 
 
 def test_an_encoder_may_be_named_by_a_path(standin, sighted):
@@ -171,7 +173,7 @@ def test_unasked_the_encoder_goes_before_the_context(plan, sighted):
     flags = {"cache_type_k": "f16", "cache_type_v": "f16", "parallel": 1, "ubatch_size": 128}
     ram = plan(sighted, no_mmproj=True, cache_ram=0, **flags).memories[0].peak / GIB
     made = plan(sighted, ram=ram, **flags)
-    assert (made.has_vision, made.settings.no_mmproj, made.paged_out) == (False, True, 0)
+    assert (made.has_vision, made.choices["no_mmproj"], made.paged_out) == (False, True, 0)
     assert "Images are not read" in made.warnings[0]
     assert plan(sighted, ram=ram, ctx_size=4096, **flags).has_vision
 
@@ -181,4 +183,4 @@ def test_an_encoder_that_is_named_but_missing_or_damaged(standin, encoder):
     assert loaded.encoder is None and "images are not read" in loaded.plan.warnings[0]
     with pytest.raises(ModelError, match="mmproj-F16"):
         load(standin(), mmproj=encoder)
-    assert "Counting 858 MiB" in plan_for(Settings(str(standin()), mmproj=encoder)).warnings[0]
+    assert "Counting 858 MiB" in plan_for(Options.of(str(standin()), mmproj=encoder)).warnings[0]

@@ -9,9 +9,9 @@ import pytest
 from pintpot.cli import main
 from pintpot.errors import ModelError, SettingsError
 from pintpot.hub import read_headers, resolve_model
-from pintpot.plan import plan_for
+from pintpot.options import Options
+from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend
-from pintpot.settings import Settings
 from tests.support.hf_folder import TOKENIZER, write_folder
 
 GIB = 2**30
@@ -39,11 +39,11 @@ def hub(hub, standin):
 
 
 def machine(model, vram=0, ram=64, **fields):
-    return Settings(str(model), vram=(int(vram * GIB),), ram=int(ram * GIB), **fields)
+    return Options.of(str(model), vram=(int(vram * GIB),), ram=int(ram * GIB), **fields)
 
 
 def same_plan(remote, local):
-    return plan_for(machine(remote, 24)).memories == plan_for(machine(local, 24)).memories
+    return plan_for(machine(remote, 24)).fit.memories == plan_for(machine(local, 24)).fit.memories
 
 
 def test_a_header_gives_the_plan_that_the_file_does(hub, full, tmp_path):
@@ -95,14 +95,14 @@ def test_a_model_that_is_here_is_planned_offline(hub, standin):
 )
 def test_the_advice_suits_the_machine(hub, asked, quant, route):
     advice = recommend(machine("a/b", **asked), "a/b")
-    assert (advice.plan.settings.model, advice.plan.route) == (f"a/b:{quant}", route)
+    assert (advice.plan.model, advice.plan.fit.route) == (f"a/b:{quant}", route)
     assert [each.name for each in advice.quants] == list(QUANTS)
 
 
 def test_a_file_that_cannot_be_run_is_passed_over(hub):
     hub.repos["a/b"] = {"M-Q2_K.gguf": hub.repos["a/b"]["M-UD-IQ3_XXS.gguf"], "M-Q3_K.gguf": b"no"}
     advice = recommend(machine("a/b", ram=1), "a/b")
-    assert advice.plan.settings.model == "a/b:Q2_K"
+    assert advice.plan.model == "a/b:Q2_K"
     assert advice.quants[0].verdict.startswith("cannot be run: a/b/M-Q3_K.gguf is not a GGUF")
 
 

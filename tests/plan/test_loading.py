@@ -14,22 +14,22 @@ from pintpot.core.step import Span
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files
 from pintpot.models import open_checkpoint
+from pintpot.options import Options
 from pintpot.plan.hardware import nvidia
 from pintpot.runtime import load_backend
-from pintpot.settings import Settings
 from tests.support.hf_folder import random_tensors, write_folder
 
 SMALL = {"ctx_size": 128, "threads": 1, "parallel": 1, "ubatch_size": 16}
 
 
 def load(path, **fields):
-    loaded = load_backend(Settings(str(path), **SMALL | fields))
+    loaded = load_backend(Options.of(str(path), **SMALL | fields))
     loaded.backend.close()
     return loaded
 
 
 def logits(path, **fields):
-    loaded = load_backend(Settings(str(path), **SMALL, **fields))
+    loaded = load_backend(Options.of(str(path), **SMALL, **fields))
     with closing(loaded.backend) as backend:
         # No router is near a tie on this token, so rounding cannot change its experts.
         span = Span(np.array([6], np.int32), 0, np.zeros(1, np.int32), 0)
@@ -42,8 +42,8 @@ def test_every_placement_flag_reaches_the_interpreter(standin):
     path = standin("tiny", "q8_0")
     flags = {"n_gpu_layers": 3, "tensor_split": (1, 1), "n_cpu_moe": 7, "expert_cache": 1}
     loaded, found, launches = logits(path, device="interpret", mmap=False, **flags)
-    shares = [(share.layers, share.expert_cache) for share in loaded.plan.placement.shares]
-    assert (shares, loaded.settings.device) == ([(1, 2**20), (1, 0)], "interpret")
+    shares = [(share.layers, share.expert_cache) for share in loaded.plan.fit.placement.shares]
+    assert (shares, loaded.plan.backend.device) == ([(1, 2**20), (1, 0)], "interpret")
     assert launches > 0
     _, expected, _ = logits(path, device="cpu")
     assert np.linalg.norm(found - expected) < 0.05 * np.linalg.norm(expected)
@@ -82,8 +82,8 @@ def test_weights_that_need_a_copy_get_it_after_the_plan(folders, mapping):
 def test_weights_that_need_a_copy_cannot_be_left_on_disk(folders):
     mapped, copied = folders
     flags = {"device": "cpu", "cache_ram": 0, "cache_type_k": "q8_0", "cache_type_v": "q8_0"}
-    ram = load(mapped, **flags).plan.memories[0].peak - 50_000
-    assert load(mapped, ram=ram, **flags).plan.paged_out
+    ram = load(mapped, **flags).plan.fit.memories[0].peak - 50_000
+    assert load(mapped, ram=ram, **flags).plan.fit.paged_out
     with pytest.raises(SettingsError, match="Not enough memory"):
         load(copied, ram=ram, **flags)
 
@@ -119,7 +119,7 @@ def test_mlock_locks_what_stays_in_ram(standin, monkeypatch):
     )
     loaded = load(standin(), device="interpret", n_cpu_moe=3, mlock=True)
     assert len(locked) == 1 + 3 * 3
-    assert sum(data.nbytes for data in locked) == loaded.plan.memories[0].parts["weights"]
+    assert sum(data.nbytes for data in locked) == loaded.plan.fit.memories[0].parts["weights"]
 
 
 def test_mlock_refused_is_a_warning_with_the_fix(standin, monkeypatch):

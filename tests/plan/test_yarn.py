@@ -7,11 +7,11 @@ import pytest
 
 from pintpot.errors import SettingsError
 from pintpot.models import open_checkpoint
-from pintpot.plan import plan_for
-from pintpot.plan.yarn import with_rope
+from pintpot.options import Options
+from pintpot.plan.planner import plan_for
+from pintpot.plan.yarn import rope_hyperparameters
 from pintpot.runtime import load_backend
-from pintpot.runtime.unlabelled_prompts import fingerprint
-from pintpot.settings import Settings
+from pintpot.runtime.cache_migration import fingerprint
 
 OWN = 262_144
 BIG = {"vram": (0,), "ram": 2**37, "threads": 1}
@@ -36,21 +36,21 @@ BIG = {"vram": (0,), "ram": 2**37, "threads": 1}
     ],
 )
 def test_yarn_is_switched_on_when_the_context_needs_it(standin, flags, context, scaling, said):
-    made = plan_for(Settings(str(standin()), **BIG, **flags))
-    assert (made.ctx_size, (made.settings.rope_scaling, made.settings.rope_scale)) == (
+    made = plan_for(Options.of(str(standin()), **BIG, **flags))
+    assert (made.fit.ctx_size, (made.flags["rope_scaling"], made.flags["rope_scale"])) == (
         context,
         scaling,
     )
     assert len(made.warnings) == len(said)
     assert all(words in warning for words, warning in zip(said, made.warnings, strict=True))
-    assert plan_for(made.settings).settings == made.settings
+    assert plan_for(Options.of(**made.flags)).flags == made.flags
 
 
 def test_the_flags_reach_the_model_and_name_its_cache_on_disk(standin):
     def load(**flags):
         path = standin("tiny-llama", "q8_0")  # of 8,192 tokens
         loaded = load_backend(
-            Settings(str(path), device="cpu", threads=1, **{"ctx_size": 64} | flags)
+            Options.of(str(path), device="cpu", threads=1, **{"ctx_size": 64} | flags)
         )
         with closing(loaded.backend):
             return loaded.model.mixers[0].rope, fingerprint(loaded.checkpoint)
@@ -81,16 +81,16 @@ def test_the_flags_reach_the_model_and_name_its_cache_on_disk(standin):
 )
 def test_flags_that_have_no_effect_keep_the_cache_on_disk(standin, flags):
     checkpoint = open_checkpoint(standin())
-    assert fingerprint(with_rope(Settings("", **flags), checkpoint)) == fingerprint(checkpoint)
+    assert rope_hyperparameters(Options.of(**flags).rope, checkpoint) == {}
 
 
 def test_a_length_that_does_not_fit_yields_to_the_models_own_unless_yarn_is_asked_for(standin):
     flags = {"cache_type_k": "f16", "cache_type_v": "f16", "mmap": False, "cache_ram": 0} | BIG
-    peak = plan_for(Settings(str(standin()), **flags)).memories[0].peak
+    peak = plan_for(Options.of(str(standin()), **flags)).fit.memories[0].peak
     flags |= {"ram": peak, "ctx_size": 4 * OWN}
-    made = plan_for(Settings(str(standin()), **flags))
-    assert (made.ctx_size, made.settings.rope_scaling) == (OWN, None)
+    made = plan_for(Options.of(str(standin()), **flags))
+    assert (made.fit.ctx_size, made.flags["rope_scaling"]) == (OWN, None)
     assert "no YaRN. Not enough memory for -c 1010000" in made.warnings[0]
     for insisted in ({"rope_scaling": "yarn"}, {"ram": peak // 2}):
         with pytest.raises(SettingsError, match="Not enough memory for -c 1010000"):
-            plan_for(Settings(str(standin()), **flags | insisted))
+            plan_for(Options.of(str(standin()), **flags | insisted))

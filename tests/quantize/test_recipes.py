@@ -1,17 +1,15 @@
 """Recipes and the choice of one, on the full-size model's header."""
 
-from dataclasses import replace
-
 import pytest
 
 from pintpot.errors import SettingsError
 from pintpot.models import open_checkpoint
-from pintpot.plan import plan_for
+from pintpot.options import Options
+from pintpot.plan.planner import plan_for
 from pintpot.quantize.convert import lay_out
 from pintpot.quantize.fitting import best_fit, ladder
 from pintpot.quantize.mix import apply_recipe, trunk_depth
 from pintpot.quantize.recipe import find_recipe
-from pintpot.settings import Settings
 
 GIB = 2**30
 
@@ -112,31 +110,31 @@ def hollow_file(path, checkpoint, recipe):
 )
 def test_the_choice_fits_the_gpu_and_the_next_step_does_not(standin, tmp_path, size, gib):
     model = open_checkpoint(standin(size, "ud_iq4_xs", hollow=True))
-    settings = Settings("", ctx_size=262_144, vram=(int(gib * GIB),), ram=64 * GIB)
+    settings = Options.of("", ctx_size=262_144, vram=(int(gib * GIB),), ram=64 * GIB)
     recipes = list(ladder(trunk_depth(model)))
     step = recipes.index(best_fit(settings, model).recipe)
-    settings = replace(settings, cache_type_k="q8_0", cache_type_v="q8_0")
+    settings = settings.with_values(cache_type_k="q8_0", cache_type_v="q8_0")
     chosen, larger = (
-        plan_for(replace(settings, model=hollow_file(tmp_path / f"{i}.gguf", model, recipes[i])))
+        plan_for(settings.with_values(model=hollow_file(tmp_path / f"{i}.gguf", model, recipes[i])))
         for i in (step, step + 1)
     )
-    assert (chosen.route, chosen.ctx_size) == ("gpus", 262_144)
-    assert larger.route != "gpus"
+    assert (chosen.fit.route, chosen.fit.ctx_size) == ("gpus", 262_144)
+    assert larger.fit.route != "gpus"
 
 
 def test_the_choice_leaves_room_to_draft(standin):
     model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True, mtp=True))
-    plan = best_fit(Settings("", vram=(4 * GIB,), ram=64 * GIB), model).plan
-    assert plan.has_mtp and plan.route == "gpus"
+    plan = best_fit(Options.of("", vram=(4 * GIB,), ram=64 * GIB), model).plan
+    assert plan.fit.has_mtp and plan.fit.route == "gpus"
 
 
 def test_a_small_gpu_gets_four_bits_with_experts_in_ram(standin):
     model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True))
-    choice = best_fit(Settings("", vram=(2 * GIB,), ram=64 * GIB), model)
-    assert (choice.recipe.name, choice.plan.route) == ("IQ4_XS", "experts")
+    choice = best_fit(Options.of("", vram=(2 * GIB,), ram=64 * GIB), model)
+    assert (choice.recipe.name, choice.plan.fit.route) == ("IQ4_XS", "experts")
 
 
 def test_a_machine_that_nothing_fits(standin):
     model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True))
     with pytest.raises(SettingsError, match="Even the smallest mix"):
-        best_fit(Settings("", device="cpu", ram=GIB), model)
+        best_fit(Options.of("", device="cpu", ram=GIB), model)

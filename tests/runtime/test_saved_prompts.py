@@ -22,9 +22,9 @@ from pintpot.engine.prefix_cache.folder import folder_name
 from pintpot.errors import ModelError
 from pintpot.formats.mapped_file import MappedFile
 from pintpot.models import open_checkpoint
-from pintpot.plan import plan_for
-from pintpot.runtime.unlabelled_prompts import fingerprint
-from pintpot.settings import Settings
+from pintpot.options import Options
+from pintpot.plan.planner import plan_for
+from pintpot.runtime.cache_migration import fingerprint
 from tests.support.command import served
 from tests.support.driver import alone, greedy
 from tests.support.layouts import mtp_alone, without_mtp
@@ -52,7 +52,7 @@ def reused(model, tmp_path):
 
 def ram_for(model, **flags):
     flags |= {"slot_save_path": "any", "cache_ram": 0}
-    return plan_for(Settings(str(model), **SMALL | flags)).memories[0].peak + 2**20
+    return plan_for(Options.of(str(model), **SMALL | flags)).fit.memories[0].peak + 2**20
 
 
 def test_a_model_is_known_by_its_content(model, reused, tmp_path):
@@ -95,7 +95,7 @@ def test_a_model_is_read_whole_only_once(reused, monkeypatch):
 
 def test_less_free_ram_does_not_change_the_kv_types(model, reused):
     little = ram_for(model, **Q8_0)
-    assert plan_for(Settings(str(model), ram=little, **SMALL)).layout.codecs != ("f16", "f16")
+    assert plan_for(Options.of(str(model), ram=little, **SMALL)).fit.layout.codecs != ("f16", "f16")
     assert reused() == 0
     with pytest.warns(UserWarning) as warned:
         assert reused(ram=little) == 69
@@ -212,9 +212,9 @@ def test_a_server_that_may_or_can_keep_nothing_still_serves(serve, tmp_path):
 def test_users_who_share_a_cache_folder_each_keep_their_prompts(tmp_path, monkeypatch):
     monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
     (tmp_path / "prompts").mkdir()
-    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts")
+    assert as_served(Options.of("m")).slot_save_path == str(tmp_path / "prompts")
     monkeypatch.setattr(os, "getuid", lambda: 54321)
-    assert as_served(Settings("m")).slot_save_path == str(tmp_path / "prompts-54321")
+    assert as_served(Options.of("m")).slot_save_path == str(tmp_path / "prompts-54321")
 
 
 @pytest.mark.parametrize("lacks", ["owners", "modes"])
@@ -225,5 +225,5 @@ def test_a_disk_that_cannot_be_private_keeps_nothing(tmp_path, monkeypatch, caps
         monkeypatch.setattr(os, "getuid", lambda: 54321)
     else:
         monkeypatch.setattr(os, "mkdir", lambda path, _: (mkdir(path), os.chmod(path, 0o777)))
-    assert _with_usable_folder(Settings("m")).slot_save_path is None
+    assert _with_usable_folder(Options.of("m")).slot_save_path is None
     assert "other users could read" in capsys.readouterr().err

@@ -17,7 +17,8 @@ import pytest
 from PIL import Image
 
 from pintpot.errors import RequestError, SettingsError
-from pintpot.settings import Settings
+from pintpot.options import Options
+from pintpot.plan.resolve import media_config
 from pintpot.vision import ImageReader, TokenRange, fetching, media
 from pintpot.vision.media import Allowance, Media
 from tests.vision.images import photo, saved
@@ -89,7 +90,7 @@ def network(monkeypatch):
 
 
 def read(url, *hosts, allowance=None, **settings):
-    allowed = Media(Settings("x", allowed_media_domains=hosts, **settings))
+    allowed = Media(media_config(Options.of("x", allowed_media_domains=hosts, **settings).media))
     return allowed.read(url, allowance or Allowance())
 
 

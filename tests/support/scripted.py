@@ -16,11 +16,12 @@ from gguf import TokenType
 from pintpot.chat import Tokenizer
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
 from pintpot.formats import Checkpoint, Vocabulary
-from pintpot.runtime import Runtime
+from pintpot.formats.mapped_file import Watch
+from pintpot.options import Options
+from pintpot.runtime import Loaded, Runtime
 from pintpot.server.app import Server
 from pintpot.server.http.exchange import Service
 from pintpot.server.http.listen import listen, url
-from pintpot.settings import Settings
 from pintpot.vision import ImageReader, PreparedImage, TokenRange
 from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
@@ -170,16 +171,16 @@ def scripted_runtime(
     encoder: ScriptedEncoder | None = None,
     **sampling: Any,
 ) -> tuple[Runtime, ScriptedBackend]:
-    """`settings` are fields of `Settings`. By default each byte is a token."""
-    asked = Settings("scripted", **{"spec_type": "none", **(settings or {})})
+    """`settings` are fields of `Options`. By default each byte is a token."""
+    asked = Options.of("scripted", **{"spec_type": "none", **(settings or {})})
     vocabulary = vocabulary or (seeing_vocabulary() if encoder else byte_vocabulary())
     plan = bare_plan(asked, context)
-    backend = ScriptedBackend(plan.capacity, vocabulary)
+    backend = ScriptedBackend(plan.backend.capacity, vocabulary)
     from_file = {"temperature": 0.9}
     checkpoint = Checkpoint(
         Path("x"), "scripted", architecture, {}, {}, "gguf", vocabulary, template, from_file
     )
-    return Runtime(asked, checkpoint, plan, backend, sampling, encoder), backend
+    return Runtime(Loaded(checkpoint, None, plan, backend, Watch(), encoder), sampling), backend
 
 
 @contextmanager

@@ -8,9 +8,8 @@ import pytest
 
 from pintpot import engine, vision
 from pintpot.models import open_checkpoint
-from pintpot.runtime.engines import start_engine
+from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
-from pintpot.settings import Settings
 from tests.backends.gpu.steps import HALF
 from tests.oracles.test_transformers import HYBRID, randomise, torch, transformers, truth
 from tests.support.driver import alone, greedy
@@ -121,7 +120,7 @@ def test_the_reference_differs_only_by_the_files_rounding(
 )
 def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmproj, source, where):
     model, checkpoint = oracle
-    settings = Settings(
+    settings = Options.of(
         str(checkpoint.path),
         device=request.getfixturevalue("gpu_device")[0] if where == "gpu" else where,
         mmproj=None if source == "safetensors" else str(mmproj(source, out_hidden_size=WIDTH)),
@@ -134,8 +133,8 @@ def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmp
         spec_type="none",
     )
     loaded = load_backend(settings)
-    assert loaded.plan.layout.encoder_on_gpu == (where == "gpu")
-    running = start_engine(loaded.settings, loaded.checkpoint, loaded.plan, loaded.backend)
+    assert loaded.plan.fit.layout.encoder_on_gpu == (where == "gpu")
+    running = loaded.start_engine()
     prompt, images, encoded = [5, 6, 7], [], []
 
     def embed(prepared):

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from pintpot.core.ops import Model
-from pintpot.core.placement import Placement, Usage
+from pintpot.core.placement import ON_CPU, Placement, Usage
 from pintpot.core.step import Backend, Capacity, Footprint
 from pintpot.errors import SettingsError
 
@@ -16,7 +16,7 @@ def create_backend(
     capacity: Capacity,
     device: str,
     threads: int,
-    placement: Placement | None = None,
+    placement: Placement = ON_CPU,
     pin: bool = True,
 ) -> Backend:
     """With a placement, `device` is cuda or interpret, and `pin` page-locks the experts in RAM."""
@@ -35,7 +35,7 @@ def measure(model: Model, capacity: Capacity, device: str, threads: int) -> Foot
 
 
 def usage(
-    model: Model, capacity: Capacity, device: str, threads: int, placement: Placement | None = None
+    model: Model, capacity: Capacity, device: str, threads: int, placement: Placement = ON_CPU
 ) -> tuple[Usage, ...]:
     """The same, with the weights, for each memory: RAM, then each share of the placement."""
     if placement:

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from pintpot.cli.flags import SERVE_GROUPS, help, resolve, settings_from
-from pintpot.cli.flags.table import BY_KEY
+from pintpot.cli.flags import help, resolve
 from pintpot.cli.streams import discard_stdout, mend_streams, notice, output
 from pintpot.errors import PintpotError, SettingsError
-from pintpot.options import lookup
+from pintpot.migrate.flags.table import BY_KEY, TABLE
+from pintpot.options import Options, lookup
 from pintpot.options.flag import Group
+from pintpot.options.flags import SERVE_GROUPS
 from pintpot.options.reading import ParsedFlags, flag_name
-from pintpot.settings import Settings
 
 
 class _Command(NamedTuple):
-    """`cli/MODULE.py` has `run(settings, args) -> int`, and may have `add_arguments(parser)`."""
+    """`cli/MODULE.py` has `run(options, args) -> int`, and may have `add_arguments(parser)`."""
 
     help: str
     groups: tuple[Group, ...]
@@ -99,14 +99,14 @@ def _dispatch(argv: list[str]) -> int:
     if hasattr(module, "add_arguments"):
         module.add_arguments(parser)
     if command.groups:
-        settings, args = _read_flags(parser, command, words)
+        options, args = _read_flags(parser, command, words)
     else:
         args, rest = parser.parse_known_args(words)
         if rest:
             named = [flag_name(word) for word in rest if lookup.looks_like_flag(word)]
             parser.error(f"unknown: {named[0]}" if named else "there are too many arguments")
-        settings = Settings("")
-    status: int = module.run(settings, args)
+        options = Options()
+    status: int = module.run(options, args)
     return status
 
 
@@ -133,12 +133,12 @@ def _without_command(argv: list[str]) -> int:
 
 def _read_flags(
     parser: "_Parser", command: _Command, words: list[str]
-) -> tuple[Settings, argparse.Namespace]:
+) -> tuple[Options, argparse.Namespace]:
     parser.epilog = help.EPILOG
     parser.add_argument("--help-all", action=_HelpAll, nargs=0, help=argparse.SUPPRESS)
     parser.add_argument("--usage", action="help", help=argparse.SUPPRESS)
     parser.add_argument("--version", action=_Version, nargs=0, help=argparse.SUPPRESS)
-    flags = ParsedFlags(command.groups)
+    flags = ParsedFlags(TABLE, command.groups)
     own = flags.read_words(words, parser.options())
     operands = parser.operand_count()
     help.describe(parser, command.groups)
@@ -150,7 +150,7 @@ def _read_flags(
     if any(not word.strip() for word in loose):
         parser.error("one argument is blank. Is there a space after a backslash?")
     for name in flags.unknown:
-        parser.error(f"unknown: {name}.{lookup.suggestion(name)}")
+        parser.error(f"unknown: {name}.{TABLE.suggestion(name)}")
     if loose:  # not shown, since it may be half of a key
         after = flags.after[-len(loose)]
         parser.error(
@@ -166,7 +166,7 @@ def _read_flags(
     os.environ.update(adapted.environ)
     for key in (key for key, flag in BY_KEY.items() if flag.group in command.groups):
         setattr(args, key, adapted.values.get(key))
-    return settings_from(adapted.values), args
+    return adapted.options, args
 
 
 class _Parser(argparse.ArgumentParser):

@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from rich.console import Console
@@ -17,10 +17,10 @@ from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
 from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 from pintpot.errors import SettingsError
-from pintpot.plan import Plan, validate
+from pintpot.options import Options
 from pintpot.plan.hardware import rates
+from pintpot.plan.resolve import Plan
 from pintpot.runtime import Loaded, load_backend
-from pintpot.settings import Settings
 
 DEPTH_NOTE = (
     "Depth is reached by copying one page of real keys and values, not by reading a long prompt."
@@ -76,29 +76,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--json", action="store_true", help="print JSON, with each op's time share")
 
 
-def run(settings: Settings, args: argparse.Namespace) -> int:
+def run(options: Options, args: argparse.Namespace) -> int:
     for flag, value in (("-p", args.n_prompt), ("-n", args.n_gen), ("-r", args.repetitions)):
         if value < 1:
             raise SettingsError(f"{flag} must be at least 1, not {value}.")
-    validate(settings)  # here, so that the note on -c below is not added to its errors
+    options.validate()  # here, so that the note on -c below is not added to its errors
     depths = _parse_depths(args.n_depth)
     needed = max(max(depths) + max(args.n_prompt, args.n_gen), PAGE_TOKENS)
     rates.forget()  # so that the prediction is for the machine as it is now
     try:
         loaded = load_backend(
-            replace(settings, ctx_size=needed, parallel=1, cache_ram=0, no_mmproj=True)
+            options.with_values(ctx_size=needed, parallel=1, cache_ram=0, no_mmproj=True)
         )
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
     with closing(loaded.backend), loaded.watch.checking():
         for warning in loaded.plan.warnings:
             notice(f"pintpot: warning: {warning}")
-        if needed > loaded.plan.ctx_size:
+        if needed > loaded.plan.fit.ctx_size:
             raise SettingsError(
                 f"The greatest -d plus -p or -n is {needed}, and this model's context is "
-                f"{loaded.plan.ctx_size}. Lower -d."
+                f"{loaded.plan.fit.ctx_size}. Lower -d."
             )
-        report = _measure(loaded, settings, depths, args)
+        report = _measure(loaded, options, depths, args)
     if args.json:
         output(json.dumps(asdict(report), indent=2) + "\n")
     else:
@@ -144,9 +144,9 @@ class Stopwatch:
 
 
 def _measure(
-    loaded: Loaded, settings: Settings, depths: list[int], args: argparse.Namespace
+    loaded: Loaded, options: Options, depths: list[int], args: argparse.Namespace
 ) -> BenchReport:
-    plan, watch = loaded.plan, Stopwatch(loaded.backend, loaded.plan.ubatch_size)
+    plan, watch = loaded.plan, Stopwatch(loaded.backend, loaded.plan.engine.ubatch_size)
     bandwidths: list[float] = []
     prefills: dict[int, list[float]] = {depth: [] for depth in depths}
     decodes: dict[int, list[float]] = {depth: [] for depth in depths}
@@ -168,8 +168,8 @@ def _measure(
 
     bandwidth, rows = Spread.of(bandwidths), []
     for depth in depths:
-        cache = (depth + args.n_gen // 2) * plan.footprint.page_bytes // PAGE_TOKENS
-        read = loaded.model.decode_bytes + cache + plan.footprint.slot_bytes
+        cache = (depth + args.n_gen // 2) * plan.fit.footprint.page_bytes // PAGE_TOKENS
+        read = loaded.model.decode_bytes + cache + plan.fit.footprint.slot_bytes
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
         shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])
@@ -177,30 +177,32 @@ def _measure(
         rows.append(
             Row(depth, Spread.of(prefills[depth]), decode, read, share, *predicted, *shares)
         )
-    kernels = "numpy" if settings.device == "reference" else cpu.instruction_sets()[0]
-    kernels += f" and {plan.settings.device}, {plan.headline()}" if plan.placement else ""
+    kernels = "numpy" if options.fit.device == "reference" else cpu.instruction_sets()[0]
+    kernels += (
+        f" and {plan.backend.device}, {plan.fit.headline()}" if plan.backend.placement else ""
+    )
     counts = args.n_prompt, args.n_gen, args.repetitions
-    return BenchReport(settings.model, plan.threads, kernels, *counts, bandwidth, rows)
+    return BenchReport(options.model, plan.backend.threads, kernels, *counts, bandwidth, rows)
 
 
 def _predict(plan: Plan, depth: int, prompt: int, answer: int) -> tuple[float | None, float | None]:
     """Tokens a second, of prefill and of decode."""
-    if plan.predictor is None:
+    if plan.fit.predictor is None:
         return None, None
     return (
-        prompt / plan.predictor.prefill_seconds(plan.layout, depth, prompt),
-        1 / plan.predictor.decode_seconds(plan.layout, depth + answer // 2),
+        prompt / plan.fit.predictor.prefill_seconds(plan.fit.layout, depth, prompt),
+        1 / plan.fit.predictor.decode_seconds(plan.fit.layout, depth + answer // 2),
     )
 
 
 def _read_bandwidth(loaded: Loaded) -> float:
     """Of the memory that holds the dense weights."""
-    if loaded.plan.placement:
+    if loaded.plan.backend.placement:
         from pintpot.backends import gpu
 
-        if isinstance(loaded.backend, gpu.GpuBackend) and loaded.settings.device == "cuda":
+        if isinstance(loaded.backend, gpu.GpuBackend) and loaded.plan.backend.device == "cuda":
             return loaded.backend.read_bandwidth()
-    return cpu.read_bandwidth(loaded.plan.threads)
+    return cpu.read_bandwidth(loaded.plan.backend.threads)
 
 
 def _parse_depths(text: str) -> list[int]:

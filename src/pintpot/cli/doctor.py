@@ -5,7 +5,7 @@ import json
 import math
 import platform
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 
 from pintpot.backends import cpu
 from pintpot.cli.streams import notice, output
@@ -16,13 +16,11 @@ from pintpot.core.units import amount, counted
 from pintpot.errors import PintpotError
 from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import load_model, open_headers
-from pintpot.options.validation import validate
-from pintpot.plan import probe
+from pintpot.options import Options
 from pintpot.plan.hardware import nvidia, rates, wsl
+from pintpot.plan.hardware.host import probe
 from pintpot.plan.hardware.machine import LEAST_CAPABILITY, too_old
-from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import plan_to_run
-from pintpot.settings import Settings
+from pintpot.plan.planner import plan_to_run, this_machine
 
 
 @dataclass
@@ -53,17 +51,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
 
 
-def run(settings: Settings, args: argparse.Namespace) -> int:
-    validate(settings)
-    report, checkable = _look(settings)
+def run(options: Options, args: argparse.Namespace) -> int:
+    options.validate()
+    report, checkable = _look(options)
     model = capacity = None
-    if settings.model:  # its own layers are then checked
-        checkpoint = with_mtp(settings, open_headers(resolve_model(settings.model)), download=True)
-        plan = plan_to_run(settings, checkpoint, load_model(checkpoint), this_machine(settings))
-        model = load_model(checkpoint, plan.has_mtp)
-        report.plan, capacity = plan.brief(), plan.capacity
+    if options.model:  # its own layers are then checked
+        headers = open_headers(resolve_model(options.model))
+        checkpoint = with_mtp(options.model, options.speculation, headers, download=True)
+        plan = plan_to_run(options, checkpoint, load_model(checkpoint), this_machine(options))
+        model = load_model(checkpoint, plan.weights.mtp)
+        report.plan, capacity = plan.fit.brief(), plan.backend.capacity
         report.advice += [w for w in plan.warnings if not any(a in w for a in report.advice)]
-    device = "interpret" if settings.device == "interpret" else "cuda"
+    device = "interpret" if options.fit.device == "interpret" else "cuda"
     for entry in checkable:
         notice(f"Checking GPU {entry.gpu.index}. The first run compiles its kernels.")
         _check(entry, device, model, capacity)
@@ -85,7 +84,7 @@ def _as_json(report: DoctorReport) -> dict[str, object]:
     return fields | {"cards": gpus, "passed": report.passed}
 
 
-def _look(settings: Settings) -> tuple[DoctorReport, list[GpuReport]]:
+def _look(options: Options) -> tuple[DoctorReport, list[GpuReport]]:
     """The hardware, and which of its GPUs can be checked."""
     from pintpot.backends import gpu
 
@@ -99,8 +98,8 @@ def _look(settings: Settings) -> tuple[DoctorReport, list[GpuReport]]:
         available_ram=hardware.available_ram,
         ram_bandwidth=rates.measured(hardware.cores).bandwidth,
     )
-    if settings.device == "interpret":
-        gpus, obstacle = this_machine(replace(settings, n_gpu_layers=None)).gpus, gpu.missing()
+    if options.fit.device == "interpret":
+        gpus, obstacle = this_machine(options.with_values(n_gpu_layers=None)).gpus, gpu.missing()
     else:
         found = nvidia.survey()
         gpus, obstacle = found.gpus, found.obstacle
@@ -111,7 +110,7 @@ def _look(settings: Settings) -> tuple[DoctorReport, list[GpuReport]]:
         report.advice += [wsl.MEMORY_ADVICE, wsl.DRIVES_ADVICE]
     report.advice += [too_old(gpu) for gpu in gpus if gpu.capability < LEAST_CAPABILITY]
     usable = [entry for entry in report.gpus if entry.gpu.capability >= LEAST_CAPABILITY]
-    skipped = obstacle or settings.device in ("cpu", "reference")
+    skipped = obstacle or options.fit.device in ("cpu", "reference")
     return report, [] if skipped else usable
 
 

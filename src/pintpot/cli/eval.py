@@ -13,8 +13,7 @@ from pintpot.cli.streams import notice, read_text
 from pintpot.core.kv_codecs import CODECS
 from pintpot.errors import SettingsError
 from pintpot.migrate.flags.adapt import kv_type
-from pintpot.options import values
-from pintpot.settings import Settings
+from pintpot.options import Options, values
 
 if TYPE_CHECKING:
     from pintpot.evaluate.comparison import Tests
@@ -52,14 +51,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @unwinding_on_signals()
-def run(settings: Settings, args: argparse.Namespace) -> int:
+def run(options: Options, args: argparse.Namespace) -> int:
     from pintpot.cli import eval_report as report
     from pintpot.evaluate.comparison import Comparison
 
     _as_llama_perplexity(args)
     saved = _saved_reference(args)
-    candidates, compare = _candidates(settings, args, saved is not None)
-    tests = _tests(settings, args, saved)
+    candidates, compare = _candidates(options, args, saved is not None)
+    tests = _tests(options, args, saved)
     save_to, plot_to = _outputs(args)
     if tests.text is None and not saved and (save_to or args.reference or args.kl_divergence):
         raise SettingsError("Divergence is taken over a text. Name one with -f.")
@@ -107,24 +106,26 @@ def _saved_reference(args: argparse.Namespace) -> "SavedLogits | None":
 
 
 def _candidates(
-    settings: Settings, args: argparse.Namespace, is_saved: bool
-) -> tuple[list[Settings], bool]:
+    options: Options, args: argparse.Namespace, is_saved: bool
+) -> tuple[list[Options], bool]:
     """Every model with every pair, and whether the first is to be the reference."""
     from pintpot.plan.search import kv_pairs
 
-    models = list(filter(None, [*args.models, *args.others])) or [settings.model]
+    models = list(filter(None, [*args.models, *args.others])) or [options.model]
     if not models[0]:
         raise SettingsError("Name a model with -m. To try pintpot on a small one, use -m demo.")
     pairs = [_pair(text) for given in args.kv for text in given.split(",")]
-    keys, stored = settings.cache_type_k or "f16", settings.cache_type_v or "f16"
+    keys, stored = options.fit.cache_type_k or "f16", options.fit.cache_type_v or "f16"
     # --kv names codecs exactly, so that a rotated one can be compared with a plain one.
-    pairs = pairs or kv_pairs.ladder(replace(settings, cache_type_k=keys, cache_type_v=stored), ())
+    pairs = pairs or kv_pairs.ladder(
+        replace(options.fit, cache_type_k=keys, cache_type_v=stored), ()
+    )
     rows = [(model, *pair) for model in models for pair in pairs]
     compare = not is_saved and bool(args.reference or args.kv or args.kl_divergence)
     if compare:
         rows.insert(0, (args.reference or models[0], "f16", "f16"))
     return [
-        replace(settings, model=model, **kv_pairs.as_settings((keys, stored)))
+        options.with_values(model=model, **kv_pairs.as_options((keys, stored)))
         for model, keys, stored in dict.fromkeys(rows)
     ], compare
 
@@ -139,14 +140,14 @@ def _pair(text: str) -> tuple[str, str]:
     return names[0], names[-1]
 
 
-def _tests(settings: Settings, args: argparse.Namespace, saved: "SavedLogits | None") -> "Tests":
+def _tests(options: Options, args: argparse.Namespace, saved: "SavedLogits | None") -> "Tests":
     from pintpot.evaluate import hellaswag
     from pintpot.evaluate.chunks import usual_given
     from pintpot.evaluate.comparison import Tests
 
     if not (args.file or saved or args.hellaswag or args.needle):
         raise SettingsError("Name a test: -f TEXT for perplexity, --hellaswag FILE, or --needle N.")
-    length = settings.ctx_size or (saved.chunks.length if saved else DEFAULT_CHUNK)
+    length = options.fit.ctx_size or (saved.chunks.length if saved else DEFAULT_CHUNK)
     given = args.unscored or (saved.chunks.given if saved else usual_given(length))
     if saved and (length, given) != (saved.chunks.length, saved.chunks.given):
         raise SettingsError(

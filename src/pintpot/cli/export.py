@@ -5,21 +5,21 @@ import getpass
 import os
 import sys
 from collections.abc import Mapping
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pintpot.cli.flags import as_served, sampling_from
-from pintpot.cli.flags.table import BY_KEY
 from pintpot.cli.streams import notice, output
 from pintpot.errors import SettingsError
 from pintpot.migrate.flags.adapt import path_keys
+from pintpot.migrate.flags.table import BY_KEY
 from pintpot.migrate.flags.writing import LLAMA_KV_TYPES, flags_for, llama_flags, vllm_flags
 from pintpot.migrate.launch import compose_file, shell_command, systemd_unit
-from pintpot.settings import Settings
+from pintpot.options import Options
+from pintpot.options.declared import FIELDS, FitOptions
 
 if TYPE_CHECKING:
-    from pintpot.plan import Plan
+    from pintpot.plan.resolve import Plan
 
 TARGETS = ("compose", "systemd", "llama.cpp", "vllm")
 
@@ -32,16 +32,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("target", choices=TARGETS, metavar="TARGET", help=", ".join(TARGETS))
 
 
-def run(settings: Settings, args: argparse.Namespace) -> int:
+def run(options: Options, args: argparse.Namespace) -> int:
     from pintpot.engine import Sampling
-    from pintpot.plan import plan_for
+    from pintpot.plan.planner import plan_for
 
     Sampling(**sampling_from(args))  # a bad value should not wait for the first start
     if args.port is not None and not 0 < args.port < 2**16:
         raise SettingsError(f"--port must be between 1 and 65535 in an export, not {args.port}.")
-    plan = plan_for(as_served(settings))
+    plan = plan_for(as_served(options))
     chosen = _chosen(plan, args)
-    if not settings.slot_save_path:  # the default is in the home, or the volume, of whoever runs it
+    if (
+        not options.disk_cache.slot_save_path
+    ):  # the default is in the home, or the volume, of whoever runs it
         chosen.pop("slot_save_path", None)
     environ = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
     for name in _FOLDERS:  # a service starts in another folder, and no shell expands its ~
@@ -50,15 +52,15 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     notes = [f"warning: {warning}" for warning in plan.warnings]
     if args.target in ("llama.cpp", "vllm"):
         environ.pop("PINTPOT_CACHE", None)
-        if settings.repack is None:
+        if options.fit.repack is None:
             chosen.pop("repack", None)  # a choice about pintpot's own kernels
     if args.target == "compose":
         text = _compose(chosen, environ)
     elif args.target == "systemd":
         lines = [[sys.executable, "-m", "pintpot", "serve"], *flags_for(chosen)]
-        text = systemd_unit(lines, environ, getpass.getuser(), settings.mlock)
+        text = systemd_unit(lines, environ, getpass.getuser(), options.fit.mlock)
     elif args.target == "llama.cpp":
-        text = shell_command(_llama(chosen, plan, settings, notes), environ)
+        text = shell_command(_llama(chosen, plan, options.fit, notes), environ)
     else:
         text = shell_command(_vllm(chosen, notes), environ)
     if "api_key" in chosen:
@@ -72,9 +74,7 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
 def _chosen(plan: "Plan", args: argparse.Namespace) -> dict[str, Any]:
     """Every setting that is not a default, with paths that hold from any folder."""
     chosen = {key: value for key, value in vars(args).items() if key in BY_KEY}
-    for field in fields(Settings):
-        value = getattr(plan.settings, field.name)
-        chosen[field.name] = None if value == field.default else value
+    chosen |= {key: None if x == FIELDS[key].default else x for key, x in plan.flags.items()}
     chosen = {k: v for k, v in chosen.items() if v is not None and k not in _ONLY_FOR_PLANNING}
     chosen["model"] = os.path.expanduser(chosen["model"])
     is_path = chosen["model"] != "demo" and os.path.exists(chosen["model"])
@@ -114,7 +114,7 @@ def _model_paths(model: Path) -> list[Path]:
 
 
 def _llama(
-    chosen: dict[str, Any], plan: "Plan", asked: Settings, notes: list[str]
+    chosen: dict[str, Any], plan: "Plan", asked: FitOptions, notes: list[str]
 ) -> list[list[str]]:
     from pintpot.hub import resolve_model
 
@@ -123,7 +123,7 @@ def _llama(
     if is_local and os.path.isdir(model := str(resolve_model(model))):
         raise SettingsError(f"llama.cpp reads only GGUF files, and {model} holds safetensors.")
     if chosen.pop("device") == "cuda":
-        chosen["n_cpu_moe"] = asked.n_cpu_moe or plan.cpu_moe_without_cache
+        chosen["n_cpu_moe"] = asked.n_cpu_moe or plan.fit.cpu_moe_without_cache
         notes.append("llama.cpp's own buffers differ. If it runs out of VRAM, raise --n-cpu-moe.")
     elif asked.device in (
         "auto",

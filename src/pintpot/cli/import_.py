@@ -8,16 +8,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from pintpot.cli.flags import SERVE_GROUPS
 from pintpot.cli.streams import notice, output, read_text
 from pintpot.errors import SettingsError
 from pintpot.migrate.advice import WHOLE_CONTEXT, review
+from pintpot.migrate.flags.table import TABLE
 from pintpot.migrate.flags.writing import flags_for
 from pintpot.migrate.launch import MAX_BYTES, Launch, find_launches, shell_command
 from pintpot.migrate.unset_variables import GPUS, kept_in_names, spelt
-from pintpot.options import lookup, values
+from pintpot.options import Options, values
+from pintpot.options.flags import SERVE_GROUPS
 from pintpot.options.reading import ParsedFlags, flag_name, shown
-from pintpot.settings import Settings
 
 MAX_NOTES = 100
 
@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     option("--json", action="store_true", help="print settings, conflicts and notes as JSON")
 
 
-def run(_: Settings, args: argparse.Namespace) -> int:
+def run(_: Options, args: argparse.Namespace) -> int:
     if args.file == "-" and sys.stdin.isatty():
         notice("Paste the command, then press Ctrl-D.")
     text = read_text(args.file, MAX_BYTES)
@@ -84,7 +84,7 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
         f"{problem} It is kept, so that this is not missed." for problem, _ in reading.refused
     ]
     for name in reading.unknown[:MAX_NOTES]:
-        notes.append(f"{shown(name)} is unknown, and is left out.{lookup.suggestion(name)}")
+        notes.append(f"{shown(name)} is unknown, and is left out.{TABLE.suggestion(name)}")
     if reading.loose:
         notes.append(f"{shown(' '.join(reading.loose))} belongs to no flag, and is left out.")
     notes = list(dict.fromkeys(notes + reading.notes + review(reading.values, launch, is_divided)))
@@ -98,7 +98,7 @@ def import_text(text: str, file_name: str = "", pick: str | None = None) -> Impo
 
 
 def _is_known(word: str) -> bool:
-    return lookup.by_name(flag_name(word)) is not None
+    return TABLE.by_name(flag_name(word)) is not None
 
 
 def _choose(launches: list[Launch], pick: str | None) -> Launch:
@@ -119,7 +119,7 @@ def _choose(launches: list[Launch], pick: str | None) -> Launch:
 
 
 def _read(launch: Launch) -> ParsedFlags:
-    reading, variables, defaults = (ParsedFlags(SERVE_GROUPS) for _ in range(3))
+    reading, variables, defaults = (ParsedFlags(TABLE, SERVE_GROUPS) for _ in range(3))
     reading.read_words(launch.words)
     reading.read_keys(launch.keys)
     if launch.server != "llama.cpp" and reading.loose and "model" not in reading.values:

@@ -15,9 +15,10 @@ from pintpot.cli.flags import as_served
 from pintpot.cli.streams import notice, output
 from pintpot.core.units import amount
 from pintpot.hub.locate import hub_name
-from pintpot.plan import Plan, plan_for, validate
-from pintpot.plan.result import MemoryUse, describe_growth, describe_speed
-from pintpot.settings import Settings
+from pintpot.options import Options
+from pintpot.plan.fit import MemoryUse, describe_growth, describe_speed
+from pintpot.plan.planner import plan_for
+from pintpot.plan.resolve import Plan
 
 if TYPE_CHECKING:
     from pintpot.plan.recommend import Recommendation
@@ -43,10 +44,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
 
 
-def run(settings: Settings, args: argparse.Namespace) -> int:
-    validate(settings := as_served(settings))
-    advice = _recommend(settings)
-    plan = advice.plan if advice else plan_for(settings)
+def run(options: Options, args: argparse.Namespace) -> int:
+    options = as_served(options)
+    options.validate()
+    advice = _recommend(options)
+    plan = advice.plan if advice else plan_for(options)
     if args.json:
         output(json.dumps(plan.summary() | _advice_summary(advice), indent=2) + "\n")
     else:
@@ -60,26 +62,26 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
     return 0
 
 
-def _recommend(settings: Settings) -> "Recommendation | None":
-    hub = hub_name(settings.model)
+def _recommend(options: Options) -> "Recommendation | None":
+    hub = hub_name(options.model)
     if hub is None or hub[1]:
         return None
     from pintpot.plan.recommend import recommend
 
-    return recommend(settings, hub[0])
+    return recommend(options, hub[0])
 
 
 def _advice_summary(advice: "Recommendation | None") -> dict[str, object]:
     if advice is None:
         return {}
     quants = [asdict(quant) for quant in advice.quants]
-    return {"download": {"model": advice.plan.settings.model, "why": advice.why, "quants": quants}}
+    return {"download": {"model": advice.plan.model, "why": advice.why, "quants": quants}}
 
 
 def _describe_advice(advice: "Recommendation | None") -> Iterator[str]:
     if advice is None:
         return
-    model = advice.plan.settings.model
+    model = advice.plan.model
     yield f"Download {model.partition(':')[2]}: {advice.why}."
     yield f"    pintpot serve -m {shlex.quote(model)}\n"
     width = max(len(quant.name) for quant in advice.quants)
@@ -89,21 +91,21 @@ def _describe_advice(advice: "Recommendation | None") -> Iterator[str]:
 
 
 def _describe(plan: Plan, columns: int) -> Iterator[str | Text]:
-    yield f"Plan for {plan.settings.model}, with the context full\n"
-    ram, *gpus = plan.memories
+    yield f"Plan for {plan.model}, with the context full\n"
+    ram, *gpus = plan.fit.memories
     for memory in (*gpus, ram):
         yield from _describe_memory(memory, columns)
-    if plan.cache_growth:
-        yield f"{describe_growth(plan.cache_growth)}\n"
-    settings = max(len(reason.setting) for reason in plan.reasons)
-    choices = max(len(reason.choice) for reason in plan.reasons)
-    for reason in plan.reasons:
+    if plan.fit.cache_growth:
+        yield f"{describe_growth(plan.fit.cache_growth)}\n"
+    names = max(len(reason.setting) for reason in plan.fit.reasons)
+    choices = max(len(reason.choice) for reason in plan.fit.reasons)
+    for reason in plan.fit.reasons:
         choice = Text(f"{reason.choice:{choices}}", "bold")
-        yield Text.assemble(f"{reason.setting:{settings}}  ", choice, f"  {reason.why}")
-    if plan.speed:
-        yield from ("", *describe_speed(plan.speed))
-        yield f"Predicted, not measured: from {plan.speed.basis}."
-    elif plan.paged_out:
+        yield Text.assemble(f"{reason.setting:{names}}  ", choice, f"  {reason.why}")
+    if plan.fit.speed:
+        yield from ("", *describe_speed(plan.fit.speed))
+        yield f"Predicted, not measured: from {plan.fit.speed.basis}."
+    elif plan.fit.paged_out:
         yield "\nSpeed cannot be predicted: it will depend on the disk."
 
 

@@ -17,7 +17,8 @@ from pintpot.formats.mapped_file import Watch
 from pintpot.formats.output_file import check_target, writing
 from pintpot.hub import read_headers, resolve_model
 from pintpot.models import load_model, open_headers
-from pintpot.plan import probe, validate
+from pintpot.options import Options
+from pintpot.plan.hardware.host import probe
 from pintpot.quantize import report
 from pintpot.quantize.calibrate import DEFAULT_CHUNKS, calibrate, read_chunks, steps
 from pintpot.quantize.convert import convert, lay_out
@@ -26,7 +27,6 @@ from pintpot.quantize.importance import CHUNK_TOKENS, Importance, read_importanc
 from pintpot.quantize.mix import Mix, apply_recipe
 from pintpot.quantize.progress import progress
 from pintpot.quantize.recipe import SHIPPED, Recipe, find_recipe
-from pintpot.settings import Settings
 
 DEFAULT_RECIPE = "Q4_K_M"
 
@@ -60,18 +60,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 @unwinding_on_signals()
-def run(settings: Settings, args: argparse.Namespace) -> int:
-    settings = _complete(settings, args)
-    fitting = bool(settings.vram or settings.ram or settings.gpu or settings.ctx_size)
+def run(options: Options, args: argparse.Namespace) -> int:
+    options = _complete(options, args)
+    fitting = bool(
+        options.hardware.vram
+        or options.hardware.ram
+        or options.hardware.gpu
+        or options.fit.ctx_size
+    )
     recipe = None if fitting and not args.recipe else find_recipe(args.recipe or DEFAULT_RECIPE)
     outputs = [] if args.dry_run else [path for path in (args.output, args.save_imatrix) if path]
     inputs = [path for path in (args.imatrix, args.calibrate, recipe and recipe.users_file) if path]
     importance = read_importance(args.imatrix) if args.imatrix else None
-    if not os.path.exists(settings.model):  # before a download
+    if not os.path.exists(options.model):  # before a download
         for path in outputs:
             check_target(path, 0, args.force, inputs)
 
-    name = settings.model
+    name = options.model
     checkpoint = read_headers(name) if args.dry_run else open_headers(resolve_model(name))
     model = load_model(checkpoint)
     for path in outputs:
@@ -82,13 +87,13 @@ def run(settings: Settings, args: argparse.Namespace) -> int:
 
     mix = None
     if args.output or args.dry_run:
-        mix = apply_recipe(_choose(recipe, fitting, settings, checkpoint), checkpoint)
+        mix = apply_recipe(_choose(recipe, fitting, options, checkpoint), checkpoint)
         _announce(mix, checkpoint, importance, args.dry_run)
         if args.dry_run:
             return 0
         check_target(args.output, lay_out(checkpoint, mix, importance).file_bytes, args.force)
 
-    threads, watch = settings.threads or probe().cores, Watch(checkpoint.files)
+    threads, watch = options.fit.threads or probe().cores, Watch(checkpoint.files)
     if chunks:
         tokens = counted(sum(map(len, chunks)), "token")
         with (
@@ -116,22 +121,22 @@ def _path(text: str) -> Path:
     return Path(os.path.expanduser(text))
 
 
-def _complete(settings: Settings, args: argparse.Namespace) -> Settings:
+def _complete(options: Options, args: argparse.Namespace) -> Options:
     """Takes in the bare words, and refuses flags that make no sense together."""
     if args.target and not args.mix and _NAMES_A_MIX.fullmatch(args.target):  # and not a file
         args.target, args.mix = None, args.target
     twice = (
-        (args.source, settings.model, "The model is named twice. Give the output with -o."),
+        (args.source, options.model, "The model is named twice. Give the output with -o."),
         (args.target, args.output, "The output is named twice. Give the recipe with --recipe."),
         (args.mix, args.recipe, "The recipe is named twice. Leave one out."),
     )
     for word, flag, problem in twice:
         if word and flag:
             raise SettingsError(problem)
-    settings = replace(settings, model=settings.model or args.source or "")
+    options = replace(options, model=options.model or args.source or "")
     args.output = args.output or (args.target and _path(args.target))
     args.recipe = args.recipe or args.mix
-    if not settings.model:
+    if not options.model:
         raise SettingsError("Name the model to quantize with -m: a GGUF or a safetensors folder.")
     if not (args.output or args.save_imatrix or args.dry_run):
         raise SettingsError("Name the file to write with -o, or look first with --dry-run.")
@@ -143,8 +148,8 @@ def _complete(settings: Settings, args: argparse.Namespace) -> Settings:
         raise SettingsError("-o and --save-imatrix name the same file. Give each its own.")
     if args.chunks < 1:
         raise SettingsError(f"--chunks must be 1 or more, not {args.chunks}.")
-    validate(settings)
-    return settings
+    options.validate()
+    return options
 
 
 def _files_of(checkpoint: Checkpoint) -> list[Path]:
@@ -159,14 +164,14 @@ def _files_of(checkpoint: Checkpoint) -> list[Path]:
 
 
 def _choose(
-    recipe: Recipe | None, fitting: bool, settings: Settings, checkpoint: Checkpoint
+    recipe: Recipe | None, fitting: bool, options: Options, checkpoint: Checkpoint
 ) -> Recipe:
     if recipe:
         if fitting:
             notice("pintpot: warning: the recipe decides the mix, whatever memory and context.")
         return recipe
-    choice = best_fit(settings, checkpoint)
-    output(f"Chosen: {choice.why}.\nPlan: {choice.plan.headline()}.\n")
+    choice = best_fit(options, checkpoint)
+    output(f"Chosen: {choice.why}.\nPlan: {choice.plan.fit.headline()}.\n")
     return choice.recipe
 
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from pintpot.cli.streams import notice, output, read_text
 from pintpot.errors import RequestError, SettingsError
-from pintpot.settings import Settings
+from pintpot.options import Options
 
 if TYPE_CHECKING:
     from pintpot.runtime import Runtime
@@ -33,13 +33,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(settings: Settings, args: argparse.Namespace) -> int:
+def run(options: Options, args: argparse.Namespace) -> int:
     from pintpot.chat.images import NO_VISION, user_message
     from pintpot.cli.running import running
 
     images = [_read_image(name) for name in args.image]
     system, prompt = _system(args), _prompt(args)
-    with running(settings, args, interrupted=130) as runtime:
+    with running(options, args, interrupted=130) as runtime:
         if images and not runtime.sees:
             raise SettingsError(NO_VISION)
         if prompt is None:

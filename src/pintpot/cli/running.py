@@ -9,16 +9,16 @@ from contextlib import contextmanager
 
 from pintpot.cli.flags import sampling_from
 from pintpot.cli.streams import notice
+from pintpot.options import Options
 from pintpot.runtime import Runtime, start
-from pintpot.settings import Settings
 
 _CLOSE_SECONDS = 1.0
 
 
 @contextmanager
-def running(settings: Settings, args: argparse.Namespace, interrupted: int) -> Iterator[Runtime]:
+def running(options: Options, args: argparse.Namespace, interrupted: int) -> Iterator[Runtime]:
     """`interrupted` is the exit status if the command ends in the middle of a long step."""
-    runtime = start(settings, sampling_from(args))
+    runtime = start(options, sampling_from(args))
     try:
         for warning in runtime.plan.warnings:
             notice(f"pintpot: warning: {warning}")

@@ -17,9 +17,9 @@ from typing import TYPE_CHECKING
 from pintpot.cli.flags import as_served, sampling_from
 from pintpot.cli.streams import notice
 from pintpot.errors import PintpotError
+from pintpot.options import Options
 from pintpot.server.http.listen import listen, url
 from pintpot.server.http.log import logging_to_stderr
-from pintpot.settings import Settings
 
 if TYPE_CHECKING:
     from pintpot.runtime import Runtime
@@ -33,18 +33,16 @@ _FAULT_SECONDS = 10.0
 _SWITCH_SECONDS = 0.0005
 
 
-def run(settings: Settings, args: argparse.Namespace) -> int:
+def run(options: Options, args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     _stop_on_hang_up()
     host, port = args.host or "127.0.0.1", 8080 if args.port is None else args.port
     with suppress(KeyboardInterrupt), listen(host, port) as listener:
-        _serve(settings, args, host, listener)
+        _serve(options, args, host, listener)
     return 0
 
 
-def _serve(
-    settings: Settings, args: argparse.Namespace, host: str, listener: socket.socket
-) -> None:
+def _serve(options: Options, args: argparse.Namespace, host: str, listener: socket.socket) -> None:
     from pintpot.core.units import amount
     from pintpot.runtime import start
     from pintpot.server.app import Server
@@ -64,12 +62,12 @@ def _serve(
         bool(tls),
     )
     with logging_to_stderr(bool(args.verbose)):
-        runtime = start(_with_usable_folder(settings), sampling_from(args))
+        runtime = start(_with_usable_folder(options), sampling_from(args))
         try:
-            notice(runtime.plan.brief())
+            notice(runtime.plan.fit.brief())
             if limit := runtime.stats().disk.limit_bytes:
                 notice(
-                    f"Prompts are kept in {runtime.settings.slot_save_path}, up to "
+                    f"Prompts are kept in {runtime.plan.disk_cache.folder}, up to "
                     f"{amount(limit)}. --cache-disk 0 keeps none."
                 )
             for warning in runtime.plan.warnings:
@@ -97,12 +95,12 @@ def _serve(
             raise
 
 
-def _with_usable_folder(given: Settings) -> Settings:
+def _with_usable_folder(given: Options) -> Options:
     """A folder that nobody asked for is no reason not to start."""
     from pintpot.engine.prefix_cache.folder import try_root
 
-    settings = as_served(given)
-    if settings is not given and (folder := settings.slot_save_path):
+    options = as_served(given)
+    if options is not given and (folder := options.disk_cache.slot_save_path):
         try:
             try_root(Path(folder))
         except OSError as error:
@@ -111,7 +109,7 @@ def _with_usable_folder(given: Settings) -> Settings:
                 "prompt outlasts a restart. Give --slot-save-path another folder."
             )
             return given
-    return settings
+    return options
 
 
 def _stop_on_hang_up() -> None:
@@ -148,7 +146,7 @@ def _stop(runtime: "Runtime") -> None:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper script may pass on a second one
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
     if saves := bool(runtime.stats().disk.limit_bytes):
-        log.info("saving the cache in %s; Ctrl-C skips it", runtime.settings.slot_save_path)
+        log.info("saving the cache in %s; Ctrl-C skips it", runtime.plan.disk_cache.folder)
     closer = threading.Thread(target=runtime.close, daemon=True)
     closer.start()
     closer.join(_SAVE_SECONDS if saves else _STEP_SECONDS)

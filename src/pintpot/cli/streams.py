@@ -1,10 +1,10 @@
 """Standard input, output and error, which may be closed, full, or in another encoding."""
 
 import io
-import json
 import os
 import sys
 
+from pintpot.core.text import decode_text
 from pintpot.errors import PintpotError, SettingsError
 
 
@@ -16,16 +16,6 @@ def mend_streams() -> None:
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-
-
-def decode(data: bytes) -> str:
-    """UTF-8, or the UTF-16 that Windows tools write."""
-    encoding = json.detect_encoding(data)
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError:
-        notice("pintpot: warning: the input is not valid UTF-8. The bad bytes were replaced.")
-        return data.decode(encoding, errors="replace")
 
 
 def read_text(
@@ -45,7 +35,10 @@ def read_text(
         raise SettingsError(f"{name} is a model, not text. To serve it: pintpot serve -m {path}")
     if len(data) > max_bytes:
         raise SettingsError(f"{name} is larger than the limit of {max_bytes // 1024:,} KiB. {fix}")
-    return decode(data)
+    text = decode_text(data, "replace")
+    if text.count("\ufffd") > data.count("\ufffd".encode()):
+        notice("pintpot: warning: the input is not valid UTF-8. The bad bytes were replaced.")
+    return text
 
 
 def output(text: str) -> None:

@@ -36,6 +36,17 @@ class Placement:
     shares: tuple[Share, ...]
     cpu_moe_layers: int = 0  # in layers numbered below this, the routed experts live in RAM
 
+    def __bool__(self) -> bool:
+        """Whether any layer is on a GPU."""
+        return bool(self.shares)
+
+    @property
+    def gpu_layers(self) -> int:
+        return sum(share.layers for share in self.shares)
+
+
+ON_CPU = Placement(())
+
 
 @dataclass(frozen=True)
 class Usage:

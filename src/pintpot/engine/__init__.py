@@ -11,7 +11,6 @@ from pintpot.engine.request import (
     Sampling,
     Token,
 )
-from pintpot.engine.speculative.options import Speculation
 from pintpot.engine.stats import Stats
 
 __all__ = [
@@ -24,7 +23,6 @@ __all__ = [
     "PromptImage",
     "Request",
     "Sampling",
-    "Speculation",
     "Stats",
     "Token",
 ]

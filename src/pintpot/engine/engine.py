@@ -10,13 +10,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from pintpot.core.config import EngineConfig
 from pintpot.core.step import SHORT_SPAN, Backend, pages_for
 from pintpot.engine.job import Job
 from pintpot.engine.prefix_cache import saving
 from pintpot.engine.prefix_cache.folder import Folder
 from pintpot.engine.prefix_cache.tiers import Tiers
 from pintpot.engine.request import Event, Finish, Request
-from pintpot.engine.speculative.options import Speculation
 from pintpot.engine.stats import Stats
 from pintpot.engine.stepper import Stepper
 from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
@@ -56,41 +56,33 @@ class Engine:
     def __init__(
         self,
         backend: Backend,
-        ctx_size: int,
-        parallel: int,
-        ubatch_size: int,
+        config: EngineConfig,
         banned_tokens: Iterable[int] = (),
         *,
-        max_queue: int = 64,
-        keep: int | None = None,  # as --keep; None: no context shifting
-        cache_ram_bytes: int = 0,
         cache_folder: Folder | None = None,  # the engine closes it
-        speculation: Speculation | None = None,  # None: as `none`
         clock: Callable[[], float] = time.perf_counter,  # times steps, to share them out
         watch: Watch | None = None,  # of the files that the back end reads
     ) -> None:
-        capacity = backend.capacity
+        capacity, ctx_size, parallel = backend.capacity, config.ctx_size, config.parallel
         if (
             capacity.pages < pages_for(ctx_size)
             or min(capacity.slots, capacity.step_spans, capacity.step_outputs) < parallel
-            or capacity.step_tokens < max(ubatch_size, SHORT_SPAN) + (parallel - 1) * SHORT_SPAN
+            or capacity.step_tokens
+            < max(config.ubatch_size, SHORT_SPAN) + (parallel - 1) * SHORT_SPAN
         ):
-            raise ValueError(f"{capacity} is too small for {ctx_size=} {parallel=} {ubatch_size=}")
+            raise ValueError(f"{capacity} is too small for {config}")
         self.ctx_size = ctx_size
         self._vocab_size = backend.vocab_size
         self._parallel = parallel
-        self._max_queue = max_queue
-        self._keep = keep
+        self._max_queue = config.max_queue
+        self._keep = config.keep if config.context_shift else None
         self._process = os.getpid()
         self._banned = np.fromiter(banned_tokens, np.int32)
 
         # Only the engine's thread changes these.
-        self._tiers = Tiers(backend, cache_ram_bytes, cache_folder)
+        self._tiers = Tiers(backend, config.cache_ram_bytes, cache_folder)
         saving.load(self._tiers)
-        speculation = speculation or Speculation("none")
-        self._stepper = Stepper(
-            backend, self._tiers, parallel, ubatch_size, speculation, clock, watch or Watch()
-        )
+        self._stepper = Stepper(backend, self._tiers, config, clock, watch or Watch())
 
         self._changed = threading.Condition()  # guards the next four
         self._inbox: list[Job] = []

@@ -4,6 +4,7 @@ import logging
 import math
 from collections.abc import Callable
 
+from pintpot.core.config import EngineConfig
 from pintpot.core.step import Backend
 from pintpot.engine.chunking import Cutter
 from pintpot.engine.images import ImageError
@@ -15,7 +16,6 @@ from pintpot.engine.request import Reason
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
-from pintpot.engine.speculative.options import Speculation
 from pintpot.engine.speculative.speculator import Speculator
 from pintpot.engine.stats import Totals
 from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
@@ -32,12 +32,11 @@ class Stepper:
         self,
         backend: Backend,
         tiers: Tiers,
-        parallel: int,
-        ubatch_size: int,
-        speculation: Speculation,
+        config: EngineConfig,
         clock: Callable[[], float],
         watch: Watch,
     ) -> None:
+        parallel, ubatch_size = config.parallel, config.ubatch_size
         self._backend = backend
         self._watch = watch
         self._clock = clock
@@ -50,7 +49,9 @@ class Stepper:
         self.totals = Totals()
         self._memory = KvManager(backend, tiers)
         self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
-        self._speculator = Speculator(backend, speculation, self._memory.reserve_drafts, clock)
+        self._speculator = Speculator(
+            backend, config.speculation, self._memory.reserve_drafts, clock
+        )
         self.jobs: dict[Sequence, Job] = {}
 
     def add(self, job: Job) -> None:

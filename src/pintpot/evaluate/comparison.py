@@ -18,10 +18,9 @@ from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import OUTPUTS, SLOTS, Scorer
 from pintpot.hub import resolve_model
 from pintpot.models import load_model, open_headers
-from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import plan_model
+from pintpot.options import Options
+from pintpot.plan.planner import plan_model, this_machine
 from pintpot.runtime import load_backend
-from pintpot.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -54,7 +53,7 @@ class Result:
 class _Entry:
     """A candidate that is known to load."""
 
-    settings: Settings
+    options: Options
     tokenizer: Tokenizer
     chunks: Chunks | None
     own_context: int
@@ -69,7 +68,7 @@ class Comparison:
 
     def __init__(
         self,
-        candidates: Sequence[Settings],
+        candidates: Sequence[Options],
         tests: Tests,
         reference: SavedLogits | None = None,
         save_to: Path | None = None,
@@ -77,7 +76,7 @@ class Comparison:
     ) -> None:
         self._tests, self.reference, self._save_to = tests, reference, save_to
         self._texts: dict[str, tuple[Tokenizer, Chunks | None, int]] = {}
-        self._entries = [self._prepare(settings) for settings in candidates]
+        self._entries = [self._prepare(options) for options in candidates]
         first = self._entries[0]
         self._records = bool(first.chunks and not reference and (save_to or against_first))
         for entry in self._entries:
@@ -91,20 +90,19 @@ class Comparison:
 
     def run(self, progress: Callable[[str], None]) -> Iterator[Result]:
         for number, entry in enumerate(self._entries):
-            label = f"{number + 1} of {len(self._entries)}, {short_name(entry.settings.model)}"
+            label = f"{number + 1} of {len(self._entries)}, {short_name(entry.options.model)}"
             yield self._measure(entry, self._records and not number, _prefixed(progress, label))
 
-    def _prepare(self, settings: Settings) -> _Entry:
-        machine = this_machine(settings)
-        checkpoint = open_headers(resolve_model(settings.model))
+    def _prepare(self, options: Options) -> _Entry:
+        machine = this_machine(options)
+        checkpoint = open_headers(resolve_model(options.model))
         model = load_model(checkpoint)
-        if settings.model not in self._texts:
+        if options.model not in self._texts:
             tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
             chunks = self._cut(tokenizer)
-            self._texts[settings.model] = tokenizer, chunks, self._longest(tokenizer, chunks)
-        tokenizer, chunks, longest = self._texts[settings.model]
-        settings = replace(
-            settings,
+            self._texts[options.model] = tokenizer, chunks, self._longest(tokenizer, chunks)
+        tokenizer, chunks, longest = self._texts[options.model]
+        options = options.with_values(
             ctx_size=longest,
             parallel=SLOTS,
             cache_ram=0,
@@ -112,13 +110,13 @@ class Comparison:
             spec_type="none",
             no_mmproj=True,
         )
-        plan = plan_model(settings, checkpoint, model, machine, OUTPUTS)
-        if plan.ctx_size < longest:
+        plan = plan_model(options, checkpoint, model, machine, OUTPUTS)
+        if plan.fit.ctx_size < longest:
             raise SettingsError(
-                f"The tests need a context of {longest:,} tokens, and {settings.model} has "
-                f"{plan.ctx_size:,}. Lower -c or --needle."
+                f"The tests need a context of {longest:,} tokens, and {options.model} has "
+                f"{plan.fit.ctx_size:,}. Lower -c or --needle."
             )
-        return _Entry(settings, tokenizer, chunks, model.context_length)
+        return _Entry(options, tokenizer, chunks, model.context_length)
 
     def _cut(self, tokenizer: Tokenizer) -> Chunks | None:
         tests, reference = self._tests, self.reference
@@ -139,15 +137,15 @@ class Comparison:
         self, entry: _Entry, is_reference: bool, progress: Callable[[str], None]
     ) -> Result:
         progress("loading")
-        loaded = load_backend(entry.settings, OUTPUTS)
+        loaded = load_backend(entry.options, OUTPUTS)
         self.warnings += [each for each in loaded.plan.warnings if each not in self.warnings]
         tests, tokenizer = self._tests, entry.tokenizer
         result = Result(
-            entry.settings.model,
-            *loaded.plan.layout.codecs,
+            entry.options.model,
+            *loaded.plan.fit.layout.codecs,
             is_reference=is_reference,
             weight_bytes=loaded.model.weight_bytes,
-            kv_bytes=loaded.plan.footprint.page_bytes * entry.own_context // PAGE_TOKENS,
+            kv_bytes=loaded.plan.fit.footprint.page_bytes * entry.own_context // PAGE_TOKENS,
         )
         with closing(loaded.backend), loaded.watch.checking():
             scorer = Scorer(loaded.backend)
@@ -185,7 +183,7 @@ def _prefixed(progress: Callable[[str], None], label: str) -> Callable[[str], No
 
 def _check_alike(entry: _Entry, wanted: Chunks, vocab_size: int, digest: str) -> None:
     assert entry.chunks is not None
-    model, tokenizer = entry.settings.model, entry.tokenizer
+    model, tokenizer = entry.options.model, entry.tokenizer
     if tokenizer.vocab_size != vocab_size or digest not in ("", wanted.digest(tokenizer)):
         raise SettingsError(
             f"{model} has another vocabulary than the reference, so their predictions cannot be "

@@ -1,7 +1,7 @@
 """What every file format is read into: one named set of tensors, under GGUF's names and keys."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -52,3 +52,6 @@ class Checkpoint:
     files: tuple[MappedFile, ...] = ()  # that hold its weights, if they were mapped
     mtp_file: Path | None = None  # if its MTP layer comes from a file of its own
     mtp_problem: str | None = None  # why a layer that is stored apart could not be attached
+
+    def with_hyperparameters(self, laid: Mapping[str, Any]) -> "Checkpoint":
+        return replace(self, hyperparameters={**self.hyperparameters, **laid}) if laid else self

@@ -22,26 +22,28 @@ from pintpot.models import (
     open_buffer,
     open_headers,
 )
-from pintpot.settings import Settings
+from pintpot.options.declared import SpeculationOptions
 
 ENOUGH_BITS = 8  # a wider layer drafts no better, and more slowly
 
 
-def with_mtp(settings: Settings, checkpoint: Checkpoint, download: bool) -> Checkpoint:
+def with_mtp(
+    model: str, given: SpeculationOptions, checkpoint: Checkpoint, download: bool
+) -> Checkpoint:
     """Trouble becomes its `mtp_problem`. Without `download`, a layer on the hub reads as zeros.
 
     One that is here is attached even if nothing drafts, so that the model, and so its saved
     prompts, do not change with --spec-type.
     """
     try:
-        if named := settings.spec_draft_model:
+        if named := given.spec_draft_model:
             return attach_mtp_file(checkpoint, open_headers(Path(os.path.expanduser(named))))
         if has_mtp(checkpoint) or not family_of(checkpoint).add_mtp:
             return checkpoint
         if checkpoint.path.suffix.lower() != ".gguf":
             return checkpoint
         found = _from_folder(checkpoint)
-        return found if found.mtp_file else _from_hub(settings, found, download)
+        return found if found.mtp_file else _from_hub(model, given, found, download)
     except ModelError as error:
         return replace(checkpoint, mtp_problem=str(error))
 
@@ -65,15 +67,17 @@ def _files_beside(model: Path) -> Iterator[str]:
             yield from map(str, [*folder.glob("*"), *folder.glob("[Mm][Tt][Pp]/*")])
 
 
-def _from_hub(settings: Settings, checkpoint: Checkpoint, download: bool) -> Checkpoint:
-    if not (hub := repository_of(settings.model)):
+def _from_hub(
+    model: str, given: SpeculationOptions, checkpoint: Checkpoint, download: bool
+) -> Checkpoint:
+    if not (hub := repository_of(model)):
         return checkpoint
     repo, listing = hub
     by_size = sorted(listing.files, key=lambda name: listing.files[name].size)
     files = [listing.files[name] for name in _ranked(by_size, checkpoint)]
     if here := next(filter(None, (find_file(repo, listing, file) for file in files)), None):
         return attach_mtp_file(checkpoint, open_headers(here))
-    if not (files and settings.may_use_mtp):
+    if not (files and given.may_use_mtp):
         return checkpoint
     name = Path(repo, files[0].name)
     header = open_buffer(name, hollow_gguf(listing.url(repo, files[0]), files[0], name))

@@ -4,12 +4,10 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from pintpot.cli.flags import settings_from
 from pintpot.errors import SettingsError
 from pintpot.migrate.flags.adapt import KV_BITS, PATHS, adapt, kv_type
 from pintpot.migrate.flags.override_tensor import LAYERS
 from pintpot.migrate.launch import Launch
-from pintpot.plan import validate
 
 WHOLE_CONTEXT = 262_144
 
@@ -18,7 +16,7 @@ def review(written: Mapping[str, Any], launch: Launch, is_divided: bool) -> list
     adapted = adapt(written, launch.environ)
     notes = adapted.notes
     try:
-        validate(settings_from(adapted.values))
+        adapted.options.validate()
     except SettingsError as error:
         notes.append(f"pintpot will refuse this: {error}")
     return [*notes, *_paths(written, launch), *_waste(adapted.values, written, is_divided)]

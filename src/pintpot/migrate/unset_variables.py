@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from pintpot.migrate.flags.adapt import PATHS
+from pintpot.migrate.flags.table import TABLE
 from pintpot.migrate.launch import UNSET, Launch, unset_note
 from pintpot.options import lookup, values
 
@@ -22,14 +23,14 @@ def kept_in_names(plain: Launch, marked: Launch) -> Launch:
     for word in marked.words:
         flag = word.partition("=")[0] if lookup.looks_like_flag(word) else "".join(words[-1:])
         is_model = not words and _starts_with_its_model(marked)
-        if is_model or _takes_a_name(lookup.by_name(flag)):
+        if is_model or _takes_a_name(TABLE.by_name(flag)):
             words.append(word)
         elif (rest := UNSET.sub("", word)) or not word:
             words.append(rest)
     environ = plain.environ | {
         name: text
         for name, text in marked.environ.items()
-        if name == GPUS or _takes_a_name(lookup.by_variable(name))
+        if name == GPUS or _takes_a_name(TABLE.by_variable(name))
     }
     kept = dict.fromkeys(UNSET.findall(" ".join([*words, *environ.values()])))
     notes = [note for note in plain.notes if note not in map(unset_note, kept)]

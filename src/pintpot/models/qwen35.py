@@ -269,7 +269,7 @@ QWEN35 = Family(
     sampling_by_mode={
         "thinking": {"presence_penalty": 1.5},
         "answering": {"temperature": 0.7, "top_p": 0.8, "presence_penalty": 1.5},
-        # The GPU's settings for code, which must repeat its own names and brackets.
+        # The model card's settings for code, which must repeat its own names and brackets.
         "thinking_with_tools": {"temperature": 0.6},
         "answering_with_tools": {"temperature": 0.7, "top_p": 0.8},
     },

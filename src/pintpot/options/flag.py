@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 Group = Literal[
-    "model", "fit", "placement", "rope", "speculation", "images", "cache", "server", "chat",
-    "sampling", "prompt",
+    "model", "server", "prompt", "fit", "placement", "speculation", "images", "rope", "cache",
+    "chat", "sampling",
 ]  # fmt: skip
 Arity = Literal["none", "one", "optional", "many"]
 
@@ -33,13 +33,13 @@ def declined(verdict: str, reason: str) -> Outcome:
 @dataclass(frozen=True)
 class Flag:
     group: Group | None  # None: every command takes it
-    key: str  # in `import`'s JSON, and a field of Settings or Sampling where there is one
     names: str
     read: Callable[[str], Any]  # gives a value or an Outcome; raises values.WrongValueError
     value: str | None  # as help shows it: N, [optional] or MANY...; a switch has None, reads "true"
     help: str = ""  # empty for another server's spelling, which help leaves out
     variable: str = ""  # where it is not LLAMA_ARG_ and the long name in capitals
     auto: tuple[object, ...] = ()  # the values that leave the choice to pintpot
+    key: str = ""  # what it sets: an option, a field of Sampling, or a value that a command reads
 
     @property
     def arity(self) -> Arity:
@@ -52,6 +52,12 @@ class Flag:
     @property
     def long_name(self) -> str:
         return next(name for name in self.names.split() if name.startswith("--"))
+
+    @property
+    def label(self) -> str:
+        """As messages name it: --ctx-size (-c)."""
+        first = self.names.split()[0]
+        return first if first == self.long_name else f"{self.long_name} ({first})"
 
 
 @dataclass(frozen=True)
@@ -67,4 +73,4 @@ class Declined:
     def flags(self) -> list[Flag]:
         outcome = declined(self.verdict, self.reason)
         kinds = ((self.switches, None), (self.options, "VALUE"), (self.lists, "[VALUE]..."))
-        return [Flag(None, "", names, lambda _: outcome, value) for names, value in kinds if names]
+        return [Flag(None, names, lambda _: outcome, value) for names, value in kinds if names]

@@ -9,7 +9,7 @@ from typing import Any
 
 from pintpot.options import lookup, values
 from pintpot.options.flag import NOT_NEEDED, Group, Outcome
-from pintpot.options.lookup import FlagMatch
+from pintpot.options.lookup import FlagMatch, FlagTable
 
 SECRETS = ("api_key", "hf_token")
 
@@ -26,6 +26,7 @@ _MAX_SHOWN = 60
 class ParsedFlags:
     """One layer of settings: a command line, the environment, or a file."""
 
+    table: FlagTable
     groups: Collection[Group]  # those that the command has a use for
     values: dict[str, Any] = field(default_factory=dict)
     sources: dict[str, str] = field(default_factory=dict)  # for each key, the words that set it
@@ -60,22 +61,22 @@ class ParsedFlags:
             name, equals, attached = word.partition("=")
             last = flag_name(word) if lookup.looks_like_flag(word) else last
             if own and name in own:
-                has_value = own[name] and queue and not equals and not _is_flag(queue[0], own)
+                has_value = own[name] and queue and not equals and not self._is_flag(queue[0], own)
                 passed += [word, queue.popleft()] if has_value else [word]
             elif not lookup.looks_like_flag(word):
                 self.loose += [] if word == "--" else [word]
                 self.after += [] if word == "--" else [last]
-            elif found := lookup.by_name(name):
-                text = attached if equals else _take_value(found, queue)
+            elif found := self.table.by_name(name):
+                text = attached if equals else _take_value(self.table, found, queue)
                 may_be_secret = text is None and queue and found.flag.key in SECRETS
-                if may_be_secret and not _is_flag(queue[0].partition("=")[0], own or ()):
+                if may_be_secret and not self._is_flag(queue[0].partition("=")[0], own or ()):
                     queue.popleft()  # or it would be shown as an unknown flag
                     self._reject(
                         found, f"{name} needs a value. If it starts with a dash, write {name}=KEY."
                     )
                 else:
                     self._use(found, name.strip(), text, " ")
-            elif len(parts := word.split(maxsplit=1)) == 2 and lookup.by_name(parts[0]):
+            elif len(parts := word.split(maxsplit=1)) == 2 and self.table.by_name(parts[0]):
                 self._notes.append(f"{last} and its value were one word, and are read as two.")
                 queue.extendleft(reversed(parts))
             else:
@@ -85,15 +86,15 @@ class ParsedFlags:
 
     def read_variables(self, environ: Mapping[str, str]) -> None:
         for name, text in environ.items():
-            if found := lookup.by_variable(name):
+            if found := self.table.by_variable(name):
                 if text or found.flag.key in _PROTECTING:
                     self._use(found, name, text, "=", quietly=True)
-            elif text and lookup.is_variable(name):
-                self._notes.append(f"{name} is unknown.{lookup.suggestion(name)}")
+            elif text and self.table.is_variable(name):
+                self._notes.append(f"{name} is unknown.{self.table.suggestion(name)}")
 
     def read_keys(self, pairs: Iterable[tuple[str, str]]) -> None:
         for key, text in pairs:
-            if found := lookup.by_key(key):
+            if found := self.table.by_key(key):
                 self._use(found, key, text, " = ", quietly=True)
             else:
                 self.unknown.append(key)
@@ -153,7 +154,7 @@ class ParsedFlags:
             return
         outcome = result if isinstance(result, Outcome) else Outcome({flag.key: result})
         if outcome.is_refusal:
-            words = [lookup.as_flag(name), *([] if text is None else [text])]
+            words = [self.table.as_flag(name), *([] if text is None else [text])]
             self.refused.append((f"{name} {outcome.remark}.", words))
             return
         source = name
@@ -166,6 +167,9 @@ class ParsedFlags:
         if not outcome.values and name in self._used:
             self._notes.append(f"{name} is given more than once.")
         self._used.add(name)
+
+    def _is_flag(self, word: str, own: Collection[str]) -> bool:
+        return word in own or (word.startswith("-") and self.table.by_name(word) is not None)
 
     def _reject(self, found: FlagMatch, problem: str) -> None:
         if found.flag.key in _PROTECTING:
@@ -191,11 +195,7 @@ def _cut(text: str) -> str:
     return text if len(text) <= _MAX_SHOWN else f"{text[:20]}...{text[-37:]}"
 
 
-def _is_flag(word: str, own: Collection[str]) -> bool:
-    return word in own or (word.startswith("-") and lookup.by_name(word) is not None)
-
-
-def _take_value(found: FlagMatch, queue: deque[str]) -> str | None:
+def _take_value(table: FlagTable, found: FlagMatch, queue: deque[str]) -> str | None:
     arity = found.flag.arity
     if arity == "many":
         words = _take_until_flag(queue)
@@ -205,7 +205,7 @@ def _take_value(found: FlagMatch, queue: deque[str]) -> str | None:
     following = queue[0]
     if lookup.looks_like_flag(following):
         # A value may start with a dash, but a known flag here means that the value was lost.
-        known = lookup.by_name(following.partition("=")[0]) or following.startswith("--")
+        known = table.by_name(following.partition("=")[0]) or following.startswith("--")
         if arity == "optional" or (known and " " not in following.strip()):
             return None
     return queue.popleft()

@@ -6,14 +6,16 @@ import re
 from collections.abc import Callable
 from typing import Any
 
-from pintpot.settings import ALL_LAYERS
+from pintpot.core.text import straighten_quotes
+
+ALL_LAYERS = 999
+"""For --n-gpu-layers and --n-cpu-moe: more than any model has."""
 
 ON = ("1", "on", "true", "yes", "enabled")
 OFF = ("0", "off", "false", "no", "disabled")
 MAX_JSON_DEPTH = 16
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) *(?:([kmgt])i?)?(b?)", re.IGNORECASE)
-_STRAIGHT = str.maketrans("\u201c\u201d", '""')
 
 
 class WrongValueError(ValueError):
@@ -95,6 +97,10 @@ def on_off_auto(value: str) -> str:
     return "auto"
 
 
+def switch_or_auto(value: str) -> bool:
+    return on_off_auto(value) != "off"
+
+
 def one_of(*choices: str) -> Callable[[str], str]:
     def read(value: str) -> str:
         if value.lower() not in choices:
@@ -145,7 +151,7 @@ def names(value: str) -> tuple[str, ...]:
 
 def json_object(value: str) -> dict[str, Any]:
     if value.count("{") + value.count("[") <= 256:  # or the parser's own stack may not do
-        for spelling in (value, value.translate(_STRAIGHT)):
+        for spelling in (value, straighten_quotes(value)):
             try:
                 found = json.loads(spelling, parse_constant=number, parse_float=number)
             except ValueError:

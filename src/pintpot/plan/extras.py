@@ -7,12 +7,12 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from pintpot.errors import ModelError, SettingsError
-from pintpot.plan.result import Plan
+from pintpot.options.declared import FitOptions, Options
+from pintpot.plan.fit import Fit
 from pintpot.plan.search import kv_pairs
 from pintpot.plan.search.costs import ModelProfile
-from pintpot.settings import Settings
 
-Planner = Callable[[ModelProfile], Plan]
+Planner = Callable[[ModelProfile], Fit]
 
 _NO_ROOM = (
     "Images are not read: the vision encoder would take memory that the context or the weights "
@@ -20,28 +20,28 @@ _NO_ROOM = (
 )
 
 
-def choose(settings: Settings, subject: ModelProfile, plan: Planner) -> Plan:
-    if subject.with_mtp and settings.spec_type == "mtp":
+def choose(options: Options, subject: ModelProfile, plan: Planner) -> Fit:
+    if subject.with_mtp and options.speculation.spec_type == "mtp":
         subject = _drafting(subject)
-    is_optional = subject.encoder and not settings.mmproj
-    best = _with_encoder_or_not(settings, subject, plan) if is_optional else plan(subject)
+    is_optional = subject.encoder and not options.vision.mmproj
+    best = _with_encoder_or_not(options.fit, subject, plan) if is_optional else plan(subject)
     if subject.with_mtp:
         kept = subject if best.has_vision else subject._replace(encoder=None)
         drafting = _attempt(plan, _drafting(kept))
-        if drafting and _loses_nothing(drafting, best, settings):
+        if drafting and _loses_nothing(drafting, best, options.fit):
             best = drafting
     if subject.encoder and not best.has_vision:
-        blind = replace(best.settings, no_mmproj=True)
-        return replace(best, settings=blind, warnings=(*best.warnings, _NO_ROOM))
+        choices = {**best.choices, "no_mmproj": True}
+        return replace(best, choices=choices, warnings=(*best.warnings, _NO_ROOM))
     return best
 
 
-def _with_encoder_or_not(settings: Settings, subject: ModelProfile, plan: Planner) -> Plan:
-    sighted, whole = _attempt(plan, subject), subject.inventory.context_length
-    if sighted and not sighted.paged_out and (settings.ctx_size or sighted.ctx_size == whole):
-        return sighted
-    blind = plan(subject._replace(encoder=None))
-    return sighted if sighted and _keeps_the_context(sighted, blind) else blind
+def _with_encoder_or_not(given: FitOptions, subject: ModelProfile, plan: Planner) -> Fit:
+    with_it, whole = _attempt(plan, subject), subject.inventory.context_length
+    if with_it and not with_it.paged_out and (given.ctx_size or with_it.ctx_size == whole):
+        return with_it
+    without = plan(subject._replace(encoder=None))
+    return with_it if with_it and _keeps_the_context(with_it, without) else without
 
 
 def _drafting(plain: ModelProfile) -> ModelProfile:
@@ -49,22 +49,22 @@ def _drafting(plain: ModelProfile) -> ModelProfile:
     return plain.with_mtp._replace(encoder=plain.encoder, outputs=plain.outputs)
 
 
-def _attempt(plan: Planner, subject: ModelProfile) -> Plan | None:
+def _attempt(plan: Planner, subject: ModelProfile) -> Fit | None:
     try:
         return plan(subject)
     except (SettingsError, ModelError):  # the plan without it says what is wrong, if anything is
         return None
 
 
-def _keeps_the_context(ours: Plan, other: Plan) -> bool:
+def _keeps_the_context(ours: Fit, other: Fit) -> bool:
     """Where weights are read from disk either way, an encoder that is not in use displaces none."""
     return ours.ctx_size >= other.ctx_size and bool(ours.paged_out) <= bool(other.paged_out)
 
 
-def _loses_nothing(ours: Plan, other: Plan, given: Settings) -> bool:
+def _loses_nothing(ours: Fit, other: Fit, given: FitOptions) -> bool:
     """Drafts gain more than f16 does over a nearly exact cache, or than a pool that is unasked."""
 
-    def essentials(plan: Plan) -> tuple[object, ...]:
+    def essentials(plan: Fit) -> tuple[object, ...]:
         layout = plan.layout
         asked_cache = given.cache_ram and plan.cache_ram
         asked_contexts = given.parallel and layout.full_contexts

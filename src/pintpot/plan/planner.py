@@ -1,208 +1,130 @@
-"""From settings, a model and a machine to a plan, or to a refusal that says what would fit."""
+"""Plans for real files: one that is open, one on disk, or one that is still on the hub."""
 
 from dataclasses import replace
 
-from pintpot.core.step import Footprint
-from pintpot.core.units import MIB
+from pintpot import backends
+from pintpot.core.ops import Model
+from pintpot.core.placement import Placement, Usage
+from pintpot.core.step import Capacity
 from pintpot.errors import ModelError, SettingsError
-from pintpot.options.validation import validate
-from pintpot.plan import extras
-from pintpot.plan.explain import advice
-from pintpot.plan.explain.reasons import explain, warn
-from pintpot.plan.hardware import wsl
+from pintpot.formats.checkpoint import Checkpoint
+from pintpot.hub import read_headers, with_mtp
+from pintpot.hub.locate import hub_name
+from pintpot.models import has_mtp, load_model
+from pintpot.options import Options
+from pintpot.plan import vision_memory
+from pintpot.plan.hardware import rates
 from pintpot.plan.hardware.host import Hardware, probe
 from pintpot.plan.hardware.machine import Machine, find_machine
-from pintpot.plan.hardware.rates import ZEN3_MULTIPLY_RATE, Rates
-from pintpot.plan.result import MemoryUse, Plan
-from pintpot.plan.search import kv_pairs
-from pintpot.plan.search.candidates import Candidates
-from pintpot.plan.search.choosing import TimedLayout, choose
-from pintpot.plan.search.costs import MemoryCosts, ModelProfile, Parts
-from pintpot.plan.search.fitting import Fitter
-from pintpot.plan.search.layout import Layout
-from pintpot.plan.search.spare_memory import choose_cache_ram
-from pintpot.plan.search.speed import Predictor
-from pintpot.settings import Settings
+from pintpot.plan.inventory import take_inventory
+from pintpot.plan.resolve import Plan, resolve
+from pintpot.plan.search.costs import ModelProfile
+from pintpot.plan.solve import find_fit
+from pintpot.plan.yarn import scale_rope
+from pintpot.vision import FoundEncoder
 
 
 def this_machine(
-    settings: Settings, imagined: bool = False, hardware: Hardware | None = None
+    options: Options, imagined: bool = False, hardware: Hardware | None = None
 ) -> Machine:
-    validate(settings)
-    return find_machine(settings, hardware or probe(), imagined)
+    options.validate()
+    return find_machine(options.hardware, options.fit, hardware or probe(), imagined)
 
 
-def make_plan(
-    settings: Settings,
-    subject: ModelProfile,
+def plan_for(options: Options) -> Plan:
+    """From headers alone, for the machine that --vram, --ram and --gpu describe, or else this."""
+    machine, headers = this_machine(options, imagined=True), read_headers(options.model)
+    checkpoint = with_mtp(options.model, options.speculation, headers, download=False)
+    return plan_to_run(options, checkpoint, load_model(checkpoint), machine)
+
+
+def plan_to_run(
+    options: Options,
+    checkpoint: Checkpoint,
+    model: Model,
     machine: Machine,
-    bandwidth: float | None = None,
-    multiply_rate: float = ZEN3_MULTIPLY_RATE,
+    outputs: int = 0,
+    found: FoundEncoder | None = None,
 ) -> Plan:
-    """Raises SettingsError if nothing fits. Speed is predicted if RAM's `bandwidth` is given."""
-    rates = Rates(bandwidth, multiply_rate)
-    return extras.choose(settings, subject, lambda each: _plan(settings, each, machine, rates))
+    """As `plan_model`, but a -c past the model's own length yields to that if it does not fit.
 
-
-def _plan(settings: Settings, subject: ModelProfile, machine: Machine, rates: Rates) -> Plan:
-    machine, costs = _costs(settings, subject, machine)
-    threads = settings.threads or machine.cores
-    (tightest, layout, repacking, *_), priced = _settle(settings, costs, machine, threads)
-    repacked = bool(repacking.growth)
-
-    page, slot = costs.cache_bytes(layout, 0, costs.depth)
-    transit = costs.disk_transit(settings)
-    spare_ram = machine.ram - _used(priced, machine, transit, paging=False)[0]
-    weights, paged_out = priced[0]["weights"], max(0, -spare_ram)
-    tier = choose_cache_ram(settings.cache_ram, layout, max(0, spare_ram), transit, slot, weights)
-    ram = priced[0] | {"prefix_cache": max(transit, tier.counted * MIB)}
-    ram["weights"] -= paged_out
-
-    chosen = _resolve(settings, layout, costs, threads, tier.limit)
-    chosen = replace(chosen, repack=True) if repacked else chosen
-    warnings = [*machine.warnings, *subject.warnings]
-    warnings += [*warn(settings, chosen, layout, costs, machine), *repacking.warnings]
-    predictor = None
-    if paged_out:
-        warnings.append(
-            advice.paging(settings, costs, machine, layout.ctx_size, weights, paged_out)
-        )
-    elif rates.bandwidth and chosen.device in ("cpu", "cuda"):
-        predictor = Predictor(
-            costs, machine, threads, rates.bandwidth, rates.multiply_rate, repacked
-        )
-    if machine.more_ram and (paged_out or _wants_ram(settings, costs, machine, threads, layout)):
-        warnings.append(f"More RAM would give a better plan. {machine.more_ram}")
-    warnings += wsl.drive_warnings(costs.inventory.path) if machine.wsl else []
-    return Plan(
-        settings=chosen,
-        layout=layout,
-        route=layout.route(costs.depth),
-        placement=layout.placement(machine.gpus),
-        threads=threads,
-        cache_ram=tier.limit,
-        cache_growth=max(0, tier.limit * MIB - ram["prefix_cache"]),
-        footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in priced)),
-        memories=_memories([ram, *priced[1:]], machine),
-        reasons=explain(settings, chosen, layout, costs, machine, paging=bool(paged_out))
-        + repacking.reasons,
-        predictor=predictor,
-        warnings=tuple(warnings),
-        weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
-        paged_out=paged_out,
-        cpu_moe_without_cache=tightest.cpu_moe,
-        repacked=repacked,
-        has_mtp=subject.inventory.draft.mixer is not None,
-        has_vision=subject.encoder is not None,
-    )
-
-
-def _costs(
-    settings: Settings, subject: ModelProfile, machine: Machine
-) -> tuple[Machine, MemoryCosts]:
-    """The machine loses its GPUs if their kernels cannot run the model."""
-    costs = MemoryCosts(subject, machine.gpus)
+    Such a -c is often llama-server's total for all requests. RoPE flags show that it is meant.
+    """
     try:
-        costs.units(kv_pairs.EXACT, bool(machine.gpus))
-    except ModelError as error:
-        if settings.device != "auto" or not machine.gpus:
+        return plan_model(options, checkpoint, model, machine, outputs, found)
+    except SettingsError as refusal:
+        own = model.context_length
+        if (
+            (options.fit.ctx_size or 0) <= own
+            or options.rope.rope_scaling
+            or options.rope.rope_scale
+        ):
             raise
-        return machine.without_gpus(str(error), warn=True), MemoryCosts(subject, ())
-    return machine, costs
+        try:
+            shorter = options.with_values(ctx_size=own)
+            plan = plan_model(shorter, checkpoint, model, machine, outputs, found)
+        except SettingsError:
+            raise refusal from None
+        warning = f"Using the model's own length, -c {own}, and no YaRN. {refusal}"
+        return plan.with_warnings(warning, *plan.warnings)
 
 
-def _settle(
-    settings: Settings, costs: MemoryCosts, machine: Machine, threads: int
-) -> tuple[TimedLayout, list[Parts]]:
-    """The best layout, and its exact price."""
-    budgets = [machine.ram, *(gpu.free_bytes for gpu in machine.gpus)]
-    withheld = [0] * len(budgets)
-    while True:
-        left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
-        fitter, layouts = _search(settings, costs, machine, left)
-        choice = choose(fitter, layouts, machine, threads)
-        priced = costs.price(choice.layout)
-        priced[0]["weights"] += choice.repacking.growth
-        used = _used(priced, machine, costs.disk_transit(settings), fitter.paging)
-        over = [each - budget for each, budget in zip(used, budgets, strict=True)]
-        if max(over) <= 0:
-            return choice, priced
-        # The search multiplied where the allocator rounds. Hold back more, and search again.
-        withheld = [2 * w + o if o > 0 else w for w, o in zip(withheld, over, strict=True)]
+def plan_model(
+    options: Options,
+    checkpoint: Checkpoint,
+    model: Model,
+    machine: Machine,
+    outputs: int = 0,
+    found: FoundEncoder | None = None,
+) -> Plan:
+    """`outputs` is the rows of logits that a step needs, if more than decoding does. Unless the
+    vision encoder has been `found`, it is looked for with no download."""
+    threads = options.fit.threads or machine.cores
+    scaled = scale_rope(options, checkpoint, model)
+    options = replace(options, rope=scaled.rope)
+    if found is None:
+        room = vision_memory.reserve_from_headers(options, checkpoint, model.hidden_size, threads)
+    else:
+        room = vision_memory.reserve(options, found, model.hidden_size, threads)
+    subject = describe(options, scaled.checkpoint, scaled.model, threads, scaled.max_context)
+    subject = subject._replace(encoder=room.peak, outputs=outputs)
+    measured = rates.measured(min(threads, machine.cores), model.decode_bytes)
+    machine = replace(machine, warnings=(*machine.warnings, *room.warnings))
+    fit = find_fit(options, subject, machine, *measured)
+    if fit.has_vision and not options.vision.mmproj:
+        options = options.with_values(mmproj=room.file)
+    if fit.has_mtp and (file := checkpoint.mtp_file) and not hub_name(options.model):
+        options = options.with_values(spec_draft_model=str(file))
+    plan = resolve(options, fit, scaled.hyperparameters)
+    return plan.with_warnings(*scaled.notices, *plan.warnings)
 
 
-def _search(
-    settings: Settings, costs: MemoryCosts, machine: Machine, budgets: list[int]
-) -> tuple[Fitter, list[Layout]]:
-    options = Candidates(settings, costs.subject, machine)
-    for paging, stages in options.attempts():
-        fitter = Fitter(settings, costs, budgets, paging)
-        if layouts := list(fitter.rivals(stages)):
-            return fitter, layouts[:1] if fitter.paging else layouts  # a disk's speed is unknown
-    raise SettingsError(advice.refusal(settings, costs, machine, budgets))
+def describe(
+    options: Options, checkpoint: Checkpoint, model: Model, threads: int, longest: int = 0
+) -> ModelProfile:
+    """`model` has no MTP layer. `longest` limits its context."""
+    device = "reference" if options.fit.device == "reference" else "cpu"
 
+    def subject_of(model: Model) -> ModelProfile:
+        def measure(capacity: Capacity, placement: Placement) -> tuple[Usage, ...]:
+            return backends.usage(model, capacity, device, threads, placement)
 
-def _wants_ram(
-    settings: Settings, costs: MemoryCosts, machine: Machine, threads: int, layout: Layout
-) -> bool:
-    """Whether twice the RAM would give more context, or spare the cache from going below 8 bits."""
-    roomy = _settle(settings, costs, replace(machine, ram=2 * machine.ram), threads)[0].layout
-    loss, least = (kv_pairs.divergence(each.codecs) for each in (layout, roomy))
-    return roomy.ctx_size > layout.ctx_size or loss > max(least, kv_pairs.NEARLY_EXACT)
-
-
-def _used(priced: list[Parts], machine: Machine, transit: int, paging: bool) -> list[int]:
-    ram, *vram = (sum(parts.values()) for parts in priced)
-    ram += transit + (sum(vram) if machine.unified else 0)
-    return [ram - (priced[0]["weights"] if paging else 0), *vram]
-
-
-def _memories(priced: list[Parts], machine: Machine) -> tuple[MemoryUse, ...]:
-    def shown(parts: Parts) -> Parts:
-        always = dict.fromkeys(("weights", "kv", "state", "scratch"), 0)
-        return always | {name: size for name, size in parts.items() if size}
-
-    ram, *vram = map(shown, priced)
-    if machine.unified:  # one pool: RAM's figures take in the GPU's
-        for parts in vram:
-            ram |= {name: ram.get(name, 0) + size for name, size in parts.items()}
-    memories = [MemoryUse("RAM (unified)" if machine.unified else "RAM", "ram", machine.ram, ram)]
-    for gpu, parts in zip(machine.gpus, vram, strict=True):
-        available = min(gpu.free_bytes, machine.ram) if gpu.unified else gpu.free_bytes
-        memories.append(MemoryUse(f"GPU {gpu.index} ({gpu.name})", "vram", available, parts))
-    return tuple(memories)
-
-
-def _resolve(
-    given: Settings, layout: Layout, costs: MemoryCosts, threads: int, cache_ram: int
-) -> Settings:
-    chosen = replace(
-        given,
-        ctx_size=layout.ctx_size,
-        threads=threads,
-        parallel=layout.parallel,
-        ubatch_size=layout.ubatch_size,
-        cache_ram=cache_ram,
-        **kv_pairs.as_settings(layout.codecs),
-    )
-    if not layout.runs:
-        device = "reference" if given.device == "reference" else "cpu"
-        return replace(
-            chosen,
-            device=device,
-            n_gpu_layers=0,
-            n_cpu_moe=None,
-            tensor_split=None,
-            expert_cache=None,
+        inventory = take_inventory(checkpoint, model)
+        return ModelProfile(
+            replace(inventory, context_length=longest or model.context_length), measure
         )
-    several = len(layout.runs) > 1 and given.split_mode != "none"
-    return replace(
-        chosen,
-        device="interpret" if given.device == "interpret" else "cuda",
-        n_gpu_layers=given.n_gpu_layers or sum(layout.runs) + 1,
-        n_cpu_moe=layout.cpu_moe if given.n_cpu_moe is None else given.n_cpu_moe,
-        tensor_split=(given.tensor_split or layout.runs) if several else None,
-        expert_cache=given.expert_cache or sum(layout.expert_caches) // MIB,
-        no_mmproj_offload=given.no_mmproj_offload
-        or bool(costs.subject.encoder and not layout.encoder_on_gpu),
-    )
+
+    plain = subject_of(model)
+    problem = checkpoint.mtp_problem
+    if not options.speculation.may_use_mtp:
+        return plain
+    if has_mtp(checkpoint):
+        try:
+            drafting = subject_of(load_model(checkpoint, mtp=True))
+            own = (f"The model's own MTP layer is used. {problem}",) if problem else ()
+            return plain._replace(with_mtp=drafting._replace(warnings=own), warnings=own)
+        except ModelError as error:
+            problem = str(error)
+    if problem and options.speculation.spec_type == "mtp":
+        raise ModelError(problem)
+    return plain._replace(warnings=(f"The MTP layer is not used. {problem}",) if problem else ())

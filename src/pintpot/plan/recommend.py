@@ -6,7 +6,7 @@ A header is 11 MB, so only a few are read: the files are bisected by size.
 import math
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from pintpot.errors import ModelError, PintpotError, SettingsError
@@ -16,13 +16,12 @@ from pintpot.hub.files import list_quants
 from pintpot.hub.preview import preview_files
 from pintpot.hub.repository import Listing, find_or_list
 from pintpot.models import load_model
+from pintpot.options import Options
 from pintpot.plan.inventory import weights_in
-from pintpot.plan.planner import this_machine
-from pintpot.plan.result import Plan
+from pintpot.plan.planner import plan_model, this_machine
+from pintpot.plan.resolve import Plan
 from pintpot.plan.search import kv_pairs
-from pintpot.plan.sources import plan_model
-from pintpot.plan.yarn import stretch
-from pintpot.settings import Settings
+from pintpot.plan.yarn import scale_rope
 
 GOOD_BITS = 3.9  # a weight: below this, answers suffer more than speed is worth
 ENOUGH_BITS = 8.0  # a weight: a larger file is only slower
@@ -37,23 +36,23 @@ class Quant:
 
 @dataclass(frozen=True)
 class Recommendation:
-    plan: Plan  # its settings name the quant
+    plan: Plan  # its model names the quant
     why: str
     quants: list[Quant]  # smallest first
 
 
-def recommend(settings: Settings, repo: str) -> Recommendation | None:
+def recommend(options: Options, repo: str) -> Recommendation | None:
     """None if the repository offers no choice, or its model is here already."""
     listing = find_or_list(repo, None)
     if not isinstance(listing, Listing) or len(list_quants(listing.files)) < 2:
         return None
-    return _Shelf(settings, repo, listing).recommend()
+    return _Quants(options, repo, listing).recommend()
 
 
-class _Shelf:
-    def __init__(self, settings: Settings, repo: str, listing: Listing) -> None:
-        self._settings, self._repo, self._listing = settings, repo, listing
-        self._machine = this_machine(settings, imagined=True)
+class _Quants:
+    def __init__(self, options: Options, repo: str, listing: Listing) -> None:
+        self._options, self._repo, self._listing = options, repo, listing
+        self._machine = this_machine(options, imagined=True)
         quants = list_quants(listing.files).items()
         self._files = {name: [listing.files[path] for path in paths] for name, paths in quants}
         self._sizes = {name: sum(f.size for f in files) for name, files in self._files.items()}
@@ -71,7 +70,7 @@ class _Shelf:
         )
 
     def _choose(self) -> tuple[str, str]:
-        prefer = self._settings.prefer
+        prefer = self._options.fit.prefer
         if self._machine.gpus and prefer != "quality":
             # A file that leaves room for f16 also leaves it for a desktop, drafts and images.
             for most in (math.inf,) if prefer == "speed" else (0, kv_pairs.NEARLY_EXACT):
@@ -112,15 +111,17 @@ class _Shelf:
 
     def _plan(self, name: str) -> Plan | PintpotError:
         if name not in self._outcomes:
-            settings = replace(self._settings, model=f"{self._repo}:{name}")
+            options = self._options.with_values(model=f"{self._repo}:{name}")
             try:
                 checkpoint = preview_files(self._repo, self._listing, self._files[name])
                 model = load_model(checkpoint)
                 self._weights = weights_in(checkpoint.tensors.values())
-                checkpoint = with_mtp(settings, checkpoint, download=False)
-                longest = stretch(settings, checkpoint, model).longest
-                self._wanted_context = min(settings.ctx_size or longest, longest)
-                self._outcomes[name] = plan_model(settings, checkpoint, model, self._machine)
+                checkpoint = with_mtp(
+                    options.model, options.speculation, checkpoint, download=False
+                )
+                longest = scale_rope(options, checkpoint, model).max_context
+                self._wanted_context = min(options.fit.ctx_size or longest, longest)
+                self._outcomes[name] = plan_model(options, checkpoint, model, self._machine)
             except TransferError:  # which says nothing about this file
                 raise
             except (ModelError, SettingsError) as error:
@@ -131,12 +132,12 @@ class _Shelf:
         return 8 * self._sizes[name] / self._weights if self._weights else 0
 
     def _is_whole(self, plan: Plan) -> bool:
-        return plan.ctx_size == self._wanted_context and not plan.paged_out
+        return plan.fit.ctx_size == self._wanted_context and not plan.fit.paged_out
 
     def _is_on_gpus(self, most_divergence: float, plan: Plan) -> bool:
-        is_given = bool(self._settings.cache_type_k or self._settings.cache_type_v)
-        is_exact = is_given or kv_pairs.divergence(plan.layout.codecs) <= most_divergence
-        return self._is_whole(plan) and plan.route == "gpus" and is_exact
+        is_given = bool(self._options.fit.cache_type_k or self._options.fit.cache_type_v)
+        is_exact = is_given or kv_pairs.divergence(plan.fit.layout.codecs) <= most_divergence
+        return self._is_whole(plan) and plan.fit.route == "gpus" and is_exact
 
     def _verdict(self, name: str) -> str | None:
         outcome = self._outcomes.get(name)
@@ -146,6 +147,6 @@ class _Shelf:
             return (
                 f"cannot be run: {outcome}" if isinstance(outcome, ModelError) else "does not fit"
             )
-        if outcome.paged_out:
+        if outcome.fit.paged_out:
             return "exceeds memory, so it would be read from disk"
-        return outcome.headline()
+        return outcome.fit.headline()

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pintpot import vision
+from pintpot.core.hub_names import names_a_hub_file
 from pintpot.core.placement import Gpu
 from pintpot.core.units import MIB, amount
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.settings import Settings, names_a_hub_file
+from pintpot.options.declared import Options, VisionOptions
 
 USUAL_ENCODER_BYTES = 902_822_528  # Qwen3.6's mmproj-BF16.gguf
 KEPT_EMBEDDINGS_BYTES = 64 * MIB  # of recent images, by the engine
@@ -35,40 +36,42 @@ class Reserve(NamedTuple):
     file: str | None = None  # if it is one of its own, on this machine
 
 
-def find(settings: Settings, checkpoint: Checkpoint, download: bool) -> vision.FoundEncoder:
-    if settings.no_mmproj:
+def find(options: Options, checkpoint: Checkpoint, download: bool) -> vision.FoundEncoder:
+    if options.vision.no_mmproj:
         return vision.FoundEncoder(None)
-    if _is_missing(settings.mmproj):
-        warning = f"--mmproj: there is no file at {settings.mmproj}, so images are not read."
+    if _is_missing(options.vision.mmproj):
+        warning = f"--mmproj: there is no file at {options.vision.mmproj}, so images are not read."
         return vision.FoundEncoder(None, (warning,))
     return vision.find_encoder(
-        settings.model, checkpoint, settings.mmproj, download=download, mapped=settings.mmap
+        options.model, checkpoint, options.vision.mmproj, download=download, mapped=options.fit.mmap
     )
 
 
-def reserve(settings: Settings, found: vision.FoundEncoder, hidden: int, threads: int) -> Reserve:
+def reserve(options: Options, found: vision.FoundEncoder, hidden: int, threads: int) -> Reserve:
     if (encoder := found.model) is None:
         return Reserve(None, found.warnings)
 
     def peak(gpu: Gpu | None) -> Peak:
-        tokens = token_range(settings, gpu)
-        device = "cuda" if gpu else "reference" if settings.device == "reference" else "cpu"
+        tokens = token_range(options.vision, bool(gpu))
+        device = "cuda" if gpu else "reference" if options.fit.device == "reference" else "cpu"
         ram, vram = vision.measure_encoder(encoder, tokens, device, threads, gpu)
         embeddings = 4 * tokens.most * hidden
         return Peak(ram.total + KEPT_EMBEDDINGS_BYTES, vram.total, embeddings, tokens.most)
 
-    is_local = os.path.isfile(encoder.path) and os.path.exists(os.path.expanduser(settings.model))
+    is_local = os.path.isfile(encoder.path) and os.path.exists(os.path.expanduser(options.model))
     return Reserve(functools.cache(peak), found.warnings, str(encoder.path) if is_local else None)
 
 
-def foresee(settings: Settings, checkpoint: Checkpoint, hidden: int, threads: int) -> Reserve:
+def reserve_from_headers(
+    options: Options, checkpoint: Checkpoint, hidden: int, threads: int
+) -> Reserve:
     """From headers alone. The plan may be for another machine, which has a file that this lacks."""
-    name = os.path.expanduser(settings.mmproj or "")
-    if _is_missing(name) and not settings.no_mmproj:
-        problem, size = f"there is no file at {settings.mmproj}.", USUAL_ENCODER_BYTES
+    name = os.path.expanduser(options.vision.mmproj or "")
+    if _is_missing(name) and not options.vision.no_mmproj:
+        problem, size = f"there is no file at {options.vision.mmproj}.", USUAL_ENCODER_BYTES
     else:
         try:
-            return reserve(settings, find(settings, checkpoint, download=False), hidden, threads)
+            return reserve(options, find(options, checkpoint, download=False), hidden, threads)
         except ModelError as error:
             if not os.path.isfile(name):
                 raise
@@ -77,8 +80,8 @@ def foresee(settings: Settings, checkpoint: Checkpoint, hidden: int, threads: in
     return Reserve(lambda gpu: Peak(0, size) if gpu else Peak(size), (warning,))
 
 
-def token_range(settings: Settings, gpu: Gpu | None) -> vision.TokenRange:
-    return vision.token_range(settings.image_min_tokens, settings.image_max_tokens, bool(gpu))
+def token_range(given: VisionOptions, on_gpu: bool) -> vision.TokenRange:
+    return vision.token_range(given.image_min_tokens, given.image_max_tokens, on_gpu)
 
 
 def _is_missing(name: str | None) -> bool:

@@ -1,4 +1,4 @@
-"""A context past the model's own length: the RoPE settings, laid over what its file says."""
+"""A context past the model's own length: the RoPE options, laid over what its file says."""
 
 import math
 from dataclasses import replace
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from pintpot.core.ops import Model
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.models import load_model
-from pintpot.settings import Settings
+from pintpot.options.declared import Options, RopeOptions
 
 # As far as Qwen's makers vouch for.
 MOST_FACTOR = 4
@@ -25,30 +25,33 @@ _KEYS = {
 }
 
 
-class Stretched(NamedTuple):
-    settings: Settings  # with YaRN switched on, if -c needs it
+class Scaled(NamedTuple):
+    rope: RopeOptions  # with YaRN switched on, if -c needs it
+    hyperparameters: dict[str, Any]  # to lay over the file's
     checkpoint: Checkpoint
     model: Model
-    longest: int  # context
+    max_context: int
     notices: list[str]
 
 
-def stretch(given: Settings, checkpoint: Checkpoint, model: Model) -> Stretched:
+def scale_rope(options: Options, checkpoint: Checkpoint, model: Model) -> Scaled:
     """The makers' limit yields only to the file, or to a --rope-scale and a -c that pass it."""
-    settings, notices = _choose_rope(given, checkpoint, model)
-    stretched = with_rope(settings, checkpoint)
-    longer = model if stretched is checkpoint else load_model(stretched)
-    insisted = given.ctx_size if given.rope_scale else None
+    rope, notices = _choose_rope(options, checkpoint, model)
+    laid = rope_hyperparameters(rope, checkpoint)
+    scaled = checkpoint.with_hyperparameters(laid)
+    longer = load_model(scaled) if laid else model
+    insisted = options.fit.ctx_size if options.rope.rope_scale else None
     longest = min(longer.context_length, max(MOST_TOKENS, model.context_length, insisted or 0))
-    return Stretched(settings, stretched, longer, longest, notices)
+    return Scaled(rope, laid, scaled, longer, longest, notices)
 
 
 def _choose_rope(
-    given: Settings, checkpoint: Checkpoint, model: Model
-) -> tuple[Settings, list[str]]:
-    """The settings, with YaRN switched on if -c needs it, and what to tell the user."""
+    options: Options, checkpoint: Checkpoint, model: Model
+) -> tuple[RopeOptions, list[str]]:
+    """With YaRN switched on if -c needs it, and what to tell the user."""
+    given = options.rope
     kind, length = _kind(given, checkpoint), _original_length(given, checkpoint)
-    asked, file_scales = given.ctx_size or 0, _stated_factor(checkpoint) > 1
+    asked, file_scales = options.fit.ctx_size or 0, _stated_factor(checkpoint) > 1
     is_free = given.rope_scaling is None and not file_scales
     reach = model.context_length if kind == "yarn" and file_scales else length
     wants_more = asked > (model.context_length if is_free else reach)
@@ -59,18 +62,18 @@ def _choose_rope(
                 f"-c {asked} is more than this model's own {length:,} tokens, so YaRN is on, with "
                 f"a factor of {factor:g}. It can make answers to short prompts a little worse."
             )
-            if asked <= length * (given.parallel or 1):
+            if asked <= length * (options.fit.parallel or 1):
                 notice += (
                     f" Unlike llama-server's, -c is not divided by -np: -c {length} lets any "
                     "request use the model's own length, with no YaRN."
                 )
-            if given.slot_save_path:
+            if options.disk_cache.slot_save_path:
                 notice += " Prompts saved without YaRN need --rope-scaling none to be reused."
             chosen = replace(given, rope_scaling="yarn", rope_scale=factor, yarn_orig_ctx=length)
             return chosen, [notice]
-    is_stretched = (given.rope_scale or _stated_factor(checkpoint)) > 1
+    is_scaled = (given.rope_scale or _stated_factor(checkpoint)) > 1
     tuned = any(getattr(given, name) is not None for name in _KEYS if name.startswith("yarn"))
-    if (tuned or given.rope_scaling == "yarn") and not (kind == "yarn" and is_stretched):
+    if (tuned or given.rope_scaling == "yarn") and not (kind == "yarn" and is_scaled):
         return given, [
             "YaRN is off, so its flags do nothing. Add --rope-scaling yarn and --rope-scale, or a "
             "-c past the model's own length."
@@ -78,41 +81,36 @@ def _choose_rope(
     return given, []
 
 
-def with_rope(settings: Settings, checkpoint: Checkpoint) -> Checkpoint:
+def rope_hyperparameters(rope: RopeOptions, checkpoint: Checkpoint) -> dict[str, Any]:
     """A cache on disk is named after these values, so flags that have no effect change none."""
-    stated, laid = checkpoint.hyperparameters, _scaling(settings, checkpoint)
-    if settings.rope_freq_base and settings.rope_freq_base != stated.get("rope.freq_base"):
-        laid["rope.freq_base"] = float(settings.rope_freq_base)
-    return replace(checkpoint, hyperparameters={**stated, **laid}) if laid else checkpoint
+    stated, laid = checkpoint.hyperparameters, _scaling(rope, checkpoint)
+    if rope.rope_freq_base and rope.rope_freq_base != stated.get("rope.freq_base"):
+        laid["rope.freq_base"] = float(rope.rope_freq_base)
+    return laid
 
 
-def _scaling(settings: Settings, checkpoint: Checkpoint) -> dict[str, Any]:
+def _scaling(rope: RopeOptions, checkpoint: Checkpoint) -> dict[str, Any]:
     laid: dict[str, Any] = {}
     for name, key in _KEYS.items():
-        if (value := getattr(settings, name)) is not None:
+        if (value := getattr(rope, name)) is not None:
             laid[key] = value if name in ("rope_scaling", "yarn_orig_ctx") else float(value)
-    if not laid or (_stated_factor(checkpoint) == 1 and not is_scaled(settings)):
+    if not laid or (_stated_factor(checkpoint) == 1 and not rope.is_scaled):
         return {}
-    kind, length = _kind(settings, checkpoint), _original_length(settings, checkpoint)
-    if kind == "yarn" and settings.yarn_ext_factor == 0:  # no dimension keeps its speed
+    kind, length = _kind(rope, checkpoint), _original_length(rope, checkpoint)
+    if kind == "yarn" and rope.yarn_ext_factor == 0:  # no dimension keeps its speed
         laid["rope.scaling.type"] = "linear"
-    if kind != "none" and settings.rope_scale:
+    if kind != "none" and rope.rope_scale:
         laid.setdefault("rope.scaling.type", kind)
         laid["rope.scaling.original_context_length"] = length
-        laid["context_length"] = int(length * settings.rope_scale)
+        laid["context_length"] = int(length * rope.rope_scale)
     elif kind == "none":
         laid["context_length"] = length
     return laid
 
 
-def is_scaled(settings: Settings) -> bool:
-    """By the settings, whatever the file says."""
-    return (settings.rope_scale or 1) > 1 and settings.rope_scaling != "none"
-
-
-def _kind(settings: Settings, checkpoint: Checkpoint) -> str:
+def _kind(rope: RopeOptions, checkpoint: Checkpoint) -> str:
     stated = str(checkpoint.hyperparameters.get("rope.scaling.type", "linear"))
-    return settings.rope_scaling or (stated if stated == "yarn" else "linear")
+    return rope.rope_scaling or (stated if stated == "yarn" else "linear")
 
 
 def _stated_factor(checkpoint: Checkpoint) -> float:
@@ -122,7 +120,7 @@ def _stated_factor(checkpoint: Checkpoint) -> float:
     return float(stated.get("rope.scaling.factor") or 1)
 
 
-def _original_length(settings: Settings, checkpoint: Checkpoint) -> int:
+def _original_length(rope: RopeOptions, checkpoint: Checkpoint) -> int:
     stated = checkpoint.hyperparameters
     original = _stated_factor(checkpoint) > 1 and stated.get("rope.scaling.original_context_length")
-    return int(settings.yarn_orig_ctx or original or stated["context_length"])
+    return int(rope.yarn_orig_ctx or original or stated["context_length"])

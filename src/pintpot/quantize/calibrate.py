@@ -4,8 +4,6 @@ All the text passes through one layer before the next is touched. So the weights
 memory holds one layer and the residual stream, however large the model.
 """
 
-import codecs
-import json
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -21,12 +19,13 @@ from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.core.ops import Floats, Model, Norm
 from pintpot.core.step import EMBEDDED, Capacity, Span, pages_for
 from pintpot.core.tensor import Tensor, filled
+from pintpot.core.text import decode_text
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release
 from pintpot.formats.quants import to_floats
 from pintpot.models import gguf_order, load_model
-from pintpot.plan import probe
+from pintpot.plan.hardware.host import probe
 from pintpot.quantize.importance import CHUNK_TOKENS, Activity, Importance
 
 DEFAULT_CHUNKS = 128
@@ -62,7 +61,7 @@ def _read_text(path: Path, most_bytes: int) -> str:
             data = file.read(most_bytes)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    text = codecs.getincrementaldecoder(json.detect_encoding(data))("replace").decode(data)
+    text = decode_text(data, "replace")
     if "\0" in text[:4096]:
         raise SettingsError(
             f"{path} is not text. Unpack an archive first, and give an importance matrix to "

@@ -13,12 +13,11 @@ from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import stored_bytes
 from pintpot.models import has_mtp, load_model
-from pintpot.plan.planner import this_machine
-from pintpot.plan.result import Plan
-from pintpot.plan.sources import plan_model
+from pintpot.options import Options
+from pintpot.plan.planner import plan_model, this_machine
+from pintpot.plan.resolve import Plan
 from pintpot.quantize.mix import apply_recipe, trunk_depth
 from pintpot.quantize.recipe import Recipe, Rule
-from pintpot.settings import Settings
 
 _EXPERTS = ("ffn_*_exps", "ffn_gate", "ffn_up", "ffn_down")
 _EXPERT_TYPES = ("Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
@@ -53,14 +52,13 @@ def _recipe(other: str, middle: str, ends: str, count: int, depth: int) -> Recip
     return Recipe(f"{middle} to {ends}" if count else middle, other, rules)
 
 
-def best_fit(settings: Settings, checkpoint: Checkpoint) -> BestFit:
+def best_fit(options: Options, checkpoint: Checkpoint) -> BestFit:
     """Raises SettingsError, in the planner's words, if even the smallest mix does not fit."""
-    machine = this_machine(settings, imagined=True)
-    settings = replace(
-        settings,
-        ctx_size=settings.ctx_size or load_model(checkpoint).context_length,
-        cache_type_k=settings.cache_type_k or _KV_CODEC,
-        cache_type_v=settings.cache_type_v or _KV_CODEC,
+    machine = this_machine(options, imagined=True)
+    options = options.with_values(
+        ctx_size=options.fit.ctx_size or load_model(checkpoint).context_length,
+        cache_type_k=options.fit.cache_type_k or _KV_CODEC,
+        cache_type_v=options.fit.cache_type_v or _KV_CODEC,
     )
     recipes = list(ladder(trunk_depth(checkpoint)))
 
@@ -68,14 +66,14 @@ def best_fit(settings: Settings, checkpoint: Checkpoint) -> BestFit:
     def plan(recipe: Recipe) -> Plan | SettingsError:
         imagined = _imagine(recipe, checkpoint)
         try:
-            return plan_model(settings, imagined, load_model(imagined), machine)
+            return plan_model(options, imagined, load_model(imagined), machine)
         except SettingsError as refusal:
             return refusal
 
     def largest(among: list[Recipe], good: Callable[[Plan], bool], why: str) -> BestFit | None:
         def too_large(recipe: Recipe) -> bool:
             found = plan(recipe)
-            return not isinstance(found, Plan) or bool(found.paged_out) or not good(found)
+            return not isinstance(found, Plan) or bool(found.fit.paged_out) or not good(found)
 
         count = bisect_left(among, True, key=too_large)
         found = plan(among[count - 1]) if count else None
@@ -86,8 +84,10 @@ def best_fit(settings: Settings, checkpoint: Checkpoint) -> BestFit:
     else:
         why, choice = "the largest mix that fits on the GPU", None
         if has_mtp(checkpoint):  # drafting is worth more than the bits that would displace it
-            choice = largest(recipes, lambda p: p.route == "gpus" and p.has_mtp, f"{why} with MTP")
-        choice = choice or largest(recipes, lambda p: p.route == "gpus", why)
+            choice = largest(
+                recipes, lambda p: p.fit.route == "gpus" and p.fit.has_mtp, f"{why} with MTP"
+            )
+        choice = choice or largest(recipes, lambda p: p.fit.route == "gpus", why)
         # Each token then reads weights from RAM, so more bits would cost speed.
         modest = recipes[: max(i for i, each in enumerate(recipes) if each.name == "IQ4_XS") + 1]
         why = "no mix fits on the GPU whole, so about four bits a weight at most"

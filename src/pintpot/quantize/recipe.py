@@ -1,6 +1,5 @@
 """Recipes: rules, in a TOML file, that give each matrix a type."""
 
-import json
 import math
 import os
 import re
@@ -11,14 +10,13 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from pintpot.core.text import decode_text, straighten_quotes
 from pintpot.errors import SettingsError
 from pintpot.quantize.encode import TYPES
 
 VERSION = 1
 MAX_BYTES = 1 << 20
 SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes").glob("*.toml"))}
-
-_STRAIGHT_QUOTES = str.maketrans("\u201c\u201d\u2018\u2019\u00a0", "\"\"'' ")
 
 
 @dataclass(frozen=True)
@@ -76,17 +74,16 @@ def _read(path: Path) -> Recipe:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError("it is larger than the limit of 1 MiB")
-        try:
-            text = data.decode(json.detect_encoding(data))
-        except UnicodeDecodeError:  # what Windows editors call ANSI
-            text = data.decode("cp1252", "replace")
+        text = decode_text(data)
         try:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError:
-            table = tomllib.loads(text.translate(_STRAIGHT_QUOTES))
+            table = tomllib.loads(straighten_quotes(text))
         return _recipe(path.stem, table)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    except UnicodeDecodeError:
+        raise SettingsError(f"{path} is not UTF-8. Save it as that.") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(
             f"{path} is not a usable recipe: {error}. For an example, see {SHIPPED['Q4_K_M']}."

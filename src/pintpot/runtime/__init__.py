@@ -1,4 +1,4 @@
-"""Where the layers are put together: settings in, and a model that takes and gives text out."""
+"""Where the layers are put together: options in, and a model that takes and gives text out."""
 
 from pintpot.runtime.events import (
     Answer,

@@ -1,26 +1,30 @@
-"""From settings to a model on a running back end."""
+"""From options to a model on a running back end, and from that to its engine."""
 
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from pintpot import backends, vision
+from pintpot.backends import cpu
+from pintpot.backends.cpu import repacking
+from pintpot.core.config import BackendConfig, VisionConfig, WeightsConfig
 from pintpot.core.ops import Model
+from pintpot.core.placement import Placement
 from pintpot.core.step import Backend
 from pintpot.core.tensor import Tensor, fill
 from pintpot.core.units import amount
+from pintpot.engine import Engine
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import files_under, read_in
 from pintpot.formats.mapped_file import Watch
 from pintpot.hub import resolve_model, with_mtp
 from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
-from pintpot.options.validation import validate
-from pintpot.plan import Plan, vision_memory
+from pintpot.options import Options
+from pintpot.plan import vision_memory
 from pintpot.plan.inventory import size_of, take_inventory
-from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import plan_to_run
-from pintpot.plan.yarn import with_rope
-from pintpot.runtime.saved_prompts import plan_keeping_saved
-from pintpot.settings import Settings
+from pintpot.plan.planner import plan_to_run, this_machine
+from pintpot.plan.resolve import Plan
+from pintpot.runtime.saved_prompts import cache_folder, keep_saved_kv_types
 
 
 @dataclass(frozen=True)
@@ -32,122 +36,125 @@ class Loaded:
     watch: Watch  # of the files that the weights are still read from
     encoder: vision.VisionEncoder | None = None
 
-    @property
-    def settings(self) -> Settings:
-        """With every choice filled in."""
-        return self.plan.settings
+    def start_engine(self, banned_tokens: Iterable[int] = ()) -> Engine:
+        """Close it before the back end: closing saves the cache."""
+        folder = cache_folder(self.plan.disk_cache, self.checkpoint, self.backend)
+        try:
+            return Engine(
+                self.backend, self.plan.engine, banned_tokens, cache_folder=folder, watch=self.watch
+            )
+        except BaseException:
+            if folder:
+                folder.close()
+            raise
+
+    def close(self) -> None:
+        self.backend.close()
+        if self.encoder:
+            self.encoder.close()
 
 
-def load_backend(settings: Settings, outputs: int = 0) -> Loaded:
+def load_backend(options: Options, outputs: int = 0) -> Loaded:
     """Find, read and plan the model, and start its back end and its vision encoder.
 
-    The caller must close both. `outputs` is the rows of logits that a step needs room for, if more
-    than decoding does.
+    `outputs` is the rows of logits that a step needs room for, if more than decoding does.
     """
-    validate(settings)  # before a download that may take an hour
-    path = resolve_model(settings.model)
-    machine = this_machine(settings)
+    options.validate()  # before a download that may take an hour
+    path = resolve_model(options.model)
+    machine = this_machine(options)
     checkpoint = open_headers(path)  # nothing is copied until it is known to fit
     model = load_model(checkpoint)
-    checkpoint = with_mtp(settings, checkpoint, download=True)
-    found = vision_memory.find(settings, checkpoint, download=True)
+    checkpoint = with_mtp(options.model, options.speculation, checkpoint, download=True)
+    found = vision_memory.find(options, checkpoint, download=True)
 
-    def plan_with(given: Settings) -> Plan:
+    def plan_with(given: Options) -> Plan:
         return plan_to_run(given, checkpoint, model, machine, outputs, found)
 
-    plan = plan_keeping_saved(settings, checkpoint, len(model.mixers), plan_with)
+    plan = keep_saved_kv_types(options, checkpoint, len(model.mixers), plan_with)
     encoder_files = files_under(vision.encoder_tensors(found.model) if found.model else ())
     with ExitStack() as undo:
         with Watch([*checkpoint.files, *encoder_files]).checking():
-            loaded = _start(with_rope(plan.settings, checkpoint), plan, found, undo)
+            loaded = _start(checkpoint, plan, found.model if plan.vision.enabled else None, undo)
         undo.pop_all()
     return loaded
 
 
 def _start(
-    checkpoint: Checkpoint, plan: Plan, found: vision.FoundEncoder, undo: ExitStack
+    checkpoint: Checkpoint, plan: Plan, vision_model: vision.VisionModel | None, undo: ExitStack
 ) -> Loaded:
-    checkpoint, running = _bring_in(checkpoint, plan)
-    model = load_model(running, plan.has_mtp)
-    if plan.settings.mlock and (warning := _lock(running, model, plan, found)):
-        plan = replace(plan, warnings=(*plan.warnings, warning))
+    weights, on = plan.weights, plan.backend
+    checkpoint, running = _bring_in(checkpoint, weights, on)
+    model = load_model(running, weights.mtp)
+    encoder_tensors = vision.encoder_tensors(vision_model) if vision_model else []
+    if weights.mlock:
+        in_ram = _in_ram(running, model, on.placement)
+        in_ram += [] if plan.vision.on_gpu else encoder_tensors
+        plan = plan.with_warnings(*plan.warnings, *_lock(in_ram, weights))
     backend = backends.create_backend(
-        model, plan.capacity, plan.settings.device, plan.threads, plan.placement, not plan.paged_out
+        model, on.capacity, on.device, on.threads, on.placement, pin=weights.resident
     )
     undo.callback(backend.close)
-    if plan.weights_fit:
+    if weights.preload:
         backend.preload()
-    if plan.placement is None and backend.recurrent and not plan.paged_out:
-        for slot in range(1, plan.capacity.slots):  # now, and not in the middle of an answer
+    if not on.placement and backend.recurrent and weights.resident:
+        for slot in range(1, on.capacity.slots):  # now, and not in the middle of an answer
             backend.copy_slot(0, slot)
-    in_use = [*running.tensors.values()] if plan.settings.mmap else []
-    if started := _start_encoder(found, plan):
-        assert found.model
-        undo.callback(started.close)
-        in_use += vision.encoder_tensors(found.model)
-    return Loaded(checkpoint, model, plan, backend, Watch(files_under(in_use)), started)
+    if encoder := _start_encoder(vision_model, plan.vision, on) if vision_model else None:
+        undo.callback(encoder.close)
+    in_use = [*(running.tensors.values() if weights.mmap else ()), *encoder_tensors]
+    return Loaded(checkpoint, model, plan, backend, Watch(files_under(in_use)), encoder)
 
 
-def _start_encoder(found: vision.FoundEncoder, plan: Plan) -> vision.VisionEncoder | None:
-    if not (found.model and plan.has_vision):
-        return None
-    gpu = plan.placement.shares[-1].gpu if plan.placement and plan.layout.encoder_on_gpu else None
-    device = plan.settings.device if gpu or not plan.placement else "cpu"
-    tokens = vision_memory.token_range(plan.settings, gpu)
-    return vision.start_encoder(found.model, tokens, device, plan.threads, gpu)
+def _start_encoder(
+    model: vision.VisionModel, config: VisionConfig, on: BackendConfig
+) -> vision.VisionEncoder:
+    gpu = on.placement.shares[-1].gpu if config.on_gpu else None
+    device = on.device if gpu or not on.placement else "cpu"
+    tokens = vision.TokenRange(config.min_tokens, config.max_tokens)
+    return vision.start_encoder(model, tokens, device, on.threads, gpu)
 
 
-def _bring_in(checkpoint: Checkpoint, plan: Plan) -> tuple[Checkpoint, Checkpoint]:
+def _bring_in(
+    stored: Checkpoint, weights: WeightsConfig, on: BackendConfig
+) -> tuple[Checkpoint, Checkpoint]:
     """Make the copies that RAM is to hold. Returns the weights as stored, and as they are run."""
-    if not plan.settings.mmap and _runs_as_stored(checkpoint, plan):
-        whole = with_rope(plan.settings, open_checkpoint(checkpoint.path, mmap=False))
-        return replace(whole, files=checkpoint.files), whole
-    tensors = _in_ram(checkpoint, load_model(checkpoint, plan.has_mtp), plan)
+    if not (weights.mmap or on.placement) and _runs_as_stored(stored, weights):
+        whole = open_checkpoint(stored.path, mmap=False)
+        whole = whole.with_hyperparameters(weights.hyperparameters)
+        return replace(whole, files=stored.files), whole
+    stored = stored.with_hyperparameters(weights.hyperparameters)
+    tensors = _in_ram(stored, load_model(stored, weights.mtp), on.placement)
     fill(tensors)  # a GPU's share is copied only while it is uploaded
-    copies = _repacked(tensors, plan)
-    if not plan.settings.mmap:
+    copies = repacking.narrow_routers(tensors) if weights.repack_routers else {}
+    copies |= repacking.widen(tensors, on.threads) if weights.repack_iq3_s else {}
+    if not weights.mmap:
         mapped = [t for t in tensors if t.name not in copies and not t.data.flags.owndata]
         copies |= {tensor.name: read_in(tensor) for tensor in mapped}
-    return checkpoint, replace(checkpoint, tensors={**checkpoint.tensors, **copies})
+    return stored, replace(stored, tensors={**stored.tensors, **copies})
 
 
-def _runs_as_stored(checkpoint: Checkpoint, plan: Plan) -> bool:
-    """Whether the CPU runs all of the file, unchanged. A folder may hold a vision encoder too."""
-    is_all_used = checkpoint.path.is_file() and plan.has_mtp == has_mtp(checkpoint)
+def _runs_as_stored(checkpoint: Checkpoint, weights: WeightsConfig) -> bool:
+    """Whether all of the file is run, unchanged. A folder may hold a vision encoder too."""
+    is_all_used = checkpoint.path.is_file() and weights.mtp == has_mtp(checkpoint)
     is_joined = checkpoint.mtp_file or any(each.deferred for each in checkpoint.tensors.values())
-    return is_all_used and not (is_joined or plan.placement or plan.repacked)
+    return is_all_used and not (is_joined or weights.repack_iq3_s)
 
 
-def _repacked(tensors: list[Tensor], plan: Plan) -> dict[str, Tensor]:
-    if plan.settings.device != "cpu" or plan.settings.repack is False or plan.paged_out:
-        return {}
-    from pintpot.backends.cpu.repacking import narrow_routers, widen
-
-    return narrow_routers(tensors) | (widen(tensors, plan.threads) if plan.repacked else {})
-
-
-def _lock(
-    checkpoint: Checkpoint, model: Model, plan: Plan, found: vision.FoundEncoder
-) -> str | None:
-    """A warning, if the weights could not be locked."""
-    from pintpot.backends import cpu
-
-    if plan.paged_out:
-        return "--mlock does nothing, because the weights do not all fit in memory."
-    tensors = _in_ram(checkpoint, model, plan)
-    if found.model and plan.has_vision and not plan.layout.encoder_on_gpu:
-        tensors += vision.encoder_tensors(found.model)
+def _lock(tensors: list[Tensor], weights: WeightsConfig) -> list[str]:
+    """A warning, if they could not be locked."""
+    if not weights.resident:
+        return ["--mlock does nothing, because the weights do not all fit in memory."]
     try:
         cpu.lock(tensor.data for tensor in tensors)
     except OSError as error:
-        return (
+        return [
             f"--mlock could not lock {amount(size_of(tensors))} ({error.strerror or error}), so "
             "the weights may be paged out. Raise the limit: `ulimit -l unlimited`, "
             "LimitMEMLOCK=infinity under systemd, or `--ulimit memlock=-1` under Docker."
-        )
-    return None
+        ]
+    return []
 
 
-def _in_ram(checkpoint: Checkpoint, model: Model, plan: Plan) -> list[Tensor]:
+def _in_ram(checkpoint: Checkpoint, model: Model, placement: Placement) -> list[Tensor]:
     inventory = take_inventory(checkpoint, model)
-    return inventory.in_ram(len(inventory.layers) - sum(plan.layout.runs), plan.layout.cpu_moe)
+    return inventory.in_ram(len(inventory.layers) - placement.gpu_layers, placement.cpu_moe_layers)

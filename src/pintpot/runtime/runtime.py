@@ -17,22 +17,18 @@ from pintpot.chat.schemas import unwrapped
 from pintpot.chat.steering import Rules, Steering
 from pintpot.chat.template import renderer
 from pintpot.chat.tokenizer.tokenizer import check_progress
-from pintpot.core.step import Backend
 from pintpot.engine import Handle, Stats
 from pintpot.engine.request import PromptImage, Request, Sampling
 from pintpot.errors import PintpotError, RequestError
-from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.mapped_file import Watch
 from pintpot.models import family_of
 from pintpot.models.family import Mode
-from pintpot.plan import Plan
-from pintpot.runtime.chat_settings import check_chat_settings, load_template, with_settings
+from pintpot.options import Options
+from pintpot.plan.resolve import chat_config, media_config
+from pintpot.runtime.chat_defaults import check_chat_config, load_template, with_defaults
 from pintpot.runtime.detokenizer import Detokenizer, Listener
-from pintpot.runtime.engines import start_engine
 from pintpot.runtime.events import Done, GenerationError, Piece, PreparedRequest, TextRequest
 from pintpot.runtime.images import read_images, with_images
-from pintpot.runtime.loading import load_backend
-from pintpot.settings import Settings
+from pintpot.runtime.loading import Loaded, load_backend
 from pintpot.vision.media import Media
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
@@ -41,34 +37,23 @@ SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
 class Runtime:
     """One running model. Safe to share among threads. Closing it closes its back ends."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        checkpoint: Checkpoint,
-        plan: Plan,
-        backend: Backend,
-        sampling: Mapping[str, Any],
-        encoder: vision.VisionEncoder | None = None,
-        watch: Watch | None = None,
-    ) -> None:
-        self.settings = plan.settings
-        self.checkpoint = checkpoint
-        self.plan = plan
-        self.name = settings.alias or checkpoint.name
-        self.ctx_size = plan.ctx_size
-        self._context = None if settings.context_shift else plan.ctx_size  # that prompts must fit
-        self.tokenizer = Tokenizer(checkpoint.vocabulary, backend.vocab_size)
-        self.sees = encoder is not None
-        self.template = load_template(settings, checkpoint.chat_template, self.tokenizer, self.sees)
-        self._encoder = encoder
-        self._media = Media(settings)
+    def __init__(self, loaded: Loaded, sampling: Mapping[str, Any]) -> None:
+        self.checkpoint = checkpoint = loaded.checkpoint
+        self.plan = plan = loaded.plan
+        self.name = plan.alias or checkpoint.name
+        self.ctx_size = plan.engine.ctx_size
+        self._context = None if plan.engine.context_shift else self.ctx_size  # prompts must fit it
+        self.tokenizer = Tokenizer(checkpoint.vocabulary, loaded.backend.vocab_size)
+        self.sees = loaded.encoder is not None
+        self.template = load_template(
+            plan.chat, checkpoint.chat_template, self.tokenizer, self.sees
+        )
+        self._loaded, self._backend, self._encoder = loaded, loaded.backend, loaded.encoder
+        self._media = Media(plan.media)
         self._demands = Demands(self.tokenizer, self.template.format)
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
-        self._backend = backend
-        self._engine = start_engine(
-            settings, checkpoint, plan, backend, self.tokenizer.padding_ids, watch
-        )
+        self._engine = loaded.start_engine(self.tokenizer.padding_ids)
 
     def sampling(self, mode: Mode, chosen: Mapping[str, Any]) -> Sampling:
         """The request's choices, else the user's defaults, else the model's."""
@@ -77,7 +62,7 @@ class Runtime:
 
     def default_sampling(self) -> dict[str, Sampling]:
         """What each kind of request gets if it chooses nothing. It renders a prompt."""
-        hello = with_settings(Conversation([{"role": "user", "content": "Hello"}]), self.settings)
+        hello = with_defaults(Conversation([{"role": "user", "content": "Hello"}]), self.plan.chat)
         found = {"raw": self.sampling("raw", {})}
         with suppress(PintpotError):  # a template may refuse even that
             prompt = self.template.encode(hello)
@@ -94,7 +79,7 @@ class Runtime:
         if isinstance(asked.json_schema, Mapping):
             asked = replace(asked, json_schema=unwrapped(asked.json_schema))
         if isinstance(asked.prompt, Conversation):
-            conversation = with_settings(asked.prompt, self.settings)
+            conversation = with_defaults(asked.prompt, self.plan.chat)
             prompt, read = self._read(conversation, self._context)
             if self._encoder and read:
                 prompt, images = with_images(prompt, read, self._encoder)
@@ -121,12 +106,12 @@ class Runtime:
         request = replace(
             request, boundaries=boundaries, images=images, scores_prompt=asked.scores_prompt
         )
-        shown = asked.reasoning_format or self.settings.reasoning_format
+        shown = asked.reasoning_format or self.plan.chat.reasoning_format
         return PreparedRequest(request, asked.stop, reading, rules, shown)
 
     def count_tokens(self, conversation: Conversation) -> int:
         """The length of its prompt, which may exceed the context."""
-        prompt, images = self._read(with_settings(conversation, self.settings))
+        prompt, images = self._read(with_defaults(conversation, self.plan.chat))
         return len(prompt.tokens) + sum(image.tokens - 1 for image in images)
 
     def submit(self, job: PreparedRequest, listener: Listener) -> Handle:
@@ -161,7 +146,7 @@ class Runtime:
 
     @property
     def device(self) -> str:
-        return self.settings.device
+        return self.plan.backend.device
 
     @property
     def kernel_launches(self) -> int | None:
@@ -175,9 +160,7 @@ class Runtime:
 
     def close(self) -> None:
         self._engine.close()
-        self._backend.close()
-        if self._encoder:
-            self._encoder.close()
+        self._loaded.close()
 
     def _read(
         self, conversation: Conversation, context: int | None = None
@@ -204,28 +187,18 @@ class Runtime:
         return self.tokenizer.with_start(tokens) if parts and isinstance(parts[0], str) else tokens
 
 
-def start(settings: Settings, sampling: Mapping[str, Any]) -> Runtime:
+def start(options: Options, sampling: Mapping[str, Any]) -> Runtime:
     """Load a model. `sampling` overrides its recommended values for every request."""
     _sampling(sampling)  # a bad value should not wait for the download
     renderer.shared.start()  # it gets ready while the model loads
-    check_chat_settings(settings)
-    Media(settings)  # which checks its flags
-    loaded = load_backend(settings)
-    encoder = loaded.encoder
+    options.validate()
+    check_chat_config(chat_config(options.chat))
+    Media(media_config(options.media))  # which checks its flags
+    loaded = load_backend(options)
     try:
-        return Runtime(
-            settings,
-            loaded.checkpoint,
-            loaded.plan,
-            loaded.backend,
-            sampling,
-            encoder,
-            loaded.watch,
-        )
+        return Runtime(loaded, sampling)
     except BaseException:
-        loaded.backend.close()
-        if encoder:
-            encoder.close()
+        loaded.close()
         raise
 
 

@@ -6,34 +6,31 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
+from pintpot.core.config import BackendConfig, DiskCacheConfig
 from pintpot.core.kv_codecs import CODECS
-from pintpot.core.step import MTP_FORMAT, Backend
-from pintpot.core.units import GIB, MIB
+from pintpot.core.step import MTP_FORMAT, Backend, state_format
+from pintpot.core.units import GIB
 from pintpot.engine.prefix_cache import folder as folders
 from pintpot.engine.prefix_cache.labels import Label
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint
 from pintpot.formats.mapped_file import MappedFile
-from pintpot.plan import Plan
+from pintpot.options import Options
+from pintpot.options.declared import FitOptions
+from pintpot.plan.resolve import Plan, disk_cache_config
 from pintpot.plan.search import kv_pairs
 from pintpot.plan.search.kv_pairs import Pair
-from pintpot.plan.yarn import with_rope
-from pintpot.runtime.unlabelled_prompts import recognise
-from pintpot.settings import Settings
+from pintpot.runtime.cache_migration import recognise
 
 log = logging.getLogger(__name__)
-
-DEFAULT_CACHE_DISK = 32768  # MiB: a full context with a snapshot every 1,024 tokens, and to spare
-
-_CHOOSING_CODECS = ("ctx_size", "prefer", "cache_type_k", "cache_type_v")
-_ROTATING = ("k_cache_hadamard", "v_cache_hadamard")
 
 
 class _Saved:
     """One model's folders, the latest first."""
 
-    def __init__(self, root: Path, given: Settings, checkpoint: Checkpoint) -> None:
-        found = folders.list_folders(root)
+    def __init__(self, config: DiskCacheConfig, checkpoint: Checkpoint) -> None:
+        self.root = Path(config.folder).expanduser()
+        found = folders.list_folders(self.root)
         known = {k: v for label in found.values() if label for k, v in label.files.items()}
         self._files = {_stamp(file): _identify(file, known) for file in checkpoint.files}
         # A folder serves with any MTP layer or none, since that can only change drafts.
@@ -41,10 +38,10 @@ class _Saved:
         assert own, "models of the same sizes would share their prompts"
         sizes = sorted(x for x in checkpoint.hyperparameters.items() if x[0] not in MTP_SIZES)
         self._model = hashlib.sha256(repr((own, sizes)).encode()).hexdigest()
-        self.flags = repr([getattr(given, name) for name in (*_CHOOSING_CODECS, *_ROTATING)])
+        self.flags = config.kv_flags
         if unlabelled := [folder for folder, label in found.items() if not label]:
-            for folder, codecs, state_format in recognise(unlabelled, checkpoint):
-                found[folder] = label = self.label(codecs, state_format)
+            for folder, codecs, layout in recognise(unlabelled, checkpoint):
+                found[folder] = label = self.label(codecs, layout)
                 folders.label_idle(folder, label)
         self.labels = {
             folder: label
@@ -63,11 +60,11 @@ class _Saved:
 
 
 def cache_folder(
-    given: Settings, checkpoint: Checkpoint, backend: Backend
+    config: DiskCacheConfig, checkpoint: Checkpoint, backend: Backend
 ) -> folders.Folder | None:
-    if not (root := _root(given)):
+    if not config.folder:
         return None
-    saved = _Saved(root, given, checkpoint)
+    saved = _Saved(config, checkpoint)
     codecs = backend.capacity.key_codec, backend.capacity.value_codec
     label = saved.label(codecs, backend.state_format.removesuffix(MTP_FORMAT))
     path = next((path for path, each in saved.labels.items() if each.owner == label.owner), None)
@@ -76,45 +73,49 @@ def cache_folder(
         log.warning(
             "the prompts in %s were saved with other KV types, so they are not reused, and are "
             "deleted when their room is needed. %s reuses them.",
-            root,
+            saved.root,
             kv_pairs.as_flags(others[0].codecs),
         )
-    limit = (given.cache_disk or DEFAULT_CACHE_DISK) * MIB
-    if folder := folders.open_folder(path or root / folders.folder_name(label.owner), limit):
+    path = path or saved.root / folders.folder_name(label.owner)
+    if folder := folders.open_folder(path, config.limit_bytes):
         folder.label(label)
     return folder
 
 
-def plan_keeping_saved(
-    given: Settings, checkpoint: Checkpoint, layers: int, plan_with: Callable[[Settings], Plan]
+def keep_saved_kv_types(
+    given: Options, checkpoint: Checkpoint, layers: int, plan_with: Callable[[Options], Plan]
 ) -> Plan:
     """With the same flags as before, what happens to be free does not change the KV types."""
-    plan = plan_with(given)
-    if not (root := _root(given)):
+    disk = disk_cache_config(given)  # as asked, whatever a plan makes of the flags
+    plan = replace(plan_with(given), disk_cache=disk)
+    if not disk.folder:
         return plan
-    saved = _Saved(root, given, with_rope(plan.settings, checkpoint))
+    saved = _Saved(disk, checkpoint.with_hyperparameters(plan.weights.hyperparameters))
     label = next((each for each in saved.labels.values() if each.flags == saved.flags), None)
-    chosen = plan.layout.codecs
-    if not label or label.codecs == chosen or not _may_keep(given, label.codecs, chosen):
+    chosen = plan.fit.layout.codecs
+    if not label or label.codecs == chosen or not _may_keep(given.fit, label.codecs, chosen):
         return plan
     try:
-        kept = plan_with(replace(given, **kv_pairs.as_settings(label.codecs)))
+        kept = plan_with(given.with_values(**kv_pairs.as_options(label.codecs)))
     except SettingsError:
         return plan
-    if kept.ctx_size < plan.ctx_size or _state_format(kept, layers) != label.state_format:
+    if (
+        kept.fit.ctx_size < plan.fit.ctx_size
+        or _state_format(kept.backend, layers) != label.state_format
+    ):
         return plan
     is_rotation = all(
         new in (old, f"had_{old}") for old, new in zip(label.codecs, chosen, strict=True)
     )
     better = "-khad -vhad" if is_rotation else kv_pairs.as_flags(chosen)
     warning = (
-        f"Keeping the {'/'.join(label.codecs)} KV cache, because the prompts in {root} were saved "
-        f"with it. {better} suits this machine better now, but reads them again."
+        f"Keeping the {'/'.join(label.codecs)} KV cache, because the prompts in {saved.root} were "
+        f"saved with it. {better} suits this machine better now, but reads them again."
     )
-    return replace(kept, warnings=(*kept.warnings, warning))
+    return replace(kept, disk_cache=disk).with_warnings(*kept.warnings, warning)
 
 
-def _may_keep(given: Settings, saved: Pair, chosen: Pair) -> bool:
+def _may_keep(given: FitOptions, saved: Pair, chosen: Pair) -> bool:
     """Not against a flag, nor at a cost in quality that was only ever paid for want of memory."""
     for side, old, new in zip("kv", saved, chosen, strict=True):
         rotate = getattr(given, f"{side}_cache_hadamard")
@@ -127,18 +128,11 @@ def _may_keep(given: Settings, saved: Pair, chosen: Pair) -> bool:
     return True
 
 
-def _root(settings: Settings) -> Path | None:
-    if settings.slot_save_path and settings.cache_disk != 0:
-        return Path(settings.slot_save_path).expanduser()
-    return None
-
-
-def _state_format(plan: Plan, layers: int) -> str:
-    """Of the back end that the plan will start."""
-    if not plan.placement:
-        return "reference-1" if plan.settings.device == "reference" else "cpu-1"
-    on_cpu = layers - sum(share.layers for share in plan.placement.shares)
-    return f"gpu-1+cpu-1x{on_cpu}" if on_cpu else "gpu-1"
+def _state_format(on: BackendConfig, layers: int) -> str:
+    """Of the back end that will start."""
+    if on.placement:
+        return state_format("gpu", layers - on.placement.gpu_layers)
+    return state_format(on.device)
 
 
 def _stamp(file: MappedFile) -> str:

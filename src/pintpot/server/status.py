@@ -33,7 +33,7 @@ def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
     return {
         "default_generation_settings": {"n_ctx": runtime.ctx_size, "params": params},
         "default_params": by_kind,
-        "total_slots": runtime.plan.parallel,
+        "total_slots": runtime.plan.engine.parallel,
         "model_alias": runtime.name,
         "model_path": str(runtime.checkpoint.path),
         "modalities": {"vision": runtime.sees, "audio": False},

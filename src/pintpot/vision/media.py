@@ -12,8 +12,8 @@ from typing import Any
 from urllib.parse import unquote, unquote_to_bytes
 from urllib.request import url2pathname
 
+from pintpot.core.config import MediaConfig
 from pintpot.errors import RequestError, SettingsError
-from pintpot.settings import Settings
 from pintpot.vision.fetching import Hosts, fetch
 from pintpot.vision.image_file import MAX_FILE_BYTES
 
@@ -34,10 +34,10 @@ class Allowance:
 
 
 class Media:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, config: MediaConfig) -> None:
         """Needs no model, so that a mistake does not wait for a download."""
-        self._hosts = Hosts(settings.allowed_media_domains, settings.media_allow_private_urls)
-        self._folder = _folder(settings.media_path) if settings.media_path else None
+        self._hosts = Hosts(config.hosts, config.allow_private)
+        self._folder = _folder(config.folder) if config.folder else None
 
     def read(self, source: object, allowance: Allowance) -> bytes:
         """Only text can come from a client. Anything else is from Python, and so is trusted."""

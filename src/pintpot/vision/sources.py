@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path, PurePath
 
+from pintpot.core.hub_names import names_a_hub_file
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
@@ -16,7 +17,6 @@ from pintpot.hub.files import name_words
 from pintpot.hub.locate import repository_of
 from pintpot.hub.preview import hollow_folder, hollow_gguf, write_hollow
 from pintpot.hub.repository import Listing, fetch_file, find_file, find_or_list, saved_listing
-from pintpot.settings import names_a_hub_file
 
 # Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.
 _PRECISIONS = ("f16", "bf16", "q8_0", "f32")

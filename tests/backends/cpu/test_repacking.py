@@ -10,10 +10,10 @@ from pintpot.core.step import Span
 from pintpot.errors import SettingsError
 from pintpot.formats import Tensor
 from pintpot.formats.quants import to_floats
+from pintpot.options import Options
 from pintpot.plan.search.repacking import choose_repacking
 from pintpot.runtime import load_backend
-from pintpot.runtime.unlabelled_prompts import fingerprint
-from pintpot.settings import Settings
+from pintpot.runtime.cache_migration import fingerprint
 from tests.backends.cpu.test_products import multiply, random_matrix
 
 
@@ -47,8 +47,8 @@ def test_a_router_is_narrowed_only_if_nothing_is_lost():
 def test_a_repacked_model_gives_the_same_logits_and_is_planned_larger(standin, mmap):
     found = {}
     for repack in (False, True):
-        settings = Settings(str(standin()), device="cpu", ctx_size=256, threads=2, repack=repack)
-        loaded = load_backend(replace(settings, mmap=mmap))
+        settings = Options.of(str(standin()), device="cpu", ctx_size=256, threads=2, repack=repack)
+        loaded = load_backend(settings.with_values(mmap=mmap))
         with closing(loaded.backend):
             span = Span(np.arange(20, dtype=np.int32), 0, np.zeros(1, np.int32), 0)
             found[repack] = loaded.backend.step([span]).copy(), loaded
@@ -56,7 +56,10 @@ def test_a_repacked_model_gives_the_same_logits_and_is_planned_larger(standin, m
     np.testing.assert_array_equal(fast, plain)
     assert repacked.model.weight_bytes > as_stored.model.weight_bytes
     assert fingerprint(repacked.checkpoint) == fingerprint(as_stored.checkpoint)
-    assert repacked.plan.memories[0].parts["weights"] > as_stored.plan.memories[0].parts["weights"]
+    assert (
+        repacked.plan.fit.memories[0].parts["weights"]
+        > as_stored.plan.fit.memories[0].parts["weights"]
+    )
 
 
 def test_repacking_takes_only_spare_memory():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 from pintpot.backends.reference import ReferenceBackend
-from pintpot.engine import Engine, Speculation
+from pintpot.core.config import EngineConfig, SpeculationConfig
+from pintpot.engine import Engine
 from tests.backends.gpu.steps import HALF, TOKENS, errors
 from tests.backends.gpu.test_drafts import model  # noqa: F401
 from tests.support.driver import alone, assert_no_leaks, capacity_for, greedy
@@ -34,8 +35,10 @@ def test_prompts_resume_from_inside_a_span_and_from_ram(start, tiny, caplog):
         ([*first[:97], *range(12)], 97, " from RAM"),  # the prompt's end can
     ]
     backend = start(both, CAPACITY)
-    warm = Engine(backend, CTX_SIZE, 1, UBATCH_SIZE, cache_ram_bytes=32 * backend.slot_bytes)
-    cold = Engine(ReferenceBackend(both, CAPACITY), CTX_SIZE, 1, UBATCH_SIZE)
+    warm = Engine(
+        backend, EngineConfig(CTX_SIZE, 1, UBATCH_SIZE, cache_ram_bytes=32 * backend.slot_bytes)
+    )
+    cold = Engine(ReferenceBackend(both, CAPACITY), EngineConfig(CTX_SIZE, 1, UBATCH_SIZE))
     with closing(warm), closing(cold), caplog.at_level("INFO"):
         for prompt, reused, tier in turns:
             request = greedy(prompt, 1, top_logprobs=both.vocab_size, boundaries=[70])
@@ -53,8 +56,10 @@ def test_ngram_drafts_that_are_kept_and_refused_leave_the_answer_as_it_was(start
     both = tiny("tiny-dense", "f32", slice(2, 4))
     request = greedy([0, 0, 0, 1, 0, 1, 1, 1, 0, 0, 1], 10, top_logprobs=2)
     sizes = CTX_SIZE, 1, UBATCH_SIZE, range(2, both.vocab_size)
-    drafting = Engine(start(both, CAPACITY), *sizes, speculation=Speculation("ngram", 3))
-    plain = Engine(ReferenceBackend(both, CAPACITY), *sizes)
+    drafting = Engine(
+        start(both, CAPACITY), EngineConfig(*sizes, speculation=SpeculationConfig.of("ngram", 3))
+    )
+    plain = Engine(ReferenceBackend(both, CAPACITY), EngineConfig(*sizes))
     with closing(drafting), closing(plain):
         found, expected = alone(drafting, request), alone(plain, request)
     drafts = found.finish.drafts["ngram"]
@@ -69,8 +74,13 @@ def test_ngram_drafts_that_are_kept_and_refused_leave_the_answer_as_it_was(start
 def test_mtp_drafts_leave_the_answer_as_it_was(start, model):  # noqa: F811
     both, request = model(layers=slice(2, 4)), greedy(TOKENS[:12].tolist(), 5)
     sizes = CTX_SIZE, 1, UBATCH_SIZE
-    drafting = Engine(start(both, CAPACITY), *sizes, speculation=Speculation("mtp", 2))
-    plain = Engine(ReferenceBackend(both, CAPACITY), *sizes, speculation=Speculation("none"))
+    drafting = Engine(
+        start(both, CAPACITY), EngineConfig(*sizes, speculation=SpeculationConfig.of("mtp", 2))
+    )
+    plain = Engine(
+        ReferenceBackend(both, CAPACITY),
+        EngineConfig(*sizes, speculation=SpeculationConfig.of("none")),
+    )
     with closing(drafting), closing(plain):
         found, expected = alone(drafting, request), alone(plain, request)
     assert found.finish.drafts["mtp"].drafted > 0

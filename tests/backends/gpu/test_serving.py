@@ -5,9 +5,8 @@ from contextlib import closing
 import pytest
 
 from pintpot.engine import Request, Sampling, Token
-from pintpot.runtime.engines import start_engine
+from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
-from pintpot.settings import Settings
 from tests.support.command import served
 
 PROMPT = list(range(100, 112))
@@ -37,10 +36,10 @@ def test_the_engine_gives_the_cpus_tokens_on_a_gpu(standin, device):
     prompt, texts = [100 + index * 7 % 500 for index in range(700)], {}
     for name in ("cpu", "cuda"):
         loaded = load_backend(
-            Settings(str(standin("tiny-dense", "f16")), device=name, ctx_size=4096)
+            Options.of(str(standin("tiny-dense", "f16")), device=name, ctx_size=4096)
         )
-        assert loaded.settings.device == name
-        engine = start_engine(loaded.settings, loaded.checkpoint, loaded.plan, loaded.backend)
+        assert loaded.plan.backend.device == name
+        engine = loaded.start_engine()
         with closing(loaded.backend), closing(engine):
             for turn in (prompt, prompt[:500] + PROMPT):
                 *events, finish = engine.generate(Request(turn, Sampling(temperature=0), 8))

@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 
 from pintpot.chat import Conversation
-from pintpot.runtime.chat_settings import with_settings
-from pintpot.settings import Settings
+from pintpot.options import Options
+from pintpot.plan.resolve import chat_config
+from pintpot.runtime.chat_defaults import with_defaults
 from tests.support.tools import STRING, tool
 
 TOOLS = [tool("read", {"path": STRING})]
@@ -32,7 +33,7 @@ DONE = say("assistant", "Done.", reasoning_content="Enough.")
 def encode(template):
     def encode(*messages, **options):
         conversation = Conversation(messages, TOOLS, **options)
-        prompt = template.encode(with_settings(conversation, Settings("x")))
+        prompt = template.encode(with_defaults(conversation, chat_config(Options().chat)))
         return replace(prompt, tokens=prompt.tokens.tolist())  # so that == compares them
 
     return encode

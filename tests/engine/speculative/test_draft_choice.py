@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from pintpot.engine import Speculation
+from pintpot.core.config import SpeculationConfig
 from pintpot.engine.speculative.acceptance import Odds
 from pintpot.engine.speculative.costs import DraftCosts
 from pintpot.engine.speculative.ngram import PRIORS, Lookup
@@ -63,29 +63,33 @@ def speed(make_engine):
 @pytest.mark.parametrize("token_cost", [CPU, GPU, HOPELESS])
 @pytest.mark.parametrize("accuracy", [None, 0, 0.3, 0.6, 1])
 def test_it_never_loses(speed, token_cost, accuracy):
-    assert speed(Speculation(), token_cost, accuracy, noise=0.2) > 0.97
+    assert speed(SpeculationConfig.of("auto"), token_cost, accuracy, noise=0.2) > 0.97
 
 
 def test_drafts_that_all_fail_cost_little_even_in_a_short_first_answer(speed):
-    assert speed(Speculation(), CPU, accuracy=0, tokens=64) > 0.98
-    assert speed(Speculation("mtp"), CPU, accuracy=0, tokens=64) < 0.5
+    assert speed(SpeculationConfig.of("auto"), CPU, accuracy=0, tokens=64) > 0.98
+    assert speed(SpeculationConfig.of("mtp"), CPU, accuracy=0, tokens=64) < 0.5
 
 
 @pytest.mark.parametrize(("token_cost", "accuracy"), [(CPU, 0.9), (GPU, 0.6), (GPU, 0.9)])
 def test_it_comes_close_to_the_best_fixed_length(speed, token_cost, accuracy):
     each = token_cost / (1 + token_cost) + PASS
     best = max(sum(accuracy**i for i in range(n + 1)) / (1 + n * each) for n in range(8))
-    assert speed(Speculation(), token_cost, accuracy, tokens=1500, noise=0.05) > 0.88 * best > 1
+    assert (
+        speed(SpeculationConfig.of("auto"), token_cost, accuracy, tokens=1500, noise=0.05)
+        > 0.88 * best
+        > 1
+    )
 
 
 @pytest.mark.parametrize("streams", [1, 3])
 def test_it_finds_the_gain_in_a_text_that_repeats(speed, streams):
-    best = speed(Speculation("ngram"), GPU, habit=99, streams=streams)
-    assert speed(Speculation(), GPU, habit=99, streams=streams) > 0.85 * best > 2
+    best = speed(SpeculationConfig.of("ngram"), GPU, habit=99, streams=streams)
+    assert speed(SpeculationConfig.of("auto"), GPU, habit=99, streams=streams) > 0.85 * best > 2
 
 
 def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
-    engine, backend = make_engine(2048, mtp=True, speculation=Speculation())
+    engine, backend = make_engine(2048, mtp=True, speculation=SpeculationConfig.of("auto"))
     guide, steps = NoRepeats(backend, accuracy=0), {}
 
     def react(run):
@@ -98,14 +102,14 @@ def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
 
 
 def test_a_layer_that_doubts_itself_but_is_right_drafts_deep(make_engine):
-    engine, backend = make_engine(mtp=True, speculation=Speculation())
+    engine, backend = make_engine(mtp=True, speculation=SpeculationConfig.of("auto"))
     backend.confidence = 0.001
     alone(engine, greedy([0], 300, guide=NoRepeats(backend, accuracy=1)))
     assert len(backend.steps) < 75
 
 
 def test_a_long_repeat_spares_the_layers_passes(make_engine):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=Speculation())
+    engine, backend = make_engine(habit=99, mtp=True, speculation=SpeculationConfig.of("auto"))
     drafts = alone(engine, greedy([*range(23)] * 3, 300)).finish.drafts
     assert drafts["ngram"].accepted > 240
     assert len(backend.drafted) < 5

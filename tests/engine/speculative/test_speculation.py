@@ -8,8 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Span
-from pintpot.engine import DraftCounts, Request, Sampling, Speculation, Token
+from pintpot.engine import DraftCounts, Request, Sampling, Token
 from pintpot.engine.prefix_cache.tree import below
 from tests.support.driver import Run, alone, greedy, together
 
@@ -67,7 +68,7 @@ def told(run):
 def test_crowded_requests_give_what_they_would_alone_without_drafts(make_engine, kind, options):
     sizes = {"ctx_size": 256, "parallel": 3, **GUESSABLE, **options}
     plain, _ = make_engine(**sizes)
-    engine, _ = make_engine(**sizes, speculation=Speculation(kind))
+    engine, _ = make_engine(**sizes, speculation=SpeculationConfig.of(kind))
     rng, earlier = random.Random(len(options)), []
     for _ in range(4):
         runs = together(engine, *(random_request(rng, earlier) for _ in range(4)))
@@ -83,7 +84,7 @@ def test_crowded_requests_give_what_they_would_alone_without_drafts(make_engine,
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_counts_add_up_by_source(make_engine, kind):
-    engine, backend = make_engine(**GUESSABLE, speculation=Speculation(kind))
+    engine, backend = make_engine(**GUESSABLE, speculation=SpeculationConfig.of(kind))
     finishes = [alone(engine, greedy([first, *CYCLE[:20]], 90)).finish for first in (30, 31)]
     total = sum((each for finish in finishes for each in finish.drafts.values()), DraftCounts())
     assert total == sum(engine.stats().totals.drafts.values(), DraftCounts())
@@ -97,7 +98,7 @@ def test_counts_add_up_by_source(make_engine, kind):
 @pytest.mark.parametrize("how", ["max_tokens", "stop", "cancel", "context", "guide"])
 def test_an_answer_ends_at_any_token_of_a_step_and_resumes_from_there(make_engine, how, limit):
     sizes = {"ctx_size": 46 + limit if how == "context" else 128, "habit": 99}
-    engine, _ = make_engine(**sizes, speculation=Speculation("ngram"))
+    engine, _ = make_engine(**sizes, speculation=SpeculationConfig.of("ngram"))
     request = greedy(CYCLE, limit if how == "max_tokens" else None, top_logprobs=1)
     run = Run(replace(request, stop_tokens=frozenset([limit - 1] * (how == "stop"))))
     if how == "cancel":
@@ -116,7 +117,7 @@ def test_an_answer_ends_at_any_token_of_a_step_and_resumes_from_there(make_engin
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_guide_sees_only_the_tokens_that_go_out(make_engine, kind):
     guides = EveryFifth(), EveryFifth()
-    for guide, speculation in zip(guides, [None, Speculation(kind)], strict=True):
+    for guide, speculation in zip(guides, [None, SpeculationConfig.of(kind)], strict=True):
         engine, _ = make_engine(**GUESSABLE, speculation=speculation)
         run = alone(engine, greedy(CYCLE, 80, guide=guide))
     assert guides[1].calls == guides[0].calls == [c for i in run.ids for c in ("restrict", i)]
@@ -125,7 +126,7 @@ def test_a_guide_sees_only_the_tokens_that_go_out(make_engine, kind):
 
 def test_snapshots_stay_where_they_would_be(make_engine):
     ends = []
-    for speculation in (None, Speculation("ngram")):
+    for speculation in (None, SpeculationConfig.of("ngram")):
         engine, _ = make_engine(2048, ubatch_size=512, habit=99, speculation=speculation)
         alone(engine, greedy(CYCLE * 22, 40))
         ends.append({s.end for node in below(engine._tiers.tree.root) for s in node.snapshots})
@@ -134,7 +135,7 @@ def test_snapshots_stay_where_they_would_be(make_engine):
 
 def test_sampling_keeps_the_models_distribution(make_engine):
     """The second and third tokens, which a step with drafts gives, against exact probabilities."""
-    engine, _ = make_engine(64, 1, habit=3, mtp=True, speculation=Speculation("mtp"))
+    engine, _ = make_engine(64, 1, habit=3, mtp=True, speculation=SpeculationConfig.of("mtp"))
     sampling, draws = Sampling(top_k=3, temperature=1.5), 1000
     runs = [alone(engine, Request([5], replace(sampling, seed=seed), 4)) for seed in range(draws)]
     seen = Counter(tuple(run.ids[:3]) for run in runs)
@@ -160,14 +161,14 @@ def test_sampling_keeps_the_models_distribution(make_engine):
 @pytest.mark.parametrize(
     ("speculation", "longest"),
     [
-        (Speculation("none"), 1),
-        (Speculation("auto", 0), 1),
-        (Speculation("mtp"), 4),
-        (Speculation("ngram", 2), 3),
-        (Speculation("auto", 16), 8),
-        (Speculation("ngram", 2, draft_min=3), 1),
-        (Speculation("ngram", 64, draft_min=48), 8),
-        (Speculation("mtp", draft_min=5), 6),
+        (SpeculationConfig.of("none"), 1),
+        (SpeculationConfig.of("auto", 0), 1),
+        (SpeculationConfig.of("mtp"), 4),
+        (SpeculationConfig.of("ngram", 2), 3),
+        (SpeculationConfig.of("auto", 16), 8),
+        (SpeculationConfig.of("ngram", 2, n_min=3), 1),
+        (SpeculationConfig.of("ngram", 64, n_min=48), 8),
+        (SpeculationConfig.of("mtp", n_min=5), 6),
     ],
 )
 def test_the_options_bound_a_step(make_engine, speculation, longest):
@@ -177,7 +178,7 @@ def test_the_options_bound_a_step(make_engine, speculation, longest):
 
 
 def test_drafts_fit_a_back_end_with_few_outputs(make_engine):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=Speculation("mtp"))
+    engine, backend = make_engine(habit=99, mtp=True, speculation=SpeculationConfig.of("mtp"))
     backend.capacity = replace(backend.capacity, step_outputs=4)
     runs = together(engine, greedy(CYCLE[23:], 23), greedy(CYCLE[24:], 23))
     assert [run.ids for run in runs] == [CYCLE[:23]] * 2
@@ -185,7 +186,7 @@ def test_drafts_fit_a_back_end_with_few_outputs(make_engine):
 
 
 def test_a_text_of_rare_tokens_is_drafted_from_the_whole_vocabulary(make_engine):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=Speculation("mtp"))
+    engine, backend = make_engine(habit=99, mtp=True, speculation=SpeculationConfig.of("mtp"))
     alone(engine, greedy([45] * 12, 70))
     assert (backend.drafted[0][1], backend.drafted[-1][1]) == (True, False)
 
@@ -200,4 +201,4 @@ def test_drafts_do_not_change_what_a_later_prompt_reuses(make_engine, kind, trim
         history = [*CYCLE, *alone(engine, greedy(CYCLE, 41)).ids]
         return alone(engine, greedy([*history[: len(history) - trimmed], 40])).finish.cached_tokens
 
-    assert reused(Speculation(kind)) == reused(Speculation("none"))
+    assert reused(SpeculationConfig.of(kind)) == reused(SpeculationConfig.of("none"))

@@ -9,10 +9,10 @@ import pytest
 from pintpot.backends import gpu
 from pintpot.core.placement import Gpu
 from pintpot.errors import SettingsError
-from pintpot.plan import Hardware
+from pintpot.options import Options
 from pintpot.plan.hardware import catalogue, nvidia
+from pintpot.plan.hardware.host import Hardware
 from pintpot.plan.planner import this_machine
-from pintpot.settings import Settings
 
 GIB = 2**30
 
@@ -22,7 +22,7 @@ def gpu_info(index=0, capability=86, name="NVIDIA GeForce RTX 3090"):
 
 
 def machine(imagined=False, **fields):
-    return this_machine(Settings("m", **fields), imagined, Hardware(8, 32 * GIB))
+    return this_machine(Options.of("m", **fields), imagined, Hardware(8, 32 * GIB))
 
 
 def free(found):

@@ -11,11 +11,11 @@ from pintpot.backends import gpu
 from pintpot.cli import doctor, main
 from pintpot.errors import SettingsError
 from pintpot.models import load_model, open_headers
-from pintpot.plan import Hardware, make_plan, probe
+from pintpot.options import Options
 from pintpot.plan.hardware import catalogue, nvidia
-from pintpot.plan.planner import this_machine
-from pintpot.plan.sources import describe
-from pintpot.settings import Settings
+from pintpot.plan.hardware.host import Hardware, probe
+from pintpot.plan.planner import describe, this_machine
+from pintpot.plan.solve import find_fit
 
 GIB = 2**30
 NAMES = {
@@ -104,10 +104,10 @@ def test_a_refusal_for_want_of_ram_names_wslconfig(plan, full):
 @pytest.mark.skipif(sys.platform == "win32", reason="the paths are Linux's")
 def test_a_model_on_a_windows_drive_is_pointed_out(standin, tmp_path):
     def warnings(path, wsl=True):
-        settings, checkpoint = Settings("m", device="cpu"), open_headers(standin())
+        settings, checkpoint = Options.of("m", device="cpu"), open_headers(standin())
         subject = describe(settings, replace(checkpoint, path=path), load_model(checkpoint), 1)
         machine = this_machine(settings, hardware=Hardware(1, 32 * GIB, wsl))
-        return " ".join(make_plan(settings, subject, machine).warnings)
+        return " ".join(find_fit(settings, subject, machine).warnings)
 
     slow, link = Path("/mnt/c/Users/me/m.gguf"), tmp_path / "link.gguf"
     link.symlink_to(slow)

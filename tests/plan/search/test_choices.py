@@ -6,9 +6,9 @@ from pintpot import LLM
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.errors import SettingsError
 from pintpot.formats.quants import QUANT_TYPES
-from pintpot.plan import Hardware
+from pintpot.options.values import ALL_LAYERS
+from pintpot.plan.hardware.host import Hardware
 from pintpot.plan.search.speed import CORE_RATES
-from pintpot.settings import ALL_LAYERS
 from tests.support.quantised_folder import write_hollow
 
 MIB, GIB, WHOLE = 2**20, 2**30, 262_144
@@ -24,7 +24,7 @@ def resident(made):
 def test_a_24_gb_gpu_holds_everything(plan, full, vram):
     made = plan(full, [vram], ram=16)
     assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, F16, "gpus")
-    assert (made.settings.n_gpu_layers, made.settings.n_cpu_moe, made.warnings) == (41, 0, ())
+    assert (made.choices["n_gpu_layers"], made.choices["n_cpu_moe"], made.warnings) == (41, 0, ())
     assert made.memories[1].parts["kv"] >= WHOLE * 20_480
     assert resident(made)
 
@@ -46,7 +46,7 @@ def test_11_gb_and_16_of_ram(plan, full):
 def test_four_gpus_share_q8_0_evenly(plan, standin):
     made = plan(standin("full", "q8_0", hollow=True), [24] * 4)
     assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, F16, "gpus")
-    assert all(9 <= layers <= 11 for layers in made.settings.tensor_split)
+    assert all(9 <= layers <= 11 for layers in made.choices["tensor_split"])
     assert resident(made)
 
 
@@ -55,7 +55,7 @@ def test_four_gpus_share_q8_0_evenly(plan, standin):
 def test_four_gpus_are_not_left_idle(plan, standin, mix, flags):
     made = plan(standin("full", mix, hollow=True), [24] * 4, **flags)
     assert sum(gpu.available - gpu.peak for gpu in made.memories[1:]) < 16 * GIB
-    assert made.layout.full_contexts >= 2 * made.parallel and resident(made)
+    assert made.layout.full_contexts >= 2 * made.layout.parallel and resident(made)
 
 
 def test_a_slow_gpu_is_not_added_merely_for_room(plan, full):
@@ -75,8 +75,13 @@ def test_weights_are_repacked_before_the_cache_gets_f16_where_that_is_faster(pla
 
 def test_32_gb_of_ram_alone(plan, full):
     made = plan(full, ram=32)
-    assert (made.ctx_size, made.layout.codecs, made.settings.device) == (WHOLE, F16, "cpu")
-    assert (made.threads, made.parallel, made.ubatch_size, made.warnings) == (8, 4, 1024, ())
+    assert (made.ctx_size, made.layout.codecs, made.choices["device"]) == (WHOLE, F16, "cpu")
+    assert (made.threads, made.layout.parallel, made.layout.ubatch_size, made.warnings) == (
+        8,
+        4,
+        1024,
+        (),
+    )
     assert resident(made)
 
 
@@ -111,7 +116,11 @@ def test_given_flags_are_kept_and_the_rest_fitted_around_them(plan, full):
     assert (short.route, short.layout.codecs) == ("gpus", F16)
     assert 131_072 < short.ctx_size < WHOLE
     made = plan(full, [24], n_cpu_moe=ALL_LAYERS, expert_cache=1000, parallel=3, batch_size=300)
-    assert (made.placement.cpu_moe_layers, made.parallel, made.ubatch_size) == (40, 3, 300)
+    assert (made.placement.cpu_moe_layers, made.layout.parallel, made.layout.ubatch_size) == (
+        40,
+        3,
+        300,
+    )
     assert made.placement.shares[0].expert_cache == 1000 * MIB
 
 
@@ -142,8 +151,8 @@ def test_a_gpu_too_small_to_help_is_left_out(plan, full):
 
 def test_spare_vram_caches_experts_unless_ram_is_short(plan, full):
     roomy, tight = (plan(full, [12], ram, ubatch_size=4096) for ram in (64, 12))
-    assert roomy.settings.n_cpu_moe > tight.settings.n_cpu_moe >= roomy.cpu_moe_without_cache
-    assert roomy.settings.expert_cache > tight.settings.expert_cache + 1024
+    assert roomy.choices["n_cpu_moe"] > tight.choices["n_cpu_moe"] >= roomy.cpu_moe_without_cache
+    assert roomy.choices["expert_cache"] > tight.choices["expert_cache"] + 1024
     assert roomy.speed.decode_empty > tight.speed.decode_empty
 
 
@@ -163,14 +172,14 @@ def test_nvfp4_holds_two_long_streams_on_32_gib(plan, tmp_path, packer):
         write_hollow(tmp_path / packer, packer), [32], 16, ctx_size=98_304, parallel=2, **flags
     )
     assert (made.route, made.has_mtp, resident(made)) == ("gpus", True, True)
-    assert made.capacity.pages * PAGE_TOKENS >= 2 * 98_304
+    assert made.layout.capacity.pages * PAGE_TOKENS >= 2 * 98_304
 
 
 def test_spare_vram_holds_a_context_for_each_request_that_was_asked_for(plan, full):
     flags = {"ctx_size": 98_304, "cache_type_k": "fp8", "cache_type_v": "fp8"}
     two, many, unasked = (plan(full, [24], parallel=n, **flags) for n in (2, 12, None))
     assert (two.layout.full_contexts, unasked.layout.full_contexts) == (2, 1)
-    assert 2 * 98_304 <= two.capacity.pages * PAGE_TOKENS < 2.1 * 98_304
+    assert 2 * 98_304 <= two.layout.capacity.pages * PAGE_TOKENS < 2.1 * 98_304
     assert 2 < many.layout.full_contexts < 12 and resident(many)
 
 
@@ -183,7 +192,7 @@ def test_blocks_bound_for_the_disk_are_counted(plan, full):
 def test_the_cpu_has_room_for_one_contexts_snapshots_and_counts_little_more(plan, full, ctx_size):
     made = plan(full, ctx_size=ctx_size)
     slot, needed = made.footprint.slot_bytes, ctx_size // 1024
-    in_slots, in_ram = made.capacity.slots - 1, made.cache_ram * 2**20 // slot
+    in_slots, in_ram = made.layout.capacity.slots - 1, made.cache_ram * 2**20 // slot
     assert in_slots + in_ram >= needed + 3
     unused = made.memories[0].parts["prefix_cache"] - max(0, needed - in_slots) * slot
     assert unused < 0.02 * made.memories[0].peak
@@ -210,8 +219,8 @@ def test_a_chat_is_still_cached_after_another_has_filled_the_context(standin):
 
 
 def test_snapshots_need_recurrent_state(plan, standin):
-    assert plan(standin("tiny-llama", "q8_0")).capacity.slots == 4
-    assert plan(standin(), cache_ram=0).capacity.slots == 4 + 2
+    assert plan(standin("tiny-llama", "q8_0")).layout.capacity.slots == 4
+    assert plan(standin(), cache_ram=0).layout.capacity.slots == 4 + 2
 
 
 def test_a_faster_gpu_and_a_shorter_context_are_predicted_faster(plan, full):

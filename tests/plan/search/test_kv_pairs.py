@@ -7,8 +7,8 @@ import pytest
 
 from pintpot.core.kv_codecs import CODECS
 from pintpot.errors import SettingsError
+from pintpot.options import Options
 from pintpot.plan.search import kv_pairs
-from pintpot.settings import Settings
 from tests.support.paths import ROOT
 
 PAIRS = list(itertools.product(CODECS, repeat=2))
@@ -45,7 +45,7 @@ def test_the_ranking_spends_bits_on_keys_first(head_size):
     ],
 )
 def test_a_harmful_pair_is_kept_with_a_warning(plan, standin, keys, values, blamed):
-    made = plan(standin(), **kv_pairs.as_settings((keys, values)))
+    made = plan(standin(), **kv_pairs.as_options((keys, values)))
     assert made.layout.codecs == (keys, values)
     assert [f"through its {blamed}" in each for each in made.warnings] == [True] * bool(blamed)
 
@@ -62,9 +62,12 @@ def test_the_pair_that_a_warning_suggests_gets_none():
 def test_a_q_type_is_rotated_unless_a_flag_says_not(plan, standin, name):
     for rotate, values in ((None, f"had_{name}"), (True, f"had_{name}"), (False, name)):
         made = plan(standin(), cache_type_k=name, cache_type_v=name, v_cache_hadamard=rotate)
-        assert (made.capacity.key_codec, made.capacity.value_codec) == (f"had_{name}", values)
+        assert (made.layout.capacity.key_codec, made.layout.capacity.value_codec) == (
+            f"had_{name}",
+            values,
+        )
 
 
 def test_a_codec_that_cannot_hold_the_heads_is_refused():
     with pytest.raises(SettingsError, match=r"-ctv: .* multiple of 64 .* are 96"):
-        kv_pairs.ladder(Settings("", cache_type_v="turbo4"), [96])
+        kv_pairs.ladder(Options.of("", cache_type_v="turbo4").fit, [96])

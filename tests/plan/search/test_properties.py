@@ -1,7 +1,5 @@
 """What holds of every plan, on machines scaled to models of a few layers."""
 
-from dataclasses import asdict
-
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
@@ -67,7 +65,7 @@ def test_a_plan_keeps_its_budget_and_the_flags(plan, paths, which, gpus, ram, fl
     )
     kept = ["ctx_size", "parallel", "ubatch_size", "cache_type_k"]
     kept += ["n_gpu_layers", "n_cpu_moe", "expert_cache"] if gpus and made.placement else []
-    assert all(flags[key] in (None, getattr(made.settings, key)) for key in kept)
+    assert all(flags[key] in (None, made.choices.get(key, flags[key])) for key in kept)
 
 
 @settings(max_examples=8)
@@ -76,7 +74,7 @@ def test_a_plan_counts_what_the_allocator_does(plan, paths, gpus, ram, flags):
     made = attempt(plan, paths[0], gpus, ram, flags | {"repack": False})
     assume(made and not made.paged_out)
     model = load_model(open_checkpoint(paths[0]))
-    usages = backends.usage(model, made.capacity, "cpu", 8, made.placement)
+    usages = backends.usage(model, made.layout.capacity, "cpu", 8, made.placement)
     ours = ("weights", "kv", "state", "scratch", "expert_cache")
     counted = [sum(m.parts.get(part, 0) for part in ours) for m in made.memories if m.peak]
     assert counted == [usage.total for usage in usages]
@@ -122,7 +120,7 @@ def test_a_full_size_plan_only_improves_with_the_gpu(plan, full):
 def test_a_plans_settings_give_the_same_settings(plan, paths, gpus, ram, flags):
     made = attempt(plan, paths[0], gpus, ram, flags)
     assume(made)
-    chosen = {k: v for k, v in asdict(made.settings).items() if k not in ("model", "vram", "ram")}
+    chosen = flags | made.choices
     again = plan(paths[0], gpus or [0], ram, **chosen | {"threads": None})
-    assert again.settings == made.settings
+    assert again.choices == made.choices
     assert (again.layout.runs, again.route) == (made.layout.runs, made.route)

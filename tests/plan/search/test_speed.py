@@ -10,8 +10,9 @@ import pytest
 
 from pintpot import backends
 from pintpot.cli import bench, main
-from pintpot.plan import Hardware, planner
+from pintpot.plan import solve
 from pintpot.plan.hardware import rates
+from pintpot.plan.hardware.host import Hardware
 from tests.support.manual import ROOT
 
 MIB, GIB = 2**20, 2**30
@@ -74,7 +75,7 @@ def test_a_slower_core_is_predicted_slower(plan, full):
 def test_what_is_measured_changes_no_choice(plan, full):
     for vram in (0, 8, 16):
         slow, fast = (plan(full, [vram], 24, bandwidth=rate) for rate in (5e9, 500e9))
-        assert slow.settings == fast.settings
+        assert slow.choices == fast.choices
         assert slow.speed.decode_empty < fast.speed.decode_empty
 
 
@@ -83,7 +84,7 @@ def restless(own_rates, monkeypatch):
     """A machine whose free RAM and measured bandwidth differ at every look."""
     looks = itertools.count(1)
     monkeypatch.setattr(backends, "ram_bandwidth", lambda threads, size: 1e9 * next(looks))
-    monkeypatch.setattr(planner, "probe", lambda: Hardware(2, 22 * GIB + next(looks) * 20 * MIB))
+    monkeypatch.setattr(solve, "probe", lambda: Hardware(2, 22 * GIB + next(looks) * 20 * MIB))
 
 
 def test_two_runs_give_one_plan(restless, full, capsys):

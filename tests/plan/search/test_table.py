@@ -6,7 +6,7 @@ import pytest
 
 from pintpot.core.kv_codecs import CODECS
 from pintpot.errors import SettingsError
-from pintpot.plan import Hardware
+from pintpot.plan.hardware.host import Hardware
 
 WHOLE = 262_144
 F16, EIGHT_BITS = ("f16", "f16"), ("turbo8", "turbo8")

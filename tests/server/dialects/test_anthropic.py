@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import anthropic
 import pytest
 
+from pintpot.options import Options
 from pintpot.server.dialects.anthropic import MessagesBody, MessagesReply
-from pintpot.settings import Settings
 from tests.server.samples import (
     ARGUMENTS,
     HI,
@@ -310,5 +310,5 @@ def test_other_blocks_reach_the_conversation_from_every_role(kind):
     block = {"type": kind, "source": {"type": "base64", "data": "AAAA"}}
     turns = [{"role": role, "content": [block]} for role in ("user", "assistant", "system")]
     body = MessagesBody.model_validate({"system": [block], "messages": turns})
-    conversation = body.prompt(SimpleNamespace(settings=Settings("any")))
+    conversation = body.prompt(SimpleNamespace(settings=Options.of("any")))
     assert [message["content"] for message in conversation.messages] == [[block]] * 4

@@ -13,8 +13,8 @@ from pathlib import Path
 import httpx
 import pytest
 
+from pintpot.options import Options
 from pintpot.runtime import start
-from pintpot.settings import Settings
 from tests.support.scripted import TEMPLATE, serving
 from tools import vision_standin
 
@@ -40,7 +40,7 @@ def server_with(standin, tmp_path_factory):
             if sees
             else None
         )
-        settings = Settings(
+        settings = Options.of(
             str(standin("tiny", "F32")),
             ctx_size=8192,
             threads=1,

@@ -10,7 +10,7 @@ from pintpot.backends import drafting
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.recorder import CpuRecorder, Part
 from pintpot.core.ops import Drafter, Floats, Model
-from pintpot.core.step import MTP_FORMAT, SHORT_SPAN, Capacity, Draft, Footprint, Span
+from pintpot.core.step import SHORT_SPAN, Capacity, Draft, Footprint, Span, state_format
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -66,7 +66,7 @@ class CpuBackend(RunningProgram):
         super().__init__(program, footprint, capacity, threads)
         self.vocab_size = model.vocab_size
         self.rare_tokens = model.mtp.rare if model.mtp else None
-        self.state_format += MTP_FORMAT if model.mtp else ""
+        self.state_format = state_format("cpu", mtp=bool(model.mtp))
 
     def step(self, spans: Sequence[Span]) -> Floats:
         every = all(len(s.tokens) == s.outputs <= SHORT_SPAN and not s.as_long for s in spans)

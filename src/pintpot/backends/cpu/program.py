@@ -27,7 +27,6 @@ class RunningProgram:
     """All of `step.Backend` that does not depend on what a step returns."""
 
     # Raise the version with any change to how native/ lays out a page or a slot.
-    state_format = "cpu-1"
     snapshot_grain = 0
 
     def __init__(

@@ -11,7 +11,15 @@ from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
 from pintpot.backends.reference.state import Recurrence, State
 from pintpot.core.ops import Attention, DeltaNet, Floats, Model
-from pintpot.core.step import MTP_FORMAT, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Footprint, Span
+from pintpot.core.step import (
+    PAGE_TOKENS,
+    SHORT_SPAN,
+    Capacity,
+    Draft,
+    Footprint,
+    Span,
+    state_format,
+)
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -26,7 +34,6 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
 
 
 class ReferenceBackend:
-    state_format = "reference-1"
     snapshot_grain = 0
 
     def __init__(self, model: Model, capacity: Capacity, threads: int = 1) -> None:
@@ -42,8 +49,8 @@ class ReferenceBackend:
         self.slot_bytes = footprint.slot_bytes + has_delta_net
         self._carry = MtpStates(capacity.slots, model.hidden_size) if model.mtp else None
         self._paged = self._state.paged()
+        self.state_format = state_format("reference", mtp=bool(model.mtp))
         if mtp := model.mtp:
-            self.state_format += MTP_FORMAT
             shape = capacity.pages, PAGE_TOKENS, mtp.attention.kv_heads, mtp.attention.head_size
             for store in (self._state.keys, self._state.values):
                 store[mtp.attention] = np.zeros(shape, np.float32)

@@ -7,7 +7,7 @@ from pathlib import Path
 from pintpot.cli.streams import read_text
 from pintpot.errors import SettingsError
 from pintpot.migrate.flags.adapt import path_keys
-from pintpot.options import lookup
+from pintpot.migrate.flags.table import TABLE
 from pintpot.options.flag import Group
 from pintpot.options.reading import ParsedFlags
 
@@ -17,7 +17,7 @@ def read_config(name: str, groups: Collection[Group]) -> ParsedFlags:
 
     path = Path(os.path.expanduser(name))
     text = read_text(str(path), MAX_BYTES)
-    reading = ParsedFlags(groups)
+    reading = ParsedFlags(TABLE, groups)
     try:
         pairs = settings_file(text, yaml=path.suffix in (".yaml", ".yml"))
         reading.read_keys(pairs)
@@ -26,7 +26,7 @@ def read_config(name: str, groups: Collection[Group]) -> ParsedFlags:
     for key in reading.unknown:
         if dict(pairs).get(key, "").startswith("{"):
             raise SettingsError(f"{name}: settings have no sections. Remove the heading {key!r}.")
-        raise SettingsError(f"{name}: there is no setting {key!r}.{lookup.suggestion(key)}")
+        raise SettingsError(f"{name}: there is no setting {key!r}.{TABLE.suggestion(key)}")
     for problem in reading.problems:
         raise SettingsError(f"{name}: {problem}")
     if "config" in reading.values:

@@ -4,8 +4,9 @@ import argparse
 import textwrap
 from collections.abc import Collection
 
-from pintpot.cli.flags.table import BORROWED, BY_KEY, DECLINED, OWN
+from pintpot.migrate.flags.table import BORROWED, BY_KEY, DECLINED
 from pintpot.options.flag import Flag, Group
+from pintpot.options.flags import OWN
 
 EPILOG = (
     "Each flag has a variable: LLAMA_ARG_CTX_SIZE for --ctx-size, and so on. The flags of "

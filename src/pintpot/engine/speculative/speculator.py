@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping
 
+from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Backend, Span
 from pintpot.engine.request import DraftCounts, Source
 from pintpot.engine.sequence import Sequence
@@ -11,7 +12,6 @@ from pintpot.engine.speculative.acceptance import Guess, Odds
 from pintpot.engine.speculative.choice import Chances
 from pintpot.engine.speculative.costs import DraftCosts
 from pintpot.engine.speculative.ngram import Lookup
-from pintpot.engine.speculative.options import Speculation
 from pintpot.engine.speculative.passes import Drafted, Passes
 
 log = logging.getLogger(__name__)
@@ -28,16 +28,20 @@ Reserve = Callable[[Sequence, int], int]
 
 class Speculator:
     def __init__(
-        self, backend: Backend, options: Speculation, reserve: Reserve, clock: Callable[[], float]
+        self,
+        backend: Backend,
+        config: SpeculationConfig,
+        reserve: Reserve,
+        clock: Callable[[], float],
     ) -> None:
         self._backend = backend
         self._reserve = reserve
-        self._most = options.most
-        self._least = options.least
-        self._adapts = options.kind == "auto"
-        self._looks_up = options.kind in ("auto", "ngram")
+        self._most = config.max_drafts
+        self._least = config.min_drafts
+        self._adapts = config.kind == "auto"
+        self._looks_up = config.kind in ("auto", "ngram")
         self._mtp = None
-        if options.kind in ("auto", "mtp") and backend.rare_tokens is not None:
+        if config.kind in ("auto", "mtp") and backend.rare_tokens is not None:
             self._mtp = Passes(backend, backend.rare_tokens, clock)
         self._by_length = Odds(ngram.PRIORS)
         self._lookups: dict[Sequence, Lookup] = {}

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+from pintpot.core.text import decode_text
 from pintpot.errors import ModelError
 from pintpot.formats.files import damaged, load_file
 
@@ -15,7 +16,7 @@ def read_text(path: Path) -> str:
     if len(data) > MAX_BYTES:
         raise damaged(path, f"it is larger than the limit of {MAX_BYTES >> 20} MiB")
     try:
-        return str(data, json.detect_encoding(bytes(data[:4]))).replace("\r\n", "\n")
+        return decode_text(bytes(data)).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         raise damaged(path, "it is neither UTF-8 nor UTF-16") from error
 

@@ -7,11 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from pintpot.cli.flags.table import BY_KEY
+from pintpot.core.hub_names import names_a_hub_file
 from pintpot.core.kv_codecs import CODECS
 from pintpot.migrate.flags import override_tensor
+from pintpot.migrate.flags.table import BY_KEY
+from pintpot.options.declared import FIELDS, MAX_IMAGE_TOKENS, Options
 from pintpot.options.flag import NOT_NEEDED, UNSUPPORTED
-from pintpot.settings import ALL_LAYERS, MAX_IMAGE_TOKENS, names_a_hub_file
+from pintpot.options.values import ALL_LAYERS
 
 # fmt: off
 PATHS = (
@@ -43,6 +45,10 @@ class Adapted:
     values: dict[str, Any]  # with no key whose choice is left to pintpot
     notes: list[str] = field(default_factory=list)
     environ: dict[str, str] = field(default_factory=dict)  # for libraries that read nothing else
+
+    @property
+    def options(self) -> Options:
+        return Options.of(**{key: x for key, x in self.values.items() if key in FIELDS})
 
 
 def kv_type(written: str) -> str:

@@ -5,7 +5,7 @@ import re
 
 from pintpot.options.flag import UNSUPPORTED
 from pintpot.options.reading import shown
-from pintpot.settings import ALL_LAYERS
+from pintpot.options.values import ALL_LAYERS
 
 LAYERS = 40  # Qwen3.6-35B-A3B's: flags are read before the model is
 MAX_RULES = 64

@@ -112,9 +112,5 @@ def page(text: str) -> bool:
     return text.lower() not in (*values.OFF, "none")
 
 
-def switch_or_auto(text: str) -> bool:
-    return values.on_off_auto(text) != "off"
-
-
 def gibibytes(text: str) -> int:
     return values.size(text) // 2**20

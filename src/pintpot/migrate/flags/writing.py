@@ -4,11 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pintpot.cli.flags.table import BY_KEY, OWN, VLLM_NAMES
+from pintpot.core.hub_names import names_a_hub_file
+from pintpot.migrate.flags.table import BY_KEY, VLLM_NAMES
 from pintpot.migrate.flags.translate import GENERATION_KEYS
 from pintpot.migrate.flags.translate_features import PIXELS_PER_TOKEN, ROPE_KEYS
 from pintpot.options import lookup, values
-from pintpot.settings import names_a_hub_file
+from pintpot.options.flags import OWN
 
 _ORDER = list(dict.fromkeys([*(flag.key for flag in OWN), *BY_KEY]))
 _NOT_IN_LLAMA = (

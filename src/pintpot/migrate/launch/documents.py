@@ -5,26 +5,22 @@ import re
 import tomllib
 from typing import Any
 
+from pintpot.core.text import straighten_quotes
 from pintpot.errors import SettingsError
 from pintpot.migrate.launch.limits import MAX_NESTING, LimitError, check_expanded, check_nesting
 
 Pairs = list[tuple[str, str]]
 
-_QUOTES = str.maketrans(
-    dict.fromkeys("\u201c\u201d\u201e\u201f\u2033\u00ab\u00bb", '"')
-    | dict.fromkeys("\u2018\u201a\u201b\u2032", "'")
-)
 _JSON_SCALAR = re.compile(r"[Tt]rue|[Ff]alse|-?(0|[1-9][0-9]{0,15})(\.[0-9]+)?")
 _SPACES = re.compile("[\u00a0\u2000-\u200a\u202f\u205f\u3000]")
 _UNSEEN = re.compile("[\x01-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u00ad\u200b-\u200f\u2060\ufeff\ue000]")
 
 
 def tidy(text: str) -> str:
-    """Undoes what editors and web pages do to plain text. An apostrophe in a word stays."""
+    """Undoes what editors and web pages do to plain text."""
     text = re.sub("\r{1,2}\n|[\r\x85\u2028\u2029]", "\n", text)
-    text = _UNSEEN.sub("", _SPACES.sub(" ", text)).translate(_QUOTES)
-    text = re.sub(r"(?<=[a-z][ =])[\u2010-\u2014\u2212](?=[12]\s)", "-", text + "\n")[:-1]
-    return re.sub(r"(?<!\w)\u2019|\u2019(?!\w)", "'", text)
+    text = straighten_quotes(_UNSEEN.sub("", _SPACES.sub(" ", text)))
+    return re.sub(r"(?<=[a-z][ =])[\u2010-\u2014\u2212](?=[12]\s)", "-", text + "\n")[:-1]
 
 
 def settings_file(text: str, yaml: bool = False) -> Pairs:

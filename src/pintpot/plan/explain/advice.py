@@ -1,4 +1,4 @@
-"""When settings do not fit: by how much, and the nearest ones that do."""
+"""When the options do not fit: by how much, and the nearest ones that do."""
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
@@ -6,12 +6,12 @@ from typing import Any
 
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.units import amount
+from pintpot.options.declared import FitOptions
 from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.search.candidates import Candidates, SearchStage
 from pintpot.plan.search.costs import MemoryCosts
 from pintpot.plan.search.fitting import Fitter
 from pintpot.plan.search.layout import Layout
-from pintpot.settings import Settings
 
 MOST_SUGGESTIONS = 3
 RAM_DRIFT, VRAM_DRIFT = 0.02, 0.005  # a suggestion must still start a minute later
@@ -33,9 +33,9 @@ _GROUPS: tuple[dict[str, Any], ...] = (
 )
 
 
-def refusal(settings: Settings, costs: MemoryCosts, machine: Machine, budgets: list[int]) -> str:
-    options = Candidates(settings, costs.subject, machine)
-    fitter, ctx_size = Fitter(settings, costs, budgets, paging=True), options.contexts[0]
+def refusal(given: FitOptions, costs: MemoryCosts, machine: Machine, budgets: list[int]) -> str:
+    options = Candidates(given, costs.subject, machine)
+    fitter, ctx_size = Fitter(given, costs, budgets, paging=True), options.contexts[0]
     attempts = [fitter.spare(fitter.closest(option, ctx_size)) for option in options.smallest()]
     spare = max(attempts, key=_closeness)
     names = ["RAM", *(f"GPU {gpu.index} ({gpu.name})" for gpu in machine.gpus)]
@@ -49,9 +49,9 @@ def refusal(settings: Settings, costs: MemoryCosts, machine: Machine, budgets: l
     problem = f"Not enough memory for -c {ctx_size}{aside}. {'; '.join(short)}. "
     problem += "".join(f"{warning} " for warning in machine.warnings)  # they may be the cause
     problem += f"{machine.more_ram} " if machine.more_ram and spare[0] < 0 else ""
-    if fits := _suggestions(settings, costs, machine, ctx_size, paging=False):
+    if fits := _suggestions(given, costs, machine, ctx_size, paging=False):
         return f"{problem}This would fit: {fits}."
-    if runs := _suggestions(settings, costs, machine, ctx_size, paging=True):
+    if runs := _suggestions(given, costs, machine, ctx_size, paging=True):
         return f"{problem}This would run, slowly, reading weights from disk: {runs}."
     return f"{problem}Close other programs, or choose a smaller model."
 
@@ -62,14 +62,14 @@ def _closeness(spare: list[int]) -> tuple[int, int]:
 
 
 def paging(
-    settings: Settings,
+    given: FitOptions,
     costs: MemoryCosts,
     machine: Machine,
     ctx_size: int,
     weights: int,
     short: int,
 ) -> str:
-    fits = _suggestions(settings, costs, machine, ctx_size, paging=False)
+    fits = _suggestions(given, costs, machine, ctx_size, paging=False)
     fix = f"This would fit: {fits}." if fits else f"A file {amount(short)} smaller would fit."
     return (
         f"The weights in RAM ({amount(weights)}) and a full cache exceed the available memory by "
@@ -79,20 +79,20 @@ def paging(
 
 
 def _suggestions(
-    settings: Settings, costs: MemoryCosts, machine: Machine, asked: int, paging: bool
+    given: FitOptions, costs: MemoryCosts, machine: Machine, asked: int, paging: bool
 ) -> str:
     budgets = [int(machine.ram * (1 - RAM_DRIFT))]
     budgets += [int(gpu.free_bytes * (1 - VRAM_DRIFT)) for gpu in machine.gpus]
     step = 1024 if asked > 4096 else 64
 
     def attempt(freed: dict[str, Any], contexts: list[int]) -> Layout | None:
-        changed = replace(settings, **freed)
+        changed = replace(given, **freed)
         options = Candidates(changed, costs.subject, machine)
         stage = SearchStage(contexts, options.compact())
         return Fitter(changed, costs, budgets, paging).best([stage])
 
     found: list[str] = []
-    for freed, shorter in _changes(settings):
+    for freed, shorter in _changes(given):
         layout = attempt(freed, [*range(step, asked, step), asked] if shorter else [asked])
         if layout is None:
             continue
@@ -101,7 +101,7 @@ def _suggestions(
             kept = attempt(fewer, [layout.ctx_size])
             if kept and not (key in _KV and _starves_the_other_side(kept, layout, fewer)):
                 freed, layout = fewer, kept
-        flags = _flags(settings, replace(settings, **freed), layout, asked, costs.depth)
+        flags = _flags(given, replace(given, **freed), layout, asked, costs.depth)
         found += [flags] if flags and flags not in found else []
         if len(found) == MOST_SUGGESTIONS:
             break
@@ -114,19 +114,19 @@ def _starves_the_other_side(kept: Layout, before: Layout, freed: Collection[str]
     return any(key in freed and CODECS[new].bits < CODECS[old].bits for key, new, old in sides)
 
 
-def _changes(settings: Settings) -> Iterator[tuple[dict[str, Any], bool]]:
+def _changes(given: FitOptions) -> Iterator[tuple[dict[str, Any], bool]]:
     """Flags to free, and whether the context may shrink. The smallest changes come first."""
-    groups = [group for group in _GROUPS if replace(settings, **group) != settings]
+    groups = [group for group in _GROUPS if replace(given, **group) != given]
     yield from ((group, False) for group in groups)
     yield {}, True
     everything = {key: value for group in groups for key, value in group.items()}
     if len(groups) > 1:
         yield everything, False
     yield from ((group, True) for group in groups)
-    yield everything | ({"device": "auto"} if settings.device == "cuda" else {}), True
+    yield everything | ({"device": "auto"} if given.device == "cuda" else {}), True
 
 
-def _flags(given: Settings, changed: Settings, layout: Layout, asked: int, depth: int) -> str:
+def _flags(given: FitOptions, changed: FitOptions, layout: Layout, asked: int, depth: int) -> str:
     """What to type. Flags that were never given stay the planner's to choose."""
     if not layout.runs and given.device == "cuda" and changed.device != "cuda":
         return f"--device cpu -c {layout.ctx_size}"

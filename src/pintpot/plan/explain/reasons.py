@@ -1,62 +1,71 @@
 """One line of reason for each choice in a plan, and a warning for each flag that it cannot keep."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 from pintpot.core.step import SHORT_SPAN
 from pintpot.core.units import MIB, amount, counted
+from pintpot.options.declared import FitOptions, Options, RopeOptions, SpeculationOptions
+from pintpot.plan.fit import Reason
 from pintpot.plan.hardware.machine import Machine
-from pintpot.plan.result import Reason
 from pintpot.plan.search import kv_pairs
 from pintpot.plan.search.candidates import ROOMY_BATCHES
 from pintpot.plan.search.choosing import TOLERANCE
 from pintpot.plan.search.costs import MemoryCosts
 from pintpot.plan.search.layout import Layout
-from pintpot.plan.yarn import is_scaled
-from pintpot.settings import Settings
+from pintpot.plan.search.repacking import Repacking
 
 _TIGHT = "cut down to leave room for the context and the weights"
 
 
 def explain(
-    given: Settings,
-    chosen: Settings,
+    options: Options,
+    choices: Mapping[str, Any],
     layout: Layout,
     costs: MemoryCosts,
     machine: Machine,
     paging: bool,
+    repacking: Repacking,
 ) -> tuple[Reason, ...]:
+    given = options.fit
     return (
-        _context(given, layout, costs, paging),
+        _context(given, options.rope, layout, costs, paging),
         _kv(given, layout, costs),
         *_placement(given, layout, costs, machine),
         *_batches(given, layout, costs),
         Reason(
             "threads",
-            str(chosen.threads),
+            str(choices["threads"]),
             "set by -t" if given.threads else "one for each physical core; more add no bandwidth",
         ),
-        _prefix_cache(given, chosen, layout, costs),
-        _speculation(given, costs),
+        _prefix_cache(given, choices["cache_ram"], layout, costs),
+        _speculation(options.speculation, costs),
         *_images(layout, costs),
+        *([Reason("weights", "repacked", repacking.why)] if repacking.growth else []),
     )
 
 
 def warn(
-    given: Settings, chosen: Settings, layout: Layout, costs: MemoryCosts, machine: Machine
+    options: Options, cache_ram: int, layout: Layout, costs: MemoryCosts, machine: Machine
 ) -> list[str]:
+    given, drafts = options.fit, options.speculation
     warnings = list(kv_pairs.warnings(layout.codecs, costs.inventory.head_sizes))
     if layout.ctx_size < (given.ctx_size or 0):
-        reach = "reaches with its RoPE scaled" if is_scaled(given) else "was trained for"
+        reach = "reaches with its RoPE scaled" if options.rope.is_scaled else "was trained for"
         warnings.append(
             f"-c {given.ctx_size} is more than this model {reach}. Using its whole "
             f"context, -c {layout.ctx_size}, which any one request can fill."
         )
-    if given.spec_type == "mtp" and not costs.inventory.draft.mixer and given.spec_draft_n_max != 0:
+    if (
+        drafts.spec_type == "mtp"
+        and not costs.inventory.draft.mixer
+        and drafts.spec_draft_n_max != 0
+    ):
         warnings.append(
             "--spec-type mtp: this model's file has no MTP layer, so drafts come from n-grams "
             "when they pay. Files that have one usually say MTP in their name."
         )
-    if 0 < (given.spec_draft_n_max or 0) < min(given.spec_draft_n_min, SHORT_SPAN - 1):
+    if 0 < (drafts.spec_draft_n_max or 0) < min(drafts.spec_draft_n_min, SHORT_SPAN - 1):
         warnings.append(
             "--spec-draft-n-min is more than --spec-draft-n-max, so no draft is long enough to "
             "be checked. Lower it."
@@ -66,10 +75,10 @@ def warn(
             f"-t {given.threads} is more than the {machine.cores} physical cores available, "
             "which is usually slower."
         )
-    if (chosen.cache_ram or 0) < (given.cache_ram or 0):
+    if cache_ram < (given.cache_ram or 0):
         warnings.append(
             f"--cache-ram {given.cache_ram} is more than the context leaves free. "
-            f"Using {chosen.cache_ram}; a smaller -c would leave more."
+            f"Using {cache_ram}; a smaller -c would leave more."
         )
     if machine.gpus and not layout.runs:
         gpus = [machine.gpus[given.main_gpu]] if given.split_mode == "none" else machine.gpus
@@ -78,7 +87,7 @@ def warn(
             f"Running on the CPU. With {amount(most)} free, the GPU cannot take a layer of this "
             "plan. Close what else is using it, or lower -c."
         )
-    if not machine.gpus and (idle := _gpu_flags(given)):
+    if not machine.gpus and (idle := _gpu_flags(options)):
         warnings.append(f"With no GPU in use, these do nothing: {', '.join(idle)}.")
     if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
         warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
@@ -89,7 +98,8 @@ def warn(
     return warnings
 
 
-def _gpu_flags(given: Settings) -> list[str]:
+def _gpu_flags(options: Options) -> list[str]:
+    given = options.fit
     values = {
         "--n-gpu-layers (-ngl)": given.n_gpu_layers,
         "--n-cpu-moe (--cpu-moe, -ot)": given.n_cpu_moe,
@@ -97,17 +107,19 @@ def _gpu_flags(given: Settings) -> list[str]:
         "--tensor-split (-ts)": given.tensor_split,
         "--split-mode (-sm)": given.split_mode == "none",
         "--main-gpu (-mg)": given.main_gpu,
-        "--gpu-memory-utilization": given.gpu_memory_utilization,
+        "--gpu-memory-utilization": options.hardware.gpu_memory_utilization,
         "--no-mmproj-offload": given.no_mmproj_offload,
     }
     return [flag for flag, value in values.items() if value]
 
 
-def _context(given: Settings, layout: Layout, costs: MemoryCosts, paging: bool) -> Reason:
+def _context(
+    given: FitOptions, rope: RopeOptions, layout: Layout, costs: MemoryCosts, paging: bool
+) -> Reason:
     whole = costs.inventory.context_length
-    if is_scaled(given):
-        scaling = "YaRN" if given.rope_scaling == "yarn" else "RoPE scaling"
-        why = f"{scaling} by {given.rope_scale:g} allows {whole:,}"
+    if rope.is_scaled:
+        scaling = "YaRN" if rope.rope_scaling == "yarn" else "RoPE scaling"
+        why = f"{scaling} by {rope.rope_scale:g} allows {whole:,}"
     elif layout.ctx_size == whole:
         why = "the model's whole context; any one request can fill it"
     elif given.ctx_size:
@@ -121,7 +133,7 @@ def _context(given: Settings, layout: Layout, costs: MemoryCosts, paging: bool) 
     return Reason("context", f"{layout.ctx_size:,} tokens", why)
 
 
-def _kv(given: Settings, layout: Layout, costs: MemoryCosts) -> Reason:
+def _kv(given: FitOptions, layout: Layout, costs: MemoryCosts) -> Reason:
     def size(codecs: tuple[str, str]) -> int:
         page = costs.cache_bytes(layout._replace(codecs=codecs), 0, costs.depth).page
         return page * layout.capacity.pages
@@ -144,7 +156,7 @@ def _kv(given: Settings, layout: Layout, costs: MemoryCosts) -> Reason:
 
 
 def _placement(
-    given: Settings, layout: Layout, costs: MemoryCosts, machine: Machine
+    given: FitOptions, layout: Layout, costs: MemoryCosts, machine: Machine
 ) -> Iterator[Reason]:
     depth, route = costs.depth, layout.route(costs.depth)
     if route == "cpu":
@@ -182,7 +194,7 @@ def _placement(
         yield Reason("expert cache", amount(cache), why)
 
 
-def _batches(given: Settings, layout: Layout, costs: MemoryCosts) -> Iterator[Reason]:
+def _batches(given: FitOptions, layout: Layout, costs: MemoryCosts) -> Iterator[Reason]:
     route = layout.route(costs.depth)
     best_ubatch, best_parallel = ROOMY_BATCHES[route][0]
     if given.ubatch_size or layout.ubatch_size == given.batch_size:
@@ -202,19 +214,19 @@ def _batches(given: Settings, layout: Layout, costs: MemoryCosts) -> Iterator[Re
     yield Reason("concurrency", at_once, why)
 
 
-def _prefix_cache(given: Settings, chosen: Settings, layout: Layout, costs: MemoryCosts) -> Reason:
+def _prefix_cache(given: FitOptions, cache_ram: int, layout: Layout, costs: MemoryCosts) -> Reason:
     recurrent = costs.cache_bytes(layout, 0, costs.depth).slot
     held = [counted(layout.snapshots, "snapshot")] if layout.snapshots else []
-    held += [f"{amount(chosen.cache_ram * MIB)} of RAM"] if chosen.cache_ram else []
+    held += [f"{amount(cache_ram * MIB)} of RAM"] if cache_ram else []
     why = "spare memory, so that earlier turns are not read again"
-    if given.cache_ram == chosen.cache_ram:
+    if given.cache_ram == cache_ram:
         why = "RAM set by --cache-ram"
     elif not held:
         why = "no memory is left for it" if recurrent else "it keeps what the pool has room for"
     return Reason("prefix cache", ", ".join(held) or "the pool only", why)
 
 
-def _speculation(given: Settings, costs: MemoryCosts) -> Reason:
+def _speculation(given: SpeculationOptions, costs: MemoryCosts) -> Reason:
     if given.spec_type == "none" or given.spec_draft_n_max == 0:
         flag = "--spec-type" if given.spec_type == "none" else "--spec-draft-n-max"
         return Reason("speculation", "none", f"set by {flag}")

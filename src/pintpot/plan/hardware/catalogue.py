@@ -8,7 +8,7 @@ from typing import NamedTuple
 from pintpot.core.placement import Gpu
 from pintpot.core.units import GIB, amount
 from pintpot.errors import SettingsError
-from pintpot.options.validation import MAX_GPUS
+from pintpot.options.checks import MAX_GPUS
 from pintpot.plan.hardware import vendors
 
 

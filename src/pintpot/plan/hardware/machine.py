@@ -1,13 +1,13 @@
-"""The machine to plan for: the real one, as the settings cap it or imagine it otherwise."""
+"""The machine to plan for: the real one, as the options cap it or imagine it otherwise."""
 
 from dataclasses import dataclass, field, replace
 
 from pintpot.core.placement import Gpu
 from pintpot.core.units import GIB, counted
 from pintpot.errors import SettingsError
+from pintpot.options.declared import FitOptions, HardwareOptions
 from pintpot.plan.hardware import catalogue, nvidia, wsl
 from pintpot.plan.hardware.host import Hardware
-from pintpot.settings import Settings
 
 LEAST_CAPABILITY = 80
 RAM_BITS = 6  # of what is free, that count: the rest wanders from run to run
@@ -33,11 +33,9 @@ class Machine:
         return replace(self, gpus=(), why_no_gpus=why, warnings=self.warnings + warning)
 
 
-def asks_for_a_gpu(settings: Settings) -> bool:
-    placed = settings.n_gpu_layers or settings.tensor_split or settings.expert_cache
-    return (
-        bool(placed) or settings.n_cpu_moe is not None or settings.device in ("cuda", "interpret")
-    )
+def asks_for_a_gpu(given: FitOptions) -> bool:
+    placed = given.n_gpu_layers or given.tensor_split or given.expert_cache
+    return bool(placed) or given.n_cpu_moe is not None or given.device in ("cuda", "interpret")
 
 
 def too_old(gpu: Gpu) -> str:
@@ -47,74 +45,78 @@ def too_old(gpu: Gpu) -> str:
     )
 
 
-def find_machine(settings: Settings, hardware: Hardware, imagined: bool) -> Machine:
+def find_machine(
+    caps: HardwareOptions, given: FitOptions, hardware: Hardware, imagined: bool
+) -> Machine:
     """If `imagined`, --vram, --gpu and --ram replace what is here. Otherwise they only cap it."""
     dropped = max(0, hardware.available_ram.bit_length() - RAM_BITS)
     ram = hardware.available_ram >> dropped << dropped
-    if settings.ram:
-        ram = settings.ram if imagined else min(hardware.available_ram, settings.ram)
-    more_ram = wsl.MEMORY_ADVICE if hardware.wsl and ram != settings.ram else ""
+    if caps.ram:
+        ram = caps.ram if imagined else min(hardware.available_ram, caps.ram)
+    more_ram = wsl.MEMORY_ADVICE if hardware.wsl and ram != caps.ram else ""
     machine = Machine(hardware.cores, ram, wsl=hardware.wsl, more_ram=more_ram)
-    if settings.device in ("cpu", "reference"):
-        return machine.without_gpus(f"--device {settings.device} was given", warn=False)
-    if settings.n_gpu_layers == 0:
+    if given.device in ("cpu", "reference"):
+        return machine.without_gpus(f"--device {given.device} was given", warn=False)
+    if given.n_gpu_layers == 0:
         return machine.without_gpus("-ngl 0 was given", warn=False)
 
-    if settings.device == "interpret" or (imagined and (settings.vram or settings.gpu)):
-        machine = _with_imagined_gpus(machine, settings, imagined)
+    if given.device == "interpret" or (imagined and (caps.vram or caps.gpu)):
+        machine = _with_imagined_gpus(machine, caps, given, imagined)
     else:
-        machine = _with_real_gpus(machine, settings)
-    return _usable(machine, settings) if machine.gpus else machine
+        machine = _with_real_gpus(machine, caps, given)
+    return _usable(machine, caps, given) if machine.gpus else machine
 
 
-def _with_imagined_gpus(machine: Machine, settings: Settings, imagined: bool) -> Machine:
-    sizes = list(settings.vram or (() if settings.gpu else (24 * GIB,)))
-    if settings.device == "interpret" and len(sizes) == 1 and not settings.gpu:
-        sizes *= max(len(settings.tensor_split or ()), settings.main_gpu + 1)
-    gpus = catalogue.imagine(settings.gpu or (), sizes)
+def _with_imagined_gpus(
+    machine: Machine, caps: HardwareOptions, given: FitOptions, imagined: bool
+) -> Machine:
+    sizes = list(caps.vram or (() if caps.gpu else (24 * GIB,)))
+    if given.device == "interpret" and len(sizes) == 1 and not caps.gpu:
+        sizes *= max(len(given.tensor_split or ()), given.main_gpu + 1)
+    gpus = catalogue.imagine(caps.gpu or (), sizes)
     if not gpus:
         return machine.without_gpus("--vram 0 was given", warn=False)
-    if gpus[0].unified and imagined and not settings.ram:
+    if gpus[0].unified and imagined and not caps.ram:
         machine = replace(machine, ram=gpus[0].total_bytes)
     return replace(machine, gpus=tuple(gpus))
 
 
-def _with_real_gpus(machine: Machine, settings: Settings) -> Machine:
-    if settings.gpu:
+def _with_real_gpus(machine: Machine, caps: HardwareOptions, given: FitOptions) -> Machine:
+    if caps.gpu:
         note = "--gpu names GPUs for `pintpot plan`. This run uses the ones that are here."
         machine = replace(machine, warnings=(note,))
     found = nvidia.survey()
     if found.obstacle:
-        if found.seen or asks_for_a_gpu(settings) or any(settings.vram or ()):
+        if found.seen or asks_for_a_gpu(given) or any(caps.vram or ()):
             return machine.without_gpus(found.obstacle, warn=True)
         return machine.without_gpus("no NVIDIA GPU was found", warn=False)
     gpus = list(found.gpus)
-    if settings.vram:
-        pairs = zip(gpus, settings.vram, strict=False)
+    if caps.vram:
+        pairs = zip(gpus, caps.vram, strict=False)
         gpus = [replace(gpu, free_bytes=min(gpu.free_bytes, cap)) for gpu, cap in pairs]
-        machine = _warn_of_extras(machine, "--vram", len(settings.vram), len(gpus))
+        machine = _warn_of_extras(machine, "--vram", len(caps.vram), len(gpus))
     return replace(machine, gpus=tuple(gpus), bandwidths=found.bandwidths)
 
 
-def _usable(machine: Machine, settings: Settings) -> Machine:
+def _usable(machine: Machine, caps: HardwareOptions, given: FitOptions) -> Machine:
     """A GPU that cannot be used stays in the list, with nothing free: -ts and -mg count it."""
     count = len(machine.gpus)
-    if settings.main_gpu >= count:
+    if given.main_gpu >= count:
         raise SettingsError(
-            f"--main-gpu {settings.main_gpu} is not among this machine's {counted(count, 'gpu')}. "
+            f"--main-gpu {given.main_gpu} is not among this machine's {counted(count, 'gpu')}. "
             "They are numbered from 0."
         )
-    if settings.tensor_split and not any(settings.tensor_split[:count]):
+    if given.tensor_split and not any(given.tensor_split[:count]):
         raise SettingsError(
             f"--tensor-split gives nothing to the {counted(count, 'gpu')} here. Leave it out."
         )
-    machine = _warn_of_extras(machine, "--tensor-split", len(settings.tensor_split or ()), count)
+    machine = _warn_of_extras(machine, "--tensor-split", len(given.tensor_split or ()), count)
     old = [gpu for gpu in machine.gpus if gpu.capability < LEAST_CAPABILITY]
     if len(old) == count:
         return machine.without_gpus(too_old(old[0]), warn=True)
 
     def budget(gpu: Gpu) -> int:
-        allowed = int(gpu.total_bytes * (settings.gpu_memory_utilization or 1))
+        allowed = int(gpu.total_bytes * (caps.gpu_memory_utilization or 1))
         return 0 if gpu in old else min(gpu.free_bytes, allowed)
 
     gpus = tuple(replace(gpu, free_bytes=budget(gpu)) for gpu in machine.gpus)

@@ -7,12 +7,12 @@ predicted speed decides within a rank.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from pintpot.options.declared import FitOptions
 from pintpot.plan.hardware.machine import Machine, asks_for_a_gpu
 from pintpot.plan.search import kv_pairs
 from pintpot.plan.search.costs import ModelProfile
 from pintpot.plan.search.kv_pairs import Pair
 from pintpot.plan.search.layout import Layout, Route
-from pintpot.settings import Settings
 
 # (-ub, -np), best first. A step streams every expert that is in RAM, however few its tokens.
 ROOMY_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
@@ -47,17 +47,17 @@ class SearchStage(NamedTuple):
 
 
 class Candidates:
-    def __init__(self, settings: Settings, subject: ModelProfile, machine: Machine) -> None:
+    def __init__(self, given: FitOptions, subject: ModelProfile, machine: Machine) -> None:
         inventory, self._subject = subject.inventory, subject
-        self._settings, self._inventory, self._machine = settings, inventory, machine
+        self._given, self._inventory, self._machine = given, inventory, machine
         whole = inventory.context_length
-        self._longest = min(settings.ctx_size or whole, whole)
+        self._longest = min(given.ctx_size or whole, whole)
         steps = range(LEAST_CONTEXT_STEPS, CONTEXT_STEPS + 1)
         self.contexts = [max(2, whole * step // CONTEXT_STEPS) for step in steps]
-        if settings.ctx_size:
+        if given.ctx_size:
             self.contexts = [self._longest]
-        self.codecs = kv_pairs.ladder(settings, inventory.head_sizes)
-        usual = kv_pairs.ladder(settings, inventory.head_sizes, kv_pairs.NEARLY_EXACT)
+        self.codecs = kv_pairs.ladder(given, inventory.head_sizes)
+        usual = kv_pairs.ladder(given, inventory.head_sizes, kv_pairs.NEARLY_EXACT)
         self._nearly_exact = len(usual)  # how many pairs, from the first
 
     def attempts(self) -> list[tuple[bool, list[SearchStage]]]:
@@ -65,7 +65,7 @@ class Candidates:
         # In an eighth of the context, a cache of under 8 bits would free next to nothing.
         paged = self.compact() if self._machine.gpus else self.smallest()
         usual = [(False, self._stages()), (True, [SearchStage(self.contexts[:1], paged)])]
-        if self._machine.gpus or self._settings.prefer != "context":
+        if self._machine.gpus or self._given.prefer != "context":
             return usual
         # RAM, unlike VRAM, is taken only as the context fills. So a long one displaces no weights
         # until a short one would have run out.
@@ -75,9 +75,9 @@ class Candidates:
 
     def _stages(self) -> list[SearchStage]:
         """A later stage is tried only if nothing in the earlier ones fits."""
-        if self._settings.prefer == "quality":
+        if self._given.prefer == "quality":
             return [SearchStage(self.contexts, self._ranked([codecs])) for codecs in self.codecs]
-        if self._settings.prefer == "speed":
+        if self._given.prefer == "speed":
             # A narrow cache is the faster as it fills. With anything in RAM, each byte that it
             # gives up holds weights instead.
             compact = self.compact()
@@ -117,7 +117,7 @@ class Candidates:
 
     def _some_layers(self, codecs: Sequence[Pair]) -> Iterator[Candidate]:
         """Unless -ngl fixes their number, each byte that the cache gives up keeps layers on."""
-        for pair in codecs if self._settings.n_gpu_layers else codecs[-1:]:
+        for pair in codecs if self._given.n_gpu_layers else codecs[-1:]:
             yield from self._roomy("layers", pair)
         yield from self._lean("layers", codecs[-1])
 
@@ -141,7 +141,7 @@ class Candidates:
     ) -> Iterator[Candidate]:
         if not self._allows(route):
             return
-        given = self._settings
+        given = self._given
         offload = route != "cpu" and self._subject.encoder and not given.no_mmproj_offload
         for encoder_on_gpu in (True, False) if offload else (False,):
             for ubatch_size, parallel in batches:
@@ -153,7 +153,7 @@ class Candidates:
                     yield Candidate(route, layout._replace(encoder_on_gpu=encoder_on_gpu), gpus)
 
     def _allows(self, route: Route) -> bool:
-        given, machine, depth = self._settings, self._machine, len(self._inventory.layers)
+        given, machine, depth = self._given, self._machine, len(self._inventory.layers)
         if route == "cpu":
             return not (machine.gpus and asks_for_a_gpu(given))
         if not machine.gpus:
@@ -171,7 +171,7 @@ class Candidates:
 
     def _gpu_sets(self, route: Route) -> list[tuple[int, ...]]:
         """Any one GPU that holds everything; all of them; and then without the smallest."""
-        given, gpus = self._settings, self._machine.gpus
+        given, gpus = self._given, self._machine.gpus
         if route == "cpu":
             return [()]
         if given.split_mode == "none":

@@ -57,7 +57,7 @@ def choose(
     if headrooms[0] > LEAST_RAM_HEADROOM and any(layout.cpu_moe for layout in layouts):
         headrooms.append(LEAST_RAM_HEADROOM)
     choices = [timed(layout, headroom) for headroom in headrooms for layout in layouts]
-    if fitter.settings.repack:
+    if fitter.given.repack:
         choices = [each for each in choices if each.repacking.growth] or choices
     least = min(each.turn for each in choices)
     fast = [each for each in choices if _is_near(each.turn, least)]
@@ -85,7 +85,7 @@ def _kind(choice: TimedLayout) -> tuple[object, ...]:
 
 
 def _repacking(fitter: Fitter, layout: Layout, threads: int) -> Repacking:
-    given, costs = fitter.settings, fitter.costs
+    given, costs = fitter.given, fitter.costs
     on_cpu = not layout.runs and given.device != "reference"
     tensors = costs.inventory.in_ram(costs.depth, 0) if on_cpu else []
     spare = 0 if fitter.paging else fitter.spare(layout)[0] - kept_for_prompts(fitter, layout)

@@ -12,17 +12,16 @@ from typing import NamedTuple
 
 from pintpot import backends
 from pintpot.core.ops import Attention, DeltaNet
-from pintpot.core.placement import Gpu, Placement, Share, Usage
+from pintpot.core.placement import ON_CPU, Gpu, Placement, Share, Usage
 from pintpot.core.step import Capacity
 from pintpot.core.units import MIB
 from pintpot.plan.inventory import Inventory, size_of
 from pintpot.plan.search.kv_pairs import EXACT
 from pintpot.plan.search.layout import Layout
 from pintpot.plan.vision_memory import Peak, VisionPeak
-from pintpot.settings import Settings
 
-Measure = Callable[[Capacity, Placement | None], tuple[Usage, ...]]
-"""A back end's use of RAM, and then of each share's GPU. With no placement it is the CPU's."""
+Measure = Callable[[Capacity, Placement], tuple[Usage, ...]]
+"""A back end's use of RAM, and then of each share's GPU."""
 
 Parts = dict[str, int]
 """Bytes of one memory, by what they hold."""
@@ -55,7 +54,9 @@ class Units(NamedTuple):
 
 
 class MemoryCosts:
-    def __init__(self, subject: ModelProfile, gpus: tuple[Gpu, ...]) -> None:
+    def __init__(self, subject: ModelProfile, gpus: tuple[Gpu, ...], saves: bool) -> None:
+        """`saves`: whether prompts are kept on disk."""
+        self._saves = saves
         self.subject, self.inventory, self.gpus = subject, subject.inventory, gpus
         layers = self.inventory.layers
         self.depth = len(layers)
@@ -119,9 +120,10 @@ class MemoryCosts:
         paged, recurrent = (sums[end] - sums[start] for sums in (self._paged, self._recurrent))
         return Units(page * paged, slot * recurrent)
 
-    def disk_transit(self, settings: Settings) -> int:
+    @functools.cached_property
+    def disk_transit(self) -> int:
         """Bytes of the prefix cache on their way to the disk, whatever --cache-ram is."""
-        if not settings.slot_save_path or settings.cache_disk == 0:
+        if not self._saves:
             return 0
         slot = self.units(EXACT, bool(self.gpus)).slot * self._recurrent[-1]
         return SLOTS_BOUND_FOR_DISK * slot
@@ -174,7 +176,7 @@ class MemoryCosts:
 
     def _units(self, codecs: tuple[str, str], on_gpu: bool) -> Units:
         capacity = Layout(self.inventory.context_length, codecs, 1, 1).capacity
-        usage = self._measure(capacity, self._one_gpu(0, 0) if on_gpu else None)[-1]
+        usage = self._measure(capacity, self._one_gpu(0, 0) if on_gpu else ON_CPU)[-1]
         return Units(
             -(-usage.pages // (capacity.pages * max(self._paged[-1], 1))),
             -(-usage.slots // (capacity.slots * max(self._recurrent[-1], 1))),
@@ -195,7 +197,7 @@ class MemoryCosts:
         """Scratch space, and whatever the weights take beyond their matrices' stored bytes."""
         layout = Layout(self.inventory.context_length, EXACT, ubatch_size, parallel)
         layout = layout._replace(outputs=self.subject.outputs)
-        placement = self._one_gpu(first, cpu_moe) if first < self.depth else None
+        placement = self._one_gpu(first, cpu_moe) if first < self.depth else ON_CPU
         host, *gpu = self._measure(layout.capacity, placement)
         in_ram = host.scratch + host.weights - self._ram_weights(first, cpu_moe)
         stored = self._head + self._dense[-1] - self._dense[first]

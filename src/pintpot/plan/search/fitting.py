@@ -6,21 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from pintpot.core.units import MIB
+from pintpot.options.declared import FitOptions
 from pintpot.plan.search.candidates import Candidate, SearchStage
 from pintpot.plan.search.costs import MemoryCosts
 from pintpot.plan.search.layout import Layout
-from pintpot.settings import Settings
 
 
 class Fitter:
     """`budgets` are bytes of RAM and then of each GPU. If `paging`, mapped weights are free."""
 
     def __init__(
-        self, settings: Settings, costs: MemoryCosts, budgets: Sequence[int], paging: bool = False
+        self, given: FitOptions, costs: MemoryCosts, budgets: Sequence[int], paging: bool = False
     ) -> None:
-        self.settings, self.costs = settings, costs
-        self.paging = paging and settings.mmap and costs.inventory.mappable
-        self._ram = budgets[0] - costs.disk_transit(settings)
+        self.given, self.costs = given, costs
+        self.paging = paging and given.mmap and costs.inventory.mappable
+        self._ram = budgets[0] - costs.disk_transit
         self._vram = budgets[1:]
         self._depth = costs.depth
         self._unified = any(gpu.unified for gpu in costs.gpus)
@@ -71,7 +71,7 @@ class Fitter:
         if not layout.runs:
             return [ram, *self._vram]
         vram = self._spare_vram(layout)
-        if self.settings.expert_cache:
+        if self.given.expert_cache:
             vram = [
                 left - cache for left, cache in zip(vram, self.given_caches(layout), strict=True)
             ]
@@ -87,7 +87,7 @@ class Fitter:
     def given_caches(self, layout: Layout) -> tuple[int, ...]:
         """--expert-cache, shared among the GPUs in proportion to the room that they have."""
         useful = self.cacheable(layout)
-        wanted = min((self.settings.expert_cache or 0) * MIB, sum(useful))
+        wanted = min((self.given.expert_cache or 0) * MIB, sum(useful))
         room = [max(0, min(pair)) for pair in zip(useful, self._spare_vram(layout), strict=True)]
         shares = room if sum(room) >= wanted else useful
         return tuple(share and wanted * share // sum(shares) for share in shares)
@@ -104,7 +104,7 @@ class Fitter:
         so that the spare room is on the first, where the expert cache is."""
         gpus = [position for position, layers in enumerate(layout.runs) if layers]
         first = self._depth - sum(layout.runs)
-        if len(gpus) < 2 or self.settings.tensor_split or layout.cpu_moe > first:
+        if len(gpus) < 2 or self.given.tensor_split or layout.cpu_moe > first:
             return layout
         shares = [percent / 100 for percent in range(1, 101)]
         least = bisect_left(shares, True, key=lambda s: bool(self._pack(layout, gpus, first, s)))
@@ -155,15 +155,15 @@ class Fitter:
     def _cpu_moe_choices(self, option: Candidate) -> Sequence[int]:
         if option.route == "gpus" or not self.costs.inventory.has_experts:
             return [0]
-        if self.settings.n_cpu_moe is not None:
-            return [min(self.settings.n_cpu_moe, self._depth)]
+        if self.given.n_cpu_moe is not None:
+            return [min(self.given.n_cpu_moe, self._depth)]
         return range(int(option.route == "experts"), self._depth + 1)
 
     def _layer_choices(self, option: Candidate) -> Sequence[int]:
         if option.route != "layers":
             return [self._depth]
-        if self.settings.n_gpu_layers is not None:
-            return [max(1, self.settings.n_gpu_layers - 1)]  # the head counts as one
+        if self.given.n_gpu_layers is not None:
+            return [max(1, self.given.n_gpu_layers - 1)]  # the head counts as one
         return range(self._depth - 1, 0, -1)
 
     def _pack(
@@ -180,8 +180,8 @@ class Fitter:
         return tuple(runs) if end == first else ()
 
     def _given_runs(self, gpus: Sequence[int], layers: int) -> tuple[int, ...]:
-        split = self.settings.tensor_split
-        if not split or self.settings.split_mode == "none":
+        split = self.given.tensor_split
+        if not split or self.given.split_mode == "none":
             return ()
         return self._apportion({position: split[position] for position in gpus}, layers)
 

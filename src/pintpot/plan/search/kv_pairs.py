@@ -5,7 +5,7 @@ from typing import Any
 
 from pintpot.core.kv_codecs import CODECS, codec_for
 from pintpot.errors import SettingsError
-from pintpot.settings import Settings
+from pintpot.options.declared import FitOptions
 
 Pair = tuple[str, str]
 
@@ -60,14 +60,14 @@ def ranking(head_sizes: Collection[int]) -> list[Pair]:
     return ranked
 
 
-def ladder(settings: Settings, head_sizes: Collection[int], most: float = ACCEPTABLE) -> list[Pair]:
+def ladder(given: FitOptions, head_sizes: Collection[int], most: float = ACCEPTABLE) -> list[Pair]:
     """The ranking down to a divergence of `most`, with what the flags say in place of ours."""
-    keys = _given("k", settings.cache_type_k, settings.k_cache_hadamard, head_sizes)
-    values = _given("v", settings.cache_type_v, settings.v_cache_hadamard, head_sizes)
+    keys = _given("k", given.cache_type_k, given.k_cache_hadamard, head_sizes)
+    values = _given("v", given.cache_type_v, given.v_cache_hadamard, head_sizes)
     pairs = (
         (
-            keys or _rotated(k, settings.k_cache_hadamard),
-            values or _rotated(v, settings.v_cache_hadamard),
+            keys or _rotated(k, given.k_cache_hadamard),
+            values or _rotated(v, given.v_cache_hadamard),
         )
         for k, v in ranking(head_sizes)
         if divergence((k, v)) <= most
@@ -75,7 +75,7 @@ def ladder(settings: Settings, head_sizes: Collection[int], most: float = ACCEPT
     return list(dict.fromkeys(pairs))
 
 
-def as_settings(pair: Pair) -> dict[str, Any]:
+def as_options(pair: Pair) -> dict[str, Any]:
     """For exactly this pair, under the names that other servers know: had_q4_0 is their q4_0."""
     fields: dict[str, Any] = {}
     for side, name in zip("kv", pair, strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from pintpot.core.placement import Gpu, Placement, Share
+from pintpot.core.placement import ON_CPU, Gpu, Placement, Share
 from pintpot.core.step import SHORT_SPAN, Capacity, pages_for
 
 Route = Literal["gpus", "experts", "layers", "cpu"]
@@ -42,9 +42,9 @@ class Layout(NamedTuple):
         """How many requests can each fill the context at once."""
         return 1 + self.spare_pages // (pages_for(self.ctx_size) + 2)
 
-    def placement(self, gpus: Sequence[Gpu]) -> Placement | None:
+    def placement(self, gpus: Sequence[Gpu]) -> Placement:
         if not self.runs:
-            return None
+            return ON_CPU
         caches = self.expert_caches or (0,) * len(gpus)
         shares = (Share(*each) for each in zip(gpus, self.runs, caches, strict=True))
         return Placement(tuple(share for share in shares if share.layers), self.cpu_moe)

@@ -6,7 +6,6 @@ from typing import NamedTuple
 from pintpot.core.tensor import Tensor
 from pintpot.core.units import amount
 from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
-from pintpot.plan.result import Reason
 
 MOST_THREADS = 8
 """More cores than this look codes up about as fast as a desktop's memory delivers them."""
@@ -14,7 +13,7 @@ MOST_THREADS = 8
 
 class Repacking(NamedTuple):
     growth: int = 0  # bytes that the weights gain; 0 if they stay as they are
-    reasons: tuple[Reason, ...] = ()
+    why: str = ""
     warnings: tuple[str, ...] = ()
 
 
@@ -35,4 +34,4 @@ def choose_repacking(
         why = f"--repack needs {amount(needed)} of spare RAM, and this context leaves less."
         return Repacking(warnings=(f"{why} Lower -c to make room.",) if given else ())
     why = f"IQ3_S is unpacked at start, for {amount(copy - stored)} more; --no-repack starts sooner"
-    return Repacking(copy - stored, (Reason("weights", "repacked", why),))
+    return Repacking(copy - stored, why)

@@ -46,8 +46,8 @@ def _roomier(fitter: Fitter, layout: Layout, headroom: float) -> Iterator[Layout
     depth, layers = fitter.costs.depth, sum(layout.runs)
     if layout.cpu_moe <= depth - layers or fitter.paging:
         return
-    given = fitter.settings.n_cpu_moe is not None or fitter.settings.expert_cache is not None
-    headroom = max(headroom, (fitter.settings.cache_ram or 0) * MIB)
+    given = fitter.given.n_cpu_moe is not None or fitter.given.expert_cache is not None
+    headroom = max(headroom, (fitter.given.cache_ram or 0) * MIB)
     gpus = [position for position, run in enumerate(layout.runs) if run]
     for cpu_moe in range(layout.cpu_moe, (layout.cpu_moe if given else depth) + 1):
         roomy = layout._replace(cpu_moe=cpu_moe, snapshots=_snapshots_for_a_step(layout))
@@ -78,7 +78,7 @@ def choose_cache_ram(
 
 def kept_for_prompts(fitter: Fitter, layout: Layout) -> int:
     """RAM that faster weights may not take: reading a prompt again costs more than they save."""
-    given = fitter.settings
+    given = fitter.given
     tier = (given.cache_ram or 0) * MIB
     if given.cache_ram == 0 or given.repack:
         return tier
@@ -92,7 +92,7 @@ def wanted_contexts(fitter: Fitter, layout: Layout, gpus: int) -> int:
 
     Whoever shortens the context, and asks for no more requests, wants the memory left free.
     """
-    given = fitter.settings
+    given = fitter.given
     is_shortened = given.ctx_size and given.ctx_size < fitter.costs.inventory.context_length
     is_pretend = given.device == "interpret"  # its GPUs are really RAM
     return given.parallel or (1 if is_shortened or is_pretend else layout.parallel * gpus)
@@ -105,7 +105,7 @@ def _snapshots_for_a_context(layout: Layout) -> int:
 def _spend_ram(fitter: Fitter, layout: Layout) -> Layout:
     layout = _spare_pages(fitter, _snapshots(fitter, layout, ROOMY_SNAPSHOTS))
     slot = fitter.costs.cache_bytes(layout, 0, fitter.costs.depth).slot
-    given = fitter.settings.cache_ram
+    given = fitter.given.cache_ram
     if not slot or given == 0:
         return layout
     # Slots are claimed at start, so there are few: half of what is left, at most.
@@ -120,13 +120,13 @@ def _spend_vram(fitter: Fitter, layout: Layout) -> Layout:
     depth = fitter.costs.depth
     if layout.cpu_moe <= depth - sum(layout.runs):
         contexts = wanted_contexts(fitter, layout, sum(map(bool, layout.runs)))
-        if not fitter.settings.parallel:  # part of a context is not worth the snapshots' room
+        if not fitter.given.parallel:  # part of a context is not worth the snapshots' room
             contexts = _spare_pages(fitter, layout, contexts - 1).full_contexts
         layout = _spare_pages(fitter, layout, contexts - 1)
         # Half of the rest: older snapshots come back from RAM in milliseconds.
         most = _snapshots(fitter, layout, 2 * MAX_SNAPSHOTS - layout.snapshots).snapshots
         return layout._replace(snapshots=(layout.snapshots + most) // 2)
-    if fitter.settings.expert_cache is not None:
+    if fitter.given.expert_cache is not None:
         return layout._replace(expert_caches=fitter.given_caches(layout))
     if any(gpu.unified for gpu in fitter.costs.gpus):
         return layout  # a cache would hold the same bytes twice

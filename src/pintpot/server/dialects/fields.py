@@ -126,7 +126,7 @@ class GenerationFields(ForeignFields):
     ) -> list[PreparedRequest]:
         """`n` for each prompt."""
         runtime, count = service.runtime, self.n * len(prompts)
-        most = min(MAX_CHOICES, runtime.plan.parallel + runtime.settings.max_queue)
+        most = min(MAX_CHOICES, runtime.plan.engine.parallel + runtime.plan.engine.max_queue)
         if count > most:
             raise RequestError(
                 f"This asks for {count} choices, over the limit of {most}. Lower 'n', or send "
@@ -212,7 +212,7 @@ def raw_prompts(prompt: str | list[Any]) -> Sequence[Prompt]:
 
 def _longest_answer(job: PreparedRequest, runtime: Runtime) -> int:
     limit = job.request.max_tokens
-    if runtime.settings.context_shift:  # the context sets no limit, so take it for a typical one
+    if runtime.plan.engine.context_shift:  # the context sets no limit, so take it for a typical one
         return runtime.ctx_size if limit is None else limit
     room = max(runtime.ctx_size - len(job.request.prompt), 0)
     return room if limit is None else min(room, limit)

@@ -4,6 +4,7 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from pintpot.core.text import decode_text
 from pintpot.errors import SettingsError
 from pintpot.server.http.access import Access, host_name
 
@@ -34,7 +35,7 @@ def _split(text: str | None) -> list[str]:
 
 def _read_keys(path: str) -> list[str]:
     try:
-        text = Path(path).expanduser().read_text("utf-8-sig")
+        text = decode_text(Path(path).expanduser().read_bytes())
     except OSError as error:
         raise SettingsError(f"Cannot read --api-key-file {path}: {error.strerror}.") from None
     except UnicodeError:

@@ -13,7 +13,7 @@ from pintpot.backends.gpu.executor.memory import DeviceMemory
 from pintpot.backends.gpu.executor.stage import Stage
 from pintpot.backends.gpu.executor.survey import slot_ring_length
 from pintpot.core.ops import DeltaNet, Floats, Model
-from pintpot.core.step import MTP_FORMAT, SHORT_SPAN, Capacity, Span
+from pintpot.core.step import SHORT_SPAN, Capacity, Span, state_format
 
 Bytes = NDArray[np.uint8]
 _JOURNAL_BYTES = 8
@@ -34,10 +34,7 @@ class Sequences:
         self._ring_bytes = 4 * self._ring_length * model.hidden_size if model.mtp else 0
         self._journals = [Journal()] * capacity.slots
         self.snapshot_grain = 0 if first.recurrent else tables.CHUNK
-        self.state_format = "gpu-1"
-        if host_layers := stages[0].blueprint.layers.start:
-            self.state_format += f"+{first.state_format}x{host_layers}"
-        self.state_format += MTP_FORMAT if model.mtp else ""
+        self.state_format = state_format("gpu", stages[0].blueprint.layers.start, bool(model.mtp))
         gpus = [stage.blueprint.resources for stage in stages]
         self.page_bytes = first.page_bytes + sum(gpu.page_bytes for gpu in gpus)
         self.slot_bytes = first.slot_bytes + sum(gpu.slot_bytes for gpu in gpus)

@@ -1,4 +1,4 @@
-"""The settings for chat, which a request's own choices override."""
+"""The server's defaults for chat, which a request's own choices override."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -9,19 +9,20 @@ from typing import Any
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
 from pintpot.chat.template import renderer
 from pintpot.chat.template.template import check_switches
+from pintpot.core.config import ChatConfig
+from pintpot.core.text import decode_text
 from pintpot.errors import RequestError, SettingsError
-from pintpot.settings import Settings
 
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def check_chat_settings(settings: Settings) -> None:
+def check_chat_config(config: ChatConfig) -> None:
     """Needs no model, so that a mistake does not wait for a download."""
     try:
-        check_switches(settings.chat_template_kwargs or {})
+        check_switches(config.template_kwargs)
     except RequestError as error:
         raise SettingsError(str(error)) from None
-    if path := settings.chat_template_file:
+    if path := config.template_file:
         try:
             renderer.shared.check(_read_template(path))
         except renderer.RenderError as error:
@@ -29,13 +30,13 @@ def check_chat_settings(settings: Settings) -> None:
 
 
 def load_template(
-    settings: Settings, from_model: str | None, tokenizer: Tokenizer, sees: bool
+    config: ChatConfig, from_model: str | None, tokenizer: Tokenizer, sees: bool
 ) -> ChatTemplate:
-    path = settings.chat_template_file
+    path = config.template_file
     return ChatTemplate(_read_template(path) if path else from_model, tokenizer, sees)
 
 
-def with_settings(conversation: Conversation, settings: Settings) -> Conversation:
+def with_defaults(conversation: Conversation, config: ChatConfig) -> Conversation:
     """Its switches all in `template_kwargs`, and its budget None if there is no limit."""
     check_switches(conversation.template_kwargs)
     asked = conversation.reasoning_budget
@@ -45,15 +46,11 @@ def with_settings(conversation: Conversation, settings: Settings) -> Conversatio
         )
     if not isinstance(conversation.thinking, bool | None):
         raise RequestError(f"thinking must be true or false, not {conversation.thinking!r:.40}.")
-    budget = settings.reasoning_budget if asked is None else asked
+    budget = config.reasoning_budget if asked is None else asked
     layers: list[Mapping[str, Any]] = [
         # Without earlier reasoning, each user message rewrites the prompt and calls get worse.
         {"preserve_thinking": True},
-        settings.chat_template_kwargs or {},
-        {
-            "enable_thinking": {"on": True, "off": False}.get(settings.reasoning),
-            "preserve_thinking": settings.preserve_thinking,
-        },
+        config.template_kwargs,
         {"enable_thinking": conversation.thinking},
         {"reasoning_effort": effort} if (effort := conversation.reasoning_effort) else {},
         conversation.template_kwargs,
@@ -81,7 +78,7 @@ def _read_template(path: str) -> str:
     if len(data) > MAX_TEMPLATE_BYTES:
         raise SettingsError(f"{problem} is over 1 MiB. Give a Jinja chat template.")
     try:
-        source = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        source = decode_text(data)
     except UnicodeDecodeError:
         raise SettingsError(f"{problem} is not text. Save it as UTF-8.") from None
     if "messages" not in source:

@@ -35,7 +35,7 @@ def fingerprint(checkpoint: Checkpoint) -> str:
     path = checkpoint.path
     siblings = path.glob("*.safetensors") if path.is_dir() else _shards(path)
     stamps = [(each.stat().st_size, each.stat().st_mtime_ns) for each in sorted(siblings)]
-    checkpoint = _trunk(checkpoint) if path.is_dir() else _as_stored(checkpoint)
+    checkpoint = _without_mtp(checkpoint) if path.is_dir() else _as_stored(checkpoint)
     described = stamps, checkpoint.architecture, sorted(checkpoint.hyperparameters.items())
     digest = hashlib.sha256(repr(described).encode())
     for name, tensor in sorted(checkpoint.tensors.items()):
@@ -61,8 +61,8 @@ def _as_stored(checkpoint: Checkpoint) -> Checkpoint:
     return replace(stored, hyperparameters=sizes)
 
 
-def _trunk(checkpoint: Checkpoint) -> Checkpoint:
-    """Without the MTP layer, as caches from before safetensors had it were named."""
+def _without_mtp(checkpoint: Checkpoint) -> Checkpoint:
+    """A safetensors folder's name left that layer out."""
     sizes = dict(checkpoint.hyperparameters)
     if not (extra := sizes.pop("nextn_predict_layers", 0)):
         return checkpoint

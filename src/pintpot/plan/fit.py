@@ -1,15 +1,15 @@
-"""A finished plan, and its two short forms."""
+"""How a model fits a machine: the layout that was chosen, what it takes, and why."""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from pintpot.core.placement import Placement
-from pintpot.core.step import Capacity, Footprint
+from pintpot.core.step import Footprint
 from pintpot.core.units import amount, counted, duration
 from pintpot.plan.search.layout import Layout, Route
 from pintpot.plan.search.speed import Predictor, Speed
-from pintpot.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -34,18 +34,19 @@ class Reason:
 
 
 @dataclass(frozen=True)
-class Plan:
-    settings: Settings  # with every choice filled in
+class Fit:
+    choices: Mapping[str, Any]  # the values of the options that it fills in
     layout: Layout
     route: Route
-    placement: Placement | None  # None on the CPU
+    device: str
+    placement: Placement
     threads: int
     cache_ram: int  # MiB, at most, for the prefix cache's tier in RAM
     cache_growth: int  # bytes of that beyond RAM's peak, which other conversations fill
     footprint: Footprint  # over all memories
     memories: tuple[MemoryUse, ...]  # RAM, then each GPU
     reasons: tuple[Reason, ...]
-    predictor: Predictor | None = field(compare=False, repr=False)
+    predictor: Predictor | None = field(compare=False, repr=False)  # if speed can be predicted
     warnings: tuple[str, ...]
     weights_fit: bool  # those in RAM, while the cache is empty at least
     paged_out: int  # bytes of mapped weights that RAM cannot keep beside a full cache
@@ -59,40 +60,8 @@ class Plan:
         return self.predictor.predict(self.layout) if self.predictor else None
 
     @property
-    def capacity(self) -> Capacity:
-        return self.layout.capacity
-
-    @property
     def ctx_size(self) -> int:
         return self.layout.ctx_size
-
-    @property
-    def parallel(self) -> int:
-        return self.layout.parallel
-
-    @property
-    def ubatch_size(self) -> int:
-        return self.layout.ubatch_size
-
-    def summary(self) -> dict[str, Any]:
-        """What `pintpot plan --json` prints."""
-        ram, *gpus = self.memories
-        return {
-            "settings": {
-                key: list(value) if isinstance(value, tuple) else value
-                for key, value in vars(self.settings).items()
-            },
-            "memory": {
-                "ram": ram.peak,
-                "vram": [gpu.peak for gpu in gpus],
-                "paged_out": self.paged_out,
-                "cache_growth": self.cache_growth,
-                "devices": [asdict(memory) | {"peak": memory.peak} for memory in self.memories],
-            },
-            "reasons": [asdict(reason) for reason in self.reasons],
-            "predicted_speed": asdict(self.speed) if self.speed else None,
-            "warnings": list(self.warnings),
-        }
 
     def headline(self) -> str:
         choices = {reason.setting: reason.choice for reason in self.reasons}
@@ -107,7 +76,7 @@ class Plan:
             if memory.peak
         ]
         lines = [
-            f"Plan: {self.headline()}; {counted(self.parallel, 'request')} at once. "
+            f"Plan: {self.headline()}; {counted(self.layout.parallel, 'request')} at once. "
             "`pintpot plan` says why.",
             f"Memory with the context full: {'; '.join(memories)}.",
         ]
