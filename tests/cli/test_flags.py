@@ -25,7 +25,18 @@ def test_a_llama_server_command(parse):
         "--cache-ram 9 --no-mmap --device none --temp 0.6 --top-k 20 --repeat-last-n -1"
     )
     assert parsed.options == Options.of(
-        "a/b:Q4", "q", "cpu", 4096, 3, 2, 512, "q8_0", "q8_0", 9, False, batch_size=256
+        "a/b:Q4",
+        alias="q",
+        device="cpu",
+        ctx_size=4096,
+        threads=3,
+        parallel=2,
+        ubatch_size=512,
+        cache_type_k="q8_0",
+        cache_type_v="q8_0",
+        cache_ram=9,
+        mmap=False,
+        batch_size=256,
     )
     assert sampling_from(parsed.args) == {"temperature": 0.6, "top_k": 20, "repeat_last_n": -1}
 
@@ -189,7 +200,7 @@ def test_a_bad_value_names_its_variable(parse):
 
 
 def test_the_manual_lists_every_flag_and_variable():
-    docs = ROOT / "docs"
+    docs = ROOT / "docs" / "reference"
     manual = (docs / "flags.md").read_text() + (docs / "migrating.md").read_text()
     names = [name for flag in OWN + BORROWED for name in flag.names.split()]
     names += [flag.variable for flag in OWN if flag.variable]

@@ -134,7 +134,7 @@ def test_a_vllm_command(parse):
     )
     assert parsed.options == Options.of(
         "a/b",
-        "q",
+        alias="q",
         ctx_size=64000,
         parallel=2,
         cache_type_k="fp8",

@@ -9,7 +9,7 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.formats import files
-from pintpot.plan import solve
+from pintpot.plan import planner
 from tests.support.command import pintpot
 
 
@@ -62,14 +62,14 @@ def test_a_type_that_only_a_fork_reads(refusal, standin, tmp_path):
 
 
 def test_too_little_memory(refusal, standin, monkeypatch):
-    small = replace(solve.probe(), available_ram=1000)
-    monkeypatch.setattr(solve, "probe", lambda: small)
+    small = replace(planner.probe(), available_ram=1000)
+    monkeypatch.setattr(planner, "probe", lambda: small)
     assert "Not enough memory" in refusal("-m", standin())
 
 
 def test_without_mmap_memory_is_counted_before_the_weights_take_it(standin, monkeypatch):
-    events, probe, read_all = [], solve.probe, files._read_all
-    monkeypatch.setattr(solve, "probe", lambda: events.append("count") or probe())
+    events, probe, read_all = [], planner.probe, files._read_all
+    monkeypatch.setattr(planner, "probe", lambda: events.append("count") or probe())
     monkeypatch.setattr(files, "_read_all", lambda *args: events.append("read") or read_all(*args))
     flags = "--no-mmap", "--no-repack", "-c", "64", "-p", "Hi", "-n", "1"
     assert main(["run", "-m", str(standin()), *flags]) == 0

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from pintpot.cli.streams import decode
+from pintpot.cli.streams import read_text
+from pintpot.core.text import decode_text
 from tests.support.command import command, pintpot
 
 DEMO = ("run", "-m", "demo", "-c", 512, "--temp", 0)
@@ -32,11 +33,12 @@ def test_the_limit_that_was_reached_is_the_one_named(standin):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_piped_text_loses_only_its_byte_order_mark(encoding):
-    assert decode("é\r\n中".encode(encoding)) == "é\r\n中"
+    assert decode_text("é\r\n中".encode(encoding)) == "é\r\n中"
 
 
-def test_bad_bytes_are_replaced_with_a_warning(capsys):
-    assert decode(b"caf\xe9") == "caf\ufffd"
+def test_bad_bytes_are_replaced_with_a_warning(capsys, tmp_path):
+    (path := tmp_path / "prompt").write_bytes(b"caf\xe9")
+    assert read_text(str(path), 99) == "caf\ufffd"
     assert "not valid UTF-8" in capsys.readouterr().err
 
 

@@ -67,7 +67,7 @@ def require(client):
     program = AGENTS[client].program
     if not shutil.which(program):
         lacking = pytest.skip if program == "claude" else missing  # CI does not install that one
-        lacking(f"needs {program} on PATH: see docs/clients.md")
+        lacking(f"needs {program} on PATH: see docs/reference/clients.md")
     require_namespaces()
 
 

@@ -10,7 +10,7 @@ import httpx
 import pytest
 
 from pintpot.cli.import_ import import_text
-from pintpot.cli.streams import decode
+from pintpot.core.text import decode_text
 from tests.support.command import served
 
 FILES = Path(__file__).parent / "files"
@@ -22,7 +22,7 @@ GPU_FLAGS = {
 
 
 def flags_of(name):
-    imported = import_text(decode((FILES / name).read_bytes()), name)
+    imported = import_text(decode_text((FILES / name).read_bytes()), name)
     words = shlex.split(imported.command.replace("\\\n", " "))
     return words[words.index("serve") + 1 :]
 

@@ -66,7 +66,7 @@ def test_a_file_beside_the_model_is_attached(whole, model, name, with_head):
     assert [each.path for each in checkpoint.files] == [model, file]
     assert resolve_model(str(model.parent)) == model
     planned = plan(model)
-    assert planned.weights.mtp and planned.memories == plan(whole).memories
+    assert planned.weights.mtp and planned.fit.memories == plan(whole).fit.memories
     assert planned.flags["spec_draft_model"] == str(file)  # so that an export keeps it
 
 

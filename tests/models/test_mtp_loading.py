@@ -63,6 +63,6 @@ def test_no_vocabulary_loses_its_last_276_tokens_or_its_first_quarter(size):
 def test_the_cut_vocabulary_has_nearly_all_of_code_and_english(shared_dir):
     tokenizer, rare = Tokenizer(qwen_vocabulary(shared_dir), 248_320), rare_tokens(248_320)
     library = Path(sysconfig.get_path("stdlib"))
-    for files in (library.glob("[a-d]*.py"), ROOT.glob("native/ops/*"), ROOT.glob("docs/*.md")):
+    for files in (library.glob("[a-d]*.py"), ROOT.glob("native/ops/*"), ROOT.glob("docs/*/*.md")):
         tokens = tokenizer.encode("".join(path.read_text("utf-8") for path in files))
         assert sum(token in rare for token in tokens) < 0.03 * len(tokens)

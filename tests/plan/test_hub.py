@@ -2,7 +2,6 @@
 
 import json
 import mmap
-from dataclasses import replace
 
 import pytest
 
@@ -108,7 +107,7 @@ def test_a_file_that_cannot_be_run_is_passed_over(hub):
 
 def test_failures_name_their_cause(hub):
     with pytest.raises(SettingsError, match=r"smallest quant, UD-IQ3_XXS, does not fit.* short"):
-        recommend(replace(machine("a/b"), ram=1), "a/b")
+        recommend(machine("a/b").with_values(ram=1), "a/b")
     hub.fail_from = 1000
     with pytest.raises(ModelError, match="Check the connection"):
         recommend(machine("a/b"), "a/b")

@@ -56,10 +56,13 @@ def test_routers_and_vectors_stay_exact(full):
 def test_a_recipe_as_people_save_it(full, tmp_path):
     text = "version = 1\ndefault = \u201cq5_k\u201d\n[[rule]]\ntensors = 'ssm_out.weight'\n"
     text += "layers = [0, 0.05]\ntype = 'F16'\n"
-    for encoding in ("utf-8-sig", "utf-16", "cp1252"):
+    for encoding in ("utf-8-sig", "utf-16"):
         (tmp_path / "mine.toml").write_text(text, encoding, newline="\r\n")
         found = types(str(tmp_path / "mine.toml"), full)
         assert [found[f"blk.{i}.ssm_out.weight"] for i in range(3)] == ["F16", "F16", "Q5_K"]
+    (tmp_path / "mine.toml").write_text(text, "cp1252")
+    with pytest.raises(SettingsError, match="is not UTF-8"):
+        types(str(tmp_path / "mine.toml"), full)
 
 
 START = 'version = 1\ndefault = "Q4_K"\n'

@@ -212,9 +212,9 @@ def test_a_server_that_may_or_can_keep_nothing_still_serves(serve, tmp_path):
 def test_users_who_share_a_cache_folder_each_keep_their_prompts(tmp_path, monkeypatch):
     monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
     (tmp_path / "prompts").mkdir()
-    assert as_served(Options.of("m")).slot_save_path == str(tmp_path / "prompts")
+    assert as_served(Options.of("m")).disk_cache.slot_save_path == str(tmp_path / "prompts")
     monkeypatch.setattr(os, "getuid", lambda: 54321)
-    assert as_served(Options.of("m")).slot_save_path == str(tmp_path / "prompts-54321")
+    assert as_served(Options.of("m")).disk_cache.slot_save_path == str(tmp_path / "prompts-54321")
 
 
 @pytest.mark.parametrize("lacks", ["owners", "modes"])
@@ -225,5 +225,5 @@ def test_a_disk_that_cannot_be_private_keeps_nothing(tmp_path, monkeypatch, caps
         monkeypatch.setattr(os, "getuid", lambda: 54321)
     else:
         monkeypatch.setattr(os, "mkdir", lambda path, _: (mkdir(path), os.chmod(path, 0o777)))
-    assert _with_usable_folder(Options.of("m")).slot_save_path is None
+    assert _with_usable_folder(Options.of("m")).disk_cache.slot_save_path is None
     assert "other users could read" in capsys.readouterr().err

@@ -10,7 +10,7 @@ from markdown_it.token import Token
 
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 SHELLS = ("", "sh", "bash", "shell", "console")
 
 

@@ -1,11 +1,11 @@
-"""What docs/routing.md says that Granite's router does."""
+"""What docs/internals/routing.md says that Granite's router does."""
 
 import re
 from typing import NamedTuple
 
 from tests.support.manual import ROOT
 
-PAGE = (ROOT / "docs" / "routing.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "internals" / "routing.md").read_text("utf-8")
 
 
 class Measured(NamedTuple):

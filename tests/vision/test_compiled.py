@@ -22,7 +22,7 @@ def kernels(tiny_encoder):
 
 
 def test_attention_and_a_product_fit_a_gpu(kernels, tmp_path):
-    sample = [k for k in kernels if k.name == "encoder.attend" or ("THEN", "add") in k.constants]
+    sample = [k for k in kernels if k.name == "vit.attend" or ("THEN", "add") in k.constants]
     assert len(sample) == 2
     assert faults(sample, NVIDIA[0], tmp_path) == []
 

@@ -18,8 +18,8 @@ from pintpot.cli.streams import notice, output
 from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 from pintpot.errors import SettingsError
 from pintpot.options import Options
+from pintpot.plan.fit import Fit
 from pintpot.plan.hardware import rates
-from pintpot.plan.resolve import Plan
 from pintpot.runtime import Loaded, load_backend
 
 DEPTH_NOTE = (
@@ -173,7 +173,7 @@ def _measure(
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
         shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])
-        predicted = _predict(plan, depth, args.n_prompt, args.n_gen)
+        predicted = _predict(plan.fit, depth, args.n_prompt, args.n_gen)
         rows.append(
             Row(depth, Spread.of(prefills[depth]), decode, read, share, *predicted, *shares)
         )
@@ -185,13 +185,13 @@ def _measure(
     return BenchReport(options.model, plan.backend.threads, kernels, *counts, bandwidth, rows)
 
 
-def _predict(plan: Plan, depth: int, prompt: int, answer: int) -> tuple[float | None, float | None]:
+def _predict(fit: Fit, depth: int, prompt: int, answer: int) -> tuple[float | None, float | None]:
     """Tokens a second, of prefill and of decode."""
-    if plan.fit.predictor is None:
+    if fit.predictor is None:
         return None, None
     return (
-        prompt / plan.fit.predictor.prefill_seconds(plan.fit.layout, depth, prompt),
-        1 / plan.fit.predictor.decode_seconds(plan.fit.layout, depth + answer // 2),
+        prompt / fit.predictor.prefill_seconds(fit.layout, depth, prompt),
+        1 / fit.predictor.decode_seconds(fit.layout, depth + answer // 2),
     )
 
 

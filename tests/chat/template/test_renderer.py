@@ -7,12 +7,13 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from datetime import date
 from http import HTTPMethod, HTTPStatus
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, child
-from pintpot.chat.template import renderer
+from pintpot.chat.template import render_process, renderer
 from pintpot.errors import ModelError, RequestError, UnavailableError
 from pintpot.server.http.failures import Failure
 from tests.support.sample import sampled
@@ -95,7 +96,7 @@ def test_memory_is_limited_apart_from_time(processes, monkeypatch):
 
 @pytest.mark.parametrize("tighter", [{"seconds": 0.1}, {"memory_bytes": 1 << 20}])
 def test_where_the_kernel_enforces_nothing_the_parent_does(monkeypatch, tighter):
-    process = child.Child("render_process", ["jinja2", "markupsafe"], child.Limits(60))
+    process = child.Child(Path(render_process.__file__), ["jinja2", "markupsafe"], child.Limits(60))
     monkeypatch.setattr(child, "_KERNEL_ENFORCES", False)
     assert process.ask("{{ n }}", {"n": 1}) == ("1", "")
     process._limits = process._limits._replace(**tighter)  # which the child is not told

@@ -8,7 +8,7 @@ import pytest
 from pintpot.cli import main
 from tests.support.manual import ROOT
 
-RECIPES = (ROOT / "docs" / "recipes.md").read_text("utf-8")
+RECIPES = (ROOT / "docs" / "guide" / "hardware.md").read_text("utf-8")
 ROWS = [row.split(" | ") for row in re.findall(r"(?m)^\| (`--.*) \|$", RECIPES)]
 COMMANDS = re.findall(r"(?m)^    pintpot serve -m \$MODEL(.*?) +#", RECIPES)
 
@@ -37,7 +37,7 @@ def test_a_row(full, capsys, row):
 
 @pytest.mark.full
 def test_the_refusal_in_the_manual(full, capsys):
-    page = (ROOT / "docs" / "planning.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "planning.md").read_text("utf-8")
     flags, *shown = re.search(r"\$ pintpot plan -m \S+ (.*)\n +(.*)\n +(.*)", page).groups()
     assert main(["plan", "-m", str(full), "--ram", "32GiB", *shlex.split(flags)]) == 1
     assert capsys.readouterr().err == " ".join(shown) + "\n"

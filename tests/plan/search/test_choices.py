@@ -271,7 +271,7 @@ def test_a_flag_that_cannot_be_followed_warns(plan, standin, flags, warning):
         ("tensor_split", (0, 0), "--tensor-split"),
         ("tensor_split", (0, 1), "--tensor-split gives nothing"),
         ("tensor_split", (1, float("nan")), "--tensor-split"),
-        ("tensor_split", "3,2", "--tensor-split takes a list"),
+        ("tensor_split", "3,2", "--tensor-split .* takes a list"),
         ("gpu_memory_utilization", 90, "at most 1"),
         ("gpu", ("RTX 3091",), "Did you mean 'RTX 3090'"),
     ],

@@ -16,7 +16,7 @@ BY_FLAGS = {kv_pairs.as_flags(pair): pair for pair in PAIRS}
 
 
 def test_the_planners_figures_are_the_manuals():
-    page = (ROOT / "docs" / "quality.md").read_text()
+    page = (ROOT / "docs" / "reference" / "quality.md").read_text()
     rows = re.findall(r"(?m)^\| BF16 \| `(\w+)/(\w+)` \|[^|]*\|[^|]*\| ([\d.]+) ±", page)
     assert {(k, v): float(mean) for k, v, mean in rows} | {kv_pairs.EXACT: 0} == kv_pairs.MEASURED
 

@@ -10,13 +10,13 @@ import pytest
 
 from pintpot import backends
 from pintpot.cli import bench, main
-from pintpot.plan import solve
+from pintpot.plan import planner
 from pintpot.plan.hardware import rates
 from pintpot.plan.hardware.host import Hardware
 from tests.support.manual import ROOT
 
 MIB, GIB = 2**20, 2**30
-PAGE = (ROOT / "docs" / "planning.md").read_text("utf-8")
+PAGE = (ROOT / "docs" / "reference" / "planning.md").read_text("utf-8")
 
 
 ROWS = re.findall(r"(?m)^\| `(\w+)` slice \| ([\d,]+) \| (.*) \|$", PAGE)
@@ -38,7 +38,7 @@ def test_predictions_are_within_a_fifth_of_what_bench_measured(plan, standin, mi
 
 
 def test_the_full_size_prediction_is_within_a_fifth_of_the_benchmark(plan, full):
-    page = (ROOT / "docs" / "performance.md").read_text("utf-8")
+    page = (ROOT / "docs" / "reference" / "performance.md").read_text("utf-8")
     found = re.search(r"Full-size.*Prefill 512 \| ([\d.]+) .*\n.*Decode 64 \| ([\d.]+) ", page)
     speed = plan(full, hardware=Hardware(2, 0), bandwidth=30e9).speed
     measured = [float(rate) for rate in found.groups()]
@@ -84,7 +84,7 @@ def restless(own_rates, monkeypatch):
     """A machine whose free RAM and measured bandwidth differ at every look."""
     looks = itertools.count(1)
     monkeypatch.setattr(backends, "ram_bandwidth", lambda threads, size: 1e9 * next(looks))
-    monkeypatch.setattr(solve, "probe", lambda: Hardware(2, 22 * GIB + next(looks) * 20 * MIB))
+    monkeypatch.setattr(planner, "probe", lambda: Hardware(2, 22 * GIB + next(looks) * 20 * MIB))
 
 
 def test_two_runs_give_one_plan(restless, full, capsys):

@@ -172,8 +172,8 @@ def test_a_key_file_as_notepad_saves_it(tmp_path):
 
 def test_mistakes_in_the_flags_are_named(tmp_path):
     (tmp_path / "empty").write_text("\n")
-    (tmp_path / "wide").write_text("one", "utf-16")
-    for name, problem in (("empty", "no key"), ("wide", "UTF-8"), ("absent", "Cannot read")):
+    (tmp_path / "ansi").write_text("cl\u00e9", "cp1252")
+    for name, problem in (("empty", "no key"), ("ansi", "UTF-8"), ("absent", "Cannot read")):
         with pytest.raises(SettingsError, match=problem):
             access_from("", False, api_key_file=str(tmp_path / name))
     with pytest.raises(SettingsError, match="such as http://"):

@@ -197,7 +197,7 @@ def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[S
 
 def _image_marks(numbered: bool) -> Iterator[str]:
     mark = VISION_START + IMAGE_PAD + VISION_END
-    return (f"Image {n}: {mark}" for n in count(1)) if numbered else repeat(mark)
+    return (f"Picture {n}: {mark}" for n in count(1)) if numbered else repeat(mark)
 
 
 def _continuation(

@@ -31,7 +31,7 @@ VLLM = (
         options="--prefix-caching-hash-algo --prefix-cache-retention-interval "
         "--mamba-block-size --prefix-match-unit --mamba-cache-mode"),
     Declined(UNSUPPORTED, "pintpot runs the model as its file has it; merge changes into the file",
-        switches="--enable-lora --enable-encoder-connector-lora --fully-sharded-loras "
+        switches="--enable-lora --enable-tower-connector-lora --fully-sharded-loras "
         "--enable-lora-embedding-modules --specialize-active-lora "
         "--enable-mixed-moe-lora-format --enable-moe-shared-loras",
         options="--max-loras --max-lora-rank --max-expert-lora-rank "

@@ -103,12 +103,12 @@ def _usable(machine: Machine, caps: HardwareOptions, given: FitOptions) -> Machi
     count = len(machine.gpus)
     if given.main_gpu >= count:
         raise SettingsError(
-            f"--main-gpu {given.main_gpu} is not among this machine's {counted(count, 'gpu')}. "
+            f"--main-gpu {given.main_gpu} is not among this machine's {counted(count, 'GPU')}. "
             "They are numbered from 0."
         )
     if given.tensor_split and not any(given.tensor_split[:count]):
         raise SettingsError(
-            f"--tensor-split gives nothing to the {counted(count, 'gpu')} here. Leave it out."
+            f"--tensor-split gives nothing to the {counted(count, 'GPU')} here. Leave it out."
         )
     machine = _warn_of_extras(machine, "--tensor-split", len(given.tensor_split or ()), count)
     old = [gpu for gpu in machine.gpus if gpu.capability < LEAST_CAPABILITY]
@@ -126,5 +126,5 @@ def _usable(machine: Machine, caps: HardwareOptions, given: FitOptions) -> Machi
 def _warn_of_extras(machine: Machine, flag: str, given: int, gpus: int) -> Machine:
     if given <= gpus:
         return machine
-    note = f"{flag} has {given} values for {counted(gpus, 'gpu')}. The rest are not used."
+    note = f"{flag} has {given} values for {counted(gpus, 'GPU')}. The rest are not used."
     return replace(machine, warnings=(*machine.warnings, note))

@@ -26,7 +26,7 @@ Measure = Callable[[Capacity, Placement], tuple[Usage, ...]]
 Parts = dict[str, int]
 """Bytes of one memory, by what they hold."""
 
-# The process around the back end, as measured for `pintpot serve`; see docs/planning.md.
+# The process around the back end, as measured for `pintpot serve`; see docs/reference/planning.md.
 PROCESS_BYTES = 88 * MIB  # Python, and the libraries of the server
 BYTES_PER_VOCABULARY_ENTRY = 470  # the tokenizer
 GRAMMAR_BYTES_PER_ENTRY = 400  # the tables that hold tool calls to their schemas

@@ -31,7 +31,7 @@ MEASURED: dict[Pair, float] = {
     ("turbo3", "turbo3"): 0.212,
     ("turbo2", "turbo2"): 0.994,
 }
-"""Mean KL divergence from an f16 cache on SmolLM2-1.7B, as docs/quality.md gives it."""
+"""Mean KL divergence from an f16 cache on SmolLM2-1.7B, as docs/reference/quality.md gives it."""
 
 NEARLY_EXACT = 0.0005
 ACCEPTABLE = 0.01  # the most that a plan chooses by itself

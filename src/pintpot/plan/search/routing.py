@@ -1,4 +1,4 @@
-"""Predicts how a trained router spreads tokens over its experts. docs/routing.md has the evidence.
+"""Predicts how a trained router spreads tokens over its experts; see docs/internals/routing.md.
 
 An expert's logit is taken to be its standing in the text at hand plus the token's own noise, both
 Gaussian, and a token uses the experts whose logits pass a threshold. So one number describes

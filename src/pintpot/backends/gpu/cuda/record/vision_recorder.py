@@ -90,7 +90,7 @@ class VisionRecorder:
         rows = max(self._block // columns, 1)
         self._emit(
             launch(
-                "encoder.layer_norm",
+                "vit.layer_norm",
                 (blocks_of(x.count, rows),),
                 x=self._at(x),
                 weight=weight,
@@ -127,13 +127,11 @@ class VisionRecorder:
         }
         grid = (blocks_of(qkv.count * out.width, self._block),)
         self._emit(
-            launch(
-                "encoder.rotate", grid, **shared, cos_sin=self._layout.cos_sin, BLOCK=self._block
-            )
+            launch("vit.rotate", grid, **shared, cos_sin=self._layout.cos_sin, BLOCK=self._block)
         )
         self._emit(
             launch(
-                "encoder.attend",
+                "vit.attend",
                 (blocks_of(qkv.count, _QUERIES), heads),
                 warps=8,
                 stages=2,
@@ -155,7 +153,7 @@ class VisionRecorder:
             self._to_halves(stored, linear.weight.type, x.width * out.width, 1.0, weights)
         self._emit(
             launch(
-                "encoder.gemm",
+                "vit.gemm",
                 (blocks_of(out.width, _TILE), blocks_of(x.count, _TILE)),
                 warps=8,
                 stages=3,
@@ -176,7 +174,7 @@ class VisionRecorder:
     def _to_halves(self, source: Buffer, type: str, count: int, factor: float, out: Buffer) -> None:
         self._emit(
             launch(
-                "encoder.to_halves",
+                "vit.to_halves",
                 (blocks_of(count, self._block),),
                 source=source,
                 out=out.of("fp16"),
