@@ -56,6 +56,12 @@ def shared_dir() -> Path:
 
 
 @pytest.fixture(scope="session")
+def qwen_template(shared_dir: Path) -> str:
+    """Qwen3.6's own chat template, for `standin(template=...)`. A test skips without it."""
+    return (shared_dir / "data" / "qwen3.6" / "chat_template.jinja").read_text("utf-8")
+
+
+@pytest.fixture(scope="session")
 def demo_model() -> Path:
     """SmolLM2-360M-Instruct as Q8_0: trained weights."""
     try:

@@ -9,7 +9,7 @@ from gguf import GGMLQuantizationType as T
 from pintpot.models import load_model, open_headers
 from pintpot.options import Options
 from pintpot.plan.hardware.host import Hardware
-from pintpot.plan.planner import describe, this_machine
+from pintpot.plan.planner import profile_model, this_machine
 from pintpot.plan.solve import find_fit
 from pintpot.plan.vision_memory import reserve_from_headers
 from tools import standin as tool
@@ -83,20 +83,20 @@ def plan():
     """
 
     @functools.cache
-    def subject_of(path, spec_type, *images):
+    def profile_of(path, spec_type, *images):
         checkpoint = open_headers(path)
         settings = Options.of(
             str(path), spec_type=spec_type, **dict(zip(IMAGES, images, strict=True))
         )
         model = load_model(checkpoint)
-        subject = describe(settings, checkpoint, model, 8)
-        return remembering(subject)._replace(
+        profile = profile_model(settings, checkpoint, model, 8)
+        return cached(profile)._replace(
             encoder=reserve_from_headers(settings, checkpoint, model.hidden_size, 8).peak,
-            with_mtp=subject.with_mtp and remembering(subject.with_mtp),
+            with_mtp=profile.with_mtp and cached(profile.with_mtp),
         )
 
-    def remembering(subject):
-        measure = functools.cache(subject.measure)
+    def cached(profile):
+        measure = functools.cache(profile.measure)
 
         def measure_once(capacity, placement):
             if placement:  # a GPU's size and name do not change what is put on it
@@ -104,7 +104,7 @@ def plan():
                 placement = replace(placement, shares=tuple(shares))
             return measure(capacity, placement)
 
-        return subject._replace(measure=measure_once)
+        return profile._replace(measure=measure_once)
 
     def make(
         path, vram=(0,), ram=64, hardware=DESKTOP, bandwidth=50e9, multiply_rate=51e9, **fields
@@ -113,7 +113,7 @@ def plan():
         settings = Options.of(str(path), vram=vram, ram=ram and int(ram * GIB), **fields)
         machine = this_machine(settings, imagined=True, hardware=hardware)
         images = (getattr(settings.vision, name) for name in IMAGES)
-        subject = subject_of(path, settings.speculation.spec_type, *images)
-        return find_fit(settings, subject, machine, bandwidth, multiply_rate)
+        profile = profile_of(path, settings.speculation.spec_type, *images)
+        return find_fit(settings, profile, machine, bandwidth, multiply_rate)
 
     return make

@@ -100,8 +100,8 @@ def test_no_mmap_reads_no_mtp_layer_that_the_plan_does_not_count(standin, monkey
 def is_of_a_file(data):
     if not (maps := Path("/proc/self/maps")).exists():
         pytest.skip("needs Linux")
-    spans = re.findall(r"(?m)^(\w+)-(\w+) .*\.gguf$", maps.read_text())
-    return any(int(low, 16) <= data.ctypes.data < int(high, 16) for low, high in spans)
+    layer_ranges = re.findall(r"(?m)^(\w+)-(\w+) .*\.gguf$", maps.read_text())
+    return any(int(low, 16) <= data.ctypes.data < int(high, 16) for low, high in layer_ranges)
 
 
 @pytest.mark.parametrize("mmap", [True, False])

@@ -12,7 +12,7 @@ from pintpot.plan.solve import find_fit
 def bare_plan(options: Options, context_length: int) -> Plan:
     """For a model on the CPU with no weights and no recurrent state."""
     inventory = Inventory(context_length, ModelPart(), [ModelPart()], ModelPart())
-    subject = ModelProfile(inventory, lambda capacity, placement: (Usage(),))
+    profile = ModelProfile(inventory, lambda capacity, placement: (Usage(),))
     return resolve(
-        options, find_fit(options, subject, Machine(cores=2, ram=2**40), bandwidth=10e9), {}
+        options, find_fit(options, profile, Machine(cores=2, ram=2**40), bandwidth=10e9), {}
     )

@@ -1,6 +1,6 @@
-"""Whether a plan takes the vision encoder and the MTP layer, when nobody asked for them by name.
+"""Whether a plan takes the vision encoder and the MTP layer, when no flag asks for them.
 
-Each is taken only if the plan loses nothing that matters more.
+Each is loaded only if that costs no context, and pushes no weights out of memory.
 """
 
 from collections.abc import Callable
@@ -20,38 +20,38 @@ _NO_ROOM = (
 )
 
 
-def choose(options: Options, subject: ModelProfile, plan: Planner) -> Fit:
-    if subject.with_mtp and options.speculation.spec_type == "mtp":
-        subject = _drafting(subject)
-    is_optional = subject.encoder and not options.vision.mmproj
-    best = _with_encoder_or_not(options.fit, subject, plan) if is_optional else plan(subject)
-    if subject.with_mtp:
-        kept = subject if best.has_vision else subject._replace(encoder=None)
-        drafting = _attempt(plan, _drafting(kept))
+def choose(options: Options, profile: ModelProfile, plan: Planner) -> Fit:
+    if profile.with_mtp and options.speculation.spec_type == "mtp":
+        profile = _with_mtp(profile)
+    is_optional = profile.encoder and not options.vision.mmproj
+    best = _with_encoder_or_not(options.fit, profile, plan) if is_optional else plan(profile)
+    if profile.with_mtp:
+        kept = profile if best.has_vision else profile._replace(encoder=None)
+        drafting = _attempt(plan, _with_mtp(kept))
         if drafting and _loses_nothing(drafting, best, options.fit):
             best = drafting
-    if subject.encoder and not best.has_vision:
+    if profile.encoder and not best.has_vision:
         choices = {**best.choices, "no_mmproj": True}
         return replace(best, choices=choices, warnings=(*best.warnings, _NO_ROOM))
     return best
 
 
-def _with_encoder_or_not(given: FitOptions, subject: ModelProfile, plan: Planner) -> Fit:
-    with_it, whole = _attempt(plan, subject), subject.inventory.context_length
+def _with_encoder_or_not(given: FitOptions, profile: ModelProfile, plan: Planner) -> Fit:
+    with_it, whole = _attempt(plan, profile), profile.inventory.context_length
     if with_it and not with_it.paged_out and (given.ctx_size or with_it.ctx_size == whole):
         return with_it
-    without = plan(subject._replace(encoder=None))
+    without = plan(profile._replace(encoder=None))
     return with_it if with_it and _keeps_the_context(with_it, without) else without
 
 
-def _drafting(plain: ModelProfile) -> ModelProfile:
+def _with_mtp(plain: ModelProfile) -> ModelProfile:
     assert plain.with_mtp is not None
     return plain.with_mtp._replace(encoder=plain.encoder, outputs=plain.outputs)
 
 
-def _attempt(plan: Planner, subject: ModelProfile) -> Fit | None:
+def _attempt(plan: Planner, profile: ModelProfile) -> Fit | None:
     try:
-        return plan(subject)
+        return plan(profile)
     except (SettingsError, ModelError):  # the plan without it says what is wrong, if anything is
         return None
 
@@ -62,14 +62,14 @@ def _keeps_the_context(ours: Fit, other: Fit) -> bool:
 
 
 def _loses_nothing(ours: Fit, other: Fit, given: FitOptions) -> bool:
-    """Drafts gain more than f16 does over a nearly exact cache, or than a pool that is unasked."""
+    """Drafts gain more than f16 does over a nearly exact cache, or than a larger pool does."""
 
     def essentials(plan: Fit) -> tuple[object, ...]:
         layout = plan.layout
         asked_cache = given.cache_ram and plan.cache_ram
         asked_contexts = given.parallel and layout.full_contexts
         room = layout.ctx_size, asked_contexts, layout.parallel > 1, asked_cache
-        placement = plan.route, sum(layout.runs), layout.encoder_on_gpu, plan.repacked
+        placement = plan.route, sum(layout.gpu_layers), layout.encoder_on_gpu, plan.repacked
         allowed = 0 if given.prefer == "quality" else kv_pairs.NEARLY_EXACT
         return room, max(kv_pairs.divergence(layout.codecs), allowed), placement
 

@@ -43,9 +43,8 @@ class Inventory:
     head: ModelPart
     vocabulary: int = 0  # the tokenizer's entries
     calls_tools: bool = False
-    draft: ModelPart = field(
-        default_factory=ModelPart
-    )  # the MTP layer, which goes where the last one does
+    # The MTP layer, which goes where the last one does.
+    draft: ModelPart = field(default_factory=ModelPart)
     mappable: bool = True  # whether its weights could be read from disk again
     path: Path | None = None
 
@@ -69,19 +68,16 @@ class Inventory:
 
 
 def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
-    embedding, head, layers = (
-        ModelPart(),
-        ModelPart(),
-        [ModelPart(mixer=mixer) for mixer in model.mixers],
-    )
-    model.begin(_Tally(embedding))
+    embedding, head = ModelPart(), ModelPart()
+    layers = [ModelPart(mixer=mixer) for mixer in model.mixers]
+    model.begin(_MatrixCollector(embedding))
     for index, layer in enumerate(layers):
-        model.advance(_Tally(layer), None, index)
-    model.finish(_Tally(head), None)
+        model.advance(_MatrixCollector(layer), None, index)
+    model.finish(_MatrixCollector(head), None)
     draft = ModelPart()
     if model.mtp:
         draft = ModelPart([model.mtp.head], mixer=model.mtp.attention)
-        model.mtp.advance(_Tally(draft), None)
+        model.mtp.advance(_MatrixCollector(draft), None)
         # The last layer runs the start of it, and it may borrow the embedding and the head.
         layers[-1].dense = [each for each in layers[-1].dense if each not in draft.dense]
         draft.dense = [each for each in draft.dense if each not in embedding.dense + head.dense]
@@ -101,7 +97,7 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
 
 
 @dataclass(frozen=True)
-class _Tally:
+class _MatrixCollector:
     """Implements `ops.Ops` by noting each matrix that the forward pass hands it."""
 
     part: ModelPart

@@ -86,11 +86,11 @@ def plan_model(
         room = vision_memory.reserve_from_headers(options, checkpoint, model.hidden_size, threads)
     else:
         room = vision_memory.reserve(options, found, model.hidden_size, threads)
-    subject = describe(options, scaled.checkpoint, scaled.model, threads, scaled.max_context)
-    subject = subject._replace(encoder=room.peak, outputs=outputs)
+    profile = profile_model(options, scaled.checkpoint, scaled.model, threads, scaled.max_context)
+    profile = profile._replace(encoder=room.peak, outputs=outputs)
     measured = rates.measured(min(threads, machine.cores), model.decode_bytes)
     machine = replace(machine, warnings=(*machine.warnings, *room.warnings))
-    fit = find_fit(options, subject, machine, *measured)
+    fit = find_fit(options, profile, machine, *measured)
     if fit.has_vision and not options.vision.mmproj:
         options = options.with_values(mmproj=room.file)
     if fit.has_mtp and (file := checkpoint.mtp_file) and not hub_name(options.model):
@@ -99,13 +99,13 @@ def plan_model(
     return plan.with_warnings(*scaled.notices, *plan.warnings)
 
 
-def describe(
+def profile_model(
     options: Options, checkpoint: Checkpoint, model: Model, threads: int, longest: int = 0
 ) -> ModelProfile:
     """`model` has no MTP layer. `longest` limits its context."""
     device = "reference" if options.fit.device == "reference" else "cpu"
 
-    def subject_of(model: Model) -> ModelProfile:
+    def profile_of(model: Model) -> ModelProfile:
         def measure(capacity: Capacity, placement: Placement) -> tuple[Usage, ...]:
             return backends.usage(model, capacity, device, threads, placement)
 
@@ -114,13 +114,13 @@ def describe(
             replace(inventory, context_length=longest or model.context_length), measure
         )
 
-    plain = subject_of(model)
+    plain = profile_of(model)
     problem = checkpoint.mtp_problem
     if not options.speculation.may_use_mtp:
         return plain
     if has_mtp(checkpoint):
         try:
-            drafting = subject_of(load_model(checkpoint, mtp=True))
+            drafting = profile_of(load_model(checkpoint, mtp=True))
             own = (f"The model's own MTP layer is used. {problem}",) if problem else ()
             return plain._replace(with_mtp=drafting._replace(warnings=own), warnings=own)
         except ModelError as error:

@@ -16,45 +16,45 @@ from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.hardware.rates import ZEN3_MULTIPLY_RATE, Rates
 from pintpot.plan.search import kv_pairs
 from pintpot.plan.search.candidates import Candidates
-from pintpot.plan.search.choosing import TimedLayout, choose
 from pintpot.plan.search.costs import MemoryCosts, ModelProfile, Parts
 from pintpot.plan.search.fitting import Fitter
 from pintpot.plan.search.layout import Layout
+from pintpot.plan.search.ranking import TimedLayout, choose
 from pintpot.plan.search.spare_memory import choose_cache_ram
 from pintpot.plan.search.speed import Predictor
 
 
 def find_fit(
     options: Options,
-    subject: ModelProfile,
+    profile: ModelProfile,
     machine: Machine,
     bandwidth: float | None = None,
     multiply_rate: float = ZEN3_MULTIPLY_RATE,
 ) -> Fit:
     """Raises SettingsError if nothing fits. Speed is predicted if RAM's `bandwidth` is given."""
     rates = Rates(bandwidth, multiply_rate)
-    return extras.choose(options, subject, lambda each: _fit(options, each, machine, rates))
+    return extras.choose(options, profile, lambda each: _fit(options, each, machine, rates))
 
 
-def _fit(options: Options, subject: ModelProfile, machine: Machine, rates: Rates) -> Fit:
-    machine, costs = _costs(options, subject, machine)
+def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates) -> Fit:
+    machine, costs = _costs(options, profile, machine)
     given = options.fit
     threads = given.threads or machine.cores
-    (tightest, layout, repacking, *_), priced = _settle(given, costs, machine, threads)
+    (minimal, layout, repacking, *_), measured = _best_layout(given, costs, machine, threads)
     repacked = bool(repacking.growth)
 
     page, slot = costs.cache_bytes(layout, 0, costs.depth)
-    transit = costs.disk_transit
-    spare_ram = machine.ram - _used(priced, machine, transit, paging=False)[0]
-    weights, paged_out = priced[0]["weights"], max(0, -spare_ram)
-    tier = choose_cache_ram(given.cache_ram, layout, max(0, spare_ram), transit, slot, weights)
-    ram = priced[0] | {"prefix_cache": max(transit, tier.counted * MIB)}
+    write_buffer = costs.disk_write_buffer
+    spare_ram = machine.ram - _used(measured, machine, write_buffer, paging=False)[0]
+    weights, paged_out = measured[0]["weights"], max(0, -spare_ram)
+    tier = choose_cache_ram(given.cache_ram, layout, max(0, spare_ram), write_buffer, slot, weights)
+    ram = measured[0] | {"prefix_cache": max(write_buffer, tier.counted * MIB)}
     ram["weights"] -= paged_out
 
     choices = _choices(given, layout, costs)
     choices |= {"threads": threads, "cache_ram": tier.limit}
     choices |= {"repack": True} if repacked else {}
-    warnings = [*machine.warnings, *subject.warnings]
+    warnings = [*machine.warnings, *profile.warnings]
     warnings += [*warn(options, tier.limit, layout, costs, machine), *repacking.warnings]
     predictor = None
     if paged_out:
@@ -75,51 +75,51 @@ def _fit(options: Options, subject: ModelProfile, machine: Machine, rates: Rates
         threads=threads,
         cache_ram=tier.limit,
         cache_growth=max(0, tier.limit * MIB - ram["prefix_cache"]),
-        footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in priced)),
-        memories=_memories([ram, *priced[1:]], machine),
+        footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in measured)),
+        memories=_memories([ram, *measured[1:]], machine),
         reasons=explain(options, choices, layout, costs, machine, bool(paged_out), repacking),
         predictor=predictor,
         warnings=tuple(warnings),
         weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
         paged_out=paged_out,
-        cpu_moe_without_cache=tightest.cpu_moe,
+        cpu_moe_without_cache=minimal.cpu_moe,
         repacked=repacked,
-        has_mtp=subject.inventory.draft.mixer is not None,
-        has_vision=subject.encoder is not None,
+        has_mtp=profile.inventory.draft.mixer is not None,
+        has_vision=profile.encoder is not None,
     )
 
 
 def _costs(
-    options: Options, subject: ModelProfile, machine: Machine
+    options: Options, profile: ModelProfile, machine: Machine
 ) -> tuple[Machine, MemoryCosts]:
     """The machine loses its GPUs if their kernels cannot run the model."""
     saves = options.disk_cache.enabled
-    costs = MemoryCosts(subject, machine.gpus, saves)
+    costs = MemoryCosts(profile, machine.gpus, saves)
     try:
         costs.units(kv_pairs.EXACT, bool(machine.gpus))
     except ModelError as error:
         if options.fit.device != "auto" or not machine.gpus:
             raise
-        return machine.without_gpus(str(error), warn=True), MemoryCosts(subject, (), saves)
+        return machine.without_gpus(str(error), warn=True), MemoryCosts(profile, (), saves)
     return machine, costs
 
 
-def _settle(
+def _best_layout(
     given: FitOptions, costs: MemoryCosts, machine: Machine, threads: int
 ) -> tuple[TimedLayout, list[Parts]]:
-    """The best layout, and its exact price."""
+    """The best layout, and exactly what it takes of each memory."""
     budgets = [machine.ram, *(gpu.free_bytes for gpu in machine.gpus)]
     withheld = [0] * len(budgets)
     while True:
         left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
         fitter, layouts = _search(given, costs, machine, left)
         choice = choose(fitter, layouts, machine, threads)
-        priced = costs.price(choice.layout)
-        priced[0]["weights"] += choice.repacking.growth
-        used = _used(priced, machine, costs.disk_transit, fitter.paging)
+        measured = costs.measure(choice.layout)
+        measured[0]["weights"] += choice.repacking.growth
+        used = _used(measured, machine, costs.disk_write_buffer, fitter.paging)
         over = [each - budget for each, budget in zip(used, budgets, strict=True)]
         if max(over) <= 0:
-            return choice, priced
+            return choice, measured
         # The search multiplied where the allocator rounds. Hold back more, and search again.
         withheld = [2 * w + o if o > 0 else w for w, o in zip(withheld, over, strict=True)]
 
@@ -127,10 +127,10 @@ def _settle(
 def _search(
     given: FitOptions, costs: MemoryCosts, machine: Machine, budgets: list[int]
 ) -> tuple[Fitter, list[Layout]]:
-    candidates = Candidates(given, costs.subject, machine)
+    candidates = Candidates(given, costs.profile, machine)
     for paging, stages in candidates.attempts():
         fitter = Fitter(given, costs, budgets, paging)
-        if layouts := list(fitter.rivals(stages)):
+        if layouts := list(fitter.best_layouts(stages)):
             return fitter, layouts[:1] if fitter.paging else layouts  # a disk's speed is unknown
     raise SettingsError(advice.refusal(given, costs, machine, budgets))
 
@@ -139,23 +139,23 @@ def _wants_ram(
     given: FitOptions, costs: MemoryCosts, machine: Machine, threads: int, layout: Layout
 ) -> bool:
     """Whether twice the RAM would give more context, or spare the cache from going below 8 bits."""
-    roomy = _settle(given, costs, replace(machine, ram=2 * machine.ram), threads)[0].layout
-    loss, least = (kv_pairs.divergence(each.codecs) for each in (layout, roomy))
-    return roomy.ctx_size > layout.ctx_size or loss > max(least, kv_pairs.NEARLY_EXACT)
+    larger = _best_layout(given, costs, replace(machine, ram=2 * machine.ram), threads)[0].layout
+    loss, least = (kv_pairs.divergence(each.codecs) for each in (layout, larger))
+    return larger.ctx_size > layout.ctx_size or loss > max(least, kv_pairs.NEARLY_EXACT)
 
 
-def _used(priced: list[Parts], machine: Machine, transit: int, paging: bool) -> list[int]:
-    ram, *vram = (sum(parts.values()) for parts in priced)
-    ram += transit + (sum(vram) if machine.unified else 0)
-    return [ram - (priced[0]["weights"] if paging else 0), *vram]
+def _used(measured: list[Parts], machine: Machine, write_buffer: int, paging: bool) -> list[int]:
+    ram, *vram = (sum(parts.values()) for parts in measured)
+    ram += write_buffer + (sum(vram) if machine.unified else 0)
+    return [ram - (measured[0]["weights"] if paging else 0), *vram]
 
 
-def _memories(priced: list[Parts], machine: Machine) -> tuple[MemoryUse, ...]:
+def _memories(measured: list[Parts], machine: Machine) -> tuple[MemoryUse, ...]:
     def shown(parts: Parts) -> Parts:
         always = dict.fromkeys(("weights", "kv", "state", "scratch"), 0)
         return always | {name: size for name, size in parts.items() if size}
 
-    ram, *vram = map(shown, priced)
+    ram, *vram = map(shown, measured)
     if machine.unified:  # one pool: RAM's figures take in the GPU's
         for parts in vram:
             ram |= {name: ram.get(name, 0) + size for name, size in parts.items()}
@@ -172,17 +172,17 @@ def _choices(given: FitOptions, layout: Layout, costs: MemoryCosts) -> dict[str,
         "parallel": layout.parallel,
         "ubatch_size": layout.ubatch_size,
     }
-    if not layout.runs:
+    if not layout.gpu_layers:
         choices |= dict.fromkeys(("n_cpu_moe", "tensor_split", "expert_cache"))
         device = "reference" if given.device == "reference" else "cpu"
         return choices | {"device": device, "n_gpu_layers": 0}
-    several = len(layout.runs) > 1 and given.split_mode != "none"
-    encoder_stays = bool(costs.subject.encoder and not layout.encoder_on_gpu)
+    several = len(layout.gpu_layers) > 1 and given.split_mode != "none"
+    encoder_stays = bool(costs.profile.encoder and not layout.encoder_on_gpu)
     return choices | {
         "device": "interpret" if given.device == "interpret" else "cuda",
-        "n_gpu_layers": given.n_gpu_layers or sum(layout.runs) + 1,
+        "n_gpu_layers": given.n_gpu_layers or sum(layout.gpu_layers) + 1,
         "n_cpu_moe": layout.cpu_moe if given.n_cpu_moe is None else given.n_cpu_moe,
-        "tensor_split": (given.tensor_split or layout.runs) if several else None,
+        "tensor_split": (given.tensor_split or layout.gpu_layers) if several else None,
         "expert_cache": given.expert_cache or sum(layout.expert_caches) // MIB,
         "no_mmproj_offload": given.no_mmproj_offload or encoder_stays,
     }

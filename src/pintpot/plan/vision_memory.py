@@ -17,7 +17,7 @@ USUAL_ENCODER_BYTES = 902_822_528  # Qwen3.6's mmproj-BF16.gguf
 KEPT_EMBEDDINGS_BYTES = 64 * MIB  # of recent images, by the engine
 
 
-class Peak(NamedTuple):
+class VisionMemory(NamedTuple):
     """Bytes, with the largest image."""
 
     ram: int
@@ -26,11 +26,11 @@ class Peak(NamedTuple):
     image_tokens: int = 0  # unknown if the encoder's file could not be read
 
 
-VisionPeak = Callable[[Gpu | None], Peak]
+VisionPeak = Callable[[Gpu | None], VisionMemory]
 """On this GPU, or on the CPU."""
 
 
-class Reserve(NamedTuple):
+class VisionReserve(NamedTuple):
     peak: VisionPeak | None  # None: there is no encoder
     warnings: tuple[str, ...] = ()
     file: str | None = None  # if it is one of its own, on this machine
@@ -47,24 +47,28 @@ def find(options: Options, checkpoint: Checkpoint, download: bool) -> vision.Fou
     )
 
 
-def reserve(options: Options, found: vision.FoundEncoder, hidden: int, threads: int) -> Reserve:
+def reserve(
+    options: Options, found: vision.FoundEncoder, hidden: int, threads: int
+) -> VisionReserve:
     if (encoder := found.model) is None:
-        return Reserve(None, found.warnings)
+        return VisionReserve(None, found.warnings)
 
-    def peak(gpu: Gpu | None) -> Peak:
+    def peak(gpu: Gpu | None) -> VisionMemory:
         tokens = token_range(options.vision, bool(gpu))
         device = "cuda" if gpu else "reference" if options.fit.device == "reference" else "cpu"
         ram, vram = vision.measure_encoder(encoder, tokens, device, threads, gpu)
         embeddings = 4 * tokens.most * hidden
-        return Peak(ram.total + KEPT_EMBEDDINGS_BYTES, vram.total, embeddings, tokens.most)
+        return VisionMemory(ram.total + KEPT_EMBEDDINGS_BYTES, vram.total, embeddings, tokens.most)
 
     is_local = os.path.isfile(encoder.path) and os.path.exists(os.path.expanduser(options.model))
-    return Reserve(functools.cache(peak), found.warnings, str(encoder.path) if is_local else None)
+    return VisionReserve(
+        functools.cache(peak), found.warnings, str(encoder.path) if is_local else None
+    )
 
 
 def reserve_from_headers(
     options: Options, checkpoint: Checkpoint, hidden: int, threads: int
-) -> Reserve:
+) -> VisionReserve:
     """From headers alone. The plan may be for another machine, which has a file that this lacks."""
     name = os.path.expanduser(options.vision.mmproj or "")
     if _is_missing(name) and not options.vision.no_mmproj:
@@ -77,7 +81,9 @@ def reserve_from_headers(
                 raise
             problem, size = str(error), os.path.getsize(name)
     warning = f"--mmproj: {problem} Counting {amount(size)} for the encoder's weights alone."
-    return Reserve(lambda gpu: Peak(0, size) if gpu else Peak(size), (warning,))
+    return VisionReserve(
+        lambda gpu: VisionMemory(0, size) if gpu else VisionMemory(size), (warning,)
+    )
 
 
 def token_range(given: VisionOptions, on_gpu: bool) -> vision.TokenRange:

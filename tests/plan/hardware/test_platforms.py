@@ -14,7 +14,7 @@ from pintpot.models import load_model, open_headers
 from pintpot.options import Options
 from pintpot.plan.hardware import catalogue, nvidia
 from pintpot.plan.hardware.host import Hardware, probe
-from pintpot.plan.planner import describe, this_machine
+from pintpot.plan.planner import profile_model, this_machine
 from pintpot.plan.solve import find_fit
 
 GIB = 2**30
@@ -105,9 +105,9 @@ def test_a_refusal_for_want_of_ram_names_wslconfig(plan, full):
 def test_a_model_on_a_windows_drive_is_pointed_out(standin, tmp_path):
     def warnings(path, wsl=True):
         settings, checkpoint = Options.of("m", device="cpu"), open_headers(standin())
-        subject = describe(settings, replace(checkpoint, path=path), load_model(checkpoint), 1)
+        profile = profile_model(settings, replace(checkpoint, path=path), load_model(checkpoint), 1)
         machine = this_machine(settings, hardware=Hardware(1, 32 * GIB, wsl))
-        return " ".join(find_fit(settings, subject, machine).warnings)
+        return " ".join(find_fit(settings, profile, machine).warnings)
 
     slow, link = Path("/mnt/c/Users/me/m.gguf"), tmp_path / "link.gguf"
     link.symlink_to(slow)

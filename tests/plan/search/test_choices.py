@@ -59,8 +59,8 @@ def test_four_gpus_are_not_left_idle(plan, standin, mix, flags):
 
 
 def test_a_slow_gpu_is_not_added_merely_for_room(plan, full):
-    assert plan(full, None, gpu=("RTX 3060", "RTX 3090")).layout.runs == (0, 40)
-    assert plan(full, None, gpu=("L4", "RTX 4090"), parallel=1).layout.runs == (0, 40)
+    assert plan(full, None, gpu=("RTX 3060", "RTX 3090")).layout.gpu_layers == (0, 40)
+    assert plan(full, None, gpu=("L4", "RTX 4090"), parallel=1).layout.gpu_layers == (0, 40)
 
 
 def test_weights_are_repacked_before_the_cache_gets_f16_where_that_is_faster(plan, full):
@@ -69,8 +69,8 @@ def test_weights_are_repacked_before_the_cache_gets_f16_where_that_is_faster(pla
     assert (made.repacked, made.layout.codecs, resident(made)) == (True, EIGHT_BITS, True)
     assert made.speed.decode_empty > 1.05 * exact.speed.decode_empty
     assert made.layout.snapshots == exact.layout.snapshots
-    roomy = plan(full, ram=27, **two_cores)
-    assert (roomy.repacked, roomy.layout.codecs) == (True, F16)
+    larger = plan(full, ram=27, **two_cores)
+    assert (larger.repacked, larger.layout.codecs) == (True, F16)
 
 
 def test_32_gb_of_ram_alone(plan, full):
@@ -125,7 +125,7 @@ def test_given_flags_are_kept_and_the_rest_fitted_around_them(plan, full):
 
 
 @pytest.mark.parametrize(
-    ("flags", "runs"),
+    ("flags", "gpu_layers"),
     [
         ({}, (20, 20)),
         ({"parallel": 1}, (40, 0)),
@@ -138,22 +138,22 @@ def test_given_flags_are_kept_and_the_rest_fitted_around_them(plan, full):
         ({"tensor_split": (1000, 1), "n_gpu_layers": 11}, (9, 1)),
     ],
 )
-def test_placement_flags_count_as_llama_cpp_does(plan, full, flags, runs):
-    assert plan(full, [24, 24], **flags).layout.runs == runs
+def test_placement_flags_count_as_llama_cpp_does(plan, full, flags, gpu_layers):
+    assert plan(full, [24, 24], **flags).layout.gpu_layers == gpu_layers
 
 
 def test_a_gpu_too_small_to_help_is_left_out(plan, full):
-    assert plan(full, [0.25, 16, 16]).layout.runs[0] == 0
+    assert plan(full, [0.25, 16, 16]).layout.gpu_layers[0] == 0
     alone = plan(full, [0.25])
     assert alone.route == "cpu"
     assert "256 MiB free" in alone.warnings[0]
 
 
 def test_spare_vram_caches_experts_unless_ram_is_short(plan, full):
-    roomy, tight = (plan(full, [12], ram, ubatch_size=4096) for ram in (64, 12))
-    assert roomy.choices["n_cpu_moe"] > tight.choices["n_cpu_moe"] >= roomy.cpu_moe_without_cache
-    assert roomy.choices["expert_cache"] > tight.choices["expert_cache"] + 1024
-    assert roomy.speed.decode_empty > tight.speed.decode_empty
+    larger, tight = (plan(full, [12], ram, ubatch_size=4096) for ram in (64, 12))
+    assert larger.choices["n_cpu_moe"] > tight.choices["n_cpu_moe"] >= larger.cpu_moe_without_cache
+    assert larger.choices["expert_cache"] > tight.choices["expert_cache"] + 1024
+    assert larger.speed.decode_empty > tight.speed.decode_empty
 
 
 def test_unified_memory_is_one_pool(plan, full):

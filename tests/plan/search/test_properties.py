@@ -109,7 +109,7 @@ def test_a_full_size_plan_only_improves_with_the_gpu(plan, full):
     assert all(made.ctx_size == 262_144 for made in plans)
     for measure in (
         lambda made: merit(made, "context"),
-        lambda made: sum(made.layout.runs),
+        lambda made: sum(made.layout.gpu_layers),
         lambda made: made.layout.codecs == EXACT,
     ):
         assert list(map(measure, plans)) == sorted(map(measure, plans))
@@ -123,4 +123,4 @@ def test_a_plans_settings_give_the_same_settings(plan, paths, gpus, ram, flags):
     chosen = flags | made.choices
     again = plan(paths[0], gpus or [0], ram, **chosen | {"threads": None})
     assert again.choices == made.choices
-    assert (again.layout.runs, again.route) == (made.layout.runs, made.route)
+    assert (again.layout.gpu_layers, again.route) == (made.layout.gpu_layers, made.route)

@@ -34,9 +34,11 @@ _GROUPS: tuple[dict[str, Any], ...] = (
 
 
 def refusal(given: FitOptions, costs: MemoryCosts, machine: Machine, budgets: list[int]) -> str:
-    options = Candidates(given, costs.subject, machine)
-    fitter, ctx_size = Fitter(given, costs, budgets, paging=True), options.contexts[0]
-    attempts = [fitter.spare(fitter.closest(option, ctx_size)) for option in options.smallest()]
+    candidates = Candidates(given, costs.profile, machine)
+    fitter, ctx_size = Fitter(given, costs, budgets, paging=True), candidates.contexts[0]
+    attempts = [
+        fitter.spare(fitter.closest(candidate, ctx_size)) for candidate in candidates.smallest()
+    ]
     spare = max(attempts, key=_closeness)
     names = ["RAM", *(f"GPU {gpu.index} ({gpu.name})" for gpu in machine.gpus)]
     has = [machine.ram, *(gpu.free_bytes for gpu in machine.gpus)]
@@ -51,8 +53,8 @@ def refusal(given: FitOptions, costs: MemoryCosts, machine: Machine, budgets: li
     problem += f"{machine.more_ram} " if machine.more_ram and spare[0] < 0 else ""
     if fits := _suggestions(given, costs, machine, ctx_size, paging=False):
         return f"{problem}This would fit: {fits}."
-    if runs := _suggestions(given, costs, machine, ctx_size, paging=True):
-        return f"{problem}This would run, slowly, reading weights from disk: {runs}."
+    if gpu_layers := _suggestions(given, costs, machine, ctx_size, paging=True):
+        return f"{problem}This would run, slowly, reading weights from disk: {gpu_layers}."
     return f"{problem}Close other programs, or choose a smaller model."
 
 
@@ -87,8 +89,8 @@ def _suggestions(
 
     def attempt(freed: dict[str, Any], contexts: list[int]) -> Layout | None:
         changed = replace(given, **freed)
-        options = Candidates(changed, costs.subject, machine)
-        stage = SearchStage(contexts, options.compact())
+        candidates = Candidates(changed, costs.profile, machine)
+        stage = SearchStage(contexts, candidates.compact())
         return Fitter(changed, costs, budgets, paging).best([stage])
 
     found: list[str] = []
@@ -99,7 +101,7 @@ def _suggestions(
         for key in list(freed):  # keep each flag that is not in the way
             fewer = {name: value for name, value in freed.items() if name != key}
             kept = attempt(fewer, [layout.ctx_size])
-            if kept and not (key in _KV and _starves_the_other_side(kept, layout, fewer)):
+            if kept and not (key in _KV and _narrows_the_other_side(kept, layout, fewer)):
                 freed, layout = fewer, kept
         flags = _flags(given, replace(given, **freed), layout, asked, costs.depth)
         found += [flags] if flags and flags not in found else []
@@ -108,7 +110,7 @@ def _suggestions(
     return ", or ".join(found)
 
 
-def _starves_the_other_side(kept: Layout, before: Layout, freed: Collection[str]) -> bool:
+def _narrows_the_other_side(kept: Layout, before: Layout, freed: Collection[str]) -> bool:
     """Keeping f16 keys is not worth 4-bit values, if both would fit in 8."""
     sides = zip(("cache_type_k", "cache_type_v"), kept.codecs, before.codecs, strict=True)
     return any(key in freed and CODECS[new].bits < CODECS[old].bits for key, new, old in sides)
@@ -128,9 +130,9 @@ def _changes(given: FitOptions) -> Iterator[tuple[dict[str, Any], bool]]:
 
 def _flags(given: FitOptions, changed: FitOptions, layout: Layout, asked: int, depth: int) -> str:
     """What to type. Flags that were never given stay the planner's to choose."""
-    if not layout.runs and given.device == "cuda" and changed.device != "cuda":
+    if not layout.gpu_layers and given.device == "cuda" and changed.device != "cuda":
         return f"--device cpu -c {layout.ctx_size}"
-    offloaded = sum(layout.runs) + bool(layout.runs)
+    offloaded = sum(layout.gpu_layers) + bool(layout.gpu_layers)
     values = {
         "cache_type_k": ("-ctk", layout.codecs[0]),
         "cache_type_v": ("-ctv", layout.codecs[1]),
@@ -139,9 +141,9 @@ def _flags(given: FitOptions, changed: FitOptions, layout: Layout, asked: int, d
         "split_mode": ("--split-mode", "layer"),
         "expert_cache": ("--expert-cache", 0),
     }
-    if layout.runs:
+    if layout.gpu_layers:
         values["n_cpu_moe"] = "--n-cpu-moe", layout.cpu_moe
-        values["tensor_split"] = "-ts", ",".join(map(str, layout.runs))
+        values["tensor_split"] = "-ts", ",".join(map(str, layout.gpu_layers))
     flags = [f"-c {layout.ctx_size}"] if layout.ctx_size < asked else []
     for key, (flag, value) in values.items():
         if getattr(given, key) not in (getattr(changed, key), value):
@@ -149,7 +151,7 @@ def _flags(given: FitOptions, changed: FitOptions, layout: Layout, asked: int, d
     placed = any(getattr(given, key) != getattr(changed, key) for key in _PLACEMENT)
     if (
         placed
-        and (not layout.runs or given.n_gpu_layers)
+        and (not layout.gpu_layers or given.n_gpu_layers)
         and offloaded != min(given.n_gpu_layers or -1, depth + 1)
     ):
         flags.append(f"-ngl {offloaded}")

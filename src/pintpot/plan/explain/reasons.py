@@ -9,10 +9,10 @@ from pintpot.options.declared import FitOptions, Options, RopeOptions, Speculati
 from pintpot.plan.fit import Reason
 from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.search import kv_pairs
-from pintpot.plan.search.candidates import ROOMY_BATCHES
-from pintpot.plan.search.choosing import TOLERANCE
+from pintpot.plan.search.candidates import PREFERRED_BATCHES
 from pintpot.plan.search.costs import MemoryCosts
 from pintpot.plan.search.layout import Layout
+from pintpot.plan.search.ranking import TOLERANCE
 from pintpot.plan.search.repacking import Repacking
 
 _TIGHT = "cut down to leave room for the context and the weights"
@@ -80,7 +80,7 @@ def warn(
             f"--cache-ram {given.cache_ram} is more than the context leaves free. "
             f"Using {cache_ram}; a smaller -c would leave more."
         )
-    if machine.gpus and not layout.runs:
+    if machine.gpus and not layout.gpu_layers:
         gpus = [machine.gpus[given.main_gpu]] if given.split_mode == "none" else machine.gpus
         most = max(gpu.free_bytes for gpu in gpus)
         warnings.append(
@@ -89,11 +89,11 @@ def warn(
         )
     if not machine.gpus and (idle := _gpu_flags(options)):
         warnings.append(f"With no GPU in use, these do nothing: {', '.join(idle)}.")
-    if layout.runs and given.n_cpu_moe and not costs.inventory.has_experts:
+    if layout.gpu_layers and given.n_cpu_moe and not costs.inventory.has_experts:
         warnings.append("--n-cpu-moe does nothing, because this model has no experts.")
-    if layout.runs and given.expert_cache and not any(layout.expert_caches):
+    if layout.gpu_layers and given.expert_cache and not any(layout.expert_caches):
         warnings.append("--expert-cache does nothing, because no GPU has experts in RAM.")
-    if layout.runs and given.tensor_split and given.split_mode == "none":
+    if layout.gpu_layers and given.tensor_split and given.split_mode == "none":
         warnings.append("--tensor-split does nothing with --split-mode none.")
     return warnings
 
@@ -126,7 +126,7 @@ def _context(
         why = f"set by -c; the model allows {whole:,}"
     elif paging:
         why = "kept short, because the weights already exceed memory"
-    elif given.prefer == "speed" and layout.runs:
+    elif given.prefer == "speed" and layout.gpu_layers:
         why = f"--prefer speed: more of the model's {whole:,} would push weights off the GPU"
     else:
         why = f"as much of the model's {whole:,} as fits"
@@ -163,11 +163,11 @@ def _placement(
         why = machine.why_no_gpus.split(". ")[0].removesuffix(".") or "no GPU has room for a layer"
         yield Reason("placement", "on the CPU", why)
         return
-    used = [position for position, layers in enumerate(layout.runs) if layers]
+    used = [position for position, layers in enumerate(layout.gpu_layers) if layers]
     where = "the GPU" if len(used) == 1 else f"{len(used)} GPUs"
     if route == "layers":
         why = "set by -ngl" if given.n_gpu_layers else "no more fit beside their keys and values"
-        yield Reason("placement", f"{sum(layout.runs)} of {depth} layers on {where}", why)
+        yield Reason("placement", f"{sum(layout.gpu_layers)} of {depth} layers on {where}", why)
     else:
         why = (
             "everything fits"
@@ -175,12 +175,12 @@ def _placement(
             else "attention and the dense weights are most of the work"
         )
         yield Reason("placement", f"all {depth} layers on {where}", why)
-    if len(layout.runs) > 1:
+    if len(layout.gpu_layers) > 1:
         why = "as each GPU has room" if len(used) > 1 else "more GPUs would add no speed"
         why = "set by --tensor-split" if given.tensor_split else why
         why = "set by --split-mode none" if given.split_mode == "none" else why
-        yield Reason("split", f"{' + '.join(map(str, layout.runs))} layers", why)
-    first = depth - sum(layout.runs)
+        yield Reason("split", f"{' + '.join(map(str, layout.gpu_layers))} layers", why)
+    first = depth - sum(layout.gpu_layers)
     if layout.cpu_moe > first:
         share = costs.inventory.layers[0].used_share
         why = f"they do not all fit, and a token reads only {share:.0%} of them"
@@ -196,7 +196,7 @@ def _placement(
 
 def _batches(given: FitOptions, layout: Layout, costs: MemoryCosts) -> Iterator[Reason]:
     route = layout.route(costs.depth)
-    best_ubatch, best_parallel = ROOMY_BATCHES[route][0]
+    best_ubatch, best_parallel = PREFERRED_BATCHES[route][0]
     if given.ubatch_size or layout.ubatch_size == given.batch_size:
         why = "set by -ub" if layout.ubatch_size == given.ubatch_size else "limited by -b"
     elif layout.ubatch_size < min(best_ubatch, layout.ctx_size):
@@ -234,7 +234,7 @@ def _speculation(given: SpeculationOptions, costs: MemoryCosts) -> Reason:
         return Reason("speculation", "n-grams", "set by --spec-type")
     if costs.inventory.draft.mixer is None:
         why = "the file has no MTP layer"
-        if costs.subject.with_mtp:
+        if costs.profile.with_mtp:
             why = "the MTP layer needs memory that this plan uses; --spec-type mtp takes it"
         return Reason("speculation", "n-grams", why)
     if given.spec_type == "mtp":
@@ -243,7 +243,7 @@ def _speculation(given: SpeculationOptions, costs: MemoryCosts) -> Reason:
 
 
 def _images(layout: Layout, costs: MemoryCosts) -> Iterator[Reason]:
-    if costs.subject.encoder:
+    if costs.profile.encoder:
         peak = costs.encoder(layout)
         choice = f"{amount(peak.vram)} on the GPU" if peak.vram else f"{amount(peak.ram)} in RAM"
         why = f"its peak, with an image of {peak.image_tokens:,} tokens"

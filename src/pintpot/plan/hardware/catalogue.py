@@ -12,7 +12,7 @@ from pintpot.options.checks import MAX_GPUS
 from pintpot.plan.hardware import vendors
 
 
-class Spec(NamedTuple):
+class GpuSpec(NamedTuple):
     name: str
     gib: int
     gb_per_second: int  # rated
@@ -23,70 +23,70 @@ class Spec(NamedTuple):
 
 # Where a name comes in two sizes, the first is what the bare name means.
 SPECS = (
-    Spec("RTX 3050", 8, 224, 86, 20),
-    Spec("RTX 3060", 12, 360, 86, 28),
-    Spec("RTX 3060 Laptop", 6, 336, 86, 30),
-    Spec("RTX 3060 Ti", 8, 448, 86, 38),
-    Spec("RTX 3070", 8, 448, 86, 46),
-    Spec("RTX 3070 Laptop", 8, 448, 86, 40),
-    Spec("RTX 3070 Ti", 8, 608, 86, 48),
-    Spec("RTX 3080", 10, 760, 86, 68),
-    Spec("RTX 3080", 12, 912, 86, 70),
-    Spec("RTX 3080 Ti", 12, 912, 86, 80),
-    Spec("RTX 3090", 24, 936, 86, 82),
-    Spec("RTX 3090 Ti", 24, 1008, 86, 84),
-    Spec("RTX 4050 Laptop", 6, 192, 89, 20),
-    Spec("RTX 4060", 8, 272, 89, 24),
-    Spec("RTX 4060 Laptop", 8, 256, 89, 24),
-    Spec("RTX 4060 Ti", 8, 288, 89, 34),
-    Spec("RTX 4060 Ti", 16, 288, 89, 34),
-    Spec("RTX 4070", 12, 504, 89, 46),
-    Spec("RTX 4070 Laptop", 8, 256, 89, 36),
-    Spec("RTX 4070 Super", 12, 504, 89, 56),
-    Spec("RTX 4070 Ti", 12, 504, 89, 60),
-    Spec("RTX 4070 Ti Super", 16, 672, 89, 66),
-    Spec("RTX 4080", 16, 717, 89, 76),
-    Spec("RTX 4080 Laptop", 12, 432, 89, 58),
-    Spec("RTX 4080 Super", 16, 736, 89, 80),
-    Spec("RTX 4090", 24, 1008, 89, 128),
-    Spec("RTX 4090 Laptop", 16, 576, 89, 76),
-    Spec("RTX 5060", 8, 448, 120, 30),
-    Spec("RTX 5060 Laptop", 8, 384, 120, 26),
-    Spec("RTX 5060 Ti", 16, 448, 120, 36),
-    Spec("RTX 5060 Ti", 8, 448, 120, 36),
-    Spec("RTX 5070", 12, 672, 120, 48),
-    Spec("RTX 5070 Laptop", 8, 384, 120, 36),
-    Spec("RTX 5070 Ti", 16, 896, 120, 70),
-    Spec("RTX 5080", 16, 960, 120, 84),
-    Spec("RTX 5090", 32, 1792, 120, 170),
-    Spec("RTX 5090 Laptop", 24, 896, 120, 82),
-    Spec("RTX A4000", 16, 448, 86, 48),
-    Spec("RTX A5000", 24, 768, 86, 64),
-    Spec("RTX A6000", 48, 768, 86, 84),
-    Spec("RTX 6000 Ada", 48, 960, 89, 142),
-    Spec("RTX PRO 6000", 96, 1792, 120, 188),
-    Spec("A10", 24, 600, 86, 72),
-    Spec("L4", 24, 300, 89, 58),
-    Spec("L40S", 48, 864, 89, 142),
-    Spec("A100", 80, 2039, 80, 108),
-    Spec("A100", 40, 1555, 80, 108),
-    Spec("H100", 80, 3350, 90, 132),
-    Spec("H200", 140, 4800, 90, 132),
-    Spec("GB10", 119, 273, 121, 48, unified=True),  # what its system leaves of 128 GB
-    Spec("DGX Spark", 119, 273, 121, 48, unified=True),
-    Spec("GTX 1080 Ti", 11, 484, 61, 28),
-    Spec("P40", 24, 346, 61, 30),
-    Spec("V100", 32, 900, 70, 80),
-    Spec("T4", 16, 320, 75, 40),
-    Spec("RTX 2060", 6, 336, 75, 30),
-    Spec("RTX 2080 Ti", 11, 616, 75, 68),
+    GpuSpec("RTX 3050", 8, 224, 86, 20),
+    GpuSpec("RTX 3060", 12, 360, 86, 28),
+    GpuSpec("RTX 3060 Laptop", 6, 336, 86, 30),
+    GpuSpec("RTX 3060 Ti", 8, 448, 86, 38),
+    GpuSpec("RTX 3070", 8, 448, 86, 46),
+    GpuSpec("RTX 3070 Laptop", 8, 448, 86, 40),
+    GpuSpec("RTX 3070 Ti", 8, 608, 86, 48),
+    GpuSpec("RTX 3080", 10, 760, 86, 68),
+    GpuSpec("RTX 3080", 12, 912, 86, 70),
+    GpuSpec("RTX 3080 Ti", 12, 912, 86, 80),
+    GpuSpec("RTX 3090", 24, 936, 86, 82),
+    GpuSpec("RTX 3090 Ti", 24, 1008, 86, 84),
+    GpuSpec("RTX 4050 Laptop", 6, 192, 89, 20),
+    GpuSpec("RTX 4060", 8, 272, 89, 24),
+    GpuSpec("RTX 4060 Laptop", 8, 256, 89, 24),
+    GpuSpec("RTX 4060 Ti", 8, 288, 89, 34),
+    GpuSpec("RTX 4060 Ti", 16, 288, 89, 34),
+    GpuSpec("RTX 4070", 12, 504, 89, 46),
+    GpuSpec("RTX 4070 Laptop", 8, 256, 89, 36),
+    GpuSpec("RTX 4070 Super", 12, 504, 89, 56),
+    GpuSpec("RTX 4070 Ti", 12, 504, 89, 60),
+    GpuSpec("RTX 4070 Ti Super", 16, 672, 89, 66),
+    GpuSpec("RTX 4080", 16, 717, 89, 76),
+    GpuSpec("RTX 4080 Laptop", 12, 432, 89, 58),
+    GpuSpec("RTX 4080 Super", 16, 736, 89, 80),
+    GpuSpec("RTX 4090", 24, 1008, 89, 128),
+    GpuSpec("RTX 4090 Laptop", 16, 576, 89, 76),
+    GpuSpec("RTX 5060", 8, 448, 120, 30),
+    GpuSpec("RTX 5060 Laptop", 8, 384, 120, 26),
+    GpuSpec("RTX 5060 Ti", 16, 448, 120, 36),
+    GpuSpec("RTX 5060 Ti", 8, 448, 120, 36),
+    GpuSpec("RTX 5070", 12, 672, 120, 48),
+    GpuSpec("RTX 5070 Laptop", 8, 384, 120, 36),
+    GpuSpec("RTX 5070 Ti", 16, 896, 120, 70),
+    GpuSpec("RTX 5080", 16, 960, 120, 84),
+    GpuSpec("RTX 5090", 32, 1792, 120, 170),
+    GpuSpec("RTX 5090 Laptop", 24, 896, 120, 82),
+    GpuSpec("RTX A4000", 16, 448, 86, 48),
+    GpuSpec("RTX A5000", 24, 768, 86, 64),
+    GpuSpec("RTX A6000", 48, 768, 86, 84),
+    GpuSpec("RTX 6000 Ada", 48, 960, 89, 142),
+    GpuSpec("RTX PRO 6000", 96, 1792, 120, 188),
+    GpuSpec("A10", 24, 600, 86, 72),
+    GpuSpec("L4", 24, 300, 89, 58),
+    GpuSpec("L40S", 48, 864, 89, 142),
+    GpuSpec("A100", 80, 2039, 80, 108),
+    GpuSpec("A100", 40, 1555, 80, 108),
+    GpuSpec("H100", 80, 3350, 90, 132),
+    GpuSpec("H200", 140, 4800, 90, 132),
+    GpuSpec("GB10", 119, 273, 121, 48, unified=True),  # what its system leaves of 128 GB
+    GpuSpec("DGX Spark", 119, 273, 121, 48, unified=True),
+    GpuSpec("GTX 1080 Ti", 11, 484, 61, 28),
+    GpuSpec("P40", 24, 346, 61, 30),
+    GpuSpec("V100", 32, 900, 70, 80),
+    GpuSpec("T4", 16, 320, 75, 40),
+    GpuSpec("RTX 2060", 6, 336, 75, 30),
+    GpuSpec("RTX 2080 Ti", 11, 616, 75, 68),
 )
 _TYPICAL = ("RTX 4060", "RTX 3060", "RTX 4070 Ti Super", "RTX 3090", "RTX 5090", "RTX A6000")
 # Rated float16 products a second on one multiprocessor's tensor cores, by compute capability.
 _TENSOR_RATES = {80: 1440e9, 86: 435e9, 89: 645e9, 90: 3750e9, 120: 615e9}
 
 
-def look_up(name: str) -> Spec | None:
+def look_up(name: str) -> GpuSpec | None:
     """By what people and the driver call it: "3090", "NVIDIA GeForce RTX 4060 Ti 16GB"."""
     size = re.search(r"\b(\d{1,3}) ?gi?b?\b", name, re.IGNORECASE)
     key = _key(name.replace(size[0], "") if size else name)
@@ -97,7 +97,7 @@ def look_up(name: str) -> Spec | None:
     return found[0] if found else None
 
 
-def typical(size: int) -> Spec:
+def typical(size: int) -> GpuSpec:
     """A common GPU of about this size."""
     specs = [spec for name in _TYPICAL if (spec := look_up(name))]
     return min(specs, key=lambda spec: abs(spec.gib * GIB - size))
@@ -130,7 +130,7 @@ def imagine(names: Sequence[str], sizes: Sequence[int]) -> list[Gpu]:
     return gpus if any(gpu.total_bytes for gpu in gpus) else []
 
 
-def _named(text: str) -> list[Spec]:
+def _named(text: str) -> list[GpuSpec]:
     several = re.fullmatch(r"\s*([1-9]\d?) ?[x\u00d7*] ?(.+)", str(text), re.IGNORECASE | re.DOTALL)
     count, name = (int(several[1]), several[2]) if several else (1, str(text))
     if spec := look_up(name):

@@ -31,7 +31,7 @@ class Rates(NamedTuple):
     multiply_rate: float  # float32 products a second, on one core
 
 
-class _Kept(NamedTuple):
+class _StoredRates(NamedTuple):
     bandwidth: float
     multiply_rate: float
     until: float
@@ -52,7 +52,7 @@ def measured(threads: int, size: int = MOST_BYTES) -> Rates:
     if bandwidth:
         is_quiet = min(share for _, share in rounds) > QUIET_SHARE
         until = time.time() + (QUIET_SECONDS if is_quiet else BUSY_SECONDS)
-        _write(kept | {key: _Kept(bandwidth, multiply_rate, until)})
+        _write(kept | {key: _StoredRates(bandwidth, multiply_rate, until)})
     return Rates(bandwidth or None, multiply_rate)
 
 
@@ -80,20 +80,20 @@ def _path() -> Path:
     return Path(tempfile.gettempdir()) / f"pintpot-rates-{_user()}.json"
 
 
-def _read() -> dict[str, _Kept]:
+def _read() -> dict[str, _StoredRates]:
     """Empty if the file is missing, damaged or another user's."""
     try:
         status = _path().lstat()
         if status.st_uid != _user() or not stat.S_ISREG(status.st_mode):
             return {}
-        kept = {key: _Kept(*each) for key, each in json.loads(_path().read_bytes()).items()}
+        kept = {key: _StoredRates(*each) for key, each in json.loads(_path().read_bytes()).items()}
         is_sound = all(1 < figure < math.inf for each in kept.values() for figure in each)
     except (OSError, ValueError, TypeError, AttributeError):
         return {}
     return kept if is_sound else {}
 
 
-def _write(kept: dict[str, _Kept]) -> None:
+def _write(kept: dict[str, _StoredRates]) -> None:
     with suppress(OSError), tempfile.TemporaryDirectory() as folder:
         whole = Path(folder) / "rates.json"
         whole.write_text(json.dumps(kept))

@@ -1,6 +1,6 @@
 """Every way to run a model that the user's flags allow, best first.
 
-The order does not depend on memory. An option is never taken while one of a better rank fits, and
+The order does not depend on memory. A candidate is never taken while one of a better rank fits, and
 predicted speed decides within a rank.
 """
 
@@ -15,21 +15,21 @@ from pintpot.plan.search.kv_pairs import Pair
 from pintpot.plan.search.layout import Layout, Route
 
 # (-ub, -np), best first. A step streams every expert that is in RAM, however few its tokens.
-ROOMY_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
+PREFERRED_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
     "gpus": ((2048, 4), (1024, 4), (512, 2)),
     "experts": ((4096, 4), (2048, 2)),
     "layers": ((1024, 2),),
     "cpu": ((1024, 4), (512, 2)),
 }
-LEAN_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
+MINIMAL_BATCHES: dict[Route, tuple[tuple[int, int], ...]] = {
     "gpus": ((256, 1),),
     "experts": ((4096, 1), (1024, 1)),
     "layers": ((256, 1),),
     "cpu": ((128, 1),),
 }
-ROOMY_SNAPSHOTS = 2
+PREFERRED_SNAPSHOTS = 2
 CONTEXT_STEPS = 32
-LEAST_CONTEXT_STEPS = 4  # unasked, never less than an eighth of the model's context
+LEAST_CONTEXT_STEPS = 4  # without -c, never less than an eighth of the model's context
 
 
 class Candidate(NamedTuple):
@@ -40,15 +40,15 @@ class Candidate(NamedTuple):
 
 
 class SearchStage(NamedTuple):
-    """The longest of these contexts that any option can hold, then the best rank that can."""
+    """The longest of these contexts that any candidate can hold, then the best rank that can."""
 
     contexts: Sequence[int]  # ascending
-    options: Sequence[Candidate]
+    candidates: Sequence[Candidate]
 
 
 class Candidates:
-    def __init__(self, given: FitOptions, subject: ModelProfile, machine: Machine) -> None:
-        inventory, self._subject = subject.inventory, subject
+    def __init__(self, given: FitOptions, profile: ModelProfile, machine: Machine) -> None:
+        inventory, self._subject = profile.inventory, profile
         self._given, self._inventory, self._machine = given, inventory, machine
         whole = inventory.context_length
         self._longest = min(given.ctx_size or whole, whole)
@@ -81,8 +81,8 @@ class Candidates:
             # A narrow cache is the faster as it fills. With anything in RAM, each byte that it
             # gives up holds weights instead.
             compact = self.compact()
-            whole = [option for option in compact if option.route == "gpus"]
-            split = [option for option in compact if option.route in ("experts", "layers")]
+            whole = [candidate for candidate in compact if candidate.route == "gpus"]
+            split = [candidate for candidate in compact if candidate.route in ("experts", "layers")]
             first = [SearchStage(self.contexts, whole), SearchStage(self.contexts[:1], split)]
             return [*first, SearchStage(self.contexts, compact)]
         return [SearchStage(self.contexts, self._ranked(self.codecs))]
@@ -101,36 +101,36 @@ class Candidates:
         ranks = [way(group) for group in groups for way in (self._all_layers, self._some_layers)]
         ranks += [self._no_layers(group) for group in groups]
         return [
-            option._replace(rank=rank)
-            for rank, options in enumerate(ranks)
-            for option in dict.fromkeys(options)
+            candidate._replace(rank=rank)
+            for rank, candidates in enumerate(ranks)
+            for candidate in dict.fromkeys(candidates)
         ]
 
     def _all_layers(self, codecs: Sequence[Pair]) -> Iterator[Candidate]:
         """Only the last of the caches is worth small steps, or one request at a time."""
         for pair in codecs:
-            batches = ROOMY_BATCHES["experts"][: None if pair == codecs[-1] else 1]
-            yield from self._roomy("gpus", pair)
-            yield from self._each("experts", pair, batches, ROOMY_SNAPSHOTS)
-        yield from self._lean("gpus", codecs[-1])
-        yield from self._lean("experts", codecs[-1])
+            batches = PREFERRED_BATCHES["experts"][: None if pair == codecs[-1] else 1]
+            yield from self._preferred("gpus", pair)
+            yield from self._each("experts", pair, batches, PREFERRED_SNAPSHOTS)
+        yield from self._minimal("gpus", codecs[-1])
+        yield from self._minimal("experts", codecs[-1])
 
     def _some_layers(self, codecs: Sequence[Pair]) -> Iterator[Candidate]:
         """Unless -ngl fixes their number, each byte that the cache gives up keeps layers on."""
         for pair in codecs if self._given.n_gpu_layers else codecs[-1:]:
-            yield from self._roomy("layers", pair)
-        yield from self._lean("layers", codecs[-1])
+            yield from self._preferred("layers", pair)
+        yield from self._minimal("layers", codecs[-1])
 
     def _no_layers(self, codecs: Sequence[Pair]) -> Iterator[Candidate]:
         for pair in codecs:
-            yield from self._roomy("cpu", pair)
-        yield from self._lean("cpu", codecs[-1])
+            yield from self._preferred("cpu", pair)
+        yield from self._minimal("cpu", codecs[-1])
 
-    def _roomy(self, route: Route, codecs: Pair) -> Iterator[Candidate]:
-        return self._each(route, codecs, ROOMY_BATCHES[route], ROOMY_SNAPSHOTS)
+    def _preferred(self, route: Route, codecs: Pair) -> Iterator[Candidate]:
+        return self._each(route, codecs, PREFERRED_BATCHES[route], PREFERRED_SNAPSHOTS)
 
-    def _lean(self, route: Route, codecs: Pair) -> Iterator[Candidate]:
-        return self._each(route, codecs, LEAN_BATCHES[route], snapshots=0)
+    def _minimal(self, route: Route, codecs: Pair) -> Iterator[Candidate]:
+        return self._each(route, codecs, MINIMAL_BATCHES[route], snapshots=0)
 
     def _each(
         self,

@@ -1,8 +1,8 @@
 """What a layout takes of each memory.
 
 The back ends' own allocation code gives every figure. It is too slow to ask about thousands of
-layouts, so a search asks it for the price of a page, a slot and a step, and multiplies. The layout
-that wins is then priced whole.
+layouts, so a search asks it for the size of a page, a slot and a step, and multiplies. The layout
+that wins is then measured whole.
 """
 
 import functools
@@ -18,7 +18,7 @@ from pintpot.core.units import MIB
 from pintpot.plan.inventory import Inventory, size_of
 from pintpot.plan.search.kv_pairs import EXACT
 from pintpot.plan.search.layout import Layout
-from pintpot.plan.vision_memory import Peak, VisionPeak
+from pintpot.plan.vision_memory import VisionMemory, VisionPeak
 
 Measure = Callable[[Capacity, Placement], tuple[Usage, ...]]
 """A back end's use of RAM, and then of each share's GPU."""
@@ -32,7 +32,7 @@ BYTES_PER_VOCABULARY_ENTRY = 470  # the tokenizer
 GRAMMAR_BYTES_PER_ENTRY = 400  # the tables that hold tool calls to their schemas
 BYTES_PER_CONTEXT_TOKEN = 150  # a full request: its JSON, its text and its ids
 GPU_PROCESS_BYTES = 600 * MIB  # Triton and the CUDA driver, in RAM: an estimate
-SLOTS_BOUND_FOR_DISK = 3
+DISK_WRITE_SLOTS = 3
 
 
 class ModelProfile(NamedTuple):
@@ -46,7 +46,7 @@ class ModelProfile(NamedTuple):
     warnings: tuple[str, ...] = ()
 
 
-class Units(NamedTuple):
+class CacheBytes(NamedTuple):
     """Bytes for each layer that has such a thing."""
 
     page: int
@@ -54,46 +54,48 @@ class Units(NamedTuple):
 
 
 class MemoryCosts:
-    def __init__(self, subject: ModelProfile, gpus: tuple[Gpu, ...], saves: bool) -> None:
+    def __init__(self, profile: ModelProfile, gpus: tuple[Gpu, ...], saves: bool) -> None:
         """`saves`: whether prompts are kept on disk."""
         self._saves = saves
-        self.subject, self.inventory, self.gpus = subject, subject.inventory, gpus
+        self.profile, self.inventory, self.gpus = profile, profile.inventory, gpus
         layers = self.inventory.layers
         self.depth = len(layers)
         self._driver = backends.driver_bytes() if gpus else 0
         draft = self.inventory.draft  # counted with the last layer
-        self._dense = _running((size_of(layer.dense) for layer in layers), size_of(draft.dense))
-        self._routed = _running((size_of(layer.routed) for layer in layers), size_of(draft.routed))
+        self._dense = _prefix_sums((size_of(layer.dense) for layer in layers), size_of(draft.dense))
+        self._routed = _prefix_sums(
+            (size_of(layer.routed) for layer in layers), size_of(draft.routed)
+        )
         is_paged = (isinstance(layer.mixer, Attention) for layer in layers)
-        self._paged = _running(is_paged, draft.mixer is not None)
-        self._recurrent = _running(isinstance(layer.mixer, DeltaNet) for layer in layers)
+        self._paged = _prefix_sums(is_paged, draft.mixer is not None)
+        self._recurrent = _prefix_sums(isinstance(layer.mixer, DeltaNet) for layer in layers)
         self._embedding = size_of(self.inventory.embedding.dense)
         self._head = size_of(self.inventory.head.dense)
         self._tied = self.inventory.head.dense == self.inventory.embedding.dense
-        self._measure = functools.cache(subject.measure)
+        self._measure = functools.cache(profile.measure)
         self.units = functools.cache(self._units)
         self._overheads = functools.cache(self._measure_overheads)
 
-    def price(self, layout: Layout) -> list[Parts]:
+    def measure(self, layout: Layout) -> list[Parts]:
         """Exactly: RAM, then each of the machine's GPUs."""
         host, *shares = self._measure(layout.capacity, layout.placement(self.gpus))
-        memories = [_parts(host) | self._beside_host(layout, bool(layout.runs))]
+        memories = [_parts(host) | self._host_overhead(layout, bool(layout.gpu_layers))]
         memories += [{} for _ in self.gpus]
-        for (position, _, end), usage in zip(layout.spans(self.depth), shares, strict=True):
-            memories[1 + position] = _parts(usage) | self._beside_gpu(layout, end)
-        self._name_the_draft(layout, memories)
+        for (position, _, end), usage in zip(layout.layer_ranges(self.depth), shares, strict=True):
+            memories[1 + position] = _parts(usage) | self._gpu_overhead(layout, end)
+        self._separate_mtp(layout, memories)
         return memories
 
-    def encoder(self, layout: Layout) -> Peak:
-        if self.subject.encoder is None:
-            return Peak(0)
-        return self.subject.encoder(self._best_gpu() if layout.encoder_on_gpu else None)
+    def encoder(self, layout: Layout) -> VisionMemory:
+        if self.profile.encoder is None:
+            return VisionMemory(0)
+        return self.profile.encoder(self._best_gpu() if layout.encoder_on_gpu else None)
 
     def on_gpu(self, layout: Layout, first: int) -> Callable[[int, int], int]:
         """About what layers [start, end) take on a GPU, if the GPUs begin at layer `first`."""
         step = self._step(layout, first)[1]
         last, other = (
-            step + sum(self._beside_gpu(layout, end).values()) for end in (self.depth, 0)
+            step + sum(self._gpu_overhead(layout, end).values()) for end in (self.depth, 0)
         )
         cache = self._cache(layout, on_gpu=True)
 
@@ -107,26 +109,26 @@ class MemoryCosts:
     def in_ram(self, layout: Layout, first: int) -> tuple[int, int]:
         """About what RAM holds: weights, and all else. On the CPU `first` is the depth."""
         on_gpus = first < self.depth
-        rest = self._step(layout, first)[0] + sum(self._beside_host(layout, on_gpus).values())
+        rest = self._step(layout, first)[0] + sum(self._host_overhead(layout, on_gpus).values())
         rest += self._cache(layout, on_gpus)(0, first)
         return self._ram_weights(first, layout.cpu_moe), rest
 
     def routed(self, start: int, end: int) -> int:
         return max(0, self._routed[end] - self._routed[start])
 
-    def cache_bytes(self, layout: Layout, start: int, end: int) -> Units:
+    def cache_bytes(self, layout: Layout, start: int, end: int) -> CacheBytes:
         """One page and one slot, over these layers."""
-        page, slot = self.units(layout.codecs, bool(layout.runs))
+        page, slot = self.units(layout.codecs, bool(layout.gpu_layers))
         paged, recurrent = (sums[end] - sums[start] for sums in (self._paged, self._recurrent))
-        return Units(page * paged, slot * recurrent)
+        return CacheBytes(page * paged, slot * recurrent)
 
     @functools.cached_property
-    def disk_transit(self) -> int:
+    def disk_write_buffer(self) -> int:
         """Bytes of the prefix cache on their way to the disk, whatever --cache-ram is."""
         if not self._saves:
             return 0
         slot = self.units(EXACT, bool(self.gpus)).slot * self._recurrent[-1]
-        return SLOTS_BOUND_FOR_DISK * slot
+        return DISK_WRITE_SLOTS * slot
 
     def _ram_weights(self, first: int, cpu_moe: int) -> int:
         head = self._head if first == self.depth and not self._tied else 0
@@ -140,7 +142,7 @@ class MemoryCosts:
             + (recurrent[end] - recurrent[start]) * slot * capacity.slots
         )
 
-    def _beside_host(self, layout: Layout, on_gpus: bool) -> Parts:
+    def _host_overhead(self, layout: Layout, on_gpus: bool) -> Parts:
         entry = BYTES_PER_VOCABULARY_ENTRY + GRAMMAR_BYTES_PER_ENTRY * self.inventory.calls_tools
         process = PROCESS_BYTES + entry * self.inventory.vocabulary
         process += BYTES_PER_CONTEXT_TOKEN * layout.ctx_size + GPU_PROCESS_BYTES * on_gpus
@@ -150,17 +152,17 @@ class MemoryCosts:
             "process": process,
         }
 
-    def _beside_gpu(self, layout: Layout, end: int) -> Parts:
+    def _gpu_overhead(self, layout: Layout, end: int) -> Parts:
         """The last GPU also holds the vision encoder."""
         return {"vision": self.encoder(layout).vram * (end == self.depth), "driver": self._driver}
 
-    def _name_the_draft(self, layout: Layout, memories: list[Parts]) -> None:
+    def _separate_mtp(self, layout: Layout, memories: list[Parts]) -> None:
         """Move the MTP layer's weights, keys and values to a part of their own."""
         draft = self.inventory.draft
         if draft.mixer is None:
             return
-        home = memories[max((1 + at for at, *_ in layout.spans(self.depth)), default=0)]
-        pages = self.units(layout.codecs, bool(layout.runs)).page * layout.capacity.pages
+        home = memories[max((1 + at for at, *_ in layout.layer_ranges(self.depth)), default=0)]
+        pages = self.units(layout.codecs, bool(layout.gpu_layers)).page * layout.capacity.pages
         for parts, name, size in (
             (home, "kv", pages),
             (home, "weights", size_of(draft.dense)),
@@ -174,10 +176,10 @@ class MemoryCosts:
             parts[name] -= moved
             parts["draft"] = parts.get("draft", 0) + moved
 
-    def _units(self, codecs: tuple[str, str], on_gpu: bool) -> Units:
+    def _units(self, codecs: tuple[str, str], on_gpu: bool) -> CacheBytes:
         capacity = Layout(self.inventory.context_length, codecs, 1, 1).capacity
         usage = self._measure(capacity, self._one_gpu(0, 0) if on_gpu else ON_CPU)[-1]
-        return Units(
+        return CacheBytes(
             -(-usage.pages // (capacity.pages * max(self._paged[-1], 1))),
             -(-usage.slots // (capacity.slots * max(self._recurrent[-1], 1))),
         )
@@ -196,7 +198,7 @@ class MemoryCosts:
     ) -> tuple[int, int]:
         """Scratch space, and whatever the weights take beyond their matrices' stored bytes."""
         layout = Layout(self.inventory.context_length, EXACT, ubatch_size, parallel)
-        layout = layout._replace(outputs=self.subject.outputs)
+        layout = layout._replace(outputs=self.profile.outputs)
         placement = self._one_gpu(first, cpu_moe) if first < self.depth else ON_CPU
         host, *gpu = self._measure(layout.capacity, placement)
         in_ram = host.scratch + host.weights - self._ram_weights(first, cpu_moe)
@@ -221,7 +223,7 @@ def _parts(usage: Usage) -> Parts:
     }
 
 
-def _running(values: Iterable[int], with_last: int = 0) -> list[int]:
+def _prefix_sums(values: Iterable[int], with_last: int = 0) -> list[int]:
     sums = list(accumulate(values, initial=0))
     sums[-1] += with_last
     return sums

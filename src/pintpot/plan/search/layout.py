@@ -7,7 +7,7 @@ from pintpot.core.placement import ON_CPU, Gpu, Placement, Share
 from pintpot.core.step import SHORT_SPAN, Capacity, pages_for
 
 Route = Literal["gpus", "experts", "layers", "cpu"]
-"""What RAM holds: only the embedding; routed experts too; whole layers too; or everything."""
+"""What stays in RAM: only the embedding (gpus), routed experts, whole layers, or all (cpu)."""
 
 
 class Layout(NamedTuple):
@@ -17,7 +17,9 @@ class Layout(NamedTuple):
     parallel: int
     snapshots: int = 0  # slots beyond one for each request
     spare_pages: int = 0
-    runs: tuple[int, ...] = ()  # how many layers each of the machine's GPUs holds; () on the CPU
+    gpu_layers: tuple[
+        int, ...
+    ] = ()  # how many layers each of the machine's GPUs holds; () on the CPU
     cpu_moe: int = 0  # routed experts live in RAM in the layers numbered below this
     expert_caches: tuple[int, ...] = ()  # bytes on each GPU, or () for none
     encoder_on_gpu: bool = False
@@ -43,21 +45,21 @@ class Layout(NamedTuple):
         return 1 + self.spare_pages // (pages_for(self.ctx_size) + 2)
 
     def placement(self, gpus: Sequence[Gpu]) -> Placement:
-        if not self.runs:
+        if not self.gpu_layers:
             return ON_CPU
         caches = self.expert_caches or (0,) * len(gpus)
-        shares = (Share(*each) for each in zip(gpus, self.runs, caches, strict=True))
+        shares = (Share(*each) for each in zip(gpus, self.gpu_layers, caches, strict=True))
         return Placement(tuple(share for share in shares if share.layers), self.cpu_moe)
 
     def route(self, depth: int) -> Route:
-        if not self.runs:
+        if not self.gpu_layers:
             return "cpu"
-        return "layers" if sum(self.runs) < depth else "experts" if self.cpu_moe else "gpus"
+        return "layers" if sum(self.gpu_layers) < depth else "experts" if self.cpu_moe else "gpus"
 
-    def spans(self, depth: int) -> Iterator[tuple[int, int, int]]:
+    def layer_ranges(self, depth: int) -> Iterator[tuple[int, int, int]]:
         """For each GPU in use: its position, its first layer, and the one after its last."""
-        start = depth - sum(self.runs)
-        for position, layers in enumerate(self.runs):
+        start = depth - sum(self.gpu_layers)
+        for position, layers in enumerate(self.gpu_layers):
             if layers:
                 yield position, start, start + layers
                 start += layers

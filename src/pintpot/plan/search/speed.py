@@ -50,7 +50,7 @@ GPU_EFFICIENCY = 0.7  # of the rated bandwidth
 GPU_MATRIX_EFFICIENCY, GPU_ATTENTION_EFFICIENCY = 0.25, 0.5  # of the tensor cores' rate
 GPU_LAYER_SECONDS = 25e-6
 NEXT_GPU_SECONDS = 30e-6
-HAND_OVER_SECONDS = 60e-6  # for a layer's experts to go to the CPU and back
+OFFLOAD_SECONDS = 60e-6  # for a layer's experts to go to the CPU and back
 BUS_RATE = 24e9  # PCIe 4.0 with 16 lanes. Most GPUs of 8 GB have half as many
 
 
@@ -120,14 +120,16 @@ class Predictor:
         return total + (self._step(layout, depth + tokens - rest, rest) if rest else 0)
 
     def _step(self, layout: Layout, depth: float, rows: int) -> float:
-        first = self._costs.depth - sum(layout.runs)
+        first = self._costs.depth - sum(layout.gpu_layers)
         touched = routing.touched_share(rows, self._used_share) if self._used_share else 0
         total = sum(self._cpu_layer(layout, i, depth, rows, touched) for i in range(first))
-        if not layout.runs:
+        if not layout.gpu_layers:
             return total + self._head_on_cpu
-        spans = list(layout.spans(self._costs.depth))
-        total += (len(spans) - 1) * NEXT_GPU_SECONDS
-        return total + sum(self._gpu_run(layout, span, depth, rows, touched) for span in spans)
+        layer_ranges = list(layout.layer_ranges(self._costs.depth))
+        total += (len(layer_ranges) - 1) * NEXT_GPU_SECONDS
+        return total + sum(
+            self._gpu_layers(layout, span, depth, rows, touched) for span in layer_ranges
+        )
 
     def _cpu_layer(
         self, layout: Layout, index: int, depth: float, rows: int, touched: float
@@ -143,7 +145,7 @@ class Predictor:
         weights = (seconds.dense + touched * seconds.routed) * (UNPACKING if rows > 1 else 1)
         return total + weights + (rows - 1) * seconds.prompt_token
 
-    def _gpu_run(
+    def _gpu_layers(
         self, layout: Layout, span: tuple[int, int, int], depth: float, rows: int, touched: float
     ) -> float:
         from pintpot.backends.gpu.moe_offload.buffers import HOST_ROWS
@@ -172,7 +174,7 @@ class Predictor:
             products = (rows - 1) * self._used_share * weights_in(self._layers[index].routed)
             on_cpu = touched * self._on_cpu[index].routed
             on_cpu += products / CORE_INTEGER_RATE / self._billion
-            total += HAND_OVER_SECONDS + misses * on_cpu
+            total += OFFLOAD_SECONDS + misses * on_cpu
         return total
 
     def _cpu_seconds(self, layer: ModelPart) -> _CpuSeconds:
@@ -200,12 +202,12 @@ class Predictor:
 
     def _basis(self, layout: Layout) -> str:
         bases = []
-        if layout.runs:
-            first = next(position for position, *_ in layout.spans(self._costs.depth))
+        if layout.gpu_layers:
+            first = next(position for position, *_ in layout.layer_ranges(self._costs.depth))
             gpu = self._machine.gpus[first]
             like = "" if self._is_known(gpu) else f" ({catalogue.typical(gpu.total_bytes).name})"
             bases.append(f"{GPU_EFFICIENCY:.0%} of a rated {self._rated(gpu) / 1e9:.0f} GB/s{like}")
-        if layout.cpu_moe or sum(layout.runs) < self._costs.depth:
+        if layout.cpu_moe or sum(layout.gpu_layers) < self._costs.depth:
             ram = f"RAM that reads at {self._bandwidth / 1e9:.0f} GB/s"
             bases.append(f"this machine's {counted(self._cores, 'core')} and {ram}")
         return ", and ".join(bases)

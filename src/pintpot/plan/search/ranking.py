@@ -1,4 +1,4 @@
-"""Of the layouts that fit, the most exact and roomy one that is nearly as fast as any."""
+"""Of the layouts that fit, picks the most accurate that is nearly as fast as the fastest."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,7 +9,11 @@ from pintpot.plan.search.fitting import Fitter
 from pintpot.plan.search.kv_pairs import EXACT
 from pintpot.plan.search.layout import Layout
 from pintpot.plan.search.repacking import Repacking, choose_repacking
-from pintpot.plan.search.spare_memory import kept_for_prompts, spend, wanted_contexts
+from pintpot.plan.search.spare_memory import (
+    reserved_for_prefix_cache,
+    use_spare_memory,
+    wanted_contexts,
+)
 from pintpot.plan.search.speed import Predictor
 
 TOLERANCE = 0.05
@@ -18,13 +22,13 @@ TURN_PROMPT_TOKENS, TURN_ANSWER_TOKENS = 4096, 512  # an agent reads a file, and
 # Experts in RAM are page-locked, so this share of RAM is left unless that costs real speed.
 RAM_HEADROOM, LEAST_RAM_HEADROOM = 0.1, 512 * MIB
 
-# Choices rest on these, and not on a measurement, so that a machine's plan never wanders.
+# Choices rest on these, and not on a measurement, so that every run gives the same plan.
 TYPICAL_BANDWIDTH, TYPICAL_CORE_BANDWIDTH = 50e9, 15e9
 
 
 class TimedLayout(NamedTuple):
-    tightest: Layout  # as it was found to fit
-    layout: Layout  # with the spare memory spent
+    minimal: Layout  # as it was found to fit
+    layout: Layout  # with the spare memory put to use
     repacking: Repacking
     prefill: float  # the seconds of a turn's prompt
     decode: float  # and of its answer
@@ -44,14 +48,14 @@ def choose(
         for repacked in (False, True)
     }
 
-    def timed(tightest: Layout, headroom: float) -> TimedLayout:
-        repacking = _repacking(fitter, tightest, threads)
+    def timed(minimal: Layout, headroom: float) -> TimedLayout:
+        repacking = _repacking(fitter, minimal, threads)
         predictor = predictors[bool(repacking.growth)]
-        layout = spend(fitter.less_ram(repacking.growth), tightest, predictor, headroom)
+        layout = use_spare_memory(fitter.less_ram(repacking.growth), minimal, predictor, headroom)
         # A cache is judged by the memory that it takes from the weights, and not by its depth.
         prefill = predictor.prefill_seconds(layout._replace(codecs=EXACT), 0, TURN_PROMPT_TOKENS)
         decode = predictor.decode_seconds(layout, 0) * TURN_ANSWER_TOKENS
-        return TimedLayout(tightest, layout, repacking, prefill, decode)
+        return TimedLayout(minimal, layout, repacking, prefill, decode)
 
     headrooms = [RAM_HEADROOM * machine.ram]
     if headrooms[0] > LEAST_RAM_HEADROOM and any(layout.cpu_moe for layout in layouts):
@@ -86,7 +90,9 @@ def _kind(choice: TimedLayout) -> tuple[object, ...]:
 
 def _repacking(fitter: Fitter, layout: Layout, threads: int) -> Repacking:
     given, costs = fitter.given, fitter.costs
-    on_cpu = not layout.runs and given.device != "reference"
+    on_cpu = not layout.gpu_layers and given.device != "reference"
     tensors = costs.inventory.in_ram(costs.depth, 0) if on_cpu else []
-    spare = 0 if fitter.paging else fitter.spare(layout)[0] - kept_for_prompts(fitter, layout)
+    spare = (
+        0 if fitter.paging else fitter.spare(layout)[0] - reserved_for_prefix_cache(fitter, layout)
+    )
     return choose_repacking(given.repack, tensors, threads, spare)
