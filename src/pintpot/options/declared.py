@@ -36,35 +36,35 @@ class FitOptions:
 
     ctx_size: int | None = option(
         Flag("model", "-c --ctx-size", v.tokens, "N",
-             "tokens that one request can use, from a shared pool (default: the most that fits)",
+             "context length that any one request can use (default: the most that fits)",
              auto=(0, -1)),
         check=c.whole(2, 2**24))
     prefer: str = option(
         Flag("model", "--prefer", v.one_of(*_PREFERENCES), "WHAT",
-             "what to keep first when memory is short: context (default), quality or speed"),
+             "the priority when memory is short: context (default), quality or speed"),
         default="context", check=c.one_of(*_PREFERENCES))
     cache_type_k: str | None = option(
         Flag("fit", "-ctk --cache-type-k", str.lower, "TYPE",
-             "how keys are stored: f16, bf16, fp8, q8_0, q5_0, q4_0, turbo8, turbo4, turbo3 or "
-             "turbo2", auto=("auto",)),
+             "KV cache type for keys: f16, bf16, fp8, q8_0, q5_0, q4_0, turbo8, turbo4, turbo3 "
+             "or turbo2", auto=("auto",)),
         check=c.one_of(*CODECS))
     cache_type_v: str | None = option(
         Flag("fit", "-ctv --cache-type-v", str.lower, "TYPE",
-             "how values are stored: any of the same", auto=("auto",)),
+             "KV cache type for values, from the same list", auto=("auto",)),
         check=c.one_of(*CODECS))
     k_cache_hadamard: bool | None = option(
         Flag("fit", "-khad --k-cache-hadamard", v.switch, None,
-             "rotate keys before a q type stores them, which loses less (the default)"),
-        Flag("fit", "--no-k-cache-hadamard", v.negated, None, "store them as they are"))
+             "rotate keys before storing them as q8_0, q5_0 or q4_0, for accuracy (the default)"),
+        Flag("fit", "--no-k-cache-hadamard", v.negated, None, "store keys without rotation"))
     v_cache_hadamard: bool | None = option(
         Flag("fit", "-vhad --v-cache-hadamard", v.switch, None, "rotate values too (the default)"),
-        Flag("fit", "--no-v-cache-hadamard", v.negated, None, "store them as they are"))
+        Flag("fit", "--no-v-cache-hadamard", v.negated, None, "store values without rotation"))
     parallel: int | None = option(
         Flag("fit", "-np --parallel", v.whole, "N", "requests that run at once",
              "LLAMA_ARG_N_PARALLEL", auto=(0, -1)),
         check=c.whole(1, 256))
     ubatch_size: int | None = option(
-        Flag("fit", "-ub --ubatch-size", v.whole, "N", "prompt tokens read in one step",
+        Flag("fit", "-ub --ubatch-size", v.whole, "N", "prompt tokens in one prefill batch",
              "LLAMA_ARG_UBATCH"),
         check=c.whole(1, 65536))
     batch_size: int | None = option(
@@ -76,11 +76,11 @@ class FitOptions:
         check=c.whole(1, 1024))
     device: str = option(
         Flag("placement", "-dev --device", str.lower, "DEVICE",
-             "auto, cpu, cuda, or GPUs as in CUDA0,CUDA2; for checking, interpret or reference"),
+             "auto, cpu, cuda, a list such as CUDA0,CUDA2, or for testing, interpret or reference"),
         default="auto", check=c.one_of(*DEVICES))
     n_gpu_layers: int | None = option(  # the output head counts as one, and goes first
         Flag("placement", "-ngl --n-gpu-layers --gpu-layers", v.layers, "N",
-             "layers on the GPUs, or all", auto=(-1,)),
+             "how many layers to put on the GPUs, or all", auto=(-1,)),
         check=c.whole(0, 2**31))
     n_cpu_moe: int | None = option(
         Flag("placement", "-ncmoe --n-cpu-moe", v.at_least(0), "N",
@@ -88,7 +88,7 @@ class FitOptions:
         check=c.whole(0, 2**31))
     expert_cache: int | None = option(  # over all GPUs
         Flag("placement", "--expert-cache", v.mebibytes, "MIB",
-             "VRAM for copies of the experts in RAM", auto=(-1,)),
+             "VRAM for caching experts that are offloaded to RAM", auto=(-1,)),
         check=c.whole(0, 2**24))
     tensor_split: tuple[float, ...] | None = option(
         Flag("placement", "-ts --tensor-split", v.shares, "N,N", "each GPU's share of the layers"),
@@ -99,7 +99,7 @@ class FitOptions:
              "layer (default), or none to use one GPU"),
         default="layer", check=c.one_of("layer", "none"))
     main_gpu: int = option(
-        Flag("placement", "-mg --main-gpu", v.at_least(0), "N", "that GPU (default: 0)"),
+        Flag("placement", "-mg --main-gpu", v.at_least(0), "N", "GPU for -sm none (default: 0)"),
         default=0, check=c.whole(0, c.MAX_GPUS - 1))
     mmap: bool = option(
         Flag("placement", "--no-mmap", v.negated, None,
@@ -110,7 +110,7 @@ class FitOptions:
         default=False)
     repack: bool | None = option(
         Flag("placement", "--repack -rtr --run-time-repack", v.switch, None,
-             "on the CPU, unpack IQ3_S at start to run faster (default: if it fits)"),
+             "on the CPU, convert IQ3_S weights to a faster form at start (default: if it fits)"),
         Flag("placement", "-nr --no-repack", v.negated, None,
              "run the weights as stored, which starts sooner"))
     no_mmproj_offload: bool = option(
@@ -119,7 +119,7 @@ class FitOptions:
         default=False)
     cache_ram: int | None = option(
         Flag("cache", "-cram --cache-ram", v.mebibytes, "MIB",
-             "RAM for prompts that later requests may reuse", auto=(-1,)),
+             "RAM for caching prompts between requests", auto=(-1,)),
         check=c.whole(0, 2**24))
 
 
@@ -129,17 +129,17 @@ class HardwareOptions:
 
     vram: tuple[int, ...] | None = option(
         Flag("fit", "--vram", v.memories, "SIZE,SIZE",
-             "each GPU's memory, as in 24GiB: a cap, or a GPU to plan for"),
+             "a limit on each GPU's memory, such as 24GiB; for plan, the size to assume"),
         check=c.memories)
     ram: int | None = option(
-        Flag("fit", "--ram", v.memory, "SIZE", "RAM, as in 32GiB: a cap, or a size to plan for"),
+        Flag("fit", "--ram", v.memory, "SIZE", "a limit on RAM; for plan, the size to assume"),
         check=c.memory)
     gpu: tuple[str, ...] | None = option(
-        Flag("fit", "--gpu", v.names, "NAME,NAME", 'GPUs to plan for, as in "RTX 3090"'),
+        Flag("fit", "--gpu", v.names, "NAME,NAME", 'GPUs to plan for, such as "RTX 3090"'),
         check=c.per_gpu)
     gpu_memory_utilization: float | None = option(
         Flag("fit", "--gpu-memory-utilization --device-memory-utilization", v.number, "X",
-             "the most to take of each GPU, up to 1"),
+             "the fraction of each GPU's memory that may be used, up to 1"),
         check=c.fraction)
 
 
@@ -147,19 +147,19 @@ class HardwareOptions:
 class SpeculationOptions:
     spec_type: str = option(
         Flag("speculation", "--spec-type", v.one_of(*_SPEC_TYPES), "TYPE",
-             "where drafts come from: auto (default; whichever pays), none, ngram or mtp"),
+             "where drafts come from: auto (default; whichever is fastest), none, ngram or mtp"),
         default="auto", check=c.one_of(*_SPEC_TYPES))
     spec_draft_n_max: int | None = option(
         Flag("speculation", "--spec-draft-n-max --draft-max --draft --draft-n", v.at_least(0), "N",
-             "the most tokens in a draft (default: as many as pay, up to 7)"),
+             "the most tokens in a draft (default: 7, or 3 with --spec-type mtp)"),
         check=c.whole(0, 2**20))
     spec_draft_n_min: int = option(
         Flag("speculation", "--spec-draft-n-min --draft-min --draft-n-min", v.at_least(0), "N",
-             "a shorter draft is not checked (default: 0)"),
+             "drop drafts shorter than N tokens (default: 0)"),
         default=0, check=c.whole(0, 2**20))
     spec_draft_model: str | None = option(
         Flag("speculation", "-md --spec-draft-model --model-draft", v.text, "FILE",
-             "an MTP layer's own file (default: the one beside the model, or in its repository)"))
+             "a file with the MTP layer (default: the one beside the model, or in its repository)"))
 
     @property
     def may_use_mtp(self) -> bool:
@@ -173,15 +173,15 @@ class VisionOptions:
              "the vision encoder (default: the one beside the model, or in its repository)"))
     no_mmproj: bool = option(
         Flag("images", "--no-mmproj --no-mmproj-auto --language-model-only", v.switch, None,
-             "read no images, and put the vision encoder's memory to other use"),
+             "turn images off, which saves the vision encoder's memory"),
         default=False)
     image_min_tokens: int | None = option(
         Flag("images", "--image-min-tokens", v.whole, "N",
-             "a smaller image is scaled up to N tokens (default: 64)", auto=(0, -1)),
+             "scale smaller images up to N tokens (default: 64)", auto=(0, -1)),
         check=c.whole(1, MAX_IMAGE_TOKENS))
     image_max_tokens: int | None = option(
         Flag("images", "--image-max-tokens", v.whole, "N",
-             "a larger one is scaled down to N (default: 2048, or 4096 on a GPU; at most 16384)",
+             "scale larger images down to N tokens (default: 2048, 4096 on a GPU; at most 16384)",
              auto=(0, -1)),
         check=c.whole(1, MAX_IMAGE_TOKENS))
 
@@ -190,15 +190,14 @@ class VisionOptions:
 class MediaOptions:
     media_path: str | None = option(
         Flag("images", "--media-path --allowed-local-media-path", v.text, "FOLDER",
-             "let requests name images in this folder, as file:// URLs"))
+             "allow file:// URLs for images in this folder"))
     allowed_media_domains: tuple[str, ...] = option(
         Flag("images", "--allowed-media-domains", v.names, "HOST...",
-             "let requests name images on these hosts, which the server fetches "
-             "(*: any public one)"),
+             "allow the server to fetch image URLs from these hosts (*: any public host)"),
         default=(), check=c.hosts)
     media_allow_private_urls: bool = option(
         Flag("images", "--media-allow-private-urls", v.switch, None,
-             "let * stand for hosts at private and loopback addresses too"),
+             "let * also match hosts at private and loopback addresses"),
         default=False)
 
 
@@ -216,28 +215,28 @@ class RopeOptions:
         check=c.number(1, 1024))
     rope_freq_base: float | None = option(
         Flag("rope", "--rope-freq-base --rope-theta", v.number, "X",
-             "RoPE's base (default: the model's)", auto=(0,)),
+             "RoPE's base frequency (default: the model's)", auto=(0,)),
         check=c.number(2, 1e12))
     yarn_orig_ctx: int | None = option(
         Flag("rope", "--yarn-orig-ctx", v.tokens, "N",
-             "the length that is scaled (default: the model's own)", auto=(0,)),
+             "the original context length, before scaling (default: the model's own)", auto=(0,)),
         check=c.whole(2, 2**24))
     yarn_ext_factor: float | None = option(
         Flag("rope", "--yarn-ext-factor", v.number, "X",
-             "how far fast dimensions stay unscaled, from 0 to 1 (default: 1)", auto=(-1,)),
+             "YaRN's extrapolation mix, from 0 (linear scaling) to 1 (default: 1)", auto=(-1,)),
         check=c.number(0, 1))
     yarn_attn_factor: float | None = option(
         Flag("rope", "--yarn-attn-factor", v.number, "X",
-             "multiplies YaRN's own gain on queries and keys (default: 1)", auto=(-1,)),
+             "multiplies YaRN's scaling of queries and keys (default: 1)", auto=(-1,)),
         check=c.number(0.01, 100))
     yarn_beta_fast: float | None = option(
         Flag("rope", "--yarn-beta-fast", v.number, "X",
-             "a dimension that turns more often in that length is not scaled (default: 32)",
+             "dimensions with over X rotations in the original context stay unscaled (default: 32)",
              auto=(-1,)),
         check=c.number(0.001, 1e6))
     yarn_beta_slow: float | None = option(
         Flag("rope", "--yarn-beta-slow", v.number, "X",
-             "one that turns less often is scaled in full (default: 1)", auto=(-1,)),
+             "dimensions with under X rotations are fully scaled (default: 1)", auto=(-1,)),
         check=c.number(0.001, 1e6))
 
     @property
@@ -250,10 +249,10 @@ class RopeOptions:
 class DiskCacheOptions:
     slot_save_path: str | None = option(
         Flag("cache", "--slot-save-path", v.text, "FOLDER",
-             "where prompts are kept over restarts (default: serve uses your cache folder)"))
+             "where to save prompts across restarts (default: serve uses your cache folder)"))
     cache_disk: int | None = option(
         Flag("cache", "--cache-disk", v.mebibytes, "MIB",
-             "the most to keep there (default: 32768; 0 keeps nothing on disk)", auto=(-1,)),
+             "disk space for saved prompts (default: 32768; 0 saves nothing)", auto=(-1,)),
         check=c.whole(0, 2**31))
 
     @property
@@ -265,15 +264,15 @@ class DiskCacheOptions:
 class RequestOptions:
     max_queue: int = option(
         Flag("server", "--max-queue", v.at_least(0), "N",
-             "requests that may wait; more get 429 (default: 64)"),
+             "how many requests may wait; further ones get HTTP 429 (default: 64)"),
         default=64, check=c.whole(0, 2**20))
     context_shift: bool = option(
         Flag("cache", "--context-shift", v.switch_or_auto, "[on|off]",
-             "when the context is full, drop old tokens and go on"),
+             "when the context is full, drop old tokens and continue"),
         default=False)
     keep: int = option(
         Flag("cache", "--keep", v.at_least(-1), "N",
-             "tokens at the start that are never dropped "
+             "tokens at the start that a context shift never drops "
              "(default: the system block; -1: the prompt)"),
         default=0, check=c.whole(-1, 2**24))
 
@@ -286,16 +285,16 @@ class ChatOptions:
         default="auto", check=c.one_of("auto", "on", "off"))
     reasoning_budget: int | None = option(
         Flag("chat", "--reasoning-budget", v.at_least(-1), "N",
-             "the most tokens of thought (default, or -1: no limit)", "LLAMA_ARG_THINK_BUDGET",
+             "the most tokens of reasoning (default, or -1: no limit)", "LLAMA_ARG_THINK_BUDGET",
              auto=(-1,)),
         check=c.whole(-1, 2**31))
     reasoning_format: str = option(
         Flag("chat", "--reasoning-format", v.one_of(*_REASONING_FORMATS), "FORMAT",
-             "auto: thought in a field of its own; none: in the answer's text", "LLAMA_ARG_THINK"),
+             "auto: reasoning in its own field; none: in the answer's text", "LLAMA_ARG_THINK"),
         default="auto", check=c.one_of(*_REASONING_FORMATS))
     preserve_thinking: bool | None = option(
         Flag("chat", "--preserve-thinking --reasoning-preserve", v.switch, None,
-             "keep earlier turns' thought in the prompt "
+             "keep earlier turns' reasoning in the prompt "
              "(default; --no-preserve-thinking drops it)"))
     chat_template_kwargs: Mapping[str, Any] | None = option(
         Flag("chat", "--chat-template-kwargs", v.json_object, "JSON",
