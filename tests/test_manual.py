@@ -3,6 +3,7 @@
 No page's text reaches a shell: of a pipeline only pintpot's part is run. Servers use loopback.
 """
 
+import ast
 import io
 import os
 import re
@@ -27,7 +28,7 @@ from tests.support.manual import PAGES, ROOT
 from tools.vision_standin import write_mmproj
 
 BLOCKS = list(manual.blocks())
-QUICK = re.compile(r"pintpot (plan|export|import) |\w+=\S+$")
+QUICK = re.compile(r"pintpot (plan|export|import) |source |\w+=\S+$")
 SLOW = re.compile(
     r"(git diff \| )?pintpot \w+|make run\b|curl (-s )?localhost:8080/|python tools/standin\.py "
 )
@@ -91,6 +92,11 @@ def our_words(line):
     return shlex.split(re.split(r" [|>] ", line.removeprefix("git diff | "))[0])
 
 
+def dry_run(*words):
+    alone = {"PATH": os.environ["PATH"]}  # or it inherits the ARGS of `make test-full ARGS=...`
+    return subprocess.check_output(["make", "-n", "-s", "-C", ROOT, *words], env=alone, text=True)
+
+
 class Reader:
     """Types a block's commands in an empty folder, where each file that they name is a stand-in."""
 
@@ -119,12 +125,14 @@ class Reader:
 
     def make(self, words):
         """What it would run once it has installed; tests/test_packages.py installs."""
-        alone = {"PATH": os.environ["PATH"]}  # or it inherits the ARGS of `make test-full ARGS=...`
-        dry_run = "make", "-n", "-s", "-C", ROOT, *words
-        planned = subprocess.check_output(dry_run, env=alone, text=True)
-        program, *rest = shlex.split(planned.splitlines()[-1])
+        program, *rest = shlex.split(dry_run(*words).splitlines()[-1])
         assert program == ".venv/bin/pintpot"
         self.pintpot(rest)
+
+    def source(self, words):
+        """The script is that of the environment which `make install` creates."""
+        (script,) = words
+        assert f"-m venv {script.removesuffix('/bin/activate')} " in dry_run("-B", "install")
 
     def curl(self, words):
         if not shutil.which("curl"):
@@ -228,14 +236,26 @@ def test_the_tests_that_are_named_exist():
         assert all((ROOT / path).exists() for path in paths), place
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_bytes()) for path in (ROOT / "src").rglob("*.py"))
+    constants = (n.value for tree in trees for n in ast.walk(tree) if isinstance(n, ast.Constant))
+    messages = "\n".join([(ROOT / "Makefile").read_text("utf-8"), *map(str, constants)])
+    page = (ROOT / "docs" / "guide" / "troubleshooting.md").read_text("utf-8")
+    parts = [part.strip() for quote in re.findall(r'"(.+?)"', page) for part in quote.split("…")]
+    assert parts and [part for part in parts if part not in messages] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_links(page):
-    for link in (each for each in manual.links(page) if "://" not in each):
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        assert target.exists() and (not anchor or anchor in manual.anchors(target)), link
+    broken = [
+        f"{target}#{anchor}"
+        for target, anchor in manual.links(page)
+        if not target.exists() or (anchor and anchor not in manual.anchors(target))
+    ]
+    assert broken == []
 
 
-def test_each_page_is_linked_from_another():
-    linked = {link.partition("#")[0].split("/")[-1] for p in PAGES for link in manual.links(p)}
-    assert [page.name for page in PAGES[1:] if page.name not in linked] == []
+def test_the_index_lists_every_page():
+    index = ROOT / "docs" / "README.md"
+    listed = {index, *(target for target, _ in manual.links(index))}
+    assert [page for page in PAGES if page.parent != ROOT and page not in listed] == []

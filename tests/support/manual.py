@@ -47,9 +47,13 @@ def blocks() -> Iterator[Block]:
                 yield Block(f"{page.name}:{token.map[0] + 1}", token.info.strip(), token.content)
 
 
-def links(page: Path) -> list[str]:
-    inline = (child for token in _parse(page) for child in token.children or ())
-    return [url for child in inline if (url := child.attrGet("href") or child.attrGet("src"))]
+def links(page: Path) -> Iterator[tuple[Path, str]]:
+    """The file and the anchor of each link within the repository."""
+    for child in (child for token in _parse(page) for child in token.children or ()):
+        url = child.attrGet("href") or child.attrGet("src")
+        if url and "://" not in url:
+            name, _, anchor = url.partition("#")
+            yield (page.parent / name).resolve() if name else page, anchor
 
 
 def anchors(page: Path) -> set[str]:
