@@ -12,16 +12,7 @@ import numpy as np
 from pintpot.engine.context_shift import History, kept_tokens, shift
 from pintpot.engine.images import SequenceImages
 from pintpot.engine.pool import Ids
-from pintpot.engine.request import (
-    DraftCounts,
-    Event,
-    Finish,
-    PromptScores,
-    Reason,
-    Request,
-    Source,
-    Token,
-)
+from pintpot.engine.request import DraftCounts, Event, Finish, PromptScores, Reason, Request, Token
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.stats import Totals
@@ -85,7 +76,7 @@ class Job:
         self._on_event = on_event
         words = prompt[prompt >= 0] if images.all else prompt
         self._sampler = Sampler(request.sampling, words, banned, vocab_size, request.guide)
-        self._drafts: dict[Source, DraftCounts] = {}
+        self._drafts: dict[str, DraftCounts] = {}
         self._prompt_seconds = 0.0
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
@@ -130,9 +121,9 @@ class Job:
         self._emit(token)
         return token.id
 
-    def count_drafts(self, source: Source, drafts: DraftCounts) -> None:
-        self._drafts[source] = self._drafts.get(source, DraftCounts()) + drafts
-        self.totals.drafts = {**self.totals.drafts, source: self.totals.drafts[source] + drafts}
+    def count_drafts(self, name: str, drafts: DraftCounts) -> None:
+        self._drafts[name] = self._drafts.get(name, DraftCounts()) + drafts
+        self.totals.drafts = {**self.totals.drafts, name: self.totals.drafts[name] + drafts}
 
     def outcome(self) -> Reason | None:
         """Why it has ended by itself, if it has."""

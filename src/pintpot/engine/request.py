@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from pintpot.errors import RequestError
 
 Reason = Literal["stop", "length", "cancelled", "error"]
-Source = Literal["ngram", "mtp"]  # of drafts
 
 
 @dataclass(frozen=True)
@@ -141,9 +140,9 @@ class PromptScores:
 
 @dataclass(frozen=True)
 class DraftCounts:
-    """How one source's guesses have fared."""
+    """How one proposer's drafts have fared."""
 
-    rounds: int = 0  # steps that checked any
+    rounds: int = 0  # steps that verified any
     drafted: int = 0
     accepted: int = 0
 
@@ -166,9 +165,7 @@ class Finish:
     error: str | None = None
     truncated: bool = False  # whether context shifting dropped tokens
     bad_request: bool = False  # whether the error lies in the request, so that a retry is futile
-    drafts: Mapping[Source, DraftCounts] = field(
-        default_factory=dict
-    )  # of the sources that were used
+    drafts: Mapping[str, DraftCounts] = field(default_factory=dict)  # by the proposers it used
 
 
 Event = PromptScores | Token | Finish

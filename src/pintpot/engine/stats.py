@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from pintpot.engine.request import DraftCounts, Source
+from pintpot.engine.request import DraftCounts
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,8 @@ class Totals:
     steps: int = 0
     preemptions: int = 0
     context_shifts: int = 0
-    # Replaced whole, never changed, since other threads read it.
-    drafts: Mapping[Source, DraftCounts] = field(
-        default_factory=lambda: {"ngram": DraftCounts(), "mtp": DraftCounts()}
-    )
+    # By proposer. Replaced whole, never changed, since other threads read it.
+    drafts: Mapping[str, DraftCounts] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

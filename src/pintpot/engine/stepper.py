@@ -12,11 +12,11 @@ from pintpot.engine.job import Job
 from pintpot.engine.kv_manager import KvManager
 from pintpot.engine.pace import Pace
 from pintpot.engine.prefix_cache.tiers import Tiers
-from pintpot.engine.request import Reason
+from pintpot.engine.request import DraftCounts, Reason
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
-from pintpot.engine.speculative.speculator import Speculator
+from pintpot.engine.speculative.speculator import PROPOSERS, Speculator
 from pintpot.engine.stats import Totals
 from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
 from pintpot.formats.mapped_file import Watch
@@ -46,7 +46,7 @@ class Stepper:
         pace = Pace(ubatch_size, math.inf if backend.snapshot_grain else step_seconds)
         spare_outputs = min(backend.capacity.step_outputs - parallel + 1, ubatch_size)
         cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots, spare_outputs)
-        self.totals = Totals()
+        self.totals = Totals(drafts={each.name: DraftCounts() for each in PROPOSERS})
         self._memory = KvManager(backend, tiers)
         self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
         self._speculator = Speculator(
@@ -99,7 +99,7 @@ class Stepper:
             logits = self._backend.step(list(batch.values()))
             seconds = self._clock() - began
         self.scheduler.advance(batch, seconds)
-        self._speculator.note_step(seconds)
+        self._speculator.observe_step(seconds)
         self.totals.steps += 1
         first = 0
         for sequence, span in batch.items():
@@ -130,7 +130,7 @@ class Stepper:
             failure = error
         if drafts:
             self._memory.rewind(sequence, len(drafts) - accepted)
-        if counted := self._speculator.settle(sequence, picked):
+        if counted := self._speculator.observe(sequence, picked):
             job.count_drafts(*counted)
 
         if failure is not None:

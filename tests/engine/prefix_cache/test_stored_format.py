@@ -81,7 +81,9 @@ def test_a_folder_from_before_the_mtp_layer_was_loaded_still_serves(
 
     def run(**chosen):
         engine = real_engine(model, ctx_size=256, slot_save_path=str(cache), **chosen)
-        assert bool(engine._stepper._speculator._mtp) == ("spec_type" not in chosen)
+        proposers = engine._stepper._speculator.proposers
+        has_layer = any(each.name == "mtp" and each.enabled for each in proposers)
+        assert has_layer == ("spec_type" not in chosen)
         with closing(engine):
             return alone(engine, greedy(PROMPT, 6, top_logprobs=2))
 

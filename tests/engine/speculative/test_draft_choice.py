@@ -7,12 +7,12 @@ import numpy as np
 import pytest
 
 from pintpot.core.config import SpeculationConfig
-from pintpot.engine.speculative.acceptance import Odds
+from pintpot.engine.speculative.acceptance import AcceptanceRates
 from pintpot.engine.speculative.costs import DraftCosts
-from pintpot.engine.speculative.ngram import PRIORS, Lookup
+from pintpot.engine.speculative.ngram import PRIORS, PromptLookup
 from tests.support.driver import Run, alone, greedy, together
 
-CPU, GPU, HOPELESS = 0.6, 0.05, 1e3  # what a token adds to a step of none
+CPU, GPU, PROHIBITIVE = 0.6, 0.05, 1e3  # what a token adds to a step of none
 PASS = 0.1  # of a step of one
 
 
@@ -60,7 +60,7 @@ def speed(make_engine):
     return measure
 
 
-@pytest.mark.parametrize("token_cost", [CPU, GPU, HOPELESS])
+@pytest.mark.parametrize("token_cost", [CPU, GPU, PROHIBITIVE])
 @pytest.mark.parametrize("accuracy", [None, 0, 0.3, 0.6, 1])
 def test_it_never_loses(speed, token_cost, accuracy):
     assert speed(SpeculationConfig.of("auto"), token_cost, accuracy, noise=0.2) > 0.97
@@ -127,28 +127,31 @@ def test_a_long_repeat_spares_the_layers_passes(make_engine):
         ([1, 2, -5, -6, 1, 2], None),
     ],
 )
-def test_what_the_look_up_guesses(text, expected):
-    guess = Lookup(Odds(PRIORS), 2).guess(np.array(text, np.int32), 3)
-    assert (guess and guess.tokens) == expected
+def test_what_prompt_lookup_proposes(text, expected):
+    proposal = PromptLookup(AcceptanceRates(PRIORS), 2).propose(np.array(text, np.int32), 3)
+    assert (proposal and proposal.tokens) == expected
 
 
 @pytest.mark.parametrize("where", [0, 1, 62, 63, 64, 65, 100_000, 262_000])
 def test_a_repeat_is_found_anywhere_in_a_full_context(where):
     text = np.arange(262_144, dtype=np.int32)
     text[-2:] = where, where + 1
-    assert Lookup(Odds(PRIORS), 2).guess(text, 2).tokens == [where + 2, where + 3]
+    assert PromptLookup(AcceptanceRates(PRIORS), 2).propose(text, 2).tokens == [
+        where + 2,
+        where + 3,
+    ]
 
 
 def test_after_an_edit_it_resumes_near_where_it_broke_off():
     original = [*range(100, 120), 1, 2, 30, *range(200, 260), 1, 2, 40]
-    lookup, copy = Lookup(Odds(PRIORS), 2), [*range(100, 118)]
-    assert lookup.guess(np.array(original + copy, np.int32), 1).tokens == [118]
-    assert lookup.guess(np.array([*original, *copy, 9, 9, 9, 1, 2], np.int32), 1).tokens == [30]
+    lookup, copy = PromptLookup(AcceptanceRates(PRIORS), 2), [*range(100, 118)]
+    assert lookup.propose(np.array(original + copy, np.int32), 1).tokens == [118]
+    assert lookup.propose(np.array([*original, *copy, 9, 9, 9, 1, 2], np.int32), 1).tokens == [30]
 
 
 def test_one_stalled_plain_step_does_not_make_drafts_look_free():
     costs, numbers = DraftCosts(1, 7), itertools.count()
     steps = [(0, 1), (1, 1.3)] * 4 + [(7, 3.1)] * 20 + [(0, 2.5), (5, 2.5), (5, 2.5)]
     for drafts, seconds in steps:
-        costs.note_step(next(numbers), drafts, seconds)
+        costs.observe_step(next(numbers), drafts, seconds)
     assert min(costs.steps[1:]) == pytest.approx(1.3)

@@ -10,9 +10,14 @@ import pytest
 
 from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Span
-from pintpot.engine import DraftCounts, Request, Sampling, Token
+from pintpot.engine import DraftCounts, Request, Sampling, Token, stepper
 from pintpot.engine.prefix_cache.tree import below
+from pintpot.engine.speculative import speculator
+from pintpot.engine.speculative.acceptance import AcceptanceRates
+from pintpot.engine.speculative.proposer import Proposal
+from pintpot.engine.speculative.speculator import PROPOSERS
 from tests.support.driver import Run, alone, greedy, together
+from tests.support.hash_backend import successor
 
 KINDS = ["ngram", "mtp", "auto"]
 CYCLE = [*range(23), *range(23)]
@@ -83,7 +88,7 @@ def test_crowded_requests_give_what_they_would_alone_without_drafts(make_engine,
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_counts_add_up_by_source(make_engine, kind):
+def test_counts_add_up_by_proposer(make_engine, kind):
     engine, backend = make_engine(**GUESSABLE, speculation=SpeculationConfig.of(kind))
     finishes = [alone(engine, greedy([first, *CYCLE[:20]], 90)).finish for first in (30, 31)]
     total = sum((each for finish in finishes for each in finish.drafts.values()), DraftCounts())
@@ -202,3 +207,41 @@ def test_drafts_do_not_change_what_a_later_prompt_reuses(make_engine, kind, trim
         return alone(engine, greedy([*history[: len(history) - trimmed], 40])).finish.cached_tokens
 
     assert reused(SpeculationConfig.of(kind)) == reused(SpeculationConfig.of("none"))
+
+
+class SuccessorProposer:
+    """Drafts the one token that the back end favours."""
+
+    name = "successor"
+
+    def __init__(self, backend, config, clock):
+        self.rates, self.sequences, self.outcomes = AcceptanceRates([0.5]), set(), []
+
+    def add(self, sequence):
+        self.sequences.add(sequence)
+
+    def remove(self, sequence):
+        self.sequences.remove(sequence)
+
+    def propose(self, context):
+        open_ = (each for each, limit in context.limits.items() if limit)
+        return {
+            each: Proposal([successor(int(each.tokens[-1]))], [0], self.rates) for each in open_
+        }
+
+    def observe(self, sequence, outcomes):
+        self.outcomes += outcomes
+
+
+@pytest.mark.parametrize("kind", ["auto", "successor"])
+def test_a_new_proposer_needs_only_its_place_in_the_list(make_engine, monkeypatch, kind):
+    for module in (speculator, stepper):
+        monkeypatch.setattr(module, "PROPOSERS", [*PROPOSERS, SuccessorProposer])
+    engine, _ = make_engine(habit=99, speculation=SpeculationConfig.of(kind))
+    run = alone(engine, greedy([0], 22))
+    assert run.ids == CYCLE[1:23]
+    assert run.finish.drafts["successor"].accepted >= 7
+    assert engine.stats().totals.drafts["successor"] == run.finish.drafts["successor"]
+    proposer = engine._stepper._speculator.proposers[-1]
+    assert (set(proposer.outcomes), proposer.sequences) == ({True}, set())
+    assert proposer.rates.rates[0] > 0.9

@@ -1,1 +1,1 @@
-"""Guesses the next few tokens, so that one step can check them all."""
+"""Speculative decoding: proposers draft the next few tokens, and one step verifies them all."""

@@ -1,62 +1,36 @@
-"""How likely each guessed token is to be right, learnt from those before."""
+"""Acceptance rates: how often drafts turn out to be right, as moving averages."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
-from pintpot.engine.request import Source
-
-ENGINE_MEMORY = 64
-REQUEST_MEMORY = 24
-"""About how many outcomes of one class a chance averages over."""
+ENGINE_WINDOW, REQUEST_WINDOW = 64, 24
+"""About how many outcomes a rate averages over."""
 
 INHERITED = 4
-"""A request starts from the engine's chances, as if they were this many outcomes of its own."""
+"""A request starts from the engine's rates, as if they were this many outcomes of its own."""
 
 
-class Odds:
-    """For each class of guess, the chance that it is right if those before it in the draft are."""
+class AcceptanceRates:
+    """For each bucket of draft tokens, how often one is accepted if those before it are."""
 
-    def __init__(self, chances: Sequence[float], parent: "Odds | None" = None) -> None:
-        self.chances = list(chances)
+    def __init__(self, priors: Sequence[float], parent: "AcceptanceRates | None" = None) -> None:
+        self.rates = list(priors)
         self._parent = parent
-        self._memory = REQUEST_MEMORY if parent else ENGINE_MEMORY
-        self._outcomes = [1] * len(chances)
+        self._window = REQUEST_WINDOW if parent else ENGINE_WINDOW
+        self._counts = [1] * len(priors)
         if parent:  # it knows no more than its parent does
-            self._outcomes = [min(each, INHERITED) for each in parent._outcomes]
+            self._counts = [min(each, INHERITED) for each in parent._counts]
 
-    def branch(self) -> "Odds":
-        """One request's, whose outcomes count here too."""
-        return Odds(self.chances, self)
+    def fork(self) -> "AcceptanceRates":
+        """The rates of one request, whose outcomes count here too."""
+        return AcceptanceRates(self.rates, self)
 
-    def note(self, group: int, right: float) -> None:
-        self._outcomes[group] = weight = min(self._outcomes[group] + 1, self._memory)
-        self.chances[group] += (right - self.chances[group]) / weight
+    def update(self, bucket: int, accepted: float) -> None:
+        self._counts[bucket] = weight = min(self._counts[bucket] + 1, self._window)
+        self.rates[bucket] += (accepted - self.rates[bucket]) / weight
         if self._parent:
-            self._parent.note(group, right)
+            self._parent.update(bucket, accepted)
 
-    def running(self, groups: Sequence[int]) -> list[float]:
-        """The chance of each token together with all before it."""
-        chance = 1.0
-        return [chance := chance * self.chances[group] for group in groups]
-
-
-class Guess(NamedTuple):
-    """What one source expects to follow a sequence."""
-
-    source: Source
-    tokens: list[int]
-    groups: Sequence[int]  # each token's class in `odds`
-    odds: Odds
-
-    def settle(self, picked: Sequence[int]) -> list[bool]:
-        """Learn from the tokens that did follow, up to the first wrong guess.
-
-        The first is judged even if no step checked it, so a source is measured while it is idle.
-        """
-        outcomes = []
-        for token, group, truth in zip(self.tokens, self.groups, picked, strict=False):
-            outcomes.append(token == truth)
-            self.odds.note(group, token == truth)
-            if token != truth:
-                break
-        return outcomes
+    def cumulative(self, buckets: Sequence[int]) -> list[float]:
+        """The probability that each token is accepted together with all before it."""
+        product = 1.0
+        return [product := product * self.rates[bucket] for bucket in buckets]
