@@ -24,9 +24,8 @@ from pintpot.chat.tools import read_tools
 from pintpot.cli.import_ import import_text
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import PAGE_TOKENS
-from pintpot.engine import Engine
+from pintpot.engine import Engine, Request
 from pintpot.engine.prefix_cache.folder import folder_name, open_folder
-from pintpot.engine.request import Request
 from pintpot.models import open_checkpoint
 from pintpot.options import Options
 from pintpot.runtime import load_backend
@@ -94,8 +93,8 @@ def whole(start: str, part: str, _: Path, count: int) -> Parse:
 def cache(folder: Path, pages: int) -> Parse:
     """Starting and closing an engine that finds one long conversation on disk."""
     model, room = standin.write(folder / "tiny.gguf", "tiny", "q8_0"), (pages + 1) * PAGE_TOKENS
-    settings = Options.of(str(model), device="cpu", ctx_size=room, parallel=1, ubatch_size=512)
-    backend = load_backend(settings).backend
+    options = Options.of(str(model), device="cpu", ctx_size=room, parallel=1, ubatch_size=512)
+    backend = load_backend(options).backend
 
     def started() -> closing[Engine]:
         kept = open_folder(folder / "cache" / folder_name("tiny"), 1 << 30)

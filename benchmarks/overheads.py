@@ -140,13 +140,11 @@ def _tokens(client: _Client, rounds: int) -> Iterator[Figure]:
 
 def _bare_step_ms(steps: int = 25) -> float:
     """A sleep lasts a little longer than it is asked to, which is not the server's doing."""
-    stepper, spans = (
-        sleeper.Stepper(VOCABULARY, [0]),
-        [Span(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), 0)],
-    )
+    model = sleeper.ScriptedModel(VOCABULARY, [0])
+    spans = [Span(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), 0)]
     times = []
     for _ in range(steps):
-        stepper.step(spans)
+        model.step(spans)
         times.append(time.perf_counter())
     return 1000 * float(np.median(np.diff(times)))
 

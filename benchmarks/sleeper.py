@@ -29,8 +29,8 @@ ANSWER = (
 )
 
 
-class Stepper:
-    """Says `answer` to one request at a time. Its other logits are noise, which sampling sifts."""
+class ScriptedModel:
+    """Says `answer` to one request at a time. Its other logits are noise."""
 
     def __init__(self, vocab_size: int, answer: Sequence[int]) -> None:
         self._noise = 2 * np.random.default_rng(0).standard_normal((1, vocab_size), np.float32)
@@ -53,7 +53,7 @@ class _Sleeper:
 
     def __init__(self, backend: Backend, answer: Sequence[int]) -> None:
         self._backend = backend
-        self.step = Stepper(backend.vocab_size, answer).step
+        self.step = ScriptedModel(backend.vocab_size, answer).step
         backend.step([Span(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), 0)])  # wakes them
 
     def __getattr__(self, name: str) -> Any:

@@ -108,7 +108,7 @@ def demo(args: argparse.Namespace) -> str:
 
 def steps(args: argparse.Namespace) -> str:
     path = resolve_model(args.model) if args.model else standin("slice", args.mix, args.router)
-    backend = load_backend(_settings(str(path), args.threads, "ngram")).backend
+    backend = load_backend(_options(str(path), args.threads, "ngram")).backend
     rng, pages = np.random.default_rng(0), np.arange(backend.capacity.pages, dtype=np.int32)
     counts = range(1, SHORT_SPAN + 1)
 
@@ -152,7 +152,7 @@ def failing(args: argparse.Namespace) -> str:
         vocabulary = runtimes[0].checkpoint.vocabulary
         assert vocabulary
         rng, words = random.Random(0), range(len(vocabulary.tokens) // 2)
-        # So hot that the text is noise, which neither source can guess.
+        # So hot that the text is noise, which no proposer can draft.
         noise = {"temperature": 1000, "top_k": 0, "top_p": 1, "seed": 1}
         requests = [
             TextRequest(rng.choices(words, k=args.n_prompt), noise, args.n_gen, ignore_eos=True)
@@ -174,7 +174,7 @@ def failing(args: argparse.Namespace) -> str:
     return f"{title} Drafts accepted: {_accepted(drafted)}.\n\n{report.markdown(header, rows)}"
 
 
-def _settings(model: str, threads: int, spec_type: str) -> Options:
+def _options(model: str, threads: int, spec_type: str) -> Options:
     return Options.of(
         model,
         device="cpu",
@@ -191,7 +191,7 @@ def _started(model: str, threads: int, *spec_types: str) -> Iterator[list[Runtim
     """They map the same file, so its weights are in memory once."""
     with ExitStack() as stack:
         yield [
-            stack.enter_context(closing(start(_settings(model, threads, spec_type), {})))
+            stack.enter_context(closing(start(_options(model, threads, spec_type), {})))
             for spec_type in spec_types
         ]
 

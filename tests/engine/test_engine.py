@@ -163,7 +163,7 @@ def test_the_queue_is_bounded_and_a_hang_up_frees_its_place_at_once(make_engine)
 
 
 class Forcing:
-    """A guide that forces these tokens, and raises when it has no more."""
+    """A logits processor that forces these tokens, and raises when it has no more."""
 
     def __init__(self, *tokens):
         self.left = list(tokens)
@@ -175,7 +175,7 @@ class Forcing:
         assert token == self.left.pop(0)
 
 
-def test_a_guide_picks_the_tokens_and_log_probabilities_stay_raw(make_engine):
+def test_a_logits_processor_picks_the_tokens_and_log_probabilities_stay_raw(make_engine):
     engine, _ = make_engine()
     free = alone(engine, greedy([1], 1, top_logprobs=50)).events[0]
     worst = free.top[-1]
@@ -188,7 +188,7 @@ def test_a_guide_picks_the_tokens_and_log_probabilities_stay_raw(make_engine):
 
 
 @pytest.mark.parametrize(("tokens", "message"), [([5], "out of range"), ([5, 9], "logit_bias")])
-def test_a_failing_guide_fails_its_request_alone_and_keeps_its_prompt(make_engine, tokens, message):
+def test_a_failing_logits_processor_fails_alone_and_keeps_its_prompt(make_engine, tokens, message):
     engine, _ = make_engine(banned=[9])
     bad, good = together(engine, greedy([1] * 40, guide=Forcing(*tokens)), greedy([2], 9))
     assert (bad.ids, bad.finish.reason, good.finish.reason) == ([5], "error", "length")

@@ -14,7 +14,7 @@ from pintpot.errors import UnavailableError
 from tests.support.driver import Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend
 
-SIZES = {"ctx_size": 192, "parallel": 3, "snapshots": 1, "keep": 5, "habit": 3.5, "mtp": True}
+SIZES = {"ctx_size": 192, "parallel": 3, "snapshots": 1, "keep": 5, "bias": 3.5, "mtp": True}
 CALLS = ["step", "draft", "rewind", "copy_slot", "copy_page"]
 TRANSFERS = ["export_page", "import_page", "export_slot", "import_slot"]
 
@@ -73,7 +73,7 @@ def test_a_shift_that_fails_ends_its_request(make_engine, monkeypatch):
     assert alone(engine, greedy([2])).finish.reason == "length"
 
 
-def test_a_guide_that_panics_ends_only_its_request(make_engine):
+def test_a_logits_processor_that_panics_ends_only_its_request(make_engine):
     class Panicking:
         def restrict(self, logits):
             raise BaseException("a panic")  # as Rust's reach Python

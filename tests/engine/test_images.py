@@ -10,7 +10,7 @@ from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import EMBEDDED, Span
 from pintpot.engine import PromptImage
 from pintpot.engine.context_shift import History, kept_tokens, shift
-from pintpot.engine.images import Gallery, SequenceImages
+from pintpot.engine.images import EmbeddingCache, SequenceImages
 from pintpot.errors import ContextOverflowError, RequestError
 from tests.support.driver import PATIENCE, Run, alone, greedy, together
 
@@ -64,7 +64,7 @@ def plain_answer(backend, *parts, count=4):
 @pytest.mark.parametrize("ubatch_size", [8, 32, 512])
 @pytest.mark.parametrize("kind", ["none", "ngram", "mtp"])
 def test_positions_and_embeddings_reach_chunks_decoding_and_drafts(make_engine, ubatch_size, kind):
-    model = {"habit": 3.5, "mtp": True}
+    model = {"bias": 3.5, "mtp": True}
     engine, _ = make_engine(
         ubatch_size=ubatch_size, speculation=SpeculationConfig.of(kind), **model
     )
@@ -86,7 +86,7 @@ def test_every_tier_keys_on_the_pixels(make_engine, tier):
     if tier == "disk":
         engine.close()
         engine, _ = make_engine(**sizes)
-    engine._stepper.scheduler._gallery = Gallery()
+    engine._stepper.scheduler._embeddings = EmbeddingCache()
     again = alone(engine, ask([1] * 10, same := Image(1, 10, 12), [2]))
     assert (again.finish.cached_tokens, same.encoded, again.ids) == (130, 0, first.ids)
     for other in (Image(2, 10, 12), Image(1, 12, 10), [PAD] * 120):
@@ -131,12 +131,12 @@ def test_a_shift_never_splits_an_image(length, size):
     for first in range(length - size + 1):
         starts = range(first, length - size + 1, size + first % 3)
         images = SequenceImages(PromptImage(at, 1, size, b"%d" % at, list) for at in starts)
-        images.stamp(tokens := np.arange(length, dtype=np.int32))
+        images.hash_into(tokens := np.arange(length, dtype=np.int32))
         before = History(tokens, [], images)
         after = shift(before, kept_tokens(first % 7, before, 32), 32)
         assert 0 < len(after.tokens) < 32
-        after.images.stamp(restamped := np.maximum(after.tokens, 0))
-        assert restamped.tolist() == after.tokens.tolist()
+        after.images.hash_into(rehashed := np.maximum(after.tokens, 0))
+        assert rehashed.tolist() == after.tokens.tolist()
 
 
 def raising(error):
@@ -204,9 +204,9 @@ def test_cancelling_drops_a_half_encoded_image(make_engine):
 
 def test_only_the_latest_embeddings_are_kept():
     images = [Image(1, 2, 2), Image(2, 2, 2), Image(3, 2, 2), Image(4, 9, 9)]
-    gallery = Gallery(2 * images[0].embeddings.nbytes)
+    cache = EmbeddingCache(2 * images[0].embeddings.nbytes)
     for number in (0, 1, 0, 2, 3, 3, 0, 1):
-        gallery.advance(ask(images[number]).images[0], None)
+        cache.get(ask(images[number]).images[0], None)
     assert [image.encoded for image in images] == [1, 2, 1, 2]
 
 
@@ -228,7 +228,7 @@ def test_misplaced_images_are_refused_at_once(make_engine):
 def test_one_image_more_than_is_kept_costs_one_more_encoding(make_engine):
     engine, _ = make_engine()
     images = [Image(seed, 2, 2) for seed in range(5)]
-    engine._stepper.scheduler._gallery = Gallery(4 * images[0].embeddings.nbytes)
+    engine._stepper.scheduler._embeddings = EmbeddingCache(4 * images[0].embeddings.nbytes)
     for system_prompt in ([1], [2], [3]):
         alone(engine, ask(system_prompt, *images, [4]))
     assert [image.encoded for image in images] == [3, 1, 1, 1, 1]

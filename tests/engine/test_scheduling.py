@@ -5,7 +5,7 @@ import logging
 import pytest
 
 from pintpot.engine import Request, Sampling
-from pintpot.engine.pace import Pace
+from pintpot.engine.chunking import ChunkSizer
 from pintpot.engine.scheduler import MAX_OVERTAKEN
 from tests.support.driver import Run, alone, greedy, together
 
@@ -52,7 +52,7 @@ def test_a_prompt_that_cannot_fit_yet_waits_unread(make_engine):
 
 
 @pytest.mark.parametrize("recurrent", [True, False])
-def test_the_youngest_is_pre_empted_and_its_answer_is_unchanged(make_engine, caplog, recurrent):
+def test_the_newest_is_pre_empted_and_its_answer_is_unchanged(make_engine, caplog, recurrent):
     requests = [greedy([1] * 50, 180), greedy([2] * 50, 180)]
     options = {"ctx_size": 256, "recurrent": recurrent, "rounding": True}
     solo = [alone(make_engine(**options)[0], request).ids for request in requests]
@@ -73,14 +73,12 @@ def test_a_stream_gets_as_much_time_as_a_long_prefill(make_engine):
 
 
 def test_a_small_request_borrows_pages_that_a_long_prompt_has_yet_to_fill(make_engine):
-    engine, _ = make_engine()
-    long = Run(greedy([1] * 1020, 1))
-    progress = []
-    together(
-        engine, long, Run(greedy([2] * 40), lambda _: progress.append(long.handle.prompt_read))
-    )
-    assert 0 < max(progress) < 200
-    assert (long.handle.prompt_read, engine.stats().totals.preemptions) == (1020, 0)
+    engine, backend = make_engine()
+    progress = []  # of both prompts
+    small = Run(greedy([2] * 40), lambda _: progress.append(prefilled(backend)))
+    together(engine, greedy([1] * 1020, 1), small)
+    assert 0 < max(progress) - 40 < 200
+    assert (prefilled(backend) - 40, engine.stats().totals.preemptions) == (1020, 0)
 
 
 def test_small_requests_pass_one_that_does_not_fit_but_not_for_ever(make_engine):
@@ -132,7 +130,7 @@ def test_a_hang_up_does_not_strand_those_that_wait_to_share_its_prompt(make_engi
         (64, 2, [(2048, [640, 1024]), (952, [320])]),
     ],
 )
-def test_a_back_end_that_can_snapshot_inside_a_span_is_not_cut(
+def test_a_back_end_that_can_snapshot_inside_a_span_is_not_split(
     make_engine, grain, snapshots, expected
 ):
     engine, backend = make_engine(4096, 1, 4096, snapshots, grain=grain, ram=999)
@@ -149,15 +147,15 @@ def test_a_back_end_that_can_snapshot_inside_a_span_is_not_cut(
         ({"grain": 64}, [1024] * 3),
     ],
 )
-def test_slow_chunks_are_shortened_where_cutting_is_cheap(make_engine, options, chunks):
+def test_slow_chunks_are_shortened_where_splitting_is_cheap(make_engine, options, chunks):
     engine, backend = make_engine(ctx_size=4096, ubatch_size=1024, **options)
     backend.step_seconds = 1
     alone(engine, greedy([1] * 3072, 1))
     assert [step[0][0] for step in shapes(backend)[:4]] == chunks
 
 
-def test_a_first_chunk_deep_in_the_context_is_short_until_the_pace_is_known():
-    pace = Pace(1024, step_seconds=15)
-    assert [pace.chunk(depth) for depth in (0, 16384, 131072, 2**20)] == [1024, 1024, 128, 64]
-    pace.note(131072, 128, seconds=3)
-    assert [pace.chunk(depth) for depth in (0, 131072, 262144)] == [1024, 640, 320]
+def test_a_first_chunk_deep_in_the_context_is_short_until_one_has_been_timed():
+    sizer = ChunkSizer(1024, step_seconds=15)
+    assert [sizer.size(depth) for depth in (0, 16384, 131072, 2**20)] == [1024, 1024, 128, 64]
+    sizer.observe(131072, 128, seconds=3)
+    assert [sizer.size(depth) for depth in (0, 131072, 262144)] == [1024, 640, 320]

@@ -1,4 +1,4 @@
-"""Runs requests on an engine in a repeatable order, and checks its books afterwards."""
+"""Runs requests on an engine in a repeatable order, and checks its accounting afterwards."""
 
 import threading
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import numpy as np
 
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 from pintpot.engine import Engine, Event, Finish, Handle, Request, Sampling, Token
-from pintpot.engine.prefix_cache.tree import below
+from pintpot.engine.prefix_cache.tree import descendants
 
 PATIENCE = 120  # seconds; only a hang takes this long
 
@@ -74,21 +74,21 @@ def reused(engine: Engine, prompt: list[int], max_tokens: int = 4, **fields: obj
 
 
 def assert_no_leaks(engine: Engine) -> None:
-    """In an idle engine, the tree, each tier's books and the back end's pools all agree."""
+    """In an idle engine, the tree, each tier's index and the back end's pools all agree."""
     tiers = engine._tiers
-    nodes = below(tiers.tree.root)
+    nodes = descendants(tiers.tree.root)
     snapshots = [snapshot for node in nodes for snapshot in node.snapshots]
     blocks = {*nodes, *snapshots}
-    shelves = tiers.device, tiers.ram, tiers.disk
-    on_device, in_ram, on_disk = ({*shelf.pages, *shelf.snapshots} for shelf in shelves)
+    indexes = tiers.device, tiers.ram, tiers.disk
+    on_device, in_ram, on_disk = ({*tier.pages, *tier.snapshots} for tier in indexes)
     assert on_device == {block for block in blocks if block.device is not None}
     assert in_ram == {block for block in blocks if block.data is not None}
     assert on_device | in_ram | on_disk == blocks
-    assert all(shelf.used <= shelf.limit for shelf in shelves)
-    assert all(node.parent.rank >= node.rank for node in nodes if node.start)
+    assert all(tier.used <= tier.limit for tier in indexes)
+    assert all(node.parent.priority >= node.priority for node in nodes if node.start)
     for pool, held in ((tiers.pages, nodes), (tiers.slots, snapshots)):
         ids = np.array([block.device for block in held if block.device is not None], int)
-        holders = np.bincount(ids, minlength=pool.size)
-        assert holders.max() <= 1
-        assert pool.holders.tolist() == holders.tolist()
-        assert sorted(pool._free) == np.flatnonzero(holders == 0).tolist()
+        ref_counts = np.bincount(ids, minlength=pool.size)
+        assert ref_counts.max() <= 1
+        assert pool.ref_counts.tolist() == ref_counts.tolist()
+        assert sorted(pool._free) == np.flatnonzero(ref_counts == 0).tolist()

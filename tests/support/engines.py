@@ -61,7 +61,7 @@ def make_engine(tmp_path):
 
 @pytest.fixture
 def real_engine(standin):
-    """Makes engines as the runtime does, from a stand-in's size or a path, and settings."""
+    """Makes engines as the runtime does, from a stand-in's size or a path, and options."""
     with ExitStack() as undo:
 
         def make(model, **chosen):

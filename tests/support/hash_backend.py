@@ -18,8 +18,8 @@ def successor(token: int) -> int:
 class HashBackend:
     """With `rounding`, results also depend on how long spans were cut, as real ones do.
 
-    `habit` is added to the logit of the last token's `successor`, which makes the text guessable.
-    With `mtp`, it drafts by `guess`.
+    `bias` is added to the logit of the last token's `successor`, which makes the text guessable.
+    With `mtp`, it drafts by `draft_token`.
     """
 
     vocab_size = 50
@@ -32,11 +32,11 @@ class HashBackend:
         recurrent: bool = True,
         rounding: bool = False,
         grain: int = 0,
-        habit: float = 0,
+        bias: float = 0,
         mtp: bool = False,
     ) -> None:
-        self.habit = habit
-        self.guess = successor
+        self.bias = bias
+        self.draft_token = successor
         self.confidence = 0.95
         self.rare_tokens = range(40, 50) if mtp else None
         self.drafted: list[tuple[list[int], bool]] = []  # each call's counts, and if it was wide
@@ -78,7 +78,7 @@ class HashBackend:
                 self.pages[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = -2
             if self.confidence < floor:
                 count = 1
-            tokens = [token := self.guess(token) for _ in range(count)]
+            tokens = [token := self.draft_token(token) for _ in range(count)]
             drafts.append(
                 Draft(np.array(tokens, np.int32), np.full(count, self.confidence, np.float32))
             )
@@ -148,7 +148,7 @@ class HashBackend:
         held = self.pages[span.pages].ravel()[: span.start + count]
         seed = [zlib.crc32(held.tobytes()), state % 2**64]
         logits = np.random.default_rng(seed).normal(size=self.vocab_size)
-        logits[successor(int(span.tokens[count - 1]))] += self.habit
+        logits[successor(int(span.tokens[count - 1]))] += self.bias
         return logits
 
 

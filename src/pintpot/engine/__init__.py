@@ -1,16 +1,7 @@
 """Scheduling, paging, prefix reuse, speculation and sampling: tokens in, tokens out."""
 
 from pintpot.engine.engine import Engine, Handle
-from pintpot.engine.request import (
-    DraftCounts,
-    Event,
-    Finish,
-    Guide,
-    PromptImage,
-    Request,
-    Sampling,
-    Token,
-)
+from pintpot.engine.request import DraftCounts, Event, Finish, PromptImage, Request, Sampling, Token
 from pintpot.engine.stats import Stats
 
 __all__ = [
@@ -18,7 +9,6 @@ __all__ = [
     "Engine",
     "Event",
     "Finish",
-    "Guide",
     "Handle",
     "PromptImage",
     "Request",

@@ -10,7 +10,7 @@ from pintpot.engine.pool import Ids
 
 
 class History(NamedTuple):
-    tokens: Ids  # an image's are negative: see `SequenceImages.stamp`
+    tokens: Ids  # an image's are negative: see `SequenceImages.hash_into`
     boundaries: list[int]  # in order
     images: SequenceImages
 

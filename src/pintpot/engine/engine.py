@@ -5,19 +5,19 @@ import os
 import queue
 import threading
 import time
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Generator, Iterable
 from dataclasses import replace
 
 import numpy as np
 
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import SHORT_SPAN, Backend, pages_for
-from pintpot.engine.job import Job
-from pintpot.engine.prefix_cache import saving
+from pintpot.engine.job import Job, OnEvent
+from pintpot.engine.prefix_cache import persistence
 from pintpot.engine.prefix_cache.folder import Folder
-from pintpot.engine.prefix_cache.tiers import Tiers
+from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.request import Event, Finish, Request
-from pintpot.engine.stats import Stats
+from pintpot.engine.stats import Clock, Stats
 from pintpot.engine.stepper import Stepper
 from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
 from pintpot.formats.mapped_file import Watch
@@ -35,18 +35,13 @@ FAULTED = "The engine has stopped after a fault, which is in the log. Load the m
 
 
 class Handle:
-    """The caller's hold on a submitted request."""
+    """Lets the caller cancel a submitted request."""
 
     def __init__(self, job: Job) -> None:
         self._job = job
 
-    @property
-    def prompt_read(self) -> int:
-        """How many of the prompt's tokens are read or reused so far: 0 while it is queued."""
-        return self._job.prompt_read
-
     def cancel(self) -> None:
-        """End it before the next step, and cache what it has read. Safe from any thread, twice."""
+        """End it before the next step, and cache what it has computed. Safe from any thread."""
         self._job.cancelled = True
 
 
@@ -60,7 +55,7 @@ class Engine:
         banned_tokens: Iterable[int] = (),
         *,
         cache_folder: Folder | None = None,  # the engine closes it
-        clock: Callable[[], float] = time.perf_counter,  # times steps, to share them out
+        clock: Clock = time.perf_counter,  # times steps, to share them out
         watch: Watch | None = None,  # of the files that the back end reads
     ) -> None:
         capacity, ctx_size, parallel = backend.capacity, config.ctx_size, config.parallel
@@ -71,17 +66,14 @@ class Engine:
             < max(config.ubatch_size, SHORT_SPAN) + (parallel - 1) * SHORT_SPAN
         ):
             raise ValueError(f"{capacity} is too small for {config}")
-        self.ctx_size = ctx_size
+        self._config = config
         self._vocab_size = backend.vocab_size
-        self._parallel = parallel
-        self._max_queue = config.max_queue
-        self._keep = config.keep if config.context_shift else None
         self._process = os.getpid()
         self._banned = np.fromiter(banned_tokens, np.int32)
 
         # Only the engine's thread changes these.
-        self._tiers = Tiers(backend, config.cache_ram_bytes, cache_folder)
-        saving.load(self._tiers)
+        self._tiers = TieredCache(backend, config.cache_ram_bytes, cache_folder)
+        persistence.load(self._tiers)
         self._stepper = Stepper(backend, self._tiers, config, clock, watch or Watch())
 
         self._changed = threading.Condition()  # guards the next four
@@ -92,7 +84,7 @@ class Engine:
         self._thread = threading.Thread(target=self._run, name="pintpot-engine", daemon=True)
         self._thread.start()
 
-    def submit(self, request: Request, on_event: Callable[[Event], object]) -> Handle:
+    def submit(self, request: Request, on_event: OnEvent) -> Handle:
         """Queue a request, or raise RequestError or QueueFullError at once.
 
         `on_event` runs on the engine's thread, so it must not block. Its last event is always the
@@ -160,8 +152,8 @@ class Engine:
             self._changed.notify()
             return self._closed_at
 
-    def _job(self, request: Request, on_event: Callable[[Event], object]) -> Job:
-        return Job(request, on_event, self.ctx_size, self._vocab_size, self._banned, self._keep)
+    def _job(self, request: Request, on_event: OnEvent) -> Job:
+        return Job(request, on_event, self._config, self._vocab_size, self._banned)
 
     def _enqueue(self, job: Job) -> Handle:
         if os.getpid() != self._process:
@@ -175,8 +167,8 @@ class Engine:
             if self._closed_at is not None:
                 raise RequestError("The engine has been closed, and takes no more requests.")
             self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
-            if len(self._accepted) >= self._parallel + self._max_queue:
-                raise QueueFullError(self._max_queue)
+            if len(self._accepted) >= self._config.parallel + self._config.max_queue:
+                raise QueueFullError(self._config.max_queue)
             self._accepted.append(job)
             self._inbox.append(job)
             self._changed.notify()
@@ -185,7 +177,7 @@ class Engine:
     def _run(self) -> None:
         try:
             self._serve()
-            saving.save(self._tiers, self._mark_closed() + SAVE_SECONDS)
+            persistence.save(self._tiers, self._mark_closed() + SAVE_SECONDS)
         except BaseException:
             log.exception("the engine stopped, and its cache was not saved")
             with self._changed:
@@ -202,7 +194,7 @@ class Engine:
             while self._collect():
                 self._stepper.step()
                 if self._tiers.disk.folder and not self._wait_for_work(IDLE_SECONDS):
-                    saving.save_latest(self._tiers, self._has_work)
+                    persistence.save_latest(self._tiers, self._has_work)
             self._stepper.fail_all(CLOSED)
         except WeightsChangedError as error:
             log.error("%s", error)

@@ -17,8 +17,7 @@ log = logging.getLogger(__name__)
 
 Embeddings = NDArray[np.float32]
 
-KEPT_BYTES = 64 * 2**20
-"""Of recent embeddings, for an image that is read again: about four full-HD screenshots."""
+CACHE_BYTES = 64 * 2**20  # the embeddings of about four full-HD screenshots
 
 
 class ImageError(Exception):
@@ -26,7 +25,7 @@ class ImageError(Exception):
 
 
 class SequenceImages:
-    """Those of one sequence, in order."""
+    """The images of one sequence, in order."""
 
     def __init__(self, images: Iterable[PromptImage] = ()) -> None:
         self.all = sorted(images, key=lambda image: image.start)
@@ -48,14 +47,14 @@ class SequenceImages:
                 f"An image ends at token {self._ends[-1]}, but the prompt has {prompt_length}."
             )
 
-    def stamp(self, prompt: Ids) -> None:
+    def hash_into(self, prompt: Ids) -> None:
         """Replace placeholders by negative numbers drawn from the pixels.
 
-        So every tier of the cache tells images apart just as it does words.
+        So the prefix cache tells images apart just as it does other tokens.
         """
         for image in self.all:
-            noise = hashlib.shake_256(_identity(image)).digest(4 * image.tokens)
-            prompt[image.start : image.end] = np.frombuffer(noise, "<i4") | np.int32(-(2**31))
+            hashed = hashlib.shake_256(_identity(image)).digest(4 * image.tokens)
+            prompt[image.start : image.end] = np.frombuffer(hashed, "<i4") | np.int32(-(2**31))
 
     def within(self, start: int, end: int) -> list[PromptImage]:
         """Those that have a token in this range."""
@@ -84,15 +83,15 @@ class SequenceImages:
         return positions
 
 
-class Gallery:
-    """Encodes one image at a time, and keeps the latest embeddings within a bound."""
+class EmbeddingCache:
+    """Encodes one image at a time, and keeps the most recently used embeddings."""
 
-    def __init__(self, limit_bytes: int = KEPT_BYTES) -> None:
+    def __init__(self, limit_bytes: int = CACHE_BYTES) -> None:
         self._limit = limit_bytes
-        self._kept: dict[bytes, Embeddings] = {}  # oldest first
+        self._cached: dict[bytes, Embeddings] = {}  # oldest first
         self._work: tuple[object, Iterator[Embeddings | None]] | None = None  # with its owner
 
-    def advance(
+    def get(
         self, image: PromptImage, owner: object, ahead: Iterable[PromptImage] = ()
     ) -> Embeddings | None:
         """Its embeddings, or None if they need another call. Raises ImageError.
@@ -100,8 +99,8 @@ class Gallery:
         Those `ahead` of it in the prompt stay, or one image too many would push each out in turn.
         """
         key = _identity(image)
-        if (embeddings := self._kept.pop(key, None)) is not None:
-            self._kept[key] = embeddings
+        if (embeddings := self._cached.pop(key, None)) is not None:
+            self._cached[key] = embeddings
             return embeddings
         if not self._work:
             self._work = owner, _encode(image)
@@ -109,10 +108,10 @@ class Gallery:
             return None
         self._work = None
         if embeddings.nbytes <= self._limit:
-            self._kept[key] = embeddings
+            self._cached[key] = embeddings
             wanted = set(map(_identity, ahead)) - {key}
-            while sum(each.nbytes for each in self._kept.values()) > self._limit:
-                del self._kept[next(each for each in self._kept if each not in wanted)]
+            while sum(each.nbytes for each in self._cached.values()) > self._limit:
+                del self._cached[next(each for each in self._cached if each not in wanted)]
         return embeddings
 
     def abandon(self, owner: object) -> None:

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from pintpot.core.config import EngineConfig
 from pintpot.engine.context_shift import History, kept_tokens, shift
 from pintpot.engine.images import SequenceImages
 from pintpot.engine.pool import Ids
@@ -20,21 +21,17 @@ from pintpot.errors import ContextOverflowError, RequestError
 
 log = logging.getLogger(__name__)
 
+OnEvent = Callable[[Event], object]
+
 
 class Job:
     def __init__(
-        self,
-        request: Request,
-        on_event: Callable[[Event], object],
-        ctx_size: int,
-        vocab_size: int,
-        banned: Ids,
-        keep: int | None,
+        self, request: Request, emit: OnEvent, config: EngineConfig, vocab_size: int, banned: Ids
     ) -> None:
-        length = len(request.prompt)
+        length, ctx_size = len(request.prompt), config.ctx_size
         if length == 0:
             raise RequestError("The prompt is empty. Give it at least one token.")
-        if length >= ctx_size and (keep is None or request.scores_prompt):
+        if length >= ctx_size and (not config.context_shift or request.scores_prompt):
             raise ContextOverflowError(length, ctx_size)
         tokens = _token_ids("The prompt", request.prompt, vocab_size)
         _token_ids("logit_bias", request.sampling.logit_bias, vocab_size)
@@ -43,11 +40,11 @@ class Job:
         images.check(length)
         if any(image.tokens >= ctx_size for image in images.all):
             raise ContextOverflowError(length, ctx_size)
-        images.stamp(tokens)
+        images.hash_into(tokens)
         history = History(tokens, boundaries, images)
 
         self._ctx_size = ctx_size
-        self._kept = kept_tokens(keep or 0, history, ctx_size)
+        self._kept = kept_tokens(config.keep, history, ctx_size)
         self._truncated = length >= ctx_size
         if self._truncated:
             history = shift(history, self._kept, ctx_size)
@@ -56,11 +53,11 @@ class Job:
         prompt = history.tokens
         if self._truncated:
             log.info("a prompt of %d tokens is cut to %d, to fit the context", length, len(prompt))
-        room = ctx_size - len(prompt) if keep is None else math.inf
+        room = math.inf if config.context_shift else ctx_size - len(prompt)
         self._max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
         self._generated = 0
         self._prompt_length = len(prompt)
-        self._prompt_read = 0
+        self._prefilled = 0
 
         # A cached prefix has no logits.
         use_cache = request.use_cache and not request.scores_prompt
@@ -73,30 +70,26 @@ class Job:
         self.bad_request = False
         self._stop_tokens = request.stop_tokens
         self._top_logprobs = request.top_logprobs
-        self._on_event = on_event
-        words = prompt[prompt >= 0] if images.all else prompt
-        self._sampler = Sampler(request.sampling, words, banned, vocab_size, request.guide)
+        self._on_event = emit
+        seen = prompt[prompt >= 0] if images.all else prompt  # images are not penalised
+        self._sampler = Sampler(request.sampling, seen, banned, vocab_size, request.guide)
         self._drafts: dict[str, DraftCounts] = {}
         self._prompt_seconds = 0.0
         self._first_token_at: float | None = None
         self._last_token_at = 0.0
 
     @property
-    def prompt_read(self) -> int:
-        return max(self._prompt_read, min(self.sequence.read, self._prompt_length))
-
-    @property
     def fills_context(self) -> bool:
         return self.sequence.length == self._ctx_size
 
     def note_progress(self) -> None:
-        """Call it before the sequence gives back its memory, and forgets how far it has read."""
-        self._prompt_read = self.prompt_read
+        """Call it before the sequence gives back its memory, which resets `computed`."""
+        self._prefilled = max(self._prefilled, min(self.sequence.computed, self._prompt_length))
 
     def score_prompt(self, rows: Logits) -> Logits:
-        """`rows` follow each token just read. Returns the one to sample from, if it is there."""
+        """`rows` follow each token just computed. Returns the one to sample from, if any."""
         sequence = self.sequence
-        for place, row in enumerate(rows, sequence.read - len(rows) + 1):
+        for place, row in enumerate(rows, sequence.computed - len(rows) + 1):
             if place == len(self._scores) < self._prompt_length:  # not again, after pre-emption
                 token = int(sequence.tokens[place])
                 self._scores.append(self._sampler.score(row, token, self._top_logprobs or 1))
@@ -125,8 +118,8 @@ class Job:
         self._drafts[name] = self._drafts.get(name, DraftCounts()) + drafts
         self.totals.drafts = {**self.totals.drafts, name: self.totals.drafts[name] + drafts}
 
-    def outcome(self) -> Reason | None:
-        """Why it has ended by itself, if it has."""
+    def stop_reason(self) -> Reason | None:
+        """Its finish reason, if it has met a stop token or its limit."""
         sequence = self.sequence
         if sequence.prefilling:
             return None
@@ -170,7 +163,7 @@ class Job:
         self.note_progress()
         if self.sequence.admitted_at is not None:
             self._prompt_seconds = now - self.sequence.admitted_at
-        self.totals.prompt_tokens += self._prompt_read
+        self.totals.prompt_tokens += self._prefilled
         self.totals.cached_tokens += self.sequence.cached_tokens
         self.totals.prompt_seconds += self._prompt_seconds
 

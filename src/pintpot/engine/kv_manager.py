@@ -1,6 +1,6 @@
 """Shares the back end's pages and slots among running sequences and the prefix cache.
 
-A page is written only by its sole holder, so neither another sequence nor a failed step can change
+A page is written only by its sole owner, so neither another sequence nor a failed step can change
 what the cache holds.
 """
 
@@ -10,29 +10,29 @@ import numpy as np
 
 from pintpot.core.step import PAGE_TOKENS, Backend, pages_for
 from pintpot.engine.chunking import INTERVAL
-from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Kind, Node, Snapshot
-from pintpot.engine.prefix_cache.tiers import Tiers
-from pintpot.engine.prefix_cache.tree import Match, chance, path_to
-from pintpot.engine.sequence import Pending, Sequence
+from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Node, Snapshot, SnapshotKind
+from pintpot.engine.prefix_cache.tiers import TieredCache
+from pintpot.engine.prefix_cache.tree import MatchResult, path_to, reuse_probability
+from pintpot.engine.sequence import PendingSnapshot, Sequence, SnapshotPoints
 
 
 class KvManager:
-    def __init__(self, backend: Backend, tiers: Tiers) -> None:
+    def __init__(self, backend: Backend, tiers: TieredCache) -> None:
         self._backend = backend
         self._tiers = tiers
         self._tree = tiers.tree
         self.pages = tiers.pages
         self.slots = tiers.slots
 
-    def match(self, sequence: Sequence, limit: int) -> Match:
-        if self._tiers.disk.suspect:
+    def match(self, sequence: Sequence, limit: int) -> MatchResult:
+        if self._tiers.disk.needs_audit:
             self._tiers.audit_disk()
-        return self._tree.match(sequence.tokens, limit) if sequence.use_cache else Match()
+        return self._tree.match(sequence.tokens, limit) if sequence.use_cache else MatchResult()
 
     def pages_needed(
-        self, sequence: Sequence, match: Match, running: Collection[Sequence]
+        self, sequence: Sequence, match: MatchResult, running: Collection[Sequence]
     ) -> tuple[int, int]:
-        """Those that `running` hold, and how many more its tokens so far would take."""
+        """How many pages `running` hold, and how many more its tokens so far would take."""
         held = np.zeros(self.pages.size, bool)
         for other in running:
             held[other.pages] = True
@@ -40,7 +40,7 @@ class KvManager:
         shared = int(held[[node.device for node in whole if node.device is not None]].sum())
         return int(held.sum()), pages_for(sequence.length) - shared
 
-    def attach(self, sequence: Sequence, match: Match) -> bool:
+    def attach(self, sequence: Sequence, match: MatchResult) -> bool:
         """Give the sequence a slot, and the pages and state of its match.
 
         False, with nothing given, if a file was damaged: a new match will do without it.
@@ -64,7 +64,7 @@ class KvManager:
                     self.slots.release(slot)
         if restored:
             sequence.slot = slot
-            sequence.read = sequence.published = match.tokens
+            sequence.computed = sequence.inserted = match.tokens
             sequence.earliest = match.snapshot.earliest if match.snapshot else 0
         return restored
 
@@ -72,8 +72,8 @@ class KvManager:
         """Give it pages of its own for `count` more tokens. False if the cache cannot free them."""
         if self._shares_next_page(sequence) and not self._copy_next_page(sequence):
             return False
-        for _ in range(pages_for(sequence.read + count) - len(sequence.pages)):
-            if (page := self._tiers.take_page()) is None:
+        for _ in range(pages_for(sequence.computed + count) - len(sequence.pages)):
+            if (page := self._tiers.allocate_page()) is None:
                 return False
             sequence.pages = np.append(sequence.pages, np.int32(page))
         return True
@@ -85,35 +85,35 @@ class KvManager:
         return len(sequence.pages) * PAGE_TOKENS - sequence.length
 
     def rewind(self, sequence: Sequence, tokens: int) -> None:
-        """After a step that checked drafts, forget those that it read in vain."""
-        sequence.read -= tokens
+        """After a step that verified drafts, forget the rejected ones."""
+        sequence.computed -= tokens
         # As after a plain step. More would let drafts decide what a later prompt reuses, and
-        # generated tokens are rounded otherwise than those that are read again.
-        sequence.earliest = sequence.read - 1
+        # generated tokens are rounded otherwise than those that are prefilled.
+        sequence.earliest = sequence.computed - 1
         if tokens and self._backend.recurrent:
             self._backend.rewind(sequence.slot, tokens)
 
-    def expect(self, sequence: Sequence, snapshots: dict[int, Kind]) -> None:
-        """Find slots for snapshots inside its next span, unless what they hold is worth more."""
+    def reserve_snapshots(self, sequence: Sequence, snapshots: SnapshotPoints) -> None:
+        """Find slots for snapshots inside its next span, unless that evicts more valuable ones."""
         for position, kind in snapshots.items():
-            slot = self._tiers.take_slot(min(position, INTERVAL) * chance(kind, heat=0))
-            if slot is not None:
-                sequence.pending.append(Pending(position, kind, slot))
+            value = min(position, INTERVAL) * reuse_probability(kind, heat=0)
+            if (slot := self._tiers.allocate_slot(value)) is not None:
+                sequence.pending.append(PendingSnapshot(position, kind, slot))
 
-    def record(self, sequence: Sequence, kind: Kind) -> None:
-        """Cache what a running sequence has read: with a `kind`, its present state too."""
+    def record(self, sequence: Sequence, kind: SnapshotKind) -> None:
+        """Cache what a running sequence has computed: with a `kind`, its present state too."""
         self._record_pending(sequence)
         if not kind:
-            if sequence.prefilling and sequence.read - sequence.published >= PAGE_TOKENS:
-                self._publish(sequence, sequence.read - sequence.read % PAGE_TOKENS)
+            if sequence.prefilling and sequence.computed - sequence.inserted >= PAGE_TOKENS:
+                self._insert_pages(sequence, sequence.computed - sequence.computed % PAGE_TOKENS)
             return
-        if not (snapshot := self._add(sequence, sequence.read, sequence.earliest, kind)):
+        if not (snapshot := self._insert(sequence, sequence.computed, sequence.earliest, kind)):
             return
         tiers = self._tiers
         try:
             # With no slot free, one copy to RAM is quicker than moving another snapshot there.
-            if tiers.slots.free or not tiers.stow(snapshot, sequence.slot):
-                slot = tiers.take_slot(self._tree.worth(snapshot)) if snapshot.alive else None
+            if tiers.slots.free or not tiers.offload(snapshot, sequence.slot):
+                slot = tiers.allocate_slot(self._tree.value(snapshot)) if snapshot.alive else None
                 if slot is not None and snapshot.alive:
                     tiers.place(snapshot, slot)
                     self._backend.copy_slot(sequence.slot, slot)
@@ -126,26 +126,26 @@ class KvManager:
             raise
 
     def detach(self, sequence: Sequence, keep: bool) -> None:
-        """Take back its memory. With `keep`, what it has read goes to the cache."""
+        """Take back its memory. With `keep`, what it has computed goes to the cache."""
         snapshot = None
-        if keep and sequence.read:
+        if keep and (end := sequence.computed):
             self._record_pending(sequence)
-            snapshot = self._add(sequence, sequence.read, sequence.earliest, Kind.TURN)
-        self._hand_over(snapshot, sequence.slot)
+            snapshot = self._insert(sequence, end, sequence.earliest, SnapshotKind.TURN)
+        self._donate_slot(snapshot, sequence.slot)
         while sequence.pending:
             self.slots.release(sequence.pending.pop().slot)
         self.pages.release(sequence.pages)
-        self._tiers.device.wake()
+        self._tiers.device.unpark()
         sequence.pages = np.empty(0, np.int32)
-        sequence.read = sequence.earliest = 0
+        sequence.computed = sequence.earliest = 0
         sequence.embeddings = {}
 
-    def _restore_state(self, match: Match) -> int | None:
+    def _restore_state(self, match: MatchResult) -> int | None:
         snapshot, data = match.snapshot, None
         source = snapshot.device if snapshot else None
         if snapshot and source is None and (data := self._tiers.fetch(snapshot)) is None:
             return None
-        slot = self._tiers.take_slot()  # this may evict the snapshot, but leaves its bytes be
+        slot = self._tiers.allocate_slot()  # this may evict the snapshot, but leaves its bytes be
         assert slot is not None
         try:
             if data is not None:
@@ -162,7 +162,7 @@ class KvManager:
         return slot
 
     def _restore_pages(self, sequence: Sequence, path: list[Node]) -> bool:
-        # Those on the device are held first, so that they do not make way for the others.
+        # Those on the device are held first, so that they are not evicted for the others.
         held = [node.device for node in path if node.device is not None]
         self.pages.share(np.array(held, np.int32))
         try:
@@ -178,14 +178,14 @@ class KvManager:
         return True
 
     def _shares_next_page(self, sequence: Sequence) -> bool:
-        index, used = divmod(sequence.read, PAGE_TOKENS)
-        return bool(used and self.pages.holders[sequence.pages[index]] > 1)
+        index, used = divmod(sequence.computed, PAGE_TOKENS)
+        return bool(used and self.pages.ref_counts[sequence.pages[index]] > 1)
 
     def _copy_next_page(self, sequence: Sequence) -> bool:
-        index = sequence.read // PAGE_TOKENS
+        index = sequence.computed // PAGE_TOKENS
         shared = int(sequence.pages[index])
-        if (own := self._tiers.take_page()) is None:
-            self._tiers.surrender(shared)
+        if (own := self._tiers.allocate_page()) is None:
+            self._tiers.unshare(shared)
             return not self._shares_next_page(sequence)
         sequence.pages[index] = own
         self.pages.release(shared)
@@ -193,34 +193,36 @@ class KvManager:
         return True
 
     def _record_pending(self, sequence: Sequence) -> None:
-        while sequence.pending and sequence.pending[0].position < sequence.read:
+        while sequence.pending and sequence.pending[0].position < sequence.computed:
             position, kind, slot = sequence.pending.pop(0)
-            self._hand_over(self._add(sequence, position, position, kind), slot)
+            self._donate_slot(self._insert(sequence, position, position, kind), slot)
 
-    def _hand_over(self, snapshot: Snapshot | None, slot: int) -> None:
+    def _donate_slot(self, snapshot: Snapshot | None, slot: int) -> None:
         if snapshot:
             self._tiers.place(snapshot, slot)
         else:
             self.slots.release(slot)
 
-    def _add(self, sequence: Sequence, end: int, earliest: int, kind: Kind) -> Snapshot | None:
-        """Publish `end` tokens. Returns a snapshot that needs its state, unless there is one."""
-        tree, node = self._tree, self._publish(sequence, end)
+    def _insert(
+        self, sequence: Sequence, end: int, earliest: int, kind: SnapshotKind
+    ) -> Snapshot | None:
+        """Insert `end` tokens. Returns a snapshot that needs its state, unless there is one."""
+        tree, node = self._tree, self._insert_pages(sequence, end)
         if not tree.recurrent:
             return None
-        twin = tree.twin(node, end)
-        if twin and twin.earliest <= earliest:
-            tree.renew(twin, kind)
+        duplicate = tree.duplicate(node, end)
+        if duplicate and duplicate.earliest <= earliest:
+            tree.refresh(duplicate, kind)
             return None
         snapshot = Snapshot(node, end, earliest, kind, last_used=tree.clock)
         tree.add(snapshot)
-        tree.cool_before(snapshot)
-        if twin:
-            snapshot.kind |= twin.kind
-            self._tiers.discard(twin)
+        tree.decay_before(snapshot)
+        if duplicate:
+            snapshot.kind |= duplicate.kind
+            self._tiers.discard(duplicate)
         return snapshot
 
-    def _publish(self, sequence: Sequence, end: int) -> Node:
+    def _insert_pages(self, sequence: Sequence, end: int) -> Node:
         """Put its pages in the tree, wherever the device has none for the same tokens."""
         tree, tiers = self._tree, self._tiers
         data, step = sequence.tokens[:end].tobytes(), PAGE_TOKENS * TOKEN_BYTES
@@ -228,16 +230,16 @@ class KvManager:
         for index in range(pages_for(end)):
             tokens = data[index * step : (index + 1) * step]
             was_saved = False
-            if not (child := tree.holder(node, tokens)):
-                if outgrown := tree.shorter(node, tokens):
+            if not (child := tree.find_child(node, tokens)):
+                if outgrown := tree.partial_leaf(node, tokens):
                     was_saved = outgrown in tiers.disk
-                    tiers.empty(outgrown)
-                child = tree.grow(node, tokens)
+                    tiers.drop_copies(outgrown)
+                child = tree.insert(node, tokens)
             if child.device is None and child.tokens == tokens:
                 tiers.place(child, self.pages.share_one(int(sequence.pages[index])))
             if was_saved:  # or a crash would leave its snapshots on disk with no page
                 tiers.disk.write(child, tiers.export(child, child.device))
             path.append(node := child)
         tree.touch(path, sequence.length)
-        sequence.published = end
+        sequence.inserted = end
         return node

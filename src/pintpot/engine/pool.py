@@ -6,12 +6,12 @@ from numpy.typing import NDArray
 Ids = NDArray[np.int32]
 
 
-class Pool:
-    """Hands out the numbers below `size`. One is free again when its last holder releases it."""
+class BlockPool:
+    """Allocates the ids below `size`. One is free again when its last reference is released."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.holders = np.zeros(size, np.int32)
+        self.ref_counts = np.zeros(size, np.int32)
         # A stack, so that memory which is already resident is used before untouched memory.
         self._free = list(reversed(range(size)))
 
@@ -19,24 +19,24 @@ class Pool:
     def free(self) -> int:
         return len(self._free)
 
-    def take(self) -> int:
-        taken = self._free.pop()
-        self.holders[taken] = 1
-        return taken
+    def allocate(self) -> int:
+        allocated = self._free.pop()
+        self.ref_counts[allocated] = 1
+        return allocated
 
     def share(self, ids: Ids) -> Ids:
-        """Add a holder to each, and return that holder's own list of them."""
-        assert self.holders[ids].all()
-        self.holders[ids] += 1
+        """Add a reference to each, and return a copy of the list for the new owner."""
+        assert self.ref_counts[ids].all()
+        self.ref_counts[ids] += 1
         return ids.copy()
 
     def share_one(self, held: int) -> int:
-        assert self.holders[held]
-        self.holders[held] += 1
+        assert self.ref_counts[held]
+        self.ref_counts[held] += 1
         return held
 
     def release(self, held: Ids | int) -> None:
         ids = np.atleast_1d(held)[::-1]
-        assert self.holders[ids].all()
-        self.holders[ids] -= 1
-        self._free += ids[self.holders[ids] == 0].tolist()
+        assert self.ref_counts[ids].all()
+        self.ref_counts[ids] -= 1
+        self._free += ids[self.ref_counts[ids] == 0].tolist()

@@ -17,7 +17,7 @@ Reason = Literal["stop", "length", "cancelled", "error"]
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to pick each token. These defaults change nothing; each family has its own."""
+    """How to sample each token. These defaults change nothing; each family has its own."""
 
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 or -1 is off
@@ -51,7 +51,7 @@ class Sampling:
                 )
 
 
-class Guide(Protocol):
+class LogitsProcessor(Protocol):
     """Constrains or forces one request's tokens. It runs on the engine's thread, for every token.
 
     If it raises, its request alone fails. Reported log-probabilities are those before it acts.
@@ -64,7 +64,7 @@ class Guide(Protocol):
         """
 
     def accept(self, token: int) -> int | None:
-        """Learn which token was picked. It may return another, which then takes its place."""
+        """Learn which token was sampled. It may return another, which then takes its place."""
 
 
 @dataclass(frozen=True)
@@ -106,14 +106,14 @@ class PromptImage:
 class Request:
     prompt: Sequence[int] | NDArray[np.int32]  # an array is quicker to check
     sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None  # lowered to what the context leaves; 0 only reads the prompt
+    max_tokens: int | None = None  # lowered to what the context leaves; 0 only prefills
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int = 0  # report this many, from the raw logits over the whole vocabulary
-    use_cache: bool = True  # False reads the whole prompt again
+    use_cache: bool = True  # False computes the whole prompt again
     boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
-    guide: Guide | None = None  # it has state, so each request needs its own
+    guide: LogitsProcessor | None = None  # it has state, so each request needs its own
     images: Sequence[PromptImage] = ()
-    scores_prompt: bool = False  # reads it all again, for its tokens' log-probabilities
+    scores_prompt: bool = False  # computes all of it, for its tokens' log-probabilities
 
     def __post_init__(self) -> None:
         _require_whole("max_tokens", self.max_tokens or 0, 0)
@@ -158,7 +158,7 @@ class Finish:
 
     reason: Reason
     prompt_tokens: int
-    cached_tokens: int  # of the prompt's, those not read again
+    cached_tokens: int  # of the prompt's, those that came from the prefix cache
     generated_tokens: int
     prompt_seconds: float  # from admission to the first token
     generation_seconds: float  # from the first token to the last

@@ -1,4 +1,4 @@
-"""Picks each token as llama-server does: bias, penalties, top-k, top-p, min-p, temperature.
+"""Samples each token as llama-server does: bias, penalties, top-k, top-p, min-p, temperature.
 
 The passes over the vocabulary are native, and none sorts it: see `native/runtime/ranking.h`.
 """
@@ -11,14 +11,14 @@ from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.engine.pool import Ids
-from pintpot.engine.request import Guide, Sampling, Token
+from pintpot.engine.request import LogitsProcessor, Sampling, Token
 from pintpot.errors import IF_DAMAGED, ModelError, RequestError
 
 Logits = NDArray[np.float32]
 
 MAX_BIAS = 1e20  # leaves room for penalties and temperature within float32
-COLDEST = 1e-6  # lower temperatures are greedy in effect, and dividing by them could overflow
-WIDEST = 2**31  # a penalty window that no request outgrows
+MIN_TEMPERATURE = 1e-6  # lower ones are greedy in effect, and dividing by them could overflow
+MAX_WINDOW = 2**31  # a penalty window that no request outgrows
 
 
 class Sampler:
@@ -33,10 +33,10 @@ class Sampler:
         prompt: Ids,
         banned: Ids,
         vocab_size: int,
-        guide: Guide | None = None,
+        processor: LogitsProcessor | None = None,
         instruction_set: str | None = None,
     ) -> None:
-        self._guide = guide
+        self._processor = processor
         self._random = np.random.default_rng(
             None if sampling.seed is None else int(sampling.seed) % 2**64
         ).random
@@ -47,7 +47,7 @@ class Sampler:
             raise RequestError("logit_bias bans every token. Leave at least one.")
         plain = replace(
             sampling,
-            temperature=sampling.temperature if sampling.temperature >= COLDEST else 0,
+            temperature=sampling.temperature if sampling.temperature >= MIN_TEMPERATURE else 0,
             top_k=int(sampling.top_k) if 0 < sampling.top_k < vocab_size else 0,
             logit_bias={},
         )
@@ -74,17 +74,17 @@ class Sampler:
 
     def _pick(self, logits: Logits) -> int:
         self._picker.adjust(logits)
-        if self._guide:
-            self._guide.restrict(logits)
+        if self._processor:
+            self._processor.restrict(logits)
         token, peak = self._picker.pick(logits, self._random())
         if token < 0:
-            if self._guide and peak == -math.inf:
+            if self._processor and peak == -math.inf:
                 raise RequestError(
                     "The required format allows only tokens that logit_bias or ignore_eos bans. "
                     "Drop one or the other."
                 )
             _require_finite(peak)
-        if self._guide and (instead := self._guide.accept(token)) is not None:
+        if self._processor and (instead := self._processor.accept(token)) is not None:
             token = instead
         self._picker.add(token)
         return token
@@ -92,7 +92,8 @@ class Sampler:
 
 def _window(sampling: Sampling) -> int:
     if sampling.presence_penalty or sampling.frequency_penalty or sampling.repeat_penalty != 1:
-        return WIDEST if sampling.repeat_last_n < 0 else min(int(sampling.repeat_last_n), WIDEST)
+        last_n = int(sampling.repeat_last_n)
+        return MAX_WINDOW if last_n < 0 else min(last_n, MAX_WINDOW)
     return 0
 
 

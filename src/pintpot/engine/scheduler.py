@@ -1,86 +1,79 @@
-"""Chooses who runs, and what each step reads: every decoding sequence and at most one chunk."""
+"""Chooses each step's batch: every decoding sequence, and at most one prefill chunk."""
 
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
 
 import numpy as np
 
 from pintpot.core.step import Span, pages_for
-from pintpot.engine.chunking import Cutter
-from pintpot.engine.images import Gallery, ImageError
+from pintpot.engine.chunking import Chunker
+from pintpot.engine.images import EmbeddingCache, ImageError
 from pintpot.engine.kv_manager import KvManager
 from pintpot.engine.prefix_cache.explain import explain
-from pintpot.engine.prefix_cache.tree import Match
+from pintpot.engine.prefix_cache.tree import MatchResult
 from pintpot.engine.request import PromptImage
 from pintpot.engine.sequence import Sequence
-from pintpot.engine.stats import Totals
+from pintpot.engine.stats import Clock, Totals
 
 log = logging.getLogger(__name__)
 
 MAX_OVERTAKEN = 16
 """How many later requests may start before one that does not fit. Then they wait behind it."""
 
-WORTH_SHARING = 256
-"""A prompt waits for a running one that is about to read this many of its tokens."""
+MIN_SHARED_TOKENS = 256
+"""A prompt waits for a running one that is about to compute this many of its tokens."""
 
 
 class SequenceError(Exception):
     """One sequence could not be resumed, or its image encoded. The others are unharmed."""
 
-    def __init__(self, sequence: Sequence, cause: Exception) -> None:
-        super().__init__(cause)
+    def __init__(self, sequence: Sequence, message: str) -> None:
+        super().__init__(message)
         self.sequence = sequence
-        self.cause = cause
 
 
 class Scheduler:
     def __init__(
-        self,
-        memory: KvManager,
-        cutter: Cutter,
-        parallel: int,
-        totals: Totals,
-        clock: Callable[[], float],
+        self, kv: KvManager, chunker: Chunker, parallel: int, totals: Totals, clock: Clock
     ) -> None:
-        self._memory = memory
-        self._cutter = cutter
+        self._kv = kv
+        self._chunker = chunker
         self._parallel = parallel
         self._totals = totals
-        self._gallery = Gallery()
+        self._embeddings = EmbeddingCache()
         self._clock = clock
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []  # oldest first
-        self._turns: deque[Sequence] = deque()  # those still reading their prompts
-        self._had_turn: Sequence | None = None
+        self._prefills: deque[Sequence] = deque()  # round robin
+        self._last_prefill: Sequence | None = None
         self._owed = 0.0  # seconds of decoding before a long prompt's next chunk
         self._changed = False  # whether a sequence that could not start might now
-        self._sharing = False  # whether one waits for a prefix that another is reading
+        self._sharing = False  # whether one waits for a prefix that another is prefilling
 
     def add(self, sequence: Sequence, first: bool = False) -> None:
         self.waiting.insert(0 if first else len(self.waiting), sequence)
         self._changed = True
 
     def remove(self, sequence: Sequence, keep: bool = True) -> None:
-        """With `keep`, what it has read stays in the prefix cache."""
+        """With `keep`, what it has computed stays in the prefix cache."""
         self._changed = True
         if sequence in self.waiting:
             self.waiting.remove(sequence)
         if sequence not in self.running:
             return
         self.running.remove(sequence)
-        if sequence in self._turns:
-            self._turns.remove(sequence)
-        self._gallery.abandon(sequence)
-        self._memory.detach(sequence, keep)
+        if sequence in self._prefills:
+            self._prefills.remove(sequence)
+        self._embeddings.abandon(sequence)
+        self._kv.detach(sequence, keep)
 
     def record(self, sequence: Sequence) -> None:
-        """Cache what it has just read, with a snapshot if one is due."""
-        self._memory.record(sequence, self._cutter.snapshot_here(sequence))
+        """Cache what it has just computed, with a snapshot if one is due."""
+        self._kv.record(sequence, self._chunker.snapshot_here(sequence))
 
     def admit(self) -> None:
-        """Start those that can start."""
+        """Start the waiting sequences that fit."""
         if not self._changed:
             return
         passed: list[Sequence] = []
@@ -91,7 +84,7 @@ class Scheduler:
             try:
                 started = self._start(sequence)
             except Exception as error:
-                raise SequenceError(sequence, error) from error
+                raise SequenceError(sequence, str(error)) from error
             if started:
                 for earlier in passed:
                     earlier.overtaken += 1
@@ -105,16 +98,16 @@ class Scheduler:
 
     def schedule(self) -> dict[Sequence, Span]:
         """The next step, with pages reserved for it."""
-        reader = self._next_turn() if self._turns else None
-        if reader and reader.images.all and not self._encode(reader):
-            reader = None
+        prefill = self._next_prefill() if self._prefills else None
+        if prefill and prefill.images.all and not self._encode(prefill):
+            prefill = None
         batch = {}
         for sequence in list(self.running):
-            if (sequence is reader or not sequence.prefilling) and sequence in self.running:
-                count, snapshots = self._cutter.next_span(sequence)
+            if (sequence is prefill or not sequence.prefilling) and sequence in self.running:
+                count, snapshots = self._chunker.next_span(sequence)
                 if self._make_room(sequence, count):
-                    self._memory.expect(sequence, snapshots)
-                    batch[sequence] = sequence.span(count, self._cutter.reads_long(sequence))
+                    self._kv.reserve_snapshots(sequence, snapshots)
+                    batch[sequence] = sequence.span(count, self._chunker.as_long_span(sequence))
         return batch
 
     def advance(self, batch: dict[Sequence, Span], seconds: float) -> None:
@@ -125,7 +118,7 @@ class Scheduler:
                 self._changed |= self._sharing
                 if self._is_long(sequence):
                     self._owed = seconds
-                self._cutter.pace.note(span.start, len(span.tokens), seconds)
+                self._chunker.sizer.observe(span.start, len(span.tokens), seconds)
             sequence.advance(len(span.tokens))
 
     def _encode(self, sequence: Sequence) -> bool:
@@ -134,9 +127,9 @@ class Scheduler:
         for image in self._unencoded(sequence):
             ahead = sequence.images.within(image.end, sequence.length)
             try:
-                embeddings = self._gallery.advance(image, sequence, ahead)
+                embeddings = self._embeddings.get(image, sequence, ahead)
             except ImageError as error:
-                raise SequenceError(sequence, error) from error
+                raise SequenceError(sequence, str(error)) from error
             if embeddings is None:
                 self._owed = max(self._owed, self._clock() - began)
                 return False
@@ -144,91 +137,82 @@ class Scheduler:
         return True
 
     def _unencoded(self, sequence: Sequence) -> list[PromptImage]:
-        end = sequence.read + self._cutter.pace.chunk(sequence.read)
-        ahead = sequence.images.within(sequence.read, end)
+        end = sequence.computed + self._chunker.limit(sequence)
+        ahead = sequence.images.within(sequence.computed, end)
         return [image for image in ahead if image.start not in sequence.embeddings]
 
     def _start(self, sequence: Sequence) -> bool | None:
         """True if it started, False if it does not fit, and None if it waits to share a prefix."""
         began = time.perf_counter()
         while True:
-            # The last token is read again, for its logits.
-            match = self._memory.match(sequence, sequence.length - 1)
+            # The last token is computed again, for its logits.
+            match = self._kv.match(sequence, sequence.length - 1)
             if self._shares_soon(sequence, match):
                 return None
             if not self._fits(sequence, match):
                 return False
-            report = _report(sequence, match)
-            if self._memory.attach(sequence, match):
+            report = explain(match, sequence.length, sequence.boundaries, sequence.use_cache)
+            if self._kv.attach(sequence, match):
                 break
         log.info("%s", report)
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        self._turns.append(sequence)
+        self._prefills.append(sequence)
         if sequence.admitted_at is None:
             sequence.admitted_at = began
             sequence.cached_tokens = match.tokens
-        self._cutter.begin(sequence, match)
+        self._chunker.begin(sequence, match)
         self.record(sequence)
         return True
 
-    def _shares_soon(self, sequence: Sequence, match: Match) -> bool:
+    def _shares_soon(self, sequence: Sequence, match: MatchResult) -> bool:
         for other in self.running if sequence.use_cache else ():
             if other.prefilling:
                 length = min(sequence.length, other.prompt_length)
                 differs = np.flatnonzero(sequence.tokens[:length] != other.tokens[:length])
                 common = int(differs[0]) if len(differs) else length
                 same = common == sequence.length == other.prompt_length
-                if other.read < common and common - match.tokens >= (2 if same else WORTH_SHARING):
+                enough = 2 if same else MIN_SHARED_TOKENS
+                if other.computed < common and common - match.tokens >= enough:
                     return True
         return False
 
-    def _fits(self, sequence: Sequence, match: Match) -> bool:
-        """Whether its tokens so far fit beside the running ones, once the cache has given way."""
-        total = self._memory.pages.size
-        held, wanted = self._memory.pages_needed(sequence, match, self.running)
+    def _fits(self, sequence: Sequence, match: MatchResult) -> bool:
+        """Whether its tokens so far fit beside the running ones, if cached pages are evicted."""
+        total = self._kv.pages.size
+        held, wanted = self._kv.pages_needed(sequence, match, self.running)
         # A small request borrows pages that a long prompt has yet to fill: it should end first.
         if wanted > total // 8 or sequence.preempted:
             held += sum(max(0, pages_for(each.length) - len(each.pages)) for each in self.running)
         return held + wanted <= total
 
-    def _next_turn(self) -> Sequence | None:
-        # The last reader goes to the back only now, behind those that came during its chunk.
-        if self._turns[0] is self._had_turn:
-            self._turns.rotate(-1)
-        self._turns = deque(sequence for sequence in self._turns if sequence.prefilling)
+    def _next_prefill(self) -> Sequence | None:
+        # The last one goes to the back only now, behind those that came during its chunk.
+        if self._prefills[0] is self._last_prefill:
+            self._prefills.rotate(-1)
+        self._prefills = deque(sequence for sequence in self._prefills if sequence.prefilling)
         # One token for each chunk would leave a stream all but stopped, so they share the time.
-        paused = self._owed > 0 and len(self._turns) < len(self.running)
+        paused = self._owed > 0 and len(self._prefills) < len(self.running)
         ready = (
             each
-            for each in self._turns
+            for each in self._prefills
             if not (paused and (self._is_long(each) or self._unencoded(each)))
         )
-        self._had_turn = next(ready, None)
-        return self._had_turn
+        self._last_prefill = next(ready, None)
+        return self._last_prefill
 
     def _is_long(self, sequence: Sequence) -> bool:
-        return sequence.prompt_length - sequence.read > self._cutter.pace.chunk(sequence.read)
+        return sequence.prompt_length - sequence.computed > self._chunker.limit(sequence)
 
     def _make_room(self, sequence: Sequence, count: int) -> bool:
-        """Pre-empt the youngest until it has its pages. False if it was pre-empted itself."""
-        while not self._memory.reserve(sequence, count):
-            youngest = self.running[-1]
-            log.info("the context is full: a request of %d tokens waits", youngest.length)
+        """Pre-empt the newest request until it has its pages. False if it was pre-empted itself."""
+        while not self._kv.reserve(sequence, count):
+            newest = self.running[-1]
+            log.info("the context is full: a request of %d tokens waits", newest.length)
             self._totals.preemptions += 1
-            youngest.preempted = True
-            self.remove(youngest)
-            self.add(youngest, first=True)
-            if youngest is sequence:
+            newest.preempted = True
+            self.remove(newest)
+            self.add(newest, first=True)
+            if newest is sequence:
                 return False
         return True
-
-
-def _report(sequence: Sequence, match: Match) -> str:
-    used = [*match.path[: pages_for(match.tokens)], *filter(None, [match.snapshot])]
-    away = [block for block in used if block.device is None]
-    tier = " from disk" if any(b.data is None for b in away) else " from RAM" if away else ""
-    why = "the request turned the cache off"
-    if sequence.use_cache:
-        why = explain(match, sequence.length, sequence.boundaries)
-    return f"prompt of {sequence.length} tokens: {match.tokens} reused{tier}; {why}"

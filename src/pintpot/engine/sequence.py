@@ -1,4 +1,4 @@
-"""One request's tokens, and how far the back end has read them."""
+"""One request's tokens, and how far the back end has computed them."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -9,14 +9,16 @@ from pintpot.core.step import EMBEDDED, SHORT_SPAN, Span
 from pintpot.engine.context_shift import History
 from pintpot.engine.images import Embeddings
 from pintpot.engine.pool import Ids
-from pintpot.engine.prefix_cache.blocks import Kind
+from pintpot.engine.prefix_cache.blocks import SnapshotKind
+
+SnapshotPoints = dict[int, SnapshotKind]  # where snapshots are wanted, in order, and why
 
 
-class Pending(NamedTuple):
+class PendingSnapshot(NamedTuple):
     """A snapshot that the back end takes inside a span."""
 
     position: int
-    kind: Kind
+    kind: SnapshotKind
     slot: int
 
 
@@ -30,12 +32,12 @@ class Sequence:
         # These hold while it runs.
         self.pages: Ids = np.empty(0, np.int32)
         self.slot = 0
-        self.read = 0  # tokens that its pages and slot hold
+        self.computed = 0  # tokens that its pages and slot hold
         self.earliest = 0  # the shortest prefix that its slot can be rewound to
-        self.published = 0  # how far the cache knows its pages
-        self.marks: dict[int, Kind] = {}  # where snapshots are wanted, in order
-        self.due = 0  # where the next regular one is
-        self.pending: list[Pending] = []
+        self.inserted = 0  # how many tokens' pages are in the radix tree
+        self.snapshot_points: SnapshotPoints = {}
+        self.next_periodic = 0  # where the next periodic snapshot is
+        self.pending: list[PendingSnapshot] = []
         self.embeddings: dict[int, Embeddings] = {}  # of the next chunk's images, by start
 
         self.cached_tokens = 0
@@ -61,25 +63,25 @@ class Sequence:
 
     @property
     def prefilling(self) -> bool:
-        return self.read < self.prompt_length
+        return self.computed < self.prompt_length
 
     @property
     def decoding(self) -> bool:
-        """Whether all that it has yet to read is the token that was picked last."""
-        return self.prompt_length <= self.read == self.length - 1
+        """Whether the token that was sampled last is all that it has left to compute."""
+        return self.prompt_length <= self.computed == self.length - 1
 
     @property
     def draft_room(self) -> int:
-        """How many drafts a step may check without passing its last token, or a snapshot."""
+        """How many drafts a step may verify without passing its last token, or a snapshot."""
         room = len(self._buffer) - self.length - 1
-        return max(0, min(room, self.due - self.length) if self.due else room)
+        return max(0, min(room, self.next_periodic - self.length) if self.next_periodic else room)
 
     def append(self, token: int) -> None:
         self._buffer[self.length] = token
         self.length += 1
 
     def span(self, count: int, as_long: bool) -> Span:
-        start, end = self.read, self.read + count
+        start, end = self.computed, self.computed + count
         outputs = count if self.scoring else int(end == self.length and self.wants_logits)
         snapshots = tuple((each.position - start, each.slot) for each in self.pending)
         tokens = self._buffer[start:end]
@@ -92,7 +94,7 @@ class Sequence:
         )
 
     def with_drafts(self, span: Span, drafts: list[int]) -> Span:
-        """Its span of one token, prolonged."""
+        """Its span of one token, with these after it."""
         tokens = np.array([span.tokens[0], *drafts], np.int32)
         positions = self.images.positions(span.start, span.start + len(tokens))
         return replace(
@@ -100,8 +102,8 @@ class Sequence:
         )
 
     def advance(self, count: int) -> None:
-        self.read += count
-        self.earliest = self.read - min(count, SHORT_SPAN)
+        self.computed += count
+        self.earliest = self.computed - min(count, SHORT_SPAN)
 
     def _take_embeddings(self, start: int, end: int) -> Embeddings | None:
         parts = []

@@ -1,14 +1,16 @@
 """What the engine reports about itself."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from pintpot.engine.request import DraftCounts
 
+Clock = Callable[[], float]  # in seconds
+
 
 @dataclass(frozen=True)
-class Tier:
-    """What the cache holds in one kind of memory. The device's counts running requests' pages."""
+class TierStats:
+    """What the cache holds in one tier. The device's includes running requests' pages."""
 
     pages: int = 0
     snapshots: int = 0
@@ -39,7 +41,7 @@ class Stats:
     waiting: int = 0
     total_pages: int = 0
     active_pages: int = 0  # of the device's, those that running requests hold
-    device: Tier = field(default_factory=Tier)
-    ram: Tier = field(default_factory=Tier)
-    disk: Tier = field(default_factory=Tier)
+    device: TierStats = field(default_factory=TierStats)
+    ram: TierStats = field(default_factory=TierStats)
+    disk: TierStats = field(default_factory=TierStats)
     totals: Totals = field(default_factory=Totals)

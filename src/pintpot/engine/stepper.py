@@ -1,57 +1,42 @@
-"""One turn of the engine's loop: admit, run a step, and hand out its tokens."""
+"""One iteration of the engine's loop: admit requests, run a step, and deliver its tokens."""
 
 import logging
-import math
-from collections.abc import Callable
 
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import Backend
-from pintpot.engine.chunking import Cutter
+from pintpot.engine.chunking import Chunker
 from pintpot.engine.images import ImageError
 from pintpot.engine.job import Job
 from pintpot.engine.kv_manager import KvManager
-from pintpot.engine.pace import Pace
-from pintpot.engine.prefix_cache.tiers import Tiers
+from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.request import DraftCounts, Reason
 from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.speculator import PROPOSERS, Speculator
-from pintpot.engine.stats import Totals
+from pintpot.engine.stats import Clock, Totals
 from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
 from pintpot.formats.mapped_file import Watch
 
 log = logging.getLogger(__name__)
 
-STEP_SECONDS = 15.0
+STEP_SECONDS = 15.0  # how long a prefill chunk should take at most
 STEP_SECONDS_WITH_DISK = 8.0  # SIGTERM has to wait for a step before it can save anything
 
 
 class Stepper:
     def __init__(
-        self,
-        backend: Backend,
-        tiers: Tiers,
-        config: EngineConfig,
-        clock: Callable[[], float],
-        watch: Watch,
+        self, backend: Backend, tiers: TieredCache, config: EngineConfig, clock: Clock, watch: Watch
     ) -> None:
-        parallel, ubatch_size = config.parallel, config.ubatch_size
         self._backend = backend
         self._watch = watch
         self._clock = clock
-        spare_slots = backend.capacity.slots - parallel
-        step_seconds = STEP_SECONDS_WITH_DISK if tiers.disk.folder else STEP_SECONDS
-        # A back end that snapshots inside a span does so because cutting one is dear.
-        pace = Pace(ubatch_size, math.inf if backend.snapshot_grain else step_seconds)
-        spare_outputs = min(backend.capacity.step_outputs - parallel + 1, ubatch_size)
-        cutter = Cutter(pace, backend.recurrent, backend.snapshot_grain, spare_slots, spare_outputs)
         self.totals = Totals(drafts={each.name: DraftCounts() for each in PROPOSERS})
-        self._memory = KvManager(backend, tiers)
-        self.scheduler = Scheduler(self._memory, cutter, parallel, self.totals, clock)
-        self._speculator = Speculator(
-            backend, config.speculation, self._memory.reserve_drafts, clock
-        )
+        self._kv = KvManager(backend, tiers)
+        seconds = STEP_SECONDS_WITH_DISK if tiers.disk.folder else STEP_SECONDS
+        chunker = Chunker(backend, config, seconds)
+        self.scheduler = Scheduler(self._kv, chunker, config.parallel, self.totals, clock)
+        self._speculator = Speculator(backend, config.speculation, self._kv.reserve_drafts, clock)
         self.jobs: dict[Sequence, Job] = {}
 
     def add(self, job: Job) -> None:
@@ -72,14 +57,14 @@ class Stepper:
             self._recover(error)
 
     def fail_all(self, message: str, keep: bool = True) -> None:
-        """With `keep`, all that they have read stays in the cache."""
+        """With `keep`, all that they have computed stays in the cache."""
         for job in list(self.jobs.values()):
             self._finish(job, "error", message, keep)
 
     def _recover(self, error: Exception) -> None:
-        if isinstance(error, SequenceError) and isinstance(error.cause, ImageError):
+        if isinstance(error, SequenceError) and isinstance(cause := error.__cause__, ImageError):
             job = self.jobs[error.sequence]
-            job.bad_request = isinstance(error.cause.__cause__, RequestError)
+            job.bad_request = isinstance(cause.__cause__, RequestError)
             self._finish(job, "error", str(error))
             return
         log.error("a step failed", exc_info=error)
@@ -108,37 +93,37 @@ class Stepper:
             first += span.outputs
         # A snapshot can take milliseconds, so every token goes out first.
         for sequence in batch:
-            if sequence.read:
+            if sequence.computed:
                 self.scheduler.record(sequence)
 
     def _deliver(self, job: Job, rows: Logits, drafts: list[int]) -> None:
-        """Each row is sampled just as it would be alone, for as long as the drafts come true."""
+        """Each row is sampled just as it would be alone, until a draft is rejected."""
         sequence = job.sequence
-        picked: list[int] = []
+        sampled: list[int] = []
         failure = None
         accepted = 0
         try:
             if sequence.scoring:
                 rows = job.score_prompt(rows)
             for accepted in range(len(rows)):
-                picked.append(token := job.sample(rows[accepted]))
+                sampled.append(token := job.sample(rows[accepted]))
                 if accepted == len(drafts) or token != drafts[accepted]:
                     break
-                if job.cancelled or job.outcome():
+                if job.cancelled or job.stop_reason():
                     break
         except BaseException as error:  # a panic in a grammar's Rust code is no Exception
             failure = error
         if drafts:
-            self._memory.rewind(sequence, len(drafts) - accepted)
-        if counted := self._speculator.observe(sequence, picked):
+            self._kv.rewind(sequence, len(drafts) - accepted)
+        if counted := self._speculator.observe(sequence, sampled):
             job.count_drafts(*counted)
 
         if failure is not None:
             if not isinstance(failure, PintpotError):
-                log.error("a request's guide failed", exc_info=failure)
+                log.error("a request's logits processor failed", exc_info=failure)
             job.bad_request = isinstance(failure, RequestError)
             self._finish(job, "error", str(failure), keep=not isinstance(failure, ModelError))
-        elif reason := job.outcome():
+        elif reason := job.stop_reason():
             self._finish(job, reason)
         elif job.fills_context:
             self.scheduler.remove(sequence)

@@ -1,4 +1,4 @@
-"""What agents do to their prompts, in token ids. Each habit is a function that asks `ask`."""
+"""What agents do to their prompts, in token ids. Each pattern is a function that asks `ask`."""
 
 import random
 from itertools import accumulate, takewhile
@@ -118,7 +118,7 @@ def titles_and_sub_agents_between_turns(day):
 
 
 # The most that each may read again where the back end can snapshot at any token.
-HABITS = {
+PATTERNS = {
     a_working_day: 1024,
     a_header_that_changes_after_the_tools: 1024,
     a_reminder_after_every_tool_result: 0,

@@ -1,4 +1,4 @@
-"""Agents' habits: at most 1,024 shared tokens are read again, and answers are the cold ones."""
+"""Agents' patterns: at most 1,024 shared tokens are read again, and answers are the cold ones."""
 
 from dataclasses import replace
 from functools import partial
@@ -6,12 +6,12 @@ from functools import partial
 import pytest
 
 from pintpot.engine import chunking
-from tests.engine.prefix_cache.agent_patterns import HABITS, Day, a_working_day
+from tests.engine.prefix_cache.agent_patterns import PATTERNS, Day, a_working_day
 from tests.support.driver import alone
 
 ON_CPU = {"ctx_size": 5120, "ubatch_size": 512, "cache_ram": 64}
 
-each_habit = pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.__name__)
+each_pattern = pytest.mark.parametrize("pattern", PATTERNS, ids=lambda pattern: pattern.__name__)
 
 
 def hashed_day(make_engine, **options):
@@ -23,14 +23,14 @@ def hashed_day(make_engine, **options):
     return Day(lambda: make_engine(**{"ctx_size": 5120, **options})[0], assert_same)
 
 
-@each_habit
+@each_pattern
 @pytest.mark.parametrize(("grain", "ubatch_size"), [(0, 500), (64, 4096)])
-def test_a_habit_reads_little_again(make_engine, habit, grain, ubatch_size):
+def test_a_pattern_reads_little_again(make_engine, pattern, grain, ubatch_size):
     day = hashed_day(
         make_engine, ram=9999, disk=9999, snapshots=7, grain=grain, ubatch_size=ubatch_size
     )
-    habit(day)
-    assert max(day.reread) <= HABITS[habit] + grain
+    pattern(day)
+    assert max(day.reread) <= PATTERNS[pattern] + grain
 
 
 @pytest.mark.parametrize(
@@ -48,11 +48,14 @@ def test_the_disk_alone_is_enough(make_engine, options):
 
 
 @pytest.mark.parametrize(
-    ("habit", "shrink"),
-    [(a_working_day, 8), *(pytest.param(habit, 1, marks=pytest.mark.full) for habit in HABITS)],
+    ("pattern", "shrink"),
+    [
+        (a_working_day, 8),
+        *(pytest.param(pattern, 1, marks=pytest.mark.full) for pattern in PATTERNS),
+    ],
 )
 def test_the_cpu_gives_the_cold_log_probabilities(
-    real_engine, tmp_path, monkeypatch, habit, shrink
+    real_engine, tmp_path, monkeypatch, pattern, shrink
 ):
     """To the bit, since with one-token answers all history is read in long spans."""
     monkeypatch.setattr(chunking, "INTERVAL", chunking.INTERVAL // shrink)
@@ -62,7 +65,7 @@ def test_the_cpu_gives_the_cold_log_probabilities(
         assert run.events[0] == alone(cold, replace(run.request, use_cache=False)).events[0]
 
     warm = partial(real_engine, "tiny", slot_save_path=str(tmp_path), **ON_CPU)
-    habit(Day(warm, assert_same, answer_tokens=1, shrink=shrink))
+    pattern(Day(warm, assert_same, answer_tokens=1, shrink=shrink))
 
 
 @pytest.mark.full

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import pytest
 
 from pintpot.engine import engine as engine_module
-from pintpot.engine.prefix_cache import files, saving
+from pintpot.engine.prefix_cache import files, persistence
 from pintpot.engine.prefix_cache.folder import folder_name, open_folder
 from pintpot.errors import SettingsError
 from tests.support.driver import Run, alone, greedy, reused
@@ -155,9 +155,11 @@ def test_a_path_that_cannot_be_a_private_folder_is_refused(tmp_path):
 
 
 def test_a_restart_waits_for_the_last_engine_to_save(start, monkeypatch):
-    first, save, began = start(), saving.save, threading.Event()
+    first, save, began = start(), persistence.save, threading.Event()
     reused(first, PROMPT)
-    monkeypatch.setattr(saving, "save", lambda *given: (began.set(), time.sleep(2), save(*given)))
+    monkeypatch.setattr(
+        persistence, "save", lambda *given: (began.set(), time.sleep(2), save(*given))
+    )
     threading.Thread(target=first.close).start()
     assert began.wait(60)
     monkeypatch.undo()
@@ -206,8 +208,8 @@ def test_a_save_that_runs_out_of_time_leaves_somewhere_to_resume(start, monkeypa
     reused(engine, PROMPT)
     times = itertools.chain([0] * 36, itertools.repeat(float("inf")))
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "WAYPOINT", 0.25)
-        patch.setattr(saving, "time", SimpleNamespace(monotonic=times.__next__))
+        patch.setattr(persistence, "SNAPSHOT_SPACING", 0.25)
+        patch.setattr(persistence, "time", SimpleNamespace(monotonic=times.__next__))
         engine.close()
     assert "time ran out" in caplog.text
     assert reused(start(), PROMPT) == 2048

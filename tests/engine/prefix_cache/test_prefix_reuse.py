@@ -123,7 +123,7 @@ def test_titles_do_not_evict_a_conversation_that_fills_every_tier(make_engine):
     assert reused(engine, [*main, 49]) >= len(main) - 1024
 
 
-def test_short_of_memory_the_regular_snapshots_and_the_latest_stay(make_engine):
+def test_short_of_memory_the_periodic_snapshots_and_the_latest_stay(make_engine):
     engine, _ = make_engine(ctx_size=8192, ubatch_size=512, snapshots=2, ram=10 * 64)
     history = []
     for turn in range(40):

@@ -24,7 +24,7 @@ class NoRepeats:
         self._text = [self._rng.randrange(40) for _ in range(4000)]
         self._at = self._ahead = 0
         self.accuracy = accuracy
-        backend.guess = self._guess
+        backend.draft_token = self._guess
 
     def restrict(self, logits):
         logits[self._text[self._at]] = 1e3
@@ -41,9 +41,9 @@ class NoRepeats:
 def speed(make_engine):
     """Relative to no speculation."""
 
-    def measure(speculation, token_cost, accuracy=None, habit=0, tokens=400, streams=1, noise=0):
+    def measure(speculation, token_cost, accuracy=None, bias=0, tokens=400, streams=1, noise=0):
         mtp = accuracy is not None
-        engine, backend = make_engine(2048, 4, habit=habit, mtp=mtp, speculation=speculation)
+        engine, backend = make_engine(2048, 4, bias=bias, mtp=mtp, speculation=speculation)
         backend.token_cost, backend.pass_cost = token_cost, PASS * (1 + token_cost)
         rng, stalls = random.Random(1), []
 
@@ -52,8 +52,8 @@ def speed(make_engine):
             backend.seconds += stalls[-1] * backend.step_seconds
 
         backend.before_step = stall
-        guide = NoRepeats(backend, accuracy) if mtp else None
-        together(engine, *(greedy([first], tokens, guide=guide) for first in range(streams)))
+        processor = NoRepeats(backend, accuracy) if mtp else None
+        together(engine, *(greedy([first], tokens, guide=processor) for first in range(streams)))
         taken = backend.seconds / backend.step_seconds - sum(stalls)
         return tokens * (1 + streams * token_cost) / taken
 
@@ -84,19 +84,19 @@ def test_it_comes_close_to_the_best_fixed_length(speed, token_cost, accuracy):
 
 @pytest.mark.parametrize("streams", [1, 3])
 def test_it_finds_the_gain_in_a_text_that_repeats(speed, streams):
-    best = speed(SpeculationConfig.of("ngram"), GPU, habit=99, streams=streams)
-    assert speed(SpeculationConfig.of("auto"), GPU, habit=99, streams=streams) > 0.85 * best > 2
+    best = speed(SpeculationConfig.of("ngram"), GPU, bias=99, streams=streams)
+    assert speed(SpeculationConfig.of("auto"), GPU, bias=99, streams=streams) > 0.85 * best > 2
 
 
 def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
     engine, backend = make_engine(2048, mtp=True, speculation=SpeculationConfig.of("auto"))
-    guide, steps = NoRepeats(backend, accuracy=0), {}
+    processor, steps = NoRepeats(backend, accuracy=0), {}
 
     def react(run):
         steps[len(run.ids)] = len(backend.steps)
-        guide.accuracy = len(run.ids) >= 300
+        processor.accuracy = len(run.ids) >= 300
 
-    alone(engine, Run(greedy([0], 700, guide=guide), react))
+    alone(engine, Run(greedy([0], 700, guide=processor), react))
     assert steps[300] > 290
     assert steps[700] - steps[500] < 50
 
@@ -109,7 +109,7 @@ def test_a_layer_that_doubts_itself_but_is_right_drafts_deep(make_engine):
 
 
 def test_a_long_repeat_spares_the_layers_passes(make_engine):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=SpeculationConfig.of("auto"))
+    engine, backend = make_engine(bias=99, mtp=True, speculation=SpeculationConfig.of("auto"))
     drafts = alone(engine, greedy([*range(23)] * 3, 300)).finish.drafts
     assert drafts["ngram"].accepted > 240
     assert len(backend.drafted) < 5

@@ -11,7 +11,7 @@ import pytest
 from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Span
 from pintpot.engine import DraftCounts, Request, Sampling, Token, stepper
-from pintpot.engine.prefix_cache.tree import below
+from pintpot.engine.prefix_cache.tree import descendants
 from pintpot.engine.speculative import speculator
 from pintpot.engine.speculative.acceptance import AcceptanceRates
 from pintpot.engine.speculative.proposer import Proposal
@@ -21,7 +21,7 @@ from tests.support.hash_backend import successor
 
 KINDS = ["ngram", "mtp", "auto"]
 CYCLE = [*range(23), *range(23)]
-GUESSABLE = {"habit": 3.5, "mtp": True}
+GUESSABLE = {"bias": 3.5, "mtp": True}
 
 
 class EveryFifth:
@@ -33,7 +33,7 @@ class EveryFifth:
 
     def restrict(self, logits):
         if len(self.calls) // 2 == self._fail_at:
-            raise RuntimeError("the guide broke")
+            raise RuntimeError("the processor broke")
         if len(self.calls) % 10 == 8:
             logits[:] = -np.inf
             logits[7] = 0
@@ -100,54 +100,56 @@ def test_counts_add_up_by_proposer(make_engine, kind):
 
 
 @pytest.mark.parametrize("limit", range(1, 12))
-@pytest.mark.parametrize("how", ["max_tokens", "stop", "cancel", "context", "guide"])
+@pytest.mark.parametrize("how", ["max_tokens", "stop", "cancel", "context", "processor"])
 def test_an_answer_ends_at_any_token_of_a_step_and_resumes_from_there(make_engine, how, limit):
-    sizes = {"ctx_size": 46 + limit if how == "context" else 128, "habit": 99}
+    sizes = {"ctx_size": 46 + limit if how == "context" else 128, "bias": 99}
     engine, _ = make_engine(**sizes, speculation=SpeculationConfig.of("ngram"))
     request = greedy(CYCLE, limit if how == "max_tokens" else None, top_logprobs=1)
     run = Run(replace(request, stop_tokens=frozenset([limit - 1] * (how == "stop"))))
     if how == "cancel":
         run.react = lambda run: len(run.ids) == limit and run.handle.cancel()
-    if how == "guide":
+    if how == "processor":
         run.request = replace(request, guide=EveryFifth(fail_at=limit))
     ids = alone(engine, run).ids
     assert len(ids) == limit
     if how != "context":
         again = Request([*CYCLE, *ids, 40], Sampling(temperature=0), 3, top_logprobs=5)
         resumed = alone(engine, again)
-        assert resumed.finish.cached_tokens == 46 + limit - (how != "guide")
+        assert resumed.finish.cached_tokens == 46 + limit - (how != "processor")
         assert told(resumed) == told(alone(make_engine(**sizes)[0], again))
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_guide_sees_only_the_tokens_that_go_out(make_engine, kind):
-    guides = EveryFifth(), EveryFifth()
-    for guide, speculation in zip(guides, [None, SpeculationConfig.of(kind)], strict=True):
+def test_a_logits_processor_sees_only_the_tokens_that_go_out(make_engine, kind):
+    processors = EveryFifth(), EveryFifth()
+    for processor, speculation in zip(processors, [None, SpeculationConfig.of(kind)], strict=True):
         engine, _ = make_engine(**GUESSABLE, speculation=speculation)
-        run = alone(engine, greedy(CYCLE, 80, guide=guide))
-    assert guides[1].calls == guides[0].calls == [c for i in run.ids for c in ("restrict", i)]
+        run = alone(engine, greedy(CYCLE, 80, guide=processor))
+    expected = [call for token in run.ids for call in ("restrict", token)]
+    assert processors[1].calls == processors[0].calls == expected
     assert sum(each.accepted for each in run.finish.drafts.values()) > 20
 
 
 def test_snapshots_stay_where_they_would_be(make_engine):
     ends = []
     for speculation in (None, SpeculationConfig.of("ngram")):
-        engine, _ = make_engine(2048, ubatch_size=512, habit=99, speculation=speculation)
+        engine, _ = make_engine(2048, ubatch_size=512, bias=99, speculation=speculation)
         alone(engine, greedy(CYCLE * 22, 40))
-        ends.append({s.end for node in below(engine._tiers.tree.root) for s in node.snapshots})
+        nodes = descendants(engine._tiers.tree.root)
+        ends.append({snapshot.end for node in nodes for snapshot in node.snapshots})
     assert ends[0] == ends[1] == {1012, 1024, 1051}
 
 
 def test_sampling_keeps_the_models_distribution(make_engine):
     """The second and third tokens, which a step with drafts gives, against exact probabilities."""
-    engine, _ = make_engine(64, 1, habit=3, mtp=True, speculation=SpeculationConfig.of("mtp"))
+    engine, _ = make_engine(64, 1, bias=3, mtp=True, speculation=SpeculationConfig.of("mtp"))
     sampling, draws = Sampling(top_k=3, temperature=1.5), 1000
     runs = [alone(engine, Request([5], replace(sampling, seed=seed), 4)) for seed in range(draws)]
     seen = Counter(tuple(run.ids[:3]) for run in runs)
     drafts = engine.stats().totals.drafts["mtp"]
     assert 0.2 < drafts.accepted / drafts.drafted < 0.8
 
-    _, model = make_engine(64, 1, habit=3)
+    _, model = make_engine(64, 1, bias=3)
     exact = {(): 1.0}
     for _ in range(3):
         longer = {}
@@ -177,13 +179,13 @@ def test_sampling_keeps_the_models_distribution(make_engine):
     ],
 )
 def test_the_options_bound_a_step(make_engine, speculation, longest):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=speculation)
+    engine, backend = make_engine(bias=99, mtp=True, speculation=speculation)
     assert alone(engine, greedy(CYCLE, 46)).events[:-1] == [Token(each) for each in CYCLE]
     assert max(span.outputs for (span,) in backend.steps) == longest
 
 
 def test_drafts_fit_a_back_end_with_few_outputs(make_engine):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=SpeculationConfig.of("mtp"))
+    engine, backend = make_engine(bias=99, mtp=True, speculation=SpeculationConfig.of("mtp"))
     backend.capacity = replace(backend.capacity, step_outputs=4)
     runs = together(engine, greedy(CYCLE[23:], 23), greedy(CYCLE[24:], 23))
     assert [run.ids for run in runs] == [CYCLE[:23]] * 2
@@ -191,7 +193,7 @@ def test_drafts_fit_a_back_end_with_few_outputs(make_engine):
 
 
 def test_a_text_of_rare_tokens_is_drafted_from_the_whole_vocabulary(make_engine):
-    engine, backend = make_engine(habit=99, mtp=True, speculation=SpeculationConfig.of("mtp"))
+    engine, backend = make_engine(bias=99, mtp=True, speculation=SpeculationConfig.of("mtp"))
     alone(engine, greedy([45] * 12, 70))
     assert (backend.drafted[0][1], backend.drafted[-1][1]) == (True, False)
 
@@ -202,7 +204,7 @@ def test_drafts_do_not_change_what_a_later_prompt_reuses(make_engine, kind, trim
     """On a real back end, a token that is reused is rounded otherwise than one read again."""
 
     def reused(speculation):
-        engine, _ = make_engine(habit=99, mtp=True, speculation=speculation)
+        engine, _ = make_engine(bias=99, mtp=True, speculation=speculation)
         history = [*CYCLE, *alone(engine, greedy(CYCLE, 41)).ids]
         return alone(engine, greedy([*history[: len(history) - trimmed], 40])).finish.cached_tokens
 
@@ -224,9 +226,9 @@ class SuccessorProposer:
         self.sequences.remove(sequence)
 
     def propose(self, context):
-        open_ = (each for each, limit in context.limits.items() if limit)
+        ready = (each for each, limit in context.limits.items() if limit)
         return {
-            each: Proposal([successor(int(each.tokens[-1]))], [0], self.rates) for each in open_
+            each: Proposal([successor(int(each.tokens[-1]))], [0], self.rates) for each in ready
         }
 
     def observe(self, sequence, outcomes):
@@ -237,7 +239,7 @@ class SuccessorProposer:
 def test_a_new_proposer_needs_only_its_place_in_the_list(make_engine, monkeypatch, kind):
     for module in (speculator, stepper):
         monkeypatch.setattr(module, "PROPOSERS", [*PROPOSERS, SuccessorProposer])
-    engine, _ = make_engine(habit=99, speculation=SpeculationConfig.of(kind))
+    engine, _ = make_engine(bias=99, speculation=SpeculationConfig.of(kind))
     run = alone(engine, greedy([0], 22))
     assert run.ids == CYCLE[1:23]
     assert run.finish.drafts["successor"].accepted >= 7

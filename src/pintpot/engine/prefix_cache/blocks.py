@@ -7,19 +7,17 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.core.step import PAGE_TOKENS
-
 Bytes = NDArray[np.uint8]
 
 TOKEN_BYTES = 4
 DIGEST_BYTES = 16
 
 
-class Kind(enum.IntFlag):
+class SnapshotKind(enum.IntFlag):
     """Why a snapshot was taken."""
 
     TURN = 1  # at the end of a message, a prompt or an answer, or where two prompts part
-    REGULAR = 2  # one of the chain that bounds how much any edit reads again
+    PERIODIC = 2  # one of the chain that bounds how much an edit recomputes
     SYSTEM = 4  # after the system block, which other conversations share
 
 
@@ -33,7 +31,7 @@ class CacheBlock:
 
 @dataclass(eq=False, slots=True, repr=False)
 class Node(CacheBlock):
-    """One page of tokens. Only a leaf can be part empty."""
+    """One page of tokens. Only a leaf can be partly empty."""
 
     parent: "Node"  # the root's is itself
     start: int
@@ -41,21 +39,17 @@ class Node(CacheBlock):
     digest: bytes  # of every token up to its last
     children: dict[bytes, "Node"] = field(default_factory=dict)
     snapshots: list["Snapshot"] = field(default_factory=list)  # those that end in it
-    rank: float = 0.0  # the lowest goes first; never above its parent's, and never falls
-    trimmed: bool = False  # whether something that followed it was evicted
+    priority: float = 0.0  # the lowest is evicted first; it never falls, or exceeds its parent's
+    lost_child: bool = False  # whether something that followed it was evicted
 
     @property
     def end(self) -> int:
         return self.start + len(self.tokens) // TOKEN_BYTES
 
     @property
-    def full(self) -> bool:
-        return len(self.tokens) == PAGE_TOKENS * TOKEN_BYTES
-
-    @property
     def order(self) -> tuple[float, int]:
         """Sorts a conversation's last page first, since each page needs all before it."""
-        return self.rank, -self.start
+        return self.priority, -self.start
 
 
 @dataclass(eq=False, slots=True, repr=False)
@@ -65,17 +59,17 @@ class Snapshot(CacheBlock):
     node: Node
     end: int
     earliest: int  # the shortest prefix that it can be rewound to
-    kind: Kind
-    heat: float = 1.0  # the chance that its conversation resumes here: falls as later ones come
-    saves: tuple[int, int] = (-1, 0)  # the tree's version, and the tokens that only it saved then
+    kind: SnapshotKind
+    heat: float = 1.0  # how likely its conversation is to resume here; later snapshots decay it
+    saves: tuple[int, int] = (-1, 0)  # memo: the tree's version, and the tokens only it saves
 
     @property
     def tokens(self) -> bytes:
-        """Those of its page that it has read."""
+        """The tokens of its page that it covers."""
         return self.node.tokens[: (self.end - self.node.start) * TOKEN_BYTES]
 
 
-def chain(parent: bytes, tokens: bytes) -> bytes:
+def prefix_digest(parent: bytes, tokens: bytes) -> bytes:
     """The digest of a prefix, from that of its whole pages and the tokens after them."""
     return hashlib.sha256(parent + tokens).digest()[:DIGEST_BYTES]
 

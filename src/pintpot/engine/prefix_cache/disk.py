@@ -10,14 +10,14 @@ from pathlib import Path
 from pintpot.engine.prefix_cache import files
 from pintpot.engine.prefix_cache.blocks import Bytes, Node, Snapshot
 from pintpot.engine.prefix_cache.folder import FULL, Folder
-from pintpot.engine.prefix_cache.tier_index import Shelf
+from pintpot.engine.prefix_cache.tier_index import TierIndex
 
 log = logging.getLogger(__name__)
 
 Write = tuple[files.CacheHeader, Bytes]
 
 
-class Disk(Shelf):
+class DiskTier(TierIndex):
     """With no folder, its limit is 0 and nothing is ever put on it."""
 
     def __init__(self, folder: Folder | None, page_bytes: int, slot_bytes: int) -> None:
@@ -29,7 +29,7 @@ class Disk(Shelf):
         self._max_backlog = max(2 * slot_bytes, 8 * page_bytes)
         # The most RAM that blocks on their way take: the backlog, and one that waits to join it.
         self.transit_bytes = self._max_backlog + max(slot_bytes, page_bytes) if folder else 0
-        self.suspect = False  # whether a read or write has failed since the last `audit`
+        self.needs_audit = False  # whether a read or write has failed since the last `audit`
         self.failing = False  # whether a write has failed, and been warned of
 
         self._changed = threading.Condition()  # guards the next three
@@ -61,7 +61,7 @@ class Disk(Shelf):
             return files.read_state(path, self.folder.identity, self._state_bytes[type(block)])
         except (OSError, files.DamagedError) as error:
             log.warning("cannot use %s (%s), so its tokens are read again", path, error)
-            self.suspect = True
+            self.needs_audit = True
             return None
 
     def allow_for(self, header: files.CacheHeader, state_bytes: int) -> None:
@@ -79,7 +79,7 @@ class Disk(Shelf):
         """Fit the limit to the room on the disk, and list the blocks that have no file."""
         assert self.folder
         self.flush()
-        self.suspect = False
+        self.needs_audit = False
         names = {path.name for path in self.folder.files()}
         blocks: list[Node | Snapshot] = [*self.snapshots, *self.pages]
         lost = [block for block in blocks if _header(block).name not in names]
@@ -142,7 +142,7 @@ class Disk(Shelf):
                     error,
                     " Free some space, or lower --cache-disk." if full else "",
                 )
-            self.failing = self.suspect = True
+            self.failing = self.needs_audit = True
         return len(state)
 
 

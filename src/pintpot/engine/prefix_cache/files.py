@@ -6,7 +6,7 @@
 16  digest of the whole pages before it      4  CRC-32 of the state
  1  tokens in its own page                 256  those tokens, int32, padded with zeros
  1  tokens it can be rewound (snapshots)     4  CRC-32 of all the above
- 1  its `Kind`, or 0 for a page                 then the state, as the back end exported it
+ 1  its `SnapshotKind`, or 0 for a page         then the state, as the back end exported it
 
 An MTP layer's state is at the end, and zeros may stand for it. So a file that was written with the
 layer serves without it, and the other way round.
@@ -24,7 +24,7 @@ from typing import BinaryIO
 import numpy as np
 
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN
-from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Bytes, Kind, chain
+from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Bytes, SnapshotKind, prefix_digest
 
 VERSION = 1
 MAGIC = b"pintpot\0"
@@ -49,7 +49,7 @@ class CacheHeader:
 
     @property
     def name(self) -> str:
-        return chain(self.parent, self.tokens).hex() + (SNAPSHOT if self.kind else PAGE)
+        return prefix_digest(self.parent, self.tokens).hex() + (SNAPSHOT if self.kind else PAGE)
 
 
 def write(folder: Path, identity: bytes, header: CacheHeader, state: Bytes) -> None:
@@ -108,7 +108,7 @@ def _parse(file: BinaryIO, path: Path, identity: bytes) -> tuple[CacheHeader, in
         raise DamagedError("it is from another model or version")
     if os.fstat(file.fileno()).st_size != HEADER_BYTES + size:
         raise DamagedError("it has the wrong length")
-    possible = 0 < count <= PAGE_TOKENS and back <= SHORT_SPAN and kind <= sum(Kind)
+    possible = 0 < count <= PAGE_TOKENS and back <= SHORT_SPAN and kind <= sum(SnapshotKind)
     if not (possible and 0 <= heat <= 1):
         raise DamagedError("its header is impossible")
     header = CacheHeader(parent, tokens[: count * TOKEN_BYTES], used, kind, back, heat)

@@ -23,7 +23,7 @@ _LOCK = "lock"
 _CLOSING = "closing"  # a file: whoever holds the lock is saving, and will then let go
 _NAME = re.compile(rf"pintpot-[0-9a-f]{{{2 * DIGEST_BYTES}}}")
 
-_GLANCE_SECONDS = 1.0  # a server of another model locks each folder for a moment as it starts
+_LOCK_SECONDS = 1.0  # a server of another model locks each folder for a moment as it starts
 _CLOSING_SECONDS = 30.0
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
@@ -142,7 +142,7 @@ def _claim(folder: Path) -> BaseFileLock:
     folder.chmod(0o700)
     lock = _lock(folder)
     try:
-        lock.acquire(timeout=_GLANCE_SECONDS)
+        lock.acquire(timeout=_LOCK_SECONDS)
     except Timeout:
         if is_closing := (folder / _CLOSING).exists():
             log.info("waiting for the last server to finish saving in %s", folder)

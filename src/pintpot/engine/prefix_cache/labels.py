@@ -1,7 +1,4 @@
-"""`label.json`, in each cache folder: whose prompts it holds.
-
-A folder from before labels has none, until the model that wrote it opens it again.
-"""
+"""`label.json` says whose prompts a cache folder holds. The first release wrote none."""
 
 import json
 import os

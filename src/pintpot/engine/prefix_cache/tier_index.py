@@ -1,17 +1,17 @@
-"""The books of one tier: what it holds, how many bytes that is, and which page goes next."""
+"""The index of one tier: what it holds, how many bytes that is, and which page to evict next."""
 
 import heapq
 import itertools
 from collections.abc import Callable
 
 from pintpot.engine.prefix_cache.blocks import Node, Snapshot
-from pintpot.engine.stats import Tier
+from pintpot.engine.stats import TierStats
 
 MAX_SNAPSHOTS = 1024
 """Each eviction scans a tier's snapshots, and a small model's would be too many for that."""
 
 
-class Shelf:
+class TierIndex:
     def __init__(self, limit: int, page_bytes: int, slot_bytes: int) -> None:
         self.limit = limit
         self.page_bytes = page_bytes
@@ -32,7 +32,7 @@ class Shelf:
     def size(self, block: Node | Snapshot) -> int:
         return self.page_bytes if isinstance(block, Node) else self.slot_bytes
 
-    def crowded(self, block: Node | Snapshot) -> bool:
+    def at_max_snapshots(self, block: Node | Snapshot) -> bool:
         return isinstance(block, Snapshot) and len(self.snapshots) >= MAX_SNAPSHOTS
 
     def add(self, block: Node | Snapshot) -> None:
@@ -52,7 +52,7 @@ class Shelf:
             del self.snapshots[block]
 
     def lowest_page(self, busy: Callable[[Node], bool]) -> Node | None:
-        """Pages found busy are passed over until `wake`, so that each is looked at only once."""
+        """Busy pages are parked until `unpark`, so that each is looked at only once."""
         while self._heap:
             order, ticket, node = self._heap[0]
             if self.pages.get(node) != ticket:
@@ -65,11 +65,11 @@ class Shelf:
                 return node
         return None
 
-    def wake(self) -> None:
+    def unpark(self) -> None:
         parked, self._parked = self._parked, []
         for node in parked:
             if node in self.pages:
                 self.add(node)
 
-    def report(self) -> Tier:
-        return Tier(len(self.pages), len(self.snapshots), self.used, self.limit)
+    def report(self) -> TierStats:
+        return TierStats(len(self.pages), len(self.snapshots), self.used, self.limit)

@@ -10,72 +10,72 @@ from contextlib import contextmanager
 import numpy as np
 
 from pintpot.core.step import PAGE_TOKENS, Backend
-from pintpot.engine.pool import Pool
+from pintpot.engine.pool import BlockPool
 from pintpot.engine.prefix_cache.blocks import Bytes, Node, Snapshot
-from pintpot.engine.prefix_cache.disk import Disk
+from pintpot.engine.prefix_cache.disk import DiskTier
 from pintpot.engine.prefix_cache.folder import Folder
-from pintpot.engine.prefix_cache.tier_index import Shelf
-from pintpot.engine.prefix_cache.tree import Tree
+from pintpot.engine.prefix_cache.tier_index import TierIndex
+from pintpot.engine.prefix_cache.tree import RadixTree
 
 
-class Tiers:
+class TieredCache:
     def __init__(self, backend: Backend, ram_bytes: int, folder: Folder | None) -> None:
         self._backend = backend
-        self.tree = Tree(backend.recurrent)
-        self.pages = Pool(backend.capacity.pages)
-        self.slots = Pool(backend.capacity.slots)
+        self.tree = RadixTree(backend.recurrent)
+        self.pages = BlockPool(backend.capacity.pages)
+        self.slots = BlockPool(backend.capacity.slots)
         sizes = backend.page_bytes, backend.slot_bytes
-        self.device = Shelf(self.pages.size * sizes[0] + self.slots.size * sizes[1], *sizes)
-        self.disk = Disk(folder, *sizes)
-        self.ram = Shelf(max(0, ram_bytes - self.disk.transit_bytes), *sizes)
+        self.device = TierIndex(self.pages.size * sizes[0] + self.slots.size * sizes[1], *sizes)
+        self.disk = DiskTier(folder, *sizes)
+        self.ram = TierIndex(max(0, ram_bytes - self.disk.transit_bytes), *sizes)
         self._owners: dict[int, Node] = {}  # of the device's pages
         self._pinned: Collection[Node | Snapshot] = ()
 
     @contextmanager
     def pinning(self, blocks: Collection[Node | Snapshot]) -> Iterator[None]:
-        """Meanwhile these stay in RAM and on disk."""
+        """Meanwhile these are not evicted from RAM or disk."""
         self._pinned = blocks
         try:
             yield
         finally:
             self._pinned = ()
-            self.ram.wake()
-            self.disk.wake()
+            self.ram.unpark()
+            self.disk.unpark()
 
-    def take_page(self) -> int | None:
+    def allocate_page(self) -> int | None:
         """A page of the device's, or None if running sequences hold them all."""
         if not self.pages.free:
             if not self.device.lowest_page(self._in_use):
-                self.device.wake()
+                self.device.unpark()
             if not (victim := self.device.lowest_page(self._in_use)):
                 return None
             self._demote(victim)
-        return self.pages.take()
+        return self.pages.allocate()
 
-    def surrender(self, page: int) -> None:
-        """Give up the cache's hold on a page that a running sequence shares."""
+    def unshare(self, page: int) -> None:
+        """Drop the cache's reference to a page that a running sequence shares."""
         if node := self._owners.get(page):
             self._demote(node)
 
-    def take_slot(self, worth: float = math.inf) -> int | None:
-        """A slot, unless that would lose a snapshot worth more than `worth`."""
+    def allocate_slot(self, value: float = math.inf) -> int | None:
+        """A slot, unless that would lose a snapshot of more than this `value`."""
         if not self.slots.free:
-            if not (victim := min(self.device.snapshots, key=self.tree.worth, default=None)):
+            if not (victim := min(self.device.snapshots, key=self.tree.value, default=None)):
                 return None
-            if not self.stow(victim, victim.device) and self.tree.worth(victim) > worth:
+            if not self.offload(victim, victim.device) and self.tree.value(victim) > value:
                 return None
             self.evict(self.device, victim)
-        return self.slots.take()
+        return self.slots.allocate()
 
     def place(self, block: Node | Snapshot, where: int) -> None:
-        """Record a page or slot as the block's. The caller's hold on it passes to the cache."""
+        """Record a page or slot as the block's. The caller's reference passes to the cache."""
         block.device = where
         self.device.add(block)
         if isinstance(block, Node):
             self._owners[where] = block
             self._release(self.ram, block)
 
-    def stow(self, block: Node | Snapshot, source: int | None) -> bool:
+    def offload(self, block: Node | Snapshot, source: int | None) -> bool:
         """Copy a page or slot to RAM, or else to disk. False if neither has room for it."""
         if block not in self.ram and self.make_room(self.ram, block, self._density(block)):
             block.data = self.export(block, source)
@@ -106,7 +106,7 @@ class Tiers:
             return False
         self._release(self.ram, node)  # first, so that the page it displaces can go there
         try:
-            page = self.take_page()
+            page = self.allocate_page()
             assert page is not None
             self.place(node, page)
             self._backend.import_page(page, data)
@@ -115,36 +115,36 @@ class Tiers:
             raise
         return True
 
-    def make_room(self, shelf: Shelf, block: Node | Snapshot, density: float) -> bool:
-        """Evict what is worth less for each byte, until the block fits."""
-        size = shelf.size(block)
-        while block.alive and size <= shelf.limit:
-            if shelf is self.disk:
+    def make_room(self, tier: TierIndex, block: Node | Snapshot, density: float) -> bool:
+        """Evict what has less value for each byte, until the block fits."""
+        size = tier.size(block)
+        while block.alive and size <= tier.limit:
+            if tier is self.disk:
                 self.disk.reclaim(size)
-            if shelf.used + size <= shelf.limit and not shelf.crowded(block):
+            if tier.used + size <= tier.limit and not tier.at_max_snapshots(block):
                 return True
-            victim = self.cheapest(shelf, snapshots_only=shelf.crowded(block))
+            victim = self.next_victim(tier, snapshots_only=tier.at_max_snapshots(block))
             if isinstance(victim, Node) and isinstance(block, Node) and density < math.inf:
                 if victim.order > block.order:
                     break
             elif victim is None or self._density(victim) >= density:
                 break
-            if shelf is self.ram:
+            if tier is self.ram:
                 self._spill(victim, None)
-            self.evict(shelf, victim)
+            self.evict(tier, victim)
         return False
 
-    def cheapest(self, shelf: Shelf, snapshots_only: bool = False) -> Node | Snapshot | None:
-        unpinned = (each for each in shelf.snapshots if each not in self._pinned)
-        snapshot = min(unpinned, key=self.tree.worth, default=None)
-        page = None if snapshots_only else shelf.lowest_page(self._pinned.__contains__)
+    def next_victim(self, tier: TierIndex, snapshots_only: bool = False) -> Node | Snapshot | None:
+        unpinned = (each for each in tier.snapshots if each not in self._pinned)
+        snapshot = min(unpinned, key=self.tree.value, default=None)
+        page = None if snapshots_only else tier.lowest_page(self._pinned.__contains__)
         if snapshot and page:
             return snapshot if self._density(snapshot) <= self._density(page) else page
         return snapshot or page
 
-    def evict(self, shelf: Shelf, block: Node | Snapshot) -> None:
+    def evict(self, tier: TierIndex, block: Node | Snapshot) -> None:
         """Drop one copy."""
-        self._release(shelf, block)
+        self._release(tier, block)
         if not (block in self.device or block in self.ram or block in self.disk):
             self.discard(block)
 
@@ -154,7 +154,7 @@ class Tiers:
             return
         if isinstance(block, Snapshot):
             self.tree.remove_snapshot(block)
-            self.empty(block)
+            self.drop_copies(block)
             node = block.node
         else:
             self._remove_branch(block)
@@ -166,26 +166,26 @@ class Tiers:
             self._remove_branch(node)
             node = node.parent
 
-    def empty(self, block: Node | Snapshot) -> None:
+    def drop_copies(self, block: Node | Snapshot) -> None:
         """Drop every copy, and leave the tree as it is."""
-        for shelf in (self.device, self.ram, self.disk):
-            self._release(shelf, block)
+        for tier in (self.device, self.ram, self.disk):
+            self._release(tier, block)
 
     def audit_disk(self) -> None:
         """Forget files that were deleted or never written, and drop what the disk cannot hold."""
         disk = self.disk
         for block in disk.audit():
             self.evict(disk, block)
-        while disk.used > disk.limit and (victim := self.cheapest(disk)):
+        while disk.used > disk.limit and (victim := self.next_victim(disk)):
             self.evict(disk, victim)
         disk.reclaim(0)
 
     def _remove_branch(self, node: Node) -> None:
         for block in self.tree.remove_branch(node):
-            self.empty(block)
+            self.drop_copies(block)
 
     def _demote(self, node: Node) -> None:
-        self.stow(node, node.device)
+        self.offload(node, node.device)
         self.evict(self.device, node)
 
     def _spill(self, block: Node | Snapshot, source: int | None) -> bool:
@@ -193,13 +193,13 @@ class Tiers:
             self.disk.write(block, self.export(block, source))
         return block in self.disk
 
-    def _release(self, shelf: Shelf, block: Node | Snapshot) -> None:
-        if block not in shelf:
+    def _release(self, tier: TierIndex, block: Node | Snapshot) -> None:
+        if block not in tier:
             return
-        shelf.remove(block)
-        if shelf is self.ram:
+        tier.remove(block)
+        if tier is self.ram:
             block.data = None
-        elif shelf is self.device:
+        elif tier is self.device:
             assert block.device is not None
             if isinstance(block, Node):
                 del self._owners[block.device]
@@ -207,11 +207,11 @@ class Tiers:
             block.device = None
 
     def _in_use(self, node: Node) -> bool:
-        return bool(self.pages.holders[node.device] > 1)
+        return bool(self.pages.ref_counts[node.device] > 1)
 
     def _density(self, block: Node | Snapshot) -> float:
-        """Worth for each byte. A page takes its snapshots with it, so it is worth no less."""
+        """Value for each byte. Evicting a page loses its snapshots, so it has at least theirs."""
         if isinstance(block, Snapshot):
-            return self.tree.worth(block) / self.ram.slot_bytes
+            return self.tree.value(block) / self.ram.slot_bytes
         own = PAGE_TOKENS / self.tree.age(block) / self.ram.page_bytes
         return max([own, *map(self._density, block.snapshots)])

@@ -1,6 +1,6 @@
-"""The radix tree: where a prompt can resume, and what each snapshot is worth.
+"""The radix tree: where a prompt can resume, and the value of each snapshot.
 
-It is an index only. `Tiers` accounts for the memory behind it.
+It is only an index. `TieredCache` accounts for the memory behind it.
 """
 
 import math
@@ -12,39 +12,40 @@ from pintpot.engine.pool import Ids
 from pintpot.engine.prefix_cache.blocks import (
     DIGEST_BYTES,
     TOKEN_BYTES,
-    Kind,
     Node,
     Snapshot,
-    chain,
+    SnapshotKind,
     common_tokens,
+    prefix_digest,
 )
 
-COOLING = 1 / 3
-"""What each later snapshot of a conversation leaves of an earlier one's heat."""
+HEAT_DECAY = 1 / 3
+"""Each new snapshot of a conversation multiplies the heat of the earlier ones by this."""
 
-GRACE = 8
+LENGTH_BONUS = 8
 """A conversation's pages outlast those of one half as long by this many requests."""
 
 
 @dataclass
-class Match:
+class MatchResult:
     path: list[Node] = field(default_factory=list)  # the pages that hold the shared tokens
     shared: int = 0  # tokens in common with an earlier sequence
-    tokens: int = 0  # of those, how many need no reading
+    tokens: int = 0  # of those, how many need not be computed
     snapshot: Snapshot | None = None  # the state to resume from, rewound to `tokens`
     passed: list[Snapshot] = field(default_factory=list)  # every one that it could resume from
 
 
-def chance(kind: Kind, heat: float) -> float:
-    """A guess at how likely a conversation's next prompt is to resume at a snapshot."""
-    return heat + (0.1 if Kind.SYSTEM in kind else 0.02 if Kind.REGULAR in kind else 0.01)
+def reuse_probability(kind: SnapshotKind, heat: float) -> float:
+    """An estimate of how likely a conversation's next prompt is to resume at a snapshot."""
+    base = 0.1 if SnapshotKind.SYSTEM in kind else 0.02 if SnapshotKind.PERIODIC in kind else 0.01
+    return heat + base
 
 
-def rank_at(clock: int, length: int) -> float:
-    return clock + GRACE * math.log2(length)
+def priority_at(clock: int, length: int) -> float:
+    return clock + LENGTH_BONUS * math.log2(length)
 
 
-class Tree:
+class RadixTree:
     def __init__(self, recurrent: bool) -> None:
         self.recurrent = recurrent
         self.root = Node(None, -PAGE_TOKENS, b"", bytes(DIGEST_BYTES))  # type: ignore[arg-type]
@@ -52,9 +53,9 @@ class Tree:
         self.clock = 0  # counts requests, so that an idle hour ages nothing
         self._version = 0  # changes with the set of snapshots
 
-    def match(self, tokens: Ids, limit: int) -> Match:
+    def match(self, tokens: Ids, limit: int) -> MatchResult:
         """The furthest that `tokens` can resume, up to `limit`. Changes nothing."""
-        match, node = Match(), self.root
+        match, node = MatchResult(), self.root
         data = tokens.tobytes()
         for start in range(0, len(tokens) + 1, PAGE_TOKENS):
             piece = data[start * TOKEN_BYTES : (start + PAGE_TOKENS) * TOKEN_BYTES]
@@ -66,10 +67,10 @@ class Tree:
                 if start + same > match.shared:
                     best, match.shared = child, start + same
                 if child.snapshots:
-                    _offer(match, child.snapshots, min(start + same, limit))
+                    _consider_snapshots(match, child.snapshots, min(start + same, limit))
                 if PAGE_TOKENS - SHORT_SPAN <= same < PAGE_TOKENS:  # rewound from the next page
                     for later in child.children.values():
-                        _offer(match, later.snapshots, min(start + same, limit))
+                        _consider_snapshots(match, later.snapshots, min(start + same, limit))
             if best:
                 match.path.append(node := best)
             if match.shared < start + PAGE_TOKENS:
@@ -79,35 +80,35 @@ class Tree:
         return match
 
     def touch(self, path: Iterable[Node], length: int) -> None:
-        """Note that a sequence of this length uses these pages."""
+        """Mark these pages as just used, by a sequence of this length."""
         clock = self.clock
-        rank = rank_at(clock, length)
+        priority = priority_at(clock, length)
         for node in path:
             node.last_used = clock
-            if node.rank < rank:
-                node.rank = rank
+            if node.priority < priority:
+                node.priority = priority
 
-    def holder(self, parent: Node, tokens: bytes) -> Node | None:
+    def find_child(self, parent: Node, tokens: bytes) -> Node | None:
         """A child that starts with these tokens."""
         return parent.children.get(tokens) or next(
             (child for child in parent.children.values() if child.tokens.startswith(tokens)), None
         )
 
-    def grow(self, parent: Node, tokens: bytes) -> Node:
-        """A child with these tokens: a leaf that held the first of them, or else a new one."""
-        digest = chain(parent.digest, tokens)
-        if shorter := self.shorter(parent, tokens):
-            node = parent.children.pop(shorter.tokens)
+    def insert(self, parent: Node, tokens: bytes) -> Node:
+        """A child with these tokens: a partial leaf that is extended, or else a new one."""
+        digest = prefix_digest(parent.digest, tokens)
+        if leaf := self.partial_leaf(parent, tokens):
+            node = parent.children.pop(leaf.tokens)
             node.tokens, node.digest = tokens, digest
         else:
             node = Node(parent, parent.start + PAGE_TOKENS, tokens, digest)
         parent.children[tokens] = node
         return node
 
-    def shorter(self, parent: Node, tokens: bytes) -> Node | None:
+    def partial_leaf(self, parent: Node, tokens: bytes) -> Node | None:
         return next((c for c in parent.children.values() if tokens.startswith(c.tokens)), None)
 
-    def twin(self, node: Node, end: int) -> Snapshot | None:
+    def duplicate(self, node: Node, end: int) -> Snapshot | None:
         """The snapshot after the same `end` tokens, which a sibling may hold."""
         tokens = node.tokens[: (end - node.start) * TOKEN_BYTES]
         held = (each for sibling in node.parent.children.values() for each in sibling.snapshots)
@@ -117,19 +118,19 @@ class Tree:
         snapshot.node.snapshots.append(snapshot)
         self._version += 1
 
-    def renew(self, snapshot: Snapshot, kind: Kind) -> None:
+    def refresh(self, snapshot: Snapshot, kind: SnapshotKind) -> None:
         """Count it as just taken, for this reason too."""
         snapshot.kind |= kind
         snapshot.heat, snapshot.last_used = 1.0, self.clock
         self._version += 1
 
-    def cool_before(self, snapshot: Snapshot) -> None:
+    def decay_before(self, snapshot: Snapshot) -> None:
         for earlier in self._before(snapshot):
-            earlier.heat *= COOLING
+            earlier.heat *= HEAT_DECAY
             earlier.last_used = self.clock
 
     def remove_snapshot(self, snapshot: Snapshot) -> None:
-        self._bequeath(snapshot)
+        self._pass_heat_back(snapshot)
         snapshot.node.snapshots.remove(snapshot)
         snapshot.alive = False
         self._version += 1
@@ -137,17 +138,17 @@ class Tree:
     def remove_branch(self, top: Node) -> list[Node | Snapshot]:
         """Cut off a node and all that needs it, and return them."""
         del top.parent.children[top.tokens]
-        top.parent.trimmed = True
+        top.parent.lost_child = True
         for snapshot in list(top.snapshots):
-            if sibling := self.holder(top.parent, snapshot.tokens):
+            if sibling := self.find_child(top.parent, snapshot.tokens):
                 top.snapshots.remove(snapshot)
                 snapshot.node = sibling
                 sibling.snapshots.append(snapshot)
-        nodes = [top, *below(top)]
+        nodes = [top, *descendants(top)]
         removed: list[Node | Snapshot] = [*nodes, *(s for node in nodes for s in node.snapshots)]
         for block in reversed(removed):
             if isinstance(block, Snapshot):
-                self._bequeath(block)
+                self._pass_heat_back(block)
             block.alive = False
         for node in nodes:  # without cycles, they are freed at once
             node.children, node.snapshots = {}, []
@@ -157,21 +158,22 @@ class Tree:
     def age(self, block: Node | Snapshot) -> int:
         return self.clock - block.last_used + 1
 
-    def worth(self, snapshot: Snapshot) -> float:
-        """The tokens that only it saves, times the chance that they are wanted, over its age.
+    def value(self, snapshot: Snapshot) -> float:
+        """The tokens that only it saves, times the probability of their reuse, over its age.
 
-        A regular snapshot is measured from the regular one before, so that the others go first.
+        A periodic snapshot is measured from the periodic one before, so that others go first.
         """
         if snapshot.saves[0] != self._version:
-            wanted = snapshot.kind & Kind.REGULAR
+            wanted = snapshot.kind & SnapshotKind.PERIODIC
             before = (s.end for s in self._before(snapshot) if s.kind & wanted == wanted)
             snapshot.saves = self._version, snapshot.end - next(before, 0)
-        return snapshot.saves[1] * chance(snapshot.kind, snapshot.heat) / self.age(snapshot)
+        probability = reuse_probability(snapshot.kind, snapshot.heat)
+        return snapshot.saves[1] * probability / self.age(snapshot)
 
-    def _bequeath(self, snapshot: Snapshot) -> None:
+    def _pass_heat_back(self, snapshot: Snapshot) -> None:
         """An idle conversation will now resume at the snapshot before."""
-        if snapshot.last_used < self.clock and (heir := next(self._before(snapshot), None)):
-            heir.heat = max(heir.heat, snapshot.heat)
+        if snapshot.last_used < self.clock and (previous := next(self._before(snapshot), None)):
+            previous.heat = max(previous.heat, snapshot.heat)
 
     def _before(self, snapshot: Snapshot) -> Iterator[Snapshot]:
         """The earlier snapshots on its path, nearest first."""
@@ -183,7 +185,7 @@ class Tree:
             node = node.parent
 
 
-def below(top: Node) -> list[Node]:
+def descendants(top: Node) -> list[Node]:
     """Its descendants, each after its parent."""
     nodes = list(top.children.values())
     for node in nodes:
@@ -200,7 +202,7 @@ def path_to(node: Node, known: Container[Node | Snapshot] = ()) -> list[Node]:
     return path[::-1]
 
 
-def _offer(match: Match, snapshots: Iterable[Snapshot], agreed: int) -> None:
+def _consider_snapshots(match: MatchResult, snapshots: Iterable[Snapshot], agreed: int) -> None:
     for snapshot in snapshots:
         reach = min(snapshot.end, agreed)
         if reach >= snapshot.earliest:

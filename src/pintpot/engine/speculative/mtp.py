@@ -11,7 +11,8 @@ from pintpot.core.step import Backend, Draft
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.acceptance import AcceptanceRates
 from pintpot.engine.speculative.draft_length import best_throughput, net_gain, prune
-from pintpot.engine.speculative.proposer import Clock, DraftContext, Proposal
+from pintpot.engine.speculative.proposer import DraftContext, Proposal
+from pintpot.engine.stats import Clock
 
 log = logging.getLogger(__name__)
 

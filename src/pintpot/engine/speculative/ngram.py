@@ -9,7 +9,8 @@ from pintpot.core.step import Backend
 from pintpot.engine.pool import Ids
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.acceptance import AcceptanceRates
-from pintpot.engine.speculative.proposer import Clock, DraftContext, Proposal
+from pintpot.engine.speculative.proposer import DraftContext, Proposal
+from pintpot.engine.stats import Clock
 
 MIN_FORCED_MATCH = 3
 """`--spec-type ngram` ignores acceptance rates, and drafts after a match of this many tokens."""

@@ -11,8 +11,8 @@ from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.acceptance import AcceptanceRates
 from pintpot.engine.speculative.costs import DraftCosts
 from pintpot.engine.speculative.draft_length import Probabilities
+from pintpot.engine.stats import Clock
 
-Clock = Callable[[], float]
 Reserve = Callable[[Sequence, int], int]
 """Gives a sequence pages for up to so many draft tokens, and says for how many."""
 

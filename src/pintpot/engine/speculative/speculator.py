@@ -10,7 +10,8 @@ from pintpot.engine.speculative.costs import DraftCosts
 from pintpot.engine.speculative.draft_length import best_throughput, net_gain, prune, rank
 from pintpot.engine.speculative.mtp import MtpProposer
 from pintpot.engine.speculative.ngram import NgramProposer
-from pintpot.engine.speculative.proposer import Clock, DraftContext, Proposal, Proposer, Reserve
+from pintpot.engine.speculative.proposer import DraftContext, Proposal, Proposer, Reserve
+from pintpot.engine.stats import Clock
 
 PROPOSERS: list[type[Proposer]] = [NgramProposer, MtpProposer]  # asked in order: cheapest first
 

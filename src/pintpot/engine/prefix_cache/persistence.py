@@ -9,36 +9,36 @@ from contextlib import suppress
 from pathlib import Path
 
 from pintpot.engine.prefix_cache import files
-from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Kind, Node, Snapshot
-from pintpot.engine.prefix_cache.tiers import Tiers
-from pintpot.engine.prefix_cache.tree import COOLING, below, path_to, rank_at
+from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Node, Snapshot, SnapshotKind
+from pintpot.engine.prefix_cache.tiers import TieredCache
+from pintpot.engine.prefix_cache.tree import HEAT_DECAY, descendants, path_to, priority_at
 
 log = logging.getLogger(__name__)
 
-WAYPOINT = 8
-"""On the way to a conversation's end, a snapshot is saved for each this many times its bytes in
-pages, so that a save which runs out of time still leaves somewhere to resume."""
+SNAPSHOT_SPACING = 8
+"""An earlier snapshot is saved whenever the pages since the last reach this many times its size,
+so that a save which runs out of time still leaves somewhere to resume."""
 
 
-def load(tiers: Tiers) -> None:
+def load(tiers: TieredCache) -> None:
     """Put every usable file in the tree, reading headers only, and delete the rest."""
     tree, disk = tiers.tree, tiers.disk
     if not disk.folder:
         return
     unused = set(disk.folder.files())
-    followers = _read_headers(tiers, sorted(unused))
+    children = _read_headers(tiers, sorted(unused))
     nodes = [tree.root]
     for parent in nodes:
         # Pages before their snapshots, and a page before a stale, shorter form of itself.
-        for header in sorted(followers[parent.digest], key=lambda h: (h.kind, -len(h.tokens))):
+        for header in sorted(children[parent.digest], key=lambda h: (h.kind, -len(h.tokens))):
             block: Node | Snapshot
-            holder = tree.holder(parent, header.tokens)
-            if header.kind and holder:
-                end = holder.start + len(header.tokens) // TOKEN_BYTES
-                earliest = end - header.rewindable
-                tree.add(block := Snapshot(holder, end, earliest, Kind(header.kind), header.heat))
-            elif not header.kind and not holder:
-                nodes.append(block := tree.grow(parent, header.tokens))
+            node = tree.find_child(parent, header.tokens)
+            if header.kind and node:
+                end = node.start + len(header.tokens) // TOKEN_BYTES
+                earliest, kind = end - header.rewindable, SnapshotKind(header.kind)
+                tree.add(block := Snapshot(node, end, earliest, kind, header.heat))
+            elif not header.kind and not node:
+                nodes.append(block := tree.insert(parent, header.tokens))
             else:
                 continue
             block.last_used = header.last_used
@@ -47,14 +47,14 @@ def load(tiers: Tiers) -> None:
     for path in unused:
         with suppress(OSError):
             path.unlink()
-    _restore_ranks(tiers, nodes[1:])
+    _restore_priorities(tiers, nodes[1:])
     tiers.audit_disk()
     if disk.pages:
         log.info("found %d pages and %d snapshots on disk", len(disk.pages), len(disk.snapshots))
 
 
-def save(tiers: Tiers, deadline: float) -> None:
-    """Write what is worth most first, until time (by time.monotonic) or space runs out."""
+def save(tiers: TieredCache, deadline: float) -> None:
+    """Write the most valuable blocks first, until time (by time.monotonic) or space runs out."""
     disk = tiers.disk
     if not disk.folder:
         return
@@ -66,18 +66,18 @@ def save(tiers: Tiers, deadline: float) -> None:
     log.info("%d pages and %d snapshots are on disk", len(disk.pages), len(disk.snapshots))
 
 
-def save_latest(tiers: Tiers, interrupted: Callable[[], bool]) -> None:
+def save_latest(tiers: TieredCache, interrupted: Callable[[], bool]) -> None:
     """Write where conversations are likely to resume. Every snapshot would wear the disk out."""
 
     def is_latest(snapshot: Snapshot) -> bool:
-        return Kind.SYSTEM in snapshot.kind or snapshot.heat >= COOLING / 2
+        return SnapshotKind.SYSTEM in snapshot.kind or snapshot.heat >= HEAT_DECAY / 2
 
     tiers.disk.failing = False  # space may have been freed since
     _write(tiers, is_latest, interrupted)
 
 
 def _write(
-    tiers: Tiers, wanted: Callable[[Snapshot], bool], interrupted: Callable[[], bool]
+    tiers: TieredCache, wanted: Callable[[Snapshot], bool], interrupted: Callable[[], bool]
 ) -> bool:
     """False if it was interrupted. What the disk has is not written again."""
     disk = tiers.disk
@@ -94,42 +94,42 @@ def _write(
     return True
 
 
-def _read_headers(tiers: Tiers, paths: list[Path]) -> dict[bytes, list[files.CacheHeader]]:
+def _read_headers(tiers: TieredCache, paths: list[Path]) -> dict[bytes, list[files.CacheHeader]]:
     """By the digest of the pages before them."""
     assert tiers.disk.folder
-    followers, damaged = defaultdict(list), 0
+    children, damaged = defaultdict(list), 0
     for path in paths:
         if path.suffix in (files.PAGE, files.SNAPSHOT):
             try:
                 header, state_bytes = files.read_header(path, tiers.disk.folder.identity)
                 tiers.disk.allow_for(header, state_bytes)
-                followers[header.parent].append(header)
+                children[header.parent].append(header)
             except (OSError, files.DamagedError):
                 damaged += 1
     if damaged:
         log.warning("deleting %d damaged cache files in %s", damaged, tiers.disk.folder.path)
-    return followers
+    return children
 
 
-def _restore_ranks(tiers: Tiers, nodes: list[Node]) -> None:
+def _restore_priorities(tiers: TieredCache, nodes: list[Node]) -> None:
     """A file is written once, so a page was last used when the latest page after it was."""
     tree = tiers.tree
     for node in reversed(nodes):
         node.last_used = max([node.last_used, *(each.last_used for each in node.snapshots)])
-        node.rank = max(node.rank, rank_at(node.last_used, node.end))
+        node.priority = max(node.priority, priority_at(node.last_used, node.end))
         for snapshot in node.snapshots:
             snapshot.last_used = node.last_used
         node.parent.last_used = max(node.parent.last_used, node.last_used)
-        node.parent.rank = max(node.parent.rank, node.rank)
+        node.parent.priority = max(node.parent.priority, node.priority)
     tree.clock = tree.root.last_used
 
 
 def _best_first(
-    tiers: Tiers, kept: set[Node | Snapshot], wanted: Callable[[Snapshot], bool]
+    tiers: TieredCache, kept: set[Node | Snapshot], wanted: Callable[[Snapshot], bool]
 ) -> Iterator[Node | Snapshot]:
     """Each block after the pages that it needs, if they fit. Adds them all to `kept`."""
     tree, disk = tiers.tree, tiers.disk
-    nodes = below(tree.root)
+    nodes = descendants(tree.root)
     if not tree.recurrent:
         nodes.sort(key=lambda node: node.order, reverse=True)
         del nodes[disk.limit // disk.page_bytes :]
@@ -137,22 +137,22 @@ def _best_first(
         yield from nodes
         return
     room = disk.limit
-    goals = (snapshot for node in nodes for snapshot in node.snapshots if wanted(snapshot))
-    for goal in sorted(goals, key=tree.worth, reverse=True):
-        if goal in kept or not goal.alive:
+    targets = (snapshot for node in nodes for snapshot in node.snapshots if wanted(snapshot))
+    for target in sorted(targets, key=tree.value, reverse=True):
+        if target in kept or not target.alive:
             continue
-        pages = path_to(goal.node, kept)
+        pages = path_to(target.node, kept)
         if (needed := len(pages) * disk.page_bytes + disk.slot_bytes) > room:
             continue
         room -= needed
-        kept.update([*pages, goal])  # now, so that making room for one cannot evict the next
+        kept.update([*pages, target])  # now, so that making room for one cannot evict the next
         unsaved = 0
         for node in pages:
             yield node
             unsaved += disk.page_bytes
-            due = unsaved >= WAYPOINT * disk.slot_bytes and room >= disk.slot_bytes
-            if due and node.snapshots and node is not goal.node:
+            due = unsaved >= SNAPSHOT_SPACING * disk.slot_bytes and room >= disk.slot_bytes
+            if due and node.snapshots and node is not target.node:
                 room, unsaved = room - disk.slot_bytes, 0
                 kept.add(node.snapshots[0])
                 yield node.snapshots[0]
-        yield goal
+        yield target
