@@ -13,12 +13,11 @@ from numpy.typing import NDArray
 from pintpot.errors import RequestError
 
 Reason = Literal["stop", "length", "cancelled", "error"]
-Source = Literal["ngram", "mtp"]  # of drafts
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """How to pick each token. These defaults change nothing; each family has its own."""
+    """How to sample each token. These defaults change nothing; each family has its own."""
 
     temperature: float = 1.0  # 0 is greedy
     top_k: int = 0  # 0 or -1 is off
@@ -52,7 +51,7 @@ class Sampling:
                 )
 
 
-class Guide(Protocol):
+class LogitsProcessor(Protocol):
     """Constrains or forces one request's tokens. It runs on the engine's thread, for every token.
 
     If it raises, its request alone fails. Reported log-probabilities are those before it acts.
@@ -65,7 +64,7 @@ class Guide(Protocol):
         """
 
     def accept(self, token: int) -> int | None:
-        """Learn which token was picked. It may return another, which then takes its place."""
+        """Learn which token was sampled. It may return another, which then takes its place."""
 
 
 @dataclass(frozen=True)
@@ -107,14 +106,14 @@ class PromptImage:
 class Request:
     prompt: Sequence[int] | NDArray[np.int32]  # an array is quicker to check
     sampling: Sampling = field(default_factory=Sampling)
-    max_tokens: int | None = None  # lowered to what the context leaves; 0 only reads the prompt
+    max_tokens: int | None = None  # lowered to what the context leaves; 0 only prefills
     stop_tokens: frozenset[int] = frozenset()
     top_logprobs: int = 0  # report this many, from the raw logits over the whole vocabulary
-    use_cache: bool = True  # False reads the whole prompt again
+    use_cache: bool = True  # False computes the whole prompt again
     boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
-    guide: Guide | None = None  # it has state, so each request needs its own
+    guide: LogitsProcessor | None = None  # it has state, so each request needs its own
     images: Sequence[PromptImage] = ()
-    scores_prompt: bool = False  # reads it all again, for its tokens' log-probabilities
+    scores_prompt: bool = False  # computes all of it, for its tokens' log-probabilities
 
     def __post_init__(self) -> None:
         _require_whole("max_tokens", self.max_tokens or 0, 0)
@@ -141,9 +140,9 @@ class PromptScores:
 
 @dataclass(frozen=True)
 class DraftCounts:
-    """How one source's guesses have fared."""
+    """How one proposer's drafts have fared."""
 
-    rounds: int = 0  # steps that checked any
+    rounds: int = 0  # steps that verified any
     drafted: int = 0
     accepted: int = 0
 
@@ -159,16 +158,14 @@ class Finish:
 
     reason: Reason
     prompt_tokens: int
-    cached_tokens: int  # of the prompt's, those not read again
+    cached_tokens: int  # of the prompt's, those that came from the prefix cache
     generated_tokens: int
     prompt_seconds: float  # from admission to the first token
     generation_seconds: float  # from the first token to the last
     error: str | None = None
     truncated: bool = False  # whether context shifting dropped tokens
     bad_request: bool = False  # whether the error lies in the request, so that a retry is futile
-    drafts: Mapping[Source, DraftCounts] = field(
-        default_factory=dict
-    )  # of the sources that were used
+    drafts: Mapping[str, DraftCounts] = field(default_factory=dict)  # by the proposers it used
 
 
 Event = PromptScores | Token | Finish
