@@ -31,8 +31,8 @@ foreach(switch PINTPOT_EMULATE_AVX512 PINTPOT_FEW_TYPES)
 endforeach()
 
 find_package(Threads REQUIRED)
-file(GLOB core_sources CONFIGURE_DEPENDS encoders/*.cpp ops/*.cpp runtime/*.cpp)
-file(GLOB kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
+file(GLOB core_sources CONFIGURE_DEPENDS ops/*.cpp runtime/*.cpp sampling/*.cpp)
+file(GLOB_RECURSE kernel_sources CONFIGURE_DEPENDS kernels/*.cpp)
 file(GLOB binding_sources CONFIGURE_DEPENDS python/*.cpp)
 add_library(core STATIC ${core_sources})
 target_link_libraries(core PUBLIC Threads::Threads)
@@ -51,7 +51,7 @@ function(add_kernels name)
 endfunction()
 
 # Ordering instructions before registers are chosen makes the K types' matvecs 5% faster.
-set_source_files_properties(kernels/kernels.cpp PROPERTIES COMPILE_OPTIONS
+set_source_files_properties(kernels/table.cpp PROPERTIES COMPILE_OPTIONS
   "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
 
 add_kernels(portable)

@@ -1,7 +1,7 @@
 // Norms, activations and other passes over one row of floats.
 #pragma once
 
-#include "kernels/float_matmul.h"
+#include "kernels/quants/floats.h"
 
 namespace pintpot::ISA {
 

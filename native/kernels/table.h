@@ -7,6 +7,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace pintpot {
 
@@ -98,10 +99,10 @@ constexpr size_t delta_scratch_floats(int size, int tokens) {
 }
 
 // Each part has a source file of its own.
-struct AttentionKernels;  // in codec_table.h
-struct VisionKernels;      // in tower_table.h
+struct AttentionKernels;  // in attention/table.h
+struct VisionKernels;     // in vision/table.h
 struct LogitKernels;      // in logits.h
-struct EncoderTable;      // in encoders/encode.h
+struct Encoder;           // in quantize/table.h
 
 struct Kernels {
   const char* name;
@@ -110,7 +111,7 @@ struct Kernels {
   const AttentionKernels* attention;
   const VisionKernels* vision;
   const LogitKernels* logits;
-  const EncoderTable* encoders;
+  const std::span<const Encoder>* encoders;
 
   void (*quantize[2])(const float* x, int count, uint8_t* out);
   // Each 32 values, into the basis and order of the TurboQuant types' codes.

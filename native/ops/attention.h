@@ -8,7 +8,7 @@
 #include <cmath>
 #include <optional>
 
-#include "kernels/codec_table.h"
+#include "kernels/attention/table.h"
 #include "ops/rowwise.h"
 
 namespace pintpot {

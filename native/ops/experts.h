@@ -1,7 +1,7 @@
 // The mixture of experts, routed here. A shared expert is one more expert, chosen by all.
 #pragma once
 
-#include "ops/mixture.h"
+#include "ops/fused_moe.h"
 
 namespace pintpot {
 

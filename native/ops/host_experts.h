@@ -2,8 +2,8 @@
 // backends/cpu/host_experts.py has the protocol.
 #pragma once
 
-#include "ops/mixture.h"
-#include "runtime/process_bound.h"
+#include "ops/fused_moe.h"
+#include "runtime/fork_safe.h"
 
 namespace pintpot {
 

@@ -1,7 +1,7 @@
 // Several matrices times one input, as one job.
 #pragma once
 
-#include "ops/inputs.h"
+#include "ops/activations.h"
 
 namespace pintpot {
 

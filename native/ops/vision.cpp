@@ -19,8 +19,8 @@ size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
 }  // namespace
 
-VisionProgram::VisionProgram(const Kernels& kernels, int most_patches, int heads, int head_size, int widest,
-             int threads)
+VisionProgram::VisionProgram(const Kernels& kernels, int most_patches, int heads, int head_size,
+                             int widest, int threads)
     : kernels_(kernels),
       vision_(*kernels.vision),
       most_patches_(most_patches),
@@ -64,11 +64,12 @@ void VisionProgram::layer_norm(In x, In weight, In bias, float epsilon, Out out)
   FlushSubnormals flush;
   pool().for_rows(rows_in(x.size(), width), [&](int row, int) {
     vision_.layer_norm(&x[row * width], weight.data(), bias.data(), epsilon, int(width),
-                      &out[row * width]);
+                       &out[row * width]);
   });
 }
 
-void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activation, bool add, Out out) {
+void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activation, bool add,
+                           Out out) {
   const size_t width = weight.columns(), height = weight.rows();
   const int rows = rows_in(x.size(), width);
   require(weight.columns() <= widest_ && bias.size() == height && out.size() == rows * height,
@@ -119,8 +120,8 @@ void VisionProgram::attention(In qkv, In cos_sin, Out out) {
   auto head = [&](int index) {
     const int column = index * head_size_;
     return VisionHead{&qkv[column], cos_sin.data(), shared() + index * head_bytes(patches),
-                     &out[column], patches,        width,
-                     head_size_};
+                      &out[column], patches,        width,
+                      head_size_};
   };
   FlushSubnormals flush;
   const int blocks = divide_up(patches, kKeyBlock), tasks = divide_up(patches, kQueryTask);

@@ -4,9 +4,9 @@
 
 #include <span>
 
-#include "kernels/vision_table.h"
+#include "kernels/vision/table.h"
 #include "ops/weight.h"
-#include "runtime/process_bound.h"
+#include "runtime/fork_safe.h"
 
 namespace pintpot {
 
@@ -18,7 +18,7 @@ class VisionProgram {
 
   // `widest` is the most columns of any matrix.
   VisionProgram(const Kernels& kernels, int most_patches, int heads, int head_size, int widest,
-        int threads);
+                int threads);
 
   size_t scratch_bytes() const { return shared_bytes_ + threads_ * local_bytes_; }
   void start();

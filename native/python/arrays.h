@@ -8,8 +8,8 @@
 
 #include "ops/weight.h"
 #include "runtime/dispatch.h"
+#include "runtime/fork_safe.h"
 #include "runtime/preloader.h"
-#include "runtime/process_bound.h"
 
 namespace pintpot {
 
@@ -59,7 +59,6 @@ void bind_program(nb::module_& module);
 void bind_host_experts(nb::module_& module);
 void bind_encoders(nb::module_& module);
 void bind_sampling(nb::module_& module);
-void bind_repacking(nb::module_& module);
 void bind_vision(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_bus_errors(nb::module_& module);

@@ -1,7 +1,7 @@
 // pintpot._native. _native.pyi has its signatures.
-#include "ops/mixture.h"
+#include "ops/fused_moe.h"
 #include "python/arrays.h"
-#include "runtime/limits.h"
+#include "runtime/roofline.h"
 
 using namespace pintpot;
 
@@ -17,7 +17,6 @@ NB_MODULE(_native, module) {
   bind_host_experts(module);
   bind_encoders(module);
   bind_sampling(module);
-  bind_repacking(module);
   bind_vision(module);
   bind_weights(module);
   bind_bus_errors(module);

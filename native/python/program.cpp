@@ -96,8 +96,9 @@ nb::ndarray<nb::numpy, float> rows(PyProgram& program, const Value& value) {
   return {value.data, {count, width}};
 }
 
+constexpr auto kOwned = nb::rv_policy::reference_internal;
+
 void bind_drafting(nb::class_<PyProgram>& program) {
-  constexpr auto kOwned = nb::rv_policy::reference_internal;
   program.def("put_back", &Recorder::put_back)
       .def("given", &Recorder::given, kOwned)
       .def(
@@ -125,7 +126,6 @@ void bind_drafting(nb::class_<PyProgram>& program) {
 }
 
 void bind_recording(nb::class_<PyProgram>& program) {
-  constexpr auto kOwned = nb::rv_policy::reference_internal;
   program.def("weight", &WeightKeeper::weight)
       .def("embed", &Recorder::embed, kOwned)
       .def(
@@ -171,8 +171,8 @@ void bind_running(nb::class_<PyProgram>& program) {
             self.start();
             return rows(self, self.result());
           },
-          nb::rv_policy::reference_internal)
-      .def("rows", rows, nb::rv_policy::reference_internal)
+          kOwned)
+      .def("rows", rows, kOwned)
       .def("preload", &WeightKeeper::preload)
       .def("run", run)
       .def("copy_page", &Program::copy_page, Unlocked())

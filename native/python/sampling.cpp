@@ -6,8 +6,8 @@
 #include <cmath>
 
 #include "python/arrays.h"
-#include "runtime/penalty_window.h"
-#include "runtime/ranking.h"
+#include "sampling/penalty_window.h"
+#include "sampling/row_sampler.h"
 
 namespace pintpot {
 namespace {

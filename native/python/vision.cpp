@@ -8,8 +8,8 @@ namespace {
 
 class PyVisionProgram : public VisionProgram, public WeightKeeper {
  public:
-  PyVisionProgram(const std::string& instruction_set, int patches, int heads, int head_size, int widest,
-          int threads)
+  PyVisionProgram(const std::string& instruction_set, int patches, int heads, int head_size,
+                  int widest, int threads)
       : VisionProgram(find_kernels(instruction_set), patches, heads, head_size, widest, threads),
         WeightKeeper(find_kernels(instruction_set)) {}
 };
@@ -32,8 +32,8 @@ void layer_norm(PyVisionProgram& self, In x, nb::handle norm, Out out) {
   self.layer_norm(view(x), view(weight), view(bias), epsilon, view(out));
 }
 
-void linear(PyVisionProgram& self, In x, const Weight& weight, In bias, const std::string& then, bool add,
-            Out out) {
+void linear(PyVisionProgram& self, In x, const Weight& weight, In bias, const std::string& then,
+            bool add, Out out) {
   self.linear(view(x), weight, view(bias), activation_named(then), add, view(out));
 }
 

@@ -1,4 +1,4 @@
-// pintpot._native.scaled and observed: a weight with more than its bytes.
+// The bindings that attach scales or an importance matrix to a weight, and that repack one.
 #include "python/arrays.h"
 
 namespace pintpot {
@@ -18,6 +18,19 @@ void bind_weights(nb::module_& module) {
         return weight;
       },
       nb::arg(), nb::arg().noconvert(), nb::arg().noconvert());
+  auto widen = [](const Array<uint8_t>& stored, const Array<int8_t>& book,
+                  const Buffer<uint8_t>& out) {
+    const Kernels& kernels = *usable_kernels().front();
+    const WeightKernels& from = find_weight_type(kernels, "IQ3_S");
+    const WeightKernels& to = find_weight_type(kernels, "IQ3_S_NIBBLES");
+    const size_t blocks = stored.size() / from.block_bytes;
+    require(book.size() == size_t(from.codebook_bytes), "a code book has the wrong size");
+    require(stored.size() == blocks * from.block_bytes && out.size() == blocks * to.block_bytes,
+            "the copy has the wrong size");
+    nb::gil_scoped_release release;
+    kernels.widen_iq3_s(stored.data(), book.data(), blocks, out.data());
+  };
+  module.def("widen_iq3_s", widen, nb::arg("stored"), nb::arg("book"), nb::arg("out").noconvert());
 }
 
 }  // namespace pintpot

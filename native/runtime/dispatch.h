@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/codec_table.h"
+#include "kernels/attention/table.h"
 
 namespace pintpot {
 

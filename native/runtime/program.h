@@ -8,8 +8,8 @@
 #include <optional>
 #include <string>
 
+#include "runtime/fork_safe.h"
 #include "runtime/op.h"
-#include "runtime/process_bound.h"
 
 namespace pintpot {
 

@@ -15,7 +15,6 @@ INLINE Floats fma(Floats a, Floats b, Floats c) { return fma8(a, b, c); }
 INLINE float sum(Floats x) { return sum8(x); }
 INLINE float highest(Floats x) { return highest8(x); }
 INLINE Floats load_halves(const uint8_t* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
-INLINE Floats load_int8s(const uint8_t* from) { return widen(load<uint64_t>(from)); }
 
 INLINE Floats load_bfloats(const uint8_t* from) {
   return Floats(Words(_mm256_cvtepu16_epi32(load<__m128i>(from))) << 16);

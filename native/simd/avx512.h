@@ -24,10 +24,6 @@ INLINE float sum(Floats x) { return sum8(low_half(x) + high_half(x)); }
 INLINE float highest(Floats x) { return highest8(max(low_half(x), high_half(x))); }
 INLINE Floats load_halves(const uint8_t* from) { return _mm512_cvtph_ps(load<__m256i>(from)); }
 
-INLINE Floats load_int8s(const uint8_t* from) {
-  return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load<__m128i>(from)));
-}
-
 INLINE Floats load_bfloats(const uint8_t* from) {
   return Floats(Words(_mm512_cvtepu16_epi32(load<__m256i>(from))) << 16);
 }

@@ -53,6 +53,7 @@ INLINE Floats load_bfloats(const uint8_t* from) {
   return Floats(from_lanes<Words>([&](int i) { return load<uint16_t>(from + 2 * i); }) << 16);
 }
 
+// Needed only where PINTPOT_WIDE_GEMM is not defined.
 INLINE Floats load_int8s(const uint8_t* from) {
   return from_lanes<Floats>([&](int i) { return int8_t(from[i]); });
 }

@@ -3,7 +3,8 @@
 
 #include "simd/vectors.h"
 
-// 16-bit multiplies keep pace with 8-bit ones here, so the GEMM uses them: see kernels/gemm.h.
+// 16-bit multiplies keep pace with 8-bit ones here, so the GEMM uses them: see
+// kernels/matmul/int16_gemm.h.
 #define PINTPOT_WIDE_GEMM
 
 namespace pintpot::ISA {

@@ -4,16 +4,11 @@
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 // Conversions that SIMDe 0.7 lacks.
-using Int8x16 = signed char __attribute__((vector_size(16)));
 using Uint16x16 = unsigned short __attribute__((vector_size(32)));
 using Int32x16 = int __attribute__((vector_size(64)));
-#undef _mm512_cvtepi8_epi32
-#undef _mm512_cvtepi32_ps
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtph_ps
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector(Uint16x16(x), Int32x16)
-#define _mm512_cvtepi8_epi32(x) __builtin_convertvector(Int8x16(x), Int32x16)
-#define _mm512_cvtepi32_ps(x) __builtin_convertvector(x, Floats)
 #define _mm512_cvtph_ps(x)                                                                         \
   __builtin_shufflevector(_mm256_cvtph_ps(_mm256_extracti128_si256(x, 0)),                         \
                           _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)), 0, 1, 2, 3, 4, 5, 6, 7, \

@@ -161,7 +161,8 @@ inline Floats run_drafting(const Kernels& kernels) {
 
 // A thread plays the GPU, with nothing but the flags between it and the pool. Some ids are bad.
 inline Floats run_host_experts(const Kernels& kernels) {
-  constexpr int kLayers = 4, kRows = 40, kUsed = 2, kExperts = 5, kWords = StagingBuffers::kFlagWords;
+  constexpr int kLayers = 4, kRows = 40, kUsed = 2, kExperts = 5,
+                kWords = StagingBuffers::kFlagWords;
   const int rows[kLayers] = {1, kRows, 8, 9};
   RandomWeights weights(kernels, "Q8_0");
   std::vector<uint32_t> flags(kLayers * 2 * kWords);

@@ -7,7 +7,7 @@
 #include <random>
 #include <string>
 
-#include "ops/mixture.h"
+#include "ops/fused_moe.h"
 #include "ops/rowwise.h"
 #include "runtime/dispatch.h"
 

@@ -3,8 +3,8 @@
 // weight type and KV codec random bytes. With the argument `deep`, it attends to a million tokens.
 #include <cstdio>
 
-#include "tests/lone_kernels.h"
 #include "tests/programs.h"
+#include "tests/single_kernels.h"
 #include "tests/vision_block.h"
 
 namespace pintpot {

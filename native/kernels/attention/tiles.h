@@ -1,0 +1,112 @@
+// The innermost products of attention: a few query rows times a strip of one or two panels.
+#pragma once
+
+#include "kernels/kv_codecs/floats.h"
+
+namespace pintpot::ISA {
+
+constexpr int kTileRows = 6, kStrip = kLanes == 16 ? 2 * kPanel : kPanel;
+constexpr int kStripVectors = kStrip / kLanes;
+
+INLINE void for_row_tiles(int rows, auto run) {
+  for (int row = 0; row < rows;) {
+    const int left = rows - row;
+    // Under four rows cannot hide the latency of the additions: 8 goes as 4 and 4, not 6 and 2.
+    const int count = left > kTileRows && left < kTileRows + 4 ? 4 : min(left, kTileRows);
+    with_constant<kTileRows>(count, [&]<int kRows>() { run.template operator()<kRows>(row); });
+    row += count;
+  }
+}
+
+// Spreads the fetching of the next block over a pass, so that memory and arithmetic overlap.
+struct Lookahead {
+  uintptr_t at;
+  size_t stride;
+
+  // A tile calls `advance` once for every `depth` of k.
+  Lookahead(const BlockPass& pass, int depth) : at(reinterpret_cast<uintptr_t>(pass.next)) {
+    const size_t tiles = (pass.rows + kTileRows - 1) / kTileRows;
+    const size_t calls = tiles * (kPageTokens / kStrip) * (pass.head_size / depth);
+    stride = (pass.next_bytes + calls - 1) / calls;
+  }
+
+  void advance() {
+    __builtin_prefetch(reinterpret_cast<const void*>(at));
+    at += stride;
+  }
+};
+
+// Where vector v of a strip starts, in elements of a panel whose rows are `depth` many.
+INLINE size_t strip_element(size_t depth, int v) { return element(depth, 0, v * kLanes); }
+
+constexpr int kFloatDepth = 4;
+
+inline void leave_query(float*, int) {}
+
+// out[row][n] = (for values, out[row][n] * rescales[row] +) the sum over k of a[row][k] * B[k][n]
+template <class Type, Side kSide, int kRows>
+__attribute__((noinline, flatten)) void float_strip(const uint8_t* strip, size_t head_size,
+                                                    size_t k_end, const float* a,
+                                                    const float* rescales, float* out,
+                                                    Lookahead& lookahead) {
+  const size_t depth = kSide == kKeys ? head_size : kPageTokens;
+  const size_t out_stride = kSide == kKeys ? kPageTokens : head_size;
+  Lookahead ahead = lookahead;
+  Floats sums[kRows][kStripVectors] = {};
+  if constexpr (kSide == kValues) {
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      UNROLL for (int v = 0; v < kStripVectors; ++v) {
+        sums[r][v] = load<Floats>(out + r * out_stride + v * kLanes) * rescales[r];
+      }
+    }
+  }
+  const float* rows[kRows];
+  UNROLL for (int r = 0; r < kRows; ++r) rows[r] = a + r * depth;
+  auto add = [&](size_t k) {
+    Floats b[kStripVectors];
+    UNROLL for (int v = 0; v < kStripVectors; ++v) {
+      b[v] = Type::read(strip + Type::kBytes * (strip_element(depth, v) + k * kPanel));
+    }
+    UNROLL for (int r = 0; r < kRows; ++r) {
+      const Floats factor = splat<Floats>(rows[r][k]);
+      UNROLL for (int v = 0; v < kStripVectors; ++v) sums[r][v] = fma(factor, b[v], sums[r][v]);
+    }
+  };
+  for (; k_end >= kFloatDepth; k_end -= kFloatDepth) {
+    ahead.advance();
+    UNROLL for (int k = 0; k < kFloatDepth; ++k) add(k);
+    UNROLL for (const float*& row : rows) {
+      row += kFloatDepth;
+      // Or GCC keeps an offset for each row and k, and runs out of registers.
+      if constexpr (kSide == kKeys) asm("" : "+r"(row));
+    }
+    strip += kFloatDepth * kPanel * Type::kBytes;
+  }
+  if constexpr (kSide == kValues) {
+    for (size_t k = 0; k < k_end; ++k) add(k);
+  }
+  UNROLL for (int r = 0; r < kRows; ++r) {
+    UNROLL for (int v = 0; v < kStripVectors; ++v) {
+      store(out + r * out_stride + v * kLanes, sums[r][v]);
+    }
+  }
+  lookahead = ahead;
+}
+
+// All rows times a strip of floats, which is columns n onwards of B.
+template <class Type, Side kSide>
+void multiply_floats(const BlockPass& pass, const uint8_t* strip, size_t n, const float* a,
+                     const float* rescales, float* out, Lookahead& lookahead) {
+  const size_t size = pass.head_size;
+  for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
+    if constexpr (kSide == kKeys) {
+      float_strip<Type, kSide, kRows>(strip, size, size, a + row * size, nullptr,
+                                      out + row * kPageTokens + n, lookahead);
+    } else {
+      float_strip<Type, kSide, kRows>(strip, size, pass.tokens, a + row * kPageTokens,
+                                      rescales + row, out + row * size + n, lookahead);
+    }
+  });
+}
+
+}  // namespace pintpot::ISA

@@ -1,0 +1,153 @@
+// The K types and IQ4_XS: 256 weights in a block, with small integer scales under a float16 one.
+// A "plane" is 32 bytes that hold the same bits of several groups: group i in field i of each byte.
+#pragma once
+
+#include <utility>
+
+#include "kernels/quants/block32.h"
+
+namespace pintpot::ISA {
+
+INLINE Bytes plane(const uint8_t* planes, int group, int width, int to = 0) {
+  const int per_byte = 8 / width;
+  return bit_field(load<Bytes>(planes + 32 * (group / per_byte)), group % per_byte * width, width,
+                   to);
+}
+
+// 16 of (scale nibble, minimum nibble) | 64 two-bit planes | half scale | half minimum
+struct Q2_K : Quant<256, 84, 16, kOffset, 2> {
+  static void scales(const uint8_t* block, float* scale, float* offset) {
+    UNROLL for (int i = 0; i < 16; i += 8) {
+      const uint64_t packed = load<uint64_t>(block + i);
+      store(scale + i, widen(packed & each_byte(15)) * splat_half(block + 80));
+      store(offset + i, widen(packed >> 4 & each_byte(15)) * -splat_half(block + 82));
+    }
+  }
+
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) emit(i, plane(block + 16, i, 2));
+  }
+};
+
+// 32 third-bit plane | 64 two-bit planes | 8 scale nibbles | 4 top pairs of scale bits | half scale
+// Codes are less 4, scales less 32.
+struct Q3_K : Quant<256, 110, 16, kOffset, 3> {
+  static void scales(const uint8_t* block, float* scale, float* offset) {
+    const uint64_t low = load<uint64_t>(block + 96), pairs = load<uint32_t>(block + 104);
+    const uint64_t high = pairs | (pairs >> 2) << 32;
+    UNROLL for (int h = 0; h < 2; ++h) {
+      const uint64_t six = (low >> 4 * h & each_byte(15)) | (high >> 4 * h & each_byte(3)) << 4;
+      const F32x8 value = (widen(six) - 32) * splat_half(block + 108);
+      store(scale + 8 * h, value);
+      store(offset + 8 * h, value * -4);
+    }
+  }
+
+  // Four groups: 0 and 2 as the low and high nibbles of the first, 1 and 3 of the second.
+  static INLINE std::pair<Bytes, Bytes> nibbles(const uint8_t* block, int half) {
+    static constexpr Levels kEven = levels_from([](int i) { return (i & 1) << 2 | (i & 4) << 4; });
+    static constexpr Levels kOdd = levels_from([](int i) { return (i & 2) << 1 | (i & 8) << 3; });
+    const Bytes thirds = plane(block, half, 4), twos = load<Bytes>(block + 32 + 32 * half);
+    return {(twos & 0x33) | look_up(kEven.of, thirds),
+            (Bytes(U16x16(twos) >> 2) & 0x33) | look_up(kOdd.of, thirds)};
+  }
+
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [even, odd] = nibbles(block, half);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        emit(4 * half + i, bit_field(i % 2 ? odd : even, i / 2 * 4, 4));
+      }
+    }
+  }
+
+  static constexpr bool kWeavesItself = true;
+  template <int>
+  static INLINE void woven_pairs(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const auto [even, odd] = nibbles(block, half);
+      const Bytes first = weave(even, odd, false), second = weave(even, odd, true);
+      UNROLL for (int i = 0; i < 4; i += 2) {
+        emit(4 * half + i, bit_field(first, 2 * i, 4), bit_field(second, 2 * i, 4));
+      }
+    }
+  }
+};
+
+// half scale | half minimum | 12 bytes of six-bit numbers: scales 0-3, minimums 0-3, then the low
+// nibbles of scales and minimums 4-7, whose top bits ride on the first eight bytes.
+template <int bytes, int bits>
+struct WithMinimums : Quant<256, bytes, 32, kOffset, bits> {
+  static void scales(const uint8_t* block, float* scale, float* offset) {
+    const uint32_t nibbles = load<uint32_t>(block + 12);
+    auto eight = [](uint32_t first, uint32_t rest) {
+      const uint64_t second = (rest & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
+      return widen((first & 0x3f3f3f3f) | second << 32);
+    };
+    store(scale, eight(load<uint32_t>(block + 4), nibbles) * splat_half(block));
+    store(offset, eight(load<uint32_t>(block + 8), nibbles >> 4) * -splat_half(block + 2));
+  }
+};
+
+// 16 as above | 128 four-bit planes
+struct Q4_K : WithMinimums<144, 4> {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) emit(i, plane(block + 16, i, 4));
+  }
+};
+
+// 16 as above | 32 fifth-bit plane | 128 four-bit planes
+struct Q5_K : WithMinimums<176, 5> {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      emit(i, plane(block + 48, i, 4) | plane(block + 16, i, 1, 4));
+    }
+  }
+};
+
+// 128 nibbles: of each 64 bytes, the low ones are two groups and the high ones the next two |
+// 64 planes of the top two bits | 16 int8 scales | half scale. Codes are less 32.
+struct Q6_K : Quant<256, 210, 16, kOffset, 6> {
+  static void scales(const uint8_t* block, float* scale, float* offset) {
+    UNROLL for (int i = 0; i < 16; i += 8) {
+      const F32x8 value = widen(load<uint64_t>(block + 192 + i)) * splat_half(block + 208);
+      store(scale + i, value);
+      store(offset + i, value * -32);
+    }
+  }
+
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      const Bytes nibbles = load<Bytes>(block + 64 * (i / 4) + 32 * (i % 2));
+      emit(i, bit_field(nibbles, (i & 2) * 2, 4) | plane(block + 128, i, 2, 4));
+    }
+  }
+};
+
+// half scale | 2 top pairs of scale bits | 4 scale nibbles; less 32 | 8 groups as in IQ4_NL
+struct IQ4_XS : Quant<256, 136, 32, kSigned, 7> {
+  static void scales(const uint8_t* block, float* scale, float*) {
+    const I32x8 high = fields(load<uint16_t>(block + 2), 2);
+    const I32x8 six = fields(load<uint32_t>(block + 4), 4) | high << 4;
+    store(scale, to_floats(six - 32) * splat_half(block));
+  }
+
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      emit(i, look_up(IQ4_NL::kLevels, load_nibbles(block + 8 + 16 * i)));
+    }
+  }
+
+  static constexpr bool kWeavesItself = true;
+  template <int kBias>
+  static INLINE void woven_pairs(const uint8_t* block, const int8_t*, auto emit) {
+    static constexpr Levels kBiased = levels_from([](int i) { return IQ4_NL::kLevels[i] + kBias; });
+    UNROLL for (int i = 0; i < 8; i += 2) {
+      const Bytes even = look_up(kBiased.of, load_nibbles(block + 8 + 16 * i));
+      const Bytes odd = look_up(kBiased.of, load_nibbles(block + 24 + 16 * i));
+      emit(i, weave(even, odd, false), weave(even, odd, true));
+    }
+  }
+};
+
+}  // namespace pintpot::ISA

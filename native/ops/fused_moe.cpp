@@ -1,0 +1,248 @@
+#include "ops/fused_moe.h"
+
+#include <utility>
+
+#include "ops/importance.h"
+#include "ops/project.h"
+
+namespace pintpot {
+namespace {
+
+// Past this many tokens, unpacking the expert again costs little, and the work splits more evenly.
+constexpr int kGroupTokens = 256;
+constexpr int kLineFloats = 16, kPanelRows = 32;
+
+void expect_block(const FeedForward& block, int count, int hidden) {
+  block.gate.expect(count, block.width(), hidden);
+  block.up.expect(count, block.width(), hidden);
+  block.down.expect(count, hidden, block.width());
+}
+
+// Each expert's rows start somewhere new, where no prefetcher is looking.
+void prefetch_rows(const Matrix& matrix, int first_row, int end_row) {
+  const size_t bytes = std::min<size_t>((end_row - first_row) * matrix.row_bytes, 2048);
+  for (size_t at = 0; at < bytes; at += 64) {
+    __builtin_prefetch(matrix.data + first_row * matrix.row_bytes + at);
+  }
+}
+
+}  // namespace
+
+Mixture::Mixture(Extent& shared, Extent& local, const FeedForward& routed,
+                 const std::optional<FeedForward>& shared_expert, const Options& options)
+    : routed_(routed),
+      shared_(shared_expert),
+      options_(options),
+      width_(std::max(routed.width(), shared_ ? shared_->width() : 0)) {
+  expect_block(routed, experts(), hidden());
+  if (shared_) expect_block(*shared_, 1, hidden());
+  for (int expert = experts() - 1; expert < experts() + bool(shared_); ++expert) {
+    input_forms_.add_reader(block_of(expert).gate);
+    input_forms_.add_reader(block_of(expert).up);
+    inner_forms_[expert == experts()].add_reader(block_of(expert).down);
+  }
+  inner_bytes_ = std::max(inner_forms_[0].row_bytes(), inner_forms_[1].row_bytes());
+  const size_t rows = options.most_rows, choices = rows * options.choices_per_row;
+  require(choices < 1 << 30, "it uses too many experts");
+  const size_t groups = std::min(choices, 2 * size_t(experts() + 1) + choices / kGroupTokens);
+  const size_t tasks = groups * divide_up(width_, kRowGrain) + divide_up(hidden(), kLineFloats);
+  require(tasks < 1 << 30, "its experts are too large");
+
+  chosen_ = shared.take<Choice>(choices);
+  sorted_ = shared.take<Choice>(choices);
+  starts_ = shared.take<int>(experts() + 1);
+  groups_ = shared.take<Group>(groups);
+  tasks_ = shared.take<Task>(tasks);
+  quantized_[kShort] = quantized_[kLong] = shared.take<uint8_t>(rows, input_forms_.row_bytes());
+  if (options.few_tokens) quantized_[kLong] = shared.take<uint8_t>(rows, input_forms_.row_bytes());
+  inner_ = shared.take<float>(choices, width_);
+  quantized_inner_ = shared.take<uint8_t>(choices, inner_bytes_);
+  halves_ = local.take<float>(2 * kGroupTokens, width_);
+  product_scratch_ = local.take<uint8_t>(product_scratch_bytes(std::max(hidden(), width_)));
+}
+
+Activations Mixture::input(const Workspace& work, int row, Path path) const {
+  return {x_ + size_t(row) * hidden(),
+          quantized_[path].in(work.shared) + row * input_forms_.row_bytes()};
+}
+
+float* Mixture::inner(const Workspace& work, int choice) const {
+  return inner_.in(work.shared) + size_t(choice) * width_;
+}
+
+uint8_t* Mixture::quantized_inner(const Workspace& work, int choice) const {
+  return quantized_inner_.in(work.shared) + choice * inner_bytes_;
+}
+
+void Mixture::quantize_input(const Workspace& work, int row, Path path, uint8_t* local) const {
+  input_forms_.make(work.kernels, path, input(work, row, path), product_scratch_.in(local));
+  if (path == kLong && options_.few_tokens) quantize_input(work, row, kShort, local);
+}
+
+// A counting sort by expert, for each path.
+std::span<Mixture::Group> Mixture::group(const Workspace& work, const RowSet& rows) const {
+  Group *const groups = groups_.in(work.shared), *next = groups;
+  int* const starts = starts_.in(work.shared);
+  int at = 0;
+  for (Path path : {kLong, kShort}) {
+    const std::span chosen(chosen_.in(work.shared) + rows.first(path) * options_.choices_per_row,
+                           chosen_.in(work.shared) + rows.end(path) * options_.choices_per_row);
+    if (chosen.empty()) continue;
+    std::fill_n(starts, experts() + 1, 0);
+    for (const Choice& choice : chosen) {
+      if (choice.expert != Choice::kSkipped) ++starts[choice.expert];
+    }
+    for (int expert = 0; expert <= experts(); ++expert) {
+      for (int left = std::exchange(starts[expert], at), count; left > 0; left -= count) {
+        count = divide_up(left, divide_up(left, kGroupTokens));
+        const Path taken = count <= options_.few_tokens ? kShort : path;
+        *next++ = {expert, at, count, taken, block_of(expert).width()};
+        at += count;
+      }
+    }
+    for (const Choice& choice : chosen) {
+      if (choice.expert == Choice::kSkipped) continue;
+      sorted_.in(work.shared)[starts[choice.expert]++] = choice;
+    }
+  }
+  return {groups, next};
+}
+
+int Mixture::plan_expansion(std::span<const Group> groups, int threads, Task* tasks) const {
+  auto row_cost = [&](const Group& group) {
+    return 2 * block_of(group.expert).gate.matrix().row_bytes;
+  };
+  size_t bytes_left = 0;
+  for (const Group& group : groups) bytes_left += row_cost(group) * block_of(group.expert).width();
+  int count = 0;
+  for (int index = 0; index < int(groups.size()); ++index) {
+    const size_t row_bytes = row_cost(groups[index]);
+    const int rows = block_of(groups[index].expert).width();
+    for (int row = 0, height; row < rows; row += height) {
+      height = next_task_rows(rows - row, row_bytes, bytes_left, threads);
+      if (groups[index].path == kLong) {
+        height = std::min(rows - row, divide_up(height, kPanelRows) * kPanelRows);
+      }
+      tasks[count++] = {index, row, row + height};
+      bytes_left -= height * row_bytes;
+    }
+  }
+  return count;
+}
+
+// Whole cache lines of the total for each thread, and whole panels if the long path has any. Down
+// rows are short, so decode's tasks shrink only as far as gives each thread two.
+int Mixture::plan_contraction(const RowSet& rows, int threads, Task* tasks) const {
+  const bool tiled = rows.count > rows.short_count;
+  const int grain = tiled ? kPanelRows : kLineFloats;
+  const int fewest = tiled ? 1 : std::min(divide_up(hidden(), 2 * threads * grain), 4);
+  int count = 0;
+  for (int row = 0, height; row < hidden(); row += height) {
+    height = std::clamp((hidden() - row) / (2 * threads * grain), fewest, 384 / grain) * grain;
+    tasks[count++] = {0, row, std::min(row + height, hidden())};
+  }
+  return count;
+}
+
+// inner = share * silu(gate . x) * (up . x). With the share in here, `contract` only has to add.
+void Mixture::expand(const Workspace& work, Group& group, const Task& task, uint8_t* local) const {
+  const FeedForward& block = block_of(group.expert);
+  const Choice* choices = sorted_.in(work.shared) + group.first;
+  float *gates = halves_.in(local), *ups = gates + size_t(group.count) * width_;
+  Operand operands[kGroupTokens];
+  for (auto [weight, out] : {std::pair{&block.gate, gates}, {&block.up, ups}}) {
+    prefetch_rows(matrix_of(*weight, group.expert), task.first_row, task.end_row);
+    for (int i = 0; i < group.count; ++i) {
+      const Activations x = input(work, choices[i].row, group.path);
+      operands[i] = {x.for_weight(*weight, group.path), out + size_t(i) * width_};
+    }
+    weight->type().multiply[group.path]({matrix_of(*weight, group.expert), task.first_row,
+                                         task.end_row, operands, group.count, false,
+                                         product_scratch_.in(local)});
+  }
+  const int height = task.end_row - task.first_row;
+  for (int i = 0; i < group.count; ++i) {
+    const size_t at = size_t(i) * width_ + task.first_row;
+    work.kernels.scale_and_gate(ups + at, choices[i].share, nullptr, height, ups + at);
+    work.kernels.swiglu(gates + at, ups + at, height,
+                        inner(work, group.first + i) + task.first_row);
+  }
+
+  // Whoever finishes a group quantises it, which saves a job between the two.
+  if (block.down.type().input[group.path] == kFloats) return;
+  if (__atomic_sub_fetch(&group.unexpanded_rows, height, __ATOMIC_ACQ_REL) > 0) return;
+  for (int i = group.first; i < group.first + group.count; ++i) {
+    inner_forms_[group.expert == experts()].make(work.kernels, group.path,
+                                                 {inner(work, i), quantized_inner(work, i)},
+                                                 product_scratch_.in(local));
+  }
+}
+
+// One thread owns these columns of the total, and adds the experts to it in the order of their
+// numbers, so a token's sum depends neither on the threads nor on the other tokens.
+void Mixture::contract(const Workspace& work, std::span<const Group> groups, const Task& task,
+                       uint8_t* local) const {
+  auto down_of = [&](const Group& group) {
+    return matrix_of(block_of(group.expert).down, group.expert);
+  };
+  if (!groups.empty()) prefetch_rows(down_of(groups.front()), task.first_row, task.end_row);
+  Operand operands[kGroupTokens];
+  for (const Group& group : groups) {
+    if (&group != &groups.back()) prefetch_rows(down_of((&group)[1]), task.first_row, task.end_row);
+    const Weight& down = block_of(group.expert).down;
+    for (int i = 0; i < group.count; ++i) {
+      const int choice = group.first + i;
+      const Activations x = {inner(work, choice), quantized_inner(work, choice)};
+      const size_t row = sorted_.in(work.shared)[choice].row;
+      operands[i] = {x.for_weight(down, group.path), total_ + row * hidden()};
+    }
+    down.type().multiply[group.path]({down_of(group), task.first_row, task.end_row, operands,
+                                      group.count, true, product_scratch_.in(local)});
+  }
+}
+
+// The down matrices' inputs count without the router's share, as the model's definition has them.
+void Mixture::observe(const Workspace& work, std::span<const Group> groups) const {
+  for (int last = experts() - 1; last < experts() + bool(shared_); ++last) {
+    const FeedForward& block = block_of(last);
+    for (const Weight* weight : {&block.gate, &block.up, &block.down}) {
+      note_inputs(work.pool, *weight, [&](auto note) {
+        for (const Group& group : groups) {
+          if (&block_of(group.expert) != &block) continue;
+          for (int i = group.first; i < group.first + group.count; ++i) {
+            const auto [expert, row, share] = sorted_.in(work.shared)[i];
+            if (weight != &block.down) {
+              note(Use{expert % experts(), input(work, row, group.path).floats});
+            } else if (share > 1e-20f) {
+              note(Use{expert % experts(), inner(work, i), 1 / share});
+            }
+          }
+        }
+      });
+    }
+  }
+}
+
+void Mixture::combine(const Workspace& work, const RowSet& rows) const {
+  const std::span<Group> groups = group(work, rows);
+  auto clear = [&](int first, int end) {
+    if (options_.accumulate) return;
+    for (size_t row = 0; row < size_t(rows.count); ++row) {
+      std::fill_n(total_ + row * hidden() + first, end - first, 0.f);
+    }
+  };
+  if (groups.empty()) return clear(0, hidden());
+
+  const int threads = work.pool.threads();
+  Task* const tasks = tasks_.in(work.shared);
+  work.pool.run(plan_expansion(groups, threads, tasks), [&](int index, int thread) {
+    expand(work, groups[tasks[index].group], tasks[index], work.local[thread]);
+  });
+  observe(work, groups);
+  work.pool.run(plan_contraction(rows, threads, tasks), [&](int index, int thread) {
+    clear(tasks[index].first_row, tasks[index].end_row);
+    contract(work, groups, tasks[index], work.local[thread]);
+  });
+}
+
+}  // namespace pintpot
