@@ -1,22 +1,22 @@
-// Small things that the matrix kernels share.
+// Helpers that all kernels share: tile sizes as constants, results, and prefetching.
 #pragma once
 
 #include "kernels/table.h"
 
 namespace pintpot::ISA {
 
-// Calls run.operator()<count>(), for a count from 1 to kMost that is known only at run time.
-template <int kMost>
+// Calls run.operator()<count>(), for a count from 1 to kMax that is known only at run time.
+template <int kMax>
 INLINE void with_constant(int count, auto run) {
-  if constexpr (kMost > 1) {
-    if (count < kMost) return with_constant<kMost - 1>(count, run);
+  if constexpr (kMax > 1) {
+    if (count < kMax) return with_constant<kMax - 1>(count, run);
   }
-  run.template operator()<kMost>();
+  run.template operator()<kMax>();
 }
 
-INLINE void deliver(const Product& product, int token, int row, float value) {
-  float& out = product.operands[token].output[row];
-  out = product.accumulate ? out + value : value;
+INLINE void store_result(const MatmulArgs& args, int token, int row, float value) {
+  float& out = args.operands[token].output[row];
+  out = args.accumulate ? out + value : value;
 }
 
 // Mapped weights lie in small pages, and the hardware's own prefetch stops at the end of each.

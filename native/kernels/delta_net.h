@@ -1,6 +1,6 @@
-// The gated delta rule, in one pass over the memory for each token.
+// The gated delta rule, in one pass over the state for each token.
 //
-// With S the memory after the previous token, and g, b this token's decay and strength:
+// With S the state after the previous token, and g, b this token's decay and beta:
 //
 //   delta = b (v - g S'k)      out = g S'q + (k . q) delta      next S = g S + k delta'
 //
@@ -22,7 +22,7 @@ inline void convolve(const float* const* inputs, const float* weights, size_t st
   }
 }
 
-// A strip is kGroup columns of the memory: it stays in L1 for a whole span.
+// A strip is kGroup columns of the state: it stays in L1 for a whole span.
 constexpr int kStripVectors = kGroup / kLanes;
 
 struct Update {
@@ -69,7 +69,7 @@ inline void delta_scan(const DeltaScan& scan) {
   // Empty the journal, but for its latest entry, which is applied as the first token reads.
   for (int i = 0; i + 1 < scan.pending; ++i) {
     for (size_t column = 0; column < size; column += kGroup) {
-      float* strip = scan.memory + column * size;
+      float* strip = scan.state + column * size;
       const Update update = journalled(scan.journal + i * entry_floats, column);
       advance(strip, strip, size, update, update.key, update.key);
     }
@@ -85,7 +85,7 @@ inline void delta_scan(const DeltaScan& scan) {
   }
 
   for (size_t column = 0; column < size; column += kGroup) {
-    float* strip = scan.memory + column * size;
+    float* strip = scan.state + column * size;
     Update update = journalled(latest, column);
     for (int t = 0; t < scan.tokens; ++t) {
       const float *key = scan.keys + t * size, decay = scan.decays[t];
@@ -97,7 +97,7 @@ inline void delta_scan(const DeltaScan& scan) {
       UNROLL for (int v = 0; v < kStripVectors; ++v) {
         const size_t at = column + v * kLanes;
         const Floats value = load<Floats>(scan.values + t * size + at);
-        update.delta[v] = (value - read.by_key[v] * decay) * scan.strengths[t];
+        update.delta[v] = (value - read.by_key[v] * decay) * scan.betas[t];
         store(scan.values + t * size + at,
               read.by_query[v] * decay + update.delta[v] * overlaps[t]);
       }

@@ -55,7 +55,7 @@ inline void scale_and_gate(const float* x, float factor, const float* gate, int 
   map(out, count, [=](Floats v, Floats g) { return gated(v * factor, g); }, x, gate);
 }
 
-inline void set_length(float* x, int count, float length, float epsilon) {
+inline void l2_norm(float* x, int count, float length, float epsilon) {
   scale_and_gate(x, length / __builtin_sqrtf(dot(x, x, count) + epsilon), nullptr, count, x);
 }
 
@@ -63,7 +63,7 @@ inline void swiglu(const float* gate, const float* up, int count, float* out) {
   map(out, count, [](Floats g, Floats u) { return gated(g * u, g); }, gate, up);
 }
 
-inline void add_scaled(float* total, const float* x, float factor, int count) {
+inline void axpy(float* total, const float* x, float factor, int count) {
   map(total, count, [=](Floats t, Floats v) { return fma(v, splat<Floats>(factor), t); }, total, x);
 }
 

@@ -1,4 +1,4 @@
-// One instruction set's passes over logits. Compiled once for each header in simd/.
+// One instruction set's passes over logits.
 #include PINTPOT_SIMD_HEADER
 
 #include "kernels/logits.h"
@@ -27,18 +27,18 @@ INLINE void scan(const float* logits, int count, auto f) {
 
 INLINE bool any(Words mask) { return sum(Floats(mask & Words(splat<Floats>(1.f)))) != 0; }
 
-float highest_logit(const float* logits, int count) {
+float max_logit(const float* logits, int count) {
   Floats best[2] = {splat<Floats>(kBanned), splat<Floats>(kBanned)};
   Words broken = {};
   scan(logits, count, [&](Floats x, int chain) INLINED {
     best[chain] = max(best[chain], x);
     broken |= Words(x != x);
   });
-  return any(broken) ? __builtin_nanf("") : highest(max(best[0], best[1]));
+  return any(broken) ? __builtin_nanf("") : reduce_max(max(best[0], best[1]));
 }
 
 // 2^x to a relative error of 4e-6, for x up to 0. It stops at 2^-100, short of subnormals.
-INLINE Floats weight_of(Floats x) {
+INLINE Floats fast_exp2(Floats x) {
   constexpr float kRound = 0x1.8p23f + 127;
   x = max(x, splat<Floats>(-100.f));
   const Floats shifted = x + kRound, rest = x - (shifted - kRound);
@@ -48,14 +48,14 @@ INLINE Floats weight_of(Floats x) {
   return series * Floats(Words(shifted) << 23);
 }
 
-Mass weigh(const float* logits, int count, float peak, float floor) {
-  Floats all = {}, admitted = {};
+ExpSums sum_exp(const float* logits, int count, float peak, float floor) {
+  Floats all = {}, above_floor = {};
   scan(logits, count, [&](Floats x, int) INLINED {
-    const Floats weight = weight_of((x - peak) * 1.44269504f);
+    const Floats weight = fast_exp2((x - peak) * 1.44269504f);
     all += weight;
-    admitted += Floats(Words(weight) & Words(x >= floor));
+    above_floor += Floats(Words(weight) & Words(x >= floor));
   });
-  return {sum(all), sum(admitted)};
+  return {sum(all), sum(above_floor)};
 }
 
 void penalize(float* logits, const float* seen, int count, Penalties by) {
@@ -90,6 +90,6 @@ int last_pair(const int32_t* tokens, int end, int32_t first, int32_t second) {
 
 }  // namespace
 
-extern constinit const LogitKernels kLogits = {highest_logit, weigh, penalize, last_pair};
+extern constinit const LogitKernels kLogits = {max_logit, sum_exp, penalize, last_pair};
 
 }  // namespace pintpot::ISA

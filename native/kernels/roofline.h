@@ -1,11 +1,11 @@
-// Loops that do nothing but find the machine's limits.
+// Loops that measure the machine's memory bandwidth and peak FMA rate.
 #pragma once
 
 #include "kernels/common.h"
 
 namespace pintpot::ISA {
 
-inline uint32_t read_through(const uint8_t* data, size_t bytes) {
+inline uint32_t stream_read(const uint8_t* data, size_t bytes) {
   Words total = {};
   for (size_t at = 0; at + 64 <= bytes; at += 64) {
     prefetch(data + at, kPrefetchAhead);
@@ -16,7 +16,7 @@ inline uint32_t read_through(const uint8_t* data, size_t bytes) {
   return result;
 }
 
-inline double multiply_floats(int rounds) {
+inline double peak_fma(int rounds) {
   constexpr int kSums = 12;
   Floats sums[kSums], factor = splat<Floats>(0.5f);
   for (int i = 0; i < kSums; ++i) sums[i] = splat<Floats>(float(i));

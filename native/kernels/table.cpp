@@ -1,4 +1,4 @@
-// One instruction set's table of kernels. Compiled once for each header in simd/.
+// One instruction set's table of kernels. List a new quant type, matvec or GEMM here.
 #include PINTPOT_SIMD_HEADER
 
 #include "kernels/delta_net.h"
@@ -11,21 +11,23 @@
 #include "kernels/quants/k_quants.h"
 #include "kernels/quants/nvfp4.h"
 #include "kernels/roofline.h"
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 #include "kernels/matmul/int16_gemm.h"
 #endif
 
 namespace pintpot::ISA {
 
-#ifdef PINTPOT_WIDE_GEMM
-constexpr auto quantize_for_gemm = quantize_to_shorts, quantize_for_turbo_gemm = quantize_to_shorts;
+#ifdef PINTPOT_INT16_GEMM
+using int16::gemm;
+constexpr auto quantize_for_gemm = int16::quantize_row, quantize_for_turbo_gemm = quantize_for_gemm;
 template <class Q>
 constexpr auto turbo_gemm = gemm<Q>;
 #else
 // Where int8 products are the cheapest, the matvec's tiles of tokens are the GEMM.
-constexpr auto quantize_for_gemm = quantize_to_bytes, quantize_for_turbo_gemm = quantize_to_stripes;
+constexpr auto quantize_for_gemm = quantize_row_int8,
+               quantize_for_turbo_gemm = quantize_row_turbo_int8;
 template <class Q>
-constexpr auto gemm = matvec<Q>;
+constexpr auto gemm = int8_matvec<Q>;
 template <class Q>
 constexpr auto turbo_gemm = turbo_matvec<Q>;
 #endif
@@ -36,8 +38,8 @@ constexpr WeightKernels floats(const char* name) {
           1,
           Type::kBytes,
           0,
-          decode_float_row<Type>,
-          {float_matmul<Type, kShort>, float_matmul<Type, kLong>}};
+          dequantize_float_row<Type>,
+          {float_matmul<Type, kMatvec>, float_matmul<Type, kGemm>}};
 }
 
 template <class Q>
@@ -46,9 +48,9 @@ constexpr WeightKernels quantized(const char* name) {
           Q::kWeights,
           Q::kBytes,
           Q::kCodebookBytes,
-          decode_quantized_row<Q>,
-          {matvec<Q>, gemm<Q>},
-          {kRounded, kRounded}};
+          dequantize_row<Q>,
+          {int8_matvec<Q>, gemm<Q>},
+          {kQuantized, kQuantized}};
 }
 
 template <class Q>
@@ -57,13 +59,13 @@ constexpr WeightKernels rotated(const char* name) {
           Q::kWeights,
           Q::kBytes,
           0,
-          decode_turbo_row<Q>,
+          dequantize_turbo_row<Q>,
           {turbo_matvec<Q>, turbo_gemm<Q>},
           {kRotated, kRotated}};
 }
 
 constexpr WeightKernels kFp8 = {
-    "FP8", kGroup, kGroup, 0, decode_fp8_row, {fp8_matvec, fp8_gemm}, {kFloats, kFp8GemmInput},
+    "FP8", kGroup, kGroup, 0, dequantize_fp8_row, {fp8_matvec, fp8_gemm}, {kFloats, kFp8GemmInput},
     true};
 
 #define TEXT(name) #name
@@ -92,7 +94,7 @@ constexpr WeightKernels kWeightTypes[] = {
 extern const AttentionKernels kAttention;
 extern const VisionKernels kVision;
 extern const LogitKernels kLogits;
-extern const std::span<const Encoder> kEncoders;
+extern const std::span<const Quantizer> kQuantizers;
 
 // Constant data: no instruction of this set runs until the CPU is known to have it.
 extern constinit const Kernels kTable = {
@@ -102,20 +104,20 @@ extern constinit const Kernels kTable = {
     .attention = &kAttention,
     .vision = &kVision,
     .logits = &kLogits,
-    .encoders = &kEncoders,
-    .quantize = {quantize_to_bytes, quantize_for_gemm},
+    .quantizers = &kQuantizers,
+    .quantize = {quantize_row_int8, quantize_for_gemm},
     .rotate = rotate,
-    .quantize_rotated = {quantize_to_stripes, quantize_for_turbo_gemm},
+    .quantize_rotated = {quantize_row_turbo_int8, quantize_for_turbo_gemm},
     .rms_norm = rms_norm,
-    .set_length = set_length,
+    .l2_norm = l2_norm,
     .swiglu = swiglu,
     .scale_and_gate = scale_and_gate,
-    .add_scaled = add_scaled,
+    .axpy = axpy,
     .convolve = convolve,
     .delta_scan = delta_scan,
-    .widen_iq3_s = widen_iq3_s,
-    .read_through = read_through,
-    .multiply_floats = multiply_floats,
+    .repack_iq3_s = repack_iq3_s,
+    .stream_read = stream_read,
+    .peak_fma = peak_fma,
 };
 
 }  // namespace pintpot::ISA

@@ -1,8 +1,8 @@
-// What the kernels offer, whatever the instruction set. kernels.cpp is compiled once for each set
-// and fills one table; the rest of the native code is compiled once and calls through it.
+// What the kernels offer, whatever the instruction set. Each .cpp file under kernels/ is compiled
+// once for each set and fills a table. The rest of the native code calls through those tables.
 //
 // Kernels trust their arguments: ops/ checks every shape before it calls one. No address depends
-// on the bytes of a weight, other than a code book index, which has too few bits to leave its book.
+// on the bytes of a weight, other than a codebook index, which has too few bits to leave the table.
 #pragma once
 
 #include <cstddef>
@@ -15,13 +15,13 @@ constexpr int kPageTokens = 64;
 constexpr int kShortSpan = 8;
 // Quantised rows, attention heads and DeltaNet heads come in whole groups of this many values.
 constexpr int kGroup = 32;
-constexpr int kLargestHead = 1024;
+constexpr int kMaxHeadSize = 1024;
 // Row ranges that are multiples of this waste nothing in any tile.
 constexpr int kRowGrain = 12;
 
 // Tokens of short spans always take the matvec, and those of long spans the GEMM. Either gives a
 // token the same bits whatever other tokens it is multiplied with.
-enum Path { kShort, kLong };
+enum Path { kMatvec, kGemm };
 
 // Factors kept apart from the weights, one for each block of a matrix.
 struct BlockScales {
@@ -41,56 +41,56 @@ struct Matrix {
   BlockScales blocks = {};  // FP8 has these instead
 };
 
-// What a product reads: the floats, or the result of its path's `quantize` or `quantize_rotated`.
-enum Input { kFloats, kRounded, kRotated };
+// What a matmul reads: the floats, or the result of its path's `quantize` or `quantize_rotated`.
+enum InputFormat { kFloats, kQuantized, kRotated };
 
-// One token's side of a product.
+// One token's input and output in a matmul.
 struct Operand {
   const void* input;  // in the form that the matrix's type asks for
   float* output;      // indexed by row
 };
 
-struct Product {
+struct MatmulArgs {
   Matrix matrix;
   int first_row, end_row;
   const Operand* operands;
   int count;
   bool accumulate;
-  uint8_t* scratch;  // product_scratch_bytes(columns), for this thread alone
+  uint8_t* scratch;  // matmul_scratch_bytes(columns), for this thread alone
 };
 
-// Either path takes two bytes for an activation, and the short one rounds them in whole chunks.
-constexpr int kChunk = 256, kChunkBytes = 2 * kChunk;
+// Either path takes two bytes for an activation. The matvec quantises whole super-blocks.
+constexpr int kSuperBlock = 256, kInt8BlockBytes = 2 * kSuperBlock;
 constexpr size_t quantized_bytes(int columns) {
-  return (size_t(columns) + kChunk - 1) / kChunk * kChunkBytes + 64;
+  return (size_t(columns) + kSuperBlock - 1) / kSuperBlock * kInt8BlockBytes + 64;
 }
 constexpr size_t kPanelBytes = 240 << 10;
-constexpr size_t product_scratch_bytes(int columns) {
+constexpr size_t matmul_scratch_bytes(int columns) {
   return kPanelBytes + (kRowGrain + 1) * quantized_bytes(columns);
 }
 
 struct WeightKernels {
   const char* name;
   int block_weights, block_bytes, codebook_bytes;
-  void (*decode_row)(const Matrix&, int row, float* out);
-  void (*multiply[2])(const Product&);
-  Input input[2] = {kFloats, kFloats};
+  void (*dequantize_row)(const Matrix&, int row, float* out);
+  void (*multiply[2])(const MatmulArgs&);
+  InputFormat input[2] = {kFloats, kFloats};
   bool scales_blocks = false;
 
   bool is_float() const { return block_weights == 1; }
 };
 
-// One DeltaNet value head over one span. A slot keeps the head's memory as it was before the last
+// One DeltaNet value head over one span. A slot keeps the head's state as it was before the last
 // few tokens, and their updates in a journal, so that rewinding only shortens the journal.
 struct DeltaScan {
   int size, tokens;
-  float* memory;   // [size / kGroup][size keys][kGroup values]
+  float* state;    // [size / kGroup][size keys][kGroup values]
   float* journal;  // [kShortSpan] of {key[size], delta[size], decay}
   int pending;     // entries in the journal on entry; min(tokens, kShortSpan) are left in it
-  const float *queries, *keys;      // [tokens][size]
-  float* values;                    // likewise; the results replace them
-  const float *decays, *strengths;  // [tokens]
-  float* scratch;                   // delta_scratch_floats(size, tokens)
+  const float *queries, *keys;  // [tokens][size]
+  float* values;                // likewise; the results replace them
+  const float *decays, *betas;  // [tokens]
+  float* scratch;               // delta_scratch_floats(size, tokens)
 };
 
 constexpr size_t journal_entry_floats(int size) { return 2 * size_t(size) + 16; }
@@ -102,7 +102,7 @@ constexpr size_t delta_scratch_floats(int size, int tokens) {
 struct AttentionKernels;  // in attention/table.h
 struct VisionKernels;     // in vision/table.h
 struct LogitKernels;      // in logits.h
-struct Encoder;           // in quantize/table.h
+struct Quantizer;         // in quantize/table.h
 
 struct Kernels {
   const char* name;
@@ -111,7 +111,7 @@ struct Kernels {
   const AttentionKernels* attention;
   const VisionKernels* vision;
   const LogitKernels* logits;
-  const std::span<const Encoder>* encoders;
+  const std::span<const Quantizer>* quantizers;
 
   void (*quantize[2])(const float* x, int count, uint8_t* out);
   // Each 32 values, into the basis and order of the TurboQuant types' codes.
@@ -119,20 +119,20 @@ struct Kernels {
   void (*quantize_rotated[2])(const float* x, int count, uint8_t* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
   // x *= length / sqrt(sum of squares + epsilon)
-  void (*set_length)(float* x, int count, float length, float epsilon);
+  void (*l2_norm)(float* x, int count, float length, float epsilon);
   void (*swiglu)(const float* gate, const float* up, int count, float* out);
   // out = x * factor, times sigmoid(gate) unless that is null
   void (*scale_and_gate)(const float* x, float factor, const float* gate, int count, float* out);
-  void (*add_scaled)(float* total, const float* x, float factor, int count);
+  void (*axpy)(float* total, const float* x, float factor, int count);
   // out = silu(sum over taps of inputs[tap] * weights[tap * stride])
   void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps,
                    int count, float* out);
   void (*delta_scan)(const DeltaScan&);
-  void (*widen_iq3_s)(const uint8_t* from, const int8_t* book, size_t blocks, uint8_t* to);
+  void (*repack_iq3_s)(const uint8_t* from, const int8_t* codebook, size_t blocks, uint8_t* to);
   // Reads every byte as fast as this set can. The result only keeps the reads alive.
-  uint32_t (*read_through)(const uint8_t* data, size_t bytes);
-  // Multiplies and adds in registers, as fast as this set can. Returns how many products it made.
-  double (*multiply_floats)(int rounds);
+  uint32_t (*stream_read)(const uint8_t* data, size_t bytes);
+  // Multiplies and adds in registers, as fast as this set can. Returns the number of multiplies.
+  double (*peak_fma)(int rounds);
 };
 
 }  // namespace pintpot

@@ -1,35 +1,35 @@
-// One input in the forms that its matrices read. Each form is made once, however many read it.
+// An input in the formats that its matrices read. Each is made once, however many read it.
 #pragma once
 
 #include "ops/weight.h"
 
 namespace pintpot {
 
-// A row of activations, and room for its rounded copy and then its rotated one.
+// A row of activations, and room for its quantised copy and then its rotated one.
 struct Activations {
   const float* floats;
   uint8_t* quantized;
 
   const void* for_weight(const Weight& weight, Path path) const {
-    const Input input = weight.type().input[path];
+    const InputFormat input = weight.type().input[path];
     if (input == kFloats) return floats;
     return quantized + (input == kRotated ? quantized_bytes(weight.columns()) : 0);
   }
 };
 
-class Forms {
+class InputFormats {
  public:
   // Every reader has the same number of columns.
   void add_reader(const Weight& weight) {
     columns_ = weight.columns();
-    for (Path path : {kShort, kLong}) wanted_[path][weight.type().input[path]] = true;
+    for (Path path : {kMatvec, kGemm}) wanted_[path][weight.type().input[path]] = true;
   }
 
-  size_t row_bytes() const { return (1 + wanted_[kShort][kRotated]) * quantized_bytes(columns_); }
+  size_t row_bytes() const { return (1 + wanted_[kMatvec][kRotated]) * quantized_bytes(columns_); }
 
-  // `scratch` is a product's.
-  void make(const Kernels& kernels, Path path, const Activations& x, uint8_t* scratch) const {
-    if (wanted_[path][kRounded]) kernels.quantize[path](x.floats, columns_, x.quantized);
+  // `scratch` is a matmul's.
+  void convert(const Kernels& kernels, Path path, const Activations& x, uint8_t* scratch) const {
+    if (wanted_[path][kQuantized]) kernels.quantize[path](x.floats, columns_, x.quantized);
     if (!wanted_[path][kRotated]) return;
     float* const rotated = reinterpret_cast<float*>(scratch);
     kernels.rotate(x.floats, columns_, rotated);

@@ -6,22 +6,22 @@
 namespace pintpot {
 namespace {
 
-constexpr int kHands = 16;
+constexpr int kSplits = 16;
 constexpr int kPagesInRun = 2;
 // Query heads in a task: they share each read of a page, and with their sums they fit in L2.
 constexpr int kTaskQueries = 96;
 
-int hands_up_to(int cache_index) {
-  return std::min(kHands, cache_index / (kPagesInRun * kPageTokens) + 1);
+int splits_up_to(int cache_index) {
+  return std::min(kSplits, cache_index / (kPagesInRun * kPageTokens) + 1);
 }
 
-// `turns` holds a cosine and a sine for each pair.
-void turn(const Rope& rope, const float* turns, float* head) {
+// `cos_sin` holds a cosine and a sine for each pair.
+void apply_rope(const Rope& rope, const float* cos_sin, float* head) {
   const size_t pairs = rope.frequencies.size();
   for (size_t i = 0; i < pairs; ++i) {
     float &first = head[rope.adjacent ? 2 * i : i],
           &second = head[rope.adjacent ? 2 * i + 1 : i + pairs];
-    const float a = first, b = second, cosine = turns[2 * i], sine = turns[2 * i + 1];
+    const float a = first, b = second, cosine = cos_sin[2 * i], sine = cos_sin[2 * i + 1];
     first = a * cosine - b * sine;
     second = b * cosine + a * sine;
   }
@@ -29,7 +29,7 @@ void turn(const Rope& rope, const float* turns, float* head) {
 
 void check_layer(const Attention& layer) {
   const int size = layer.head_size;
-  require(size > 0 && size <= kLargestHead && size % kGroup == 0,
+  require(size > 0 && size <= kMaxHeadSize && size % kGroup == 0,
           "its attention heads are not a multiple of 32 wide, up to 1024");
   require(layer.heads > 0 && layer.kv_heads > 0 && layer.heads % layer.kv_heads == 0,
           "its KV heads do not divide its query heads");
@@ -60,7 +60,7 @@ AttentionOp::AttentionOp(Recording& recording, const Value& keys, const Value& v
   head_bytes_ = key_bytes_ + layer.value_codec->block_bytes(size);
   blocks_ = recording.page.take<uint8_t>(layer.kv_heads, head_bytes_);
   head_ = recording.local.take<float>(size);
-  turns_ = recording.local.take<float>(size);
+  cos_sin_ = recording.local.take<float>(size);
 }
 
 AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value& keys,
@@ -72,18 +72,18 @@ AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value
   expect_shape(queries, layer.heads * size * (layer.gated ? 2 : 1), false);
   expect_shape(out, layer.heads * size, false);
   group_ = layer.heads / layer.kv_heads;
-  most_task_rows_ = std::max(kShortSpan, kTaskQueries / group_);
+  max_task_rows_ = std::max(kShortSpan, kTaskQueries / group_);
 
   const Capacity& capacity = recording.capacity;
   const size_t short_rows = std::min(capacity.step_tokens, capacity.step_spans * kShortSpan);
-  partial_sums_ = recording.shared.take<float>(short_rows * kHands, out.width);
-  partial_softmaxes_ = recording.shared.take<Softmax>(short_rows * kHands, layer.heads);
-  const size_t task_queries = size_t(most_task_rows_) * group_;
+  partial_sums_ = recording.shared.take<float>(short_rows * kSplits, out.width);
+  partial_softmaxes_ = recording.shared.take<SoftmaxState>(short_rows * kSplits, layer.heads);
+  const size_t task_queries = size_t(max_task_rows_) * group_;
   task_queries_ = recording.local.take<float>(task_queries, size);
   sums_ = recording.local.take<float>(task_queries, size);
   scores_ = recording.local.take<float>(task_queries, kPageTokens);
   rescales_ = recording.local.take<float>(task_queries);
-  softmaxes_ = recording.local.take<Softmax>(task_queries);
+  softmaxes_ = recording.local.take<SoftmaxState>(task_queries);
   scratch_ = recording.local.take<uint8_t>(block_scratch_bytes(size, task_queries));
 }
 
@@ -92,21 +92,20 @@ uint8_t* AttentionOp::key_block(const Step& step, const Span& span, int page, in
   return blocks_.in(step.pages[span.pages[page]]) + kv_head * head_bytes_;
 }
 
-size_t AttentionOp::partial_index(int row, int head, int hand) const {
-  return (size_t(row) * layer_.heads + head) * kHands + hand;
+size_t AttentionOp::partial_index(int row, int head, int split) const {
+  return (size_t(row) * layer_.heads + head) * kSplits + split;
 }
 
-// Stores the row's keys and values. Its finished queries wait in `out_`, until their results
-// replace them.
+// Stores the row's keys and values. Its queries wait in `out_` until their results replace them.
 void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
   const Row& row = step.batch.rows[index];
   const int size = layer_.head_size;
-  float* turns = turns_.in(local);
+  float* cos_sin = cos_sin_.in(local);
   for (size_t i = 0; i < layer_.rope.axes.size(); ++i) {
     // In float32 the angle would be off by a hundredth of a radian near the end of the context.
     const double angle = double(row.position(layer_.rope.axes[i])) * layer_.rope.frequencies[i];
-    turns[2 * i] = layer_.rope.magnitude * std::cos(angle);
-    turns[2 * i + 1] = layer_.rope.magnitude * std::sin(angle);
+    cos_sin[2 * i] = layer_.rope.magnitude * std::cos(angle);
+    cos_sin[2 * i + 1] = layer_.rope.magnitude * std::sin(angle);
   }
   auto finish = [&](const float* head, const std::optional<Norm>& norm, float* out) {
     if (norm) {
@@ -114,7 +113,7 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
     } else {
       std::copy_n(head, size, out);
     }
-    turn(layer_.rope, turns, out);
+    apply_rope(layer_.rope, cos_sin, out);
     if (layer_.key_codec->rotated) step.kernels.attention->rotate(out, size);
   };
 
@@ -151,15 +150,15 @@ void AttentionOp::plan(const Step& step) {
   for (const Span& span : step.batch.spans) {
     const int count = span.count();
     if (span.is_short()) {
-      for (int hand = 0; hand < hands_up_to(span.start + count - 1); ++hand) {
+      for (int split = 0; split < splits_up_to(span.start + count - 1); ++split) {
         for (int head = 0; head < layer_.kv_heads; ++head) {
-          tasks_.push_back({span.first_row, count, head, hand});
+          tasks_.push_back({span.first_row, count, head, split});
         }
       }
       continue;
     }
     const int tiles = divide_up(2 * step.pool.threads(), layer_.kv_heads);
-    const int rows = std::min(most_task_rows_, divide_up(count, tiles));
+    const int rows = std::min(max_task_rows_, divide_up(count, tiles));
     // The last rows see the most, so they start first.
     for (int end = count; end > 0; end -= rows) {
       const int first = std::max(0, end - rows);
@@ -176,7 +175,7 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   const int length = first.cache_index() + task.rows;
   float *queries = task_queries_.in(local), *sums = sums_.in(local), *scores = scores_.in(local);
   float* rescales = rescales_.in(local);
-  Softmax* softmaxes = softmaxes_.in(local);
+  SoftmaxState* softmaxes = softmaxes_.in(local);
   uint8_t* scratch = scratch_.in(local);
 
   const float scale = std::numbers::log2e * layer_.scale;  // the softmax is in base 2
@@ -187,13 +186,13 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   }
   for (int i = 0; i < count; ++i) layer_.key_codec->pack_query(queries + size_t(i) * size, size);
   std::fill_n(sums, task.rows * width, 0.f);
-  std::fill_n(softmaxes, count, Softmax{});
+  std::fill_n(softmaxes, count, SoftmaxState{});
 
-  const bool dealt = task.hand != kAllPages;
-  for (int page = dealt ? task.hand * kPagesInRun : 0, next; page * kPageTokens < length;
+  const bool is_split = task.split != kAllPages;
+  for (int page = is_split ? task.split * kPagesInRun : 0, next; page * kPageTokens < length;
        page = next) {
     next = page + 1;
-    if (dealt && next % kPagesInRun == 0) next += (kHands - 1) * kPagesInRun;
+    if (is_split && next % kPagesInRun == 0) next += (kSplits - 1) * kPagesInRun;
     const uint8_t *keys = key_block(step, *first.span, page, task.kv_head),
                   *values = keys + key_bytes_;
     const uint8_t* next_keys =
@@ -206,19 +205,19 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
       scores[size_t(i) * kPageTokens] = -INFINITY;
     }
     for (int row = 0, i = 0; row < task.rows; ++row, i += group_) {
-      step.kernels.attention->fold_scores(scores + size_t(i) * kPageTokens, group_, visible + row,
-                                          softmaxes + i, rescales + i);
+      step.kernels.attention->online_softmax(scores + size_t(i) * kPageTokens, group_,
+                                             visible + row, softmaxes + i, rescales + i);
     }
-    layer_.value_codec->mix({values, size, tokens, count, next_keys, key_bytes_, scratch}, scores,
-                            rescales, sums);
+    layer_.value_codec->sum_values({values, size, tokens, count, next_keys, key_bytes_, scratch},
+                                   scores, rescales, sums);
   }
 
   for (int i = 0; i < count; ++i, sums += size) {
     const int row = task.first_row + i / group_, head = task.kv_head * group_ + i % group_;
-    if (task.hand == kAllPages) {
-      deliver(step, row, head, sums, softmaxes[i].total);
+    if (task.split == kAllPages) {
+      write_output(step, row, head, sums, softmaxes[i].total);
     } else {
-      const size_t partial = partial_index(row, head, task.hand);
+      const size_t partial = partial_index(row, head, task.split);
       std::copy_n(sums, size, partial_sums_.in(step.shared) + partial * size);
       partial_softmaxes_.in(step.shared)[partial] = softmaxes[i];
     }
@@ -226,22 +225,23 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
 }
 
 void AttentionOp::merge(const Step& step, int row, int head) const {
-  const int size = layer_.head_size, hands = hands_up_to(step.batch.rows[row].cache_index());
-  const Softmax* softmaxes = partial_softmaxes_.in(step.shared) + partial_index(row, head, 0);
+  const int size = layer_.head_size, splits = splits_up_to(step.batch.rows[row].cache_index());
+  const SoftmaxState* softmaxes = partial_softmaxes_.in(step.shared) + partial_index(row, head, 0);
   const float* partials = partial_sums_.in(step.shared) + partial_index(row, head, 0) * size;
-  Softmax whole;
-  for (int i = 0; i < hands; ++i) whole.highest = std::max(whole.highest, softmaxes[i].highest);
+  SoftmaxState whole;
+  for (int i = 0; i < splits; ++i) whole.highest = std::max(whole.highest, softmaxes[i].highest);
   float* sums = out_->row(row) + head * size;
   std::fill_n(sums, size, 0.f);
-  for (int i = 0; i < hands; ++i) {
+  for (int i = 0; i < splits; ++i) {
     const float factor = std::exp2(softmaxes[i].highest - whole.highest);
-    step.kernels.add_scaled(sums, partials + i * size, factor, size);
+    step.kernels.axpy(sums, partials + i * size, factor, size);
     whole.total += softmaxes[i].total * factor;
   }
-  deliver(step, row, head, sums, whole.total);
+  write_output(step, row, head, sums, whole.total);
 }
 
-void AttentionOp::deliver(const Step& step, int row, int head, float* sums, float total) const {
+void AttentionOp::write_output(const Step& step, int row, int head, float* sums,
+                               float total) const {
   const int size = layer_.head_size;
   if (layer_.value_codec->rotated) step.kernels.attention->unrotate(sums, size);
   const float* gate = layer_.gated ? queries_->row(row) + (2 * head + 1) * size : nullptr;

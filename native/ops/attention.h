@@ -1,8 +1,8 @@
 // Causal attention over paged keys and values.
 //
-// A long span is cut by tokens. A short one has too few, so its depth is dealt out instead: runs of
-// pages go to a fixed number of hands in turn, whose results are then merged. The deal depends only
-// on the cache index, and its scratch space does not grow with depth.
+// A long span is divided into tasks by tokens. A short one has too few, so its KV is split instead,
+// as in flash-decoding: runs of pages go round-robin to a fixed number of splits, which are merged.
+// The split depends only on the cache index, and its scratch space does not grow with depth.
 #pragma once
 
 #include <cmath>
@@ -41,29 +41,29 @@ class AttentionOp : public Op {
   void run(const Step& step) override;
 
  private:
-  // The query heads of one KV head, for some rows of one span, over one hand or all pages.
+  // The query heads of one KV head, for some rows of one span, over one split or all pages.
   struct Task {
-    int first_row, rows, kv_head, hand;
+    int first_row, rows, kv_head, split;
   };
   static constexpr int kAllPages = -1;
 
   uint8_t* key_block(const Step& step, const Span& span, int page, int kv_head) const;
-  size_t partial_index(int row, int head, int hand) const;
+  size_t partial_index(int row, int head, int split) const;
   void prepare(const Step& step, int row, uint8_t* local) const;
   void find_writes(const Step& step);
   void plan(const Step& step);
   void attend(const Step& step, const Task& task, uint8_t* local) const;
   void merge(const Step& step, int row, int head) const;
-  void deliver(const Step& step, int row, int head, float* sums, float total) const;
+  void write_output(const Step& step, int row, int head, float* sums, float total) const;
 
   const Value &keys_, &values_;
   const Value *queries_ = nullptr, *out_ = nullptr;
   const Attention layer_;
-  int group_, most_task_rows_;
+  int group_, max_task_rows_;
   size_t key_bytes_, head_bytes_;
   Region<uint8_t> blocks_, scratch_;
-  Region<float> partial_sums_, head_, turns_, task_queries_, sums_, scores_, rescales_;
-  Region<Softmax> partial_softmaxes_, softmaxes_;
+  Region<float> partial_sums_, head_, cos_sin_, task_queries_, sums_, scores_, rescales_;
+  Region<SoftmaxState> partial_softmaxes_, softmaxes_;
   std::vector<Task> tasks_;
   std::vector<int> writes_;  // the row that each task of `prepare` starts at, then the end
 };

@@ -1,7 +1,7 @@
 // Gated DeltaNet: a causal convolution over all channels, then one scan for each value head.
 //
 // A slot holds the state from before its last few tokens, and a journal of those tokens: their
-// updates to each head's memory, and their inputs to the convolution.
+// updates to each head's state, and their inputs to the convolution.
 #pragma once
 
 #include "ops/rowwise.h"
@@ -24,7 +24,7 @@ class DeltaNetOp : public Op {
   void run(const Step& step) override;
 
  private:
-  float* mixed(const Step& step, int head, int row) const;
+  float* convolved(const Step& step, int head, int row) const;
   const float* input_at(const Step& step, const Span& span, int offset) const;
   void convolve(const Step& step, int row, int first_head, int end_head) const;
   void scan(const Step& step, const Span& span, int head, uint8_t* local) const;
@@ -34,7 +34,7 @@ class DeltaNetOp : public Op {
   const DeltaNet layer_;
   const int value_heads_;
   int taps_;
-  Region<float> memory_, journal_, window_, mixed_, decays_, strengths_, scan_scratch_;
+  Region<float> state_, journal_, conv_state_, convolved_, decays_, betas_, scan_scratch_;
 };
 
 }  // namespace pintpot

@@ -15,8 +15,8 @@ ExpertsOp::ExpertsOp(Recording& recording, const Value& total, const Value& x, c
       shared_gate_(shared_gate),
       experts_(logits.width),
       used_(std::clamp(used, 1, experts_)),
-      mixture_(recording.shared, recording.local, routed, shared,
-               {x.most_rows(recording.capacity), used_ + bool(shared), true}) {
+      moe_(recording.shared, recording.local, routed, shared,
+           {x.max_rows(recording.capacity), used_ + bool(shared), true}) {
   require(used == used_, "it uses too many experts");
   routed.gate.expect(experts_, routed.width(), x.width);
   expect_shape(total, x.width, x.per_output);
@@ -29,21 +29,22 @@ void ExpertsOp::route(int row, Choice* choices) const {
   const float* logits = logits_.row(row);
   for (int expert = 0; expert < experts_; ++expert) {
     int at = std::min(expert, used_);
-    for (; at > 0 && logits[expert] > choices[at - 1].share; --at) {
+    for (; at > 0 && logits[expert] > choices[at - 1].topk_weight; --at) {
       if (at < used_) choices[at] = choices[at - 1];
     }
     if (at < used_) choices[at] = {expert, row, logits[expert]};
   }
-  const float highest = choices[0].share;
+  const float highest = choices[0].topk_weight;
   float total = 0;
-  for (int i = 0; i < used_; ++i) total += choices[i].share = std::exp(choices[i].share - highest);
-  for (int i = 0; i < used_; ++i) choices[i].share /= total;
+  for (int i = 0; i < used_; ++i)
+    total += choices[i].topk_weight = std::exp(choices[i].topk_weight - highest);
+  for (int i = 0; i < used_; ++i) choices[i].topk_weight /= total;
   if (shared_gate_) choices[used_] = {experts_, row, 1 / (1 + std::exp(-*shared_gate_->row(row)))};
 }
 
 void ExpertsOp::run(const Step& step) {
-  mixture_.run(step, step.rows_of(x_), x_.data, total_.data,
-               [&](int row, Choice* choices) { route(row, choices); });
+  moe_.run(step, step.rows_of(x_), x_.data, total_.data,
+           [&](int row, Choice* choices) { route(row, choices); });
 }
 
 }  // namespace pintpot

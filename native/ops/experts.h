@@ -21,7 +21,7 @@ class ExpertsOp : public Op {
   const Value &total_, &x_, &logits_;
   const Value* const shared_gate_;
   const int experts_, used_;
-  Mixture mixture_;
+  FusedMoe moe_;
 };
 
 }  // namespace pintpot

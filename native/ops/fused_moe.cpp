@@ -28,8 +28,8 @@ void prefetch_rows(const Matrix& matrix, int first_row, int end_row) {
 
 }  // namespace
 
-Mixture::Mixture(Extent& shared, Extent& local, const FeedForward& routed,
-                 const std::optional<FeedForward>& shared_expert, const Options& options)
+FusedMoe::FusedMoe(ArenaLayout& shared, ArenaLayout& local, const FeedForward& routed,
+                   const std::optional<FeedForward>& shared_expert, const Options& options)
     : routed_(routed),
       shared_(shared_expert),
       options_(options),
@@ -37,12 +37,12 @@ Mixture::Mixture(Extent& shared, Extent& local, const FeedForward& routed,
   expect_block(routed, experts(), hidden());
   if (shared_) expect_block(*shared_, 1, hidden());
   for (int expert = experts() - 1; expert < experts() + bool(shared_); ++expert) {
-    input_forms_.add_reader(block_of(expert).gate);
-    input_forms_.add_reader(block_of(expert).up);
-    inner_forms_[expert == experts()].add_reader(block_of(expert).down);
+    input_formats_.add_reader(block_of(expert).gate);
+    input_formats_.add_reader(block_of(expert).up);
+    down_formats_[expert == experts()].add_reader(block_of(expert).down);
   }
-  inner_bytes_ = std::max(inner_forms_[0].row_bytes(), inner_forms_[1].row_bytes());
-  const size_t rows = options.most_rows, choices = rows * options.choices_per_row;
+  down_input_bytes_ = std::max(down_formats_[0].row_bytes(), down_formats_[1].row_bytes());
+  const size_t rows = options.max_rows, choices = rows * options.choices_per_row;
   require(choices < 1 << 30, "it uses too many experts");
   const size_t groups = std::min(choices, 2 * size_t(experts() + 1) + choices / kGroupTokens);
   const size_t tasks = groups * divide_up(width_, kRowGrain) + divide_up(hidden(), kLineFloats);
@@ -53,38 +53,39 @@ Mixture::Mixture(Extent& shared, Extent& local, const FeedForward& routed,
   starts_ = shared.take<int>(experts() + 1);
   groups_ = shared.take<Group>(groups);
   tasks_ = shared.take<Task>(tasks);
-  quantized_[kShort] = quantized_[kLong] = shared.take<uint8_t>(rows, input_forms_.row_bytes());
-  if (options.few_tokens) quantized_[kLong] = shared.take<uint8_t>(rows, input_forms_.row_bytes());
-  inner_ = shared.take<float>(choices, width_);
-  quantized_inner_ = shared.take<uint8_t>(choices, inner_bytes_);
-  halves_ = local.take<float>(2 * kGroupTokens, width_);
-  product_scratch_ = local.take<uint8_t>(product_scratch_bytes(std::max(hidden(), width_)));
+  quantized_[kMatvec] = quantized_[kGemm] = shared.take<uint8_t>(rows, input_formats_.row_bytes());
+  if (options.few_tokens)
+    quantized_[kGemm] = shared.take<uint8_t>(rows, input_formats_.row_bytes());
+  intermediate_ = shared.take<float>(choices, width_);
+  down_inputs_ = shared.take<uint8_t>(choices, down_input_bytes_);
+  gate_up_ = local.take<float>(2 * kGroupTokens, width_);
+  matmul_scratch_ = local.take<uint8_t>(matmul_scratch_bytes(std::max(hidden(), width_)));
 }
 
-Activations Mixture::input(const Workspace& work, int row, Path path) const {
+Activations FusedMoe::input(const Workspace& work, int row, Path path) const {
   return {x_ + size_t(row) * hidden(),
-          quantized_[path].in(work.shared) + row * input_forms_.row_bytes()};
+          quantized_[path].in(work.shared) + row * input_formats_.row_bytes()};
 }
 
-float* Mixture::inner(const Workspace& work, int choice) const {
-  return inner_.in(work.shared) + size_t(choice) * width_;
+float* FusedMoe::intermediate(const Workspace& work, int choice) const {
+  return intermediate_.in(work.shared) + size_t(choice) * width_;
 }
 
-uint8_t* Mixture::quantized_inner(const Workspace& work, int choice) const {
-  return quantized_inner_.in(work.shared) + choice * inner_bytes_;
+uint8_t* FusedMoe::down_input(const Workspace& work, int choice) const {
+  return down_inputs_.in(work.shared) + choice * down_input_bytes_;
 }
 
-void Mixture::quantize_input(const Workspace& work, int row, Path path, uint8_t* local) const {
-  input_forms_.make(work.kernels, path, input(work, row, path), product_scratch_.in(local));
-  if (path == kLong && options_.few_tokens) quantize_input(work, row, kShort, local);
+void FusedMoe::quantize_input(const Workspace& work, int row, Path path, uint8_t* local) const {
+  input_formats_.convert(work.kernels, path, input(work, row, path), matmul_scratch_.in(local));
+  if (path == kGemm && options_.few_tokens) quantize_input(work, row, kMatvec, local);
 }
 
 // A counting sort by expert, for each path.
-std::span<Mixture::Group> Mixture::group(const Workspace& work, const RowSet& rows) const {
+std::span<FusedMoe::Group> FusedMoe::group(const Workspace& work, const RowSet& rows) const {
   Group *const groups = groups_.in(work.shared), *next = groups;
   int* const starts = starts_.in(work.shared);
   int at = 0;
-  for (Path path : {kLong, kShort}) {
+  for (Path path : {kGemm, kMatvec}) {
     const std::span chosen(chosen_.in(work.shared) + rows.first(path) * options_.choices_per_row,
                            chosen_.in(work.shared) + rows.end(path) * options_.choices_per_row);
     if (chosen.empty()) continue;
@@ -95,7 +96,7 @@ std::span<Mixture::Group> Mixture::group(const Workspace& work, const RowSet& ro
     for (int expert = 0; expert <= experts(); ++expert) {
       for (int left = std::exchange(starts[expert], at), count; left > 0; left -= count) {
         count = divide_up(left, divide_up(left, kGroupTokens));
-        const Path taken = count <= options_.few_tokens ? kShort : path;
+        const Path taken = count <= options_.few_tokens ? kMatvec : path;
         *next++ = {expert, at, count, taken, block_of(expert).width()};
         at += count;
       }
@@ -108,7 +109,7 @@ std::span<Mixture::Group> Mixture::group(const Workspace& work, const RowSet& ro
   return {groups, next};
 }
 
-int Mixture::plan_expansion(std::span<const Group> groups, int threads, Task* tasks) const {
+int FusedMoe::plan_gate_up(std::span<const Group> groups, int threads, Task* tasks) const {
   auto row_cost = [&](const Group& group) {
     return 2 * block_of(group.expert).gate.matrix().row_bytes;
   };
@@ -120,7 +121,7 @@ int Mixture::plan_expansion(std::span<const Group> groups, int threads, Task* ta
     const int rows = block_of(groups[index].expert).width();
     for (int row = 0, height; row < rows; row += height) {
       height = next_task_rows(rows - row, row_bytes, bytes_left, threads);
-      if (groups[index].path == kLong) {
+      if (groups[index].path == kGemm) {
         height = std::min(rows - row, divide_up(height, kPanelRows) * kPanelRows);
       }
       tasks[count++] = {index, row, row + height};
@@ -130,9 +131,9 @@ int Mixture::plan_expansion(std::span<const Group> groups, int threads, Task* ta
   return count;
 }
 
-// Whole cache lines of the total for each thread, and whole panels if the long path has any. Down
+// Whole cache lines of the total for each thread, and whole panels if the GEMM has any rows. Down
 // rows are short, so decode's tasks shrink only as far as gives each thread two.
-int Mixture::plan_contraction(const RowSet& rows, int threads, Task* tasks) const {
+int FusedMoe::plan_down(const RowSet& rows, int threads, Task* tasks) const {
   const bool tiled = rows.count > rows.short_count;
   const int grain = tiled ? kPanelRows : kLineFloats;
   const int fewest = tiled ? 1 : std::min(divide_up(hidden(), 2 * threads * grain), 4);
@@ -144,11 +145,12 @@ int Mixture::plan_contraction(const RowSet& rows, int threads, Task* tasks) cons
   return count;
 }
 
-// inner = share * silu(gate . x) * (up . x). With the share in here, `contract` only has to add.
-void Mixture::expand(const Workspace& work, Group& group, const Task& task, uint8_t* local) const {
+// intermediate = routing weight * silu(gate . x) * (up . x), so that `run_down` only has to add.
+void FusedMoe::run_gate_up(const Workspace& work, Group& group, const Task& task,
+                           uint8_t* local) const {
   const FeedForward& block = block_of(group.expert);
   const Choice* choices = sorted_.in(work.shared) + group.first;
-  float *gates = halves_.in(local), *ups = gates + size_t(group.count) * width_;
+  float *gates = gate_up_.in(local), *ups = gates + size_t(group.count) * width_;
   Operand operands[kGroupTokens];
   for (auto [weight, out] : {std::pair{&block.gate, gates}, {&block.up, ups}}) {
     prefetch_rows(matrix_of(*weight, group.expert), task.first_row, task.end_row);
@@ -158,30 +160,30 @@ void Mixture::expand(const Workspace& work, Group& group, const Task& task, uint
     }
     weight->type().multiply[group.path]({matrix_of(*weight, group.expert), task.first_row,
                                          task.end_row, operands, group.count, false,
-                                         product_scratch_.in(local)});
+                                         matmul_scratch_.in(local)});
   }
   const int height = task.end_row - task.first_row;
   for (int i = 0; i < group.count; ++i) {
     const size_t at = size_t(i) * width_ + task.first_row;
-    work.kernels.scale_and_gate(ups + at, choices[i].share, nullptr, height, ups + at);
+    work.kernels.scale_and_gate(ups + at, choices[i].topk_weight, nullptr, height, ups + at);
     work.kernels.swiglu(gates + at, ups + at, height,
-                        inner(work, group.first + i) + task.first_row);
+                        intermediate(work, group.first + i) + task.first_row);
   }
 
   // Whoever finishes a group quantises it, which saves a job between the two.
   if (block.down.type().input[group.path] == kFloats) return;
-  if (__atomic_sub_fetch(&group.unexpanded_rows, height, __ATOMIC_ACQ_REL) > 0) return;
+  if (__atomic_sub_fetch(&group.rows_left, height, __ATOMIC_ACQ_REL) > 0) return;
   for (int i = group.first; i < group.first + group.count; ++i) {
-    inner_forms_[group.expert == experts()].make(work.kernels, group.path,
-                                                 {inner(work, i), quantized_inner(work, i)},
-                                                 product_scratch_.in(local));
+    down_formats_[group.expert == experts()].convert(work.kernels, group.path,
+                                                     {intermediate(work, i), down_input(work, i)},
+                                                     matmul_scratch_.in(local));
   }
 }
 
 // One thread owns these columns of the total, and adds the experts to it in the order of their
 // numbers, so a token's sum depends neither on the threads nor on the other tokens.
-void Mixture::contract(const Workspace& work, std::span<const Group> groups, const Task& task,
-                       uint8_t* local) const {
+void FusedMoe::run_down(const Workspace& work, std::span<const Group> groups, const Task& task,
+                        uint8_t* local) const {
   auto down_of = [&](const Group& group) {
     return matrix_of(block_of(group.expert).down, group.expert);
   };
@@ -192,29 +194,29 @@ void Mixture::contract(const Workspace& work, std::span<const Group> groups, con
     const Weight& down = block_of(group.expert).down;
     for (int i = 0; i < group.count; ++i) {
       const int choice = group.first + i;
-      const Activations x = {inner(work, choice), quantized_inner(work, choice)};
+      const Activations x = {intermediate(work, choice), down_input(work, choice)};
       const size_t row = sorted_.in(work.shared)[choice].row;
       operands[i] = {x.for_weight(down, group.path), total_ + row * hidden()};
     }
     down.type().multiply[group.path]({down_of(group), task.first_row, task.end_row, operands,
-                                      group.count, true, product_scratch_.in(local)});
+                                      group.count, true, matmul_scratch_.in(local)});
   }
 }
 
-// The down matrices' inputs count without the router's share, as the model's definition has them.
-void Mixture::observe(const Workspace& work, std::span<const Group> groups) const {
+// The down matrices' inputs count without the routing weight, as the model's definition has them.
+void FusedMoe::record_importance(const Workspace& work, std::span<const Group> groups) const {
   for (int last = experts() - 1; last < experts() + bool(shared_); ++last) {
     const FeedForward& block = block_of(last);
     for (const Weight* weight : {&block.gate, &block.up, &block.down}) {
-      note_inputs(work.pool, *weight, [&](auto note) {
+      add_importance(work.pool, *weight, [&](auto add) {
         for (const Group& group : groups) {
           if (&block_of(group.expert) != &block) continue;
           for (int i = group.first; i < group.first + group.count; ++i) {
-            const auto [expert, row, share] = sorted_.in(work.shared)[i];
+            const auto [expert, row, topk_weight] = sorted_.in(work.shared)[i];
             if (weight != &block.down) {
-              note(Use{expert % experts(), input(work, row, group.path).floats});
-            } else if (share > 1e-20f) {
-              note(Use{expert % experts(), inner(work, i), 1 / share});
+              add(ImportanceInput{expert % experts(), input(work, row, group.path).floats});
+            } else if (topk_weight > 1e-20f) {
+              add(ImportanceInput{expert % experts(), intermediate(work, i), 1 / topk_weight});
             }
           }
         }
@@ -223,7 +225,7 @@ void Mixture::observe(const Workspace& work, std::span<const Group> groups) cons
   }
 }
 
-void Mixture::combine(const Workspace& work, const RowSet& rows) const {
+void FusedMoe::combine(const Workspace& work, const RowSet& rows) const {
   const std::span<Group> groups = group(work, rows);
   auto clear = [&](int first, int end) {
     if (options_.accumulate) return;
@@ -235,13 +237,13 @@ void Mixture::combine(const Workspace& work, const RowSet& rows) const {
 
   const int threads = work.pool.threads();
   Task* const tasks = tasks_.in(work.shared);
-  work.pool.run(plan_expansion(groups, threads, tasks), [&](int index, int thread) {
-    expand(work, groups[tasks[index].group], tasks[index], work.local[thread]);
+  work.pool.run(plan_gate_up(groups, threads, tasks), [&](int index, int thread) {
+    run_gate_up(work, groups[tasks[index].group], tasks[index], work.local[thread]);
   });
-  observe(work, groups);
-  work.pool.run(plan_contraction(rows, threads, tasks), [&](int index, int thread) {
+  record_importance(work, groups);
+  work.pool.run(plan_down(rows, threads, tasks), [&](int index, int thread) {
     clear(tasks[index].first_row, tasks[index].end_row);
-    contract(work, groups, tasks[index], work.local[thread]);
+    run_down(work, groups, tasks[index], work.local[thread]);
   });
 }
 

@@ -1,5 +1,5 @@
-// Experts times the tokens that chose them, whoever did the routing: group the tokens by expert,
-// then one job for every gate and up matrix, and one for every down matrix.
+// The experts' matmuls, given the routing: group the tokens by expert, then run one job for all
+// gate and up matrices, and one for all down matrices.
 #pragma once
 
 #include <optional>
@@ -19,22 +19,22 @@ struct Choice {
   static constexpr int kSkipped = -1;
 
   int expert, row;
-  float share;
+  float topk_weight;
 };
 
-class Mixture {
+class FusedMoe {
  public:
   struct Options {
-    int most_rows, choices_per_row;
+    int max_rows, choices_per_row;
     bool accumulate;  // add to the total, or overwrite it
-    // An expert with no more long rows than this takes them through the short path, as unpacking
-    // it would not pay. Unless this is 0, a token's bits depend on the other tokens.
+    // An expert with no more GEMM rows than this takes them through the matvec, as unpacking it
+    // would not pay. Unless this is 0, a token's bits depend on the other tokens.
     int few_tokens = 0;
   };
 
   // Checks the shapes, and takes its scratch space from `shared` and `local`.
-  Mixture(Extent& shared, Extent& local, const FeedForward& routed,
-          const std::optional<FeedForward>& shared_expert, const Options& options);
+  FusedMoe(ArenaLayout& shared, ArenaLayout& local, const FeedForward& routed,
+           const std::optional<FeedForward>& shared_expert, const Options& options);
 
   int hidden() const { return routed_.gate.columns(); }
   int experts() const { return routed_.gate.count(); }
@@ -57,7 +57,7 @@ class Mixture {
   struct alignas(64) Group {
     int expert, first, count;
     Path path;
-    int unexpanded_rows;
+    int rows_left;
   };
   struct Task {
     int group, first_row, end_row;
@@ -68,31 +68,32 @@ class Mixture {
     return weight.matrix(expert < experts() ? expert : 0);
   }
   Activations input(const Workspace& work, int row, Path path) const;
-  float* inner(const Workspace& work, int choice) const;
-  uint8_t* quantized_inner(const Workspace& work, int choice) const;
+  float* intermediate(const Workspace& work, int choice) const;
+  uint8_t* down_input(const Workspace& work, int choice) const;
 
   void quantize_input(const Workspace& work, int row, Path path, uint8_t* local) const;
   std::span<Group> group(const Workspace& work, const RowSet& rows) const;
-  int plan_expansion(std::span<const Group> groups, int threads, Task* tasks) const;
-  int plan_contraction(const RowSet& rows, int threads, Task* tasks) const;
-  void expand(const Workspace& work, Group& group, const Task& task, uint8_t* local) const;
-  void contract(const Workspace& work, std::span<const Group> groups, const Task& task,
+  int plan_gate_up(std::span<const Group> groups, int threads, Task* tasks) const;
+  int plan_down(const RowSet& rows, int threads, Task* tasks) const;
+  void run_gate_up(const Workspace& work, Group& group, const Task& task, uint8_t* local) const;
+  void run_down(const Workspace& work, std::span<const Group> groups, const Task& task,
                 uint8_t* local) const;
-  void observe(const Workspace& work, std::span<const Group> groups) const;
+  void record_importance(const Workspace& work, std::span<const Group> groups) const;
   void combine(const Workspace& work, const RowSet& rows) const;
 
   const FeedForward routed_;
   const std::optional<FeedForward> shared_;
   const Options options_;
   const int width_;
-  Forms input_forms_, inner_forms_[2];  // the routed experts', and the shared one's
-  size_t inner_bytes_;
+  InputFormats input_formats_,
+      down_formats_[2];  // the routed experts', and the shared one's
+  size_t down_input_bytes_;
   Region<Choice> chosen_, sorted_;
   Region<int> starts_;
   Region<Group> groups_;
   Region<Task> tasks_;
-  Region<uint8_t> quantized_[2], quantized_inner_, product_scratch_;
-  Region<float> inner_, halves_;
+  Region<uint8_t> quantized_[2], down_inputs_, matmul_scratch_;
+  Region<float> intermediate_, gate_up_;
   // Of the run in progress.
   const float* x_ = nullptr;
   float* total_ = nullptr;

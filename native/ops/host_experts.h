@@ -21,7 +21,7 @@ struct StagingBuffers {
 
 class HostExperts {
  public:
-  HostExperts(const Kernels& kernels, int most_rows, int used, int threads);
+  HostExperts(const Kernels& kernels, int max_rows, int used, int threads);
 
   // These two allocate no scratch space.
   void add_layer(const FeedForward& routed);
@@ -37,12 +37,12 @@ class HostExperts {
   void compute(const Workspace& work, size_t layer, int rows);
 
   const Kernels& kernels_;
-  const int most_rows_, used_, threads_;
-  std::vector<Mixture> layers_;
+  const int max_rows_, used_, threads_;
+  std::vector<FusedMoe> layers_;
   size_t shared_bytes_ = 0, local_bytes_ = 0;
   StagingBuffers staging_;
   std::optional<Arena> arena_;
-  ProcessBound<ThreadPool> pool_;
+  ForkSafePtr<ThreadPool> pool_;
 };
 
 }  // namespace pintpot

@@ -1,25 +1,25 @@
-// An importance matrix in the making: how large the inputs are that each column of a matrix meets.
+// Collects an importance matrix: the sum of the squared inputs to each column of a matrix.
 #pragma once
 
 #include "ops/weight.h"
 
 namespace pintpot {
 
-struct Use {
+struct ImportanceInput {
   int matrix;  // of the stack
   const float* input;
   float factor = 1;  // on the input
 };
 
-// `each_use` calls its argument with every Use of the weight, once for each task. A task owns some
-// columns, so the sums do not depend on the threads.
-void note_inputs(ThreadPool& pool, const Weight& weight, const auto& each_use) {
+// `each_input` calls its argument with every input to the weight, once for each task. A task owns
+// some columns, so the sums do not depend on the threads.
+void add_importance(ThreadPool& pool, const Weight& weight, const auto& each_input) {
   const Importance* importance = weight.importance();
   if (!importance) return;
   constexpr int kTaskColumns = 256;
   pool.run(divide_up(weight.columns(), kTaskColumns), [&](int task, int) {
     const int first = task * kTaskColumns, end = std::min(first + kTaskColumns, weight.columns());
-    each_use([&](const Use& use) {
+    each_input([&](const ImportanceInput& use) {
       double* sums = &importance->squares[size_t(use.matrix) * weight.columns()];
       for (int i = first; i < end; ++i) {
         const float value = use.input[i] * use.factor;

@@ -6,9 +6,9 @@
 namespace pintpot {
 
 // A slot holds the state from before its journal's first token, then that of each token in it.
-class CarryOp : public Op {
+class PreviousHiddenOp : public Op {
  public:
-  CarryOp(Recording& recording, const Value& x, const Norm& norm, const Value& out)
+  PreviousHiddenOp(Recording& recording, const Value& x, const Norm& norm, const Value& out)
       : norm_(norm), x_(x), out_(out) {
     norm.expect(x.width);
     for (const Value* value : {&x, &out}) expect_shape(*value, x.width, false);
@@ -50,10 +50,10 @@ class CarryOp : public Op {
 };
 
 // Two norms, side by side.
-class JoinOp : public Op {
+class ConcatNormsOp : public Op {
  public:
-  JoinOp(Recording&, const Value& first, const Norm& first_norm, const Value& second,
-         const Norm& second_norm, const Value& out)
+  ConcatNormsOp(Recording&, const Value& first, const Norm& first_norm, const Value& second,
+                const Norm& second_norm, const Value& out)
       : first_norm_(first_norm),
         second_norm_(second_norm),
         first_(first),
@@ -80,9 +80,9 @@ class JoinOp : public Op {
 };
 
 // The reverse of OutputsOp.
-class PutBackOp : public Op {
+class ScatterOutputsOp : public Op {
  public:
-  PutBackOp(Recording&, const Value& x, const Value& outputs) : x_(x), outputs_(outputs) {
+  ScatterOutputsOp(Recording&, const Value& x, const Value& outputs) : x_(x), outputs_(outputs) {
     expect_shape(x, outputs.width, false);
     expect_shape(outputs, x.width, true);
   }

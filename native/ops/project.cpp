@@ -16,16 +16,16 @@ ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> t
   for (const auto& [weight, out] : targets_) {
     weight.expect(1, out->width, x.width);
     expect_shape(*out, weight.rows(), x.per_output);
-    forms_.add_reader(weight);
+    formats_.add_reader(weight);
   }
-  quantized_ = recording.shared.take<uint8_t>(x.most_rows(recording.capacity), forms_.row_bytes());
-  operands_ = recording.shared.take<Operand>(x.most_rows(recording.capacity), targets_.size());
-  product_scratch_ = recording.local.take<uint8_t>(product_scratch_bytes(x.width));
+  quantized_ = recording.shared.take<uint8_t>(x.max_rows(recording.capacity), formats_.row_bytes());
+  operands_ = recording.shared.take<Operand>(x.max_rows(recording.capacity), targets_.size());
+  matmul_scratch_ = recording.local.take<uint8_t>(matmul_scratch_bytes(x.width));
 }
 
 // A task of a quantised matrix takes as many tokens as stay in L3, so that a row is seldom unpacked
-// twice. Matrices of floats need no unpacking and are mostly small, so they are cut finer.
-void ProjectOp::plan_long(const RowSet& rows, int threads) {
+// twice. Matrices of floats need no unpacking and are mostly small, so they get smaller tasks.
+void ProjectOp::plan_gemm(const RowSet& rows, int threads) {
   constexpr int kFloatTokens = 96, kPanelRows = 32;
   const int cached_tokens = std::max<int>(128, (9 << 19) / quantized_bytes(x_.width));
   const int passes = std::max(1, divide_up(rows.count - rows.short_count, cached_tokens));
@@ -36,14 +36,14 @@ void ProjectOp::plan_long(const RowSet& rows, int threads) {
         weight.type().is_float() ? kFloatTokens : divide_up(rows.count - rows.short_count, passes);
     for (int token = rows.short_count; token < rows.count; token += tokens) {
       for (int row = 0; row < weight.rows(); row += height) {
-        tasks_.push_back({target, row, std::min(row + height, weight.rows()), kLong, token,
+        tasks_.push_back({target, row, std::min(row + height, weight.rows()), kGemm, token,
                           std::min(token + tokens, rows.count)});
       }
     }
   }
 }
 
-void ProjectOp::plan_short(const RowSet& rows, int threads) {
+void ProjectOp::plan_matvec(const RowSet& rows, int threads) {
   if (rows.short_count == 0) return;
   size_t bytes_left = 0;
   for (const Target& target : targets_) {
@@ -53,7 +53,7 @@ void ProjectOp::plan_short(const RowSet& rows, int threads) {
     const Matrix matrix = targets_[target].weight.matrix();
     for (int row = 0, height; row < matrix.rows; row += height) {
       height = next_task_rows(matrix.rows - row, matrix.row_bytes, bytes_left, threads);
-      tasks_.push_back({target, row, row + height, kShort, 0, rows.short_count});
+      tasks_.push_back({target, row, row + height, kMatvec, 0, rows.short_count});
       bytes_left -= height * matrix.row_bytes;
     }
   }
@@ -63,30 +63,30 @@ void ProjectOp::run(const Step& step) {
   const RowSet& rows = step.rows_of(x_);
   Operand* operands = operands_.in(step.shared);
   step.pool.for_rows(rows.count, [&](int row, int thread) {
-    const Activations x = {x_.row(row), quantized_.in(step.shared) + row * forms_.row_bytes()};
+    const Activations x = {x_.row(row), quantized_.in(step.shared) + row * formats_.row_bytes()};
     const Path path = rows.path_of(row);
-    forms_.make(step.kernels, path, x, product_scratch_.in(step.local[thread]));
+    formats_.convert(step.kernels, path, x, matmul_scratch_.in(step.local[thread]));
     for (size_t i = 0; i < targets_.size(); ++i) {
       operands[i * rows.count + row] = {x.for_weight(targets_[i].weight, path),
                                         targets_[i].out->row(row)};
     }
   });
   for (const Target& target : targets_) {
-    note_inputs(step.pool, target.weight, [&](auto note) {
-      for (int row = 0; row < rows.count; ++row) note(Use{0, x_.row(row)});
+    add_importance(step.pool, target.weight, [&](auto add) {
+      for (int row = 0; row < rows.count; ++row) add(ImportanceInput{0, x_.row(row)});
     });
   }
 
   tasks_.clear();
-  plan_long(rows, step.pool.threads());
-  plan_short(rows, step.pool.threads());
+  plan_gemm(rows, step.pool.threads());
+  plan_matvec(rows, step.pool.threads());
   step.pool.run(int(tasks_.size()), [&](int index, int thread) {
     const Task& task = tasks_[index];
     const Weight& weight = targets_[task.target].weight;
     weight.type().multiply[task.path](
         {weight.matrix(), task.first_row, task.end_row,
          operands + size_t(task.target) * rows.count + task.first_token,
-         task.end_token - task.first_token, accumulate_, product_scratch_.in(step.local[thread])});
+         task.end_token - task.first_token, accumulate_, matmul_scratch_.in(step.local[thread])});
   });
 }
 

@@ -5,9 +5,8 @@
 
 namespace pintpot {
 
-// The rows for the next task, when `rows_left` remain in this matrix and `bytes_left` in the whole
-// job. Tasks shrink as the job ends: long runs stream best, and short ones let threads end
-// together.
+// The rows for the next task, when `rows_left` remain in this matrix and `bytes_left` in the job.
+// Tasks shrink as the job ends: long ones stream best, and short ones let threads end together.
 int next_task_rows(int rows_left, size_t row_bytes, size_t bytes_left, int threads);
 
 class ProjectOp : public Op {
@@ -29,14 +28,14 @@ class ProjectOp : public Op {
     int first_token, end_token;
   };
 
-  void plan_long(const RowSet& rows, int threads);
-  void plan_short(const RowSet& rows, int threads);
+  void plan_gemm(const RowSet& rows, int threads);
+  void plan_matvec(const RowSet& rows, int threads);
 
   const Value& x_;
   const std::vector<Target> targets_;
   const bool accumulate_;
-  Forms forms_;
-  Region<uint8_t> quantized_, product_scratch_;
+  InputFormats formats_;
+  Region<uint8_t> quantized_, matmul_scratch_;
   Region<Operand> operands_;
   std::vector<Task> tasks_;
 };

@@ -80,41 +80,41 @@ class Recorder : public Program {
     return out;
   }
 
-  void put_back(const Value& x, const Value& outputs) {
-    record<PutBackOp>({&x, &outputs}, x, outputs);
+  void scatter_outputs(const Value& x, const Value& outputs) {
+    record<ScatterOutputsOp>({&x, &outputs}, x, outputs);
   }
 
-  const Value& given(int width) { return new_value(width, false); }
+  const Value& new_input(int width) { return new_value(width, false); }
 
-  const Value& carry(const Value& x, const Norm& norm) {
-    require(!carry_, "a program carries one state");
+  const Value& previous_hidden(const Value& x, const Norm& norm) {
+    require(!previous_hidden_, "a program carries one state");
     const Value& out = new_value(x.width, false);
     end_model_slot();
-    carry_ = &record<CarryOp>({&x, &out}, x, norm, out);
+    previous_hidden_ = &record<PreviousHiddenOp>({&x, &out}, x, norm, out);
     return out;
   }
 
-  // What `carry` would give the slot's next token.
-  std::span<const float> carried(int slot) const {
-    require(carry_ != nullptr, "the program carries no state");
+  // What `previous_hidden` would give the slot's next token.
+  std::span<const float> last_hidden(int slot) const {
+    require(previous_hidden_ != nullptr, "the program carries no state");
     uint8_t* memory = slot_at(slot);
-    return carry_->kept(memory, journalled(slot));
+    return previous_hidden_->kept(memory, journalled(slot));
   }
 
-  const Value& join(const Value& first, const Norm& first_norm, const Value& second,
-                    const Norm& second_norm) {
+  const Value& concat_norms(const Value& first, const Norm& first_norm, const Value& second,
+                            const Norm& second_norm) {
     const Value& out = new_value(int64_t(first.width) + second.width, first.per_output);
-    record<JoinOp>({&first, &second, &out}, first, first_norm, second, second_norm, out);
+    record<ConcatNormsOp>({&first, &second, &out}, first, first_norm, second, second_norm, out);
     return out;
   }
 
   // The next `attend` must be this layer's: the two share their place in the pages.
   void store(const Value& keys, const Value& values, const Attention& layer) {
-    lend_pages([&] { record<AttentionOp>({&keys, &values}, keys, values, layer); });
+    share_pages([&] { record<AttentionOp>({&keys, &values}, keys, values, layer); });
   }
 
  private:
-  const CarryOp* carry_ = nullptr;
+  const PreviousHiddenOp* previous_hidden_ = nullptr;
 };
 
 }  // namespace pintpot

@@ -41,7 +41,7 @@ class EmbedOp : public Op {
       if (row.embedding) {
         std::copy_n(row.embedding, out_.width, out_.row(index));
       } else {
-        table_.type().decode_row(table_.matrix(), row.token(), out_.row(index));
+        table_.type().dequantize_row(table_.matrix(), row.token(), out_.row(index));
         if (scale_ == 1) return;
         step.kernels.scale_and_gate(out_.row(index), scale_, nullptr, out_.width, out_.row(index));
       }

@@ -6,38 +6,38 @@ namespace pintpot {
 
 namespace {
 
-// Rows that meet a matrix together: enough to repay rounding it, and few enough to stay in L3.
+// Rows that meet a matrix together: enough to repay unpacking it, and few enough to stay in L3.
 constexpr int kPassRows = 768;
 constexpr int kTaskOutputs = 4 * kRowGrain;
 
-auto rounded_product(const VisionKernels& vision, std::string_view type) {
-  const RoundedProduct* found = std::ranges::find(vision.rounded, type, &RoundedProduct::type);
-  return found == std::end(vision.rounded) ? nullptr : found->multiply;
+auto find_int16_matmul(const VisionKernels& vision, std::string_view type) {
+  const Int16Matmul* found = std::ranges::find(vision.int16_matmul, type, &Int16Matmul::type);
+  return found == std::end(vision.int16_matmul) ? nullptr : found->multiply;
 }
 
 size_t whole_lines(size_t bytes) { return (bytes + 63) / 64 * 64; }
 
 }  // namespace
 
-VisionProgram::VisionProgram(const Kernels& kernels, int most_patches, int heads, int head_size,
-                             int widest, int threads)
+VisionProgram::VisionProgram(const Kernels& kernels, int max_patches, int heads, int head_size,
+                             int max_columns, int threads)
     : kernels_(kernels),
       vision_(*kernels.vision),
-      most_patches_(most_patches),
+      max_patches_(max_patches),
       heads_(heads),
       head_size_(head_size),
-      widest_(widest),
+      max_columns_(max_columns),
       threads_(threads) {
-  for (int size : {most_patches, widest}) {
-    require(size > 0 && size <= kLargestWidth, "a size of the vision encoder is out of range");
+  for (int size : {max_patches, max_columns}) {
+    require(size > 0 && size <= kMaxWidth, "a size of the vision encoder is out of range");
   }
   require(heads > 0 && heads <= 1024 && threads > 0, "there are no heads or threads, or too many");
-  require(head_size > 0 && head_size <= kLargestVisionHead && head_size % 2 == 0,
+  require(head_size > 0 && head_size <= kMaxVisionHeadSize && head_size % 2 == 0,
           "the vision encoder's heads are too wide, or odd");
-  const size_t rounded_rows = std::min(kPassRows, most_patches) * quantized_bytes(widest);
-  shared_bytes_ = whole_lines(std::max(rounded_rows, heads * head_bytes(most_patches)));
+  const size_t rounded_rows = std::min(kPassRows, max_patches) * quantized_bytes(max_columns);
+  shared_bytes_ = whole_lines(std::max(rounded_rows, heads * head_bytes(max_patches)));
   local_bytes_ = whole_lines(
-      std::max(product_scratch_bytes(widest), vision_attention_scratch_bytes(head_size)));
+      std::max(matmul_scratch_bytes(max_columns), vision_attention_scratch_bytes(head_size)));
 }
 
 void VisionProgram::start() { running_.reset(new Running(scratch_bytes(), threads_)); }
@@ -52,14 +52,14 @@ size_t VisionProgram::head_bytes(int patches) const {
 }
 
 int VisionProgram::rows_in(size_t values, size_t width) const {
-  require(width > 0 && values > 0 && values % width == 0 && values / width <= size_t(most_patches_),
+  require(width > 0 && values > 0 && values % width == 0 && values / width <= size_t(max_patches_),
           "the rows are not whole, or are too many");
   return int(values / width);
 }
 
 void VisionProgram::layer_norm(In x, In weight, In bias, float epsilon, Out out) {
   const size_t width = weight.size();
-  require(bias.size() == width && out.size() == x.size() && width <= size_t(widest_),
+  require(bias.size() == width && out.size() == x.size() && width <= size_t(max_columns_),
           "a norm's sizes do not match");
   FlushSubnormals flush;
   pool().for_rows(rows_in(x.size(), width), [&](int row, int) {
@@ -72,15 +72,15 @@ void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activ
                            Out out) {
   const size_t width = weight.columns(), height = weight.rows();
   const int rows = rows_in(x.size(), width);
-  require(weight.columns() <= widest_ && bias.size() == height && out.size() == rows * height,
+  require(weight.columns() <= max_columns_ && bias.size() == height && out.size() == rows * height,
           "a product's sizes do not match");
-  require(weight.type().is_float() || weight.type().input[kShort] == kRounded,
+  require(weight.type().is_float() || weight.type().input[kMatvec] == kQuantized,
           "a vision encoder cannot have weights of this type");
   Matrix matrix = weight.matrix();
-  auto multiply = rounded_product(vision_, weight.type().name);
-  const bool rounds = multiply || !weight.type().is_float();
-  if (rounds) matrix.columns = divide_up(matrix.columns, kGroup) * kGroup;
-  if (!multiply) multiply = weight.type().multiply[kLong];
+  auto multiply = find_int16_matmul(vision_, weight.type().name);
+  const bool quantizes = multiply || !weight.type().is_float();
+  if (quantizes) matrix.columns = divide_up(matrix.columns, kGroup) * kGroup;
+  if (!multiply) multiply = weight.type().multiply[kGemm];
 
   FlushSubnormals flush;
   Operand operands[kPassRows];
@@ -90,14 +90,14 @@ void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activ
     pool().for_rows(count, [&](int row, int thread) {
       const float* input = &x[(first + row) * width];
       operands[row] = {input, &out[(first + row) * height]};
-      if (!rounds) return;
+      if (!quantizes) return;
       if (matrix.columns > weight.columns()) {
         float* padded = reinterpret_cast<float*>(local(thread));
         std::fill(std::copy_n(input, width, padded), padded + matrix.columns, 0.f);
         input = padded;
       }
       uint8_t* rounded = shared() + row * quantized_bytes(matrix.columns);
-      kernels_.quantize[kLong](input, matrix.columns, rounded);
+      kernels_.quantize[kGemm](input, matrix.columns, rounded);
       operands[row].input = rounded;
     });
     // With many threads, narrower tasks keep them all busy.
@@ -108,7 +108,7 @@ void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activ
       multiply({matrix, from, to, operands, count, add, local(thread)});
     });
     pool().for_rows(count, [&](int row, int) {
-      vision_.finish_row(operands[row].output, bias.data(), activation, matrix.rows);
+      vision_.bias_activation(operands[row].output, bias.data(), activation, matrix.rows);
     });
   }
 }

@@ -16,8 +16,8 @@ class VisionProgram {
   using In = std::span<const float>;
   using Out = std::span<float>;
 
-  // `widest` is the most columns of any matrix.
-  VisionProgram(const Kernels& kernels, int most_patches, int heads, int head_size, int widest,
+  // `max_columns` is the most columns of any matrix.
+  VisionProgram(const Kernels& kernels, int max_patches, int heads, int head_size, int max_columns,
                 int threads);
 
   size_t scratch_bytes() const { return shared_bytes_ + threads_ * local_bytes_; }
@@ -44,9 +44,9 @@ class VisionProgram {
 
   const Kernels& kernels_;
   const VisionKernels& vision_;
-  int most_patches_, heads_, head_size_, widest_, threads_;
+  int max_patches_, heads_, head_size_, max_columns_, threads_;
   size_t shared_bytes_, local_bytes_;
-  ProcessBound<Running> running_;
+  ForkSafePtr<Running> running_;
 };
 
 }  // namespace pintpot

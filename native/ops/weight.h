@@ -8,7 +8,7 @@
 
 namespace pintpot {
 
-// Where products add up the squares of their inputs: see importance.h.
+// Where matmuls add up the squares of their inputs: see importance.h.
 struct Importance {
   std::span<double> squares;  // [matrix][column]
   std::span<int64_t> uses;    // [matrix]
@@ -25,9 +25,9 @@ class Weight {
     const size_t columns = row_bytes / type.block_bytes * type.block_weights;
     require(row_bytes % type.block_bytes == 0, "a row is not a whole number of blocks");
     for (size_t size : {count, rows, columns}) {
-      require(size > 0 && size <= kLargestWidth, "a tensor's size is out of range");
+      require(size > 0 && size <= kMaxWidth, "a tensor's size is out of range");
     }
-    require(codebook.size() == size_t(type.codebook_bytes), "a code book has the wrong size");
+    require(codebook.size() == size_t(type.codebook_bytes), "a codebook has the wrong size");
     first_ = {data, row_bytes, int(rows), int(columns), codebook.data()};
     if (type.scales_blocks) set_scales(std::vector(count, 1.f), int(rows), int(columns));
   }
@@ -45,7 +45,7 @@ class Weight {
     scales_ = std::make_shared<const std::vector<float>>(values.begin(), values.end());
   }
 
-  void observe(const Importance& importance) {
+  void set_importance(const Importance& importance) {
     require(importance.uses.size() == size_t(count_) &&
                 importance.squares.size() == size_t(count_) * columns(),
             "an importance matrix does not match its tensor");

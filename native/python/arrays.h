@@ -52,12 +52,12 @@ class WeightKeeper {
  private:
   const Kernels& kernels_;
   std::vector<std::pair<Stack, Array<int8_t>>> kept_;
-  ProcessBound<Preloader> preloader_;  // last, so that it stops before the arrays go
+  ForkSafePtr<Preloader> preloader_;  // last, so that it stops before the arrays go
 };
 
 void bind_program(nb::module_& module);
 void bind_host_experts(nb::module_& module);
-void bind_encoders(nb::module_& module);
+void bind_quantize(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_vision(nb::module_& module);
 void bind_weights(nb::module_& module);

@@ -8,8 +8,8 @@ namespace {
 
 class PyHostExperts : public HostExperts, public WeightKeeper {
  public:
-  PyHostExperts(const std::string& instruction_set, int most_rows, int used, int threads)
-      : HostExperts(find_kernels(instruction_set), most_rows, used, threads),
+  PyHostExperts(const std::string& instruction_set, int max_rows, int used, int threads)
+      : HostExperts(find_kernels(instruction_set), max_rows, used, threads),
         WeightKeeper(find_kernels(instruction_set)) {}
 
   void open(nb::handle staging) {

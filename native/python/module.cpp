@@ -15,7 +15,7 @@ NB_MODULE(_native, module) {
   nb::class_<FeedForward>(module, "FeedForward").def(nb::init<Weight, Weight, Weight>());
   bind_program(module);
   bind_host_experts(module);
-  bind_encoders(module);
+  bind_quantize(module);
   bind_sampling(module);
   bind_vision(module);
   bind_weights(module);

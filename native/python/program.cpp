@@ -1,4 +1,4 @@
-// pintpot._native.Program: turns Python's layer descriptions and spans into their native twins.
+// pintpot._native.Program: turns Python's layer descriptions and spans into native ones.
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -92,34 +92,34 @@ std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given,
 
 nb::ndarray<nb::numpy, float> rows(PyProgram& program, const Value& value) {
   require(value.data != nullptr, "the program has not started");
-  const size_t count = value.most_rows(program.capacity()), width = value.width;
+  const size_t count = value.max_rows(program.capacity()), width = value.width;
   return {value.data, {count, width}};
 }
 
 constexpr auto kOwned = nb::rv_policy::reference_internal;
 
 void bind_drafting(nb::class_<PyProgram>& program) {
-  program.def("put_back", &Recorder::put_back)
-      .def("given", &Recorder::given, kOwned)
+  program.def("scatter_outputs", &Recorder::scatter_outputs)
+      .def("new_input", &Recorder::new_input, kOwned)
       .def(
-          "carry",
+          "previous_hidden",
           [](PyProgram& self, const Value& x, nb::handle norm) {
-            return &self.carry(x, to_norm(norm));
+            return &self.previous_hidden(x, to_norm(norm));
           },
           kOwned)
       .def(
-          "join",
+          "concat_norms",
           [](PyProgram& self, const Value& first, nb::handle first_norm, const Value& second,
              nb::handle second_norm) {
-            return &self.join(first, to_norm(first_norm), second, to_norm(second_norm));
+            return &self.concat_norms(first, to_norm(first_norm), second, to_norm(second_norm));
           },
           kOwned)
       .def("store", [](PyProgram& self, const Value& keys, const Value& values,
                        nb::handle layer) { self.store(keys, values, self.to_attention(layer)); })
       .def(
-          "carried",
+          "last_hidden",
           [](PyProgram& self, int slot) {
-            const auto state = self.carried(slot);
+            const auto state = self.last_hidden(slot);
             return nb::ndarray<nb::numpy, const float>(state.data(), {state.size()});
           },
           kOwned);

@@ -5,31 +5,32 @@
 namespace pintpot {
 namespace {
 
-bool encode(const std::string& instruction_set, const std::string& type,
-            const Array<float>& weights, const Array<float>& importance,
-            const Buffer<uint8_t>& out) {
-  for (const Encoder& encoder : *find_kernels(instruction_set).encoders) {
-    if (type != encoder.name) continue;
-    require(weights.ndim() == 2 && weights.shape(1) % encoder.block_weights == 0,
+bool quantize(const std::string& instruction_set, const std::string& type,
+              const Array<float>& weights, const Array<float>& importance,
+              const Buffer<uint8_t>& out) {
+  for (const Quantizer& quantizer : *find_kernels(instruction_set).quantizers) {
+    if (type != quantizer.name) continue;
+    require(weights.ndim() == 2 && weights.shape(1) % quantizer.block_weights == 0,
             "the weights are not rows of whole blocks");
     require(importance.size() == weights.shape(1), "the importance is not one for each column");
-    require(out.size() == weights.size() / encoder.block_weights * encoder.block_bytes,
+    require(out.size() == weights.size() / quantizer.block_weights * quantizer.block_bytes,
             "the output has the wrong size");
     nb::gil_scoped_release release;
-    return encoder.encode(weights.data(), weights.shape(0), weights.shape(1), importance.data(),
-                          out.data());
+    return quantizer.quantize(weights.data(), weights.shape(0), weights.shape(1), importance.data(),
+                              out.data());
   }
-  throw std::invalid_argument("no encoder for " + type);
+  throw std::invalid_argument("no quantizer for " + type);
 }
 
 }  // namespace
 
-void bind_encoders(nb::module_& module) {
-  module.def("encode", encode, nb::arg("instruction_set"), nb::arg("type"), nb::arg("weights"),
+void bind_quantize(nb::module_& module) {
+  module.def("encode", quantize, nb::arg("instruction_set"), nb::arg("type"), nb::arg("weights"),
              nb::arg("importance"), nb::arg("out").noconvert());
   module.def("encoded_types", [] {
     std::vector<std::string> names;
-    for (const Encoder& encoder : *find_kernels("portable").encoders) names.push_back(encoder.name);
+    for (const Quantizer& quantizer : *find_kernels("portable").quantizers)
+      names.push_back(quantizer.name);
     return names;
   });
 }

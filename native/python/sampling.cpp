@@ -18,8 +18,8 @@ class Picker {
          const Array<int32_t>& biased, const Array<float>& bias, const Array<int32_t>& banned)
       : kernels_(*find_kernels(instruction_set).logits),
         vocab_size_(vocab_size),
-        filters_{number(sampling, "temperature"), nb::cast<int>(sampling.attr("top_k")),
-                 number(sampling, "top_p"), number(sampling, "min_p")},
+        params_{number(sampling, "temperature"), nb::cast<int>(sampling.attr("top_k")),
+                number(sampling, "top_p"), number(sampling, "min_p")},
         window_(vocab_size, window,
                 {float(number(sampling, "repeat_penalty")),
                  float(number(sampling, "frequency_penalty")),
@@ -28,7 +28,7 @@ class Picker {
         banned_(checked(banned)),
         bias_(bias.data(), bias.data() + bias.size()) {
     require(bias_.size() == biased_.size(), "each biased token needs one bias");
-    require(filters_.temperature >= 0 && filters_.top_p >= 0 && filters_.min_p <= 1,
+    require(params_.temperature >= 0 && params_.top_p >= 0 && params_.min_p <= 1,
             "a filter is out of range");
   }
 
@@ -45,16 +45,16 @@ class Picker {
   }
 
   std::pair<int, float> pick(const Array<float>& row, double uniform) const {
-    const Ranking ranking(kernels_, whole(row));
-    return {std::isfinite(ranking.peak()) ? ranking.draw(filters_, uniform) : -1, ranking.peak()};
+    const RowSampler sampler(kernels_, whole(row));
+    return {std::isfinite(sampler.peak()) ? sampler.sample(params_, uniform) : -1, sampler.peak()};
   }
 
   std::pair<std::vector<int>, double> rank(const Array<float>& row, int count) const {
-    const Ranking ranking(kernels_, whole(row));
-    if (!std::isfinite(ranking.peak())) return {{}, ranking.peak()};
+    const RowSampler sampler(kernels_, whole(row));
+    if (!std::isfinite(sampler.peak())) return {{}, sampler.peak()};
     std::vector<int> ids;
-    for (const Scored& token : ranking.best(count)) ids.push_back(token.id);
-    return {ids, ranking.log_total()};
+    for (const Candidate& token : sampler.top_k(count)) ids.push_back(token.id);
+    return {ids, sampler.logsumexp()};
   }
 
  private:
@@ -81,14 +81,14 @@ class Picker {
 
   const LogitKernels& kernels_;
   int vocab_size_;
-  Filters filters_;
+  SamplingParams params_;
   PenaltyWindow window_;
   std::vector<int> biased_, banned_;
   std::vector<float> bias_;
 };
 
 // A text that repeats its last pair more often than this is searched no further back.
-constexpr int kMostPairs = 2048;
+constexpr int kMaxPairs = 2048;
 
 std::pair<int, int> find_repeat(const Array<int32_t>& history, int near, int enough) {
   static const LogitKernels& kernels = *usable_kernels().front()->logits;
@@ -104,7 +104,7 @@ std::pair<int, int> find_repeat(const Array<int32_t>& history, int near, int eno
   near = std::clamp(near, 1, size - 1);
   int best = near, longest = length_at(near);
   int last = size - 1;
-  for (int pairs = 0; longest < enough && pairs < kMostPairs; ++pairs) {
+  for (int pairs = 0; longest < enough && pairs < kMaxPairs; ++pairs) {
     last = kernels.last_pair(tokens, last, tokens[size - 2], tokens[size - 1]);
     if (!last) break;
     const int end = last + 1, length = length_at(end);

@@ -9,8 +9,9 @@ namespace {
 class PyVisionProgram : public VisionProgram, public WeightKeeper {
  public:
   PyVisionProgram(const std::string& instruction_set, int patches, int heads, int head_size,
-                  int widest, int threads)
-      : VisionProgram(find_kernels(instruction_set), patches, heads, head_size, widest, threads),
+                  int max_columns, int threads)
+      : VisionProgram(find_kernels(instruction_set), patches, heads, head_size, max_columns,
+                      threads),
         WeightKeeper(find_kernels(instruction_set)) {}
 };
 

@@ -4,33 +4,33 @@
 namespace pintpot {
 
 void bind_weights(nb::module_& module) {
-  module.def("scaled", [](Weight weight, const Array<float>& values, int rows, int columns) {
+  module.def("with_scales", [](Weight weight, const Array<float>& values, int rows, int columns) {
     weight.set_scales(view(values), rows, columns);
     return weight;
   });
   // With no conversion: sums in a converted copy would be lost.
   module.def(
-      "observed",
+      "with_importance",
       [](Weight weight, Buffer<double> squares, Buffer<int64_t> uses) {
         const auto owner =
             std::make_shared<std::pair<Buffer<double>, Buffer<int64_t>>>(squares, uses);
-        weight.observe({view(squares), view(uses), owner});
+        weight.set_importance({view(squares), view(uses), owner});
         return weight;
       },
       nb::arg(), nb::arg().noconvert(), nb::arg().noconvert());
-  auto widen = [](const Array<uint8_t>& stored, const Array<int8_t>& book,
-                  const Buffer<uint8_t>& out) {
+  auto repack = [](const Array<uint8_t>& stored, const Array<int8_t>& codebook,
+                   const Buffer<uint8_t>& out) {
     const Kernels& kernels = *usable_kernels().front();
     const WeightKernels& from = find_weight_type(kernels, "IQ3_S");
     const WeightKernels& to = find_weight_type(kernels, "IQ3_S_NIBBLES");
     const size_t blocks = stored.size() / from.block_bytes;
-    require(book.size() == size_t(from.codebook_bytes), "a code book has the wrong size");
+    require(codebook.size() == size_t(from.codebook_bytes), "a codebook has the wrong size");
     require(stored.size() == blocks * from.block_bytes && out.size() == blocks * to.block_bytes,
             "the copy has the wrong size");
     nb::gil_scoped_release release;
-    kernels.widen_iq3_s(stored.data(), book.data(), blocks, out.data());
+    kernels.repack_iq3_s(stored.data(), codebook.data(), blocks, out.data());
   };
-  module.def("widen_iq3_s", widen, nb::arg("stored"), nb::arg("book"), nb::arg("out").noconvert());
+  module.def("repack_iq3_s", repack, nb::arg(), nb::arg(), nb::arg().noconvert());
 }
 
 }  // namespace pintpot

@@ -32,7 +32,7 @@ Arena::Arena(size_t bytes) : bytes_(bytes + 1) {
 Arena::~Arena() { munmap(data_, bytes_); }
 #endif
 
-size_t Extent::take_bytes(size_t count, size_t each, size_t size) {
+size_t ArenaLayout::take_bytes(size_t count, size_t each, size_t size) {
   require(double(count) * each * size + bytes_ < 0x1p52,
           "its buffers are too large for any machine");
   const size_t offset = bytes_;

@@ -29,7 +29,7 @@ struct Region {
 };
 
 // Hands out regions one after another, each on its own cache line.
-class Extent {
+class ArenaLayout {
  public:
   // Room for `count` times `each` values. Refuses sizes that could overflow.
   template <class T>

@@ -52,9 +52,9 @@ void check_step(const std::vector<Span>& spans, const Capacity& capacity, const 
 Batch::Batch(std::vector<Span> given, const Capacity& capacity, const InputShape& shape)
     : spans(std::move(given)) {
   check_step(spans, capacity, shape);
-  for (Path path : {kShort, kLong}) {
+  for (Path path : {kMatvec, kGemm}) {
     for (Span& span : spans) {
-      if (span.is_short() != (path == kShort)) continue;
+      if (span.is_short() != (path == kMatvec)) continue;
       span.first_row = int(rows.size());
       const float* next = span.embeddings.data();
       for (int i = 0; i < span.count(); ++i) {
@@ -63,18 +63,18 @@ Batch::Batch(std::vector<Span> given, const Capacity& capacity, const InputShape
         if (embedded) next += shape.hidden;
       }
     }
-    if (path == kShort) tokens.short_count = int(rows.size());
+    if (path == kMatvec) tokens.short_count = int(rows.size());
   }
   // The last token of a prefill chunk goes through the head with the decoded tokens: one pass.
-  for (Path path : {kShort, kLong}) {
+  for (Path path : {kMatvec, kGemm}) {
     for (Span& span : spans) {
-      if ((span.outputs <= kShortSpan) != (path == kShort)) continue;
+      if ((span.outputs <= kShortSpan) != (path == kMatvec)) continue;
       span.first_output = int(output_rows.size());
       for (int i = span.count() - span.outputs; i < span.count(); ++i) {
         output_rows.push_back(span.first_row + i);
       }
     }
-    if (path == kShort) outputs.short_count = int(output_rows.size());
+    if (path == kMatvec) outputs.short_count = int(output_rows.size());
   }
   tokens.count = int(rows.size());
   outputs.count = int(output_rows.size());

@@ -29,13 +29,13 @@ struct Span {
   bool is_short() const { return count() <= kShortSpan && !as_long; }
 };
 
-// The rows of one path are together, those of the short path first.
+// The rows of one path are together, the matvec's first.
 struct RowSet {
   int count = 0, short_count = 0;
 
-  Path path_of(int row) const { return row < short_count ? kShort : kLong; }
-  int first(Path path) const { return path == kShort ? 0 : short_count; }
-  int end(Path path) const { return path == kShort ? short_count : count; }
+  Path path_of(int row) const { return row < short_count ? kMatvec : kGemm; }
+  int first(Path path) const { return path == kMatvec ? 0 : short_count; }
+  int end(Path path) const { return path == kMatvec ? short_count : count; }
 };
 
 struct Row {

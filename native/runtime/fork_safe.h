@@ -17,6 +17,6 @@ struct DeleteUnlessForked {
 };
 
 template <class T>
-using ProcessBound = std::unique_ptr<T, DeleteUnlessForked>;
+using ForkSafePtr = std::unique_ptr<T, DeleteUnlessForked>;
 
 }  // namespace pintpot

@@ -11,7 +11,7 @@
 namespace pintpot {
 
 // Far above any real model's widths and counts, and low enough that their sums fit an int.
-constexpr int kLargestWidth = 1 << 24;
+constexpr int kMaxWidth = 1 << 24;
 
 // Activations: [rows][width] floats. Values that are never alive together share memory.
 struct Value {
@@ -20,7 +20,7 @@ struct Value {
   float* data = nullptr;
 
   float* row(int index) const { return data + size_t(index) * width; }
-  int most_rows(const Capacity& capacity) const {
+  int max_rows(const Capacity& capacity) const {
     return per_output ? capacity.step_outputs : capacity.step_tokens;
   }
 };
@@ -29,29 +29,29 @@ struct Value {
 struct Recording {
   const Kernels& kernels;
   const Capacity& capacity;
-  Extent &page, &slot;   // kept between steps
-  Extent shared, local;  // scratch, for all threads and for each; the next operation reuses it
+  ArenaLayout &page, &slot;   // kept between steps
+  ArenaLayout shared, local;  // scratch, for all threads and for each; the next operation reuses it
 };
 
 // `count` equal parts of an arena: pages, slots, or the threads' scratch.
-struct Parts {
+struct Slices {
   uint8_t* first = nullptr;
   size_t bytes = 0;
 
   uint8_t* operator[](int index) const { return first + index * bytes; }
 };
 
-// Who computes, and in what scratch space.
+// The kernels, threads and scratch space that an operation runs with.
 struct Workspace {
   const Kernels& kernels;
   ThreadPool& pool;
-  Parts local;
+  Slices local;
   uint8_t* shared;
 };
 
 struct Step : Workspace {
   const Batch& batch;
-  Parts pages, slots;
+  Slices pages, slots;
   const std::vector<int>& journalled;  // for each slot, the tokens that its journal holds
 
   const RowSet& rows_of(const Value& value) const {

@@ -26,17 +26,17 @@ void expect_size(size_t found, size_t expected) {
 Program::Program(const Kernels& kernels, const Capacity& capacity)
     : kernels_(kernels), capacity_(capacity) {
   for (int size : {capacity.pages, capacity.step_tokens, capacity.step_spans, capacity.threads}) {
-    require(size > 0 && size <= kLargestWidth, "a capacity is out of range");
+    require(size > 0 && size <= kMaxWidth, "a capacity is out of range");
   }
   for (int size : {capacity.slots, capacity.step_outputs}) {
-    require(size >= 0 && size <= kLargestWidth, "a capacity is out of range");
+    require(size >= 0 && size <= kMaxWidth, "a capacity is out of range");
   }
 }
 
 Value& Program::new_value(int64_t width, bool per_output) {
-  require(width > 0 && width <= kLargestWidth, "a layer's width is out of range");
-  lives_.push_back({{int(width), per_output}, entries_.size(), entries_.size(), {}});
-  return lives_.back().value;
+  require(width > 0 && width <= kMaxWidth, "a layer's width is out of range");
+  ranges_.push_back({{int(width), per_output}, entries_.size(), entries_.size(), {}});
+  return ranges_.back().value;
 }
 
 void Program::set_input(int vocabulary, int hidden) {
@@ -46,51 +46,51 @@ void Program::set_input(int vocabulary, int hidden) {
   input_.hidden = hidden;
 }
 
-Program::Life& Program::life_of(const Value& value) {
-  auto found = std::find_if(lives_.rbegin(), lives_.rend(),
-                            [&](const Life& life) { return &life.value == &value; });
-  require(found != lives_.rend(), "a value belongs to another program");
+Program::LiveRange& Program::range_of(const Value& value) {
+  auto found = std::find_if(ranges_.rbegin(), ranges_.rend(),
+                            [&](const LiveRange& range) { return &range.value == &value; });
+  require(found != ranges_.rend(), "a value belongs to another program");
   return *found;
 }
 
 void Program::append(std::unique_ptr<Op> op, const Recording& recording,
                      const std::vector<const Value*>& touched) {
   for (const Value* value : touched) {
-    size_t& last_op = life_of(*value).last_op;
+    size_t& last_op = range_of(*value).last_op;
     last_op = std::max(last_op, entries_.size());
   }
-  most_page_bytes_ = std::max(most_page_bytes_, page_.bytes());
+  max_page_bytes_ = std::max(max_page_bytes_, page_.bytes());
   shared_bytes_ = std::max(shared_bytes_, recording.shared.bytes());
   local_bytes_ = std::max(local_bytes_, recording.local.bytes());
   entries_.push_back({std::move(op)});
 }
 
-void Program::keep(const Value& value) { life_of(value).last_op = SIZE_MAX; }
+void Program::keep(const Value& value) { range_of(value).last_op = SIZE_MAX; }
 
 // Layers repeat their widths, so reusing only the place of an equal value wastes little.
-void Program::place_values(Extent& scratch) {
-  std::vector<const Life*> tenants;
-  for (Life& life : lives_) {
-    auto vacated = std::find_if(tenants.begin(), tenants.end(), [&](const Life* tenant) {
-      return tenant->last_op < life.first_op && tenant->value.width == life.value.width &&
-             tenant->value.per_output == life.value.per_output;
+void Program::place_values(ArenaLayout& scratch) {
+  std::vector<const LiveRange*> tenants;
+  for (LiveRange& range : ranges_) {
+    auto vacated = std::find_if(tenants.begin(), tenants.end(), [&](const LiveRange* tenant) {
+      return tenant->last_op < range.first_op && tenant->value.width == range.value.width &&
+             tenant->value.per_output == range.value.per_output;
     });
     if (vacated == tenants.end()) {
-      life.place = scratch.take<float>(life.value.most_rows(capacity_), life.value.width);
-      tenants.push_back(&life);
+      range.place = scratch.take<float>(range.value.max_rows(capacity_), range.value.width);
+      tenants.push_back(&range);
     } else {
-      life.place = std::exchange(*vacated, &life)->place;
+      range.place = std::exchange(*vacated, &range)->place;
     }
   }
 }
 
 Footprint Program::finish(const Value& result) {
   require(!footprint_, "a pass ends once");
-  require(page_.bytes() == most_page_bytes_, "keys and values are stored that nothing attends to");
+  require(page_.bytes() == max_page_bytes_, "keys and values are stored that nothing attends to");
   keep(result);
   result_ = &result;
   input_.recurrent |= keeps_slots();
-  Extent scratch;
+  ArenaLayout scratch;
   place_values(scratch);
   shared_ = scratch.take<uint8_t>(shared_bytes_);
   local_ = scratch.take<uint8_t>(capacity_.threads, local_bytes_);
@@ -99,14 +99,14 @@ Footprint Program::finish(const Value& result) {
 
 void Program::start() {
   require(footprint_ && !arena_, "a program starts once, after its recording is finished");
-  Extent whole;
+  ArenaLayout whole;
   whole.take<uint8_t>(footprint_->scratch_bytes);
   const auto pages = whole.take<uint8_t>(capacity_.pages, page_.bytes());
   const auto slots = whole.take<uint8_t>(capacity_.slots, slot_.bytes());
   uint8_t* memory = arena_.emplace(whole.bytes()).data();
   pages_ = {pages.in(memory), page_.bytes()};
   slots_ = {slots.in(memory), slot_.bytes()};
-  for (Life& life : lives_) life.value.data = life.place.in(memory);
+  for (LiveRange& range : ranges_) range.value.data = range.place.in(memory);
   journalled_.assign(capacity_.slots, 0);
   pool_.reset(new ThreadPool(capacity_.threads));
 }
@@ -119,7 +119,7 @@ std::vector<int> Program::run(std::vector<Span> spans, const std::vector<Part>& 
   }
   const Batch batch(std::move(spans), capacity_, input_);
   uint8_t* memory = arena_->data();
-  const Parts local = {local_.in(memory), local_bytes_};
+  const Slices local = {local_.in(memory), local_bytes_};
   const Step step{
       {kernels_, *pool_, local, shared_.in(memory)}, batch, pages_, slots_, journalled_};
 

@@ -47,7 +47,7 @@ class Program {
   // Running. One thread at a time.
   void start();
   // Runs the operations in each part, from its first up to its second, and returns each span's
-  // first row among the outputs. Unless it `advances` the slots, those operations must leave them.
+  // first row among the outputs. Unless it `advances` the slots, they must not write to slots.
   using Part = std::pair<size_t, size_t>;
   std::vector<int> run(std::vector<Span> spans, const std::vector<Part>& parts, bool advances);
   const Value& result() const { return *result_; }
@@ -68,8 +68,8 @@ class Program {
   void end_model_slot() { model_slot_bytes_ = slot_.bytes(); }
   // The next operation that keeps something in the pages shares the place of this call's.
   template <class Record>
-  void lend_pages(Record&& record) {
-    const Extent before = page_;
+  void share_pages(Record&& record) {
+    const ArenaLayout before = page_;
     record();
     page_ = before;
   }
@@ -81,7 +81,7 @@ class Program {
     std::unique_ptr<Op> op;
     double seconds = 0;
   };
-  struct Life {
+  struct LiveRange {
     Value value;
     size_t first_op, last_op;
     Region<float> place;
@@ -89,8 +89,8 @@ class Program {
 
   void append(std::unique_ptr<Op> op, const Recording& recording,
               const std::vector<const Value*>& touched);
-  Life& life_of(const Value& value);
-  void place_values(Extent& scratch);
+  LiveRange& range_of(const Value& value);
+  void place_values(ArenaLayout& scratch);
   bool keeps_slots() const { return slot_.bytes() > 0; }
   size_t journal_byte() const { return model_slot_bytes_.value_or(slot_.bytes()); }
   uint8_t* page_at(int page) const;
@@ -99,18 +99,18 @@ class Program {
   const Capacity capacity_;
   InputShape input_;
   std::vector<Entry> entries_;
-  std::deque<Life> lives_;
+  std::deque<LiveRange> ranges_;
   const Value* result_ = nullptr;
-  Extent page_, slot_;
+  ArenaLayout page_, slot_;
   std::optional<size_t> model_slot_bytes_;
-  size_t most_page_bytes_ = 0;
+  size_t max_page_bytes_ = 0;
   size_t shared_bytes_ = 0, local_bytes_ = 0;
   Region<uint8_t> shared_, local_;
   std::optional<Footprint> footprint_;
 
   std::optional<Arena> arena_;
-  ProcessBound<ThreadPool> pool_;
-  Parts pages_, slots_;
+  ForkSafePtr<ThreadPool> pool_;
+  Slices pages_, slots_;
   std::vector<int> journalled_;
 };
 

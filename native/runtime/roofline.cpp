@@ -19,7 +19,7 @@ double read_bandwidth(const Kernels& kernels, int threads, size_t bytes, int rou
   double best = 0;
   for (int round = 0; round < rounds; ++round) {
     const auto start = std::chrono::steady_clock::now();
-    pool.run(pieces, [&](int i, int) { kernels.read_through(arena.data() + i * kPiece, kPiece); });
+    pool.run(pieces, [&](int i, int) { kernels.stream_read(arena.data() + i * kPiece, kPiece); });
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     best = std::max(best, pieces * kPiece / taken.count());
   }
@@ -33,7 +33,7 @@ double multiply_rate(const Kernels& kernels, int threads, int rounds) {
   for (int round = 0; round < rounds; ++round) {
     std::vector<double> products(tasks);
     const auto start = std::chrono::steady_clock::now();
-    pool.run(tasks, [&](int i, int) { products[i] = kernels.multiply_floats(100'000); });
+    pool.run(tasks, [&](int i, int) { products[i] = kernels.peak_fma(100'000); });
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     best = std::max(best, tasks * products[0] / taken.count());
   }

@@ -10,7 +10,7 @@ namespace pintpot {
 namespace {
 
 // Long enough to bridge the gaps inside a step, short enough that an idle engine uses no CPU.
-constexpr auto kPatience = std::chrono::microseconds(500);
+constexpr auto kSpinTime = std::chrono::microseconds(500);
 
 }  // namespace
 
@@ -80,8 +80,8 @@ void ThreadPool::wake_sleepers() {
   wake_.notify_all();
 }
 
-ThreadPool::Vigil::Vigil(ThreadPool& pool) : pool_(pool) {
-  pool.vigilant_ = true;
+ThreadPool::KeepAwake::KeepAwake(ThreadPool& pool) : pool_(pool) {
+  pool.keep_awake_ = true;
   pool.wake_sleepers();
 }
 
@@ -98,12 +98,12 @@ void ThreadPool::work(int thread) {
   auto wanted = [this] { return unclaimed_ > 0 || stopping_; };
   while (!stopping_) {
     drain(thread);
-    const auto deadline = std::chrono::steady_clock::now() + kPatience;
+    const auto deadline = std::chrono::steady_clock::now() + kSpinTime;
     for (Backoff backoff; !wanted();) {
-      if (!backoff.pause() || vigilant_ || std::chrono::steady_clock::now() < deadline) continue;
+      if (!backoff.pause() || keep_awake_ || std::chrono::steady_clock::now() < deadline) continue;
       std::unique_lock lock(mutex_);
       ++sleepers_;
-      wake_.wait(lock, [&] { return wanted() || vigilant_; });
+      wake_.wait(lock, [&] { return wanted() || keep_awake_; });
       --sleepers_;
       break;
     }

@@ -1,7 +1,7 @@
 // Runs numbered tasks on the calling thread and its workers.
 //
 // There are no barriers: a job is over when its tasks are, whoever ran them. A worker that the
-// system has put aside holds nothing up unless it is in the middle of a task.
+// system has descheduled holds nothing up unless it is in the middle of a task.
 #pragma once
 
 #include <algorithm>
@@ -39,11 +39,11 @@ class Backoff {
 class ThreadPool {
  public:
   // While it lives the workers stay awake, however long the gaps between jobs.
-  class Vigil {
+  class KeepAwake {
    public:
-    explicit Vigil(ThreadPool& pool);
-    Vigil(const Vigil&) = delete;
-    ~Vigil() { pool_.vigilant_ = false; }
+    explicit KeepAwake(ThreadPool& pool);
+    KeepAwake(const KeepAwake&) = delete;
+    ~KeepAwake() { pool_.keep_awake_ = false; }
 
    private:
     ThreadPool& pool_;
@@ -63,7 +63,7 @@ class ThreadPool {
     });
   }
 
-  // For light work on each of `count` rows: a few at a time, and a single few without the workers.
+  // For light work on each of `count` rows: `few` to a task. One task wakes no worker.
   template <class Task>
   void for_rows(int count, const Task& task, int few = 8) {
     run((count + few - 1) / few, [&](int index, int thread) {
@@ -88,7 +88,7 @@ class ThreadPool {
   std::atomic<int> unclaimed_ = 0;
   alignas(64) std::atomic<int> unfinished_ = 0;
   alignas(64) std::atomic<int> sleepers_ = 0;
-  std::atomic<bool> stopping_ = false, vigilant_ = false;
+  std::atomic<bool> stopping_ = false, keep_awake_ = false;
   std::mutex mutex_;
   std::condition_variable wake_;
   std::vector<std::thread> workers_;

@@ -32,30 +32,30 @@ double next_uniform(uint64_t& state) {
 
 }  // namespace
 
-Ranking::Ranking(const LogitKernels& kernels, std::span<const float> logits)
+RowSampler::RowSampler(const LogitKernels& kernels, std::span<const float> logits)
     : kernels_(kernels),
       logits_(logits),
       highest_((logits.size() + kBlock - 1) / kBlock),
       peak_(-INFINITY) {
   for (size_t i = 0; i < highest_.size(); ++i) {
-    highest_[i] = kernels.highest(block(i).data(), block(i).size());
+    highest_[i] = kernels.max_logit(block(i).data(), block(i).size());
     if (highest_[i] > peak_ || std::isnan(highest_[i])) peak_ = highest_[i];
   }
 }
 
-std::span<const float> Ranking::block(int index) const {
+std::span<const float> RowSampler::block(int index) const {
   const auto rest = logits_.subspan(size_t(index) * kBlock);
   return rest.first(std::min<size_t>(rest.size(), kBlock));
 }
 
-int Ranking::first_best() const {
+int RowSampler::argmax() const {
   const int index = std::ranges::find(highest_, peak_) - highest_.begin();
   return index * kBlock + (std::ranges::find(block(index), peak_) - block(index).begin());
 }
 
-std::vector<Scored> Ranking::best(int count) const {
+std::vector<Candidate> RowSampler::top_k(int count) const {
   const size_t wanted = std::min<size_t>(count, logits_.size());
-  std::vector<Scored> found;
+  std::vector<Candidate> found;
   if (!wanted) return found;
   float floor = kLowest;
   if (wanted <= highest_.size()) {  // that many different logits reach this, so the best do
@@ -85,13 +85,13 @@ std::vector<Scored> Ranking::best(int count) const {
   return found;
 }
 
-Ranking::Sums Ranking::weigh(Scored cut) const {
+RowSampler::Sums RowSampler::sum_exp(Candidate cut) const {
   Sums sums;
   auto add = [&](std::span<const float> part, float floor) {
     if (part.empty()) return;
-    const Mass mass = kernels_.weigh(part.data(), part.size(), peak_, floor);
-    sums.all += mass.all;
-    sums.before += mass.admitted;
+    const ExpSums part_sums = kernels_.sum_exp(part.data(), part.size(), peak_, floor);
+    sums.all += part_sums.all;
+    sums.before += part_sums.above_floor;
   };
   // A logit that equals the cut's comes before it only if its id does.
   const float above = std::nextafter(cut.logit, INFINITY);
@@ -105,53 +105,53 @@ Ranking::Sums Ranking::weigh(Scored cut) const {
   return sums;
 }
 
-double Ranking::log_total() const { return peak_ + std::log(weigh({kLowest, kPastAll}).all); }
+double RowSampler::logsumexp() const { return peak_ + std::log(sum_exp({kLowest, kPastAll}).all); }
 
 // By rejection, with no pass over the logits: a block is drawn as if all in it were its highest.
 // That takes about kBlock tries at worst.
-int Ranking::draw_before(Scored cut, double temperature, uint64_t& random) const {
+int RowSampler::sample_before(Candidate cut, double temperature, uint64_t& random) const {
   std::vector<double> totals(highest_.size());
   double total = 0;
   for (int index = 0; index < int(totals.size()); ++index) {
     const float highest = highest_[index];
-    if (Scored{highest, index * kBlock} < cut) total += weight(highest - peak_, temperature);
+    if (Candidate{highest, index * kBlock} < cut) total += weight(highest - peak_, temperature);
     totals[index] = total;
   }
   while (true) {
     const int index = locate(totals, next_uniform(random));
     const int id = index * kBlock + int(next_uniform(random) * kBlock);
-    if (id >= int(logits_.size()) || !(Scored{logits_[id], id} < cut)) continue;
+    if (id >= int(logits_.size()) || !(Candidate{logits_[id], id} < cut)) continue;
     if (next_uniform(random) < weight(logits_[id] - highest_[index], temperature)) return id;
   }
 }
 
-int Ranking::draw_among_best(const Filters& filters, float floor, double uniform) const {
-  const std::vector<Scored> tokens = best(filters.top_k);
+int RowSampler::sample_top_k(const SamplingParams& params, float floor, double uniform) const {
+  const std::vector<Candidate> tokens = top_k(params.top_k);
   double left = 0;
-  for (const Scored& token : tokens) left += weight(token.logit - peak_, 1);
-  left = filters.top_p < 1 ? left * filters.top_p : INFINITY;
+  for (const Candidate& token : tokens) left += weight(token.logit - peak_, 1);
+  left = params.top_p < 1 ? left * params.top_p : INFINITY;
   std::vector<double> totals;
   double total = 0;
-  for (const Scored& token : tokens) {
+  for (const Candidate& token : tokens) {
     if (token.logit < floor || left <= 0) break;
-    totals.push_back(total += weight(token.logit - peak_, filters.temperature));
+    totals.push_back(total += weight(token.logit - peak_, params.temperature));
     left -= weight(token.logit - peak_, 1);
   }
   return tokens[locate(totals, uniform)].id;
 }
 
-int Ranking::draw(const Filters& filters, double uniform) const {
-  if (float(filters.temperature) == 0 || filters.top_p == 0) return first_best();
-  const float floor = filters.min_p > 0 ? peak_ + std::log(filters.min_p) : kLowest;
-  if (filters.top_k > 0) return draw_among_best(filters, floor, uniform);
+int RowSampler::sample(const SamplingParams& params, double uniform) const {
+  if (float(params.temperature) == 0 || params.top_p == 0) return argmax();
+  const float floor = params.min_p > 0 ? peak_ + std::log(params.min_p) : kLowest;
+  if (params.top_k > 0) return sample_top_k(params, floor, uniform);
   // A draw that falls outside top-p rules out all worse tokens too, so few are needed.
   uint64_t random = uniform * 0x1p53;
-  for (Scored cut{floor, kPastAll};;) {
-    const int id = draw_before(cut, filters.temperature, random);
-    if (filters.top_p >= 1 || id == first_best()) return id;
+  for (Candidate cut{floor, kPastAll};;) {
+    const int id = sample_before(cut, params.temperature, random);
+    if (params.top_p >= 1 || id == argmax()) return id;
     cut = {logits_[id], id};
-    const Sums sums = weigh(cut);
-    if (sums.before < filters.top_p * sums.all) return id;
+    const Sums sums = sum_exp(cut);
+    if (sums.before < params.top_p * sums.all) return id;
   }
 }
 

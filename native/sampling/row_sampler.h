@@ -1,4 +1,4 @@
-// Finds the best logits, and draws among them, without sorting the vocabulary.
+// Top-k, top-p and min-p sampling from one row of logits, without sorting the vocabulary.
 #pragma once
 
 #include <span>
@@ -8,34 +8,34 @@
 
 namespace pintpot {
 
-struct Scored {
+struct Candidate {
   float logit;
   int id;
 
   // Best first. Of equals, the lowest id comes first.
-  bool operator<(const Scored& other) const {
+  bool operator<(const Candidate& other) const {
     return logit > other.logit || (logit == other.logit && id < other.id);
   }
 };
 
-struct Filters {
+struct SamplingParams {
   double temperature;  // 0 is greedy
   int top_k;           // 0 is off
   double top_p, min_p;
 };
 
 // A row of logits, and the highest in each block of it. The row must not change meanwhile.
-class Ranking {
+class RowSampler {
  public:
-  Ranking(const LogitKernels& kernels, std::span<const float> logits);
+  RowSampler(const LogitKernels& kernels, std::span<const float> logits);
 
   // NaN if any logit is. The rest may be called only if this is finite.
   float peak() const { return peak_; }
   // Banned tokens are left out.
-  std::vector<Scored> best(int count) const;
-  double log_total() const;
+  std::vector<Candidate> top_k(int count) const;
+  double logsumexp() const;
   // The same logits and `uniform`, from 0 to below 1, always give the same token.
-  int draw(const Filters&, double uniform) const;
+  int sample(const SamplingParams&, double uniform) const;
 
  private:
   struct Sums {
@@ -43,10 +43,10 @@ class Ranking {
   };
 
   std::span<const float> block(int index) const;
-  int first_best() const;
-  Sums weigh(Scored cut) const;  // at temperature 1
-  int draw_before(Scored cut, double temperature, uint64_t& random) const;
-  int draw_among_best(const Filters&, float floor, double uniform) const;
+  int argmax() const;
+  Sums sum_exp(Candidate cut) const;  // at temperature 1
+  int sample_before(Candidate cut, double temperature, uint64_t& random) const;
+  int sample_top_k(const SamplingParams&, float floor, double uniform) const;
 
   const LogitKernels& kernels_;
   std::span<const float> logits_;

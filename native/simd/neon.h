@@ -34,7 +34,7 @@ INLINE uint16_t to_half(float value) {
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE float sum(Floats x) { return vaddvq_f32(x); }
-INLINE float highest(Floats x) { return vmaxvq_f32(x); }
+INLINE float reduce_max(Floats x) { return vmaxvq_f32(x); }
 INLINE float sum8(F32x8 x) { return sum(half<Floats>(x, 0) + half<Floats>(x, 1)); }
 
 INLINE F32x8 fma8(F32x8 a, F32x8 b, F32x8 c) {
@@ -42,8 +42,8 @@ INLINE F32x8 fma8(F32x8 a, F32x8 b, F32x8 c) {
       [&](int h) { return fma(half<Floats>(a, h), half<Floats>(b, h), half<Floats>(c, h)); });
 }
 
-INLINE Floats load_halves(const uint8_t* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
-INLINE Floats load_bfloats(const uint8_t* from) {
+INLINE Floats load_f16(const uint8_t* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+INLINE Floats load_bf16(const uint8_t* from) {
   return Floats(vshll_n_u16(load<uint16x4_t>(from), 16));
 }
 
@@ -51,7 +51,7 @@ INLINE Floats widen4(uint32_t bytes) {
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vcreate_s8(bytes)))));
 }
 
-INLINE Floats load_int8s(const uint8_t* from) { return widen4(load<uint32_t>(from)); }
+INLINE Floats load_int8(const uint8_t* from) { return widen4(load<uint32_t>(from)); }
 
 INLINE F32x8 widen(uint64_t bytes) {
   return from_halves<F32x8>([&](int h) { return widen4(bytes >> 32 * h); });
@@ -63,18 +63,18 @@ INLINE F32x8 sum_each(const F32x8 (&x)[8]) {
   return from_halves<F32x8>([&](int h) { return vpaddq_f32(two(4 * h), two(4 * h + 2)); });
 }
 
-INLINE F32x8 splat_half(const uint8_t* from) {
+INLINE F32x8 splat_f16(const uint8_t* from) {
   return from_halves<F32x8>([&](int) { return vdupq_n_f32(load<__fp16>(from)); });
 }
 
-INLINE F32x8 gather_halves(const uint8_t* first, size_t stride) {
+INLINE F32x8 gather_f16(const uint8_t* first, size_t stride) {
   return from_halves<F32x8>([&](int h) {
     auto at = [&](int i) { return load<uint16_t>(first + (4 * h + i) * stride); };
     return vcvt_f32_f16(vreinterpret_f16_u16(uint16x4_t{at(0), at(1), at(2), at(3)}));
   });
 }
 
-INLINE Bytes weave(Bytes a, Bytes b, bool later) {
+INLINE Bytes interleave(Bytes a, Bytes b, bool later) {
   return from_halves<Bytes>([&](int h) {
     const uint32x4_t first = half<uint32x4_t>(a, h), second = half<uint32x4_t>(b, h);
     return later ? vzip2q_u32(first, second) : vzip1q_u32(first, second);
@@ -96,7 +96,7 @@ INLINE F32x8 pair_of_halves(const float* sorted) {
 
 INLINE void keep_in_register(auto&) {}
 
-INLINE Bytes round_to_bytes(const float* x, float factor) {
+INLINE Bytes round_to_int8(const float* x, float factor) {
   auto four = [&](int i) { return vqmovn_s32(vcvtnq_s32_f32(load<Floats>(x + i) * factor)); };
   auto eight = [&](int i) { return vqmovn_s16(vcombine_s16(four(i), four(i + 4))); };
   return from_halves<Bytes>([&](int h) { return vcombine_s8(eight(16 * h), eight(16 * h + 8)); });
@@ -123,25 +123,26 @@ INLINE Bytes spread_bits(uint32_t bits) {
   });
 }
 
-INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
+INLINE Bytes gather4(const int8_t* codebook, const uint8_t* index) {
   return from_halves<Bytes>([&](int h) {
-    auto entry = [&](int i) { return load<uint32_t>(book + 4 * index[4 * h + i]); };
+    auto entry = [&](int i) { return load<uint32_t>(codebook + 4 * index[4 * h + i]); };
     return Words{entry(0), entry(1), entry(2), entry(3)};
   });
 }
 
-INLINE Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later) {
-  return weave(gather4(book, index), gather4(book, index + 8), later);
+INLINE Bytes gather4_interleaved(const int8_t* codebook, const uint8_t* index, bool later) {
+  return interleave(gather4(codebook, index), gather4(codebook, index + 8), later);
 }
 
-INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
+INLINE Bytes gather8(const int8_t* codebook, const uint16_t* index) {
   return from_halves<Bytes>([&](int h) {
-    return vcombine_s8(vld1_s8(book + 8 * index[2 * h]), vld1_s8(book + 8 * index[2 * h + 1]));
+    return vcombine_s8(vld1_s8(codebook + 8 * index[2 * h]),
+                       vld1_s8(codebook + 8 * index[2 * h + 1]));
   });
 }
 
 template <int kBits>
-INLINE I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
+INLINE I32x8 dot_int8(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
   return from_halves<I32x8>([&](int h) {
     auto part = [&](const Bytes& whole) { return half<int8x16_t>(whole, h); };
     const int32x4_t sums = vdotq_s32(vdupq_n_s32(0), part(first), part(by_first));

@@ -40,21 +40,21 @@ INLINE Vector from_lanes(Lane lane) {
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE F32x8 fma8(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
 INLINE float sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
-INLINE float highest(Floats x) { return max(max(x[0], x[2]), max(x[1], x[3])); }
+INLINE float reduce_max(Floats x) { return max(max(x[0], x[2]), max(x[1], x[3])); }
 INLINE float sum8(F32x8 x) {
   return sum(Floats{x[0] + x[4], x[1] + x[5], x[2] + x[6], x[3] + x[7]});
 }
 
-INLINE Floats load_halves(const uint8_t* from) {
+INLINE Floats load_f16(const uint8_t* from) {
   return from_lanes<Floats>([&](int i) { return from_half(load<uint16_t>(from + 2 * i)); });
 }
 
-INLINE Floats load_bfloats(const uint8_t* from) {
+INLINE Floats load_bf16(const uint8_t* from) {
   return Floats(from_lanes<Words>([&](int i) { return load<uint16_t>(from + 2 * i); }) << 16);
 }
 
-// Needed only where PINTPOT_WIDE_GEMM is not defined.
-INLINE Floats load_int8s(const uint8_t* from) {
+// Needed only where PINTPOT_INT16_GEMM is not defined.
+INLINE Floats load_int8(const uint8_t* from) {
   return from_lanes<Floats>([&](int i) { return int8_t(from[i]); });
 }
 
@@ -68,21 +68,21 @@ LOOP F32x8 sum_each(const F32x8 (&x)[8]) {
 }
 
 // Eight float16, `stride` bytes apart.
-LOOP F32x8 gather_halves(const uint8_t* first, size_t stride) {
+LOOP F32x8 gather_f16(const uint8_t* first, size_t stride) {
   return from_lanes<F32x8>([&](int i) { return from_half(load<uint16_t>(first + i * stride)); });
 }
 
-INLINE F32x8 splat_half(const uint8_t* from) {
+INLINE F32x8 splat_f16(const uint8_t* from) {
   return splat<F32x8>(from_half(load<uint16_t>(from)));
 }
 
 // Words of four bytes from each in turn: a0 b0 a1 b1 a4 b4 a5 b5, or later a2 b2 a3 b3 a6 b6 a7 b7.
-LOOP Bytes weave(Bytes a, Bytes b, bool later) {
+LOOP Bytes interleave(Bytes a, Bytes b, bool later) {
   return Bytes(from_lanes<U32x8>(
       [&](int i) { return U32x8(i % 2 ? b : a)[i / 4 * 4 + 2 * later + i % 4 / 2]; }));
 }
 
-// The scales of two woven groups, lane by lane.
+// The scales of two interleaved groups, lane by lane.
 INLINE F32x8 repeat_pair(const float* pair) {
   return from_lanes<F32x8>([&](int i) { return pair[i % 2]; });
 }
@@ -101,7 +101,7 @@ INLINE F32x8 pair_of_halves(const float* sorted) {
 INLINE void keep_in_register(auto&) {}
 
 // 32 products, rounded to the nearest int8. They lie within +-127, or are NaN.
-LOOP Bytes round_to_bytes(const float* x, float factor) {
+LOOP Bytes round_to_int8(const float* x, float factor) {
   return from_lanes<Bytes>([&](int i) { return uint8_t(std::lrintf(x[i] * factor)); });
 }
 
@@ -119,30 +119,30 @@ LOOP Bytes spread_bits(uint32_t bits) {
   return from_lanes<Bytes>([&](int i) { return uint8_t(-((bits >> i) & 1)); });
 }
 
-// Eight entries of four bytes from a code book.
-LOOP Bytes gather4(const int8_t* book, const uint8_t* index) {
-  return Bytes(from_lanes<U32x8>([&](int i) { return load<uint32_t>(book + 4 * index[i]); }));
+// Eight entries of four bytes from a codebook.
+LOOP Bytes gather4(const int8_t* codebook, const uint8_t* index) {
+  return Bytes(from_lanes<U32x8>([&](int i) { return load<uint32_t>(codebook + 4 * index[i]); }));
 }
 
-// weave(gather4(book, index), gather4(book, index + 8), later)
-LOOP Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later) {
-  return weave(gather4(book, index), gather4(book, index + 8), later);
+// interleave(gather4(book, index), gather4(book, index + 8), later)
+LOOP Bytes gather4_interleaved(const int8_t* codebook, const uint8_t* index, bool later) {
+  return interleave(gather4(codebook, index), gather4(codebook, index + 8), later);
 }
 
 // Four entries of eight bytes.
-LOOP Bytes gather8(const int8_t* book, const uint16_t* index) {
+LOOP Bytes gather8(const int8_t* codebook, const uint16_t* index) {
   Bytes out;
-  for (int i = 0; i < 4; ++i) std::memcpy((char*)&out + 8 * i, book + 8 * index[i], 8);
+  for (int i = 0; i < 4; ++i) std::memcpy((char*)&out + 8 * i, codebook + 8 * index[i], 8);
   return out;
 }
 
-// Whether `dot_bytes` takes its weights as signed.
+// Whether `dot_int8` takes its weights as signed.
 constexpr bool kSignedDot = false;
 
 // In each lane, the sum of its four products in both pairs of vectors. Weights have kBits bits.
 // Activations lie within +-127, and the sum of an even one and the next within +-128.
 template <int kBits>
-LOOP I32x8 dot_bytes(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
+LOOP I32x8 dot_int8(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
   return from_lanes<I32x8>([&](int i) {
     int total = 0;
     for (int j = 4 * i; j < 4 * i + 4; ++j) {

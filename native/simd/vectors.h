@@ -61,8 +61,7 @@ INLINE auto shuffle(Vector a, Vector b) {
   if constexpr (sizeof...(kPicks) * sizeof a[0] == sizeof a) {
     return __builtin_shuffle(a, b, decltype(a == b){kPicks...});
   } else {
-    return U32x8{
-        (kPicks < 4 ? a : b)[kPicks % 4]...};  // two U32x4, the only others that are joined
+    return U32x8{(kPicks < 4 ? a : b)[kPicks % 4]...};  // the only other case is two U32x4
   }
 }
 #endif

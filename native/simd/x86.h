@@ -3,9 +3,8 @@
 
 #include "simd/vectors.h"
 
-// 16-bit multiplies keep pace with 8-bit ones here, so the GEMM uses them: see
-// kernels/matmul/int16_gemm.h.
-#define PINTPOT_WIDE_GEMM
+// 16-bit multiplies keep pace with 8-bit ones here, so the GEMM uses them: see int16_gemm.h.
+#define PINTPOT_INT16_GEMM
 
 namespace pintpot::ISA {
 
@@ -41,7 +40,7 @@ INLINE F32x8 sum_each(const F32x8 (&x)[8]) {
   return _mm256_blend_ps(first, second, 0xf0) + _mm256_permute2f128_ps(first, second, 0x21);
 }
 
-INLINE float highest8(F32x8 x) {
+INLINE float reduce_max8(F32x8 x) {
   return reduce8(x, [](__m128 a, __m128 b) { return _mm_max_ps(a, b); });
 }
 
@@ -64,19 +63,19 @@ INLINE F32x8 pair_of_halves(const float* sorted) {
   return F32x8(_mm256_movedup_pd(load<__m256d>(sorted)));
 }
 
-INLINE F32x8 splat_half(const uint8_t* from) {
+INLINE F32x8 splat_f16(const uint8_t* from) {
   return _mm256_cvtph_ps(_mm_set1_epi16(load<int16_t>(from)));
 }
 
-INLINE F32x8 gather_halves(const uint8_t* first, size_t stride) {
-  using Shorts = int16_t __attribute__((vector_size(16)));
+INLINE F32x8 gather_f16(const uint8_t* first, size_t stride) {
+  using I16x8 = int16_t __attribute__((vector_size(16)));
   // No block is under 16 bytes.
-  Shorts halves = Shorts(load<__m128i>(first));
+  I16x8 halves = I16x8(load<__m128i>(first));
   UNROLL for (int i = 1; i < 8; ++i) halves[i] = load<int16_t>(first + i * stride);
   return _mm256_cvtph_ps(__m128i(halves));
 }
 
-INLINE Bytes weave(Bytes a, Bytes b, bool later) {
+INLINE Bytes interleave(Bytes a, Bytes b, bool later) {
   return Bytes(later ? _mm256_unpackhi_epi32(__m256i(a), __m256i(b))
                      : _mm256_unpacklo_epi32(__m256i(a), __m256i(b)));
 }
@@ -88,14 +87,14 @@ INLINE __m256i round_and_pack(const float* x, float factor) {
                             __m256i(round8(load<F32x8>(x + 8) * factor)));
 }
 
-INLINE Bytes round_to_bytes(const float* x, float factor) {
+INLINE Bytes round_to_int8(const float* x, float factor) {
   const __m256i mixed =
       _mm256_packs_epi16(round_and_pack(x, factor), round_and_pack(x + 16, factor));
   return Bytes(_mm256_permutevar8x32_epi32(mixed, __m256i(I32x8{0, 4, 1, 5, 2, 6, 3, 7})));
 }
 
 // As int16: values 0-7 and 16-23, the order that unpacking bytes within each half vector gives.
-INLINE U16x16 round_to_shorts(const float* x, float factor) {
+INLINE U16x16 round_to_int16(const float* x, float factor) {
   const __m256i first = __m256i(round8(load<F32x8>(x) * factor));
   const __m256i second = __m256i(round8(load<F32x8>(x + 16) * factor));
   return U16x16(_mm256_permute4x64_epi64(_mm256_packs_epi32(first, second), 0xd8));
@@ -123,8 +122,8 @@ INLINE Bytes spread_bits(uint32_t bits) {
 }
 
 // The gather instruction is slower on Zen 3. Loads are the limit, so indices are read in twos.
-INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
-  auto entry = [&](size_t at) { return load<float>(book + 4 * at); };
+INLINE Bytes gather4(const int8_t* codebook, const uint8_t* index) {
+  auto entry = [&](size_t at) { return load<float>(codebook + 4 * at); };
   auto four = [&](int i) INLINED {
     uint32_t first = load<uint16_t>(index + i), second = load<uint16_t>(index + i + 2);
     asm("" : "+r"(first), "+r"(second));
@@ -137,8 +136,8 @@ INLINE Bytes gather4(const int8_t* book, const uint8_t* index) {
   return Bytes(_mm256_set_m128(four(4), four(0)));
 }
 
-INLINE Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later) {
-  auto entry = [&](size_t at) { return load<float>(book + 4 * at); };
+INLINE Bytes gather4_interleaved(const int8_t* codebook, const uint8_t* index, bool later) {
+  auto entry = [&](size_t at) { return load<float>(codebook + 4 * at); };
   auto four = [&](int i) INLINED {
     uint32_t even = load<uint16_t>(index + i), odd = load<uint16_t>(index + i + 8);
     asm("" : "+r"(even), "+r"(odd));
@@ -151,9 +150,9 @@ INLINE Bytes gather4_woven(const int8_t* book, const uint8_t* index, bool later)
   return Bytes(_mm256_set_m128(four(4 + 2 * later), four(2 * later)));
 }
 
-INLINE Bytes gather8(const int8_t* book, const uint16_t* index) {
+INLINE Bytes gather8(const int8_t* codebook, const uint16_t* index) {
   auto entry = [&](int i) {
-    return _mm256_set1_epi64x(load<int64_t>(book + 8 * size_t(index[i])));
+    return _mm256_set1_epi64x(load<int64_t>(codebook + 8 * size_t(index[i])));
   };
   auto two = [&](int i) { return _mm256_blend_epi32(entry(i), entry(i + 1), 0xcc); };
   return Bytes(_mm256_blend_epi32(two(0), two(2), 0xf0));
@@ -175,12 +174,12 @@ INLINE void keep_in_register([[maybe_unused]] auto& value) {
 }
 
 // The products of neighbouring pairs of int16.
-INLINE U32x8 dot_shorts(U16x16 a, U16x16 b) {
+INLINE U32x8 dot_int16(U16x16 a, U16x16 b) {
   return U32x8(_mm256_madd_epi16(__m256i(a), __m256i(b)));
 }
 
 // Each lane's low half, twice.
-INLINE U32x8 repeat_shorts(U32x8 x) {
+INLINE U32x8 repeat_int16(U32x8 x) {
   const U32x8 source = U32x8{0, 4, 8, 12, 0, 4, 8, 12} * 0x01010101 + 0x01000100;
   return U32x8(_mm256_shuffle_epi8(__m256i(x), __m256i(source)));
 }

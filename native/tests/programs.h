@@ -25,8 +25,8 @@ inline std::vector<int32_t> tokens_from(int start, int count) {
 
 // Embeds, applies the layer, and returns its rows over long and short spans.
 inline Floats run_layer(const Kernels& kernels, const char* type, const Layer& layer,
-                        bool wild = false) {
-  RandomWeights weights(kernels, type, wild);
+                        bool corrupt = false) {
+  RandomWeights weights(kernels, type, corrupt);
   Recorder program(kernels, {4, 1, 128, 1, 128, kThreads});
   program.finish(program.outputs(layer(program, weights, embedded(program, weights))));
   program.start();
@@ -45,7 +45,7 @@ inline Floats run_layer(const Kernels& kernels, const char* type, const Layer& l
 
 inline const Value& projection(Recorder& program, RandomWeights& weights, const Value& x) {
   Weight weight = weights.stored(29, kHidden);
-  weights.observe(weight);
+  weights.track_importance(weight);
   return *program.project(x, {weight})[0];
 }
 
@@ -53,7 +53,7 @@ inline const Value& experts(Recorder& program, RandomWeights& weights, const Val
   const Value& total = program.norm(x, weights.norm(kHidden));
   const Weight router = weights.exact(3, kHidden), gate = weights.exact(1, kHidden);
   FeedForward routed = weights.block(3), shared = weights.block(1);
-  weights.observe(routed.down);
+  weights.track_importance(routed.down);
   program.add_experts(total, x, router, 2, routed, std::pair(gate, shared));
   program.add_experts(total, x, router, 2, routed, std::nullopt);
   return total;
@@ -132,12 +132,12 @@ inline Floats run_drafting(const Kernels& kernels) {
   layer.skips_first = true;
   const Norm norm = weights.norm(kHidden);
   const Value& x = embedded(program, weights);
-  program.put_back(x, program.norm(program.outputs(x), norm));
-  const Value& both = program.join(x, norm, program.carry(x, norm), norm);
+  program.scatter_outputs(x, program.norm(program.outputs(x), norm));
+  const Value& both = program.concat_norms(x, norm, program.previous_hidden(x, norm), norm);
   const auto kv = fan_out(program, weights, both, {64, 64});
   program.store(*kv[0], *kv[1], layer);
   const size_t step_end = program.size();
-  const Value& previous = program.given(kHidden);
+  const Value& previous = program.new_input(kHidden);
   const Footprint footprint =
       program.finish(program.outputs(attend(program, weights, previous, layer)));
   program.start();
@@ -152,8 +152,8 @@ inline Floats run_drafting(const Kernels& kernels) {
   program.export_slot(0, saved);
   program.copy_slot(1, 0);
   program.import_slot(2, saved);
-  std::ranges::copy(program.carried(2), previous.row(0));
-  std::ranges::copy(program.carried(0), previous.row(1));
+  std::ranges::copy(program.last_hidden(2), previous.row(0));
+  std::ranges::copy(program.last_hidden(0), previous.row(1));
   program.run({{one, two_pages, {}, {}, 62, 2, 1}, {one, one_page, {}, {}, 3, 0, 1}},
               {{step_end, program.size()}}, false);
   return {program.result().row(0), program.result().row(2)};

@@ -17,18 +17,19 @@ using Floats = std::vector<float>;
 constexpr int kHidden = 256;
 constexpr float kFp8Scale = 1e-3f;
 
-// A random code book for one type, and some random blocks whose weights are of a moderate size.
-struct Specimens {
+// A random codebook for one type, and some random blocks whose weights are of a moderate size.
+struct SampleBlocks {
   static constexpr int kBlocks = 61;
 
-  std::vector<int8_t> book;
+  std::vector<int8_t> codebook;
   std::vector<uint8_t> blocks;
 
-  explicit Specimens(const std::string& name) {
+  explicit SampleBlocks(const std::string& name) {
     const WeightKernels& type = find_weight_type(find_kernels("portable"), name);
     std::mt19937 random(0);
-    book.resize(type.codebook_bytes);
-    for (int8_t& entry : book) entry = name.starts_with("IQ1") ? random() % 3 - 1 : random() % 64;
+    codebook.resize(type.codebook_bytes);
+    for (int8_t& entry : codebook)
+      entry = name.starts_with("IQ1") ? random() % 3 - 1 : random() % 64;
     blocks.resize(kBlocks * type.block_bytes);
     for (size_t at = 0; at < blocks.size(); at += type.block_bytes) {
       do {
@@ -37,16 +38,16 @@ struct Specimens {
     }
   }
 
-  static const Specimens& of(const std::string& name) {
-    static std::map<std::string, Specimens> made;
+  static const SampleBlocks& of(const std::string& name) {
+    static std::map<std::string, SampleBlocks> made;
     return made.try_emplace(name, name).first->second;
   }
 
  private:
   bool is_moderate(const WeightKernels& type, const uint8_t* block) const {
-    float values[kChunk], squares = 0;
+    float values[kSuperBlock], squares = 0;
     const BlockScales scales = {&kFp8Scale, 1, type.block_weights, 1};
-    type.decode_row({block, 0, 1, type.block_weights, book.data(), 1, scales}, 0, values);
+    type.dequantize_row({block, 0, 1, type.block_weights, codebook.data(), 1, scales}, 0, values);
     for (int i = 0; i < type.block_weights; ++i) squares += values[i] * values[i];
     return squares > 1e-3f * type.block_weights && squares < type.block_weights;
   }
@@ -55,9 +56,9 @@ struct Specimens {
 // The same seed makes the same model for each instruction set.
 class RandomWeights {
  public:
-  // With `wild`, the bytes are left as they fall, NaN and infinite scales included.
-  RandomWeights(const Kernels& kernels, const char* type, bool wild = false)
-      : kernels_(kernels), type_(find_weight_type(kernels, type)), wild_(wild) {}
+  // With `corrupt`, the bytes are wholly random, NaN and infinite scales included.
+  RandomWeights(const Kernels& kernels, const char* type, bool corrupt = false)
+      : kernels_(kernels), type_(find_weight_type(kernels, type)), corrupt_(corrupt) {}
 
   Floats floats(size_t count, float mean, float deviation) {
     Floats values(count);
@@ -74,14 +75,14 @@ class RandomWeights {
 
   // Of the type under test.
   Weight stored(int rows, int columns, int count = 1) {
-    const Specimens& specimens = Specimens::of(type_.name);
+    const SampleBlocks& samples = SampleBlocks::of(type_.name);
     const size_t each = type_.block_bytes, row_bytes = columns / type_.block_weights * each;
     auto& data = buffers_.emplace_back(size_t(count) * rows * row_bytes);
     for (size_t at = 0; at < data.size(); at += each) {
-      std::copy_n(&specimens.blocks[random_() % Specimens::kBlocks * each], each, &data[at]);
+      std::copy_n(&samples.blocks[random_() % SampleBlocks::kBlocks * each], each, &data[at]);
     }
-    if (wild_) scramble(data.data(), data.size());
-    Weight weight(type_, data.data(), count, rows * row_bytes, rows, row_bytes, specimens.book);
+    if (corrupt_) scramble(data.data(), data.size());
+    Weight weight(type_, data.data(), count, rows * row_bytes, rows, row_bytes, samples.codebook);
     if (type_.scales_blocks) {
       const size_t blocks = size_t(count) * divide_up(rows, 8) * divide_up(columns, 96);
       weight.set_scales(floats(blocks, kFp8Scale, kFp8Scale / 4), 8, 96);
@@ -100,16 +101,16 @@ class RandomWeights {
     return Weight(find_weight_type(kernels_, "F32"), data.data(), 1, 0, rows, 4 * columns, {});
   }
 
-  // Has products with it add to an importance matrix.
-  void observe(Weight& weight) {
-    weight.observe({squares_.emplace_back(weight.count() * weight.columns()),
-                    uses_.emplace_back(weight.count()), nullptr});
+  // Makes its matmuls add to an importance matrix.
+  void track_importance(Weight& weight) {
+    weight.set_importance({squares_.emplace_back(weight.count() * weight.columns()),
+                           uses_.emplace_back(weight.count()), nullptr});
   }
 
  private:
   const Kernels& kernels_;
   const WeightKernels& type_;
-  const bool wild_;
+  const bool corrupt_;
   std::mt19937 random_{1};
   std::deque<std::vector<uint8_t>> buffers_;
   std::deque<std::vector<double>> squares_;

@@ -41,38 +41,38 @@ void compare(const std::string& what, double tolerance, const Run& run) {
 }
 
 // The results mean nothing. It must only end, and stay inside its buffers.
-void survive(const Run& run) { run(*usable_kernels().front()); }
+void expect_no_crash(const Run& run) { run(*usable_kernels().front()); }
 
 void check_weight_type(const WeightKernels& type) {
   const std::string name = type.name;
   const double tolerance = type.is_float() ? kFloat : kInt8;
   compare(name + " projection", tolerance,
           [&](const Kernels& set) { return run_layer(set, type.name, projection); });
-  // Where the type allows it, these rows end in part of a chunk.
-  for (int columns : {type.block_weights, kChunk + type.block_weights}) {
-    auto products = [&](const Kernels& set, bool wild) {
+  // Where the type allows it, these rows end in part of a super-block.
+  for (int columns : {type.block_weights, kSuperBlock + type.block_weights}) {
+    auto products = [&](const Kernels& set, bool corrupt) {
       Floats all;
-      for (auto [path, tokens] : {std::pair{kShort, 1}, {kShort, 2}, {kShort, 7}, {kLong, 37}}) {
-        const Floats some = run_product(set, type.name, columns, path, tokens, wild);
+      for (auto [path, tokens] : {std::pair{kMatvec, 1}, {kMatvec, 2}, {kMatvec, 7}, {kGemm, 37}}) {
+        const Floats some = run_matmul(set, type.name, columns, path, tokens, corrupt);
         all.insert(all.end(), some.begin(), some.end());
       }
       return all;
     };
     compare(name + " rows of " + std::to_string(columns), tolerance,
             [&](const Kernels& set) { return products(set, false); });
-    survive([&](const Kernels& set) { return products(set, true); });
+    expect_no_crash([&](const Kernels& set) { return products(set, true); });
   }
 }
 
-void check_products() {
+void check_matmuls() {
   const Kernels& best = *usable_kernels().front();
   for (int i = 0; i < best.weight_type_count; ++i) check_weight_type(best.weight_types[i]);
-  // The widest rows that AVX2 stands upright, and the next.
+  // The widest rows that AVX2 transposes, and the next.
   for (int columns : {4096, 4352}) {
     compare("GEMM of " + std::to_string(columns), kInt8,
-            [&](const Kernels& set) { return run_product(set, "Q8_0", columns, kLong, 67); });
+            [&](const Kernels& set) { return run_matmul(set, "Q8_0", columns, kGemm, 67); });
   }
-  compare("widening", kExact, run_widening);
+  compare("repacking", kExact, run_repacking);
 }
 
 void check_attention() {
@@ -81,14 +81,14 @@ void check_attention() {
     for (int size : {codec.head_multiple, 256}) {
       compare(codec.name + (" page of " + std::to_string(size)), kCache,
               [&](const Kernels& set) { return run_page(set, codec.name, size); });
-      survive([&](const Kernels& set) { return run_page(set, codec.name, size, true); });
+      expect_no_crash([&](const Kernels& set) { return run_page(set, codec.name, size, true); });
     }
   }
   for (const auto& pair : {std::pair{"f16", "q8_0"}, {"had_q5_0", "turbo3"}}) {
     const Layer layer = attention(pair.first, pair.second);
     compare(std::string(pair.first) + "/" + pair.second + " attention", kCache,
             [&](const Kernels& set) { return run_layer(set, "F32", layer); });
-    survive([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
+    expect_no_crash([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
   }
 }
 
@@ -100,7 +100,7 @@ void check_layers() {
   compare("host experts", 2 * kInt8, run_host_experts);
   compare("delta_net", kFloat, [](const Kernels& set) { return run_layer(set, "F32", delta_net); });
   for (const Layer& layer : {Layer(experts), Layer(delta_net)}) {
-    survive([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
+    expect_no_crash([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
   }
   compare("drafting", kCache, run_drafting);
   compare("vision", kInt16, run_vision_block);
@@ -111,11 +111,11 @@ void check_layers() {
 
 int main(int count, char** arguments) {
   using namespace pintpot;
-  check_products();
+  check_matmuls();
   check_attention();
   check_layers();
   if (count > 1 && arguments[1] == std::string("deep")) compare("depth", kCache, run_deep);
-  compare("encoders", kExact, run_encoders);
+  compare("quantizers", kExact, run_quantizers);
   compare("sampling", kExact, run_sampling);
   return failures != 0;
 }

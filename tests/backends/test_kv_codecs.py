@@ -10,7 +10,7 @@ from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.backends.gpu.selfcheck.test_models import Maker
 from pintpot.backends.reference import ReferenceBackend
-from pintpot.backends.reference.codecs import through_codec
+from pintpot.backends.reference.codecs import round_trip
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.step import PAGE_TOKENS, Span
 from pintpot.errors import ModelError
@@ -40,12 +40,12 @@ def layer(size, heads=4, kv_heads=2):
     return make.specimen(make.attention(heads, kv_heads, size, True))
 
 
-def holding(keys, values=None):
+def with_codecs(keys, values=None):
     return replace(CAPACITY, key_codec=keys, value_codec=values or keys)
 
 
 def squared_error(heads, codec):
-    return np.square(through_codec(heads, codec) - heads).sum() / np.square(heads).sum()
+    return np.square(round_trip(heads, codec) - heads).sum() / np.square(heads).sum()
 
 
 def gaussian(size):
@@ -69,7 +69,7 @@ def compare(model, capacity, counts, isa=None):
 @pytest.mark.parametrize("codec", PUBLISHED)
 def test_a_codec_has_its_published_size_and_error(codec, size):
     bits, error = PUBLISHED[codec]
-    page_bytes = measure(layer(size), holding(codec), "cpu", 1).page_bytes
+    page_bytes = measure(layer(size), with_codecs(codec), "cpu", 1).page_bytes
     assert page_bytes == 2 * 2 * PAGE_TOKENS * size * bits / 8
     assert CODECS[codec].head_bytes(size) == size * bits / 8
     # The largest of 64 values is less than the largest of 128, so turbo8 does better there.
@@ -77,7 +77,7 @@ def test_a_codec_has_its_published_size_and_error(codec, size):
 
 
 @pytest.mark.parametrize("codec", [name for name in CODECS if CODECS[name].rotated])
-def test_a_rotated_codec_minds_no_outliers_offset_or_scale(codec):
+def test_a_rotated_codec_tolerates_outliers_offsets_and_scale(codec):
     heads = gaussian(64)
     outliers = heads * np.where(np.arange(64) % 31, 1, 20).astype(np.float32)
     for awkward in (outliers, heads + 3, heads * 1e-3, heads * 1e3):
@@ -89,21 +89,21 @@ def test_float_codecs_round_as_pytorch_does():
     values = (gaussian(64) * np.logspace(-9, 2, 64, dtype=np.float32)).clip(-448, 448)
     for codec, kind in {"f16": "float16", "bf16": "bfloat16", "fp8": "float8_e4m3fn"}.items():
         expected = torch.from_numpy(values).to(getattr(torch, kind)).float().numpy()
-        np.testing.assert_array_equal(through_codec(values, codec), expected)
+        np.testing.assert_array_equal(round_trip(values, codec), expected)
 
 
 @every_codec
 def test_every_pair_matches_the_reference(codec):
     model = layer(64)
     for values in CODECS:
-        compare(model, holding(codec, values), [62, 5, 1])
+        compare(model, with_codecs(codec, values), [62, 5, 1])
 
 
 @every_set
 @every_codec
 @pytest.mark.parametrize("size", [96, 192, 256])
 def test_each_head_size_matches_the_reference_or_is_refused(codec, size, isa):
-    model, capacity = layer(size, 3, 1), holding(codec)
+    model, capacity = layer(size, 3, 1), with_codecs(codec)
     if CODECS[codec].fits(size):
         compare(model, capacity, [1, 70, 55, 8, 1], isa)
         return
@@ -117,27 +117,27 @@ def test_each_head_size_matches_the_reference_or_is_refused(codec, size, isa):
 def test_values_of_any_size_are_kept_or_saturate(codec, gain):
     model = layer(64)
     model.inputs = [*model.inputs[:2], Maker().tensor("F32", 128, 256, gain=gain)]
-    compare(model, holding(codec), [20, 1])
+    compare(model, with_codecs(codec), [20, 1])
 
 
 @every_set
 @every_codec
-def test_bits_depend_on_neither_threads_nor_company_nor_stale_bytes(codec, isa):
-    model, capacity = layer(64, 8, 2), holding(codec)
+def test_bits_depend_on_neither_threads_nor_batch_nor_stale_bytes(codec, isa):
+    model, capacity = layer(64, 8, 2), with_codecs(codec)
     alone = feed(CpuBackend(model, capacity, 1, isa), [124] + [1] * 8)
 
     backend = CpuBackend(model, capacity, 5, isa)
     for page in TABLES[0, :3]:
         backend.import_page(int(page), np.full(backend.page_bytes, 255, np.uint8))
     np.testing.assert_array_equal(feed(backend, [21, 103]), alone[:124])
-    crowd = [span(0, 40, slot=1), span(124, 8), span(0, 3, slot=2)]
-    np.testing.assert_array_equal(backend.step(crowd)[40:48], alone[124:])
+    batch = [span(0, 40, slot=1), span(124, 8), span(0, 3, slot=2)]
+    np.testing.assert_array_equal(backend.step(batch)[40:48], alone[124:])
 
 
 @pytest.mark.parametrize("pair", [("turbo8", "turbo4"), ("had_q5_0", "fp8")])
 def test_a_deep_cache_matches_the_reference(pair):
-    """Past 2,048 tokens a hand gets a second run of pages."""
-    model, capacity = layer(64, 2, 1), holding(*pair)
+    """Past 2,048 tokens a KV split gets a second run of pages."""
+    model, capacity = layer(64, 2, 1), with_codecs(*pair)
     starts = [*range(0, 2400, 300), 2400, 2408, 2409]
     pages = TABLES.ravel()
 
@@ -153,7 +153,7 @@ def test_a_deep_cache_matches_the_reference(pair):
 
 @every_codec
 def test_saved_pages_carry_on_in_another_instruction_set(codec):
-    model, capacity = layer(128), holding(codec)
+    model, capacity = layer(128), with_codecs(codec)
     source, target = (CpuBackend(model, capacity, 1, instruction_sets()[at]) for at in (0, -1))
     feed(source, [70])
     saved = np.empty(source.page_bytes, np.uint8)
@@ -165,7 +165,7 @@ def test_saved_pages_carry_on_in_another_instruction_set(codec):
 
 @pytest.mark.parametrize("codec", ["f16", "q8_0"])
 def test_saved_pages_keep_the_layout_of_cpu_1(codec):
-    model, capacity = layer(64, 1, 1), holding(codec)
+    model, capacity = layer(64, 1, 1), with_codecs(codec)
     backend, reference = CpuBackend(model, capacity, 1), ReferenceBackend(model, capacity)
     for each in (backend, reference):
         feed(each, [PAGE_TOKENS])

@@ -58,7 +58,7 @@ def test_the_cpu_matches_the_reference(model, size, isa):
 @pytest.mark.parametrize("key_codec", PLAIN_CODECS)
 @pytest.mark.parametrize("value_codec", PLAIN_CODECS)
 def test_deep_attention_matches_the_reference_in_each_codec(model, isa, key_codec, value_codec):
-    """One layer, so that both round the same keys. Past 2,048 tokens a hand gets a second run."""
+    """One layer, so that both round the same keys. Past 2,048 tokens a split gets a second run."""
     shallow = model("tiny-llama")
     shallow.layers, shallow.mixers = shallow.layers[:1], shallow.mixers[:1]
     capacity = replace(CAPACITY, key_codec=key_codec, value_codec=value_codec)
@@ -78,14 +78,14 @@ def test_a_short_span_gives_the_same_bits_whatever_shares_its_step(model, isa, c
 
     backend = CpuBackend(quantised, capacity, 3, isa)
     feed(backend, [124])
-    crowd = [span(0, 40, slot=1, shift=9), span(124, 8), span(0, 3, slot=2, shift=99)]
-    np.testing.assert_array_equal(backend.step(crowd)[40:48], alone)
+    batch = [span(0, 40, slot=1, shift=9), span(124, 8), span(0, 3, slot=2, shift=99)]
+    np.testing.assert_array_equal(backend.step(batch)[40:48], alone)
 
 
 def test_a_chunk_gives_the_same_bits_whatever_shares_its_step(model):
     alone = feed(CpuBackend(model(mix="every"), CAPACITY, 1), [200])
-    crowd = [span(0, 2, slot=1, shift=9), span(0, 200), span(0, 30, slot=2, shift=99)]
-    found = CpuBackend(model(mix="every"), CAPACITY, 5).step(crowd)
+    batch = [span(0, 2, slot=1, shift=9), span(0, 200), span(0, 30, slot=2, shift=99)]
+    found = CpuBackend(model(mix="every"), CAPACITY, 5).step(batch)
     np.testing.assert_array_equal(found[2:202], alone)
 
 

@@ -1,4 +1,4 @@
-// Flash attention over one page: scores, the running softmax, then the weighted values.
+// Flash attention over one page: scores, the online softmax, then the weighted values.
 // Every query row that shares the KV head meets a strip of the page while it is in the cache.
 #pragma once
 
@@ -11,11 +11,11 @@ namespace pintpot::ISA {
 template <class Codec, Side kSide>
 void multiply_block(const BlockPass& pass, const float* a, const float* rescales, float* out) {
   const size_t depth = kSide == kKeys ? pass.head_size : kPageTokens;
-  Lookahead ahead(pass, kFloatDepth);
+  Prefetcher ahead(pass, kFloatDepth);
   for (int n = 0; n < (kSide == kKeys ? pass.tokens : pass.head_size); n += kStrip) {
     const uint8_t* strip = pass.block + sizeof(typename Codec::Element) * element(depth, 0, n);
     if constexpr (std::is_same_v<Codec, Fp8Codec>) {
-      Codec::to_halves(strip, depth * kStrip, pass.scratch);
+      Codec::to_f16(strip, depth * kStrip, pass.scratch);
       strip = pass.scratch;
     }
     multiply_floats<typename Codec::Read, kSide>(pass, strip, n, a, rescales, out, ahead);
@@ -25,32 +25,33 @@ void multiply_block(const BlockPass& pass, const float* a, const float* rescales
 template <class Codec>
 void pack_query_for_floats(float* query, int head_size) {
   if constexpr (std::is_same_v<Codec, Fp8Codec>) {
-    scale_and_gate(query, Codec::kUnit, nullptr, head_size, query);
+    scale_and_gate(query, Codec::kScale, nullptr, head_size, query);
   }
 }
 
 template <class Codec>
-void score_floats(const BlockPass& pass, const float* queries, float* scores) {
+void score_float_keys(const BlockPass& pass, const float* queries, float* scores) {
   multiply_block<Codec, kKeys>(pass, queries, nullptr, scores);
 }
 
 template <class Codec>
-void mix_floats(const BlockPass& pass, float* weights, const float* rescales, float* sums) {
+void sum_float_values(const BlockPass& pass, float* weights, const float* rescales, float* sums) {
   if constexpr (std::is_same_v<Codec, Fp8Codec>) {
-    scale_and_gate(weights, Codec::kUnit, nullptr, pass.rows * kPageTokens, weights);
+    scale_and_gate(weights, Codec::kScale, nullptr, pass.rows * kPageTokens, weights);
   }
   multiply_block<Codec, kValues>(pass, weights, rescales, sums);
 }
 
 // In two passes, so that the rows' long chains of dependent steps overlap.
-inline void fold_scores(float* scores, int rows, int visible, Softmax* softmaxes, float* rescales) {
+inline void online_softmax(float* scores, int rows, int visible, SoftmaxState* softmaxes,
+                           float* rescales) {
   for (int row = 0; row < rows; ++row) {
     float* own = scores + row * kPageTokens;
     for (int t = max(visible, 0); t < kPageTokens; ++t) own[t] = -__builtin_inff();
     const float before = softmaxes[row].highest;
     Floats peak = splat<Floats>(before);
     UNROLL for (int t = 0; t < kPageTokens; t += kLanes) peak = max(peak, load<Floats>(own + t));
-    const float top = softmaxes[row].highest = highest(peak);
+    const float top = softmaxes[row].highest = reduce_max(peak);
     rescales[row] = top == before ? 1 : exp2(splat<Floats>(before - top))[0];
   }
   for (int row = 0; row < rows; ++row, scores += kPageTokens) {

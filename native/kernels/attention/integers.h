@@ -9,14 +9,15 @@
 
 namespace pintpot::ISA {
 
-// Calls take(unit, its panel in the strip, k) for the first `k_end` rows of the strip at column n.
+// Calls take(row pair, its panel, k) for the first `k_end` rows of the strip at column
+// n.
 template <class Codec>
-INLINE void for_units(const uint8_t* block, size_t depth, size_t k_end, size_t n, auto take) {
-  constexpr int kBytes = IntegerBlock<Codec>::kUnitBytes;
+INLINE void for_pairs(const uint8_t* block, size_t depth, size_t k_end, size_t n, auto take) {
+  constexpr int kBytes = IntegerBlock<Codec>::kRowPairBytes;
   UNROLL for (int panel = 0; panel < kStrip / kPanel; ++panel) {
-    const uint8_t* unit = block + element(depth, 0, n + panel * kPanel) / kUnit * kBytes;
-    _Pragma("GCC unroll 4") for (size_t k = 0; k < k_end; k += 2, unit += kBytes) {
-      take(unit, panel, k);
+    const uint8_t* pair = block + element(depth, 0, n + panel * kPanel) / kRowPair * kBytes;
+    _Pragma("GCC unroll 4") for (size_t k = 0; k < k_end; k += 2, pair += kBytes) {
+      take(pair, panel, k);
     }
   }
 }
@@ -25,30 +26,30 @@ INLINE float* scales_in(const BlockPass& pass) {
   return reinterpret_cast<float*>(pass.scratch + strip_bytes(pass.head_size));
 }
 
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 
-constexpr int kShortDepth = 8;
-constexpr float kLargestShort = 32767;
+constexpr int kInt16Depth = 8;
+constexpr float kInt16Max = 32767;
 
-// A packed query is int16 values[head size], then the float that they are multiples of.
-inline void pack_query_as_shorts(float* query, int head_size) {
-  const float unit = largest_of(query, head_size) / kLargestShort, factor = inverse_of(unit);
+// A packed query is int16 values[head size], then their scale as a float.
+inline void pack_query_int16(float* query, int head_size) {
+  const float scale = largest_of(query, head_size) / kInt16Max, factor = inverse_of(scale);
   for (int at = 0; at < head_size; at += 16) {
     const F32x8 first = load<F32x8>(query + at), second = load<F32x8>(query + at + 8);
-    store(query + at / 2, to_shorts(first * factor, second * factor));
+    store(query + at / 2, to_int16(first * factor, second * factor));
   }
-  query[head_size / 2] = unit;
+  query[head_size / 2] = scale;
 }
 
 // out[k / 2][kStrip] words, each the int16 levels of rows k and k + 1.
 template <class Codec>
-void unpack_shorts(const uint8_t* block, size_t depth, size_t k_end, size_t n, uint8_t* out) {
-  for_units<Codec>(block, depth, k_end, n, [&](const uint8_t* unit, int panel, size_t k) INLINED {
+void unpack_int16(const uint8_t* block, size_t depth, size_t k_end, size_t n, uint8_t* out) {
+  for_pairs<Codec>(block, depth, k_end, n, [&](const uint8_t* pair, int panel, size_t k) INLINED {
     uint8_t* words = out + 2 * k * kStrip + 4 * kPanel * panel;
     if constexpr (Codec::kInRows) {
-      pair_rows(unit, words);
+      pair_rows(pair, words);
     } else {
-      const U16x16 levels = U16x16(IntegerBlock<Codec>::read_levels(unit));
+      const U16x16 levels = U16x16(IntegerBlock<Codec>::read_levels(pair));
       store(words, I16x16(levels << 8) >> 8);
       store(words + 32, I16x16(levels) >> 8);
     }
@@ -58,13 +59,13 @@ void unpack_shorts(const uint8_t* block, size_t depth, size_t k_end, size_t n, u
 // Calls take(row, n, the sum over `depth` k of a[row][k] * strip[k][n]). With up to 128 levels of 8
 // bits, no sum can overflow.
 template <int kRows>
-INLINE void short_products(const uint8_t* strip, size_t depth, const uint8_t* a, size_t a_stride,
-                           Lookahead& ahead, auto take) {
+INLINE void int16_products(const uint8_t* strip, size_t depth, const uint8_t* a, size_t a_stride,
+                           Prefetcher& ahead, auto take) {
   Words sums[kRows][kStripVectors] = {};
   const uint8_t* end = a + 2 * depth;
   do {
     ahead.advance();
-    UNROLL for (int pair = 0; pair < kShortDepth / 2; ++pair) {
+    UNROLL for (int pair = 0; pair < kInt16Depth / 2; ++pair) {
       Words b[kStripVectors];
       UNROLL for (int v = 0; v < kStripVectors; ++v) {
         b[v] = load<Words>(strip + 4 * (pair * kStrip + v * kLanes));
@@ -73,12 +74,12 @@ INLINE void short_products(const uint8_t* strip, size_t depth, const uint8_t* a,
       UNROLL for (int r = 0; r < kRows; ++r) {
         const Words factors = broadcast_word(a + r * a_stride + 4 * pair);
         UNROLL for (int v = 0; v < kStripVectors; ++v) {
-          sums[r][v] = add_dot_shorts(sums[r][v], factors, b[v]);
+          sums[r][v] = add_dot_int16(sums[r][v], factors, b[v]);
         }
       }
     }
-    a += 2 * kShortDepth;
-    strip += 2 * kShortDepth * kStrip;
+    a += 2 * kInt16Depth;
+    strip += 2 * kInt16Depth * kStrip;
   } while (a < end);
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int v = 0; v < kStripVectors; ++v) {
@@ -88,15 +89,15 @@ INLINE void short_products(const uint8_t* strip, size_t depth, const uint8_t* a,
 }
 
 template <int kRows>
-__attribute__((noinline)) void score_shorts(const uint8_t* strip, size_t head_size, size_t group,
-                                            const float* scales, const float* queries,
-                                            float* scores, Lookahead& lookahead) {
-  Lookahead ahead = lookahead;
+__attribute__((noinline)) void score_int16(const uint8_t* strip, size_t head_size, size_t group,
+                                           const float* scales, const float* queries, float* scores,
+                                           Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
   Floats totals[kRows][kStripVectors];
   UNROLL for (auto& row : totals) UNROLL for (Floats& total : row) total = Floats{};
   for (size_t k = 0; k < head_size; k += group, scales += kPageTokens) {
     keep_in_memory(totals);
-    short_products<kRows>(strip + 2 * k * kStrip, group,
+    int16_products<kRows>(strip + 2 * k * kStrip, group,
                           reinterpret_cast<const uint8_t*>(queries) + 2 * k, 4 * head_size, ahead,
                           [&](int r, int n, Floats sum) INLINED {
                             Floats& total = totals[r][n / kLanes];
@@ -104,31 +105,32 @@ __attribute__((noinline)) void score_shorts(const uint8_t* strip, size_t head_si
                           });
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
-    const float unit = queries[r * head_size + head_size / 2];
+    const float scale = queries[r * head_size + head_size / 2];
     UNROLL for (int v = 0; v < kStripVectors; ++v) {
-      store(scores + r * kPageTokens + v * kLanes, totals[r][v] * unit);
+      store(scores + r * kPageTokens + v * kLanes, totals[r][v] * scale);
     }
   }
-  lookahead = ahead;
+  prefetcher = ahead;
 }
 
 template <int kRows>
-__attribute__((noinline)) void mix_shorts(const uint8_t* strip, size_t head_size, size_t tokens,
-                                          const uint8_t* weights, const float* units,
-                                          const float* rescales, float* sums,
-                                          Lookahead& lookahead) {
-  Lookahead ahead = lookahead;
-  short_products<kRows>(strip, tokens, weights, 2 * kPageTokens, ahead,
+__attribute__((noinline)) void sum_values_int16(const uint8_t* strip, size_t head_size,
+                                                size_t tokens, const uint8_t* weights,
+                                                const float* row_scales, const float* rescales,
+                                                float* sums, Prefetcher& prefetcher) {
+  Prefetcher ahead = prefetcher;
+  int16_products<kRows>(strip, tokens, weights, 2 * kPageTokens, ahead,
                         [&](int r, int n, Floats sum) INLINED {
                           float* at = sums + r * head_size + n;
                           const Floats earlier = load<Floats>(at) * rescales[r];
-                          store(at, fma(sum, splat<Floats>(units[r]), earlier));
+                          store(at, fma(sum, splat<Floats>(row_scales[r]), earlier));
                         });
-  lookahead = ahead;
+  prefetcher = ahead;
 }
 
-// Divides each row's weights by a unit, so that times any group's scales they fit an int16.
-inline void fit_weights(float* weights, int rows, const float* scales, int groups, float* units) {
+// Scales each row's weights so that, times any group's scales, they fit an int16.
+inline void scale_to_int16(float* weights, int rows, const float* scales, int groups,
+                           float* row_scales) {
   Floats largest[kPageTokens / kLanes] = {};
   for (int g = 0; g < groups; ++g, scales += kPageTokens) {
     UNROLL for (int i = 0; i < kPageTokens / kLanes; ++i) {
@@ -140,59 +142,59 @@ inline void fit_weights(float* weights, int rows, const float* scales, int group
     UNROLL for (int i = 0; i < kPageTokens / kLanes; ++i) {
       peak = max(peak, load<Floats>(weights + i * kLanes) * largest[i]);
     }
-    units[row] = highest(peak) / kLargestShort;
-    const float factor = inverse_of(units[row]);
+    row_scales[row] = reduce_max(peak) / kInt16Max;
+    const float factor = inverse_of(row_scales[row]);
     UNROLL for (int t = 0; t < kPageTokens; t += kLanes) {
       store(weights + t, load<Floats>(weights + t) * factor);
     }
   }
 }
 
-inline void scale_weights(const float* weights, int rows, const float* scales, uint8_t* out) {
+inline void quantize_weights(const float* weights, int rows, const float* scales, uint8_t* out) {
   F32x8 by[kPageTokens / 8];
   UNROLL for (int i = 0; i < kPageTokens / 8; ++i) by[i] = load<F32x8>(scales + 8 * i);
   for (int row = 0; row < rows; ++row, weights += kPageTokens, out += 2 * kPageTokens) {
     auto scaled = [&](int i) { return load<F32x8>(weights + 8 * i) * by[i]; };
     UNROLL for (int i = 0; i < kPageTokens / 8; i += 2) {
-      store(out + 16 * i, to_shorts(scaled(i), scaled(i + 1)));
+      store(out + 16 * i, to_int16(scaled(i), scaled(i + 1)));
     }
   }
 }
 
-constexpr auto pack_query_for_integers = pack_query_as_shorts;
+constexpr auto pack_query_for_integers = pack_query_int16;
 
 template <class Codec>
-void score_integers(const BlockPass& pass, const float* queries, float* scores) {
+void score_integer_keys(const BlockPass& pass, const float* queries, float* scores) {
   const size_t size = pass.head_size;
   float* scales = scales_in(pass);
   IntegerBlock<Codec>::read_scales(pass.block, size, pass.tokens, scales);
-  Lookahead ahead(pass, kShortDepth);
+  Prefetcher ahead(pass, kInt16Depth);
   for (int n = 0; n < pass.tokens; n += kStrip) {
-    unpack_shorts<Codec>(pass.block, size, size, n, pass.scratch);
+    unpack_int16<Codec>(pass.block, size, size, n, pass.scratch);
     for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
-      score_shorts<kRows>(pass.scratch, size, Codec::group(size), scales + n, queries + row * size,
-                          scores + row * kPageTokens + n, ahead);
+      score_int16<kRows>(pass.scratch, size, Codec::group(size), scales + n, queries + row * size,
+                         scores + row * kPageTokens + n, ahead);
     });
   }
 }
 
 template <class Codec>
-void mix_integers(const BlockPass& pass, float* weights, const float* rescales, float* sums) {
+void sum_integer_values(const BlockPass& pass, float* weights, const float* rescales, float* sums) {
   const size_t size = pass.head_size, group = Codec::group(size);
-  const size_t tokens = (pass.tokens + kShortDepth - 1) / kShortDepth * kShortDepth;
+  const size_t tokens = (pass.tokens + kInt16Depth - 1) / kInt16Depth * kInt16Depth;
   float* scales = scales_in(pass);
-  uint8_t* shorts = pass.scratch + strip_bytes(size) + scales_bytes(size);
-  float* units = reinterpret_cast<float*>(shorts + size_t(pass.rows) * 2 * kPageTokens);
+  uint8_t* int16_weights = pass.scratch + strip_bytes(size) + scales_bytes(size);
+  float* row_scales = reinterpret_cast<float*>(int16_weights + size_t(pass.rows) * 2 * kPageTokens);
   IntegerBlock<Codec>::read_scales(pass.block, size, pass.tokens, scales);
-  fit_weights(weights, pass.rows, scales, size / group, units);
-  Lookahead ahead(pass, kShortDepth);
+  scale_to_int16(weights, pass.rows, scales, size / group, row_scales);
+  Prefetcher ahead(pass, kInt16Depth);
   for (size_t first = 0; first < size; first += group, scales += kPageTokens) {
-    scale_weights(weights, pass.rows, scales, shorts);
+    quantize_weights(weights, pass.rows, scales, int16_weights);
     for (size_t n = first; n < first + group; n += kStrip) {
-      unpack_shorts<Codec>(pass.block, kPageTokens, tokens, n, pass.scratch);
+      unpack_int16<Codec>(pass.block, kPageTokens, tokens, n, pass.scratch);
       for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
-        mix_shorts<kRows>(pass.scratch, size, tokens, shorts + row * 2 * kPageTokens, units + row,
-                          rescales + row, sums + row * size + n, ahead);
+        sum_values_int16<kRows>(pass.scratch, size, tokens, int16_weights + row * 2 * kPageTokens,
+                                row_scales + row, rescales + row, sums + row * size + n, ahead);
       });
     }
   }
@@ -200,7 +202,7 @@ void mix_integers(const BlockPass& pass, float* weights, const float* rescales, 
 
 #else
 
-constexpr auto pack_query_for_integers = leave_query;
+constexpr auto pack_query_for_integers = keep_query;
 
 template <class Codec, Side kSide>
 void multiply_integers(const BlockPass& pass, const float* a, const float* rescales, float* out) {
@@ -209,15 +211,15 @@ void multiply_integers(const BlockPass& pass, const float* a, const float* resca
   float* scales = scales_in(pass);
   IntegerBlock<Codec>::read_scales(pass.block, size, tokens, scales);
   const int group_shift = __builtin_ctz(group);
-  Lookahead ahead(pass, kFloatDepth);
+  Prefetcher ahead(pass, kFloatDepth);
   for (size_t n = 0; n < (kSide == kKeys ? tokens : size); n += kStrip) {
-    for_units<Codec>(pass.block, depth, k_end, n, [&](const uint8_t* unit, int, size_t k) INLINED {
-      const Bytes levels = IntegerBlock<Codec>::read_levels(unit);
+    for_pairs<Codec>(pass.block, depth, k_end, n, [&](const uint8_t* pair, int, size_t k) INLINED {
+      const Bytes levels = IntegerBlock<Codec>::read_levels(pair);
       const uint8_t* bytes = reinterpret_cast<const uint8_t*>(&levels);
-      UNROLL for (int at = 0; at < kUnit; at += kLanes) {
+      UNROLL for (int at = 0; at < kRowPair; at += kLanes) {
         const Ints raised = Ints(load<Words>(bytes + at % 8 * 4) << (24 - at / 8 * 8));
         const Floats level =
-            Codec::kInRows ? load_int8s(bytes + at) : __builtin_convertvector(raised >> 24, Floats);
+            Codec::kInRows ? load_int8(bytes + at) : __builtin_convertvector(raised >> 24, Floats);
         const float* by = scales + ((kSide == kKeys ? k : n) >> group_shift) * kPageTokens;
         const Floats scale = kSide == kKeys ? load<Floats>(by + n + at % kPanel)
                                             : splat<Floats>(by[k + at / kPanel]);
@@ -229,12 +231,12 @@ void multiply_integers(const BlockPass& pass, const float* a, const float* resca
 }
 
 template <class Codec>
-void score_integers(const BlockPass& pass, const float* queries, float* scores) {
+void score_integer_keys(const BlockPass& pass, const float* queries, float* scores) {
   multiply_integers<Codec, kKeys>(pass, queries, nullptr, scores);
 }
 
 template <class Codec>
-void mix_integers(const BlockPass& pass, float* weights, const float* rescales, float* sums) {
+void sum_integer_values(const BlockPass& pass, float* weights, const float* rescales, float* sums) {
   multiply_integers<Codec, kValues>(pass, weights, rescales, sums);
 }
 

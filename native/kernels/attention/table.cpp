@@ -1,4 +1,4 @@
-// One instruction set's KV codecs. Compiled once for each header in simd/.
+// One instruction set's attention kernels. List a new KV codec here.
 #include PINTPOT_SIMD_HEADER
 
 #include "kernels/attention/floats.h"
@@ -16,8 +16,8 @@ constexpr CodecKernels float_codec(const char* name) {
           .store_key = store_floats<Codec, kKeys>,
           .store_value = store_floats<Codec, kValues>,
           .pack_query = pack_query_for_floats<Codec>,
-          .score = score_floats<Codec>,
-          .mix = mix_floats<Codec>};
+          .score = score_float_keys<Codec>,
+          .sum_values = sum_float_values<Codec>};
 }
 
 template <class Codec>
@@ -29,8 +29,8 @@ constexpr CodecKernels integer_codec(const char* name, bool rotated) {
           .store_key = IntegerBlock<Codec>::template write<kKeys>,
           .store_value = IntegerBlock<Codec>::template write<kValues>,
           .pack_query = pack_query_for_integers,
-          .score = score_integers<Codec>,
-          .mix = mix_integers<Codec>};
+          .score = score_integer_keys<Codec>,
+          .sum_values = sum_integer_values<Codec>};
 }
 
 constexpr CodecKernels kCodecs[] = {
@@ -52,7 +52,7 @@ constexpr CodecKernels kCodecs[] = {
 extern constinit const AttentionKernels kAttention = {
     .codecs = kCodecs,
     .codec_count = sizeof kCodecs / sizeof *kCodecs,
-    .fold_scores = fold_scores,
+    .online_softmax = online_softmax,
     .rotate = rotate_head,
     .unrotate = unrotate_head,
 };

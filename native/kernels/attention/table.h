@@ -1,5 +1,4 @@
-// Attention's part of table.h. codec_kernels.cpp fills it, once for each instruction set.
-// kv_codecs.py defines the codecs.
+// Attention's part of kernels/table.h: the kernels of each KV codec in core/kv_codecs.py.
 #pragma once
 
 #include "kernels/table.h"
@@ -32,13 +31,13 @@ struct CodecKernels {
   bool rotated;      // if so, it is for the caller to rotate what goes in and comes out
   void (*store_key)(uint8_t* block, int head_size, int token, const float* key);
   void (*store_value)(uint8_t* block, int head_size, int token, const float* value);
-  // Turns one query, where it lies, into what `score` reads.
+  // Converts one query, in place, to what `score` reads.
   void (*pack_query)(float* query, int head_size);
   // scores[row][token] = queries[row] . key[token], for at least the first `tokens`.
   void (*score)(const BlockPass&, const float* queries, float* scores);
   // sums[row] = sums[row] * rescales[row] + the sum of weights[row][token] * value[token].
-  // The weights must be zero past the first `tokens`, and are used up.
-  void (*mix)(const BlockPass&, float* weights, const float* rescales, float* sums);
+  // The weights must be zero past the first `tokens`, and are overwritten.
+  void (*sum_values)(const BlockPass&, float* weights, const float* rescales, float* sums);
 
   size_t block_bytes(int head_size) const {
     return size_t(kPageTokens) * head_size / 64 * bytes_per_64;
@@ -46,7 +45,7 @@ struct CodecKernels {
 };
 
 // The running maximum and total of one row's softmax, in base 2.
-struct Softmax {
+struct SoftmaxState {
   float highest = -1e30f;  // finite, so that a page with nothing visible changes nothing
   float total = 0;
 };
@@ -54,9 +53,9 @@ struct Softmax {
 struct AttentionKernels {
   const CodecKernels* codecs;
   int codec_count;
-  // Turns a page of scores into weights, 0 past `visible`, for each of `rows`. Gives the factors
-  // for earlier pages.
-  void (*fold_scores)(float* scores, int rows, int visible, Softmax* softmaxes, float* rescales);
+  // Turns each row's scores into weights, 0 past `visible`. `rescales` are for the earlier pages.
+  void (*online_softmax)(float* scores, int rows, int visible, SoftmaxState* softmaxes,
+                         float* rescales);
   void (*rotate)(float* head, int head_size);
   void (*unrotate)(float* head, int head_size);
 };

@@ -19,12 +19,12 @@ INLINE void for_row_tiles(int rows, auto run) {
 }
 
 // Spreads the fetching of the next block over a pass, so that memory and arithmetic overlap.
-struct Lookahead {
+struct Prefetcher {
   uintptr_t at;
   size_t stride;
 
   // A tile calls `advance` once for every `depth` of k.
-  Lookahead(const BlockPass& pass, int depth) : at(reinterpret_cast<uintptr_t>(pass.next)) {
+  Prefetcher(const BlockPass& pass, int depth) : at(reinterpret_cast<uintptr_t>(pass.next)) {
     const size_t tiles = (pass.rows + kTileRows - 1) / kTileRows;
     const size_t calls = tiles * (kPageTokens / kStrip) * (pass.head_size / depth);
     stride = (pass.next_bytes + calls - 1) / calls;
@@ -41,17 +41,17 @@ INLINE size_t strip_element(size_t depth, int v) { return element(depth, 0, v * 
 
 constexpr int kFloatDepth = 4;
 
-inline void leave_query(float*, int) {}
+inline void keep_query(float*, int) {}
 
 // out[row][n] = (for values, out[row][n] * rescales[row] +) the sum over k of a[row][k] * B[k][n]
 template <class Type, Side kSide, int kRows>
 __attribute__((noinline, flatten)) void float_strip(const uint8_t* strip, size_t head_size,
                                                     size_t k_end, const float* a,
                                                     const float* rescales, float* out,
-                                                    Lookahead& lookahead) {
+                                                    Prefetcher& prefetcher) {
   const size_t depth = kSide == kKeys ? head_size : kPageTokens;
   const size_t out_stride = kSide == kKeys ? kPageTokens : head_size;
-  Lookahead ahead = lookahead;
+  Prefetcher ahead = prefetcher;
   Floats sums[kRows][kStripVectors] = {};
   if constexpr (kSide == kValues) {
     UNROLL for (int r = 0; r < kRows; ++r) {
@@ -90,21 +90,21 @@ __attribute__((noinline, flatten)) void float_strip(const uint8_t* strip, size_t
       store(out + r * out_stride + v * kLanes, sums[r][v]);
     }
   }
-  lookahead = ahead;
+  prefetcher = ahead;
 }
 
 // All rows times a strip of floats, which is columns n onwards of B.
 template <class Type, Side kSide>
 void multiply_floats(const BlockPass& pass, const uint8_t* strip, size_t n, const float* a,
-                     const float* rescales, float* out, Lookahead& lookahead) {
+                     const float* rescales, float* out, Prefetcher& prefetcher) {
   const size_t size = pass.head_size;
   for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
     if constexpr (kSide == kKeys) {
       float_strip<Type, kSide, kRows>(strip, size, size, a + row * size, nullptr,
-                                      out + row * kPageTokens + n, lookahead);
+                                      out + row * kPageTokens + n, prefetcher);
     } else {
       float_strip<Type, kSide, kRows>(strip, size, pass.tokens, a + row * kPageTokens,
-                                      rescales + row, out + row * size + n, lookahead);
+                                      rescales + row, out + row * size + n, prefetcher);
     }
   });
 }

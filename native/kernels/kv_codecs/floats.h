@@ -1,4 +1,4 @@
-// How one head's keys or values lie in a page, and the codecs of floats.
+// The layout of one head's keys or values in a page, and the float codecs.
 //
 // Attention is two products, rows[k] times B[k][n]: for keys k is the dimension and n the token,
 // for values the other way round. Both keep n in the vector lanes, so neither needs a horizontal
@@ -34,7 +34,7 @@ INLINE uint32_t shift_to_nearest(uint32_t bits, int shift) {
   return (bits + (1 << (shift - 1)) - 1 + (bits >> shift & 1)) >> shift;
 }
 
-// A codec of floats is elements[64 * head size]. `Read` is how a product reads them.
+// A float codec's block is elements[64 * head size]. `Read` is how a product reads them.
 struct HalfCodec {
   using Element = uint16_t;
   using Read = F16;
@@ -54,7 +54,7 @@ struct BfloatCodec {
 struct Fp8Codec {
   using Element = uint8_t;
   using Read = F16;
-  static constexpr float kUnit = 256;
+  static constexpr float kScale = 256;
 
   static Element encode(float value) {
     const float size = min(__builtin_fabsf(value), 448.f);
@@ -63,9 +63,9 @@ struct Fp8Codec {
     return code | (value < 0) << 7;
   }
 
-  static void to_halves(const uint8_t* codes, size_t count, uint8_t* out) {
+  static void to_f16(const uint8_t* codes, size_t count, uint8_t* out) {
     for (size_t at = 0; at < count; at += 16) {
-      store(out + 2 * at, (widen_to_shorts(codes + at) << 7) & 0xbfff);
+      store(out + 2 * at, (widen_to_int16(codes + at) << 7) & 0xbfff);
     }
   }
 };

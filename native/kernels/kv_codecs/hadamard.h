@@ -8,15 +8,15 @@ namespace pintpot::ISA {
 // kv_codecs.SIGNS, lowest word first.
 constexpr uint64_t kSigns[] = {0x5eaca5ed46a6a57d, 0x097735683bf146fc, 0xdddc6325950a4f92,
                                0x9ac05627929a1f42};
-constexpr int kLargestRotation = 256;
+constexpr int kMaxRotation = 256;
 
-INLINE int rotation_size(int head_size) { return min(head_size & -head_size, kLargestRotation); }
+INLINE int rotation_size(int head_size) { return min(head_size & -head_size, kMaxRotation); }
 
 // Also makes up for the Hadamard matrix, whose entries here are 1 and -1.
 inline void apply_signs(float* head, int head_size) {
   const F32x8 factor = splat<F32x8>(1 / __builtin_sqrtf(rotation_size(head_size)));
   for (int at = 0; at < head_size; at += 8) {
-    const uint32_t bits = kSigns[at % kLargestRotation / 64] >> at % 64;
+    const uint32_t bits = kSigns[at % kMaxRotation / 64] >> at % 64;
     const U32x8 flips = splat<U32x8>(bits) >> U32x8{0, 1, 2, 3, 4, 5, 6, 7} << 31;
     store(head + at, load<F32x8>(head + at) * F32x8(U32x8(factor) ^ flips));
   }

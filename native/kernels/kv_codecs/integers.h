@@ -1,8 +1,8 @@
 // The codecs that keep an int8 level for each value, and a scale for each group of a head:
 //
-//   units[2 * head size] | scales[groups][64 tokens]
+//   row pairs[2 * head size] | scales[groups][64 tokens]
 //
-// A unit is 32 elements (see codecs.h): rows k and k + 1 of a panel. q8_0 keeps them in that order.
+// A row pair is 32 elements: rows k and k + 1 of a panel (see floats.h). q8_0 keeps that order.
 // The others keep (k, n), (k, n + 8), (k + 1, n), (k + 1, n + 8) for each n under 8, so that shifts
 // alone make pairs of int16. Codes of 5 or 3 bits are split: the low bits of all 32, then the top.
 #pragma once
@@ -11,19 +11,19 @@
 
 namespace pintpot::ISA {
 
-constexpr int kUnit = 2 * kPanel, kLargestGroup = 128;
+constexpr int kRowPair = 2 * kPanel, kMaxGroup = 128;
 
 INLINE float largest_of(const float* x, int count) {
   Floats largest = {};
   for (int i = 0; i < count; i += kLanes) largest = max(largest, abs(load<Floats>(x + i)));
-  return highest(largest);
+  return reduce_max(largest);
 }
 
 INLINE float inverse_of(float scale) { return __builtin_fabsf(scale) > 1e-30f ? 1 / scale : 0; }
 
 inline void round_to_levels(const float* x, int count, float scale, uint8_t* codes) {
   for (int at = 0; at < count; at += kGroup) {
-    store(codes + at, round_to_bytes(x + at, inverse_of(scale)));
+    store(codes + at, round_to_int8(x + at, inverse_of(scale)));
   }
 }
 
@@ -92,9 +92,7 @@ struct TurboCodec {
   static constexpr bool kInRows = false;
   static constexpr float kScaleUnit = 1.f / 128;
 
-  static int group(int head_size) {
-    return head_size % kLargestGroup ? kCoarseGroup : kLargestGroup;
-  }
+  static int group(int head_size) { return head_size % kMaxGroup ? kCoarseGroup : kMaxGroup; }
 
   static Bytes levels(Bytes codes) {
     if constexpr (kBits < 8) codes = look_up(LloydMax<kBits>::kLevels, codes);
@@ -132,7 +130,7 @@ struct TurboCodec {
     } else {
       const float squares = dot(x, x, count);
       const float spacing = __builtin_sqrtf(squares / count) * (LloydMax<kBits>::kReach / 127);
-      // The scale that gives the levels the length of x.
+      // The scale that gives the levels the L2 norm of x.
       const float scale = __builtin_sqrtf(squares / choose(x, count, spacing, codes));
       uint16_t half = to_finite_half(scale / kScaleUnit);
       if (count == kCoarseGroup) {
@@ -147,37 +145,37 @@ struct TurboCodec {
 // Reads and writes one block in an integer codec.
 template <class Codec>
 struct IntegerBlock {
-  static constexpr int kUnitBytes = kUnit * Codec::kBits / 8, kLowBits = Codec::kBits & ~1;
+  static constexpr int kRowPairBytes = kRowPair * Codec::kBits / 8, kLowBits = Codec::kBits & ~1;
 
-  static size_t scales_at(int head_size) { return size_t(2 * kUnitBytes) * head_size; }
+  static size_t scales_at(int head_size) { return size_t(2 * kRowPairBytes) * head_size; }
 
-  static Bytes read_levels(const uint8_t* unit) {
+  static Bytes read_levels(const uint8_t* pair) {
     if constexpr (Codec::kBits == 8) {
-      return load<Bytes>(unit);
+      return load<Bytes>(pair);
     } else {
-      Bytes codes = load_fields<kLowBits>(unit);
+      Bytes codes = load_fields<kLowBits>(pair);
       if constexpr (Codec::kBits % 2) {
-        codes |= Bytes(U32x8(load_fields<1>(unit + 4 * kLowBits)) << kLowBits);
+        codes |= Bytes(U32x8(load_fields<1>(pair + 4 * kLowBits)) << kLowBits);
       }
       return Codec::levels(codes);
     }
   }
 
   static void write_code(uint8_t* block, size_t element, uint8_t code) {
-    uint8_t* unit = block + element / kUnit * kUnitBytes;
-    const int at = element % kUnit, place = Codec::kInRows ? at : at % 8 * 4 + at / 8;
+    uint8_t* pair = block + element / kRowPair * kRowPairBytes;
+    const int at = element % kRowPair, place = Codec::kInRows ? at : at % 8 * 4 + at / 8;
     if constexpr (Codec::kBits == 8) {
-      unit[place] = code;
+      pair[place] = code;
     } else {
-      store_field<kLowBits>(unit, place, code);
-      if constexpr (Codec::kBits % 2) store_field<1>(unit + 4 * kLowBits, place, code >> kLowBits);
+      store_field<kLowBits>(pair, place, code);
+      if constexpr (Codec::kBits % 2) store_field<1>(pair + 4 * kLowBits, place, code >> kLowBits);
     }
   }
 
   template <Side kSide>
   static void write(uint8_t* block, int head_size, int token, const float* x) {
     const int group = Codec::group(head_size);
-    uint8_t *scales = block + scales_at(head_size), codes[kLargestGroup];
+    uint8_t *scales = block + scales_at(head_size), codes[kMaxGroup];
     for (int first = 0, at = token; first < head_size; first += group, at += kPageTokens) {
       const uint16_t half = Codec::encode(x + first, group, codes);
       if (group == kCoarseGroup) {
@@ -200,12 +198,12 @@ struct IntegerBlock {
       const uint8_t* halves = group == kCoarseGroup ? widened : scales;
       if (group == kCoarseGroup) {
         for (int t = 0; t < kPageTokens; t += 16) {
-          store(widened + 2 * t, (widen_to_shorts(scales + t) << kCoarseShift) & 0x7fff);
+          store(widened + 2 * t, (widen_to_int16(scales + t) << kCoarseShift) & 0x7fff);
         }
       }
       scales += group == kCoarseGroup ? kPageTokens : 2 * kPageTokens;
       UNROLL for (int t = 0; t < kPageTokens; t += kLanes) {
-        store(out + t, load_halves(halves + 2 * t) * Codec::kScaleUnit);
+        store(out + t, load_f16(halves + 2 * t) * Codec::kScaleUnit);
       }
       for (int t = tokens; t < kPageTokens; ++t) out[t] = 0;
     }

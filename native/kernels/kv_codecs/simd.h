@@ -1,4 +1,4 @@
-// The vector operations that only the codecs need. Those of x86 stand beside their definitions.
+// The vector operations that only the KV codecs need.
 #pragma once
 
 #include "simd/vectors.h"
@@ -6,8 +6,8 @@
 namespace pintpot::ISA {
 
 // Sixteen signed bytes.
-INLINE U16x16 widen_to_shorts(const uint8_t* from) {
-#ifdef PINTPOT_WIDE_GEMM
+INLINE U16x16 widen_to_int16(const uint8_t* from) {
+#ifdef PINTPOT_INT16_GEMM
   return U16x16(_mm256_cvtepi8_epi16(load<__m128i>(from)));
 #else
   using I8x16 = int8_t __attribute__((vector_size(16)));
@@ -36,7 +36,7 @@ INLINE void store_field(uint8_t* to, int index, unsigned field) {
   byte = (byte & ~(kMask << shift)) | (field & kMask) << shift;
 }
 
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 // Words of (first[n], second[n]) as int16, for n from 0 to 15, from two rows of 16 signed bytes.
 INLINE void pair_rows(const uint8_t* rows, uint8_t* out) {
   const __m128i first = load<__m128i>(rows), second = load<__m128i>(rows + 16);
@@ -54,7 +54,7 @@ INLINE Words broadcast_word(const uint8_t* from) {
 }
 
 // Sixteen floats to the nearest int16, in order.
-INLINE U16x16 to_shorts(F32x8 first, F32x8 second) {
+INLINE U16x16 to_int16(F32x8 first, F32x8 second) {
   const __m256i mixed = _mm256_packs_epi32(__m256i(round8(first)), __m256i(round8(second)));
   return U16x16(_mm256_permute4x64_epi64(mixed, 0xd8));
 }

@@ -4,20 +4,19 @@
 #include <utility>
 
 #include "kernels/quants/fp8.h"
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 #include "kernels/matmul/int16_gemm.h"
 #endif
 
 namespace pintpot::ISA {
 
 template <int kRows, int kTokens>
-void fp8_tile(const Product& product, int row, int token) {
-  const Matrix matrix = product.matrix;
+void fp8_tile(const MatmulArgs& args, int row, int token) {
+  const Matrix matrix = args.matrix;
   const size_t stride = matrix.row_bytes;
   const uint8_t* const weights = matrix.data + row * stride;
   const float *inputs[kTokens], *scales[kRows];
-  UNROLL for (int t = 0; t < kTokens; ++t) inputs[t] =
-      (const float*)product.operands[token + t].input;
+  UNROLL for (int t = 0; t < kTokens; ++t) inputs[t] = (const float*)args.operands[token + t].input;
   UNROLL for (int r = 0; r < kRows; ++r) scales[r] = matrix.blocks.of_row(row + r);
 
   Floats totals[kRows][kTokens] = {};
@@ -43,23 +42,22 @@ void fp8_tile(const Product& product, int row, int token) {
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      deliver(product, token + t, row + r, sum(totals[r][t]) * 256);
+      store_result(args, token + t, row + r, sum(totals[r][t]) * 256);
     }
   }
 }
 
-inline void fp8_matvec(const Product& product) {
+inline void fp8_matvec(const MatmulArgs& args) {
   constexpr int kRows = 4, kTokensInCache = 24;
-  for (int first = 0; first < product.count; first += kTokensInCache) {
-    const int end = min(first + kTokensInCache, product.count);
-    for (int row = product.first_row; row < product.end_row;) {
-      const bool whole = row + kRows <= product.end_row;
+  for (int first = 0; first < args.count; first += kTokensInCache) {
+    const int end = min(first + kTokensInCache, args.count);
+    for (int row = args.first_row; row < args.end_row;) {
+      const bool whole = row + kRows <= args.end_row;
       for (int token = first; token < end; token += 4) {
         with_constant<4>(end - token, [&]<int kCount>() {
-          if (!whole) return fp8_tile<1, kCount>(product, row, token);
+          if (!whole) return fp8_tile<1, kCount>(args, row, token);
           constexpr int kAtOnce = kCount > 2 ? 2 : kRows;  // as registers allow
-          for (int r = 0; r < kRows; r += kAtOnce)
-            fp8_tile<kAtOnce, kCount>(product, row + r, token);
+          for (int r = 0; r < kRows; r += kAtOnce) fp8_tile<kAtOnce, kCount>(args, row + r, token);
         });
       }
       row += whole ? kRows : 1;
@@ -67,9 +65,10 @@ inline void fp8_matvec(const Product& product) {
   }
 }
 
-#ifdef PINTPOT_WIDE_GEMM
-// A scale says little about the size of its weights, so each row's unit comes from its floats.
-inline void unpack_fp8_rows(const Matrix& matrix, int first_row, int rows, const Unpacked& to) {
+#ifdef PINTPOT_INT16_GEMM
+namespace int16 {
+// Block scales say little about the size of the weights, so a row's scale comes from its floats.
+inline void unpack_fp8_rows(const Matrix& matrix, int first_row, int rows, const UnpackedTile& to) {
   float* const work = to.work;
   for (int r = 0; r < rows; ++r) {
     Floats squares[2] = {}, peaks = {};
@@ -78,27 +77,30 @@ inline void unpack_fp8_rows(const Matrix& matrix, int first_row, int rows, const
       squares[0] = std::exchange(squares[1], fma(w, w, squares[0]));  // two chains of sums
       peaks = max(peaks, abs(w));
     });
-    const float length = __builtin_sqrtf(sum(squares[0] + squares[1]));
-    const float unit = to.units[r] = max(highest(peaks) / kWeightPeak, length / kWeightLength);
-    const float factor = unit > 1e-20f ? 1 / unit : 0;
-    U32x8 crossing = {};
+    const float norm = __builtin_sqrtf(sum(squares[0] + squares[1]));
+    const float scale = to.row_scales[r] = max(reduce_max(peaks) / kMaxWeight, norm / kWeightNorm);
+    const float factor = scale > 1e-20f ? 1 / scale : 0;
+    U32x8 correction = {};
     uint8_t* out = to.codes + 64 * r;
     for (int at = 0, end = matrix.columns; at < end; at += kGroup, out += 64 * kTileRows) {
-      const U16x16 first = round_to_shorts(work + at, factor);
-      const U16x16 second = round_to_shorts(work + at + 8, factor);
+      const U16x16 first = round_to_int16(work + at, factor);
+      const U16x16 second = round_to_int16(work + at + 8, factor);
       store(out, first);
       store(out + 32, second);
-      if constexpr (!kFusedDot) crossing += dot_shorts(first, second);
+      if constexpr (!kFusedDot) correction += dot_int16(first, second);
     }
-    to.crossings[r] = sum8(crossing);
+    to.corrections[r] = sum8(correction);
   }
 }
 
-inline void fp8_gemm(const Product& product) { multiply_unpacked(product, unpack_fp8_rows); }
-constexpr Input kFp8GemmInput = kRounded;
+inline void fp8_gemm(const MatmulArgs& args) { multiply_unpacked(args, unpack_fp8_rows); }
+}  // namespace int16
+
+using int16::fp8_gemm;
+constexpr InputFormat kFp8GemmInput = kQuantized;
 #else
 constexpr auto fp8_gemm = fp8_matvec;
-constexpr Input kFp8GemmInput = kFloats;
+constexpr InputFormat kFp8GemmInput = kFloats;
 #endif
 
 }  // namespace pintpot::ISA

@@ -1,20 +1,20 @@
 // Quantised weights times many tokens, on x86.
 //
 // Each row of weights is unpacked once to int16 with its scales and offsets multiplied in, and each
-// token is rounded to int16, both with one unit for the whole row. The inner loop is then only
+// token is rounded to int16, both with one scale for the whole row. The inner loop is then only
 // multiply and add, the same for every type. Signed int8 would need three multiplier slots for 32
 // products and a conversion to float for each group; int16 needs two.
 //
-// A token's unit is its length over 32,000. That is several times finer than int8 with a scale for
-// each 32, until one value is thousands of times the rest: then the rest are rounded more coarsely.
+// A token's scale is its L2 norm over 32,000. That is several times finer than int8 with a scale
+// for each 32, until one value is thousands of times the rest: then the rest are rounded coarsely.
 //
-// The units bound the rows' lengths, so by Cauchy-Schwarz no dot product leaves int32. Sums of
+// The scales bound the rows' norms, so by Cauchy-Schwarz no dot product leaves int32. Sums of
 // integers are exact, so a token's result does not depend on the tile that it falls in.
 #pragma once
 
 #include "kernels/matmul/int16_gemm_transposed.h"
 
-namespace pintpot::ISA {
+namespace pintpot::ISA::int16 {
 
 constexpr int kTileTokens = kLanes / 4;
 // Columns at a time: a tile of weights stays in L1 while the tokens stream past it.
@@ -32,11 +32,12 @@ using Totals = uint32_t[kPanelRows];
 //
 //   x a + y b = (x + b)(y + a) - x y - a b
 //
-// Each row's `Ending` has its sum of the last terms. The result is the same, bit for bit.
-template <int kTokens, bool kCrossed>
+// The last two terms are summed once for each row, as its `correction`. The result is the same, bit
+// for bit.
+template <int kTokens, bool kWinograd>
 INLINE void add_group(const uint8_t* weights, const uint8_t* const* inputs, size_t at,
                       Words (&sums)[kTokens][kTileRows]) {
-  if constexpr (kCrossed) {
+  if constexpr (kWinograd) {
     U16x16 x[kTokens], y[kTokens];
     UNROLL for (int t = 0; t < kTokens; ++t) {
       x[t] = load<U16x16>(inputs[t] + at);
@@ -50,7 +51,7 @@ INLINE void add_group(const uint8_t* weights, const uint8_t* const* inputs, size
       UNROLL for (int t = 0; t < kTokens; ++t) {
         asm volatile("" : "+r"(weights));  // no register is left to keep b in
         const U16x16 b = load<U16x16>(weights + 64 * r + 32);
-        sums[t][r] = add_dot_shorts(sums[t][r], Words(x[t] + b), Words(y[t] + a));
+        sums[t][r] = add_dot_int16(sums[t][r], Words(x[t] + b), Words(y[t] + a));
       }
     }
   } else {
@@ -60,14 +61,14 @@ INLINE void add_group(const uint8_t* weights, const uint8_t* const* inputs, size
       UNROLL for (int r = 0; r < kTileRows; ++r) {
         Words w = load<Words>(weights + 64 * r + part);
         keep_in_register(w);
-        UNROLL for (int t = 0; t < kTokens; ++t) sums[t][r] = add_dot_shorts(sums[t][r], w, x[t]);
+        UNROLL for (int t = 0; t < kTokens; ++t) sums[t][r] = add_dot_int16(sums[t][r], w, x[t]);
       }
     }
   }
 }
 
 // totals[token][first + row] += the products over bytes [from, to) of each row.
-template <int kTokens, bool kCrossed>
+template <int kTokens, bool kWinograd>
 INLINE void multiply_tile(const uint8_t* weights, const Operand* operands, size_t from, size_t to,
                           Totals* totals, int first) {
   Words sums[kTokens][kTileRows] = {};
@@ -76,7 +77,7 @@ INLINE void multiply_tile(const uint8_t* weights, const Operand* operands, size_
   size_t at = from;
   weights += from * kTileRows;
   do {
-    add_group<kTokens, kCrossed>(weights, inputs, at, sums);
+    add_group<kTokens, kWinograd>(weights, inputs, at, sums);
     weights += 64 * kTileRows;
   } while ((at += 64) < to);
   UNROLL for (int t = 0; t < kTokens; ++t) {
@@ -89,16 +90,16 @@ INLINE void multiply_tile(const uint8_t* weights, const Operand* operands, size_
 // Some tokens, and their sums with each row of a panel.
 class Block {
  public:
-  Block(const Product& product, int first_token, int tokens)
-      : product_(product),
-        operands_(product.operands + first_token),
-        tokens_(min(tokens, product.count - first_token)),
-        end_(2 * product.matrix.columns) {
+  Block(const MatmulArgs& args, int first_token, int tokens)
+      : args_(args),
+        operands_(args.operands + first_token),
+        tokens_(min(tokens, args.count - first_token)),
+        end_(2 * args.matrix.columns) {
     std::memset(totals_, 0, tokens_ * sizeof(Totals));
     for (int t = 0; t < tokens_; t += kTileTokens) {
-      bool crossed = !kFusedDot;
-      for (int i = t; i < min(t + kTileTokens, tokens_); ++i) crossed &= ending(i).has_headroom;
-      crossed_[t / kTileTokens] = crossed;
+      bool winograd = !kFusedDot;
+      for (int i = t; i < min(t + kTileTokens, tokens_); ++i) winograd &= trailer(i).has_headroom;
+      winograd_[t / kTileTokens] = winograd;
     }
   }
 
@@ -109,7 +110,7 @@ class Block {
       for (int t = 0; t < tokens_; t += kTileTokens) {
         with_constant<kTileTokens>(tokens_ - t, [&]<int kCount>() INLINED {
           if constexpr (!kFusedDot) {
-            if (crossed_[t / kTileTokens]) {
+            if (winograd_[t / kTileTokens]) {
               return multiply_tile<kCount, true>(weights, operands_ + t, from, to, totals_ + t,
                                                  first);
             }
@@ -120,20 +121,21 @@ class Block {
     }
   }
 
-  void deliver(int first_row, int rows, const float* units, const uint32_t* crossings) const {
+  void store_results(int first_row, int rows, const float* row_scales,
+                     const uint32_t* corrections) const {
     for (int t = 0; t < tokens_; ++t) {
-      const Ending token = ending(t);
-      const float unit = token.unit * product_.matrix.scale;
+      const RowTrailer token = trailer(t);
+      const float scale = token.scale * args_.matrix.scale;
       float* const out = operands_[t].output + first_row;
       for (int r = 0; r < rows; r += 8) {
         U32x8 total = load<U32x8>(totals_[t] + r);
-        if (crossed_[t / kTileTokens]) total -= load<U32x8>(crossings + r) + token.crossing;
-        const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(units + r) * unit;
+        if (winograd_[t / kTileTokens]) total -= load<U32x8>(corrections + r) + token.correction;
+        const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(row_scales + r) * scale;
         if (r + 8 <= rows) {
-          store(out + r, product_.accumulate ? load<F32x8>(out + r) + result : result);
+          store(out + r, args_.accumulate ? load<F32x8>(out + r) + result : result);
         } else {
           for (int i = r; i < rows; ++i) {
-            out[i] = product_.accumulate ? out[i] + result[i - r] : result[i - r];
+            out[i] = args_.accumulate ? out[i] + result[i - r] : result[i - r];
           }
         }
       }
@@ -141,51 +143,51 @@ class Block {
   }
 
  private:
-  Ending ending(int token) const {
-    return load<Ending>((const uint8_t*)operands_[token].input + end_);
+  RowTrailer trailer(int token) const {
+    return load<RowTrailer>((const uint8_t*)operands_[token].input + end_);
   }
 
-  const Product& product_;
+  const MatmulArgs& args_;
   const Operand* const operands_;
   const int tokens_;
   const size_t end_;
-  bool crossed_[kFewTokens / kTileTokens];
+  bool winograd_[kFewTokens / kTileTokens];
   alignas(64) Totals totals_[kFewTokens];
 };
 
-inline void multiply_unpacked(const Product& product, UnpackRows unpack) {
-  const size_t stride = quantized_bytes(product.matrix.columns);
-  float* const work = reinterpret_cast<float*>(product.scratch);
-  uint8_t* const panel = product.scratch + 2 * stride;
-  const bool few = product.count <= kFewTokens;
+inline void multiply_unpacked(const MatmulArgs& args, UnpackRows unpack) {
+  const size_t stride = quantized_bytes(args.matrix.columns);
+  float* const work = reinterpret_cast<float*>(args.scratch);
+  uint8_t* const panel = args.scratch + 2 * stride;
+  const bool few = args.count <= kFewTokens;
   const int tiles = max<int>(kPanelBytes / (kTileRows * stride), 2);
   const int panel_rows = few ? kPanelRows : min(kTileRows * tiles, kPanelRows);
   const int block_tokens = few ? kFewTokens : kBlockTokens;
-  float units[kPanelRows] = {};
-  uint32_t crossings[kPanelRows] = {};
+  float row_scales[kPanelRows] = {};
+  uint32_t corrections[kPanelRows] = {};
 
-  const int first_row = kFusedDot ? product.first_row : upright::multiply(product, unpack);
-  for (int first = first_row; first < product.end_row; first += panel_rows) {
-    const int rows = min(panel_rows, product.end_row - first);
-    for (int token = 0; token < product.count; token += block_tokens) {
-      Block block(product, token, block_tokens);
+  const int first_row = kFusedDot ? args.first_row : transposed::multiply(args, unpack);
+  for (int first = first_row; first < args.end_row; first += panel_rows) {
+    const int rows = min(panel_rows, args.end_row - first);
+    for (int token = 0; token < args.count; token += block_tokens) {
+      Block block(args, token, block_tokens);
       for (int r = 0; r < rows; r += kTileRows) {
         uint8_t* const tile = few ? panel : panel + r * stride;
         // A last tile of fewer rows also multiplies whatever follows them, and drops the results.
         if (token == 0) {
-          unpack(product.matrix, first + r, min(kTileRows, rows - r),
-                 {tile, units + r, crossings + r, work});
+          unpack(args.matrix, first + r, min(kTileRows, rows - r),
+                 {tile, row_scales + r, corrections + r, work});
         }
         block.multiply(tile, r);
       }
-      block.deliver(first, rows, units, crossings);
+      block.store_results(first, rows, row_scales, corrections);
     }
   }
 }
 
 template <class Q>
-void gemm(const Product& product) {
-  multiply_unpacked(product, unpack_rows<Q>);
+void gemm(const MatmulArgs& args) {
+  multiply_unpacked(args, unpack_rows<Q>);
 }
 
-}  // namespace pintpot::ISA
+}  // namespace pintpot::ISA::int16

@@ -1,22 +1,22 @@
-// The GEMM for many tokens on AVX2, with the same results as gemm.h's.
+// The GEMM for many tokens on AVX2, with the same results as int16_gemm.h's.
 //
 // The unpacked weights are transposed, so that a vector holds eight rows, and tokens are broadcast.
 // A slab of weights then stays in L1 for a whole block of tokens, and little else passes through.
-// Transposing costs as much as two more tokens, so an expert's few are better off without.
+// Transposing costs as much as two more tokens, so it does not pay for an expert's few tokens.
 #pragma once
 
 #include "kernels/matmul/int16_operands.h"
 
-namespace pintpot::ISA::upright {
+namespace pintpot::ISA::int16::transposed {
 
 constexpr int kRows = 32, kVectors = kRows / 8, kTokens = 2;
-constexpr int kFewestTokens = 36, kBlockTokens = 64;
+constexpr int kMinTokens = 36, kBlockTokens = 64;
 constexpr size_t kSlabBytes = 512;  // of each row
 constexpr size_t kStepBytes = 2 * kVectors * 32;
 
 // The panel, two tiles to transpose, and the unpacking's own work.
 constexpr bool fits(int columns) {
-  return (kRows + 2 * kTileRows + 2) * quantized_bytes(columns) <= product_scratch_bytes(columns);
+  return (kRows + 2 * kTileRows + 2) * quantized_bytes(columns) <= matmul_scratch_bytes(columns);
 }
 
 // Two tiles become vector `vector` of each step. A step has a pair of weights from the first half
@@ -45,8 +45,8 @@ inline void transpose(const uint8_t* upper, const uint8_t* lower, int columns, i
   }
 }
 
-// totals += the products over `bytes` of each input. gemm.h explains `kCrossed`.
-template <bool kCrossed>
+// totals += the products over `bytes` of each input. int16_gemm.h explains `kWinograd`.
+template <bool kWinograd>
 INLINE void multiply_slab(const uint8_t* weights, const uint8_t* const (&inputs)[kTokens],
                           const uint8_t* const (&next)[kTokens], size_t bytes,
                           U32x8 (*totals)[kVectors]) {
@@ -70,7 +70,7 @@ INLINE void multiply_slab(const uint8_t* weights, const uint8_t* const (&inputs)
           asm volatile("" : "+r"(weights));  // no register is left to keep b in
           const U16x16 b = load<U16x16>(weights + offset + kStepBytes / 2);
           sums[t][v] +=
-              kCrossed ? dot_shorts(x[t] + b, y[t] + a) : dot_shorts(x[t], a) + dot_shorts(y[t], b);
+              kWinograd ? dot_int16(x[t] + b, y[t] + a) : dot_int16(x[t], a) + dot_int16(y[t], b);
           asm volatile("" : "+x"(sums[t][v]));
         }
       }
@@ -85,22 +85,22 @@ INLINE void multiply_slab(const uint8_t* weights, const uint8_t* const (&inputs)
 struct Panel {
   uint8_t* codes;
   int first_row;
-  float units[kRows];
-  uint32_t crossings[kRows];
+  float row_scales[kRows];
+  uint32_t corrections[kRows];
 };
 
-__attribute__((noinline)) inline void multiply_block(const Product& product, const Panel& panel,
+__attribute__((noinline)) inline void multiply_block(const MatmulArgs& args, const Panel& panel,
                                                      int first_token) {
-  const size_t end = 2 * product.matrix.columns;
-  const int tokens = min(kBlockTokens, product.count - first_token);
-  // Past the last token stands the last again.
+  const size_t end = 2 * args.matrix.columns;
+  const int tokens = min(kBlockTokens, args.count - first_token);
+  // The last token is repeated to fill the tile.
   auto input = [&](int t) {
-    return (const uint8_t*)product.operands[min(first_token + t, product.count - 1)].input;
+    return (const uint8_t*)args.operands[min(first_token + t, args.count - 1)].input;
   };
-  bool crossed[kBlockTokens / kTokens];
+  bool winograd[kBlockTokens / kTokens];
   for (int t = 0; t < tokens; t += kTokens) {
-    crossed[t / kTokens] =
-        load<Ending>(input(t) + end).has_headroom && load<Ending>(input(t + 1) + end).has_headroom;
+    winograd[t / kTokens] = load<RowTrailer>(input(t) + end).has_headroom &&
+                            load<RowTrailer>(input(t + 1) + end).has_headroom;
   }
 
   U32x8 totals[kBlockTokens][kVectors] = {};
@@ -117,10 +117,10 @@ __attribute__((noinline)) inline void multiply_block(const Product& product, con
       if (last) {
         UNROLL for (int i = 0; i < kTokens; ++i) {
           const int token = first_token + min(t + i, tokens - 1);
-          prefetch_block<4 * kRows>(product.operands[token].output + panel.first_row, 0);
+          prefetch_block<4 * kRows>(args.operands[token].output + panel.first_row, 0);
         }
       }
-      if (crossed[t / kTokens]) {
+      if (winograd[t / kTokens]) {
         multiply_slab<true>(slab, inputs, next, bytes, totals + t);
       } else {
         multiply_slab<false>(slab, inputs, next, bytes, totals + t);
@@ -129,38 +129,38 @@ __attribute__((noinline)) inline void multiply_block(const Product& product, con
   }
 
   for (int t = 0; t < tokens; ++t) {
-    const Ending token = load<Ending>(input(t) + end);
-    const float unit = token.unit * product.matrix.scale;
-    float* out = product.operands[first_token + t].output + panel.first_row;
+    const RowTrailer token = load<RowTrailer>(input(t) + end);
+    const float scale = token.scale * args.matrix.scale;
+    float* out = args.operands[first_token + t].output + panel.first_row;
     UNROLL for (int v = 0; v < kVectors; ++v, out += 8) {
       U32x8 total = totals[t][v];
-      if (crossed[t / kTokens]) total -= load<U32x8>(panel.crossings + 8 * v) + token.crossing;
-      const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(panel.units + 8 * v) * unit;
-      store(out, product.accumulate ? load<F32x8>(out) + result : result);
+      if (winograd[t / kTokens]) total -= load<U32x8>(panel.corrections + 8 * v) + token.correction;
+      const F32x8 result = to_floats(I32x8(total)) * load<F32x8>(panel.row_scales + 8 * v) * scale;
+      store(out, args.accumulate ? load<F32x8>(out) + result : result);
     }
   }
 }
 
-// Does as many of the product's rows as make whole panels, and returns the first that is left.
-inline int multiply(const Product& product, UnpackRows unpack) {
-  const int columns = product.matrix.columns;
-  if (product.count < kFewestTokens || !fits(columns)) return product.first_row;
+// Does as many of the matmul's rows as make whole panels, and returns the first that is left.
+inline int multiply(const MatmulArgs& args, UnpackRows unpack) {
+  const int columns = args.matrix.columns;
+  if (args.count < kMinTokens || !fits(columns)) return args.first_row;
   const size_t stride = quantized_bytes(columns), tile_bytes = kTileRows * stride;
-  float* const work = reinterpret_cast<float*>(product.scratch);
-  uint8_t* const tiles = product.scratch + 2 * stride;
-  Panel panel = {tiles + 2 * tile_bytes, product.first_row, {}, {}};
-  for (; panel.first_row + kRows <= product.end_row; panel.first_row += kRows) {
+  float* const work = reinterpret_cast<float*>(args.scratch);
+  uint8_t* const tiles = args.scratch + 2 * stride;
+  Panel panel = {tiles + 2 * tile_bytes, args.first_row, {}, {}};
+  for (; panel.first_row + kRows <= args.end_row; panel.first_row += kRows) {
     for (int r = 0; r < kRows; r += kTileRows) {
       const int lower = r / kTileRows % 2;
-      unpack(product.matrix, panel.first_row + r, kTileRows,
-             {tiles + lower * tile_bytes, panel.units + r, panel.crossings + r, work});
+      unpack(args.matrix, panel.first_row + r, kTileRows,
+             {tiles + lower * tile_bytes, panel.row_scales + r, panel.corrections + r, work});
       if (lower) transpose(tiles, tiles + tile_bytes, columns, r / 8, panel.codes);
     }
-    for (int token = 0; token < product.count; token += kBlockTokens) {
-      multiply_block(product, panel, token);
+    for (int token = 0; token < args.count; token += kBlockTokens) {
+      multiply_block(args, panel, token);
     }
   }
   return panel.first_row;
 }
 
-}  // namespace pintpot::ISA::upright
+}  // namespace pintpot::ISA::int16::transposed

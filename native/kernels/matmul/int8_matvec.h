@@ -1,5 +1,5 @@
 // Quantised weights times a few tokens, straight from the stored blocks, on int8 activations.
-// With several tokens the vector units are the limit, so all that can be is done once for them all.
+// With several tokens the vector units are the limit, so the tokens share all unpacking.
 #pragma once
 
 #include <utility>
@@ -10,11 +10,11 @@
 
 namespace pintpot::ISA {
 
-// A chunk of weights: eight small blocks or one large one, with the codes that `dot_bytes` takes.
+// 256 weights: several small blocks or one large one, with the codes that `dot_int8` takes.
 template <class Q>
-struct Chunked {
-  static constexpr int kBlocks = kChunk / Q::kWeights, kBytes = kBlocks * Q::kBytes;
-  static constexpr int kScales = kChunk / Q::kRun;
+struct SuperBlock {
+  static constexpr int kBlocks = kSuperBlock / Q::kWeights, kBytes = kBlocks * Q::kBytes;
+  static constexpr int kScales = kSuperBlock / Q::kSubBlock;
   static constexpr uint8_t kBias = Q::kHasOffset || kSignedDot ? 0 : 1 << Q::kCodeBits;
   static constexpr int kCodeBits = Q::kCodeBits + !Q::kHasOffset;
   static constexpr bool kHasOffset = Q::kHasOffset || kBias;
@@ -24,12 +24,13 @@ struct Chunked {
     float scale[kScales], offset[kScales];
 
     INLINE F32x8 of_pair(int i) const {
-      if (Q::kRun == 16 && kBlocks > 1 && i % 4) {
+      if (Q::kSubBlock == 16 && kBlocks > 1 && i % 4) {
         // These were stored just now, and a load across two stores would wait for both to land.
         const F32x8 x = load<F32x8>(scale + i / 4 * 8);
         return SHUFFLE(x, x, 2, 3, 2, 3, 6, 7, 6, 7);
       }
-      return Q::kRun == 32 ? repeat_pair(scale + i) : pair_of_halves(scale + i / 4 * 8 + i % 4);
+      return Q::kSubBlock == 32 ? repeat_pair(scale + i)
+                                : pair_of_halves(scale + i / 4 * 8 + i % 4);
     }
   };
 
@@ -42,45 +43,47 @@ struct Chunked {
     UNROLL for (int i = 0; i < kScales; i += 8) {
       const F32x8 scale = load<F32x8>(out.scale + i);
       if constexpr (kBias) store(out.offset + i, scale * -float(kBias));
-      if constexpr (Q::kRun == 16) store(out.scale + i, sort_halves(scale));
+      if constexpr (Q::kSubBlock == 16) store(out.scale + i, sort_halves(scale));
     }
   }
 
-  // Calls emit(i, first, second) with groups i and i + 1, woven.
+  // Calls emit(i, first, second) with groups i and i + 1, interleaved.
   static INLINE void pairs(const uint8_t* first, const int8_t* codebook, auto emit) {
-    if constexpr (requires { Q::kWeavesItself; }) {
-      return Q::template woven_pairs<kBias>(first, codebook, emit);
+    if constexpr (requires { Q::kHasInterleavedPairs; }) {
+      return Q::template interleaved_pairs<kBias>(first, codebook, emit);
     }
     Bytes even;
     UNROLL for (int b = 0; b < kBlocks; ++b) {
       Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) INLINED {
         codes += kBias;
-        if ((b + i) % 2) emit(b + i - 1, weave(even, codes, false), weave(even, codes, true));
+        if ((b + i) % 2)
+          emit(b + i - 1, interleave(even, codes, false), interleave(even, codes, true));
         even = codes;
       });
     }
   }
 };
 
-// totals[token] += one chunk of weights times that token's
+// totals[token] += 256 weights times that token's activations
 template <class Q, int kTokens>
-INLINE void add_chunk(const uint8_t* weights, const int8_t* codebook,
-                      const typename Chunked<Q>::Scales& scales, const Chunk* const* inputs,
-                      size_t index, F32x8 (&totals)[kTokens]) {
-  using Weights = Chunked<Q>;
+INLINE void add_super_block(const uint8_t* weights, const int8_t* codebook,
+                            const typename SuperBlock<Q>::Scales& scales,
+                            const Int8Block* const* inputs, size_t index,
+                            F32x8 (&totals)[kTokens]) {
+  using Weights = SuperBlock<Q>;
   UNROLL for (int i = 0; Weights::kHasOffset && i < Weights::kScales; i += 8) {
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      const float* sums = Q::kRun == 32 ? inputs[t][index].sums : inputs[t][index].half_sums;
+      const float* sums = Q::kSubBlock == 32 ? inputs[t][index].sums : inputs[t][index].half_sums;
       totals[t] = fma8(load<F32x8>(scales.offset + i), load<F32x8>(sums + i), totals[t]);
     }
   }
   Weights::pairs(weights, codebook, [&](int i, Bytes first, Bytes second) INLINED {
     const F32x8 scale = scales.of_pair(i);
     UNROLL for (int t = 0; t < kTokens; ++t) {
-      const Chunk& x = inputs[t][index];
+      const Int8Block& x = inputs[t][index];
       const I32x8 sums =
-          dot_bytes<Weights::kCodeBits>(first, load<Bytes>(x.woven + kGroup * i), second,
-                                        load<Bytes>(x.woven + kGroup * (i + 1)));
+          dot_int8<Weights::kCodeBits>(first, load<Bytes>(x.codes + kGroup * i), second,
+                                       load<Bytes>(x.codes + kGroup * (i + 1)));
       F32x8 total = fma8(to_floats(sums), scale * load<F32x8>(x.scales + 4 * i), totals[t]);
       keep_in_register(total);  // or GCC gathers the products first, and runs out of registers
       totals[t] = total;
@@ -89,28 +92,28 @@ INLINE void add_chunk(const uint8_t* weights, const int8_t* codebook,
 }
 
 // Adds up the lanes of up to eight rows' totals, all together.
-INLINE void deliver_rows(const Product& product, int token, int first_row, int rows,
-                         F32x8 (&totals)[8]) {
+INLINE void store_rows(const MatmulArgs& args, int token, int first_row, int rows,
+                       F32x8 (&totals)[8]) {
   for (int r = rows; r < 8; ++r) totals[r] = F32x8{};
-  const F32x8 sums = sum_each(totals) * product.matrix.scale;
-  float* out = product.operands[token].output + first_row;
-  if (rows == 8) return store(out, product.accumulate ? load<F32x8>(out) + sums : sums);
-  for (int r = 0; r < rows; ++r) deliver(product, token, first_row + r, sums[r]);
+  const F32x8 sums = sum_each(totals) * args.matrix.scale;
+  float* out = args.operands[token].output + first_row;
+  if (rows == 8) return store(out, args.accumulate ? load<F32x8>(out) + sums : sums);
+  for (int r = 0; r < rows; ++r) store_result(args, token, first_row + r, sums[r]);
 }
 
 template <class Q, int kTokens>
-__attribute__((flatten)) void matvec_rows(const Product& product, int first_row, int end_row,
-                                          int first_token) {
-  using Weights = Chunked<Q>;
+__attribute__((flatten)) void int8_matvec_rows(const MatmulArgs& args, int first_row, int end_row,
+                                               int first_token) {
+  using Weights = SuperBlock<Q>;
   constexpr size_t kBytes = Weights::kBytes;
-  // Small blocks need not fill a row's last chunk. Large ones have scales that take long to
+  // Small blocks need not fill a row's last 256 columns. Large ones have scales that take long to
   // unpack, so that is done one block ahead.
   constexpr bool kSmall = Weights::kBlocks > 1;
-  const Matrix matrix = product.matrix;
-  const size_t chunks = (matrix.columns + kChunk - 1) / kChunk;
-  const Chunk* inputs[kTokens];
+  const Matrix matrix = args.matrix;
+  const size_t super_blocks = (matrix.columns + kSuperBlock - 1) / kSuperBlock;
+  const Int8Block* inputs[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    inputs[t] = static_cast<const Chunk*>(product.operands[first_token + t].input);
+    inputs[t] = static_cast<const Int8Block*>(args.operands[first_token + t].input);
   }
   uint8_t padded[kBytes];
   const bool narrow = kSmall && matrix.row_bytes < kBytes;
@@ -124,37 +127,37 @@ __attribute__((flatten)) void matvec_rows(const Product& product, int first_row,
     F32x8 results[kTokens][8];
     for (int r = 0; r < rows; ++r) {
       const uint8_t* weights = matrix.data + (row + r) * matrix.row_bytes;
-      const uint8_t* const last_chunk = narrow ? padded : weights + matrix.row_bytes - kBytes;
+      const uint8_t* const last_super_block = narrow ? padded : weights + matrix.row_bytes - kBytes;
       if (narrow) std::memcpy(padded + kBytes - matrix.row_bytes, weights, matrix.row_bytes);
       F32x8 totals[kTokens];
       UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = F32x8{};
-      for (size_t index = 0; index < chunks; ++index, weights += kBytes) {
+      for (size_t index = 0; index < super_blocks; ++index, weights += kBytes) {
         prefetch_block<kBytes>(weights, kPrefetchAhead);
         if constexpr (kSmall) {
-          if (index + 1 == chunks) weights = last_chunk;
+          if (index + 1 == super_blocks) weights = last_super_block;
           Weights::find_scales(weights, *scales);
           keep_in_memory(scales->scale);
         } else {
           Weights::find_scales(min(weights + kBytes, last_block), *next);
         }
-        add_chunk<Q>(weights, matrix.codebook, *scales, inputs, index, totals);
+        add_super_block<Q>(weights, matrix.codebook, *scales, inputs, index, totals);
         if constexpr (!kSmall) std::swap(scales, next);
       }
       UNROLL for (int t = 0; t < kTokens; ++t) results[t][r] = totals[t];
     }
-    for (int t = 0; t < kTokens; ++t) deliver_rows(product, first_token + t, row, rows, results[t]);
+    for (int t = 0; t < kTokens; ++t) store_rows(args, first_token + t, row, rows, results[t]);
   }
 }
 
 template <class Q>
-void matvec(const Product& product) {
+void int8_matvec(const MatmulArgs& args) {
   constexpr int kTokens = 4;
   // With several passes, few enough rows at a time that later ones find them in the cache.
-  const int rows = product.count > kTokens ? 16 : product.matrix.rows;
-  for (int row = product.first_row; row < product.end_row; row += rows) {
-    for (int token = 0; token < product.count; token += kTokens) {
-      with_constant<kTokens>(product.count - token, [&]<int kCount>() {
-        matvec_rows<Q, kCount>(product, row, min(row + rows, product.end_row), token);
+  const int rows = args.count > kTokens ? 16 : args.matrix.rows;
+  for (int row = args.first_row; row < args.end_row; row += rows) {
+    for (int token = 0; token < args.count; token += kTokens) {
+      with_constant<kTokens>(args.count - token, [&]<int kCount>() {
+        int8_matvec_rows<Q, kCount>(args, row, min(row + rows, args.end_row), token);
       });
     }
   }

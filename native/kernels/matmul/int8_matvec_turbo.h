@@ -1,6 +1,6 @@
-// TurboQuant weights times a few tokens. Their rotated activations are rounded apart from all
-// others, so they can lie as suits these types best: each lane of a dot product sums one half of a
-// block. Four blocks then take one conversion to float, and their scales need no spreading.
+// TurboQuant weights times a few tokens. No other type reads the rotated activations, so they have
+// a layout of their own: each lane of a dot product sums one half of a block. Four blocks then take
+// one conversion to float, and their scales need no broadcast.
 #pragma once
 
 #include "kernels/matmul/int8_matvec.h"
@@ -8,25 +8,25 @@
 
 namespace pintpot::ISA {
 
-constexpr int kStripe = 4 * kGroup;
+constexpr int kTurboColumns = 4 * kGroup;
 // Biased, no level is above 225, so AVX2 does not saturate while neighbours add up to 145 at most.
 constexpr uint8_t kTurboBias = kSignedDot ? 0 : 113;
 constexpr float kNeighbourShare = 127.f / 144;  // and rounding may add one
 
 // Activations for four blocks. Lane l of codes[k] is word k of the l-th 16.
-struct alignas(64) Stripe {
+struct alignas(64) TurboInt8Block {
   Bytes codes[4];
   F32x8 scales;
-  I32x8 excess;  // what the weights' bias adds to each lane
+  I32x8 bias_sums;  // what the weights' bias adds to each lane
 };
-static_assert(sizeof(Stripe) <= 2 * kStripe);
+static_assert(sizeof(TurboInt8Block) <= 2 * kTurboColumns);
 
-// Zeros fill the last stripe.
-inline void quantize_to_stripes(const float* x, int count, uint8_t* out) {
+// The last TurboInt8Block is padded with zeros.
+inline void quantize_row_turbo_int8(const float* x, int count, uint8_t* out) {
   using Quad = float __attribute__((vector_size(16)));
   auto size = [](Quad v) { return Quad(U32x4(v) & 0x7fffffff); };
   auto neighbours = [](Quad v) { return Quad{v[1], v[0], v[3], v[2]}; };
-  for (Stripe* stripe = reinterpret_cast<Stripe*>(out); count > 0; ++stripe) {
+  for (TurboInt8Block* block = reinterpret_cast<TurboInt8Block*>(out); count > 0; ++block) {
     float scaled[4][kGroup], scales[8];
     for (int lane = 0; lane < 8; ++lane, count -= 16) {
       Quad words[4] = {}, most = {};
@@ -38,19 +38,19 @@ inline void quantize_to_stripes(const float* x, int count, uint8_t* out) {
       const float factor = scales[lane] > 1e-30f ? 1 / scales[lane] : 0;
       UNROLL for (int k = 0; k < 4; ++k) store(scaled[k] + 4 * lane, words[k] * factor);
     }
-    Bytes* const codes = stripe->codes;
-    UNROLL for (int k = 0; k < 4; ++k) codes[k] = round_to_bytes(scaled[k], 1);
+    Bytes* const codes = block->codes;
+    UNROLL for (int k = 0; k < 4; ++k) codes[k] = round_to_int8(scaled[k], 1);
     const Bytes ones = splat<Bytes>(uint8_t(1));
-    stripe->scales = load<F32x8>(scales);
-    stripe->excess = int(kTurboBias) * (dot_bytes<1>(ones, codes[0], ones, codes[1]) +
-                                        dot_bytes<1>(ones, codes[2], ones, codes[3]));
+    block->scales = load<F32x8>(scales);
+    block->bias_sums = int(kTurboBias) * (dot_int8<1>(ones, codes[0], ones, codes[1]) +
+                                          dot_int8<1>(ones, codes[2], ones, codes[3]));
   }
 }
 
-// totals[token] += four blocks times that token's stripe, in levels
+// totals[token] += four blocks times that token's activations, before Q::kLevelScale
 template <class Q, int kTokens>
-INLINE void add_stripe(const uint8_t* blocks, const Stripe* const* inputs, size_t index,
-                       F32x8 (&totals)[kTokens]) {
+INLINE void add_four_blocks(const uint8_t* blocks, const TurboInt8Block* const* inputs,
+                            size_t index, F32x8 (&totals)[kTokens]) {
   const F32x8 a = F32x8(Q::indices(blocks, blocks + 2 * Q::kBytes));
   const F32x8 b = F32x8(Q::indices(blocks + Q::kBytes, blocks + 3 * Q::kBytes));
   const Bytes words[2] = {Bytes(SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14)),
@@ -60,11 +60,11 @@ INLINE void add_stripe(const uint8_t* blocks, const Stripe* const* inputs, size_
     w[k] =
         look_up(kBiased<Q, kTurboBias>.of, bit_field(words[k % 2], k / 2 * Q::kWidth, Q::kWidth));
   }
-  const F32x8 scales = eight_halves(first_words<Q::kBytes>(blocks));
+  const F32x8 scales = widen_f16(first_words<Q::kBytes>(blocks));
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    const Stripe& x = inputs[t][index];
-    const I32x8 sums = dot_bytes<8>(w[0], x.codes[0], w[1], x.codes[1]) +
-                       dot_bytes<8>(w[2], x.codes[2], w[3], x.codes[3]) - x.excess;
+    const TurboInt8Block& x = inputs[t][index];
+    const I32x8 sums = dot_int8<8>(w[0], x.codes[0], w[1], x.codes[1]) +
+                       dot_int8<8>(w[2], x.codes[2], w[3], x.codes[3]) - x.bias_sums;
     F32x8 total = fma8(to_floats(sums), scales * x.scales, totals[t]);
     keep_in_register(total);
     totals[t] = total;
@@ -72,14 +72,14 @@ INLINE void add_stripe(const uint8_t* blocks, const Stripe* const* inputs, size_
 }
 
 template <class Q, int kTokens>
-__attribute__((flatten)) void turbo_rows(const Product& product, int first_row, int end_row,
-                                         int first_token) {
+__attribute__((flatten)) void turbo_matvec_rows(const MatmulArgs& args, int first_row, int end_row,
+                                                int first_token) {
   constexpr size_t kBytes = 4 * Q::kBytes;
-  const Matrix matrix = product.matrix;
-  const size_t stripes = matrix.columns / kStripe, rest = matrix.row_bytes % kBytes;
-  const Stripe* inputs[kTokens];
+  const Matrix matrix = args.matrix;
+  const size_t input_blocks = matrix.columns / kTurboColumns, rest = matrix.row_bytes % kBytes;
+  const TurboInt8Block* inputs[kTokens];
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    inputs[t] = static_cast<const Stripe*>(product.operands[first_token + t].input);
+    inputs[t] = static_cast<const TurboInt8Block*>(args.operands[first_token + t].input);
   }
   uint8_t padded[kBytes] = {};
   for (int row = first_row; row < end_row; row += 8) {
@@ -87,29 +87,29 @@ __attribute__((flatten)) void turbo_rows(const Product& product, int first_row, 
     F32x8 results[kTokens][8];
     for (int r = 0; r < rows; ++r) {
       const uint8_t* weights = matrix.data + (row + r) * matrix.row_bytes;
-      if (rest) std::memcpy(padded, weights + stripes * kBytes, rest);
+      if (rest) std::memcpy(padded, weights + input_blocks * kBytes, rest);
       F32x8 totals[kTokens];
       UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = F32x8{};
-      for (size_t index = 0; index < stripes; ++index, weights += kBytes) {
+      for (size_t index = 0; index < input_blocks; ++index, weights += kBytes) {
         prefetch_block<kBytes>(weights, kPrefetchAhead);
-        add_stripe<Q>(weights, inputs, index, totals);
+        add_four_blocks<Q>(weights, inputs, index, totals);
       }
-      if (rest) add_stripe<Q>(padded, inputs, stripes, totals);
-      UNROLL for (int t = 0; t < kTokens; ++t) results[t][r] = totals[t] * Q::kUnit;
+      if (rest) add_four_blocks<Q>(padded, inputs, input_blocks, totals);
+      UNROLL for (int t = 0; t < kTokens; ++t) results[t][r] = totals[t] * Q::kLevelScale;
     }
-    for (int t = 0; t < kTokens; ++t) deliver_rows(product, first_token + t, row, rows, results[t]);
+    for (int t = 0; t < kTokens; ++t) store_rows(args, first_token + t, row, rows, results[t]);
   }
 }
 
 template <class Q>
-void turbo_matvec(const Product& product) {
+void turbo_matvec(const MatmulArgs& args) {
   constexpr int kTokens = 4;
   // With several passes, few enough rows at a time that later ones find them in the cache.
-  const int rows = product.count > kTokens ? 16 : product.matrix.rows;
-  for (int row = product.first_row; row < product.end_row; row += rows) {
-    for (int token = 0; token < product.count; token += kTokens) {
-      with_constant<kTokens>(product.count - token, [&]<int kCount>() {
-        turbo_rows<Q, kCount>(product, row, min(row + rows, product.end_row), token);
+  const int rows = args.count > kTokens ? 16 : args.matrix.rows;
+  for (int row = args.first_row; row < args.end_row; row += rows) {
+    for (int token = 0; token < args.count; token += kTokens) {
+      with_constant<kTokens>(args.count - token, [&]<int kCount>() {
+        turbo_matvec_rows<Q, kCount>(args, row, min(row + rows, args.end_row), token);
       });
     }
   }

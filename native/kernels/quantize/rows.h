@@ -1,21 +1,21 @@
-// Each lane of a vector works on another row's block. So the encoders read like scalar code, and no
-// step, packing included, has to cross lanes. Nothing is fused, so all CPUs agree on the result.
+// The quantizer's loop over rows. Each SIMD lane works on another row's block, so the code reads
+// like scalar code and never crosses lanes. There is no FMA, so all CPUs agree on the result.
 #pragma once
 
 #include "kernels/quantize/table.h"
 
-namespace pintpot::ISA::encoding {
+namespace pintpot::ISA::quantization {
 
-constexpr float kLargestWeight = 16384;
+constexpr float kMaxWeight = 16384;
 
-INLINE Floats all(float value) { return splat<Floats>(value); }
+INLINE Floats broadcast(float value) { return splat<Floats>(value); }
 INLINE Floats rounded(Floats x) { return (x + 0x1.8p23f) - 0x1.8p23f; }
 INLINE Ints to_ints(Floats x) { return __builtin_convertvector(x, Ints); }
-INLINE Floats further(Floats a, Floats b) { return abs(b) > abs(a) ? b : a; }
+INLINE Floats larger_magnitude(Floats a, Floats b) { return abs(b) > abs(a) ? b : a; }
 
 // GCC compiles min and max against a constant as a compare and a blend, so hide the constants.
-INLINE Floats hidden(float value) {
-  Floats lanes = all(value);
+INLINE Floats opaque(float value) {
+  Floats lanes = broadcast(value);
 #if defined(__x86_64__) && !defined(PINTPOT_EMULATE_AVX512)
   asm("" : "+v"(lanes));
 #endif
@@ -23,13 +23,13 @@ INLINE Floats hidden(float value) {
 }
 
 INLINE Floats clamp(Floats x, float low, float high) {
-  return min(max(x, hidden(low)), hidden(high));
+  return min(max(x, opaque(low)), opaque(high));
 }
 
 // a / b, or 0 where b is next to nothing.
-INLINE Floats ratio(Floats a, Floats b) { return abs(b) > 1e-30f ? a / b : Floats{}; }
+INLINE Floats safe_divide(Floats a, Floats b) { return abs(b) > 1e-30f ? a / b : Floats{}; }
 
-inline Floats roots(Floats x) {
+inline Floats sqrt_lanes(Floats x) {
   for (int lane = 0; lane < kLanes; ++lane) x[lane] = __builtin_sqrtf(x[lane]);
   return x;
 }
@@ -61,8 +61,8 @@ INLINE void put_planes(Ints* bytes, const Ints* codes, int shift = 0) {
 }
 
 template <class Type>
-bool encode_rows(const float* weights, size_t rows, size_t columns, const float* importance,
-                 uint8_t* out) {
+bool quantize_rows(const float* weights, size_t rows, size_t columns, const float* importance,
+                   uint8_t* out) {
   const size_t blocks = columns / Type::kWeights;
   Floats x[Type::kWeights];
   Ints bytes[Type::kBytes];
@@ -74,11 +74,11 @@ bool encode_rows(const float* weights, size_t rows, size_t columns, const float*
         UNROLL for (int i = 0; i < Type::kWeights; ++i) x[i][lane] = from[i];
       }
       Ints usable = ~Ints{};
-      for (const Floats& each : x) usable &= abs(each) <= kLargestWeight;
+      for (const Floats& each : x) usable &= abs(each) <= kMaxWeight;
       for (int lane = 0; lane < lanes; ++lane) {
         if (!usable[lane]) return false;
       }
-      Type::encode(x, importance + block * Type::kWeights, bytes);
+      Type::quantize(x, importance + block * Type::kWeights, bytes);
       for (int lane = 0; lane < lanes; ++lane) {
         uint8_t* to = out + ((top + lane) * blocks + block) * Type::kBytes;
         UNROLL for (int i = 0; i < Type::kBytes; ++i) to[i] = bytes[i][lane];
@@ -88,4 +88,4 @@ bool encode_rows(const float* weights, size_t rows, size_t columns, const float*
   return true;
 }
 
-}  // namespace pintpot::ISA::encoding
+}  // namespace pintpot::ISA::quantization

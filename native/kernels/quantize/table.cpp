@@ -1,18 +1,18 @@
-// One instruction set's table of the encoders in encoders/. Compiled once for each header in simd/.
+// One instruction set's quantizers. List a type that `pintpot quantize` can write here.
 #include PINTPOT_SIMD_HEADER
 
 #include "kernels/quantize/ggml.h"
 #include "kernels/quantize/turbo.h"
 
 namespace pintpot::ISA {
-namespace encoding {
+namespace quantization {
 
 template <class Type>
-constexpr Encoder entry(const char* name) {
-  return {name, Type::kWeights, Type::kBytes, encode_rows<Type>};
+constexpr Quantizer entry(const char* name) {
+  return {name, Type::kWeights, Type::kBytes, quantize_rows<Type>};
 }
 
-constexpr Encoder kEntries[] = {
+constexpr Quantizer kEntries[] = {
     entry<Q8_0>("Q8_0"),
     entry<Q6_K>("Q6_K"),
     entry<Q5_1>("Q5_1"),
@@ -25,8 +25,8 @@ constexpr Encoder kEntries[] = {
     entry<Q3_K>("Q3_K"),
 };
 
-}  // namespace encoding
+}  // namespace quantization
 
-extern constinit const std::span<const Encoder> kEncoders = encoding::kEntries;
+extern constinit const std::span<const Quantizer> kQuantizers = quantization::kEntries;
 
 }  // namespace pintpot::ISA

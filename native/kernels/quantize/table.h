@@ -5,13 +5,13 @@
 
 namespace pintpot {
 
-struct Encoder {
+struct Quantizer {
   const char* name;
   size_t block_weights, block_bytes;
   // `importance` has a positive number for each column. Returns false, with `out` unfinished, if a
   // weight is NaN or too large for float16 scales.
-  bool (*encode)(const float* weights, size_t rows, size_t columns, const float* importance,
-                 uint8_t* out);
+  bool (*quantize)(const float* weights, size_t rows, size_t columns, const float* importance,
+                   uint8_t* out);
 };
 
 }  // namespace pintpot

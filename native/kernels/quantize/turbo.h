@@ -1,11 +1,10 @@
-// TQ4_1S: half scale of the first 16 rotated weights | half scale of the rest | 32 nibbles in
-// order. The format defines its own search, down to the order of the sums, and it takes no
-// importance.
+// TQ4_1S: half scale of the first 16 rotated weights | half scale of the rest | 32 nibbles.
+// The format defines its own search, down to the order of the sums, and takes no importance.
 #pragma once
 
 #include "kernels/quantize/fit.h"
 
-namespace pintpot::ISA::encoding {
+namespace pintpot::ISA::quantization {
 
 inline constexpr float kTq4Levels[16] = {
     -2.732590f, -2.069017f, -1.618046f, -1.256231f, -0.942340f, -0.656759f, -0.388048f, -0.128395f,
@@ -13,9 +12,9 @@ inline constexpr float kTq4Levels[16] = {
 
 struct TQ4_1S {
   static constexpr int kWeights = 32, kBytes = 20;
-  using Levels = Listed<kTq4Levels>;
+  using Levels = NonUniform<kTq4Levels>;
 
-  static void encode(const Floats* x, const float*, Ints* bytes) {
+  static void quantize(const Floats* x, const float*, Ints* bytes) {
     Floats rotated[32], scales[2];
     rotate(x, rotated);
     first_guess(rotated, scales);
@@ -52,7 +51,7 @@ struct TQ4_1S {
     for (int h = 0; h < 2; ++h) {
       Floats squares{};
       for (int i = 16 * h; i < 16 * h + 16; ++i) squares += r[i] * r[i];
-      scales[h] = roots(squares / 16);
+      scales[h] = sqrt_lanes(squares / 16);
     }
     Best best;
     for (const float factor : {0.6f, 0.7f, 0.8f, 0.9f, 1.f, 1.1f, 1.2f, 1.35f, 1.5f}) {
@@ -64,9 +63,9 @@ struct TQ4_1S {
           error += miss * miss;
         }
       }
-      best.offer({all(factor), Floats{}}, error);
+      best.offer({broadcast(factor), Floats{}}, error);
     }
-    for (int h = 0; h < 2; ++h) scales[h] *= best.line.scale;
+    for (int h = 0; h < 2; ++h) scales[h] *= best.fit.scale;
   }
 
   static Floats refit(const Floats* half, Floats scale) {
@@ -80,4 +79,4 @@ struct TQ4_1S {
   }
 };
 
-}  // namespace pintpot::ISA::encoding
+}  // namespace pintpot::ISA::quantization

@@ -10,7 +10,7 @@ template <int bytes, int bits>
 struct Scaled : Quant<32, bytes, 32, kSigned, bits> {
   static void scales(const uint8_t* block, float* scale, float*) { *scale = half_at(block); }
   static void eight_scales(const uint8_t* first, float* scale, float*) {
-    store(scale, gather_halves(first, bytes));
+    store(scale, gather_f16(first, bytes));
   }
 };
 
@@ -21,8 +21,8 @@ struct ScaledAndOffset : Quant<32, bytes, 32, kOffset, bits> {
     *offset = half_at(block + 2);
   }
   static void eight_scales(const uint8_t* first, float* scale, float* offset) {
-    store(scale, gather_halves(first, bytes));
-    store(offset, gather_halves(first + 2, bytes));
+    store(scale, gather_f16(first, bytes));
+    store(offset, gather_f16(first + 2, bytes));
   }
 };
 

@@ -12,12 +12,12 @@ struct F32 {
 
 struct F16 {
   static constexpr int kBytes = 2;
-  static Floats read(const uint8_t* from) { return load_halves(from); }
+  static Floats read(const uint8_t* from) { return load_f16(from); }
 };
 
 struct BF16 {
   static constexpr int kBytes = 2;
-  static Floats read(const uint8_t* from) { return load_bfloats(from); }
+  static Floats read(const uint8_t* from) { return load_bf16(from); }
 };
 
 // The end of a row: fewer values than a vector holds, and zeros after them.
@@ -29,7 +29,7 @@ Floats read_part(const uint8_t* from, int count) {
 }
 
 template <class Type>
-void decode_float_row(const Matrix& matrix, int row, float* out) {
+void dequantize_float_row(const Matrix& matrix, int row, float* out) {
   const uint8_t* from = matrix.data + row * matrix.row_bytes;
   int at = 0;
   for (; at + kLanes <= matrix.columns; at += kLanes) {

@@ -14,7 +14,7 @@ INLINE void read_fp8(const uint8_t* from, auto emit) {
   const Bytes twice = look_up(reinterpret_cast<const int8_t*>(from), Bytes(kEach * 0x0101));
   U16x16 halves = U16x16(I16x16(twice) >> 1) & 0xbf80;
   UNROLL for (int i = 0; i < 16; i += kLanes) {
-    emit(i, load_halves(reinterpret_cast<const uint8_t*>(&halves) + 2 * i));
+    emit(i, load_f16(reinterpret_cast<const uint8_t*>(&halves) + 2 * i));
   }
 }
 
@@ -32,7 +32,7 @@ INLINE void read_fp8_row(const Matrix& matrix, int row, auto emit) {
   }
 }
 
-inline void decode_fp8_row(const Matrix& matrix, int row, float* out) {
+inline void dequantize_fp8_row(const Matrix& matrix, int row, float* out) {
   read_fp8_row(matrix, row, [&](int at, Floats w) INLINED { store(out + at, w); });
 }
 

@@ -19,8 +19,8 @@ struct Q2_K : Quant<256, 84, 16, kOffset, 2> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
     UNROLL for (int i = 0; i < 16; i += 8) {
       const uint64_t packed = load<uint64_t>(block + i);
-      store(scale + i, widen(packed & each_byte(15)) * splat_half(block + 80));
-      store(offset + i, widen(packed >> 4 & each_byte(15)) * -splat_half(block + 82));
+      store(scale + i, widen(packed & each_byte(15)) * splat_f16(block + 80));
+      store(offset + i, widen(packed >> 4 & each_byte(15)) * -splat_f16(block + 82));
     }
   }
 
@@ -37,7 +37,7 @@ struct Q3_K : Quant<256, 110, 16, kOffset, 3> {
     const uint64_t high = pairs | (pairs >> 2) << 32;
     UNROLL for (int h = 0; h < 2; ++h) {
       const uint64_t six = (low >> 4 * h & each_byte(15)) | (high >> 4 * h & each_byte(3)) << 4;
-      const F32x8 value = (widen(six) - 32) * splat_half(block + 108);
+      const F32x8 value = (widen(six) - 32) * splat_f16(block + 108);
       store(scale + 8 * h, value);
       store(offset + 8 * h, value * -4);
     }
@@ -61,12 +61,12 @@ struct Q3_K : Quant<256, 110, 16, kOffset, 3> {
     }
   }
 
-  static constexpr bool kWeavesItself = true;
+  static constexpr bool kHasInterleavedPairs = true;
   template <int>
-  static INLINE void woven_pairs(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void interleaved_pairs(const uint8_t* block, const int8_t*, auto emit) {
     UNROLL for (int half = 0; half < 2; ++half) {
       const auto [even, odd] = nibbles(block, half);
-      const Bytes first = weave(even, odd, false), second = weave(even, odd, true);
+      const Bytes first = interleave(even, odd, false), second = interleave(even, odd, true);
       UNROLL for (int i = 0; i < 4; i += 2) {
         emit(4 * half + i, bit_field(first, 2 * i, 4), bit_field(second, 2 * i, 4));
       }
@@ -84,8 +84,8 @@ struct WithMinimums : Quant<256, bytes, 32, kOffset, bits> {
       const uint64_t second = (rest & 0x0f0f0f0f) | (first >> 2 & 0x30303030);
       return widen((first & 0x3f3f3f3f) | second << 32);
     };
-    store(scale, eight(load<uint32_t>(block + 4), nibbles) * splat_half(block));
-    store(offset, eight(load<uint32_t>(block + 8), nibbles >> 4) * -splat_half(block + 2));
+    store(scale, eight(load<uint32_t>(block + 4), nibbles) * splat_f16(block));
+    store(offset, eight(load<uint32_t>(block + 8), nibbles >> 4) * -splat_f16(block + 2));
   }
 };
 
@@ -110,7 +110,7 @@ struct Q5_K : WithMinimums<176, 5> {
 struct Q6_K : Quant<256, 210, 16, kOffset, 6> {
   static void scales(const uint8_t* block, float* scale, float* offset) {
     UNROLL for (int i = 0; i < 16; i += 8) {
-      const F32x8 value = widen(load<uint64_t>(block + 192 + i)) * splat_half(block + 208);
+      const F32x8 value = widen(load<uint64_t>(block + 192 + i)) * splat_f16(block + 208);
       store(scale + i, value);
       store(offset + i, value * -32);
     }
@@ -129,7 +129,7 @@ struct IQ4_XS : Quant<256, 136, 32, kSigned, 7> {
   static void scales(const uint8_t* block, float* scale, float*) {
     const I32x8 high = fields(load<uint16_t>(block + 2), 2);
     const I32x8 six = fields(load<uint32_t>(block + 4), 4) | high << 4;
-    store(scale, to_floats(six - 32) * splat_half(block));
+    store(scale, to_floats(six - 32) * splat_f16(block));
   }
 
   static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
@@ -138,14 +138,14 @@ struct IQ4_XS : Quant<256, 136, 32, kSigned, 7> {
     }
   }
 
-  static constexpr bool kWeavesItself = true;
+  static constexpr bool kHasInterleavedPairs = true;
   template <int kBias>
-  static INLINE void woven_pairs(const uint8_t* block, const int8_t*, auto emit) {
+  static INLINE void interleaved_pairs(const uint8_t* block, const int8_t*, auto emit) {
     static constexpr Levels kBiased = levels_from([](int i) { return IQ4_NL::kLevels[i] + kBias; });
     UNROLL for (int i = 0; i < 8; i += 2) {
       const Bytes even = look_up(kBiased.of, load_nibbles(block + 8 + 16 * i));
       const Bytes odd = look_up(kBiased.of, load_nibbles(block + 24 + 16 * i));
-      emit(i, weave(even, odd, false), weave(even, odd, true));
+      emit(i, interleave(even, odd, false), interleave(even, odd, true));
     }
   }
 };

@@ -8,7 +8,7 @@ namespace pintpot::ISA {
 // 4 scales, each an unsigned E4M3 float | 4 times 8 bytes of E2M1 floats, doubled to be whole
 struct NVFP4 : Quant<64, 36, 16, kSigned, 4> {
   static constexpr int8_t kLevels[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-  static constexpr bool kWeavesItself = true;
+  static constexpr bool kHasInterleavedPairs = true;
 
   // Eight of the 16. In a float16 the same bits are 256 times less, and the codes are doubled.
   static INLINE F32x8 widen_scales(U32x4 words, bool later) {
@@ -19,7 +19,7 @@ struct NVFP4 : Quant<64, 36, 16, kSigned, 4> {
     const U8x16 wide =
         later ? SHUFFLE(s, U8x16{}, 8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31)
               : SHUFFLE(s, U8x16{}, 0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23);
-    return eight_halves(U32x4(U16x8(wide) << 7)) * 128;
+    return widen_f16(U32x4(U16x8(wide) << 7)) * 128;
   }
   static void scales(const uint8_t* block, float* scale, float*) {
     const F32x8 padded = widen_scales(load<U32x4>(block), false);
@@ -35,9 +35,9 @@ struct NVFP4 : Quant<64, 36, 16, kSigned, 4> {
         emit(i, look_up(kLevels, nibbles_by_eights(block + 4 + 16 * i)));
   }
 
-  // The bytes are woven before their nibbles are parted, which halves that work.
+  // The bytes are interleaved before their nibbles are split, which halves that work.
   template <uint8_t kBias>
-  static INLINE void woven_pairs(const uint8_t* first, const int8_t*, auto emit) {
+  static INLINE void interleaved_pairs(const uint8_t* first, const int8_t*, auto emit) {
     UNROLL for (int b = 0; b < 4; ++b) {
       const U32x8 words = load<U32x8>(first + b * kBytes + 4);
       const Bytes both = Bytes(SHUFFLE(words, words, 0, 4, 1, 5, 2, 6, 3, 7));

@@ -1,6 +1,6 @@
 // What every quantised type supplies, and the helpers that the types share.
 //
-// A block unpacks to int8 codes, and to a scale (and perhaps an offset) for each run of codes:
+// A block unpacks to int8 codes, and to a scale (and perhaps an offset) for each sub-block:
 //
 //   weight = scale * code + offset
 //
@@ -8,9 +8,9 @@
 //   static void codes(const uint8_t* block, const int8_t* codebook, Emit emit);
 //
 // `codes` calls emit(i, Bytes) for each group i of 32 weights, in order. A type with smaller blocks
-// than 256 also has `eight_scales`, for eight groups at once. One that can give the matvec its
-// woven pairs of groups in fewer steps has `woven_pairs` too. Each type's comment gives its
-// bytes in order; `half` is a float16.
+// than 256 also has `eight_scales`, for eight groups at once, and any may have `interleaved_pairs`
+// as a short cut for the matvec. Each type's comment gives its bytes in order; `half` is a float16.
+// The matmuls are templates over these, so a new type needs only a row in kernels/table.cpp.
 #pragma once
 
 #include "kernels/table.h"
@@ -22,10 +22,10 @@ enum Codes {
   kOffset,  // from 0 to below 2^bits, with an offset
 };
 
-template <int weights, int bytes, int run, Codes kind, int bits, int codebook_bytes = 0>
+template <int weights, int bytes, int sub_block, Codes kind, int bits, int codebook_bytes = 0>
 struct Quant {
   static constexpr int kWeights = weights, kBytes = bytes, kCodeBits = bits;
-  static constexpr int kRun = run, kScales = weights / run;
+  static constexpr int kSubBlock = sub_block, kScales = weights / sub_block;
   static constexpr int kCodebookBytes = codebook_bytes;
   static constexpr bool kHasOffset = kind == kOffset;
 };
@@ -83,11 +83,11 @@ INLINE U32x4 first_words(const uint8_t* first) {
   return SHUFFLE(SHUFFLE(at(0), at(1), 0, 5, 2, 3), SHUFFLE(at(2), at(3), 0, 1, 2, 7), 0, 1, 6, 7);
 }
 
-INLINE F32x8 eight_halves(U32x4 words) {
+INLINE F32x8 widen_f16(U32x4 words) {
   const U32x4 padded[2] = {words, {}};
   Floats parts[(8 + kLanes - 1) / kLanes];
   UNROLL for (int i = 0; i < 8; i += kLanes) {
-    parts[i / kLanes] = load_halves(reinterpret_cast<const uint8_t*>(padded) + 2 * i);
+    parts[i / kLanes] = load_f16(reinterpret_cast<const uint8_t*>(padded) + 2 * i);
   }
   return load<F32x8>(parts);
 }
@@ -97,7 +97,7 @@ constexpr Levels kBiased =
     levels_from([](int i) { return Q::kLevels[i % sizeof Q::kLevels] + kBias; });
 
 template <class Q>
-void decode_quantized_row(const Matrix& matrix, int row, float* out) {
+void dequantize_row(const Matrix& matrix, int row, float* out) {
   const uint8_t* block = matrix.data + row * matrix.row_bytes;
   for (int at = 0; at < matrix.columns; at += Q::kWeights, block += Q::kBytes) {
     float scale[Q::kScales], offset[Q::kScales] = {};
@@ -105,7 +105,7 @@ void decode_quantized_row(const Matrix& matrix, int row, float* out) {
     Q::scales(block, scale, offset);
     Q::codes(block, matrix.codebook, [&](int i, Bytes group) { store(codes + kGroup * i, group); });
     for (int i = 0; i < Q::kWeights; ++i) {
-      out[at + i] = (scale[i / Q::kRun] * codes[i] + offset[i / Q::kRun]) * matrix.scale;
+      out[at + i] = (scale[i / Q::kSubBlock] * codes[i] + offset[i / Q::kSubBlock]) * matrix.scale;
     }
   }
 }

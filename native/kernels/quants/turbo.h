@@ -1,7 +1,5 @@
 // TurboQuant's weight types. formats/turboquant.py has the format, and the kernels' int8 levels.
-//
-// A byte holds neighbours, so each 16 codes come evens first. `rotate` leaves the activations in
-// that order too.
+// A byte holds neighbours, so each 16 codes come evens first. So do the results of `rotate`.
 #pragma once
 
 #include "kernels/quants/quant.h"
@@ -19,12 +17,12 @@ struct Turbo : Quant<32, bytes, 16, kSigned, 7> {
   static constexpr int kWidth = width;
 
   static void scales(const uint8_t* block, float* scale, float*) {
-    const F32x8 both = eight_halves(U32x4{load<uint32_t>(block)}) * Q::kUnit;
+    const F32x8 both = widen_f16(U32x4{load<uint32_t>(block)}) * Q::kLevelScale;
     std::memcpy(scale, &both, 2 * sizeof(float));
   }
   static void eight_scales(const uint8_t* first, float* scale, float*) {
     UNROLL for (int i = 0; i < 8; i += 4) {
-      store(scale + 2 * i, eight_halves(first_words<bytes>(first + i * bytes)) * Q::kUnit);
+      store(scale + 2 * i, widen_f16(first_words<bytes>(first + i * bytes)) * Q::kLevelScale);
     }
   }
 
@@ -36,7 +34,7 @@ struct Turbo : Quant<32, bytes, 16, kSigned, 7> {
 struct TQ4_1S : Turbo<TQ4_1S, 20, 4> {
   static constexpr int8_t kLevels[16] = {-104, -79, -62, -48, -36, -25, -15, -5,
                                          5,    15,  25,  36,  48,  62,  79,  104};
-  static constexpr float kUnit = 0.0261686f;
+  static constexpr float kLevelScale = 0.0261686f;
   static constexpr float kCentroids[16] = {-2.732590f, -2.069017f, -1.618046f, -1.256231f,
                                            -0.942340f, -0.656759f, -0.388048f, -0.128395f,
                                            0.128395f,  0.388048f,  0.656759f,  0.942340f,
@@ -48,7 +46,7 @@ struct TQ4_1S : Turbo<TQ4_1S, 20, 4> {
 
 struct TQ3_1S : Turbo<TQ3_1S, 16, 3> {
   static constexpr int8_t kLevels[8] = {-113, -73, -42, -14, 13, 41, 72, 112};
-  static constexpr float kUnit = 0.0177043f;
+  static constexpr float kLevelScale = 0.0177043f;
   static constexpr float kCentroids[8] = {-1.996684f, -1.291398f, -0.740341f, -0.247508f,
                                           0.230106f,  0.725222f,  1.277503f,  1.988943f};
 
@@ -103,7 +101,7 @@ inline void rotate(const float* x, int count, float* out) {
 
 // With the true centroids, and rotated back.
 template <class Q>
-void decode_turbo_row(const Matrix& matrix, int row, float* out) {
+void dequantize_turbo_row(const Matrix& matrix, int row, float* out) {
   const uint8_t* block = matrix.data + row * matrix.row_bytes;
   for (int at = 0; at < matrix.columns; at += kGroup, block += Q::kBytes) {
     const Bytes indices = Q::group_indices(block);

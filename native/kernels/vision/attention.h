@@ -1,4 +1,4 @@
-// Attention among all patches of an image, block by block with a running softmax.
+// Attention among all patches of an image, block by block with an online softmax.
 //
 // Each lane of a vector is another query, so no maximum or sum ever crosses lanes, and both
 // products are the same loop: a word of a key, or of one dimension's values, times a vector of
@@ -10,14 +10,14 @@
 
 namespace pintpot::ISA::vision {
 
-// The lengths of two vectors bound their product, so with these no sum leaves int32.
-constexpr float kLength = 32000, kHighestWeight = 7680;
+// The norms of two vectors bound their product, so with these no sum leaves int32.
+constexpr float kNorm = 32000, kHighestWeight = 7680;
 static_assert(kKeyBlock * kHighestWeight * kHighestWeight < 65500.0 * 65500);
 
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 constexpr int kPack = 2;
 
-INLINE Words multiply_add(Words total, Words a, Words b) { return add_dot_shorts(total, a, b); }
+INLINE Words multiply_add(Words total, Words a, Words b) { return add_dot_int16(total, a, b); }
 
 INLINE Floats as_floats(Words total) { return __builtin_convertvector(Ints(total), Floats); }
 
@@ -48,14 +48,14 @@ static_assert(kKeyBlock % kRows == 0 && kQueryTask % kQueries == 0);
 
 constexpr int whole_tiles(int rows) { return (rows + kRows - 1) / kRows * kRows; }
 
-// Rows of words, each with a unit that brings it back to its true scale.
+// Rows of words, each with its own scale.
 struct PackedRows {
-  float* units;
+  float* scales;
   uint32_t* words;
   int rows, depth;
 
   PackedRows(uint8_t* at, int count, int values)
-      : units(reinterpret_cast<float*>(at)),
+      : scales(reinterpret_cast<float*>(at)),
         words(reinterpret_cast<uint32_t*>(at) + whole_tiles(count)),
         rows(whole_tiles(count)),
         depth(values / kPack) {}
@@ -76,12 +76,12 @@ struct KeyBlock {
         values(keys.end(), head.size, kKeyBlock) {}
 };
 
-// Returns the words' unit. It spoils `x`.
+// Returns the words' scale, and overwrites `x`.
 inline float pack_row(float* x, int count, uint32_t* out) {
-  const float unit = __builtin_sqrtf(dot(x, x, count)) / kLength;
-  scale_and_gate(x, unit > 1e-20f ? 1 / unit : 0, nullptr, count, x);
+  const float scale = __builtin_sqrtf(dot(x, x, count)) / kNorm;
+  scale_and_gate(x, scale > 1e-20f ? 1 / scale : 0, nullptr, count, x);
   for (int i = 0; i < count; i += kPack) *out++ = pack<uint32_t>(x + i);
-  return unit;
+  return scale;
 }
 
 // Patches past the last read as the last.
@@ -98,10 +98,10 @@ inline void rotate(const VisionHead& head, int patch, int offset, float* out) {
 inline void pack_block(const VisionHead& head, int index) {
   const auto [keys, values] = KeyBlock(head, index);
   const int first = index * kKeyBlock, count = min(kKeyBlock, head.patches - first);
-  float row[kLargestVisionHead];
+  float row[kMaxVisionHeadSize];
   for (int key = 0; key < kKeyBlock; ++key) {
     rotate(head, first + key, head.width, row);
-    keys.units[key] = pack_row(row, head.size, keys.words + key * keys.depth);
+    keys.scales[key] = pack_row(row, head.size, keys.words + key * keys.depth);
   }
   const size_t stride = 3 * head.width;
   const float* from = head.qkv + first * stride + 2 * head.width;
@@ -109,15 +109,15 @@ inline void pack_block(const VisionHead& head, int index) {
     for (int key = 0; key < kKeyBlock; ++key) {
       row[key] = key < count && i < head.size ? from[key * stride + i] : 0;
     }
-    values.units[i] = pack_row(row, kKeyBlock, values.words + i * values.depth);
+    values.scales[i] = pack_row(row, kKeyBlock, values.words + i * values.depth);
   }
 }
 
-using Across = Floats[kVectors];  // one value for each query of a tile
-using WordsAcross = Words[kVectors];
+using PerQuery = Floats[kVectors];  // one value for each query of a tile
+using WordsPerQuery = Words[kVectors];
 
-// deliver(row, vector, the row times those queries' columns of `by`)
-INLINE void multiply(const PackedRows& packed, const WordsAcross* by, auto deliver) {
+// Calls emit(row, vector, the row times those queries' columns of `by`)
+INLINE void multiply(const PackedRows& packed, const WordsPerQuery* by, auto emit) {
   const size_t depth = packed.depth;
   for (int first = 0; first < packed.rows; first += kRows) {
     const uint32_t* words = packed.words + first * depth;
@@ -134,61 +134,61 @@ INLINE void multiply(const PackedRows& packed, const WordsAcross* by, auto deliv
       }
     } while (++i < depth);
     UNROLL for (int r = 0; r < kRows; ++r) {
-      const float unit = packed.units[first + r];
-      UNROLL for (int v = 0; v < kVectors; ++v) deliver(first + r, v, as_floats(sums[r][v]) * unit);
+      const float scale = packed.scales[first + r];
+      UNROLL for (int v = 0; v < kVectors; ++v) emit(first + r, v, as_floats(sums[r][v]) * scale);
     }
   }
 }
 
-// kQueries queries, and what they have gathered so far. Scores leave out the query's unit.
+// kQueries queries, and what they have gathered so far. Scores leave out the query's scale.
 class QueryTile {
  public:
-  static size_t bytes(int size) { return sizeof(Across) * (3 + size + whole_tiles(size)); }
+  static size_t bytes(int size) { return sizeof(PerQuery) * (3 + size + whole_tiles(size)); }
 
   QueryTile(uint8_t* at, int size)
-      : units_(*reinterpret_cast<Across*>(at)),
-        highest_((&units_)[1]),
-        total_((&units_)[2]),
-        queries_(reinterpret_cast<WordsAcross*>(&units_ + 3)),
-        sums_(&units_ + 3 + size) {}
+      : scales_(*reinterpret_cast<PerQuery*>(at)),
+        highest_((&scales_)[1]),
+        total_((&scales_)[2]),
+        queries_(reinterpret_cast<WordsPerQuery*>(&scales_ + 3)),
+        sums_(&scales_ + 3 + size) {}
 
   void start(const VisionHead& head, int first) {
-    std::memset(&units_, 0, bytes(head.size));
-    float row[kLargestVisionHead];
-    uint32_t words[kLargestVisionHead];
+    std::memset(&scales_, 0, bytes(head.size));
+    float row[kMaxVisionHeadSize];
+    uint32_t words[kMaxVisionHeadSize];
     const float to_base_2 = 1.44269504f / __builtin_sqrtf(head.size);
     for (int query = 0; query < kQueries; ++query) {
       const int v = query / kLanes, lane = query % kLanes;
       rotate(head, first + query, 0, row);
-      units_[v][lane] = pack_row(row, head.size, words) * to_base_2;
+      scales_[v][lane] = pack_row(row, head.size, words) * to_base_2;
       for (int i = 0; i < head.size / kPack; ++i) queries_[i][v][lane] = words[i];
       highest_[v][lane] = -1e30f;
     }
   }
 
   // Weights are relative to the block's own highest score, so that they use all their bits.
-  void add(const KeyBlock& block, int count, Across* scores) {
+  void add(const KeyBlock& block, int count, PerQuery* scores) {
     multiply(block.keys, queries_, [&](int key, int v, Floats x) INLINED { scores[key][v] = x; });
-    WordsAcross* const weights = reinterpret_cast<WordsAcross*>(scores);
+    WordsPerQuery* const weights = reinterpret_cast<WordsPerQuery*>(scores);
     Floats earlier[kVectors], these[kVectors];
     for (int v = 0; v < kVectors; ++v) {
-      const Floats unit = units_[v], peak = highest_of(scores, v);
+      const Floats scale = scales_[v], peak = highest_of(scores, v);
       Floats total = {};
       for (int key = 0; key < kKeyBlock; key += kPack) {
         Floats some[kPack];
         UNROLL for (int i = 0; i < kPack; ++i) {
-          some[i] = key + i < count ? weight_of((scores[key + i][v] - peak) * unit) : Floats{};
+          some[i] = key + i < count ? weight_of((scores[key + i][v] - peak) * scale) : Floats{};
         }
         total += kPack == 2 ? some[0] + some[kPack - 1] : some[0];
         store(&weights[key / kPack][v], pack<Words>(some));
       }
       const Floats highest = max(highest_[v], peak);
-      earlier[v] = exp2((highest_[v] - highest) * unit);
-      these[v] = exp2((peak - highest) * unit);
+      earlier[v] = exp2((highest_[v] - highest) * scale);
+      these[v] = exp2((peak - highest) * scale);
       highest_[v] = highest;
       total_[v] = total_[v] * earlier[v] + total * these[v];
     }
-    Across* const sums = sums_;
+    PerQuery* const sums = sums_;
     multiply(block.values, weights, [&](int i, int v, Floats x) INLINED {
       sums[i][v] = fma(x, these[v], sums[i][v] * earlier[v]);
     });
@@ -204,7 +204,7 @@ class QueryTile {
   }
 
  private:
-  INLINE static Floats highest_of(const Across* scores, int v) {
+  INLINE static Floats highest_of(const PerQuery* scores, int v) {
     Floats peaks[4] = {scores[0][v], scores[1][v], scores[2][v], scores[3][v]};
     for (int key = 4; key < kKeyBlock; key += 4) {
       UNROLL for (int i = 0; i < 4; ++i) peaks[i] = max(peaks[i], scores[key + i][v]);
@@ -225,14 +225,14 @@ class QueryTile {
     return series * Floats(Words(shifted) << 23);
   }
 
-  Across &units_, &highest_, &total_;
-  WordsAcross* const queries_;
-  Across* const sums_;
+  PerQuery &scales_, &highest_, &total_;
+  WordsPerQuery* const queries_;
+  PerQuery* const sums_;
 };
 
 inline void attend(const VisionHead& head, int first, uint8_t* scratch) {
   auto each_tile = [&](auto act) INLINED {
-    uint8_t* at = scratch + kKeyBlock * sizeof(Across);
+    uint8_t* at = scratch + kKeyBlock * sizeof(PerQuery);
     for (int query = first; query < min(first + kQueryTask, head.patches); query += kQueries) {
       act(QueryTile(at, head.size), query);
       at += QueryTile::bytes(head.size);
@@ -242,7 +242,7 @@ inline void attend(const VisionHead& head, int first, uint8_t* scratch) {
   for (int key = 0; key < head.patches; key += kKeyBlock) {
     const KeyBlock block(head, key / kKeyBlock);
     each_tile([&](QueryTile tile, int) {
-      tile.add(block, head.patches - key, reinterpret_cast<Across*>(scratch));
+      tile.add(block, head.patches - key, reinterpret_cast<PerQuery*>(scratch));
     });
   }
   each_tile([&](QueryTile tile, int query) { tile.finish(head, query); });

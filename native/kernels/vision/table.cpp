@@ -2,7 +2,7 @@
 #include PINTPOT_SIMD_HEADER
 
 #include "kernels/vision/attention.h"
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 #include "kernels/matmul/int16_gemm.h"
 #endif
 
@@ -26,7 +26,7 @@ void layer_norm(const float* x, const float* weight, const float* bias, float ep
 // (1 + tanh(u)) / 2 is sigmoid(2 u).
 INLINE Floats gelu_tanh(Floats x) { return gated(x, x * (1.59576912f + 0.07135482f * x * x)); }
 
-void finish_row(float* x, const float* bias, Activation activation, int count) {
+void bias_activation(float* x, const float* bias, Activation activation, int count) {
   if (activation == Activation::kGeluTanh) {
     return map(x, count, [](Floats v, Floats b) { return gelu_tanh(v + b); }, x, bias);
   }
@@ -36,24 +36,24 @@ void finish_row(float* x, const float* bias, Activation activation, int count) {
   }
 }
 
-#ifdef PINTPOT_WIDE_GEMM
+#ifdef PINTPOT_INT16_GEMM
 template <class Type>
-void rounded(const Product& product) {
-  multiply_unpacked(product, round_rows<Type>);
+void int16_matmul(const MatmulArgs& args) {
+  int16::multiply_unpacked(args, int16::unpack_float_rows<Type>);
 }
 #else
 template <class Type>
-constexpr void (*rounded)(const Product&) = nullptr;
+constexpr void (*int16_matmul)(const MatmulArgs&) = nullptr;
 #endif
 
 }  // namespace vision
 
 extern constinit const VisionKernels kVision = {
-    .rounded = {{"F32", vision::rounded<F32>},
-                {"F16", vision::rounded<F16>},
-                {"BF16", vision::rounded<BF16>}},
+    .int16_matmul = {{"F32", vision::int16_matmul<F32>},
+                     {"F16", vision::int16_matmul<F16>},
+                     {"BF16", vision::int16_matmul<BF16>}},
     .layer_norm = vision::layer_norm,
-    .finish_row = vision::finish_row,
+    .bias_activation = vision::bias_activation,
     .block_bytes = vision::block_bytes,
     .pack_block = vision::pack_block,
     .attend = vision::attend,

@@ -1,5 +1,4 @@
-// The vision encoder's kernels, whatever the instruction set. As in table.h, they trust their
-// callers.
+// The vision encoder's part of kernels/table.h.
 #pragma once
 
 #include "kernels/table.h"
@@ -8,12 +7,11 @@ namespace pintpot {
 
 enum class Activation { kNone, kGeluTanh, kGeluErf };
 
-constexpr int kLargestVisionHead = 128;
+constexpr int kMaxVisionHeadSize = 128;
 constexpr int kKeyBlock = 72;    // patches whose keys and values are packed together
 constexpr int kQueryTask = 128;  // patches whose queries pass over them together
 
-// One head of an image. A row of `qkv` has the head's query at 0, its key at `width` and its value
-// at twice that.
+// One head of an image. A row of `qkv` has its query at 0, key at `width` and value at 2 * `width`.
 struct VisionHead {
   const float* qkv;      // [patches][3 * width]
   const float* cos_sin;  // [patches][2][size / 2]
@@ -26,19 +24,19 @@ constexpr size_t vision_attention_scratch_bytes(int size) {
   return sizeof(float) * kQueryTask * (2 * size + kKeyBlock + 16);
 }
 
-// A matrix of floats, rounded for the quantised types' GEMM. Its `columns` are raised to whole
-// groups, and the operands come from quantize[kLong], with zeros after the true width.
-struct RoundedProduct {
+// A matrix of floats through the int16 GEMM. Its `columns` are padded to whole groups, and the
+// operands come from quantize[kGemm], with zeros after the true width.
+struct Int16Matmul {
   const char* type;
-  void (*multiply)(const Product&);
+  void (*multiply)(const MatmulArgs&);
 };
 
 struct VisionKernels {
-  RoundedProduct rounded[3];  // null where that GEMM is no faster than floats
+  Int16Matmul int16_matmul[3];  // null where that GEMM is no faster than floats
   void (*layer_norm)(const float* x, const float* weight, const float* bias, float epsilon,
                      int count, float* out);
   // x = activation(x + bias)
-  void (*finish_row)(float* x, const float* bias, Activation, int count);
+  void (*bias_activation)(float* x, const float* bias, Activation, int count);
   size_t (*block_bytes)(int size);
   void (*pack_block)(const VisionHead&, int block);
   // For up to kQueryTask patches from `first` on, once every block is packed.

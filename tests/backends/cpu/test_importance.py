@@ -18,23 +18,23 @@ from tests.backends.gpu.steps import CAPACITY, feed
 def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, kind, tolerance):
     make = Maker()
     model = make.specimen(make.attention(1, 1, 32, False), kind)
-    mixture = model.feed_forward
+    moe = model.feed_forward
     routed, shared = (
         FeedForward(*map(observed, vars(block).values()))
-        for block in (mixture.routed, mixture.shared.block)
+        for block in (moe.routed, moe.shared.block)
     )
-    router, head = observed(mixture.router), observed(model.head)
-    experts = Experts(router, 2, routed, replace(mixture.shared, block=shared))
+    router, head = observed(moe.router), observed(model.head)
+    experts = Experts(router, 2, routed, replace(moe.shared, block=shared))
     model = replace(model, feed_forward=experts)
     model.head = head
 
-    inputs, times = defaultdict(list), ops._times
+    inputs, matmul = defaultdict(list), ops._matmul
 
-    def noting(x, matrix, *expert):
+    def recording_matmul(x, matrix, *expert):
         inputs[matrix, *expert].append(x)
-        return times(x, matrix, *expert)
+        return matmul(x, matrix, *expert)
 
-    monkeypatch.setattr(ops, "_times", noting)
+    monkeypatch.setattr(ops, "_matmul", recording_matmul)
     for backend in (ReferenceBackend(model, CAPACITY), CpuBackend(model, CAPACITY, 2)):
         feed(backend, [200, 5, 1])
 

@@ -14,12 +14,12 @@ from pintpot.options import Options
 from pintpot.plan.search.repacking import choose_repacking
 from pintpot.runtime import load_backend
 from pintpot.runtime.cache_migration import fingerprint
-from tests.backends.cpu.test_products import multiply, random_matrix
+from tests.backends.cpu.test_matmul import multiply, random_matrix
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("tokens", [1, 5, 20])
-def test_widened_weights_give_the_same_bits(isa, tokens):
+def test_repacked_weights_give_the_same_bits(isa, tokens):
     stored = random_matrix("IQ3_S", 768)
     x = np.random.default_rng(0).standard_normal((tokens, 768))
     widened = widen([stored], threads=2)["w"]

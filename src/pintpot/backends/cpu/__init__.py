@@ -2,7 +2,7 @@
 
 from pintpot._native import instruction_sets
 from pintpot.backends.cpu.backend import CpuBackend, measure, read_bandwidth
-from pintpot.backends.cpu.first_layers import FirstLayers
-from pintpot.backends.cpu.locking import lock
+from pintpot.backends.cpu.mlock import lock
+from pintpot.backends.cpu.pipeline_stage import FirstLayers
 
 __all__ = ["CpuBackend", "FirstLayers", "instruction_sets", "lock", "measure", "read_bandwidth"]

@@ -47,7 +47,7 @@ class _Passes:
         return logits
 
     def _record_drafts(self, ops: CpuRecorder, mtp: Drafter) -> None:
-        start, previous = ops.position, ops.given(self._model.hidden_size)
+        start, previous = ops.position, ops.new_input(self._model.hidden_size)
         states = ops.keep(mtp.advance(ops, previous))
         layer = start, ops.position
         for wide in (False, True):
@@ -66,6 +66,7 @@ class CpuBackend(RunningProgram):
         super().__init__(program, footprint, capacity, threads)
         self.vocab_size = model.vocab_size
         self.rare_tokens = model.mtp.rare if model.mtp else None
+        # Raise its version with any change to how native/ lays out a page or a slot.
         self.state_format = state_format("cpu", mtp=bool(model.mtp))
 
     def step(self, spans: Sequence[Span]) -> Floats:
@@ -81,7 +82,7 @@ class CpuBackend(RunningProgram):
         return drafting.draft(self, spans, counts, floor, wide)
 
     def carried(self, slot: int) -> Floats:
-        return self._program.carried(slot)
+        return self._program.last_hidden(slot)
 
     def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
         recorded, rows, count = self._passes.drafts[wide], self._program.rows, len(spans)

@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot import _native
-from pintpot.backends.cpu.failures import recording, starting
-from pintpot.backends.cpu.recorder import native_block
+from pintpot.backends.cpu.errors import model_errors, resource_errors
+from pintpot.backends.cpu.weights import native_feed_forward
 from pintpot.core.ops import FeedForward, Floats
 
 
@@ -40,7 +40,7 @@ class HostExperts:
     ) -> None:
         most_rows, used = staging.shares.shape
         self._native = _describe(blocks, used, most_rows, threads)
-        with starting(self._native.scratch_bytes(), threads):
+        with resource_errors(self._native.scratch_bytes(), threads):
             self._native.start(staging)
 
     @staticmethod
@@ -70,7 +70,7 @@ def _describe(
     blocks: Sequence[FeedForward], used: int, most_rows: int, threads: int
 ) -> _native.HostExperts:
     experts = _native.HostExperts(_native.instruction_sets()[0], most_rows, used, threads)
-    with recording():
+    with model_errors():
         for block in blocks:
-            experts.add_layer(native_block(experts, block))
+            experts.add_layer(native_feed_forward(experts, block))
     return experts

@@ -1,4 +1,4 @@
-"""A native program and the state that it keeps, be it a whole forward pass or the start of one."""
+"""A native program with its KV pages and slots, for a whole forward pass or some of its layers."""
 
 from collections.abc import Callable, Sequence
 
@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot import _native
-from pintpot.backends.cpu.failures import recording, starting
+from pintpot.backends.cpu.errors import model_errors, resource_errors
 from pintpot.backends.cpu.recorder import CpuRecorder, Part
 from pintpot.core.step import Capacity, Footprint, Span
 
@@ -19,14 +19,13 @@ def record(
 ) -> tuple[_native.Program, Footprint]:
     """Allocates nothing."""
     program = _native.Program(instruction_set or _native.instruction_sets()[0], capacity, threads)
-    with recording():
+    with model_errors():
         return program, Footprint(*program.finish(forward(CpuRecorder(program))))
 
 
 class RunningProgram:
     """All of `step.Backend` that does not depend on what a step returns."""
 
-    # Raise the version with any change to how native/ lays out a page or a slot.
     snapshot_grain = 0
 
     def __init__(
@@ -37,7 +36,7 @@ class RunningProgram:
         self.page_bytes = footprint.page_bytes
         self.slot_bytes = footprint.slot_bytes + self.recurrent  # and a byte: the journal's length
         self._program = program
-        with starting(footprint.total(capacity), threads):
+        with resource_errors(footprint.total(capacity), threads):
             self._result = program.start()
 
     def preload(self) -> None:

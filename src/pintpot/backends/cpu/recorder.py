@@ -1,17 +1,11 @@
 """`ops.Ops` that compute nothing: each call appends a command to a native program."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
-from functools import cache
-
-import numpy as np
-from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot._native import Value
-from pintpot.backends.cpu.weights import completed
-from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm
+from pintpot.backends.cpu.weights import native_feed_forward, native_weight
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Norm
 from pintpot.core.tensor import Tensor
 
 Part = tuple[int, int]
@@ -38,9 +32,9 @@ class CpuRecorder:
             (joint, self.position),
         ]
 
-    def given(self, width: int) -> Value:
+    def new_input(self, width: int) -> Value:
         """Rows that the caller writes just before it runs the operations that follow."""
-        return self._program.given(width)
+        return self._program.new_input(width)
 
     def keep(self, x: Value) -> Value:
         """For the caller to read after a run."""
@@ -72,30 +66,30 @@ class CpuRecorder:
 
     def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
         program, shared = self._program, None
-        router, routed = self._weight(experts.router), native_block(program, experts.routed)
-        if experts.shared:
-            shared = self._weight(experts.shared.gate), native_block(program, experts.shared.block)
+        router, routed = self._weight(experts.router), native_feed_forward(program, experts.routed)
+        if expert := experts.shared:
+            shared = self._weight(expert.gate), native_feed_forward(program, expert.block)
         program.add_experts(total, x, router, experts.used, routed, shared)
 
     def outputs(self, x: Value) -> Value:
         return self._program.outputs(x)
 
     def outputs_after(self, x: Value, block: Callable[[Value], None]) -> Value:
-        """A long span's rows are rounded otherwise than its outputs. Decoding needs one call."""
+        """Record the block twice, as outputs take the matvec. Decode runs only the first."""
         outputs = self.outputs(x)
         block(outputs)
         fork = self.position
         block(x)
         second = self.position
-        self._program.put_back(x, outputs)
+        self._program.scatter_outputs(x, outputs)
         self._fork = fork, second, self.position
         return outputs
 
     def carry(self, x: Value, norm: Norm) -> Value:
-        return self._program.carry(x, norm)
+        return self._program.previous_hidden(x, norm)
 
     def fuse(self, first: Value, second: Value, fusion: Fusion) -> Value:
-        both = self._program.join(first, fusion.first_norm, second, fusion.second_norm)
+        both = self._program.concat_norms(first, fusion.first_norm, second, fusion.second_norm)
         return self.project(both, fusion.matrix)[0]
 
     def store(self, keys: Value, values: Value, layer: Attention) -> None:
@@ -107,30 +101,3 @@ class CpuRecorder:
 
     def _weight(self, tensor: Tensor) -> _native.Weight:
         return native_weight(self._program, tensor)
-
-
-def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor) -> _native.Weight:
-    stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
-    return completed(keeper.weight(tensor.type, stack, codebook(tensor.type)), tensor)
-
-
-def native_block(
-    keeper: _native.Program | _native.HostExperts, block: FeedForward
-) -> _native.FeedForward:
-    return _native.FeedForward(*(native_weight(keeper, tensor) for tensor in block.matrices))
-
-
-@cache
-def codebook(type_name: str) -> NDArray[np.int8]:
-    """The entries that an IQ1 to IQ3 type's indices pick from. Other types have none."""
-    if not type_name.startswith(("IQ1", "IQ2", "IQ3")) or type_name == "IQ3_S_NIBBLES":
-        return np.empty(0, np.int8)
-    from gguf import quants
-
-    decoder = getattr(quants, type_name)
-    decoder.init_grid()
-    entries = np.array(decoder.grid, np.int8).ravel()
-    if type_name == "IQ3_S":  # as codes, folded in two: see native/kernels/quants_codebook.h
-        low, high = ((entries + 15) // 2).reshape(2, -1)
-        return np.asarray(low | high << 4)
-    return entries

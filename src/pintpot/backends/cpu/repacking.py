@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot import _native
-from pintpot.backends.cpu.recorder import codebook
+from pintpot.backends.cpu.weights import codebook
 from pintpot.core.tensor import Tensor
 from pintpot.errors import SettingsError
 from pintpot.formats.files import release
@@ -20,9 +20,9 @@ _STORED_BYTES, _NIBBLES_BYTES = QUANT_TYPES["IQ3_S"].block_bytes, IQ3_S_NIBBLES.
 
 
 def widen(tensors: Iterable[Tensor], threads: int) -> dict[str, Tensor]:
-    """IQ3_S with its code book looked up: a fifth larger, and nearly three times as fast."""
+    """IQ3_S with its codebook looked up: a fifth larger, and nearly three times as fast."""
     with ThreadPoolExecutor(threads) as pool:
-        return {each.name: _widened(each, pool) for each in tensors if each.type == "IQ3_S"}
+        return {each.name: _repacked(each, pool) for each in tensors if each.type == "IQ3_S"}
 
 
 def narrow_routers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
@@ -38,12 +38,12 @@ def narrow_routers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     return narrowed
 
 
-def _widened(tensor: Tensor, pool: ThreadPoolExecutor) -> Tensor:
+def _repacked(tensor: Tensor, pool: ThreadPoolExecutor) -> Tensor:
     stack = tensor.data if tensor.data.ndim == 3 else tensor.data[None]
     row_bytes = stack.shape[-1] // _STORED_BYTES * _NIBBLES_BYTES
     copy = _allocate(stack.shape[0] * stack.shape[1] * row_bytes).reshape(*stack.shape[:2], -1)
-    book = codebook("IQ3_S")
-    list(pool.map(lambda old, new: _native.widen_iq3_s(old, book, new), stack, copy))
+    grid = codebook("IQ3_S")
+    list(pool.map(lambda old, new: _native.repack_iq3_s(old, grid, new), stack, copy))
     release(tensor.data)
     return replace(tensor, type="IQ3_S_NIBBLES", data=copy.reshape(*tensor.shape[:-1], -1))
 

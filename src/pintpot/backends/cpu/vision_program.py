@@ -3,29 +3,29 @@
 import numpy as np
 
 from pintpot import _native
-from pintpot.backends.cpu.failures import recording, starting
+from pintpot.backends.cpu.errors import model_errors, resource_errors
 from pintpot.core.ops import Floats
 from pintpot.core.placement import Usage
 from pintpot.core.vision_ops import Activation, Activations, Buffer, LayerNorm, Linear, VisionSizes
 
-_NO_BOOK = np.empty(0, np.int8)
+_NO_CODEBOOK = np.empty(0, np.int8)
 
 
-def measure(needs: VisionSizes, tokens: int, threads: int) -> Usage:
-    buffers = 4 * tokens * sum(needs.values.values())
+def measure(sizes: VisionSizes, tokens: int, threads: int) -> Usage:
+    buffers = 4 * tokens * sum(sizes.values.values())
     return Usage(
-        needs.stored_bytes, scratch=buffers + _describe(needs, tokens, threads).scratch_bytes()
+        sizes.stored_bytes, scratch=buffers + _describe(sizes, tokens, threads).scratch_bytes()
     )
 
 
 def _describe(
-    needs: VisionSizes, tokens: int, threads: int, instruction_set: str | None = None
-) -> "_native.VisionProgram":
+    sizes: VisionSizes, tokens: int, threads: int, instruction_set: str | None = None
+) -> _native.VisionProgram:
     name = instruction_set or _native.instruction_sets()[0]
-    widest = max(each.weight.shape[1] for each in needs.linears)
-    with recording():
+    max_columns = max(each.weight.shape[1] for each in sizes.linears)
+    with model_errors():
         return _native.VisionProgram(
-            name, tokens * needs.patches, needs.heads, needs.head_size, widest, threads
+            name, tokens * sizes.patches, sizes.heads, sizes.head_size, max_columns, threads
         )
 
 
@@ -33,17 +33,17 @@ class CpuVisionBackend:
     """Its buffers take no memory until the first image, and then only what that one needs."""
 
     def __init__(
-        self, needs: VisionSizes, tokens: int, threads: int, instruction_set: str | None = None
+        self, sizes: VisionSizes, tokens: int, threads: int, instruction_set: str | None = None
     ) -> None:
-        self._native = _describe(needs, tokens, threads, instruction_set)
-        with recording():
+        self._native = _describe(sizes, tokens, threads, instruction_set)
+        with model_errors():
             self._weights = {
-                each: self._native.weight(each.weight.type, each.weight.data[None], _NO_BOOK)
-                for each in needs.linears
+                each: self._native.weight(each.weight.type, each.weight.data[None], _NO_CODEBOOK)
+                for each in sizes.linears
             }
-        with starting(measure(needs, tokens, threads).scratch, threads):
+        with resource_errors(measure(sizes, tokens, threads).scratch, threads):
             self._buffers = {
-                name: np.empty(tokens * values, np.float32) for name, values in needs.values.items()
+                name: np.empty(tokens * values, np.float32) for name, values in sizes.values.items()
             }
             self._native.start()
         self._cos_sin: Floats = np.empty(0, np.float32)

@@ -6,10 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends import drafting
-from pintpot.backends.reference.carry import MtpStates
 from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
-from pintpot.backends.reference.state import Recurrence, State
+from pintpot.backends.reference.state import DeltaNetState, MtpStates, State
 from pintpot.core.ops import Attention, DeltaNet, Floats, Model
 from pintpot.core.step import (
     PAGE_TOKENS,
@@ -29,7 +28,7 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
         if isinstance(layer, Attention):
             page += 2 * PAGE_TOKENS * layer.kv_heads * layer.head_size * 4
         else:
-            slot += (SHORT_SPAN + 1) * sum(part.nbytes for part in Recurrence.empty(layer))
+            slot += (SHORT_SPAN + 1) * sum(part.nbytes for part in DeltaNetState.empty(layer))
     return Footprint(page, slot, scratch_bytes=0)
 
 
@@ -47,7 +46,7 @@ class ReferenceBackend:
         footprint = measure(model, capacity, threads)
         self.page_bytes = footprint.page_bytes
         self.slot_bytes = footprint.slot_bytes + has_delta_net
-        self._carry = MtpStates(capacity.slots, model.hidden_size) if model.mtp else None
+        self._mtp_states = MtpStates(capacity.slots, model.hidden_size) if model.mtp else None
         self._paged = self._state.paged()
         self.state_format = state_format("reference", mtp=bool(model.mtp))
         if mtp := model.mtp:
@@ -61,7 +60,7 @@ class ReferenceBackend:
 
     def step(self, spans: Sequence[Span]) -> Floats:
         check_step(spans, self.capacity, self._model, self.recurrent)
-        each = [ReferenceOps(self._state, span, self._carry) for span in spans]
+        each = [ReferenceOps(self._state, span, self._mtp_states) for span in spans]
         return np.concatenate([self._model.forward(ops) for ops in each])
 
     def draft(
@@ -70,9 +69,9 @@ class ReferenceBackend:
         return drafting.draft(self, spans, counts, floor, wide)
 
     def carried(self, slot: int) -> Floats:
-        if not (self._carry and 0 <= slot < self.capacity.slots):
+        if not (self._mtp_states and 0 <= slot < self.capacity.slots):
             raise ValueError("no such slot")
-        return np.asarray(self._carry.states[slot, -1])
+        return np.asarray(self._mtp_states.states[slot, -1])
 
     def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
         mtp = self._model.mtp
@@ -91,17 +90,17 @@ class ReferenceBackend:
             pages[target] = pages[source]
 
     def copy_slot(self, source: int, target: int) -> None:
-        for slots in self._state.recurrences.values():
+        for slots in self._state.delta_net.values():
             slots[target] = list(slots[source])
-        if self._carry:
-            self._carry.copy(source, target)
+        if self._mtp_states:
+            self._mtp_states.copy(source, target)
 
     def rewind(self, slot: int, tokens: int) -> None:
-        histories = [slots[slot] for slots in self._state.recurrences.values()]
+        histories = [slots[slot] for slots in self._state.delta_net.values()]
         if not all(0 <= tokens < len(history) for history in histories):
             raise ValueError(f"slot {slot} cannot be rewound by {tokens} tokens")
-        if self._carry:
-            self._carry.rewind(slot, tokens)
+        if self._mtp_states:
+            self._mtp_states.rewind(slot, tokens)
         for history in histories:
             del history[len(history) - tokens :]
 
@@ -118,9 +117,9 @@ class ReferenceBackend:
         if not self.recurrent:
             return
         check_transfer(slot, self.capacity.slots, out, self.slot_bytes)
-        if self._carry:
-            self._carry.export(slot, out[-self._carry.slot_bytes :])
-        histories = [slots[slot] for slots in self._state.recurrences.values()]
+        if self._mtp_states:
+            self._mtp_states.export(slot, out[-self._mtp_states.slot_bytes :])
+        histories = [slots[slot] for slots in self._state.delta_net.values()]
         if not histories:
             return
         out[0] = len(histories[0]) - 1
@@ -131,18 +130,18 @@ class ReferenceBackend:
         if not self.recurrent:
             return
         check_transfer(slot, self.capacity.slots, data, self.slot_bytes)
-        layers = self._state.recurrences
+        layers = self._state.delta_net
         if layers and data[0] > SHORT_SPAN:
             raise ValueError("the saved slot is damaged")
-        if self._carry:
-            self._carry.restore(slot, data[-self._carry.slot_bytes :])
-        padded = [[Recurrence.empty(layer) for _ in range(SHORT_SPAN + 1)] for layer in layers]
+        if self._mtp_states:
+            self._mtp_states.restore(slot, data[-self._mtp_states.slot_bytes :])
+        padded = [[DeltaNetState.empty(layer) for _ in range(SHORT_SPAN + 1)] for layer in layers]
         _unpack(data[1:], [part for each in padded for state in each for part in state])
         for slots, history in zip(layers.values(), padded, strict=True):
             slots[slot] = history[: data[0] + 1]
 
     def close(self) -> None:
-        for store in (self._state.keys, self._state.values, self._state.recurrences, self._paged):
+        for store in (self._state.keys, self._state.values, self._state.delta_net, self._paged):
             store.clear()
 
 

@@ -15,7 +15,7 @@ from pintpot.core.kv_codecs import (
 from pintpot.core.ops import Floats
 
 
-def through_codec(heads: Floats, name: str) -> Floats:
+def round_trip(heads: Floats, name: str) -> Floats:
     """[..., head size], as the cache gives it back."""
     size = heads.shape[-1]
     codec = codec_for(name, size)
@@ -66,7 +66,7 @@ def _coarse(scale: Floats, rounding: int) -> Floats:
     return np.asarray(kept.view(np.float16), np.float32)
 
 
-def _over(values: Floats, scale: Floats) -> Floats:
+def _divide(values: Floats, scale: Floats) -> Floats:
     return np.asarray(values / np.where(np.abs(scale) > 1e-30, scale, np.inf), np.float32)
 
 
@@ -74,7 +74,7 @@ def _round_block(groups: Floats, bits: int) -> Floats:
     extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=1, keepdims=True), axis=1)
     top = 2 ** (bits - 1) - 1
     scale = np.abs(extreme) / top if bits == 8 else extreme / -(top + 1)
-    stored: Floats = np.minimum(np.rint(_over(groups, scale)), top) * _half(scale)
+    stored: Floats = np.minimum(np.rint(_divide(groups, scale)), top) * _half(scale)
     return stored
 
 
@@ -84,7 +84,7 @@ def _round_to_grid(groups: Floats) -> Floats:
     if groups.shape[1] == 64:
         kept = _coarse(scale / TURBO_UNIT, 127) * TURBO_UNIT
         scale = np.maximum(scale, kept)
-    stored: Floats = np.rint(_over(groups, scale)) * kept
+    stored: Floats = np.rint(_divide(groups, scale)) * kept
     return stored
 
 
@@ -92,7 +92,9 @@ def _round_to_table(groups: Floats, codec: Codec) -> Floats:
     table = np.array([-level for level in codec.levels[::-1]] + [*codec.levels], np.float32)
 
     def nearest(spacing: Floats) -> Floats:
-        return table[np.searchsorted((table[:-1] + table[1:]) / 2, _over(groups, spacing), "right")]
+        return table[
+            np.searchsorted((table[:-1] + table[1:]) / 2, _divide(groups, spacing), "right")
+        ]
 
     squares = (groups * groups).sum(axis=1, keepdims=True)
     spacing = np.sqrt(squares / groups.shape[1]) * (codec.reach / 127)
@@ -101,6 +103,6 @@ def _round_to_table(groups: Floats, codec: Codec) -> Floats:
     kept = _half(scale / TURBO_UNIT) * TURBO_UNIT
     if groups.shape[1] == 64:
         kept = _coarse(scale / TURBO_UNIT, 64) * TURBO_UNIT
-        levels = nearest(_over(spacing, scale) * kept)
+        levels = nearest(_divide(spacing, scale) * kept)
     stored: Floats = levels * kept
     return stored

@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.reference.carry import MtpStates
-from pintpot.backends.reference.codecs import through_codec
-from pintpot.backends.reference.state import Recurrence, State
+from pintpot.backends.reference.codecs import round_trip
+from pintpot.backends.reference.state import DeltaNetState, MtpStates, State
 from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
 from pintpot.core.tensor import Tensor
@@ -23,7 +22,7 @@ Array = NDArray[Any]
 class ReferenceOps:
     state: State
     span: Span
-    carried: MtpStates | None = None
+    mtp_states: MtpStates | None = None
 
     def embed(self, table: Tensor, scale: float = 1) -> Array:
         tokens = self.span.tokens
@@ -37,10 +36,10 @@ class ReferenceOps:
         return x * scale
 
     def project(self, x: Array, *matrices: Tensor) -> Sequence[Array]:
-        return [_times(x, matrix) for matrix in matrices]
+        return [_matmul(x, matrix) for matrix in matrices]
 
     def add_projection(self, total: Array, x: Array, matrix: Tensor) -> None:
-        total += _times(x, matrix)
+        total += _matmul(x, matrix)
 
     def swiglu(self, gate: Array, up: Array) -> Array:
         return np.asarray(gate * _sigmoid(gate) * up)
@@ -55,11 +54,11 @@ class ReferenceOps:
             queries = self.norm(queries, layer.query_norm)
         if layer.key_norm:
             keys = self.norm(keys, layer.key_norm)
-        queries, keys = (_rotate(x, positions, layer.rope) for x in (queries, keys))
+        queries, keys = (_apply_rope(x, positions, layer.rope) for x in (queries, keys))
 
         def extend(pages: Array, new: Array, codec: str) -> Array:
             """Store the new rows, and return the whole sequence's: [query head, token, size]."""
-            pages[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = through_codec(new, codec)
+            pages[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = round_trip(new, codec)
             whole = pages[span.pages].reshape(-1, layer.kv_heads, size)[: index[-1] + 1]
             return np.repeat(whole.swapaxes(0, 1), layer.heads // layer.kv_heads, axis=0)
 
@@ -76,39 +75,39 @@ class ReferenceOps:
     def delta_net(
         self, qkv: Array, gate: Array, alpha: Array, beta: Array, layer: DeltaNet
     ) -> Array:
-        size, slots = layer.head_size, self.state.recurrences[layer]
-        history = [slots[self.span.slot][-1] if self.span.start else Recurrence.empty(layer)]
+        size, slots = layer.head_size, self.state.delta_net[layer]
+        history = [slots[self.span.slot][-1] if self.span.start else DeltaNetState.empty(layer)]
         decays = np.exp(layer.decay_rate * np.logaddexp(0, alpha + layer.decay_bias))
         out = np.empty((len(qkv), layer.value_heads, size), np.float32)
 
-        def unit(heads: Array) -> Array:
+        def l2_norm(heads: Array) -> Array:
             length = np.sqrt((heads * heads).sum(-1, keepdims=True) + layer.norm.epsilon)
             return np.asarray(heads / length)[layer.key_head_of]
 
-        for t, strength in enumerate(_sigmoid(beta)):
-            window = np.vstack([history[-1].window, qkv[t]])
-            mixed = (window * layer.convolution).sum(axis=0)
-            heads = (mixed * _sigmoid(mixed)).reshape(-1, size)
+        for t, beta_t in enumerate(_sigmoid(beta)):
+            conv_state = np.vstack([history[-1].conv_state, qkv[t]])
+            convolved = (conv_state * layer.convolution).sum(axis=0)
+            heads = (convolved * _sigmoid(convolved)).reshape(-1, size)
             query, key, value = np.split(heads, [layer.key_heads, 2 * layer.key_heads])
-            query, key = unit(query) * size**-0.5, unit(key)
-            memory = history[-1].memory * decays[t, :, None, None]
-            delta = strength[:, None] * (value - np.einsum("hk,hkv->hv", key, memory))
-            memory += key[:, :, None] * delta[:, None, :]
-            out[t] = np.einsum("hk,hkv->hv", query, memory)
-            history = [*history[-SHORT_SPAN:], Recurrence(window[1:], memory)]
+            query, key = l2_norm(query) * size**-0.5, l2_norm(key)
+            state = history[-1].state * decays[t, :, None, None]
+            delta = beta_t[:, None] * (value - np.einsum("hk,hkv->hv", key, state))
+            state += key[:, :, None] * delta[:, None, :]
+            out[t] = np.einsum("hk,hkv->hv", query, state)
+            history = [*history[-SHORT_SPAN:], DeltaNetState(conv_state[1:], state)]
         slots[self.span.slot] = history
         return self.swiglu(gate, self.norm(out, layer.norm).reshape(gate.shape))
 
     def add_experts(self, total: Array, x: Array, experts: Experts) -> None:
-        logits = _times(x, experts.router)
+        logits = _matmul(x, experts.router)
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.used]
-        shares = _softmax(np.take_along_axis(logits, chosen, axis=1))
+        topk_weights = _softmax(np.take_along_axis(logits, chosen, axis=1))
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             out = self._feed_forward(x[rows], experts.routed, expert)
-            total[rows] += shares[rows, ranks, None] * out
+            total[rows] += topk_weights[rows, ranks, None] * out
         if shared := experts.shared:
-            total += _sigmoid(_times(x, shared.gate)) * self._feed_forward(x, shared.block)
+            total += _sigmoid(_matmul(x, shared.gate)) * self._feed_forward(x, shared.block)
 
     def outputs(self, x: Array) -> Array:
         return x[len(x) - self.span.outputs :].copy()
@@ -120,12 +119,12 @@ class ReferenceOps:
         return outputs
 
     def carry(self, x: Array, norm: Norm) -> Array:
-        assert self.carried
-        return self.carried.extend(self.span, self.norm(x, norm))
+        assert self.mtp_states
+        return self.mtp_states.extend(self.span, self.norm(x, norm))
 
     def fuse(self, first: Array, second: Array, fusion: Fusion) -> Array:
         both = [self.norm(first, fusion.first_norm), self.norm(second, fusion.second_norm)]
-        return _times(np.hstack(both), fusion.matrix)
+        return _matmul(np.hstack(both), fusion.matrix)
 
     def store(self, keys: Array, values: Array, layer: Attention) -> None:
         width = layer.heads * layer.head_size * (2 if layer.gated else 1)
@@ -133,11 +132,11 @@ class ReferenceOps:
             self.attend(np.zeros((len(keys), width), np.float32), keys, values, layer)
 
     def _feed_forward(self, x: Array, block: FeedForward, *expert: int) -> Array:
-        inner = self.swiglu(_times(x, block.gate, *expert), _times(x, block.up, *expert))
-        return _times(inner, block.down, *expert)
+        inner = self.swiglu(_matmul(x, block.gate, *expert), _matmul(x, block.up, *expert))
+        return _matmul(inner, block.down, *expert)
 
 
-def _times(x: Array, matrix: Tensor, *expert: int) -> Array:
+def _matmul(x: Array, matrix: Tensor, *expert: int) -> Array:
     return np.asarray(x @ to_floats(matrix, *expert).T)
 
 
@@ -150,7 +149,7 @@ def _softmax(x: Array) -> Array:
     return np.asarray(weights / weights.sum(-1, keepdims=True))
 
 
-def _rotate(heads: Array, positions: Array, rope: Rope) -> Array:
+def _apply_rope(heads: Array, positions: Array, rope: Rope) -> Array:
     pairs = np.arange(len(rope.frequencies))
     first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
     angles = (positions[:, rope.axes] * rope.frequencies.astype(np.float64))[:, None]

@@ -1,24 +1,25 @@
-"""What the reference keeps between steps: pages of keys and values, and recurrent slots."""
+"""What the reference keeps between steps: KV pages, DeltaNet states and MTP hidden states."""
 
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pintpot.core.kv_codecs import codec_for
 from pintpot.core.ops import Attention, DeltaNet, Floats, Model
-from pintpot.core.step import PAGE_TOKENS, Capacity
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 
 
-class Recurrence(NamedTuple):
+class DeltaNetState(NamedTuple):
     """One DeltaNet layer after some token. Never changed, so snapshots can share it."""
 
-    window: Floats  # [taps - 1, channels]: the convolution's latest inputs
-    memory: Floats  # [value heads, key, value]
+    conv_state: Floats  # [taps - 1, channels]: the convolution's latest inputs
+    state: Floats  # [value heads, key, value]
 
     @classmethod
-    def empty(cls, layer: DeltaNet) -> "Recurrence":
-        memory = np.zeros((layer.value_heads, layer.head_size, layer.head_size), np.float32)
-        return cls(np.zeros_like(layer.convolution[1:]), memory)
+    def empty(cls, layer: DeltaNet) -> "DeltaNetState":
+        state = np.zeros((layer.value_heads, layer.head_size, layer.head_size), np.float32)
+        return cls(np.zeros_like(layer.convolution[1:]), state)
 
 
 class State:
@@ -27,7 +28,7 @@ class State:
         self.keys: dict[Attention, Floats] = {}  # [page, token, head, size], as the codec rounds
         self.values: dict[Attention, Floats] = {}
         # For each slot, every state that it can be rewound to, the current one last.
-        self.recurrences: dict[DeltaNet, list[list[Recurrence]]] = {}
+        self.delta_net: dict[DeltaNet, list[list[DeltaNetState]]] = {}
         for layer in model.mixers:
             if isinstance(layer, Attention):
                 for codec in capacity.key_codec, capacity.value_codec:
@@ -36,7 +37,44 @@ class State:
                 self.keys[layer] = np.zeros(shape, np.float32)
                 self.values[layer] = np.zeros(shape, np.float32)
             else:
-                self.recurrences[layer] = [[Recurrence.empty(layer)] for _ in range(capacity.slots)]
+                self.delta_net[layer] = [
+                    [DeltaNetState.empty(layer)] for _ in range(capacity.slots)
+                ]
 
     def paged(self) -> list[Floats]:
         return [*self.keys.values(), *self.values.values()]
+
+
+class MtpStates:
+    """Each slot's last SHORT_SPAN + 1 hidden states in order, and how far it can be rewound."""
+
+    def __init__(self, slots: int, width: int) -> None:
+        self.states = np.zeros((slots, SHORT_SPAN + 1, width), np.float32)
+        self.rewindable = [0] * slots
+        self.slot_bytes: int = (SHORT_SPAN + 1) * width * 4 + 1
+
+    def extend(self, span: Span, rows: Floats) -> Floats:
+        """Returns the state before each row."""
+        before = self.states[span.slot]
+        history = np.vstack([before if span.start else np.zeros_like(before), rows])
+        self.states[span.slot] = history[-SHORT_SPAN - 1 :]
+        self.rewindable[span.slot] = min(len(rows), SHORT_SPAN)
+        return history[SHORT_SPAN:-1]
+
+    def copy(self, source: int, target: int) -> None:
+        self.states[target], self.rewindable[target] = self.states[source], self.rewindable[source]
+
+    def rewind(self, slot: int, tokens: int) -> None:
+        if not 0 <= tokens <= self.rewindable[slot]:
+            raise ValueError(f"slot {slot} cannot be rewound by {tokens} tokens")
+        self.states[slot] = np.roll(self.states[slot], tokens, axis=0)
+        self.rewindable[slot] -= tokens
+
+    def export(self, slot: int, out: NDArray[np.uint8]) -> None:
+        """The last byte counts down from SHORT_SPAN, so that zeros allow any rewind."""
+        out[:-1] = self.states[slot].astype("<f4").ravel().view(np.uint8)
+        out[-1] = SHORT_SPAN - self.rewindable[slot]
+
+    def restore(self, slot: int, data: NDArray[np.uint8]) -> None:
+        self.states[slot] = np.frombuffer(data[:-1].tobytes(), "<f4").reshape(SHORT_SPAN + 1, -1)
+        self.rewindable[slot] = max(SHORT_SPAN - int(data[-1]), 0)

@@ -13,11 +13,11 @@ _QUERIES_AT_ONCE = 256
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
 
-def measure(needs: VisionSizes, tokens: int) -> Usage:
+def measure(sizes: VisionSizes, tokens: int) -> Usage:
     """An estimate, with room for numpy's temporaries."""
-    largest = max(math.prod(each.weight.shape) for each in needs.linears)
-    values = tokens * (4 * sum(needs.values.values()) + 3 * _QUERIES_AT_ONCE * needs.patches)
-    return Usage(weights=needs.stored_bytes, scratch=4 * (values + 2 * largest))
+    largest = max(math.prod(each.weight.shape) for each in sizes.linears)
+    values = tokens * (4 * sum(sizes.values.values()) + 3 * _QUERIES_AT_ONCE * sizes.patches)
+    return Usage(weights=sizes.stored_bytes, scratch=4 * (values + 2 * largest))
 
 
 class ReferenceVisionBackend:

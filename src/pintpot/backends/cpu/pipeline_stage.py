@@ -1,4 +1,4 @@
-"""The start of a forward pass on the CPU, for a GPU to carry on from."""
+"""The first pipeline stage of a model on GPUs: the embeddings and any layers left on the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import replace

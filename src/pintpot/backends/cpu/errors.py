@@ -1,4 +1,4 @@
-"""Native code's refusals, as errors that tell the user what to change."""
+"""Turns the native code's exceptions into errors that tell the user what to change."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,7 +7,7 @@ from pintpot.errors import ModelError, SettingsError
 
 
 @contextmanager
-def recording() -> Iterator[None]:
+def model_errors() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
@@ -18,7 +18,7 @@ def recording() -> Iterator[None]:
 
 
 @contextmanager
-def starting(arena_bytes: int, threads: int) -> Iterator[None]:
+def resource_errors(arena_bytes: int, threads: int) -> Iterator[None]:
     try:
         yield
     except MemoryError:

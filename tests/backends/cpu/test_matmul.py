@@ -22,7 +22,7 @@ ROWS = 71  # no whole number of tiles
 
 
 def random_matrix(kind, columns, rows=ROWS):
-    if kind in ("FP8", "NVFP4"):  # with scales apart
+    if kind in ("FP8", "NVFP4"):  # with separate scales
         return Maker().tensor(kind, rows, columns, gain=0.05 * columns**0.5)
     spec = standin.Tensor("w", (rows, columns), std=0.05)
     data = standin.random_data(np.random.default_rng(0), spec, standin.SINGLE[kind.lower()])
@@ -62,7 +62,7 @@ def test_rows_decode_as_numpy_decodes_them(kind, isa):
 @every_set
 @every_type
 @pytest.mark.parametrize("tokens", [1, 3, SHORT_SPAN, 9, 77])
-def test_products_err_no_more_than_rounding_the_activations_must(monkeypatch, kind, isa, tokens):
+def test_matmuls_err_no_more_than_rounding_the_activations_must(monkeypatch, kind, isa, tokens):
     decode_with_levels(monkeypatch)
     matrix = random_matrix(kind, awkward_columns(kind))
     weights = to_floats(matrix).astype(np.float64)
@@ -104,7 +104,7 @@ def test_zeros_and_lone_spikes_are_exact_enough(isa, tokens):
 
 @every_set
 @pytest.mark.parametrize("signs", [[1, 1], [-1, -1], [1, -1]])
-def test_the_largest_codes_times_level_activations_do_not_saturate(isa, signs):
+def test_the_largest_codes_times_equal_activations_do_not_saturate(isa, signs):
     matrix = random_matrix("Q8_0", 512, rows=4)
     extremes = np.array([[127, 127], [-128, -128], [127, -128], [-128, 127]], np.int8)
     matrix.data.reshape(4, -1, 34)[:, :, 2:] = np.tile(extremes, 16).view(np.uint8)[:, None]
@@ -116,7 +116,7 @@ def test_the_largest_codes_times_level_activations_do_not_saturate(isa, signs):
 @every_set
 @pytest.mark.parametrize("kind", ["TQ3_1S", "TQ4_1S"])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_centroids_times_level_rotated_activations_do_not_saturate(isa, kind, sign):
+def test_the_largest_centroids_times_equal_rotated_activations_do_not_saturate(isa, kind, sign):
     matrix = random_matrix(kind, 256, rows=4)
     matrix.data.reshape(4, 8, -1)[:, :, 4:] = 255
     x = sign * np.tile(turboquant.rotation().sum(axis=0), (1, 8))  # all ones, once rotated
@@ -140,7 +140,7 @@ def test_rows_of_small_blocks_may_be_any_length(monkeypatch, kind, isa, columns)
     ("kind", "block"),
     [("FP8", (1, 320)), ("FP8", (7, 96)), ("FP8", (ROWS, 320)), ("Q5_1", (ROWS, 320))],
 )
-def test_scales_kept_apart_meet_their_own_rows_and_columns(isa, tokens, kind, block):
+def test_separate_scales_apply_to_their_own_rows_and_columns(isa, tokens, kind, block):
     grid = -(-ROWS // block[0]), -(-320 // block[1])
     values = np.random.default_rng(5).uniform(1, 3, grid).astype(np.float32)
     matrix = replace(random_matrix(kind, 320), scales=Scales(values, *block))
@@ -183,3 +183,20 @@ def test_a_token_gives_the_same_bits_in_any_tile(kind, isa):
     alone = np.concatenate([multiply(matrix, row[None], isa) for row in x[:7]])
     np.testing.assert_array_equal(multiply(matrix, x[:7], isa), alone)
     np.testing.assert_array_equal(multiply(matrix, x, isa)[5:16], multiply(matrix, x[5:16], isa))
+
+
+@every_set
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q3_K"])
+@pytest.mark.parametrize("columns", [256, 2304, 5120])
+def test_a_tokens_bits_depend_on_neither_its_neighbours_nor_their_number(kind, isa, columns):
+    """The GEMM picks its inner loop by the number of tokens and by their peaks."""
+    matrix = random_matrix(kind, columns, rows=135)
+    random = np.random.default_rng(5)
+    x = random.standard_normal((131, columns))
+    x[::5, 3] = 1e4  # adding a weight to this would leave int16
+    x[2::10, 11] = -0.59 * columns**0.5  # and this, only just not
+    together = multiply(matrix, x, isa)
+    for order in (np.arange(1, 131, 10), np.arange(0, 131, 5), random.permutation(131)[:70]):
+        np.testing.assert_array_equal(multiply(matrix, x[order], isa), together[order])
+    exact = x @ to_floats(matrix).T
+    assert (np.abs(together - exact).max(1) < 0.03 * np.abs(exact).max(1)).all()

@@ -1,21 +1,17 @@
-"""The start of a forward pass on the CPU, and locking weights in RAM."""
+"""The embeddings and first layers on the CPU, ahead of a GPU."""
 
-import mmap
-import resource
-import sys
 from dataclasses import replace
-from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from pintpot.backends.cpu import CpuBackend, FirstLayers, lock, measure
+from pintpot.backends.cpu import CpuBackend, FirstLayers, measure
 from pintpot.formats import dequantize
 from pintpot.models import load_model, open_checkpoint
 from tests.backends.test_step import BAD_STEPS, CAPACITY, feed, span
 
-CROWD = [span(0, 20, 0), span(0, 3, 1, shift=5), span(0, 9, 2, shift=50)]
+SPANS = [span(0, 20, 0), span(0, 3, 1, shift=5), span(0, 9, 2, shift=50)]
 BATCH_ORDER = [1, 0, 2]
 
 
@@ -26,9 +22,9 @@ def model(standin):
 
 def test_no_layers_give_the_embeddings_in_batch_order(model):
     first = FirstLayers(model, CAPACITY, 2, 0)
-    tokens = np.concatenate([CROWD[index].tokens for index in BATCH_ORDER])
+    tokens = np.concatenate([SPANS[index].tokens for index in BATCH_ORDER])
     expected = dequantize(model.embedding.data[tokens], model.embedding.type)
-    np.testing.assert_allclose(first.step(CROWD), expected, rtol=1e-6, atol=1e-7)
+    np.testing.assert_allclose(first.step(SPANS), expected, rtol=1e-6, atol=1e-7)
     assert (first.recurrent, first.page_bytes, first.slot_bytes) == (False, 0, 0)
     nothing = np.empty(0, np.uint8)
     first.copy_page(0, 1)
@@ -72,22 +68,3 @@ def test_it_keeps_the_state_of_its_own_layers_only(model):
     assert (2 * half.page_bytes, 2 * half.slot_bytes) == (whole.page_bytes, whole.slot_bytes)
     with pytest.raises(ValueError, match="layers"):
         FirstLayers.measure(model, CAPACITY, 2, len(model.mixers))
-
-
-def locked_bytes():
-    return 1024 * int(Path("/proc/self/status").read_text().split("VmLck:")[1].split()[0])
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_locking_takes_every_page_of_the_arrays_or_none(tmp_path):
-    size = 4 * mmap.PAGESIZE
-    if 0 <= resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] < 2 * size:
-        pytest.skip("this process may not lock memory")
-    whole, cut = (np.memmap(tmp_path / name, np.uint8, "w+", shape=size) for name in "ab")
-    (tmp_path / "b").write_bytes(b"")  # pages past a file's end cannot be read in
-    before = locked_bytes()
-    with pytest.raises(OSError, match="Errno"):
-        lock([whole, cut])
-    assert locked_bytes() == before
-    lock([whole[:0], whole[100:-100]])
-    assert locked_bytes() == before + size
