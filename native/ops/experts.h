@@ -1,7 +1,7 @@
 // The mixture of experts, routed here. A shared expert is one more expert, chosen by all.
 #pragma once
 
-#include "ops/mixture.h"
+#include "ops/fused_moe.h"
 
 namespace pintpot {
 
@@ -21,7 +21,7 @@ class ExpertsOp : public Op {
   const Value &total_, &x_, &logits_;
   const Value* const shared_gate_;
   const int experts_, used_;
-  Mixture mixture_;
+  FusedMoe moe_;
 };
 
 }  // namespace pintpot

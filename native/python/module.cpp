@@ -1,7 +1,7 @@
 // pintpot._native. _native.pyi has its signatures.
-#include "ops/mixture.h"
+#include "ops/fused_moe.h"
 #include "python/arrays.h"
-#include "runtime/limits.h"
+#include "runtime/roofline.h"
 
 using namespace pintpot;
 
@@ -15,9 +15,8 @@ NB_MODULE(_native, module) {
   nb::class_<FeedForward>(module, "FeedForward").def(nb::init<Weight, Weight, Weight>());
   bind_program(module);
   bind_host_experts(module);
-  bind_encoders(module);
+  bind_quantize(module);
   bind_sampling(module);
-  bind_repacking(module);
   bind_vision(module);
   bind_weights(module);
   bind_bus_errors(module);

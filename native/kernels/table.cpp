@@ -1,0 +1,123 @@
+// One instruction set's table of kernels. List a new quant type, matvec or GEMM here.
+#include PINTPOT_SIMD_HEADER
+
+#include "kernels/delta_net.h"
+#include "kernels/elementwise.h"
+#include "kernels/matmul/float_matmul.h"
+#include "kernels/matmul/fp8_matmul.h"
+#include "kernels/matmul/int8_matvec.h"
+#include "kernels/matmul/int8_matvec_turbo.h"
+#include "kernels/quants/i_quants.h"
+#include "kernels/quants/k_quants.h"
+#include "kernels/quants/nvfp4.h"
+#include "kernels/roofline.h"
+#ifdef PINTPOT_INT16_GEMM
+#include "kernels/matmul/int16_gemm.h"
+#endif
+
+namespace pintpot::ISA {
+
+#ifdef PINTPOT_INT16_GEMM
+using int16::gemm;
+constexpr auto quantize_for_gemm = int16::quantize_row, quantize_for_turbo_gemm = quantize_for_gemm;
+template <class Q>
+constexpr auto turbo_gemm = gemm<Q>;
+#else
+// Where int8 products are the cheapest, the matvec's tiles of tokens are the GEMM.
+constexpr auto quantize_for_gemm = quantize_row_int8,
+               quantize_for_turbo_gemm = quantize_row_turbo_int8;
+template <class Q>
+constexpr auto gemm = int8_matvec<Q>;
+template <class Q>
+constexpr auto turbo_gemm = turbo_matvec<Q>;
+#endif
+
+template <class Type>
+constexpr WeightKernels floats(const char* name) {
+  return {name,
+          1,
+          Type::kBytes,
+          0,
+          dequantize_float_row<Type>,
+          {float_matmul<Type, kMatvec>, float_matmul<Type, kGemm>}};
+}
+
+template <class Q>
+constexpr WeightKernels quantized(const char* name) {
+  return {name,
+          Q::kWeights,
+          Q::kBytes,
+          Q::kCodebookBytes,
+          dequantize_row<Q>,
+          {int8_matvec<Q>, gemm<Q>},
+          {kQuantized, kQuantized}};
+}
+
+template <class Q>
+constexpr WeightKernels rotated(const char* name) {
+  return {name,
+          Q::kWeights,
+          Q::kBytes,
+          0,
+          dequantize_turbo_row<Q>,
+          {turbo_matvec<Q>, turbo_gemm<Q>},
+          {kRotated, kRotated}};
+}
+
+constexpr WeightKernels kFp8 = {
+    "FP8", kGroup, kGroup, 0, dequantize_fp8_row, {fp8_matvec, fp8_gemm}, {kFloats, kFp8GemmInput},
+    true};
+
+#define TEXT(name) #name
+#define NAME_OF(name) TEXT(name)
+#define QUANTIZED(type) quantized<type>(#type)
+
+constexpr WeightKernels kWeightTypes[] = {
+    floats<F32>("F32"),        floats<F16>("F16"),
+    QUANTIZED(Q8_0),           QUANTIZED(Q4_K),
+    QUANTIZED(IQ3_S),          QUANTIZED(IQ3_S_NIBBLES),
+    rotated<TQ4_1S>("TQ4_1S"), kFp8,
+#ifndef PINTPOT_FEW_TYPES
+    floats<BF16>("BF16"),      QUANTIZED(Q4_0),
+    QUANTIZED(Q4_1),           QUANTIZED(Q5_0),
+    QUANTIZED(Q5_1),           QUANTIZED(Q2_K),
+    QUANTIZED(Q3_K),           QUANTIZED(Q5_K),
+    QUANTIZED(Q6_K),           QUANTIZED(IQ1_S),
+    QUANTIZED(IQ1_M),          QUANTIZED(IQ2_XXS),
+    QUANTIZED(IQ2_XS),         QUANTIZED(IQ2_S),
+    QUANTIZED(IQ3_XXS),        QUANTIZED(IQ4_NL),
+    QUANTIZED(IQ4_XS),         QUANTIZED(MXFP4),
+    QUANTIZED(NVFP4),          rotated<TQ3_1S>("TQ3_1S"),
+#endif
+};
+
+extern const AttentionKernels kAttention;
+extern const VisionKernels kVision;
+extern const LogitKernels kLogits;
+extern const std::span<const Quantizer> kQuantizers;
+
+// Constant data: no instruction of this set runs until the CPU is known to have it.
+extern constinit const Kernels kTable = {
+    .name = NAME_OF(ISA),
+    .weight_types = kWeightTypes,
+    .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
+    .attention = &kAttention,
+    .vision = &kVision,
+    .logits = &kLogits,
+    .quantizers = &kQuantizers,
+    .quantize = {quantize_row_int8, quantize_for_gemm},
+    .rotate = rotate,
+    .quantize_rotated = {quantize_row_turbo_int8, quantize_for_turbo_gemm},
+    .rms_norm = rms_norm,
+    .l2_norm = l2_norm,
+    .swiglu = swiglu,
+    .scale_and_gate = scale_and_gate,
+    .axpy = axpy,
+    .convolve = convolve,
+    .delta_scan = delta_scan,
+    .repack_iq3_s = repack_iq3_s,
+    .stream_read = stream_read,
+    .peak_fma = peak_fma,
+};
+
+}  // namespace pintpot::ISA
