@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from pintpot.cli import main
-from pintpot.cli.import_ import import_text
 from pintpot.errors import SettingsError
+from pintpot.migrate.importer import import_text
 from pintpot.server.http.tls import tls_from
 from tests.oracles.required import missing
 from tests.support.command import served

@@ -7,6 +7,9 @@ from unittest import mock
 import pytest
 
 from pintpot.cli import main
+from tests.cli.conftest import parse
+
+__all__ = ["parse"]
 
 
 @pytest.fixture(scope="session")

@@ -14,8 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pintpot.migrate.flags.writing import llama_flags
-from pintpot.migrate.launch import compose_file, find_launches, shell_command, systemd_unit
+from pintpot.migrate.command_line import flags_for, shell_command
+from pintpot.migrate.export.llama_cpp import llama_flags
+from pintpot.migrate.export.services import compose_file, systemd_unit
+from pintpot.migrate.launch import find_launches
 from tests.oracles import llama_cpp
 from tests.oracles.required import missing
 
@@ -92,11 +94,12 @@ def test_importing_an_export_gives_the_same_settings(cli, imported, model, flags
 @settings(max_examples=100)
 @given(st.lists(text, min_size=1, max_size=3))
 def test_any_text_stays_one_word_in_every_kind_of_file(values):
-    lines = [["pintpot", "serve"], *(["--alias", value] for value in values)]
+    chosen = {"model": "a/b", "host": "0.0.0.0", "port": 1, "device": "cpu"}
+    chosen |= zip(("alias", "api_key", "cors_origins"), values, strict=False)
+    lines = [["pintpot", "serve"], *flags_for(chosen)]
     environ = {"LLAMA_ARG_HOST": values[0]}
-    compose = compose_file(lines, environ, "1:1", {}, gpu=False, mlock=False)
     script = "#!/bin/sh\n" + shell_command(lines, environ)
-    for file in (script, systemd_unit(lines, environ, "u", False), compose):
+    for file in (script, systemd_unit(chosen, environ), compose_file(chosen, environ)):
         (launch,) = find_launches(file)
         assert launch.words == [word for line in lines[1:] for word in line], file
         assert launch.environ == environ, file
@@ -163,7 +166,7 @@ def test_repacking_is_a_choice_for_pintpot_alone(cli, model):
 
 def test_llama_cpp_gets_an_encoder_on_the_hub_as_a_url():
     chosen = {"mmproj": "a/b:v.gguf", "cache_type_k": "f16", "cache_type_v": "f16"}
-    flags, _ = llama_flags(chosen | {"ubatch_size": 1})
+    flags = llama_flags(chosen | {"ubatch_size": 1})
     assert ["--mmproj-url", "https://huggingface.co/a/b/resolve/main/v.gguf"] in flags
     assert "--mmproj" not in (words[0] for words in flags)
 

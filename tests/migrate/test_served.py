@@ -9,8 +9,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from pintpot.cli.import_ import import_text
 from pintpot.core.text import decode_text
+from pintpot.migrate.importer import import_text
 from tests.support.command import served
 
 FILES = Path(__file__).parent / "files"

@@ -14,58 +14,47 @@ from pintpot.migrate.flags.table import BY_KEY, TABLE
 from pintpot.options import Options, lookup
 from pintpot.options.flag import Group
 from pintpot.options.flags import SERVE_GROUPS
-from pintpot.options.reading import ParsedFlags, flag_name
+from pintpot.options.parser import ParsedFlags, flag_name
 
 
-class _Command(NamedTuple):
-    """`cli/MODULE.py` has `run(options, args) -> int`, and may have `add_arguments(parser)`."""
+class _Subcommand(NamedTuple):
+    """`cli/NAME.py` has `run(options, args) -> int`, and may have `add_arguments(parser)`."""
 
     help: str
     groups: tuple[Group, ...]
     usage: str = "-m MODEL [options]"
-    needs_model: bool = True
-    module: str = ""  # where that is not the command's name
+    needs_model: bool = True  # if it has any groups
 
 
 _LOADING: tuple[Group, ...] = (
-    "model",
-    "fit",
-    "placement",
-    "rope",
-    "speculation",
-    "images",
-    "cache",
-)
+    "model", "fit", "placement", "rope", "speculation", "images", "cache"
+)  # fmt: skip
 _COMMANDS = {
-    "serve": _Command("serve a model over HTTP", SERVE_GROUPS),
-    "run": _Command("answer one prompt, or chat", (*_LOADING, "prompt", "chat", "sampling")),
-    "plan": _Command("show what fits this machine, and why", SERVE_GROUPS),
-    "import": _Command(
-        "turn another server's launch command into pintpot's",
-        (),
-        "[FILE] [options]",
-        needs_model=False,
-        module="import_",
+    "serve": _Subcommand("serve a model over HTTP", SERVE_GROUPS),
+    "run": _Subcommand("answer one prompt, or chat", (*_LOADING, "prompt", "chat", "sampling")),
+    "plan": _Subcommand("show what fits this machine, and why", SERVE_GROUPS),
+    "import": _Subcommand(
+        "turn another server's launch command into pintpot's", (), "[FILE] [options]"
     ),
-    "export": _Command(
+    "export": _Subcommand(
         "write the plan for compose, systemd, llama.cpp or vllm",
         SERVE_GROUPS,
         "TARGET -m MODEL [options]",
     ),
-    "bench": _Command("measure prefill and decode speed", _LOADING),
-    "eval": _Command(
+    "bench": _Subcommand("measure prefill and decode speed", _LOADING),
+    "eval": _Subcommand(
         "measure the quality of models and KV types, side by side",
         ("model", "fit", "placement", "rope"),
         "-m MODEL [MODEL ...] [options]",
         needs_model=False,
     ),
-    "quantize": _Command(
+    "quantize": _Subcommand(
         "write a model as a smaller GGUF",
         ("model", "fit"),
         "-m MODEL -o FILE [options]",
         needs_model=False,
     ),
-    "doctor": _Command(
+    "doctor": _Subcommand(
         "report the hardware and check the GPU kernels", _LOADING, "[options]", needs_model=False
     ),
 }
@@ -90,7 +79,7 @@ def _dispatch(argv: list[str]) -> int:
         return _without_command(argv)
     name, *words = argv
     command = _COMMANDS[name]
-    module = importlib.import_module(f"pintpot.cli.{command.module or name}")
+    module = importlib.import_module(f"pintpot.cli.{'import_' if name == 'import' else name}")
     parser = _Parser(
         prog=f"pintpot {name}",
         description=f"{command.help[0].upper()}{command.help[1:]}.",
@@ -103,7 +92,7 @@ def _dispatch(argv: list[str]) -> int:
     else:
         args, rest = parser.parse_known_args(words)
         if rest:
-            named = [flag_name(word) for word in rest if lookup.looks_like_flag(word)]
+            named = [flag_name(word) for word in rest if lookup.is_flag(word)]
             parser.error(f"unknown: {named[0]}" if named else "there are too many arguments")
         options = Options()
     status: int = module.run(options, args)
@@ -121,8 +110,8 @@ def _without_command(argv: list[str]) -> int:
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
     for name, command in _COMMANDS.items():
         subparsers.add_parser(name, help=command.help)
-    help.describe_foremost(parser)
-    if argv and lookup.looks_like_flag(argv[0]) and argv[0] not in ("-h", "--help", "--version"):
+    help.describe_main_flags(parser)
+    if argv and lookup.is_flag(argv[0]) and argv[0] not in ("-h", "--help", "--version"):
         parser.error(f"a command comes first, as in `pintpot serve {flag_name(argv[0])} ...`")
     if argv and (near := lookup.nearest(argv[0], _COMMANDS)):
         parser.error(f"unknown: {argv[0]}. Did you mean {near}?")
@@ -132,7 +121,7 @@ def _without_command(argv: list[str]) -> int:
 
 
 def _read_flags(
-    parser: "_Parser", command: _Command, words: list[str]
+    parser: "_Parser", command: _Subcommand, words: list[str]
 ) -> tuple[Options, argparse.Namespace]:
     parser.epilog = help.EPILOG
     parser.add_argument("--help-all", action=_HelpAll, nargs=0, help=argparse.SUPPRESS)
@@ -142,31 +131,31 @@ def _read_flags(
     own = flags.read_words(words, parser.options())
     operands = parser.operand_count()
     help.describe(parser, command.groups)
-    args = parser.parse_args(flags.loose[:operands] + own)
+    args = parser.parse_args(flags.positional[:operands] + own)
 
-    loose = flags.loose[operands:]
-    if loose and loose[0].strip() and "model" not in flags.values:  # as vLLM takes it
-        flags.put("model", loose[0], loose.pop(0))
-    if any(not word.strip() for word in loose):
+    extra = flags.positional[operands:]
+    if extra and extra[0].strip() and "model" not in flags.values:  # as vLLM takes it
+        flags.put("model", extra[0], extra.pop(0))
+    if any(not word.strip() for word in extra):
         parser.error("one argument is blank. Is there a space after a backslash?")
     for name in flags.unknown:
         parser.error(f"unknown: {name}.{TABLE.suggestion(name)}")
-    if loose:  # not shown, since it may be half of a key
-        after = flags.after[-len(loose)]
+    if extra:  # not shown, since it may be half of a key
+        after = flags.preceding[-len(extra)]
         parser.error(
             f"an argument{after and f' after {after}'} belongs to no flag. Put quotes around a "
             "value with spaces"
         )
 
-    adapted = resolve(flags, os.environ)
-    if command.needs_model and not adapted.values.get("model"):
+    settings = resolve(flags, os.environ)
+    if command.needs_model and not settings.values.get("model"):
         raise SettingsError("Name a model with -m. To try pintpot on a small one, use -m demo.")
-    for note in adapted.notes:
+    for note in settings.notes:
         notice(f"pintpot: {note}")
-    os.environ.update(adapted.environ)
+    os.environ.update(settings.environ)
     for key in (key for key, flag in BY_KEY.items() if flag.group in command.groups):
-        setattr(args, key, adapted.values.get(key))
-    return adapted.options, args
+        setattr(args, key, settings.values.get(key))
+    return settings.options, args
 
 
 class _Parser(argparse.ArgumentParser):

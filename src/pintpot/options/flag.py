@@ -1,4 +1,4 @@
-"""What a row of the table of flags is."""
+"""The rows of the table of flags."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,33 +8,24 @@ Group = Literal[
     "model", "server", "prompt", "fit", "placement", "speculation", "images", "rope", "cache",
     "chat", "sampling",
 ]  # fmt: skip
-Arity = Literal["none", "one", "optional", "many"]
 
 NOT_NEEDED = "not needed"
 UNSUPPORTED = "not supported"
 REFUSED = "stops the start"  # going on without it would leave the server open, or run another model
 
 
-class Outcome(NamedTuple):
-    """What a flag did, where that is anything other than setting its own key."""
+class FlagResult(NamedTuple):
+    """What a flag's reader returns if it does anything other than set the flag's own key."""
 
     values: Mapping[str, Any]
-    remark: str = ""
-
-    @property
-    def is_refusal(self) -> bool:
-        return self.remark.startswith(REFUSED)
-
-
-def declined(verdict: str, reason: str) -> Outcome:
-    return Outcome({}, f"{verdict}: {reason}")
+    note: str = ""
 
 
 @dataclass(frozen=True)
 class Flag:
     group: Group | None  # None: every command takes it
     names: str
-    read: Callable[[str], Any]  # gives a value or an Outcome; raises values.WrongValueError
+    read: Callable[[str], Any]  # gives a value, a FlagResult or a Declined
     value: str | None  # as help shows it: N, [optional] or MANY...; a switch has None, reads "true"
     help: str = ""  # empty for another server's spelling, which help leaves out
     variable: str = ""  # where it is not LLAMA_ARG_ and the long name in capitals
@@ -42,7 +33,7 @@ class Flag:
     key: str = ""  # what it sets: an option, a field of Sampling, or a value that a command reads
 
     @property
-    def arity(self) -> Arity:
+    def arity(self) -> Literal["none", "one", "optional", "many"]:
         if self.value is None:
             return "none"
         if self.value.endswith("..."):
@@ -62,15 +53,10 @@ class Flag:
 
 @dataclass(frozen=True)
 class Declined:
-    """Other servers' flags that set nothing here, for one reason. `--x` stands for `--no-x` too."""
+    """Why a flag sets nothing, and the flags that this always holds for. `--x` covers `--no-x`."""
 
     verdict: str
     reason: str
     switches: str = ""
     options: str = ""  # each takes one value
     lists: str = ""  # each takes every word up to the next flag
-
-    def flags(self) -> list[Flag]:
-        outcome = declined(self.verdict, self.reason)
-        kinds = ((self.switches, None), (self.options, "VALUE"), (self.lists, "[VALUE]..."))
-        return [Flag(None, names, lambda _: outcome, value) for names, value in kinds if names]

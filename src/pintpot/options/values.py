@@ -1,4 +1,4 @@
-"""From a flag's text to its value, as written."""
+"""Readers that turn a flag's text into its value."""
 
 import json
 import math
@@ -13,7 +13,7 @@ ALL_LAYERS = 999
 
 ON = ("1", "on", "true", "yes", "enabled")
 OFF = ("0", "off", "false", "no", "disabled")
-MAX_JSON_DEPTH = 16
+MAX_DEPTH = 16
 
 _SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,9})?) *(?:([kmgt])i?)?(b?)", re.IGNORECASE)
 
@@ -156,9 +156,9 @@ def json_object(value: str) -> dict[str, Any]:
                 found = json.loads(spelling, parse_constant=number, parse_float=number)
             except ValueError:
                 continue
-            if isinstance(found, dict) and _depth(found) <= MAX_JSON_DEPTH:
+            if isinstance(found, dict) and depth(found) <= MAX_DEPTH:
                 return found
-    raise WrongValueError(f'a JSON object such as {{"name": true}}, at most {MAX_JSON_DEPTH} deep')
+    raise WrongValueError(f'a JSON object such as {{"name": true}}, at most {MAX_DEPTH} deep')
 
 
 def token_bias(value: str) -> dict[str, float | bool]:
@@ -171,7 +171,8 @@ def token_bias(value: str) -> dict[str, float | bool]:
     return biases
 
 
-def _depth(value: object) -> int:
+def depth(value: object) -> int:
+    """How deeply lists and dicts nest in it."""
     if isinstance(value, dict):
         value = list(value.values())
-    return 1 + max(map(_depth, value), default=0) if isinstance(value, list) else 0
+    return 1 + max(map(depth, value), default=0) if isinstance(value, list) else 0

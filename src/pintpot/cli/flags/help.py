@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from collections.abc import Collection
 
-from pintpot.migrate.flags.table import BORROWED, BY_KEY, DECLINED
+from pintpot.migrate.flags.table import BY_KEY, DECLINED, FOREIGN
 from pintpot.options.flag import Flag, Group
 from pintpot.options.flags import OWN
 
@@ -13,7 +13,7 @@ EPILOG = (
     "llama-server, ik_llama.cpp, the TurboQuant forks and vLLM are taken too: see --help-all."
 )
 
-_FOREMOST = [BY_KEY[key] for key in (
+_MAIN_FLAGS = [BY_KEY[key] for key in (
     "model", "ctx_size", "host", "port", "api_key", "prefer", "parallel", "vram", "slot_save_path",
     "reasoning",
 )]  # fmt: skip
@@ -35,15 +35,15 @@ _TITLES: dict[Group, str] = {
 
 def describe(parser: argparse.ArgumentParser, groups: Collection[Group]) -> None:
     """argparse only lays these out: it cannot parse other servers' flags as they do."""
-    foremost = [flag for flag in _FOREMOST if flag.group in groups]
-    _add_section(parser, "the flags that matter most", foremost)
-    rest = [flag for flag in OWN if flag.group in groups and flag not in foremost]
+    main = [flag for flag in _MAIN_FLAGS if flag.group in groups]
+    _add_section(parser, "the flags that matter most", main)
+    rest = [flag for flag in OWN if flag.group in groups and flag not in main]
     for group, title in _TITLES.items():
         _add_section(parser, title, [flag for flag in rest if flag.group == group])
 
 
-def describe_foremost(parser: argparse.ArgumentParser) -> None:
-    _add_section(parser, "the flags of serve that matter most (-m alone is enough)", _FOREMOST)
+def describe_main_flags(parser: argparse.ArgumentParser) -> None:
+    _add_section(parser, "the flags of serve that matter most (-m alone is enough)", _MAIN_FLAGS)
 
 
 def _add_section(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> None:
@@ -58,18 +58,12 @@ def _add_section(parser: argparse.ArgumentParser, title: str, flags: list[Flag])
 
 def foreign_flags() -> str:
     lines = ["other servers' flags that are honoured:"]
-    for flag in BORROWED:
+    for flag in FOREIGN:
         ours = BY_KEY.get(flag.key, flag)
         meaning = f"  (as {ours.long_name})" if ours is not flag else ""
         lines.append(f"  {', '.join(flag.names.split())} {flag.value or ''}".rstrip() + meaning)
     for entry in sorted(DECLINED, key=lambda entry: entry.verdict):
-        names = f"{entry.switches} {entry.options} {entry.lists}".split()
+        names = " ".join(filter(None, (entry.switches, entry.options, entry.lists)))
         lines += ["", f"{entry.verdict}: {entry.reason}"]
-        lines += textwrap.wrap(
-            " ".join(names),
-            100,
-            initial_indent="  ",
-            subsequent_indent="  ",
-            break_on_hyphens=False,
-        )
+        lines += [f"  {line}" for line in textwrap.wrap(names, 98, break_on_hyphens=False)]
     return "\n".join(lines) + "\n"

@@ -1,10 +1,9 @@
-"""From settings as written, for any server, to the nearest that pintpot runs."""
+"""Turns settings written for any server into the nearest that pintpot can run."""
 
-import math
 import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from pintpot.core.hub_names import names_a_hub_file
@@ -36,15 +35,16 @@ KV_BITS = {
 _KV_SPELLINGS = {
     "float16": "f16", "fp16": "f16", "bfloat16": "bf16", "float32": "f32", "fp8_e4m3": "fp8"
 }  # fmt: skip
+_HUB_VARIABLES = {"hf_token": "HF_TOKEN", "download_dir": "HF_HUB_CACHE"}
 _CUDA_GPUS = re.compile(r"cuda:?\d{1,3}(, ?cuda:?\d{1,3})*")
 _OTHER_DEVICES = re.compile(r"(vulkan|metal|mtl|rocm|hip|sycl|opencl|musa|cann|rpc|blas)")
 
 
 @dataclass
-class Adapted:
+class CommandSettings:
     values: dict[str, Any]  # with no key whose choice is left to pintpot
-    notes: list[str] = field(default_factory=list)
-    environ: dict[str, str] = field(default_factory=dict)  # for libraries that read nothing else
+    notes: list[str]
+    environ: dict[str, str]  # to set, for libraries that read nothing else
 
     @property
     def options(self) -> Options:
@@ -55,123 +55,94 @@ def kv_type(written: str) -> str:
     return _KV_SPELLINGS.get(written, written)
 
 
-def path_keys(chosen: Mapping[str, Any]) -> set[str]:
+def path_keys(values: Mapping[str, Any]) -> set[str]:
     """Those whose values are paths on this machine."""
-    on_hub = {"mmproj"} if names_a_hub_file(chosen.get("mmproj", "")) else set()
-    return (chosen.keys() & PATHS) - on_hub
+    on_hub = {"mmproj"} if names_a_hub_file(values.get("mmproj", "")) else set()
+    return (values.keys() & PATHS) - on_hub
 
 
-def adapt(written: Mapping[str, Any], environ: Mapping[str, str]) -> Adapted:
-    chosen = {key: value for key, value in written.items() if value not in BY_KEY[key].auto}
-    adapted = Adapted(chosen)
-    for key in chosen.keys() & PATHS:
-        chosen[key] = os.path.expanduser(chosen[key])
-    _source(adapted)
-    _cache_types(adapted)
-    _devices(adapted, environ)
-    _experts(adapted)
-    _images(adapted)
-    if "top_k" in chosen:
-        chosen["top_k"] = max(chosen["top_k"], 0)
-    return adapted
+def adapt(written: Mapping[str, Any], environ: Mapping[str, str]) -> CommandSettings:
+    values = {key: value for key, value in written.items() if value not in BY_KEY[key].auto}
+    values |= {key: os.path.expanduser(values[key]) for key in values.keys() & PATHS}
+    exported = {"HF_HUB_OFFLINE": "1"} if values.pop("offline", False) else {}
+    exported |= {name: values.pop(key) for key, name in _HUB_VARIABLES.items() if key in values}
+    if "top_k" in values:
+        values["top_k"] = max(values["top_k"], 0)
+    visible_gpus = environ.get("CUDA_VISIBLE_DEVICES", "")
+    # Each step changes `values`, and yields its notes.
+    notes = [*_hub_file(values), *_cache_types(values), *_devices(values, visible_gpus, exported)]
+    return CommandSettings(values, [*notes, *_experts(values), *_images(values)], exported)
 
 
-def sampling_values(chosen: Mapping[str, Any]) -> dict[str, Any]:
-    """As the engine takes them."""
-    keys = [key for key, flag in BY_KEY.items() if flag.group == "sampling"]
-    sampling = {key: chosen[key] for key in keys if chosen.get(key) is not None}
-    if "logit_bias" in sampling:
-        biases = sampling["logit_bias"].items()
-        sampling["logit_bias"] = {int(id): -math.inf if x is False else x for id, x in biases}
-    return sampling
-
-
-def _source(adapted: Adapted) -> None:
-    chosen = adapted.values
-    if (file := chosen.pop("hf_file", None)) and "model" in chosen:
-        if re.fullmatch(r"[\w.-]+/[\w.-]+(?<!\.gguf)(:.*)?", chosen["model"]):
-            chosen["model"] = f"{chosen['model'].partition(':')[0]}:{file}"
+def _hub_file(values: dict[str, Any]) -> Iterator[str]:
+    if (file := values.pop("hf_file", None)) and "model" in values:
+        if re.fullmatch(r"[\w.-]+/[\w.-]+(?<!\.gguf)(:.*)?", values["model"]):
+            values["model"] = f"{values['model'].partition(':')[0]}:{file}"
         else:
-            adapted.notes.append("--hf-file is passed over: the model is not a hub repository.")
-    if chosen.pop("offline", False):
-        adapted.environ["HF_HUB_OFFLINE"] = "1"
-    for key, variable in (("hf_token", "HF_TOKEN"), ("download_dir", "HF_HUB_CACHE")):
-        if key in chosen:
-            adapted.environ[variable] = chosen.pop(key)
+            yield "--hf-file is passed over: the model is not a hub repository."
 
 
-def _cache_types(adapted: Adapted) -> None:
-    chosen = adapted.values
+def _cache_types(values: dict[str, Any]) -> Iterator[str]:
     for side in "kv":
-        key, flag = f"cache_type_{side}", f"-ct{side}"
-        if key not in chosen:
+        if (key := f"cache_type_{side}") not in values:
             continue
-        wanted = chosen[key] = kv_type(chosen[key])
+        wanted = values[key] = kv_type(values[key])
         if wanted == "vbr":
-            del chosen[key]
-            adapted.notes.append(f"{flag} vbr: {UNSUPPORTED}: the plan chooses one type instead.")
+            del values[key]
+            yield f"-ct{side} vbr: {UNSUPPORTED}: the plan chooses one type instead."
         elif wanted in KV_BITS and wanted not in CODECS:
             ours = [name for name in KV_BITS if name in CODECS]
-            near = chosen[key] = min(ours, key=lambda name: abs(KV_BITS[name] - KV_BITS[wanted]))
+            near = values[key] = min(ours, key=lambda name: abs(KV_BITS[name] - KV_BITS[wanted]))
             cost = ", which takes more memory" if KV_BITS[near] > KV_BITS[wanted] else ""
-            adapted.notes.append(
-                f"{flag} {wanted}: {UNSUPPORTED}: using the nearest, {near}{cost}."
-            )
-        codec = CODECS.get(chosen.get(key, ""))
-        if codec and codec.family != "q" and chosen.get(f"{side}_cache_hadamard"):
+            yield f"-ct{side} {wanted}: {UNSUPPORTED}: using the nearest, {near}{cost}."
+        codec = CODECS.get(values.get(key, ""))
+        if codec and codec.family != "q" and values.get(f"{side}_cache_hadamard"):
             reason = "is always rotated" if codec.rotated else "gains nothing from a rotation"
-            adapted.notes.append(f"-{side}had: {NOT_NEEDED}: {codec.name} {reason}.")
+            yield f"-{side}had: {NOT_NEEDED}: {codec.name} {reason}."
 
 
-def _devices(adapted: Adapted, environ: Mapping[str, str]) -> None:
-    chosen = adapted.values
-    if chosen.get("split_mode", "layer") not in ("layer", "none"):
-        adapted.notes.append(
-            f"--split-mode {chosen.pop('split_mode')}: {UNSUPPORTED}: splitting by layer instead."
-        )
-    if not any(chosen.get("tensor_split", (1,))):  # llama.cpp's way to say nothing
-        del chosen["tensor_split"]
-    device = chosen.get("device", "")
+def _devices(values: dict[str, Any], visible_gpus: str, exported: dict[str, str]) -> Iterator[str]:
+    if values.get("split_mode", "layer") not in ("layer", "none"):
+        yield f"--split-mode {values.pop('split_mode')}: {UNSUPPORTED}: splitting by layer instead."
+    if not any(values.get("tensor_split", (1,))):  # llama.cpp's way to leave it unset
+        del values["tensor_split"]
+    device = values.get("device", "")
     if device == "none":
-        chosen["device"] = "cpu"
+        values["device"] = "cpu"
     elif _OTHER_DEVICES.match(device):
-        del chosen["device"]
-        adapted.notes.append(
+        del values["device"]
+        yield (
             f"--device {device}: {UNSUPPORTED}: pintpot drives NVIDIA GPUs and CPUs, and chooses "
             "among those. `pintpot export llama.cpp` writes a command for other hardware."
         )
     elif _CUDA_GPUS.fullmatch(device):
-        chosen["device"] = "cuda"
+        values["device"] = "cuda"
         gpus = [int(number) for number in re.findall(r"\d+", device)]
         if len(gpus) == 1:
-            chosen.pop("tensor_split", None)
-            chosen |= {"split_mode": "none", "main_gpu": gpus[0]}
+            values.pop("tensor_split", None)
+            values |= {"split_mode": "none", "main_gpu": gpus[0]}
         else:  # -ts and -mg then count within this list, as they do in llama.cpp
-            visible = [name for name in environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name]
+            visible = [name for name in visible_gpus.split(",") if name]
             if visible and max(gpus) >= len(visible):
-                adapted.notes.append(f"--device {device}: CUDA_VISIBLE_DEVICES hides some of them.")
+                yield f"--device {device}: CUDA_VISIBLE_DEVICES hides some of them."
                 gpus = [gpu for gpu in gpus if gpu < len(visible)]
             names = [visible[gpu] if visible else str(gpu) for gpu in gpus]
-            adapted.environ["CUDA_VISIBLE_DEVICES"] = ",".join(names)
+            exported["CUDA_VISIBLE_DEVICES"] = ",".join(names)
 
 
-def _experts(adapted: Adapted) -> None:
-    chosen = adapted.values
-    if rules := chosen.pop("override_tensor", None):
+def _experts(values: dict[str, Any]) -> Iterator[str]:
+    if rules := values.pop("override_tensor", None):
         layers, notes = override_tensor.cpu_moe_layers(rules)
-        adapted.notes += notes
+        yield from notes
         if layers:
-            chosen["n_cpu_moe"] = max(layers, chosen.get("n_cpu_moe", 0))
-    if chosen.pop("cpu_moe", False):
-        chosen["n_cpu_moe"] = ALL_LAYERS
+            values["n_cpu_moe"] = max(layers, values.get("n_cpu_moe", 0))
+    if values.pop("cpu_moe", False):
+        values["n_cpu_moe"] = ALL_LAYERS
 
 
-def _images(adapted: Adapted) -> None:
-    chosen = adapted.values
-    if chosen.get("no_mmproj"):
-        chosen.pop("mmproj", None)
-    if (most := chosen.get("image_max_tokens", 0)) > MAX_IMAGE_TOKENS:
-        chosen["image_max_tokens"] = MAX_IMAGE_TOKENS
-        adapted.notes.append(
-            f"--image-max-tokens {most}: {UNSUPPORTED}: using the most, {MAX_IMAGE_TOKENS}."
-        )
+def _images(values: dict[str, Any]) -> Iterator[str]:
+    if values.get("no_mmproj"):
+        values.pop("mmproj", None)
+    if (most := values.get("image_max_tokens", 0)) > MAX_IMAGE_TOKENS:
+        values["image_max_tokens"] = MAX_IMAGE_TOKENS
+        yield f"--image-max-tokens {most}: {UNSUPPORTED}: using the most, {MAX_IMAGE_TOKENS}."

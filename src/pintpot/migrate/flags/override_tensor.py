@@ -1,10 +1,10 @@
-"""`-ot PATTERN=PLACE`: what the usual idioms for keeping experts in RAM come to as --n-cpu-moe."""
+"""Converts the usual `-ot PATTERN=CPU` rules, which keep experts in RAM, to --n-cpu-moe."""
 
 import math
 import re
 
 from pintpot.options.flag import UNSUPPORTED
-from pintpot.options.reading import shown
+from pintpot.options.parser import shorten
 from pintpot.options.values import ALL_LAYERS
 
 LAYERS = 40  # Qwen3.6-35B-A3B's: flags are read before the model is
@@ -32,9 +32,10 @@ def cpu_moe_layers(rules: str) -> tuple[int, list[str]]:
         if matched and place.upper() in ("CPU", "CUDA_HOST"):
             in_ram |= matched
         else:
+            rule = shorten(f"{pattern}={place}")
             notes.append(
-                f"-ot {shown(f'{pattern}={place}')}: {UNSUPPORTED}: pintpot places whole layers, "
-                "and only routed experts apart from them; see --tensor-split and --n-cpu-moe."
+                f"-ot {rule!r}: {UNSUPPORTED}: pintpot places whole layers, and only routed "
+                "experts apart from them; see --tensor-split and --n-cpu-moe."
             )
     layers = math.ceil(len(in_ram) / len(_MATRICES))
     if layers == LAYERS:

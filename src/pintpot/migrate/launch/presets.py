@@ -4,24 +4,24 @@ import re
 from contextlib import suppress
 
 from pintpot.errors import SettingsError
-from pintpot.migrate.launch.documents import Pairs, settings_file
-from pintpot.migrate.launch.records import Launch
+from pintpot.migrate.launch.command import Command
+from pintpot.migrate.launch.yaml_files import read_vllm_config
+from pintpot.options.config_file import Pairs, read_toml
 
 SECTION = re.compile(r"(?m)^[ \t]*\[(?![ \[])([^\]\n]+)\][ \t]*(?:[;#].*)?$")
 
 _ENTRY = re.compile(r"(-{0,2}[A-Za-z][\w.-]*)[ \t]*(?:=(.*))?")
 _MODEL_KEYS = ("m", "model", "hf", "hf-repo", "LLAMA_ARG_MODEL", "LLAMA_ARG_HF_REPO")
-_TELLING_KEYS = (*_MODEL_KEYS, "c", "ctx-size", "max-model-len", "ngl", "n-gpu-layers", "temp")
+_SERVER_KEYS = (*_MODEL_KEYS, "c", "ctx-size", "max-model-len", "ngl", "n-gpu-layers", "temp")
 _ROUTER_KEYS = ("load-on-startup", "stop-timeout")
 
 
-def in_ini(text: str) -> list[Launch]:
-    shared = Launch("*")
+def read_ini(text: str) -> list[Command]:
+    current = shared = Command("*")
     sections = {"*": shared}
-    current = shared
     for number, line in enumerate((line.strip() for line in text.split("\n")), 1):
         if header := SECTION.fullmatch(line):
-            current = sections.setdefault(header[1].strip(), Launch(header[1].strip()))
+            current = sections.setdefault(header[1].strip(), Command(header[1].strip()))
         elif entry := _ENTRY.fullmatch(line):
             key, value = entry[1], re.split(r"[ \t][;#]", entry[2] or "", maxsplit=1)[0].strip()
             if key.lower() in _ROUTER_KEYS:
@@ -35,15 +35,15 @@ def in_ini(text: str) -> list[Launch]:
         preset.defaults, preset.notes = shared.keys, shared.notes[:16] + preset.notes
         if "/" in preset.name and not _has(preset.keys, _MODEL_KEYS):  # it is a hub repository
             preset.keys.insert(0, ("model", preset.name))
-    told = any(_has(section.keys, _TELLING_KEYS) for section in sections.values())
+    is_for_server = any(_has(section.keys, _SERVER_KEYS) for section in sections.values())
     is_script = not presets and any(note.startswith("Line") for note in shared.notes)
-    return (presets or [shared]) if told and not is_script else []
+    return (presets or [shared]) if is_for_server and not is_script else []
 
 
-def in_flat_file(text: str, yaml: bool) -> list[Launch]:
+def read_config(text: str, yaml: bool) -> list[Command]:
     with suppress(SettingsError):
-        if _has(keys := settings_file(text, yaml), _TELLING_KEYS):
-            return [Launch("the file", keys=keys, server="vllm" if yaml else "pintpot")]
+        if _has(keys := read_vllm_config(text) if yaml else read_toml(text), _SERVER_KEYS):
+            return [Command(keys=keys, server="vllm" if yaml else "pintpot")]
     return []
 
 

@@ -7,7 +7,8 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.cli.flags import sampling_from
-from pintpot.migrate.flags.table import DECLINED, OTHER_VARIABLES, TABLE
+from pintpot.migrate.flags import llama_cpp, vllm
+from pintpot.migrate.flags.table import DECLINED, TABLE
 from pintpot.options import Options
 from pintpot.options.flag import REFUSED
 from pintpot.options.values import ALL_LAYERS
@@ -24,8 +25,9 @@ def test_every_flag_and_variable_of_the_real_llama_server_is_known():
             if name not in ("-h", "--help", "--usage", "--version"):
                 found = TABLE.by_name(name)
                 assert found, name
-                assert found.flag.arity != ("none" if value else "one"), name
-    variables = set(re.findall(r"env: (LLAMA_\w+)", shown.stdout)) | OTHER_VARIABLES.keys()
+                assert found.arity != ("none" if value else "one"), name
+    variables = set(re.findall(r"env: (LLAMA_\w+)", shown.stdout))
+    variables |= {*llama_cpp.VARIABLES, *vllm.VARIABLES}
     assert [name for name in variables if not TABLE.by_variable(name)] == []
 
 

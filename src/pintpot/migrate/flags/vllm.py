@@ -1,11 +1,162 @@
-"""The flags of `vllm serve` that set nothing, and why."""
+"""The flags of `vllm serve` that are not also pintpot's."""
 
-from pintpot.options.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Declined
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pintpot.migrate.flags.llama_cpp import NO_ADAPTERS, NO_DRAFT_MODEL, both_cache_types, spec_type
+from pintpot.options import values as v
+from pintpot.options.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Declined, Flag, FlagResult
+from pintpot.options.flags import OWN
+
+PIXELS_PER_TOKEN = 32 * 32  # of Qwen3.6's vision encoder, after it merges its patches
+
+# For each key of a flag's JSON, the setting that it gives.
+_SAME = ("temperature", "top_k", "top_p", "min_p", "presence_penalty", "frequency_penalty")
+_RENAMED = {"repetition_penalty": "repeat_penalty", "max_new_tokens": "n_predict"}
+GENERATION_KEYS = {name: name for name in _SAME} | _RENAMED
+ROPE_KEYS = {
+    "factor": "rope_scale",
+    "rope_theta": "rope_freq_base",
+    "original_max_position_embeddings": "yarn_orig_ctx",
+} | {name: f"yarn_{name}" for name in ("beta_fast", "beta_slow", "attn_factor")}
+# The model's own values, which its makers' example repeats.
+_REPEATED = ("mrope_interleaved", "mrope_section", "partial_rotary_factor")
+
+
+def _read_keys(config: Mapping[str, Any], keys: Mapping[str, str]) -> FlagResult:
+    """Each value is read as the setting's own flag reads it."""
+    readers = {flag.key: flag.read for flag in OWN}
+    found = {key: readers[key](str(config[name])) for name, key in keys.items() if name in config}
+    unknown = ", ".join(name for name in config if name not in keys)
+    return FlagResult(found, unknown and f"{UNSUPPORTED}: {unknown}")
+
+
+def _flattened(text: str, *sections: str) -> dict[str, Any]:
+    config = v.json_object(text)
+    for name in sections:
+        if isinstance(config.get(name), dict):
+            config |= config.pop(name)
+    return config
+
+
+def _generation_config(text: str) -> FlagResult:
+    return _read_keys(v.json_object(text), GENERATION_KEYS)
+
+
+def _processor_kwargs(text: str) -> FlagResult:
+    least, most = "image_min_tokens", "image_max_tokens"
+    keys = {"min_pixels": least, "shortest_edge": least, "max_pixels": most, "longest_edge": most}
+    pixels, note = _read_keys(_flattened(text, "size"), keys)
+    tokens = {key: max(v.at_least(1)(str(x)) // PIXELS_PER_TOKEN, 1) for key, x in pixels.items()}
+    return FlagResult(tokens, note)
+
+
+def rope_scaling(text: str) -> str | FlagResult | Declined:
+    """vLLM takes JSON here."""
+    is_json = text.lstrip().startswith("{")
+    return _rope(v.json_object(text)) if is_json else v.one_of("none", "linear", "yarn")(text)
+
+
+def _hf_overrides(text: str) -> FlagResult | Declined:
+    config = _flattened(text, "text_config", "rope_parameters", "rope_scaling")
+    config.pop("max_position_embeddings", None)  # -c alone sets the length
+    if others := sorted(config.keys() - {*ROPE_KEYS, *_REPEATED, "rope_type", "type"}):
+        return Declined(REFUSED, f"pintpot cannot change the model's {', '.join(others)}")
+    return _rope(config)
+
+
+def _rope(config: dict[str, Any]) -> FlagResult | Declined:
+    kind = config.pop("rope_type", config.pop("type", None))
+    found, note = _read_keys({k: x for k, x in config.items() if k not in _REPEATED}, ROPE_KEYS)
+    if kind in ("yarn", "linear", "default"):
+        found = {"rope_scaling": "none" if kind == "default" else kind, **found}
+    elif kind is not None:
+        return Declined(UNSUPPORTED, "RoPE can be scaled by yarn or linear only")
+    return FlagResult(found, note)
+
+
+def _speculative_config(text: str) -> FlagResult | Declined:
+    config = v.json_object(text)
+    if "method" not in config and config.get("model", "[ngram]") not in ("ngram", "[ngram]"):
+        return Declined(UNSUPPORTED, NO_DRAFT_MODEL)
+    method = config.pop("method", config.pop("model", None))
+    found, note = FlagResult({}) if method is None else spec_type(str(method))
+    if "num_speculative_tokens" in config:
+        most = v.at_least(0)(str(config.pop("num_speculative_tokens")))
+        found = {**found, "spec_draft_n_max": most}
+    others = ", ".join(sorted(config))
+    return FlagResult(found, note or (others and f"{NOT_NEEDED}: {others}: pintpot tunes drafting"))
+
+
+def _limit_per_prompt(text: str) -> bool | Declined:
+    if re.search(r"image\W{0,4}[:=]\s*(\{\W*count\W+)?0\b", text):
+        return True
+    return Declined(NOT_NEEDED, "a prompt may hold as many images as fit in the context")
+
+
+def _revision(text: str) -> Declined:
+    if text == "main":
+        return Declined(NOT_NEEDED, "pintpot takes the main branch")
+    return Declined(REFUSED, "pintpot takes the main branch; download that one and give its folder")
+
+
+def _chat_template(text: str) -> str | Declined:
+    """vLLM takes a file here, and llama-server a name or the template itself."""
+    if "{" not in text and re.search(r"[/\\.]", text):
+        return v.text(text)
+    return Declined(UNSUPPORTED, "the model's own template is used; see --chat-template-file")
+
+
+def _origins(text: str) -> str:
+    try:
+        return ",".join(json.loads(text)) if text.startswith('["') else text
+    except (ValueError, TypeError, RecursionError):
+        raise v.WrongValueError('a list such as ["https://chat.example.com"]') from None
+
+
+def _first_name(text: str) -> FlagResult:
+    first, _, others = text.partition(",")
+    note = others and f"only {first} is listed, but any name is answered"
+    return FlagResult({"alias": first}, note)
+
+
+def _gpu_numbers(text: str) -> str:
+    return ",".join(f"cuda{v.at_least(0)(part)}" for part in text.split(","))
+
+
+VARIABLES = {"VLLM_API_KEY": "--api-key"}
 
 # fmt: off
-VLLM = (
-    Declined(UNSUPPORTED,
-        "pintpot drafts from the MTP layer and from n-grams, with no second model",
+HONOURED = (
+    Flag("model", "--max-model-len", v.tokens, "N", key="ctx_size"),
+    Flag("model", "--revision --tokenizer-revision", _revision, "NAME"),
+    Flag("model", "--download-dir", v.text, "FOLDER", key="download_dir"),
+    Flag("server", "--served-model-name", _first_name, "NAME...", key="alias"),
+    Flag("server", "--allowed-origins", _origins, "JSON", key="cors_origins"),
+    Flag("server", "--max-num-queued-reqs", v.at_least(0), "N", key="max_queue"),
+    Flag("server", "--enable-log-requests", v.switch, None, key="verbose"),
+    Flag("fit", "--max-num-seqs", v.whole, "N", key="parallel"),
+    Flag("fit", "--max-num-batched-tokens", v.tokens, "N", key="batch_size"),
+    Flag("fit", "--kv-cache-dtype", both_cache_types, "TYPE"),
+    Flag("placement", "--device-ids", _gpu_numbers, "N...", key="device"),
+    Flag("speculation", "-sc --speculative-config", _speculative_config, "JSON"),
+    Flag("speculation", "--spec-method", spec_type, "TYPE", key="spec_type"),
+    Flag("speculation", "--spec-tokens --num-speculative-tokens",
+         v.at_least(0), "N", key="spec_draft_n_max"),
+    Flag("images", "--limit-mm-per-prompt", _limit_per_prompt, "JSON", key="no_mmproj"),
+    Flag("images", "--mm-processor-kwargs", _processor_kwargs, "JSON"),
+    Flag("rope", "--hf-overrides", _hf_overrides, "JSON"),
+    Flag("cache", "--kv-offloading-size", lambda x: v.size(x) // 2**20, "GIB", key="cache_ram"),
+    Flag("chat", "--default-chat-template-kwargs", v.json_object, "JSON",
+         key="chat_template_kwargs"),
+    Flag("chat", "--chat-template", _chat_template, "FILE", key="chat_template_file"),
+    Flag("sampling", "--override-generation-config", _generation_config, "JSON"),
+)
+
+DECLINED = (
+    Declined(UNSUPPORTED, NO_DRAFT_MODEL,
         options="--spec-model --speculative-model"),
     Declined(NOT_NEEDED, "each answer's timings say how many drafts were accepted",
         options="--per-request-spec-decode-metrics"),
@@ -30,14 +181,14 @@ VLLM = (
         switches="--enable-mamba-shared-prefix-checkpoint",
         options="--prefix-caching-hash-algo --prefix-cache-retention-interval "
         "--mamba-block-size --prefix-match-unit --mamba-cache-mode"),
-    Declined(UNSUPPORTED, "pintpot runs the model as its file has it; merge changes into the file",
+    Declined(UNSUPPORTED, NO_ADAPTERS,
         switches="--enable-lora --enable-tower-connector-lora --fully-sharded-loras "
         "--enable-lora-embedding-modules --specialize-active-lora "
         "--enable-mixed-moe-lora-format --enable-moe-shared-loras",
         options="--max-loras --max-lora-rank --max-expert-lora-rank "
         "--lora-split-k-reduction --lora-dtype --max-cpu-loras --max-lora-cls-labels",
         lists="--lora-target-modules"),
-    Declined(REFUSED, "pintpot runs the model as its file has it; merge changes into the file",
+    Declined(REFUSED, NO_ADAPTERS,
         options="--model-class-overrides --default-mm-loras",
         lists="--lora-modules --masked-token-ids --logits-processors"),
     Declined(UNSUPPORTED,
@@ -110,12 +261,10 @@ VLLM = (
         "--uvicorn-log-level --disable-access-log-for-endpoints",
         lists="--collect-detailed-traces"),
     Declined(NOT_NEEDED, "the model's files say how to read it, and no code of theirs is run",
-        switches="--trust-remote-code --allow-deprecated-quantization "
-        "--shuffle-safetensors-files",
+        switches="--trust-remote-code --allow-deprecated-quantization --shuffle-safetensors-files",
         options="--tokenizer --tokenizer-mode --dtype --hf-config-path --quantization -q "
-        "--code-revision "
-        "--quantization-config --config-format --generation-config --model-impl --load-format "
-        "--safetensors-load-strategy --safetensors-prefetch-num-threads "
+        "--code-revision --quantization-config --config-format --generation-config --model-impl "
+        "--load-format --safetensors-load-strategy --safetensors-prefetch-num-threads "
         "--safetensors-prefetch-block-size --model-loader-extra-config --pt-load-map-location "
         "--chat-template-content-format",
         lists="--ignore-patterns"),

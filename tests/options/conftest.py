@@ -1,0 +1,3 @@
+from tests.cli.conftest import parse
+
+__all__ = ["parse"]
