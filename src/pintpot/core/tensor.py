@@ -1,19 +1,47 @@
-"""A tensor of weights, in the type that its file has."""
+"""Tensors of weights, in their stored types: views of a mapped file, or lazy copies."""
 
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import mmap
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.core.deferred import Deferred
+
+class AnonymousMapping(mmap.mmap):
+    """Memory that no file backs, so dropping its pages loses their contents."""
+
+
+class LazyBuffer:
+    """A copy that exists only between `acquire` and `release`. Otherwise it reads as zeros."""
+
+    def __init__(self, shape: tuple[int, ...], write: Callable[[NDArray[np.uint8]], None]) -> None:
+        self._memory = AnonymousMapping(-1, math.prod(shape), access=mmap.ACCESS_COPY)
+        self._write, self._users = write, 0
+        self.data: NDArray[np.uint8] = np.frombuffer(self._memory, np.uint8).reshape(shape)
+
+    def acquire(self) -> None:
+        if not self._users:
+            self._advise("MADV_HUGEPAGE")
+            self._write(self.data)
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._advise("MADV_DONTNEED")
+
+    def _advise(self, advice: str) -> None:
+        if hasattr(mmap, advice):
+            with suppress(OSError):  # only a hint, which some kernels and locked pages refuse
+                self._memory.madvise(getattr(mmap, advice))
 
 
 @dataclass(frozen=True, eq=False)
 class Scales:
-    """Factors kept apart from the weights, one for each block of `rows` by `columns`.
+    """Factors stored separately from the weights, one for each block of `rows` by `columns`.
 
     A block is the whole matrix, unless the type is FP8.
     """
@@ -31,7 +59,7 @@ class Tensor:
     axes, and the bytes of one row as its last. Each matrix is contiguous; the experts of a stack
     may lie further apart, as the halves of a fused gate/up tensor do.
 
-    A `deferred` tensor from `open_headers` reads as zeros outside `filled`.
+    A lazy tensor from `open_headers` reads as zeros until `fill` or `filled` makes its copy.
     """
 
     name: str
@@ -39,7 +67,11 @@ class Tensor:
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
     scales: Scales | None = None
-    deferred: Deferred | None = None  # what `data` lies in, if it is a copy
+    deferred: LazyBuffer | None = None  # owns `data`, if the file's bytes cannot be used in place
+
+    @staticmethod
+    def from_floats(name: str, values: NDArray[np.float32]) -> "Tensor":
+        return Tensor(name, "F32", values.shape, np.ascontiguousarray(values).view(np.uint8))
 
     def rows(self, first: int, end: int) -> "Tensor":
         """A view of some rows of each matrix."""
@@ -53,17 +85,17 @@ class Tensor:
 
 
 def fill(tensors: Iterable[Tensor]) -> None:
-    """Make the deferred ones' copies, for good."""
+    """Make the lazy tensors' copies, and keep them."""
     for tensor in tensors:
         if tensor.deferred:
-            tensor.deferred.hold()
+            tensor.deferred.acquire()
 
 
 @contextmanager
 def filled(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Make the deferred ones' copies, and free them afterwards unless they are held elsewhere."""
+    """Make the lazy tensors' copies, and free them afterwards unless they are in use elsewhere."""
     with ExitStack() as stack:
         for copy in filter(None, (tensor.deferred for tensor in tensors)):
-            copy.hold()
-            stack.callback(copy.let_go)
+            copy.acquire()
+            stack.callback(copy.release)
         yield

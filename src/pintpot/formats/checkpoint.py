@@ -1,7 +1,7 @@
 """What every file format is read into: one named set of tensors, under GGUF's names and keys."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,16 +42,17 @@ class Checkpoint:
     path: Path
     name: str
     architecture: str  # "qwen35moe", "qwen35", "llama", or whatever else the file says
-    hyperparameters: Mapping[str, Any]  # GGUF's keys less the architecture: "block_count", ...
+    hyperparameters: Mapping[str, Any]  # GGUF's keys without their prefix: "block_count", ...
     tensors: Mapping[str, Tensor]
     row_order: Literal["gguf", "hf"]
-    vocabulary: Vocabulary | None
-    chat_template: str | None
-    sampling: Mapping[str, float]  # the makers' temperature, top_k, top_p, min_p, repeat_penalty
-    mappable: bool = True  # False if some weights cannot be used where they lie, and need a copy
-    files: tuple[MappedFile, ...] = ()  # that hold its weights, if they were mapped
+    vocabulary: Vocabulary | None = None
+    chat_template: str | None = None
+    sampling: Mapping[str, float] = field(default_factory=dict)  # recommended temperature, ...
+    mappable: bool = True  # False if some weights must be copied before they can be used
+    files: tuple[MappedFile, ...] = ()  # the mapped files that hold its weights
     mtp_file: Path | None = None  # if its MTP layer comes from a file of its own
-    mtp_problem: str | None = None  # why a layer that is stored apart could not be attached
+    mtp_problem: str | None = None  # why a separately stored MTP layer could not be attached
 
-    def with_hyperparameters(self, laid: Mapping[str, Any]) -> "Checkpoint":
-        return replace(self, hyperparameters={**self.hyperparameters, **laid}) if laid else self
+    def with_hyperparameters(self, changes: Mapping[str, Any]) -> "Checkpoint":
+        hyperparameters = {**self.hyperparameters, **changes}
+        return replace(self, hyperparameters=hyperparameters) if changes else self

@@ -1,4 +1,4 @@
-"""Bringing a layer's experts to one layout: a stack each for gate, up and down."""
+"""Converting a layer's experts to one layout: three stacks, for gate, up and down."""
 
 import os
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def split_gate_up(path: Path, fused: Tensor) -> list[Tensor]:
 
 
 def stack_experts(path: Path, name: str, experts: Mapping[int, StoredTensor]) -> Tensor:
-    """One stack from a matrix for each expert. It is a copy: files sort expert 10 before 2."""
+    """Stacks one matrix for each expert. This needs a copy, as files put expert 10 before 2."""
     layouts = {
         (each.type, each.shape, each.scales and (each.scales.rows, each.scales.columns))
         for each in experts.values()

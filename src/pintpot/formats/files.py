@@ -1,4 +1,4 @@
-"""Getting a weights file into memory, and recognising what a bad download leaves in its place."""
+"""Mapping weights files, managing their pages, and the errors for bad files."""
 
 import math
 import mmap
@@ -12,8 +12,7 @@ from typing import BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.core.deferred import OnlyCopy
-from pintpot.core.tensor import Tensor
+from pintpot.core.tensor import AnonymousMapping, Tensor
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.mapped_file import FileMapping, MappedFile
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES, dequantize
@@ -25,7 +24,7 @@ def load_file(path: Path, mapped: bool = True) -> memoryview:
         if not path.is_file():  # opening a pipe would block
             raise ModelError(f"{path} is missing, or is not a file. Check the path.")
         with path.open("rb") as file:
-            _refuse_impostor(path, file.read(512))
+            _refuse_bad_download(path, file.read(512))
             if mapped:
                 mapping = FileMapping(file.fileno(), 0, access=mmap.ACCESS_READ)
                 mapping.file = MappedFile(path, file.fileno(), mapping)
@@ -54,7 +53,7 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
 
 
 def files_under(tensors: Iterable[Tensor]) -> tuple[MappedFile, ...]:
-    """Those that these tensors are read from, and not copies of."""
+    """The mapped files that these tensors are views of. A copied tensor has none."""
     owners = (_owner_of(tensor.data) for tensor in tensors)
     return tuple(dict.fromkeys(each.file for each in owners if isinstance(each, FileMapping)))
 
@@ -67,16 +66,16 @@ def _owner_of(data: NDArray[np.uint8]) -> object:
 
 
 def _mapping_of(data: NDArray[np.uint8]) -> mmap.mmap | None:
-    """What `data` lies in, if that takes advice and can get its bytes back."""
+    """The mapping that holds `data`, if it supports madvise and can reload dropped pages."""
     owner = _owner_of(data)
-    if isinstance(owner, OnlyCopy) or not hasattr(mmap, "MADV_DONTNEED"):
+    if isinstance(owner, AnonymousMapping) or not hasattr(mmap, "MADV_DONTNEED"):
         return None
     return owner if isinstance(owner, mmap.mmap) else None
 
 
 @contextmanager
-def picking_from(samples: Iterable[NDArray[np.uint8]]) -> Iterator[None]:
-    """For many small reads from the files that these lie in: read no further, and keep nothing."""
+def random_access(samples: Iterable[NDArray[np.uint8]]) -> Iterator[None]:
+    """Turns off read-ahead for the files that hold `samples`, and drops their pages afterwards."""
     mappings = [each for each in map(_mapping_of, samples) if each is not None]
 
     def advise(advice: int) -> None:
@@ -93,7 +92,7 @@ def picking_from(samples: Iterable[NDArray[np.uint8]]) -> Iterator[None]:
 
 
 def release(data: NDArray[np.uint8]) -> None:
-    """Stop counting mapped weights as this process's memory. Reading them maps them in again."""
+    """Drop mapped weights from this process's resident memory. Reading them brings them back."""
     if (owner := _mapping_of(data)) is not None:
         origin = np.frombuffer(owner, np.uint8).ctypes.data
         low, high = (address - origin for address in np.lib.array_utils.byte_bounds(data))
@@ -105,7 +104,7 @@ def release(data: NDArray[np.uint8]) -> None:
 def read_in(tensor: Tensor) -> Tensor:
     """A page-aligned copy that no longer depends on the file."""
     if tensor.deferred:
-        tensor.deferred.hold()
+        tensor.deferred.acquire()
         return tensor
     data = np.frombuffer(mmap.mmap(-1, tensor.data.nbytes), np.uint8).reshape(tensor.data.shape)
     data[...] = tensor.data
@@ -114,7 +113,7 @@ def read_in(tensor: Tensor) -> Tensor:
     return replace(tensor, data=data)
 
 
-def _refuse_impostor(path: Path, head: bytes) -> None:
+def _refuse_bad_download(path: Path, head: bytes) -> None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if not head:
         raise ModelError(f"{path} is empty: its download failed. Download it again.")
@@ -132,6 +131,10 @@ def _refuse_impostor(path: Path, head: bytes) -> None:
 
 def damaged(path: Path, what: str) -> ModelError:
     return ModelError(f"{path} is damaged: {what}. {IF_DAMAGED}")
+
+
+def unsupported(path: Path, feature: str) -> ModelError:
+    return ModelError(f"{path} uses {feature}, which pintpot does not run. Use a model without it.")
 
 
 def truncated(path: Path, size: int, needed: int) -> ModelError:
@@ -152,10 +155,3 @@ def read_scales(path: Path, scale: Tensor) -> NDArray[np.float32]:
 
 def stored_bytes(type: str, shape: tuple[int, ...]) -> int:
     return math.prod(shape[:-1]) * QUANT_TYPES[type].row_bytes(shape[-1])
-
-
-def view_tensor(
-    buffer: memoryview, offset: int, name: str, type: str, shape: tuple[int, ...]
-) -> Tensor:
-    data: NDArray[np.uint8] = np.frombuffer(buffer, np.uint8, stored_bytes(type, shape), offset)
-    return Tensor(name, type, shape, data.reshape(*shape[:-1], -1))

@@ -1,4 +1,4 @@
-"""Telling, from its first bytes, a file that is sent as an image but is no PNG, JPEG or WebP."""
+"""Naming an unsupported image format (not PNG, JPEG or WebP) from a file's first bytes."""
 
 import re
 

@@ -1,6 +1,6 @@
-"""A weights file that is in use: what it holds, and whether that has changed since it was opened.
+"""Detecting that a mapped weights file has changed since it was opened.
 
-Deleting it, or moving another over it, changes nothing for those who have it open. Writing does.
+Deleting the file, or renaming another over it, does not affect an open mapping. Writing to it does.
 """
 
 import hashlib
@@ -17,8 +17,8 @@ import numpy as np
 from pintpot.errors import ModelError, WeightsChangedError
 
 
-class Stamp(NamedTuple):
-    """Two files with one stamp hold the same bytes."""
+class FileStamp(NamedTuple):
+    """If two stamps are equal, so are the files' contents."""
 
     size: int
     modified_ns: int
@@ -31,7 +31,7 @@ class FileMapping(mmap.mmap):
 
 
 class MappedFile:
-    """It keeps the file open, but not the mapping alive."""
+    """Keeps the file open, but holds only a weak reference to the mapping."""
 
     def __init__(self, path: Path, descriptor: int, mapping: FileMapping) -> None:
         self.path = path
@@ -43,7 +43,7 @@ class MappedFile:
         self.digest: str | None = None  # of its content, once that is known
 
     def guard(self) -> None:
-        """From now on, what cannot be read is zeros and no crash. So `check` after any use."""
+        """From now on, unreadable pages read as zeros and raise no SIGBUS. `check` after use."""
         from pintpot import _native
 
         if self._guard is None and (mapping := self._mapping()) is not None:
@@ -52,7 +52,7 @@ class MappedFile:
             weakref.finalize(mapping, _native.drop_guard, self._guard)
 
     def identify(self) -> str:
-        """Its digest, which takes one read of the whole file."""
+        """Returns the digest. The first call reads the whole file."""
         if self.digest is None:
             try:
                 digest = self._read_digest()
@@ -63,7 +63,7 @@ class MappedFile:
         return self.digest
 
     def check(self) -> None:
-        """Raise WeightsChangedError unless all that was read so far is what was opened."""
+        """Raise WeightsChangedError if the file has changed, or a read from it has failed."""
         try:
             now = self._stamp_now()
             if self._has_failed():
@@ -76,7 +76,7 @@ class MappedFile:
             what = f"could not be read ({error.strerror})"
         raise WeightsChangedError(self.path, what)
 
-    def _was_only_touched(self, now: Stamp) -> bool:
+    def _was_only_touched(self, now: FileStamp) -> bool:
         if self.digest is None or now.size != self.stamp.size:
             return False
         if self._read_digest() != self.digest or self._stamp_now() != now:
@@ -90,9 +90,9 @@ class MappedFile:
         is_mapped = self._mapping() is not None  # or the guard may be another file's by now
         return self._guard is not None and is_mapped and _native.guard_failed(self._guard)
 
-    def _stamp_now(self) -> Stamp:
+    def _stamp_now(self) -> FileStamp:
         status = os.fstat(self._descriptor)
-        return Stamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
+        return FileStamp(status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino)
 
     def _read_digest(self) -> str:
         import xxhash
@@ -103,7 +103,7 @@ class MappedFile:
 
 
 class Watch:
-    """Guards some files. Whoever computes from their weights calls `check` before any result."""
+    """Guards several files. Call `check` before returning anything computed from their weights."""
 
     def __init__(self, files: Iterable[MappedFile] = ()) -> None:
         self._files = tuple(files)
@@ -116,7 +116,7 @@ class Watch:
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """A change is also the likeliest cause of any other error, so it takes that one's place."""
+        """Checks on exit. A changed file replaces any other error, as it is the likely cause."""
         try:
             yield
         finally:

@@ -1,26 +1,23 @@
 """A vision encoder, from an mmproj GGUF or a safetensors folder, as a Checkpoint of its own.
 
-Tensors have the mmproj's names, and hyperparameters its keys less "clip.vision.".
+Tensors have the mmproj's names, and hyperparameters its keys without "clip.vision.".
 """
 
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from pintpot.core.tensor import Tensor
+from pintpot.core.tensor import Tensor, fill
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import damaged, load_file, view_tensor
-from pintpot.formats.gguf.header import parse_header
+from pintpot.formats.files import damaged, load_file
+from pintpot.formats.gguf.reader import read_gguf
 from pintpot.formats.hf.json_file import read_json
-from pintpot.formats.hf.safetensors_file import aligned, read_safetensors
+from pintpot.formats.hf.safetensors_file import INDEX, read_safetensors
+from pintpot.formats.stored_tensor import StoredTensor
 
 PROJECTOR = "qwen3vl_merger"
-INDEX = "model.safetensors.index.json"
 
 _KEYS = {
     "depth": "block_count",
@@ -51,13 +48,9 @@ _BLOCK = re.compile(r"blocks\.(\d{1,6})\.(.+)")
 
 
 def open_mmproj(path: Path, buffer: memoryview | None = None) -> Checkpoint:
-    """`buffer` stands for a file that is not here."""
-    buffer = buffer or load_file(path)
-    header = parse_header(path, buffer)
-    metadata = {
-        key: value.tolist() if isinstance(value, np.ndarray) else value
-        for key, value in header.metadata.items()
-    }
+    """If `buffer` is given, it holds the file, and `path` only names it in messages."""
+    file = read_gguf(path, buffer or load_file(path))
+    metadata = file.section("")
     if metadata.get("general.architecture") != "clip":
         raise ModelError(
             f"{path} is not a vision encoder. Give --mmproj the file with mmproj in its name that "
@@ -65,16 +58,14 @@ def open_mmproj(path: Path, buffer: memoryview | None = None) -> Checkpoint:
         )
     projector = metadata.get("clip.projector_type", metadata.get("clip.vision.projector_type"))
     if projector != PROJECTOR:
-        raise _foreign(path, f"its projector is {projector!s:.40}, not {PROJECTOR}")
-    tensors = {
-        t.name: view_tensor(buffer, t.offset, t.name, t.type, t.shape) for t in header.tensors
-    }
+        raise _other_model(path, f"its projector is {projector!s:.40}, not {PROJECTOR}")
+    tensors = {tensor.name: tensor for tensor in file.tensors}
     keys = {key.removeprefix("clip.vision."): value for key, value in metadata.items()}
     return _encoder(path, str(metadata.get("general.name", "")), keys, tensors)
 
 
 def open_folder_encoder(folder: Path) -> Checkpoint | None:
-    """None if the checkpoint is of text alone. Such exports often keep their `vision_config`."""
+    """None if the checkpoint is text-only. Such exports often keep their `vision_config`."""
     config = read_json(folder / "config.json").get("vision_config")
     if not isinstance(config, dict):
         return None
@@ -87,7 +78,7 @@ def open_folder_encoder(folder: Path) -> Checkpoint | None:
     if not tensors:
         return None
     if (activation := config.get("hidden_act", "gelu_pytorch_tanh")) != "gelu_pytorch_tanh":
-        raise _foreign(folder, f"its activation is {activation!s:.40}")
+        raise _other_model(folder, f"its activation is {activation!s:.40}")
     processor = read_json(folder / "preprocessor_config.json", optional=True)
     keys = {key: config[name] for name, key in _KEYS.items() if name in config}
     keys |= {key: processor[key] for key in ("image_mean", "image_std") if key in processor}
@@ -95,7 +86,7 @@ def open_folder_encoder(folder: Path) -> Checkpoint | None:
 
 
 def encoder_shards(folder: Path, names: list[str]) -> list[str]:
-    """Those of `names` that the folder's index does not rule out."""
+    """The shards among `names` that may hold the encoder, going by the folder's index."""
     places = read_json(folder / INDEX, optional=True).get("weight_map")
     if not isinstance(places, dict):
         return names
@@ -107,21 +98,11 @@ def _encoder(
     path: Path, name: str, keys: Mapping[str, Any], tensors: Mapping[str, Tensor]
 ) -> Checkpoint:
     if any("deepstack" in tensor for tensor in tensors):
-        raise _foreign(path, "it has the DeepStack layers of Qwen3-VL")
-    return Checkpoint(
-        path=path,
-        name=name,
-        architecture="clip",
-        hyperparameters=keys,
-        tensors=tensors,
-        row_order="gguf",
-        vocabulary=None,
-        chat_template=None,
-        sampling={},
-    )
+        raise _other_model(path, "it has the DeepStack layers of Qwen3-VL")
+    return Checkpoint(path, name, "clip", keys, tensors, row_order="gguf")
 
 
-def _foreign(path: Path, reason: str) -> ModelError:
+def _other_model(path: Path, reason: str) -> ModelError:
     return ModelError(
         f"{path} is the vision encoder of another kind of model: {reason}. Use the one that was "
         "published with this model."
@@ -135,7 +116,8 @@ def _renamed(folder: Path, stored: Tensor) -> Iterator[Tensor]:
     module = _MODULES.get(visual["module"], visual["module"])
     if block := _BLOCK.fullmatch(module):
         module = f"v.blk.{block[1]}.{_IN_BLOCK.get(block[2], block[2])}"
-    tensor = replace(aligned(stored, True), name=f"{module}.{visual['part']}")
+    tensor = StoredTensor.of(f"{module}.{visual['part']}", stored).tensor()
+    fill([tensor])
     if tensor.name != "v.patch_embd.weight":
         yield tensor
         return

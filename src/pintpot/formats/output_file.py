@@ -1,4 +1,4 @@
-"""Output files, which appear whole or not at all."""
+"""Writing output files atomically: they appear whole or not at all."""
 
 import os
 import secrets
@@ -12,7 +12,7 @@ from pintpot.errors import SettingsError
 
 
 def check_target(path: Path, size: int, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
-    """Refuse now what would fail, or do harm, after the work."""
+    """Refuse an unusable or unsafe output path now, before the work is done."""
     folder = _real(path).parent
     try:
         if not folder.is_dir():

@@ -1,4 +1,8 @@
-"""The tensor types that pintpot reads, and the names of those it does not."""
+"""The table of quant types, and their numpy decoders.
+
+A new ggml type needs a row in MAINLINE_TYPES, and the gguf package then decodes it. Any other needs
+a row in QUANT_TYPES and a branch in `dequantize`. Each back end has its own unpacking routine.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -48,7 +52,7 @@ MAINLINE_TYPES: dict[str, QuantType] = {
     "MXFP4": QuantType(39, 32, 17),
     "NVFP4": QuantType(40, 64, 36),
 }
-"""Those that llama.cpp and the gguf package know too."""
+"""The types that llama.cpp and the gguf package also support."""
 
 QUANT_TYPES: dict[str, QuantType] = {
     **MAINLINE_TYPES,

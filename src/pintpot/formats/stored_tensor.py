@@ -1,4 +1,4 @@
-"""A tensor on its way out of a file, before it is known whether it stays there or joins a stack."""
+"""A tensor in a file, which will be used in place, copied lazily, or stacked with others."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.core.deferred import Deferred
-from pintpot.core.tensor import Scales, Tensor
+from pintpot.core.tensor import LazyBuffer, Scales, Tensor
 from pintpot.formats.files import release
 from pintpot.formats.quants import QUANT_TYPES
 
@@ -19,7 +18,7 @@ class StoredTensor:
     shape: tuple[int, ...]
     write: Callable[[NDArray[np.uint8]], None]  # fills an array with the tensor's `data`
     scales: Scales | None = None
-    in_place: NDArray[np.uint8] | None = None  # that data, if the file has it as it is wanted
+    in_place: NDArray[np.uint8] | None = None  # the data, if the file has it in that form already
 
     @classmethod
     def of(cls, name: str, stored: Tensor, scales: Scales | None = None) -> "StoredTensor":
@@ -31,7 +30,10 @@ class StoredTensor:
 
     def tensor(self) -> Tensor:
         kind, data = QUANT_TYPES[self.type], self.in_place
-        if data is not None and data.ctypes.data % kind.block_bytes == 0:
+        # Old safetensors writers did not pad the header, so floats may be misaligned.
+        if data is not None and (
+            kind.block_weights > 1 or data.ctypes.data % kind.block_bytes == 0
+        ):
             return Tensor(self.name, self.type, self.shape, data, self.scales)
-        copy = Deferred((*self.shape[:-1], kind.row_bytes(self.shape[-1])), self.write)
+        copy = LazyBuffer((*self.shape[:-1], kind.row_bytes(self.shape[-1])), self.write)
         return Tensor(self.name, self.type, self.shape, copy.data, self.scales, copy)

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pintpot.core.cache_dir import cache_dir, require_space, writing_to
 from pintpot.formats import Checkpoint, dequantize
 from pintpot.formats.gguf.metadata import model_metadata
-from pintpot.formats.gguf.writer import Entry, GgufLayout
+from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.hub.repository import fetch_model
 from pintpot.models import gguf_order, open_checkpoint
 
@@ -49,7 +49,7 @@ def _make(target: Path) -> None:
 def _write_q8_0(checkpoint: Checkpoint, path: Path) -> None:
     """By llama.cpp's own rounding."""
 
-    def pieces(entry: Entry) -> Iterable[NDArray[Any]]:
+    def pieces(entry: TensorEntry) -> Iterable[NDArray[Any]]:
         tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name).rows
         if entry.type == "F32":
             return [dequantize(tensor.data, tensor.type)]
@@ -60,9 +60,11 @@ def _write_q8_0(checkpoint: Checkpoint, path: Path) -> None:
         )
 
     entries = [
-        Entry(t.name, "Q8_0" if len(t.shape) == 2 and t.shape[1] % 32 == 0 else "F32", t.shape)
+        TensorEntry(
+            t.name, "Q8_0" if len(t.shape) == 2 and t.shape[1] % 32 == 0 else "F32", t.shape
+        )
         for t in checkpoint.tensors.values()
     ]
     metadata = model_metadata(checkpoint, int(gguf.LlamaFileType.MOSTLY_Q8_0))
     with path.open("wb") as file:
-        GgufLayout(metadata, entries).write(file, map(pieces, entries))
+        GgufWriter(metadata, entries).write(file, map(pieces, entries))

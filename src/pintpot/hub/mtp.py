@@ -19,7 +19,6 @@ from pintpot.models import (
     family_of,
     has_mtp,
     is_mtp_alone,
-    open_buffer,
     open_headers,
 )
 from pintpot.options.declared import SpeculationOptions
@@ -80,7 +79,7 @@ def _from_hub(
     if not (files and given.may_use_mtp):
         return checkpoint
     name = Path(repo, files[0].name)
-    header = open_buffer(name, hollow_gguf(listing.url(repo, files[0]), files[0], name))
+    header = open_headers(name, hollow_gguf(listing.url(repo, files[0]), files[0], name))
     if not is_mtp_alone(header):
         return checkpoint
     joined = attach_mtp_file(checkpoint, header)

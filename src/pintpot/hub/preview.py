@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from pintpot.core.deferred import OnlyCopy
+from pintpot.core.tensor import AnonymousMapping
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.header import MAX_HEADER_BYTES, GgufHeader, ShortHeaderError, parse_header
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.hub.download import RemoteFile, TransferError, read_range
 from pintpot.hub.repository import Listing, find_or_list
 from pintpot.models import load_model, open_headers
@@ -46,7 +46,7 @@ def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> C
         for file in files:
             write_hollow(listing.url(repo, file), file, folder / file.name)
             if file.name == "config.json":  # which may spare reading dozens of headers
-                family_of_config(Config(folder / file.name))
+                family_of_config(HfConfig(folder / file.name))
         first = files[0].name
         checkpoint = open_headers(folder if first == "config.json" else folder / first)
     return replace(checkpoint, path=repo / checkpoint.path.relative_to(folder))
@@ -82,7 +82,7 @@ def hollow_gguf(url: str, file: RemoteFile, path: Path) -> memoryview:
     """The header and then zeros, in untouched memory. Unlike a sparse file, it suits Windows."""
     start, _ = _gguf_start(url, file, path)
     try:
-        memory = OnlyCopy(-1, file.size, access=mmap.ACCESS_COPY)
+        memory = AnonymousMapping(-1, file.size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise ModelError(f"{path} is larger than this machine's memory. Choose another.") from None
     memory.write(start)

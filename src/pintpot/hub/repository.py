@@ -17,7 +17,7 @@ from pathlib import Path, PurePosixPath
 
 from pintpot.core.cache_dir import cache_dir, require_space, writing_to
 from pintpot.errors import ModelError
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.hub.download import RemoteFile, TransferError, bytes_held, download
 from pintpot.hub.files import choose_files
 from pintpot.hub.refusals import explain
@@ -231,4 +231,4 @@ def _download_all(repo: str, listing: Listing, files: list[RemoteFile], folder: 
                 download(listing.url(repo, file), file, target, show)
             if file.name == "config.json":
                 # Refuses a model that cannot run, before its weights are fetched.
-                family_of_config(Config(target))
+                family_of_config(HfConfig(target))

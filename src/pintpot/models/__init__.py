@@ -6,7 +6,6 @@ from pintpot.models.loading import (
     gguf_order,
     has_mtp,
     load_model,
-    open_buffer,
     open_checkpoint,
     open_headers,
 )
@@ -18,7 +17,6 @@ __all__ = [
     "has_mtp",
     "is_mtp_alone",
     "load_model",
-    "open_buffer",
     "open_checkpoint",
     "open_headers",
 ]

@@ -2,7 +2,7 @@
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.models.family import Family
 from pintpot.models.granite_moe import GRANITE_MOE
 from pintpot.models.llama import LLAMA
@@ -26,7 +26,7 @@ def family_of(checkpoint: Checkpoint) -> Family:
     )
 
 
-def family_of_config(config: Config) -> Family:
+def family_of_config(config: HfConfig) -> Family:
     for family in FAMILIES:
         if family.model_type == config.model_type:
             return family

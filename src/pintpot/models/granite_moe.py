@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from pintpot.core.ops import Norm
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
@@ -44,7 +44,7 @@ def _load(weights: Weights) -> Decoder:
     return decoder
 
 
-def _hyperparameters(config: Config) -> dict[str, Any]:
+def _hyperparameters(config: HfConfig) -> dict[str, Any]:
     multipliers = {
         "embedding_scale": "embedding_multiplier",
         "residual_scale": "residual_multiplier",

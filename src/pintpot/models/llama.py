@@ -9,7 +9,7 @@ import numpy as np
 
 from pintpot.core.ops import Attention, Rope
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models.decoder import Decoder
 from pintpot.models.family import Family, Order
@@ -52,7 +52,7 @@ def load_layer(
     )
 
 
-def hyperparameters(config: Config) -> dict[str, Any]:
+def hyperparameters(config: HfConfig) -> dict[str, Any]:
     sizes = config.sizes(feed_forward_length="intermediate_size", vocab_size="vocab_size")
     return config.decoder() | sizes
 

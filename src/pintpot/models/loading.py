@@ -19,17 +19,20 @@ from pintpot.models.weights import Weights
 
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
     """Read a GGUF, given any of its shards, or a safetensors folder."""
-    return _open(path, mmap, copy=True)
+    checkpoint = open_headers(path, mmap=mmap)
+    fill(checkpoint.tensors.values())
+    return checkpoint
 
 
-def open_headers(path: Path) -> Checkpoint:
-    """As `open_checkpoint`, but copying no weights. Those that need a copy are deferred."""
-    return _open(path, mapped=True, copy=False)
+def open_headers(path: Path, buffer: memoryview | None = None, mmap: bool = True) -> Checkpoint:
+    """Like `open_checkpoint`, but weights that need a copy are left lazy.
 
-
-def open_buffer(path: Path, buffer: memoryview) -> Checkpoint:
-    """As `open_headers`, for a GGUF that is in memory. `path` is what messages call it."""
-    return _standardise(open_gguf(path, True, buffer))
+    If `buffer` is given, it holds a GGUF, and `path` only names it in messages.
+    """
+    if buffer is None and os.path.isdir(path):
+        family = family_of_config(config := read_config(path))
+        return open_folder(config, family.architecture, family.hf, mmap)
+    return _standardise(open_gguf(path, mmap, buffer))
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
@@ -58,16 +61,6 @@ def gguf_order(checkpoint: Checkpoint, name: str) -> Order:
         return Order()
     role, shape = name.split(".")[2], checkpoint.tensors[name].shape
     return family_of(checkpoint).gguf_order(checkpoint, role, shape)
-
-
-def _open(path: Path, mapped: bool, copy: bool) -> Checkpoint:
-    if os.path.isdir(path):
-        known = family_of_config(config := read_config(path))
-        return open_folder(config, known.architecture, known.hf, mapped, copy)
-    checkpoint = _standardise(open_gguf(path, mapped))
-    if copy:
-        fill(checkpoint.tensors.values())
-    return checkpoint
 
 
 def _standardise(checkpoint: Checkpoint) -> Checkpoint:

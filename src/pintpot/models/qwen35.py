@@ -12,7 +12,7 @@ from pintpot.core.ops import Attention, DeltaNet, Floats, Ops, Rope, Rows, Share
 from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
@@ -157,7 +157,7 @@ def _experts(weights: Weights, prefix: str) -> ExpertsBlock:
     return ExpertsBlock(replace(routed, shared=shared))
 
 
-def _hyperparameters(config: Config) -> dict[str, Any]:
+def _hyperparameters(config: HfConfig) -> dict[str, Any]:
     sections = config.rope.get("mrope_section", [11, 11, 10])
     if not isinstance(sections, list) or not all(type(n) is int for n in sections):
         raise config.bad("mrope_section", "a list of whole numbers")

@@ -178,8 +178,7 @@ def _patch_embedding(weights: _VisionWeights, width: int, patch: int) -> Linear:
         weights.floats(f"v.patch_embd.weight{frame}", width, 3, patch, patch)
         for frame in ("", ".1")
     )
-    kernel = (first + second).reshape(width, -1)
-    weight = Tensor("v.patch_embd.weight", "F32", kernel.shape, kernel.view(np.uint8))
+    weight = Tensor.from_floats("v.patch_embd.weight", (first + second).reshape(width, -1))
     return Linear(weight, weights.floats("v.patch_embd.bias", width))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
@@ -28,7 +28,7 @@ def _has_rope(layer: int) -> bool:
     return (layer + 1) % NO_ROPE_INTERVAL != 0
 
 
-def _hyperparameters(config: Config) -> dict[str, Any]:
+def _hyperparameters(config: HfConfig) -> dict[str, Any]:
     listed = config.per_layer("no_rope_layers")  # despite its name, 1 means that it has rope
     usual = config.size("no_rope_layer_interval", NO_ROPE_INTERVAL) == NO_ROPE_INTERVAL
     if not (all(flag == _has_rope(i) for i, flag in enumerate(listed)) if listed else usual):

@@ -10,6 +10,7 @@ from pintpot.core.ops import Floats, Norm
 from pintpot.core.tensor import Tensor
 from pintpot.errors import IF_DAMAGED, ModelError
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.formats.files import unsupported
 from pintpot.formats.quants import to_floats
 
 LARGEST_SIZE = 1 << 24
@@ -30,10 +31,7 @@ class Weights:
         )
 
     def unsupported(self, feature: str) -> ModelError:
-        return ModelError(
-            f"{self.checkpoint.path} uses {feature}, which pintpot does not run. "
-            "Use a model without it."
-        )
+        return unsupported(self.checkpoint.path, feature)
 
     def require(self, condition: bool, problem: str) -> None:
         if not condition:

@@ -14,7 +14,7 @@ from pintpot.errors import IF_DAMAGED, ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release
 from pintpot.formats.gguf.metadata import model_metadata
-from pintpot.formats.gguf.writer import Entry, GgufLayout
+from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import FLOAT_TYPES, to_floats
 from pintpot.models import gguf_order
 from pintpot.quantize.encode import BadWeightError, encode
@@ -29,17 +29,17 @@ _ROW_GRAIN = 16  # the encoders take a row in each lane of a vector
 Piece = NDArray[np.uint8]
 
 
-def lay_out(checkpoint: Checkpoint, mix: Mix, importance: Importance | None = None) -> GgufLayout:
+def lay_out(checkpoint: Checkpoint, mix: Mix, importance: Importance | None = None) -> GgufWriter:
     metadata = model_metadata(checkpoint, mix.file_type)
     if importance:
         metadata = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
         metadata |= importance.provenance()
-    return GgufLayout(metadata, mix.entries)
+    return GgufWriter(metadata, mix.entries)
 
 
 def convert(
     checkpoint: Checkpoint,
-    layout: GgufLayout,
+    layout: GgufWriter,
     file: BinaryIO,
     importance: Importance | None,
     threads: int,
@@ -48,7 +48,7 @@ def convert(
     """`advance` hears of the bytes as they are written."""
     threads = min(threads, MOST_THREADS)
 
-    def pieces(entry: Entry) -> Iterator[Piece]:
+    def pieces(entry: TensorEntry) -> Iterator[Piece]:
         tensor = checkpoint.tensors[entry.name]
         with filled([tensor]):
             done = _in_order(pool, _tasks(checkpoint, entry, importance), 2 * threads)
@@ -74,7 +74,7 @@ def _in_order(pool: Executor, tasks: Iterator[Callable[[], Piece]], ahead: int) 
 
 
 def _tasks(
-    checkpoint: Checkpoint, entry: Entry, importance: Importance | None
+    checkpoint: Checkpoint, entry: TensorEntry, importance: Importance | None
 ) -> Iterator[Callable[[], Piece]]:
     tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name)
     costs = importance.costs(entry.name, entry.shape) if importance else None

@@ -7,8 +7,7 @@ from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from pintpot.core.deferred import Deferred
-from pintpot.core.tensor import Tensor
+from pintpot.core.tensor import LazyBuffer, Tensor
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import stored_bytes
@@ -108,6 +107,6 @@ def _imagine(recipe: Recipe, checkpoint: Checkpoint) -> Checkpoint:
         if len(shape) == 1:  # the model checks these values
             tensors[name] = checkpoint.tensors[name]
         else:
-            data = Deferred((*shape[:-1], stored_bytes(kind, shape[-1:])), lambda _: None).data
+            data = LazyBuffer((*shape[:-1], stored_bytes(kind, shape[-1:])), lambda _: None).data
             tensors[name] = Tensor(name, kind, shape, data)
     return replace(checkpoint, tensors=tensors, mappable=True)

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import load_file, view_tensor
-from pintpot.formats.gguf.header import parse_header
+from pintpot.formats.files import load_file
 from pintpot.formats.gguf.metadata import Metadata, pack
-from pintpot.formats.gguf.writer import Entry, GgufLayout
+from pintpot.formats.gguf.reader import read_gguf
+from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import dequantize
 from pintpot.models.merged import PARTS
 
@@ -99,8 +99,8 @@ class Importance:
             for name, activity in sorted(self.matrices.items())
             for suffix, array in zip(("in_sum2", "counts"), activity, strict=True)
         }
-        entries = [Entry(name, "F32", array.shape) for name, array in arrays.items()]
-        GgufLayout(metadata, entries).write(file, ([array] for array in arrays.values()))
+        entries = [TensorEntry(name, "F32", array.shape) for name, array in arrays.items()]
+        GgufWriter(metadata, entries).write(file, ([array] for array in arrays.values()))
 
 
 def read_importance(path: Path) -> Importance:
@@ -119,8 +119,8 @@ def read_importance(path: Path) -> Importance:
 
 
 def _read_gguf(path: Path, data: memoryview) -> Importance:
-    header = parse_header(path, data)
-    tensors = {t.name: view_tensor(data, t.offset, t.name, t.type, t.shape) for t in header.tensors}
+    file = read_gguf(path, data)
+    tensors = {tensor.name: tensor for tensor in file.tensors}
     matrices = {}
     for name in (each.removesuffix(".in_sum2") for each in tensors if each.endswith(".in_sum2")):
         sums, counts = tensors[f"{name}.in_sum2"], tensors.get(f"{name}.counts")
@@ -130,7 +130,7 @@ def _read_gguf(path: Path, data: memoryview) -> Importance:
         matrices[name] = Activity(squares, dequantize(counts.data, counts.type).reshape(-1, 1))
     if not matrices:
         raise ValueError("it is some other kind of GGUF")
-    datasets, chunks = (header.metadata.get(f"imatrix.{k}") for k in ("datasets", "chunk_count"))
+    datasets, chunks = (file.metadata.get(f"imatrix.{k}") for k in ("datasets", "chunk_count"))
     return Importance(
         str(path),
         list(map(str, datasets)) if isinstance(datasets, list) else [],

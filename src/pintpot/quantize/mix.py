@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf.writer import Entry
+from pintpot.formats.gguf.writer import TensorEntry
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.quantize.recipe import Recipe, Rule
 
@@ -26,7 +26,7 @@ _NAME = re.compile(r"(?:blk\.(\d+)\.|(?=output|token_embd))(.+?)(?:\.weight)?")
 @dataclass(frozen=True)
 class Mix:
     recipe: Recipe
-    entries: list[Entry]
+    entries: list[TensorEntry]
     fallbacks: Counter[tuple[str, str]]  # tensors, by the type asked for and the type given
     unused_rules: list[int]  # counted from 1
 
@@ -55,7 +55,7 @@ def role_of(name: str) -> str:
 
 def apply_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Mix:
     depth, tied = trunk_depth(checkpoint), "output.weight" not in checkpoint.tensors
-    entries: list[Entry] = []
+    entries: list[TensorEntry] = []
     fallbacks: Counter[tuple[str, str]] = Counter()
     used: set[Rule | None] = set()
     for name, tensor in checkpoint.tensors.items():
@@ -73,7 +73,7 @@ def apply_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Mix:
             kind = _fitting(asked, tensor.shape[-1])
             if kind != asked:
                 fallbacks[asked, kind] += 1
-        entries.append(Entry(name, kind, tensor.shape))
+        entries.append(TensorEntry(name, kind, tensor.shape))
     unused = [number for number, rule in enumerate(recipe.rules, 1) if rule not in used]
     return Mix(recipe, entries, fallbacks, unused)
 

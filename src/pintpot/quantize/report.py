@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from pintpot.core.units import amount, counted
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf.writer import Entry
+from pintpot.formats.gguf.writer import TensorEntry
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES
 from pintpot.quantize.importance import Importance
 from pintpot.quantize.mix import Mix, role_of
@@ -13,7 +13,7 @@ from pintpot.quantize.mix import Mix, role_of
 
 def table(mix: Mix) -> Iterator[str]:
     """A line for each kind of matrix, the largest first."""
-    roles: dict[str, list[Entry]] = defaultdict(list)
+    roles: dict[str, list[TensorEntry]] = defaultdict(list)
     for entry in mix.entries:
         roles[role_of(entry.name) if entry.type != "F32" else "(the rest)"].append(entry)
     sizes = {role: sum(entry.bytes for entry in entries) for role, entries in roles.items()}

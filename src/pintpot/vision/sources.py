@@ -11,7 +11,8 @@ from pintpot.core.hub_names import names_a_hub_file
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
-from pintpot.formats.mmproj import INDEX, encoder_shards, open_folder_encoder, open_mmproj
+from pintpot.formats.hf.safetensors_file import INDEX
+from pintpot.formats.mmproj import encoder_shards, open_folder_encoder, open_mmproj
 from pintpot.hub.download import RemoteFile
 from pintpot.hub.files import name_words
 from pintpot.hub.locate import repository_of

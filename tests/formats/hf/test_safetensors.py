@@ -11,7 +11,7 @@ from safetensors.numpy import save, save_file
 
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.hub import read_headers, resolve_model
 from pintpot.models import open_checkpoint
 from pintpot.models.qwen35 import QWEN35_MOE
@@ -81,7 +81,7 @@ def test_qwen_values_follow_gguf(tmp_path, prefix):
 
 
 def test_the_real_config_gives_the_real_files_keys(shared_dir, standin):
-    found = QWEN35_MOE.hf.hyperparameters(Config(shared_dir / "data/qwen3.6/config.json"))
+    found = QWEN35_MOE.hf.hyperparameters(HfConfig(shared_dir / "data/qwen3.6/config.json"))
     assert found.pop("attention.recurrent_layers") == [True, True, True, False] * 10
     expected = dict(open_checkpoint(standin("full", hollow=True)).hyperparameters)
     epsilon = "attention.layer_norm_rms_epsilon"

@@ -48,28 +48,30 @@ class TensorInfo:
 class GgufHeader:
     metadata: dict[str, Any]  # arrays of numbers are numpy arrays; other arrays are lists
     tensors: list[TensorInfo]
+    value_spans: dict[str, slice]  # for each key, the bytes of its value's type and its value
 
 
 class ShortHeaderError(ModelError):
-    """The bytes at hand end before the header does."""
+    """The buffer ends before the header does."""
 
 
 def parse_header(path: Path, buffer: memoryview, size: int | None = None) -> GgufHeader:
-    """Every tensor of the result has a supported type, and lies aligned within the file.
+    """Checks that every tensor has a supported type, is aligned, and lies within the file.
 
-    If `buffer` is only the file's start, `size` is the whole file's.
+    If `buffer` holds only the start of the file, pass the whole file's `size`.
     """
     _check_version(path, buffer)
     cursor = _Cursor(path, buffer, 8)
     tensor_count, key_count = cursor.scalar(_U64), cursor.scalar(_U64)
     if max(tensor_count, key_count) > MAX_ENTRIES:
         raise damaged(path, f"it claims {tensor_count:,} tensors and {key_count:,} keys")
-    metadata = {}
+    metadata, spans = {}, {}
     for _ in range(key_count):
-        key = cursor.string()
+        key, at = cursor.string(), cursor.at
         if key in metadata:
             raise damaged(path, f"the key {key[:80]!r} appears twice")
         metadata[key] = cursor.value(cursor.scalar(_U32))
+        spans[key] = slice(at, cursor.at)
     entries = [_tensor_entry(path, cursor) for _ in range(tensor_count)]
 
     alignment = metadata.get("general.alignment", 32)
@@ -84,7 +86,7 @@ def parse_header(path: Path, buffer: memoryview, size: int | None = None) -> Ggu
         for index in ours:
             tensors[index] = replace(tensors[index], type=kind)
     _check_layout(path, tensors, start, alignment, size)
-    return GgufHeader(metadata, tensors)
+    return GgufHeader(metadata, tensors, spans)
 
 
 def _check_version(path: Path, buffer: memoryview) -> None:
@@ -116,7 +118,7 @@ def _tensor_entry(path: Path, cursor: "_Cursor") -> tuple[int, TensorInfo]:
             f"{path}: tensor {name} has {describe_unsupported(ggml_id)}. Download a quant made "
             "for mainline llama.cpp, such as UD-IQ4_XS or Q4_K_M."
         )
-    kind = TYPE_NAMES.get(ggml_id) or TURBOQUANT_IDS[ggml_id][-1]  # for now
+    kind = TYPE_NAMES.get(ggml_id) or TURBOQUANT_IDS[ggml_id][-1]  # until the sizes are known
     if not all(1 <= size <= MAX_DIMENSION for size in shape):
         raise damaged(path, f"tensor {name} has the shape {list(shape)}")
     if shape[-1] % QUANT_TYPES[kind].block_weights:
@@ -127,7 +129,7 @@ def _tensor_entry(path: Path, cursor: "_Cursor") -> tuple[int, TensorInfo]:
 def _turboquant_type(
     path: Path, ggml_id: int, tensors: list[TensorInfo], ours: list[int], alignment: int, size: int
 ) -> str:
-    """The one type that fills the room of every tensor with this id, which `ours` index."""
+    """The one type whose size matches every tensor with this id. `ours` has their indices."""
     offsets = sorted(tensor.offset for tensor in tensors)
     following = dict(pairwise(offsets))
 

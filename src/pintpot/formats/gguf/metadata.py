@@ -1,4 +1,4 @@
-"""The keys of a GGUF that is to be written, each as the bytes of its value's type and value."""
+"""The metadata of a GGUF that is being written. Each value is packed, after its type."""
 
 import struct
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from gguf import GGUFValueType as Kind
 
 from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint, Vocabulary
 from pintpot.formats.files import load_file
+from pintpot.formats.gguf.header import parse_header
 from pintpot.formats.gguf.reader import SAMPLING_KEYS
 
 Metadata = dict[str, bytes]
@@ -24,7 +25,7 @@ def pack_string(text: str) -> bytes:
 
 
 def pack(value: Any, kind: Kind | None = None) -> bytes:
-    """As the converter does, a whole number is unsigned, and signed in a list."""
+    """Integers are unsigned, except in lists, as llama.cpp's converter writes them."""
     if not isinstance(value, list):
         kind = _KINDS[type(value)] if kind is None else kind
         return struct.pack("<I", kind) + _values(kind, [value])
@@ -40,7 +41,7 @@ def _values(kind: Kind, values: list[Any]) -> bytes:
 
 
 def model_metadata(checkpoint: Checkpoint, file_type: int) -> Metadata:
-    """For the checkpoint in GGUF's row order, in one file. A GGUF's own keys are kept whole."""
+    """Describes the checkpoint as one file in GGUF's row order. A GGUF source keeps its keys."""
     prefix = f"{checkpoint.architecture}."
     metadata = {
         "general.architecture": pack(checkpoint.architecture),
@@ -101,26 +102,6 @@ def _tokenizer_values(vocabulary: Vocabulary) -> dict[str, Any]:
 
 
 def _stored_metadata(path: Path) -> Metadata:
-    """From a header that has been checked. llama.cpp minds the exact type of every value."""
+    """Copied byte for byte, because llama.cpp checks the exact type of every value."""
     data = load_file(path)
-
-    def skip(kind: int, at: int) -> int:
-        if kind == Kind.STRING:
-            return at + 8 + int.from_bytes(data[at : at + 8], "little")
-        if kind != Kind.ARRAY:
-            return at + struct.calcsize(_CODES[Kind(kind)])
-        item, count = struct.unpack_from("<IQ", data, at)
-        at += 12
-        if item in _CODES:
-            return at + int(count) * struct.calcsize(_CODES[item])
-        for _ in range(count):
-            at = skip(item, at)
-        return at
-
-    metadata, end = {}, 24
-    for _ in range(struct.unpack_from("<Q", data, 16)[0]):
-        start = skip(Kind.STRING, end)
-        key = str(data[end + 8 : start], "utf-8", "replace")
-        end = skip(struct.unpack_from("<I", data, start)[0], start + 4)
-        metadata[key] = bytes(data[start:end])
-    return metadata
+    return {key: bytes(data[span]) for key, span in parse_header(path, data).value_spans.items()}

@@ -1,60 +1,50 @@
-"""The MTP layer of Ollama's GGUFs, whose converter leaves it half as Hugging Face has it.
+"""The MTP layer in Ollama's GGUFs, which its converter leaves partly in Hugging Face's form.
 
-Its tensors are `mtp.fc`, `mtp.norm` and so on, and `mtp.layers.0.ROLE` with GGUF's roles. Experts
-may be a tensor each.
+Its tensors are `mtp.fc`, `mtp.norm` and so on, and `mtp.layers.0.ROLE` with GGUF's roles. Each
+expert may be a tensor of its own.
 """
 
-import re
-from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
 from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
-from pintpot.formats.experts import stack_experts
 from pintpot.formats.hf.layout import HfLayout
-from pintpot.formats.hf.tensors import gguf_values
+from pintpot.formats.hf.tensors import EXPERT_INDEX, to_gguf
 from pintpot.formats.quants import to_floats
 from pintpot.formats.stored_tensor import StoredTensor
 
 PREFIX = "mtp."
 
 _LAYER = "mtp.layers.0."
-_ONE_EXPERT = re.compile(r"(?<=\.experts)\.(\d{1,6})(?=\.)")
 
 
 def convert_mtp(
     path: Path, stored: Iterable[Tensor], layout: HfLayout, depth: int
 ) -> dict[str, Tensor]:
-    """As llama.cpp stores it, in the block after the model's `depth`."""
+    """The layer as llama.cpp stores it: as block number `depth`, after the model's own."""
     named = {tensor.name.removesuffix(".weight"): tensor for tensor in stored}
-    in_layer = replace(layout, conversions={}) if _has_its_ones(named) else layout
-    converted: list[Tensor] = []
-    unstacked: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
-    for name, tensor in named.items():
-        target = f"blk.{depth}.{_role(path, _ONE_EXPERT.sub('', name), layout)}.weight"
-        if expert := _ONE_EXPERT.search(name):
-            unstacked[target][int(expert[1])] = StoredTensor.of(target, tensor)
-        else:
-            rules = in_layer if name.startswith(_LAYER) else layout
-            converted += gguf_values(path, replace(tensor, name=target), rules)
-    converted += [stack_experts(path, name, experts) for name, experts in unstacked.items()]
-    return {tensor.name: tensor for tensor in converted}
-
-
-def _role(path: Path, name: str, layout: HfLayout) -> str:
     roles = {**layout.layer_roles, **{role: role for role in layout.layer_roles.values()}}
-    if role := layout.mtp_roles.get(name) or roles.get(name.removeprefix(_LAYER)):
-        return role
-    raise ModelError(f"{path} has a tensor that pintpot does not know, {name[:80]!r}.")
+    if _norms_include_one(named):
+        outside = {r: f for r, f in layout.conversions.items() if r in layout.mtp_roles.values()}
+        layout = replace(layout, conversions=outside)
+
+    def gguf_name(name: str) -> str:
+        name = EXPERT_INDEX.sub("", name)
+        if role := layout.mtp_roles.get(name) or roles.get(name.removeprefix(_LAYER)):
+            return f"blk.{depth}.{role}.weight"
+        raise ModelError(f"{path} has a tensor that pintpot does not know, {name[:80]!r}.")
+
+    sources = (StoredTensor.of(name, tensor, tensor.scales) for name, tensor in named.items())
+    return {tensor.name: tensor for tensor in to_gguf(path, sources, gguf_name, layout)}
 
 
-def _has_its_ones(named: dict[str, Tensor]) -> bool:
-    """Whether 1 was added to the norms inside the layer. It never is to those around it.
+def _norms_include_one(named: dict[str, Tensor]) -> bool:
+    """Whether 1 was added to the norms inside the layer. It is never added to those outside it.
 
-    Ollama's converter added it, its loader expects it missing, and no key tells. The first norm
-    does: trained, its mean is near 0 without and near 1 with.
+    Ollama's converter added it, its loader expects it missing, and no key says which. The first
+    norm shows it: once trained, its mean is near 0 without the 1, and near 1 with it.
     """
     norm = named.get(f"{_LAYER}attn_norm")
     return norm is not None and bool(to_floats(norm).mean() > 0.5)

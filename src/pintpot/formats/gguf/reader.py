@@ -15,7 +15,7 @@ from pintpot.core.tensor import Scales, Tensor
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.experts import split_gate_up
-from pintpot.formats.files import damaged, files_under, load_file, read_scales, view_tensor
+from pintpot.formats.files import damaged, files_under, load_file, read_scales, stored_bytes
 from pintpot.formats.gguf.header import parse_header
 from pintpot.formats.quants import FLOAT_TYPES
 
@@ -41,10 +41,20 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _File:
+class GgufFile:
+    """One file as it is stored, before its keys or tensors are interpreted."""
+
     path: Path
     metadata: dict[str, Any]
     tensors: list[Tensor]
+
+    def section(self, prefix: str) -> dict[str, Any]:
+        """The keys that start with `prefix`, without it. Arrays become lists."""
+        return {
+            key.removeprefix(prefix): value.tolist() if isinstance(value, np.ndarray) else value
+            for key, value in self.metadata.items()
+            if key.startswith(prefix)
+        }
 
     def get(self, key: str, kind: type[T]) -> T | None:
         value = self.metadata.get(key)
@@ -60,19 +70,12 @@ class _File:
 
 
 def open_gguf(path: Path, mapped: bool, buffer: memoryview | None = None) -> Checkpoint:
-    """`buffer` has the file's bytes, if they are not to be read from `path`."""
-    given = _read(path, load_file(path, mapped) if buffer is None else buffer)
-    shards = _read_shards(given, mapped)
+    """If `buffer` is given, it holds the file, and `path` only names it in messages."""
+    shards = _read_shards(read_gguf(path, buffer or load_file(path, mapped)), mapped)
     first = shards[0]
     architecture = _architecture(first)
     tensors = _tensors(shards)
-    hyperparameters = {
-        key.removeprefix(f"{architecture}."): (
-            value.tolist() if isinstance(value, np.ndarray) else value
-        )
-        for key, value in first.metadata.items()
-        if key.startswith(f"{architecture}.")
-    }
+    hyperparameters = first.section(f"{architecture}.")
     if "rope.scale_linear" in hyperparameters:  # the older name
         hyperparameters.setdefault("rope.scaling.factor", hyperparameters["rope.scale_linear"])
     # Only Ollama writes this key. Files without it are tiled.
@@ -91,13 +94,15 @@ def open_gguf(path: Path, mapped: bool, buffer: memoryview | None = None) -> Che
     )
 
 
-def _read(path: Path, buffer: memoryview) -> _File:
-    header = parse_header(path, buffer)
-    tensors = [view_tensor(buffer, t.offset, t.name, t.type, t.shape) for t in header.tensors]
-    return _File(path, header.metadata, tensors)
+def read_gguf(path: Path, buffer: memoryview) -> GgufFile:
+    header, tensors = parse_header(path, buffer), []
+    for t in header.tensors:
+        data = np.frombuffer(buffer, np.uint8, stored_bytes(t.type, t.shape), t.offset)
+        tensors.append(Tensor(t.name, t.type, t.shape, data.reshape(*t.shape[:-1], -1)))
+    return GgufFile(path, header.metadata, tensors)
 
 
-def _read_shards(given: _File, mapped: bool) -> list[_File]:
+def _read_shards(given: GgufFile, mapped: bool) -> list[GgufFile]:
     count = given.get("split.count", int) or 1  # a merged file may say 0
     if count == 1:
         return [given]
@@ -114,7 +119,7 @@ def _read_shards(given: _File, mapped: bool) -> list[_File]:
             raise ModelError(
                 f"Shard {index + 1} of {count} is missing: {path}. Download it into that folder."
             )
-        shards.append(given if path == given.path else _read(path, load_file(path, mapped)))
+        shards.append(given if path == given.path else read_gguf(path, load_file(path, mapped)))
         if shards[-1].get("split.no", int) != index:
             raise ModelError(
                 f"{path} is not shard {index + 1} of this model. Give each shard the name that it "
@@ -129,7 +134,7 @@ def _read_shards(given: _File, mapped: bool) -> list[_File]:
     return shards
 
 
-def _architecture(file: _File) -> str:
+def _architecture(file: GgufFile) -> str:
     architecture = file.get("general.architecture", str)
     kind = _COMPANION_ARCHITECTURES.get(architecture or "") or file.get("general.type", str)
     if kind in _COMPANIONS:
@@ -142,7 +147,7 @@ def _architecture(file: _File) -> str:
     return architecture
 
 
-def _tensors(shards: list[_File]) -> dict[str, Tensor]:
+def _tensors(shards: list[GgufFile]) -> dict[str, Tensor]:
     path = shards[0].path
     stored = _by_name(path, (tensor for shard in shards for tensor in shard.tensors))
     whole = _with_scales(path, stored)
@@ -183,7 +188,7 @@ def _standardise(path: Path, tensor: Tensor) -> list[Tensor]:
 
 
 def _with_padding_unused(tokens: Sequence[str], kinds: NDArray[np.int32]) -> NDArray[np.int32]:
-    """Ollama marks the untrained rows at the end as tokens that text may spell."""
+    """Ollama marks the untrained padding tokens as normal ones, which text could then produce."""
     end = len(tokens)
     while end and re.fullmatch(r"\[PAD\d+\]", tokens[end - 1]):
         end -= 1
@@ -191,7 +196,7 @@ def _with_padding_unused(tokens: Sequence[str], kinds: NDArray[np.int32]) -> NDA
     return kinds
 
 
-def _vocabulary(file: _File, tensors: Mapping[str, Tensor]) -> Vocabulary | None:
+def _vocabulary(file: GgufFile, tensors: Mapping[str, Tensor]) -> Vocabulary | None:
     tokens = file.strings("tokenizer.ggml.tokens")
     if not tokens or file.get("tokenizer.ggml.model", str) != "gpt2":
         return None

@@ -1,10 +1,10 @@
-"""Reading a run of GGUF strings at once. A Python loop over a real vocabulary delays the start."""
+"""Reading a run of GGUF strings at once. A Python loop over a real vocabulary slows startup."""
 
 import numpy as np
 
 
-def read_run(window: memoryview, most: int) -> tuple[list[str], int]:
-    """Up to `most` strings from the start of `window`, and the bytes that they took.
+def read_run(window: memoryview, limit: int) -> tuple[list[str], int]:
+    """Up to `limit` strings from the start of `window`, and the bytes that they took.
 
     Each string's u64 length ends in zeros and text has none, so one scan proposes where the
     strings start. Only the proposals that the lengths confirm are taken: the run stops short,
@@ -12,7 +12,7 @@ def read_run(window: memoryview, most: int) -> tuple[list[str], int]:
     """
     raw = np.frombuffer(window, np.uint8)
     zero = raw == 0
-    starts = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[:most]
+    starts = np.flatnonzero(zero[6:-2] & zero[7:-1] & ~zero[8:])[:limit]
     if len(starts) == 0:
         return [], 0
     words = np.ndarray(len(raw) - 7, "<u8", window, strides=(1,))

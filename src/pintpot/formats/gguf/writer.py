@@ -1,4 +1,4 @@
-"""Writing a GGUF, a piece of a tensor at a time. gguf_header.py draws the layout.
+"""Writing a GGUF, a piece of a tensor at a time. header.py shows the layout.
 
 The gguf package's writer needs each tensor whole, and cannot copy a key without parsing it.
 """
@@ -17,7 +17,7 @@ from pintpot.formats.quants import QUANT_TYPES
 _ALIGNMENT = 32
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
     name: str
     type: str
     shape: tuple[int, ...]
@@ -27,10 +27,10 @@ class Entry(NamedTuple):
         return stored_bytes(self.type, self.shape)
 
 
-class GgufLayout:
-    """A file's header and size, before any of it is written."""
+class GgufWriter:
+    """Packs the header at once, so that the file's size is known before any of it is written."""
 
-    def __init__(self, metadata: Metadata, entries: Sequence[Entry]) -> None:
+    def __init__(self, metadata: Metadata, entries: Sequence[TensorEntry]) -> None:
         self.entries = entries
         parts = [b"GGUF", struct.pack("<IQQ", 3, len(entries), len(metadata))]
         parts += [pack_string(key) + value for key, value in metadata.items()]

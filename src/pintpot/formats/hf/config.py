@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from pintpot.errors import ModelError
+from pintpot.formats.files import unsupported
 from pintpot.formats.hf.json_file import read_json
 from pintpot.formats.hf.safetensors_file import unsupported_weights
 
 
-class Config:
+class HfConfig:
     """The text model's settings. Refuses weights that pintpot cannot read."""
 
     def __init__(self, path: Path) -> None:
@@ -22,7 +23,7 @@ class Config:
         self._quantisation = self._section(self.values, "quantization_config")
         if isinstance(mlx := self.values.get("quantization"), dict) and "bits" in mlx:
             raise unsupported_weights(path.parent, "MLX")
-        if scheme := _foreign_scheme(self._quantisation):
+        if scheme := _unsupported_scheme(self._quantisation):
             raise unsupported_weights(path.parent, scheme)
         self.model_type = str(outer.get("model_type")).removesuffix("_text")
 
@@ -34,7 +35,7 @@ class Config:
         return value
 
     def sizes(self, **sources: str) -> dict[str, int]:
-        """GGUF's key for each of config.json's."""
+        """Each argument maps a GGUF key to the config.json key that has its value."""
         return {key: self.size(source) for key, source in sources.items()}
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -47,7 +48,7 @@ class Config:
         return listed
 
     def scale_block(self) -> tuple[int, int]:
-        """The rows and columns of FP8 weights that share a scale, where blocks do."""
+        """The rows and columns of a block that shares one scale, in block-wise FP8."""
         stated = re.search(
             r'"(?:weight_block_size|block_structure)": \[([1-9]\d{0,8}), ([1-9]\d{0,8})\]',
             json.dumps(self._quantisation),
@@ -55,7 +56,7 @@ class Config:
         return (int(stated[1]), int(stated[2])) if stated else (128, 128)
 
     def decoder(self, rotary_share: float = 1.0) -> dict[str, Any]:
-        """What every family states. By default the rope turns `rotary_share` of each head."""
+        """The keys that all families share. `rotary_share` is the default partial_rotary_factor."""
         if (activation := self.values.get("hidden_act", "silu")) not in ("silu", "swish"):
             raise self.unsupported(f"the activation {activation!s:.40}")
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
@@ -73,7 +74,7 @@ class Config:
 
     @property
     def rope(self) -> dict[str, Any]:
-        # transformers 4 spreads over the top level and rope_scaling what 5 has in rope_parameters.
+        # transformers 5 has these in rope_parameters; 4 has them at the top and in rope_scaling.
         rope = self.values | self._section(self.values, "rope_parameters")
         return rope | self._section(self.values, "rope_scaling")
 
@@ -129,14 +130,11 @@ class Config:
         return ModelError(f"In {self.path}, {key} must be {expected}. Restore the published file.")
 
     def unsupported(self, feature: str) -> ModelError:
-        return ModelError(
-            f"{self.path.parent} uses {feature}, which pintpot does not run. "
-            "Use a model without it."
-        )
+        return unsupported(self.path.parent, feature)
 
 
-def _foreign_scheme(section: Mapping[str, Any]) -> str | None:
-    """Only to refuse a model before its download. The tensors say what each matrix is."""
+def _unsupported_scheme(section: Mapping[str, Any]) -> str | None:
+    """Used only to refuse a model before downloading it. Loading goes by the tensors alone."""
     method = str(section.get("quant_method", "")).lower()
     if section.get("transform_config"):
         return "rotated (transform_config)"

@@ -1,6 +1,6 @@
-"""FP8 and NVFP4 matrices in safetensors, each from the several tensors that hold it.
+"""FP8 and NVFP4 matrices in safetensors, where each is stored as several tensors.
 
-A matrix X is known by the tensors that it has, whatever config.json says to ignore:
+The type of a matrix X follows from its tensors, whatever config.json's ignore list says:
 
     X.weight (FP8)    times X.weight_scale_inv or X.weight_scale: by block, by row, or one in all
     X.weight_packed   NVFP4 codes, times X.weight_scale, over X.weight_global_scale
@@ -27,14 +27,14 @@ from pintpot.formats.stored_tensor import StoredTensor
 
 # Stacks of experts have no ".weight", so their scales are X_scale_inv.
 _PART = re.compile(r"(.+?)(?:\.weight)?_(packed|scale|scale_inv|scale_2|global_scale)")
-# Of activations and of the KV cache, which pintpot rounds in its own ways.
+# Scales for activations and the KV cache, which pintpot quantises in its own ways.
 _UNUSED = re.compile(r"[._](input|output|activation|[qkv])(_global)?_scale$")
 
 
 def join_parts(
     folder: Path, stored: Iterable[Tensor], block: tuple[int, int]
 ) -> Iterator[StoredTensor]:
-    """Each matrix as one tensor. `block` is the rows and columns that config.json gives a scale."""
+    """Joins each matrix with its scales. `block` is the FP8 block size in config.json."""
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for tensor in stored:
         name, part = tensor.name.removesuffix(".weight"), "codes"
@@ -97,7 +97,7 @@ def _nvfp4(
         raise damaged(folder, f"{scale.name} has the shape {list(scale.shape)}")
     if factors.size != math.prod(leading[:-1]):
         raise damaged(folder, f"{whole.name} has the shape {list(whole.shape)}")
-    if divides:  # a preview's scales read as zeros
+    if divides:  # in a header-only file, the scales read as zeros
         factors = np.reciprocal(factors, out=factors, where=factors != 0)
 
     def write(out: NDArray[np.uint8]) -> None:
@@ -133,7 +133,7 @@ def _pack_nvfp4(
 
 
 def _widened(source: StoredTensor, columns: int) -> StoredTensor:
-    """As F32, for rows that are not whole blocks. Only toy models have such."""
+    """As F32, for rows that are not whole blocks. Only toy models have such rows."""
 
     def write(out: NDArray[np.uint8]) -> None:
         tensor = source.tensor()

@@ -5,14 +5,13 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
-from pintpot.core.tensor import fill
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import damaged, files_under, picking_from
-from pintpot.formats.hf.config import Config
+from pintpot.formats.files import damaged, files_under, random_access
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.json_file import read_json
 from pintpot.formats.hf.layout import HfLayout
-from pintpot.formats.hf.safetensors_file import read_safetensors
+from pintpot.formats.hf.safetensors_file import INDEX, read_safetensors
 from pintpot.formats.hf.tensors import convert_tensors
 from pintpot.formats.hf.tokenizer import read_template, read_vocabulary
 
@@ -25,30 +24,26 @@ _SAMPLING = {
 }
 
 
-def read_config(folder: Path) -> Config:
+def read_config(folder: Path) -> HfConfig:
     if not (folder / "config.json").exists():
         raise ModelError(
             f"{folder} has no config.json. Give a .gguf file, or a folder that holds config.json "
             "and .safetensors files."
         )
-    return Config(folder / "config.json")
+    return HfConfig(folder / "config.json")
 
 
-def open_folder(
-    config: Config, architecture: str, layout: HfLayout, mapped: bool, copy: bool
-) -> Checkpoint:
-    """Without `copy`, weights that need one are left deferred."""
+def open_folder(config: HfConfig, architecture: str, layout: HfLayout, mapped: bool) -> Checkpoint:
+    """Weights that need a copy are left lazy."""
     folder, hyperparameters = config.path.parent, layout.hyperparameters(config)
     shards = [read_safetensors(path, mapped) for path in _shards(folder)]
-    with picking_from(shard[0].data for shard in shards if shard and mapped):
+    with random_access(shard[0].data for shard in shards if shard and mapped):
         tensors = convert_tensors(config, layout, itertools.chain(*shards))
-    hyperparameters |= _draft_layers(hyperparameters, tensors)
+    hyperparameters |= _mtp_sizes(hyperparameters, tensors)
     if "token_embd.weight" not in tensors:
         raise damaged(folder, "it has no token embeddings")
     rows = tensors["token_embd.weight"].shape[0]
     generation = read_json(folder / "generation_config.json", optional=True)
-    if copy:
-        fill(tensors.values())
     return Checkpoint(
         path=folder,
         name=_name(folder),
@@ -68,8 +63,8 @@ def open_folder(
     )
 
 
-def _draft_layers(hyperparameters: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
-    """GGUF counts the MTP layers among the blocks. config.json names them even if they are gone."""
+def _mtp_sizes(hyperparameters: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """GGUF counts the MTP layers among the blocks. config.json lists them even when absent."""
     depth, present = hyperparameters["block_count"], {".".join(n.split(".")[:2]) for n in names}
     count = next(n for n in itertools.count() if f"blk.{depth + n}" not in present)
     if not count or f"blk.{depth}.nextn.eh_proj.weight" not in names:
@@ -81,7 +76,7 @@ def _draft_layers(hyperparameters: Mapping[str, Any], names: Collection[str]) ->
 
 
 def _shards(folder: Path) -> list[Path]:
-    index, single = folder / "model.safetensors.index.json", folder / "model.safetensors"
+    index, single = folder / INDEX, folder / "model.safetensors"
     if index.exists():
         names = read_json(index).get("weight_map")
         if not isinstance(names, dict) or not all(
@@ -91,7 +86,7 @@ def _shards(folder: Path) -> list[Path]:
         paths = [folder / name for name in sorted(set(names.values()))]
     else:
         paths = [single] if single.exists() else sorted(folder.glob("*.safetensors"))
-    # llm-compressor saves these apart, and its index may not list them.
+    # llm-compressor saves these separately, and its index may not list them.
     apart = [folder / f"model_{part}.safetensors" for part in ("mtp", "visual")]
     paths += [path for path in apart if path.exists() and path not in paths]
     if not paths:

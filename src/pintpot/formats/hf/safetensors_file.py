@@ -1,6 +1,6 @@
 """One safetensors file, mapped in place: a u64 length, that much JSON, then the data.
 
-The safetensors package hands numpy copies, and has no BF16 without torch.
+The safetensors package returns copies, and cannot read BF16 without torch.
 """
 
 import math
@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
-from pintpot.core.tensor import Tensor, fill
+from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
 from pintpot.formats.files import damaged, load_file, truncated
 from pintpot.formats.hf.json_file import parse_object
-from pintpot.formats.stored_tensor import StoredTensor
 
+INDEX = "model.safetensors.index.json"
 MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 _TYPES = {"F32": "F32", "F16": "F16", "BF16": "BF16", "F8_E4M3": "FP8", "U8": "U8"}
 _ITEM_BYTES = {"F32": 4, "F16": 2, "BF16": 2, "FP8": 1, "U8": 1}
@@ -29,7 +29,7 @@ def unsupported_weights(path: Path, kind: str) -> ModelError:
 
 
 def read_safetensors(path: Path, mapped: bool) -> list[Tensor]:
-    """Besides floats and FP8, the type may be U8: codes that `hf_quantised` makes sense of."""
+    """Besides floats and FP8, the type may be U8: packed codes, which quantised.py reads."""
     buffer = load_file(path, mapped)
     length = int.from_bytes(buffer[:8], "little")
     if length > MAX_HEADER_BYTES:
@@ -49,14 +49,6 @@ def read_safetensors(path: Path, mapped: bool) -> list[Tensor]:
         for name, (kind, shape, begin, stop) in layout.items()
         if stop > begin  # the format allows empty tensors, and no model has a use for one
     ]
-
-
-def aligned(tensor: Tensor, copy: bool) -> Tensor:
-    """Old writers did not pad the header. Without `copy`, what needs one is left deferred."""
-    usable = StoredTensor.of(tensor.name, tensor).tensor()
-    if copy:
-        fill([usable])
-    return usable
 
 
 def _data_bytes(path: Path, spans: Iterable[tuple[int, int]]) -> int:

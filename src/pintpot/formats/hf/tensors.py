@@ -2,24 +2,25 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pintpot.core.tensor import Tensor, filled
 from pintpot.errors import ModelError
 from pintpot.formats.experts import split_gate_up, stack_experts
 from pintpot.formats.files import damaged
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.formats.hf.quantised import join_parts
 from pintpot.formats.hf.safetensors_file import unsupported_weights
 from pintpot.formats.quants import to_floats
 from pintpot.formats.stored_tensor import StoredTensor
+
+EXPERT_INDEX = re.compile(r"(?<=\.experts)\.(\d{1,6})(?=\.)")
 
 _TOP = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 
@@ -27,11 +28,10 @@ _PREFIX = re.compile(r"^(model\.|language_model\.)+")
 _UNUSED = re.compile(r"^visual\.|\.inv_freq$")
 _IN_LAYER = re.compile(r"(mtp\.)?layers\.(\d{1,6})\.(.+)")
 _AROUND_ROLE = re.compile(r"^blk\.\d+\.|\.(weight|bias)$")
-_ONE_EXPERT = re.compile(r"(.+\.experts)\.(\d{1,6})\.(.+)")
 
 
 def convert_tensors(
-    config: Config, layout: HfLayout, stored: Iterable[Tensor]
+    config: HfConfig, layout: HfLayout, stored: Iterable[Tensor]
 ) -> dict[str, Tensor]:
     """The multi-token prediction (MTP) layer follows the model's own, as in GGUF.
 
@@ -57,33 +57,42 @@ def convert_tensors(
 
 
 def _is_from_mlx(tensor: Tensor) -> bool:
-    """Even with no quantisation, MLX renames the experts and turns the convolution round."""
-    is_turned = tensor.name.endswith(".conv1d.weight") and tensor.shape[2:] == (1,)
-    return is_turned or ".switch_mlp." in tensor.name
+    """Even with no quantisation, MLX renames the experts and transposes the convolution."""
+    is_transposed = tensor.name.endswith(".conv1d.weight") and tensor.shape[2:] == (1,)
+    return is_transposed or ".switch_mlp." in tensor.name
 
 
-def _convert(config: Config, layout: HfLayout, stored: Iterable[Tensor]) -> dict[str, Tensor]:
+def _convert(config: HfConfig, layout: HfLayout, stored: Iterable[Tensor]) -> dict[str, Tensor]:
     folder, depth = config.path.parent, config.size("num_hidden_layers")
-    converted: list[Tensor] = []
-    unstacked: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
-    for source in join_parts(folder, stored, config.scale_block()):
-        name = _PREFIX.sub("", source.name)
-        expert = _ONE_EXPERT.fullmatch(name)
-        target = _gguf_name(f"{expert[1]}.{expert[3]}" if expert else name, layout, depth)
-        if target is None:
-            raise ModelError(
-                f"{folder} has a tensor that pintpot does not know, {source.name!r}, so it is not "
-                f"a plain {config.model_type} model. Use the publisher's own files."
-            )
-        if expert:
-            unstacked[target][int(expert[2])] = source
-        else:
-            converted += gguf_values(folder, replace(source.tensor(), name=target), layout)
-    converted += [stack_experts(folder, name, experts) for name, experts in unstacked.items()]
+
+    def gguf_name(name: str) -> str:
+        if found := _gguf_name(EXPERT_INDEX.sub("", _PREFIX.sub("", name)), layout, depth):
+            return found
+        raise ModelError(
+            f"{folder} has a tensor that pintpot does not know, {name!r}, so it is not "
+            f"a plain {config.model_type} model. Use the publisher's own files."
+        )
+
+    converted = to_gguf(folder, join_parts(folder, stored, config.scale_block()), gguf_name, layout)
     tensors = {tensor.name: tensor for tensor in converted}
     if len(tensors) < len(converted):
         raise ModelError(f"{folder} holds some tensors twice. Keep one set of weights in it.")
     return tensors
+
+
+def to_gguf(
+    path: Path, stored: Iterable[StoredTensor], gguf_name: Callable[[str], str], layout: HfLayout
+) -> list[Tensor]:
+    """Renames each tensor, converts its values, and stacks experts that are stored one by one."""
+    converted: list[Tensor] = []
+    unstacked: dict[str, dict[int, StoredTensor]] = defaultdict(dict)
+    for source in stored:
+        name = gguf_name(source.name)
+        if expert := EXPERT_INDEX.search(source.name):
+            unstacked[name][int(expert[1])] = source
+        else:
+            converted += _gguf_values(path, replace(source.tensor(), name=name), layout)
+    return converted + [stack_experts(path, name, experts) for name, experts in unstacked.items()]
 
 
 def _gguf_name(name: str, layout: HfLayout, depth: int) -> str | None:
@@ -98,8 +107,8 @@ def _gguf_name(name: str, layout: HfLayout, depth: int) -> str | None:
     return f"blk.{index}.{role}{layout.suffixes.get(role, '.weight')}"
 
 
-def gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
-    """`tensor` has GGUF's name, and still Hugging Face's values."""
+def _gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
+    """`tensor` already has its GGUF name, but still has Hugging Face's values."""
     role = _AROUND_ROLE.sub("", tensor.name)
     if role == "ffn_gate_up_exps":
         return split_gate_up(folder, tensor)
@@ -109,10 +118,8 @@ def gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
         values = to_floats(tensor)
     try:
         with np.errstate(over="ignore"):
-            return [_float32(tensor.name, layout.conversions.get(role, np.asarray)(values))]
+            return [
+                Tensor.from_floats(tensor.name, layout.conversions.get(role, np.asarray)(values))
+            ]
     except ValueError:
         raise damaged(folder, f"tensor {tensor.name} has the shape {list(values.shape)}") from None
-
-
-def _float32(name: str, values: NDArray[np.float32]) -> Tensor:
-    return Tensor(name, "F32", values.shape, np.ascontiguousarray(values).view(np.uint8))

@@ -87,7 +87,7 @@ def _tokenizer_spec(folder: Path) -> dict[str, Any] | None:
 def _added_tokens(
     folder: Path, spec: Mapping[str, Any], settings: Mapping[str, Any]
 ) -> list[dict[str, Any]]:
-    """From the three places that transformers has kept them. Later ones know more."""
+    """From the three places where transformers has kept them. Later entries win."""
     plain = read_json(folder / "added_tokens.json", optional=True)
     decoder = settings.get("added_tokens_decoder", {})
     return [
