@@ -10,9 +10,9 @@ from pintpot import backends
 from pintpot.chat import Tokenizer
 from pintpot.core.step import Capacity
 from pintpot.errors import ModelError
-from pintpot.evaluate import needles, perplexity
+from pintpot.evaluate import needle_in_haystack, perplexity
 from pintpot.evaluate.chunks import Chunks
-from pintpot.evaluate.estimates import share_of
+from pintpot.evaluate.estimates import proportion
 from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import Scorer
 from pintpot.models import load_model, open_checkpoint
@@ -47,7 +47,7 @@ def test_perplexity_and_divergence_are_their_definitions(tmp_path):
     random = np.random.default_rng(0)
     first = 4 * random.standard_normal((50, 50), np.float32)
     second = first + random.standard_normal((50, 50), np.float32)
-    chunks = Chunks(random.integers(50, size=(3, 70), dtype=np.int32), given=21)
+    chunks = Chunks(random.integers(50, size=(3, 70), dtype=np.int32), unscored=21)
     found, gap = measured(first, second, chunks, tmp_path / "saved")
 
     before, actual = chunks.tokens[:, 20:-1].ravel(), chunks.tokens[:, 21:].ravel()
@@ -65,7 +65,7 @@ def test_qwens_vocabulary_takes_little_memory_and_a_model_agrees_with_its_saved_
     random = np.random.default_rng(0)
     logits = 3 * random.standard_normal((4, 248_320), np.float32)
     logits[0, :2] = 20, 20.0001
-    chunks = Chunks(random.integers(248_320, size=(1, 41), dtype=np.int32), given=1)
+    chunks = Chunks(random.integers(248_320, size=(1, 41), dtype=np.int32), unscored=1)
     tracemalloc.start()
     _, gap = measured(logits, logits, chunks, tmp_path / "saved")
     peak = tracemalloc.get_traced_memory()[1]
@@ -82,20 +82,20 @@ def test_logits_that_are_not_numbers_are_an_error_and_leave_no_file(tmp_path):
 
 
 def test_a_share_of_all_or_none_still_has_an_error():
-    assert share_of(0, 4).error == share_of(4, 4).error == pytest.approx(0.1)
-    assert share_of(300, 400).error == pytest.approx((0.75 * 0.25 / 400) ** 0.5, 0.01)
+    assert proportion(0, 4).error == proportion(4, 4).error == pytest.approx(0.1)
+    assert proportion(300, 400).error == pytest.approx((0.75 * 0.25 / 400) ** 0.5, 0.01)
 
 
-@pytest.mark.parametrize("given", [1, 2, 70])
-def test_endings_that_share_a_start_score_as_they_do_alone(standin, given):
+@pytest.mark.parametrize("unscored", [1, 2, 70])
+def test_endings_that_share_a_start_score_as_they_do_alone(standin, unscored):
     model = load_model(open_checkpoint(standin("tiny-dense", "q8_0")))
     random = np.random.default_rng(0)
-    start = random.integers(256, size=given, dtype=np.int32)
+    start = random.integers(256, size=unscored, dtype=np.int32)
     texts = [np.append(start, random.integers(256, size=n, dtype=np.int32)) for n in (9, 1, 20)]
     with closing(backends.create_backend(model, Capacity(2, 2, 32, 1, 8), "cpu", 1)) as backend:
         scorer = Scorer(backend)
-        shared = [b.of_actual() for ending in scorer.score_endings(texts, given) for b in ending]
-        alone = [block.of_actual() for text in texts for block in scorer.score(text, given)]
+        shared = [b.of_actual() for ending in scorer.score_endings(texts, unscored) for b in ending]
+        alone = [block.of_actual() for text in texts for block in scorer.score(text, unscored)]
     assert len(np.concatenate(alone)) == 30
     np.testing.assert_allclose(np.concatenate(shared), np.concatenate(alone), atol=0.02)
 
@@ -122,10 +122,10 @@ class Copier:
 @pytest.mark.parametrize(("reach", "recalled"), [(9999, [1] * 5), (1300, [0, 0, 1, 1, 1])])
 def test_needles_are_recalled_by_depth(standin, reach, recalled):
     tokenizer = Tokenizer(open_checkpoint(standin()).vocabulary, 1024)
-    haystack, questions = needles.build(tokenizer, 2000, seed=0)
+    haystack, questions = needle_in_haystack.build(tokenizer, 2000, seed=0)
     assert 1900 < len(haystack) + max(len(q) + len(a) for q, a in questions) <= 2000
     copier = Copier(reach, tokenizer.encode(" The"))
-    found = needles.measure(Scorer(copier), tokenizer, 2000, 2, quiet)
+    found = needle_in_haystack.measure(Scorer(copier), tokenizer, 2000, 2, quiet)
     assert [share.value for share in found.by_depth.values()] == recalled
     assert found.overall.value == np.mean(recalled)
 

@@ -1,4 +1,4 @@
-"""GGUFs in which llama.cpp's converter has merged the matrices that read one input."""
+"""GGUFs in which llama.cpp's converter has fused the matrices that read one input."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from pintpot.formats.files import files_under
 from pintpot.models import load_model, open_checkpoint
 from tests.models.test_loading import run
 from tests.support.gguf_edit import rewrite
-from tests.support.layouts import merged
+from tests.support.layouts import fuse_projections
 
 
 @pytest.mark.parametrize(
@@ -25,7 +25,7 @@ def test_the_parts_are_views_and_give_the_same_logits(
     standin, tmp_path, size, mix, options, wholes
 ):
     source = standin(size, mix, **options)
-    path = merged(source, tmp_path / "merged.gguf", wholes)
+    path = fuse_projections(source, tmp_path / "merged.gguf", wholes)
     assert all(f".{whole}.weight".encode() in path.read_bytes() for whole in wholes)
     usual, found = open_checkpoint(source), open_checkpoint(path)
     assert found.tensors.keys() == usual.tensors.keys()
@@ -44,16 +44,16 @@ def test_the_parts_are_views_and_give_the_same_logits(
         ("blk.3.attn_qkv.weight", 2048, r"attn_q.weight has the shape \[1024, 256\]"),
     ],
 )
-def test_a_merged_tensor_of_the_wrong_height_is_refused(standin, tmp_path, name, rows, message):
+def test_a_fused_tensor_of_the_wrong_height_is_refused(standin, tmp_path, name, rows, message):
     def cut(stored):
         return stored | {name: (stored[name][0][:rows], stored[name][1])}
 
-    path = rewrite(merged(standin(), tmp_path / "a.gguf"), tmp_path / "b.gguf", edit=cut)
+    path = rewrite(fuse_projections(standin(), tmp_path / "a.gguf"), tmp_path / "b.gguf", edit=cut)
     with pytest.raises(ModelError, match=message):
         load_model(open_checkpoint(path))
 
 
-def test_a_tensor_that_is_both_merged_and_apart_is_refused(standin, tmp_path):
+def test_a_tensor_that_is_both_fused_and_separate_is_refused(standin, tmp_path):
     def both(stored):
         return stored | {"blk.0.ssm_beta_alpha.weight": stored["blk.0.attn_gate.weight"]}
 
@@ -63,7 +63,10 @@ def test_a_tensor_that_is_both_merged_and_apart_is_refused(standin, tmp_path):
 
 def test_quantize_writes_the_parts(standin, tmp_path):
     source, out = standin("tiny-dense", "q8_0"), tmp_path / "out.gguf"
-    assert main(["quantize", str(merged(source, tmp_path / "in.gguf")), str(out), "Q8_0"]) == 0
+    assert (
+        main(["quantize", str(fuse_projections(source, tmp_path / "in.gguf")), str(out), "Q8_0"])
+        == 0
+    )
     assert b"attn_qkv_gate" not in out.read_bytes()
     name = "blk.3.attn_k.weight"
     written, usual = (open_checkpoint(path).tensors[name].data for path in (out, source))

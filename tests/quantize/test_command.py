@@ -15,7 +15,7 @@ import pytest
 
 from pintpot.formats.quants import to_floats
 from pintpot.models import load_model, open_checkpoint
-from pintpot.quantize.importance import read_importance
+from pintpot.quantize.imatrix import read_imatrix
 from pintpot.quantize.recipe import SHIPPED
 from tests.oracles.drive import log_probs, random_tokens
 from tests.oracles.required import import_oracle
@@ -86,7 +86,7 @@ def test_nvfp4_and_fp8_are_calibrated_as_their_floats_are(quantize, folder, text
     found = []
     for source in write_quantised(folder(), tmp_path, "nvidia"):
         quantize(source, "--calibrate", text, "--chunks", 1, "--save-imatrix", source / "a")
-        found.append(read_importance(source / "a").matrices)
+        found.append(read_imatrix(source / "a").matrices)
     assert found[0].keys() == found[1].keys()
     for name in ("blk.0.ssm_out.weight", "blk.1.ffn_down_shexp.weight", "output.weight"):
         assert np.median(abs(found[0][name].squares / found[1][name].squares - 1)) < 0.02

@@ -11,7 +11,7 @@ from pintpot.errors import ModelError
 from pintpot.formats.quants import to_floats
 from pintpot.hub import resolve_model
 from pintpot.models import open_checkpoint
-from pintpot.quantize.importance import read_importance
+from pintpot.quantize.imatrix import read_imatrix
 from tests.oracles import llama_cpp
 from tests.oracles.drive import log_probs, random_tokens
 from tests.oracles.required import missing
@@ -61,7 +61,7 @@ def test_importance_matrices_agree_and_pass_both_ways(quantize, folder, text, tm
     flags = ["-m", model, "-f", text, "--chunks", 2, "-t", 1, "--no-ppl", "--process-output"]
     run("llama-imatrix", *flags, "-o", theirs)
     run("llama-imatrix", "--in-file", theirs, "-m", model, "-o", dat, "--output-format", "dat")
-    found, expected, older = map(read_importance, (ours, theirs, dat))
+    found, expected, older = map(read_imatrix, (ours, theirs, dat))
     shapes = {name: tensor.shape for name, tensor in open_checkpoint(model).tensors.items()}
     names = [name for name in expected.matrices if "gate_inp" not in name]
     assert len(names) == 4 * 6 + 2 * 5 + 2 * 4 + 1

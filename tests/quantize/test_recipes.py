@@ -4,11 +4,12 @@ import pytest
 
 from pintpot.errors import SettingsError
 from pintpot.models import open_checkpoint
+from pintpot.models.weights import trunk_depth
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
-from pintpot.quantize.convert import lay_out
-from pintpot.quantize.fitting import best_fit, ladder
-from pintpot.quantize.mix import apply_recipe, trunk_depth
+from pintpot.quantize.best_fit import best_fit, candidate_recipes
+from pintpot.quantize.convert import make_writer
+from pintpot.quantize.mix import apply_recipe
 from pintpot.quantize.recipe import find_recipe
 
 GIB = 2**30
@@ -93,18 +94,18 @@ def test_bad_recipes(tmp_path, text, problem):
         find_recipe(str(tmp_path / "bad.toml"))
 
 
-def test_each_step_of_the_ladder_is_larger(standin):
+def test_each_candidate_recipe_is_larger_than_the_last(standin):
     tiny = open_checkpoint(standin())
-    sizes = [apply_recipe(recipe, tiny).bytes for recipe in ladder(8)]
+    sizes = [apply_recipe(recipe, tiny).bytes for recipe in candidate_recipes(8)]
     assert sizes == sorted(set(sizes))
 
 
 def hollow_file(path, checkpoint, recipe):
-    layout = lay_out(checkpoint, apply_recipe(recipe, checkpoint))
+    writer = make_writer(checkpoint, apply_recipe(recipe, checkpoint))
     with path.open("wb") as file:
         with pytest.raises(ValueError, match="shorter"):  # the header, and no tensors
-            layout.write(file, [])
-        file.truncate(layout.file_bytes)
+            writer.write(file, [])
+        file.truncate(writer.file_bytes)
     return str(path)
 
 
@@ -114,7 +115,7 @@ def hollow_file(path, checkpoint, recipe):
 def test_the_choice_fits_the_gpu_and_the_next_step_does_not(standin, tmp_path, size, gib):
     model = open_checkpoint(standin(size, "ud_iq4_xs", hollow=True))
     settings = Options.of("", ctx_size=262_144, vram=(int(gib * GIB),), ram=64 * GIB)
-    recipes = list(ladder(trunk_depth(model)))
+    recipes = list(candidate_recipes(trunk_depth(model)))
     step = recipes.index(best_fit(settings, model).recipe)
     settings = settings.with_values(cache_type_k="q8_0", cache_type_v="q8_0")
     chosen, larger = (

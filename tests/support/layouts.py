@@ -10,7 +10,7 @@ from tests.support.gguf_edit import Stored, rewrite
 DEPTH = 8  # of the tiny stand-ins
 
 # In this order: a DeltaNet's attn_qkv must be gone before an attention layer's is made.
-_MERGES = {
+_FUSED = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),
@@ -23,17 +23,17 @@ _OLLAMAS_NAMES = {
 }
 
 
-def merged(source: Path, target: Path, wholes: tuple[str, ...] = tuple(_MERGES)) -> Path:
-    def merge(stored: Stored) -> Stored:
+def fuse_projections(source: Path, target: Path, wholes: tuple[str, ...] = tuple(_FUSED)) -> Path:
+    def fuse(stored: Stored) -> Stored:
         for whole in wholes:
             for layer in range(DEPTH + 1):
-                names = [f"blk.{layer}.{part}.weight" for part in _MERGES[whole]]
+                names = [f"blk.{layer}.{part}.weight" for part in _FUSED[whole]]
                 if all(name in stored for name in names):
                     parts, (kind, *_) = zip(*map(stored.pop, names), strict=True)
                     stored[f"blk.{layer}.{whole}.weight"] = np.concatenate(parts), kind
         return stored
 
-    return rewrite(source, target, edit=merge)
+    return rewrite(source, target, edit=fuse)
 
 
 def without_mtp(source: Path, target: Path) -> Path:

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from pintpot.errors import RequestError, SettingsError
+from pintpot.options import Options
 from pintpot.vision import ImageReader, TokenRange, image_file, token_range
 from pintpot.vision import reader as reader_module
 from tests.vision.images import photo, saved
@@ -191,7 +192,7 @@ def test_the_digest_follows_the_pixels_and_the_encoder():
 
 def test_a_file_seen_before_is_not_decoded_again(monkeypatch):
     decoded, decode = [], reader_module.decode
-    monkeypatch.setattr(reader_module, "REMEMBERED_FILES", 2)
+    monkeypatch.setattr(reader_module, "CACHED_FILES", 2)
     monkeypatch.setattr(reader_module, "decode", lambda *a: decoded.append(a[0]) or decode(*a))
     reader, (a, b, c) = ImageReader(ANY_SIZE, 32), (saved(photo(32, 32, n)) for n in range(3))
     images = [reader.read(data) for data in (a, b, a, b, a, c, a, b)]
@@ -222,9 +223,12 @@ def test_the_defaults_keep_a_screenshot_at_its_size():
 def test_a_default_gives_way_to_the_other_flag():
     assert token_range(None, 16) == TokenRange(16, 16)
     assert token_range(3000, None) == TokenRange(3000, 3000)
-    for flags in ((100, 99), (0, None), (None, 16385)):
-        with pytest.raises(SettingsError, match="--image-m"):
-            token_range(*flags)
+
+
+@pytest.mark.parametrize(("least", "most"), [(100, 99), (0, None), (None, 16385)])
+def test_an_impossible_range_is_refused(least, most):
+    with pytest.raises(SettingsError, match="--image-m"):
+        Options.of("demo", image_min_tokens=least, image_max_tokens=most).validate()
 
 
 def test_pillow_is_imported_only_for_an_image():

@@ -16,7 +16,7 @@ from pintpot.migrate.flags.adapt import kv_type
 from pintpot.options import Options, values
 
 if TYPE_CHECKING:
-    from pintpot.evaluate.comparison import Tests
+    from pintpot.evaluate.comparison import EvalSuite
     from pintpot.evaluate.saved_logits import SavedLogits
 
 DEFAULT_CHUNK = 512
@@ -58,16 +58,16 @@ def run(options: Options, args: argparse.Namespace) -> int:
     _as_llama_perplexity(args)
     saved = _saved_reference(args)
     candidates, compare = _candidates(options, args, saved is not None)
-    tests = _tests(options, args, saved)
+    suite = _suite(options, args, saved)
     save_to, plot_to = _outputs(args)
-    if tests.text is None and not saved and (save_to or args.reference or args.kl_divergence):
+    if suite.text is None and not saved and (save_to or args.reference or args.kl_divergence):
         raise SettingsError("Divergence is taken over a text. Name one with -f.")
     if len(candidates) == 1 and not (saved or save_to) and (args.reference or args.kl_divergence):
         raise SettingsError(
             "There is nothing to compare the reference with. Name another model, or --kv types."
         )
     results = []
-    comparison = Comparison(candidates, tests, saved, save_to, compare and len(candidates) > 1)
+    comparison = Comparison(candidates, suite, saved, save_to, compare and len(candidates) > 1)
     with report.progress() as show:
         for result in comparison.run(show):
             results.append(result)
@@ -76,7 +76,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
     for warning in comparison.warnings:
         notice(f"pintpot: warning: {warning}")
     reference = comparison.reference.model if comparison.reference else None
-    (report.print_json if args.json else report.print_tables)(results, tests, reference)
+    (report.print_json if args.json else report.print_tables)(results, suite, reference)
     if plot_to:
         report.write_plot(results, plot_to)
     return 0
@@ -140,29 +140,29 @@ def _pair(text: str) -> tuple[str, str]:
     return names[0], names[-1]
 
 
-def _tests(options: Options, args: argparse.Namespace, saved: "SavedLogits | None") -> "Tests":
+def _suite(options: Options, args: argparse.Namespace, saved: "SavedLogits | None") -> "EvalSuite":
     from pintpot.evaluate import hellaswag
-    from pintpot.evaluate.chunks import usual_given
-    from pintpot.evaluate.comparison import Tests
+    from pintpot.evaluate.chunks import default_unscored
+    from pintpot.evaluate.comparison import EvalSuite
 
     if not (args.file or saved or args.hellaswag or args.needle):
         raise SettingsError("Name a test: -f TEXT for perplexity, --hellaswag FILE, or --needle N.")
     length = options.fit.ctx_size or (saved.chunks.length if saved else DEFAULT_CHUNK)
-    given = args.unscored or (saved.chunks.given if saved else usual_given(length))
-    if saved and (length, given) != (saved.chunks.length, saved.chunks.given):
+    unscored = args.unscored or (saved.chunks.unscored if saved else default_unscored(length))
+    if saved and (length, unscored) != (saved.chunks.length, saved.chunks.unscored):
         raise SettingsError(
             f"{saved.path} was made with -c {saved.chunks.length} --unscored "
-            f"{saved.chunks.given}. Leave both out, or make it again."
+            f"{saved.chunks.unscored}. Leave both out, or make it again."
         )
-    if given >= length:
+    if unscored >= length:
         raise SettingsError(
-            f"A chunk of {length} tokens has none to score. Raise -c above {given}."
+            f"A chunk of {length} tokens has none to score. Raise -c above {unscored}."
         )
     tasks = hellaswag.read_tasks(_read(args.hellaswag), args.hellaswag) if args.hellaswag else []
-    return Tests(
+    return EvalSuite(
         _read(args.file) if args.file else None,
         length,
-        given,
+        unscored,
         args.chunks if (args.chunks or 0) > 0 else None,
         hellaswag.draw(tasks, args.hellaswag_tasks),
         args.needle or (),

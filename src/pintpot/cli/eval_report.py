@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from pintpot.cli.streams import notice, output
-from pintpot.evaluate.comparison import Result, Tests, short_name
+from pintpot.evaluate.comparison import EvalResult, EvalSuite, short_name
 from pintpot.evaluate.estimates import Estimate
 from pintpot.evaluate.plot import Point, plot
 from pintpot.formats.output_file import writing
@@ -25,7 +25,7 @@ LOG_SECONDS = 120
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """Yields what shows each step: in place in a terminal, and now and then in a log."""
+    """Yields a function that shows each step: in place in a terminal, and now and then in a log."""
     console, logged = Console(stderr=True), time.monotonic()
 
     def show(step: str) -> None:
@@ -39,27 +39,26 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield show
 
 
-def one_line(result: Result) -> str:
+def one_line(result: EvalResult) -> str:
     figures = ", ".join(f"{name} {figure}" for name, figure in _figures(result).items() if figure)
     return f"{short_name(result.model)}, {_pair(result)}: {figures}"
 
 
-def print_json(results: Sequence[Result], tests: Tests, reference: str | None) -> None:
+def print_json(results: Sequence[EvalResult], suite: EvalSuite, reference: str | None) -> None:
     report = {
         "version": JSON_VERSION,
         "reference": reference,
-        "chunk_length": tests.length,
-        "unscored": tests.given,
-        "hellaswag_tasks": len(tests.tasks),
+        "chunk_length": suite.length,
+        "unscored": suite.unscored,
+        "hellaswag_tasks": len(suite.tasks),
         "results": [asdict(result) for result in results],
     }
     # The error of a single sample is unknown, and JSON has no NaN.
-    output(
-        json.dumps(json.loads(json.dumps(report), parse_constant=lambda _: None), indent=2) + "\n"
-    )
+    report = json.loads(json.dumps(report), parse_constant=lambda _: None)
+    output(json.dumps(report, indent=2) + "\n")
 
 
-def print_tables(results: Sequence[Result], tests: Tests, reference: str | None) -> None:
+def print_tables(results: Sequence[EvalResult], suite: EvalSuite, reference: str | None) -> None:
     rows, depths = [], []
     for name, result in zip(_names(results), results, strict=True):
         who = {"Model": name, "KV": _pair(result)}
@@ -72,16 +71,16 @@ def print_tables(results: Sequence[Result], tests: Tests, reference: str | None)
     if tokens := sorted({result.tokens for result in results} - {0}):
         notes.append(
             f"Scored: {' or '.join(f'{count:,}' for count in tokens)} tokens, the last "
-            f"{tests.length - tests.given:,} of each chunk of {tests.length:,}."
+            f"{suite.length - suite.unscored:,} of each chunk of {suite.length:,}."
         )
     if any(result.kl_divergence for result in results):
         notes.append(f"KL divergence, in nats, and top-1 agreement are against {reference}.")
-    if tests.tasks:
-        notes.append(f"HellaSwag: {len(tests.tasks):,} tasks.")
+    if suite.tasks:
+        notes.append(f"HellaSwag: {len(suite.tasks):,} tasks.")
     output("\n".join([*map(_table, filter(None, (rows, depths))), *notes]) + "\n")
 
 
-def write_plot(results: Sequence[Result], path: Path) -> None:
+def write_plot(results: Sequence[EvalResult], path: Path) -> None:
     title, qualities = _quality(results)
     points = [
         Point(f"{name}, {_pair(result)}", (result.weight_bytes + result.kv_bytes) / 1e9, quality)
@@ -93,7 +92,7 @@ def write_plot(results: Sequence[Result], path: Path) -> None:
         file.write(plot(points, size, title, title.startswith("KL")).encode())
 
 
-def _quality(results: Sequence[Result]) -> tuple[str, Sequence[Estimate | None]]:
+def _quality(results: Sequence[EvalResult]) -> tuple[str, Sequence[Estimate | None]]:
     """The most sensitive measure that was taken."""
     measures: dict[str, Sequence[Estimate | None]] = {
         "KL divergence (lower is better)": [
@@ -106,14 +105,14 @@ def _quality(results: Sequence[Result]) -> tuple[str, Sequence[Estimate | None]]
     return next(measure for measure in measures.items() if any(measure[1]))
 
 
-def _figures(result: Result) -> dict[str, str]:
-    gap = result.kl_divergence
+def _figures(result: EvalResult) -> dict[str, str]:
+    kl = result.kl_divergence
     return {
         "Perplexity": _with_error(result.perplexity, 3) if result.perplexity else "",
-        "KL mean": _with_error(gap.mean, _places(gap.mean.value)) if gap else "",
-        "KL 99%": f"{gap.p99:.{_places(gap.p99)}f}" if gap else "",
-        "KL max": f"{gap.max:.{_places(gap.max)}f}" if gap else "",
-        "Top-1 %": _percent(gap.top1) if gap else "",
+        "KL mean": _with_error(kl.mean, _places(kl.mean.value)) if kl else "",
+        "KL 99%": f"{kl.p99:.{_places(kl.p99)}f}" if kl else "",
+        "KL max": f"{kl.max:.{_places(kl.max)}f}" if kl else "",
+        "Top-1 %": _percent(kl.top1) if kl else "",
         "HellaSwag %": _percent(result.hellaswag) if result.hellaswag else "",
     } | {f"Needles in {recall.length:,}, %": _percent(recall.overall) for recall in result.needles}
 
@@ -132,11 +131,11 @@ def _percent(share: Estimate) -> str:
     return _with_error(share, 1, 100)
 
 
-def _pair(result: Result) -> str:
+def _pair(result: EvalResult) -> str:
     return f"{result.cache_type_k}/{result.cache_type_v}"
 
 
-def _names(results: Sequence[Result]) -> list[str]:
+def _names(results: Sequence[EvalResult]) -> list[str]:
     """Short, unless two files would then look alike."""
     models = {result.model for result in results}
     distinct = len(set(map(short_name, models))) == len(models)

@@ -1,4 +1,4 @@
-"""`pintpot quantize`: a model, written again as a smaller GGUF."""
+"""`pintpot quantize`: writes a model as a smaller GGUF."""
 
 import argparse
 import os
@@ -20,17 +20,17 @@ from pintpot.models import load_model, open_headers
 from pintpot.options import Options
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize import report
-from pintpot.quantize.calibrate import DEFAULT_CHUNKS, calibrate, read_chunks, steps
-from pintpot.quantize.convert import convert, lay_out
-from pintpot.quantize.fitting import best_fit
-from pintpot.quantize.importance import CHUNK_TOKENS, Importance, read_importance
-from pintpot.quantize.mix import Mix, apply_recipe
+from pintpot.quantize.best_fit import best_fit
+from pintpot.quantize.calibrate import DEFAULT_CHUNKS, calibrate, read_chunks
+from pintpot.quantize.convert import convert, make_writer
+from pintpot.quantize.imatrix import CHUNK_TOKENS, Imatrix, read_imatrix
+from pintpot.quantize.mix import QuantMix, apply_recipe
 from pintpot.quantize.progress import progress
 from pintpot.quantize.recipe import SHIPPED, Recipe, find_recipe
 
 DEFAULT_RECIPE = "Q4_K_M"
 
-_NAMES_A_MIX = re.compile("|".join([r"[IT]?Q\d_\w+", "B?F16", "F32", *SHIPPED]), re.IGNORECASE)
+_RECIPE_NAME = re.compile("|".join([r"[IT]?Q\d_\w+", "B?F16", "F32", *SHIPPED]), re.IGNORECASE)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -62,16 +62,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 @unwinding_on_signals()
 def run(options: Options, args: argparse.Namespace) -> int:
     options = _complete(options, args)
-    fitting = bool(
-        options.hardware.vram
-        or options.hardware.ram
-        or options.hardware.gpu
-        or options.fit.ctx_size
-    )
+    hardware = options.hardware
+    fitting = bool(hardware.vram or hardware.ram or hardware.gpu or options.fit.ctx_size)
     recipe = None if fitting and not args.recipe else find_recipe(args.recipe or DEFAULT_RECIPE)
     outputs = [] if args.dry_run else [path for path in (args.output, args.save_imatrix) if path]
-    inputs = [path for path in (args.imatrix, args.calibrate, recipe and recipe.users_file) if path]
-    importance = read_importance(args.imatrix) if args.imatrix else None
+    inputs = [path for path in (args.imatrix, args.calibrate, recipe and recipe.path) if path]
+    imatrix = read_imatrix(args.imatrix) if args.imatrix else None
     if not os.path.exists(options.model):  # before a download
         for path in outputs:
             check_target(path, 0, args.force, inputs)
@@ -81,38 +77,35 @@ def run(options: Options, args: argparse.Namespace) -> int:
     model = load_model(checkpoint)
     for path in outputs:
         check_target(path, 0, args.force, inputs + _files_of(checkpoint))
-    if importance:
-        importance.check(checkpoint)
+    if imatrix:
+        imatrix.check(checkpoint)
     chunks = read_chunks(args.calibrate, checkpoint, model, args.chunks) if args.calibrate else []
 
     mix = None
     if args.output or args.dry_run:
         mix = apply_recipe(_choose(recipe, fitting, options, checkpoint), checkpoint)
-        _announce(mix, checkpoint, importance, args.dry_run)
+        _print_mix(mix, checkpoint, imatrix, args.dry_run)
         if args.dry_run:
             return 0
-        check_target(args.output, lay_out(checkpoint, mix, importance).file_bytes, args.force)
+        check_target(args.output, make_writer(checkpoint, mix, imatrix).file_bytes, args.force)
 
     threads, watch = options.fit.threads or probe().cores, Watch(checkpoint.files)
     if chunks:
-        tokens = counted(sum(map(len, chunks)), "token")
-        with (
-            progress(f"Calibrating on {tokens}", steps(model, chunks)) as advance,
-            watch.checking(),
-        ):
-            importance = calibrate(checkpoint, chunks, args.calibrate.name, threads, advance)
+        tokens, steps = counted(sum(map(len, chunks)), "token"), len(model.mixers) * len(chunks)
+        with progress(f"Calibrating on {tokens}", steps) as advance, watch.checking():
+            imatrix = calibrate(checkpoint, chunks, args.calibrate.name, threads, advance)
         if args.save_imatrix:
             with writing(args.save_imatrix, args.force) as file:
-                importance.write(file)
+                imatrix.write(file)
             output(f"Wrote {args.save_imatrix}\n")
     if mix:
-        layout, start = lay_out(checkpoint, mix, importance), time.monotonic()
+        writer, start = make_writer(checkpoint, mix, imatrix), time.monotonic()
         with (
             writing(args.output, args.force) as file,
             progress("Quantizing", mix.bytes) as advance,
             watch.checking(),
         ):
-            convert(checkpoint, layout, file, importance, threads, advance)
+            convert(checkpoint, writer, file, imatrix, threads, advance)
         output(f"Wrote {args.output} in {time.monotonic() - start:.0f} s\n")
     return 0
 
@@ -122,8 +115,8 @@ def _path(text: str) -> Path:
 
 
 def _complete(options: Options, args: argparse.Namespace) -> Options:
-    """Takes in the bare words, and refuses flags that make no sense together."""
-    if args.target and not args.mix and _NAMES_A_MIX.fullmatch(args.target):  # and not a file
+    """Merges the positional arguments into the flags, and refuses those that conflict."""
+    if args.target and not args.mix and _RECIPE_NAME.fullmatch(args.target):  # and not a file
         args.target, args.mix = None, args.target
     twice = (
         (args.source, options.model, "The model is named twice. Give the output with -o."),
@@ -142,9 +135,8 @@ def _complete(options: Options, args: argparse.Namespace) -> Options:
         raise SettingsError("Name the file to write with -o, or look first with --dry-run.")
     if args.save_imatrix and not args.calibrate:
         raise SettingsError("--save-imatrix needs a text to compute it from. Add --calibrate TEXT.")
-    if args.save_imatrix and os.path.realpath(args.save_imatrix) == os.path.realpath(
-        args.output or ""
-    ):
+    real = os.path.realpath
+    if args.save_imatrix and real(args.save_imatrix) == real(args.output or ""):
         raise SettingsError("-o and --save-imatrix name the same file. Give each its own.")
     if args.chunks < 1:
         raise SettingsError(f"--chunks must be 1 or more, not {args.chunks}.")
@@ -175,12 +167,12 @@ def _choose(
     return choice.recipe
 
 
-def _announce(mix: Mix, checkpoint: Checkpoint, importance: Importance | None, whole: bool) -> None:
+def _print_mix(mix: QuantMix, checkpoint: Checkpoint, imatrix: Imatrix | None, whole: bool) -> None:
     lines = [
         f"{checkpoint.name} as {mix.recipe.name}: {amount(mix.bytes)}, "
         f"{mix.bits_per_weight:.2f} bits a weight",
         *(report.table(mix) if whole else ()),
     ]
     output("".join(f"{line}\n" for line in lines))
-    for warning in report.warnings(mix, checkpoint, importance):
+    for warning in report.warnings(mix, checkpoint, imatrix):
         notice(f"pintpot: warning: {warning}")

@@ -1,4 +1,4 @@
-"""Being told to stop, for commands that have files to clear away first."""
+"""Signal handling for commands that must remove partial files before they exit."""
 
 import signal
 import threading
@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 
 @contextmanager
 def unwinding_on_signals() -> Iterator[None]:
-    """SIGTERM and a closed terminal run `finally` blocks, as Ctrl-C does. `nohup` still holds."""
+    """SIGTERM and a closed terminal run `finally` blocks, as Ctrl-C does. `nohup` still works."""
 
     def stop(number: int, _: object) -> None:
         signal.signal(number, signal.SIG_DFL)  # a second one does not wait
@@ -17,8 +17,7 @@ def unwinding_on_signals() -> Iterator[None]:
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             for name in ("SIGTERM", "SIGHUP"):
-                if (number := getattr(signal, name, 0)) and signal.getsignal(
-                    number
-                ) == signal.SIG_DFL:
+                number = getattr(signal, name, 0)
+                if number and signal.getsignal(number) == signal.SIG_DFL:
                     stack.callback(signal.signal, number, signal.signal(number, stop))
         yield

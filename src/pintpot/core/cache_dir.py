@@ -9,7 +9,7 @@ from pathlib import Path
 
 from pintpot.errors import ModelError
 
-QUIET_SECONDS = 2.0  # of waiting for a lock, before saying so
+QUIET_SECONDS = 2.0  # how long to wait for a lock before printing a notice
 
 
 def cache_dir() -> Path:

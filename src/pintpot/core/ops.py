@@ -95,7 +95,7 @@ class SharedExpert:
 
 @dataclass(frozen=True, eq=False)
 class Experts:
-    """The `used` best of the routed experts, weighted by the softmax of their router logits, plus
+    """The top `used` routed experts, weighted by the softmax of their router logits, plus
     the shared expert, if there is one. Ties go to the lower index."""
 
     router: Tensor  # [experts, hidden]
@@ -154,7 +154,7 @@ class Ops(Protocol[Rows]):
         """total += the mixture of experts on x"""
 
     def outputs(self, x: Rows) -> Rows:
-        """Only the rows whose logits were asked for. They can no longer meet a mixer."""
+        """Only the rows whose logits were asked for. No attention or DeltaNet may follow."""
 
     def outputs_after(self, x: Rows, block: Callable[[Rows], None]) -> Rows:
         """Change all of `x` by a block that treats each row alone, and return the outputs' rows.
@@ -169,10 +169,10 @@ class Ops(Protocol[Rows]):
         """
 
     def fuse(self, first: Rows, second: Rows, fusion: Fusion) -> Rows:
-        """Start a new residual stream."""
+        """Project both inputs' norms, concatenated, into a new residual stream (MTP's eh_proj)."""
 
     def store(self, keys: Rows, values: Rows, layer: Attention) -> None:
-        """What `attend` does to the pages, and no more."""
+        """Write keys and values to the KV cache as `attend` does, without attending."""
 
 
 class Drafter(Protocol):

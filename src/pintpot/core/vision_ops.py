@@ -1,4 +1,4 @@
-"""The operations that the vision encoder is written in, and the room that their results take.
+"""The operations that the vision encoder is written in, and the memory that their results take.
 
 Values are matrices with a row for each patch. A back end keeps three buffers: the residual
 `stream`, and two that other results alternate between. So a result other than the stream lasts
@@ -96,7 +96,7 @@ class VisionForward(Protocol):
 
 
 class VisionSizes:
-    """Operations that compute nothing, and note what a back end must hold to run them.
+    """A dry run of the encoder, which records the buffer sizes that a back end needs.
 
     Sizes are for each token of the image, as nothing grows faster than that.
     """
@@ -140,5 +140,5 @@ class VisionSizes:
 
     @property
     def stored_bytes(self) -> int:
-        """Of the matrices, as the file has them."""
+        """The size of the matrices in their stored types."""
         return sum(each.weight.data.nbytes for each in self.linears)

@@ -18,6 +18,6 @@ def mean_of(samples: NDArray[np.float64]) -> Estimate:
     return Estimate(float(samples.mean()), spread / math.sqrt(len(samples)))
 
 
-def share_of(hits: int, tries: int) -> Estimate:
+def proportion(hits: int, tries: int) -> Estimate:
     """The error is half of Wilson's interval, which is not 0 when all or none are hits."""
     return Estimate(hits / tries, math.sqrt(hits * (tries - hits) / tries + 0.25) / (tries + 1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from pintpot.chat import Tokenizer
 from pintpot.errors import SettingsError
-from pintpot.evaluate.estimates import Estimate, share_of
+from pintpot.evaluate.estimates import Estimate, proportion
 from pintpot.evaluate.scorer import Scorer, Tokens
 
 ENDINGS = 4
@@ -63,7 +63,7 @@ def measure(
             for ending in scorer.score_endings(texts, _shared(texts))
         ]
         right += int(np.argmax(means) == task.right)
-    return share_of(right, len(tasks))
+    return proportion(right, len(tasks))
 
 
 def _shared(texts: Sequence[Tokens]) -> int:

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.evaluate.chunks import Chunks
-from pintpot.evaluate.estimates import Estimate, mean_of, share_of
-from pintpot.evaluate.saved_logits import Expected, LogitsWriter, SavedLogits
+from pintpot.evaluate.estimates import Estimate, mean_of, proportion
+from pintpot.evaluate.saved_logits import LogitsWriter, ReferenceRows, SavedLogits
 from pintpot.evaluate.scorer import LogProbs, Scorer
 
 
@@ -19,7 +19,7 @@ class Divergence:
     mean: Estimate
     p99: float
     max: float
-    top1: Estimate  # the share of tokens where both have the same favourite
+    top1: Estimate  # the share of tokens where both rank the same token first
 
 
 def measure(
@@ -33,7 +33,7 @@ def measure(
     done = agreed = 0
     for number, tokens in enumerate(chunks.tokens, 1):
         progress(f"chunk {number} of {len(chunks.tokens)}")
-        for block in scorer.score(tokens, chunks.given):
+        for block in scorer.score(tokens, chunks.unscored):
             rows = slice(done, done + len(block.actual))
             losses[rows] = -block.of_actual()
             if writer:
@@ -48,11 +48,11 @@ def measure(
     summary = None
     if reference:
         p99, most = np.quantile(divergences, [0.99, 1]).tolist()
-        summary = Divergence(mean_of(divergences), p99, most, share_of(agreed, done))
+        summary = Divergence(mean_of(divergences), p99, most, proportion(agreed, done))
     return Estimate(perplexity, perplexity * loss.error), summary
 
 
-def _divergences(expected: Expected, log_probs: LogProbs) -> NDArray[np.float64]:
+def _divergences(expected: ReferenceRows, log_probs: LogProbs) -> NDArray[np.float64]:
     terms = (expected.log_probs - log_probs) * expected.probs
     sums: NDArray[np.float64] = terms.sum(axis=1, dtype=np.float64)
     return sums

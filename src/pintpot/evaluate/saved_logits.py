@@ -31,7 +31,7 @@ from numpy.typing import NDArray
 from pintpot.chat import Tokenizer
 from pintpot.core.cache_dir import cache_dir, writing_to
 from pintpot.errors import SettingsError
-from pintpot.evaluate.chunks import Chunks, usual_given
+from pintpot.evaluate.chunks import Chunks, default_unscored
 from pintpot.evaluate.scorer import LogProbs, log_softmax
 from pintpot.formats.output_file import writing
 
@@ -42,7 +42,7 @@ LLAMA_FLOOR = -16  # it stores nothing lower, and leaves such tokens out of its 
 MAX_HEADER_BYTES = 2**16
 
 
-class Expected(NamedTuple):
+class ReferenceRows(NamedTuple):
     log_probs: LogProbs  # [rows, vocabulary]
     probs: NDArray[np.float32]
 
@@ -60,7 +60,7 @@ def holds_logits(name: str) -> bool:
 class SavedLogits:
     """Rows are read as they are needed, so the file may be far larger than memory.
 
-    It stays open, so another run may replace it meanwhile. `file` is it, if it is open already.
+    It stays open, so another run may replace it meanwhile. Pass `file` if it is open already.
     """
 
     def __init__(self, path: Path, file: BinaryIO | None = None) -> None:
@@ -73,10 +73,10 @@ class SavedLogits:
             self._read_header(self._file)
 
     def read_by(self, tokenizer: Tokenizer) -> Chunks:
-        """The tokens as the reference was given them, if it has this tokenizer."""
+        """The tokens as the reference read them, assuming that it used this tokenizer."""
         return self.chunks if self._is_ours else self.chunks.with_start(tokenizer)
 
-    def rows(self, first: int, count: int) -> Expected:
+    def rows(self, first: int, count: int) -> ReferenceRows:
         with self._reading():
             self._file.seek(self._start + first * self._row_numbers * 2)
             data = self._file.read(count * self._row_numbers * 2)
@@ -94,16 +94,16 @@ class SavedLogits:
                 "--save-logits."
             ) from None
 
-    def _decode(self, stored: NDArray[np.uint16]) -> Expected:
+    def _decode(self, stored: NDArray[np.uint16]) -> ReferenceRows:
         if self._is_ours:
             log_probs = log_softmax(stored * np.float32(-STEP))
-            return Expected(log_probs, np.exp(log_probs))
+            return ReferenceRows(log_probs, np.exp(log_probs))
         scale, least = stored[:, :4].copy().view("<f4").T[:, :, None]
         with np.errstate(all="ignore"):
             log_probs = stored[:, 4 : 4 + self.vocab_size] * scale + least
         if not -np.inf < log_probs.min() <= log_probs.max() < 1:
             raise ValueError
-        return Expected(log_probs, np.exp(log_probs) * (log_probs > LLAMA_FLOOR))
+        return ReferenceRows(log_probs, np.exp(log_probs) * (log_probs > LLAMA_FLOOR))
 
     def _read_header(self, file: BinaryIO) -> None:
         magic = file.read(len(MAGIC))
@@ -120,21 +120,21 @@ class SavedLogits:
             sizes = [header[key] for key in ("length", "vocabulary", "chunks", "given")]
         else:
             sizes = list(struct.unpack("<Iii", file.read(12)))
-            sizes.append(usual_given(sizes[0]))
-        length, vocabulary, count, given = sizes
-        sound = all(type(size) is int and size > 0 for size in sizes) and given < length
+            sizes.append(default_unscored(sizes[0]))
+        length, vocabulary, count, unscored = sizes
+        sound = all(type(size) is int and size > 0 for size in sizes) and unscored < length
         if not sound or magic not in (MAGIC, LLAMA_MAGIC):
             raise ValueError
         self.vocab_size: int = vocabulary
         self._row_numbers = vocabulary if self._is_ours else vocabulary + vocabulary % 2 + 4
         self._start = file.tell() + 4 * count * length
-        end = self._start + count * (length - given) * self._row_numbers * 2
+        end = self._start + count * (length - unscored) * self._row_numbers * 2
         if end != os.fstat(file.fileno()).st_size:
             raise ValueError
         tokens = np.frombuffer(file.read(4 * count * length), "<i4").reshape(count, length).copy()
         if tokens.min() < 0 or tokens.max() >= vocabulary:
             raise ValueError
-        self.chunks = Chunks(tokens, given)
+        self.chunks = Chunks(tokens, unscored)
 
 
 class LogitsWriter:
@@ -142,7 +142,7 @@ class LogitsWriter:
         self._file, self._path = file, path
 
     def read_back(self) -> SavedLogits:
-        """Once `saving` has ended."""
+        """Call this after `saving` has ended."""
         return SavedLogits(self._path) if self._path else SavedLogits(cache_dir(), self._file)
 
     def add(self, log_probs: LogProbs) -> None:
@@ -158,10 +158,10 @@ def saving(
 ) -> Iterator[LogitsWriter]:
     """The file appears only when it is whole. With no `path`, it lasts as long as its reader."""
     described = {"model": model, "vocabulary": vocab_size, "text_digest": text_digest}
-    shape = {"chunks": len(chunks.tokens), "length": chunks.length, "given": chunks.given}
+    shape = {"chunks": len(chunks.tokens), "length": chunks.length, "given": chunks.unscored}
     header = json.dumps(described | shape).encode()
     folder = path.resolve().parent if path else cache_dir()
-    with writing(path, overwrite=True) if path else _scratch(folder) as file:
+    with writing(path, overwrite=True) if path else _temporary_file(folder) as file:
         needed, free = 2 * chunks.scored * vocab_size, shutil.disk_usage(folder).free
         if needed > free:
             raise SettingsError(
@@ -175,8 +175,8 @@ def saving(
 
 
 @contextmanager
-def _scratch(folder: Path) -> Iterator[BinaryIO]:
-    """Left open. It has no name, so even a kill frees its room. /tmp is too often in RAM."""
+def _temporary_file(folder: Path) -> Iterator[BinaryIO]:
+    """Left open. It has no name, so even a kill frees its space. /tmp is too often in RAM."""
     with writing_to(folder):
         file = tempfile.TemporaryFile(dir=folder)  # noqa: SIM115
     try:

@@ -13,12 +13,12 @@ Tokens = NDArray[np.int32]
 LogProbs = NDArray[np.float32]
 
 OUTPUTS = 256  # rows of logits in a step: 243 MiB with Qwen3.6's vocabulary
-BLOCK_NUMBERS = 2**19  # in the rows that are worked on together, so that they stay in cache
+BLOCK_NUMBERS = 2**19  # logits processed at once, few enough to stay in the CPU's cache
 SLOTS = 2  # one for a shared start, and one for whatever follows it
 
 
 class ScoredRows(NamedTuple):
-    """What the model expected, and what came. Valid until the next block is asked for."""
+    """The model's predictions, and the tokens that came. Valid until the next rows are read."""
 
     log_probs: LogProbs  # [rows, vocabulary]
     actual: Tokens  # [rows]
@@ -32,26 +32,28 @@ class Scorer:
         self._backend = backend
         self.vocab_size = backend.vocab_size
 
-    def score(self, tokens: Tokens, given: int) -> Iterator[ScoredRows]:
-        """Predictions of each token after the first `given`."""
-        return self._read(tokens, 0, given, len(tokens) - 1, slot=0)
+    def score(self, tokens: Tokens, unscored: int) -> Iterator[ScoredRows]:
+        """Predictions of each token after the first `unscored`."""
+        return self._read(tokens, 0, unscored, len(tokens) - 1, slot=0)
 
-    def score_endings(self, texts: Sequence[Tokens], given: int) -> Iterator[Iterator[ScoredRows]]:
-        """The same for each of several texts, whose first `given` tokens are read only once."""
-        shared = given - 1
-        for _ in self._read(texts[0], 0, given, shared, slot=0):
+    def score_endings(
+        self, texts: Sequence[Tokens], unscored: int
+    ) -> Iterator[Iterator[ScoredRows]]:
+        """The same for each of several texts, whose first `unscored` tokens are read only once."""
+        shared = unscored - 1
+        for _ in self._read(texts[0], 0, unscored, shared, slot=0):
             raise AssertionError("nothing is predicted from the shared tokens alone")
         for tokens in texts:
             if self._backend.recurrent and shared:
                 self._backend.copy_slot(0, 1)
-            yield self._read(tokens, shared, given, len(tokens) - 1, slot=1)
+            yield self._read(tokens, shared, unscored, len(tokens) - 1, slot=1)
 
     def _read(
-        self, tokens: Tokens, start: int, given: int, stop: int, slot: int
+        self, tokens: Tokens, start: int, unscored: int, stop: int, slot: int
     ) -> Iterator[ScoredRows]:
         capacity = self._backend.capacity
         while start < stop:
-            first_output = max(start, given - 1)
+            first_output = max(start, unscored - 1)
             end = min(stop, start + capacity.step_tokens, first_output + capacity.step_outputs)
             outputs = max(0, end - first_output)
             pages = np.arange(pages_for(end), dtype=np.int32)

@@ -18,7 +18,7 @@ from pintpot.models import (
     attach_mtp_file,
     family_of,
     has_mtp,
-    is_mtp_alone,
+    is_mtp_only,
     open_headers,
 )
 from pintpot.options.declared import SpeculationOptions
@@ -51,7 +51,7 @@ def _from_folder(checkpoint: Checkpoint) -> Checkpoint:
     problem = checkpoint.mtp_problem
     for name in _ranked(_files_beside(checkpoint.path), checkpoint):
         try:
-            if is_mtp_alone(draft := open_headers(Path(name))):  # whole models have such names too
+            if is_mtp_only(draft := open_headers(Path(name))):  # whole models have such names too
                 return attach_mtp_file(checkpoint, draft)
         except ModelError as error:
             if not _foreign_words(name, checkpoint):  # a folder may hold other models' layers
@@ -80,7 +80,7 @@ def _from_hub(
         return checkpoint
     name = Path(repo, files[0].name)
     header = open_headers(name, hollow_gguf(listing.url(repo, files[0]), files[0], name))
-    if not is_mtp_alone(header):
+    if not is_mtp_only(header):
         return checkpoint
     joined = attach_mtp_file(checkpoint, header)
     if not download:

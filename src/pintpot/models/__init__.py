@@ -1,6 +1,6 @@
 """Each family's forward pass, written once over `pintpot.core.ops`, and how its files are read."""
 
-from pintpot.models.attaching import attach_mtp_file, is_mtp_alone
+from pintpot.models.attaching import attach_mtp_file, is_mtp_only
 from pintpot.models.families import family_of
 from pintpot.models.loading import (
     gguf_order,
@@ -15,7 +15,7 @@ __all__ = [
     "family_of",
     "gguf_order",
     "has_mtp",
-    "is_mtp_alone",
+    "is_mtp_only",
     "load_model",
     "open_checkpoint",
     "open_headers",

@@ -1,4 +1,4 @@
-"""Joining a model to an MTP layer that is stored apart, so that it loads like any other."""
+"""Attaching a separately stored MTP layer, so that the checkpoint loads like any other."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +8,7 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf import ollama_mtp
 from pintpot.models.families import family_of
-from pintpot.models.weights import Weights
+from pintpot.models.weights import Weights, trunk_depth
 
 # The shapes of the layer's tensors check the rest.
 _MUST_AGREE = ("embedding_length", "expert_count", "attention.head_count")
@@ -18,16 +18,16 @@ def has_mtp_tensors(checkpoint: Checkpoint) -> bool:
     return any(name.endswith(".nextn.eh_proj.weight") for name in checkpoint.tensors)
 
 
-def is_mtp_alone(checkpoint: Checkpoint) -> bool:
+def is_mtp_only(checkpoint: Checkpoint) -> bool:
     return has_mtp_tensors(checkpoint) and "blk.0.attn_norm.weight" not in checkpoint.tensors
 
 
 def attach_mtp_file(checkpoint: Checkpoint, draft: Checkpoint) -> Checkpoint:
-    """Raises ModelError unless the layer in `draft` suits. It takes the place of the model's own.
+    """The layer in `draft` replaces the model's own. Raises ModelError if it does not match.
 
-    Such a file usually repeats the embedding and the head. The model's serve, which saves memory.
+    Such a file usually repeats the embedding and the head. We use the model's, to save memory.
     """
-    family, depth = family_of(checkpoint), _depth(checkpoint)
+    family, depth = family_of(checkpoint), trunk_depth(checkpoint)
     if not has_mtp_tensors(draft):
         raise ModelError(f"{draft.path} holds no MTP layer. Use an mtp-*.gguf file.")
     if draft.path == checkpoint.path:  # or its whole file would be taken for the layer's
@@ -51,14 +51,14 @@ def attach_ollama_mtp(checkpoint: Checkpoint) -> Checkpoint:
     if not stored or family.add_mtp is None or has_mtp_tensors(checkpoint):
         return checkpoint
     try:
-        layer = ollama_mtp.convert_mtp(checkpoint.path, stored, family.hf, _depth(checkpoint))
+        layer = ollama_mtp.convert_mtp(checkpoint.path, stored, family.hf, trunk_depth(checkpoint))
     except ModelError as error:
         return replace(checkpoint, mtp_problem=str(error))
     return _with_layer(checkpoint, layer)
 
 
 def _with_layer(checkpoint: Checkpoint, layer: Mapping[str, Tensor]) -> Checkpoint:
-    depth, sizes = _depth(checkpoint), dict(checkpoint.hyperparameters)
+    depth, sizes = trunk_depth(checkpoint), dict(checkpoint.hyperparameters)
     sizes |= {"block_count": depth + 1, "nextn_predict_layers": 1}
     if recurrent := Weights(checkpoint).sizes("attention.recurrent_layers"):
         sizes["attention.recurrent_layers"] = [*map(bool, recurrent[:depth]), False]
@@ -67,11 +67,6 @@ def _with_layer(checkpoint: Checkpoint, layer: Mapping[str, Tensor]) -> Checkpoi
     return replace(checkpoint, hyperparameters=sizes, tensors={**kept, **layer}, mtp_problem=None)
 
 
-def _depth(checkpoint: Checkpoint) -> int:
-    weights = Weights(checkpoint)
-    return weights.size("block_count") - weights.size("nextn_predict_layers", 0, least=0)
-
-
 def _sizes(checkpoint: Checkpoint) -> list[object]:
     stated = map(checkpoint.hyperparameters.get, _MUST_AGREE)
-    return [checkpoint.architecture, _depth(checkpoint), *stated]
+    return [checkpoint.architecture, trunk_depth(checkpoint), *stated]

@@ -1,4 +1,4 @@
-"""The decoder that every family is: an embedding, layers and a head."""
+"""The decoder that all families share: an embedding, layers and a head."""
 
 from collections.abc import Iterable, Sequence
 
@@ -42,7 +42,7 @@ class Decoder:
     def add_mtp(self, weights: Weights, mtp: Mtp) -> None:
         self.mtp = mtp
         self.weight_bytes = _size(weights.used.values())
-        self.decode_bytes += _size(mtp.followed)
+        self.decode_bytes += _size(mtp.cache_matrices)
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         x = self.begin(ops)
@@ -59,7 +59,7 @@ class Decoder:
         if blocks is self.layers[-1]:
             if self.mtp:
                 outputs = ops.outputs_after(x, lambda rows: blocks.feed(ops, rows))
-                self.mtp.follow(ops, ops.carry(x, self.norm))
+                self.mtp.fill_cache(ops, ops.carry(x, self.norm))
                 return outputs
             x = ops.outputs(x)  # nothing after the last mixer looks at other tokens
         blocks.feed(ops, x)

@@ -1,5 +1,7 @@
 """The table of the families that pintpot runs."""
 
+from pathlib import Path
+
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
@@ -19,18 +21,18 @@ def find_family(checkpoint: Checkpoint) -> Family | None:
 def family_of(checkpoint: Checkpoint) -> Family:
     if family := find_family(checkpoint):
         return family
-    raise ModelError(
-        f"{checkpoint.path} has the architecture {checkpoint.architecture[:60]!r}, which pintpot "
-        "does not run. Use a model of one of these: "
-        f"{', '.join(each.architecture for each in FAMILIES)}."
-    )
+    raise _unknown(checkpoint.path, checkpoint.architecture, [f.architecture for f in FAMILIES])
 
 
 def family_of_config(config: HfConfig) -> Family:
     for family in FAMILIES:
         if family.model_type == config.model_type:
             return family
-    raise ModelError(
-        f"{config.path.parent} has the architecture {config.model_type[:60]!r}, which pintpot does "
-        f"not run. Use a model of one of these: {', '.join(each.model_type for each in FAMILIES)}."
+    raise _unknown(config.path.parent, config.model_type, [f.model_type for f in FAMILIES])
+
+
+def _unknown(path: Path, architecture: str, known: list[str]) -> ModelError:
+    return ModelError(
+        f"{path} has the architecture {architecture[:60]!r}, which pintpot does not run. "
+        f"Use a model of one of these: {', '.join(known)}."
     )

@@ -1,4 +1,4 @@
-"""All that differs from one family of models to another. Each model file ends in one of these."""
+"""What differs between model families. Each file in families/ ends by defining a `Family`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ Mode = Literal["raw", "thinking", "answering", "thinking_with_tools", "answering
 _LLAMA_SERVER = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "min_p": 0.05}
 
 
-class Order(NamedTuple):
+class Permutation(NamedTuple):
     """For each place in GGUF, the row or column that goes there. None: they stay as they are."""
 
     rows: Indices | None = None
@@ -33,7 +33,7 @@ class Family:
     load: Callable[[Weights], Decoder]
     hf: HfLayout
     # How llama.cpp's converter moves a layer's tensor, given its role and shape.
-    gguf_order: Callable[[Checkpoint, str, tuple[int, ...]], Order]
+    gguf_order: Callable[[Checkpoint, str, tuple[int, ...]], Permutation]
     add_mtp: Callable[[Weights, Decoder], None] | None = None
     has_vision: bool = False
     # The right pre-tokenizer, for each that llama.cpp's converter names in its place.

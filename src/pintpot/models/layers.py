@@ -1,4 +1,4 @@
-"""The pre-norm layer that every family is made of, and the blocks that they have in common."""
+"""The pre-norm decoder layer, and the blocks that the families share."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -9,11 +9,15 @@ from pintpot.models.weights import Weights
 
 
 class Block(Protocol):
+    """A residual branch. `x` is the residual stream, and `u` is its norm."""
+
     def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
         """x += block(u)"""
 
 
 class Mixer(Block, Protocol):
+    """A token mixer: the block that looks at other tokens, by attention or DeltaNet."""
+
     @property
     def core(self) -> Attention | DeltaNet: ...
 
@@ -91,7 +95,7 @@ def load_dense(weights: Weights, index: int) -> DenseBlock:
 
 
 def load_experts(weights: Weights, prefix: str, width: int) -> Experts:
-    """The routed ones."""
+    """The routed experts, without a shared one."""
     count, used = weights.size("expert_count"), weights.size("expert_used_count")
     weights.require(used <= count, f"it uses {used} of its {count} experts")
     router = weights.matrix(f"{prefix}.ffn_gate_inp", count, weights.size("embedding_length"))

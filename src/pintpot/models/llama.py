@@ -12,20 +12,14 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models.decoder import Decoder
-from pintpot.models.family import Family, Order
-from pintpot.models.layers import (
-    Block,
-    Layer,
-    load_attention,
-    load_dense,
-    load_head_size,
-)
-from pintpot.models.rope import load_rotation
+from pintpot.models.family import Family, Permutation
+from pintpot.models.layers import Block, Layer, load_attention, load_dense, load_head_size
+from pintpot.models.rope import load_frequencies
 from pintpot.models.weights import Weights
 
 
 def _load(weights: Weights) -> Decoder:
-    if weights.size("expert_count", 0, least=0):
+    if weights.size("expert_count", 0, minimum=0):
         raise weights.unsupported("experts in the llama architecture")
     rope, depth = load_rope(weights), weights.size("block_count")
     layers = [load_layer(weights, i, rope, load_dense(weights, i)) for i in range(depth)]
@@ -33,7 +27,7 @@ def _load(weights: Weights) -> Decoder:
 
 
 def load_rope(weights: Weights) -> Rope:
-    frequencies, magnitude = load_rotation(weights, load_head_size(weights))
+    frequencies, magnitude = load_frequencies(weights, load_head_size(weights))
     adjacent = weights.checkpoint.row_order == "gguf"  # see `adjacent_pairs`
     return Rope(frequencies, np.zeros(len(frequencies), np.int32), adjacent, magnitude)
 
@@ -57,12 +51,12 @@ def hyperparameters(config: HfConfig) -> dict[str, Any]:
     return config.decoder() | sizes
 
 
-def adjacent_pairs(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Order:
+def adjacent_pairs(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Permutation:
     """In each query and key head, rows i and i + half become rows 2i and 2i + 1."""
     if role not in ("attn_q", "attn_k"):
-        return Order()
+        return Permutation()
     half = checkpoint.hyperparameters["attention.key_length"] // 2
-    return Order(rows=np.arange(shape[0]).reshape(-1, 2, half).swapaxes(1, 2).ravel())
+    return Permutation(rows=np.arange(shape[0]).reshape(-1, 2, half).swapaxes(1, 2).ravel())
 
 
 LAYER_ROLES = {

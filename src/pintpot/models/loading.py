@@ -12,8 +12,8 @@ from pintpot.formats.gguf.reader import open_gguf
 from pintpot.formats.hf.reader import open_folder, read_config
 from pintpot.models.attaching import attach_ollama_mtp, has_mtp_tensors
 from pintpot.models.families import family_of, family_of_config, find_family
-from pintpot.models.family import Order
-from pintpot.models.merged import split_merged
+from pintpot.models.family import Permutation
+from pintpot.models.merged import split_fused
 from pintpot.models.weights import Weights
 
 
@@ -55,10 +55,10 @@ def load_model(checkpoint: Checkpoint, mtp: bool = False) -> Model:
     return decoder
 
 
-def gguf_order(checkpoint: Checkpoint, name: str) -> Order:
+def gguf_order(checkpoint: Checkpoint, name: str) -> Permutation:
     """Where llama.cpp's converter moves the rows and columns of this tensor."""
     if checkpoint.row_order == "gguf" or not name.startswith("blk."):
-        return Order()
+        return Permutation()
     role, shape = name.split(".")[2], checkpoint.tensors[name].shape
     return family_of(checkpoint).gguf_order(checkpoint, role, shape)
 
@@ -66,7 +66,7 @@ def gguf_order(checkpoint: Checkpoint, name: str) -> Order:
 def _standardise(checkpoint: Checkpoint) -> Checkpoint:
     if (family := find_family(checkpoint)) is None:
         return checkpoint
-    checkpoint, vocabulary = attach_ollama_mtp(split_merged(checkpoint)), checkpoint.vocabulary
+    checkpoint, vocabulary = attach_ollama_mtp(split_fused(checkpoint)), checkpoint.vocabulary
     if vocabulary and (rule := family.pre_tokenizers.get(vocabulary.pre_tokenizer)):
         return replace(checkpoint, vocabulary=replace(vocabulary, pre_tokenizer=rule))
     return checkpoint

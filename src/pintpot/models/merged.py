@@ -1,4 +1,4 @@
-"""Matrices that read the same input, which llama.cpp's converter may store one after the other."""
+"""Splitting fused projections, such as QKV, which llama.cpp's converter may store as one tensor."""
 
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -8,14 +8,14 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.models.layers import load_head_size, load_kv_heads
 from pintpot.models.weights import Weights
 
-PARTS = {
+FUSED_PARTS = {
     "attn_qkv_gate": ("attn_qkv", "attn_gate"),
     "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
     "attn_qkv": ("attn_q", "attn_k", "attn_v"),  # in an attention layer, from --fuse-qkv
 }
 
 
-def split_merged(checkpoint: Checkpoint) -> Checkpoint:
+def split_fused(checkpoint: Checkpoint) -> Checkpoint:
     """Each part is a view of its rows, so nothing is copied."""
     weights, tensors = Weights(checkpoint), {}
     for whole in checkpoint.tensors.values():
@@ -28,9 +28,9 @@ def split_merged(checkpoint: Checkpoint) -> Checkpoint:
 def _parts(weights: Weights, whole: Tensor) -> list[Tensor]:
     layer, _, role = whole.name.removesuffix(".weight").rpartition(".")
     is_delta_net = role == "attn_qkv" and not weights.has(f"{layer}.attn_output.weight")
-    if role not in PARTS or is_delta_net or not layer.startswith("blk."):
+    if role not in FUSED_PARTS or is_delta_net or not layer.startswith("blk."):
         return [whole]
-    names = PARTS[role]
+    names = FUSED_PARTS[role]
     later = [_later_rows(weights, role)] * (len(names) - 1)
     fits = len(whole.shape) == 2 and whole.shape[0] > sum(later)
     weights.require(fits, f"{whole.name} has the shape {list(whole.shape)}")
@@ -42,7 +42,7 @@ def _parts(weights: Weights, whole: Tensor) -> list[Tensor]:
 
 
 def _later_rows(weights: Weights, role: str) -> int:
-    """Of each part but the first. That one has the rest, and is checked as the model loads."""
+    """The rows in each part but the first, which has the rest and is checked on loading."""
     if role == "attn_qkv":
         return load_kv_heads(weights) * load_head_size(weights)
     return weights.size("ssm.inner_size" if role == "attn_qkv_gate" else "ssm.time_step_rank")

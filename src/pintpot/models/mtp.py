@@ -14,7 +14,7 @@ from pintpot.models.weights import Weights
 SPECIAL_ROWS = 320
 """The special tokens are among this many at the end of the vocabulary."""
 
-ROW_GRAIN = 64
+ROW_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class Mtp:
         return self.mixer.core
 
     @property
-    def followed(self) -> tuple[Tensor, ...]:
-        """The matrices that `follow` reads."""
+    def cache_matrices(self) -> tuple[Tensor, ...]:
+        """The matrices that `fill_cache` reads."""
         return self.fusion.matrix, self.mixer.key, self.mixer.value
 
-    def follow(self, ops: Ops[Rows], previous: Rows) -> None:
-        """Keep the layer's cache up with the model. No later token needs more of these rows."""
+    def fill_cache(self, ops: Ops[Rows], previous: Rows) -> None:
+        """Store the layer's keys and values for these rows, which is all that later tokens need."""
         x = ops.fuse(ops.embed(self.embedding), previous, self.fusion)
         u = ops.norm(x, self.layer.mixer_norm)
         keys, values = ops.project(u, self.mixer.key, self.mixer.value)
@@ -82,6 +82,6 @@ def load_mtp(weights: Weights, prefix: str, layer: Layer) -> Mtp:
 
 def rare_tokens(vocabulary: int) -> range:
     """A BPE numbers its tokens as it learns them, commonest first. The first quarter is kept."""
-    start = -(-vocabulary // (4 * ROW_GRAIN)) * ROW_GRAIN
-    stop = (vocabulary - SPECIAL_ROWS) // ROW_GRAIN * ROW_GRAIN
+    start = -(-vocabulary // (4 * ROW_MULTIPLE)) * ROW_MULTIPLE
+    stop = (vocabulary - SPECIAL_ROWS) // ROW_MULTIPLE * ROW_MULTIPLE
     return range(start, stop) if start < stop else range(vocabulary, vocabulary)

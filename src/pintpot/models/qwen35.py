@@ -16,7 +16,7 @@ from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models import llama
 from pintpot.models.decoder import Decoder
-from pintpot.models.family import Family, Indices, Order
+from pintpot.models.family import Family, Indices, Permutation
 from pintpot.models.layers import (
     AttentionBlock,
     ExpertsBlock,
@@ -29,7 +29,7 @@ from pintpot.models.layers import (
     load_kv_heads,
 )
 from pintpot.models.mtp import load_mtp
-from pintpot.models.rope import load_rotation
+from pintpot.models.rope import load_frequencies
 from pintpot.models.weights import Weights
 
 
@@ -49,7 +49,7 @@ class DeltaNetBlock:
 
 def _load(weights: Weights) -> Decoder:
     # block_count includes the multi-token prediction layer, which is no part of the trunk.
-    draft_layers = weights.size("nextn_predict_layers", 0, least=0)
+    draft_layers = weights.size("nextn_predict_layers", 0, minimum=0)
     depth = weights.size("block_count") - draft_layers
     if draft_layers and not weights.has("blk.0.attn_norm.weight"):
         raise ModelError(
@@ -93,7 +93,7 @@ def _is_recurrent(weights: Weights, index: int) -> bool:
 
 def _rope(weights: Weights) -> Rope:
     """Pairs take the three position axes in turn, until an axis has had its section."""
-    frequencies, magnitude = load_rotation(weights, load_head_size(weights))
+    frequencies, magnitude = load_frequencies(weights, load_head_size(weights))
     sections = weights.sizes("rope.dimension_sections") or [11, 11, 10]
     weights.require(len(sections) >= 3, "rope.dimension_sections has fewer than three entries")
     turn, axis = np.divmod(np.arange(len(frequencies)), 3)
@@ -183,7 +183,7 @@ def _hyperparameters(config: HfConfig) -> dict[str, Any]:
     )
 
 
-def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Order:
+def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Permutation:
     sizes = checkpoint.hyperparameters
 
     def tiled(length: int, head_size: int) -> Indices:
@@ -194,14 +194,14 @@ def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]
 
     match role:
         case "attn_qkv" | "attn_gate" | "ssm_conv1d":
-            return Order(rows=tiled(shape[0], sizes["ssm.state_size"]))
+            return Permutation(rows=tiled(shape[0], sizes["ssm.state_size"]))
         case "ssm_alpha" | "ssm_beta":
-            return Order(rows=tiled(shape[0], 1))
+            return Permutation(rows=tiled(shape[0], 1))
         case "ssm_a" | "ssm_dt":
-            return Order(columns=tiled(shape[-1], 1))
+            return Permutation(columns=tiled(shape[-1], 1))
         case "ssm_out":
-            return Order(columns=tiled(shape[-1], sizes["ssm.state_size"]))
-    return Order()
+            return Permutation(columns=tiled(shape[-1], sizes["ssm.state_size"]))
+    return Permutation()
 
 
 def _plus_one(values: Floats) -> Floats:

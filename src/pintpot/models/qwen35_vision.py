@@ -17,7 +17,7 @@ from pintpot.models.weights import Weights
 
 ROPE_BASE = 10_000.0
 MATRIX_TYPES = ("F32", "F16", "BF16", "Q8_0")
-LARGEST_HEAD = 128
+MAX_HEAD_SIZE = 128
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class VisionModel:
 
     @property
     def copied_bytes(self) -> int:
-        """Of the weights that loading has made into arrays of their own, but for the smallest."""
+        """The size of the weights that loading has copied, ignoring biases and norms."""
         return self.positions.nbytes + self.embed.weight.data.nbytes
 
     def forward(self, ops: VisionOps, pixels: NDArray[np.uint8]) -> Iterator[Activations]:
@@ -85,13 +85,13 @@ class VisionModel:
         return values.reshape(len(values), -1)
 
     def _sampled_positions(self, rows: int, columns: int) -> Floats:
-        """The learned table, stretched over the grid so that their corners meet."""
+        """The learned table, interpolated bilinearly over the grid with aligned corners."""
         side, _, width = self.positions.shape
         merge = self.merge
         out = np.empty((rows // merge, columns // merge, merge, merge, width), np.float32)
         across = np.linspace(0, side - 1, columns)
         for y, down in enumerate(np.linspace(0, side - 1, rows)):
-            line = _between(_between(self.positions, np.asarray(down)), across)
+            line = _interpolate(_interpolate(self.positions, np.asarray(down)), across)
             out[y // merge, :, y % merge] = line.reshape(-1, merge, width)
         return out.reshape(-1, width)
 
@@ -107,7 +107,7 @@ class VisionModel:
         return np.concatenate([table[y], table[x]], -1)
 
 
-def _between(table: Floats, at: NDArray[np.float64]) -> Floats:
+def _interpolate(table: Floats, at: NDArray[np.float64]) -> Floats:
     """The table's rows at fractional indices."""
     low = at.astype(np.intp)
     high = np.minimum(low + 1, len(table) - 1)
@@ -135,11 +135,11 @@ class _VisionWeights(Weights):
         weight, bias = (self.floats(f"{name}.{part}", width) for part in ("weight", "bias"))
         return LayerNorm(weight, bias, self.number("attention.layer_norm_epsilon", 1e-6))
 
-    def colours(self, key: str, least: float) -> Floats:
+    def colours(self, key: str, minimum: float) -> Floats:
         values = self.checkpoint.hyperparameters.get(key, [0.5] * 3)
         listed = isinstance(values, list) and len(values) == 3
-        usable = listed and all(isinstance(v, int | float) and least <= v <= 1 for v in values)
-        self.require(usable, f"{key} is not three numbers from {least:g} to 1")
+        usable = listed and all(isinstance(v, int | float) and minimum <= v <= 1 for v in values)
+        self.require(usable, f"{key} is not three numbers from {minimum:g} to 1")
         return np.array(values, np.float32)
 
 
@@ -148,7 +148,7 @@ def load_vision(checkpoint: Checkpoint) -> VisionModel:
     width, heads = weights.size("embedding_length"), weights.size("attention.head_count")
     patch, merge = weights.size("patch_size"), weights.size("spatial_merge_size", 2)
     weights.require(width % (4 * heads) == 0, f"{heads} heads do not divide a width of {width}")
-    weights.require(width // heads <= LARGEST_HEAD, f"its heads are wider than {LARGEST_HEAD}")
+    weights.require(width // heads <= MAX_HEAD_SIZE, f"its heads are wider than {MAX_HEAD_SIZE}")
     side = math.isqrt(weights.stored("v.position_embd.weight").shape[0])
     merged = width * merge**2
     model = VisionModel(

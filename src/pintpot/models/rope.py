@@ -1,4 +1,4 @@
-"""Rotary frequencies, and the ways to stretch them past the length a model was trained on."""
+"""Rotary frequencies, with linear or YaRN scaling for contexts longer than the trained one."""
 
 import math
 
@@ -9,7 +9,7 @@ from pintpot.core.ops import Floats
 from pintpot.models.weights import Weights
 
 
-def load_rotation(weights: Weights, head_size: int) -> tuple[Floats, float]:
+def load_frequencies(weights: Weights, head_size: int) -> tuple[Floats, float]:
     """Radians that each pair turns from one position to the next, and the pairs' magnitude."""
     width = weights.size("rope.dimension_count", head_size)
     weights.require(width % 2 == 0 and width <= head_size, f"its rope is {width} wide")
@@ -27,15 +27,15 @@ def load_rotation(weights: Weights, head_size: int) -> tuple[Floats, float]:
     elif kind == "yarn":
         weights.require(base > 1, "YaRN needs a rope.freq_base over 1")
         kept = 1 - _yarn_ramp(weights, width, base)
-        stretched = 1 - kept * weights.number("rope.scaling.yarn_ext_factor", 1)
-        frequencies *= 1 - stretched + stretched / factor
+        interpolated = 1 - kept * weights.number("rope.scaling.yarn_ext_factor", 1)
+        frequencies *= 1 - interpolated + interpolated / factor
         magnitude = 1 + 0.1 * math.log(max(factor, 1))
         magnitude *= weights.number("rope.scaling.attn_factor", 1)
     return frequencies.astype(np.float32), magnitude
 
 
 def load_context_length(weights: Weights) -> int:
-    """Files with YaRN state either the stretched length or the original one."""
+    """Files with YaRN state either the extended length or the original one."""
     stated = weights.size("context_length")
     kind, factor = _scaling(weights)
     if kind != "yarn":
@@ -57,7 +57,7 @@ def _scaling(weights: Weights) -> tuple[str, float]:
 
 
 def _original_length(weights: Weights) -> int:
-    stated = weights.size("rope.scaling.original_context_length", 0, least=0)
+    stated = weights.size("rope.scaling.original_context_length", 0, minimum=0)
     return stated or weights.size("context_length")
 
 

@@ -13,7 +13,7 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import unsupported
 from pintpot.formats.quants import to_floats
 
-LARGEST_SIZE = 1 << 24
+MAX_SIZE = 1 << 24
 """No count or width of a real model comes near this."""
 
 _IF_UNKNOWN = "Its layout may be newer than this pintpot: update that, or use another conversion."
@@ -37,10 +37,10 @@ class Weights:
         if not condition:
             raise self.damaged(problem)
 
-    def size(self, key: str, default: int | None = None, least: int = 1) -> int:
+    def size(self, key: str, default: int | None = None, minimum: int = 1) -> int:
         value = self._setting(key, default)
-        if not isinstance(value, Integral) or not least <= int(value) <= LARGEST_SIZE:
-            raise self.damaged(f"{key} is {value!s:.40}, not a count from {least} up")
+        if not isinstance(value, Integral) or not minimum <= int(value) <= MAX_SIZE:
+            raise self.damaged(f"{key} is {value!s:.40}, not a count from {minimum} up")
         return int(value)
 
     def sizes(self, key: str) -> list[int] | None:
@@ -48,9 +48,7 @@ class Weights:
         values = self.checkpoint.hyperparameters.get(key)
         if not isinstance(values, list | tuple | np.ndarray):
             return None
-        whole = all(
-            isinstance(v, Integral | np.bool_) and 0 <= int(v) <= LARGEST_SIZE for v in values
-        )
+        whole = all(isinstance(v, Integral | np.bool_) and 0 <= int(v) <= MAX_SIZE for v in values)
         self.require(whole, f"{key} is not a list of counts")
         return [int(value) for value in values]
 
@@ -111,6 +109,12 @@ class Weights:
     def norm(self, name: str, width: int) -> Norm:
         epsilon = self.number("attention.layer_norm_rms_epsilon")
         return Norm(self.floats(f"{name}.weight", width), epsilon)
+
+
+def trunk_depth(checkpoint: Checkpoint) -> int:
+    """The model's own layers. GGUF's block_count includes any MTP layer too."""
+    weights = Weights(checkpoint)
+    return weights.size("block_count") - weights.size("nextn_predict_layers", 0, minimum=0)
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

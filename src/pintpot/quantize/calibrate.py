@@ -26,39 +26,41 @@ from pintpot.formats.files import release
 from pintpot.formats.quants import to_floats
 from pintpot.models import gguf_order, load_model
 from pintpot.plan.hardware.host import probe
-from pintpot.quantize.importance import CHUNK_TOKENS, Activity, Importance
+from pintpot.quantize.imatrix import CHUNK_TOKENS, Imatrix, ImatrixEntry
 
 DEFAULT_CHUNKS = 128
-LEAST_TOKENS = 32
-_BYTES_FOR_A_TOKEN = 16  # ample: only so much of a text is read
+MIN_TOKENS = 32
+_MAX_BYTES_PER_TOKEN = 16  # generous; it limits how much of the text is read
 
 Tokens = NDArray[np.int32]
 
 
-def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, most: int) -> list[Tokens]:
+def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, max_chunks: int) -> list[Tokens]:
     if checkpoint.vocabulary is None:
         raise ModelError(f"{checkpoint.path} has no tokenizer to read a text with. Use --imatrix.")
     tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
     start, size = tokenizer.with_start([]), min(CHUNK_TOKENS, model.context_length)
     room = probe().available_ram // (4 * size * model.hidden_size)  # for chunks' residual streams
-    most = min(most, room + 1)
-    tokens = tokenizer.encode(_read_text(path, min(most * size * _BYTES_FOR_A_TOKEN, 1 << 28)))
-    if len(tokens) < LEAST_TOKENS:
+    max_chunks = min(max_chunks, room + 1)
+    tokens = tokenizer.encode(
+        _read_text(path, min(max_chunks * size * _MAX_BYTES_PER_TOKEN, 1 << 28))
+    )
+    if len(tokens) < MIN_TOKENS:
         raise SettingsError(
             f"{path} has {len(tokens)} tokens, too few to calibrate on. Give some tens of "
             "thousands, of the kinds of text that the model will see."
         )
     step = size - len(start)
-    firsts = range(0, len(tokens) - LEAST_TOKENS + 1, step)[:most]
+    firsts = range(0, len(tokens) - MIN_TOKENS + 1, step)[:max_chunks]
     if len(firsts) > room:
         raise SettingsError(f"The free RAM holds {room:,} chunks of {path}. Lower --chunks.")
     return [np.array(start + tokens[first : first + step], np.int32) for first in firsts]
 
 
-def _read_text(path: Path, most_bytes: int) -> str:
+def _read_text(path: Path, max_bytes: int) -> str:
     try:
         with path.open("rb") as file:
-            data = file.read(most_bytes)
+            data = file.read(max_bytes)
     except OSError as error:
         raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
     text = decode_text(data, "replace")
@@ -70,23 +72,19 @@ def _read_text(path: Path, most_bytes: int) -> str:
     return text.replace("\r\n", "\n")
 
 
-def steps(model: Model, chunks: Sequence[Tokens]) -> int:
-    return len(model.mixers) * len(chunks)
-
-
 def calibrate(
     checkpoint: Checkpoint,
     chunks: Sequence[Tokens],
     source: str,
     threads: int,
     advance: Callable[[int], None],
-) -> Importance:
-    watched = {
+) -> Imatrix:
+    observing = {
         name: observed(tensor)
         for name, tensor in checkpoint.tensors.items()
         if name.startswith("blk.") and len(tensor.shape) > 1
     }
-    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **watched}))
+    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **observing}))
     table = checkpoint.tensors["token_embd.weight"]
     with filled([table]):
         streams: list[Floats] = [model.begin(cast(Any, _Embedding(chunk))) for chunk in chunks]
@@ -102,8 +100,8 @@ def calibrate(
             release(tensor.data)
 
     matrices = {
-        name: Activity(seen.squares.astype(np.float32), seen.uses.astype(np.float32)[:, None])
-        for name, seen in watched.items()
+        name: ImatrixEntry(seen.squares.astype(np.float32), seen.uses.astype(np.float32)[:, None])
+        for name, seen in observing.items()
         if seen.uses.any()
     }
     matrices |= model.finish(cast(Any, _Head()), cast(Any, streams))
@@ -112,12 +110,12 @@ def calibrate(
         if not np.isfinite(squares).all():
             raise ModelError(f"{checkpoint.path} gives NaN before {name}. {IF_DAMAGED}")
         if (columns := gguf_order(checkpoint, name).columns) is not None:
-            matrices[name] = Activity(squares.take(columns, axis=1), counts)
-    return Importance(source, [source], len(chunks), matrices)
+            matrices[name] = ImatrixEntry(squares.take(columns, axis=1), counts)
+    return Imatrix(source, [source], len(chunks), matrices)
 
 
 class _Embedding:
-    """The operation of `Model.begin`. `_Layer` takes a stream as it is, so the scale goes here."""
+    """Ops for `Model.begin`. The scale is applied here, as `_Layer` does not scale its input."""
 
     def __init__(self, tokens: Tokens) -> None:
         self._tokens = tokens
@@ -143,14 +141,14 @@ class _Layer(RunningProgram):
 
 
 class _Head:
-    """The operations of `Model.finish`, which note the head's inputs and spare the logits."""
+    """Ops for `Model.finish`, which record the head's inputs and skip the logits."""
 
     def norm(self, streams: list[Floats], norm: Norm) -> list[Floats]:
         for x in streams:
             x *= norm.weight / np.sqrt(np.square(x).mean(axis=1, keepdims=True) + norm.epsilon)
         return streams
 
-    def project(self, streams: list[Floats], head: Tensor) -> list[dict[str, Activity]]:
+    def project(self, streams: list[Floats], head: Tensor) -> list[dict[str, ImatrixEntry]]:
         squares = np.sum([np.square(x).sum(axis=0) for x in streams], axis=0)
         counts = np.full((1, 1), sum(map(len, streams)), np.float32)
-        return [{head.name: Activity(squares[None], counts)}]
+        return [{head.name: ImatrixEntry(squares[None], counts)}]

@@ -1,4 +1,4 @@
-"""A checkpoint to a GGUF, a few rows at a time on each thread, keeping nothing that is done."""
+"""Streaming a checkpoint into a GGUF: each thread encodes a few rows at a time."""
 
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -18,40 +18,42 @@ from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import FLOAT_TYPES, to_floats
 from pintpot.models import gguf_order
 from pintpot.quantize.encode import BadWeightError, encode
-from pintpot.quantize.importance import Importance
-from pintpot.quantize.mix import Mix
+from pintpot.quantize.imatrix import Imatrix
+from pintpot.quantize.mix import QuantMix
 
-MOST_THREADS = 64  # each holds about 10 MiB
+MAX_THREADS = 64  # each holds about 10 MiB
 _PIECE_WEIGHTS = 1 << 19
 _PIECES_MAPPED = 32
-_ROW_GRAIN = 16  # the encoders take a row in each lane of a vector
+_ROW_MULTIPLE = 16  # the encoders take a row in each lane of a vector
 
 Piece = NDArray[np.uint8]
 
 
-def lay_out(checkpoint: Checkpoint, mix: Mix, importance: Importance | None = None) -> GgufWriter:
+def make_writer(
+    checkpoint: Checkpoint, mix: QuantMix, imatrix: Imatrix | None = None
+) -> GgufWriter:
     metadata = model_metadata(checkpoint, mix.file_type)
-    if importance:
+    if imatrix:
         metadata = {k: v for k, v in metadata.items() if not k.startswith("quantize.imatrix.")}
-        metadata |= importance.provenance()
+        metadata |= imatrix.provenance()
     return GgufWriter(metadata, mix.entries)
 
 
 def convert(
     checkpoint: Checkpoint,
-    layout: GgufWriter,
+    writer: GgufWriter,
     file: BinaryIO,
-    importance: Importance | None,
+    imatrix: Imatrix | None,
     threads: int,
     advance: Callable[[int], None],
 ) -> None:
-    """`advance` hears of the bytes as they are written."""
-    threads = min(threads, MOST_THREADS)
+    """`advance` is called with the size of each piece that is written."""
+    threads = min(threads, MAX_THREADS)
 
     def pieces(entry: TensorEntry) -> Iterator[Piece]:
         tensor = checkpoint.tensors[entry.name]
         with filled([tensor]):
-            done = _in_order(pool, _tasks(checkpoint, entry, importance), 2 * threads)
+            done = _in_order(pool, _tasks(checkpoint, entry, imatrix), 2 * threads)
             for count, piece in enumerate(done, 1):
                 yield piece
                 advance(piece.size)
@@ -60,7 +62,7 @@ def convert(
         release(tensor.data)
 
     with ThreadPoolExecutor(threads) as pool:
-        layout.write(file, map(pieces, layout.entries))
+        writer.write(file, map(pieces, writer.entries))
 
 
 def _in_order(pool: Executor, tasks: Iterator[Callable[[], Piece]], ahead: int) -> Iterator[Piece]:
@@ -74,10 +76,10 @@ def _in_order(pool: Executor, tasks: Iterator[Callable[[], Piece]], ahead: int) 
 
 
 def _tasks(
-    checkpoint: Checkpoint, entry: TensorEntry, importance: Importance | None
+    checkpoint: Checkpoint, entry: TensorEntry, imatrix: Imatrix | None
 ) -> Iterator[Callable[[], Piece]]:
     tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name)
-    costs = importance.costs(entry.name, entry.shape) if importance else None
+    costs = imatrix.costs(entry.name, entry.shape) if imatrix else None
     # Encoding the same type again could only add error.
     as_stored = entry.type == tensor.type and entry.type not in FLOAT_TYPES and not tensor.scales
 
@@ -99,7 +101,7 @@ def _tasks(
         yield partial(make, (), None)
         return
     *stack, height, width = entry.shape
-    step = max(1, _PIECE_WEIGHTS // width // _ROW_GRAIN) * _ROW_GRAIN
+    step = max(1, _PIECE_WEIGHTS // width // _ROW_MULTIPLE) * _ROW_MULTIPLE
     for number, matrix in enumerate(np.ndindex(*stack)):
         for top in range(0, height, step):
             rows = slice(top, top + step) if order.rows is None else order.rows[top : top + step]

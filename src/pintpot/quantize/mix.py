@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.writer import TensorEntry
 from pintpot.formats.quants import QUANT_TYPES
+from pintpot.models.weights import trunk_depth
 from pintpot.quantize.recipe import Recipe, Rule
 
 # For rows that are no multiple of 256, llama.cpp's choices: blocks of 32, with no fewer bits.
@@ -24,7 +25,7 @@ _NAME = re.compile(r"(?:blk\.(\d+)\.|(?=output|token_embd))(.+?)(?:\.weight)?")
 
 
 @dataclass(frozen=True)
-class Mix:
+class QuantMix:
     recipe: Recipe
     entries: list[TensorEntry]
     fallbacks: Counter[tuple[str, str]]  # tensors, by the type asked for and the type given
@@ -43,17 +44,12 @@ class Mix:
         return 8 * self.bytes / sum(math.prod(entry.shape) for entry in self.entries)
 
 
-def trunk_depth(checkpoint: Checkpoint) -> int:
-    sizes = checkpoint.hyperparameters
-    return int(sizes["block_count"] - sizes.get("nextn_predict_layers", 0))
-
-
 def role_of(name: str) -> str:
     parts = _NAME.fullmatch(name)
     return parts[2] if parts else name
 
 
-def apply_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Mix:
+def apply_recipe(recipe: Recipe, checkpoint: Checkpoint) -> QuantMix:
     depth, tied = trunk_depth(checkpoint), "output.weight" not in checkpoint.tensors
     entries: list[TensorEntry] = []
     fallbacks: Counter[tuple[str, str]] = Counter()
@@ -66,18 +62,18 @@ def apply_recipe(recipe: Recipe, checkpoint: Checkpoint) -> Mix:
             kind = "F32"
         else:
             role = "output" if tied and parts[2] == "token_embd" else parts[2]
-            # The MTP layer goes with the last.
+            # The MTP layer gets the last layer's types.
             layer = min(int(parts[1]), depth - 1) if parts[1] else None
             used.add(rule := recipe.rule_for(role, layer, depth))
             asked = rule.type if rule else recipe.default
-            kind = _fitting(asked, tensor.shape[-1])
+            kind = _with_fallback(asked, tensor.shape[-1])
             if kind != asked:
                 fallbacks[asked, kind] += 1
         entries.append(TensorEntry(name, kind, tensor.shape))
     unused = [number for number, rule in enumerate(recipe.rules, 1) if rule not in used]
-    return Mix(recipe, entries, fallbacks, unused)
+    return QuantMix(recipe, entries, fallbacks, unused)
 
 
-def _fitting(kind: str, columns: int) -> str:
+def _with_fallback(kind: str, columns: int) -> str:
     choices = kind, FALLBACKS.get(kind, kind), "F16"
     return next(each for each in choices if columns % QUANT_TYPES[each].block_weights == 0)

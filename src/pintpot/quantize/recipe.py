@@ -21,7 +21,7 @@ SHIPPED = {path.stem: path for path in sorted(Path(__file__).with_name("recipes"
 
 @dataclass(frozen=True)
 class Rule:
-    tensors: tuple[str, ...]  # shell patterns for a name less its "blk.N." and ".weight"
+    tensors: tuple[str, ...]  # shell patterns for a name without its "blk.N." and ".weight"
     type: str
     layers: tuple[tuple[float, float], ...] | None = None  # from and up to, as shares of the depth
     every: int = 1  # of each range, the last layer in every so many
@@ -42,7 +42,7 @@ class Recipe:
     default: str
     rules: tuple[Rule, ...] = ()  # the first that covers a matrix decides
     description: str = ""
-    users_file: Path | None = None
+    path: Path | None = None  # of the user's file; None for a built-in recipe
 
     def rule_for(self, role: str, layer: int | None, depth: int) -> Rule | None:
         return next((rule for rule in self.rules if rule.covers(role, layer, depth)), None)
@@ -51,7 +51,7 @@ class Recipe:
 def find_recipe(name: str) -> Recipe:
     """A shipped recipe in any spelling, one type for every matrix, or the user's file."""
     for shipped, path in SHIPPED.items():
-        if _plain(shipped) == _plain(name):
+        if _normalised(shipped) == _normalised(name):
             return _read(path)
     if name.upper() in TYPES:
         return Recipe(name.upper(), name.upper(), description="One type everywhere")
@@ -61,10 +61,10 @@ def find_recipe(name: str) -> Recipe:
             f"There is no recipe {name!r}. Give one of {', '.join(SHIPPED)}, a type such as Q6_K, "
             "or the path of a TOML file."
         )
-    return replace(_read(path), users_file=path)
+    return replace(_read(path), path=path)
 
 
-def _plain(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).lower()
 
 

@@ -1,4 +1,4 @@
-"""What a mix comes to, and what the user should know before it is written."""
+"""A quant mix's table of sizes, and the warnings to show before it is written."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -7,11 +7,11 @@ from pintpot.core.units import amount, counted
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.writer import TensorEntry
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES
-from pintpot.quantize.importance import Importance
-from pintpot.quantize.mix import Mix, role_of
+from pintpot.quantize.imatrix import Imatrix
+from pintpot.quantize.mix import QuantMix, role_of
 
 
-def table(mix: Mix) -> Iterator[str]:
+def table(mix: QuantMix) -> Iterator[str]:
     """A line for each kind of matrix, the largest first."""
     roles: dict[str, list[TensorEntry]] = defaultdict(list)
     for entry in mix.entries:
@@ -24,13 +24,13 @@ def table(mix: Mix) -> Iterator[str]:
         yield f"  {role:{width}} {amount(sizes[role]):>9}  {listed}"
 
 
-def warnings(mix: Mix, checkpoint: Checkpoint, importance: Importance | None) -> Iterator[str]:
+def warnings(mix: QuantMix, checkpoint: Checkpoint, imatrix: Imatrix | None) -> Iterator[str]:
     for (asked, given), count in mix.fallbacks.items():
         yield (
             f"{given} stands in for {asked} in {counted(count, 'tensor')} whose rows are no "
             f"multiple of {QUANT_TYPES[asked].block_weights}."
         )
-    if mix.recipe.users_file:
+    if mix.recipe.path:
         for number in mix.unused_rules:
             yield f"Rule {number} of the recipe decides no tensor. --dry-run lists their names."
     stored = {name: tensor.type for name, tensor in checkpoint.tensors.items()}
@@ -44,9 +44,9 @@ def warnings(mix: Mix, checkpoint: Checkpoint, importance: Importance | None) ->
         yield "TQ4_1S runs in pintpot and in the TurboQuant fork, but not in llama.cpp itself."
     if checkpoint.path.is_dir() and checkpoint.vocabulary is None:
         yield "The folder has no byte-level BPE tokenizer, so the file will take token ids only."
-    if importance:
+    if imatrix:
         layered = [name for name in encoded if name.startswith("blk.")]
-        if missing := [name for name in layered if not importance.find(name)]:
+        if missing := [name for name in layered if not imatrix.find(name)]:
             yield (
                 f"The importance matrix lacks {counted(len(missing), 'tensor')}, such as "
                 f"{missing[0]}. Their columns count equally."

@@ -20,10 +20,10 @@ MAX_REDIRECTS = 3
 _PORTS = {"http": 80, "https": 443}
 _HEADERS = {"user-agent": "pintpot", "accept": "image/png, image/jpeg, image/webp, */*;q=0.1"}
 _NAT64 = ipaddress.IPv6Network("64:ff9b::/96")
-_INSTEAD = "Send the image itself, as data:image/png;base64,..."
+SEND_AS_DATA = "Send the image itself, as data:image/png;base64,..."
 
 
-class Hosts:
+class AllowedHosts:
     """A host that is named may have any address. `*` is any other, if its address is public."""
 
     def __init__(self, names: Iterable[str] | None, allow_private: bool) -> None:
@@ -37,8 +37,8 @@ class Hosts:
         named = bool({(host.rstrip("."), None), (host.rstrip("."), port)} & self._named)
         if not (named or self._any):
             raise RequestError(
-                f"This server fetches no images from {host!r:.100}. {_INSTEAD}, or start it with "
-                "that host in --allowed-media-domains."
+                f"This server fetches no images from {host!r:.100}. {SEND_AS_DATA}, or start it "
+                "with that host in --allowed-media-domains."
             )
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
         addresses = [str(address[0]) for *_, address in found]
@@ -47,7 +47,7 @@ class Hosts:
         if public := [address for address in addresses if is_public(address)]:
             return public
         raise RequestError(
-            f"The image's host {host!r:.100} has a private address. {_INSTEAD}, or start the "
+            f"The image's host {host!r:.100} has a private address. {SEND_AS_DATA}, or start the "
             "server with that host named in --allowed-media-domains."
         )
 
@@ -62,7 +62,7 @@ def is_public(text: str) -> bool:
     return address.is_global and not (address.is_multicast or address.is_reserved)
 
 
-def fetch(url: str, hosts: Hosts, most_bytes: int, seconds: float) -> bytes:
+def fetch(url: str, hosts: AllowedHosts, max_bytes: int, seconds: float) -> bytes:
     """Each redirect is checked as the first URL is. No proxy, cookie or password is used."""
     deadline, problem = time.monotonic() + seconds, f"The image {url!r:.200}"
     try:
@@ -74,27 +74,27 @@ def fetch(url: str, hosts: Hosts, most_bytes: int, seconds: float) -> bytes:
                 if response.status != 200:
                     raise HTTPException(f"status {response.status}")
                 announced = response.length or 0
-                content = b"" if announced > most_bytes else _read(response, most_bytes)
-            if max(announced, len(content)) > most_bytes:
-                raise RequestError(f"{problem} is over {most_bytes >> 20} MiB. Scale it down.")
+                content = b"" if announced > max_bytes else _read(response, max_bytes)
+            if max(announced, len(content)) > max_bytes:
+                raise RequestError(f"{problem} is over {max_bytes >> 20} MiB. Scale it down.")
             _time_left(deadline)  # a connection that was cut looks like one that has ended
             return content
         reason = f"over {MAX_REDIRECTS} redirects"
     except (OSError, ValueError, HTTPException) as error:
         reason = _reason(error) if time.monotonic() < deadline else "it took too long"
-    raise RequestError(f"{problem} could not be fetched ({reason}). {_INSTEAD}")
+    raise RequestError(f"{problem} could not be fetched ({reason}). {SEND_AS_DATA}")
 
 
-def _read(response: HTTPResponse, most_bytes: int) -> bytes:
-    """Stops just past `most_bytes`. Not so `read`, if a chunk claims a negative size."""
+def _read(response: HTTPResponse, max_bytes: int) -> bytes:
+    """Stops just past `max_bytes`. Not so `read`, if a chunk claims a negative size."""
     content = bytearray()
-    while len(content) <= most_bytes and (piece := response.read1(1 << 16)):
+    while len(content) <= max_bytes and (piece := response.read1(1 << 16)):
         content += piece
     return bytes(content)
 
 
 @contextmanager
-def _get(url: SplitResult, hosts: Hosts, deadline: float) -> Iterator[HTTPResponse]:
+def _get(url: SplitResult, hosts: AllowedHosts, deadline: float) -> Iterator[HTTPResponse]:
     if url.scheme not in _PORTS or not url.hostname:
         raise ValueError("it leads to no http or https host")
     host, port = url.hostname, url.port or _PORTS[url.scheme]

@@ -7,17 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.errors import SettingsError
-
 Pixels = NDArray[np.uint8]
 """[height, width, 3]: red, green, blue."""
 
-FEWEST_TOKENS, MOST_TOKENS = 64, 16_384
-"""The range that the model's makers give."""
+DEFAULT_MIN_TOKENS = 64  # as Qwen recommends
 
 # Attention's time grows with the square of the tokens. These keep a screenshot at its own size:
 # 1920 x 1080 on the CPU, and 2560 x 1600 on a GPU.
-MOST_TOKENS_ON_CPU, MOST_TOKENS_ON_GPU = 2048, 4096
+MAX_TOKENS_ON_CPU, MAX_TOKENS_ON_GPU = 2048, 4096
 
 
 @dataclass(frozen=True)
@@ -41,7 +38,7 @@ class PreparedImage:
 
 @dataclass(frozen=True)
 class TokenRange:
-    """How many tokens one image takes. Others are resized into the range."""
+    """The tokens that one image may take. An image is resized to come within the range."""
 
     fewest: int
     most: int
@@ -65,15 +62,6 @@ class TokenRange:
 
 
 def token_range(fewest: int | None, most: int | None, on_gpu: bool = False) -> TokenRange:
-    """From --image-min-tokens and --image-max-tokens. A default gives way to the other flag."""
-    for flag, value in (("--image-min-tokens", fewest), ("--image-max-tokens", most)):
-        if value is not None and not 1 <= value <= MOST_TOKENS:
-            raise SettingsError(f"{flag} is {value}. Give a number from 1 to {MOST_TOKENS}.")
-    most = most or max(MOST_TOKENS_ON_GPU if on_gpu else MOST_TOKENS_ON_CPU, fewest or 0)
-    fewest = fewest or min(FEWEST_TOKENS, most)
-    if fewest > most:
-        raise SettingsError(
-            f"--image-min-tokens is {fewest}, above --image-max-tokens, which is {most}. "
-            "Lower the first, or raise the second."
-        )
-    return TokenRange(fewest, most)
+    """From the validated --image-min-tokens and --image-max-tokens. A default yields to a flag."""
+    most = most or max(MAX_TOKENS_ON_GPU if on_gpu else MAX_TOKENS_ON_CPU, fewest or 0)
+    return TokenRange(fewest or min(DEFAULT_MIN_TOKENS, most), most)

@@ -25,7 +25,7 @@ _SCAN = re.compile(rb"\xff\xda\x00(\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 _PACKED_METADATA = (b"zTXt", b"iTXt", b"iCCP")
 
 
-class _Rationed(io.BytesIO):
+class _LimitedReader(io.BytesIO):
     """Pillow walks through padding byte by byte, which for megabytes takes many seconds."""
 
     reads = 0
@@ -53,14 +53,14 @@ def open_image(data: bytes) -> "Image":
 
     image: Image
     if data.startswith(b"\x89PNG"):
-        image = PngImagePlugin.PngImageFile(_Rationed(data))
+        image = PngImagePlugin.PngImageFile(_LimitedReader(data))
     elif data.startswith(b"\xff\xd8\xff"):
         if next(islice(_SCAN.finditer(data), MAX_SCANS, None), None):
             raise ValueError(f"it has more than {MAX_SCANS} scans")
-        image = JpegImagePlugin.JpegImageFile(_Rationed(data))
+        image = JpegImagePlugin.JpegImageFile(_LimitedReader(data))
     elif data.startswith(b"RIFF") and data[8:12] == b"WEBP":
         try:
-            image = WebPImagePlugin.WebPImageFile(_Rationed(data))
+            image = WebPImagePlugin.WebPImageFile(_LimitedReader(data))
         except DecompressionBombError:
             raise _too_large("far too large", MAX_COSTLY_PIXELS) from None
     else:
@@ -71,7 +71,7 @@ def open_image(data: bytes) -> "Image":
 
 
 def without_metadata(png: bytes) -> bytes:
-    """Less the chunks that may unpack to more than Pillow allows. None of them has pixels."""
+    """Drops the chunks that may unpack to more than Pillow allows. None of them has pixels."""
     kept, at = [png[:8]], 8
     for _ in range(MAX_READS):
         end = at + 12 + int.from_bytes(png[at : at + 4], "big")

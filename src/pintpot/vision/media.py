@@ -1,4 +1,4 @@
-"""The bytes of an image that a message holds or names. The operator says what may be named."""
+"""Loading an image from a data URL, or from a host or folder that the operator allows."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from urllib.request import url2pathname
 
 from pintpot.core.config import MediaConfig
 from pintpot.errors import RequestError, SettingsError
-from pintpot.vision.fetching import Hosts, fetch
+from pintpot.vision.fetching import SEND_AS_DATA, AllowedHosts, fetch
 from pintpot.vision.image_file import MAX_FILE_BYTES
 
 MAX_NAMED_BYTES = 128 << 20
@@ -22,12 +22,11 @@ FETCH_SECONDS = 30.0
 
 _SCHEME = re.compile(r"\s*([a-zA-Z][a-zA-Z0-9+.-]{0,20}):")
 _BARE_BASE64 = ("iVBORw", "/9j/", "UklGR")  # PNG, JPEG and WebP; llama-server takes these
-_AS_DATA = "Send the image itself, as data:image/png;base64,..."
 
 
 @dataclass
 class Allowance:
-    """What is left to one request, for all the files and URLs that it names."""
+    """The bytes and time that one request has left, for all its files and URLs."""
 
     size: int = MAX_NAMED_BYTES
     seconds: float = FETCH_SECONDS
@@ -36,7 +35,7 @@ class Allowance:
 class Media:
     def __init__(self, config: MediaConfig) -> None:
         """Needs no model, so that a mistake does not wait for a download."""
-        self._hosts = Hosts(config.hosts, config.allow_private)
+        self._hosts = AllowedHosts(config.hosts, config.allow_private)
         self._folder = _folder(config.folder) if config.folder else None
 
     def read(self, source: object, allowance: Allowance) -> bytes:
@@ -47,9 +46,9 @@ class Media:
             return bytes(source)
         if isinstance(source, os.PathLike):
             return read_file(Path(source))
-        if hasattr(source, "getexif") and hasattr(source, "save"):  # one of Pillow's
+        if hasattr(source, "getexif") and hasattr(source, "save"):  # a Pillow image
             return _as_png(source)
-        raise RequestError(f"An image cannot be of type {type(source).__name__}. {_AS_DATA}")
+        raise RequestError(f"An image cannot be of type {type(source).__name__}. {SEND_AS_DATA}")
 
     def _read_url(self, url: str, allowance: Allowance) -> bytes:
         if url.startswith(_BARE_BASE64):
@@ -69,7 +68,9 @@ class Media:
         elif scheme == "file":
             content = self._read_in_folder(rest.removeprefix("//"))
         else:
-            raise RequestError(f"The image {url!r:.80} is not a URL that pintpot reads. {_AS_DATA}")
+            raise RequestError(
+                f"The image {url!r:.80} is not a URL that pintpot reads. {SEND_AS_DATA}"
+            )
         allowance.size -= len(content)
         if allowance.size < 0:
             raise RequestError(
@@ -82,7 +83,7 @@ class Media:
         """llama-server's names are relative to the folder, and vLLM's absolute."""
         if self._folder is None:
             raise RequestError(
-                f"This server reads no local files. {_AS_DATA}, or start it with "
+                f"This server reads no local files. {SEND_AS_DATA}, or start it with "
                 "--media-path FOLDER."
             )
         try:
@@ -118,7 +119,7 @@ def read_file(path: Path, name: str = "") -> bytes:
 
 
 def _as_png(image: Any) -> bytes:
-    """One of Pillow's. A photo can be too large as a PNG, and will be scaled down in any case."""
+    """Encodes a Pillow image. A photo that is too large as a PNG is scaled down first."""
     try:
         exif = image.getexif()
         if image.mode not in ("L", "I;16", "RGB"):

@@ -1,4 +1,4 @@
-"""Files to images, remembering those seen before: an agent sends them all again on each turn."""
+"""Preparing image files, with a cache, because an agent sends them all again on each turn."""
 
 import hashlib
 import threading
@@ -9,7 +9,7 @@ from pintpot.vision.decoding import decode
 from pintpot.vision.image import Pixels, PreparedImage, TokenRange
 from pintpot.vision.image_file import check_file_size
 
-REMEMBERED_FILES = 4096  # about 300 bytes each
+CACHED_FILES = 4096  # about 300 bytes each
 
 
 class ImageReader:
@@ -22,20 +22,20 @@ class ImageReader:
         self.tokens = tokens
         self._side = token_side
         self._encoder = encoder
-        self._seen: OrderedDict[bytes, tuple[bytes, int, int]] = OrderedDict()
+        self._cache: OrderedDict[bytes, tuple[bytes, int, int]] = OrderedDict()
         self._latest: tuple[bytes, Pixels] | None = None
-        self._remembering, self._decoding = threading.Lock(), threading.Lock()
+        self._cache_lock, self._decode_lock = threading.Lock(), threading.Lock()
 
     def read(self, data: bytes) -> PreparedImage:
         """From a PNG, JPEG or WebP file. Raises RequestError if it is broken or too large."""
         check_file_size(len(data))
         key = hashlib.sha256(data).digest()
-        facts = self._seen.get(key) or self._describe(self._pixels(key, data))
-        with self._remembering:
-            self._seen[key] = facts
-            self._seen.move_to_end(key)
-            if len(self._seen) > REMEMBERED_FILES:
-                self._seen.popitem(last=False)
+        facts = self._cache.get(key) or self._describe(self._pixels(key, data))
+        with self._cache_lock:
+            self._cache[key] = facts
+            self._cache.move_to_end(key)
+            if len(self._cache) > CACHED_FILES:
+                self._cache.popitem(last=False)
         return PreparedImage(*facts, partial(self._pixels, key, data))
 
     def _describe(self, pixels: Pixels) -> tuple[bytes, int, int]:
@@ -45,7 +45,7 @@ class ImageReader:
         return digest.digest(), height // self._side, width // self._side
 
     def _pixels(self, key: bytes, data: bytes) -> Pixels:
-        with self._decoding:
+        with self._decode_lock:
             if self._latest is None or self._latest[0] != key:
                 self._latest = key, decode(data, self.tokens, self._side)
             return self._latest[1]

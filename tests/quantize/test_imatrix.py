@@ -12,7 +12,7 @@ from pintpot.backends.cpu.weights import observed
 from pintpot.formats.quants import to_floats
 from pintpot.models import load_model, open_checkpoint
 from pintpot.quantize.calibrate import calibrate
-from pintpot.quantize.importance import Activity, Importance, read_importance
+from pintpot.quantize.imatrix import Imatrix, ImatrixEntry, read_imatrix
 from tests.backends.gpu.steps import CAPACITY, TOKENS, feed
 
 UP, DOWN = "blk.1.ffn_up_exps.weight", "blk.1.ffn_down_exps.weight"
@@ -42,7 +42,7 @@ def test_each_expert_gets_its_own_importance(quantize, folder, tmp_path):
 
 def test_an_expert_that_no_token_reached_has_even_costs():
     squares = np.array([[0, 0, 0], [0, 5000, 9000]], np.float32)
-    importance = Importance("", [], 1, {UP: Activity(squares, np.float32([[0], [400]]))})
+    importance = Imatrix("", [], 1, {UP: ImatrixEntry(squares, np.float32([[0], [400]]))})
     unseen, seen = importance.costs(UP, (2, 7, 3))
     assert unseen[0] == unseen[1] == unseen[2] > 0
     assert 0 < seen[0] < seen[1] < seen[2]
@@ -57,23 +57,23 @@ def test_a_saved_matrix_gives_the_same_file(quantize, folder, text, tmp_path):
     assert all(np.array_equal(a[name].data, b[name].data) for name in a)
     for name in (UP, DOWN, "output.weight", "blk.2.ssm_out.weight", "blk.3.ffn_up_shexp.weight"):
         assert not np.array_equal(a[name].data, plain[name].data)
-    assert read_importance(saved).matrices[DOWN].counts.sum() == 2 * 512
+    assert read_imatrix(saved).matrices[DOWN].counts.sum() == 2 * 512
 
 
 @pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
 def test_calibration_sees_the_inputs_of_a_whole_forward_pass(folder, model_type):
     checkpoint, name = open_checkpoint(folder(model_type)), "blk.3.attn_v.weight"
-    watched = observed(checkpoint.tensors[name])
-    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, name: watched}))
+    observing = observed(checkpoint.tensors[name])
+    model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, name: observing}))
     feed(CpuBackend(model, CAPACITY, 1), [64])
     found = calibrate(checkpoint, [TOKENS[:64]], "", 1, lambda _: None)
-    np.testing.assert_allclose(found.matrices[name].squares, watched.squares, rtol=1e-3)
+    np.testing.assert_allclose(found.matrices[name].squares, observing.squares, rtol=1e-3)
 
 
-def test_a_merged_matrixs_inputs_are_those_of_its_parts(tmp_path):
+def test_a_fused_matrixs_inputs_are_those_of_its_parts(tmp_path):
     wholes = {"blk.0.attn_qkv_gate": 1, "blk.0.ssm_beta_alpha": 2, "blk.3.attn_qkv": 3}
     means = {f"{name}.weight": np.full(256, mean) for name, mean in wholes.items()}
-    importance = read_importance(write_dat(tmp_path / "a.dat", means))
+    importance = read_imatrix(write_dat(tmp_path / "a.dat", means))
     parts = ("0.attn_qkv", "0.attn_gate", "0.ssm_alpha", "3.attn_q", "3.attn_v")
     found = [importance.find(f"blk.{part}.weight").squares[0, 0] for part in parts]
     assert [each / found[0] for each in found] == [1, 1, 2, 3, 3]
@@ -89,7 +89,7 @@ def test_a_text_as_people_save_it(quantize, folder, tmp_path):
     for name in "abc":
         path = tmp_path / name
         quantize(folder("llama"), "--calibrate", f"{path}.txt", "--save-imatrix", path)
-        found.append(read_importance(path).matrices["token_embd.weight"].squares.tolist())
+        found.append(read_imatrix(path).matrices["token_embd.weight"].squares.tolist())
     assert found[0] == found[1] == found[2]
 
 

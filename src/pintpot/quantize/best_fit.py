@@ -1,4 +1,4 @@
-"""The best mix for a machine: a ladder of recipes, bisected with the planner."""
+"""The largest quant mix that fits a machine, found by bisecting recipes with the planner."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
@@ -12,17 +12,18 @@ from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import stored_bytes
 from pintpot.models import has_mtp, load_model
+from pintpot.models.weights import trunk_depth
 from pintpot.options import Options
 from pintpot.plan.planner import plan_model, this_machine
 from pintpot.plan.resolve import Plan
-from pintpot.quantize.mix import apply_recipe, trunk_depth
+from pintpot.quantize.mix import apply_recipe
 from pintpot.quantize.recipe import Recipe, Rule
 
 _EXPERTS = ("ffn_*_exps", "ffn_gate", "ffn_up", "ffn_down")
 _EXPERT_TYPES = ("Q3_K", "IQ4_XS", "Q5_K", "Q6_K", "Q8_0")
-# Every token passes through the other matrices, and they are few, so they go first.
+# Every token passes through the other matrices, and they are few, so they gain bits first.
 _OTHER_TYPES = {"Q3_K": ("Q4_K", "Q5_K"), "IQ4_XS": ("Q5_K", "Q6_K"), "Q5_K": ("Q6_K", "Q8_0")}
-# Left to itself, the planner would make room for more weights by squeezing the KV cache.
+# Otherwise the planner would compress the KV cache further to make room for more weights.
 _KV_CODEC = "q8_0"
 
 
@@ -32,7 +33,7 @@ class BestFit(NamedTuple):
     why: str
 
 
-def ladder(depth: int) -> Iterator[Recipe]:
+def candidate_recipes(depth: int) -> Iterator[Recipe]:
     """From the smallest up. Experts gain bits from both ends of the model inwards, as in APEX."""
     for middle, ends in pairwise(_EXPERT_TYPES):
         others = _OTHER_TYPES.get(middle, ("Q8_0",))
@@ -52,20 +53,20 @@ def _recipe(other: str, middle: str, ends: str, count: int, depth: int) -> Recip
 
 
 def best_fit(options: Options, checkpoint: Checkpoint) -> BestFit:
-    """Raises SettingsError, in the planner's words, if even the smallest mix does not fit."""
+    """Raises SettingsError, with the planner's reason, if even the smallest mix does not fit."""
     machine = this_machine(options, imagined=True)
     options = options.with_values(
         ctx_size=options.fit.ctx_size or load_model(checkpoint).context_length,
         cache_type_k=options.fit.cache_type_k or _KV_CODEC,
         cache_type_v=options.fit.cache_type_v or _KV_CODEC,
     )
-    recipes = list(ladder(trunk_depth(checkpoint)))
+    recipes = list(candidate_recipes(trunk_depth(checkpoint)))
 
     @cache
     def plan(recipe: Recipe) -> Plan | SettingsError:
-        imagined = _imagine(recipe, checkpoint)
+        result = _header_only(recipe, checkpoint)
         try:
-            return plan_model(options, imagined, load_model(imagined), machine)
+            return plan_model(options, result, load_model(result), machine)
         except SettingsError as refusal:
             return refusal
 
@@ -100,8 +101,8 @@ def best_fit(options: Options, checkpoint: Checkpoint) -> BestFit:
     return choice
 
 
-def _imagine(recipe: Recipe, checkpoint: Checkpoint) -> Checkpoint:
-    """The file that the recipe would give, with no weights in it."""
+def _header_only(recipe: Recipe, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint that the recipe would produce, with zeros for its matrices."""
     tensors = {}
     for name, kind, shape in apply_recipe(recipe, checkpoint).entries:
         if len(shape) == 1:  # the model checks these values

@@ -1,4 +1,4 @@
-"""Importance matrices, in llama.cpp's two forms: how strongly each column of a matrix is driven.
+"""Importance matrices (imatrix) in llama.cpp's two formats: the size of each column's inputs.
 
 GGUF: NAME.in_sum2 [experts, columns] has sums of squared inputs, and NAME.counts [experts, 1] how
 many went into each. The older .dat, all in 32 bits: the number of entries; then for each, the
@@ -22,7 +22,7 @@ from pintpot.formats.gguf.metadata import Metadata, pack
 from pintpot.formats.gguf.reader import read_gguf
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import dequantize
-from pintpot.models.merged import PARTS
+from pintpot.models.merged import FUSED_PARTS
 
 CHUNK_TOKENS = 512
 
@@ -32,35 +32,37 @@ _LARGEST = 1000  # times the median: beyond it, float32 sums lose the group's ot
 Floats = NDArray[np.float32]
 
 
-class Activity(NamedTuple):
-    """Columns are in GGUF's order."""
+class ImatrixEntry(NamedTuple):
+    """One matrix's input statistics. Columns are in GGUF's order."""
 
     squares: Floats  # [experts, columns]; from a .dat, which does not say, [1, experts * columns]
     counts: Floats  # [experts, 1], or [1, 1]
 
 
 @dataclass(frozen=True)
-class Importance:
+class Imatrix:
     source: str  # the name of its file, or of the text
     datasets: list[str]
     chunks: int
-    matrices: dict[str, Activity]
+    matrices: dict[str, ImatrixEntry]
 
-    def find(self, name: str) -> Activity | None:
-        """A matrix that llama.cpp ran merged with others had the same inputs as they."""
+    def find(self, name: str) -> ImatrixEntry | None:
+        """If llama.cpp ran the matrix fused with others, the fused tensor's entry serves."""
         fused = name.replace("gate_exps", "gate_up_exps").replace("n_up_exps", "n_gate_up_exps")
         layer, _, role = name.removesuffix(".weight").rpartition(".")
-        wholes = [f"{layer}.{whole}.weight" for whole, parts in PARTS.items() if role in parts]
+        wholes = [
+            f"{layer}.{whole}.weight" for whole, parts in FUSED_PARTS.items() if role in parts
+        ]
         return next(filter(None, map(self.matrices.get, [name, fused, *wholes])), None)
 
     def costs(self, name: str, shape: tuple[int, ...]) -> Floats | None:
         """[experts, columns]: what an error in each column costs, around 1."""
-        if (activity := self.find(name)) is None:
+        if (entry := self.find(name)) is None:
             return None
-        squares = activity.squares.reshape(-1, shape[-1]).astype(np.float64)
+        squares = entry.squares.reshape(-1, shape[-1]).astype(np.float64)
         usual = np.median(squares, axis=1, keepdims=True)
         usual = np.where(usual > 0, usual, squares.mean(axis=1, keepdims=True) + 1e-300)
-        prior = _PRIOR_TOKENS / np.maximum(activity.counts, 1)
+        prior = _PRIOR_TOKENS / np.maximum(entry.counts, 1)
         return np.asarray(np.minimum(squares / usual, _LARGEST) + prior, np.float32)
 
     def check(self, checkpoint: Checkpoint) -> None:
@@ -78,7 +80,7 @@ class Importance:
                 )
 
     def provenance(self) -> Metadata:
-        """The keys in which llama-quantize says what it used."""
+        """The metadata in which llama-quantize records the imatrix that it used."""
         values = {
             "file": Path(self.source).name,
             "dataset": ", ".join(self.datasets),
@@ -96,18 +98,18 @@ class Importance:
         }
         arrays = {
             f"{name}.{suffix}": array
-            for name, activity in sorted(self.matrices.items())
-            for suffix, array in zip(("in_sum2", "counts"), activity, strict=True)
+            for name, entry in sorted(self.matrices.items())
+            for suffix, array in zip(("in_sum2", "counts"), entry, strict=True)
         }
         entries = [TensorEntry(name, "F32", array.shape) for name, array in arrays.items()]
         GgufWriter(metadata, entries).write(file, ([array] for array in arrays.values()))
 
 
-def read_importance(path: Path) -> Importance:
+def read_imatrix(path: Path) -> Imatrix:
     data = load_file(path)
     try:
-        importance = (_read_gguf if bytes(data[:4]) == b"GGUF" else _read_dat)(path, data)
-        for name, (squares, counts) in importance.matrices.items():
+        imatrix = (_read_gguf if bytes(data[:4]) == b"GGUF" else _read_dat)(path, data)
+        for name, (squares, counts) in imatrix.matrices.items():
             if not all(0 <= each.min() <= each.max() < np.inf for each in (squares, counts)):
                 raise ValueError(f"{name[:80]!r} holds negative numbers, NaN or infinity")
     except ValueError as error:
@@ -115,10 +117,10 @@ def read_importance(path: Path) -> Importance:
             f"{path} is not a usable importance matrix: {error}. Give the .gguf or .dat file that "
             "llama-imatrix wrote, or give a text to --calibrate."
         ) from None
-    return importance
+    return imatrix
 
 
-def _read_gguf(path: Path, data: memoryview) -> Importance:
+def _read_gguf(path: Path, data: memoryview) -> Imatrix:
     file = read_gguf(path, data)
     tensors = {tensor.name: tensor for tensor in file.tensors}
     matrices = {}
@@ -127,11 +129,11 @@ def _read_gguf(path: Path, data: memoryview) -> Importance:
         squares = dequantize(sums.data, sums.type).reshape(-1, sums.shape[-1])
         if counts is None or math.prod(counts.shape) not in (1, len(squares)):
             raise ValueError(f"the counts of {name} are missing or misshapen")
-        matrices[name] = Activity(squares, dequantize(counts.data, counts.type).reshape(-1, 1))
+        matrices[name] = ImatrixEntry(squares, dequantize(counts.data, counts.type).reshape(-1, 1))
     if not matrices:
         raise ValueError("it is some other kind of GGUF")
     datasets, chunks = (file.metadata.get(f"imatrix.{k}") for k in ("datasets", "chunk_count"))
-    return Importance(
+    return Imatrix(
         str(path),
         list(map(str, datasets)) if isinstance(datasets, list) else [],
         chunks if type(chunks) is int and 0 <= chunks < 1 << 32 else 0,
@@ -139,7 +141,7 @@ def _read_gguf(path: Path, data: memoryview) -> Importance:
     )
 
 
-def _read_dat(path: Path, data: memoryview) -> Importance:
+def _read_dat(path: Path, data: memoryview) -> Imatrix:
     at = 0
 
     def take(size: int) -> memoryview:
@@ -156,5 +158,7 @@ def _read_dat(path: Path, data: memoryview) -> Importance:
     for _ in range(number()):
         name, chunks = str(take(number()), "utf-8", "replace"), number()
         means = np.frombuffer(take(4 * number()), np.float32)[None]
-        matrices[name] = Activity(means, np.full((1, 1), max(chunks, 1) * CHUNK_TOKENS, np.float32))
-    return Importance(str(path), [], chunks, matrices)
+        matrices[name] = ImatrixEntry(
+            means, np.full((1, 1), max(chunks, 1) * CHUNK_TOKENS, np.float32)
+        )
+    return Imatrix(str(path), [], chunks, matrices)

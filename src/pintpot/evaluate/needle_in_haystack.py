@@ -12,7 +12,7 @@ import numpy as np
 
 from pintpot.chat import Tokenizer
 from pintpot.errors import SettingsError
-from pintpot.evaluate.estimates import Estimate, share_of
+from pintpot.evaluate.estimates import Estimate, proportion
 from pintpot.evaluate.scorer import Scorer
 
 DEPTHS = (0, 25, 50, 75, 100)  # percent of the way through the text
@@ -41,20 +41,20 @@ def measure(
         texts = [np.array(haystack + asked + answer, np.int32) for asked, answer in questions]
         endings = scorer.score_endings(texts, len(haystack))
         for depth, (_, answer), blocks in zip(DEPTHS, questions, endings, strict=True):
-            favourites = np.concatenate([block.log_probs.argmax(1) for block in blocks])
-            hits[depth] += favourites[-len(answer) :].tolist() == answer
-    overall = share_of(sum(hits.values()), trials * len(DEPTHS))
-    return Recall(length, overall, {depth: share_of(n, trials) for depth, n in hits.items()})
+            top1 = np.concatenate([block.log_probs.argmax(1) for block in blocks])
+            hits[depth] += top1[-len(answer) :].tolist() == answer
+    overall = proportion(sum(hits.values()), trials * len(DEPTHS))
+    return Recall(length, overall, {depth: proportion(n, trials) for depth, n in hits.items()})
 
 
 def build(
     tokenizer: Tokenizer, length: int, seed: int
 ) -> tuple[list[int], list[tuple[list[int], list[int]]]]:
     """The haystack, and each depth's question and answer. With any of them it fits in `length`."""
-    chance, encode = random.Random(seed), tokenizer.encode
+    rng, encode = random.Random(seed), tokenizer.encode
     needles, questions = [], []
-    for owner in chance.sample(_OWNERS.split(), len(DEPTHS)):
-        stated, number = f"The {owner}'s secret number is", f" {chance.randrange(10**6, 10**7)}"
+    for owner in rng.sample(_OWNERS.split(), len(DEPTHS)):
+        stated, number = f"The {owner}'s secret number is", f" {rng.randrange(10**6, 10**7)}"
         needles.append(encode(f" {stated}{number}."))
         asked = f"\n\nQuestion: What is the {owner}'s secret number?\nAnswer: {stated}"
         questions.append((encode(asked), encode(number)))
@@ -62,7 +62,7 @@ def build(
     least = len(haystack) + sum(map(len, needles)) + max(len(q) + len(a) for q, a in questions)
     if length < least:
         raise SettingsError(f"--needle {length} is too short: the needles take {least} tokens.")
-    filler, placed = _filler(tokenizer, length - least, chance), 0
+    filler, placed = _filler(tokenizer, length - least, rng), 0
     for depth, needle in zip(DEPTHS, needles, strict=True):
         end = len(filler) * depth // 100
         haystack += [token for sentence in filler[placed:end] for token in sentence] + needle
@@ -70,14 +70,14 @@ def build(
     return haystack, questions
 
 
-def _filler(tokenizer: Tokenizer, room: int, chance: random.Random) -> list[list[int]]:
+def _filler(tokenizer: Tokenizer, room: int, rng: random.Random) -> list[list[int]]:
     parts = [
         [tokenizer.encode(f" {words}") for words in choices.split(",")]
         for choices in (_WHO, _DID, _WHERE, _WHEN)
     ]
     stop, sentences = tokenizer.encode("."), list[list[int]]()
     while True:
-        sentence = [token for choices in parts for token in chance.choice(choices)] + stop
+        sentence = [token for choices in parts for token in rng.choice(choices)] + stop
         if (room := room - len(sentence)) < 0:
             return sentences
         sentences.append(sentence)
