@@ -12,12 +12,14 @@ from filelock import FileLock
 from pintpot.core import cache_dir
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
+from pintpot.formats.mmproj import open_mmproj
 from pintpot.hub import download, resolve_model
+from pintpot.hub.companions import Companion
 from pintpot.hub.demo import DEMO_REPO
 from pintpot.hub.files import choose_files
+from pintpot.hub.preview import companion_header
 from pintpot.hub.repository import find_or_list
 from pintpot.models import open_checkpoint
-from pintpot.vision.sources import given_source
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
 from tools.vision_standin import write_mmproj
 
@@ -104,7 +106,7 @@ def test_a_connection_that_keeps_dropping_is_resumed(hub):
 
 @pytest.mark.parametrize("ignore_range", [False, True])
 def test_a_huge_file_is_asked_for_in_ranges(hub, monkeypatch, ignore_range):
-    monkeypatch.setattr(download, "MOST_AT_ONCE", 40_000)
+    monkeypatch.setattr(download, "MAX_RANGE_BYTES", 40_000)
     hub.ignore_range = ignore_range
     assert resolve_model("a/b:Q8_0").read_bytes() == WEIGHTS
     assert [start for _, start in hub.downloads] == ([0] if ignore_range else [0, 40_000, 80_000])
@@ -114,7 +116,7 @@ def test_a_huge_file_is_asked_for_in_ranges(hub, monkeypatch, ignore_range):
 def test_a_mirror_may_end_in_a_slash(hub, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", f"{hub.url}/")
     listing = find_or_list("a/b", None)
-    assert listing.url("a/b", listing.files["M-Q8_0.gguf"]).startswith(f"{hub.url}/a/b/")
+    assert listing.url(listing.files["M-Q8_0.gguf"]).startswith(f"{hub.url}/a/b/")
 
 
 def test_waiting_for_another_download_is_announced(tmp_path, monkeypatch):
@@ -127,11 +129,13 @@ def test_waiting_for_another_download_is_announced(tmp_path, monkeypatch):
             other.acquire(timeout=0)
 
 
-def test_an_encoder_on_the_hub_is_looked_at_on_windows_too(hub, tmp_path, monkeypatch):
+def test_an_encoders_header_is_read_on_windows_too(hub, tmp_path, monkeypatch):
     hub.repos["a/b"]["mmproj-F16.gguf"] = write_mmproj(tmp_path / "mmproj.gguf").read_bytes()
-    source = given_source("a/b:mmproj-F16.gguf")
+    file = Companion("mmproj-F16.gguf", find_or_list("a/b", None))
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))  # it cannot delete a mapping
-    assert source.look().tensors.keys() == source.fetch().tensors.keys()
+    header = open_mmproj(*companion_header(file))
+    assert file.find() is None
+    assert header.tensors.keys() == open_mmproj(file.fetch()).tensors.keys()
 
 
 @pytest.mark.parametrize("ignore_range", [False, True])

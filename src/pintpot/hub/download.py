@@ -1,6 +1,6 @@
-"""Downloading one file, so that a later run can carry on where this one stopped.
+"""Resumable downloads of single files.
 
-huggingface_hub throws a partial file away when its process ends, which is too dear at 17 GB.
+huggingface_hub discards a partial file when its process ends, which costs too much at 17 GB.
 """
 
 import hashlib
@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pintpot.errors import ModelError
-from pintpot.hub.refusals import explain
+from pintpot.hub.http_errors import explain_status
 
 RETRY_SECONDS = (0.0, 1.0, 2.0, 4.0, 8.0)  # waits between attempts that bring no new bytes
-MOST_AT_ONCE = 10**10  # the hub sends no file of over 50 GB in one response
+MAX_RANGE_BYTES = 10**10  # the hub sends no file of over 50 GB in one response
 
 
 @dataclass(frozen=True)
@@ -35,37 +35,37 @@ class _InterruptedError(Exception):
 
 
 class _RateLimitError(_InterruptedError):
-    """Its message is for the user."""
+    """HTTP 429. Its message is shown to the user."""
 
 
 def partial_path(target: Path) -> Path:
     return target.with_name(f"{target.name}.part")
 
 
-def bytes_held(target: Path) -> int:
+def downloaded_bytes(target: Path) -> int:
     return next((p.stat().st_size for p in (target, partial_path(target)) if p.exists()), 0)
 
 
 def download(url: str, file: RemoteFile, target: Path, show: Callable[[int], None]) -> None:
-    """`target` appears only once it is whole. `show` is told how many bytes are held."""
+    """`target` appears only once it is whole. `show` gets the bytes downloaded so far."""
     partial = partial_path(target)
     target.parent.mkdir(parents=True, exist_ok=True)
     partial.touch()
-    failures, most = 0, bytes_held(target)
-    while (held := bytes_held(target)) < file.size:
-        show(held)
+    failures, furthest = 0, downloaded_bytes(target)
+    while (done := downloaded_bytes(target)) < file.size:
+        show(done)
         try:
             _append(url, file.size, partial, show)
         except _InterruptedError as error:
-            held = bytes_held(target)
-            failures, most = 0 if held > most else failures + 1, max(most, held)
+            done = downloaded_bytes(target)
+            failures, furthest = 0 if done > furthest else failures + 1, max(furthest, done)
             if failures >= len(RETRY_SECONDS):
                 raise ModelError(
-                    f"The download of {file.name} stopped at {held:,} of {file.size:,} bytes, and "
+                    f"The download of {file.name} stopped at {done:,} of {file.size:,} bytes, and "
                     f"will resume from there. {_advice(error)}"
                 ) from error
             time.sleep(RETRY_SECONDS[failures])
-    if held != file.size or (file.sha256 is not None and _sha256(partial) != file.sha256):
+    if done != file.size or (file.sha256 is not None and _sha256(partial) != file.sha256):
         partial.unlink()
         raise ModelError(
             f"{file.name} arrived damaged: it does not match the hub's checksum. "
@@ -76,7 +76,7 @@ def download(url: str, file: RemoteFile, target: Path, show: Callable[[int], Non
 
 def _append(url: str, size: int, partial: Path, show: Callable[[int], None]) -> None:
     start = partial.stat().st_size
-    end = min(size, start + MOST_AT_ONCE)
+    end = min(size, start + MAX_RANGE_BYTES)
     with partial.open("r+b") as out:
         for offset, chunk in _chunks(url, start, end if end < size else None):
             out.seek(offset)
@@ -133,7 +133,7 @@ def _chunks(url: str, start: int, end: int | None) -> Generator[tuple[int, bytes
         raise _InterruptedError(error) from error
     if status == 408 or status >= 500:
         raise _InterruptedError(f"HTTP {status}")
-    raise (_RateLimitError if status == 429 else TransferError)(explain(url, status, answer))
+    raise (_RateLimitError if status == 429 else TransferError)(explain_status(url, status, answer))
 
 
 def _sha256(path: Path) -> str:

@@ -13,9 +13,6 @@ DEFAULT_QUANT = "Q4_K_M"  # as llama.cpp's -hf
 
 _COMPANION = re.compile(r"mmproj|(^|/)imatrix[^/]*$|[-._]imatrix\.gguf$", re.IGNORECASE)
 _DRAFT = re.compile(r"(^|/)(mtp|dflash|dspark|eagle3)-[^/]*\.gguf$", re.IGNORECASE)
-_SAYS_NOTHING = re.compile(
-    r"mmproj|model|gguf|\b(ud-)?(b?fp?16|fp?32|i?q\d\w*|mxfp4\w*|nvfp4)\b", re.IGNORECASE
-)
 _QUANT = re.compile(
     r"(?<![A-Z0-9])(UD-)?(I?Q\d|BF16|F16|F32|MXFP4|NVFP4|TQ\d)[A-Z0-9_]*$", re.IGNORECASE
 )
@@ -74,13 +71,8 @@ def is_mtp_file(name: str) -> bool:
     return base.startswith("mtp-") and base.endswith(".gguf") and not SHARD_NAME.fullmatch(base)
 
 
-def name_words(name: str) -> set[str]:
-    """Those that tell which model a file belongs to."""
-    return set(re.findall(r"[a-z0-9]+(?:\.\d+)?", _SAYS_NOTHING.sub(" ", name.lower())))
-
-
 def quant_bits(name: str) -> int | None:
-    """As its name has them: 4 for Q4_K_M, 16 for BF16."""
+    """The bits per weight that a file's name states: 4 for Q4_K_M, 16 for BF16."""
     quant = _QUANT.search(PurePath(name).stem)
     return int(re.sub(r"\D", "", quant[2])) if quant else None
 

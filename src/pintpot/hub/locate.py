@@ -28,10 +28,10 @@ def resolve_model(name: str) -> Path:
 
         return demo_model()
     if hub := hub_name(name):
-        from pintpot.hub.preview import require_runnable
+        from pintpot.hub.preview import check_config, check_headers
         from pintpot.hub.repository import fetch_model
 
-        return fetch_model(*hub, check=require_runnable)
+        return fetch_model(*hub, check_headers, check_config)
     return _model_at(Path(os.path.expanduser(name)))
 
 
@@ -49,14 +49,14 @@ def hub_name(name: str) -> tuple[str, str | None] | None:
     return hub["repo"], hub["quant"]
 
 
-def repository_of(name: str) -> "tuple[str, Listing] | None":
-    """The repository that `name` asks for, and what it holds, if that can be known."""
+def listing_for(name: str) -> "Listing | None":
+    """The files of the repository that `name` asks for, if it names one and they can be known."""
     if (hub := hub_name(name)) is None:
         return None
     from pintpot.hub.repository import find_or_list, saved_listing
 
     listing = saved_listing(hub[0]) or find_or_list(*hub)
-    return None if isinstance(listing, Path) else (hub[0], listing)
+    return None if isinstance(listing, Path) else listing
 
 
 def read_headers(name: str) -> Checkpoint:

@@ -2,25 +2,16 @@
 
 import math
 import os
-import re
-from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.gguf.reader import SHARD_NAME
-from pintpot.hub.files import is_mtp_file, name_words, quant_bits
-from pintpot.hub.locate import repository_of
-from pintpot.hub.preview import hollow_gguf
-from pintpot.hub.repository import fetch_file, find_file
-from pintpot.models import (
-    attach_mtp_file,
-    family_of,
-    has_mtp,
-    is_mtp_only,
-    open_headers,
-)
+from pintpot.hub.companions import Companion, mtp_files
+from pintpot.hub.locate import listing_for
+from pintpot.hub.preview import companion_header
+from pintpot.hub.repository import Listing
+from pintpot.models import attach_mtp_file, family_of, has_mtp, is_mtp_only, open_headers
 from pintpot.options.declared import SpeculationOptions
 
 ENOUGH_BITS = 8  # a wider layer drafts no better, and more slowly
@@ -29,17 +20,16 @@ ENOUGH_BITS = 8  # a wider layer drafts no better, and more slowly
 def with_mtp(
     model: str, given: SpeculationOptions, checkpoint: Checkpoint, download: bool
 ) -> Checkpoint:
-    """Trouble becomes its `mtp_problem`. Without `download`, a layer on the hub reads as zeros.
+    """Errors go into `mtp_problem`. Without `download`, a layer on the hub reads as zeros.
 
-    One that is here is attached even if nothing drafts, so that the model, and so its saved
-    prompts, do not change with --spec-type.
+    A layer that is already on disk is attached even if speculation is off, so that the model, and
+    with it the key of its saved prompts, does not change with --spec-type.
     """
     try:
         if named := given.spec_draft_model:
             return attach_mtp_file(checkpoint, open_headers(Path(os.path.expanduser(named))))
-        if has_mtp(checkpoint) or not family_of(checkpoint).add_mtp:
-            return checkpoint
-        if checkpoint.path.suffix.lower() != ".gguf":
+        is_gguf = checkpoint.path.suffix.lower() == ".gguf"
+        if has_mtp(checkpoint) or not (family_of(checkpoint).add_mtp and is_gguf):
             return checkpoint
         found = _from_folder(checkpoint)
         return found if found.mtp_file else _from_hub(model, given, found, download)
@@ -49,58 +39,32 @@ def with_mtp(
 
 def _from_folder(checkpoint: Checkpoint) -> Checkpoint:
     problem = checkpoint.mtp_problem
-    for name in _ranked(_files_beside(checkpoint.path), checkpoint):
+    for file in _candidates(checkpoint.path.absolute(), checkpoint):
         try:
-            if is_mtp_only(draft := open_headers(Path(name))):  # whole models have such names too
+            if is_mtp_only(draft := open_headers(Path(file.name))):  # a model may have such a name
                 return attach_mtp_file(checkpoint, draft)
         except ModelError as error:
-            if not _foreign_words(name, checkpoint):  # a folder may hold other models' layers
+            if not file.foreign_words:  # a folder may hold other models' layers
                 problem = problem or str(error)
     return replace(checkpoint, mtp_problem=problem)
-
-
-def _files_beside(model: Path) -> Iterator[str]:
-    """Publishers put the shards of a large quant in a folder of their own, and layers in MTP/."""
-    if model.exists():
-        for folder in model.absolute().parents[: 2 if SHARD_NAME.fullmatch(model.name) else 1]:
-            yield from map(str, [*folder.glob("*"), *folder.glob("[Mm][Tt][Pp]/*")])
 
 
 def _from_hub(
     model: str, given: SpeculationOptions, checkpoint: Checkpoint, download: bool
 ) -> Checkpoint:
-    if not (hub := repository_of(model)):
-        return checkpoint
-    repo, listing = hub
-    by_size = sorted(listing.files, key=lambda name: listing.files[name].size)
-    files = [listing.files[name] for name in _ranked(by_size, checkpoint)]
-    if here := next(filter(None, (find_file(repo, listing, file) for file in files)), None):
+    files = _candidates(listing, checkpoint) if (listing := listing_for(model)) else []
+    if here := next(filter(None, map(Companion.find, files)), None):
         return attach_mtp_file(checkpoint, open_headers(here))
     if not (files and given.may_use_mtp):
         return checkpoint
-    name = Path(repo, files[0].name)
-    header = open_headers(name, hollow_gguf(listing.url(repo, files[0]), files[0], name))
-    if not is_mtp_only(header):
+    if not is_mtp_only(header := open_headers(*companion_header(files[0]))):
         return checkpoint
-    joined = attach_mtp_file(checkpoint, header)
-    if not download:
-        return joined
-    return attach_mtp_file(checkpoint, open_headers(fetch_file(repo, listing, files[0])))
+    joined = attach_mtp_file(checkpoint, header)  # which checks it before the download
+    return attach_mtp_file(checkpoint, open_headers(files[0].fetch())) if download else joined
 
 
-def _ranked(names: Iterable[str], checkpoint: Checkpoint) -> list[str]:
-    """The MTP files: first those named for this model, and of those the nearest to it in bits."""
+def _candidates(place: Path | Listing, checkpoint: Checkpoint) -> list[Companion]:
     tensors = checkpoint.tensors.values()
     stored = 8 * sum(each.data.nbytes for each in tensors)
     bits = min(stored / max(sum(math.prod(each.shape) for each in tensors), 1), ENOUGH_BITS)
-
-    def rank(name: str) -> tuple[int, float]:
-        return len(_foreign_words(name, checkpoint)), abs((quant_bits(name) or 16) - bits)
-
-    return sorted(filter(is_mtp_file, names), key=rank)
-
-
-def _foreign_words(name: str, checkpoint: Checkpoint) -> set[str]:
-    """Those of a file's name that the model's names lack. "shared" means: without the head."""
-    own = name_words(re.sub(r"(?i)^mtp|shared", " ", PurePath(name).name))
-    return own - name_words(checkpoint.path.name) - name_words(checkpoint.name)
+    return mtp_files(place, f"{checkpoint.path.name} {checkpoint.name}", bits)

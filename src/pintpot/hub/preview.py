@@ -1,7 +1,7 @@
-"""A model on the hub, from its headers alone.
+"""Opening a model on the hub from its headers alone.
 
 Each header is fetched by range request into a sparse file of the real size, which the usual
-readers then open. So a preview is checked as a download would be, and takes no room on disk.
+readers then open. So the model is checked as a download would be, and takes no disk space.
 """
 
 import mmap
@@ -19,8 +19,9 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.header import MAX_HEADER_BYTES, GgufHeader, ShortHeaderError, parse_header
 from pintpot.formats.hf.config import HfConfig
+from pintpot.hub.companions import Companion
 from pintpot.hub.download import RemoteFile, TransferError, read_range
-from pintpot.hub.repository import Listing, find_or_list
+from pintpot.hub.repository import Listing, find_or_list, model_path
 from pintpot.models import load_model, open_headers
 from pintpot.models.families import family_of_config
 
@@ -38,30 +39,34 @@ def preview(repo: str, quant: str | None) -> Checkpoint:
     found = find_or_list(repo, quant)
     if isinstance(found, Path):
         return open_headers(found)
-    return preview_files(repo, found, found.choose(repo, quant))
+    return preview_files(repo, found, found.choose(quant))
 
 
 def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> Checkpoint:
-    with hollow_folder(repo) as folder:
+    with sparse_folder(repo) as folder:
         for file in files:
-            write_hollow(listing.url(repo, file), file, folder / file.name)
-            if file.name == "config.json":  # which may spare reading dozens of headers
-                family_of_config(HfConfig(folder / file.name))
-        first = files[0].name
-        checkpoint = open_headers(folder if first == "config.json" else folder / first)
+            write_sparse(listing, file, folder)
+            if file.name == "config.json":  # a refusal now saves reading dozens of headers
+                check_config(folder / file.name)
+        checkpoint = open_headers(model_path(folder, files[0].name))
     return replace(checkpoint, path=repo / checkpoint.path.relative_to(folder))
 
 
-def require_runnable(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> None:
-    """Raise ModelError before a long download, if the headers show that it would be in vain."""
+def check_config(path: Path) -> None:
+    """Raise ModelError if config.json shows a model that pintpot cannot run."""
+    family_of_config(HfConfig(path))
+
+
+def check_headers(listing: Listing, files: Sequence[RemoteFile]) -> None:
+    """Raise ModelError before a long download, if the headers show that the model cannot run."""
     if sum(file.size for file in files) >= CHECKED_FROM_BYTES:
         with suppress(_NoRoomError, TransferError):  # these say nothing about the model
-            load_model(preview_files(repo, listing, files))
+            load_model(preview_files(listing.repo, listing, files))
 
 
 @contextmanager
-def hollow_folder(repo: str) -> Iterator[Path]:
-    """A folder for sparse copies, which messages call by the repository's name."""
+def sparse_folder(repo: str) -> Iterator[Path]:
+    """A folder for sparse copies, which error messages show as the repository's name."""
     if sys.platform == "win32":  # which would write out every zero
         raise _NoRoomError(
             f"On Windows, plan {repo} inside WSL2, or download it and plan the file."
@@ -78,25 +83,35 @@ def hollow_folder(repo: str) -> Iterator[Path]:
             ) from error
 
 
-def hollow_gguf(url: str, file: RemoteFile, path: Path) -> memoryview:
-    """The header and then zeros, in untouched memory. Unlike a sparse file, it suits Windows."""
-    start, _ = _gguf_start(url, file, path)
+def companion_header(companion: Companion) -> tuple[Path, memoryview | None]:
+    """A path and a buffer, as `open_headers` and `open_mmproj` take them.
+
+    For a file still on the hub, the buffer is its header and then zeros, in untouched memory.
+    Unlike a sparse file, that works on Windows.
+    """
+    if path := companion.find():
+        return path, None
+    listing = companion.listing
+    assert listing is not None
+    file, path = listing.files[companion.name], Path(listing.repo, companion.name)
+    start, _ = _gguf_start(listing.url(file), file, path)
     try:
         memory = AnonymousMapping(-1, file.size, access=mmap.ACCESS_COPY)
     except (OSError, OverflowError):
         raise ModelError(f"{path} is larger than this machine's memory. Choose another.") from None
     memory.write(start)
-    return memoryview(memory)
+    return path, memoryview(memory)
 
 
-def write_hollow(url: str, file: RemoteFile, path: Path) -> None:
+def write_sparse(listing: Listing, file: RemoteFile, folder: Path) -> None:
+    url, path = listing.url(file), folder / file.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out:
         if path.suffix.lower() == ".gguf":
             start, header = _gguf_start(url, file, path)
             out.write(start)
             for tensor in header.tensors:
-                if (tensor.name, tensor.type) == ("rope_freqs.weight", "F32"):  # these divide
+                if (tensor.name, tensor.type) == ("rope_freqs.weight", "F32"):  # divisors: not 0
                     out.seek(tensor.offset)
                     out.write(np.ones(min(tensor.shape[-1], 4096), np.float32).data)
         elif path.suffix == ".safetensors":

@@ -17,50 +17,58 @@ from pathlib import Path, PurePosixPath
 
 from pintpot.core.cache_dir import cache_dir, require_space, writing_to
 from pintpot.errors import ModelError
-from pintpot.formats.hf.config import HfConfig
-from pintpot.hub.download import RemoteFile, TransferError, bytes_held, download
+from pintpot.hub.download import RemoteFile, TransferError, download, downloaded_bytes
 from pintpot.hub.files import choose_files
-from pintpot.hub.refusals import explain
-from pintpot.models.families import family_of_config
+from pintpot.hub.http_errors import explain_status
+
+ConfigCheck = Callable[[Path], object]
 
 
 @dataclass(frozen=True)
 class Listing:
+    """The files of a repository at one commit."""
+
+    repo: str
     commit: str
     files: dict[str, RemoteFile]
 
-    def choose(self, repo: str, quant: str | None) -> list[RemoteFile]:
-        return [self.files[name] for name in choose_files(repo, self.files, quant)]
+    def choose(self, quant: str | None) -> list[RemoteFile]:
+        return [self.files[name] for name in choose_files(self.repo, self.files, quant)]
 
-    def url(self, repo: str, file: RemoteFile) -> str:
+    def url(self, file: RemoteFile) -> str:
         from huggingface_hub import hf_hub_url
 
-        return hf_hub_url(repo, file.name, revision=self.commit, endpoint=_endpoint())
+        return hf_hub_url(self.repo, file.name, revision=self.commit, endpoint=_endpoint())
 
 
 def fetch_model(
     repo: str,
     quant: str | None,
-    check: Callable[[str, Listing, list[RemoteFile]], None] | None = None,
+    check_files: Callable[[Listing, list[RemoteFile]], None] | None = None,
+    check_config: ConfigCheck | None = None,
 ) -> Path:
-    """The GGUF (its first shard), or the safetensors folder. `check` may refuse a new download."""
+    """The GGUF (its first shard), or the safetensors folder.
+
+    A check refuses a model by raising. `check_files` runs before a new download, and
+    `check_config` once config.json has arrived, which is before any weights.
+    """
     listing = find_or_list(repo, quant)
     if isinstance(listing, Path):
         return listing
-    files = listing.choose(repo, quant)
-    _save_listing(repo, listing)
+    files = listing.choose(quant)
+    _save_listing(listing)
     if found := _find_listed(repo, quant):
         return found
-    folder = _snapshot(_home(repo), files)
-    if check and not folder.exists():
-        check(repo, listing, files)
+    folder = _snapshot(listing, files)
+    if check_files and not folder.exists():
+        check_files(listing, files)
     with writing_to(folder):
-        _download_all(repo, listing, files, folder)
-    return _entry(folder, files[0].name)
+        _download_all(listing, files, folder, check_config)
+    return model_path(folder, files[0].name)
 
 
 def find_or_list(repo: str, quant: str | None) -> Path | Listing:
-    """The model if it is here already, or else what the repository holds."""
+    """The model's path if it is already downloaded, or else the repository's listing."""
     if found := _find_listed(repo, quant):
         return found
     try:
@@ -75,38 +83,35 @@ def _endpoint() -> str:
     return os.environ.get("HF_ENDPOINT", "").rstrip("/") or "https://huggingface.co"
 
 
-def _home(repo: str) -> Path:
+def _cache_folder(repo: str) -> Path:
     return cache_dir() / repo.replace("/", "--")
 
 
-def _save_listing(repo: str, listing: Listing) -> None:
-    home = _home(repo)
+def _save_listing(listing: Listing) -> None:
+    home, files = (
+        _cache_folder(listing.repo),
+        {name: asdict(file) for name, file in listing.files.items()},
+    )
     with writing_to(home):
-        (home / "listing.part").write_text(json.dumps(asdict(listing)), encoding="utf-8")
+        text = json.dumps({"commit": listing.commit, "files": files})
+        (home / "listing.part").write_text(text, encoding="utf-8")
         os.replace(home / "listing.part", home / "listing.json")
 
 
 def saved_listing(repo: str) -> Listing | None:
     """What the repository held when a model was last downloaded from it."""
     try:
-        saved = json.loads((_home(repo) / "listing.json").read_bytes())
+        saved = json.loads((_cache_folder(repo) / "listing.json").read_bytes())
         known = {name: RemoteFile(**file) for name, file in saved["files"].items()}
-        return Listing(saved["commit"], known)
+        return Listing(repo, saved["commit"], known)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
-def find_file(repo: str, listing: Listing, file: RemoteFile) -> Path | None:
-    """One file that is no part of the model, if it is here and whole."""
-    folder = _folder_with(repo, listing, [file])
-    return folder / file.name if folder else None
-
-
-def fetch_file(repo: str, listing: Listing, file: RemoteFile) -> Path:
-    _save_listing(repo, listing)
-    folder = _snapshot(_home(repo), [file])
-    with writing_to(folder):
-        _download_all(repo, listing, [file], folder)
+def fetch_file(listing: Listing, file: RemoteFile) -> Path:
+    _save_listing(listing)
+    with writing_to(folder := _snapshot(listing, [file])):
+        _download_all(listing, [file], folder, None)
     return folder / file.name
 
 
@@ -114,16 +119,17 @@ def _find_listed(repo: str, quant: str | None) -> Path | None:
     if (listing := saved_listing(repo)) is None:
         return None
     try:
-        files = listing.choose(repo, quant)
+        files = listing.choose(quant)
     except ModelError:
         return None  # the hub will say what it has now
-    folder = _folder_with(repo, listing, files)
-    return _entry(folder, files[0].name) if folder else None
+    folder = find_snapshot(listing, files)
+    return model_path(folder, files[0].name) if folder else None
 
 
-def _folder_with(repo: str, listing: Listing, files: list[RemoteFile]) -> Path | None:
-    shared = _shared_home(repo) / "snapshots"
-    folders = [_snapshot(_home(repo), files), shared / listing.commit]
+def find_snapshot(listing: Listing, files: list[RemoteFile]) -> Path | None:
+    """A folder, in either cache, that has all of these files whole."""
+    shared = _hf_cache_folder(listing.repo) / "snapshots"
+    folders = [_snapshot(listing, files), shared / listing.commit]
     # From another commit, huggingface_hub's links serve too: it names blobs for their content.
     folders += [
         folder
@@ -139,17 +145,17 @@ def _blob(link: Path) -> str | None:
 
 
 def _find_unlisted(repo: str, quant: str | None) -> Path | None:
-    """What another program downloaded. With no listing, opening it must find any gaps."""
-    home = _shared_home(repo)
+    """A model in huggingface_hub's cache. With no listing, only opening it shows missing files."""
+    home = _hf_cache_folder(repo)
     try:
         folder = home / "snapshots" / (home / "refs" / "main").read_text().strip()
         names = [path.relative_to(folder).as_posix() for path in folder.rglob("*")]
-        return _entry(folder, choose_files(repo, names, quant)[0])
+        return model_path(folder, choose_files(repo, names, quant)[0])
     except (OSError, ModelError):
         return None
 
 
-def _shared_home(repo: str) -> Path:
+def _hf_cache_folder(repo: str) -> Path:
     """huggingface_hub's folder for the repository, without the cost of importing it."""
     env = os.environ.get
     hf_home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
@@ -157,17 +163,22 @@ def _shared_home(repo: str) -> Path:
     return Path(os.path.expandvars(os.path.expanduser(root))) / f"models--{repo.replace('/', '--')}"
 
 
-def _snapshot(home: Path, files: list[RemoteFile]) -> Path:
+def _snapshot(listing: Listing, files: list[RemoteFile]) -> Path:
     # Not the commit: an edit to the README must not cost another download.
     identity = json.dumps([(file.name, file.size, file.version) for file in files])
-    return home / "snapshots" / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return (
+        _cache_folder(listing.repo)
+        / "snapshots"
+        / hashlib.sha256(identity.encode()).hexdigest()[:16]
+    )
 
 
 def _is_whole(path: Path, size: int) -> bool:
     return os.path.isfile(path) and path.stat().st_size == size
 
 
-def _entry(folder: Path, first: str) -> Path:
+def model_path(folder: Path, first: str) -> Path:
+    """What to open, given the name of a model's first file."""
     return folder if first == "config.json" else folder / first
 
 
@@ -181,7 +192,9 @@ def _ask_hub(repo: str) -> Listing:
     except Exception as error:  # which HTTP library raises depends on huggingface_hub's version
         response = getattr(error, "response", None)
         if response is not None and response.status_code in (401, 403, 404, 429):
-            raise TransferError(explain(repo, response.status_code, response.headers)) from error
+            raise TransferError(
+                explain_status(repo, response.status_code, response.headers)
+            ) from error
         reason = str(error).strip().partition("\n")[0] or type(error).__name__
         raise TransferError(
             f"Cannot reach the hub to download {repo} ({reason}). Check the connection and any "
@@ -192,7 +205,7 @@ def _ask_hub(repo: str) -> Listing:
         if isinstance(entry, RepoFile) and _stays_inside(entry.path):
             sha256 = entry.lfs.sha256 if entry.lfs else None
             files[entry.path] = RemoteFile(entry.path, entry.size, entry.blob_id, sha256)
-    return Listing(commit, files)
+    return Listing(repo, commit, files)
 
 
 def _stays_inside(name: str) -> bool:
@@ -200,16 +213,18 @@ def _stays_inside(name: str) -> bool:
     return not (path.is_absolute() or ".." in path.parts or "\\" in name or ":" in name)
 
 
-def _download_all(repo: str, listing: Listing, files: list[RemoteFile], folder: Path) -> None:
+def _download_all(
+    listing: Listing, files: list[RemoteFile], folder: Path, check_config: ConfigCheck | None
+) -> None:
     from rich import progress
     from rich.console import Console
 
     for file in files:
         if not _is_whole(folder / file.name, file.size):
             (folder / file.name).unlink(missing_ok=True)
-    remaining = sum(file.size - bytes_held(folder / file.name) for file in files)
+    remaining = sum(file.size - downloaded_bytes(folder / file.name) for file in files)
     require_space(folder, remaining)
-    print(f"Downloading {remaining / 1e9:.2f} GB of {repo} to {folder}", file=sys.stderr)
+    print(f"Downloading {remaining / 1e9:.2f} GB of {listing.repo} to {folder}", file=sys.stderr)
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -223,12 +238,13 @@ def _download_all(repo: str, listing: Listing, files: list[RemoteFile], folder: 
         for file in files:
             target = folder / file.name
             if not target.exists():
-                bar = bars.add_task(target.name, total=file.size, completed=bytes_held(target))
+                bar = bars.add_task(
+                    target.name, total=file.size, completed=downloaded_bytes(target)
+                )
 
-                def show(held: int, bar: progress.TaskID = bar) -> None:
-                    bars.update(bar, completed=held)
+                def show(done: int, bar: progress.TaskID = bar) -> None:
+                    bars.update(bar, completed=done)
 
-                download(listing.url(repo, file), file, target, show)
-            if file.name == "config.json":
-                # Refuses a model that cannot run, before its weights are fetched.
-                family_of_config(HfConfig(target))
+                download(listing.url(file), file, target, show)
+            if check_config and file.name == "config.json":
+                check_config(target)

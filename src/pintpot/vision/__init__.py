@@ -2,7 +2,7 @@
 
 from pintpot.models.qwen35_vision import VisionModel
 from pintpot.vision.encoder import VisionEncoder, encoder_tensors, measure_encoder, start_encoder
-from pintpot.vision.finding import FoundEncoder, find_encoder
+from pintpot.vision.find_mmproj import FoundEncoder, find_encoder
 from pintpot.vision.image import PreparedImage, TokenRange, token_range
 from pintpot.vision.reader import ImageReader
 

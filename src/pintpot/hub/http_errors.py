@@ -1,4 +1,4 @@
-"""What the hub means by a status, and what the user can do about it."""
+"""Messages for the hub's HTTP errors: what each means, and what the user can do about it."""
 
 import re
 from collections.abc import Mapping
@@ -6,7 +6,7 @@ from collections.abc import Mapping
 _TOKEN = "set HF_TOKEN to a token from huggingface.co/settings/tokens"
 
 
-def explain(subject: str, status: int, headers: Mapping[str, str]) -> str:
+def explain_status(subject: str, status: int, headers: Mapping[str, str]) -> str:
     """`subject` is the repository or the file that was asked for."""
     from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
