@@ -15,7 +15,7 @@ from pintpot.evaluate.chunks import Chunks
 from pintpot.evaluate.estimates import proportion
 from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import Scorer
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 
 
 def quiet(step):

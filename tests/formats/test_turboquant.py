@@ -5,7 +5,7 @@ import pytest
 
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize, turboquant
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.formats.gguf.test_damage import file, tensor
 
 each_type = pytest.mark.parametrize("name", turboquant.CENTROIDS)

@@ -13,13 +13,13 @@ from pintpot.core import cache_dir
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
 from pintpot.formats.mmproj import open_mmproj
-from pintpot.hub import download, resolve_model
+from pintpot.hub import download
 from pintpot.hub.companions import Companion
-from pintpot.hub.demo import DEMO_REPO
 from pintpot.hub.files import choose_files
-from pintpot.hub.preview import companion_header
 from pintpot.hub.repository import find_or_list
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint, resolve_model
+from pintpot.loader.demo import DEMO_REPO
+from pintpot.loader.remote_headers import companion_header
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
 from tools.vision_standin import write_mmproj
 

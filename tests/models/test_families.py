@@ -6,7 +6,7 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.errors import ModelError
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.quantize.folders import write_model
 
 

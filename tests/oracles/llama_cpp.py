@@ -13,7 +13,7 @@ from pathlib import Path
 import httpx
 import numpy as np
 
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.oracles.required import missing
 from tests.support.gguf_edit import rewrite
 

@@ -12,7 +12,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from pintpot.formats import dequantize
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.oracles.required import import_oracle
 
 torch = import_oracle("torch")

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 from pintpot.formats.quants import to_floats
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.oracles.drive import log_probs, median_errors, random_tokens
 from tests.oracles.required import import_oracle
 from tests.oracles.test_transformers import build, check, randomise, truth

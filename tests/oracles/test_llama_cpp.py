@@ -8,7 +8,7 @@ import pytest
 
 from pintpot.formats import Checkpoint
 from pintpot.formats.quants import MAINLINE_TYPES
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.oracles import llama_cpp
 from tests.oracles.drive import DEVICES, log_probs, median_errors, random_tokens
 from tests.support.sample import sampled

@@ -10,7 +10,7 @@ import pytest
 
 from pintpot.backends import create_backend
 from pintpot.core.step import EMBEDDED, Capacity, Span
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.oracles.drive import DEVICES, random_tokens
 from tests.oracles.mtp_head import MtpHead, drafts, save_folder, save_gguf, torch
 from tests.oracles.test_transformers import EXPERTS, HYBRID, randomise, transformers

@@ -14,7 +14,7 @@ from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.recorder import CpuRecorder
 from pintpot.core.config import EngineConfig, SpeculationConfig
 from pintpot.engine import Engine
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.oracles.mtp_head import MtpHead, save_folder, save_gguf, torch
 from tests.oracles.test_transformers import HYBRID, transformers
 from tests.support.driver import capacity_for, greedy, together

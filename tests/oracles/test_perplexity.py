@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.hub import resolve_model
-from pintpot.hub.demo import DEMO_REPO
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint, resolve_model
+from pintpot.loader.demo import DEMO_REPO
 from tests.oracles.drive import log_probs, log_softmax
 from tests.oracles.required import import_oracle, missing
 

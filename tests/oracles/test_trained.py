@@ -14,9 +14,8 @@ import pytest
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
 from pintpot.errors import ModelError
-from pintpot.hub import read_headers, resolve_model
-from pintpot.hub.demo import DEMO_REPO
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint, read_headers, resolve_model
+from pintpot.loader.demo import DEMO_REPO
 from pintpot.options import Options
 from pintpot.runtime import start
 from tests.oracles.drive import log_probs, log_softmax

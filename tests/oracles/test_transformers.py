@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pintpot.core.step import EMBEDDED
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.oracles.drive import (
     DEVICES,
     LENGTH,

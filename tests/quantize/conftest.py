@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from pintpot.cli import main
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.quantize.folders import write_model
 
 

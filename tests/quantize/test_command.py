@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from pintpot.formats.quants import to_floats
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from pintpot.quantize.imatrix import read_imatrix
 from pintpot.quantize.recipe import SHIPPED
 from tests.oracles.drive import log_probs, random_tokens

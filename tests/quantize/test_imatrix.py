@@ -10,7 +10,7 @@ import pytest
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.weights import observed
 from pintpot.formats.quants import to_floats
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from pintpot.quantize.calibrate import calibrate
 from pintpot.quantize.imatrix import Imatrix, ImatrixEntry, read_imatrix
 from tests.backends.gpu.steps import CAPACITY, TOKENS, feed

@@ -9,8 +9,7 @@ import pytest
 
 from pintpot.errors import ModelError
 from pintpot.formats.quants import to_floats
-from pintpot.hub import resolve_model
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint, resolve_model
 from pintpot.quantize.imatrix import read_imatrix
 from tests.oracles import llama_cpp
 from tests.oracles.drive import log_probs, random_tokens

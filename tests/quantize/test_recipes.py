@@ -3,7 +3,7 @@
 import pytest
 
 from pintpot.errors import SettingsError
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from pintpot.models.weights import trunk_depth
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for

@@ -10,9 +10,9 @@ import pytest
 from pintpot import vision
 from pintpot.errors import ModelError
 from pintpot.formats.mmproj import open_folder_encoder, open_mmproj
-from pintpot.hub import download, read_headers, resolve_model
-from pintpot.models import open_checkpoint
-from pintpot.models.qwen35_vision import load_vision
+from pintpot.hub import download
+from pintpot.loader import open_checkpoint, read_headers, resolve_model
+from pintpot.models.families.qwen35_vision import load_vision
 from tests.support.hf_folder import write_folder
 from tests.vision.images import photo, random_image, saved
 from tools.vision_standin import add_to_folder

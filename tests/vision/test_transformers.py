@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pintpot import engine, vision
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
 from tests.backends.gpu.steps import HALF

@@ -15,8 +15,7 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.formats.mapped_file import Watch
 from pintpot.formats.output_file import check_target, writing
-from pintpot.hub import read_headers, resolve_model
-from pintpot.models import load_model, open_headers
+from pintpot.loader import load_model, open_headers, read_headers, resolve_model
 from pintpot.options import Options
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize import report

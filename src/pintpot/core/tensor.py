@@ -59,7 +59,7 @@ class Tensor:
     axes, and the bytes of one row as its last. Each matrix is contiguous; the experts of a stack
     may lie further apart, as the halves of a fused gate/up tensor do.
 
-    A lazy tensor from `open_headers` reads as zeros until `fill` or `filled` makes its copy.
+    A lazy tensor from `open_headers` reads as zeros until its copy is made.
     """
 
     name: str

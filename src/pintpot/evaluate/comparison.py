@@ -16,8 +16,7 @@ from pintpot.evaluate.needle_in_haystack import Recall
 from pintpot.evaluate.perplexity import Divergence
 from pintpot.evaluate.saved_logits import SavedLogits, saving
 from pintpot.evaluate.scorer import OUTPUTS, SLOTS, Scorer
-from pintpot.hub import resolve_model
-from pintpot.models import load_model, open_headers
+from pintpot.loader import load_model, open_headers, resolve_model
 from pintpot.options import Options
 from pintpot.plan.planner import plan_model, this_machine
 from pintpot.runtime import load_backend

@@ -1,6 +1,1 @@
-"""From a model's name to its files: a path, the demo, or a repository on the Hugging Face hub."""
-
-from pintpot.hub.locate import read_headers, resolve_model
-from pintpot.hub.mtp import with_mtp
-
-__all__ = ["read_headers", "resolve_model", "with_mtp"]
+"""From a model's name to local files, downloading from the Hugging Face hub if need be."""

@@ -1,74 +1,24 @@
-"""From what the user typed to a checkpoint. Each source's code is imported only when used."""
+"""From what the user typed to a model on disk, or to its repository's listing."""
 
-import os
-import re
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from pintpot.errors import ModelError
-from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.hub.files import is_companion, is_mtp_file
-from pintpot.models import open_headers
-
-if TYPE_CHECKING:
-    from pintpot.hub.repository import Listing
-
-_HUB_NAME = re.compile(
-    r"((https://)?(hf|huggingface)\.co/)?"
-    r"(?P<repo>[A-Za-z0-9][\w.-]*/\w[\w.-]*)(:(?P<quant>[\w./-]+))?",
-    re.ASCII,
-)
+from pintpot.hub.names import hub_name
+from pintpot.hub.repository import Listing, find_or_list, saved_listing
 
 
-def resolve_model(name: str) -> Path:
-    """The path of a GGUF or a safetensors folder, downloading `owner/repo[:QUANT]` or `demo`."""
-    if name == "demo":  # ./demo is the path
-        from pintpot.hub.demo import demo_model
-
-        return demo_model()
-    if hub := hub_name(name):
-        from pintpot.hub.preview import check_config, check_headers
-        from pintpot.hub.repository import fetch_model
-
-        return fetch_model(*hub, check_headers, check_config)
-    return _model_at(Path(os.path.expanduser(name)))
-
-
-def hub_name(name: str) -> tuple[str, str | None] | None:
-    """The repository and quant that `name` asks for. None if it is a path here, or the demo."""
-    if name == "demo" or (name and os.path.exists(os.path.expanduser(name))):
-        return None
-    hub = _HUB_NAME.fullmatch(name)
-    # "models/x.gguf" is a mistyped path, where "owner/X.GGUF" may be a repository.
-    if hub is None or hub["repo"].endswith((".gguf", ".safetensors")):
-        raise ModelError(
-            f"There is no model at {name!r}. Give a .gguf file, a safetensors folder, "
-            "owner/repo:QUANT to download one, or demo."
-        )
-    return hub["repo"], hub["quant"]
-
-
-def listing_for(name: str) -> "Listing | None":
+def listing_for(name: str) -> Listing | None:
     """The files of the repository that `name` asks for, if it names one and they can be known."""
     if (hub := hub_name(name)) is None:
         return None
-    from pintpot.hub.repository import find_or_list, saved_listing
-
     listing = saved_listing(hub[0]) or find_or_list(*hub)
     return None if isinstance(listing, Path) else listing
 
 
-def read_headers(name: str) -> Checkpoint:
-    """Enough to plan with. A model on the hub is not downloaded, and its weights read as zeros."""
-    if hub := hub_name(name):
-        from pintpot.hub.preview import preview
-
-        return preview(*hub)
-    return open_headers(resolve_model(name))
-
-
-def _model_at(path: Path) -> Path:
+def model_at(path: Path) -> Path:
+    """The GGUF or safetensors folder that a path stands for."""
     if not path.is_dir():
         return path.parent if path.suffix == ".safetensors" else path
     if any(path.glob("*.safetensors")):

@@ -24,7 +24,8 @@ from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release
 from pintpot.formats.quants import to_floats
-from pintpot.models import gguf_order, load_model
+from pintpot.loader import load_model
+from pintpot.models import gguf_order
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize.imatrix import CHUNK_TOKENS, Imatrix, ImatrixEntry
 

@@ -22,7 +22,7 @@ from pintpot.formats.gguf.metadata import Metadata, pack
 from pintpot.formats.gguf.reader import read_gguf
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import dequantize
-from pintpot.models.merged import FUSED_PARTS
+from pintpot.loader.fused_tensors import FUSED_PARTS
 
 CHUNK_TOKENS = 512
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from pintpot.core.hub_names import names_a_hub_file
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import read_in
@@ -14,10 +13,11 @@ from pintpot.formats.hf.safetensors_file import INDEX
 from pintpot.formats.mmproj import encoder_shards, open_folder_encoder, open_mmproj
 from pintpot.hub.companions import Companion, mmproj_files
 from pintpot.hub.locate import listing_for
-from pintpot.hub.preview import companion_header, sparse_folder, write_sparse
+from pintpot.hub.names import names_a_hub_file
 from pintpot.hub.repository import Listing, find_or_list, saved_listing
+from pintpot.loader.remote_headers import companion_header, sparse_folder, write_sparse
 from pintpot.models import family_of
-from pintpot.models.qwen35_vision import VisionModel, load_vision
+from pintpot.models.families.qwen35_vision import VisionModel, load_vision
 
 Source = Companion | Path | Listing
 """An mmproj GGUF, a safetensors folder, or a safetensors repository on the hub."""

@@ -52,7 +52,7 @@ class TokenRange:
         elif rows * columns < self.fewest:
             grow = math.sqrt(self.fewest * side**2 / (height * width))
             rows, columns = (math.ceil(n * grow / side) for n in (height, width))
-        # That rounding can pass `most`, which memory is sized for: for a sliver, or a tight range.
+        # For a thin image or a tight range, rounding can exceed what memory is sized for.
         while rows * columns > self.most:
             if columns == 1 or (rows > 1 and rows * width > columns * height):
                 rows -= 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from pintpot.errors import ModelError
 from pintpot.formats.quants import QUANT_TYPES
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 
 
 def string(text: str) -> bytes:

@@ -7,8 +7,7 @@ import psutil
 import pytest
 
 from pintpot.errors import ModelError, SettingsError
-from pintpot.hub import resolve_model
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint, resolve_model
 from tests.support.gguf_edit import rewrite
 
 

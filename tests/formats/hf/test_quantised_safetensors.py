@@ -12,7 +12,7 @@ from pintpot.errors import ModelError
 from pintpot.formats import dequantize
 from pintpot.formats.files import release
 from pintpot.formats.quants import to_floats
-from pintpot.models import load_model, open_checkpoint, open_headers
+from pintpot.loader import load_model, open_checkpoint, open_headers
 from tests.formats.hf.test_safetensors import QWEN
 from tests.support.quantised_folder import write_hollow
 

@@ -1,15 +1,15 @@
-"""The table of the families that pintpot runs."""
+"""The model families, one file each. A new family needs a file here and a row in FAMILIES."""
 
 from pathlib import Path
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
-from pintpot.models.family import Family
-from pintpot.models.granite_moe import GRANITE_MOE
-from pintpot.models.llama import LLAMA
-from pintpot.models.qwen35 import QWEN35, QWEN35_MOE
-from pintpot.models.smollm3 import SMOLLM3
+from pintpot.models.families.granite_moe import GRANITE_MOE
+from pintpot.models.families.llama import LLAMA
+from pintpot.models.families.qwen35 import QWEN35, QWEN35_MOE
+from pintpot.models.families.smollm3 import SMOLLM3
+from pintpot.models.family import Family, Permutation
 
 FAMILIES = (QWEN35_MOE, QWEN35, LLAMA, SMOLLM3, GRANITE_MOE)
 
@@ -29,6 +29,14 @@ def family_of_config(config: HfConfig) -> Family:
         if family.model_type == config.model_type:
             return family
     raise _unknown(config.path.parent, config.model_type, [f.model_type for f in FAMILIES])
+
+
+def gguf_order(checkpoint: Checkpoint, name: str) -> Permutation:
+    """Where llama.cpp's converter moves the rows and columns of this tensor."""
+    if checkpoint.row_order == "gguf" or not name.startswith("blk."):
+        return Permutation()
+    role, shape = name.split(".")[2], checkpoint.tensors[name].shape
+    return family_of(checkpoint).gguf_order(checkpoint, role, shape)
 
 
 def _unknown(path: Path, architecture: str, known: list[str]) -> ModelError:

@@ -14,8 +14,8 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
-from pintpot.models import llama
 from pintpot.models.decoder import Decoder
+from pintpot.models.families import llama
 from pintpot.models.family import Family, Indices, Permutation
 from pintpot.models.layers import (
     AttentionBlock,

@@ -12,8 +12,14 @@ from pintpot.cli import main
 from pintpot.core.step import Span
 from pintpot.errors import ModelError, PintpotError
 from pintpot.formats.quants import to_floats
-from pintpot.hub import resolve_model, with_mtp
-from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
+from pintpot.loader import (
+    has_mtp,
+    load_model,
+    open_checkpoint,
+    open_headers,
+    resolve_model,
+    with_mtp,
+)
 from pintpot.options import Options
 from pintpot.options.declared import SpeculationOptions
 from pintpot.plan.planner import plan_for
@@ -49,9 +55,9 @@ def assert_same_weights(found, expected):
 
 
 def drafted(path, **fields):
-    settings = Options.of(str(path), device="cpu", ctx_size=256, spec_type="mtp", **fields)
+    options = Options.of(str(path), device="cpu", ctx_size=256, spec_type="mtp", **fields)
     tokens, pages = np.arange(13, dtype=np.int32), np.zeros(1, np.int32)
-    with closing(load_backend(settings).backend) as backend:
+    with closing(load_backend(options).backend) as backend:
         backend.step([Span(tokens[:12], 0, pages, 0)])
         return backend.draft([Span(tokens[12:], 12, pages, 0)], [3])[0].tokens.tolist()
 

@@ -14,8 +14,8 @@ from typing import Any
 from pintpot.core.ops import Norm
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
-from pintpot.models import llama
 from pintpot.models.decoder import Decoder
+from pintpot.models.families import llama
 from pintpot.models.family import Family
 from pintpot.models.layers import ExpertsBlock, Layer, load_experts
 from pintpot.models.weights import Weights

@@ -15,7 +15,8 @@ from pintpot.formats import Checkpoint, dequantize
 from pintpot.formats.gguf.metadata import model_metadata
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.hub.repository import fetch_model
-from pintpot.models import gguf_order, open_checkpoint
+from pintpot.loader.local import open_checkpoint
+from pintpot.models import gguf_order
 
 DEMO_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEMO_FILE = "SmolLM2-360M-Instruct-Q8_0.v1.gguf"  # raise the version when the conversion changes
@@ -47,7 +48,7 @@ def _make(target: Path) -> None:
 
 
 def _write_q8_0(checkpoint: Checkpoint, path: Path) -> None:
-    """By llama.cpp's own rounding."""
+    """Rounds as llama.cpp does."""
 
     def pieces(entry: TensorEntry) -> Iterable[NDArray[Any]]:
         tensor, order = checkpoint.tensors[entry.name], gguf_order(checkpoint, entry.name).rows

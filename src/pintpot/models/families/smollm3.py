@@ -5,8 +5,8 @@ from typing import Any
 
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
-from pintpot.models import llama
 from pintpot.models.decoder import Decoder
+from pintpot.models.families import llama
 from pintpot.models.family import Family
 from pintpot.models.layers import load_dense
 from pintpot.models.weights import Weights

@@ -6,8 +6,8 @@ import pytest
 from pintpot.cli import main
 from pintpot.errors import ModelError
 from pintpot.formats.files import files_under
-from pintpot.models import load_model, open_checkpoint
-from tests.models.test_loading import run
+from pintpot.loader import load_model, open_checkpoint
+from tests.loader.test_local import run
 from tests.support.gguf_edit import rewrite
 from tests.support.layouts import fuse_projections
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from pintpot.backends import create_backend
 from pintpot.core.step import Capacity, Span
 from pintpot.errors import ModelError
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 
 
 def changed(checkpoint, **keys):

@@ -1,4 +1,4 @@
-"""From a path to a checkpoint, and from that to a model, each in its family's way."""
+"""Opening a local GGUF or safetensors folder as a checkpoint, and building its model."""
 
 import os
 from dataclasses import replace
@@ -10,10 +10,9 @@ from pintpot.core.tensor import fill
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import open_gguf
 from pintpot.formats.hf.reader import open_folder, read_config
-from pintpot.models.attaching import attach_ollama_mtp, has_mtp_tensors
+from pintpot.loader.attach_mtp import attach_ollama_mtp, has_mtp_tensors
+from pintpot.loader.fused_tensors import split_fused
 from pintpot.models.families import family_of, family_of_config, find_family
-from pintpot.models.family import Permutation
-from pintpot.models.merged import split_fused
 from pintpot.models.weights import Weights
 
 
@@ -53,14 +52,6 @@ def load_model(checkpoint: Checkpoint, mtp: bool = False) -> Model:
     if mtp and family.add_mtp and has_mtp(checkpoint):
         family.add_mtp(weights, decoder)
     return decoder
-
-
-def gguf_order(checkpoint: Checkpoint, name: str) -> Permutation:
-    """Where llama.cpp's converter moves the rows and columns of this tensor."""
-    if checkpoint.row_order == "gguf" or not name.startswith("blk."):
-        return Permutation()
-    role, shape = name.split(".")[2], checkpoint.tensors[name].shape
-    return family_of(checkpoint).gguf_order(checkpoint, role, shape)
 
 
 def _standardise(checkpoint: Checkpoint) -> Checkpoint:

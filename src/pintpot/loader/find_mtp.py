@@ -9,9 +9,11 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.hub.companions import Companion, mtp_files
 from pintpot.hub.locate import listing_for
-from pintpot.hub.preview import companion_header
 from pintpot.hub.repository import Listing
-from pintpot.models import attach_mtp_file, family_of, has_mtp, is_mtp_only, open_headers
+from pintpot.loader.attach_mtp import attach_mtp_file, is_mtp_only
+from pintpot.loader.local import has_mtp, open_headers
+from pintpot.loader.remote_headers import companion_header
+from pintpot.models import family_of
 from pintpot.options.declared import SpeculationOptions
 
 ENOUGH_BITS = 8  # a wider layer drafts no better, and more slowly

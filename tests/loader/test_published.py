@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.hub import preview, read_headers, resolve_model
 from pintpot.hub.files import choose_files, list_quants
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint, read_headers, remote_headers, resolve_model
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend
@@ -111,7 +110,7 @@ def test_a_quantised_mlx_repository_is_refused_by_its_config(hub, key):
 def test_any_other_mlx_repository_is_refused_by_its_headers(
     hub, tmp_path, monkeypatch, name, shape
 ):
-    monkeypatch.setattr(preview, "CHECKED_FROM_BYTES", 0)
+    monkeypatch.setattr(remote_headers, "CHECKED_FROM_BYTES", 0)
     tensors = llama_tensors() | {f"language_model.model.layers.0.{name}": np.ones(shape, "f4")}
     folder = write_folder(tmp_path / "model", tensors=tensors, tokenizer=TOKENIZER)
     hub.repos["a/b"] = {path.name: path.read_bytes() for path in folder.iterdir()}
@@ -121,14 +120,16 @@ def test_any_other_mlx_repository_is_refused_by_its_headers(
 
 
 def test_a_large_gguf_is_downloaded_only_if_it_can_run(hub, standin, tmp_path, monkeypatch):
-    monkeypatch.setattr(preview, "CHECKED_FROM_BYTES", 0)
+    monkeypatch.setattr(remote_headers, "CHECKED_FROM_BYTES", 0)
     other = rewrite(standin(), tmp_path / "other", {"general.architecture": "gemma3"})
     hub.repos["a/b"] = {"M-Q4_0.gguf": other.read_bytes(), "M-Q8_0.gguf": standin().read_bytes()}
     with pytest.raises(ModelError, match="'gemma3'"):
         resolve_model("a/b:Q4_0")
     assert not is_downloaded(tmp_path, "*.gguf")
     assert load_model(open_checkpoint(resolve_model("a/b:Q8_0"))).vocab_size == 1024
-    monkeypatch.setattr(preview, "sys", SimpleNamespace(platform="win32"))  # it cannot look first
+    monkeypatch.setattr(
+        remote_headers, "sys", SimpleNamespace(platform="win32")
+    )  # it cannot look first
     assert resolve_model("a/b:Q4_0").exists()
 
 

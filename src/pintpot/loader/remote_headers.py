@@ -21,8 +21,8 @@ from pintpot.formats.gguf.header import MAX_HEADER_BYTES, GgufHeader, ShortHeade
 from pintpot.formats.hf.config import HfConfig
 from pintpot.hub.companions import Companion
 from pintpot.hub.download import RemoteFile, TransferError, read_range
-from pintpot.hub.repository import Listing, find_or_list, model_path
-from pintpot.models import load_model, open_headers
+from pintpot.hub.repository import Listing, model_path
+from pintpot.loader.local import load_model, open_headers
 from pintpot.models.families import family_of_config
 
 # Later shards have short headers, and Qwen3.6's first has 11 MB.
@@ -35,21 +35,14 @@ class _NoRoomError(ModelError):
     """This machine cannot keep the sparse files."""
 
 
-def preview(repo: str, quant: str | None) -> Checkpoint:
-    found = find_or_list(repo, quant)
-    if isinstance(found, Path):
-        return open_headers(found)
-    return preview_files(repo, found, found.choose(quant))
-
-
-def preview_files(repo: str, listing: Listing, files: Sequence[RemoteFile]) -> Checkpoint:
-    with sparse_folder(repo) as folder:
+def preview_files(listing: Listing, files: Sequence[RemoteFile]) -> Checkpoint:
+    with sparse_folder(listing.repo) as folder:
         for file in files:
             write_sparse(listing, file, folder)
             if file.name == "config.json":  # a refusal now saves reading dozens of headers
                 check_config(folder / file.name)
         checkpoint = open_headers(model_path(folder, files[0].name))
-    return replace(checkpoint, path=repo / checkpoint.path.relative_to(folder))
+    return replace(checkpoint, path=listing.repo / checkpoint.path.relative_to(folder))
 
 
 def check_config(path: Path) -> None:
@@ -61,7 +54,7 @@ def check_headers(listing: Listing, files: Sequence[RemoteFile]) -> None:
     """Raise ModelError before a long download, if the headers show that the model cannot run."""
     if sum(file.size for file in files) >= CHECKED_FROM_BYTES:
         with suppress(_NoRoomError, TransferError):  # these say nothing about the model
-            load_model(preview_files(listing.repo, listing, files))
+            load_model(preview_files(listing, files))
 
 
 @contextmanager
