@@ -12,10 +12,10 @@ from dataclasses import replace
 from typing import Any
 
 from pintpot.core.ops import Norm
-from pintpot.formats.hf.config import Config
+from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
-from pintpot.models import llama
 from pintpot.models.decoder import Decoder
+from pintpot.models.families import llama
 from pintpot.models.family import Family
 from pintpot.models.layers import ExpertsBlock, Layer, load_experts
 from pintpot.models.weights import Weights
@@ -44,7 +44,7 @@ def _load(weights: Weights) -> Decoder:
     return decoder
 
 
-def _hyperparameters(config: Config) -> dict[str, Any]:
+def _hyperparameters(config: HfConfig) -> dict[str, Any]:
     multipliers = {
         "embedding_scale": "embedding_multiplier",
         "residual_scale": "residual_multiplier",

@@ -1,4 +1,4 @@
-"""From a path to a checkpoint, and from that to a model, each in its family's way."""
+"""Opening a local GGUF or safetensors folder as a checkpoint, and building its model."""
 
 import os
 from dataclasses import replace
@@ -10,26 +10,28 @@ from pintpot.core.tensor import fill
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import open_gguf
 from pintpot.formats.hf.reader import open_folder, read_config
-from pintpot.models.attaching import attach_ollama_mtp, has_mtp_tensors
+from pintpot.loader.attach_mtp import attach_ollama_mtp, has_mtp_tensors
+from pintpot.loader.fused_tensors import split_fused
 from pintpot.models.families import family_of, family_of_config, find_family
-from pintpot.models.family import Order
-from pintpot.models.merged import split_merged
 from pintpot.models.weights import Weights
 
 
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
     """Read a GGUF, given any of its shards, or a safetensors folder."""
-    return _open(path, mmap, copy=True)
+    checkpoint = open_headers(path, mmap=mmap)
+    fill(checkpoint.tensors.values())
+    return checkpoint
 
 
-def open_headers(path: Path) -> Checkpoint:
-    """As `open_checkpoint`, but copying no weights. Those that need a copy are deferred."""
-    return _open(path, mapped=True, copy=False)
+def open_headers(path: Path, buffer: memoryview | None = None, mmap: bool = True) -> Checkpoint:
+    """Like `open_checkpoint`, but weights that need a copy are left lazy.
 
-
-def open_buffer(path: Path, buffer: memoryview) -> Checkpoint:
-    """As `open_headers`, for a GGUF that is in memory. `path` is what messages call it."""
-    return _standardise(open_gguf(path, True, buffer))
+    If `buffer` is given, it holds a GGUF, and `path` only names it in messages.
+    """
+    if buffer is None and os.path.isdir(path):
+        family = family_of_config(config := read_config(path))
+        return open_folder(config, family.architecture, family.hf, mmap)
+    return _standardise(open_gguf(path, mmap, buffer))
 
 
 def has_mtp(checkpoint: Checkpoint) -> bool:
@@ -52,28 +54,10 @@ def load_model(checkpoint: Checkpoint, mtp: bool = False) -> Model:
     return decoder
 
 
-def gguf_order(checkpoint: Checkpoint, name: str) -> Order:
-    """Where llama.cpp's converter moves the rows and columns of this tensor."""
-    if checkpoint.row_order == "gguf" or not name.startswith("blk."):
-        return Order()
-    role, shape = name.split(".")[2], checkpoint.tensors[name].shape
-    return family_of(checkpoint).gguf_order(checkpoint, role, shape)
-
-
-def _open(path: Path, mapped: bool, copy: bool) -> Checkpoint:
-    if os.path.isdir(path):
-        known = family_of_config(config := read_config(path))
-        return open_folder(config, known.architecture, known.hf, mapped, copy)
-    checkpoint = _standardise(open_gguf(path, mapped))
-    if copy:
-        fill(checkpoint.tensors.values())
-    return checkpoint
-
-
 def _standardise(checkpoint: Checkpoint) -> Checkpoint:
     if (family := find_family(checkpoint)) is None:
         return checkpoint
-    checkpoint, vocabulary = attach_ollama_mtp(split_merged(checkpoint)), checkpoint.vocabulary
+    checkpoint, vocabulary = attach_ollama_mtp(split_fused(checkpoint)), checkpoint.vocabulary
     if vocabulary and (rule := family.pre_tokenizers.get(vocabulary.pre_tokenizer)):
         return replace(checkpoint, vocabulary=replace(vocabulary, pre_tokenizer=rule))
     return checkpoint
