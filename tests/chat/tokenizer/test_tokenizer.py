@@ -100,6 +100,12 @@ def test_no_slice_is_long_enough_to_exhaust_the_library():
     assert len(BYTES.encode(max(parts, key=len))) == 1 << 20
 
 
+def test_an_ordinary_token_outside_the_byte_alphabet_is_plain_text():
+    base = byte_vocabulary()
+    tokenizer = Tokenizer(replace(base, tokens=["中 é", *base.tokens[1:]]), 264)
+    assert tokenizer.token_bytes(0) == tokenizer.all_bytes()[0] == "中 é".encode()
+
+
 def test_half_a_surrogate_pair_is_replaced():
     assert BYTES.decode(BYTES.encode("a\ud800b\udfff")) == "a\ufffdb\ufffd"
 

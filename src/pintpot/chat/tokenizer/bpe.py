@@ -71,7 +71,7 @@ _TO_LATIN1 = dict.fromkeys(range(256), 0x100) | {ord(c): b for c, b in _byte_alp
 
 
 def spelling_to_bytes(spelling: str) -> bytes:
-    """The bytes that an ordinary token stands for."""
+    """The bytes of an ordinary token. One with letters outside the byte alphabet is plain text."""
     try:
         return spelling.translate(_TO_LATIN1).encode("latin-1")
     except UnicodeEncodeError:
@@ -92,23 +92,13 @@ def build_bpe(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     ids[" " * 4 * max(map(len, vocabulary.merges), default=1)] = len(vocabulary.tokens)
     merges: list[Any] = [tuple(merge.split(" ")) for merge in vocabulary.merges]
     try:
-        encode_batch = _compile(ids, merges, rule)
+        bpe = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
     except Exception as error:  # the library raises no narrower type
         raise ModelError(f"The model's vocabulary is damaged ({error}). {IF_DAMAGED}") from None
-    # Only the batch methods release the GIL.
-    return lambda text: encode_batch([text], add_special_tokens=False)[0].ids
-
-
-def _compile(ids: dict[str, int], merges: list[Any], rule: _Rule) -> Any:
-    steps = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
-    options: dict[str, Any] = {"ignore_merges": rule.whole_words}
-    # tokenizers 1.0 moved the spelling of bytes into the model, and encodes only once compiled.
-    if to_bytes := getattr(pre_tokenizers, "ByteLevel", None):
-        steps.append(to_bytes(add_prefix_space=False, use_regex=False))
-    else:
-        options["byte_level"] = True
-    bpe: Any = tokenizers.Tokenizer(models.BPE(ids, merges, **options))
     if rule.nfc:
         bpe.normalizer = normalizers.NFC()
-    bpe.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    return bpe.encode_batch_fast if to_bytes else bpe.compile().encode_batch
+    splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
+    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    # Only the batch methods release the GIL.
+    return lambda text: bpe.encode_batch_fast([text], add_special_tokens=False)[0].ids
