@@ -75,13 +75,13 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _events(self, asked: TextRequest) -> Generator[Piece | Done, None, None]:
+    def _events(self, request: TextRequest) -> Generator[Piece | Done, None, None]:
         if (runtime := self._runtime) is None:
             raise RequestError("This LLM has been closed. Make a new one.")
-        return runtime.stream(asked)
+        return runtime.stream(request)
 
-    def _answer(self, asked: TextRequest) -> Answer:
-        *pieces, done = self._events(asked)
+    def _answer(self, request: TextRequest) -> Answer:
+        *pieces, done = self._events(request)
         assert isinstance(done, Done)
         return Answer.of([piece for piece in pieces if isinstance(piece, Piece)], done)
 

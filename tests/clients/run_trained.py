@@ -75,8 +75,10 @@ def guard(runtime: Runtime, workspace: Workspace, turns: list[dict[str, object]]
             listener([*pieces, done], True)
 
         request = replace(job.request, max_tokens=MOST_TOKENS)
-        reading = replace(job.reading, one_call=True)  # or the model may go on to invent the result
-        return submit(replace(job, request=request, reading=reading), hear)
+        parser_config = replace(
+            job.parser_config, one_call=True
+        )  # or the model may go on to invent the result
+        return submit(replace(job, request=request, parser_config=parser_config), hear)
 
     runtime.submit = guarded
 

@@ -1,9 +1,9 @@
-"""Text in, tokens out, and back: the tokenizer, the chat template, and reading the output."""
+"""Messages to tokens (`template/`, `tokenizer/`), and generated tokens back (`output/`)."""
 
 from pintpot.chat.calls import CallPiece, ToolCall, join_calls, whole_calls
 from pintpot.chat.messages import Conversation
-from pintpot.chat.output import Output, OutputReader, parse_output
-from pintpot.chat.parser import Delta, ParserConfig
+from pintpot.chat.output.parser import Delta, ParserConfig
+from pintpot.chat.output.reader import Output, OutputReader, parse_output
 from pintpot.chat.template.template import ChatTemplate, Prompt
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 

@@ -85,7 +85,7 @@ class CallWriter:
             self._value = None
 
     def take(self, last: bool = False) -> tuple[CallPiece, ...]:
-        """What is new, if anything is."""
+        """The JSON written since the last call, if there is any."""
         if last:
             self._end_value()
             self._unsent += "}"

@@ -22,17 +22,17 @@ from pintpot.chat.images import (
     is_other_format,
 )
 from pintpot.chat.schemas import mapping
-from pintpot.chat.tokenizer.tokenizer import scrub
+from pintpot.chat.surrogates import scrub
 from pintpot.chat.tools import MAX_NESTING, too_deep
 from pintpot.errors import RequestError
 
 Message = dict[str, Any]
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_SAME_ROLE = {"developer": "system", "function": "tool"}
+_ROLE_ALIASES = {"developer": "system", "function": "tool"}
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # Other providers' parts. What they hold is either in the message's own fields, or theirs alone.
-_PASSED_OVER = ("thinking", "reasoning", "tool_use", "tool_call", "function_call", "tool_result")
+_IGNORED_PARTS = ("thinking", "reasoning", "tool_use", "tool_call", "function_call", "tool_result")
 # Claude Code starts its system prompt with this, and a value in it differs on every request.
 _BILLING_LINE = re.compile(
     r"\A\s*x-anthropic-billing-header:(?:[^;=\n]*=[^;\n]*(?:;|$))*\s*", re.MULTILINE
@@ -55,7 +55,7 @@ class Conversation:
     prefill: bool = False  # continue the last message, if it is the assistant's
 
 
-class Lines(list[Any]):
+class LineParts(list[Any]):
     """A message's parts, where each text after another starts a new line."""
 
 
@@ -65,7 +65,7 @@ class Image(NamedTuple):
 
 
 def normalize_messages(
-    messages: Sequence[Mapping[str, Any]], sees: bool = False, form: ChatFormat = QWEN
+    messages: Sequence[Mapping[str, Any]], has_vision: bool = False, fmt: ChatFormat = QWEN
 ) -> list[Message]:
     """At most one system message, which comes first; a user message; all content as text.
 
@@ -77,7 +77,9 @@ def normalize_messages(
     last = max((i for i, role in enumerate(roles) if role != "system"), default=0)
     leading = next((i for i, role in enumerate(roles) if role != "system"), len(roles))
     rest = [
-        _message(message, _Place(i, role, sees, i < leading, i == last and role == "user"), form)
+        _message(
+            message, _Position(i, role, has_vision, i < leading, i == last and role == "user"), fmt
+        )
         for i, (message, role) in enumerate(zip(messages, roles, strict=True))
     ]
     system = "\n\n".join(m["content"] for m in rest[:leading] if m["content"])
@@ -85,29 +87,29 @@ def normalize_messages(
     _order_tool_results(rest)
     # Moving a late system message to the top would change the prompt's start, and miss the cache.
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
-    if _lacks_a_question(rest, form):
+    if _lacks_user_message(rest, fmt):
         rest.insert(0, {"role": "user", "content": ""})
     return [{"role": "system", "content": system}, *rest] if leading else rest
 
 
-def _lacks_a_question(messages: list[Message], form: ChatFormat) -> bool:
-    """As an agent's compacted history can. A later one must not change the prompt's start."""
+def _lacks_user_message(messages: list[Message], fmt: ChatFormat) -> bool:
+    """True if no user message precedes the first call, as in an agent's compacted history."""
     for message in messages:
         if message["role"] == "tool" or "tool_calls" in message:
             break
-        if message["role"] == "user" and not is_wrapped_result(message["content"], form):
+        if message["role"] == "user" and not is_wrapped_result(message["content"], fmt):
             return False
     return True
 
 
-def is_wrapped_result(text: str, form: ChatFormat) -> bool:
+def is_wrapped_result(text: str, fmt: ChatFormat) -> bool:
     """Whether a user message is a tool's result, in the tags that templates look for."""
     text = text.strip()
-    return text.startswith(form.result_open) and text.endswith(form.result_close)
+    return text.startswith(fmt.result_open) and text.endswith(fmt.result_close)
 
 
 def wrap_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
-    """In the shape that models were trained on."""
+    """The tools in the shape that models were trained on."""
     return [
         tool
         if "function" in tool
@@ -116,26 +118,26 @@ def wrap_tools(tools: Sequence[Mapping[str, Any]]) -> list[Mapping[str, Any]]:
     ]
 
 
-class _Place(NamedTuple):
+class _Position(NamedTuple):
     """Where a message stands, which decides what it may hold."""
 
     number: int
     role: str
-    sees: bool  # whether the model does
+    has_vision: bool
     leading: bool  # in the system prompt
     newest: bool
 
 
 def _role(message: object, index: int) -> str:
     role = message.get("role") if isinstance(message, Mapping) else None
-    if not isinstance(role, str) or role not in (*_ROLES, *_SAME_ROLE):
+    if not isinstance(role, str) or role not in (*_ROLES, *_ROLE_ALIASES):
         raise RequestError(
             f"messages[{index}] must be an object whose role is one of {', '.join(_ROLES)}."
         )
-    return _SAME_ROLE.get(role, role)
+    return _ROLE_ALIASES.get(role, role)
 
 
-def _message(message: Mapping[str, Any], place: _Place, form: ChatFormat) -> Message:
+def _message(message: Mapping[str, Any], place: _Position, fmt: ChatFormat) -> Message:
     role, parts = place.role, _parts(message.get("content"), place)
     if role == "user" and message.get("images"):  # Ollama's form
         if place.newest:
@@ -159,7 +161,7 @@ def _message(message: Mapping[str, Any], place: _Place, form: ChatFormat) -> Mes
     reasoning = message.get("reasoning_content") or message.get("reasoning")
     if isinstance(reasoning, str):
         result["reasoning_content"] = reasoning
-    elif _only_mentions_thinking(text, form):
+    elif _only_mentions_thinking(text, fmt):
         result["reasoning_content"] = ""  # or the template cuts the answer at the tag
     if calls := message.get("tool_calls") or message.get("function_call"):
         listed = calls if isinstance(calls, list | tuple) else [calls]
@@ -167,12 +169,12 @@ def _message(message: Mapping[str, Any], place: _Place, form: ChatFormat) -> Mes
     return result
 
 
-def _only_mentions_thinking(text: str, form: ChatFormat) -> bool:
-    has_block = text.lstrip().startswith(form.think_open) or f"\n{form.think_close}\n" in text
-    return form.think_close in text and not has_block
+def _only_mentions_thinking(text: str, fmt: ChatFormat) -> bool:
+    has_block = text.lstrip().startswith(fmt.think_open) or f"\n{fmt.think_close}\n" in text
+    return fmt.think_close in text and not has_block
 
 
-def _parts(content: object, place: _Place) -> list[str | Image]:
+def _parts(content: object, place: _Position) -> list[str | Image]:
     where = f"messages[{place.number}].content"
     if content is None or isinstance(content, str):
         return [content or ""]
@@ -180,7 +182,7 @@ def _parts(content: object, place: _Place) -> list[str | Image]:
         if place.newest:
             raise RequestError(f"{where} must be a string, a list of parts, or null.")
         content = [content]
-    if not isinstance(content, Lines):
+    if not isinstance(content, LineParts):
         return [_part(part, f"{where}[{i}]", place) for i, part in enumerate(content)]
     parts: list[str | Image] = []
     for part in (_part(each, "A message's part", place) for each in content):
@@ -189,19 +191,19 @@ def _parts(content: object, place: _Place) -> list[str | Image]:
     return parts
 
 
-def _part(part: object, where: str, place: _Place) -> str | Image:
+def _part(part: object, where: str, place: _Position) -> str | Image:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping) and isinstance(kind := part.get("type", "text"), str):
-        if kind in IMAGE_PARTS and place.sees:
+        if kind in IMAGE_PARTS and place.has_vision:
             return _image(part, kind, place)
         if kind in _TEXT_PARTS or (kind == "refusal" and not place.newest):
             if isinstance(text := part.get("text", part.get("refusal")), str):
                 return text
-        elif place.role == "assistant" and kind.endswith(_PASSED_OVER):
+        elif place.role == "assistant" and kind.endswith(_IGNORED_PARTS):
             return ""
         else:
-            reads = "reads only text and images" if place.sees else "reads only text"
+            reads = "reads only text and images" if place.has_vision else "reads only text"
             if not place.newest:
                 return f"[{kind:.40} left out: this model {reads}]"
             if kind in IMAGE_PARTS:
@@ -217,7 +219,7 @@ def _part(part: object, where: str, place: _Place) -> str | Image:
     return json.dumps(part, ensure_ascii=False, default=str, skipkeys=True)  # a tool's own JSON
 
 
-def _image(part: Mapping[str, Any], kind: str, place: _Place) -> str | Image:
+def _image(part: Mapping[str, Any], kind: str, place: _Position) -> str | Image:
     if place.leading or place.role == "assistant":
         return f"[{kind} left out: this model reads images only from the user and from tools]"
     try:

@@ -1,4 +1,4 @@
-"""What a JSON schema says about types. No schema is an error: what cannot be read says nothing."""
+"""What a JSON schema says about types. Malformed parts are ignored, and never an error."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product, starmap
@@ -46,7 +46,7 @@ def choices(schema: Schema) -> Sequence[Any] | None:
 
 
 def types(schema: Schema) -> frozenset[str]:
-    """Of one of the `branches`."""
+    """The types that one of the `branches` allows."""
     if values := choices(schema):
         return frozenset(map(type_of, values))
     given = listed(schema.get("type")) or [schema.get("type")]

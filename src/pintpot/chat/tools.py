@@ -10,6 +10,7 @@ from typing import Any
 
 from pintpot.chat import schemas
 from pintpot.chat.schemas import Schema
+from pintpot.chat.surrogates import encodable
 from pintpot.errors import RequestError
 
 MAX_NESTING = 100
@@ -50,7 +51,7 @@ class Parameter:
             return None
         if may_be_string and kind not in ("array", "object") and written != text:
             return None  # 3.10 is a version
-        return written.encode(errors="backslashreplace").decode()  # half of a surrogate pair
+        return encodable(written, "backslashreplace")
 
 
 class Tool:
@@ -60,30 +61,30 @@ class Tool:
         self.strict = strict
 
     @cached_property
-    def forms(self) -> list[Schema]:
+    def variants(self) -> list[Schema]:
         """The shapes that its arguments can take. Nearly always there is one."""
         return schemas.branches(self.schema, self.schema)
 
     @property
     def keys(self) -> list[str]:
-        """Those in its schema's `properties`."""
+        """The names in its schema's `properties`."""
         return list(schemas.mapping(self.schema.get("properties")))
 
     def declares(self, key: str) -> bool:
-        return any(key in schemas.mapping(form.get("properties")) for form in self.forms)
+        return any(key in schemas.mapping(form.get("properties")) for form in self.variants)
 
     def parameter(self, key: str) -> Parameter:
-        """One that the schema does not provide for is a string."""
+        """A parameter that the schema does not provide for is a string."""
         if self.declares(key):
-            members = (schemas.mapping(form.get("properties")) for form in self.forms)
+            members = (schemas.mapping(form.get("properties")) for form in self.variants)
             options = [each[key] for each in members if key in each]
         else:
-            options = [option for form in self.forms for option in _undeclared(form)]
+            options = [option for form in self.variants for option in _undeclared(form)]
         return Parameter({"anyOf": options} if options else {"type": "string"}, self.schema)
 
 
 def read_tools(tools: Sequence[Mapping[str, Any]] | None) -> dict[str, Tool]:
-    """By name, from OpenAI's shape with or without its wrapper."""
+    """The tools by name, from OpenAI's shape with or without its `function` wrapper."""
     if isinstance(tools, str) or not isinstance(tools, Sequence | None):
         raise RequestError("tools must be a list.")
     functions = (function_of(tool, f"tools[{i}]") for i, tool in enumerate(tools or ()))

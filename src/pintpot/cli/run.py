@@ -40,7 +40,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
     images = [_read_image(name) for name in args.image]
     system, prompt = _system(args), _prompt(args)
     with running(options, args, interrupted=130) as runtime:
-        if images and not runtime.sees:
+        if images and not runtime.has_vision:
             raise SettingsError(NO_VISION)
         if prompt is None:
             _chat(runtime, system, images, args.n_predict)
@@ -87,12 +87,12 @@ def _joined(texts: list[str | None]) -> str:
 def _read_image(name: str) -> bytes:
     """It is decoded once now, so that a bad one waits for neither the model nor a question."""
     from pintpot.vision import TokenRange
-    from pintpot.vision.decoding import decode as decode_image
+    from pintpot.vision.decoding import decode
     from pintpot.vision.media import read_file
 
     data = read_file(Path(name))
     try:
-        decode_image(data, TokenRange(1, 1), 1)
+        decode(data, TokenRange(1, 1), 1)
     except RequestError as error:
         raise RequestError(f"--image {name}: {error}") from None
     return data
@@ -115,9 +115,9 @@ def _chat(
         if line == "/clear":
             history, images = [], []
         elif line:
-            asked = [*history, user_message(line, [] if history else images)]
+            messages = [*history, user_message(line, [] if history else images)]
             try:
-                history = [*asked, _answer(runtime, system + asked, max_tokens)]
+                history = [*messages, _answer(runtime, system + messages, max_tokens)]
             except KeyboardInterrupt:
                 notice("\n(stopped; that turn is forgotten)")
             except RequestError as error:
@@ -141,8 +141,8 @@ def _answer(runtime: "Runtime", messages: list[Message], max_tokens: int | None)
 
     content = reasoning = ""
     cut_by = None
-    asked = TextRequest(Conversation(messages), max_tokens=max_tokens)
-    with closing(runtime.stream(asked)) as events:
+    request = TextRequest(Conversation(messages), max_tokens=max_tokens)
+    with closing(runtime.stream(request)) as events:
         for event in events:
             if isinstance(event, Done):
                 if event.finish.reason == "length":

@@ -1,4 +1,4 @@
-"""Where the layers are put together: options in, and a model that takes and gives text out."""
+"""A loaded model with its engine, tokenizer and chat template: text in, text out."""
 
 from pintpot.runtime.events import (
     Answer,

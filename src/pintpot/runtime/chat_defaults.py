@@ -30,23 +30,24 @@ def check_chat_config(config: ChatConfig) -> None:
 
 
 def load_template(
-    config: ChatConfig, from_model: str | None, tokenizer: Tokenizer, sees: bool
+    config: ChatConfig, from_model: str | None, tokenizer: Tokenizer, has_vision: bool
 ) -> ChatTemplate:
     path = config.template_file
-    return ChatTemplate(_read_template(path) if path else from_model, tokenizer, sees)
+    return ChatTemplate(_read_template(path) if path else from_model, tokenizer, has_vision)
 
 
 def with_defaults(conversation: Conversation, config: ChatConfig) -> Conversation:
-    """Its switches all in `template_kwargs`, and its budget None if there is no limit."""
+    """The conversation with its switches in `template_kwargs`, and None for an unlimited budget."""
     check_switches(conversation.template_kwargs)
-    asked = conversation.reasoning_budget
-    if asked is not None and (not isinstance(asked, Integral) or asked < -1):
+    requested = conversation.reasoning_budget
+    if requested is not None and (not isinstance(requested, Integral) or requested < -1):
         raise RequestError(
-            f"reasoning_budget must be a number of tokens, or -1 for no limit, not {asked!r:.40}."
+            "reasoning_budget must be a number of tokens, or -1 for no limit, "
+            f"not {requested!r:.40}."
         )
     if not isinstance(conversation.thinking, bool | None):
         raise RequestError(f"thinking must be true or false, not {conversation.thinking!r:.40}.")
-    budget = config.reasoning_budget if asked is None else asked
+    budget = config.reasoning_budget if requested is None else requested
     layers: list[Mapping[str, Any]] = [
         # Without earlier reasoning, each user message rewrites the prompt and calls get worse.
         {"preserve_thinking": True},

@@ -9,25 +9,25 @@ from pintpot.engine.request import Event, Finish, PromptScores
 from pintpot.runtime.events import Done, Piece, PreparedRequest
 
 Listener = Callable[[Iterable[Piece | Done], bool], None]
-"""Takes what one engine event comes to, and whether it is the last, which ends in Done.
+"""Takes the text of one engine event, and whether it is the last, which ends in Done.
 
-It runs on the engine's thread. The work of reading is done by whoever goes through the iterables,
-once each and in order, so that it overlaps the next step.
+It runs on the engine's thread. The iterables are lazy, so that parsing overlaps the next step on
+the consumer's thread. Each must be consumed once, in order.
 """
 
 
 class Detokenizer:
-    """Only where the text can end the answer, as a stop string does, is it read at once."""
+    """Parses lazily, unless the text can end the answer, as a stop string does."""
 
     def __init__(self, job: PreparedRequest, tokenizer: Tokenizer, listener: Listener) -> None:
-        self._reader = OutputReader(job.reading, job.stop)
-        self._may_stop = bool(job.stop) or job.reading.one_call
+        self._reader = OutputReader(job.parser_config, job.stop)
+        self._may_stop = bool(job.stop) or job.parser_config.one_call
         self._stop_tokens = job.request.stop_tokens
         self._tokenizer = tokenizer
         self._listener = listener
         self._count = 0
         self._reasoning_tokens = 0
-        self._format = job.reading.format
+        self._format = job.parser_config.format
         self._inlines = job.reasoning_format in ("none", "deepseek-legacy")
         self._separates = job.reasoning_format != "none"
         self._block_open = False

@@ -1,18 +1,18 @@
-"""What a runtime is asked, and what it answers: text in, text out."""
+"""A runtime's requests, and the events and results that it gives back."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pintpot.chat import CallPiece, Conversation, ParserConfig, ToolCall, whole_calls
-from pintpot.chat.steering import Rules
+from pintpot.chat.guided.guide import GuideConfig
 from pintpot.engine.request import Finish, Reason, Request, Token
 from pintpot.errors import PintpotError
 
 
 @dataclass(frozen=True)
 class TextRequest:
-    """What every way in asks for, whatever its dialect."""
+    """The one request that every API dialect, `LLM` and `pintpot run` translate to."""
 
     prompt: Conversation | str | Sequence[int | str]  # the last two skip the chat template
     sampling: Mapping[str, Any] = field(default_factory=dict)  # only what the caller chose
@@ -33,8 +33,8 @@ class PreparedRequest:
 
     request: Request
     stop: Sequence[str]
-    reading: ParserConfig
-    rules: Rules
+    parser_config: ParserConfig
+    guide_config: GuideConfig
     reasoning_format: str
 
 
@@ -57,7 +57,7 @@ class Piece:
 
 @dataclass(frozen=True)
 class Done:
-    """A job's last event."""
+    """A request's last event."""
 
     finish: Finish
     stop_string: str | None = None

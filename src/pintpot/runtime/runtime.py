@@ -12,9 +12,9 @@ import numpy as np
 
 from pintpot import vision
 from pintpot.chat import Conversation, ParserConfig, Prompt, Tokenizer
-from pintpot.chat.demands import Demands
+from pintpot.chat.guided.guide import GuideConfig, OutputGuide
+from pintpot.chat.guided.structured_output import StructuredOutputManager
 from pintpot.chat.schemas import unwrapped
-from pintpot.chat.steering import Rules, Steering
 from pintpot.chat.template import renderer
 from pintpot.chat.tokenizer.tokenizer import check_progress
 from pintpot.engine import Handle, Stats
@@ -44,13 +44,13 @@ class Runtime:
         self.ctx_size = plan.engine.ctx_size
         self._context = None if plan.engine.context_shift else self.ctx_size  # prompts must fit it
         self.tokenizer = Tokenizer(checkpoint.vocabulary, loaded.backend.vocab_size)
-        self.sees = loaded.encoder is not None
+        self.has_vision = loaded.encoder is not None
         self.template = load_template(
-            plan.chat, checkpoint.chat_template, self.tokenizer, self.sees
+            plan.chat, checkpoint.chat_template, self.tokenizer, self.has_vision
         )
         self._loaded, self._backend, self._encoder = loaded, loaded.backend, loaded.encoder
         self._media = Media(plan.media)
-        self._demands = Demands(self.tokenizer, self.template.format)
+        self._structured_output = StructuredOutputManager(self.tokenizer, self.template.format)
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
         self._engine = loaded.start_engine(self.tokenizer.padding_ids)
@@ -72,61 +72,72 @@ class Runtime:
                 )
         return found
 
-    def prepare(self, asked: TextRequest) -> PreparedRequest:
+    def prepare(self, request: TextRequest) -> PreparedRequest:
         """Render and tokenize, and read any images. That can take seconds."""
         mode: Mode
         images: list[PromptImage] = []
-        if isinstance(asked.json_schema, Mapping):
-            asked = replace(asked, json_schema=unwrapped(asked.json_schema))
-        if isinstance(asked.prompt, Conversation):
-            conversation = with_defaults(asked.prompt, self.plan.chat)
-            prompt, read = self._read(conversation, self._context)
-            if self._encoder and read:
-                prompt, images = with_images(prompt, read, self._encoder)
+        if isinstance(request.json_schema, Mapping):
+            request = replace(request, json_schema=unwrapped(request.json_schema))
+        if isinstance(request.prompt, Conversation):
+            conversation = with_defaults(request.prompt, self.plan.chat)
+            prompt, decoded = self._render(conversation, self._context)
+            if self._encoder and decoded:
+                prompt, images = with_images(prompt, decoded, self._encoder)
             tokens, boundaries = prompt.tokens, prompt.boundaries
             budget = conversation.reasoning_budget
             mode = _mode(prompt, budget, bool(conversation.tools))
-            reading, rules = self._demands.for_chat(
-                conversation, prompt, asked.json_schema, asked.grammar
+            parser_config, guide_config = self._structured_output.for_chat(
+                conversation, prompt, request.json_schema, request.grammar
             )
-            rules = replace(rules, budget=budget, end_loops=not asked.ignore_eos)
+            guide_config = replace(guide_config, budget=budget, end_loops=not request.ignore_eos)
         else:
-            tokens, boundaries, mode = np.array(self._encode(asked.prompt), np.int32), [], "raw"
-            reading = ParserConfig()
-            rules = Rules(answer=self._demands.for_text(asked.json_schema, asked.grammar))
-        sampling = self.sampling(mode, asked.sampling)
+            tokens, boundaries, mode = np.array(self._encode(request.prompt), np.int32), [], "raw"
+            parser_config = ParserConfig()
+            guide_config = GuideConfig(
+                answer=self._structured_output.for_text(request.json_schema, request.grammar)
+            )
+        sampling = self.sampling(mode, request.sampling)
         self.tokenizer.check(sampling.logit_bias)
         stop_tokens = self.tokenizer.stop_ids
-        if asked.ignore_eos:
+        if request.ignore_eos:
             bans = dict.fromkeys(stop_tokens, -math.inf)
             sampling = replace(sampling, logit_bias={**sampling.logit_bias, **bans})
-        request = Request(
-            tokens, sampling, asked.max_tokens, stop_tokens, asked.top_logprobs, asked.use_cache
+        for_engine = Request(
+            tokens,
+            sampling,
+            request.max_tokens,
+            stop_tokens,
+            request.top_logprobs,
+            request.use_cache,
         )
-        request = replace(
-            request, boundaries=boundaries, images=images, scores_prompt=asked.scores_prompt
+        for_engine = replace(
+            for_engine, boundaries=boundaries, images=images, scores_prompt=request.scores_prompt
         )
-        shown = asked.reasoning_format or self.plan.chat.reasoning_format
-        return PreparedRequest(request, asked.stop, reading, rules, shown)
+        reasoning_format = request.reasoning_format or self.plan.chat.reasoning_format
+        return PreparedRequest(
+            for_engine, request.stop, parser_config, guide_config, reasoning_format
+        )
 
     def count_tokens(self, conversation: Conversation) -> int:
         """The length of its prompt, which may exceed the context."""
-        prompt, images = self._read(with_defaults(conversation, self.plan.chat))
+        prompt, images = self._render(with_defaults(conversation, self.plan.chat))
         return len(prompt.tokens) + sum(image.tokens - 1 for image in images)
 
     def submit(self, job: PreparedRequest, listener: Listener) -> Handle:
         """Start, or raise RequestError."""
         request = job.request
-        if job.reading.thinking or job.reading.may_think or job.rules.answer:
-            request = replace(request, guide=Steering(job.rules, job.reading, self.tokenizer))
+        if job.parser_config.thinking or job.parser_config.may_think or job.guide_config.answer:
+            request = replace(
+                request, guide=OutputGuide(job.guide_config, job.parser_config, self.tokenizer)
+            )
         detokenizer = Detokenizer(job, self.tokenizer, listener)
         detokenizer.handle = self._engine.submit(request, detokenizer)
         return detokenizer.handle
 
-    def stream(self, asked: TextRequest) -> Generator[Piece | Done, None, None]:
+    def stream(self, request: TextRequest) -> Generator[Piece | Done, None, None]:
         """Block for each event. Closing the generator cancels the request."""
         texts: queue.SimpleQueue[Iterable[Piece | Done]] = queue.SimpleQueue()
-        handle = self.submit(self.prepare(asked), lambda text, _: texts.put(text))
+        handle = self.submit(self.prepare(request), lambda text, _: texts.put(text))
         events = chain.from_iterable(iter(texts.get, None))
         try:
             while isinstance(event := next(events), Piece):
@@ -162,10 +173,10 @@ class Runtime:
         self._engine.close()
         self._loaded.close()
 
-    def _read(
+    def _render(
         self, conversation: Conversation, context: int | None = None
     ) -> tuple[Prompt, list[vision.PreparedImage]]:
-        """Its prompt, with one token for each image."""
+        """The prompt, with one placeholder token for each image, and the decoded images."""
         prompt = self.template.encode(conversation, context)
         if not (self._encoder and prompt.images):
             return prompt, []
@@ -209,7 +220,7 @@ def _mode(prompt: Prompt, budget: int | None, has_tools: bool) -> Mode:
 
 
 def _usable(from_file: Mapping[str, float]) -> dict[str, float]:
-    """A value out of range would fail every request, for something that nobody asked for."""
+    """The file's valid sampling values. An invalid one would fail every request."""
     usable = {}
     for name, value in from_file.items():
         with suppress(RequestError, ValueError, OverflowError):

@@ -36,7 +36,7 @@ def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
         "total_slots": runtime.plan.engine.parallel,
         "model_alias": runtime.name,
         "model_path": str(runtime.checkpoint.path),
-        "modalities": {"vision": runtime.sees, "audio": False},
+        "modalities": {"vision": runtime.has_vision, "audio": False},
         "chat_template": runtime.template.source,
         "bos_token": runtime.tokenizer.bos_text,
         "eos_token": runtime.tokenizer.eos_text,
@@ -52,7 +52,7 @@ def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
 
 def _model(runtime: Runtime) -> Json:
     """With the fields of OpenAI, Anthropic, OpenRouter, vLLM and llama-server."""
-    inputs = ["text", *["image"] * runtime.sees]
+    inputs = ["text", *["image"] * runtime.has_vision]
     started = datetime.now(UTC).replace(microsecond=0)
     return {
         "id": runtime.name,
@@ -81,7 +81,7 @@ def add_routes(routes: Routes) -> None:
     @routes.router.get("/v1/models")
     @routes.router.get("/models", include_in_schema=False)
     async def models() -> Response:
-        capabilities = ["completion", *["multimodal"] * runtime.sees]  # llama-server's words
+        capabilities = ["completion", *["multimodal"] * runtime.has_vision]  # llama-server's words
         # Codex looks for this array.
         names = [{"name": runtime.name, "model": runtime.name, "capabilities": capabilities}]
         paging = {"has_more": False, "first_id": runtime.name, "last_id": runtime.name}

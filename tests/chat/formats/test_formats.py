@@ -22,7 +22,7 @@ from pintpot.chat import (
     parse_output,
 )
 from pintpot.chat.formats import GENERIC, GRANITE, HERMES, QWEN, format_of
-from pintpot.chat.grammar.compiler import Grammars
+from pintpot.chat.guided.compiler import GrammarCompiler
 from pintpot.chat.tools import read_tools
 from pintpot.runtime import Answer, TextRequest
 from tests.chat.grammar.test_grammars import BYTES, NODE, VALUES, accepts, babble, calls_to
@@ -251,7 +251,7 @@ def test_any_output_streams_as_it_parses_whole(form, text, options):
 def test_whatever_the_grammar_allows_fits_the_schema_of_the_tool_named(form, value):
     extra = {"required": ["a"], "additionalProperties": False, "$defs": {"N": NODE}}
     offered = [tool("f", {"b": STRING, "a": value}, **extra), tool("g", {"a": {"const": [1]}})]
-    constraint = calls_to(Grammars(BYTES, form), *offered)
+    constraint = calls_to(GrammarCompiler(BYTES, form), *offered)
     for seed in range(4):
         text = babble(constraint.copy(), seed)
         output = parse(form, text, enforced=True)
@@ -266,7 +266,7 @@ def test_whatever_the_grammar_allows_fits_the_schema_of_the_tool_named(form, val
 def test_optional_parameters_may_be_left_out(form, count):
     wide = tool("f", {f"p{i}": INTEGER for i in range(count)}, required=[])
     other = tool("g", {"p1": STRING, "p0": STRING})
-    constraint = calls_to(Grammars(BYTES, form), wide, other, required=False)
+    constraint = calls_to(GrammarCompiler(BYTES, form), wide, other, required=False)
     good = [ToolCall("f", {}), ToolCall("f", {"p1": 1, "p2": 2})]
     good.append(ToolCall("g", {"p0": "a", "p1": "b"}))
     assert accepts(constraint, form.write_calls("Text", good))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pintpot.chat import Tokenizer, parse_output
-from pintpot.chat.grammar.compiler import Grammars
+from pintpot.chat.guided.compiler import GrammarCompiler
 from pintpot.chat.tools import read_tools
 from pintpot.errors import RequestError
 from tests.support.scripted import call_text
@@ -38,8 +38,8 @@ VALUES = [
 
 
 @pytest.fixture(scope="module")
-def grammars():
-    return Grammars(BYTES)
+def compiler():
+    return GrammarCompiler(BYTES)
 
 
 def allowed(constraint, tokenizer=BYTES):
@@ -75,16 +75,16 @@ def babble(constraint, seed):
     raise AssertionError(f"no end to {BYTES.decode(tokens[:300])!r}")
 
 
-def calls_to(grammars, *tools, required=True, parallel=True, instead=None):
-    return grammars.calls(list(read_tools(tools).values()), required, parallel, instead)
+def calls_to(compiler, *tools, required=True, parallel=True, instead=None):
+    return compiler.calls(list(read_tools(tools).values()), required, parallel, instead)
 
 
 @pytest.mark.parametrize("value", VALUES)
-def test_a_required_call_fits_its_schema(grammars, value):
+def test_a_required_call_fits_its_schema(compiler, value):
     extra = {"required": ["a"], "additionalProperties": False, "$defs": {"N": NODE}}
     offered = tool("f", {"b": STRING, "a": value}, **extra)
     for seed in range(6):
-        text = babble(calls_to(grammars, offered), seed)
+        text = babble(calls_to(compiler, offered), seed)
         output = parse_output(text, [offered])
         assert (output.content, len(output.calls)) == ("", 1), text
         schema = offered["function"]["parameters"]
@@ -92,10 +92,10 @@ def test_a_required_call_fits_its_schema(grammars, value):
 
 
 @pytest.mark.parametrize("value", VALUES)
-def test_json_fits_its_schema(grammars, value):
+def test_json_fits_its_schema(compiler, value):
     schema = {**value, "$defs": {"N": NODE}}
     for seed in range(3):
-        jsonschema_rs.validate(schema, json.loads(babble(grammars.json(schema), seed)))
+        jsonschema_rs.validate(schema, json.loads(babble(compiler.json(schema), seed)))
 
 
 STRICT = tool("s", {"path": STRING, "n": INTEGER}, strict=True, required=["path"])
@@ -124,22 +124,22 @@ GOOD = call_text("s", n=1, path="a\n\n<b>")
         ({"required": False, "instead": INTEGER}, "Words", False),
     ],
 )
-def test_what_is_allowed(grammars, options, text, expected):
-    assert accepts(calls_to(grammars, STRICT, LOOSE, **options), text) == expected
+def test_what_is_allowed(compiler, options, text, expected):
+    assert accepts(calls_to(compiler, STRICT, LOOSE, **options), text) == expected
 
 
-def test_no_calls(grammars):
-    assert accepts(grammars.no_calls(), "A <function> and a <tool>.")
-    assert not accepts(grammars.no_calls(), GOOD)
+def test_no_calls(compiler):
+    assert accepts(compiler.no_calls(), "A <function> and a <tool>.")
+    assert not accepts(compiler.no_calls(), GOOD)
 
 
 def test_qwens_own_tokens_pass(qwen):
-    grammars = Grammars(qwen)
-    calls = calls_to(grammars, STRICT, required=False)
+    compiler = GrammarCompiler(qwen)
+    calls = calls_to(compiler, STRICT, required=False)
     assert accepts(calls, f"Grüße 👋🏽\n\n{GOOD}\n{call_text('s', path='<think> 你好')}", qwen)
     assert not accepts(calls, call_text("s", n=1), qwen)
     assert not allowed(calls, qwen)[[248045, 248300]].any()  # a control token, and padding
-    assert accepts(grammars.json({"type": "object"}), '{\n  "a": [1, "é"]\n}', qwen)
+    assert accepts(compiler.json({"type": "object"}), '{\n  "a": [1, "é"]\n}', qwen)
 
 
 def chain(length):
@@ -164,12 +164,12 @@ def chain(length):
     ],
     ids=lambda hard: ascii(hard)[:50],
 )
-def test_a_hard_schema_gives_way_and_the_rest_holds(grammars, hard):
+def test_a_hard_schema_gives_way_and_the_rest_holds(compiler, hard):
     defs = {"$defs": hard.get("$defs", {}) if hard else {}}
     offered = tool("f", {"n": {"const": 1}, "a": hard}, **defs)
-    (call,) = parse_output(babble(calls_to(grammars, offered), 0), [offered]).calls
+    (call,) = parse_output(babble(calls_to(compiler, offered), 0), [offered]).calls
     assert (call.arguments.keys(), call.arguments["n"]) == ({"a", "n"}, 1)
-    assert isinstance(json.loads(babble(grammars.json(offered["function"]["parameters"]), 0)), dict)
+    assert isinstance(json.loads(babble(compiler.json(offered["function"]["parameters"]), 0)), dict)
 
 
 KEYWORDS = st.sampled_from(
@@ -184,23 +184,23 @@ NONSENSE = st.recursive(
 
 
 @given(st.dictionaries(KEYWORDS, NONSENSE, min_size=1, max_size=4))
-def test_nonsense_for_a_schema_still_forces_a_call(grammars, nonsense):
-    assert not accepts(grammars.json(nonsense), "Words")
+def test_nonsense_for_a_schema_still_forces_a_call(compiler, nonsense):
+    assert not accepts(compiler.json(nonsense), "Words")
     for offered in (tool("f", {"a": nonsense}), {"name": "f", "parameters": nonsense}):
-        assert not accepts(calls_to(grammars, offered), "Words")
+        assert not accepts(calls_to(compiler, offered), "Words")
         assert len(parse_output(call_text("f", a="1"), [offered]).calls) == 1
 
 
-def test_a_dead_end_frees_the_rest_of_the_answer(grammars, caplog):
+def test_a_dead_end_frees_the_rest_of_the_answer(compiler, caplog):
     endless = {"type": "object", "properties": {"a": {"$ref": "#/properties/a"}}, "required": ["a"]}
-    assert accepts(grammars.json(endless), '{"a": 1}')
+    assert accepts(compiler.json(endless), '{"a": 1}')
     assert "not held to its format" in caplog.text
 
 
-def test_many_tools_with_many_parameters(grammars, caplog):
+def test_many_tools_with_many_parameters(compiler, caplog):
     wide = tool("wide", {f"p{i}": INTEGER for i in range(70)}, required=["p3"])
     many = [tool(f"t{n}", {f"p{i}": {"maxLength": 99 + n} for i in range(8)}) for n in range(200)]
-    constraint = calls_to(grammars, wide, *many)
+    constraint = calls_to(compiler, wide, *many)
     assert accepts(constraint, call_text("wide", p3=1, p69=2))
     assert accepts(constraint, call_text("t199", **{f"p{7 - i}": "x" for i in range(8)}))
     assert not accepts(constraint, call_text("t199", p0="x"))
@@ -208,27 +208,27 @@ def test_many_tools_with_many_parameters(grammars, caplog):
 
 
 @pytest.mark.parametrize("grammar", ['root ::= "yes" | "no"', 'start: "yes" | "no"'])
-def test_gbnf_and_lark(grammars, grammar):
-    assert [accepts(grammars.written(grammar), text) for text in ("no", "not")] == [True, False]
+def test_gbnf_and_lark(compiler, grammar):
+    assert [accepts(compiler.from_source(grammar), text) for text in ("no", "not")] == [True, False]
 
 
 @pytest.mark.parametrize(
     "grammar", ["root ::= missing", "start: (", "root ::= " + "(" * 9999, " " * 300_000]
 )
-def test_a_broken_grammar_is_refused(grammars, grammar):
+def test_a_broken_grammar_is_refused(compiler, grammar):
     with pytest.raises(RequestError, match="grammar cannot be used"):
-        grammars.written(grammar)
+        compiler.from_source(grammar)
 
 
-def test_every_option_of_a_long_list_is_allowed(grammars):
+def test_every_option_of_a_long_list_is_allowed(compiler):
     offered = tool("f", {"a": {"oneOf": [{"const": str(n), "title": "A"} for n in range(2500)]}})
-    constraint, last = calls_to(grammars, offered), call_text("f", a="2499")
+    constraint, last = calls_to(compiler, offered), call_text("f", a="2499")
     assert [accepts(constraint, text) for text in (last, call_text("f", a="2500"))] == [True, False]
     assert parse_output(last, [offered]).calls[0].arguments == {"a": "2499"}
 
 
 def test_only_what_cannot_be_compiled_is_left_out_and_the_log_names_it(caplog):
-    grammars = Grammars(BYTES)
+    compiler = GrammarCompiler(BYTES)
     members = {
         "a": {"type": "string", "pattern": "^(?!x)", "maxLength": 2},
         "b": {"type": "array", "uniqueItems": True, "items": {"type": "integer", "maximum": 5}},
@@ -236,25 +236,25 @@ def test_only_what_cannot_be_compiled_is_left_out_and_the_log_names_it(caplog):
     offered = tool("f", members, minProperties=1)
     schema = tool("f", members)["function"]["parameters"]
     for a, b, fits in (("x", 5, True), ("xxx", 5, False), ("x", 6, False)):
-        assert accepts(grammars.json(schema), json.dumps({"a": a, "b": [b]})) == fits
-        assert accepts(calls_to(grammars, offered), call_text("f", a=a, b=[b])) == fits
+        assert accepts(compiler.json(schema), json.dumps({"a": a, "b": [b]})) == fits
+        assert accepts(calls_to(compiler, offered), call_text("f", a=a, b=[b])) == fits
     assert caplog.messages == [
         "In the schema of the answer, not enforced: pattern, uniqueItems",
         "In the schema of the tool 'f', not enforced: minProperties, pattern, uniqueItems",
     ]
 
 
-def test_a_number_cannot_go_on_for_ever_but_a_string_of_digits_can(grammars):
+def test_a_number_cannot_go_on_for_ever_but_a_string_of_digits_can(compiler):
     long, usual = "7" * 40, "-12345678901234567890.12345678901234567"
     for make, spell in (
-        (grammars.json, str),
-        (lambda s: calls_to(grammars, tool("f", {"a": s})), lambda text: call_text("f", a=text)),
+        (compiler.json, str),
+        (lambda s: calls_to(compiler, tool("f", {"a": s})), lambda text: call_text("f", a=text)),
     ):
         assert accepts(make({"type": "number"}), spell(usual))
         for text in (f"[{long}]", f"[0.{long}]", f"[1e{long}]"):
             assert not accepts(make({"type": "array"}), spell(text))
         assert accepts(make({"type": "array"}), spell(f'["{long}"]'))
-    assert accepts(grammars.written("root ::= [0-9]+"), long)
+    assert accepts(compiler.from_source("root ::= [0-9]+"), long)
 
 
 @pytest.mark.parametrize(
@@ -264,14 +264,14 @@ def test_a_number_cannot_go_on_for_ever_but_a_string_of_digits_can(grammars):
         'root ::= <[259]> (!<[256-258, 260]>)* <[260]> [<] "a>"',
     ],
 )
-def test_gbnf_may_name_tokens(grammars, grammar):
-    constraint = grammars.written(grammar)
+def test_gbnf_may_name_tokens(compiler, grammar):
+    constraint = compiler.from_source(grammar)
     assert accepts(constraint, "<think>any text</think><a>")
     assert not accepts(constraint, "any text</think><a>")
     assert not accepts(constraint, "<think></think></think><a>")
 
 
 @pytest.mark.parametrize("token", ["<[999]>", "<[5-2]>", "<other>"])
-def test_a_token_that_the_model_lacks_is_named(grammars, token):
+def test_a_token_that_the_model_lacks_is_named(compiler, token):
     with pytest.raises(RequestError, match=r"not (a|one) token"):
-        grammars.written(f"root ::= {token}")
+        compiler.from_source(f"root ::= {token}")

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from pintpot.chat import ChatTemplate, Conversation, Tokenizer, child
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer, subprocess_worker
 from pintpot.chat.template import render_process, renderer
 from pintpot.errors import ModelError, RequestError, UnavailableError
 from pintpot.server.http.failures import Failure
@@ -34,7 +34,7 @@ def processes(monkeypatch):
         return started[-1]
 
     monkeypatch.setattr(subprocess, "Popen", start)
-    monkeypatch.setattr(renderer, "LIMITS", child.Limits(0.2, 128 << 20))
+    monkeypatch.setattr(renderer, "LIMITS", subprocess_worker.Limits(0.2, 128 << 20))
     monkeypatch.setattr(renderer, "shared", renderer.Renderer())
     return started
 
@@ -87,7 +87,7 @@ def test_constants_are_under_the_limits_too(processes):
 
 
 def test_memory_is_limited_apart_from_time(processes, monkeypatch):
-    monkeypatch.setattr(renderer, "LIMITS", child.Limits(60, 128 << 20))
+    monkeypatch.setattr(renderer, "LIMITS", subprocess_worker.Limits(60, 128 << 20))
     template = ChatTemplate("{{ ('a' * n) | length }}", BYTES)
     assert template.render(saying("", n=10_000_000)) == "10000000"
     with pytest.raises(RequestError, match=STOPPED):
@@ -96,11 +96,13 @@ def test_memory_is_limited_apart_from_time(processes, monkeypatch):
 
 @pytest.mark.parametrize("tighter", [{"seconds": 0.1}, {"memory_bytes": 1 << 20}])
 def test_where_the_kernel_enforces_nothing_the_parent_does(monkeypatch, tighter):
-    process = child.Child(Path(render_process.__file__), ["jinja2", "markupsafe"], child.Limits(60))
-    monkeypatch.setattr(child, "_KERNEL_ENFORCES", False)
-    assert process.ask("{{ n }}", {"n": 1}) == ("1", "")
+    process = subprocess_worker.SubprocessWorker(
+        Path(render_process.__file__), ["jinja2", "markupsafe"], subprocess_worker.Limits(60)
+    )
+    monkeypatch.setattr(subprocess_worker, "_KERNEL_ENFORCES", False)
+    assert process.call("{{ n }}", {"n": 1}) == ("1", "")
     process._limits = process._limits._replace(**tighter)  # which the child is not told
-    assert process.ask(GREEDY["loops"][0], {}) is None
+    assert process.call(GREEDY["loops"][0], {}) is None
     assert process._process.returncode == -signal.SIGKILL
 
 
@@ -116,7 +118,7 @@ def test_one_process_serves_all_templates_and_is_replaced_if_it_dies(processes):
 
 @pytest.mark.parametrize("deaths", [1, 99])
 def test_a_process_that_is_killed_at_work_is_not_the_requests_fault(processes, monkeypatch, deaths):
-    template, dump, left = ChatTemplate(ECHO, BYTES), child.marshal.dump, [deaths]
+    template, dump, left = ChatTemplate(ECHO, BYTES), subprocess_worker.marshal.dump, [deaths]
 
     def dump_and_kill(*arguments):
         if left[0]:
@@ -124,7 +126,7 @@ def test_a_process_that_is_killed_at_work_is_not_the_requests_fault(processes, m
             processes[-1].kill()
         dump(*arguments)
 
-    monkeypatch.setattr(child.marshal, "dump", dump_and_kill)
+    monkeypatch.setattr(subprocess_worker.marshal, "dump", dump_and_kill)
     if deaths == 1:
         assert template.render(saying("Hi")) == "Hi"
     else:
@@ -156,7 +158,7 @@ def test_with_no_process_it_warns_and_goes_on(processes, monkeypatch, python):
 
 FORKING = """
 import os
-from pintpot.chat.renderer import shared
+from pintpot.chat.template.renderer import shared
 
 shared.check("{{ n }}")
 shared._lock.acquire()  # as by another thread
@@ -164,7 +166,7 @@ if forked := os.fork():
     shared._lock.release()
 assert all(shared.render("{{ n }}", {"n": forked + n}) == str(forked + n) for n in range(200))
 if forked:
-    assert os.waitpid(forked, 0)[1] == 0 and shared._child.alive
+    assert os.waitpid(forked, 0)[1] == 0 and shared._worker.alive
 """
 
 

@@ -137,7 +137,7 @@ def test_images_are_written_as_qwens_template_writes_them(template_source, qwen,
     own = renderer.shared.render(
         template_source, {"messages": messages, "add_generation_prompt": True, **variables}
     )
-    template = ChatTemplate(template_source, qwen, sees=True)
+    template = ChatTemplate(template_source, qwen, has_vision=True)
     prompt = template.encode(Conversation(messages, (), variables))
     assert prompt.tokens.tolist() == qwen.encode(own)
     placed = [(prompt.tokens[place], image.source) for place, image in prompt.images]
@@ -145,6 +145,6 @@ def test_images_are_written_as_qwens_template_writes_them(template_source, qwen,
 
 
 def test_a_template_that_drops_an_image_is_caught():
-    template = ChatTemplate("{{ messages | length }}", BYTES, sees=True)
+    template = ChatTemplate("{{ messages | length }}", BYTES, has_vision=True)
     with pytest.raises(RequestError, match="hold 1 images"):
         template.encode(Conversation([say("user", [{"type": "image", "image": "a"}])]))

@@ -111,10 +111,10 @@ def test_half_a_surrogate_pair_is_replaced():
 
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<", "|", "im_end", "|>", ">", " ", "x"])))
-def test_shielded_text_starts_no_control_token(parts):
+def test_escaped_text_starts_no_control_token(parts):
     text = "".join(parts)
     for follower in ("", ">", "|>", "|im_end|>"):
-        tokens = BYTES.encode_shielded(BYTES.shield(text).strip() + follower).tolist()
+        tokens = BYTES.encode_escaped(BYTES.escape(text).strip() + follower).tolist()
         assert not BYTES.stop_ids & set(tokens)
         assert BYTES.decode(tokens) == text.strip() + follower
 
@@ -123,7 +123,7 @@ def test_bos_is_added_once():
     tokenizer = Tokenizer(replace(byte_vocabulary(), add_bos=True), 264)
     assert tokenizer.with_start([1]) == tokenizer.with_start([256, 1]) == [256, 1]
     for text in ("a", tokenizer.bos_text + "a"):
-        assert tokenizer.encode_shielded(text).tolist() == [256, *tokenizer.encode("a")]
+        assert tokenizer.encode_escaped(text).tolist() == [256, *tokenizer.encode("a")]
 
 
 @pytest.mark.parametrize(

@@ -245,11 +245,11 @@ def test_too_many_are_refused_without_being_read(seeing):
 
 
 def test_the_server_says_whether_it_sees(seeing, http):
-    for client, sees in ((seeing[0], True), (http, False)):
-        assert client.get("/props").json()["modalities"]["vision"] is sees
+    for client, has_vision in ((seeing[0], True), (http, False)):
+        assert client.get("/props").json()["modalities"]["vision"] is has_vision
         listed = client.get("/v1/models").json()
-        assert ("image" in listed["data"][0]["architecture"]["input_modalities"]) is sees
-        assert ("multimodal" in listed["models"][0]["capabilities"]) is sees
+        assert ("image" in listed["data"][0]["architecture"]["input_modalities"]) is has_vision
+        assert ("multimodal" in listed["models"][0]["capabilities"]) is has_vision
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

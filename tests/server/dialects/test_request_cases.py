@@ -32,12 +32,12 @@ CHECKS = {
 @pytest.fixture(scope="module")
 def server_with(standin, tmp_path_factory):
     @functools.cache
-    def serve(template, sees):
+    def serve(template, has_vision):
         folder = tmp_path_factory.mktemp("cases")
         (folder / "own.jinja").write_text(template)
         encoder = (
             str(vision_standin.write_mmproj(folder / "mmproj.gguf", "tiny", out_hidden_size=256))
-            if sees
+            if has_vision
             else None
         )
         settings = Options.of(

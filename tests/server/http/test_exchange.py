@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from pintpot.chat import OutputReader
-from pintpot.chat.tokenizer.memo import Memo
+from pintpot.chat.lru_cache import LruCache
 from pintpot.server.dialects.fields import GenerationFields
 from pintpot.server.http.wire import MAX_BODY_BYTES, MAX_NESTING
 from tests.server.samples import CHAT, HI, MESSAGES, RESPONSES, ROUTES, wait_until
@@ -159,7 +159,7 @@ def test_a_failed_step_is_reported_and_survived(http, model):
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_prompt_far_over_the_context_is_not_tokenized_whole(http, model, monkeypatch, path):
     read, text = [], "Some words. " * 100_000
-    monkeypatch.setattr(Memo, "get", lambda _, part: read.append(part))
+    monkeypatch.setattr(LruCache, "get", lambda _, part: read.append(part))
     body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text}
     assert http.post(path, json=body).status_code == 400
     assert 0 < len("".join(read)) < len(text) / 20

@@ -6,14 +6,15 @@ Qwen's XML is read too, since its models write that whatever their template says
 from dataclasses import replace
 from functools import partial
 
-from pintpot.chat.formats import hermes
+from pintpot.chat.formats.hermes import DELIMITERS, HERMES
+from pintpot.chat.formats.json_calls import JsonGrammar
 from pintpot.chat.formats.qwen import QWEN, XmlSyntax
 
 GENERIC = replace(
-    hermes.HERMES,
+    HERMES,
     name="generic JSON",
     call_tags=QWEN.call_tags,
-    syntaxes=(*hermes.HERMES.syntaxes, XmlSyntax),
-    grammar=partial(hermes.grammar, other_start="<function="),
+    syntaxes=(*HERMES.syntaxes, XmlSyntax),
+    grammar=partial(JsonGrammar, delimiters=DELIMITERS, other_start="<function="),
     vllm_parsers=("", ""),
 )

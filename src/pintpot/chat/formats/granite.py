@@ -9,15 +9,10 @@ import json
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pintpot.chat.calls import ToolCall
-from pintpot.chat.formats.format import ChatFormat
-from pintpot.chat.formats.json_calls import JsonSyntax
-
-if TYPE_CHECKING:
-    from pintpot.chat.grammar.precheck import Trials
-    from pintpot.chat.grammar.rules import CallGrammar
+from pintpot.chat.formats.base import ChatFormat
+from pintpot.chat.formats.json_calls import Delimiters, JsonGrammar, JsonSyntax
 
 _TAGS = "<tool_call>", "<|tool_call|>"
 _NAME_FIRST = re.compile(r'[^{]*\{\s*"name"')
@@ -39,18 +34,14 @@ def _write_calls(text: str, calls: Sequence[ToolCall]) -> str:
     return f"{text}\n" * bool(text) + tag + json.dumps(objects, ensure_ascii=False)
 
 
-def _grammar(trials: "Trials") -> "CallGrammar":
-    from pintpot.chat.formats.json_grammar import JsonGrammar, Punctuation
-
-    return JsonGrammar(trials, Punctuation(_TAGS, "[", ", ", "]"), name_may_follow=True)
-
-
 GRANITE = ChatFormat(
     "Granite's list",
-    sign=_TAGS[1],
+    signature=_TAGS[1],
     call_tags=_TAGS,
     syntaxes=(partial(JsonSyntax, _TAGS, id_suffix=_id_suffix),),
-    grammar=_grammar,
+    grammar=partial(
+        JsonGrammar, delimiters=Delimiters(_TAGS, "[", ", ", "]"), name_may_follow=True
+    ),
     write_calls=_write_calls,
     always_enforced=True,
     vllm_parsers=("", "granite"),

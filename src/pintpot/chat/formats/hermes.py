@@ -1,4 +1,4 @@
-"""JSON between tags, one call to a pair, as Hermes began it and SmolLM3 and Qwen3 write it.
+"""JSON between tags, one call to a pair, as Hermes, SmolLM3 and Qwen3 write it.
 
 <tool_call>
 {"name": NAME, "arguments": {...}}
@@ -8,17 +8,13 @@
 import json
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 from pintpot.chat.calls import ToolCall
-from pintpot.chat.formats.format import ChatFormat
-from pintpot.chat.formats.json_calls import CLOSE, JsonSyntax
-
-if TYPE_CHECKING:
-    from pintpot.chat.grammar.precheck import Trials
-    from pintpot.chat.grammar.rules import CallGrammar
+from pintpot.chat.formats.base import ChatFormat
+from pintpot.chat.formats.json_calls import CLOSE, Delimiters, JsonGrammar, JsonSyntax
 
 _OPEN = "<tool_call>"
+DELIMITERS = Delimiters((_OPEN,), "\n", f"\n{CLOSE}\n{_OPEN}\n", f"\n{CLOSE}")
 _TOOLS_PROMPT = f"""You can use these tools:
 {{tools}}
 
@@ -34,19 +30,12 @@ def _write_calls(text: str, calls: Sequence[ToolCall]) -> str:
     return "\n".join([text] * bool(text) + written)
 
 
-def grammar(trials: "Trials", other_start: str = "") -> "CallGrammar":
-    from pintpot.chat.formats.json_grammar import JsonGrammar, Punctuation
-
-    marks = Punctuation((_OPEN,), "\n", f"\n{CLOSE}\n{_OPEN}\n", f"\n{CLOSE}")
-    return JsonGrammar(trials, marks, other_start=other_start)
-
-
 HERMES = ChatFormat(
     "JSON in <tool_call>",
-    sign=_OPEN,
+    signature=_OPEN,
     call_tags=(_OPEN,),
     syntaxes=(partial(JsonSyntax, (_OPEN,)),),
-    grammar=grammar,
+    grammar=partial(JsonGrammar, delimiters=DELIMITERS),
     write_calls=_write_calls,
     always_enforced=True,
     tools_prompt=_TOOLS_PROMPT,

@@ -1,4 +1,4 @@
-"""Reads calls that are JSON objects after a tag, alone or in a list, with or without a closing tag.
+"""The parser and grammar for formats whose calls are JSON after a tag, alone or in a list.
 
 <tool_call>{"name": NAME, "arguments": {...}}</tool_call>
 <tool_call>[{"arguments": {...}, "name": NAME}, ...]
@@ -9,12 +9,17 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
+from pintpot.chat import schemas
 from pintpot.chat.calls import CallPiece, new_call_id
-from pintpot.chat.formats.format import Step
-from pintpot.chat.markers import END, MarkerMatch, TextBuffer
-from pintpot.chat.tools import MAX_NESTING, Tool, read_value, too_deep
+from pintpot.chat.formats.base import ReadResult
+from pintpot.chat.grammar.rules import AS_TEMPLATE, SPACE, CallGrammar, literal, text_without
+from pintpot.chat.grammar.validator import GrammarValidator
+from pintpot.chat.matching import END, TagMatch, TextBuffer
+from pintpot.chat.schemas import Schema
+from pintpot.chat.surrogates import encodable
+from pintpot.chat.tools import MAX_NESTING, Parameter, Tool, read_value, too_deep
 
 CLOSE = "</tool_call>"
 
@@ -43,22 +48,19 @@ class JsonSyntax:
         self.openers = tuple((f"{tag} {start}",) for tag in tags for start in ("{", "[ {"))
         self._enforced = enforced
 
-    def counts(self, found: MarkerMatch) -> bool:
+    def accepts(self, found: TagMatch) -> bool:
         return True
 
-    def reader(
-        self, found: MarkerMatch, index: int, breaks: tuple[str, ...] | None
-    ) -> "_JsonReader":
+    def reader(self, found: TagMatch, index: int, breaks: tuple[str, ...] | None) -> "_JsonReader":
         held = breaks is not None
-        return _JsonReader(
-            found.text[:-1], index, held, self._enforced and not held, self._id_suffix
-        )
+        streams = self._enforced and not held
+        return _JsonReader(found.text[:-1], index, held, streams, self._id_suffix)
 
 
 class _JsonReader:
-    """Finds the object's end. Arguments that a grammar holds are JSON, and are sent as they come.
+    """Finds the object's end. Constrained arguments are valid JSON, and stream as they come.
 
-    Others may need mending, so they wait for that end, as do those that come before the name.
+    Others may need repair, so they wait for that end, as do those that come before the name.
     """
 
     def __init__(
@@ -76,18 +78,18 @@ class _JsonReader:
         # Places in `_object`: the arguments' two braces, and the first part that is not sent.
         self._start = self._end = self._sent = 0
 
-    def read(self, buffer: TextBuffer) -> Step:
+    def read(self, buffer: TextBuffer) -> ReadResult:
         first = len(self._object)
         opener = "" if first else buffer.take(len(self._opener))
         ended = self._scan(buffer)
         text = opener + "".join(self._object[first:])
         if not ended:
-            return Step(text, self._unsent())
+            return ReadResult(text, self._unsent())
         if self._name:
             return self._finish_stream(text)
         if not (call := self._whole()):
-            return Step(text, state="broken")
-        return Step(text, (CallPiece(self._index, self._id, *call, True, True),), "wrapped")
+            return ReadResult(text, state="broken")
+        return ReadResult(text, (CallPiece(self._index, self._id, *call, True, True),), "wrapped")
 
     @cached_property
     def _id(self) -> str:
@@ -97,20 +99,20 @@ class _JsonReader:
         """True at the object's end, or at something that no object has."""
         while True:
             self._object.append(buffer.take_run(_PLAIN[self._quote]))
-            sign = buffer.peek(1)
-            if sign == "\n" and self._held:  # inside a string, which may never be closed
+            char = buffer.peek(1)
+            if char == "\n" and self._held:  # inside a string, which may never be closed
                 return True
-            if not sign or (sign == "\\" and len(buffer) < 2):
+            if not char or (char == "\\" and len(buffer) < 2):
                 return False
-            if sign == END or buffer.peek(2) == f"\\{END}" or (sign in "<`~" and not self._quote):
+            if char == END or buffer.peek(2) == f"\\{END}" or (char in "<`~" and not self._quote):
                 return True
-            self._object.append(buffer.take(2 if sign == "\\" else 1))
+            self._object.append(buffer.take(2 if char == "\\" else 1))
             if self._quote:
-                self._quote = "" if sign == self._quote else self._quote
-            elif sign in "\"'":
-                self._quote = sign
+                self._quote = "" if char == self._quote else self._quote
+            elif char in "\"'":
+                self._quote = char
             else:
-                self._depth += 1 if sign in "[{" else -1
+                self._depth += 1 if char in "[{" else -1
                 if self._depth == 0:
                     return True
                 if self._streams and self._depth == 2:
@@ -134,10 +136,10 @@ class _JsonReader:
         self._sent = end
         return (CallPiece(self._index, self._id, self._name, text, first, last),) * bool(text)
 
-    def _finish_stream(self, text: str) -> Step:
-        if self._depth == 0 and _is_sound("".join(self._object[self._start : self._end + 1])):
-            return Step(text, self._unsent(last=True), "wrapped")
-        return Step(text, state="broken")  # only if the grammar gave up
+    def _finish_stream(self, text: str) -> ReadResult:
+        if self._depth == 0 and _is_valid("".join(self._object[self._start : self._end + 1])):
+            return ReadResult(text, self._unsent(last=True), "wrapped")
+        return ReadResult(text, state="broken")  # only if the grammar gave up
 
     def _whole(self) -> tuple[str, str] | None:
         """Its name, and its arguments as JSON. Models often leave out the last brace."""
@@ -146,8 +148,8 @@ class _JsonReader:
             call = call.get("function", call) if isinstance(call, dict) else None
             if isinstance(call, dict) and isinstance(name := call.get("name"), str) and name:
                 text = json.dumps(_arguments(call), ensure_ascii=False, allow_nan=False)
-                if _is_sound(text):
-                    return name, text.encode(errors="backslashreplace").decode()
+                if _is_valid(text):
+                    return name, encodable(text, "backslashreplace")
         return None
 
 
@@ -157,8 +159,78 @@ def _arguments(call: dict[str, Any]) -> object:
     return read_value(arguments) if isinstance(arguments, str) else arguments
 
 
-def _is_sound(arguments: str) -> bool:
+def _is_valid(arguments: str) -> bool:
     with suppress(ValueError, RecursionError):
         value = json.loads(arguments)
         return isinstance(value, dict) and not too_deep(value, MAX_NESTING // 2)
     return False
+
+
+class Delimiters(NamedTuple):
+    """The text around the calls' objects."""
+
+    tags: tuple[str, ...]  # any one of them comes first
+    opening: str
+    between: str
+    closing: str
+
+
+class JsonGrammar(CallGrammar):
+    """Whatever it allows, `JsonSyntax` must read back as the same calls."""
+
+    _NO_ARGUMENTS = '"{}"'
+
+    def __init__(
+        self,
+        validator: GrammarValidator,
+        delimiters: Delimiters,
+        name_may_follow: bool = False,
+        other_start: str = "",
+    ) -> None:
+        """A call in another syntax may begin with `other_start`, unless the grammar is binding."""
+        super().__init__(validator)
+        self._delimiters = delimiters
+        self._name_may_follow = name_may_follow
+        self._other_start = other_start
+
+    def _function(self, tool: Tool, enforce: bool) -> str:
+        variants = (
+            [self._arguments(tool, variant) for variant in tool.variants] if enforce else ["free"]
+        )
+        name = literal(f'"name": {json.dumps(tool.name, ensure_ascii=False)}')
+        arguments = self._rule("forms", " | ".join(variants))
+        orders = [f'{name} ", " ARGUMENTS {arguments}', f'ARGUMENTS {arguments} ", " {name}']
+        return " | ".join(orders[: 1 + self._name_may_follow])
+
+    def _outline(self, parallel: bool, binding: bool) -> list[str]:
+        delimiters, other = self._delimiters, self._other_start
+        first, closing = literal(delimiters.opening + "{"), literal(delimiters.closing)
+        more = f"({literal(delimiters.between + '{')} call)*" if parallel else ""
+        # Where the model may go on in text, its next tag is left to `prose`.
+        in_list = delimiters.between.startswith(",")
+        rest = f"call {more * in_list} {closing}"
+        after_tag = f"{first} {rest}"
+        if other and not binding:
+            after_tag += f" | {literal(delimiters.opening + other)}"
+        return [
+            f"calls: TAG {first} call {more} {closing}",
+            f"in_text: tag_starts_line ({after_tag}) | object_follows_tag {rest}",
+            r'tag_starts_line[lazy]: (TEXT "\n")? TAG',
+            f'object_follows_tag[lazy]: TEXT TAG {SPACE} ("[" {SPACE})? "{{"',
+            'call: function "}"',
+            f"TEXT: {text_without([other] * binding if other else [])}",
+            f"TAG: {' | '.join(map(literal, delimiters.tags))}",
+            r'ARGUMENTS: "\"arguments\": "',
+            f"free: {self._schema_rules.json({'type': 'object'}, AS_TEMPLATE)}",
+        ]
+
+    def _member(self, key: str, value: str) -> str:
+        return f"{literal(json.dumps(key, ensure_ascii=False) + ': ')} {value}"
+
+    def _members(self, members: list[str], required: int) -> str:
+        return f'"{{" {self._in_any_order(members, required, separator=", ")} "}}"'
+
+    def _value(self, parameter: Parameter, root: Schema) -> str:
+        branches = [schemas.without_notes(branch) for branch in parameter.branches]
+        schema = branches[0] if len(branches) == 1 else {"anyOf": branches}
+        return self._schema_rules.json(schema, AS_TEMPLATE, root)

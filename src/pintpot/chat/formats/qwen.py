@@ -13,49 +13,78 @@ may also leave out the wrapper, and leave out or misspell a closing tag.
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
-from typing import TYPE_CHECKING
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, lru_cache, partial
 
+from pintpot.chat import schemas
 from pintpot.chat.calls import CallWriter, ToolCall
-from pintpot.chat.formats.format import ChatFormat, Step
+from pintpot.chat.formats.base import ChatFormat, ReadResult
 from pintpot.chat.formats.json_calls import JsonSyntax
-from pintpot.chat.markers import END, Gap, Marker, MarkerMatch, Markers, TextBuffer
-from pintpot.chat.tools import Tool
-
-if TYPE_CHECKING:
-    from pintpot.chat.grammar.precheck import Trials
-    from pintpot.chat.grammar.rules import CallGrammar
+from pintpot.chat.grammar.rules import (
+    AS_TEMPLATE,
+    CallGrammar,
+    literal,
+    regex_terminal,
+    text_without,
+)
+from pintpot.chat.matching import END, Capture, TagMatch, TagMatcher, TagPattern, TextBuffer
+from pintpot.chat.schemas import Schema
+from pintpot.chat.tools import Parameter, Tool
 
 _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _NAME = r"(?:(?!</|<parameter=|<function=)[^\n\udfff]){1,256}"
 _KEY = r"[^<>\n\udfff]{1,256}"
 _KEY_TO_LINE_END = r"[^\n\udfff]{1,256}(?=>\n|\Z)"
-_ANY_CLOSER: Marker = "</", Gap("closer", r"[\w:-]{1,32}"), ">"
-_MISSPELT: Marker = "\n</parameter", Gap("slip", r"[^<>\n\udfff]{1,64}"), "> "
+_ANY_CLOSER: TagPattern = "</", Capture("closer", r"[\w:-]{1,32}"), ">"
+_MISSPELT: TagPattern = "\n</parameter", Capture("slip", r"[^<>\n\udfff]{1,64}"), "> "
+
+# For the grammar.
+_MAX_COUNTED = 4096  # while characters are counted, no token can reuse the last one's mask
+_END_VALUE = r'"\n</parameter>\n"'
+# A line that starts with one of these could seem to end its value early.
+_RESERVED = ("</parameter", "</function", "<parameter=")
+_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
+_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
+_HOST = r"[A-Za-z0-9]+([.-][A-Za-z0-9]+)*"
+_STRING_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
+    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
+    "hostname": _HOST,
+    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}",
+}
+_STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength", "not", "if"}
+_JSON_CALL = r"/<tool_call>\s*[\[{]/"
 
 
-def _keys(gap: str, brackets: bool) -> list[Marker]:
+def _keys(capture: str, brackets: bool) -> list[TagPattern]:
     """With `brackets`, a key whose tag ends its line is first tried with any `<` and `>`."""
-    return [("<parameter=", Gap(gap, each), ">") for each in [_KEY_TO_LINE_END] * brackets + [_KEY]]
+    return [
+        ("<parameter=", Capture(capture, each), ">")
+        for each in [_KEY_TO_LINE_END] * brackets + [_KEY]
+    ]
 
 
 @lru_cache
-def _openers(brackets: bool) -> tuple[Marker, ...]:
-    heads: list[Marker] = [
-        (f"{_OPEN} <function=", Gap("name", _NAME), "> "),
-        ("^<function=", Gap("offered", _NAME), "> "),
+def _openers(brackets: bool) -> tuple[TagPattern, ...]:
+    heads: list[TagPattern] = [
+        (f"{_OPEN} <function=", Capture("name", _NAME), "> "),
+        ("^<function=", Capture("offered", _NAME), "> "),
     ]
     tails = [*_keys("key", brackets), ("</function>",), (_CLOSE,), (*_ANY_CLOSER, f" {_CLOSE}")]
     return tuple(head + tail for head in heads for tail in tails)
 
 
 @lru_cache
-def _value_ends(breaks: tuple[str, ...], inline: bool, brackets: bool) -> Markers:
+def _value_ends(breaks: tuple[str, ...], inline: bool, brackets: bool) -> TagMatcher:
     """`inline` is a value that began on its tag's line, and so may end on it."""
-    usual: list[Marker] = [*_keys("key", brackets), ("</function>",), (_CLOSE,), (END,)]
+    usual: list[TagPattern] = [*_keys("key", brackets), ("</function>",), (_CLOSE,), (END,)]
     after_close = usual + [(*_ANY_CLOSER, f" {last}") for last in (_CLOSE, END)]
-    ends: list[Marker] = [("\n</parameter> ", *tail) for tail in after_close]
+    ends: list[TagPattern] = [("\n</parameter> ", *tail) for tail in after_close]
     ends += [(*_MISSPELT, *tail) for tail in usual]
     ends += [("</parameter> ", *tail) for tail in after_close if inline]
     for close in ("", "</parameter>"):
@@ -64,7 +93,7 @@ def _value_ends(breaks: tuple[str, ...], inline: bool, brackets: bool) -> Marker
     # A key that the schema lacks counts too, unless the value's own closing tag comes next.
     ends += [("</parameter>\n", *key, "\n</parameter>") for key in _keys("data", False)]
     ends += [("</parameter>\n", *key) for key in _keys("new", False)]
-    return Markers(*ends, *((text,) for text in breaks))
+    return TagMatcher(*ends, *((text,) for text in breaks))
 
 
 class XmlSyntax:
@@ -77,59 +106,59 @@ class XmlSyntax:
         self.bracketed = {key for tool in tools.values() for key in tool.keys if _has_brackets(key)}
         self.openers = _openers(bool(self.bracketed))
 
-    def counts(self, found: MarkerMatch) -> bool:
-        key = found.gaps.get("key") or found.gaps.get("awaited") or ""
+    def accepts(self, found: TagMatch) -> bool:
+        key = found.captures.get("key") or found.captures.get("awaited") or ""
         if _has_brackets(key) and key not in self.bracketed:
             return False
-        return "offered" not in found.gaps or found.gaps["offered"] in self.tools
+        return "offered" not in found.captures or found.captures["offered"] in self.tools
 
-    def reader(
-        self, found: MarkerMatch, index: int, breaks: tuple[str, ...] | None
-    ) -> "_XmlReader":
+    def reader(self, found: TagMatch, index: int, breaks: tuple[str, ...] | None) -> "_XmlReader":
         breaks = () if breaks is None else (*breaks, f"\n{_OPEN}\n<function=")
         return _XmlReader(self, found, index, breaks)
 
 
 class _XmlReader:
     def __init__(
-        self, syntax: XmlSyntax, head: MarkerMatch, index: int, breaks: tuple[str, ...]
+        self, syntax: XmlSyntax, head: TagMatch, index: int, breaks: tuple[str, ...]
     ) -> None:
-        name = head.gaps.get("name") or head.gaps["offered"]
+        name = head.captures.get("name") or head.captures["offered"]
         self._call = CallWriter(syntax.tools.get(name) or Tool(name), index)
         self._syntax = syntax
         self._breaks = breaks
-        self._found: MarkerMatch | None = head
+        self._found: TagMatch | None = head
         self._inline: bool | None = None  # None until the value's first character
         self._skip = 0  # the line break that opens a value
 
-    def read(self, buffer: TextBuffer) -> Step:
+    def read(self, buffer: TextBuffer) -> ReadResult:
         taken: list[str] = []
         while found := self._found or self._read_value(buffer, taken):
             self._found = None
-            if found.marker[0] in self._breaks:
-                return Step("".join(taken), state="broken")
-            if "data" in found.gaps:
+            if found.pattern[0] in self._breaks:
+                return ReadResult("".join(taken), state="broken")
+            if "data" in found.captures:
                 taken.append(buffer.take(found.text.rindex("\n")))
                 self._write(taken[-1])
                 continue
             taken.append(buffer.take(len(found.text)))
-            if not (key := next(filter(None, map(found.gaps.get, ("key", "awaited", "new"))), "")):
+            if not (
+                key := next(filter(None, map(found.captures.get, ("key", "awaited", "new"))), "")
+            ):
                 closed = found.text.endswith((_CLOSE, END))
-                return Step(
+                return ReadResult(
                     "".join(taken), self._call.take(True), "closed" if closed else "wrapped"
                 )
             self._call.begin(key)
             self._inline = None
-        return Step("".join(taken), self._call.take())
+        return ReadResult("".join(taken), self._call.take())
 
-    def _read_value(self, buffer: TextBuffer, taken: list[str]) -> MarkerMatch | None:
+    def _read_value(self, buffer: TextBuffer, taken: list[str]) -> TagMatch | None:
         if self._inline is None:
             if not buffer:
                 return None
             self._inline = buffer.peek(1) != "\n"
             self._skip = int(not self._inline)
         ends = _value_ends(self._breaks, self._inline, bool(self._syntax.bracketed))
-        text, found = buffer.take_until(ends, self._counts)
+        text, found = buffer.take_until(ends, self._accepts)
         self._write(text)
         taken.append(text)
         return found
@@ -139,10 +168,10 @@ class _XmlReader:
             self._call.write(text[self._skip :])
             self._skip = 0
 
-    def _counts(self, found: MarkerMatch) -> bool:
-        if "awaited" in found.gaps and not self._call.awaits(found.gaps["awaited"]):
+    def _accepts(self, found: TagMatch) -> bool:
+        if "awaited" in found.captures and not self._call.awaits(found.captures["awaited"]):
             return False
-        return self._call.lacks(found.gaps.get("new", "")) and self._syntax.counts(found)
+        return self._call.lacks(found.captures.get("new", "")) and self._syntax.accepts(found)
 
 
 def _has_brackets(key: object) -> bool:
@@ -161,18 +190,115 @@ def _write_calls(text: str, calls: Sequence[ToolCall]) -> str:
     return f"{text}\n\n" * bool(text) + "\n".join(map(function, calls))
 
 
-def _grammar(trials: "Trials") -> "CallGrammar":
-    from pintpot.chat.formats.qwen_grammar import XmlGrammar
+class XmlGrammar(CallGrammar):
+    """Whatever it allows, `XmlSyntax` must read back as the same calls."""
 
-    return XmlGrammar(trials)
+    _NO_ARGUMENTS = '""'
+
+    def _function(self, tool: Tool, enforce: bool) -> str:
+        variants = (
+            [self._arguments(tool, variant) for variant in tool.variants] if enforce else ["free"]
+        )
+        return f"{literal(tool.name + '>')} NEWLINE ({' | '.join(variants)})"
+
+    def _outline(self, parallel: bool, binding: bool) -> list[str]:
+        more = r'("\n" OPEN call)*' if parallel else ""
+        return [
+            f"calls: OPEN call {more}",
+            "in_text: prose call",
+            r'prose[lazy]: (TEXT ("\n" | "<tool_call>" /\s*/))? "<function="',
+            r'OPEN: "<tool_call>\n<function="',
+            r'NEWLINE: "\n"',
+            r'call: function "</function>" "\n</tool_call>"',
+            r'free: ("<parameter=" /[^<>\n]{1,256}>/ STRING)*',
+            f"STRING: LINES {_END_VALUE}",
+            f"TEXT: {text_without(pattern=_JSON_CALL)}",
+            _lines(),
+        ]
+
+    def _member(self, key: str, value: str) -> str:
+        return f'"<parameter=" {literal(key + ">")} {value}'
+
+    def _members(self, members: list[str], required: int) -> str:
+        return self._in_any_order(members, required)
+
+    def _value(self, parameter: Parameter, root: Schema) -> str:
+        """From its opening line break to its closing tag."""
+        branches = map(schemas.without_notes, parameter.branches)
+        options = [option for branch in branches for option in self._options(branch, root)]
+        return " | ".join(dict.fromkeys(options))
+
+    def _options(self, schema: Schema, root: Schema) -> Iterator[str]:
+        self._validator.check_time()
+        if values := schemas.choices(schema):
+            for value in values:
+                text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                yield literal(f"\n{text}\n</parameter>\n")
+            return
+        kinds = schemas.types(schema)
+        if "string" in kinds:
+            yield self._string(schema)
+        if "null" in kinds:
+            yield literal("\nnull\n</parameter>\n")
+        if others := sorted(kinds - {"string", "null"}):
+            rule = self._schema_rules.json({**schema, "type": others}, AS_TEMPLATE, root)
+            yield f"NEWLINE {self._rule('json', rule)} {_END_VALUE}"
+
+    def _string(self, schema: Schema) -> str:
+        limits: dict[tuple[str, ...], str] = {}  # by the keywords that ask for them
+        if isinstance(pattern := schema.get("pattern"), str):
+            limits["pattern",] = regex_terminal(_whole_match(pattern))
+        if shape := _STRING_FORMATS.get(str(schema.get("format"))):
+            limits["format",] = f"/{shape}/"
+        lengths = {
+            key: n
+            for key in ("minLength", "maxLength")
+            if type(n := schema.get(key)) is int and 0 <= n <= _MAX_COUNTED
+        }
+        if lengths:
+            least, most = lengths.get("minLength", 0), lengths.get("maxLength", "")
+            limits[*lengths] = f"/(?s:.{{{least},{most}}})/"
+        body, left_out = "LINES", schema.keys() & _STRING_KEYWORDS
+        for keywords, limit in limits.items():
+            both = rf'{body} & ("\n" {limit})'
+            if self._validator.compiles(f"start: BODY\nBODY: {both}\n{_lines()}"):
+                body, left_out = both, left_out.difference(keywords)
+        self._schema_rules.left_out.update(left_out)
+        return "STRING" if body == "LINES" else self._rule("STRING", f"({body}) {_END_VALUE}")
+
+
+@cache
+def _lines() -> str:
+    """A string with the line break before it. Written with `~`, it exhausts llguidance's lexer."""
+    return "LINES: " + regex_terminal(rf"(\n{_line_not_starting_with(_RESERVED)})+", "")
+
+
+def _line_not_starting_with(starts: Sequence[str]) -> str:
+    firsts = sorted({start[0] for start in starts})
+    options = [rf"[^{''.join(firsts)}\n].*"]
+    for first in firsts:
+        rests = [start[1:] for start in starts if start[0] == first]
+        if all(rests):
+            options.append(first + _line_not_starting_with(rests))
+    return f"({'|'.join(options)})?"
+
+
+def _whole_match(pattern: str) -> str:
+    """A schema's pattern matches anywhere unless it is anchored; a terminal matches the whole."""
+    anchored_end = pattern.endswith("$") and not pattern.endswith(r"\$")
+    core = pattern.removeprefix("^")[: -1 if anchored_end else None]
+    core = core.replace("$|^", "|")
+    return (
+        f"{'' if pattern.startswith('^') else '(?s:.*)'}({core}){'' if anchored_end else '(?s:.*)'}"
+    )
 
 
 QWEN = ChatFormat(
     "Qwen's XML",
-    sign="<function=",
+    signature="<function=",
     call_tags=(_OPEN, "<function="),
     syntaxes=(XmlSyntax, partial(JsonSyntax, (_OPEN,))),
-    grammar=_grammar,
+    grammar=XmlGrammar,
     write_calls=_write_calls,
     vllm_parsers=("qwen3", "qwen3_xml"),
 )

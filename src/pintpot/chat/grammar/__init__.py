@@ -1,1 +1,1 @@
-"""Constrained decoding: JSON schemas, GBNF and tool calls, through llguidance."""
+"""Writes grammars in llguidance's Lark, and validates them. `guided/` applies them."""

@@ -5,26 +5,29 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 
 from pintpot.chat import schemas
-from pintpot.chat.grammar.precheck import Trials
 from pintpot.chat.grammar.schema_rules import SchemaRules
-from pintpot.chat.markers import MOST_SPACE
+from pintpot.chat.grammar.validator import GrammarValidator
+from pintpot.chat.matching import MAX_SPACE
 from pintpot.chat.schemas import Schema
+from pintpot.chat.surrogates import encodable
 from pintpot.chat.tools import Parameter, Tool
 
 # As templates write it, so that the next prompt repeats the output and the cache holds.
 AS_TEMPLATE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-SPACE = rf"/\s{{0,{MOST_SPACE}}}/"
+SPACE = rf"/\s{{0,{MAX_SPACE}}}/"
 ANY = "/(?s:.*)/"
 
 _MAX_FREE_ORDER = 64  # a rule's parameter has this many bits
 
 
 class CallGrammar(ABC):
-    """An answer with calls. What cannot be enforced of a schema is left out, and noted."""
+    """The grammar of an answer with tool calls. Each chat format has a subclass."""
 
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        self._schema_rules = SchemaRules(trials)
+    _NO_ARGUMENTS: str  # the rule for a tool that takes none
+
+    def __init__(self, validator: GrammarValidator) -> None:
+        self._validator = validator
+        self._schema_rules = SchemaRules(validator)
         self._rules: list[str] = []
         self._values: dict[str, str] = {}  # by schema, since tools have much in common
         self._functions: list[str] = []
@@ -33,13 +36,15 @@ class CallGrammar(ABC):
         """Returns the keywords of its schema that are not enforced."""
         self._functions.append(self._function(tool, enforce))
         left_out = self._schema_rules.take_left_out()
-        return left_out.union(*map(_beyond_members, tool.forms)) if enforce else set()
+        # Arguments are written one by one, so no keyword on the whole object is enforced.
+        on_whole = (schema.keys() & schemas.LIMITS for schema in tool.variants)
+        return left_out.union(*on_whole) if enforce else set()
 
     def text(self, required: bool, parallel: bool, instead: str | None, binding: bool) -> str:
-        """`instead` is the rule for an answer without calls. By default text may surround calls.
+        """The Lark. `instead` is the rule for an answer without calls; by default, any text.
 
         Text must be allowed after a call, or one that is only an example could not be closed.
-        A `binding` grammar also forbids the syntaxes that it does not hold to the schemas.
+        A `binding` grammar also forbids the syntaxes that it does not constrain.
         """
         start = "calls" if required else "calls | instead" if instead else "in_text* TEXT"
         rules = [
@@ -59,9 +64,6 @@ class CallGrammar(ABC):
     def _function(self, tool: Tool, enforce: bool) -> str: ...
 
     @abstractmethod
-    def _no_parameters(self) -> str: ...
-
-    @abstractmethod
     def _member(self, key: str, value: str) -> str: ...
 
     @abstractmethod
@@ -70,16 +72,16 @@ class CallGrammar(ABC):
     @abstractmethod
     def _value(self, parameter: Parameter, root: Schema) -> str: ...
 
-    def _arguments(self, tool: Tool, form: Schema) -> str:
-        required = dict.fromkeys(schemas.required(form))
-        properties = schemas.mapping(form.get("properties"))
+    def _arguments(self, tool: Tool, variant: Schema) -> str:
+        required = dict.fromkeys(schemas.required(variant))
+        properties = schemas.mapping(variant.get("properties"))
         keys = list(dict.fromkeys([*required, *properties]))
         if not keys:
-            closed = "properties" in form or form.get("additionalProperties") is False
-            return self._no_parameters() if closed or not form else "free"
+            closed = "properties" in variant or variant.get("additionalProperties") is False
+            return self._NO_ARGUMENTS if closed or not variant else "free"
         members = []
         for key in keys:
-            self._trials.check_time()
+            self._validator.check_time()
             own = Parameter(properties[key], tool.schema) if key in properties else None
             members.append(self._member(key, self._named(own or tool.parameter(key), tool.schema)))
         return self._members(members, len(required))
@@ -130,6 +132,8 @@ def text_without(texts: Iterable[str] = (), pattern: str = "") -> str:
     return f"{ANY} & ~({ANY} ({banned}) {ANY})" if banned else ANY
 
 
-def _beyond_members(form: Schema) -> set[str]:
-    """Keywords on the arguments as a whole, which are written here one by one."""
-    return set(form.keys() & schemas.LIMITS)
+def regex_terminal(regex: str, ascii_classes: str = "dw") -> str:
+    """A terminal that matches the whole regex. The `ascii_classes` match only ASCII."""
+    from llguidance import regex_to_lark  # slow to load, and most requests need no grammar
+
+    return f"/{regex_to_lark(encodable(regex), ascii_classes)}/"

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from pintpot.chat import schemas
-from pintpot.chat.grammar.precheck import Trials
+from pintpot.chat.grammar.validator import GrammarValidator
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tools import Parameter
 
-BOUNDED_SPACE = {"whitespace_pattern": r"[ \t\n]{1,40}"}  # or a model can pad for ever
+BOUNDED_SPACE = {"whitespace_pattern": r"[ \t\n]{1,40}"}  # unbounded, a model can pad for ever
 
 _ONE_SCHEMA = ("items", "additionalProperties")
 _LISTS_OF_SCHEMAS = ("anyOf", "oneOf", "allOf", "prefixItems")
@@ -18,16 +18,13 @@ _STRUCTURE = frozenset([*_ONE_SCHEMA, *_LISTS_OF_SCHEMAS, *_SCHEMAS_BY_NAME, "re
 
 
 class SchemaRules:
-    def __init__(self, trials: Trials) -> None:
-        self._trials = trials
-        self._left_out: set[str] = set()
-
-    def leave_out(self, *keywords: str) -> None:
-        self._left_out.update(keywords)
+    def __init__(self, validator: GrammarValidator) -> None:
+        self._validator = validator
+        self.left_out: set[str] = set()
 
     def take_left_out(self) -> set[str]:
         """The keywords that the rules since the last call do not enforce."""
-        taken, self._left_out = self._left_out, set()
+        taken, self.left_out = self.left_out, set()
         return taken
 
     def json(self, schema: Schema, options: Mapping[str, Any], root: Schema | None = None) -> str:
@@ -36,10 +33,9 @@ class SchemaRules:
         for attempt in self._attempts(whole):
             guidance = {"coerce_one_of": True, **options}
             rule = "%json " + json.dumps({**attempt, "x-guidance": guidance}, default=str)
-            if not attempt or self._trials.compiles(f"start: {rule}"):
-                self._left_out |= (
-                    _limits(whole) - _limits(attempt) if attempt is not whole else set()
-                )
+            if not attempt or self._validator.compiles(f"start: {rule}"):
+                if attempt is not whole:
+                    self.left_out |= _limits(whole) - _limits(attempt)
                 return rule
         raise AssertionError("the last attempt allows any JSON")
 
@@ -47,12 +43,12 @@ class SchemaRules:
         yield schema
         yield self._pruned(schema)
         yield schemas.loosen(schema)
-        self._left_out.add("its shape")
+        self.left_out.add("its shape")
         yield {"type": sorted(Parameter(schema, schema).types)}
         yield {}
 
     def _pruned(self, node: Any, depth: int = 0) -> Any:
-        """Without each limit that cannot be compiled beside those before it."""
+        """The schema without each keyword that does not compile together with those before it."""
         if not isinstance(node, Mapping) or depth > schemas.MAX_DEPTH:
             return node
         kept = {key: value for key, value in node.items() if key in ("type", "$ref")}
@@ -64,15 +60,18 @@ class SchemaRules:
                 kept[key] = [self._pruned(each, depth + 1) for each in value]
             elif key in _SCHEMAS_BY_NAME and isinstance(value, Mapping):
                 kept[key] = {name: self._pruned(each, depth + 1) for name, each in value.items()}
-            elif key in _STRUCTURE or (key in schemas.LIMITS and self._fits(own, key, value)):
+            elif key in _STRUCTURE or (
+                key in schemas.LIMITS and self._add_if_it_compiles(own, key, value)
+            ):
                 kept[key] = value
             elif key in schemas.LIMITS:
-                self._left_out.add(key)
+                self.left_out.add(key)
         return kept
 
-    def _fits(self, own: dict[str, Any], key: str, value: object) -> bool:
-        """If it does, it joins `own`."""
-        fits = self._trials.compiles(f"start: %json {json.dumps(own | {key: value}, default=str)}")
+    def _add_if_it_compiles(self, own: dict[str, Any], key: str, value: object) -> bool:
+        fits = self._validator.compiles(
+            f"start: %json {json.dumps(own | {key: value}, default=str)}"
+        )
         if fits:
             own[key] = value
         return fits

@@ -1,4 +1,4 @@
-"""What `renderer.py` has a child process do: Jinja, as transformers sets it up.
+"""The script of `renderer.py`'s subprocess: Jinja, as transformers sets it up.
 
 It imports nothing of pintpot's.
 """
@@ -36,7 +36,7 @@ class _GenerationTag(Extension):
 
 class _Sandbox(ImmutableSandboxedEnvironment):
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """The same results, sooner, for `message.role`, `loop.first` and `namespace.count`."""
+        """A fast path for `message.role`, `loop.first` and `namespace.count`."""
         if type(obj) is dict and attribute not in _DICT_ATTRIBUTES:
             return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
         if type(obj) in (LoopContext, Namespace) and not attribute.startswith("_"):
@@ -66,7 +66,7 @@ def _compile(source: str) -> jinja2.Template:
     return environment.from_string(source)
 
 
-def answer(source: str, variables: dict[str, Any] | None) -> tuple[str, str]:
+def handle(source: str, variables: dict[str, Any] | None) -> tuple[str, str]:
     """The text, or else what the template did wrong. With no variables it is only compiled."""
     fault = "is not valid Jinja"
     # Version 2 writes a string out each time that it occurs.

@@ -1,4 +1,4 @@
-"""Runs chat templates in a child process, under limits of time, memory and output.
+"""Runs chat templates in a subprocess, under limits of time, memory and output.
 
 Jinja's sandbox keeps a template from reaching out, but not from working for ever. Nor would checks
 on each operation: one comparison of nested lists can take years, and no thread can interrupt it.
@@ -12,10 +12,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from pintpot.chat.child import Child, Limits
-from pintpot.chat.template import render_process
+from pintpot.chat.subprocess_worker import Limits, SubprocessWorker
 
 LIMITS = Limits(seconds=5.0)
+_SCRIPT = Path(__file__).with_name("render_process.py")  # importing it would load Jinja here too
 
 
 class RenderError(Exception):
@@ -23,11 +23,11 @@ class RenderError(Exception):
 
 
 class Renderer:
-    """Threads take turns. Its process starts when it is needed, and again if it has died."""
+    """Thread-safe. Its process starts when first needed, and again if it has died."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._child: Child | None = None
+        self._worker: SubprocessWorker | None = None
 
     def start(self) -> None:
         """Optional: the process can get ready while the caller does something else."""
@@ -35,17 +35,14 @@ class Renderer:
             self._running()
 
     def check(self, source: str) -> None:
-        """Compiling is under the limits too, since Jinja works out constants then."""
-        self._answer(source, None)
+        """Compile it. That is under the limits too, since Jinja evaluates constants then."""
+        self.render(source, None)
 
-    def render(self, source: str, variables: dict[str, Any]) -> str:
-        """The variables are of JSON's types, and of no subclass."""
-        return self._answer(source, variables)
-
-    def _answer(self, source: str, variables: dict[str, Any] | None) -> str:
+    def render(self, source: str, variables: dict[str, Any] | None) -> str:
+        """The variables must be of JSON's types, not of subclasses. None only compiles."""
         try:
             with self._lock:
-                answer = self._running().ask(source, variables)
+                result = self._running().call(source, variables)
         except OSError as error:
             from pintpot.chat.template import render_process
 
@@ -54,23 +51,23 @@ class Renderer:
                 f"could be started for it ({error}).",
                 stacklevel=1,
             )
-            answer = render_process.answer(source, variables)
-        if answer is None:
+            result = render_process.handle(source, variables)
+        if result is None:
             raise RenderError(
                 f"took over {LIMITS.seconds:g} seconds or {LIMITS.memory_bytes >> 20:,} MiB of "
                 "memory, and was stopped"
             )
-        text, problem = answer
+        text, problem = result
         if problem:
             raise RenderError(problem)
         return str(text)
 
-    def _running(self) -> Child:
-        if not (self._child and self._child.alive):
-            self._child = Child(Path(render_process.__file__), ["jinja2", "markupsafe"], LIMITS)
-        return self._child
+    def _running(self) -> SubprocessWorker:
+        if not (self._worker and self._worker.alive):
+            self._worker = SubprocessWorker(_SCRIPT, ["jinja2", "markupsafe"], LIMITS)
+        return self._worker
 
-    def _forget_turns(self) -> None:
+    def _reset_lock(self) -> None:
         """A fork leaves behind the thread that may have held the lock."""
         self._lock = threading.Lock()
 
@@ -79,4 +76,4 @@ shared = Renderer()
 """A process takes a tenth of a second to start, and keeps nothing but compiled templates."""
 
 if sys.platform != "win32":
-    os.register_at_fork(after_in_child=shared._forget_turns)
+    os.register_at_fork(after_in_child=shared._reset_lock)

@@ -20,16 +20,16 @@ from pintpot.chat.messages import (
     wrap_tools,
 )
 from pintpot.chat.template import renderer
-from pintpot.chat.template.probing import Habits
-from pintpot.chat.template.tool_history import with_tools_shown
+from pintpot.chat.template.capabilities import TemplateCapabilities
+from pintpot.chat.template.polyfills import apply_polyfills
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.chat.tools import MAX_NESTING, read_tools
 from pintpot.errors import ModelError, RequestError
 
-# Templates test these with `is false` and `is true`, so "false" or 0 would be passed over.
-_SWITCHES = ("enable_thinking", "preserve_thinking")
+# Templates test these with `is false` and `is true`, so "false" or 0 would be ignored.
+_BOOLEAN_KWARGS = ("enable_thinking", "preserve_thinking")
 
-_Change = Callable[[str], str]
+_Escape = Callable[[str], str]
 
 _CHATML = (
     "{% for message in messages %}"
@@ -39,7 +39,7 @@ _CHATML = (
 )
 
 
-class Shown(NamedTuple):
+class ImageRef(NamedTuple):
     """An image in a conversation."""
 
     source: object
@@ -53,16 +53,16 @@ class Prompt:
     thinking: bool  # whether it ends inside a think block, so that the output starts as reasoning
     boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
     answer_start: str  # what a prefill has already said
-    images: Sequence[tuple[int, Shown]] = ()  # with the index of each one's placeholder
+    images: Sequence[tuple[int, ImageRef]] = ()  # with the index of each one's placeholder
     may_think: bool = False  # whether it leaves the model to open a think block
 
 
 class ChatTemplate:
-    def __init__(self, source: str | None, tokenizer: Tokenizer, sees: bool = False) -> None:
+    def __init__(self, source: str | None, tokenizer: Tokenizer, has_vision: bool = False) -> None:
         self.source = source or _CHATML
         self.format = format_of(self.source)
-        self._habits = Habits(self.source, self._run)
-        self._sees = sees
+        self._caps = TemplateCapabilities(self.source, self._run)
+        self._has_vision = has_vision
         self._tokenizer = tokenizer
         try:
             renderer.shared.check(self.source)
@@ -73,7 +73,7 @@ class ChatTemplate:
             ) from None
 
     def render(self, conversation: Conversation) -> str:
-        """The prompt as text, for people: it no longer shows which parts the messages wrote."""
+        """The prompt as text, for people to read. Nothing in it is escaped."""
         text, prefill, _ = self._render(conversation, str, str)
         return text + _continuation(text, prefill, str, self.format)[0]
 
@@ -87,11 +87,11 @@ class ChatTemplate:
 
         The `unreadable` images, counted from 0, become notes.
         """
-        tokenizer, form = self._tokenizer, self.format
-        shields = cache(tokenizer.shield), cache(self._shield_quoted)  # most strings are keys
-        text, prefill, images = self._render(conversation, *shields, unreadable)
-        more, thinking, answer_start = _continuation(text, prefill, tokenizer.shield, form)
-        tokens = tokenizer.encode_shielded(text + more, context)
+        tokenizer, fmt = self._tokenizer, self.format
+        escapers = cache(tokenizer.escape), cache(self._escape_untrusted)  # most strings are keys
+        text, prefill, images = self._render(conversation, *escapers, unreadable)
+        more, thinking, answer_start = _continuation(text, prefill, tokenizer.escape, fmt)
+        tokens = tokenizer.encode_escaped(text + more, context)
         places = np.flatnonzero(tokens == tokenizer.image_id).tolist() if images else []
         if len(places) != len(images):
             raise RequestError(
@@ -99,45 +99,35 @@ class ChatTemplate:
                 f"vocabulary place {len(places)}. Use the model's own template."
             )
         placed = list(zip(places, images, strict=True))
-        decided = thinking or prefill is not None or text.rstrip().endswith(form.think_close)
-        may_think = form.think_open in self.source and not decided
+        decided = thinking or prefill is not None or text.rstrip().endswith(fmt.think_close)
+        may_think = fmt.think_open in self.source and not decided
         return Prompt(tokens, thinking, self._boundaries(tokens), answer_start, placed, may_think)
 
     def _render(
         self,
         conversation: Conversation,
-        shield: _Change,
-        shield_quoted: _Change,
+        escape: _Escape,
+        escape_untrusted: _Escape,
         unreadable: Collection[int] = (),
-    ) -> tuple[str, Message | None, list[Shown]]:
-        """Up to where the answer starts; the message that it continues, if any; and its images."""
+    ) -> tuple[str, Message | None, list[ImageRef]]:
+        """The prompt up to the answer, the message that it continues if any, and the images."""
         read_tools(conversation.tools)
         check_switches(conversation.template_kwargs)
-        messages = normalize_messages(conversation.messages, self._sees, self.format)
+        messages = normalize_messages(conversation.messages, self._has_vision, self.format)
         unfinished = messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
         prefill = messages.pop() if conversation.prefill and unfinished else None
         images = _take_images(messages, unreadable)
         tools = wrap_tools(conversation.tools or ())
-        messages = with_tools_shown(messages, tools, self.format, self._habits)
-        given = {
-            **conversation.template_kwargs,
-            "tools": tools or None,
-        }
+        messages = apply_polyfills(messages, tools, self.format, self._caps)
+        given = {**conversation.template_kwargs, "tools": tools or None}
         effort = given.pop("reasoning_effort", None)
-        if effort is not None and (level := self._habits.nearest_effort(_as_data(effort, shield))):
+        if effort is not None and (level := self._caps.nearest_effort(_as_data(effort, escape))):
             given["reasoning_effort"] = level
-        marks = _image_marks(bool(conversation.template_kwargs.get("add_vision_id")))
-        variables = _as_data(given, shield) | {
-            "messages": [
-                _shown(
-                    m,
-                    shield_quoted if m["role"] in ("user", "tool") else shield,
-                    marks,
-                    self.format,
-                )
-                for m in messages
-            ],
-        }
+        placeholders = _image_placeholders(bool(conversation.template_kwargs.get("add_vision_id")))
+        variables = _as_data(given, escape) | {"messages": []}
+        for message in messages:
+            escaper = escape_untrusted if message["role"] in ("user", "tool") else escape
+            variables["messages"].append(_for_template(message, escaper, placeholders, self.format))
         try:
             return self._run(variables), prefill, images
         except renderer.RenderError as error:
@@ -151,12 +141,12 @@ class ChatTemplate:
         ends = {"bos_token": self._tokenizer.bos_text, "eos_token": self._tokenizer.eos_text}
         return renderer.shared.render(self.source, usual | variables | ends)
 
-    def _shield_quoted(self, text: str) -> str:
+    def _escape_untrusted(self, text: str) -> str:
         """A file or a web page must not be able to end a tool's result, or forge a call."""
-        return self._tokenizer.shield(text, markup=True)
+        return self._tokenizer.escape(text, markup=True)
 
     def _boundaries(self, tokens: NDArray[np.int32]) -> list[int]:
-        """After each turn, the system block first, and before the new turn's think block."""
+        """Where clients rewrite history: after each turn, and before the new turn's think block."""
         ends = (np.flatnonzero(tokens == end).tolist() for end in self._tokenizer.stop_ids)
         found = sorted(index + 1 for indices in ends for index in indices)
         tag = self._tokenizer.encode(self.format.think_open)
@@ -166,21 +156,23 @@ class ChatTemplate:
         return found
 
 
-def _shown(message: Message, shield: _Change, marks: Iterator[str], form: ChatFormat) -> Message:
-    """Its images are written into its text, so that a template need know nothing of them."""
+def _for_template(
+    message: Message, escape: _Escape, placeholders: Iterator[str], fmt: ChatFormat
+) -> Message:
+    """Escaped, and with its images as placeholders, so that a template need not handle them."""
     text, opening, closing = message["content"], "", ""
-    if message["role"] == "user" and is_wrapped_result(text, form):
-        opening, closing = form.result_open, form.result_close
+    if message["role"] == "user" and is_wrapped_result(text, fmt):
+        opening, closing = fmt.result_open, fmt.result_close
         text = text.strip()[len(opening) : -len(closing)]
-    first, *rest = map(shield, text.split(IMAGE_PLACE))
-    content = "".join([opening, first, *(next(marks) + each for each in rest), closing])
-    shown: Message = _as_data(message | {"content": None}, shield, 2)
-    return shown | {"content": content}
+    first, *rest = map(escape, text.split(IMAGE_PLACE))
+    content = "".join([opening, first, *(next(placeholders) + each for each in rest), closing])
+    result: Message = _as_data(message | {"content": None}, escape, 2)
+    return result | {"content": content}
 
 
-def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[Shown]:
+def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[ImageRef]:
     answered = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
-    shown, numbers = [], count()
+    refs, numbers = [], count()
     for place, message in enumerate(messages):
         if images := message.pop("images", ()):
             first, *rest = message["content"].split(IMAGE_PLACE)
@@ -190,60 +182,60 @@ def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[S
                     parts += UNREADABLE_IMAGE, text
                 else:
                     parts += IMAGE_PLACE, text
-                    shown.append(Shown(image.source, place > answered, image.newest))
+                    refs.append(ImageRef(image.source, place > answered, image.newest))
             message["content"] = "".join(parts)
-    return shown
+    return refs
 
 
-def _image_marks(numbered: bool) -> Iterator[str]:
-    mark = VISION_START + IMAGE_PAD + VISION_END
-    return (f"Picture {n}: {mark}" for n in count(1)) if numbered else repeat(mark)
+def _image_placeholders(numbered: bool) -> Iterator[str]:
+    placeholder = VISION_START + IMAGE_PAD + VISION_END
+    return (f"Picture {n}: {placeholder}" for n in count(1)) if numbered else repeat(placeholder)
 
 
 def _continuation(
-    prompt: str, prefill: Message | None, shield: _Change, form: ChatFormat
+    prompt: str, prefill: Message | None, escape: _Escape, fmt: ChatFormat
 ) -> tuple[str, bool, str]:
     """What a prefill adds to the prompt, whether that leaves it thinking, and the answer so far."""
-    thinking = prompt.rstrip().endswith(form.think_open)
+    thinking = prompt.rstrip().endswith(fmt.think_open)
     if prefill is None:
         return "", thinking, ""
     reasoning, content = prefill.get("reasoning_content", ""), prefill["content"]
     if not thinking:
-        return shield(content), False, content
+        return escape(content), False, content
     closed = bool(content)
-    if not reasoning and content.lstrip().startswith(form.think_open):
-        block = content.lstrip().removeprefix(form.think_open).lstrip("\n")
-        reasoning, close, content = block.partition(form.think_close)
+    if not reasoning and content.lstrip().startswith(fmt.think_open):
+        block = content.lstrip().removeprefix(fmt.think_open).lstrip("\n")
+        reasoning, close, content = block.partition(fmt.think_close)
         closed, content = bool(close), content.lstrip("\n")
     if not closed:
-        return shield(reasoning), True, ""
-    return f"{shield(reasoning.strip())}{form.end_of_reasoning}{shield(content)}", False, content
+        return escape(reasoning), True, ""
+    return f"{escape(reasoning.strip())}{fmt.end_of_reasoning}{escape(content)}", False, content
 
 
 def check_switches(variables: Mapping[str, Any]) -> None:
     if not isinstance(variables, Mapping):
         raise RequestError("chat_template_kwargs must be an object.")
-    for name in _SWITCHES:
+    for name in _BOOLEAN_KWARGS:
         if not isinstance(value := variables.get(name), bool | None):
             raise RequestError(
                 f"chat_template_kwargs.{name} must be true or false, not {value!r:.40}."
             )
 
 
-def _as_data(value: Any, shield: _Change, depth: int = 0) -> Any:
-    """In JSON's own types, with all its text shielded. Python's callers can give other types."""
+def _as_data(value: Any, escape: _Escape, depth: int = 0) -> Any:
+    """The value in JSON's types, with all text escaped. Python's callers can give other types."""
     if depth > MAX_NESTING:
         raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep.")
     if isinstance(value, str):
-        return shield(str.__str__(value))  # an enum's member becomes its text
+        return escape(str.__str__(value))  # an enum's member becomes its text
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, dict | Mapping):  # the first is far quicker to check
-        return {shield(str(k)): _as_data(v, shield, depth + 1) for k, v in value.items()}
+        return {escape(str(k)): _as_data(v, escape, depth + 1) for k, v in value.items()}
     if isinstance(value, list | tuple | set | frozenset):
-        return [_as_data(item, shield, depth + 1) for item in value]
+        return [_as_data(item, escape, depth + 1) for item in value]
     if isinstance(value, np.ndarray | np.generic):
-        return _as_data(value.tolist(), shield, depth + 1)
+        return _as_data(value.tolist(), escape, depth + 1)
     if isinstance(value, Real):
         return int(value) if isinstance(value, Integral) else float(value)
-    return shield(str(value))
+    return escape(str(value))

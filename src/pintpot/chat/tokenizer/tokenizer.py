@@ -12,8 +12,9 @@ from numpy.typing import NDArray
 
 from pintpot.chat.formats import FORMATS
 from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
+from pintpot.chat.lru_cache import LruCache
+from pintpot.chat.surrogates import scrub
 from pintpot.chat.tokenizer.bpe import build_bpe, slices, spelling_to_bytes
-from pintpot.chat.tokenizer.memo import Memo
 from pintpot.errors import ContextOverflowError, RequestError
 from pintpot.formats.checkpoint import Vocabulary
 
@@ -21,17 +22,16 @@ from pintpot.formats.checkpoint import Vocabulary
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
 # The output is parsed by these, so they stay text even if a converter made them control tokens.
 _MARKUP = frozenset(tag for each in FORMATS for tag in each.parsed_tags)
-_SURROGATE = re.compile("[\ud800-\udfff]")
-# Breaks the spelling of a control token. Text cannot forge it: surrogates are replaced first.
-_SHIELD = "\ud800"
+# Inserted into a control token's text to escape it. Input cannot forge it: see `scrub`.
+_ESCAPE = "\ud800"
 
-MEMO_BYTES = 16 << 20  # about five full contexts
+CACHE_BYTES = 16 << 20  # about five full contexts
 # A prompt is counted exactly up to this far past the context, since clients trim by the excess.
 COUNTED_EXCESS = 16_384
 
 
 class Tokenizer:
-    """Safe to share among threads. With no vocabulary, it takes ids only and gives no text."""
+    """Thread-safe. With no vocabulary, it takes ids only and gives no text."""
 
     def __init__(self, vocabulary: Vocabulary | None, vocab_size: int) -> None:
         self.vocab_size = vocab_size
@@ -39,7 +39,7 @@ class Tokenizer:
         known = vocabulary or Vocabulary([], np.zeros(0, np.int32), [], "", None, (), False)
         self._spellings = known.tokens
         self._kinds = known.kinds
-        self._memo: Memo[str, array[int]] = Memo(MEMO_BYTES)
+        self._cache: LruCache[str, array[int]] = LruCache(CACHE_BYTES)
 
         control = self._of_kind(TokenType.CONTROL)
         self._added = control | self._of_kind(TokenType.USER_DEFINED)
@@ -49,10 +49,10 @@ class Tokenizer:
         self._find_visible = _any_of(self._added.keys() - control.keys())
         vision = self._added.keys() & {VISION_START, IMAGE_PAD, VISION_END}  # of whatever kind
         self.image_id = self._added[IMAGE_PAD] if len(vision) == 3 else None
-        self._shield_control = _Shield(control.keys() | vision)
-        # Some vocabularies add words or runs of spaces, which are text like any other.
+        self._escape_control = _Escaper(control.keys() | vision)
+        # Some vocabularies add words or runs of spaces, which need no escaping.
         tags = {text for text in self._added if text[0] + text[-1] == "<>"}
-        self._shield_markup = _Shield(control.keys() | tags)
+        self._escape_markup = _Escaper(control.keys() | tags)
 
         eos_ids = [token for token in known.eos_ids if 0 <= token < vocab_size]
         self.stop_ids = frozenset([*eos_ids, *(control[t] for t in _END_TOKENS if t in control)])
@@ -71,15 +71,15 @@ class Tokenizer:
         find = self._find_added if special else self._find_visible
         return self._encode(scrub(text), find, context).tolist()
 
-    def shield(self, text: str, *, markup: bool = False) -> str:
-        """Mark text so that `encode_shielded` finds no control token that starts inside it.
+    def escape(self, text: str, *, markup: bool = False) -> str:
+        """Escape text so that `encode_escaped` finds no control token that starts inside it.
 
-        With `markup`, nor does it find a tag such as `<think>` or `</tool_response>`.
+        With `markup`, tags such as `<think>` and `</tool_response>` are escaped too.
         """
-        return (self._shield_markup if markup else self._shield_control)(text)
+        return (self._escape_markup if markup else self._escape_control)(text)
 
-    def encode_shielded(self, text: str, context: int | None = None) -> NDArray[np.int32]:
-        """A whole prompt, BOS and all, whose untrusted parts went through `shield`."""
+    def encode_escaped(self, text: str, context: int | None = None) -> NDArray[np.int32]:
+        """A whole prompt, BOS and all, whose untrusted parts went through `escape`."""
         tokens = self._encode(text, self._find_added, context)
         tokens[:1] = array("i", self.with_start(tokens[:1].tolist()))
         return np.asarray(tokens, np.int32)
@@ -132,9 +132,9 @@ class Tokenizer:
             if added:
                 tokens.append(self._added[part])
                 continue
-            if (ids := self._memo.get(part)) is None:
+            if (ids := self._cache.get(part)) is None:
                 ids = array("i", self._bpe(part))
-                self._memo.put(part, ids, sys.getsizeof(part) + sys.getsizeof(ids))
+                self._cache.put(part, ids, sys.getsizeof(part) + sys.getsizeof(ids))
             tokens += ids
         return tokens
 
@@ -148,7 +148,7 @@ class Tokenizer:
         return self._spellings[token]
 
 
-class _Shield:
+class _Escaper:
     def __init__(self, spellings: Collection[str]) -> None:
         self._find = _any_of(spellings)
         self._starts = {text[:n] for text in spellings for n in range(1, len(text))}
@@ -159,17 +159,17 @@ class _Shield:
         text = scrub(text)
         if not self._find_first.search(text):
             return text
-        text = self._find.sub(lambda m: m[0][0] + _SHIELD + m[0][1:], text)
+        text = self._find.sub(lambda m: m[0][0] + _ESCAPE + m[0][1:], text)
         # What a template puts next could finish a token that the text only begins.
         end = len(text.rstrip())
         for start in range(end - 1, max(end - self._longest, -1), -1):
             if text[start:end] in self._starts:
-                return text[: start + 1] + _SHIELD + text[start + 1 :]
+                return text[: start + 1] + _ESCAPE + text[start + 1 :]
         return text
 
 
 def check_progress(tokens: int, share: float, context: int | None) -> None:
-    """Gives up on a prompt of which only this share is already far over the context."""
+    """Raises if this share of a prompt, with this many tokens, is already far over the context."""
     if context is not None and tokens > context + COUNTED_EXCESS:
         raise ContextOverflowError(round(tokens / share), context, estimated=True)
 
@@ -179,7 +179,7 @@ def _parts(text: str, find_added: re.Pattern[str]) -> Iterator[tuple[str, bool]]
     start = 0
     for added in chain(find_added.finditer(text), [None]):
         if plain := text[start : added.start() if added else None]:
-            for part in slices(scrub(plain.replace(_SHIELD, ""))):
+            for part in slices(scrub(plain.replace(_ESCAPE, ""))):
                 yield part, False
         if added:
             start = added.end()
@@ -189,14 +189,3 @@ def _parts(text: str, find_added: re.Pattern[str]) -> Iterator[tuple[str, bool]]
 def _any_of(texts: Collection[str]) -> re.Pattern[str]:
     longest_first = sorted(texts, key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-
-
-def scrub(text: str) -> str:
-    """JSON can carry half of a surrogate pair, which UTF-8 cannot."""
-    if text.isascii():  # which Python knows without looking
-        return text
-    try:
-        text.encode()  # ten times as fast as the search
-    except UnicodeEncodeError:
-        return _SURROGATE.sub("\ufffd", text)
-    return text

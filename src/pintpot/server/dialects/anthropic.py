@@ -110,7 +110,7 @@ class MessagesReply(Reply):
             yield {"type": "ping"}
             return
         if not self._open:  # the block that most likely comes next
-            thinks = self._index < 0 and self.jobs[0].reading.thinking
+            thinks = self._index < 0 and self.jobs[0].parser_config.thinking
             yield from self._enter("thinking" if thinks else "text")
         yield self._delta("")
 

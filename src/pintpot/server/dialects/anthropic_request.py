@@ -15,7 +15,7 @@ from pydantic import (
 from pydantic_core import PydanticUseDefault
 
 from pintpot.chat import Conversation
-from pintpot.chat.messages import Lines
+from pintpot.chat.messages import LineParts
 from pintpot.runtime import Runtime
 from pintpot.server.dialects.conversation import (
     ConversationFields,
@@ -103,7 +103,7 @@ class AnthropicBlock(InnerBlock):
         return not self.type.endswith(("thinking", "tool_use", "tool_result"))
 
     def as_result(self) -> Json:
-        parts = Lines(block.as_part() for block in self.content)
+        parts = LineParts(block.as_part() for block in self.content)
         if self.is_error:  # the template has no such flag
             if not (parts and isinstance(parts[0], str)):
                 parts.insert(0, "")
@@ -124,7 +124,7 @@ class AnthropicMessage(WireModel):
             yield self._assistant()
             return
         results = [block.as_result() for block in self.content if block.type == "tool_result"]
-        parts = Lines(block.as_part() for block in self.content if block.type != "tool_result")
+        parts = LineParts(block.as_part() for block in self.content if block.type != "tool_result")
         yield from results
         if parts or not results:
             yield {"role": self.role, "content": parts}

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BeforeValidator, Field, model_validator
 
 from pintpot.chat import Conversation
 from pintpot.chat.images import IMAGE_PARTS
-from pintpot.chat.messages import Lines
+from pintpot.chat.messages import LineParts
 from pintpot.errors import RequestError
 from pintpot.server.dialects.conversation import (
     ConversationFields,
@@ -59,8 +59,8 @@ def _as_output(value: Any) -> Any:
     return value if parts or isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _content(parts: Sequence[InputPart]) -> Lines:
-    return Lines(part.as_part() for part in parts)
+def _content(parts: Sequence[InputPart]) -> LineParts:
+    return LineParts(part.as_part() for part in parts)
 
 
 class ResponsesTool(WireModel):

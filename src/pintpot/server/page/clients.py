@@ -18,7 +18,7 @@ class Endpoint:
     model: str
     context: int
     needs_key: bool
-    sees: bool = False
+    has_vision: bool = False
 
     @property
     def output(self) -> int:
@@ -50,7 +50,7 @@ def _opencode(target: Endpoint) -> Setup:
         "interleaved": {"field": "reasoning_content"},  # sends reasoning back, so the cache hits
         "limit": {"context": target.context, "output": target.output},
     }
-    if target.sees:  # or it leaves images out
+    if target.has_vision:  # or it leaves images out
         model["modalities"] = {"input": ["text", "image"], "output": ["text"]}
     provider = {
         "npm": "@ai-sdk/openai-compatible",
@@ -108,7 +108,9 @@ def _cline(target: Endpoint) -> Setup:
         ("Context Window Size", str(target.context)),
         ("Max Output Tokens", str(target.output)),
     )
-    note = f"Under Model Configuration, turn Supports Images {'on' if target.sees else 'off'}."
+    note = (
+        f"Under Model Configuration, turn Supports Images {'on' if target.has_vision else 'off'}."
+    )
     note += _own_key_note(target)
     return Setup("Cline", "In Cline's settings, under API Configuration.", fields=fields, note=note)
 

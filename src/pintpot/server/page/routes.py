@@ -75,7 +75,7 @@ def router(service: Service) -> APIRouter:
         address = (await read_body(request, ClientsBody)).address.rstrip("/")
         runtime = service.runtime
         target = clients.Endpoint(
-            address, runtime.name, runtime.ctx_size, bool(service.access.keys), runtime.sees
+            address, runtime.name, runtime.ctx_size, bool(service.access.keys), runtime.has_vision
         )
         return json_response([asdict(setup) for setup in clients.setups(target)])
 

@@ -1,4 +1,4 @@
-"""Remembers the latest results of slow work, since each turn sends its whole history again."""
+"""A cache for slow work that repeats, since each turn sends its whole history again."""
 
 import threading
 from collections import OrderedDict
@@ -8,11 +8,11 @@ from typing import Generic, TypeVar
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
 
-_ENTRY_BYTES = 256  # Python's own, for each
+ENTRY_BYTES = 256  # Python's overhead for each entry
 
 
-class Memo(Generic[Key, Value]):
-    """Forgets what was used longest ago. Safe to share among threads."""
+class LruCache(Generic[Key, Value]):
+    """Thread-safe, and bounded in bytes. It evicts the least recently used entry."""
 
     def __init__(self, limit_bytes: int) -> None:
         self.used_bytes = 0
@@ -29,7 +29,7 @@ class Memo(Generic[Key, Value]):
 
     def put(self, key: Key, value: Value, size: int = 0) -> None:
         """`size` is the bytes that the key and the value hold."""
-        size += _ENTRY_BYTES
+        size += ENTRY_BYTES
         with self._lock:
             if key in self._entries or size > self._limit_bytes:
                 return

@@ -1,4 +1,4 @@
-"""A small Python process, for work that only its death can stop."""
+"""A subprocess with limits on time and memory, for work that no thread could interrupt."""
 
 import marshal
 import os
@@ -21,24 +21,19 @@ _KERNEL_ENFORCES = sys.platform == "linux"  # macOS ignores a limit on memory, a
 _WATCH_SECONDS = 0.02
 _EXIT_SECONDS = 5.0  # from closing its pipes
 _ATTEMPTS = 3
-_FROM_OUTSIDE = (
-    1,
-    2,
-    9,
-    15,
-)  # SIGHUP, SIGINT, SIGKILL and SIGTERM, which Windows does not all name
+_FROM_OUTSIDE = (1, 2, 9, 15)  # SIGHUP, SIGINT, SIGKILL and SIGTERM; Windows lacks some names
 
 
 class Limits(NamedTuple):
-    seconds: float  # of CPU time for each answer, so that a busy machine allows what others do
+    seconds: float  # of CPU time for each call, so that a busy machine makes no difference
     memory_bytes: int = 1 << 30
-    stack_bytes: int = 0  # 0 is the usual
+    stack_bytes: int = 0  # 0 is the default size
 
 
-class Child:
-    """Calls `answer` in a script that imports only `packages` and Python's own.
+class SubprocessWorker:
+    """Calls `handle` in a script that imports only `packages` and the standard library.
 
-    One thread may use it at a time. It ends when it is closed or dropped, or with this process.
+    One thread may use it at a time. It exits when closed or collected, or with this process.
     """
 
     def __init__(self, script: Path, packages: list[str], limits: Limits) -> None:
@@ -47,7 +42,7 @@ class Child:
             raise ChildProcessError("this program has no Python to run")
         specs = map(find_spec, packages)
         folders = [Path(spec.origin).parents[1] for spec in specs if spec and spec.origin]
-        arguments = [Path(__file__).with_name("child_main.py"), script.stem, *limits]
+        arguments = [Path(__file__).with_name("subprocess_main.py"), script.stem, *limits]
         arguments += [*folders, script.parent]
         self._command = [sys.executable, "-I", "-S", *map(str, arguments)]
         self._limits = limits
@@ -60,7 +55,7 @@ class Child:
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            # Or Ctrl-C would count against the work. The second is for Windows.
+            # Keeps Ctrl-C from reaching the process; `creationflags` does that on Windows.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),
         )
@@ -72,21 +67,21 @@ class Child:
         """False after a fork too, since only its parent can wait for it."""
         return self._process.poll() is None
 
-    def ask(self, *arguments: Any) -> Any:
-        """None if the work ended it. Raises OSError if it never started.
+    def call(self, *arguments: Any) -> Any:
+        """The result, or None if the work hit a limit. Raises OSError if the process never started.
 
-        If something else ends it, it is started again. Raises UnavailableError if that goes on.
-        The arguments are of Python's own types, not of subclasses.
+        A process that something else kills is restarted, and UnavailableError is raised if that
+        keeps happening. The arguments must be of built-in types, not of subclasses.
         """
-        question = marshal.dumps(arguments)
+        message = marshal.dumps(arguments)
         for attempt in range(_ATTEMPTS):
             if attempt:
                 self._start()
             try:
-                if (answer := self._exchange(question)) is not None:
-                    return answer
+                if (result := self._round_trip(message)) is not None:
+                    return result
                 killed = self._was_killed()
-            except BaseException:  # after Ctrl-C, its answer must not be taken for the next one's
+            except BaseException:  # after Ctrl-C, this result must not be read as the next call's
                 self.close()
                 raise
             self.close()
@@ -100,12 +95,12 @@ class Child:
         )
 
     def _was_killed(self) -> bool:
-        """By something other than its limits, such as the kernel when memory runs out."""
+        """Whether something other than its limits killed it, such as the OOM killer."""
         with suppress(subprocess.TimeoutExpired):
             return -self._process.wait(_EXIT_SECONDS) in _FROM_OUTSIDE and not self._over_limit
         return False
 
-    def _exchange(self, question: bytes) -> Any:
+    def _round_trip(self, message: bytes) -> Any:
         stdin, stdout = self._process.stdin, self._process.stdout
         assert stdin
         assert stdout
@@ -113,7 +108,7 @@ class Child:
             return None
         self._ready = True
         with suppress(OSError, EOFError), nullcontext() if _KERNEL_ENFORCES else self._watched():
-            marshal.dump(question, stdin)  # as one value, it is read in one go
+            marshal.dump(message, stdin)  # as one value, it is read in one go
             stdin.flush()
             return marshal.load(stdout)
         return None

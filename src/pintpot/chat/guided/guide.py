@@ -1,4 +1,4 @@
-"""Steers one answer's tokens: ends reasoning that runs too long, then holds it to its format."""
+"""Guides one answer's sampling: first the reasoning budget, then the answer's constraint."""
 
 from collections import deque
 from dataclasses import dataclass
@@ -7,47 +7,49 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.chat.loops import LoopDetector
-from pintpot.chat.output import OutputReader
-from pintpot.chat.parser import ParserConfig
+from pintpot.chat.guided.loop_detector import LoopDetector
+from pintpot.chat.output.parser import ParserConfig
+from pintpot.chat.output.reader import OutputReader
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammar.constraint import Constraint
+    from pintpot.chat.guided.constraint import Constraint
 
 
 @dataclass(frozen=True)
-class Rules:
-    """What one request's output is held to. Steering changes nothing in them."""
+class GuideConfig:
+    """The limits on one request's output. A guide copies the constraints, so they can be reused."""
 
     budget: int | None = None  # tokens of reasoning
     end_loops: bool = False
     answer: "Constraint | None" = None
-    after_draft: "Constraint | None" = None  # in its place, if the reasoning ended in a call
+    repeat_call: "Constraint | None" = None  # replaces it if reasoning ends in a call
 
 
-class Steering:
-    """An engine's `Guide`. With no format, it rests once the answer has begun."""
+class OutputGuide:
+    """The engine's `Guide`. With no constraint, it does nothing once the answer has begun."""
 
-    def __init__(self, rules: Rules, reading: ParserConfig, tokenizer: Tokenizer) -> None:
-        self._rules = rules
-        self._reading = reading
+    def __init__(
+        self, config: GuideConfig, parser_config: ParserConfig, tokenizer: Tokenizer
+    ) -> None:
+        self._config = config
+        self._parser_config = parser_config
         self._tokenizer = tokenizer
         self._stops = sorted(tokenizer.stop_ids)
-        self._reader = OutputReader(reading)
+        self._reader = OutputReader(parser_config)
         self._parser = self._reader.parser
-        self._loops = LoopDetector() if rules.end_loops else None
-        self._spent = 0
+        self._loops = LoopDetector() if config.end_loops else None
+        self._reasoning_tokens = 0
         self._forced: deque[int] = deque()
-        self._owes_answer = False
+        self._needs_answer = False
         self._constraint: Constraint | None = None
         self._opener: list[int] = []  # a token that may come first, whatever the format says
-        if reading.thinking:
+        if parser_config.thinking:
             self._begin_reasoning()
         else:
             self._begin_answer()
-            if reading.may_think and rules.answer and rules.budget != 0:
-                tag = tokenizer.encode(reading.format.think_open)
+            if parser_config.may_think and config.answer and config.budget != 0:
+                tag = tokenizer.encode(parser_config.format.think_open)
                 self._opener = tag if len(tag) == 1 else []
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
@@ -58,7 +60,7 @@ class Steering:
         elif self._constraint and self._constraint.complete:
             _force(logits, max(self._stops, key=logits.item))
         else:
-            if self._owes_answer:
+            if self._needs_answer:
                 logits[self._stops] = -np.inf
             if self._constraint:
                 opener = logits[self._opener]
@@ -68,47 +70,53 @@ class Steering:
     def accept(self, token: int) -> int:
         parser, self._opener = self._parser, []
         thinking = parser.thinking
-        if thinking and token in self._stops and (self._reading.binding or not parser.holds_calls):
-            self._end_reasoning()  # a wish to stop becomes a wish to answer
+        if (
+            thinking
+            and token in self._stops
+            and (self._parser_config.binding or not parser.holds_calls)
+        ):
+            self._end_reasoning()  # the model must answer before it stops
             token = self._forced[0]
         if forced := bool(self._forced):
             self._forced.popleft()
-        if thinking or self._owes_answer or parser.undecided:
+        if thinking or self._needs_answer or parser.undecided:
             self._reader.feed(self._tokenizer.token_bytes(token))
         if thinking:
-            self._follow_reasoning(token, forced)
+            self._accept_reasoning(token, forced)
         elif parser.thinking:
             self._begin_reasoning()
         else:
-            self._owes_answer &= not (parser.answered or parser.holds_calls)
+            self._needs_answer &= not (parser.answered or parser.holds_calls)
             if self._constraint and not forced:
                 self._constraint.accept(token)
         return token
 
-    def _follow_reasoning(self, token: int, forced: bool) -> None:
+    def _accept_reasoning(self, token: int, forced: bool) -> None:
         if not self._parser.thinking:
             self._begin_answer()
             if self._constraint and not forced:
                 self._forced += self._tokenizer.encode("\n\n")
         elif not forced:
-            self._spent += 1
-            if self._spent == self._rules.budget or (self._loops and self._loops.looping(token)):
+            self._reasoning_tokens += 1
+            if self._reasoning_tokens == self._config.budget or (
+                self._loops and self._loops.looping(token)
+            ):
                 self._end_reasoning()
-        elif not self._forced:  # the tag passed for the end of an example
+        elif not self._forced:  # the parser took the forced tag for part of an example
             self._end_reasoning()
 
     def _begin_reasoning(self) -> None:
         self._constraint = None
-        if self._rules.budget == 0:
+        if self._config.budget == 0:
             self._end_reasoning()
 
     def _end_reasoning(self) -> None:
-        self._forced += self._tokenizer.encode(self._reading.format.end_of_reasoning)
-        self._owes_answer = True
+        self._forced += self._tokenizer.encode(self._parser_config.format.end_of_reasoning)
+        self._needs_answer = True
 
     def _begin_answer(self) -> None:
-        rules = self._rules
-        chosen = (rules.after_draft if self._parser.holds_calls else None) or rules.answer
+        config = self._config
+        chosen = (config.repeat_call if self._parser.holds_calls else None) or config.answer
         self._constraint = chosen.copy() if chosen else None
 
 

@@ -8,20 +8,20 @@ import numpy as np
 import pytest
 
 from pintpot.chat import Tokenizer
-from pintpot.chat.grammar.compiler import Grammars
+from pintpot.chat.guided.compiler import GrammarCompiler
 from tests.support.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 GRAMMAR = 'root ::= [ab] [^x] "c"'
 
 
-@pytest.mark.parametrize("helper", ["prompt", "late", "real"])
-def test_a_token_is_taken_once(helper):
-    grammars, offered = Grammars(BYTES), []
-    if helper != "real":
-        offer = offered.append if helper == "late" else lambda task: task()
-        grammars._helper = SimpleNamespace(offer=offer)
-    constraint, allowed = grammars.written(GRAMMAR), []
+@pytest.mark.parametrize("mask_thread", ["prompt", "late", "real"])
+def test_a_token_is_taken_once(mask_thread):
+    compiler, offered = GrammarCompiler(BYTES), []
+    if mask_thread != "real":
+        submit = offered.append if mask_thread == "late" else lambda task: task()
+        compiler._mask_thread = SimpleNamespace(submit=submit)
+    constraint, allowed = compiler.from_source(GRAMMAR), []
     for token in BYTES.encode("aqc"):
         logits = np.arange(264, dtype=np.float32)
         constraint.restrict(logits)
@@ -33,9 +33,9 @@ def test_a_token_is_taken_once(helper):
     assert "wyz" in allowed[1]
 
 
-def test_the_helpers_thread_ends_with_its_grammars():
+def test_the_mask_thread_ends_with_its_compiler():
     before = set(threading.enumerate())
-    constraint = Grammars(BYTES).written(GRAMMAR)
+    constraint = GrammarCompiler(BYTES).from_source(GRAMMAR)
     constraint.accept(BYTES.encode("a")[0])
     (thread,) = (t for t in set(threading.enumerate()) - before if t.name == "pintpot-grammar")
     del constraint

@@ -23,14 +23,14 @@ class _Mask(NamedTuple):
     allows: bool  # whether `ids` are the allowed ones
 
 
-_FREE = _Mask(b"", np.zeros(0, np.intp), allows=False)
+_ALLOW_ALL = _Mask(b"", np.zeros(0, np.intp), allows=False)
 
 
-MOST_DIGITS = 32  # in a row, in a JSON number
+MAX_DIGITS = 32  # in a row, in a JSON number
 
 
-class Digits:
-    """What a vocabulary's tokens are to a number. A model can write one for ever."""
+class DigitLimiter:
+    """Ends a JSON number at `MAX_DIGITS`, since a model can write digits for ever."""
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
         self.tokens = tokens
@@ -41,24 +41,24 @@ class Digits:
         data = self.tokens[token]
         return run + len(data) if data.isdigit() else len(data) - len(data.rstrip(b"0123456789"))
 
-    def ending(self, mask: _Mask) -> _Mask:
-        """Without digits, unless it is in a string, or nothing else can come."""
+    def without_digits(self, mask: _Mask) -> _Mask:
+        """The mask without digits, unless they are in a string or nothing else can come."""
         others = mask.ids[~self.continues[mask.ids]] if mask.allows else mask.ids[:0]
         return _Mask(b"", others, True) if others.size and self.quote not in others else mask
 
 
-class Helper:
-    """A thread that lasts as long as this does. An executor's futures are too slow for this."""
+class MaskThread:
+    """Computes masks in the background until it is collected. An executor's futures are slower."""
 
     def __init__(self) -> None:
         tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self.offer = tasks.put
+        self.submit = tasks.put
 
         def work() -> None:
             for task in iter(tasks.get, None):
                 with suppress(Exception):  # whoever needs its result will try it again
                     task()
-                del task  # it leads back to this helper
+                del task  # it refers to this object, which could then never be collected
 
         def end() -> None:
             tasks.put(None)
@@ -71,21 +71,23 @@ class Helper:
 
 
 class Constraint:
-    """If llguidance gives up, it constrains no more.
+    """One answer's grammar matcher. If llguidance fails, the rest is unconstrained.
 
-    A mask can take 3 ms, so `helper` works out the next one while the model runs its step.
+    A mask can take 3 ms, so `mask_thread` computes the next one while the model runs its step.
     """
 
-    def __init__(self, matcher: LLMatcher, helper: Helper, digits: Digits | None) -> None:
+    def __init__(
+        self, matcher: LLMatcher, mask_thread: MaskThread, digits: DigitLimiter | None
+    ) -> None:
         """With `digits`, its numbers are bounded."""
         self._digits = digits
         self._run = 0  # of digits, at the end of the text
         self._matcher = matcher.deep_copy()
-        self._helper = helper
+        self._mask_thread = mask_thread
         self._failed = False
         self._mask: _Mask | None = None
-        self._unread: int | None = None  # a token that the matcher has yet to take
-        self._reading = threading.Lock()
+        self._pending: int | None = None  # a token that the matcher has yet to take
+        self._lock = threading.Lock()
 
     @property
     def complete(self) -> bool:
@@ -95,7 +97,7 @@ class Constraint:
 
     def copy(self) -> "Constraint":
         self._catch_up()
-        return Constraint(self._matcher, self._helper, self._digits)
+        return Constraint(self._matcher, self._mask_thread, self._digits)
 
     def after(self, tokens: list[int]) -> "Constraint":
         """A copy that has taken these tokens, if they fit."""
@@ -106,9 +108,9 @@ class Constraint:
 
     def restrict(self, logits: NDArray[np.float32]) -> None:
         self._catch_up()
-        mask = self._mask or self._find_mask()
-        if self._digits and self._run >= MOST_DIGITS:
-            mask = self._digits.ending(mask)
+        mask = self._mask or self._compute_mask()
+        if self._digits and self._run >= MAX_DIGITS:
+            mask = self._digits.without_digits(mask)
         _, ids, allows = mask
         ids = ids[: ids.searchsorted(len(logits))]  # the bits are padded to a whole word
         if allows:
@@ -123,21 +125,21 @@ class Constraint:
         if self._digits:
             self._run = self._digits.run_after(self._run, token)
         if not self._failed:
-            self._unread = token
-            self._helper.offer(self._catch_up)
+            self._pending = token
+            self._mask_thread.submit(self._catch_up)
 
     def _catch_up(self) -> None:
-        """On whichever thread comes first: between the tokens of one step, the caller's."""
-        with self._reading:
-            if self._unread is not None:
-                self._matcher.consume_token(self._unread)
-                self._find_mask()
-                self._unread = None
+        """Consumes the pending token, on whichever thread gets here first."""
+        with self._lock:
+            if self._pending is not None:
+                self._matcher.consume_token(self._pending)
+                self._compute_mask()
+                self._pending = None
 
-    def _find_mask(self) -> _Mask:
+    def _compute_mask(self) -> _Mask:
         bits = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            self._failed, self._mask = True, _FREE
+            self._failed, self._mask = True, _ALLOW_ALL
             reason = self._matcher.get_error().partition("\n")[0]
             log.warning("The rest of an answer is not held to its format: %.200s", reason)
         elif not self._mask or bits != self._mask.bits:  # within a string, most are the same

@@ -1,4 +1,4 @@
-"""What a chat template does with tools, calls and levels of effort, found by rendering samples."""
+"""A chat template's capabilities, detected by rendering samples, as llama.cpp does."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -8,7 +8,7 @@ from pintpot.chat.template.renderer import RenderError
 
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
 
-_QUESTION = {"role": "user", "content": "Hello"}
+_USER_MESSAGE = {"role": "user", "content": "Hello"}
 _TOOL = {
     "name": "probe_tool",
     "description": "A tool.",
@@ -17,7 +17,7 @@ _TOOL = {
 _CALL = {"name": "probe_call", "arguments": {"probe_key": False}}
 _SAMPLE = {
     "messages": [
-        _QUESTION,
+        _USER_MESSAGE,
         {
             "role": "assistant",
             "content": "",
@@ -29,50 +29,50 @@ _SAMPLE = {
 }
 
 
-class Habits:
-    """Each is found when it is first needed."""
+class TemplateCapabilities:
+    """Each is detected when it is first needed."""
 
     def __init__(self, source: str, render: Callable[[dict[str, Any]], str]) -> None:
         self._source = source
         self._render = render
 
     @property
-    def shows_tools(self) -> bool:
+    def supports_tools(self) -> bool:
         return "probe_tool" in self._with_tools
 
     @property
-    def shows_calls(self) -> bool:
+    def supports_tool_calls(self) -> bool:
         return "probe_call" in self._with_call
 
     @property
-    def shows_results(self) -> bool:
+    def supports_tool_responses(self) -> bool:
         return "probe_result" in self._with_call
 
     @property
-    def spells_as_python(self) -> bool:
-        """Whether an argument comes out as False, which no model writes."""
+    def prints_python_literals(self) -> bool:
+        """Whether it prints Python's False for an argument, which no model writes."""
         return "False" in self._with_call.partition("probe_call")[2]
 
-    def nearest_effort(self, asked: object) -> object:
+    def nearest_effort(self, effort: object) -> object:
         """The level itself if the template has it, or else the nearest. None if it has none."""
         if "reasoning_effort" not in self._source:
-            return asked
-        if asked not in EFFORTS:
-            return asked if self._takes(asked) else None
-        place = EFFORTS.index(asked)
-        known = self._efforts  # of two that are as near, the higher
+            return effort
+        if effort not in EFFORTS:
+            return effort if self._accepts(effort) else None
+        place = EFFORTS.index(effort)
+        known = self._efforts  # a tie goes to the higher level
         return min(known, key=lambda each: abs(EFFORTS.index(each) - place - 0.1), default=None)
 
     @cached_property
     def _efforts(self) -> list[str]:
-        return list(filter(self._takes, EFFORTS))
+        return list(filter(self._accepts, EFFORTS))
 
-    def _takes(self, effort: object) -> bool:
-        return bool(self._try({"messages": [_QUESTION], "reasoning_effort": effort}))
+    def _accepts(self, effort: object) -> bool:
+        return bool(self._try({"messages": [_USER_MESSAGE], "reasoning_effort": effort}))
 
     @cached_property
     def _with_tools(self) -> str:
-        return self._try(_SAMPLE | {"messages": [_QUESTION]})
+        return self._try(_SAMPLE | {"messages": [_USER_MESSAGE]})
 
     @cached_property
     def _with_call(self) -> str:

@@ -11,7 +11,7 @@ from typing import Any
 
 from pintpot.chat.calls import ToolCall, whole_calls
 from pintpot.chat.formats import format_of
-from pintpot.chat.parser import Delta, Parser, ParserConfig
+from pintpot.chat.output.parser import Delta, Parser, ParserConfig
 from pintpot.chat.tools import read_tools
 
 
@@ -32,25 +32,25 @@ def parse_output(
 
     The model's chat `template` says which format it is in. The default is Qwen3.6's.
     """
-    reading = ParserConfig(thinking, read_tools(tools))
+    config = ParserConfig(thinking, read_tools(tools))
     if template is not None:
-        form = format_of(template)
-        reading = replace(reading, format=form, may_think=form.think_open in template)
-    reader = OutputReader(reading)
+        fmt = format_of(template)
+        config = replace(config, format=fmt, may_think=fmt.think_open in template)
+    reader = OutputReader(config)
     deltas = reader.feed(text.encode(errors="surrogatepass")) + reader.finish(ended=True)
     reasoning, content, calls = _merged([Delta(), *deltas])
     return Output(reasoning, content, whole_calls(calls))
 
 
 class OutputReader:
-    """Reads one request's output, a token at a time."""
+    """Reads one request's output, one token at a time."""
 
-    def __init__(self, reading: ParserConfig, stop: Sequence[str] = ()) -> None:
-        self.parser = Parser(reading, stop)
+    def __init__(self, config: ParserConfig, stop: Sequence[str] = ()) -> None:
+        self.parser = Parser(config, stop)
         self.calls = 0  # complete ones
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stop = self.parser.stop
-        self._one_call = reading.one_call
+        self._one_call = config.one_call
 
     @property
     def stop_string(self) -> str | None:
@@ -63,7 +63,7 @@ class OutputReader:
         return bool(self._stop.found) or self._has_its_call
 
     def feed(self, data: bytes) -> list[Delta]:
-        """What is new, in as few deltas as its order allows. Seldom is that more than one."""
+        """The new output, in as few deltas as its order allows: nearly always one."""
         return self._join(self.parser.feed(self._utf8.decode(data)))
 
     def finish(self, ended: bool) -> list[Delta]:

@@ -1,4 +1,4 @@
-"""llguidance, which says what tokens a grammar allows next. Imported when first needed."""
+"""Compiles grammars into constraints. It loads llguidance, so it is imported on first use."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,54 +8,55 @@ from functools import lru_cache, partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from pintpot.chat.formats import QWEN, ChatFormat
-from pintpot.chat.grammar.constraint import Constraint, Digits, Helper
-from pintpot.chat.grammar.gbnf_tokens import put_tokens_back, set_tokens_aside
-from pintpot.chat.grammar.precheck import TooHardError, Trials, Verdicts, convert
-from pintpot.chat.grammar.precheck_process import MAX_ALTERNATIVES
 from pintpot.chat.grammar.rules import ANY, text_without
 from pintpot.chat.grammar.schema_rules import BOUNDED_SPACE, SchemaRules
+from pintpot.chat.grammar.validator import GrammarError, GrammarValidator, ValidationCache, convert
+from pintpot.chat.grammar.validator_process import MAX_ALTERNATIVES
+from pintpot.chat.guided.constraint import Constraint, DigitLimiter, MaskThread
+from pintpot.chat.guided.gbnf_tokens import extract_tokens, restore_tokens
 from pintpot.chat.schemas import Schema
+from pintpot.chat.surrogates import encodable
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.chat.tools import Tool
 from pintpot.errors import RequestError
 
 log = logging.getLogger(__name__)
 
-_KEPT = 16
-_WARNED = 1024
+_CACHED_GRAMMARS = 16
+_CACHED_WARNINGS = 1024
 _LIMITS = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)
 
 
-class Grammars:
-    """Compiles grammars for one vocabulary, and keeps the latest. Safe to share among threads."""
+class GrammarCompiler:
+    """Compiles grammars for one vocabulary, and caches the latest. Thread-safe."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat = QWEN) -> None:
         if not tokenizer.stop_ids:
             raise RequestError("This model has no end token, so it cannot be held to a format.")
         self._vocabulary, self._format = tokenizer, chat_format
         wrapper = TokenizerWrapper(vocabulary := _Vocabulary(tokenizer))
-        self._digits = Digits(vocabulary.tokens)
-        self._warn = lru_cache(_WARNED)(_warn)  # agents send the same tools on every turn
+        self._digits = DigitLimiter(vocabulary.tokens)
+        self._warn = lru_cache(_CACHED_WARNINGS)(_warn)  # agents send the same tools on every turn
         self._tokenizer = LLTokenizer(wrapper, eos_token=sorted(tokenizer.stop_ids))
-        self._verdicts = Verdicts()
-        self._helper = Helper()
-        self._matcher = lru_cache(_KEPT)(self._compile)
-        self._converted = lru_cache(_KEPT)(convert)
+        self._validation_cache = ValidationCache()
+        self._mask_thread = MaskThread()
+        self._matcher = lru_cache(_CACHED_GRAMMARS)(self._compile)
+        self._converted = lru_cache(_CACHED_GRAMMARS)(convert)
 
-    def written(self, grammar: str) -> Constraint:
-        """From GBNF or Lark."""
+    def from_source(self, grammar: str) -> Constraint:
+        """From a user's grammar, in GBNF or Lark."""
         try:
-            plain, rules = set_tokens_aside(grammar, self._vocabulary)
-            return self._constraint(put_tokens_back(self._converted(plain), rules), is_json=False)
-        except TooHardError as error:
+            plain, rules = extract_tokens(grammar, self._vocabulary)
+            return self._constraint(restore_tokens(self._converted(plain), rules), is_json=False)
+        except GrammarError as error:
             raise RequestError(
                 f"The grammar cannot be used ({error}). Write it in GBNF or Lark."
             ) from None
 
     def json(self, schema: Schema) -> Constraint:
-        return self._best(
-            lambda trials: f"start: {self._json_rule(schema, trials)}",
-            lambda trials: f"start: {self._json_rule({}, trials)}",
+        return self._first_valid(
+            lambda validator: f"start: {self._json_rule(schema, validator)}",
+            lambda validator: f"start: {self._json_rule({}, validator)}",
         )
 
     def no_calls(self) -> Constraint:
@@ -71,45 +72,46 @@ class Grammars:
     ) -> Constraint:
         """Calls to these tools. Unless they are `required`, text may come, or JSON `instead`."""
 
-        def write(trials: Trials, enforce: bool) -> str:
-            grammar = self._format.grammar(trials)
+        def write(validator: GrammarValidator, enforce: bool) -> str:
+            grammar = self._format.grammar(validator)
             for tool in tools:
                 promised = required or tool.strict
                 left_out = grammar.add(tool, enforce and (promised or self._format.always_enforced))
                 if promised:
                     self._warn(f"the tool {tool.name!r:.80}", frozenset(left_out))
-            rule = None if instead is None else self._json_rule(instead if enforce else {}, trials)
+            rule = (
+                None if instead is None else self._json_rule(instead if enforce else {}, validator)
+            )
             return grammar.text(required, parallel, rule, binding)
 
-        return self._best(partial(write, enforce=True), partial(write, enforce=False))
+        return self._first_valid(partial(write, enforce=True), partial(write, enforce=False))
 
-    def _json_rule(self, schema: Schema, trials: Trials) -> str:
-        rules = SchemaRules(trials)
+    def _json_rule(self, schema: Schema, validator: GrammarValidator) -> str:
+        rules = SchemaRules(validator)
         rule = rules.json(schema, BOUNDED_SPACE)
         self._warn("the answer", frozenset(rules.take_left_out()))
         return rule
 
-    def _best(self, *writers: Callable[[Trials], str]) -> Constraint:
-        """The first that compiles. If none does, one that allows any text."""
+    def _first_valid(self, *writers: Callable[[GrammarValidator], str]) -> Constraint:
+        """From the first grammar that compiles. If none does, it allows any text."""
         for write in writers:
             try:
-                with closing(Trials(self._verdicts)) as trials:
-                    if error := trials.error(grammar := write(trials)):
-                        raise TooHardError(error)
+                with closing(GrammarValidator(self._validation_cache)) as validator:
+                    if error := validator.error(grammar := write(validator)):
+                        raise GrammarError(error)
                 return self._constraint(grammar)
-            except TooHardError as reason:
+            except GrammarError as reason:
                 log.warning("A format is too hard to enforce in full: %s", reason)
         return self._constraint(f"start: {ANY}")
 
     def _constraint(self, grammar: str, is_json: bool = True) -> Constraint:
-        """Only for a grammar that has passed its trial, or one of our own."""
+        """Only for a grammar that has been validated, or a fixed one of our own."""
         if (matcher := self._matcher(grammar)).is_error():
-            raise TooHardError(matcher.get_error().partition("\n")[0][:200])
-        return Constraint(matcher, self._helper, self._digits if is_json else None)
+            raise GrammarError(matcher.get_error().partition("\n")[0][:200])
+        return Constraint(matcher, self._mask_thread, self._digits if is_json else None)
 
     def _compile(self, grammar: str) -> LLMatcher:
-        grammar = grammar.encode(errors="replace").decode()
-        matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, encodable(grammar), log_level=0, limits=_LIMITS)
         matcher.compute_bitmask()  # a whole vocabulary can exhaust the lexer where bytes did not
         return matcher
 

@@ -1,80 +1,84 @@
-"""From what a request asks of its answer, to how the output is read and which grammar holds it."""
+"""Structured output: from a request's tools, schema or grammar to its parser and constraint."""
 
 import threading
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from pintpot.chat.formats import ChatFormat
+from pintpot.chat.guided.guide import GuideConfig
 from pintpot.chat.messages import Conversation
-from pintpot.chat.parser import ParserConfig
+from pintpot.chat.output.parser import ParserConfig
 from pintpot.chat.schemas import Schema, mapping
-from pintpot.chat.steering import Rules
 from pintpot.chat.template.template import Prompt
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.chat.tools import MAX_NESTING, Tool, read_tools, too_deep
 from pintpot.errors import RequestError
 
 if TYPE_CHECKING:
-    from pintpot.chat.grammar.compiler import Grammars
-    from pintpot.chat.grammar.constraint import Constraint
+    from pintpot.chat.guided.compiler import GrammarCompiler
+    from pintpot.chat.guided.constraint import Constraint
 
 
-class Demands:
-    """Safe to share among threads. A request that needs no grammar never loads llguidance."""
+class StructuredOutputManager:
+    """Thread-safe. A request that needs no grammar never loads llguidance."""
 
     def __init__(self, tokenizer: Tokenizer, chat_format: ChatFormat) -> None:
         self._format = chat_format
         self._tokenizer = tokenizer
         self._lock = threading.Lock()
-        self._loaded: Grammars | None = None
+        self._loaded: GrammarCompiler | None = None
 
     def for_text(self, json_schema: Schema | None, grammar: str) -> "Constraint | None":
-        _check_format(json_schema, grammar)
+        _check_output_format(json_schema, grammar)
         if grammar:
-            return self._grammars().written(grammar)
-        return None if json_schema is None else self._grammars().json(json_schema)
+            return self._compiler().from_source(grammar)
+        return None if json_schema is None else self._compiler().json(json_schema)
 
     def for_chat(
         self, conversation: Conversation, prompt: Prompt, json_schema: Schema | None, grammar: str
-    ) -> tuple[ParserConfig, Rules]:
-        _check_format(json_schema, grammar)
+    ) -> tuple[ParserConfig, GuideConfig]:
+        _check_output_format(json_schema, grammar)
         offered = read_tools(conversation.tools)
         allowed = _allowed(conversation, offered)
         required = conversation.tool_choice == "required"
         parallel = conversation.parallel_tool_calls
         if grammar and required:
             raise RequestError("A grammar cannot go with a required tool call. Drop one of them.")
-        reading = ParserConfig(prompt.thinking, format=self._format, may_think=prompt.may_think)
+        parser_config = ParserConfig(
+            prompt.thinking, format=self._format, may_think=prompt.may_think
+        )
         if grammar or not allowed:
             answer = self.for_text(json_schema, grammar)
             if offered and not answer:
-                answer = self._grammars().no_calls()
-            return reading, Rules(answer=self._after_prefill(answer, prompt))
+                answer = self._compiler().no_calls()
+            return parser_config, GuideConfig(answer=self._after_prefill(answer, prompt))
 
-        reading = replace(reading, tools=offered, one_call=not parallel)
+        parser_config = replace(parser_config, tools=offered, one_call=not parallel)
         strict = any(tool.strict for tool in allowed)
         binding = required or strict or json_schema is not None or len(allowed) < len(offered)
         if not (binding or self._format.always_enforced):
-            return reading, Rules()
-        grammars = self._grammars()
-        answer = grammars.calls(allowed, required, parallel, json_schema, binding)
+            return parser_config, GuideConfig()
+        compiler = self._compiler()
+        answer = compiler.calls(allowed, required, parallel, json_schema, binding)
         # A call in the reasoning has passed no grammar, so the model must write it out again.
         again = binding and not required and (prompt.thinking or prompt.may_think)
-        after_draft = grammars.calls(allowed, True, parallel, None) if again else None
-        rules = Rules(answer=self._after_prefill(answer, prompt), after_draft=after_draft)
-        return replace(reading, enforced=True, binding=binding), rules
+        repeat_call = compiler.calls(allowed, True, parallel, None) if again else None
+        guide_config = GuideConfig(
+            answer=self._after_prefill(answer, prompt), repeat_call=repeat_call
+        )
+        return replace(parser_config, enforced=True, binding=binding), guide_config
 
     def _after_prefill(self, answer: "Constraint | None", prompt: Prompt) -> "Constraint | None":
         if answer is None or not prompt.answer_start:
             return answer
         return answer.after(self._tokenizer.encode(prompt.answer_start, special=False))
 
-    def _grammars(self) -> "Grammars":
+    def _compiler(self) -> "GrammarCompiler":
         with self._lock:
             if self._loaded is None:
-                from pintpot.chat.grammar.compiler import Grammars
+                from pintpot.chat.guided.compiler import GrammarCompiler
 
-                self._loaded = Grammars(self._tokenizer, self._format)
+                self._loaded = GrammarCompiler(self._tokenizer, self._format)
             return self._loaded
 
 
@@ -91,7 +95,7 @@ def _allowed(conversation: Conversation, offered: dict[str, Tool]) -> list[Tool]
     return [] if choice == "none" else allowed
 
 
-def _check_format(json_schema: object, grammar: object) -> None:
+def _check_output_format(json_schema: object, grammar: object) -> None:
     if not isinstance(grammar, str):
         raise RequestError("grammar must be a string, in GBNF or Lark.")
     if json_schema is None:

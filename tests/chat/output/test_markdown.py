@@ -6,8 +6,8 @@ from contextlib import closing
 import pytest
 
 from pintpot.chat import Output, ToolCall
+from tests.chat.guided.test_guide import Model
 from tests.chat.test_calls import CALL, OPEN, parse
-from tests.chat.test_steering import Model
 from tests.support.tools import STRING, tool
 
 JSON_CALL = f"<tool_call>{json.dumps({'name': 'f', 'arguments': {'a': 'x'}})}</tool_call>"

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from pintpot.chat.calls import CallPiece, ToolCall
-from pintpot.chat.markers import Marker, MarkerMatch, TextBuffer
+from pintpot.chat.grammar.rules import CallGrammar
+from pintpot.chat.grammar.validator import GrammarValidator
+from pintpot.chat.matching import TagMatch, TagPattern, TextBuffer
 from pintpot.chat.tools import Tool
 
-if TYPE_CHECKING:
-    from pintpot.chat.grammar.precheck import Trials
-    from pintpot.chat.grammar.rules import CallGrammar
 
-
-class Step(NamedTuple):
-    """What a reader made of the text that it took."""
+class ReadResult(NamedTuple):
+    """The text that a reader consumed, and the pieces of the call that it found there."""
 
     text: str
     pieces: tuple[CallPiece, ...] = ()
@@ -23,29 +21,29 @@ class Step(NamedTuple):
 
 
 class CallReader(Protocol):
-    def read(self, buffer: TextBuffer) -> Step:
-        """Take all that can be understood so far. The first time, a marker starts the buffer."""
+    def read(self, buffer: TextBuffer) -> ReadResult:
+        """Take all that can be understood so far. The first time, an opener starts the buffer."""
 
 
 class CallSyntax(Protocol):
     """One way to write calls, for one request's tools."""
 
     @property
-    def openers(self) -> tuple[Marker, ...]: ...
+    def openers(self) -> tuple[TagPattern, ...]: ...
 
     @property
-    def continuers(self) -> tuple[Marker, ...]:
+    def continuers(self) -> tuple[TagPattern, ...]:
         """These start another call in a wrapper that is still open."""
 
     @property
-    def closers(self) -> tuple[Marker, ...]:
+    def closers(self) -> tuple[TagPattern, ...]:
         """These end the wrapper."""
 
-    def counts(self, found: MarkerMatch) -> bool:
+    def accepts(self, found: TagMatch) -> bool:
         """Whether this opener starts a call."""
 
-    def reader(self, found: MarkerMatch, index: int, breaks: tuple[str, ...] | None) -> CallReader:
-        """`breaks` is None unless the call may be only a draft or an example.
+    def reader(self, found: TagMatch, index: int, breaks: tuple[str, ...] | None) -> CallReader:
+        """`breaks` is None unless the call may be only tentative, or an example.
 
         Then any of those texts shows that it was left unfinished.
         """
@@ -54,14 +52,14 @@ class CallSyntax(Protocol):
 @dataclass(frozen=True)
 class ChatFormat:
     name: str
-    sign: str  # a template that holds this text is of this format
+    signature: str  # a template that holds this text is of this format
     call_tags: tuple[str, ...]  # what opens a call, as the model may write it
-    # Given the tools, and whether a grammar holds the answer. The format's own comes first, and
+    # Each takes the tools, and whether a grammar is in force. The format's own is first, and
     # then those that models slip into.
     syntaxes: tuple[Callable[[Mapping[str, Tool], bool], CallSyntax], ...]
-    grammar: Callable[["Trials"], "CallGrammar"]
+    grammar: Callable[[GrammarValidator], CallGrammar]
     write_calls: Callable[[str, Sequence[ToolCall]], str]  # a turn, from its text and its calls
-    always_enforced: bool = False  # one slip would lose a call, so a grammar holds every one
+    always_enforced: bool = False  # one mistake would lose a call, so a grammar constrains all
     tools_prompt: str = ""  # for a template that shows no tools; {tools} stands for them
     vllm_parsers: tuple[str, str] = ("", "")  # of reasoning, and of calls
     think_open: str = "<think>"

@@ -1,4 +1,4 @@
-"""What `trials.py` has a child process do. It imports nothing of pintpot's."""
+"""The script of `validator.py`'s subprocess. It imports nothing of pintpot's."""
 
 import time
 from functools import cache
@@ -13,7 +13,7 @@ def _tokenizer() -> LLTokenizer:
     return LLTokenizer("byte")
 
 
-def answer(task: str, text: str) -> tuple[str, str, float]:
+def handle(task: str, text: str) -> tuple[str, str, float]:
     """The converted grammar, the error, and the CPU seconds."""
     tokenizer = _tokenizer()
     limits = LLParserLimits(max_items_in_row=MAX_ALTERNATIVES, verbose_errors=False)

@@ -8,7 +8,7 @@ import re
 
 from llguidance.gbnf_to_lark import is_lark_syntax
 
-from pintpot.chat.grammar.precheck import MAX_GRAMMAR_CHARACTERS, TooHardError
+from pintpot.chat.grammar.validator import MAX_GRAMMAR_CHARACTERS, GrammarError
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 
 _RULE = "pintpottoken"
@@ -20,7 +20,7 @@ _PART = re.compile(
 _IDS = re.compile(r" *([0-9]{1,9})(?: *- *([0-9]{1,9}))? *")
 
 
-def set_tokens_aside(grammar: str, tokenizer: Tokenizer) -> tuple[str, list[str]]:
+def extract_tokens(grammar: str, tokenizer: Tokenizer) -> tuple[str, list[str]]:
     """The grammar with a rule for each token, and what those rules are to be, in Lark."""
     if len(grammar) > MAX_GRAMMAR_CHARACTERS or is_lark_syntax(grammar):
         return grammar, []
@@ -40,7 +40,7 @@ def set_tokens_aside(grammar: str, tokenizer: Tokenizer) -> tuple[str, list[str]
     return plain, list(numbers)
 
 
-def put_tokens_back(lark: str, tokens: list[str]) -> str:
+def restore_tokens(lark: str, tokens: list[str]) -> str:
     if not tokens:
         return lark
     rule = rf'(?m)^({_RULE}(\d+)): "x"\s*\| "x" \1$'
@@ -49,12 +49,12 @@ def put_tokens_back(lark: str, tokens: list[str]) -> str:
 
 def _one_token(text: str, tokenizer: Tokenizer) -> int:
     if len(tokens := tokenizer.encode(text)) != 1:
-        raise TooHardError(f"{text:.40} is not one token of this model")
+        raise GrammarError(f"{text:.40} is not one token of this model")
     return tokens[0]
 
 
 def _range(text: str, vocab_size: int) -> str:
     found = _IDS.fullmatch(text)
     if not found or not int(found[1]) <= int(found[2] or found[1]) < vocab_size:
-        raise TooHardError(f"{text!r:.40} is not a token id or range from 0 to {vocab_size - 1}")
+        raise GrammarError(f"{text!r:.40} is not a token id or range from 0 to {vocab_size - 1}")
     return f"{found[1]}-{found[2] or found[1]}"

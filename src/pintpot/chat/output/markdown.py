@@ -1,4 +1,4 @@
-"""Follows the model's Markdown, to tell a tag that it quotes from one that it means."""
+"""Tracks the model's Markdown, to tell a tag that it quotes from one that it means."""
 
 import re
 from typing import Literal
@@ -6,20 +6,18 @@ from typing import Literal
 Place = Literal["fence", "span", "line"]  # a fenced block, `code`, or a quoted or indented line
 
 
-class Quoting:
-    """It is asked only at the start of a tag, and reads nothing until then."""
+class MarkdownTracker:
+    """Text is parsed lazily, since the state matters only at the start of a tag."""
 
-    def __init__(self, watched: str) -> None:
-        self.saw_watched = False  # whether that tag has come in the open fence
-        self._marks = re.compile(
-            rf"\n( {{4}}|\t| *>)?|`+|~{{3,}}|{re.escape(watched)}|[^\s`~<]+|\S"
-        )
-        self._watched = watched
+    def __init__(self, tag: str) -> None:
+        self.saw_tag = False  # whether that tag has come in the open fence
+        self._lexer = re.compile(rf"\n( {{4}}|\t| *>)?|`+|~{{3,}}|{re.escape(tag)}|[^\s`~<]+|\S")
+        self._tag = tag
         self._unread = ["\n"]
         self._fence = ""  # the run that opened it
         self._span = ""  # likewise
         self._quoted_line = False
-        self._line: list[str] = []  # its first two marks
+        self._line: list[str] = []  # its first two lexemes
 
     def add(self, text: str) -> None:
         self._unread.append(text)
@@ -44,26 +42,26 @@ class Quoting:
 
     def _read(self) -> None:
         text, self._unread = "".join(self._unread), []
-        for mark in self._marks.finditer(text):
-            self._note(mark[0])
+        for lexeme in self._lexer.finditer(text):
+            self._advance(lexeme[0])
 
-    def _note(self, mark: str) -> None:
-        if mark[0] == "\n":
+    def _advance(self, lexeme: str) -> None:
+        if lexeme[0] == "\n":
             self._end_line()
-            self._quoted_line = len(mark) > 1
+            self._quoted_line = len(lexeme) > 1
             return
         if self._fence:
-            self.saw_watched |= mark == self._watched
-        elif not self._span and (mark[0] == "`" or (mark.startswith("~~~") and not self._line)):
-            self._span = mark
-        elif mark == self._span:
+            self.saw_tag |= lexeme == self._tag
+        elif not self._span and (lexeme[0] == "`" or (lexeme.startswith("~~~") and not self._line)):
+            self._span = lexeme
+        elif lexeme == self._span:
             self._span = ""
         if len(self._line) < 2:
-            self._line.append(mark)
+            self._line.append(lexeme)
 
     def _end_line(self) -> None:
         if len(self._span) >= 3:
             self._fence = self._span
         elif self._fence and len(self._line) == 1 and self._line[0].startswith(self._fence):
-            self._fence, self.saw_watched = "", False
+            self._fence, self.saw_tag = "", False
         self._span, self._line = "", []

@@ -1,6 +1,6 @@
-"""The program that `child.py` runs. It imports nothing of pintpot's, so that it starts at once.
+"""The program that `SubprocessWorker` runs. It imports nothing of pintpot's, to start quickly.
 
-It writes a zero byte when it is ready. Then questions and answers alternate, in marshal's format.
+It writes a zero byte when it is ready. Then arguments and results alternate, in marshal's format.
 Work that takes too much time, memory or stack ends the process.
 """
 
@@ -22,7 +22,7 @@ def _limit(memory_bytes: int) -> None:
                 resource.setrlimit(kind, (most, most))
 
 
-def _most_stack_bytes() -> int:
+def _max_stack_bytes() -> int:
     """Half of what the parent's threads have, so that what fits here surely fits there."""
     usual = 2 << 20
     if sys.platform != "win32":
@@ -34,21 +34,21 @@ def _most_stack_bytes() -> int:
 
 
 def _end_after(cpu_seconds: float) -> None:
-    """0 is never. It works even inside one endless operation."""
+    """0 means never. The timer fires even inside one endless operation."""
     if sys.platform != "win32":
         signal.setitimer(signal.ITIMER_PROF, cpu_seconds)
 
 
 def _serve(module: str, cpu_seconds: float) -> None:
-    answer = importlib.import_module(module).answer
+    handle = importlib.import_module(module).handle
     stdin, stdout = sys.stdin.buffer, sys.stdout.buffer
     stdout.write(b"\0")
     with suppress(EOFError):
         while True:
             stdout.flush()
-            question = marshal.load(stdin)
+            message = marshal.load(stdin)
             _end_after(cpu_seconds)
-            marshal.dump(answer(*marshal.loads(question)), stdout)
+            marshal.dump(handle(*marshal.loads(message)), stdout)
             _end_after(0)
 
 
@@ -56,7 +56,7 @@ def _main(module: str, seconds: str, memory_bytes: str, stack_bytes: str, *folde
     sys.path += folders
     _limit(int(memory_bytes))
     if int(stack_bytes):
-        threading.stack_size(min(int(stack_bytes), _most_stack_bytes()))
+        threading.stack_size(min(int(stack_bytes), _max_stack_bytes()))
         threading.Thread(target=_serve, args=[module, float(seconds)]).start()
     else:
         _serve(module, float(seconds))

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from pintpot.chat import parse_output
-from pintpot.chat.grammar import precheck
-from pintpot.chat.grammar.compiler import Grammars
+from pintpot.chat.grammar import validator
+from pintpot.chat.guided.compiler import GrammarCompiler
 from pintpot.errors import RequestError
 from tests.chat.grammar.test_grammars import BYTES, accepts, calls_to
 from tests.support.scripted import call_text
@@ -23,8 +23,8 @@ def chain(links, suffix):
 
 
 @pytest.fixture
-def grammars():
-    return Grammars(BYTES)
+def compiler():
+    return GrammarCompiler(BYTES)
 
 
 @pytest.fixture
@@ -40,60 +40,60 @@ def processes(monkeypatch):
 
 
 @pytest.mark.parametrize(("links", "suffix"), [(14_000, '|""'), (14_000, "+"), (1600, "+")])
-def test_a_grammar_too_deep_is_refused_and_the_next_is_served(grammars, processes, links, suffix):
+def test_a_grammar_too_deep_is_refused_and_the_next_is_served(compiler, processes, links, suffix):
     with pytest.raises(RequestError, match="nests too deeply"):
-        grammars.written(chain(links, suffix))
-    assert accepts(grammars.written(chain(10, suffix)), "a")
+        compiler.from_source(chain(links, suffix))
+    assert accepts(compiler.from_source(chain(10, suffix)), "a")
     assert [process.returncode is None for process in processes] == [False, False]
 
 
-def test_a_slow_grammar_is_stopped(grammars, processes, monkeypatch):
-    monkeypatch.setattr(precheck, "TRIAL_SECONDS", 0.01)
+def test_a_slow_grammar_is_stopped(compiler, processes, monkeypatch):
+    monkeypatch.setattr(validator, "COMPILE_SECONDS", 0.01)
     words = " | ".join(f'"w{i}"' for i in range(20_000))
     with pytest.raises(RequestError, match="seconds"):
-        grammars.written(f"root ::= {words}")
+        compiler.from_source(f"root ::= {words}")
     assert processes[0].returncode == -signal.SIGPROF
 
 
-def test_out_of_time_only_the_form_of_calls_is_enforced(grammars, monkeypatch, caplog):
-    monkeypatch.setattr(precheck, "REQUEST_SECONDS", -1)
-    constraint = calls_to(grammars, tool("f", {"n": INTEGER}))
+def test_out_of_time_only_the_form_of_calls_is_enforced(compiler, monkeypatch, caplog):
+    monkeypatch.setattr(validator, "REQUEST_SECONDS", -1)
+    constraint = calls_to(compiler, tool("f", {"n": INTEGER}))
     texts = (call_text("f", n="x"), call_text("g"), "Words")
     assert [accepts(constraint, text) for text in texts] == [True, False, False]
     assert "too hard" in caplog.text
 
 
-def test_the_same_tools_are_tried_once(grammars, processes, monkeypatch):
-    monkeypatch.setattr(precheck, "_LIGHT_SECONDS", 0)  # no process is kept
+def test_the_same_tools_are_validated_once(compiler, processes, monkeypatch):
+    monkeypatch.setattr(validator, "_LIGHT_SECONDS", 0)  # no process is kept
     for _ in range(3):
-        calls_to(grammars, tool("f", {"n": INTEGER}), tool("g", {"n": {"type": "boolean"}}))
+        calls_to(compiler, tool("f", {"n": INTEGER}), tool("g", {"n": {"type": "boolean"}}))
     assert len(processes) == 1
 
 
-def test_one_idle_process_serves_many_schemas_and_is_replaced_if_it_dies(grammars, processes):
+def test_one_idle_process_serves_many_schemas_and_is_replaced_if_it_dies(compiler, processes):
     for value in range(3):
-        assert accepts(grammars.json({"const": value}), str(value))
+        assert accepts(compiler.json({"const": value}), str(value))
     (first,) = processes
     first.kill()
     first.wait()
-    assert not accepts(grammars.json(INTEGER), "Words")
+    assert not accepts(compiler.json(INTEGER), "Words")
 
 
-def test_with_no_process_a_schema_gives_way_until_there_is_one(grammars, monkeypatch, caplog):
+def test_with_no_process_a_schema_gives_way_until_there_is_one(compiler, monkeypatch, caplog):
     with monkeypatch.context() as patch:
         patch.setattr(sys, "executable", "/nonexistent")
-        assert accepts(grammars.json(INTEGER), "Words")
+        assert accepts(compiler.json(INTEGER), "Words")
     assert "no process could be started" in caplog.text
-    assert not accepts(grammars.json(INTEGER), "Words")
+    assert not accepts(compiler.json(INTEGER), "Words")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_little_address_space_is_needed(grammars):
+def test_little_address_space_is_needed(compiler):
     used = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
     before = resource.getrlimit(resource.RLIMIT_AS)
     resource.setrlimit(resource.RLIMIT_AS, (used + (512 << 20), before[1]))
     try:
-        assert not accepts(grammars.json(INTEGER), "Words")
+        assert not accepts(compiler.json(INTEGER), "Words")
     finally:
         resource.setrlimit(resource.RLIMIT_AS, before)
 

@@ -1,9 +1,9 @@
-"""Notices when reasoning has stopped saying anything new."""
+"""Detects reasoning that is stuck in a loop, repeating itself."""
 
 from collections import Counter, deque
 
 PHRASE_TOKENS = 12
-REPEATS = 4  # a draft may well be written out again two or three times
+REPEATS = 4  # a model may well write a passage out again two or three times
 WINDOW_TOKENS = 256
 STALE_SHARE = 0.95
 
@@ -18,7 +18,7 @@ class LoopDetector:
         self._stale = 0
 
     def looping(self, token: int) -> bool:
-        """Takes the next token."""
+        """Takes the next token, and says whether nearly all the latest phrases are repeats."""
         self._phrase.append(token)
         phrase = hash(tuple(self._phrase))
         self._seen[phrase] += 1

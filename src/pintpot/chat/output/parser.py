@@ -8,40 +8,40 @@ from typing import NamedTuple
 
 from pintpot.chat.calls import CallPiece
 from pintpot.chat.formats import QWEN, ChatFormat
-from pintpot.chat.formats.format import CallReader, CallSyntax
-from pintpot.chat.markers import (
+from pintpot.chat.formats.base import CallReader, CallSyntax
+from pintpot.chat.matching import (
     END,
-    MOST_SPACE,
-    Gap,
-    Marker,
-    MarkerMatch,
-    Markers,
-    Scanner,
+    MAX_SPACE,
+    Capture,
+    StopScanner,
+    TagMatch,
+    TagMatcher,
+    TagPattern,
     TextBuffer,
 )
-from pintpot.chat.quoting import Quoting
+from pintpot.chat.output.markdown import MarkdownTracker
 from pintpot.chat.tools import Tool
 
 _BLANK = re.compile(r"\s+")
-_STRAY_CLOSER: Marker = "</", Gap("closer", r"[\w:/-]{1,32}"), ">"
-_markers = lru_cache(Markers)
+_STRAY_CLOSER: TagPattern = "</", Capture("closer", r"[\w:/-]{1,32}"), ">"
+_matcher = lru_cache(TagMatcher)
 
 
 @dataclass(frozen=True)
 class ParserConfig:
-    """How to read one request's output."""
+    """How to parse one request's output."""
 
     thinking: bool = False  # it starts inside the reasoning
     tools: Mapping[str, Tool] = field(default_factory=dict)  # with none, nothing is a call
     format: ChatFormat = QWEN
     may_think: bool = False  # it may start with the tag that opens the reasoning
     one_call: bool = False  # it ends with its first call
-    enforced: bool = False  # a grammar holds the calls in its answer
-    binding: bool = False  # and no other call is real
+    enforced: bool = False  # a grammar constrains the calls in its answer
+    binding: bool = False  # and calls that the grammar did not constrain are only text
 
 
 class Delta(NamedTuple):
-    """In the order of the output."""
+    """New output. Its fields are in the order that the model wrote them."""
 
     reasoning: str = ""
     content: str = ""
@@ -49,23 +49,23 @@ class Delta(NamedTuple):
 
 
 class Parser:
-    """A call in the reasoning may be a draft, and one in quoted text an example. Both are held
-    back, and are real only if nothing else follows them."""
+    """A call in the reasoning may be tentative, and one in quoted text an example. Both are held
+    back, and count only if nothing else follows them."""
 
-    def __init__(self, reading: ParserConfig, stop: Sequence[str] = ()) -> None:
-        self.thinking = reading.thinking
+    def __init__(self, config: ParserConfig, stop: Sequence[str] = ()) -> None:
+        self.thinking = config.thinking
         self.answered = False  # whether anything but white space has followed the reasoning
-        self.stop = Scanner(stop)  # it sees only what follows the reasoning
-        self._format, self._binding = reading.format, reading.binding
-        makers = reading.format.syntaxes[: 1 if reading.binding else None] if reading.tools else ()
-        syntaxes = [make(reading.tools, reading.enforced) for make in makers]
-        self._syntax_of = {marker: syntax for syntax in syntaxes for marker in syntax.openers}
-        self._openers = _markers(*self._syntax_of)
-        self._in_reasoning = _markers((self._format.think_close,), *self._syntax_of)
-        self._start = "" if reading.may_think and not reading.thinking else None  # while in doubt
+        self.stop = StopScanner(stop)  # it sees only what follows the reasoning
+        self._format, self._binding = config.format, config.binding
+        factories = config.format.syntaxes[: 1 if config.binding else None] if config.tools else ()
+        syntaxes = [make(config.tools, config.enforced) for make in factories]
+        self._syntax_of = {pattern: syntax for syntax in syntaxes for pattern in syntax.openers}
+        self._openers = _matcher(*self._syntax_of)
+        self._in_reasoning = _matcher((self._format.think_close,), *self._syntax_of)
+        self._start = "" if config.may_think and not config.thinking else None  # while in doubt
         self._out: list[Delta] = []
         self._buffer = TextBuffer()
-        self._quoting = Quoting(self._format.think_open)
+        self._markdown = MarkdownTracker(self._format.think_open)
         self._after_tag = False  # that opens or closes the reasoning, with only line breaks since
         self._withheld: list[str] = []  # white space, and the text of calls that are not yet sent
         self._call: CallReader | None = None
@@ -89,13 +89,13 @@ class Parser:
 
     def feed(self, text: str, final: bool = False, ended: bool = False) -> list[Delta]:
         """`final` gives up what was held back. `ended` adds that the model chose to stop here."""
-        self._admit(text if self._start is None else self._decide(text, final))
+        self._append(text if self._start is None else self._detect_think_tag(text, final))
         self._read()
         if final:
             ended &= not self.stop.found
             if not (ended or self.thinking or self._call):
                 self._drop_start_of_call()
-            self._admit("", True, ended)
+            self._append("", True, ended)
             self._read()
             self._finish(ended)
         out, self._out = self._out, []
@@ -106,16 +106,16 @@ class Parser:
             pass
 
     def _drop_start_of_call(self) -> None:
-        """The output was cut short, and what is unread may have become a marker."""
+        """The output was cut short, so drop unread text that may be the start of a call."""
         rest = self._buffer.peek(len(self._buffer))
-        if (self._binding or rest.startswith(self._format.call_tags)) and not self._quoting.place:
+        if (self._binding or rest.startswith(self._format.call_tags)) and not self._markdown.place:
             self._buffer.take(len(rest))
 
-    def _decide(self, text: str, final: bool) -> str:
+    def _detect_think_tag(self, text: str, final: bool) -> str:
         text, tag = f"{self._start}{text}", self._format.think_open
         rest = text.lstrip()
         self._start = None
-        if len(text) - len(rest) > MOST_SPACE:
+        if len(text) - len(rest) > MAX_SPACE:
             return text
         if rest.startswith(tag):
             self.thinking = self._after_tag = True
@@ -125,7 +125,7 @@ class Parser:
         self._start = text
         return ""
 
-    def _admit(self, text: str, final: bool = False, ended: bool = False) -> None:
+    def _append(self, text: str, final: bool = False, ended: bool = False) -> None:
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text
@@ -141,12 +141,12 @@ class Parser:
             return False
         if self._syntax and (goes_on := self._read_after_call(self._syntax)) is not False:
             return bool(goes_on)
-        markers = self._in_reasoning if self.thinking else self._openers
-        before, found = buffer.take_until(markers, self._counts)
+        matcher = self._in_reasoning if self.thinking else self._openers
+        before, found = buffer.take_until(matcher, self._accepts)
         self._text(before)
         if not found:
             return False
-        if syntax := self._syntax_of.get(found.marker):
+        if syntax := self._syntax_of.get(found.pattern):
             self._open_call(syntax, found)
         elif (closes := self._closes_reasoning(found.text)) is None:
             return False
@@ -157,34 +157,34 @@ class Parser:
             self._text(buffer.take(len(found.text)))
         return True
 
-    def _counts(self, found: MarkerMatch) -> bool:
-        syntax = self._syntax_of.get(found.marker)
-        return syntax is None or syntax.counts(found)
+    def _accepts(self, found: TagMatch) -> bool:
+        syntax = self._syntax_of.get(found.pattern)
+        return syntax is None or syntax.accepts(found)
 
     def _read_after_call(self, syntax: CallSyntax) -> bool | None:
-        """Closing tags, right or wrong, and the next of a list. None if it needs more."""
+        """Reads closing tags, even wrong ones, or a list's next call. None if it needs more."""
         self._text(self._buffer.take_run(_BLANK))
         inside = (*syntax.continuers, *syntax.closers) if self._wrapped else ()
-        found = self._buffer.starts_with(_markers(*inside, _STRAY_CLOSER))
+        found = self._buffer.starts_with(_matcher(*inside, _STRAY_CLOSER))
         if found is None:
             return None
         if not found or found.text == self._format.think_close:
             return False
-        if found.marker in syntax.continuers:
+        if found.pattern in syntax.continuers:
             self._open_call(syntax, found)
             return True
-        self._wrapped &= found.marker not in syntax.closers
+        self._wrapped &= found.pattern not in syntax.closers
         closer = self._buffer.take(len(found.text))
         self._withheld = [*self._withheld, closer] if self._holding else []
         return True
 
     def _closes_reasoning(self, tag: str) -> bool | None:
-        """Quoted, the tag closes it only if it stands as the model's own would. None: too soon."""
-        place, quoting = self._quoting.place, self._quoting
+        """A quoted tag counts only if it is laid out as the real one is. None if it needs more."""
+        place, markdown = self._markdown.place, self._markdown
         if place not in ("span", "fence") or self._syntax:
             return True
-        if place == "fence" and (quoting.saw_watched or not quoting.at_line_start):
-            quoting.saw_watched = False
+        if place == "fence" and (markdown.saw_tag or not markdown.at_line_start):
+            markdown.saw_tag = False
             return False
         wanted = "\n\n" if place == "fence" else "\n"
         after = self._buffer.peek(len(tag) + len(wanted)).removeprefix(tag)
@@ -197,15 +197,15 @@ class Parser:
         self._withheld, self._wrapped = [], False
         self.thinking, self._after_tag = False, True
         old, self._buffer = self._buffer, TextBuffer()
-        self._quoting = Quoting(self._format.think_open)
+        self._markdown = MarkdownTracker(self._format.think_open)
         ended = old.peek(len(old)).endswith(END)
-        self._admit(old.take(len(old)), old.final, ended)
+        self._append(old.take(len(old)), old.final, ended)
 
     def _text(self, text: str) -> None:
         if not text:
             return
         if self.thinking or self._syntax_of:
-            self._quoting.add(text)
+            self._markdown.add(text)
         blank = not text.strip()
         if blank and (self._syntax or self._held):
             self._withheld.append(text)
@@ -213,9 +213,9 @@ class Parser:
         if self._held:
             self._demote_calls()
         self._syntax = None
-        self._say(text)
+        self._emit(text)
 
-    def _say(self, text: str) -> None:
+    def _emit(self, text: str) -> None:
         self.answered |= not (self.thinking or text.isspace() or not text)
         # Line breaks before a call or the reasoning's end belong to the format.
         shown = text.rstrip("\n") if self.thinking or self._syntax_of else text
@@ -225,15 +225,15 @@ class Parser:
             self._withheld = []
         self._withheld.append(text[len(shown) :])
 
-    def _open_call(self, syntax: CallSyntax, found: MarkerMatch) -> None:
+    def _open_call(self, syntax: CallSyntax, found: TagMatch) -> None:
         if self._held_reasoning is not None:
             self._demote_calls()
         breaks: tuple[str, ...] | None = None
         if self.thinking:
             close = self._format.think_close
             breaks = f"\n{close}", f"{close}\n\n"
-        elif self._held or self._quoting.place:
-            breaks = (f"\n{fence[:3]}",) if (fence := self._quoting.fence) else ()
+        elif self._held or self._markdown.place:
+            breaks = (f"\n{fence[:3]}",) if (fence := self._markdown.fence) else ()
         self._holding, self._sent, self._syntax = breaks is not None, False, syntax
         self.answered |= not self.thinking
         index = self._held[-1].index + 1 if self._held else self._count
@@ -256,18 +256,18 @@ class Parser:
         return True
 
     def _demote_calls(self) -> None:
-        """What has not gone out was no call, and is text after all."""
+        """The held calls were no calls after all, so emit them as text."""
         self._held, self._syntax = [], None
         if self._held_reasoning is not None:
             self._out.append(Delta(self._held_reasoning.rstrip("\n")))
             self._held_reasoning = None
         else:
             text, self._withheld = "".join(self._withheld), []
-            self._say(text)
+            self._emit(text)
 
     def _finish(self, ended: bool) -> None:
-        drafted = self.thinking or self._held_reasoning is not None
-        if self.holds_calls and ended and not (drafted and self._binding):
+        in_reasoning = self.thinking or self._held_reasoning is not None
+        if self.holds_calls and ended and not (in_reasoning and self._binding):
             self._out.append(Delta(calls=tuple(self._held)))
         elif self._held or (self._call and self._holding):
             self._demote_calls()

@@ -10,7 +10,7 @@ import pytest
 
 from pintpot import LLM
 from pintpot.chat import Conversation, ToolCall
-from pintpot.chat.loops import LoopDetector
+from pintpot.chat.guided.loop_detector import LoopDetector
 from pintpot.errors import RequestError, SettingsError
 from pintpot.runtime import Answer, TextRequest
 from tests.support.paths import ROOT

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
+from pintpot.chat.lru_cache import LruCache
 from pintpot.chat.tokenizer import tokenizer as module
 from pintpot.chat.tokenizer.bpe import build_bpe, slices
-from pintpot.chat.tokenizer.memo import Memo
 from pintpot.errors import ContextOverflowError
 from tests.support.vocabulary import byte_vocabulary
 
@@ -45,14 +45,14 @@ def test_so_does_a_text_that_grows():
     assert len("".join(seen)) < 5000
 
 
-def test_remembered_ids_are_those_of_the_whole(monkeypatch):
+def test_cached_ids_are_those_of_the_whole(monkeypatch):
     base = byte_vocabulary()
     merges = ["a a", "Ġ a", "Ġ Ġ", "Ċ Ċ", ". Ċ", "Ã ©", "' s", "Ġ Ċ"]
     tokens = [*(merge.replace(" ", "") for merge in merges), *base.tokens]
     kinds = base.kinds[[0] * len(merges) + list(range(len(base.tokens)))]
     vocabulary = replace(base, tokens=tokens, kinds=kinds, merges=merges)
     monkeypatch.setattr(module, "slices", partial(slices, size=3))
-    monkeypatch.setattr(module, "MEMO_BYTES", 20_000)
+    monkeypatch.setattr(module, "CACHE_BYTES", 20_000)
     tokenizer, whole = Tokenizer(vocabulary, len(tokens)), build_bpe(vocabulary)
 
     @given(st.lists(st.sampled_from([*" \na.e\u0301", "'s", " a", ".\na"]), min_size=10))
@@ -64,14 +64,14 @@ def test_remembered_ids_are_those_of_the_whole(monkeypatch):
     check()
 
 
-def test_the_memo_is_bounded_and_keeps_what_is_in_use():
-    memo = Memo(10_000)
+def test_the_cache_is_bounded_and_keeps_what_is_in_use():
+    cache = LruCache(10_000)
     for key in range(100):
-        memo.put(key, f"value {key}", 1000)
-        assert memo.get(0) == "value 0"
-        assert memo.used_bytes <= 10_000
-    memo.put("huge", "value", 10_000)
-    assert [memo.get(key) for key in (1, 99, "huge")] == [None, "value 99", None]
+        cache.put(key, f"value {key}", 1000)
+        assert cache.get(0) == "value 0"
+        assert cache.used_bytes <= 10_000
+    cache.put("huge", "value", 10_000)
+    assert [cache.get(key) for key in (1, 99, "huge")] == [None, "value 99", None]
 
 
 def test_a_prompt_far_over_the_context_is_not_read_to_its_end():

@@ -1,0 +1,1 @@
+"""Guided decoding: structured output through llguidance, and the reasoning budget."""
