@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from pintpot.server.http.exchange import KEEP_ALIVE_SECONDS
+from pintpot.server.serving import KEEP_ALIVE_SECONDS
 from tests.clients.agents import CLAUDE, Agent
 from tests.support.scripted import call_text
 

@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
-from pintpot.server.dialects.anthropic import MessagesBody
+from pintpot.server.dialects.anthropic.request import MessagesBody
 from pintpot.server.dialects.llama import CompletionBody
 from pintpot.server.dialects.openai import ChatBody, TextCompletionBody
 from pintpot.server.dialects.responses import ResponsesBody

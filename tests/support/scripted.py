@@ -20,8 +20,8 @@ from pintpot.formats.mapped_file import Watch
 from pintpot.options import Options
 from pintpot.runtime import Loaded, Runtime
 from pintpot.server.app import Server
-from pintpot.server.http.exchange import Service
 from pintpot.server.http.listen import listen, url
+from pintpot.server.serving import ServerState
 from pintpot.vision import ImageReader, PreparedImage, TokenRange
 from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
@@ -154,7 +154,7 @@ class ScriptedEncoder:
         """There is nothing to free."""
 
 
-def seeing_vocabulary() -> Vocabulary:
+def vision_vocabulary() -> Vocabulary:
     """With the image tokens, which here are not even control tokens."""
     base, added = byte_vocabulary(), ["<|vision_start|>", "<|image_pad|>", "<|vision_end|>"]
     kinds = np.append(base.kinds, [TokenType.USER_DEFINED] * len(added))
@@ -172,9 +172,9 @@ def scripted_runtime(
     **sampling: Any,
 ) -> tuple[Runtime, ScriptedBackend]:
     """`settings` are fields of `Options`. By default each byte is a token."""
-    asked = Options.of("scripted", **{"spec_type": "none", **(settings or {})})
-    vocabulary = vocabulary or (seeing_vocabulary() if encoder else byte_vocabulary())
-    plan = bare_plan(asked, context)
+    options = Options.of("scripted", **{"spec_type": "none", **(settings or {})})
+    vocabulary = vocabulary or (vision_vocabulary() if encoder else byte_vocabulary())
+    plan = bare_plan(options, context)
     backend = ScriptedBackend(plan.backend.capacity, vocabulary)
     from_file = {"temperature": 0.9}
     checkpoint = Checkpoint(
@@ -185,8 +185,8 @@ def scripted_runtime(
 
 @contextmanager
 def serving(runtime: Runtime, keep_alive_seconds: float, **options: Any) -> Iterator[str]:
-    """Serve on a free loopback port, and give its URL. `options` are those of `Service`."""
-    server = Server(Service(runtime, keep_alive_seconds, **options))
+    """Serve on a free loopback port, and give its URL. `options` are those of `ServerState`."""
+    server = Server(ServerState(runtime, keep_alive_seconds, **options))
     with listen("127.0.0.1", 0) as listener:
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()

@@ -61,7 +61,8 @@ class LineParts(list[Any]):
 
 class Image(NamedTuple):
     source: object
-    newest: bool  # whether it is in the user's newest message
+    newest: bool  # whether it is in the user's newest message, and so no part of the history
+    unanswered: bool = True  # whether no turn of the assistant follows it
 
 
 def normalize_messages(

@@ -47,8 +47,8 @@ def _serve(options: Options, args: argparse.Namespace, host: str, listener: sock
     from pintpot.runtime import start
     from pintpot.server.app import Server
     from pintpot.server.http.access_flags import access_from
-    from pintpot.server.http.exchange import Service
     from pintpot.server.http.tls import tls_from
+    from pintpot.server.serving import ServerState
 
     tls = tls_from(args.ssl_cert_file, args.ssl_key_file)
     exposed = not ipaddress.ip_address(listener.getsockname()[0]).is_loopback
@@ -78,8 +78,8 @@ def _serve(options: Options, args: argparse.Namespace, host: str, listener: sock
                     "--api-key prevents that."
                 )
             page = args.webui is not False
-            service = Service(runtime, access=access, max_tokens=args.n_predict, page=page)
-            server = Server(service, on_stop=_set_deadline, tls=tls)
+            state = ServerState(runtime, access=access, max_tokens=args.n_predict, page=page)
+            server = Server(state, on_stop=_set_deadline, tls=tls)
             _shorten_pauses()
             notice(
                 f"Serving {runtime.name} at {url(listener, 'https' if tls else 'http')}/v1, with a "

@@ -1,1 +1,1 @@
-"""The HTTP API: one module for each dialect, each translating to the runtime's one request."""
+"""The HTTP server. The routes are in `dialects/`, `status.py`, `metrics.py` and `page/`."""

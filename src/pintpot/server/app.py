@@ -9,20 +9,23 @@ from types import FrameType
 import uvicorn
 from fastapi import Depends, FastAPI, Response
 
-from pintpot.server import metrics, page, status
+from pintpot.server import metrics, status
 from pintpot.server.dialects import anthropic, llama, openai, responses
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http.access import Guard
-from pintpot.server.http.exchange import Service
-from pintpot.server.http.failures import EXPECTED, error_response
+from pintpot.server.http.access import AccessMiddleware
+from pintpot.server.http.errors import EXPECTED, error_response
+from pintpot.server.http.json_io import json_response
 from pintpot.server.http.tls import Tls
-from pintpot.server.http.wire import json_response
+from pintpot.server.page.routes import page_router
+from pintpot.server.routing import Routes
+from pintpot.server.serving import ServerState
+
+DIALECTS = (openai, responses, anthropic, llama)
 
 
-def create_app(service: Service) -> FastAPI:
+def create_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="pintpot", version="1", openapi_url=None)
-    routes = Routes(service)
-    for module in (openai, responses, anthropic, llama, status):
+    routes = Routes(state)
+    for module in (*DIALECTS, status):
         module.add_routes(routes)
     counter = metrics.add_routes(routes)
 
@@ -30,12 +33,12 @@ def create_app(service: Service) -> FastAPI:
     def description() -> Response:
         return json_response(routes.describe(app.openapi()))
 
-    app.include_router(routes.router, dependencies=[Depends(service.access.require_key)])
+    app.include_router(routes.router, dependencies=[Depends(state.access.require_key)])
     app.include_router(status.health_router)
-    if service.page:
-        app.include_router(page.router(service))
-    app.add_middleware(Guard, service.access)
-    app.add_middleware(metrics.Metrics, counter)
+    if state.page:
+        app.include_router(page_router(state))
+    app.add_middleware(AccessMiddleware, state.access)
+    app.add_middleware(metrics.MetricsMiddleware, counter)
     for kind in (*EXPECTED, Exception):  # the last is a fault of our own, which uvicorn logs
         app.add_exception_handler(kind, error_response)
     return app
@@ -45,10 +48,10 @@ class Server(uvicorn.Server):
     """`run([listener])` serves until SIGINT or SIGTERM, and then raises that signal again."""
 
     def __init__(
-        self, service: Service, on_stop: Callable[[], None] = lambda: None, tls: Tls | None = None
+        self, state: ServerState, on_stop: Callable[[], None] = lambda: None, tls: Tls | None = None
     ) -> None:
         config = uvicorn.Config(
-            create_app(service),
+            create_app(state),
             log_config=None,  # its warnings go to our log
             log_level="warning",
             access_log=False,
@@ -60,7 +63,7 @@ class Server(uvicorn.Server):
             ssl_keyfile=tls.key if tls else None,
         )
         super().__init__(config)
-        self._service = service
+        self._state = state
         self._on_stop = on_stop
         self._wake: Callable[[], object] = lambda: None
 
@@ -74,7 +77,7 @@ class Server(uvicorn.Server):
         self._wake()
 
     async def main_loop(self) -> None:
-        """uvicorn's own looks ten times a second. Once is enough for the Date header."""
+        """uvicorn's own loop polls ten times a second. Once is enough for the Date header."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set)
         while not await self.on_tick(0):
@@ -83,5 +86,5 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._on_stop()
-        self._service.stop()  # uvicorn would wait for each answer to end
+        self._state.stop()  # uvicorn would wait for each answer to end
         await super().shutdown(sockets)

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pintpot.runtime import Runtime
-from pintpot.server.dialects.routing import Routes
+from pintpot.server.routing import Routes
 
 log = logging.getLogger(__name__)
 
@@ -77,7 +77,7 @@ def _ratio(part: float, whole: float) -> float:
     return part / whole if whole else 0.0
 
 
-class Metrics:
+class MetricsMiddleware:
     """Counts and logs each HTTP request when it ends."""
 
     def __init__(self, app: ASGIApp, responses: Counter) -> None:
@@ -102,9 +102,9 @@ class Metrics:
 
 
 def add_routes(routes: Routes) -> Counter:
-    """Gives the counter that a `Metrics` keeps."""
+    """Gives the counter that a `MetricsMiddleware` keeps."""
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(routes.service.runtime))
+    registry.register(_EngineCollector(routes.state.runtime))
     ProcessCollector(registry=registry)
 
     @routes.router.get("/metrics")

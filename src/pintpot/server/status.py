@@ -9,9 +9,9 @@ from fastapi import APIRouter, Response
 from pintpot.engine import Sampling
 from pintpot.runtime import Runtime
 from pintpot.server.dialects.llama import sampling_params
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http.exchange import Service
-from pintpot.server.http.wire import Json, json_response
+from pintpot.server.http.json_io import Json, json_response
+from pintpot.server.routing import Routes
+from pintpot.server.serving import ServerState
 
 health_router = APIRouter()  # needs no key, so that a health check need hold no secret
 
@@ -23,8 +23,8 @@ async def health() -> Response:
     return json_response({"status": "ok"})
 
 
-def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
-    runtime, limit = service.runtime, -1 if service.max_tokens is None else service.max_tokens
+def _props(state: ServerState, sampling: dict[str, Sampling]) -> Json:
+    runtime, limit = state.runtime, -1 if state.max_tokens is None else state.max_tokens
     by_kind = {
         kind: sampling_params(each) | {"n_predict": limit} for kind, each in sampling.items()
     }
@@ -71,12 +71,12 @@ def _model(runtime: Runtime) -> Json:
 
 
 def add_routes(routes: Routes) -> None:
-    runtime = routes.service.runtime
+    runtime = routes.state.runtime
     model, sampling = _model(runtime), functools.cache(runtime.default_sampling)
 
     @routes.router.get("/props")
     def props() -> Response:
-        return json_response(_props(routes.service, sampling()))
+        return json_response(_props(routes.state, sampling()))
 
     @routes.router.get("/v1/models")
     @routes.router.get("/models", include_in_schema=False)

@@ -15,7 +15,7 @@ import pytest
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, subprocess_worker
 from pintpot.chat.template import render_process, renderer
 from pintpot.errors import ModelError, RequestError, UnavailableError
-from pintpot.server.http.failures import Failure
+from pintpot.server.http.errors import ErrorInfo
 from tests.support.sample import sampled
 from tests.support.vocabulary import byte_vocabulary
 
@@ -132,7 +132,7 @@ def test_a_process_that_is_killed_at_work_is_not_the_requests_fault(processes, m
     else:
         with pytest.raises(UnavailableError, match="killed") as raised:
             template.render(saying("Hi"))
-        assert Failure.of(raised.value).status == 503
+        assert ErrorInfo.of(raised.value).status == 503
 
 
 def test_threads_get_their_own_text_whole():

@@ -3,13 +3,12 @@
 import json
 import threading
 from itertools import chain, islice
-from types import SimpleNamespace
 
 import anthropic
 import pytest
 
-from pintpot.options import Options
-from pintpot.server.dialects.anthropic import MessagesBody, MessagesReply
+from pintpot.server.dialects.anthropic.request import MessagesBody
+from pintpot.server.dialects.anthropic.response import MessagesBuilder
 from tests.server.samples import (
     ARGUMENTS,
     HI,
@@ -226,7 +225,7 @@ def test_a_slow_prompt_gets_pings(http, model):
 
 @pytest.mark.parametrize(("fields", "kind"), [({}, "text"), (THINK, "thinking")])
 def test_a_long_wait_gets_empty_deltas_too(claude, model, monkeypatch, fields, kind):
-    monkeypatch.setattr("pintpot.server.dialects.anthropic.PINGS_IN_A_ROW", 1)
+    monkeypatch.setattr("pintpot.server.dialects.anthropic.response.PINGS_IN_A_ROW", 1)
     waited = threading.Event()
     model.respond(lambda _: "Late" if waited.wait(10) else "Never")
     with claude.messages.stream(**ASK | fields) as stream:
@@ -238,10 +237,12 @@ def test_a_long_wait_gets_empty_deltas_too(claude, model, monkeypatch, fields, k
 
 
 def test_empty_deltas_change_nothing_wherever_they_fall(claude, model, monkeypatch):
-    monkeypatch.setattr("pintpot.server.dialects.anthropic.PINGS_IN_A_ROW", 0)
-    usual = MessagesReply.piece
+    monkeypatch.setattr("pintpot.server.dialects.anthropic.response.PINGS_IN_A_ROW", 0)
+    usual = MessagesBuilder.on_piece
     monkeypatch.setattr(
-        MessagesReply, "piece", lambda self, *piece: chain(self.keep_alive(), usual(self, *piece))
+        MessagesBuilder,
+        "on_piece",
+        lambda self, *piece: chain(self.keep_alive(), usual(self, *piece)),
     )
     model.say(TURN)
     with claude.messages.stream(**ASK | THINK | TOOLS) as stream:
@@ -310,5 +311,5 @@ def test_other_blocks_reach_the_conversation_from_every_role(kind):
     block = {"type": kind, "source": {"type": "base64", "data": "AAAA"}}
     turns = [{"role": role, "content": [block]} for role in ("user", "assistant", "system")]
     body = MessagesBody.model_validate({"system": [block], "messages": turns})
-    conversation = body.prompt(SimpleNamespace(settings=Options.of("any")))
+    conversation = body.prompt()
     assert [message["content"] for message in conversation.messages] == [[block]] * 4

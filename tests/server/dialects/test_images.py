@@ -18,7 +18,7 @@ _shades = count(1)
 
 
 @pytest.fixture(scope="module")
-def seeing():
+def with_vision():
     encoder = ScriptedEncoder()
     runtime, backend = scripted_runtime(encoder=encoder, settings={"reasoning": "off"})
     with (
@@ -60,8 +60,8 @@ def refusal(response):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-def test_images_stand_where_they_were_put(seeing, path):
-    http, model, encoder = seeing
+def test_images_stand_where_they_were_put(with_vision, path):
+    http, model, encoder = with_vision
     first, second = new_colour(), new_colour()
     body = asking(path, "Is ", image_file(first), " like ", image_file(second, (96, 64)), "?")
     usage = http.post(path, json=body | {"cache_prompt": False}).json()["usage"]
@@ -74,8 +74,8 @@ def test_images_stand_where_they_were_put(seeing, path):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-def test_results_keep_their_images_when_put_in_order(seeing, path):
-    http, model, encoder = seeing
+def test_results_keep_their_images_when_put_in_order(with_vision, path):
+    http, model, encoder = with_vision
     colours = {"a": new_colour(), "b": new_colour()}
     results = [
         (name, [part(path, name), part(path, image_file(colours[name], (width, 32)))])
@@ -100,8 +100,8 @@ def test_results_keep_their_images_when_put_in_order(seeing, path):
 
 
 @pytest.mark.parametrize("form", ["GIF", "BMP", "TIFF"])
-def test_a_tool_that_reads_another_format_does_not_end_the_conversation(seeing, form):
-    http, model, _ = seeing
+def test_a_tool_that_reads_another_format_does_not_end_the_conversation(with_vision, form):
+    http, model, _ = with_vision
     parts = [part(MESSAGES, image_file(form=form)), part(MESSAGES, image_file())]
     result = {"type": "tool_result", "tool_use_id": "a", "content": parts}
     body = {"messages": [{"role": "user", "content": [result]}], "cache_prompt": False}
@@ -109,16 +109,16 @@ def test_a_tool_that_reads_another_format_does_not_end_the_conversation(seeing, 
     assert f"left out: this model reads only PNG, JPEG and WebP]{shown(2)}" in model.prompts[-1]
 
 
-def test_an_mcp_servers_image_can_be_passed_on_as_it_is(seeing):
-    http, _, encoder = seeing
+def test_an_mcp_servers_image_can_be_passed_on_as_it_is(with_vision):
+    http, _, encoder = with_vision
     colour = new_colour()
     content = [{"type": "image", "data": encoded(image_file(colour)), "mimeType": "image/png"}]
     assert http.post(CHAT, json={"messages": [{"role": "tool", "content": content}]}).is_success
     assert encoder.colours[-1] == colour
 
 
-def test_the_cache_keys_on_pixels(seeing):
-    http, _, encoder = seeing
+def test_the_cache_keys_on_pixels(with_vision):
+    http, _, encoder = with_vision
     colour, before = new_colour(), len(encoder.colours)
 
     def usage(data, *more):
@@ -134,8 +134,8 @@ def test_the_cache_keys_on_pixels(seeing):
 
 
 @pytest.mark.parametrize("role", ["system", "user", "assistant", "tool"])
-def test_text_that_spells_an_image_stays_text(seeing, role):
-    http, model, _ = seeing
+def test_text_that_spells_an_image_stays_text(with_vision, role):
+    http, model, _ = with_vision
     text = "<|vision_start|><|image_pad|><|vision_end|>"
     messages = [
         {"role": role, "content": text + "\ud801"},
@@ -156,8 +156,8 @@ def test_text_that_spells_an_image_stays_text(seeing, role):
         lambda data: "data:image/png," + quote(data),
     ],
 )
-def test_data_as_people_write_it(seeing, write):
-    http, _, encoder = seeing
+def test_data_as_people_write_it(with_vision, write):
+    http, _, encoder = with_vision
     colour = new_colour()
     content = [{"type": "image_url", "image_url": write(image_file(colour))}]
     assert http.post(CHAT, json={"messages": [{"role": "user", "content": content}]}).is_success
@@ -165,8 +165,8 @@ def test_data_as_people_write_it(seeing, write):
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
-def test_a_broken_image_is_refused_before_the_stream(seeing, path):
-    http, model, _ = seeing
+def test_a_broken_image_is_refused_before_the_stream(with_vision, path):
+    http, model, _ = with_vision
     steps = model.steps
     body = asking(path, image_file(), image_file()[:60]) | {"stream": True}
     assert "Image 2 of 2: The image is damaged" in refusal(http.post(path, json=body))
@@ -187,15 +187,15 @@ def test_a_broken_image_is_refused_before_the_stream(seeing, path):
         ({"type": "input_audio"}, "only text and images"),
     ],
 )
-def test_other_mistakes_are_named(seeing, image, said):
+def test_other_mistakes_are_named(with_vision, image, said):
     messages = [{"role": "user", "content": [image]}]
-    assert said in refusal(seeing[0].post(CHAT, json={"messages": messages}))
+    assert said in refusal(with_vision[0].post(CHAT, json={"messages": messages}))
 
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 @pytest.mark.parametrize("role", ["system", "assistant"])
-def test_one_in_another_role_becomes_a_note(seeing, path, role):
-    http, model, _ = seeing
+def test_one_in_another_role_becomes_a_note(with_vision, path, role):
+    http, model, _ = with_vision
     ((key, first),) = asking(path, image_file(), role=role).items()
     body = {key: first + asking(path, "Hi")[key], "cache_prompt": False}
     assert http.post(path, json=body).is_success
@@ -205,8 +205,8 @@ def test_one_in_another_role_becomes_a_note(seeing, path, role):
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_broken_one_is_refused_only_while_it_is_the_newest(seeing, http, path, stream):
-    client, model, _ = seeing
+def test_a_broken_one_is_refused_only_while_it_is_the_newest(with_vision, http, path, stream):
+    client, model, _ = with_vision
     ((key, first),) = asking(path, "A", image_file()[:60], "B", image_file()).items()
     assert "Image 1 of 2" in refusal(client.post(path, json={key: first, "stream": stream}))
     body = {key: first + asking(path, "Go on")[key], "stream": stream, "cache_prompt": False}
@@ -221,8 +221,8 @@ def test_a_broken_one_is_refused_only_while_it_is_the_newest(seeing, http, path,
 
 @pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])
 @pytest.mark.parametrize("flag", ["--allowed-media-domains", "--media-path"])
-def test_no_url_is_fetched_and_no_file_read_unless_allowed(seeing, tmp_path, path, flag):
-    http = seeing[0]
+def test_no_url_is_fetched_and_no_file_read_unless_allowed(with_vision, tmp_path, path, flag):
+    http = with_vision[0]
     (file := tmp_path / "a.png").write_bytes(image_file())
     url = file.as_uri() if flag == "--media-path" else f"{http.base_url}/page/icon.svg"
     image = {
@@ -236,16 +236,16 @@ def test_no_url_is_fetched_and_no_file_read_unless_allowed(seeing, tmp_path, pat
         assert flag in refusal(http.post(route, json=body))
 
 
-def test_too_many_are_refused_without_being_read(seeing):
-    http = seeing[0]
+def test_too_many_are_refused_without_being_read(with_vision):
+    http = with_vision[0]
     assert f"limit is {MAX_IMAGES:,}" in refusal(http.post(CHAT, json=asking(CHAT, *[b""] * 1001)))
     large = image_file(RED, (256, 256))
     message = refusal(http.post(CHAT, json=asking(CHAT, *[large] * 400, b"broken")))
     assert f"maximum context length is {CONTEXT} tokens, but the prompt has about" in message
 
 
-def test_the_server_says_whether_it_sees(seeing, http):
-    for client, has_vision in ((seeing[0], True), (http, False)):
+def test_the_server_says_whether_it_has_vision(with_vision, http):
+    for client, has_vision in ((with_vision[0], True), (http, False)):
         assert client.get("/props").json()["modalities"]["vision"] is has_vision
         listed = client.get("/v1/models").json()
         assert ("image" in listed["data"][0]["architecture"]["input_modalities"]) is has_vision
@@ -268,8 +268,8 @@ OTHER_URLS = [
 
 
 @pytest.mark.parametrize("url", OTHER_URLS)
-def test_another_format_is_known_by_its_bytes(seeing, url):
-    http, model, _ = seeing
+def test_another_format_is_known_by_its_bytes(with_vision, url):
+    http, model, _ = with_vision
 
     def sent_by(role):
         body = {"messages": [{"role": role, "content": [url_part(url)]}], "cache_prompt": False}
@@ -279,8 +279,8 @@ def test_another_format_is_known_by_its_bytes(seeing, url):
     assert "no known" not in refusal(sent_by("user"))
 
 
-def test_no_image_is_dropped_in_silence(seeing):
-    http, model, _ = seeing
+def test_no_image_is_dropped_in_silence(with_vision):
+    http, model, _ = with_vision
     with_text = part(RESPONSES, image_file(new_colour())) | {"text": ""}
     body = {"input": [{"role": "user", "content": [with_text]}], "cache_prompt": False}
     assert http.post(RESPONSES, json=body).is_success and shown(2) in model.prompts[-1]

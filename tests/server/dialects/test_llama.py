@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from pintpot.server.dialects import fields
+from pintpot.server.dialects.common import fields
 from tests.server.samples import own_server
 from tests.support.scripted import CONTEXT
 

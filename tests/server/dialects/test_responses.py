@@ -189,7 +189,7 @@ def test_what_is_echoed_is_json(http, model):
     assert http.post("/v1/responses", content=body).json()["metadata"] == {"a": None, "b": None}
 
 
-def test_a_request_that_depends_on_a_hosted_tool_is_refused(ask, http):
+def test_a_request_that_depends_on_a_builtin_tool_is_refused(ask, http):
     with pytest.raises(openai.BadRequestError, match="cannot run web_search"):
         ask(tools=[{"type": "web_search"}])
     chat = http.post("/v1/chat/completions", json={"messages": USER, "web_search_options": {}})

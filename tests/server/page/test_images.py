@@ -18,7 +18,7 @@ GIVE = """([how, name, type, bytes]) => {
 
 
 @pytest.fixture
-def seeing(tab):
+def with_vision(tab):
     encoder = ScriptedEncoder()
     runtime, model = scripted_runtime(encoder=encoder)
     model.say("Hm</think>Seen")
@@ -38,8 +38,8 @@ def send(page, text, turn):
     expect(page.locator(".assistant").nth(turn)).to_have_attribute("aria-busy", "false")
 
 
-def test_chosen_pasted_and_dropped_images_reach_the_model_and_stay(seeing):
-    page, model, encoder = seeing
+def test_chosen_pasted_and_dropped_images_reach_the_model_and_stay(with_vision):
+    page, model, encoder = with_vision
     with page.expect_file_chooser() as choosing:
         page.get_by_role("button", name="Attach image").click()
     choosing.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": image_file(RED)})
@@ -57,8 +57,8 @@ def test_chosen_pasted_and_dropped_images_reach_the_model_and_stay(seeing):
     assert (model.prompts[-1].count("<|vision_start|>"), len(encoder.colours)) == (3, 3)
 
 
-def test_a_bad_file_is_named_and_nothing_is_lost(seeing):
-    page = seeing[0]
+def test_a_bad_file_is_named_and_nothing_is_lost(with_vision):
+    page = with_vision[0]
     give(page, "drop", "notes.pdf", b"%PDF", "application/pdf")
     expect(page.get_by_role("status")).to_have_text("notes.pdf is not a PNG, JPEG or WebP image.")
     give(page, "drop", "cut.png", image_file()[:60])

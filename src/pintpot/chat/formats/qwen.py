@@ -63,10 +63,8 @@ _JSON_CALL = r"/<tool_call>\s*[\[{]/"
 
 def _keys(capture: str, brackets: bool) -> list[TagPattern]:
     """With `brackets`, a key whose tag ends its line is first tried with any `<` and `>`."""
-    return [
-        ("<parameter=", Capture(capture, each), ">")
-        for each in [_KEY_TO_LINE_END] * brackets + [_KEY]
-    ]
+    regexes = [_KEY_TO_LINE_END] * brackets + [_KEY]
+    return [("<parameter=", Capture(capture, regex), ">") for regex in regexes]
 
 
 @lru_cache

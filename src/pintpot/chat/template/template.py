@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 from itertools import count, repeat
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,7 @@ from pintpot.chat.formats import ChatFormat, format_of
 from pintpot.chat.images import IMAGE_PAD, IMAGE_PLACE, UNREADABLE_IMAGE, VISION_END, VISION_START
 from pintpot.chat.messages import (
     Conversation,
+    Image,
     Message,
     is_wrapped_result,
     normalize_messages,
@@ -39,21 +40,13 @@ _CHATML = (
 )
 
 
-class ImageRef(NamedTuple):
-    """An image in a conversation."""
-
-    source: object
-    unanswered: bool  # whether no turn of the assistant follows it
-    newest: bool  # whether it is in the user's newest message, and so no part of the history
-
-
 @dataclass(frozen=True)
 class Prompt:
     tokens: NDArray[np.int32]
     thinking: bool  # whether it ends inside a think block, so that the output starts as reasoning
     boundaries: list[int]  # lengths of the prefixes after which clients rewrite history
     answer_start: str  # what a prefill has already said
-    images: Sequence[tuple[int, ImageRef]] = ()  # with the index of each one's placeholder
+    images: Sequence[tuple[int, Image]] = ()  # with the index of each one's placeholder
     may_think: bool = False  # whether it leaves the model to open a think block
 
 
@@ -109,7 +102,7 @@ class ChatTemplate:
         escape: _Escape,
         escape_untrusted: _Escape,
         unreadable: Collection[int] = (),
-    ) -> tuple[str, Message | None, list[ImageRef]]:
+    ) -> tuple[str, Message | None, list[Image]]:
         """The prompt up to the answer, the message that it continues if any, and the images."""
         read_tools(conversation.tools)
         check_switches(conversation.template_kwargs)
@@ -170,9 +163,9 @@ def _for_template(
     return result | {"content": content}
 
 
-def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[ImageRef]:
+def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[Image]:
     answered = max((i for i, m in enumerate(messages) if m["role"] == "assistant"), default=-1)
-    refs, numbers = [], count()
+    kept, numbers = [], count()
     for place, message in enumerate(messages):
         if images := message.pop("images", ()):
             first, *rest = message["content"].split(IMAGE_PLACE)
@@ -182,9 +175,9 @@ def _take_images(messages: list[Message], unreadable: Collection[int]) -> list[I
                     parts += UNREADABLE_IMAGE, text
                 else:
                     parts += IMAGE_PLACE, text
-                    refs.append(ImageRef(image.source, place > answered, image.newest))
+                    kept.append(image._replace(unanswered=place > answered))
             message["content"] = "".join(parts)
-    return refs
+    return kept
 
 
 def _image_placeholders(numbered: bool) -> Iterator[str]:

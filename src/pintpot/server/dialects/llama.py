@@ -4,19 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import fields
 from typing import Any
 
-from fastapi import Response
 from pydantic import Field, StrictInt
-from starlette.concurrency import run_in_threadpool
 
 from pintpot.chat import Tokenizer
 from pintpot.engine.request import Sampling
 from pintpot.runtime import Done, Piece, PreparedRequest, Runtime
-from pintpot.server.dialects.fields import GenerationFields, RawPrompt, TopCount, raw_prompts
-from pintpot.server.dialects.foreign_fields import refuse
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http import report
-from pintpot.server.http.exchange import Reply, Service
-from pintpot.server.http.wire import Json, WireModel, json_response
+from pintpot.server.dialects.common import results
+from pintpot.server.dialects.common.compat_fields import refuse
+from pintpot.server.dialects.common.fields import GenerationFields, RawPrompt, TopCount, raw_prompts
+from pintpot.server.http.json_io import Json, RequestModel
+from pintpot.server.routing import Routes
+from pintpot.server.serving import ResponseBuilder, ServerState
 
 
 class CompletionBody(GenerationFields):
@@ -25,13 +23,13 @@ class CompletionBody(GenerationFields):
     return_tokens: bool = False
     image_data: Any = None
 
-    def reply(self, service: Service) -> Reply:
+    def prepare(self, state: ServerState) -> ResponseBuilder:
         refuse("image_data", bool(self.image_data), "Send images to /v1/chat/completions")
-        jobs = self.jobs(service, raw_prompts(self.prompt), self.n_probs)
-        return CompletionReply(service.runtime, self, jobs)
+        jobs = self.jobs(state, raw_prompts(self.prompt), self.n_probs)
+        return CompletionBuilder(state.runtime, self, jobs)
 
 
-class CompletionReply(Reply):
+class CompletionBuilder(ResponseBuilder):
     def __init__(
         self, runtime: Runtime, body: CompletionBody, jobs: Sequence[PreparedRequest]
     ) -> None:
@@ -40,14 +38,14 @@ class CompletionReply(Reply):
         self._body = body
         self._predicted = [0] * len(jobs)
 
-    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object:
-        results = [
+    def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object:
+        choices = [
             self._text(i, pieces[i], self._body.return_tokens) | self._summary(self.jobs[i], done)
             for i, done in enumerate(dones)
         ]
-        return results if len(results) > 1 else results[0]
+        return choices if len(choices) > 1 else choices[0]
 
-    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+    def on_piece(self, choice: int, piece: Piece) -> Iterator[Json]:
         self._predicted[choice] += piece.token is not None
         yield self._text(choice, [piece], with_ids=True) | {
             "stop": False,
@@ -55,7 +53,7 @@ class CompletionReply(Reply):
             "tokens_evaluated": len(self.jobs[choice].request.prompt),
         }
 
-    def done(self, choice: int, done: Done) -> Iterator[Json]:
+    def on_done(self, choice: int, done: Done) -> Iterator[Json]:
         yield self._text(choice, [], with_ids=False) | self._summary(self.jobs[choice], done)
 
     def _text(self, choice: int, pieces: Sequence[Piece], with_ids: bool) -> Json:
@@ -65,7 +63,7 @@ class CompletionReply(Reply):
             "content": "".join(piece.content for piece in pieces),
             "tokens": [piece.token.id for piece in pieces if piece.token and with_ids],
         }
-        if entries := report.logprobs(pieces, self._runtime.tokenizer, self._body.n_probs):
+        if entries := results.logprobs(pieces, self._runtime.tokenizer, self._body.n_probs):
             result["completion_probabilities"] = entries
         return result
 
@@ -89,38 +87,33 @@ class CompletionReply(Reply):
             "truncated": finish.truncated or (stop_type == "limit" and not at_max_tokens),
             "stop_type": stop_type,
             "stopping_word": done.stop_string or "",
-            "timings": report.timings(finish),
+            "timings": results.timings(finish),
         }
 
 
-class TokenizeBody(WireModel):
+class TokenizeBody(RequestModel):
     content: str = ""
     add_special: bool = False
     parse_special: bool = True
     with_pieces: bool = False
 
-    def answer(self, tokenizer: Tokenizer) -> Response:
+    def encode(self, tokenizer: Tokenizer) -> Sequence[int | Json]:
         tokens = tokenizer.encode(self.content, special=self.parse_special)
         if self.add_special:
             tokens = tokenizer.with_start(tokens)
-        if not self.with_pieces:
-            return json_response({"tokens": tokens})
-        return json_response({"tokens": [{"id": t, "piece": _piece(t, tokenizer)} for t in tokens]})
+        return [_with_piece(token, tokenizer) for token in tokens] if self.with_pieces else tokens
 
 
-class DetokenizeBody(WireModel):
+class DetokenizeBody(RequestModel):
     tokens: list[StrictInt] = Field(default=[])
 
-    def answer(self, tokenizer: Tokenizer) -> Response:
-        return json_response({"content": tokenizer.decode(self.tokens)})
 
-
-def _piece(token: int, tokenizer: Tokenizer) -> str | list[int]:
+def _with_piece(token: int, tokenizer: Tokenizer) -> Json:
     data = tokenizer.token_bytes(token, special=True)
     try:
-        return data.decode()
+        return {"id": token, "piece": data.decode()}
     except UnicodeDecodeError:
-        return list(data)
+        return {"id": token, "piece": list(data)}
 
 
 def sampling_params(sampling: Sampling) -> Json:
@@ -128,9 +121,7 @@ def sampling_params(sampling: Sampling) -> Json:
 
 
 def add_routes(routes: Routes) -> None:
-    async def convert(body: TokenizeBody | DetokenizeBody) -> Response:
-        return await run_in_threadpool(body.answer, routes.service.runtime.tokenizer)
-
+    tokenizer = routes.state.runtime.tokenizer
     routes.generate("/completion /completions", CompletionBody)
-    routes.post("/tokenize", TokenizeBody, convert)
-    routes.post("/detokenize", DetokenizeBody, convert)
+    routes.compute("/tokenize", TokenizeBody, lambda body: {"tokens": body.encode(tokenizer)})
+    routes.compute("/detokenize", DetokenizeBody, lambda b: {"content": tokenizer.decode(b.tokens)})

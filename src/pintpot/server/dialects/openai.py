@@ -12,22 +12,23 @@ from pydantic import Field
 
 from pintpot.chat import CallPiece, join_calls
 from pintpot.runtime import Done, Piece, TextRequest
-from pintpot.server.dialects.conversation import ConversationFields, ToolChoiceField
-from pintpot.server.dialects.fields import (
+from pintpot.server.dialects.common import results
+from pintpot.server.dialects.common.chat_fields import ConversationFields
+from pintpot.server.dialects.common.compat_fields import refuse
+from pintpot.server.dialects.common.fields import (
     GenerationFields,
     Prompt,
     RawPrompt,
     TopCount,
     raw_prompts,
 )
-from pintpot.server.dialects.foreign_fields import refuse
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http import report
-from pintpot.server.http.exchange import Events, Reply, Service
-from pintpot.server.http.wire import Json, WireModel
+from pintpot.server.dialects.common.tools import ToolChoiceField
+from pintpot.server.http.json_io import Json, RequestModel
+from pintpot.server.routing import Routes
+from pintpot.server.serving import Events, ResponseBuilder, ServerState
 
 
-class StreamOptions(WireModel):
+class StreamOptions(RequestModel):
     include_usage: bool = False
 
 
@@ -49,7 +50,7 @@ class ChatBody(OpenAIFields, ConversationFields):
     functions: Any = None  # known so that it can be refused: the model would see none of them
     web_search_options: Any = None  # likewise: the model would make up what it found
 
-    def reply(self, service: Service) -> Reply:
+    def prepare(self, state: ServerState) -> ResponseBuilder:
         refuse("web_search_options", self.web_search_options is not None, "It has no web search")
         refuse("functions", bool(self.functions) and not self.tools, "Send them in 'tools'")
         choice = self.tool_choice.read(self.parallel_tool_calls)
@@ -57,7 +58,7 @@ class ChatBody(OpenAIFields, ConversationFields):
             self.messages, self.tools, choice, prefill=self.continue_final_message
         )
         top = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return ChatReply(service, self, [prompt], top)
+        return ChatBuilder(state, self, [prompt], top)
 
 
 class TextCompletionBody(OpenAIFields):
@@ -67,17 +68,17 @@ class TextCompletionBody(OpenAIFields):
     suffix: str = ""
     best_of: int = 1
 
-    def reply(self, service: Service) -> Reply:
+    def prepare(self, state: ServerState) -> ResponseBuilder:
         refuse("suffix", bool(self.suffix), "Put the model's fill-in tokens in the prompt")
         refuse("best_of", self.best_of not in (1, self.n), "Ask for 'n' choices, and pick one")
-        return TextCompletionReply(service, self, raw_prompts(self.prompt), self.logprobs)
+        return TextCompletionBuilder(state, self, raw_prompts(self.prompt), self.logprobs)
 
-    def _text_request(self, service: Service, prompt: Prompt, top_logprobs: int) -> TextRequest:
-        asked = super()._text_request(service, prompt, top_logprobs)
-        return replace(asked, scores_prompt=self.echo and self.logprobs is not None)
+    def _text_request(self, state: ServerState, prompt: Prompt, top_logprobs: int) -> TextRequest:
+        request = super()._text_request(state, prompt, top_logprobs)
+        return replace(request, scores_prompt=self.echo and self.logprobs is not None)
 
 
-class _OpenAIReply(Reply):
+class _OpenAIBuilder(ResponseBuilder):
     """The envelope around the choices."""
 
     id_prefix: str
@@ -85,10 +86,10 @@ class _OpenAIReply(Reply):
     chunk_object: str
 
     def __init__(
-        self, service: Service, body: OpenAIFields, prompts: Sequence[Prompt], top: int | None
+        self, state: ServerState, body: OpenAIFields, prompts: Sequence[Prompt], top: int | None
     ) -> None:
-        self.jobs = body.jobs(service, prompts, report.rivals_needed(top))
-        self._tokenizer = service.runtime.tokenizer
+        self.jobs = body.jobs(state, prompts, results.engine_top_logprobs(top))
+        self._tokenizer = state.runtime.tokenizer
         self._include_usage = body.stream_options.include_usage
         self._n = body.n
         self._top = top
@@ -96,7 +97,7 @@ class _OpenAIReply(Reply):
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "object": self.chunk_object if body.stream else self.whole_object,
             "created": int(time.time()),
-            "model": service.runtime.name,
+            "model": state.runtime.name,
         }
 
     @abstractmethod
@@ -106,20 +107,20 @@ class _OpenAIReply(Reply):
     @abstractmethod
     def _logprobs(self, index: int, entries: list[Json]) -> Json: ...
 
-    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
+    def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
         choices = [self._choice(i, pieces[i], done.reason, True) for i, done in enumerate(dones)]
-        figures = {"usage": self._usage(dones), "timings": report.timings(dones[0].finish)}
-        return self._head | {"choices": choices} | figures
+        stats = {"usage": self._usage(dones), "timings": results.timings(dones[0].finish)}
+        return self._head | {"choices": choices} | stats
 
-    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+    def on_piece(self, choice: int, piece: Piece) -> Iterator[Json]:
         if piece.content or piece.reasoning or piece.calls or self._top is not None:
             yield self._head | {"choices": [self._choice(choice, [piece])]}
 
-    def done(self, choice: int, done: Done) -> Iterator[Json]:
+    def on_done(self, choice: int, done: Done) -> Iterator[Json]:
         choices = [self._choice(choice, [], done.reason)]
-        yield self._head | {"choices": choices, "timings": report.timings(done.finish)}
+        yield self._head | {"choices": choices, "timings": results.timings(done.finish)}
 
-    def closing(self, dones: Sequence[Done]) -> Events:
+    def on_end(self, dones: Sequence[Done]) -> Events:
         if self._include_usage:
             yield self._head | {"choices": [], "usage": self._usage(dones)}
         yield b"data: [DONE]\n\n"
@@ -129,7 +130,7 @@ class _OpenAIReply(Reply):
     ) -> Json:
         logprobs = None
         if self._top is not None and pieces:
-            logprobs = self._logprobs(index, report.logprobs(pieces, self._tokenizer, self._top))
+            logprobs = self._logprobs(index, results.logprobs(pieces, self._tokenizer, self._top))
         text = self._text(pieces, whole)
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reason}
 
@@ -148,12 +149,12 @@ class _OpenAIReply(Reply):
         }
 
 
-class ChatReply(_OpenAIReply):
+class ChatBuilder(_OpenAIBuilder):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def opening(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         for index in range(len(self.jobs)):
             choice = self._choice(index, []) | {"delta": {"role": "assistant", "content": ""}}
             yield self._head | {"choices": [choice]}
@@ -182,26 +183,30 @@ def _call(call: CallPiece) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
-class TextCompletionReply(_OpenAIReply):
+class TextCompletionBuilder(_OpenAIBuilder):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
     def __init__(
-        self, service: Service, body: TextCompletionBody, prompts: Sequence[Prompt], top: int | None
+        self,
+        state: ServerState,
+        body: TextCompletionBody,
+        prompts: Sequence[Prompt],
+        top: int | None,
     ) -> None:
-        super().__init__(service, body, prompts, top)
+        super().__init__(state, body, prompts, top)
         self._echo = body.echo
         self._prompts = prompts
         self._offsets = [0] * len(self.jobs)
 
-    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
+    def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
         echoed = [[*self._echoed(index), *each] for index, each in enumerate(pieces)]
-        return super().whole(echoed, dones)
+        return super().full_body(echoed, dones)
 
-    def opening(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         for index in range(len(self.jobs)):
             for piece in self._echoed(index):
-                yield from self.piece(index, piece)
+                yield from self.on_piece(index, piece)
 
     def _echoed(self, index: int) -> list[Piece]:
         if not self._echo:
@@ -222,7 +227,7 @@ class TextCompletionReply(_OpenAIReply):
             "tokens": [entry["token"] for entry in entries],
             "token_logprobs": [entry["logprob"] for entry in entries],
             "top_logprobs": [
-                {rival["token"]: rival["logprob"] for rival in reversed(entry["top_logprobs"])}
+                {each["token"]: each["logprob"] for each in reversed(entry["top_logprobs"])}
                 if entry["logprob"] is not None
                 else None
                 for entry in entries

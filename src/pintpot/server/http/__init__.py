@@ -1,1 +1,1 @@
-"""What all dialects share of HTTP: access, JSON, errors and streaming."""
+"""HTTP plumbing that knows no route: sockets, TLS, access control, JSON and errors."""

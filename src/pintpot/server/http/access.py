@@ -16,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from pintpot.server.http.failures import error_response
+from pintpot.server.http.errors import error_response
 
 # No stranger can choose the address of a name that ends in one of these.
 _PRIVATE_SUFFIXES = (
@@ -67,14 +67,16 @@ class Access:
                 "add it to --allowed-hosts."
             )
         origin = headers.get("origin")
-        if origin is not None and not (self.invites(origin) or self._is_own_page(origin, headers)):
+        if origin is not None and not (
+            self.allows_origin(origin) or self._is_own_page(origin, headers)
+        ):
             return (
                 f"Pages from {origin!r:.100} may not use this server. If you trust that site, add "
                 "it to --cors-origins."
             )
         return None
 
-    def invites(self, origin: str) -> bool:
+    def allows_origin(self, origin: str) -> bool:
         """Editors, extensions and desktop apps have schemes of their own, which no site can use."""
         origin = origin.lower()
         scheme, separator, _ = origin.partition("://")
@@ -140,15 +142,15 @@ def host_name(authority: str) -> str:
         return authority
 
 
-class Guard(CORSMiddleware):
-    """Refuses foreign pages before their bodies are read, and lets invited ones read answers."""
+class AccessMiddleware(CORSMiddleware):
+    """Refuses foreign pages before their bodies are read, and does CORS for allowed origins."""
 
     def __init__(self, app: ASGIApp, access: Access) -> None:
         super().__init__(app, allow_methods=["*"], allow_headers=["*"])
         self._access = access
 
     def is_allowed_origin(self, origin: str) -> bool:
-        return self._access.invites(origin)
+        return self._access.allows_origin(origin)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         _, port = scope.get("server") or (None, None)

@@ -13,7 +13,7 @@ LINGER_SECONDS = 0.04  # text still looks smooth, and each waking costs a busy c
 class EventQueue(Generic[Message]):
     """A loop that is woken for each token takes the GIL just when the engine needs it.
 
-    So after a delivery the reader lingers, and collects what has come meanwhile by itself.
+    So after a delivery the reader waits a little, and then collects what has come meanwhile.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:

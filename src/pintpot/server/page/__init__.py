@@ -1,5 +1,1 @@
 """The page at `/`. Its routes under `/page` are its own, and no part of the API."""
-
-from pintpot.server.page.routes import router
-
-__all__ = ["router"]

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
-from pintpot.server.http.wire import Json
+from pintpot.server.http.json_io import Json
 
 MAX_CHARACTERS = 200_000  # the page shows a longer answer as plain text
 MAX_DEPTH = 40  # deeper emphasis gives its text to its parent; deeper blocks are left out

@@ -9,9 +9,9 @@ from pydantic import Field
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from pintpot.server.http.exchange import Service
-from pintpot.server.http.wire import WireModel, json_response, read_body
+from pintpot.server.http.json_io import RequestModel, json_response, read_body
 from pintpot.server.page import clients, markdown
+from pintpot.server.serving import ServerState
 
 _POLICY = (
     "default-src 'none'",
@@ -36,18 +36,18 @@ _MEDIA_TYPES = {
 }
 
 
-class MarkdownBody(WireModel):
+class MarkdownBody(RequestModel):
     text: str = Field(max_length=markdown.MAX_CHARACTERS)
 
 
-class ClientsBody(WireModel):
+class ClientsBody(RequestModel):
     # Behind a proxy or a published port, only the browser knows it.
     address: str = Field(pattern=r"^https?://\S+$", max_length=2000)
 
 
-def router(service: Service) -> APIRouter:
+def page_router(state: ServerState) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
-    keyed = [Depends(service.access.require_key)]
+    keyed = [Depends(state.access.require_key)]
     assets = {
         file.name: (file.read_bytes(), media_type)
         for file in (files("pintpot.server.page") / "static").iterdir()
@@ -73,9 +73,9 @@ def router(service: Service) -> APIRouter:
     @routes.post("/page/clients", dependencies=keyed)
     async def setups(request: Request) -> Response:
         address = (await read_body(request, ClientsBody)).address.rstrip("/")
-        runtime = service.runtime
+        runtime = state.runtime
         target = clients.Endpoint(
-            address, runtime.name, runtime.ctx_size, bool(service.access.keys), runtime.has_vision
+            address, runtime.name, runtime.ctx_size, bool(state.access.keys), runtime.has_vision
         )
         return json_response([asdict(setup) for setup in clients.setups(target)])
 

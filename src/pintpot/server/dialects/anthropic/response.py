@@ -1,23 +1,17 @@
-"""Anthropic's dialect: /v1/messages and its count_tokens."""
+"""An Anthropic Messages response, whole or as a stream of content blocks."""
 
 import json
 import uuid
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import Any
-
-from fastapi import Response
-from starlette.concurrency import run_in_threadpool
 
 from pintpot.chat import join_calls
+from pintpot.engine.request import Finish
 from pintpot.runtime import Done, Piece, PreparedRequest
-from pintpot.server.dialects.anthropic_request import MessagesFields
-from pintpot.server.dialects.foreign_fields import refuse
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http import report
-from pintpot.server.http.exchange import Events, Reply, Service
-from pintpot.server.http.failures import Failure
-from pintpot.server.http.wire import Json, json_response
+from pintpot.server.dialects.common import results
+from pintpot.server.http.errors import ErrorInfo
+from pintpot.server.http.json_io import Json
+from pintpot.server.serving import Events, ResponseBuilder
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
 PINGS_IN_A_ROW = 24  # two minutes, so that a usual answer never has an empty block
@@ -28,18 +22,7 @@ _DELTAS = {  # for each type of block, its delta's type and field
 }
 
 
-class MessagesBody(MessagesFields):
-    model: Any = None
-
-    def reply(self, service: Service) -> Reply:
-        refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
-        jobs = self.jobs(service, [self.prompt(service.runtime)])
-        # Claude Code drops the reasoning of a reply that names another model than it asked for.
-        asked = self.model if isinstance(self.model, str) else ""
-        return MessagesReply(asked or service.runtime.name, jobs)
-
-
-class MessagesReply(Reply):
+class MessagesBuilder(ResponseBuilder):
     def __init__(self, model: str, jobs: Sequence[PreparedRequest]) -> None:
         self.jobs = jobs
         self._head = {
@@ -52,10 +35,10 @@ class MessagesReply(Reply):
         self._open: str | None = None  # the type of the block that is being streamed
         self._pings = 0  # since the last delta
 
-    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
+    def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> Json:
         (done,) = dones
         content = []
-        for kind, group in groupby(report.parts(pieces[0]), key=lambda part: part.kind):
+        for kind, group in groupby(results.parts(pieces[0]), key=lambda part: part.kind):
             parts = list(group)
             text = "".join(part.text for part in parts)
             if kind == "reasoning":
@@ -68,22 +51,16 @@ class MessagesReply(Reply):
                 for call in join_calls(part.call for part in parts if part.call)
                 if call.last  # half a call cannot be an object, and must not look whole
             ]
-        figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
-        return self._head | {"content": content} | self._ending(done) | figures
+        return self._head | {"content": content} | self._ending(done) | _stats(done.finish)
 
-    def opening(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         # How much is reused is not known yet. The sum is right, and message_delta splits it.
-        usage = {
-            "input_tokens": len(self.jobs[0].request.prompt),
-            "cache_creation_input_tokens": 0,
-            "cache_read_input_tokens": 0,
-            "output_tokens": 0,
-        }
+        usage = _usage(len(self.jobs[0].request.prompt))
         rest: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | rest}
 
-    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
-        for part in report.parts([piece]):
+    def on_piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+        for part in results.parts([piece]):
             if call := part.call:
                 if call.first:
                     yield from self._start("tool_use", id=call.id, name=call.name, input={})
@@ -95,12 +72,11 @@ class MessagesReply(Reply):
                 yield from self._enter("thinking" if part.kind == "reasoning" else "text")
                 yield self._delta(part.text)
 
-    def done(self, choice: int, done: Done) -> Iterator[Json]:
+    def on_done(self, choice: int, done: Done) -> Iterator[Json]:
         # A client may run a call as soon as its block stops, so half a call gets no stop.
         if self._open != "tool_use":
             yield from self._stop()
-        figures = {"usage": _usage(done), "timings": report.timings(done.finish)}
-        yield {"type": "message_delta", "delta": self._ending(done)} | figures
+        yield {"type": "message_delta", "delta": self._ending(done)} | _stats(done.finish)
         yield {"type": "message_stop"}
 
     def keep_alive(self) -> Iterator[Json]:
@@ -114,8 +90,8 @@ class MessagesReply(Reply):
             yield from self._enter("thinking" if thinks else "text")
         yield self._delta("")
 
-    def failed(self, failure: Failure) -> Events:
-        return [failure.for_anthropic()]
+    def on_error(self, error_info: ErrorInfo) -> Events:
+        return [error_info.for_anthropic()]
 
     def _start(self, kind: str, **fields: object) -> Iterator[Json]:
         yield from self._stop()
@@ -148,8 +124,8 @@ class MessagesReply(Reply):
 
     def _ending(self, done: Done) -> Json:
         if done.reason == "length":  # the engine lowers the limit to what the context leaves
-            as_asked = done.finish.generated_tokens == self.jobs[0].request.max_tokens
-            reason = "max_tokens" if as_asked else "model_context_window_exceeded"
+            hit_max_tokens = done.finish.generated_tokens == self.jobs[0].request.max_tokens
+            reason = "max_tokens" if hit_max_tokens else "model_context_window_exceeded"
         elif done.reason == "tool_calls":
             reason = "tool_use"
         else:
@@ -158,23 +134,16 @@ class MessagesReply(Reply):
         return {"stop_reason": reason, "stop_sequence": stop}
 
 
-def _usage(done: Done) -> Json:
+def _usage(prompt_tokens: int, cached_tokens: int = 0, output_tokens: int = 0) -> Json:
     """Unlike OpenAI's, this count of the input leaves out what was reused."""
-    finish = done.finish
     return {
-        "input_tokens": finish.prompt_tokens - finish.cached_tokens,
+        "input_tokens": prompt_tokens - cached_tokens,
         "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": finish.cached_tokens,
-        "output_tokens": finish.generated_tokens,
+        "cache_read_input_tokens": cached_tokens,
+        "output_tokens": output_tokens,
     }
 
 
-def add_routes(routes: Routes) -> None:
-    runtime = routes.service.runtime
-
-    async def count_tokens(body: MessagesBody) -> Response:
-        count = await run_in_threadpool(lambda: runtime.count_tokens(body.prompt(runtime)))
-        return json_response({"input_tokens": count})
-
-    routes.generate("/v1/messages", MessagesBody)
-    routes.post("/v1/messages/count_tokens", MessagesBody, count_tokens)
+def _stats(finish: Finish) -> Json:
+    usage = _usage(finish.prompt_tokens, finish.cached_tokens, finish.generated_tokens)
+    return {"usage": usage, "timings": results.timings(finish)}

@@ -5,45 +5,50 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 from pydantic.json_schema import models_json_schema
+from starlette.concurrency import run_in_threadpool
 
-from pintpot.server.dialects.fields import GenerationFields
-from pintpot.server.http.exchange import Service
-from pintpot.server.http.wire import Body, Json, WireModel, read_body
+from pintpot.server.http.json_io import Body, Json, RequestModel, json_response, read_body
+from pintpot.server.serving import GenerationBody, ServerState
 
 
 class Routes:
     """FastAPI would refuse a body sent as a form, so we read and describe bodies ourselves."""
 
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, state: ServerState) -> None:
+        self.state = state
         self.router = APIRouter()
-        self._shapes: dict[str, type[WireModel]] = {}
+        self._schemas: dict[str, type[RequestModel]] = {}
 
     def post(
-        self, paths: str, shape: type[Body], answer: Callable[[Body], Awaitable[Response]]
+        self, paths: str, schema: type[Body], handler: Callable[[Body], Awaitable[Response]]
     ) -> None:
         """`paths` has the documented path, and then any others that clients use for it."""
 
         async def endpoint(request: Request) -> Response:
-            return await answer(await read_body(request, shape))
+            return await handler(await read_body(request, schema))
 
-        self._shapes[paths.split()[0]] = shape
+        self._schemas[paths.split()[0]] = schema
         for path in paths.split():
             self.router.add_api_route(path, endpoint, methods=["POST"], include_in_schema=False)
 
-    def generate(self, paths: str, shape: type[GenerationFields]) -> None:
-        self.post(paths, shape, lambda body: self.service.answer(body.reply, body.stream))
+    def generate(self, paths: str, schema: type[GenerationBody]) -> None:
+        """A route that runs the model."""
+        self.post(paths, schema, self.state.generate)
+
+    def compute(self, paths: str, schema: type[Body], result: Callable[[Body], Json]) -> None:
+        """A route whose JSON is worked out in a thread, without the engine."""
+        self.post(paths, schema, lambda b: run_in_threadpool(lambda: json_response(result(b))))
 
     def describe(self, document: Json) -> Json:
         """Add the POST routes to FastAPI's description of the others."""
-        schemas, shared = models_json_schema(
-            [(shape, "validation") for shape in self._shapes.values()],
+        references, shared = models_json_schema(
+            [(schema, "validation") for schema in self._schemas.values()],
             ref_template="#/components/schemas/{model}",
         )
         components: dict[str, Any] = document.setdefault("components", {}).setdefault("schemas", {})
         components.update(shared["$defs"])
-        for path, shape in self._shapes.items():
-            content = {"application/json": {"schema": schemas[shape, "validation"]}}
+        for path, schema in self._schemas.items():
+            content = {"application/json": {"schema": references[schema, "validation"]}}
             document["paths"][path] = {
                 "post": {
                     "requestBody": {"required": True, "content": content},

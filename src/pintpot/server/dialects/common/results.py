@@ -1,4 +1,4 @@
-"""The parts and figures that more than one dialect reports."""
+"""What several dialects put in a response: content parts, timings and log-probabilities."""
 
 from collections.abc import Iterable, Iterator
 from typing import Literal, NamedTuple
@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from pintpot.chat import CallPiece, Tokenizer
 from pintpot.engine.request import DraftCounts, Finish, Token
 from pintpot.runtime import Piece
-from pintpot.server.http.wire import Json
+from pintpot.server.http.json_io import Json
 
 _IMPOSSIBLE = -9999.0  # JSON has no infinity; this is OpenAI's stand-in
 
@@ -18,7 +18,7 @@ class AnswerPart(NamedTuple):
 
 
 def parts(pieces: Iterable[Piece]) -> Iterator[AnswerPart]:
-    """In the model's order, for the dialects whose answers are lists of blocks."""
+    """The answer's parts in the model's order, for dialects whose answers are lists of blocks."""
     for piece in pieces:
         if piece.reasoning:
             yield AnswerPart("reasoning", piece.reasoning)
@@ -43,20 +43,6 @@ def timings(finish: Finish) -> Json:
     }
 
 
-def summary(finish: Finish) -> str:
-    """For the log."""
-    text = f"answered with {finish.generated_tokens} tokens"
-    if speed := timings(finish)["predicted_per_second"]:
-        text += f", {speed:.1f} a second"
-    for source, drafts in finish.drafts.items():
-        if drafts.drafted:
-            share = drafts.accepted / drafts.drafted
-            text += (
-                f"; {drafts.accepted} of {drafts.drafted} {source} drafts accepted ({share:.0%})"
-            )
-    return text
-
-
 def _speed(name: str, tokens: int, seconds: float) -> Json:
     return {
         f"{name}_ms": 1000 * seconds,
@@ -65,9 +51,9 @@ def _speed(name: str, tokens: int, seconds: float) -> Json:
     }
 
 
-def rivals_needed(top: int | None) -> int:
-    """`top` rivals are listed beside each log-probability, and None reports none at all."""
-    return 0 if top is None else max(top, 1)  # to the engine, 0 means none at all
+def engine_top_logprobs(top: int | None) -> int:
+    """What to ask the engine for. `top` is the request's top_logprobs, or None for no logprobs."""
+    return 0 if top is None else max(top, 1)  # to the engine, 0 means no logprobs
 
 
 def logprobs(pieces: Iterable[Piece], tokenizer: Tokenizer, top: int) -> list[Json]:
@@ -88,7 +74,7 @@ def logprobs(pieces: Iterable[Piece], tokenizer: Tokenizer, top: int) -> list[Js
 
     return [
         describe(token.id, token.logprob)
-        | {"top_logprobs": [describe(*rival) for rival in token.top[:top]]}
+        | {"top_logprobs": [describe(*each) for each in token.top[:top]]}
         for piece in pieces
         for token in scored(piece)
     ]

@@ -3,11 +3,11 @@
 import json
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from pintpot.chat import CallPiece
-from pintpot.server.dialects.responses_request import FREE_TEXT
-from pintpot.server.http.wire import Json
+from pintpot.server.dialects.responses.request import FREE_TEXT
+from pintpot.server.http.json_io import Json
 
 
 class OutputItem(ABC):
@@ -30,12 +30,12 @@ class OutputItem(ABC):
     @abstractmethod
     def _fields(self) -> Json: ...
 
-    def opened(self) -> Iterator[Json]:
-        yield from ()
+    def opened(self) -> Iterable[Json]:
+        return ()
 
-    def add(self, text: str, logprobs: list[Json]) -> Iterator[Json]:
+    def add(self, text: str, logprobs: list[Json]) -> Iterable[Json]:
         self._texts.append(text)
-        yield from ()
+        return ()
 
     @abstractmethod
     def closed(self) -> Iterator[Json]: ...

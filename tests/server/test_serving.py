@@ -8,8 +8,8 @@ import pytest
 
 from pintpot.chat import OutputReader
 from pintpot.chat.lru_cache import LruCache
-from pintpot.server.dialects.fields import GenerationFields
-from pintpot.server.http.wire import MAX_BODY_BYTES, MAX_NESTING
+from pintpot.server.dialects.common.fields import GenerationFields
+from pintpot.server.http.json_io import MAX_BODY_BYTES, MAX_NESTING
 from tests.server.samples import CHAT, HI, MESSAGES, RESPONSES, ROUTES, wait_until
 
 
@@ -163,3 +163,11 @@ def test_a_prompt_far_over_the_context_is_not_tokenized_whole(http, model, monke
     body = {"messages": [{"role": "user", "content": text}], "input": text, "prompt": text}
     assert http.post(path, json=body).status_code == 400
     assert 0 < len("".join(read)) < len(text) / 20
+
+
+def test_a_grammar_that_allows_only_banned_tokens_is_a_400(http, model):
+    """A request that proves impossible only while it runs is still the client's fault."""
+    body = {"prompt": "Say", "grammar": 'root ::= "a"', "logit_bias": [["a", False]]}
+    response = http.post("/completion", json=body)
+    assert response.status_code == 400
+    assert "logit_bias" in response.json()["error"]["message"]

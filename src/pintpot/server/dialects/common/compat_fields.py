@@ -1,6 +1,6 @@
 """Other servers' fields for a format or a limit. Each is obeyed or refused, and never ignored.
 
-Those that only have another name here are aliases, in `fields.py` and `conversation.py`.
+Those that only have another name here are aliases, in `fields.py` and `chat_fields.py`.
 """
 
 import json
@@ -9,8 +9,9 @@ from typing import Any
 
 from pydantic import AliasChoices, Field, model_validator
 
+from pintpot.chat.grammar.rules import literal, regex_terminal
 from pintpot.errors import RequestError
-from pintpot.server.http.wire import Json, WireModel
+from pintpot.server.http.json_io import Json, RequestModel
 
 _BAN = "Ban tokens with 'logit_bias'"
 _NO_FORMAT = "Use 'response_format' or 'grammar'"
@@ -40,7 +41,7 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
 }
 
 
-class StructuredOutputs(WireModel):
+class StructuredOutputs(RequestModel):
     """vLLM's. At most one may be given."""
 
     schema_: Json | str | None = Field(default=None, alias="json")
@@ -64,17 +65,17 @@ class StructuredOutputs(WireModel):
     def grammars(self) -> list[str]:
         return [
             *_given(self.grammar or None),
-            *(f"start: /{_in_lark(each)}/" for each in _given(self.regex)),
-            *(f"start: {' | '.join(map(_quoted, each))}" for each in _given(self.choice)),
+            *(f"start: {regex_terminal(_unanchored(each))}" for each in _given(self.regex)),
+            *(f"start: {' | '.join(map(literal, each))}" for each in _given(self.choice)),
         ]
 
 
-class OllamaOptions(WireModel):
+class OllamaOptions(RequestModel):
     num_predict: int | None = Field(default=None, ge=-2)
     stop: list[str] = Field(default=[])
 
 
-class ForeignFields(WireModel):
+class CompatFields(RequestModel):
     structured_outputs: StructuredOutputs = Field(default_factory=StructuredOutputs)
     guided_json: Json | str | None = Field(default=None, description="a JSON schema")
     guided_regex: str | None = Field(None, validation_alias=AliasChoices("guided_regex", "regex"))
@@ -93,8 +94,8 @@ class ForeignFields(WireModel):
             refuse(name, value[name] is not None and value[name] not in harmless, instead)
         return value
 
-    def foreign_formats(self) -> tuple[list[Json], list[str]]:
-        """The schemas and the grammars that they ask for."""
+    def compat_formats(self) -> tuple[list[Json], list[str]]:
+        """The schemas and the grammars that these fields ask for."""
         older = StructuredOutputs.model_construct(
             schema_=self.guided_json,
             regex=self.guided_regex,
@@ -110,8 +111,8 @@ class ForeignFields(WireModel):
         return schemas, self.structured_outputs.grammars() + older.grammars()
 
 
-def refuse(name: str, asked: bool, instead: str) -> None:
-    if asked:
+def refuse(name: str, given: bool, instead: str) -> None:
+    if given:
         raise RequestError(f"pintpot does not support this value of '{name}'. {instead}.")
 
 
@@ -126,13 +127,6 @@ def _schema(given: Json | str) -> Any:
         raise RequestError("The JSON schema is a string that is not valid JSON.") from None
 
 
-def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
-
-
-def _in_lark(regex: str) -> str:
+def _unanchored(regex: str) -> str:
     """It must match the whole answer, so its anchors say nothing."""
-    from llguidance import regex_to_lark
-
-    unanchored = re.sub(r"^\^|(?<!\\)\$$", "", regex.encode(errors="replace").decode())
-    return regex_to_lark(unanchored, "dw")
+    return re.sub(r"^\^|(?<!\\)\$$", "", regex)

@@ -10,35 +10,30 @@ from pintpot.chat import Conversation
 from pintpot.chat.images import IMAGE_PARTS
 from pintpot.chat.messages import LineParts
 from pintpot.errors import RequestError
-from pintpot.server.dialects.conversation import (
-    ConversationFields,
+from pintpot.server.dialects.common.chat_fields import ConversationFields
+from pintpot.server.dialects.common.compat_fields import refuse
+from pintpot.server.dialects.common.fields import TopCount
+from pintpot.server.dialects.common.tools import (
     ToolChoiceField,
+    builtin_tool_notes,
     flat_name,
     function_call,
     function_tool,
-    shorthand,
 )
-from pintpot.server.dialects.fields import TopCount
-from pintpot.server.dialects.foreign_fields import refuse
-from pintpot.server.dialects.hosted import without_hosted
-from pintpot.server.http.wire import Json, WireModel
+from pintpot.server.http.json_io import Json, RequestModel, shorthand
 
 FREE_TEXT = "input"  # the one parameter that the model is shown for a custom tool
 
-_REQUIRED = {
-    "message": ("role", "content"),
-    "reasoning": (),
-    "function_call": (),
-    "function_call_output": (),
-    "custom_tool_call": (),
-    "custom_tool_call_output": (),
-}
+_ITEM_TYPES = (
+    *("message", "reasoning"),
+    *("function_call", "function_call_output", "custom_tool_call", "custom_tool_call_output"),
+)
 _OFFER_TOOLS = ("additional_tools", "tool_search_output")
 _COMPACTED = "[The start of this conversation is left out: only another provider can read it.]"
-_NO_MEMORY = "It keeps no responses, so send the whole conversation in 'input', with store: false"
+_STATELESS = "It keeps no responses, so send the whole conversation in 'input', with store: false"
 
 
-class InputPart(WireModel):
+class InputPart(RequestModel):
     type: str = Field(default="input_text", examples=["input_text", "input_image", "output_text"])
     text: str | None = Field(default=None, validation_alias=AliasChoices("text", "refusal"))
     image_url: Any = None
@@ -63,7 +58,7 @@ def _content(parts: Sequence[InputPart]) -> LineParts:
     return LineParts(part.as_part() for part in parts)
 
 
-class ResponsesTool(WireModel):
+class ResponsesTool(RequestModel):
     type: str = Field(default="function", examples=["function", "custom", "namespace"])
     name: str = Field(default="", min_length=1)
     description: str | None = None
@@ -87,8 +82,8 @@ class ResponsesTool(WireModel):
         return function_tool(name, self.description, parameters, strict=True)
 
 
-class Item(WireModel):
-    type: str = Field(default="message", examples=list(_REQUIRED))
+class Item(RequestModel):
+    type: str = Field(default="message", examples=list(_ITEM_TYPES))
     role: Literal["system", "developer", "user", "assistant"] = "user"
     content: Parts = Field(default_factory=list)
     summary: Parts = Field(default_factory=list)
@@ -105,7 +100,7 @@ class Item(WireModel):
     def _reads_only_its_own(cls, value: Any) -> Any:
         """Other kinds of item use the same names for other things."""
         kind = value.get("type") if isinstance(value, dict) else None
-        if not isinstance(kind, str) or kind in _REQUIRED:
+        if not isinstance(kind, str) or kind in _ITEM_TYPES:
             return value
         if "compaction" in kind:
             return {"role": "user", "content": _COMPACTED}
@@ -113,8 +108,9 @@ class Item(WireModel):
 
     @model_validator(mode="after")
     def _is_complete(self) -> "Item":
-        if self.role != "assistant":  # proxies give a turn that has only calls no content
-            self.require(_REQUIRED.get(self.type, ()), f"a {self.type} item")
+        # Proxies give an assistant's turn no content if it has only calls.
+        if self.type == "message" and self.role != "assistant":
+            self.require(("role", "content"), "a message item")
         return self
 
     def as_call(self) -> Json:
@@ -152,15 +148,17 @@ class ResponsesFields(ConversationFields):
 
     def prompt(self) -> Conversation:
         refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
-        refuse("previous_response_id", bool(self.previous_response_id), _NO_MEMORY)
-        refuse("conversation", bool(self.stored_conversation), _NO_MEMORY)
+        refuse("previous_response_id", bool(self.previous_response_id), _STATELESS)
+        refuse("conversation", bool(self.stored_conversation), _STATELESS)
         refuse("prompt", isinstance(self.stored_prompt, dict), "Put its text in 'instructions'")
         refuse("background", self.background, "Stream the answer instead")
         system = [{"role": "system", "content": self.instructions}] * bool(self.instructions)
         tools = [tool.as_function(name) for name, (_, tool) in self.offered().items()]
         choice = self.tool_choice.read(self.parallel_tool_calls)
         ours = ("function", "custom", "namespace")
-        notes = without_hosted([t.type for t in self.tools if t.type not in ours], tools, choice)
+        notes = builtin_tool_notes(
+            [t.type for t in self.tools if t.type not in ours], tools, choice
+        )
         messages = [*system, *notes, *_messages(self.input)] or [{"role": "user", "content": ""}]
         return self.conversation(messages, tools, choice)
 
@@ -169,18 +167,18 @@ def _messages(items: Sequence[Item]) -> Iterator[Json]:
     """The reasoning, text and calls of one turn are items of their own, but one message."""
     turn: list[Item] = []
     for index, item in enumerate(items):
-        if item.type not in _REQUIRED:
-            refuse(f"input[{index}].type", item.type == "item_reference", _NO_MEMORY)
+        if item.type not in _ITEM_TYPES:
+            refuse(f"input[{index}].type", item.type == "item_reference", _STATELESS)
             known = item.type in _OFFER_TOOLS or item.type.endswith(("_call", "_output"))
             if known or index < len(items) - 1:  # history, which the client will always send
                 continue
-            raise RequestError(f"input[{index}].type must be one of {', '.join(_REQUIRED)}.")
+            raise RequestError(f"input[{index}].type must be one of {', '.join(_ITEM_TYPES)}.")
         result = item.type.endswith("_output")
-        assistants = item.role == "assistant" if item.type == "message" else not result
-        if turn and (not assistants or (item.type == "reasoning" != turn[-1].type)):
+        is_assistant = item.role == "assistant" if item.type == "message" else not result
+        if turn and (not is_assistant or (item.type == "reasoning" != turn[-1].type)):
             yield _assistant(turn)
             turn = []
-        if assistants:
+        if is_assistant:
             turn.append(item)
         elif result:
             yield {"role": "tool", "tool_call_id": item.call_id, "content": _content(item.output)}

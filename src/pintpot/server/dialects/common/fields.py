@@ -2,7 +2,6 @@
 
 import math
 import re
-from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
@@ -21,9 +20,9 @@ from pintpot.chat import Conversation, Tokenizer
 from pintpot.chat.schemas import is_only_a_wrapper, unwrapped
 from pintpot.errors import RequestError
 from pintpot.runtime import SAMPLING_NAMES, PreparedRequest, Runtime, TextRequest
-from pintpot.server.dialects.foreign_fields import ForeignFields
-from pintpot.server.http.exchange import Reply, Service
-from pintpot.server.http.wire import Json, WireModel
+from pintpot.server.dialects.common.compat_fields import CompatFields
+from pintpot.server.http.json_io import Json, RequestModel
+from pintpot.server.serving import GenerationBody, ServerState
 
 MAX_CHOICES = 64
 MAX_STOP_STRINGS = 64
@@ -45,7 +44,7 @@ _Bias = StrictBool | float  # false bans the token; Literal[False] would take 0 
 _ID = re.compile(r"-?[0-9]{1,20}")
 
 
-class Format(WireModel):
+class Format(RequestModel):
     """The answer's form. Chat wraps the schema in `json_schema`, and the other dialects do not."""
 
     type: Literal["text", "json_object", "json_schema"] | None = None
@@ -55,11 +54,8 @@ class Format(WireModel):
     @model_validator(mode="before")
     @classmethod
     def _has_a_type(cls, value: Any) -> Any:
-        if (
-            isinstance(value, dict)
-            and value
-            and not value.keys() & {"type", "json_schema", "schema"}
-        ):
+        known = {"type", "json_schema", "schema"}
+        if isinstance(value, dict) and value and known.isdisjoint(value):
             raise ValueError("it needs a type: text, json_object or json_schema")
         return value
 
@@ -78,14 +74,13 @@ class Format(WireModel):
         return None if self.type == "text" else schema
 
 
-class TextOptions(WireModel):
+class TextOptions(RequestModel):
     format: Format | None = None
 
 
-class GenerationFields(ForeignFields):
+class GenerationFields(GenerationBody, CompatFields):
     """The engine checks the ranges of the sampling values."""
 
-    stream: bool = False
     max_completion_tokens: Count | None = None
     max_output_tokens: Count | None = None
     max_tokens: Count | None = Field(
@@ -117,47 +112,39 @@ class GenerationFields(ForeignFields):
     json_schema: Json | None = None
     grammar: str = ""
 
-    @abstractmethod
-    def reply(self, service: Service) -> Reply:
-        """Check, render and tokenize, which can take a while."""
-
     def jobs(
-        self, service: Service, prompts: Sequence[Prompt], top_logprobs: int = 0
+        self, state: ServerState, prompts: Sequence[Prompt], top_logprobs: int = 0
     ) -> list[PreparedRequest]:
-        """`n` for each prompt."""
-        runtime, count = service.runtime, self.n * len(prompts)
+        """The prepared requests: `n` for each prompt."""
+        runtime, count = state.runtime, self.n * len(prompts)
         most = min(MAX_CHOICES, runtime.plan.engine.parallel + runtime.plan.engine.max_queue)
         if count > most:
             raise RequestError(
                 f"This asks for {count} choices, over the limit of {most}. Lower 'n', or send "
                 "fewer prompts."
             )
-        firsts = [runtime.prepare(self._text_request(service, p, top_logprobs)) for p in prompts]
-        top = firsts[0].request.top_logprobs
-        tokens = self.n * sum(_longest_answer(job, runtime) for job in firsts)
-        tokens += self.n * sum(len(j.request.prompt) for j in firsts if j.request.scores_prompt)
+        prepared = [runtime.prepare(self._text_request(state, p, top_logprobs)) for p in prompts]
+        top = prepared[0].request.top_logprobs
+        tokens = self.n * sum(_longest_answer(job, runtime) for job in prepared)
+        tokens += self.n * sum(len(j.request.prompt) for j in prepared if j.request.scores_prompt)
         if top > (ALWAYS_ALLOWED_TOP if count == 1 else 0) and top * tokens > MAX_LOGPROBS:
             raise RequestError(
                 f"{top} log-probabilities for each of {tokens} tokens would take too much memory. "
                 f"Ask for fewer, or set max_tokens to {MAX_LOGPROBS // top // count} or less."
             )
-        return [_reseeded(job, choice) for job in firsts for choice in range(self.n)]
+        return [_reseeded(job, choice) for job in prepared for choice in range(self.n)]
 
-    def _text_request(self, service: Service, prompt: Prompt, top_logprobs: int) -> TextRequest:
-        tokenizer = service.runtime.tokenizer
+    def _text_request(self, state: ServerState, prompt: Prompt, top_logprobs: int) -> TextRequest:
+        tokenizer = state.runtime.tokenizer
         stop = [self.stop] if isinstance(self.stop, str) else self.stop
         stop = [*stop, *self.stop_sequences, *self.options.stop]
         if len(stop) > MAX_STOP_STRINGS:
             raise RequestError(f"'stop' has {len(stop)} strings. Send at most {MAX_STOP_STRINGS}.")
-        limits: tuple[int | None, ...] = (
-            self.max_completion_tokens,
-            self.max_output_tokens,
-            self.max_tokens,
-        )
-        limits += (self.n_predict, self.options.num_predict)
+        limits = [self.max_completion_tokens, self.max_output_tokens, self.max_tokens]
+        limits += [self.n_predict, self.options.num_predict]
         limit = next((limit for limit in limits if limit is not None), -1)
-        caps = [each for each in (limit, service.max_tokens) if each is not None and each >= 0]
-        schemas, grammars = self.foreign_formats()
+        caps = [each for each in (limit, state.max_tokens) if each is not None and each >= 0]
+        schemas, grammars = self.compat_formats()
         schemas += [each for each in self._answer_schemas() if each is not None]
         grammars += [self.grammar] * bool(self.grammar)
         if any(each != given[0] for given in (schemas, grammars) for each in given):

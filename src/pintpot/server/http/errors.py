@@ -1,4 +1,4 @@
-"""What went wrong, and each dialect's wording of it."""
+"""Errors as HTTP responses, in OpenAI's shape or Anthropic's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ from starlette.requests import ClientDisconnect
 
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError, UnavailableError
 from pintpot.runtime import Done, GenerationError
-from pintpot.server.http.wire import Json, json_response
+from pintpot.server.http.json_io import Json, json_response
 
 EXPECTED = (RequestError, QueueFullError, UnavailableError, HTTPException, ClientDisconnect)
 
@@ -24,14 +24,14 @@ _ANTHROPIC_TYPES = _OPENAI_TYPES | {
 
 
 @dataclass(frozen=True)
-class Failure:
+class ErrorInfo:
     status: int
     message: str
     headers: Mapping[str, str] = field(default_factory=dict)
     overflow: ContextOverflowError | None = None
 
     @classmethod
-    def of(cls, error: Exception) -> "Failure":
+    def of(cls, error: Exception) -> "ErrorInfo":
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail, error.headers or {})
         if isinstance(error, QueueFullError):
@@ -46,7 +46,7 @@ class Failure:
         return cls(500, f"pintpot failed with {name}. The server's log has the details.")
 
     @classmethod
-    def ending(cls, done: Done) -> "Failure | None":
+    def of_done(cls, done: Done) -> "ErrorInfo | None":
         """None if the answer is whole."""
         error = 400 if done.finish.bad_request else 500
         status = {"error": error, "cancelled": 503}.get(done.finish.reason)
@@ -82,4 +82,4 @@ async def error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
         detail = f"{request.method} {request.scope['path']}: {error.detail}"
         error = HTTPException(error.status_code, detail, error.headers)
-    return Failure.of(error).response(request)
+    return ErrorInfo.of(error).response(request)

@@ -1,11 +1,11 @@
-"""JSON in and out, and the limits on what comes in."""
+"""Reads JSON bodies, within limits, and writes JSON and server-sent events."""
 
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from fastapi import Request, Response
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
@@ -19,7 +19,7 @@ Json = dict[str, Any]
 _ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
-class WireModel(BaseModel):
+class RequestModel(BaseModel):
     """An object in a request. Unknown fields are ignored, and null means the default."""
 
     model_config = ConfigDict(allow_inf_nan=False)
@@ -37,7 +37,15 @@ class WireModel(BaseModel):
             raise ValueError(f"{what} needs '{missing[0]}'")
 
 
-Body = TypeVar("Body", bound=WireModel)
+def shorthand(expand: Callable[[str], Any], full: Any) -> BeforeValidator:
+    """A string may stand for a value of the type `full`. As a union, errors would name both."""
+    return BeforeValidator(
+        lambda value: expand(value) if isinstance(value, str) else value,
+        json_schema_input_type=str | full,
+    )
+
+
+Body = TypeVar("Body", bound=RequestModel)
 
 
 def to_json(value: object) -> bytes:
@@ -93,7 +101,8 @@ def _parse(data: bytearray, shape: type[Body]) -> Body:
         if forms := name in shape.model_fields and shape.model_fields[name].description:
             raise RequestError(f"Invalid '{name}': it must be {forms}.") from None
         problem = first["msg"].removeprefix("Value error, ")
-        raise RequestError(f"Invalid '{_path(first['loc'])}': {problem}.") from None
+        path = "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in first["loc"])[1:]
+        raise RequestError(f"Invalid '{path}': {problem}.") from None
 
 
 def _depth(value: Json) -> int:
@@ -104,7 +113,3 @@ def _depth(value: Json) -> int:
         children = (item.values() if isinstance(item, dict) else item for item in level)
         level = [child for group in children for child in group if isinstance(child, dict | list)]
     return depth
-
-
-def _path(steps: Sequence[int | str]) -> str:
-    return "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]

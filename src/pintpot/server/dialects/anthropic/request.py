@@ -1,7 +1,7 @@
 """An Anthropic Messages request, turned into a conversation."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -16,15 +16,17 @@ from pydantic_core import PydanticUseDefault
 
 from pintpot.chat import Conversation
 from pintpot.chat.messages import LineParts
-from pintpot.runtime import Runtime
-from pintpot.server.dialects.conversation import (
-    ConversationFields,
+from pintpot.server.dialects.anthropic.response import MessagesBuilder
+from pintpot.server.dialects.common.chat_fields import ConversationFields
+from pintpot.server.dialects.common.compat_fields import refuse
+from pintpot.server.dialects.common.tools import (
     ToolChoice,
+    builtin_tool_notes,
     function_call,
     function_tool,
 )
-from pintpot.server.dialects.hosted import without_hosted
-from pintpot.server.http.wire import Json, WireModel
+from pintpot.server.http.json_io import Json, RequestModel
+from pintpot.server.serving import ResponseBuilder, ServerState
 
 
 def _listed(content: object) -> object:
@@ -45,14 +47,14 @@ def _typed(block: object) -> object:
 
 
 def _texts(content: object) -> list[str]:
-    """Of a document or a search result. Nothing, unless all of it is text."""
+    """The texts of a document or a search result. Nothing, unless all of it is text."""
     blocks = content if isinstance(content, list) else [content]
-    blocks = [dict(each) if isinstance(each, WireModel) else each for each in blocks]
+    blocks = [dict(each) if isinstance(each, RequestModel) else each for each in blocks]
     texts: list[Any] = [each.get("text") if isinstance(each, dict) else each for each in blocks]
     return texts if all(isinstance(text, str) for text in texts) else []
 
 
-class InnerBlock(WireModel):
+class InnerBlock(RequestModel):
     """No block is refused for its shape: the client would send it again with every turn."""
 
     type: str = Field(examples=["text", "image", "thinking", "tool_use", "tool_result"])
@@ -98,8 +100,8 @@ class AnthropicBlock(InnerBlock):
     is_error: bool = False
 
     @property
-    def is_said(self) -> bool:
-        """In an assistant's turn: not a thought, a call, or the result of a hosted tool."""
+    def is_content(self) -> bool:
+        """In an assistant's turn: not a thought, a call, or the result of a built-in tool."""
         return not self.type.endswith(("thinking", "tool_use", "tool_result"))
 
     def as_result(self) -> Json:
@@ -115,7 +117,7 @@ class AnthropicBlock(InnerBlock):
 Blocks = Annotated[list[AnthropicBlock], BeforeValidator(_listed, str | list[AnthropicBlock])]
 
 
-class AnthropicMessage(WireModel):
+class AnthropicMessage(RequestModel):
     role: Literal["user", "assistant", "system", "developer"]
     content: Blocks = Field(default=[])
 
@@ -130,19 +132,17 @@ class AnthropicMessage(WireModel):
             yield {"role": self.role, "content": parts}
 
     def _assistant(self) -> Json:
-        def of_type(kind: str) -> Sequence[AnthropicBlock]:
-            return [block for block in self.content if block.type == kind]
-
-        calls = [block for block in of_type("tool_use") if block.name]
+        calls = [block for block in self.content if block.type == "tool_use" and block.name]
+        thoughts = [block.thinking for block in self.content if block.type == "thinking"]
         return {
             "role": "assistant",
-            "content": [block.as_part() for block in self.content if block.is_said],
-            "reasoning_content": "\n".join(block.thinking for block in of_type("thinking")),
+            "content": [block.as_part() for block in self.content if block.is_content],
+            "reasoning_content": "\n".join(thoughts),
             "tool_calls": [function_call(b.id, b.name, b.input) for b in calls],
         }
 
 
-class AnthropicTool(WireModel):
+class AnthropicTool(RequestModel):
     name: str = Field(default="", min_length=1)
     type: str = "custom"
     description: str | None = None
@@ -150,17 +150,17 @@ class AnthropicTool(WireModel):
     strict: bool = False
 
     @property
-    def is_the_clients(self) -> bool:
+    def is_client_tool(self) -> bool:
         """Others, such as web search, are defined or run by Anthropic."""
         return self.type in ("custom", "function") or "input_schema" in self.model_fields_set
 
     @model_validator(mode="after")
     def _is_named(self) -> "AnthropicTool":
-        self.require(["name"] * self.is_the_clients, "a tool")
+        self.require(["name"] * self.is_client_tool, "a tool")
         return self
 
 
-class AnthropicToolChoice(WireModel):
+class AnthropicToolChoice(RequestModel):
     type: Literal["auto", "any", "tool", "none"] = "auto"
     name: str = ""
     disable_parallel_tool_use: bool = False
@@ -171,22 +171,31 @@ class AnthropicToolChoice(WireModel):
         return ToolChoice(mode, allowed, not self.disable_parallel_tool_use)
 
 
-class MessagesFields(ConversationFields):
+class MessagesBody(ConversationFields):
     messages: list[AnthropicMessage] = Field(min_length=1)
     system: Blocks = Field(default=[])
     tools: list[AnthropicTool] = Field(default=[])
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     mcp_servers: list[Any] = Field(default=[])  # the vendor would call them, not the client
+    model: Any = None
 
-    def prompt(self, runtime: Runtime) -> Conversation:
+    def prepare(self, state: ServerState) -> ResponseBuilder:
+        refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
+        jobs = self.jobs(state, [self.prompt()])
+        # Claude Code drops the reasoning of a reply that names another model than it asked for.
+        model = self.model if isinstance(self.model, str) else ""
+        return MessagesBuilder(model or state.runtime.name, jobs)
+
+    def prompt(self) -> Conversation:
         messages: list[Json] = [{"role": "system", "content": [b.as_part()]} for b in self.system]
         tools = [
             function_tool(tool.name, tool.description, tool.input_schema, tool.strict)
             for tool in self.tools
-            if tool.is_the_clients
+            if tool.is_client_tool
         ]
         choice = self.tool_choice.read()
-        hosted = [tool.name or tool.type for tool in self.tools if not tool.is_the_clients]
-        messages += without_hosted(hosted + ["mcp_servers"] * bool(self.mcp_servers), tools, choice)
+        builtin = [tool.name or tool.type for tool in self.tools if not tool.is_client_tool]
+        builtin += ["mcp_servers"] * bool(self.mcp_servers)
+        messages += builtin_tool_notes(builtin, tools, choice)
         messages += [item for message in self.messages for item in message.translated()]
         return self.conversation(messages, tools, choice, prefill=True)

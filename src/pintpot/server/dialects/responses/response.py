@@ -1,4 +1,4 @@
-"""OpenAI's Responses dialect, as Codex speaks it. No response is stored."""
+"""An OpenAI Responses response, whole or as a stream of output items."""
 
 import itertools
 import time
@@ -6,34 +6,21 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
-from fastapi import Response
-from starlette.concurrency import run_in_threadpool
-
 from pintpot.errors import ContextOverflowError
 from pintpot.runtime import Done, Piece, Runtime
-from pintpot.server.dialects import responses_items as items
-from pintpot.server.dialects.conversation import Thinking
-from pintpot.server.dialects.responses_request import ResponsesFields, ResponsesTool
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http import report
-from pintpot.server.http.exchange import STREAM_HEADERS, Reply, Service
-from pintpot.server.http.failures import Failure
-from pintpot.server.http.wire import Json, json_response, to_events
+from pintpot.server.dialects.common import results
+from pintpot.server.dialects.common.chat_fields import Thinking
+from pintpot.server.dialects.responses import items
+from pintpot.server.dialects.responses.request import ResponsesFields
+from pintpot.server.http.errors import ErrorInfo
+from pintpot.server.http.json_io import Json
+from pintpot.server.serving import ResponseBuilder
 
-_HELD_TOKENS = 64  # more than any marker or character is cut into
-
-
-class ResponsesBody(ResponsesFields):
-    def reply(self, service: Service) -> Reply:
-        reply = ResponsesReply(service.runtime, self)
-        # Codex probes with no input. Reading its instructions and tools warms the cache.
-        body = self if self.input else self.model_copy(update={"max_completion_tokens": 0})
-        reply.jobs = body.jobs(service, [self.prompt()], report.rivals_needed(reply.top))
-        return reply
+_HELD_TOKENS = 64  # more than any tag or character is cut into
 
 
-class ResponsesReply(Reply):
-    def __init__(self, runtime: Runtime, body: ResponsesBody) -> None:
+class ResponsesBuilder(ResponseBuilder):
+    def __init__(self, runtime: Runtime, body: ResponsesFields) -> None:
         wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
         self.top = body.top_logprobs if wants_logprobs else None
         self._tokenizer = runtime.tokenizer
@@ -47,12 +34,12 @@ class ResponsesReply(Reply):
         self._open: items.OutputItem | None = None
         self._held: deque[Json] = deque(maxlen=_HELD_TOKENS)
 
-    def whole(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object:
+    def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object:
         for piece in pieces[0]:
-            deque(self.piece(0, piece), maxlen=0)
-        return list(self.done(0, dones[0]))[-1]["response"]
+            deque(self.on_piece(0, piece), maxlen=0)
+        return list(self.on_done(0, dones[0]))[-1]["response"]
 
-    def opening(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         yield self._event("created", response=self._response("in_progress", []))
         yield from self.keep_alive()
 
@@ -60,10 +47,10 @@ class ResponsesReply(Reply):
         """Codex's timer counts only events, not comments."""
         yield self._event("in_progress", response=self._response("in_progress", []))
 
-    def piece(self, choice: int, piece: Piece) -> Iterator[Json]:
+    def on_piece(self, choice: int, piece: Piece) -> Iterator[Json]:
         if self.top is not None:
-            self._held += report.logprobs([piece], self._tokenizer, self.top)
-        for part in report.parts([piece]):
+            self._held += results.logprobs([piece], self._tokenizer, self.top)
+        for part in results.parts([piece]):
             if item := self._new_item(part):
                 yield from self._close("completed")
                 self._items.append(item)
@@ -75,13 +62,13 @@ class ResponsesReply(Reply):
             if part.call and part.call.last:
                 yield from self._close("completed")
 
-    def done(self, choice: int, done: Done) -> Iterator[Json]:
+    def on_done(self, choice: int, done: Done) -> Iterator[Json]:
         finish = done.finish
-        as_asked = finish.generated_tokens == self.jobs[0].request.max_tokens
-        if self._stream and done.reason == "length" and not as_asked:
+        hit_max_tokens = finish.generated_tokens == self.jobs[0].request.max_tokens
+        if self._stream and done.reason == "length" and not hit_max_tokens:
             # Codex would keep a cut answer, and then have no room for any later turn.
             context = finish.prompt_tokens + finish.generated_tokens
-            yield from self.failed(Failure.of(ContextOverflowError(context, context)))
+            yield from self.on_error(ErrorInfo.of(ContextOverflowError(context, context)))
             return
         status = "incomplete" if done.reason == "length" and not self._probe else "completed"
         if isinstance(self._open, items.Call):  # Codex would run it if it were sent as done
@@ -90,18 +77,18 @@ class ResponsesReply(Reply):
             yield from self._close(status)
         response = self._response(status, self._items) | {
             "usage": _usage(done),
-            "timings": report.timings(done.finish),
+            "timings": results.timings(done.finish),
         }
         if status == "incomplete":
             response["incomplete_details"] = {"reason": "max_output_tokens"}
         yield self._event(status, response=response)
 
-    def failed(self, failure: Failure) -> list[Json]:
-        error = {"code": failure.code or "server_error", "message": failure.message}
+    def on_error(self, error_info: ErrorInfo) -> list[Json]:
+        error = {"code": error_info.code or "server_error", "message": error_info.message}
         response = self._response("failed", self._items) | {"error": error}
         return [self._event("failed", response=response)]
 
-    def _new_item(self, part: report.AnswerPart) -> items.OutputItem | None:
+    def _new_item(self, part: results.AnswerPart) -> items.OutputItem | None:
         """None if the part belongs to the open one."""
         if part.kind == "reasoning":
             opened = isinstance(self._open, items.Reasoning)
@@ -123,8 +110,8 @@ class ResponsesReply(Reply):
             yield from self._inside(item, item.closed())
             yield self._item_event("done", item)
 
-    def _logprobs(self, part: report.AnswerPart) -> list[Json]:
-        """Of the latest tokens, those that spell this text: markers before it are not its own."""
+    def _logprobs(self, part: results.AnswerPart) -> list[Json]:
+        """Of the latest tokens, those that spell this text: tags before it are not its own."""
         entries: list[Json] = []
         missing = len(part.text.encode(errors="replace")) if part.kind == "content" else 0
         while self._held and missing > 0:
@@ -150,9 +137,10 @@ class ResponsesReply(Reply):
             yield self._event(event["type"], item_id=item.id, output_index=index, **event)
 
 
-def _head(model: str, body: ResponsesBody) -> Json:
+def _head(model: str, body: ResponsesFields) -> Json:
     choice = body.tool_choice
     named = choice.model_dump(exclude_unset=True)
+    tools = [{"type": t.type} | t.model_dump(exclude_unset=True) for t in body.tools if t.name]
     return {
         "id": f"resp_{uuid.uuid4().hex}",
         "object": "response",
@@ -168,13 +156,9 @@ def _head(model: str, body: ResponsesBody) -> Json:
         "temperature": body.temperature,
         "top_p": body.top_p,
         "tool_choice": named if len(named) > 1 else choice.type,
-        "tools": [_echo(tool) for tool in body.tools if tool.name],
+        "tools": tools,
         "usage": None,
     }
-
-
-def _echo(tool: ResponsesTool) -> Json:
-    return {"type": tool.type} | tool.model_dump(exclude_unset=True)
 
 
 def _usage(done: Done) -> Json:
@@ -186,24 +170,3 @@ def _usage(done: Done) -> Json:
         "output_tokens_details": {"reasoning_tokens": done.reasoning_tokens},
         "total_tokens": finish.prompt_tokens + finish.generated_tokens,
     }
-
-
-def add_routes(routes: Routes) -> None:
-    service = routes.service
-
-    async def respond(body: ResponsesBody) -> Response:
-        try:
-            return await service.answer(body.reply, body.stream)
-        except ContextOverflowError as error:
-            if not body.stream:
-                raise
-            reply = ResponsesReply(service.runtime, body)  # Codex compacts only on this event
-            events = [*reply.opening(), *reply.failed(Failure.of(error))]
-            return Response(to_events(events), headers=STREAM_HEADERS)
-
-    async def input_tokens(body: ResponsesBody) -> Response:
-        count = await run_in_threadpool(lambda: service.runtime.count_tokens(body.prompt()))
-        return json_response({"object": "response.input_tokens", "input_tokens": count})
-
-    routes.post("/v1/responses /responses", ResponsesBody, respond)
-    routes.post("/v1/responses/input_tokens", ResponsesBody, input_tokens)

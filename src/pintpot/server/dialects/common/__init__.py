@@ -1,0 +1,1 @@
+"""The request fields and response parts that several dialects share."""
