@@ -9,9 +9,9 @@ from fastapi import APIRouter, Response
 from pintpot.engine import Sampling
 from pintpot.runtime import Runtime
 from pintpot.server.dialects.llama import sampling_params
-from pintpot.server.dialects.routing import Routes
-from pintpot.server.http.exchange import Service
-from pintpot.server.http.wire import Json, json_response
+from pintpot.server.http.json_io import Json, json_response
+from pintpot.server.routing import Routes
+from pintpot.server.serving import ServerState
 
 health_router = APIRouter()  # needs no key, so that a health check need hold no secret
 
@@ -23,8 +23,8 @@ async def health() -> Response:
     return json_response({"status": "ok"})
 
 
-def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
-    runtime, limit = service.runtime, -1 if service.max_tokens is None else service.max_tokens
+def _props(state: ServerState, sampling: dict[str, Sampling]) -> Json:
+    runtime, limit = state.runtime, -1 if state.max_tokens is None else state.max_tokens
     by_kind = {
         kind: sampling_params(each) | {"n_predict": limit} for kind, each in sampling.items()
     }
@@ -36,7 +36,7 @@ def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
         "total_slots": runtime.plan.engine.parallel,
         "model_alias": runtime.name,
         "model_path": str(runtime.checkpoint.path),
-        "modalities": {"vision": runtime.sees, "audio": False},
+        "modalities": {"vision": runtime.has_vision, "audio": False},
         "chat_template": runtime.template.source,
         "bos_token": runtime.tokenizer.bos_text,
         "eos_token": runtime.tokenizer.eos_text,
@@ -52,7 +52,7 @@ def _props(service: Service, sampling: dict[str, Sampling]) -> Json:
 
 def _model(runtime: Runtime) -> Json:
     """With the fields of OpenAI, Anthropic, OpenRouter, vLLM and llama-server."""
-    inputs = ["text", *["image"] * runtime.sees]
+    inputs = ["text", *["image"] * runtime.has_vision]
     started = datetime.now(UTC).replace(microsecond=0)
     return {
         "id": runtime.name,
@@ -71,17 +71,17 @@ def _model(runtime: Runtime) -> Json:
 
 
 def add_routes(routes: Routes) -> None:
-    runtime = routes.service.runtime
+    runtime = routes.state.runtime
     model, sampling = _model(runtime), functools.cache(runtime.default_sampling)
 
     @routes.router.get("/props")
     def props() -> Response:
-        return json_response(_props(routes.service, sampling()))
+        return json_response(_props(routes.state, sampling()))
 
     @routes.router.get("/v1/models")
     @routes.router.get("/models", include_in_schema=False)
     async def models() -> Response:
-        capabilities = ["completion", *["multimodal"] * runtime.sees]  # llama-server's words
+        capabilities = ["completion", *["multimodal"] * runtime.has_vision]  # llama-server's words
         # Codex looks for this array.
         names = [{"name": runtime.name, "model": runtime.name, "capabilities": capabilities}]
         paging = {"has_more": False, "first_id": runtime.name, "last_id": runtime.name}

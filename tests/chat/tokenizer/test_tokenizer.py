@@ -100,15 +100,21 @@ def test_no_slice_is_long_enough_to_exhaust_the_library():
     assert len(BYTES.encode(max(parts, key=len))) == 1 << 20
 
 
+def test_an_ordinary_token_outside_the_byte_alphabet_is_plain_text():
+    base = byte_vocabulary()
+    tokenizer = Tokenizer(replace(base, tokens=["中 é", *base.tokens[1:]]), 264)
+    assert tokenizer.token_bytes(0) == tokenizer.all_bytes()[0] == "中 é".encode()
+
+
 def test_half_a_surrogate_pair_is_replaced():
     assert BYTES.decode(BYTES.encode("a\ud800b\udfff")) == "a\ufffdb\ufffd"
 
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<", "|", "im_end", "|>", ">", " ", "x"])))
-def test_shielded_text_starts_no_control_token(parts):
+def test_escaped_text_starts_no_control_token(parts):
     text = "".join(parts)
     for follower in ("", ">", "|>", "|im_end|>"):
-        tokens = BYTES.encode_shielded(BYTES.shield(text).strip() + follower).tolist()
+        tokens = BYTES.encode_escaped(BYTES.escape(text).strip() + follower).tolist()
         assert not BYTES.stop_ids & set(tokens)
         assert BYTES.decode(tokens) == text.strip() + follower
 
@@ -117,7 +123,7 @@ def test_bos_is_added_once():
     tokenizer = Tokenizer(replace(byte_vocabulary(), add_bos=True), 264)
     assert tokenizer.with_start([1]) == tokenizer.with_start([256, 1]) == [256, 1]
     for text in ("a", tokenizer.bos_text + "a"):
-        assert tokenizer.encode_shielded(text).tolist() == [256, *tokenizer.encode("a")]
+        assert tokenizer.encode_escaped(text).tolist() == [256, *tokenizer.encode("a")]
 
 
 @pytest.mark.parametrize(
