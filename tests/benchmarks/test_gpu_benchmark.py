@@ -62,7 +62,7 @@ def test_every_round_counts_though_the_rival_may_lose_its_last_line(monkeypatch,
 
 
 def test_under_a_cap_the_rival_goes_deep_at_its_best_flags_that_fit(standin, monkeypatch):
-    """A pretend llama.cpp: a greater -ub reads faster and takes room from the experts."""
+    """A fake llama.cpp: a greater -ub reads faster and takes room from the experts."""
     tensors = gguf.GGUFReader(standin()).tensors
     layer = sum(t.n_bytes for t in tensors if t.name.startswith("blk.0.") and "_exps" in t.name)
 

@@ -37,7 +37,7 @@ def gpu_device(request):
         missing(problem)
     if request.config.getoption("--gpu"):
         return "cuda", gpu.find_gpus()[0]
-    return "interpret", Gpu(0, "pretend", 1 << 33, 1 << 33, 86, 4)
+    return "interpret", Gpu(0, "emulated", 1 << 33, 1 << 33, 86, 4)
 
 
 @pytest.fixture
@@ -46,8 +46,8 @@ def start(request):
     with ExitStack() as stack:
 
         def create(model, where, tokens=vision.TokenRange(1, 128), threads=2):  # noqa: B008
-            device, gpu = request.getfixturevalue("gpu_device") if where == "gpu" else (where, None)
-            encoder = vision.start_encoder(model, tokens, device, threads, gpu)
+            device, on = request.getfixturevalue("gpu_device") if where == "gpu" else (where, None)
+            encoder = vision.start_encoder(model, tokens, device, threads, on)
             return stack.enter_context(closing(encoder))
 
         yield create

@@ -153,7 +153,7 @@ def test_the_check_at_start_passes_a_sound_gpu_and_fails_another(
     (device, gpu), model = gpu_device, tiny_encoder(hidden_size=72, num_heads=1)
     check_gpu(model, gpu, device, threads=1)
     monkeypatch.setattr(
-        "pintpot.backends.gpu.cuda.record.vision_recorder.VisionRecorder.set_rotation",
+        "pintpot.backends.gpu.cuda.vision.VisionRecorder.set_rotation",
         lambda *_: None,
     )
     with pytest.raises(SettingsError, match="--no-mmproj-offload"):

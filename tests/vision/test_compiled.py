@@ -2,9 +2,9 @@
 
 import pytest
 
-from pintpot.backends.gpu.cuda.record.vision_recorder import VisionLayout, vision_kernels
+from pintpot.backends.gpu.cuda.vision import VisionLayout, vision_kernels
 from pintpot.core.vision_ops import VisionSizes
-from tests.backends.gpu.test_compiled import NVIDIA, TARGETS, faults
+from tests.backends.gpu.cuda.test_compiled import NVIDIA, TARGETS, faults
 
 pytestmark = pytest.mark.usefixtures("gpu_device")
 

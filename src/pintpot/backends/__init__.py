@@ -1,4 +1,4 @@
-"""Where a model's operations run. Each back end implements `step.Backend`."""
+"""Where a model's operations run. Each back end implements `core.step.Backend`."""
 
 from collections.abc import Callable
 
@@ -19,11 +19,11 @@ def create_backend(
     placement: Placement = ON_CPU,
     pin: bool = True,
 ) -> Backend:
-    """With a placement, `device` is cuda or interpret, and `pin` page-locks the experts in RAM."""
+    """With a placement, `device` says what drives the GPUs. `pin` page-locks the experts in RAM."""
     if placement:
         from pintpot.backends import gpu
 
-        return gpu.GpuBackend(model, capacity, placement, threads, device=device, pin=pin)
+        return gpu.create_backend(model, capacity, placement, device, threads, pin)
     create, _ = _find(device)
     return create(model, capacity, threads)
 
@@ -41,7 +41,7 @@ def usage(
     if placement:
         from pintpot.backends import gpu
 
-        return gpu.measure(model, capacity, placement, threads)
+        return gpu.measure(model, capacity, placement, gpu.platform_for(device), threads)
     footprint = measure(model, capacity, device, threads)
     pages, slots = capacity.pages * footprint.page_bytes, capacity.slots * footprint.slot_bytes
     return (Usage(model.weight_bytes, pages, slots, footprint.scratch_bytes),)
@@ -55,7 +55,7 @@ def driver_bytes() -> int:
 
 
 def ram_bandwidth(threads: int, size: int) -> float | None:
-    """Bytes a second, by a brief look at `size` bytes. None if there is no room to look."""
+    """Bytes a second, from a short read of `size` bytes. None if they cannot be allocated."""
     from pintpot import _native
 
     try:

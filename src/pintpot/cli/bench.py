@@ -200,7 +200,7 @@ def _read_bandwidth(loaded: Loaded) -> float:
     if loaded.plan.backend.placement:
         from pintpot.backends import gpu
 
-        if isinstance(loaded.backend, gpu.GpuBackend) and loaded.plan.backend.device == "cuda":
+        if isinstance(loaded.backend, gpu.GpuBackend) and not loaded.backend.platform.emulated:
             return loaded.backend.read_bandwidth()
     return cpu.read_bandwidth(loaded.plan.backend.threads)
 

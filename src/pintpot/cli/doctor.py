@@ -44,7 +44,7 @@ class DoctorReport:
     @property
     def passed(self) -> bool:
         checks = (check for gpu in self.gpus for check in gpu.checks)
-        return all(check["passed"] for check in checks) and not any(c.failure for c in self.gpus)
+        return all(check["passed"] for check in checks) and not any(g.failure for g in self.gpus)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: Options, args: argparse.Namespace) -> int:
     options.validate()
-    report, checkable = _look(options)
+    report, checkable = _inspect(options)
     model = capacity = None
     if options.model:  # its own layers are then checked
         headers = open_headers(resolve_model(options.model))
@@ -62,10 +62,9 @@ def run(options: Options, args: argparse.Namespace) -> int:
         model = load_model(checkpoint, plan.weights.mtp)
         report.plan, capacity = plan.fit.brief(), plan.backend.capacity
         report.advice += [w for w in plan.warnings if not any(a in w for a in report.advice)]
-    device = "interpret" if options.fit.device == "interpret" else "cuda"
     for entry in checkable:
         notice(f"Checking GPU {entry.gpu.index}. The first run compiles its kernels.")
-        _check(entry, device, model, capacity)
+        _check(entry, options.fit.device, model, capacity)
     if not report.passed:
         report.advice.append(
             "Do not trust this GPU's answers. Update the NVIDIA driver, reinstall pintpot[gpu], "
@@ -84,7 +83,7 @@ def _as_json(report: DoctorReport) -> dict[str, object]:
     return fields | {"cards": gpus, "passed": report.passed}
 
 
-def _look(options: Options) -> tuple[DoctorReport, list[GpuReport]]:
+def _inspect(options: Options) -> tuple[DoctorReport, list[GpuReport]]:
     """The hardware, and which of its GPUs can be checked."""
     from pintpot.backends import gpu
 
@@ -118,7 +117,7 @@ def _check(entry: GpuReport, device: str, model: Model | None, capacity: Capacit
     from pintpot.backends import gpu
 
     try:
-        checks = gpu.check_gpu(entry.gpu, device, model, capacity)
+        checks = gpu.check_gpu(entry.gpu, gpu.platform_for(device), model, capacity)
     except PintpotError as error:
         entry.failure = str(error)
         return

@@ -86,13 +86,14 @@ def _fingerprint(model: VisionModel) -> bytes:
 def start_encoder(
     model: VisionModel, tokens: TokenRange, device: str, threads: int, gpu: Gpu | None = None
 ) -> VisionEncoder:
-    """With a GPU, `device` is cuda or interpret. Without, the encoder runs on the CPU."""
+    """With a GPU, `device` says what drives it. Without, the encoder runs on the CPU."""
     if gpu:
-        from pintpot.backends.gpu.executor.vision_backend import GpuVisionBackend
+        from pintpot.backends.gpu import GpuVisionBackend, platform_for
 
-        if device == "cuda":
+        platform = platform_for(device)
+        if not platform.emulated:
             check_gpu(model, gpu, device, threads)
-        return VisionEncoder(model, tokens, GpuVisionBackend(model, tokens.most, gpu, device))
+        return VisionEncoder(model, tokens, GpuVisionBackend(model, tokens.most, gpu, platform))
     if device == "reference":
         from pintpot.backends.reference.vision_ops import ReferenceVisionBackend
 
@@ -108,9 +109,9 @@ def measure_encoder(
     """The most that `start_encoder` and the largest image take: in RAM, and on the GPU."""
     needs, vram = VisionSizes(model), Usage()
     if gpu:
-        from pintpot.backends.gpu.executor import vision_backend
+        from pintpot.backends.gpu import measure_vision
 
-        ram, vram = vision_backend.measure(needs, tokens.most)
+        ram, vram = measure_vision(needs, tokens.most)
     elif device == "reference":
         from pintpot.backends.reference import vision_ops as reference
 
@@ -133,21 +134,21 @@ def encoder_tensors(model: VisionModel) -> list[Tensor]:
 
 def check_gpu(model: VisionModel, gpu: Gpu, device: str, threads: int) -> None:
     """One block against the CPU, so that a miscompiled kernel gives a message."""
-    from pintpot.backends.gpu.executor.vision_backend import GpuVisionBackend
+    from pintpot.backends.gpu import GpuVisionBackend, platform_for
 
-    excerpt, tokens = replace(model, blocks=model.blocks[:1]), TokenRange(35, 35)
+    platform = platform_for(device)
+    one_block, tokens = replace(model, blocks=model.blocks[:1]), TokenRange(35, 35)
     shape = 5 * model.token_side, 7 * model.token_side, 3
     image = PreparedImage(
         b"", 5, 7, lambda: np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
     )
-    with closing(start_encoder(excerpt, tokens, "cpu", threads)) as encoder:
+    with closing(start_encoder(one_block, tokens, "cpu", threads)) as encoder:
         expected = encoder.encode(image)
-    with closing(
-        VisionEncoder(excerpt, tokens, GpuVisionBackend(excerpt, tokens.most, gpu, device))
-    ) as encoder:
+    backend = GpuVisionBackend(one_block, tokens.most, gpu, platform)
+    with closing(VisionEncoder(one_block, tokens, backend)) as encoder:
         error = np.linalg.norm(encoder.encode(image) - expected)
     if error > GPU_TOLERANCE * np.linalg.norm(expected):
         raise SettingsError(
-            f"{gpu.name} computes the vision encoder wrongly. Update the NVIDIA driver, or use "
+            f"{gpu.name} computes the vision encoder wrongly. {platform.advice}, or use "
             "--no-mmproj-offload."
         )

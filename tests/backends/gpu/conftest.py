@@ -1,12 +1,18 @@
 """These tests run under Triton's interpreter, or with --gpu on the first GPU."""
 
 from contextlib import ExitStack, closing
+from dataclasses import replace
 
 import pytest
 
 from pintpot.backends import gpu
+from pintpot.backends.gpu.cuda import device as cuda_device
+from pintpot.backends.gpu.cuda import driver
+from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
+from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.models import load_model, open_checkpoint
+from tests.backends.gpu.cuda.fake_driver import FakeLibrary
 from tests.oracles.required import missing
 
 
@@ -19,7 +25,7 @@ def device(request):
 
 @pytest.fixture(scope="session")
 def gpu_info(device):
-    return gpu.find_gpus()[0] if device == "cuda" else Gpu(0, "pretend", 1 << 33, 1 << 33, 86, 4)
+    return gpu.find_gpus()[0] if device == "cuda" else Gpu(0, "emulated", 1 << 33, 1 << 33, 86, 4)
 
 
 @pytest.fixture
@@ -27,11 +33,13 @@ def start(device, gpu_info):
     """`start(model, capacity, layers=(4, 4))`: two shares of the one GPU act as two GPUs."""
     with ExitStack() as stack:
 
-        def create(model, capacity, layers=None, cpu_moe=0, cache=0, **options):
+        def create(model, capacity, layers=None, cpu_moe=0, cache=0, tiling=None, platform=None):
+            platform = platform or gpu.platform_for(device)
+            if tiling:
+                platform = replace(platform, kernel_set=lambda _: TritonKernels(tiling))
             shares = tuple(Share(gpu_info, count, cache) for count in layers or [len(model.mixers)])
-            options = {"device": device, "checked": False} | options
-            backend = gpu.GpuBackend(model, capacity, Placement(shares, cpu_moe), 2, **options)
-            return stack.enter_context(closing(backend))
+            plans = plan_stages(model, capacity, Placement(shares, cpu_moe), platform)
+            return stack.enter_context(closing(gpu.GpuBackend(model, capacity, plans, platform, 2)))
 
         yield create
 
@@ -46,3 +54,28 @@ def tiny(standin):
         return model
 
     return load
+
+
+@pytest.fixture
+def mtp_model(standin):
+    """As `tiny`, with an MTP layer."""
+
+    def load(size="tiny-dense", mix="f32", layers=slice(3, 4), mtp=True, **options):
+        model = load_model(open_checkpoint(standin(size, mix, mtp=True, **options)), mtp=mtp)
+        model.layers, model.mixers = model.layers[layers], model.mixers[layers]
+        return model
+
+    return load
+
+
+@pytest.fixture
+def library(device, monkeypatch, tmp_path):
+    """A fake in place of the CUDA driver."""
+    if device == "cuda":
+        pytest.skip("the other tests meet the real driver")
+    fake = FakeLibrary()
+    loaded = driver.Driver(fake)
+    monkeypatch.setattr(driver, "load", lambda: loaded)
+    monkeypatch.setattr(cuda_device, "compile_kernels", fake.compile_kernels)
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    return fake

@@ -10,7 +10,6 @@ from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.config import EngineConfig, SpeculationConfig
 from pintpot.engine import Engine
 from tests.backends.gpu.steps import HALF, TOKENS, errors
-from tests.backends.gpu.test_drafts import model  # noqa: F401
 from tests.support.driver import alone, assert_no_leaks, capacity_for, greedy
 
 CTX_SIZE = UBATCH_SIZE = 192
@@ -71,8 +70,8 @@ def test_ngram_drafts_that_are_kept_and_refused_leave_the_answer_as_it_was(start
 
 
 @pytest.mark.full
-def test_mtp_drafts_leave_the_answer_as_it_was(start, model):  # noqa: F811
-    both, request = model(layers=slice(2, 4)), greedy(TOKENS[:12].tolist(), 5)
+def test_mtp_drafts_leave_the_answer_as_it_was(start, mtp_model):
+    both, request = mtp_model(layers=slice(2, 4)), greedy(TOKENS[:12].tolist(), 5)
     sizes = CTX_SIZE, 1, UBATCH_SIZE
     drafting = Engine(
         start(both, CAPACITY), EngineConfig(*sizes, speculation=SpeculationConfig.of("mtp", 2))

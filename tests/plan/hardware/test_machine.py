@@ -1,4 +1,4 @@
-"""Real GPUs, behind a pretend driver and NVML, and imagined ones."""
+"""Real GPUs, behind a fake driver and NVML, and imagined ones."""
 
 import sys
 from types import SimpleNamespace
@@ -116,7 +116,7 @@ def test_a_gpu_is_seen_on_the_bus_without_its_driver(tmp_path, kind, seen):
     assert nvidia._on_bus(tmp_path) == seen
 
 
-def test_the_interpreter_pretends_a_gpu_for_each_share():
+def test_the_interpreter_emulates_a_gpu_for_each_share():
     assert free(machine(device="interpret")) == [24]
     assert free(machine(device="interpret", tensor_split=(1, 2, 1))) == [24] * 3
     assert free(machine(device="interpret", vram=(GIB, 2 * GIB))) == [1, 2]

@@ -1,26 +1,60 @@
-"""The GPU back end: Triton kernels, recorded once for each shape of step and replayed.
+"""The GPU back end: kernels recorded once for each shape of step, and replayed.
 
-Importing it, and `measure`, need neither Triton nor a driver.
+This module joins the executor to a platform. Importing it, and `measure`, need no driver or Triton.
 """
 
-from pintpot.backends.gpu.cuda.compiler import missing
-from pintpot.backends.gpu.cuda.driver import find_gpus, gpu_uuid
-from pintpot.backends.gpu.executor.backend import GpuBackend
-from pintpot.backends.gpu.executor.profile import KernelTime
-from pintpot.backends.gpu.executor.usage import measure
-from pintpot.backends.gpu.selfcheck.run import Check, check_gpu
+from dataclasses import replace
+from functools import partial
 
-DRIVER_BYTES = 640 << 20
-"""What a GPU's context, kernels and graphs take beside our arenas. An estimate."""
+from pintpot.backends.gpu.cuda.compiler import missing
+from pintpot.backends.gpu.cuda.device import CudaDevice, check_stamp
+from pintpot.backends.gpu.cuda.driver import find_gpus, gpu_uuid
+from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
+from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
+from pintpot.backends.gpu.cuda.vision import GpuVisionBackend, measure_vision
+from pintpot.backends.gpu.executor.backend import GpuBackend
+from pintpot.backends.gpu.executor.platform import Platform
+from pintpot.backends.gpu.executor.stage_plan import plan_stages
+from pintpot.backends.gpu.executor.usage import measure
+from pintpot.backends.gpu.selfcheck.run import Check, check_first_start, check_gpu
+from pintpot.core.ops import Model
+from pintpot.core.placement import Placement
+from pintpot.core.step import Capacity
 
 __all__ = [
-    "DRIVER_BYTES",
     "Check",
     "GpuBackend",
-    "KernelTime",
+    "GpuVisionBackend",
     "check_gpu",
     "find_gpus",
     "gpu_uuid",
     "measure",
+    "measure_vision",
     "missing",
 ]
+
+DRIVER_BYTES = 640 << 20
+"""What a GPU's context, kernels and graphs take beside our arenas. An estimate."""
+
+CUDA = Platform(CudaDevice, TritonKernels.for_gpu, check_stamp, "Update the NVIDIA driver")
+INTERPRETER = replace(
+    CUDA,
+    open=lambda gpu: InterpreterDevice(),
+    kernel_set=partial(TritonKernels.for_gpu, coarse=True),
+    emulated=True,
+)
+
+
+def platform_for(device: str) -> Platform:
+    """What drives the GPUs under that --device."""
+    return INTERPRETER if device == "interpret" else CUDA
+
+
+def create_backend(
+    model: Model, capacity: Capacity, placement: Placement, device: str, threads: int, pin: bool
+) -> GpuBackend:
+    platform = platform_for(device)
+    plans = plan_stages(model, capacity, placement, platform)
+    for plan in () if platform.emulated else plans:
+        check_first_start(plan, platform, threads)
+    return GpuBackend(model, capacity, plans, platform, threads, pin)

@@ -52,7 +52,7 @@ def _ask_nvml(found: list[Gpu]) -> tuple[list[Gpu], dict[int, float]]:
     """CUDA tells free memory only to a process that has already taken some."""
     from pintpot.backends.gpu import gpu_uuid
 
-    gpus, bandwidths = [_unwatched(gpu) for gpu in found], {}
+    gpus, bandwidths = [_with_assumed_use(gpu) for gpu in found], {}
     try:
         import pynvml
     except ImportError:
@@ -75,8 +75,8 @@ def _ask_nvml(found: list[Gpu]) -> tuple[list[Gpu], dict[int, float]]:
     return gpus, bandwidths
 
 
-def _unwatched(gpu: Gpu) -> Gpu:
-    """With no word on what is in use, leave a tenth for a desktop."""
+def _with_assumed_use(gpu: Gpu) -> Gpu:
+    """If NVML cannot say what is in use, leave a tenth for a desktop."""
     return gpu if gpu.unified else replace(gpu, free_bytes=gpu.total_bytes * 9 // 10)
 
 

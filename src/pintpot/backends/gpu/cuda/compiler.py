@@ -7,7 +7,6 @@ import hashlib
 import json
 import os
 import pickle
-import subprocess
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
@@ -17,14 +16,15 @@ from functools import cache
 from importlib import import_module, metadata
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from subprocess import PIPE, Popen
 from typing import NamedTuple
 
-from pintpot.backends.gpu.executor.commands import Kernel
+from pintpot.backends.gpu.cuda.launch import TritonKernel
 from pintpot.core.cache_dir import cache_dir
 from pintpot.errors import SettingsError
 
 FORMAT = 1
-MOST_WORKERS = 16
+MAX_WORKERS = 16
 
 
 class CompileTarget(NamedTuple):
@@ -36,7 +36,7 @@ class Binary(NamedTuple):
     entry: str
     parameters: tuple[str, ...]  # in the order that it takes them
     shared_bytes: int
-    awaits: bool  # it may start before the kernel before it ends
+    awaits: bool  # it waits for the kernel before it, and so may be launched early
     code: bytes
 
 
@@ -61,7 +61,7 @@ def fingerprint() -> str:
 def sources() -> list[Path]:
     """The kernels, and every module whose constants they compile in."""
     here = Path(__file__).parent
-    ours = "weight_layout.py", "compiler.py", "../executor/sizes.py", "../executor/tables.py"
+    ours = "weight_layout.py", "compiler.py", "sizes.py", "../executor/tables.py"
     shared = "core/step.py", "core/kv_codecs.py", "formats/quants.py", "formats/turboquant.py"
     return [
         *sorted(here.glob("kernels/*.py")),
@@ -74,7 +74,9 @@ def kernel_folder() -> Path:
     return cache_dir() / "kernels" / fingerprint()
 
 
-def compile_kernels(kernels: Collection[Kernel], target: CompileTarget) -> dict[Kernel, Binary]:
+def compile_kernels(
+    kernels: Collection[TritonKernel], target: CompileTarget
+) -> dict[TritonKernel, Binary]:
     if problem := kernels and missing():
         raise SettingsError(problem)
     binaries = {kernel: found for kernel in kernels if (found := _read(_path(kernel, target)))}
@@ -85,7 +87,7 @@ def compile_kernels(kernels: Collection[Kernel], target: CompileTarget) -> dict[
     return binaries
 
 
-def _path(kernel: Kernel, target: CompileTarget) -> Path:
+def _path(kernel: TritonKernel, target: CompileTarget) -> Path:
     digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]
     return kernel_folder() / f"{target.arch}-{kernel.name}-{digest}.bin"
 
@@ -110,12 +112,14 @@ def _write(path: Path, binary: Binary) -> None:
         os.replace(file.name, path)
 
 
-def _build(kernels: list[Kernel], target: CompileTarget) -> Iterator[tuple[Kernel, Binary]]:
+def _build(
+    kernels: list[TritonKernel], target: CompileTarget
+) -> Iterator[tuple[TritonKernel, Binary]]:
     from rich.console import Console
     from rich.progress import track
 
-    waiting: SimpleQueue[Kernel] = SimpleQueue()
-    done: SimpleQueue[tuple[Kernel, Binary | str]] = SimpleQueue()
+    waiting: SimpleQueue[TritonKernel] = SimpleQueue()
+    done: SimpleQueue[tuple[TritonKernel, Binary | str]] = SimpleQueue()
     for kernel in kernels:
         waiting.put(kernel)
 
@@ -136,7 +140,7 @@ def _build(kernels: list[Kernel], target: CompileTarget) -> Iterator[tuple[Kerne
             done.put((kernel, f"the compiler stopped ({error})"))
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-    workers, console = min(cores, MOST_WORKERS, -(-len(kernels) // 2)), Console(stderr=True)
+    workers, console = min(cores, MAX_WORKERS, -(-len(kernels) // 2)), Console(stderr=True)
     label = f"Compiling {len(kernels)} GPU kernels, once"
     if not console.is_terminal:
         console.print(f"pintpot: {label}.", highlight=False)
@@ -159,20 +163,17 @@ def _build(kernels: list[Kernel], target: CompileTarget) -> Iterator[tuple[Kerne
 
 
 @contextmanager
-def _worker() -> Iterator[subprocess.Popen[bytes]]:
+def _worker() -> Iterator[Popen[bytes]]:
     environment = {key: value for key, value in os.environ.items() if key != "TRITON_INTERPRET"}
     with tempfile.TemporaryDirectory() as folder:
         # Triton's own cache would not notice a change in the layouts, and we keep what we need.
         environment |= {"TRITON_CACHE_DIR": folder, "PYTHONPATH": os.pathsep.join(sys.path)}
-        command, pipe = (
-            [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"],
-            subprocess.PIPE,
-        )
-        with subprocess.Popen(command, stdin=pipe, stdout=pipe, env=environment) as worker:
+        command = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
+        with Popen(command, stdin=PIPE, stdout=PIPE, env=environment) as worker:
             yield worker
 
 
-def compile_here(kernel: Kernel, target: CompileTarget) -> Binary:
+def compile_here(kernel: TritonKernel, target: CompileTarget) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
 

@@ -1,25 +1,29 @@
 """A real GPU: memory, streams and graphs from the driver, and kernels from Triton's compiler."""
 
 import ctypes
+import hashlib
 import logging
 import mmap
+import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from ctypes import addressof, byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
+from pintpot.backends.gpu.commands import KernelLaunch, Stream
 from pintpot.backends.gpu.cuda import driver
-from pintpot.backends.gpu.cuda.compiler import Binary, CompileTarget, compile_kernels
+from pintpot.backends.gpu.cuda.compiler import Binary, CompileTarget, compile_kernels, kernel_folder
 from pintpot.backends.gpu.cuda.driver import CudaError, Driver, LaunchAttribute, LaunchConfig
-from pintpot.backends.gpu.executor.commands import Kernel, Lane
-from pintpot.backends.gpu.executor.device import Call, CaptureError
+from pintpot.backends.gpu.cuda.launch import TritonKernel
+from pintpot.backends.gpu.device import Call, CaptureError
 from pintpot.core.placement import Gpu
 from pintpot.errors import SettingsError
 
@@ -27,8 +31,8 @@ log = logging.getLogger(__name__)
 
 _NON_BLOCKING, _THREAD_LOCAL, _NO_TIMING, _EQUAL = 1, 1, 2, 1
 _PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
-_MOST_SHARED_BYTES = 8
-_START_EARLY = LaunchAttribute(id=6, value=(1,))
+_MAX_SHARED_BYTES = 8
+_DEPENDENT_LAUNCH = LaunchAttribute(id=6, value=(1,))
 
 # Freeing pinned memory waits for the GPU, which in the middle of a step may be waiting for us.
 _dropped: SimpleQueue[tuple[Driver, int, int, int]] = SimpleQueue()
@@ -48,7 +52,7 @@ class CudaGraph:
             self.cuda.cuGraphExecDestroy(self.executable)
 
 
-class Cuda:
+class CudaDevice:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cuda = gpu, driver.load()
         self._handle = self._cuda.get("cuDeviceGet", gpu.index, kind=c_int)
@@ -61,15 +65,17 @@ class Cuda:
                 "use --device cpu."
             ) from None
         self._release("cuDevicePrimaryCtxRelease_v2", self._handle)
-        self.enter()
+        self.make_current()
         self._streams = {
-            lane: self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
-            for lane in ("compute", "copy")
+            stream: self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
+            for stream in ("compute", "copy")
         }
         self._events: dict[str, int] = {}
-        self._loaded: dict[Kernel, tuple[int, Binary]] = {}
-        # Graphs keep early starts only from CUDA 12.3 on.
-        self.starts_early = driver.version(self._cuda) >= 12030
+        self._loaded: dict[TritonKernel, tuple[int, Binary]] = {}
+        # Graphs keep programmatic dependent launch only from CUDA 12.3 on.
+        self._has_pdl = driver.version(self._cuda) >= 12030
+        # A launch that blocks would wait for the CPU, which only starts once it returns.
+        self.has_graphs = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
 
     def _release(self, function: str, handle: int) -> None:
         def release() -> None:
@@ -83,7 +89,7 @@ class Cuda:
         self._release(destroy, handle)
         return handle
 
-    def enter(self) -> None:
+    def make_current(self) -> None:
         self._cuda.cuCtxSetCurrent(self._context)
 
     def allocate(self, size: int) -> int:
@@ -141,62 +147,51 @@ class Cuda:
             return False
         return True
 
-    def prepare(self, kernels: Collection[Kernel]) -> None:
+    def load(self, kernels: Collection[TritonKernel]) -> None:
         new = [kernel for kernel in kernels if kernel not in self._loaded]
-        for kernel, binary in compile_kernels(
-            new, CompileTarget("cuda", self._gpu.capability)
-        ).items():
+        target = CompileTarget("cuda", self._gpu.capability)
+        for kernel, binary in compile_kernels(new, target).items():
             module = self._create("cuModuleLoadData", "cuModuleUnload", binary.code)
             function = self._cuda.get("cuModuleGetFunction", module, binary.entry.encode())
-            self._cuda.cuFuncSetAttribute(function, _MOST_SHARED_BYTES, binary.shared_bytes)
+            self._cuda.cuFuncSetAttribute(function, _MAX_SHARED_BYTES, binary.shared_bytes)
             self._loaded[kernel] = function, binary
 
-    def launch(
-        self,
-        kernel: Kernel,
-        grid: tuple[int, ...],
-        arguments: Mapping[str, int | float],
-        lane: Lane,
-        early: bool,
-    ) -> Call:
-        function, binary = self._loaded[kernel]
+    def launch(self, command: KernelLaunch, values: Mapping[str, int | float], early: bool) -> Call:
+        function, binary = self._loaded[command.kernel]
         # Eight bytes for each, read from the low end. Triton adds two pointers that stay null.
-        values = (c_uint64 * (len(arguments) + 2))(
-            *(_bits(arguments[n]) for n in binary.parameters)
-        )
-        pointers = (c_void_p * len(values))(
-            *range(addressof(values), addressof(values) + 8 * len(values), 8)
-        )
+        words = (c_uint64 * (len(values) + 2))(*(_bits(values[n]) for n in binary.parameters))
+        first = addressof(words)
+        pointers = (c_void_p * len(words))(*range(first, first + 8 * len(words), 8))
         config = LaunchConfig(
-            (*grid, 1, 1)[:3],
-            (32 * kernel.warps, 1, 1),
+            (*command.grid, 1, 1)[:3],
+            (32 * command.kernel.warps, 1, 1),
             binary.shared_bytes,
-            self._streams[lane],
-            ctypes.pointer(_START_EARLY),
-            early and binary.awaits and self.starts_early,
+            self._streams[command.stream],
+            ctypes.pointer(_DEPENDENT_LAUNCH),
+            early and binary.awaits and self._has_pdl,
         )
         call = partial(self._cuda.cuLaunchKernelEx, byref(config), function, pointers, None)
-        vars(call)["values"] = values  # `pointers` does not keep it alive
+        vars(call)["words"] = words  # `pointers` does not keep it alive
         return call
 
-    def copy(self, target: int, source: int, size: int, lane: Lane) -> Call:
-        return partial(self._cuda.cuMemcpyAsync, target, source, size, self._streams[lane])
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> Call:
+        return partial(self._cuda.cuMemcpyAsync, target, source, size, self._streams[stream])
 
     def _event(self, name: str, flags: int = _NO_TIMING) -> int:
         if name not in self._events:
             self._events[name] = self._create("cuEventCreate", "cuEventDestroy_v2", flags)
         return self._events[name]
 
-    def mark(self, name: str, lane: Lane) -> Call:
-        return partial(self._cuda.cuEventRecord, self._event(name), self._streams[lane])
+    def record_event(self, name: str, stream: Stream) -> Call:
+        return partial(self._cuda.cuEventRecord, self._event(name), self._streams[stream])
 
-    def follow(self, name: str, lane: Lane) -> Call:
-        return partial(self._cuda.cuStreamWaitEvent, self._streams[lane], self._event(name), 0)
+    def wait_event(self, name: str, stream: Stream) -> Call:
+        return partial(self._cuda.cuStreamWaitEvent, self._streams[stream], self._event(name), 0)
 
-    def raise_flag(self, address: int) -> Call:
+    def write_flag(self, address: int) -> Call:
         return partial(self._cuda.cuStreamWriteValue32_v2, self._streams["compute"], address, 1, 0)
 
-    def await_flag(self, address: int) -> Call:
+    def wait_flag(self, address: int) -> Call:
         stream = self._streams["compute"]
         return partial(self._cuda.cuStreamWaitValue32_v2, stream, address, 1, _EQUAL)
 
@@ -211,16 +206,16 @@ class Cuda:
                 cuda.cuStreamEndCapture(stream, byref(graph))
             return CudaGraph(cuda, cuda.get("cuGraphInstantiateWithFlags", graph, 0), stream)
         except CudaError as error:
-            raise CaptureError(str(error)) from None
+            raise CaptureError(f"CUDA graphs cannot be captured ({error})") from None
         finally:
             if graph:
                 cuda.cuGraphDestroy(graph)
 
-    def is_idle(self, lane: Lane) -> bool:
-        return bool(self._cuda.cuStreamQuery(self._streams[lane]) == 0)
+    def is_idle(self, stream: Stream) -> bool:
+        return bool(self._cuda.cuStreamQuery(self._streams[stream]) == 0)
 
-    def wait(self, lane: Lane) -> None:
-        self._cuda.cuStreamSynchronize(self._streams[lane])
+    def synchronize(self, stream: Stream) -> None:
+        self._cuda.cuStreamSynchronize(self._streams[stream])
 
     def time(self, calls: Sequence[Call]) -> float:
         graph, times = self.capture(calls), []
@@ -230,7 +225,7 @@ class Cuda:
             self._cuda.cuEventRecord(began, graph.stream)
             graph.launch()
             self._cuda.cuEventRecord(ended, graph.stream)
-            self.wait("compute")
+            self.synchronize("compute")
             times.append(self._cuda.get("cuEventElapsedTime", began, ended, kind=c_float) / 1000)
         graph.close()
         return float(min(times))
@@ -241,16 +236,21 @@ class Cuda:
         return free.value, total.value
 
     def memory_used(self) -> int:
-        self.enter()
+        self.make_current()
         free, total = self._memory()
         return total - free
 
     def close(self) -> None:
         with self._held, suppress(CudaError):
-            self.enter()
-            self.wait("compute")
-            self.wait("copy")
+            self.make_current()
+            self.synchronize("compute")
+            self.synchronize("copy")
         _free_dropped()
+
+
+def check_stamp(gpu: Gpu, kernels: Set[TritonKernel]) -> Path:
+    facts = driver.gpu_uuid(gpu.index), driver.version(driver.load()), sorted(map(repr, kernels))
+    return kernel_folder() / f"checked-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
 
 
 def _bits(value: int | float) -> int:

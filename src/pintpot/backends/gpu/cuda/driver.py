@@ -2,12 +2,13 @@
 
 import ctypes
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+import uuid
+from collections.abc import Callable
 from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
+from pintpot.backends.gpu.device import DeviceError
 from pintpot.core.placement import Gpu
 from pintpot.errors import SettingsError
 
@@ -80,22 +81,10 @@ class LaunchConfig(ctypes.Structure):
     )
 
 
-class CudaError(RuntimeError):
+class CudaError(DeviceError):
     def __init__(self, function: str, code: int, meaning: str) -> None:
         super().__init__(f"{function}: {meaning} (CUDA error {code})")
         self.code = code
-
-
-@contextmanager
-def explaining_failure() -> Iterator[None]:
-    """For starting and checking, where the user can still choose another device."""
-    try:
-        yield
-    except CudaError as error:
-        raise SettingsError(
-            f"The GPU failed: {error}. Update the NVIDIA driver, or use --device cpu. "
-            "`pintpot doctor` checks each kernel."
-        ) from None
 
 
 class Driver:
@@ -159,10 +148,8 @@ def find_gpus() -> list[Gpu]:
     """Opens none of them, and so takes all of their memory to be free."""
     driver, gpus = load(), []
     for index in range(driver.get("cuDeviceGetCount", kind=c_int)):
-        handle, name = (
-            driver.get("cuDeviceGet", index, kind=c_int),
-            ctypes.create_string_buffer(256),
-        )
+        handle = driver.get("cuDeviceGet", index, kind=c_int)
+        name = ctypes.create_string_buffer(256)
         driver.cuDeviceGetName(name, len(name), handle)
         major, minor, multiprocessors, integrated = (
             driver.get("cuDeviceGetAttribute", attribute, handle, kind=c_int)
@@ -176,8 +163,6 @@ def find_gpus() -> list[Gpu]:
 
 def gpu_uuid(index: int) -> str:
     """As NVML and nvidia-smi write it."""
-    import uuid
-
     driver, raw = load(), ctypes.create_string_buffer(16)
     driver.cuDeviceGetUuid_v2(raw, driver.get("cuDeviceGet", index, kind=c_int))
     return f"GPU-{uuid.UUID(bytes=raw.raw)}"

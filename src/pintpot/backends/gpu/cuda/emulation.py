@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.gpu.executor.commands import Kernel
+from pintpot.backends.gpu.cuda.launch import TritonKernel
 from pintpot.errors import SettingsError
 
 if "triton" in sys.modules and not sys.modules["triton"].knobs.runtime.interpret:
@@ -115,7 +115,7 @@ _adapt()
 
 
 def run(
-    kernel: Kernel,
+    kernel: TritonKernel,
     grid: tuple[int, ...],
     arguments: Mapping[str, int | float],
     arch: int,

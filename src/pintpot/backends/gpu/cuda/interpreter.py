@@ -1,4 +1,4 @@
-"""A pretend GPU: RAM for memory, and Triton's interpreter for the very same kernels.
+"""An emulated GPU: RAM for memory, and Triton's interpreter for the same kernels.
 
 Commands run at once and in order, so it shows wrong arithmetic and wrong addresses, and no races.
 """
@@ -12,21 +12,24 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.gpu.executor.commands import Kernel, Lane
-from pintpot.backends.gpu.executor.device import Call, Graph
+from pintpot.backends.gpu.commands import KernelLaunch, Stream
+from pintpot.backends.gpu.cuda.launch import TritonKernel
+from pintpot.backends.gpu.device import Call, CaptureError, Graph
 
 _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter is one object for the process
 
 
-class Interpreter:
+class InterpreterDevice:
+    has_graphs = False
+
     def __init__(self, arch: int = 86) -> None:
-        """At `arch` 0, kernels take their portable twins."""
+        """At `arch` 0, kernels take their portable fallbacks."""
         from pintpot.backends.gpu.cuda import emulation
 
         self._run, self._arch = emulation.run, arch
         self._blocks: list[NDArray[np.uint8]] = []
 
-    def enter(self) -> None:
+    def make_current(self) -> None:
         pass
 
     def allocate(self, size: int) -> int:
@@ -39,49 +42,42 @@ class Interpreter:
     def pin(self, arrays: Sequence[NDArray[np.uint8]]) -> bool:
         return False
 
-    def prepare(self, kernels: Collection[Kernel]) -> None:
+    def load(self, kernels: Collection[TritonKernel]) -> None:
         pass
 
-    def launch(
-        self,
-        kernel: Kernel,
-        grid: tuple[int, ...],
-        arguments: Mapping[str, int | float],
-        lane: Lane,
-        early: bool,
-    ) -> Call:
-        def call() -> None:
-            bounds = [(block.ctypes.data, block.ctypes.data + block.size) for block in self._blocks]
-            with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-                self._run(kernel, grid, arguments, self._arch, bounds)
+    def launch(self, command: KernelLaunch, values: Mapping[str, int | float], early: bool) -> Call:
+        return partial(self.run, command.kernel, command.grid, values)
 
-        return call
+    def run(self, kernel: TritonKernel, grid: tuple[int, ...], values: Mapping[str, float]) -> None:
+        bounds = [(block.ctypes.data, block.ctypes.data + block.size) for block in self._blocks]
+        with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+            self._run(kernel, grid, values, self._arch, bounds)
 
-    def copy(self, target: int, source: int, size: int, lane: Lane) -> Call:
-        return partial(_copy, target, source, size)
+    def copy(self, target: int, source: int, size: int, stream: Stream) -> Call:
+        return partial(ctypes.memmove, target, source, size)
 
-    def mark(self, name: str, lane: Lane) -> Call:
-        return _nothing
+    def record_event(self, name: str, stream: Stream) -> Call:
+        return lambda: None
 
-    def follow(self, name: str, lane: Lane) -> Call:
-        return _nothing
+    def wait_event(self, name: str, stream: Stream) -> Call:
+        return lambda: None
 
-    def raise_flag(self, address: int) -> Call:
+    def write_flag(self, address: int) -> Call:
         return partial(setattr, ctypes.c_uint32.from_address(address), "value", 1)
 
-    def await_flag(self, address: int) -> Call:
+    def wait_flag(self, address: int) -> Call:
         def call() -> None:
             assert ctypes.c_uint32.from_address(address).value == 1, "a GPU would wait for ever"
 
         return call
 
-    def capture(self, calls: Sequence[Call]) -> Graph | None:
-        return None
+    def capture(self, calls: Sequence[Call]) -> Graph:
+        raise CaptureError("The interpreter has no graphs")
 
-    def is_idle(self, lane: Lane) -> bool:
+    def is_idle(self, stream: Stream) -> bool:
         return True
 
-    def wait(self, lane: Lane) -> None:
+    def synchronize(self, stream: Stream) -> None:
         pass
 
     def time(self, calls: Sequence[Call]) -> float:
@@ -95,11 +91,3 @@ class Interpreter:
 
     def close(self) -> None:
         self._blocks.clear()
-
-
-def _copy(target: int, source: int, size: int) -> None:
-    ctypes.memmove(target, source, size)
-
-
-def _nothing() -> None:
-    pass

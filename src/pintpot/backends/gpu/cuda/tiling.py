@@ -1,19 +1,18 @@
-"""How work is cut into programs. Every choice fits a consumer GPU's 99 KB of shared memory."""
+"""Tile sizes and launch settings. Every choice fits a consumer GPU's 99 KB of shared memory."""
 
 from dataclasses import dataclass, replace
 from math import gcd
 
 from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, scale_block
-from pintpot.backends.gpu.executor.sizes import blocks_of, power_of_two
-from pintpot.core.placement import Gpu
+from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class Tile:
-    first: int  # tokens of a GEMM, or queries of attention
-    second: int  # rows of a GEMM, or keys of attention
+    m: int  # tokens of a GEMM, or queries of attention
+    n: int  # rows of a GEMM, or keys of attention
     warps: int
     stages: int
 
@@ -29,8 +28,8 @@ class Tiling:
     # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.
     gemm: Tile = Tile(64, 128, 8, 2)
     float_gemm: Tile = Tile(64, 64, 4, 3)
-    lifted_gemm: Tile = Tile(128, 128, 8, 3)
-    lift_from: int = 512  # tokens
+    dequant_gemm: Tile = Tile(128, 128, 8, 3)
+    dequant_from: int = 512  # tokens
     decode_attention: Tile = Tile(16, 32, 4, 3)
     prefill_attention: Tile = Tile(64, 32, 4, 2)
     attention_waves: int = 2
@@ -38,25 +37,21 @@ class Tiling:
     delta_prepare_warps: int = 4
     delta_scan: Tile = Tile(0, 32, 4, 2)
 
-    @classmethod
-    def of(cls, gpu: Gpu, coarse: bool = False) -> "Tiling":
-        return cls(gpu.multiprocessors, coarse, hopper=gpu.capability == 90)
-
     def batch(self, fine: int, everything: int, most: int = 1024) -> int:
         """How many things one program takes."""
         return min(power_of_two(everything), max(most, fine)) if self.coarse else fine
 
     def warps_across(self, width: int, matrices: int = 1) -> int:
         """A thread for each quad of eight whole rows, within reason."""
-        quads = 16 * power_of_two(blocks_of(width, 256)) * power_of_two(matrices)
+        quads = 16 * power_of_two(cdiv(width, 256)) * power_of_two(matrices)
         return max(self.matvec_warps, min(quads // 32, 8))
 
     def part(
         self, matrix: Tensor, warps: int, matrices: int = 1
     ) -> tuple[str, int, int, int, int, int, int]:
-        """The PART of `kernels.matvec.rows_times`."""
+        """The PART of `kernels.matvec.dot_rows`."""
         type_name, (height, width) = matrix.type, matrix.shape[-2:]
-        across, threads = power_of_two(blocks_of(width, 256)), 32 * warps
+        across, threads = power_of_two(cdiv(width, 256)), 32 * warps
         if type_name in FLOAT_TYPES:
             tiles = min(across, 8)
             rows, least = max(threads // ((4 if type_name == "FP8" else 8) * tiles), 1), 1
@@ -72,14 +67,14 @@ class Tiling:
         tile = self.float_gemm if type_name in FLOAT_TYPES else self.gemm
         if self.coarse:
             rows = max(min(power_of_two(height), 1024), 16)
-            return replace(tile, first=min(max(power_of_two(tokens), 16), 512), second=rows)
-        if type_name == "LIFTED":
-            return self.lifted_gemm
-        block = min(max(power_of_two(tokens), 32), tile.first)
-        programs = stacks * blocks_of(height, tile.second)
-        while block > 32 and programs * blocks_of(tokens, block) < self.multiprocessors:
+            return replace(tile, m=min(max(power_of_two(tokens), 16), 512), n=rows)
+        if type_name == "DEQUANTIZED":
+            return self.dequant_gemm
+        block = min(max(power_of_two(tokens), 32), tile.m)
+        programs = stacks * cdiv(height, tile.n)
+        while block > 32 and programs * cdiv(tokens, block) < self.multiprocessors:
             block //= 2
-        return replace(tile, first=block)
+        return replace(tile, m=block)
 
     @property
     def attention_programs(self) -> int:
@@ -90,15 +85,15 @@ class Tiling:
         """`group` query heads share a KV head."""
         prefill = self.prefill_attention
         if quantised and not self.hopper:
-            prefill = replace(prefill, first=32)  # more would spill
+            prefill = replace(prefill, m=32)  # more would spill
         tile = prefill if long else self.decode_attention
         queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
         if self.coarse:
-            return replace(tile, first=max(queries, 16), second=PAGE_TOKENS)
-        if queries <= tile.first:
+            return replace(tile, m=max(queries, 16), n=PAGE_TOKENS)
+        if queries <= tile.m:
             return tile
-        return replace(prefill, first=min(queries, max(prefill.first, power_of_two(group))))
+        return replace(prefill, m=min(queries, max(prefill.m, power_of_two(group))))
 
     def gemm_step(self, type_name: str, width: int, scale_columns: int) -> int:
-        whole = type_name not in (*FLOAT_TYPES, "LIFTED") or self.coarse
+        whole = type_name not in (*FLOAT_TYPES, "DEQUANTIZED") or self.coarse
         return gcd(width, scale_columns, 128 if whole else 64)

@@ -4,7 +4,7 @@ A matrix is cut into tiles of 8 rows by 256 columns, stored left to right and th
 tile has 64 groups of 32 weights, in the order [half of the row][row][group of that half], so that
 one 128-bit load gives a thread the same word of four neighbouring groups. In bytes:
 
-    256 for each plane    one 32-bit word of every group: codes, indices or signs
+    256 for each word     that 32-bit word of every group's quants: codes, indices or signs
     8 for each meta bit   every group's small scales, in pieces of 32, 16, 8, 4 or 2 bits
     1 for each head bit   every row's float16 scales
 
@@ -25,7 +25,7 @@ from pintpot.formats.quants import QUANT_TYPES
 
 TILE_ROWS, TILE_COLUMNS = 8, 256
 FLOAT_TYPES = ("F32", "F16", "BF16", "FP8")
-BOOK_BYTES = {
+CODEBOOK_BYTES = {
     "IQ1_S": 16384,  # IQ1_M's too
     "IQ2_S": 8192,
     "IQ2_XS": 4096,
@@ -43,7 +43,7 @@ _G, _W = _GROUP[:, None], np.arange(32)
 
 @dataclass(frozen=True, eq=False)
 class WeightLayout:
-    planes: Bits  # [8 groups, planes * 32]
+    quants: Bits  # [8 groups, words * 32]
     meta: Bits  # [8 groups, bits]
     head: Bits = field(default_factory=lambda: np.empty(0, int))
 
@@ -104,14 +104,14 @@ def _small_blocks(name: str) -> WeightLayout:
     scale_bits = {"MXFP4": 8, "Q4_1": 32, "Q5_1": 32}.get(name, 16)
     nibbles = _nibbles(size * _G + size - 16)
     if name == "Q8_0":
-        planes = _bits(size * _G + 2 + _W)
+        quants = _bits(size * _G + 2 + _W)
     elif name in ("IQ4_NL", "MXFP4"):
-        planes = nibbles  # in plain order, for a byte permute to look up
+        quants = nibbles  # in plain order, for a byte permute to look up
     elif name.startswith("Q5"):
-        planes = _each_group(_in_lanes(nibbles), _in_lanes(_bits(size * _G + size - 20, _W, 1)))
+        quants = _each_group(_in_lanes(nibbles), _in_lanes(_bits(size * _G + size - 20, _W, 1)))
     else:
-        planes = _in_lanes(nibbles)
-    return WeightLayout(_each_group(planes), _bits(size * _GROUP, 0, scale_bits))
+        quants = _in_lanes(nibbles)
+    return WeightLayout(_each_group(quants), _bits(size * _GROUP, 0, scale_bits))
 
 
 def _k_blocks(name: str) -> WeightLayout:
@@ -138,35 +138,35 @@ def _k_blocks(name: str) -> WeightLayout:
 
 def _indexed_blocks(name: str) -> WeightLayout:
     g, four, head = _GROUP, np.arange(4), _bits(0, 0, 16)
-    planes: list[Bits]
+    quants: list[Bits]
     meta = [np.empty((8, 0), int)]
     match name:
         case "IQ4_XS":
-            planes, meta = [_nibbles(8 + 16 * _G)], [_bits(4, 4 * g, 4), _bits(2, 2 * g, 2)]
+            quants, meta = [_nibbles(8 + 16 * _G)], [_bits(4, 4 * g, 4), _bits(2, 2 * g, 2)]
         case "IQ3_S":
-            planes = [_bits(2 + 8 * g, 0, 64), _in_lanes(_bits(74 + 4 * _G, _W, 1))]
+            quants = [_bits(2 + 8 * g, 0, 64), _in_lanes(_bits(74 + 4 * _G, _W, 1))]
             meta = [_bits(66 + g), _bits(106, 4 * g, 4)]
         case "IQ3_XXS":
             signs = _sign_word(_bits(66 + 4 * _G, 7 * four, 7), _bits(66 + 4 * g, 28, 4))
-            planes = [_bits(2 + 8 * g, 0, 64), signs]
+            quants = [_bits(2 + 8 * g, 0, 64), signs]
         case "IQ2_S":
-            planes = [_bits(2 + 4 * g, 0, 32), _in_lanes(_bits(34 + 4 * _G, _W, 1))]
+            quants = [_bits(2 + 4 * g, 0, 32), _in_lanes(_bits(34 + 4 * _G, _W, 1))]
             meta = [_bits(74 + g), _bits(66 + g)]
         case "IQ2_XS":
             entry = 2 + 8 * _G + 2 * four
-            planes = [_bits(entry), _sign_word(_bits(entry, 9, 7), _bits(entry, 8, 1))]
+            quants = [_bits(entry), _sign_word(_bits(entry, 9, 7), _bits(entry, 8, 1))]
             meta = [_bits(66 + g)]
         case "IQ2_XXS":
             signs = _sign_word(_bits(6 + 8 * _G, 7 * four, 7), _bits(6 + 8 * g, 28, 4))
-            planes = [_bits(2 + 8 * g, 0, 32), signs]
+            quants = [_bits(2 + 8 * g, 0, 32), signs]
         case "IQ1_S":
-            planes, meta = [_bits(2 + 4 * g, 0, 32)], [_bits(34 + 2 * g, 0, 16)]
+            quants, meta = [_bits(2 + 4 * g, 0, 32)], [_bits(34 + 2 * g, 0, 16)]
         case _:
             assert name == "IQ1_M", f"{name} has no layout"
-            planes = [_bits(4 * g, 0, 32)]
+            quants = [_bits(4 * g, 0, 32)]
             meta = [_bits(32 + 2 * g, 0, 16), _bits(48 + 2 * (g // 2), 6 * (g % 2), 6)]
             head = _bits(48 + 2 * four, 12, 4).ravel()
-    return WeightLayout(_each_group(*planes), _each_group(*meta), head)
+    return WeightLayout(_each_group(*quants), _each_group(*meta), head)
 
 
 def _halved_blocks(name: str) -> WeightLayout:
@@ -196,10 +196,10 @@ def layout(type_name: str) -> WeightLayout:
 def tile_sources(type_name: str) -> Bits:
     """For each bit of a tile: 4096 * its row + its position in that row's block."""
     described, rows = layout(type_name), 4096 * np.arange(TILE_ROWS)
-    cuts = np.cumsum(described.meta_pieces)[:-1]
+    splits = np.cumsum(described.meta_pieces)[:-1]
     fields = [
-        *np.hsplit(described.planes, described.planes.shape[1] // 32),
-        *np.hsplit(described.meta, cuts),
+        *np.hsplit(described.quants, described.quants.shape[1] // 32),
+        *np.hsplit(described.meta, splits),
     ]
     groups = [bits.reshape(2, 1, 4, bits.shape[1]) + rows[:, None, None] for bits in fields]
     return np.concatenate([*groups, described.head + rows[:, None]], axis=None)
@@ -224,12 +224,12 @@ def moves(type_name: str) -> NDArray[np.int32]:
     return table
 
 
-def books() -> NDArray[np.int8]:
-    """Every code book, end to end. IQ1's entries count in eighths, and are nudged up by one."""
+def codebooks() -> NDArray[np.int8]:
+    """Every codebook, end to end. IQ1's entries count in eighths, and are nudged up by one."""
     from gguf import quants
 
     entries = []
-    for name in BOOK_BYTES:
+    for name in CODEBOOK_BYTES:
         decoder = getattr(quants, name)
         decoder.init_grid()
         entries.append(decoder.grid * 8 + 1 if name == "IQ1_S" else decoder.grid)

@@ -6,53 +6,39 @@ from typing import Any
 
 from pintpot.backends import drafting
 from pintpot.backends.cpu import FirstLayers
-from pintpot.backends.gpu.cuda import Device, open_device
-from pintpot.backends.gpu.cuda.driver import explaining_failure
-from pintpot.backends.gpu.cuda.tiling import Tiling
+from pintpot.backends.gpu.device import DeviceError
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal, StepShape
-from pintpot.backends.gpu.executor.memory_plan import draw
+from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.profile import KernelTime, profile, read_bandwidth
-from pintpot.backends.gpu.executor.sequences import Sequences
 from pintpot.backends.gpu.executor.stage import Batch, Stage
+from pintpot.backends.gpu.executor.stage_plan import StagePlan
+from pintpot.backends.gpu.executor.state import GpuState
 from pintpot.core.ops import Floats, Model
-from pintpot.core.placement import Placement
 from pintpot.core.step import SHORT_SPAN, Capacity, Draft, Span, pages_for
 
 
-class GpuBackend(Sequences):
+class GpuBackend(GpuState):
     def __init__(
         self,
         model: Model,
         capacity: Capacity,
-        placement: Placement,
+        plans: Sequence[StagePlan],
+        platform: Platform,
         threads: int,
-        device: str = "cuda",
         pin: bool = True,
-        *,
-        checked: bool = True,
-        tiling: Tiling | None = None,
-        devices: Sequence[Device] = (),
     ) -> None:
-        """`pin` page-locks experts in RAM. If `checked`, new kernels are checked first."""
-        self.vocab_size, self.device, self._placement = model.vocab_size, device, placement
+        """`pin` page-locks the experts in RAM."""
+        self.vocab_size, self.platform = model.vocab_size, platform
+        self._shares = [(plan.gpu.name, len(plan.layers)) for plan in plans]
         self.rare_tokens = model.mtp.rare if model.mtp else None
-        coarse = device == "interpret"
-        tilings = [tiling or Tiling.of(s.gpu, coarse) for s in placement.shares]
-        blueprints = draw(model, capacity, placement, tilings)
-        if checked and device == "cuda":
-            from pintpot.backends.gpu.selfcheck.run import check_first_start
-
-            for share, blueprint in zip(placement.shares, blueprints, strict=True):
-                check_first_start(share.gpu, blueprint, threads)
-        with explaining_failure(), ExitStack() as stack:
-            first = FirstLayers(model, capacity, threads, blueprints[0].layers.start)
+        with platform.explaining_failure(), ExitStack() as stack:
+            first = FirstLayers(model, capacity, threads, plans[0].layers.start)
             stack.callback(first.close)
             stages: list[Stage] = []
-            for share, blueprint in zip(placement.shares, blueprints, strict=True):
-                opened = devices[len(stages)] if devices else open_device(device, share.gpu)
-                stack.callback(opened.close)
-                stages.append(stack.enter_context(closing(Stage(blueprint, opened, threads))))
+            for plan in plans:
+                device = stack.enter_context(closing(platform.open(plan.gpu)))
+                stages.append(stack.enter_context(closing(Stage(plan, device, threads))))
             super().__init__(model, capacity, first, stages)
             self._offloading = [stage.experts for stage in self._stages if stage.experts]
             # All at once, since two GPUs' experts may share a page.
@@ -99,7 +85,7 @@ class GpuBackend(Sequences):
         rows = len(spans)
         shape, embedded = StepShape.of_draft(rows, wide), self._first.embedded(rows)
         batch = Batch(shape, spans, [Journal()] * rows, rows, rows, embedded)
-        return self._stages[-1].guess(batch, previous)
+        return self._stages[-1].run_mtp(batch, previous)
 
     def _check(self, spans: Sequence[Span]) -> None:
         if any(pages_for(span.start + len(span.tokens)) > self.capacity.pages for span in spans):
@@ -118,9 +104,9 @@ class GpuBackend(Sequences):
     def describe(self) -> dict[str, Any]:
         caches = [cache for experts in self._offloading for cache in experts.caches]
         return {
-            "cards": [share.gpu.name for share in self._placement.shares],
-            "layers": [share.layers for share in self._placement.shares],
-            "graphs": all(stage.use_graphs for stage in self._stages) and self.device == "cuda",
+            "cards": [name for name, _ in self._shares],
+            "layers": [layers for _, layers in self._shares],
+            "graphs": all(stage.use_graphs for stage in self._stages),
             "experts_pinned": self._pinned,
             "experts_cached": sum(cache.size for cache in caches),
             "expert_cache_hits": sum(cache.hits for cache in caches),
@@ -135,7 +121,7 @@ class GpuBackend(Sequences):
         return read_bandwidth(self._stages[-1])
 
     def profile(self, spans: Sequence[Span]) -> list[KernelTime]:
-        """Take a step with no overlap between kernels, and time each kind."""
+        """Take a step, and time each kind of kernel in it."""
         times: list[KernelTime] = []
         self._step(spans, lambda stage, batch, x: profile(stage, batch, x, times))
         return times
@@ -143,9 +129,9 @@ class GpuBackend(Sequences):
     def _drain(self) -> None:
         """No GPU may still be copying when the first to close unpins the experts."""
         for stage in self._stages:
-            with suppress(RuntimeError):  # after a kernel's fault, every call fails
-                stage.device.enter()
-                stage.device.wait("copy")
+            with suppress(DeviceError):
+                stage.device.make_current()
+                stage.device.synchronize("copy")
 
     def close(self) -> None:
         self._offloading = []

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.gpu.executor import tables
-from pintpot.backends.gpu.executor.sizes import blocks_of, power_of_two
+from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Span, pages_for
 
 MATVEC_ROWS = 8
@@ -48,7 +48,7 @@ class StepShape(NamedTuple):
 def _rounded(rows: int, most: int) -> int:
     if rows <= MATVEC_ROWS:
         return rows
-    return min(power_of_two(rows) if rows <= 256 else blocks_of(rows, 256) * 256, most)
+    return min(power_of_two(rows) if rows <= 256 else cdiv(rows, 256) * 256, most)
 
 
 def largest_shapes(capacity: Capacity) -> set[StepShape]:
@@ -78,7 +78,7 @@ def usual_shapes(capacity: Capacity) -> Iterator[StepShape]:
                 yield StepShape(rows, outputs, min(rows, capacity.step_spans), 2, 0)
 
 
-class Tables(NamedTuple):
+class TableOffsets(NamedTuple):
     """Where each table starts, in int32s. Before them come the counts of rows and of outputs."""
 
     spans: int
@@ -88,16 +88,16 @@ class Tables(NamedTuple):
     end: int
 
     @classmethod
-    def of(cls, shape: StepShape, capacity: Capacity) -> "Tables":
+    def of(cls, shape: StepShape, capacity: Capacity) -> "TableOffsets":
         rows = tables.RECORD * (1 + shape.spans)
         picks = rows + tables.RECORD * shape.rows
-        pages = picks + blocks_of(shape.outputs, 4) * 4
-        end = blocks_of(pages + shape.spans * table_length(capacity), 64) * 64
+        pages = picks + cdiv(shape.outputs, 4) * 4
+        end = cdiv(pages + shape.spans * table_length(capacity), 64) * 64
         return cls(tables.RECORD, rows, picks, pages, end)
 
 
 def table_length(capacity: Capacity) -> int:
-    return blocks_of(capacity.pages, 4) * 4
+    return cdiv(capacity.pages, 4) * 4
 
 
 class Journal(NamedTuple):
@@ -109,7 +109,7 @@ class Journal(NamedTuple):
 
 def write_tables(
     out: NDArray[np.int32],
-    at: Tables,
+    at: TableOffsets,
     spans: Sequence[Span],
     journals: Sequence[Journal],
     capacity: Capacity,
@@ -132,7 +132,7 @@ def write_tables(
         own[:, tables.CELL] = pages * PAGE_TOKENS + indices % PAGE_TOKENS
         for tokens, target in span.snapshots:
             own[tokens - 1, tables.SNAPSHOT] = target
-        chunk += blocks_of(max(count - SHORT_SPAN, 0), tables.CHUNK)
+        chunk += cdiv(max(count - SHORT_SPAN, 0), tables.CHUNK)
         row = ends[index] = row + count
     picks = [r for i, span in enumerate(spans) for r in range(ends[i] - span.outputs, ends[i])]
     out[at.picks : at.pages] = 0

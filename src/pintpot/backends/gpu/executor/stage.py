@@ -1,45 +1,45 @@
-"""One GPU at work: uploads its share of the model, then replays a recording for each step."""
+"""One GPU's pipeline stage: uploads its layers, then replays a recording for each step."""
 
 import logging
-import os
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from pintpot.backends.gpu.cuda import Call, CaptureError, Device, Graph
+from pintpot.backends.gpu.commands import Buffer, HostCall, KernelLaunch
+from pintpot.backends.gpu.device import Call, CaptureError, Device, DeviceError, Graph
 from pintpot.backends.gpu.executor.batch import (
     MATVEC_ROWS,
     Journal,
     StepShape,
-    Tables,
+    TableOffsets,
     write_tables,
 )
-from pintpot.backends.gpu.executor.commands import Buffer, Command, HostTurn, KernelLaunch
-from pintpot.backends.gpu.executor.memory import DeviceMemory
-from pintpot.backends.gpu.executor.memory_plan import Blueprint
-from pintpot.backends.gpu.executor.sizes import row_stride
+from pintpot.backends.gpu.executor.stage_plan import StagePlan
+from pintpot.backends.gpu.memory import DeviceMemory
 from pintpot.backends.gpu.moe_offload.ram_experts import RamExperts
+from pintpot.backends.gpu.sizes import row_stride
 from pintpot.core.ops import Floats
 from pintpot.core.step import Span
 
 log = logging.getLogger(__name__)
 
-MOST_PROGRAMS = 96
-
-Watch = Callable[[Command, Call], Call]
+MAX_RECORDED_STEPS = 96
 
 
 @dataclass
-class Program:
-    commands: list[Command]
-    calls: list[Call | HostTurn]  # one for each command
-    turns: list[HostTurn]
-    launches: int
+class RecordedStep:
+    calls: list[Call | HostCall]
+    host_calls: list[HostCall]
+    launches: list[KernelLaunch]
     graph: Graph | None = None
+
+    def close(self) -> None:
+        if self.graph:
+            self.graph.close()
 
 
 class Batch(NamedTuple):
@@ -52,127 +52,112 @@ class Batch(NamedTuple):
 
 
 class Stage:
-    def __init__(self, blueprint: Blueprint, device: Device, threads: int) -> None:
-        self.blueprint, self.device = blueprint, device
-        # A launch that blocks would wait for the CPU, which only starts once it returns.
-        self.use_graphs = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
-        self.kernel_launches = 0
-        self._programs: OrderedDict[StepShape, Program] = OrderedDict()
-        has = blueprint.resources
-        device.enter()
-        self._sizes = blueprint.arena_bytes()
-        self.memory = DeviceMemory(device, self._sizes, blueprint.host_bytes, threads)
-        self.memory.upload(has.store.uploads(Buffer("scratch", 0, "u8")))
-        self.experts = has.offload and RamExperts(has.offload, has.store, self.memory, threads)
+    def __init__(self, plan: StagePlan, device: Device, threads: int) -> None:
+        self.plan, self.device, layout = plan, device, plan.layout
+        self.use_graphs, self.kernel_launches = device.has_graphs, 0
+        self._steps: OrderedDict[StepShape, RecordedStep] = OrderedDict()
+        device.make_current()
+        self._sizes = plan.arena_bytes()
+        self.memory = DeviceMemory(device, self._sizes, plan.host_bytes, threads)
+        self.memory.upload(layout.weights.uploads(Buffer("scratch", 0, "u8")))
+        self.experts = layout.offload and RamExperts(layout.offload, self.memory, threads)
 
-    def run(self, batch: Batch, x: Floats, watch: Watch | None = None) -> Floats:
-        """The logits, or the stream for the next GPU. `watch` wraps each command, for profiles."""
-        blueprint = self.blueprint
-        self._send(batch, x, watch)
+    def run(self, batch: Batch, x: Floats) -> Floats:
+        """The logits, or the hidden states for the next GPU."""
+        plan = self.plan
+        self._execute(batch, x)
         if self.experts:
             self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
-        if not blueprint.is_last:
-            return self.memory.view(blueprint.outbox, *x.shape)
-        width = blueprint.model.vocab_size
-        return self.memory.view(blueprint.outbox, batch.outputs, row_stride(width))[:, :width]
+        if not plan.is_last:
+            return self.memory.view(plan.host_output, *x.shape)
+        width = plan.model.vocab_size
+        return self.memory.view(plan.host_output, batch.outputs, row_stride(width))[:, :width]
 
-    def guess(self, batch: Batch, previous: Floats) -> tuple[Floats, Floats]:
+    def run_mtp(self, batch: Batch, previous: Floats) -> tuple[Floats, Floats]:
         """See `drafting.DraftPass`."""
-        assert self.blueprint.drafts
-        self._send(batch, previous, None)
-        states, logits = self.blueprint.drafts.results(self.memory, batch.shape)
+        assert self.plan.mtp
+        self._execute(batch, previous)
+        states, logits = self.plan.mtp.results(self.memory, batch.shape)
         return states, np.concatenate(logits, axis=1)
 
-    def _send(self, batch: Batch, x: Floats, watch: Watch | None) -> None:
-        blueprint, capacity = self.blueprint, self.blueprint.resources.capacity
-        self.device.enter()
-        program, at = self._program(batch.shape), Tables.of(batch.shape, capacity)
-        inbox = self.memory.view(blueprint.inbox, at.end + x.size)
-        write_tables(inbox, at, batch.spans, batch.journals, capacity)
-        inbox[at.end :].view(np.float32)[:] = x.ravel()
-        if carry := blueprint.resources.carry:
-            self.memory.view(carry.embedded, *x.shape)[:] = batch.embedded
+    def _execute(self, batch: Batch, x: Floats) -> None:
+        layout = self.plan.layout
+        self.device.make_current()
+        step, at = self.recorded(batch.shape), TableOffsets.of(batch.shape, layout.capacity)
+        inputs = self.memory.view(self.plan.host_input, at.end + x.size)
+        write_tables(inputs, at, batch.spans, batch.journals, layout.capacity)
+        inputs[at.end :].view(np.float32)[:] = x.ravel()
+        if layout.carry:
+            self.memory.view(layout.carry.embedded, *x.shape)[:] = batch.embedded
         if self.experts:
             self.experts.begin_step()
         try:
-            self._replay(program, batch, watch)
+            self._replay(step, batch)
         except BaseException:
             if self.experts:
                 self.experts.release_gpu()
-            with suppress(RuntimeError):  # after a kernel's fault, every call fails
-                self.device.wait("compute")
+            with suppress(DeviceError):
+                self.device.synchronize("compute")
             raise
-        self.kernel_launches += program.launches
+        self.kernel_launches += len(step.launches)
 
-    def _replay(self, program: Program, batch: Batch, watch: Watch | None) -> None:
-        if program.graph and not watch:
-            program.graph.launch()
-            self._serve(program.turns, batch)
+    def _replay(self, step: RecordedStep, batch: Batch) -> None:
+        if step.graph:
+            step.graph.launch()
+            self._serve(step.host_calls, batch)
         else:
-            for command, call in zip(program.commands, program.calls, strict=True):
-                if isinstance(call, HostTurn):
+            for call in step.calls:
+                if isinstance(call, HostCall):
                     self._serve([call], batch)
                 else:
-                    (watch(command, call) if watch else call)()
-        self.device.wait("compute")
+                    call()
+        self.device.synchronize("compute")
 
     def close(self) -> None:
-        self.device.enter()
-        for program in self._programs.values():
-            if program.graph:
-                program.graph.close()
-        self._programs.clear()
+        self.device.make_current()
+        while self._steps:
+            self._steps.popitem()[1].close()
         self.memory.close()
         if self.experts:
             self.experts.cpu.close()
         self.experts = None
 
     def _ends_in_ram(self) -> bool:
-        """With only the outputs' rows. An MTP layer needs them all."""
-        offload = self.blueprint.resources.offload
-        return (
-            self.blueprint.is_last
-            and self.blueprint.drafts is None
-            and offload is not None
-            and offload.last == self.blueprint.layers[-1]
-        )
+        """Whether the CPU's last experts get only the outputs' rows. An MTP layer needs all."""
+        plan, offload = self.plan, self.plan.layout.offload
+        return bool(plan.is_last and not plan.mtp and offload and offload.last == plan.layers[-1])
 
-    def _serve(self, turns: Sequence[HostTurn], batch: Batch) -> None:
-        if self.experts and turns:
+    def _serve(self, calls: Sequence[HostCall], batch: Batch) -> None:
+        if self.experts and calls:
             self.device.is_idle("compute")  # under WSL2, asking is what sends the queued work
-            self.experts.serve(turns, batch.tokens, batch.outputs)
+            self.experts.serve(calls, batch.tokens, batch.outputs)
 
-    def _program(self, shape: StepShape) -> Program:
-        if shape not in self._programs:
-            if len(self._programs) == MOST_PROGRAMS:
-                _, oldest = self._programs.popitem(last=False)
-                if oldest.graph:
-                    oldest.graph.close()
-            self._programs[shape] = self._build(shape)
-        self._programs.move_to_end(shape)
-        return self._programs[shape]
+    def recorded(self, shape: StepShape) -> RecordedStep:
+        if shape not in self._steps:
+            if len(self._steps) == MAX_RECORDED_STEPS:
+                self._steps.popitem(last=False)[1].close()
+            self._steps[shape] = self._record(shape)
+        self._steps.move_to_end(shape)
+        return self._steps[shape]
 
-    def _build(self, shape: StepShape) -> Program:
-        commands = self.blueprint.record(shape)
-        assert self.blueprint.arena_bytes() == self._sizes, f"{shape} outgrew the arenas"
+    def _record(self, shape: StepShape) -> RecordedStep:
+        commands = self.plan.record(shape)
+        assert self.plan.arena_bytes() == self._sizes, f"{shape} outgrew the arenas"
         launches = [command for command in commands if isinstance(command, KernelLaunch)]
-        self.device.prepare({launch.kernel for launch in launches})
+        self.device.load({launch.kernel for launch in launches})
         overlap = shape.rows <= MATVEC_ROWS
         calls = [
             command
-            if isinstance(command, HostTurn)
+            if isinstance(command, HostCall)
             else self.memory.bind(command, early=overlap and isinstance(before, KernelLaunch))
             for before, command in zip([None, *commands], commands, strict=False)
         ]
-        turns = [command for command in commands if isinstance(command, HostTurn)]
-        program = Program(commands, calls, turns, len(launches))
-        streams = self.experts and shape.rows > self.experts.most_rows
-        if self.use_graphs and not shape.long_spans and not streams:
+        step = RecordedStep(calls, [c for c in calls if isinstance(c, HostCall)], launches)
+        streams_experts = self.experts and shape.rows > self.experts.max_rows
+        if self.use_graphs and not shape.long_spans and not streams_experts:
             try:
-                program.graph = self.device.capture(
-                    [c for c in calls if not isinstance(c, HostTurn)]
-                )
+                step.graph = self.device.capture([c for c in calls if not isinstance(c, HostCall)])
             except CaptureError as error:
-                log.warning("CUDA graphs cannot be captured (%s). Decoding will be slower.", error)
+                log.warning("%s. Decoding will be slower.", error)
                 self.use_graphs = False
-        return program
+        return step

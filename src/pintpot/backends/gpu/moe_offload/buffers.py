@@ -1,14 +1,14 @@
 """The memory that one GPU needs for experts that live in RAM.
 
-A step of up to HOST_ROWS rows mails its routing to the CPU, which computes the experts that the
+A step of up to HOST_ROWS rows sends its routing to the CPU, which computes the experts that the
 GPU's cache lacks. A longer step streams every expert to the GPU instead.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from pintpot.backends.gpu.executor.commands import Arena, Buffer
-from pintpot.backends.gpu.executor.weights import Store, stored_bytes
+from pintpot.backends.gpu.commands import Arena, Buffer
+from pintpot.backends.gpu.weights import WeightStore
 from pintpot.core.ops import Experts
 from pintpot.core.tensor import Tensor
 
@@ -17,8 +17,8 @@ STREAM_BYTES = 64 << 20
 STREAM_BUFFERS = 3
 """One is read while the others fill, so the bus stays busy during the mixers too."""
 
-MOST_ARRIVALS = 32
-"""Experts that can be on their way into one pool."""
+MAX_ADMISSIONS = 32
+"""Experts that can be copied into one pool at once."""
 
 
 @dataclass(frozen=True)
@@ -28,16 +28,16 @@ class ExpertPool:
     layers: tuple[int, ...]  # among those in RAM
     size: int
     stacks: tuple[Buffer, ...]  # gates, ups, downs
-    arrivals: Buffer  # on the host: the places of the experts on their way
+    incoming: Buffer  # on the host: the places of the experts being copied
 
 
-class Offload:
+class OffloadBuffers:
     def __init__(
         self,
         layers: Mapping[int, Experts],
         cache_bytes: int,
         step_rows: int,
-        store: Store,
+        weights: WeightStore,
         fixed: Arena,
         host: Arena,
         drafts: Experts | None = None,
@@ -46,7 +46,7 @@ class Offload:
 
         `drafts` are an MTP layer's experts. They come last, and the cache never holds any.
         """
-        self.drafts = drafts
+        self.drafts, self.weights = drafts, weights
         self.layers = [*layers.values(), *([drafts] if drafts else [])]
         self.numbers = {experts: number for number, experts in enumerate(self.layers)}
         self.last = max(layers)
@@ -65,14 +65,15 @@ class Offload:
 
         stacks = [stack for experts in self.layers for stack in experts.routed.matrices]
         for stack in stacks:
-            store.moves(stack.type)
-        most = self.experts if step_rows > HOST_ROWS else min(MOST_ARRIVALS, self.experts)
-        self.buffer_bytes = max(min(_fitting(s), most) * stored_bytes(s) for s in stacks)
+            weights.repack_table(stack.type)
+        most = self.experts if step_rows > HOST_ROWS else min(MAX_ADMISSIONS, self.experts)
+        sizes = [weights.stored_bytes(stack) for stack in stacks]
+        self.buffer_bytes = max(min(max(STREAM_BYTES // size, 1), most) * size for size in sizes)
         self.buffers = [fixed.take("u8", self.buffer_bytes) for _ in range(STREAM_BUFFERS)]
         self.repacked = fixed.take("u8", self.buffer_bytes if step_rows > HOST_ROWS else 0)
 
         self.cache = Arena("cache")
-        whole = sum(self.experts * stored_bytes(stack) for stack in stacks[: 3 * len(layers)])
+        whole = self.experts * sum(sizes[: 3 * len(layers)])
         self.pools = self._pools(min(cache_bytes / whole, 1), host)
         self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}
         if drafts:
@@ -89,16 +90,12 @@ class Offload:
         for numbers in kinds.values():
             size = int(share * len(numbers) * self.experts)
             stacks = self.layers[numbers[0]].routed.matrices
-            room = tuple(self.cache.take("u8", size * stored_bytes(stack)) for stack in stacks)
-            pools.append(ExpertPool(tuple(numbers), size, room, host.take("i32", MOST_ARRIVALS)))
+            room = tuple(self.cache.take("u8", size * self.weights.stored_bytes(s)) for s in stacks)
+            pools.append(ExpertPool(tuple(numbers), size, room, host.take("i32", MAX_ADMISSIONS)))
         return pools
 
     def per_buffer(self, stack: Tensor) -> int:
-        return self.buffer_bytes // stored_bytes(stack)
+        return self.buffer_bytes // self.weights.stored_bytes(stack)
 
     def flag(self, layer: int, answered: bool) -> Buffer:
         return self.flags.at((2 * layer + answered) * 32)
-
-
-def _fitting(stack: Tensor) -> int:
-    return max(STREAM_BYTES // stored_bytes(stack), 1)

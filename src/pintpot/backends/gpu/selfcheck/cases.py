@@ -1,4 +1,4 @@
-"""A trial takes the same steps of a one-layer model on a GPU and on the CPU."""
+"""Each case takes the same steps of a one-layer model on a GPU and on the CPU."""
 
 from collections.abc import Iterator
 from contextlib import closing
@@ -7,31 +7,31 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pintpot.backends.cpu import CpuBackend
-from pintpot.backends.gpu.cuda.tiling import Tiling
+from pintpot.backends.gpu.commands import Kernel
 from pintpot.backends.gpu.executor.backend import GpuBackend
 from pintpot.backends.gpu.executor.batch import StepShape
-from pintpot.backends.gpu.executor.commands import Kernel
-from pintpot.backends.gpu.executor.memory_plan import Blueprint, draw
-from pintpot.backends.gpu.executor.survey import LayerSurvey, survey, survey_drafter
-from pintpot.backends.gpu.selfcheck.test_models import Excerpt, Maker, specimens
+from pintpot.backends.gpu.executor.platform import Platform
+from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
+from pintpot.backends.gpu.executor.trace import LayerTrace, trace_layers, trace_mtp
+from pintpot.backends.gpu.selfcheck.test_models import LayerSlice, Maker, random_models
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, Floats, Model
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity, Span, pages_for
 from pintpot.core.tensor import Tensor, filled
 
-LEAST_ROWS = 5
+MIN_ROWS = 5
 """A near tie may send a token to another expert on each side, so one row proves nothing."""
 
 COARSE_CODEC_ERROR = 1e-4
 """Quantised weights give the two sides slightly different keys, which a codec that errs by more
-than this rounds far apart. Such a codec is tried by itself, on weights that are floats."""
+than this rounds far apart. Such a codec is checked by itself, on weights that are floats."""
 
 _EXACT = "f16", "f16"
 
 
 @dataclass(frozen=True)
-class Trial:
+class CheckCase:
     name: str
     model: Model
     placement: Placement
@@ -40,40 +40,36 @@ class Trial:
 
     @property
     def capacity(self) -> Capacity:
-        pages, most = pages_for(sum(self.counts) + LEAST_ROWS * len(self.counts)), max(self.counts)
+        pages, most = pages_for(sum(self.counts) + MIN_ROWS * len(self.counts)), max(self.counts)
         return Capacity(pages, 1, most, 1, min(most, 8), *self.codecs)
 
     def spans(self) -> Iterator[Span]:
         random, start, capacity = np.random.default_rng(0), 0, self.capacity
+        vocabulary = min(self.model.vocab_size, 256)
         pages = np.arange(capacity.pages, dtype=np.int32)[::-1].copy()
         for count in self.counts:
-            for _ in range(-(-LEAST_ROWS // count)):
-                tokens = random.integers(
-                    min(self.model.vocab_size, 256), size=count, dtype=np.int32
-                )
+            for _ in range(-(-MIN_ROWS // count)):
+                tokens = random.integers(vocabulary, size=count, dtype=np.int32)
                 yield Span(tokens, start, pages, 0, min(count, capacity.step_outputs))
                 start += count
 
     def shapes(self) -> set[StepShape]:
         return {StepShape.of([span], self.capacity) for span in self.spans()}
 
-    def kernels(self, gpu: Gpu) -> set[Kernel]:
-        (blueprint,) = draw(self.model, self.capacity, self.placement, [Tiling.of(gpu)])
-        return blueprint.kernels(self.shapes())
+    def kernels(self, platform: Platform) -> set[Kernel]:
+        (plan,) = plan_stages(self.model, self.capacity, self.placement, platform)
+        return plan.kernels(self.shapes())
 
     def logits(self, backend: GpuBackend | CpuBackend, span: Span) -> Floats:
         return backend.step([span])
 
-    def error(self, device: str, threads: int) -> float:
+    def error(self, platform: Platform, threads: int) -> float:
         errors: dict[int, list[float]] = {count: [] for count in self.counts}
         model, capacity = self.model, self.capacity
+        plans = plan_stages(model, capacity, self.placement, platform)
         with (
             filled(_matrices(model)),
-            closing(
-                GpuBackend(
-                    model, capacity, self.placement, threads, device, pin=False, checked=False
-                )
-            ) as gpu,
+            closing(GpuBackend(model, capacity, plans, platform, threads, pin=False)) as gpu,
             closing(CpuBackend(model, capacity, threads)) as cpu,
         ):
             for span in self.spans():
@@ -83,8 +79,8 @@ class Trial:
         return max(float(np.median(rows)) for rows in errors.values())
 
 
-class DraftTrial(Trial):
-    """Steps of one token, each followed by the MTP layer's guess."""
+class MtpCheckCase(CheckCase):
+    """Steps of one token, each followed by a pass through the MTP layer."""
 
     def shapes(self) -> set[StepShape]:
         return super().shapes() | {StepShape.of_draft(1, wide=False)}
@@ -96,48 +92,44 @@ class DraftTrial(Trial):
         return logits
 
 
-def specimen_trials(gpu: Gpu) -> Iterator[Trial]:
+def random_cases(gpu: Gpu) -> Iterator[CheckCase]:
     counts, attention = (80, 1), Maker().attention(8, 1, 256, gated=True)
     for codec in CODECS:
-        yield _cache_trial(gpu, attention, counts, (codec, codec))
-    for name, specimen in specimens():
-        yield Trial(name, specimen, Placement((Share(gpu, 1),)), counts, _EXACT)
+        yield _cache_case(gpu, attention, counts, (codec, codec))
+    for name, model in random_models():
+        yield CheckCase(name, model, Placement((Share(gpu, 1),)), counts, _EXACT)
 
 
-def model_trials(gpu: Gpu, blueprint: Blueprint) -> Iterator[Trial]:
-    model, has, layers = blueprint.model, blueprint.resources, survey(blueprint.model)
-    sizes = has.tiling.lift_from + 8, 100, 20, 8, 4, 2, 1
-    counts = tuple(sorted({min(size, has.capacity.step_tokens) for size in sizes}, reverse=True))
-    codecs = has.capacity.key_codec, has.capacity.value_codec
-    attention = next((mixer for mixer in has.state if isinstance(mixer, Attention)), None)
+def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
+    model, gpu, layout, layers = plan.model, plan.gpu, plan.layout, trace_layers(plan.model)
+    sizes = {min(size, layout.capacity.step_tokens) for size in plan.kernel_set.step_sizes}
+    counts = tuple(sorted(sizes, reverse=True))
+    codecs = layout.capacity.key_codec, layout.capacity.value_codec
+    attention = next((mixer for mixer in layout.state if isinstance(mixer, Attention)), None)
     if attention and max(CODECS[codec].error for codec in codecs) > COARSE_CODEC_ERROR:
-        yield _cache_trial(gpu, attention, counts, codecs)
+        yield _cache_case(gpu, attention, counts, codecs)
         codecs = _EXACT
-    for layer in blueprint.distinct_layers:
-        in_ram = has.offload is not None and layers[layer].experts in has.offload.numbers
+    for layer in plan.distinct_layers:
+        in_ram = layout.offload_of(layers[layer].experts) is not None
         cache = sum(tensor.data.nbytes for tensor in layers[layer].tensors) // 2
         placement = Placement((Share(gpu, 1, cache),), cpu_moe_layers=int(in_ram))
-        excerpt = Excerpt(model, layer)
-        yield Trial(f"layer {layer}", excerpt, placement, counts, codecs)
-        if excerpt.mtp:
-            yield DraftTrial("the MTP layer", excerpt, placement, (1,), codecs)
+        sliced = LayerSlice(model, layer)
+        yield CheckCase(f"layer {layer}", sliced, placement, counts, codecs)
+        if sliced.mtp:
+            yield MtpCheckCase("the MTP layer", sliced, placement, (1,), codecs)
 
 
-def _cache_trial(
+def _cache_case(
     gpu: Gpu, like: Attention, counts: tuple[int, ...], codecs: tuple[str, str]
-) -> Trial:
+) -> CheckCase:
     make = Maker()
     model = make.specimen(make.attention(like.heads, like.kv_heads, like.head_size, like.gated))
     name = f"attention with the {'/'.join(codecs)} cache"
-    return Trial(name, model, Placement((Share(gpu, 1),)), counts, codecs)
+    return CheckCase(name, model, Placement((Share(gpu, 1),)), counts, codecs)
 
 
 def _matrices(model: Model) -> list[Tensor]:
     """The CPU's side needs even those that are otherwise only on the GPU."""
-    notes = LayerSurvey()
-    model.forward(notes)
-    return [
-        *notes.tensors,
-        *survey_drafter(model).tensors,
-        *([model.mtp.head] if model.mtp else []),
-    ]
+    trace, head = LayerTrace(), [model.mtp.head] if model.mtp else []
+    model.forward(trace)
+    return [*trace.tensors, *trace_mtp(model).tensors, *head]

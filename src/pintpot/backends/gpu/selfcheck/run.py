@@ -1,17 +1,14 @@
 """Checks a GPU's kernels against the CPU, so that a miscompiled one gives a message."""
 
-import hashlib
 import logging
 from collections.abc import Sequence, Set
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from pintpot.backends.gpu.cuda import driver, open_device
-from pintpot.backends.gpu.cuda.compiler import kernel_folder
-from pintpot.backends.gpu.cuda.tiling import Tiling
-from pintpot.backends.gpu.executor.commands import Kernel
-from pintpot.backends.gpu.executor.memory_plan import Blueprint, draw
-from pintpot.backends.gpu.selfcheck.cases import DraftTrial, Trial, model_trials, specimen_trials
+from pintpot.backends.gpu.commands import Kernel
+from pintpot.backends.gpu.executor.platform import Platform
+from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
+from pintpot.backends.gpu.selfcheck.cases import CheckCase, MtpCheckCase, model_cases, random_cases
 from pintpot.core.ops import Model
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity
@@ -34,41 +31,35 @@ class Check:
 
 
 def check_gpu(
-    gpu: Gpu, device: str = "cuda", model: Model | None = None, capacity: Capacity | None = None
+    gpu: Gpu, platform: Platform, model: Model | None = None, capacity: Capacity | None = None
 ) -> list[Check]:
     """Each mixer, KV codec and quant type on tiny random weights, or else a model's own layers."""
     if model and capacity:
         whole = Placement((Share(gpu, len(model.mixers)),))
-        (blueprint,) = draw(model, capacity, whole, [Tiling.of(gpu)])
-        return _run(list(model_trials(gpu, blueprint)), gpu, device, threads=2)
-    return _run(list(specimen_trials(gpu)), gpu, device, threads=1)
+        (plan,) = plan_stages(model, capacity, whole, platform)
+        return _run(list(model_cases(plan)), gpu, platform, threads=2)
+    return _run(list(random_cases(gpu)), gpu, platform, threads=1)
 
 
-def check_first_start(gpu: Gpu, blueprint: Blueprint, threads: int) -> None:
-    """The very kernels that will serve, on one layer of each kind. Passing is remembered."""
-    kernels = blueprint.kernels()
-    facts = driver.gpu_uuid(gpu.index), driver.version(driver.load()), sorted(map(repr, kernels))
-    stamp = kernel_folder() / f"checked-{hashlib.sha256(repr(facts).encode()).hexdigest()[:24]}"
+def check_first_start(plan: StagePlan, platform: Platform, threads: int) -> None:
+    """Checks the kernels that will serve, on one layer of each kind. Passing is remembered."""
+    gpu, kernels = plan.gpu, plan.kernels()
+    stamp = platform.check_stamp(gpu, kernels)
     if stamp.exists():
         return
-    trials = list(model_trials(gpu, blueprint))
-    checks = _run(trials, gpu, "cuda", threads, kernels)
-    for trial, check in zip(trials, checks, strict=True):
+    cases = list(model_cases(plan))
+    checks = _run(cases, gpu, platform, threads, kernels)
+    for case, check in zip(cases, checks, strict=True):
         log.info("%s on %s is %.1f%% off the CPU's result", check.name, gpu.name, 100 * check.error)
         if check.passed:
             continue
-        fault = (
-            f"{gpu.name} computes {check.name} wrongly: it is {check.error:.0%} off the CPU's "
-            "result."
-        )
-        if not isinstance(trial, DraftTrial):
-            raise SettingsError(
-                f"{fault} Update the NVIDIA driver, or use --device cpu. `pintpot doctor` checks "
-                "each kernel."
-            )
-        log.warning(
-            "%s Answers stay right, but its drafts will fail: use --spec-type ngram.", fault
-        )
+        off = f"it is {check.error:.0%} off the CPU's result"
+        fault = f"{gpu.name} computes {check.name} wrongly: {off}."
+        if not isinstance(case, MtpCheckCase):
+            remedy = f"{platform.advice}, or use --device cpu. `pintpot doctor` checks each kernel."
+            raise SettingsError(f"{fault} {remedy}")
+        remedy = "Answers stay right, but its drafts will fail: use --spec-type ngram."
+        log.warning("%s %s", fault, remedy)
     if all(check.passed for check in checks):
         with suppress(OSError):
             stamp.parent.mkdir(parents=True, exist_ok=True)
@@ -76,14 +67,14 @@ def check_first_start(gpu: Gpu, blueprint: Blueprint, threads: int) -> None:
 
 
 def _run(
-    trials: Sequence[Trial],
+    cases: Sequence[CheckCase],
     gpu: Gpu,
-    device: str,
+    platform: Platform,
     threads: int,
     others: Set[Kernel] = frozenset(),
 ) -> list[Check]:
-    # Held open, or each trial would open the GPU anew.
-    with driver.explaining_failure(), closing(open_device(device, gpu)) as opened:
-        if device == "cuda":  # all at once, to use every core
-            opened.prepare({kernel for trial in trials for kernel in trial.kernels(gpu)} | others)
-        return [Check(trial.name, trial.error(device, threads)) for trial in trials]
+    # Held open, or each case would open the GPU anew.
+    with platform.explaining_failure(), closing(platform.open(gpu)) as device:
+        if not platform.emulated:  # compile all at once, to use every core
+            device.load({kernel for case in cases for kernel in case.kernels(platform)} | others)
+        return [Check(case.name, case.error(platform, threads)) for case in cases]

@@ -1,12 +1,11 @@
-"""One-layer models for checking kernels: tiny random ones, and excerpts of a real one."""
+"""One-layer models for checking kernels: tiny random ones, and single layers of a real one."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pintpot.backends.gpu.cuda import weight_layout
-from pintpot.backends.gpu.executor.sizes import blocks_of
+from pintpot.backends.gpu.sizes import cdiv
 from pintpot.core.ops import (
     Attention,
     DeltaNet,
@@ -26,6 +25,10 @@ from pintpot.formats.quants import QUANT_TYPES
 
 WIDTH = 256
 
+# The bytes at which a block has its float16 scales, unless it has just one, at its start.
+_SCALES_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208]}
+_SCALES_AT |= {name: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K", "TQ3_1S", "TQ4_1S")}
+
 
 class OneLayer:
     """The parts of `ops.Model` that every such model shares."""
@@ -40,7 +43,7 @@ class OneLayer:
         return self.finish(ops, self.advance(ops, self.begin(ops), 0))
 
 
-class Excerpt(OneLayer):
+class LayerSlice(OneLayer):
     """A model's embedding, one of its layers, and its head."""
 
     def __init__(self, model: Model, layer: int) -> None:
@@ -61,8 +64,8 @@ class Excerpt(OneLayer):
 
 
 @dataclass
-class Specimen(OneLayer):
-    """Its embedding is faint, so that its blocks' own results fill the stream."""
+class RandomModel(OneLayer):
+    """Its embedding is small, so that its blocks' own results dominate the hidden states."""
 
     mixer: Attention | DeltaNet
     inputs: Sequence[Tensor]
@@ -110,7 +113,7 @@ class Maker:
         spread = gain / shape[-1] ** 0.5
         if type_name in ("FP8", "NVFP4"):
             return self._scaled(type_name, shape, spread)
-        if type_name not in weight_layout.FLOAT_TYPES:
+        if type_name not in ("F32", "F16", "BF16"):
             data = self._blocks(type_name, int(np.prod(shape)), spread)
         elif type_name == "BF16":
             data = (self.floats(*shape, spread=spread).view(np.uint32) >> 16).astype(np.uint16)
@@ -130,21 +133,21 @@ class Maker:
             block = rows, columns
             scales = data.reshape(-1, 36)[:, :4]
             scales[:] = scales & 0x7F | 0x60
-        grid = *stack, blocks_of(rows, block[0]), blocks_of(columns, block[1])
+        grid = *stack, cdiv(rows, block[0]), cdiv(columns, block[1])
         unit = spread / dequantize(data.reshape(-1, row_bytes)[:8], type_name).std()
         values = (unit * self._random.uniform(0.5, 1.5, grid)).astype(np.float32)
         return Tensor(type_name, type_name, shape, data, Scales(values, *block))
 
     def _blocks(self, type_name: str, weights: int, spread: float) -> np.ndarray:
         """Random bits, but for the exponents of the scales."""
-        kind, layout = QUANT_TYPES[type_name], weight_layout.layout(type_name)
+        kind = QUANT_TYPES[type_name]
         shape = weights // kind.block_weights, 8 * kind.block_bytes
         bits = self._random.integers(2, size=shape, dtype=np.uint8)
-        scales = layout.head if layout.head.size else layout.meta[0]
-        if type_name == "MXFP4":
-            places, one = scales[None], 127
-        else:
-            places, one = scales.reshape(-1, 16)[:, 10:15], 15
+        places, one = 8 * np.array(_SCALES_AT.get(type_name, [0]))[:, None] + np.arange(10, 15), 15
+        if type_name == "MXFP4":  # its scale is a bare exponent
+            places, one = np.arange(8)[None], 127
+        elif type_name == "IQ1_M":  # its scale is spread over the top bits of four words
+            places = 8 * 52 + np.array([[14, 15, 28, 29, 30]])
 
         def with_exponent(exponent: int) -> np.ndarray:
             bits[:, places] = exponent >> np.arange(places.shape[1]) & 1
@@ -174,7 +177,7 @@ class Maker:
             self.norm(size),
         )
 
-    def specimen(self, mixer: Attention | DeltaNet, quant: str | None = None) -> Specimen:
+    def specimen(self, mixer: Attention | DeltaNet, quant: str | None = None) -> RandomModel:
         """With `quant`, that type's experts and head outweigh the mixer."""
         if isinstance(mixer, Attention):
             out, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
@@ -187,7 +190,7 @@ class Maker:
             router, gate = self.tensor("F32", 4, WIDTH), self.tensor("F32", 1, WIDTH)
             routed, shared = self.block(quant, 4, gain=4), self.block("F32", gain=2)
             feed_forward = Experts(router, 2, routed, SharedExpert(gate, shared))
-        return Specimen(
+        return RandomModel(
             mixer,
             [self.tensor("F32", height, WIDTH) for height in heights],
             self.tensor("F32", WIDTH, out, gain=0.01 if quant else 1),
@@ -198,7 +201,7 @@ class Maker:
         )
 
 
-def specimens() -> Iterator[tuple[str, Specimen]]:
+def random_models() -> Iterator[tuple[str, RandomModel]]:
     """What each one checks, and the model."""
     make = Maker()
     yield "attention, small heads", make.specimen(make.attention(6, 2, 64, False))

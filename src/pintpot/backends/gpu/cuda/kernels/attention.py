@@ -13,15 +13,15 @@ from pintpot.backends.gpu.cuda.kernels.constants import (
     RECORD,
     START,
 )
+from pintpot.backends.gpu.cuda.kernels.kv_quant import rotate
 from pintpot.backends.gpu.cuda.kernels.operands import emit, sigmoid, to_half
-from pintpot.backends.gpu.cuda.kernels.ptx import await_previous, let_next_start, sine_and_cosine
-from pintpot.backends.gpu.cuda.kernels.rotation import rotate
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait, sine_and_cosine
 
 LOWEST = constexpr(-1e30)
 
 
 @triton.jit
-def _norm_and_turn(
+def _norm_and_rope(
     heads: tensor,
     wanted: tensor,
     record: tensor,
@@ -53,7 +53,7 @@ def _norm_and_turn(
 
 
 @triton.jit
-def place_heads(
+def rope_and_cache(
     queries: tensor,
     keys: tensor,
     values: tensor,
@@ -61,7 +61,7 @@ def place_heads(
     query_gains: tensor,
     key_gains: tensor,
     rope: tensor,
-    turned_queries: tensor,
+    rope_queries: tensor,
     pages: tensor,
     page_stride: tensor,
     stride: tensor,
@@ -78,28 +78,19 @@ def place_heads(
     ARCH: constexpr,
 ) -> None:
     """Norm and rope, and write to the pages. Grid: blocks of heads; queries, keys or values."""
-    let_next_start(ARCH)
-    await_previous(ARCH)
+    gdc_launch_dependents(ARCH)
+    gdc_wait(ARCH)
     index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)[:, None]
     dimension = tl.arange(0, SIZE)[None, :]
     if tl.program_id(1) == 0:
         row, head = index // HEADS, index % HEADS
         source = queries + (row * stride + head * (2 * SIZE if GATED else SIZE))
         record = records + row * RECORD
-        out = _norm_and_turn(
-            source,
-            row < rows,
-            record,
-            query_gains,
-            rope,
-            magnitude,
-            epsilon,
-            SIZE,
-            NORMED,
-            CODECS[0],
-            ARCH,
-        )
-        tl.store(turned_queries + (index * SIZE + dimension), to_half(out), row < rows)
+        out = _norm_and_rope(
+            source, row < rows, record, query_gains, rope, magnitude, epsilon,
+            SIZE, NORMED, CODECS[0], ARCH,
+        )  # fmt: skip
+        tl.store(rope_queries + (index * SIZE + dimension), to_half(out), row < rows)
     elif tl.program_id(0) * BLOCK < rows * KV_HEADS:
         row, head = index // KV_HEADS, index % KV_HEADS
         record = records + row * RECORD
@@ -108,19 +99,10 @@ def place_heads(
         at, token, real = row * stride + head * SIZE, cell % PAGE_TOKENS, cell >= 0
         KEY_BYTES: constexpr = head_bytes(CODECS[0], SIZE)
         if tl.program_id(1) == 1:
-            out = _norm_and_turn(
-                keys + at,
-                real,
-                record,
-                key_gains,
-                rope,
-                magnitude,
-                epsilon,
-                SIZE,
-                NORMED,
-                CODECS[0],
-                ARCH,
-            )
+            out = _norm_and_rope(
+                keys + at, real, record, key_gains, rope, magnitude, epsilon,
+                SIZE, NORMED, CODECS[0], ARCH,
+            )  # fmt: skip
             write(page + head * KEY_BYTES, token, out, real, CODECS[0])
         else:
             page += KV_HEADS * KEY_BYTES + head * head_bytes(CODECS[1], SIZE)
@@ -163,7 +145,7 @@ def attend(
     Each split leaves its mean of the values in `partials`, and its weight's logarithm in `weights`.
     The softmax is in base 2, which `scale` allows for.
     """
-    let_next_start(ARCH)
+    gdc_launch_dependents(ARCH)
     GROUP: constexpr = HEADS // KV_HEADS
     TOKENS: constexpr = QUERIES // GROUP
     span = spans + tl.program_id(2) * RECORD
@@ -171,7 +153,7 @@ def attend(
     first_token = (tl.num_programs(0) - 1 - tl.program_id(0)) * TOKENS
     kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
     length = _split_length(span, splits, least)
-    await_previous(ARCH)
+    gdc_wait(ARCH)
     if (first_token < count) & (split * length < start + count):
         query = tl.arange(0, QUERIES)
         token, head = first_token + query // GROUP, kv_head * GROUP + query % GROUP
@@ -198,10 +180,10 @@ def attend(
                 visible &= first + tl.arange(0, KEYS)[None, :] > 0
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
-            shares, fading = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
-            highest, weight = raised, weight * fading + tl.sum(shares, 1)
+            shares, rescale = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
+            highest, weight = raised, weight * rescale + tl.sum(shares, 1)
             v = read(values + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[1], False, ARCH)
-            total = tl.dot(shares.to(tl.float16), v, total * fading[:, None])
+            total = tl.dot(shares.to(tl.float16), v, total * rescale[:, None])
 
         weight = tl.maximum(weight, 1e-30)
         total *= (1.0 / weight)[:, None]
@@ -233,7 +215,7 @@ def merge_splits(
 
     If the values were ROTATED, a block is whole heads.
     """
-    let_next_start(ARCH)
+    gdc_launch_dependents(ARCH)
     span = spans + tl.program_id(1) * RECORD
     count = tl.load(span + COUNT)
     used = tl.cdiv(tl.load(span + START) + count, _split_length(span, splits, least))
@@ -241,7 +223,7 @@ def merge_splits(
     token, group = index // (HEADS * SIZE // 32), index % (HEADS * SIZE // 32)
     row, head, real = tl.load(span + FIRST_ROW) + token, group // (SIZE // 32), token < count
     dimension = group % (SIZE // 32) * 32 + tl.arange(0, 32)[None, :]
-    await_previous(ARCH)
+    gdc_wait(ARCH)
     highest = tl.full((GROUPS, 1), LOWEST, tl.float32)
     weight = tl.zeros((GROUPS, 1), tl.float32)
     total = tl.zeros((GROUPS, 32), tl.float32)
@@ -252,9 +234,9 @@ def merge_splits(
         logs = tl.load(weights + partial, wanted, float("-inf"))
         means = tl.load(partials + (partial * SIZE + dimension[None, :, :]), wanted, 0.0)
         raised = tl.maximum(highest, tl.max(logs, 0))
-        shares, fading = tl.exp2(logs - raised[None, :, :]), tl.exp2(highest - raised)
-        highest, weight = raised, weight * fading + tl.sum(shares, 0)
-        total = total * fading + tl.sum(shares * means, 0)
+        shares, rescale = tl.exp2(logs - raised[None, :, :]), tl.exp2(highest - raised)
+        highest, weight = raised, weight * rescale + tl.sum(shares, 0)
+        total = total * rescale + tl.sum(shares * means, 0)
     total *= 1.0 / tl.maximum(weight, 1e-30)
     if ROTATED:
         total = rotate(total, SIZE, True)

@@ -14,10 +14,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from pintpot.backends.gpu.cuda import sizes
 from pintpot.backends.gpu.cuda.kernels.constants import PAGE_TOKENS
-from pintpot.backends.gpu.cuda.kernels.operands import to_half
-from pintpot.backends.gpu.cuda.kernels.ptx import opaque, permute, widen
-from pintpot.backends.gpu.cuda.kernels.rounding import (
+from pintpot.backends.gpu.cuda.kernels.kv_quant import (
     TURBO_UNIT,
     level,
     to_bfloat_bits,
@@ -25,7 +24,8 @@ from pintpot.backends.gpu.cuda.kernels.rounding import (
     to_fp8_bits,
     to_turbo,
 )
-from pintpot.backends.gpu.executor import sizes
+from pintpot.backends.gpu.cuda.kernels.operands import to_half
+from pintpot.backends.gpu.cuda.kernels.ptx import opaque, permute, widen
 from pintpot.core.kv_codecs import CODECS
 
 head_bytes = triton.constexpr_function(sizes.head_bytes)
@@ -53,7 +53,7 @@ def _group(codec: str, size: int) -> int:
 
 @triton.jit
 def _write_fields(
-    plane: tensor, token: tensor, fields: tensor, wanted: tensor, BITS: constexpr, TURBO: constexpr
+    array: tensor, token: tensor, fields: tensor, wanted: tensor, BITS: constexpr, TURBO: constexpr
 ) -> None:
     EACH: constexpr = 32 // BITS
     WORDS: constexpr = fields.shape[1] // EACH
@@ -61,7 +61,7 @@ def _write_fields(
     nibble = at % 8 if TURBO else at % 4 * 2 + at % 8 // 4
     fields = tl.reshape(fields & ((1 << BITS) - 1), (fields.shape[0], WORDS, EACH))
     words = tl.sum(fields << (4 * nibble + at // 8 * BITS), 2)
-    to = plane.to(tl.pointer_type(tl.int32)) + (token * WORDS + tl.arange(0, WORDS)[None, :])
+    to = array.to(tl.pointer_type(tl.int32)) + (token * WORDS + tl.arange(0, WORDS)[None, :])
     tl.store(to, words, wanted)
 
 
@@ -115,16 +115,16 @@ def write(head: tensor, token: tensor, values: tensor, wanted: tensor, CODEC: co
 
 
 @triton.jit
-def _read_words(plane: tensor, block: tensor, BITS: constexpr) -> tensor:
+def _read_words(array: tensor, block: tensor, BITS: constexpr) -> tensor:
     """[blocks, BITS]: the fields of blocks of 32 values."""
     at = BITS * block + tl.arange(0, BITS)[None, :]
-    return tl.load(plane.to(tl.pointer_type(tl.int32)) + at)
+    return tl.load(array.to(tl.pointer_type(tl.int32)) + at)
 
 
 @triton.jit
-def _read_nibbles(plane: tensor, block: tensor, BITS: constexpr) -> tensor:
+def _read_nibbles(array: tensor, block: tensor, BITS: constexpr) -> tensor:
     """[blocks, 4]: each field in a nibble of its own."""
-    words = _read_words(plane, block, BITS)
+    words = _read_words(array, block, BITS)
     if BITS == 2:
         words = tl.reshape(tl.join(words, words >> 2), (block.shape[0], 4)) & 0x33333333
     elif BITS == 1:

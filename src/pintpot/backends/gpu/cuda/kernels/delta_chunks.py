@@ -120,11 +120,11 @@ def prepare_chunks(
         tl.store(tile + 3 * CHUNK * SIZE, (k * tl.exp(whole - running)[:, None]).to(tl.float16))
         tl.store(tile + 2 * CHUNK * SIZE, (q * tl.exp(running)[:, None]).to(tl.float16))
 
-        fading = tl.exp(tl.minimum(running[:, None] - running[None, :], 0.0))
-        scores = tl.dot(q, tl.trans(k)) * fading
+        decay = tl.exp(tl.minimum(running[:, None] - running[None, :], 0.0))
+        scores = tl.dot(q, tl.trans(k)) * decay
         scores = tl.where(index[:, None] >= index[None, :], scores, 0.0).to(tl.float16)
         tl.store(area + (4 * CHUNK * SIZE + index[:, None] * CHUNK + index[None, :]), scores)
-        lower = tl.dot(k, tl.trans(k)) * fading * strength[:, None]
+        lower = tl.dot(k, tl.trans(k)) * decay * strength[:, None]
         lower = tl.where(index[:, None] > index[None, :], lower, 0.0)
         solved = _inverse(lower).to(tl.float32) * strength[None, :]
         decayed = (solved * tl.exp(running)[None, :]).to(tl.float16)

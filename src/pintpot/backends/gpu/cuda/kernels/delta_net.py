@@ -25,7 +25,7 @@ from pintpot.backends.gpu.cuda.kernels.constants import (
     START,
 )
 from pintpot.backends.gpu.cuda.kernels.operands import emit, sigmoid
-from pintpot.backends.gpu.cuda.kernels.ptx import await_previous, let_next_start
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
@@ -140,7 +140,7 @@ def delta_steps(
     ARCH: constexpr,
 ) -> None:
     """Grid: value heads, spans. The chunked kernels have done all but a span's last eight."""
-    let_next_start(ARCH)
+    gdc_launch_dependents(ARCH)
     SIZE: constexpr = SHAPE[2]
     head, span = tl.program_id(0), spans + tl.program_id(1) * RECORD
     slot = slots + tl.load(span + SLOT).to(tl.int64) * slot_stride
@@ -158,7 +158,7 @@ def delta_steps(
     part = tl.arange(0, 4)[:, None]
     channel = tl.where(part == 0, query, tl.where(part == 1, key, value)) + each[None, :]
     gain = tl.load(norm_weights(layer, SHAPE) + each)
-    await_previous(ARCH)
+    gdc_wait(ARCH)
     tl.store(slot + at, state)
     tl.debug_barrier()  # every thread has read the journal
 

@@ -9,9 +9,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.cuda.kernels.matvec import rows_times, store_rows
+from pintpot.backends.gpu.cuda.kernels.matvec import dot_rows, store_rows
 from pintpot.backends.gpu.cuda.kernels.operands import emit, operand_stride, sigmoid
-from pintpot.backends.gpu.cuda.kernels.ptx import await_previous, let_next_start
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait
 
 TAKEN = constexpr(-(2**31))
 
@@ -56,17 +56,17 @@ def route(
     HIDDEN: constexpr,
     ROWS: constexpr,
     SHORT: constexpr,
-    MAILED: constexpr,
+    OFFLOADED: constexpr,
     ARCH: constexpr,
 ) -> None:
     """A row of `projected` is the shared expert's gates and ups, the logits, and the shared gate.
     With no shared expert, SHARED is 0 and it is only the logits.
 
-    Grid: blocks of rows, then three jobs: choose experts, activate the shared one, and mail the
-    inputs to the CPU. If MAILED, the last `staged_rows` rows' choices go to the CPU too.
+    Grid: blocks of rows, then three jobs: choose experts, activate the shared one, and send the
+    inputs to the CPU. If OFFLOADED, the last `staged_rows` rows' choices go to the CPU too.
     """
-    let_next_start(ARCH)
-    await_previous(ARCH)
+    gdc_launch_dependents(ARCH)
+    gdc_wait(ARCH)
     rows = tl.load(count)
     if tl.program_id(1) == 0:
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -81,7 +81,7 @@ def route(
         share = share / tl.sum(share, 1, keep_dims=True)
         choice, real = row * USED + rank, (row < rows) & (rank < USED)
         tl.store(shares + choice, share, real)
-        if MAILED:
+        if OFFLOADED:
             tl.store(chosen + choice, tl.load(places + experts), real)
             tl.store(numbers + choice, experts, real)
             choice -= tl.maximum(rows - staged_rows, 0) * USED
@@ -92,7 +92,7 @@ def route(
     elif tl.program_id(1) == 1:
         if SHARED:
             _activate_shared(projected, shared_inner, rows, STRIDE, EXPERTS, SHARED, ROWS, SHORT)
-    elif MAILED:
+    elif OFFLOADED:
         _stage_inputs(x, staged_inputs, rows, HIDDEN, ROWS, SHORT)
 
 
@@ -131,11 +131,11 @@ def _stage_inputs(
 
 
 @triton.jit
-def expand(
+def gate_up_proj(
     gates: tensor,
     ups: tensor,
     shared_down: tensor,
-    books: tensor,
+    codebooks: tensor,
     gate_scales: tensor,
     up_scales: tensor,
     shared_scales: tensor,
@@ -156,8 +156,8 @@ def expand(
 
     Grid: row blocks; each choice's gates, then its ups, then any shared expert; tokens.
     """
-    let_next_start(ARCH)
-    await_previous(ARCH)
+    gdc_launch_dependents(ARCH)
+    gdc_wait(ARCH)
     job, token = tl.program_id(1), tl.program_id(2)
     if job < 2 * USED:
         choice = token * USED + job // 2
@@ -166,33 +166,27 @@ def expand(
             out += choice * (2 * GATE[1])
             if job % 2 == 0:
                 _project(
-                    gates, books, gate_scales, gate_x + at, place, number, out, GATE, 1, False, ARCH
-                )
+                    gates, codebooks, gate_scales, gate_x + at, place, number, out,
+                    GATE, 1, False, ARCH,
+                )  # fmt: skip
             else:
                 out += GATE[1]
-                _project(ups, books, up_scales, up_x + at, place, number, out, UP, 1, False, ARCH)
+                _project(
+                    ups, codebooks, up_scales, up_x + at, place, number, out, UP, 1, False, ARCH
+                )
     elif SHARED_DOWN is not None:
         shared_inner += token * operand_stride(SHARED_DOWN[2])
         total += token * SHARED_DOWN[1]
         _project(
-            shared_down,
-            books,
-            shared_scales,
-            shared_inner,
-            chosen,
-            numbers,
-            total,
-            SHARED_DOWN,
-            0,
-            True,
-            ARCH,
-        )
+            shared_down, codebooks, shared_scales, shared_inner, chosen, numbers, total,
+            SHARED_DOWN, 0, True, ARCH,
+        )  # fmt: skip
 
 
 @triton.jit
 def _project(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     x: tensor,
     places: tensor,
@@ -205,16 +199,16 @@ def _project(
 ) -> None:
     first_row = tl.program_id(0) * PART[3]
     if first_row < PART[1]:
-        rows = rows_times(
-            weights, books, scales, x, places, numbers, first_row, PART, 1, STACKED, ARCH
+        rows = dot_rows(
+            weights, codebooks, scales, x, places, numbers, first_row, PART, 1, STACKED, ARCH
         )
         store_rows(out, rows, first_row, PART, 0, ADD)
 
 
 @triton.jit
-def contract(
+def down_proj(
     downs: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     inner: tensor,
     chosen: tensor,
@@ -228,12 +222,14 @@ def contract(
 
     The kernel before this one lets it start only once the choices are there to read.
     """
-    let_next_start(ARCH)
+    gdc_launch_dependents(ARCH)
     token = tl.program_id(1)
     inner += token * (USED * operand_stride(DOWN[2]))
     total += token * DOWN[1]
     at = token * USED
-    _project(downs, books, scales, inner, chosen + at, numbers + at, total, DOWN, USED, True, ARCH)
+    _project(
+        downs, codebooks, scales, inner, chosen + at, numbers + at, total, DOWN, USED, True, ARCH
+    )
 
 
 @triton.jit
@@ -243,7 +239,7 @@ def group_by_expert(
     count: tensor,
     counts: tensor,
     members: tensor,
-    most_members: tensor,
+    max_members: tensor,
     USED: constexpr,
     BLOCK: constexpr,
 ) -> None:
@@ -255,7 +251,7 @@ def group_by_expert(
         choice = first + tl.arange(0, BLOCK)
         ours = tl.load(chosen + choice, choice < choices, -1) == place
         at = found + tl.cumsum(ours.to(tl.int32), 0) - 1
-        tl.store(members + expert * most_members + at, choice, ours)
+        tl.store(members + expert * max_members + at, choice, ours)
         found += tl.sum(ours.to(tl.int32))
     tl.store(counts + expert, found)
 

@@ -4,7 +4,6 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.cuda.kernels.fp8 import widen_fp8
 from pintpot.backends.gpu.cuda.kernels.operands import to_half
 from pintpot.backends.gpu.cuda.kernels.ptx import opaque, widen
 from pintpot.backends.gpu.cuda.kernels.unpack import (
@@ -16,15 +15,16 @@ from pintpot.backends.gpu.cuda.kernels.unpack import (
     is_float,
     tile_bytes,
     unpack,
+    widen_fp8,
 )
 
-LIFT = constexpr(64.0)
+PRESCALE = constexpr(64.0)
 """Weights are this much larger in float16, to keep small scales out of the subnormals."""
 
 
 @triton.jit
-def _lifted(halves: "Halves", lift: tensor) -> tensor:
-    return tl.join((halves[0] * lift).to(tl.float16), (halves[1] * lift).to(tl.float16))
+def _prescaled(halves: "Halves", prescale: tensor) -> tensor:
+    return tl.join((halves[0] * prescale).to(tl.float16), (halves[1] * prescale).to(tl.float16))
 
 
 @triton.jit
@@ -40,17 +40,19 @@ def _as_halves(
     words: "Words",
     meta: tensor,
     head: tensor,
-    books: tensor,
-    lift: tensor,
+    codebooks: tensor,
+    prescale: tensor,
     TYPE: constexpr,
     ARCH: constexpr,
 ) -> tensor:
-    codes, scales, offsets = unpack(words, meta, head, books, TYPE, ARCH)
+    codes, scales, offsets = unpack(words, meta, head, codebooks, TYPE, ARCH)
     even = tl.join(tl.join(codes[0], codes[4]), tl.join(codes[2], codes[6]))
     odd = tl.join(tl.join(codes[1], codes[5]), tl.join(codes[3], codes[7]))
-    scale = _lifted(scales, lift)[:, :, :, None, None]
+    scale = _prescaled(scales, prescale)[:, :, :, None, None]
     offset = (
-        _lifted(offsets, lift)[:, :, :, None, None] if has_offset(TYPE) else tl.zeros_like(scale)
+        _prescaled(offsets, prescale)[:, :, :, None, None]
+        if has_offset(TYPE)
+        else tl.zeros_like(scale)
     )
     return tl.reshape(widen(tl.join(even, odd), scale, offset, ARCH), (meta.shape[0], 128))
 
@@ -58,7 +60,7 @@ def _as_halves(
 @triton.jit
 def unpack_matrix(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     out: tensor,
     height: tensor,
@@ -68,20 +70,20 @@ def unpack_matrix(
     ROWS: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """To LIFTED rows, for so many tokens that unpacking once pays. Grid: steps, row blocks."""
+    """To DEQUANTIZED rows, for so many tokens that unpacking once pays. Grid: steps, row blocks."""
     row = tl.minimum(tl.program_id(1) * ROWS + tl.arange(0, ROWS), height - 1)
     tiles = weights + (row >> 3) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
     words, meta, head = _fetch_step(tiles, row, tl.program_id(0), TYPE, ARCH)
     column = tl.program_id(0) * 128 + tl.arange(0, 128)[None, :]
-    lift = LIFT * tl.load(scales) if BLOCK[0] else LIFT
-    halves = _as_halves(words, meta, head, books, lift, TYPE, ARCH)
+    prescale = PRESCALE * tl.load(scales) if BLOCK[0] else PRESCALE
+    halves = _as_halves(words, meta, head, codebooks, prescale, TYPE, ARCH)
     tl.store(out + (row[:, None] * width + column), halves, column < width)
 
 
 @triton.jit
 def _multiply(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     x: tensor,
     place: tensor,
@@ -107,39 +109,41 @@ def _multiply(
         scales += (expert * tl.cdiv(height, BLOCK[0]) + row // BLOCK[0]) * tl.cdiv(width, BLOCK[1])
         for step in range(width // STEP):
             tile = widen_fp8(tl.load(fours + step * (STEP // 4) + tl.arange(0, STEP // 4)[None, :]))
-            scale = (tl.load(scales + step // (BLOCK[1] // STEP)) * (256 * LIFT)).to(tl.float16)
+            scale = (tl.load(scales + step // (BLOCK[1] // STEP)) * (256 * PRESCALE)).to(tl.float16)
             tile = tl.reshape(tile, (row.shape[0], STEP)) * scale[:, None]
             values = tl.load(x + step * STEP + tl.arange(0, STEP)[None, :])
             total = tl.dot(values, tl.trans(opaque(tile, ARCH)), total)
-    elif TYPE == "LIFTED" or is_float(TYPE):
-        floats = weights.to(tl.pointer_type(tl.float16 if TYPE == "LIFTED" else float_type(TYPE)))
+    elif TYPE == "DEQUANTIZED" or is_float(TYPE):
+        floats = weights.to(
+            tl.pointer_type(tl.float16 if TYPE == "DEQUANTIZED" else float_type(TYPE))
+        )
         floats += (place * height + row).to(tl.int64)[:, None] * width
         for first in range(0, width, STEP):
             column = first + tl.arange(0, STEP)[None, :]
             tile = tl.load(floats + column)
-            if TYPE != "LIFTED":
-                tile = (tile.to(tl.float32) * LIFT).to(tl.float16)
+            if TYPE != "DEQUANTIZED":
+                tile = (tile.to(tl.float32) * PRESCALE).to(tl.float16)
             total = tl.dot(tl.load(x + column), tl.trans(tile), total)
     else:
         block = place * tl.cdiv(height, 8) + (row >> 3)
         tiles = weights + block.to(tl.int64) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
         steps = tl.cdiv(width, 128)
-        lift = LIFT * tl.load(scales + expert) if BLOCK[0] else LIFT
+        prescale = PRESCALE * tl.load(scales + expert) if BLOCK[0] else PRESCALE
         words, meta, head = _fetch_step(tiles, row, 0, TYPE, ARCH)
         for step in range(steps):
             column = step * 128 + tl.arange(0, 128)[None, :]
             values = tl.load(x + column) if STEP == 128 else tl.load(x + column, column < width, 0)
-            tile = _as_halves(words, meta, head, books, lift, TYPE, ARCH)
+            tile = _as_halves(words, meta, head, codebooks, prescale, TYPE, ARCH)
             # Into registers, a step ahead: Triton would leave the narrow fields' loads waiting.
             words, meta, head = _fetch_step(tiles, row, tl.minimum(step + 1, steps - 1), TYPE, ARCH)
             total = tl.dot(values, tl.trans(opaque(tile, ARCH)), total)
-    return total * (1.0 / LIFT)
+    return total * (1.0 / PRESCALE)
 
 
 @triton.jit
 def gemm(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     x: tensor,
     out: tensor,
@@ -162,7 +166,7 @@ def gemm(
         row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
         sources = x + tl.minimum(token, tokens - 1) * width
         total = _multiply(
-            weights, books, scales, sources, 0, 0, row, height, width, TYPE, BLOCK, STEP, ARCH
+            weights, codebooks, scales, sources, 0, 0, row, height, width, TYPE, BLOCK, STEP, ARCH
         )
         target = out + token.to(tl.int64) * stride + row[None, :]
         wanted = (token < tokens) & (row < height)[None, :]
@@ -174,7 +178,7 @@ def gemm(
 @triton.jit
 def grouped_gemm(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     x: tensor,
     out: tensor,
@@ -183,7 +187,7 @@ def grouped_gemm(
     members: tensor,
     first_expert: tensor,
     experts: tensor,
-    most_members: tensor,
+    max_members: tensor,
     choices_per_row: tensor,
     height: tensor,
     width: tensor,
@@ -198,7 +202,7 @@ def grouped_gemm(
 ) -> None:
     """Each expert's matrix times its members, to float16. Grid: row blocks, blocks of members."""
     counts += first_expert
-    members += first_expert * most_members
+    members += first_expert * max_members
     each = tl.arange(0, EXPERTS)
     blocks = tl.cdiv(tl.load(counts + each, each < experts, 0), TOKENS)
     earlier = tl.cumsum(blocks, 0) <= tl.program_id(1)
@@ -207,27 +211,14 @@ def grouped_gemm(
         block = tl.program_id(1) - tl.sum(tl.where(earlier, blocks, 0))
         member = block * TOKENS + tl.arange(0, TOKENS)[:, None]
         present = member < tl.load(counts + expert)
-        choice = tl.load(members + expert * most_members + member, present, 0)
+        choice = tl.load(members + expert * max_members + member, present, 0)
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-        sources, place = (
-            x + choice // choices_per_row * width,
-            tl.maximum(tl.load(places + expert), 0),
-        )
+        sources = x + choice // choices_per_row * width
+        place = tl.maximum(tl.load(places + expert), 0)
         number = first_expert + expert
         total = _multiply(
-            weights,
-            books,
-            scales,
-            sources,
-            place,
-            number,
-            row,
-            height,
-            width,
-            TYPE,
-            BLOCK,
-            STEP,
-            ARCH,
-        )
+            weights, codebooks, scales, sources, place, number, row, height, width,
+            TYPE, BLOCK, STEP, ARCH,
+        )  # fmt: skip
         target = out + choice.to(tl.int64) * stride + row[None, :]
         tl.store(target, to_half(total), present & (row < height)[None, :])

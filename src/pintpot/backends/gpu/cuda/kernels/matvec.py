@@ -4,9 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.cuda.kernels.fp8 import fp8_rows
 from pintpot.backends.gpu.cuda.kernels.operands import groups_in, operand_stride
-from pintpot.backends.gpu.cuda.kernels.ptx import await_previous, dp4a, let_next_start
+from pintpot.backends.gpu.cuda.kernels.ptx import dp4a, gather_word, gdc_launch_dependents, gdc_wait
 from pintpot.backends.gpu.cuda.kernels.unpack import (
     EACH_BYTE,
     Halves,
@@ -19,6 +18,7 @@ from pintpot.backends.gpu.cuda.kernels.unpack import (
     scales_halves,
     tile_bytes,
     unpack,
+    widen_fp8,
 )
 
 
@@ -60,7 +60,7 @@ def _group_products(
 @triton.jit
 def _quantised_rows(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     factors: tensor,
     x: tensor,
     places: tensor,
@@ -96,8 +96,8 @@ def _quantised_rows(
         tile = tl.minimum(first + column, ACROSS - 1) if first + TILES > ACROSS else first + column
         words, meta, head = fetch(weights + tile * tile_bytes(TYPE), spot, TYPE, ARCH)
         if first == 0:
-            await_previous(ARCH)
-        codes, scales, offsets = unpack(words, meta, head, books, TYPE, ARCH)
+            gdc_wait(ARCH)
+        codes, scales, offsets = unpack(words, meta, head, codebooks, TYPE, ARCH)
         group = (8 * tile + (spot >> 3) * 4)[:, None] + tl.arange(0, 4)[None, :]
         sums = ()
         for token in tl.static_range(TOKENS):
@@ -147,7 +147,7 @@ def _float_rows(
             column = first + tl.arange(0, 256 * TILES)[None, :]
             wanted = (column < WIDTH) & (place >= 0)
             tile = tl.load(starts + column, wanted, 0.0)
-            await_previous(ARCH)
+            gdc_wait(ARCH)
             sums = ()
             for token in tl.static_range(TOKENS):
                 values = tl.load(x + ((matrix + token) * STRIDE + column), wanted, 0.0)
@@ -157,9 +157,74 @@ def _float_rows(
 
 
 @triton.jit
-def rows_times(
+def _each_word(words: tensor) -> "Words":
+    """[runs, 4] words, as four times [runs, 4] floats."""
+    even, odd = tl.split(tl.reshape(words, (words.shape[0], 2, 2)))
+    first, third = tl.split(even)
+    second, fourth = tl.split(odd)
+    apart, floats = (first, second, third, fourth), ()
+    for word in tl.static_range(4):
+        floats += (tl.reshape(widen_fp8(apart[word]), words.shape).to(tl.float32),)
+    return floats
+
+
+@triton.jit
+def _fp8_rows(
     weights: tensor,
-    books: tensor,
+    scales: tensor,
+    x: tensor,
+    places: tensor,
+    experts: tensor,
+    first_row: tensor,
+    PART: constexpr,
+    TOKENS: constexpr,
+    STACKED: constexpr,
+    ARCH: constexpr,
+) -> "Words":
+    """A thread takes runs of 16 weights, each under one of [matrices, down, across] scales.
+
+    Every value is [runs, 4], so that all share one layout and nothing passes between threads.
+    """
+    HEIGHT: constexpr = PART[1]
+    WIDTH: constexpr = PART[2]
+    RUNS: constexpr = 16 * PART[4]
+    STRIDE: constexpr = operand_stride(WIDTH)
+    DOWN: constexpr = (HEIGHT + PART[5] - 1) // PART[5]
+    ACROSS: constexpr = (WIDTH + PART[6] - 1) // PART[6]
+    weights, scales = weights.to(tl.pointer_type(tl.int32)), scales.to(tl.pointer_type(tl.int32))
+    four = tl.arange(0, 4)[None, :]
+    index = tl.arange(0, PART[3] * RUNS)[:, None]
+    row = tl.minimum(first_row + index // RUNS, HEIGHT - 1)
+    totals = (tl.zeros((PART[3] * RUNS,), tl.float32),) * TOKENS
+    for matrix in range(STACKED if STACKED else 1):
+        place = tl.load(places + matrix) if STACKED else 0
+        expert = tl.load(experts + matrix) if STACKED else 0
+        starts = weights + (tl.maximum(place, 0) * HEIGHT + row).to(tl.int64) * (WIDTH // 4)
+        blocks = scales + (expert * DOWN + row // PART[5]) * ACROSS
+        for first in range(0, WIDTH // 16, RUNS):
+            run = first + index % RUNS
+            wanted = (run < WIDTH // 16) & (place >= 0)
+            words = tl.load(starts + (4 * run + four), wanted, 0)
+            scale = gather_word(blocks + tl.minimum(run // (PART[6] // 16), ACROSS - 1), ARCH)
+            gdc_wait(ARCH)
+            floats, sums = _each_word(words), ()
+            for token in tl.static_range(TOKENS):
+                at = (matrix + token) * STRIDE + 16 * run + four
+                dots = tl.zeros(words.shape, tl.float32)
+                for word in tl.static_range(4):
+                    dots += floats[word] * tl.load(x + 4 * word + at, wanted, 0.0)
+                sums += (totals[token] + tl.sum(dots * scale.to(tl.float32, bitcast=True), 1),)
+            totals = sums
+    rows = ()
+    for token in tl.static_range(TOKENS):
+        rows += (tl.sum(tl.reshape(totals[token], (PART[3], RUNS)), 1) * 256,)
+    return rows
+
+
+@triton.jit
+def dot_rows(
+    weights: tensor,
+    codebooks: tensor,
     scales: tensor,
     x: tensor,
     places: tensor,
@@ -178,7 +243,9 @@ def rows_times(
     negative place adds nothing.
     """
     if PART[0] == "FP8":
-        rows = fp8_rows(weights, scales, x, places, experts, first_row, PART, TOKENS, STACKED, ARCH)
+        rows = _fp8_rows(
+            weights, scales, x, places, experts, first_row, PART, TOKENS, STACKED, ARCH
+        )
     elif is_float(PART[0]):
         rows = _float_rows(
             weights, x, places, first_row,
@@ -186,7 +253,7 @@ def rows_times(
         )  # fmt: skip
     else:
         rows = _quantised_rows(
-            weights, books, scales, x, places, experts, first_row,
+            weights, codebooks, scales, x, places, experts, first_row,
             PART[0], PART[1], PART[2], PART[3], PART[4], PART[5], TOKENS, STACKED, ARCH,
         )  # fmt: skip
     return rows
@@ -212,7 +279,7 @@ def store_rows(
 @triton.jit
 def matvec(
     weights: tensor,
-    books: tensor,
+    codebooks: tensor,
     scales: tensor,
     x: tensor,
     rotated: tensor,
@@ -225,15 +292,15 @@ def matvec(
     ARCH: constexpr,
 ) -> None:
     """Several matrices at once. STARTS has (program, byte, column, scale) for each, and the end."""
-    let_next_start(ARCH)
+    gdc_launch_dependents(ARCH)
     program = tl.program_id(0)
     for part in tl.static_range(len(PARTS)):
         if (program >= STARTS[part][0]) & (program < STARTS[part + 1][0]):
             first_row = (program - STARTS[part][0]) * PARTS[part][3]
             matrix = weights + STARTS[part][1]
             source = rotated if is_rotated(PARTS[part][0]) else x
-            rows = rows_times(
-                matrix, books, scales + STARTS[part][3], source, books, books, first_row,
-                PARTS[part], TOKENS, 0, ARCH,
+            rows = dot_rows(
+                matrix, codebooks, scales + STARTS[part][3], source, codebooks, codebooks,
+                first_row, PARTS[part], TOKENS, 0, ARCH,
             )  # fmt: skip
             store_rows(out + STARTS[part][2], rows, first_row, PARTS[part], STRIDE, ADD)

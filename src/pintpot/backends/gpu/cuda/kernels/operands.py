@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.cuda.kernels.ptx import await_previous, let_next_start
-from pintpot.backends.gpu.executor import sizes
+from pintpot.backends.gpu.cuda import sizes
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait
 from pintpot.formats import turboquant
 
 NEGATED = constexpr(turboquant.NEGATED)
@@ -83,13 +83,13 @@ def norm(
     ARCH: constexpr,
 ) -> None:
     """GROUPS covers a whole row."""
-    let_next_start(ARCH)
+    gdc_launch_dependents(ARCH)
     index = tl.arange(0, ROWS * GROUPS)[:, None]
     row, group = tl.program_id(0) * ROWS + index // GROUPS, index % GROUPS
     column = 32 * group + tl.arange(0, 32)[None, :]
     wanted = (row < rows) & (group < WIDTH // 32)
     gain = tl.load(weight + column, wanted, 0.0)
-    await_previous(ARCH)
+    gdc_wait(ARCH)
     values = tl.reshape(tl.load(x + (row * WIDTH + column), wanted, 0.0), (ROWS, GROUPS * 32))
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1.0 / WIDTH) + epsilon)
     emit(out, row, group, tl.reshape(values, gain.shape) * gain, wanted, WIDTH, SHORT)
@@ -113,8 +113,8 @@ def swiglu(
     index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     at = row * stride + 32 * group + tl.arange(0, 32)[None, :]
-    await_previous(ARCH)
-    let_next_start(ARCH)  # only now: `contract` reads the routing before it waits
+    gdc_wait(ARCH)
+    gdc_launch_dependents(ARCH)  # only now: `down_proj` reads the routing before it waits
     gate = tl.load(gates + at, row < rows, 0.0).to(tl.float32)
     values = gate * sigmoid(gate) * tl.load(ups + at, row < rows, 0.0).to(tl.float32)
     if WEIGHTED:
@@ -139,15 +139,15 @@ def rotate(
     common = source & lane
     odd = ((0x6996 >> (common & 15)) ^ (common >> 4) ^ (NEGATED >> source)) & 1
     signs = (1 - 2 * odd).to(x.dtype.element_ty)
-    await_previous(ARCH)
-    let_next_start(ARCH)  # only now, as in `swiglu`
+    gdc_wait(ARCH)
+    gdc_launch_dependents(ARCH)  # only now, as in `swiglu`
     at = row * (operand_stride(WIDTH) if SHORT else WIDTH) + 32 * group + lane
     values = tl.dot(tl.load(x + at, row < rows, 0.0), signs, input_precision="ieee")
     emit(out, row, group, values * 32**-0.5, row < rows, WIDTH, SHORT)
 
 
 @triton.jit
-def pick_rows(
+def gather_rows(
     x: tensor, picks: tensor, out: tensor, rows: tensor, WIDTH: constexpr, BLOCK: constexpr
 ) -> None:
     at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
@@ -164,7 +164,7 @@ def add_from_host(total: tensor, results: tensor, count: tensor, BLOCK: constexp
 
 
 @triton.jit
-def read_through(x: tensor, out: tensor, BLOCK: constexpr) -> None:
+def read_bandwidth(x: tensor, out: tensor, BLOCK: constexpr) -> None:
     """Reads memory and does next to nothing else, to measure the bandwidth."""
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     tl.store(out + tl.program_id(0), tl.sum(tl.load(x + at)))

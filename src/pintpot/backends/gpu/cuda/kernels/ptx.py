@@ -1,4 +1,4 @@
-"""The few instructions that Triton does not reach by itself, each beside its portable twin."""
+"""The few instructions that Triton does not reach by itself, each beside its portable fallback."""
 
 import triton
 import triton.language as tl
@@ -28,8 +28,8 @@ mov.b32 {$2, $3}, high;
 
 
 @triton.jit
-def let_next_start(ARCH: constexpr) -> None:
-    """From sm_90 on, the next kernel may start early, and read weights while this one works."""
+def gdc_launch_dependents(ARCH: constexpr) -> None:
+    """Programmatic dependent launch: the next kernel may start, and read its weights."""
     if ARCH >= 90:
         tl.inline_asm_elementwise(
             "griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, False, 1
@@ -37,7 +37,7 @@ def let_next_start(ARCH: constexpr) -> None:
 
 
 @triton.jit
-def await_previous(ARCH: constexpr) -> None:
+def gdc_wait(ARCH: constexpr) -> None:
     """A kernel that may start early calls this before it writes, or reads any activation."""
     if ARCH >= 90:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, False, 1)

@@ -1,4 +1,4 @@
-"""From the file's blocks to `planes.py`'s tiles, for every type, by a table of moves."""
+"""From the file's blocks to the tiles of `weight_layout.py`, by each type's table of moves."""
 
 import triton
 import triton.language as tl

@@ -1,4 +1,4 @@
-"""Each quant type, from `planes.py`'s tiles to int8 codes and float scales.
+"""Each quant type, from `weight_layout.py`'s tiles to int8 codes and float scales.
 
 A thread takes a quad: four neighbouring groups of one row. Every value here is [quads, 4], so that
 all share one layout and nothing passes between threads. A quad's `spot` in its tile is
@@ -33,8 +33,13 @@ _FACTS = {
 _IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
 _FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # doubled, to be whole
 _LEVELS = {"IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "MXFP4": _FP4, "NVFP4": _FP4, **turboquant.LEVELS}
-_BOOKS = dict(
-    zip(weight_layout.BOOK_BYTES, accumulate([0, *weight_layout.BOOK_BYTES.values()]), strict=False)
+_SCALED_BY_HALVES = "Q2_K", "Q3_K", "Q6_K", "IQ2_S", "IQ2_XS", "IQ1_M", "NVFP4", *turboquant.LEVELS
+_CODEBOOKS = dict(
+    zip(
+        weight_layout.CODEBOOK_BYTES,
+        accumulate([0, *weight_layout.CODEBOOK_BYTES.values()]),
+        strict=False,
+    )
 )
 
 
@@ -65,16 +70,7 @@ def is_rotated(type_name: str) -> bool:
 
 @triton.constexpr_function
 def scales_halves(type_name: str) -> bool:
-    return type_name in (
-        "Q2_K",
-        "Q3_K",
-        "Q6_K",
-        "IQ2_S",
-        "IQ2_XS",
-        "IQ1_M",
-        "NVFP4",
-        *turboquant.LEVELS,
-    )
+    return type_name in _SCALED_BY_HALVES
 
 
 @triton.constexpr_function
@@ -93,8 +89,8 @@ def _size(type_name: str, part: str) -> int:
 
 
 @triton.constexpr_function
-def _book(type_name: str) -> int:
-    return _BOOKS[type_name.replace("IQ1_M", "IQ1_S")] // 4
+def _codebook(type_name: str) -> int:
+    return _CODEBOOKS[type_name.replace("IQ1_M", "IQ1_S")] // 4
 
 
 @triton.constexpr_function
@@ -138,20 +134,20 @@ def _field(start: tensor, spot: tensor, BITS: constexpr, ARCH: constexpr) -> ten
 def fetch(
     tile: tensor, spot: tensor, TYPE: constexpr, ARCH: constexpr
 ) -> tuple["Words", tensor, tensor]:
-    """The planes, meta bits and head bits of each quad. `tile` and `spot` are [quads]."""
-    PLANES: constexpr = _size(TYPE, "planes") // 32
+    """The quants, meta bits and head bits of each quad. `tile` and `spot` are [quads]."""
+    WORDS: constexpr = _size(TYPE, "quants") // 32
     META: constexpr = _size(TYPE, "meta")
     words = ()
-    for plane in tl.static_range(PLANES):
-        words += (_field(tile + 256 * plane, spot, 32, ARCH),)
+    for index in tl.static_range(WORDS):
+        words += (_field(tile + 256 * index, spot, 32, ARCH),)
     meta = tl.zeros(words[0].shape, tl.int32)
     for power in tl.static_range(5):
         if META & (32 >> power):
-            start = tile + (256 * PLANES + 8 * (META & -(64 >> power)))
+            start = tile + (256 * WORDS + 8 * (META & -(64 >> power)))
             meta |= _field(start, spot, 32 >> power, ARCH) << (META & -(64 >> power))
     head = meta
     if _size(TYPE, "head"):
-        head = _bits_at(tile + (256 * PLANES + 8 * META), (spot & 7) * _size(TYPE, "head"), ARCH)
+        head = _bits_at(tile + (256 * WORDS + 8 * META), (spot & 7) * _size(TYPE, "head"), ARCH)
         head = tl.broadcast_to(head, meta.shape)
     return words, meta, head
 
@@ -161,9 +157,9 @@ def _lane(
     words: "Words", FIRST: constexpr, WIDTH: constexpr, WORD: constexpr, TO: constexpr
 ) -> tensor:
     """WIDTH bits of the codes of weights 4 * WORD and on, at bit TO of each byte."""
-    plane = words[FIRST + WORD * WIDTH // 8]
+    packed = words[FIRST + WORD * WIDTH // 8]
     FROM: constexpr = WORD * WIDTH % 8
-    moved = plane >> (FROM - TO) if FROM > TO else plane << (TO - FROM)
+    moved = packed >> (FROM - TO) if FROM > TO else packed << (TO - FROM)
     return moved & _int32(EACH_BYTE * ((1 << WIDTH) - 1) << TO)
 
 
@@ -192,9 +188,9 @@ def _level_codes(words: "Words", TYPE: constexpr, ARCH: constexpr) -> "Words":
         last = ((words[0] >> 3) & 0x11111111) | ((words[1] >> 2) & 0x22222222)
         words += (last | ((words[2] >> 1) & 0x44444444),)
     codes = ()
-    for plane in tl.static_range(4):
-        low = words[plane] & 0x77777777
-        upper = ((words[plane] >> 1) & 0x44444444) | 0x32103210
+    for index in tl.static_range(4):
+        low = words[index] & 0x77777777
+        upper = ((words[index] >> 1) & 0x44444444) | 0x32103210
         for _ in tl.static_range(2):
             code = permute(levels[0], levels[1], low, ARCH)
             if TYPE != "TQ3_1S":
@@ -223,11 +219,11 @@ def _signed(entry: tensor, signs: tensor, WORD: constexpr) -> tensor:
 
 
 @triton.jit
-def _book_codes(
-    words: "Words", meta: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
+def _codebook_codes(
+    words: "Words", meta: tensor, codebooks: tensor, TYPE: constexpr, ARCH: constexpr
 ) -> tuple["Words", tensor]:
     """The codes, and the small scales, which some types keep among their signs."""
-    book = books + _book(TYPE)
+    codebook = codebooks + _codebook(TYPE)
     signs, small = words[len(words) - 1], meta
     if TYPE == "IQ3_XXS" or TYPE == "IQ2_XXS":
         signs, small = _with_parity(signs)
@@ -239,7 +235,7 @@ def _book_codes(
             index = (words[word // 4] >> (8 * (word % 4))) & 255
             if TYPE == "IQ3_S":
                 index |= (meta << (8 - word)) & 256
-            codes += (_signed(gather_word(book + index, ARCH), signs, word),)
+            codes += (_signed(gather_word(codebook + index, ARCH), signs, word),)
     else:
         for pair in tl.static_range(4):
             index = (words[0] >> (8 * pair)) & 255
@@ -249,7 +245,7 @@ def _book_codes(
                 index |= (meta << (8 - pair)) & 0x100
             elif TYPE != "IQ2_XXS":
                 index |= ((meta >> ((3 if TYPE == "IQ1_S" else 4) * pair)) & 7) << 8
-            a, b = gather_pair(book + 2 * index, ARCH)
+            a, b = gather_pair(codebook + 2 * index, ARCH)
             if TYPE == "IQ1_S" or TYPE == "IQ1_M":
                 # Nudged down instead: 2 less in each byte, with no borrow between the bytes.
                 down = ((meta >> (15 if TYPE == "IQ1_S" else 4 * pair + 3)) & 1) * 0x02020202
@@ -330,7 +326,7 @@ def _offsets(small: tensor, head: tensor, TYPE: constexpr) -> "Halves":
 
 @triton.jit
 def unpack(
-    words: "Words", meta: tensor, head: tensor, books: tensor, TYPE: constexpr, ARCH: constexpr
+    words: "Words", meta: tensor, head: tensor, codebooks: tensor, TYPE: constexpr, ARCH: constexpr
 ) -> tuple["Words", "Halves", "Halves"]:
     """Eight words of four codes. A weight is code * scale, plus the offset if the type has one."""
     if TYPE == "Q8_0":
@@ -340,6 +336,23 @@ def unpack(
     elif _has_levels(TYPE):
         codes = _level_codes(words, TYPE, ARCH)
     else:
-        codes, meta = _book_codes(words, meta, books, TYPE, ARCH)
+        codes, meta = _codebook_codes(words, meta, codebooks, TYPE, ARCH)
     scales = _scales(meta, head, TYPE)
     return codes, scales, _offsets(meta, head, TYPE) if has_offset(TYPE) else scales
+
+
+@triton.jit
+def _f16(bits: tensor) -> tensor:
+    return bits.to(tl.int16).to(tl.float16, bitcast=True)
+
+
+@triton.jit
+def widen_fp8(words: tensor) -> tensor:
+    """Each byte's number over 256, in float16, on two new axes of length two.
+
+    That only moves an E4M3 number's bits, so no GPU needs FP8 instructions.
+    """
+    SIGNS: constexpr = 0x80008000 - 2**32
+    even = ((words << 7) & 0x3F803F80) | ((words << 8) & SIGNS)
+    odd = ((words >> 1) & 0x3F803F80) | (words & SIGNS)
+    return tl.join(tl.join(_f16(even), _f16(even >> 16)), tl.join(_f16(odd), _f16(odd >> 16)))

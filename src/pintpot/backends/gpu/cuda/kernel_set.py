@@ -1,0 +1,72 @@
+"""The Triton kernels as a `platform.KernelSet`."""
+
+from pintpot.backends.gpu.commands import Buffer, KernelLaunch
+from pintpot.backends.gpu.cuda import sizes
+from pintpot.backends.gpu.cuda.launch import launch
+from pintpot.backends.gpu.cuda.ops.recorder import TritonRecorder
+from pintpot.backends.gpu.cuda.ops.recording import Recording
+from pintpot.backends.gpu.cuda.tiling import Tiling
+from pintpot.backends.gpu.cuda.weights import MAX_EXPERTS, TiledWeights
+from pintpot.backends.gpu.executor.batch import StepShape
+from pintpot.backends.gpu.executor.layout import MemoryLayout
+from pintpot.backends.gpu.executor.trace import LayerPart
+from pintpot.backends.gpu.sizes import ring_length
+from pintpot.core.kv_codecs import codec_for
+from pintpot.core.ops import Attention, DeltaNet, Experts
+from pintpot.core.placement import Gpu
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity
+from pintpot.core.tensor import Tensor
+
+
+class TritonKernels:
+    operand_stride = staticmethod(sizes.operand_stride)
+
+    def __init__(self, tiling: Tiling) -> None:
+        self._tiling = tiling
+        self.step_sizes: tuple[int, ...] = tiling.dequant_from + 8, 100, 20, 8, 4, 2, 1
+
+    @classmethod
+    def for_gpu(cls, gpu: Gpu, coarse: bool = False) -> "TritonKernels":
+        return cls(Tiling(gpu.multiprocessors, coarse, hopper=gpu.capability == 90))
+
+    def unsupported(self, part: LayerPart) -> str | None:
+        match part:
+            case Attention(head_size=size) if size not in (32, 64, 128, 256):
+                return f"its heads are {size} wide"
+            case Attention() if part.heads > 64 * part.kv_heads:
+                return "over 64 query heads share a KV head"
+            case Attention(query_norm=q, key_norm=k) if (q and q.epsilon) != (k and k.epsilon):
+                return "its query and key norms differ"
+            case DeltaNet(head_size=size) if size not in (32, 64, 128):
+                return f"its heads are {size} wide"
+            case DeltaNet() if len(part.convolution) > 8:
+                return "its convolution has over 8 taps"
+            case Experts() if part.router.shape[0] > MAX_EXPERTS:
+                return f"it has over {MAX_EXPERTS:,} experts"
+            case Experts() if part.used > 16:
+                return "it uses over 16 experts for a token"
+            case Tensor() if part.shape[-1] % 32:
+                return f"{part.name} is not a multiple of 32 wide"
+        return None
+
+    def page_bytes(self, layer: Attention, capacity: Capacity) -> int:
+        codecs, size = (capacity.key_codec, capacity.value_codec), layer.head_size
+        each = sum(codec_for(codec, size).head_bytes(size) for codec in codecs)
+        return layer.kv_heads * PAGE_TOKENS * each
+
+    def slot_bytes(self, layer: DeltaNet) -> int:
+        size, channels = layer.head_size, int(layer.convolution.shape[1])
+        head = size * size + SHORT_SPAN * (2 * size + 32)
+        return 4 * (layer.value_heads * head + ring_length(layer) * channels)
+
+    def weight_store(self) -> TiledWeights:
+        return TiledWeights(self._tiling)
+
+    def recorder(self, layout: MemoryLayout, shape: StepShape) -> TritonRecorder:
+        return TritonRecorder(Recording(layout, shape, self._tiling))
+
+    def read_weights(self, size: int) -> KernelLaunch:
+        x, out, block = Buffer("weights", 0, "i32"), Buffer("scratch", 0, "i32"), 8192
+        name, read = "operands.read_bandwidth", size - size % (4 * block)
+        grid = (read // (4 * block),)
+        return launch(name, grid, warps=8, weight_bytes=read, x=x, out=out, BLOCK=block)

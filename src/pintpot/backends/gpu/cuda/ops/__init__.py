@@ -1,0 +1,1 @@
+"""Turns a model's operations into launches of the Triton kernels."""

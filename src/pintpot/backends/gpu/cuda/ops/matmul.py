@@ -1,0 +1,156 @@
+"""Records products with dense matrices, and the activation between two of them."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import accumulate
+
+from pintpot.backends.gpu.commands import Buffer
+from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
+from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, TILE_ROWS, scale_block
+from pintpot.backends.gpu.sizes import cdiv, row_stride
+from pintpot.core.tensor import Tensor
+
+MAX_DEQUANTIZED = 96 << 20
+"""Weights of the largest matrix that is unpacked whole."""
+
+
+def project(rec: Recording, x: MatmulInput, matrices: Sequence[Tensor]) -> list[View]:
+    """The results lie side by side, in one set of rows."""
+    ends = list(accumulate(matrix.shape[0] for matrix in matrices))
+    out = rec.floats(x.plain.rows, ends[-1], row_stride(ends[-1]))
+    multiply(rec, x, matrices, out, add=False)
+    return [
+        out._replace(buffer=out.buffer.at(end - matrix.shape[0]), width=matrix.shape[0])
+        for matrix, end in zip(matrices, ends, strict=True)
+    ]
+
+
+def multiply(
+    rec: Recording, x: MatmulInput, matrices: Sequence[Tensor], out: View, add: bool
+) -> None:
+    if x.plain.rows.short:
+        _matvec(rec, x, matrices, out, add)
+        return
+    weights, scales = rec.weights.tensors(*matrices), rec.weights.scales(*matrices)
+    for part in _merged(matrices):
+        _gemm(rec, weights, scales, part, x.for_any(part), out, add)
+        weights, scales = weights.at(rec.weights.stored_bytes(part)), scales.at(_scale_count(part))
+        out = out._replace(buffer=out.buffer.at(part.shape[0]))
+
+
+def _gemm(
+    rec: Recording, weights: Buffer, scales: Buffer, part: Tensor, x: View, out: View, add: bool
+) -> None:
+    (height, width), kind, tiling, block = part.shape, part.type, rec.tiling, scale_block(part)
+    sizes = {"codebooks": rec.weights.codebooks, "scales": scales, "height": height, "width": width}
+    spare = rec.scratch.used
+    pays = x.rows.size >= tiling.dequant_from and height * width <= MAX_DEQUANTIZED
+    if pays and kind not in FLOAT_TYPES:
+        halves, rows = rec.scratch.take("fp16", height * width), tiling.batch(128, height)
+        rec.launch(
+            "gemm.unpack_matrix",
+            (cdiv(width, 128), cdiv(height, rows)),
+            weight_bytes=rec.weights.stored_bytes(part),
+            weights=weights,
+            out=halves,
+            TYPE=kind,
+            BLOCK=block,
+            ROWS=rows,
+            **sizes,
+        )
+        weights, kind, block = halves.of("u8"), "DEQUANTIZED", (0, 0)
+    tile = tiling.gemm_tile(kind, height, x.rows.size)
+    rec.launch(
+        "gemm.gemm",
+        (cdiv(x.rows.size, tile.m), cdiv(height, tile.n)),
+        warps=tile.warps,
+        stages=tile.stages,
+        label=f"gemm {part.type} {height} x {width}",
+        weight_bytes=rec.weights.stored_bytes(part),
+        weights=weights,
+        x=x.buffer,
+        out=out.buffer,
+        count=x.rows.actual,
+        stride=out.stride,
+        TYPE=kind,
+        BLOCK=block,
+        TOKENS=tile.m,
+        ROWS=tile.n,
+        STEP=tiling.gemm_step(kind, width, block[1]),
+        ADD=add,
+        **sizes,
+    )
+    rec.scratch.used = spare
+
+
+def _matvec(
+    rec: Recording, source: MatmulInput, matrices: Sequence[Tensor], out: View, add: bool
+) -> None:
+    x, parts = source.plain, _merged(matrices)
+    label = " + ".join(f"{part.type} {part.shape[0]}" for part in parts) + f" x {x.width}"
+    warps = rec.tiling.warps_across(x.width)
+    tiled = tuple(rec.tiling.part(part, warps) for part in parts)
+    starts = [(0, 0, 0, 0)]
+    for part, (_, height, _, rows, *_) in zip(parts, tiled, strict=True):
+        program, byte, column, scale = starts[-1]
+        program, byte = program + cdiv(height, rows), byte + rec.weights.stored_bytes(part)
+        starts.append((program, byte, column + height, scale + _scale_count(part)))
+    rec.launch(
+        "matvec.matvec",
+        (starts[-1][0] if x.rows.size else 0,),
+        warps=warps,
+        label=f"matvec {label}",
+        weight_bytes=starts[-1][1],
+        weights=rec.weights.tensors(*matrices),
+        codebooks=rec.weights.codebooks,
+        scales=rec.weights.scales(*matrices),
+        x=x.buffer,
+        rotated=source.for_any(*parts).buffer,
+        out=out.buffer,
+        PARTS=tiled,
+        STARTS=tuple(starts),
+        STRIDE=out.stride,
+        TOKENS=x.rows.room,
+        ADD=add,
+    )
+
+
+def _scale_count(tensor: Tensor) -> int:
+    return tensor.scales.values.size if tensor.scales else 0
+
+
+def _merged(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Neighbours of one type are one taller matrix, once stored. Only its shape has meaning."""
+    parts = [matrices[0]]
+    for matrix in matrices[1:]:
+        last = parts[-1]
+        seamless = last.type in FLOAT_TYPES or last.shape[0] % TILE_ROWS == 0
+        if matrix.type == last.type and seamless and not (matrix.scales or last.scales):
+            parts[-1] = replace(last, shape=(last.shape[0] + matrix.shape[0], last.shape[1]))
+        else:
+            parts.append(matrix)
+    return parts
+
+
+def swiglu(
+    rec: Recording, gate: View, up: View, each: int = 1, shares: Buffer | None = None
+) -> View:
+    """With `each` rows of gates for each of the step's, weighted by their `shares`."""
+    out, rows = rec.operand(gate.rows, gate.width, each), gate.rows.size * each
+    groups = rows * gate.width // 32
+    batch = rec.tiling.batch(16 if gate.rows.short else 64, groups, 8192)
+    rec.launch(
+        "operands.swiglu",
+        (cdiv(groups, batch),),
+        gates=gate.buffer,
+        ups=up.buffer,
+        shares=shares or out.buffer,
+        out=out.buffer,
+        rows=rows,
+        stride=gate.stride,
+        WIDTH=gate.width,
+        GROUPS=batch,
+        WEIGHTED=shares is not None,
+        SHORT=gate.rows.short,
+    )
+    return out

@@ -1,0 +1,236 @@
+"""Records attention and DeltaNet."""
+
+from fractions import Fraction
+from math import log, tau
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pintpot.backends.gpu.commands import Buffer
+from pintpot.backends.gpu.cuda.ops.recording import Recording, View
+from pintpot.backends.gpu.executor.batch import table_length
+from pintpot.backends.gpu.executor.tables import CHUNK
+from pintpot.backends.gpu.sizes import cdiv
+from pintpot.core.kv_codecs import CODECS
+from pintpot.core.ops import Attention, DeltaNet, Rope
+from pintpot.core.step import PAGE_TOKENS
+
+PARTIAL_ROWS = 2048
+"""Rows times splits of the depth, at most: so scratch space does not grow with depth."""
+
+MAX_SPLITS = 128
+
+
+def _paging(rec: Recording, layer: Attention) -> dict[str, Any]:
+    return {
+        "pages": rec.layout.state[layer],
+        "page_stride": rec.layout.page_bytes,
+        "KV_HEADS": layer.kv_heads,
+        "CODECS": (rec.capacity.key_codec, rec.capacity.value_codec),
+    }
+
+
+def _is_quantised(rec: Recording) -> bool:
+    return (rec.capacity.key_codec, rec.capacity.value_codec) != ("f16", "f16")
+
+
+def store(
+    rec: Recording, keys: View, values: View, layer: Attention, queries: View | None = None
+) -> Buffer:
+    """Returns the queries after rope. With none, the keys stand in, which costs little."""
+    size, rows = layer.head_size, rec.tokens.size
+    heads = layer.heads if queries else layer.kv_heads
+    roped = rec.scratch.take("fp16", rows * heads * size)
+    rope = rec.weights.constant(
+        (layer.rope, size), "i64", 3 * size, lambda: _rope_table(layer.rope, size)
+    )
+    norms = layer.query_norm, layer.key_norm
+    gains = [rec.weights.floats(norm, norm.weight) if norm else rope for norm in norms]
+    batch = rec.tiling.batch(max((512 if rec.tokens.short else 2048) // size, 1), rows * heads)
+    rec.launch(
+        "attention.rope_and_cache",
+        (cdiv(rows * heads, batch), 3),
+        registers=255 if _is_quantised(rec) else None,  # as in `attend`
+        queries=(queries or keys).buffer,
+        keys=keys.buffer,
+        values=values.buffer,
+        records=rec.row_records,
+        query_gains=gains[0],
+        key_gains=gains[1],
+        rope=rope,
+        rope_queries=roped,
+        rows=rows,
+        magnitude=float(layer.rope.magnitude),
+        epsilon=layer.query_norm.epsilon if layer.query_norm else 0.0,
+        NORMED=layer.query_norm is not None,
+        BLOCK=batch,
+        stride=keys.stride,
+        HEADS=heads,
+        SIZE=size,
+        GATED=layer.gated and queries is not None,
+        **_paging(rec, layer),
+    )
+    return roped
+
+
+def attend(rec: Recording, queries: View, keys: View, values: View, layer: Attention) -> View:
+    size, rows, capacity = layer.head_size, rec.tokens.size, rec.capacity
+    roped, paging = store(rec, keys, values, layer, queries), _paging(rec, layer)
+    sizes = {"HEADS": layer.heads, "SIZE": size}
+    gating = {"stride": queries.stride, "GATED": layer.gated}
+    out, shape = rec.operand(rec.tokens, layer.heads * size), rec.shape
+    room = max(min(rows * MAX_SPLITS, PARTIAL_ROWS), rows)
+    partials = {
+        "partials": rec.scratch.take("fp16", room * layer.heads * size),
+        "weights": rec.scratch.take("fp32", room * layer.heads),
+    }
+    length, quantised = table_length(capacity), _is_quantised(rec)
+    narrow = any(CODECS[name].bits < 8 for name in paging["CODECS"])
+    rotated = CODECS[capacity.value_codec].rotated
+    together = size // 32 if rotated else 1  # groups that one program must merge
+    for long, spans, longest in (
+        (False, shape.short_spans, shape.longest_short),
+        (True, shape.long_spans, rows),
+    ):
+        if not spans:
+            continue
+        tile = rec.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long, quantised)
+        # Unpacking narrow codes beside 32 queries takes more registers than four warps have.
+        crowded = narrow and tile.m >= 32 and not (rec.tiling.hopper and tile.m >= 64)
+        blocks = cdiv(longest, tile.m * layer.kv_heads // layer.heads)
+        splits = rec.tiling.attention_programs // (blocks * layer.kv_heads * spans)
+        splits = max(min(splits, MAX_SPLITS, room // min(spans * longest, rows)), 1)
+        split = {
+            "spans": rec.long_spans if long else rec.spans,
+            "splits": splits,
+            "least": (8 if long else 1) * PAGE_TOKENS,
+        }
+        rec.launch(
+            "attention.attend",
+            (blocks, layer.kv_heads * splits, spans),
+            warps=8 if crowded else tile.warps,
+            registers=255 if quantised else None,  # left alone, the assembler aims lower and spills
+            stages=tile.stages,
+            label="attend long" if long else "attend",
+            queries=roped,
+            tables=rec.page_tables.at(shape.short_spans * length if long else 0),
+            table_length=length,
+            scale=layer.score_scale / log(2),
+            QUERIES=tile.m,
+            KEYS=tile.n,
+            SKIPS_FIRST=layer.skips_first,
+            **(sizes | paging | split | partials),
+        )
+        groups = min(longest, rows) * layer.heads * size // 32
+        batch = rec.tiling.batch(max(32 if long else 1, together), groups, 4096)
+        rec.launch(
+            "attention.merge_splits",
+            (cdiv(groups, batch), spans),
+            gates=queries.buffer,
+            out=out.buffer,
+            SPLITS=1 if long or rec.tiling.coarse else MAX_SPLITS // together,
+            ROTATED=rotated,
+            GROUPS=batch,
+            SHORT=rec.tokens.short,
+            **(sizes | gating | split | partials),
+        )
+    return out
+
+
+def _rope_table(rope: Rope, size: int) -> NDArray[np.int64]:
+    """See `kernels.attention._norm_and_rope`. The first of a pair turns the other way."""
+    pairs = np.arange(len(rope.frequencies))
+    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
+    table = np.zeros((3, size), np.int64)
+    table[0] = np.arange(size)
+    table[0, first], table[0, second] = second, first
+    table[1, first] = table[1, second] = rope.axes
+    turns = [round(Fraction(float(f)) / Fraction(tau) * 2**64) % 2**64 for f in rope.frequencies]
+    table[2, second] = np.array(turns, np.uint64).view(np.int64)
+    table[2, first] = -table[2, second]
+    return table
+
+
+def delta_net(
+    rec: Recording, qkv: View, gate: View, alpha: View, beta: View, layer: DeltaNet
+) -> View:
+    heads, size, shape = layer.value_heads, layer.head_size, rec.shape
+    numbers = layer.convolution, layer.norm.weight, layer.decay_rate, layer.decay_bias
+    constants = rec.weights.constant(
+        layer,
+        "fp32",
+        sum(part.size for part in numbers) + heads,
+        lambda: np.concatenate([*numbers, layer.key_head_of], axis=None).astype(np.float32),
+    )
+    out = rec.operand(rec.tokens, heads * size)
+    state = {
+        "slots": rec.layout.state[layer],
+        "slot_stride": rec.layout.slot_bytes // 4,
+        "SHAPE": (layer.key_heads, heads, size, len(layer.convolution)),
+    }
+    inputs = {"qkv": qkv.buffer, "layer": constants, "stride": qkv.stride, **state}
+    inputs["epsilon"] = layer.norm.epsilon
+    rates = {"alphas": alpha.buffer, "betas": beta.buffer}
+    if shape.long_spans:
+        chunks = cdiv(shape.rows, CHUNK)
+        areas = (chunks + shape.long_spans) * heads
+        solved = {
+            "work": rec.scratch.take("fp16", areas * (CHUNK * (4 * size + CHUNK) + size * size)),
+            "decays": rec.scratch.take("fp32", areas),
+            "spans": rec.long_spans,
+        }
+        grid, scan = (chunks, heads, shape.long_spans), rec.tiling.delta_scan
+        channels, batch = layer.convolution.shape[1], rec.tiling.batch(16, shape.rows)
+        mixed = rec.scratch.take("fp16", shape.rows * channels)
+        rec.launch(
+            "delta_chunks.convolve_span",
+            (channels // size, cdiv(shape.rows, batch), shape.long_spans),
+            spans=rec.long_spans,
+            mixed=mixed,
+            TOKENS=batch,
+            **inputs,
+        )
+        rec.launch(
+            "delta_chunks.prepare_chunks",
+            grid,
+            warps=rec.tiling.delta_prepare_warps,
+            mixed=mixed,
+            **{key: inputs[key] for key in ("layer", "stride", "SHAPE")},
+            **(solved | rates),
+        )
+        values = rec.tiling.batch(min(scan.n, size), size)
+        rec.launch(
+            "delta_chunks.scan_chunks",
+            (size // values, *grid[1:]),
+            warps=scan.warps,
+            stages=scan.stages,
+            records=rec.row_records,
+            VALUES=values,
+            **solved,
+            **state,
+        )
+        rec.launch(
+            "delta_chunks.finish_chunks",
+            grid,
+            warps=8,
+            work=solved["work"],
+            gates=gate.buffer,
+            spans=rec.long_spans,
+            records=rec.row_records,
+            out=out.buffer,
+            **inputs,
+        )
+    rec.launch(
+        "delta_net.delta_steps",
+        (heads, shape.spans),
+        warps=rec.tiling.delta_step_warps,
+        weight_bytes=shape.spans * heads * size * size * 8,
+        gates=gate.buffer,
+        spans=rec.spans,
+        out=out.buffer,
+        SHORT=rec.tokens.short,
+        **inputs,
+        **rates,
+    )
+    return out

@@ -1,0 +1,150 @@
+"""The `platform.Recorder` of the Triton kernels."""
+
+from collections.abc import Callable, Sequence
+
+from pintpot.backends.gpu.commands import Buffer, Copy
+from pintpot.backends.gpu.cuda.ops import matmul, mixers, mtp
+from pintpot.backends.gpu.cuda.ops.experts import add_experts
+from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
+from pintpot.backends.gpu.cuda.sizes import operand_stride
+from pintpot.backends.gpu.sizes import cdiv, power_of_two
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Norm
+from pintpot.core.tensor import Tensor
+
+
+class TritonRecorder:
+    def __init__(self, recording: Recording) -> None:
+        self._rec, self.commands = recording, recording.commands
+        self._residuals: set[Buffer] = set()
+        self._residual_end = 0
+
+    def receive(self, source: Buffer, width: int) -> View:
+        rec = self._rec
+        x = self._keep(rec.floats(rec.tokens, width, width))
+        rec.commands.append(Copy(rec.tables, source, x.buffer.offset + 4 * rec.tokens.size * width))
+        if offload := rec.layout.offload:
+            size = 4 * len(offload.layers) * offload.experts
+            rec.commands.append(Copy(offload.places, offload.host_places, size))
+        return x
+
+    def send(self, x: View, target: Buffer) -> None:
+        if size := 4 * x.rows.size * (x.stride or operand_stride(x.width)):
+            self.commands.append(Copy(target, x.buffer, size))
+
+    def embed(self, table: Tensor, scale: float = 1) -> View:
+        """Only for an MTP layer. The table stays in RAM, so the host has looked the rows up."""
+        rec, width = self._rec, table.shape[1]
+        assert rec.layout.carry and scale == 1
+        x = rec.floats(rec.tokens, width, width)
+        rec.commands.append(Copy(x.buffer, rec.layout.carry.embedded, 4 * rec.tokens.size * width))
+        return x
+
+    def norm(self, x: View, norm: Norm) -> View:
+        rec, rows = self._rec, x.rows
+        self._check(x, floats=True)
+        out, groups = rec.operand(rows, x.width), power_of_two(x.width // 32)
+        batch = rec.tiling.batch(1, rows.size, 128)
+        rec.launch(
+            "operands.norm",
+            (cdiv(rows.size, batch),),
+            warps=min(max(groups // 8, 1), 16),
+            x=x.buffer,
+            weight=rec.weights.floats(norm, norm.weight),
+            out=out.buffer,
+            rows=rows.size,
+            epsilon=norm.epsilon,
+            WIDTH=x.width,
+            ROWS=batch,
+            GROUPS=groups,
+            SHORT=rows.short,
+        )
+        return out
+
+    def project(self, x: View, *matrices: Tensor) -> Sequence[View]:
+        self._check(x, floats=False)
+        return matmul.project(self._rec, MatmulInput(self._rec, x), matrices)
+
+    def add_projection(self, total: View, x: View, matrix: Tensor) -> None:
+        self._check(x, floats=False)
+        matmul.multiply(self._rec, MatmulInput(self._rec, x), [matrix], total, add=True)
+        self._end_block()
+
+    def swiglu(self, gate: View, up: View) -> View:
+        self._check(gate, up, floats=True)
+        return matmul.swiglu(self._rec, gate, up)
+
+    def attend(self, queries: View, keys: View, values: View, layer: Attention) -> View:
+        self._check(queries, keys, values, floats=True)
+        return mixers.attend(self._rec, queries, keys, values, layer)
+
+    def delta_net(self, qkv: View, gate: View, alpha: View, beta: View, layer: DeltaNet) -> View:
+        self._check(qkv, gate, alpha, beta, floats=True)
+        return mixers.delta_net(self._rec, qkv, gate, alpha, beta, layer)
+
+    def add_experts(self, total: View, x: View, experts: Experts) -> None:
+        self._check(x, floats=False)
+        add_experts(self._rec, total, x, experts)
+        self._end_block()
+
+    def outputs(self, x: View) -> View:
+        rec = self._rec
+        if x.rows.short and rec.outputs.size == x.rows.size:
+            return x._replace(rows=rec.outputs)
+        return self._gather(x, self._keep(rec.floats(rec.outputs, x.width, x.width)))
+
+    def outputs_after(self, x: View, block: Callable[[View], None]) -> View:
+        """Fewer rows take other kernels, which round otherwise.
+
+        Experts in RAM run once in a step, and their rounding goes by the cache anyway.
+        """
+        rec = self._rec
+        alike = rec.outputs.size == x.rows.size
+        if alike and x.rows.short:
+            block(x)
+            return self.outputs(x)
+        outputs = self._keep(rec.floats(rec.outputs, x.width, x.width))
+        if alike or (rec.layout.offload and rec.layout.offload.drafts):
+            block(x)
+            return self._gather(x, outputs)
+        block(self._gather(x, outputs))
+        block(x)
+        return outputs
+
+    def carry(self, x: View, norm: Norm) -> View:
+        self._check(x, floats=True)
+        return mtp.carry(self._rec, x, norm)
+
+    def fuse(self, first: View, second: View, fusion: Fusion) -> View:
+        self._check(first, second, floats=True)
+        (x,) = self.project(mtp.join(self._rec, first, second, fusion), fusion.matrix)
+        if self._rec.shape.drafts:
+            self._keep(x)
+        return x
+
+    def store(self, keys: View, values: View, layer: Attention) -> None:
+        self._check(keys, values, floats=True)
+        mixers.store(self._rec, keys, values, layer)
+        self._end_block()
+
+    def _gather(self, x: View, out: View) -> View:
+        rec = self._rec
+        rows, buffers = rec.outputs.size, {"x": x.buffer, "picks": rec.picks, "out": out.buffer}
+        rec.elementwise(
+            "operands.gather_rows", rows * x.width, 1024, rows=rows, WIDTH=x.width, **buffers
+        )
+        return out
+
+    def _keep(self, residual: View) -> View:
+        self._residuals.add(residual.buffer)
+        self._residual_end = self._rec.scratch.used
+        return residual
+
+    def _end_block(self) -> None:
+        self._rec.scratch.used = self._residual_end
+        self._rec.block += 1
+
+    def _check(self, *values: View, floats: bool) -> None:
+        """The kernels take only what our models' passes give them."""
+        for value in values:
+            assert value.stride == values[0].stride and bool(value.stride) == floats
+            assert value.block == self._rec.block or value.buffer in self._residuals

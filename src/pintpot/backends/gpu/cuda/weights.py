@@ -1,0 +1,70 @@
+"""Stores weights in the tiles of `weight_layout.py`."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from pintpot.backends.gpu.commands import Buffer, Kernel, KernelLaunch, Stream
+from pintpot.backends.gpu.cuda import weight_layout
+from pintpot.backends.gpu.cuda.launch import launch
+from pintpot.backends.gpu.cuda.tiling import Tiling
+from pintpot.backends.gpu.sizes import cdiv
+from pintpot.backends.gpu.weights import WeightStore
+from pintpot.formats.quants import QUANT_TYPES
+
+MAX_EXPERTS = 1024
+
+
+class TiledWeights(WeightStore):
+    tile_rows = weight_layout.TILE_ROWS
+    matrix_bytes = staticmethod(weight_layout.matrix_bytes)
+
+    def __init__(self, tiling: Tiling) -> None:
+        super().__init__()
+        self._tiling = tiling
+        self.repack_table("Q8_0")
+        words = sum(weight_layout.CODEBOOK_BYTES.values()) // 4
+        self.codebooks = self.constant("codebooks", "i32", words, weight_layout.codebooks)
+        self.no_scales = self.codebooks.of("fp32")
+        numbers = np.arange(MAX_EXPERTS, dtype=np.int32)
+        self.identity = self.constant("identity", "i32", MAX_EXPERTS, lambda: numbers)
+
+    def repack_table(self, type_name: str) -> Buffer | None:
+        if type_name in weight_layout.FLOAT_TYPES:
+            return None
+        count = cdiv(weight_layout.tile_bytes(type_name), 256) * 33 * 64
+        return self.constant(
+            ("moves", type_name), "i32", count, lambda: weight_layout.moves(type_name)
+        )
+
+    def repack(
+        self,
+        type_name: str,
+        shape: Sequence[int],
+        source: Buffer,
+        target: Buffer,
+        places: Buffer | None = None,
+        stream: Stream = "compute",
+    ) -> KernelLaunch:
+        matrices, rows, columns = shape
+        tile_bytes = weight_layout.tile_bytes(type_name)
+        tiles = matrices * weight_layout.matrix_bytes(type_name, rows, columns) // tile_bytes
+        batch = self._tiling.batch(16, tiles, 8192)
+        return launch(
+            "repack.repack",
+            (cdiv(tiles, batch), cdiv(tile_bytes, 256)),
+            stream=stream,
+            source=source,
+            target=target.of("i32"),
+            moves=self.repack_table(type_name),
+            places=places or self.identity,
+            matrices=matrices,
+            rows=rows,
+            row_bytes=QUANT_TYPES[type_name].row_bytes(columns),
+            block_bytes=tile_bytes // weight_layout.TILE_ROWS,
+            TILES=batch,
+        )
+
+    def repack_kernels(self) -> set[Kernel]:
+        """One kernel repacks every type."""
+        return {self.repack("Q8_0", (1, 8, 256), self.codebooks.of("u8"), self.codebooks).kernel}

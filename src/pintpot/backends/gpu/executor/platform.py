@@ -1,0 +1,72 @@
+"""What a GPU API supplies to the executor: a way to open a device, and a set of kernels."""
+
+from collections.abc import Callable, Iterator, Set
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from pintpot.backends.gpu.commands import Buffer, Command, Kernel, KernelLaunch
+from pintpot.backends.gpu.device import Device, DeviceError
+from pintpot.backends.gpu.executor.batch import StepShape
+from pintpot.backends.gpu.executor.layout import MemoryLayout
+from pintpot.backends.gpu.executor.trace import LayerPart
+from pintpot.backends.gpu.weights import WeightStore
+from pintpot.core.ops import Attention, DeltaNet, Ops
+from pintpot.core.placement import Gpu
+from pintpot.core.step import Capacity
+from pintpot.errors import SettingsError
+
+
+class Recorder(Ops[Any], Protocol):
+    """Operations that compute nothing: each call appends to `commands`."""
+
+    commands: list[Command]
+
+    def receive(self, source: Buffer, width: int) -> Any:
+        """Copy a step's tables and then its hidden states from the host, and return the states."""
+
+    def send(self, x: Any, target: Buffer) -> None:
+        """Copy rows to the host: `row_stride` apart, or `operand_stride` if `norm` made them."""
+
+
+class KernelSet(Protocol):
+    """The kernels for one GPU. None of this needs the GPU itself, so the planner can use it."""
+
+    step_sizes: tuple[int, ...]  # counts of tokens that between them launch every kernel
+
+    def unsupported(self, part: LayerPart) -> str | None:
+        """Why the kernels cannot run it, if they cannot."""
+
+    def page_bytes(self, layer: Attention, capacity: Capacity) -> int: ...
+
+    def slot_bytes(self, layer: DeltaNet) -> int: ...
+
+    def operand_stride(self, width: int) -> int: ...
+
+    def weight_store(self) -> WeightStore: ...
+
+    def recorder(self, layout: MemoryLayout, shape: StepShape) -> Recorder: ...
+
+    def read_weights(self, size: int) -> KernelLaunch:
+        """Reads up to that many bytes of the weights' arena, to measure the bandwidth."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    open: Callable[[Gpu], Device]
+    kernel_set: Callable[[Gpu], KernelSet]
+    check_stamp: Callable[[Gpu, Set[Kernel]], Path]  # exists once these have passed the self-check
+    advice: str  # what to try when a GPU fails
+    emulated: bool = False  # it compiles nothing, and its speed means nothing
+
+    @contextmanager
+    def explaining_failure(self) -> Iterator[None]:
+        """For starting and checking, where the user can still choose another device."""
+        try:
+            yield
+        except DeviceError as error:
+            raise SettingsError(
+                f"The GPU failed: {error}. {self.advice}, or use --device cpu. "
+                "`pintpot doctor` checks each kernel."
+            ) from None

@@ -1,0 +1,94 @@
+"""What each layer of a model is made of."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from pintpot.backends.gpu.sizes import ring_length
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
+from pintpot.core.step import SHORT_SPAN
+from pintpot.core.tensor import Tensor
+
+LayerPart = Tensor | Attention | DeltaNet | Experts
+
+
+@dataclass
+class LayerTrace:
+    """`ops.Ops` that only note what they are given."""
+
+    parts: list[LayerPart] = field(default_factory=list)  # that kernels compute with, in order
+    tensors: list[Tensor] = field(default_factory=list)  # with any embedding table
+    experts: Experts | None = None
+    keeps_outputs: bool = False
+
+    @property
+    def kind(self) -> object:
+        """Equal for layers that need the same kernels."""
+        return self.keeps_outputs, *(
+            (each.type, each.shape, each.scales and (each.scales.rows, each.scales.columns))
+            for each in self.tensors
+        )
+
+    def embed(self, table: Tensor, scale: float = 1) -> None:
+        self.tensors.append(table)
+
+    def norm(self, x: None, norm: Norm) -> None:
+        pass
+
+    def project(self, x: None, *matrices: Tensor) -> Sequence[None]:
+        self.parts += matrices
+        self.tensors += matrices
+        return [None] * len(matrices)
+
+    def add_projection(self, total: None, x: None, matrix: Tensor) -> None:
+        self.project(x, matrix)
+
+    def swiglu(self, gate: None, up: None) -> None:
+        pass
+
+    def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
+        self.parts.append(layer)
+
+    def delta_net(self, qkv: None, gate: None, alpha: None, beta: None, layer: DeltaNet) -> None:
+        self.parts.append(layer)
+
+    def add_experts(self, total: None, x: None, experts: Experts) -> None:
+        self.experts = experts
+        self.project(x, *experts.dense, *experts.routed.matrices)
+        self.parts.append(experts)
+
+    def outputs(self, x: None) -> None:
+        self.keeps_outputs = True
+
+    def outputs_after(self, x: None, block: Callable[[None], None]) -> None:
+        self.keeps_outputs = True
+        block(x)
+
+    def carry(self, x: None, norm: Norm) -> None:
+        pass
+
+    def fuse(self, first: None, second: None, fusion: Fusion) -> None:
+        self.project(first, fusion.matrix)
+
+    def store(self, keys: None, values: None, layer: Attention) -> None:
+        self.attend(None, keys, values, layer)
+
+
+def trace_layers(model: Model) -> list[LayerTrace]:
+    traces = [LayerTrace() for _ in model.mixers]
+    for layer, trace in enumerate(traces):
+        model.advance(trace, None, layer)
+    return traces
+
+
+def trace_mtp(model: Model) -> LayerTrace:
+    """Empty if the model has no MTP layer."""
+    trace = LayerTrace()
+    if model.mtp:
+        model.mtp.advance(trace, None)
+    return trace
+
+
+def slot_ring_length(model: Model) -> int:
+    """All of a slot's ring buffers share one cursor."""
+    lengths = (ring_length(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
+    return next(lengths, SHORT_SPAN + 1)

@@ -1,0 +1,22 @@
+"""Sizes on which the executor and every kernel set agree."""
+
+from pintpot.core.ops import DeltaNet
+from pintpot.core.step import SHORT_SPAN
+
+
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def cdiv(count: int, block: int) -> int:
+    return -(-count // block)
+
+
+def row_stride(width: int) -> int:
+    """Floats between the rows of a product's results."""
+    return cdiv(width, 32) * 32
+
+
+def ring_length(layer: DeltaNet) -> int:
+    """Of the ring buffer that holds the convolution's last inputs."""
+    return len(layer.convolution) - 1 + SHORT_SPAN
