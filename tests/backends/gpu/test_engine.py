@@ -54,11 +54,10 @@ def test_ngram_drafts_that_are_kept_and_refused_leave_the_answer_as_it_was(start
     """Only two tokens may come, and every run of three is in the prompt: so each step drafts."""
     both = tiny("tiny-dense", "f32", slice(2, 4))
     request = greedy([0, 0, 0, 1, 0, 1, 1, 1, 0, 0, 1], 10, top_logprobs=2)
-    sizes = CTX_SIZE, 1, UBATCH_SIZE, range(2, both.vocab_size)
-    drafting = Engine(
-        start(both, CAPACITY), EngineConfig(*sizes, speculation=SpeculationConfig.of("ngram", 3))
-    )
-    plain = Engine(ReferenceBackend(both, CAPACITY), EngineConfig(*sizes))
+    config, banned = EngineConfig(CTX_SIZE, 1, UBATCH_SIZE), range(2, both.vocab_size)
+    ngram = replace(config, speculation=SpeculationConfig.of("ngram", 3))
+    drafting = Engine(start(both, CAPACITY), ngram, banned)
+    plain = Engine(ReferenceBackend(both, CAPACITY), config, banned)
     with closing(drafting), closing(plain):
         found, expected = alone(drafting, request), alone(plain, request)
     drafts = found.finish.drafts["ngram"]
