@@ -5,10 +5,11 @@ import sys
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from benchmarks import alone, compression, deep, options, overheads, report, turns
-from benchmarks.contenders import BenchError
-from benchmarks.demands import Demands
-from benchmarks.turns import IK, LLAMA, MEMORY, OURS
+from benchmarks import overheads, report
+from benchmarks.compare import compression, long_context, options, profile, short_context
+from benchmarks.compare.engines import BenchError
+from benchmarks.compare.roofline import Demands
+from benchmarks.compare.short_context import IK, LLAMA, MEMORY, OURS
 from pintpot.errors import PintpotError
 
 HEADER = ["Model", "Work", "pintpot, tokens/s", f"Over {IK}", f"Over {LLAMA}", "Of bandwidth, %"]
@@ -33,11 +34,11 @@ def against_rivals(models: Sequence[Path], args: argparse.Namespace) -> str:
     works = [f"Prefill {args.n_prompt}", f"Decode {args.n_gen}"]
     for model in models if "short" in args.sections else ():
         read = Demands(model, 1, args.n_prompt).bytes.total()
-        table += rows(model, works, turns.throughput(model, args), read)
+        table += rows(model, works, short_context.throughput(model, args), read)
     for kv_type in ("f16", "q8_0") if "deep" in args.sections else ():
         read = Demands(models[0], 1, args.depth, kv_type).bytes.total()
         named = [f"{work} at {args.depth:,}, {kv_type}" for work in works]
-        table += rows(models[0], named, deep.throughput(models[0], kv_type, args), read)
+        table += rows(models[0], named, long_context.throughput(models[0], kv_type, args), read)
     title = f"{args.threads} threads: the median (lowest-highest) of {args.rounds} rounds.\n\n"
     return title + report.markdown(HEADER, table)
 
@@ -46,16 +47,16 @@ def tables(args: argparse.Namespace) -> Iterator[str]:
     models = options.models(args)
     if args.startup:
         headings = ["Ready, s", "First token, s"]
-        yield report.table(headings, turns.startup(models[0], args), higher_is_better=False)
+        yield report.table(headings, short_context.startup(models[0], args), higher_is_better=False)
         return
     if {"short", "deep"} & set(args.sections):
         yield against_rivals(models, args)
     if "operations" in args.sections:
-        yield alone.operations(models, args)
+        yield profile.operations(models, args)
     if "growth" in args.sections:
-        yield alone.growth(models[0], args)
+        yield profile.growth(models[0], args)
     if "threads" in args.sections:
-        yield alone.threads(models[0], args)
+        yield profile.threads(models[0], args)
     if "overheads" in args.sections:
         yield overheads.table(overheads.measure(args.rounds))
     if "compression" in args.sections:

@@ -18,15 +18,15 @@ from gguf import GGUFWriter
 from safetensors.numpy import save_file
 
 from benchmarks import report
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from pintpot.chat import OutputReader, ParserConfig, parse_output
 from pintpot.chat.tools import read_tools
-from pintpot.cli.import_ import import_text
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.engine import Engine, Request
 from pintpot.engine.prefix_cache.folder import folder_name, open_folder
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
+from pintpot.migrate.importer import import_text
 from pintpot.options import Options
 from pintpot.runtime import load_backend
 from tools import standin

@@ -13,7 +13,7 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import NamedTuple
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from pintpot.engine import Finish, Handle
 from pintpot.runtime import Done, Piece, Runtime, TextRequest
 

@@ -23,9 +23,9 @@ from unittest import mock
 import numpy as np
 import psutil
 
-from benchmarks import agent_requests, sleeper
+from benchmarks import agent_requests, simulated_gpu
 from benchmarks.agent_requests import DIALECTS, Json
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.report import spread
 from pintpot.core.step import Span
 from tools import standin
@@ -107,7 +107,7 @@ def _turns(client: _Client, rounds: int) -> Iterator[Figure]:
             timings, elapsed = client.timings(path, body(reads[:count]) | one_token)
             if timings["cache_n"] < CACHED_TOKENS:
                 raise BenchError(f"{path} reused only {timings['cache_n']} tokens")
-            samples.append(elapsed - 1000 * sleeper.STEP_SECONDS * (client.steps() - before))
+            samples.append(elapsed - 1000 * simulated_gpu.STEP_SECONDS * (client.steps() - before))
         name = f"An agent's turn, {timings['cache_n']:,} tokens cached, `{path}`"
         yield Figure(name, samples, "ms", "under 100 ms")
 
@@ -140,7 +140,7 @@ def _tokens(client: _Client, rounds: int) -> Iterator[Figure]:
 
 def _bare_step_ms(steps: int = 25) -> float:
     """A sleep lasts a little longer than it is asked to, which is not the server's doing."""
-    model = sleeper.ScriptedModel(VOCABULARY, [0])
+    model = simulated_gpu.ScriptedModel(VOCABULARY, [0])
     spans = [Span(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), 0)]
     times = []
     for _ in range(steps):
@@ -169,7 +169,15 @@ def _server() -> Iterator[tuple[_Client, psutil.Process]]:
         folder = Path(name)
         with mock.patch.dict(standin.SIZES, wide=replace(standin.TINY, vocab=VOCABULARY)):
             model = standin.write(folder / "wide.gguf", "wide", "ud_iq4_xs", hollow=True)
-        command = [sys.executable, "-m", "benchmarks.sleeper", "-m", str(model), "--port", "0"]
+        command = [
+            sys.executable,
+            "-m",
+            "benchmarks.simulated_gpu",
+            "-m",
+            str(model),
+            "--port",
+            "0",
+        ]
         command += ["--device", "cpu", "--spec-type", "none", "-ub", "2048", "-c", "262144"]
         if not standin.REAL_TEMPLATE.exists():
             (folder / "chat.jinja").write_text(_TEMPLATE)

@@ -20,13 +20,13 @@ import numpy as np
 
 from benchmarks import lockstep, report
 from benchmarks.arguments import names_from, positive
-from benchmarks.contenders import BenchError
-from benchmarks.options import standin
+from benchmarks.compare.engines import BenchError
+from benchmarks.compare.options import standin
 from pintpot.chat import Conversation
 from pintpot.core.step import SHORT_SPAN, Span
 from pintpot.engine import DraftCounts, Finish
 from pintpot.errors import PintpotError
-from pintpot.hub import resolve_model
+from pintpot.loader import resolve_model
 from pintpot.options import Options
 from pintpot.runtime import Done, Piece, Runtime, TextRequest, load_backend, start
 from tools.standin import ROUTERS, write

@@ -16,7 +16,8 @@ import hypothesis
 import pytest
 
 from pintpot.errors import ModelError
-from pintpot.hub import download, resolve_model
+from pintpot.hub import download
+from pintpot.loader import resolve_model
 from tests.support.mock_hub import MockHub
 from tools.standin import write
 

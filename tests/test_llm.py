@@ -14,7 +14,7 @@ import pytest
 from pintpot import LLM
 from pintpot.chat import Conversation, whole_calls
 from pintpot.errors import RequestError, SettingsError
-from pintpot.formats.mapped_file import Watch
+from pintpot.formats.mapped_file import FileWatcher
 from pintpot.runtime import Loaded, Runtime, TextRequest
 from tests.support.scripted import scripted_runtime
 from tests.support.tools import tool
@@ -168,7 +168,7 @@ def test_a_files_sampling_that_is_out_of_range_is_passed_over():
     runtime.close()
     odd = {"temperature": -1.0, "top_k": float("nan"), "repeat_penalty": 0.0, "top_p": 0.5}
     checkpoint = replace(runtime.checkpoint, sampling=odd)
-    loaded = Loaded(checkpoint, None, runtime.plan, backend, Watch())
+    loaded = Loaded(checkpoint, None, runtime.plan, backend, FileWatcher())
     with closing(Runtime(loaded, {})) as runtime:
         s = runtime.sampling("raw", {})
     assert (s.temperature, s.top_k, s.repeat_penalty, s.top_p) == (1, 20, 1, 0.5)

@@ -9,17 +9,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import contenders, report
+from benchmarks import report
 from benchmarks.agents.audit import Audit, audit
 from benchmarks.agents.dialects import DIALECTS
 from benchmarks.agents.loop import Run, run_task
 from benchmarks.agents.tasks import TASKS
 from benchmarks.arguments import names_from, positive
-from benchmarks.contenders import PINTPOT, BenchError
-from benchmarks.options import ROOT
-from benchmarks.turns import OURS, read_into_page_cache
+from benchmarks.compare import engines
+from benchmarks.compare.engines import PINTPOT, BenchError
+from benchmarks.compare.options import ROOT
+from benchmarks.compare.short_context import OURS, read_into_page_cache
 from pintpot.errors import PintpotError
-from pintpot.hub import resolve_model
+from pintpot.loader import resolve_model
 
 MODELS = ("HuggingFaceTB/SmolLM3-3B", "ibm-granite/granite-3.1-1b-a400m-instruct")
 RIVAL = "llama-server"
@@ -76,7 +77,7 @@ def rows(model: Path, args: argparse.Namespace) -> Iterator[list[str]]:
     for number, api in enumerate(args.apis):
         for name in list(programs)[:: -1 if number % 2 else 1]:
             read_into_page_cache(model)
-            with contenders.serving(name, programs[name] + flags) as port:
+            with engines.serving(name, programs[name] + flags) as port:
                 url, runs, checked = f"http://127.0.0.1:{port}", [], Audit()
                 for task in TASKS:
                     runs.append(run := run_task(task, DIALECTS[api](url, task.request)))

@@ -10,7 +10,7 @@ import anthropic
 import openai
 
 from benchmarks.agents.workspace import TOOLS
-from benchmarks.contenders import PATIENCE
+from benchmarks.compare.engines import PATIENCE
 
 SYSTEM = (
     "You are a coding agent, working in a project's folder. Use the tools to read and change its "

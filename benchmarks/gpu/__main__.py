@@ -9,14 +9,13 @@ from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.gpu import options, process, standin, tables
 from benchmarks.gpu.rival import Choices, Rival
 from benchmarks.gpu.work import OURS, RIVAL, STREAM_PROMPT, Record, Work, within
 from pintpot.core.step import PAGE_TOKENS, pages_for
 from pintpot.errors import PintpotError
-from pintpot.hub import resolve_model
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint, resolve_model
 
 FORMAT = 1
 CAPPED_RIVAL_DEPTH = 32768  # with experts in RAM, a longer prompt takes it minutes

@@ -13,7 +13,7 @@ from random import Random
 from statistics import median
 from typing import Any
 
-from benchmarks.contenders import SAMPLING, BenchError
+from benchmarks.compare.engines import SAMPLING, BenchError
 from benchmarks.gpu.steps import Steps
 from benchmarks.gpu.work import DECODE, STREAMS, Record, Work, prefill, samples
 from pintpot.core.step import Span

@@ -14,7 +14,7 @@ from pathlib import Path
 import psutil
 import pynvml
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.gpu.work import Record
 
 ROOT = Path(__file__).resolve().parents[2]

@@ -11,10 +11,10 @@ from functools import cached_property
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.gpu import process
 from benchmarks.gpu.work import DECODE, STREAM_PROMPT, STREAMS, Record, Work, prefill, samples
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 
 BENCH, BATCHED = "llama-bench", "llama-batched-bench"
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from benchmarks.contenders import BenchError
-from benchmarks.options import stem
+from benchmarks.compare.engines import BenchError
+from benchmarks.compare.options import stem
 from tools import standin
 
 SIZES = list(standin.SIZES)

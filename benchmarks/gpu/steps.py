@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.gpu.work import STREAM_PROMPT
 from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 

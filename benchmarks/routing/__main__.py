@@ -14,13 +14,12 @@ import numpy as np
 
 from benchmarks import report
 from benchmarks.arguments import positive, sizes
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.routing import caches, habits, texts
 from benchmarks.routing.trace import Choices, trace
 from pintpot.chat import Tokenizer
 from pintpot.errors import PintpotError
-from pintpot.hub import resolve_model
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint, resolve_model
 from pintpot.plan.search import routing
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"

@@ -8,8 +8,8 @@ from pydoc_data.topics import topics
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.contenders import BenchError
-from benchmarks.options import ROOT
+from benchmarks.compare.engines import BenchError
+from benchmarks.compare.options import ROOT
 from pintpot.chat import Tokenizer
 
 NAMES = ("tuning", "code", "prose", "mixed")

@@ -6,7 +6,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from pintpot._native import Value
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.recorder import CpuRecorder

@@ -12,9 +12,9 @@
 namespace pintpot {
 namespace {
 
-class Picker {
+class NativeSampler {
  public:
-  Picker(const std::string& instruction_set, int vocab_size, nb::handle sampling, size_t window,
+  NativeSampler(const std::string& instruction_set, int vocab_size, nb::handle sampling, size_t window,
          const Array<int32_t>& biased, const Array<float>& bias, const Array<int32_t>& banned)
       : kernels_(*find_kernels(instruction_set).logits),
         vocab_size_(vocab_size),
@@ -119,14 +119,14 @@ std::pair<int, int> find_repeat(const Array<int32_t>& history, int near, int eno
 }  // namespace
 
 void bind_sampling(nb::module_& module) {
-  nb::class_<Picker>(module, "Picker")
+  nb::class_<NativeSampler>(module, "NativeSampler")
       .def(nb::init<const std::string&, int, nb::handle, size_t, const Array<int32_t>&,
                     const Array<float>&, const Array<int32_t>&>())
-      .def("add", &Picker::add)
-      .def("add_all", &Picker::add_all)
-      .def("adjust", &Picker::adjust, nb::arg().noconvert())
-      .def("pick", &Picker::pick)
-      .def("rank", &Picker::rank);
+      .def("add", &NativeSampler::add)
+      .def("add_all", &NativeSampler::add_all)
+      .def("adjust", &NativeSampler::adjust, nb::arg().noconvert())
+      .def("pick", &NativeSampler::pick)
+      .def("rank", &NativeSampler::rank);
   module.def("find_repeat", find_repeat);
 }
 

@@ -124,7 +124,7 @@ class VisionProgram:
     ) -> None: ...
     def attention(self, qkv: Floats, cos_sin: Floats, out: Floats, /) -> None: ...
 
-class Picker:
+class NativeSampler:
     """One request's bias, penalties and filters. `sampling` is the engine's `Sampling`."""
 
     def __init__(

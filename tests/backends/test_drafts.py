@@ -7,7 +7,7 @@ import pytest
 
 from pintpot.backends import create_backend, measure
 from pintpot.core.step import MTP_FORMAT, SHORT_SPAN
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.backends.test_step import CAPACITY, TABLES, every_device, feed, span
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.backends.reference.codecs import round_trip
 from pintpot.core.kv_codecs import CODECS
@@ -36,8 +36,8 @@ PUBLISHED = {
 
 
 def layer(size, heads=4, kv_heads=2):
-    make = Maker()
-    return make.specimen(make.attention(heads, kv_heads, size, True))
+    make = RandomWeights()
+    return make.model(make.attention(heads, kv_heads, size, True))
 
 
 def with_codecs(keys, values=None):
@@ -116,7 +116,7 @@ def test_each_head_size_matches_the_reference_or_is_refused(codec, size, isa):
 @pytest.mark.parametrize("gain", [0, 1e-3, 1e7])
 def test_values_of_any_size_are_kept_or_saturate(codec, gain):
     model = layer(64)
-    model.inputs = [*model.inputs[:2], Maker().tensor("F32", 128, 256, gain=gain)]
+    model.inputs = [*model.inputs[:2], RandomWeights().tensor("F32", 128, 256, gain=gain)]
     compare(model, with_codecs(codec), [20, 1])
 
 

@@ -8,7 +8,7 @@ import pytest
 from pintpot.backends import create_backend
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.core.step import SHORT_SPAN
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.backends.test_step import CAPACITY, PLAIN_CODECS, TABLES, every_device, feed, span
 
 

@@ -10,7 +10,7 @@ from pintpot.backends import create_backend, measure
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 from pintpot.formats import dequantize
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 
 PLAIN_CODECS = ("f16", "q8_0")
 CAPACITY = Capacity(pages=128, slots=4, step_tokens=256, step_spans=3, step_outputs=256)

@@ -4,8 +4,8 @@ import pytest
 
 from benchmarks import report
 from benchmarks.__main__ import main
-from benchmarks.demands import Demands
-from pintpot.models import load_model, open_checkpoint
+from benchmarks.compare.roofline import Demands
+from pintpot.loader import load_model, open_checkpoint
 
 SMALL = ["-r", "1", "-p", "16", "-n", "3", "-c", "256", "-t", "1", "--ik-bench", ""]
 

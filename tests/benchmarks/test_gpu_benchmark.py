@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from benchmarks.gpu import ours, process, rival, tables
 from benchmarks.gpu.__main__ import main
 from benchmarks.gpu.standin import provide

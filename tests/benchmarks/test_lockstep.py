@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import lockstep
-from benchmarks.contenders import BenchError
+from benchmarks.compare.engines import BenchError
 from pintpot.options import Options
 from pintpot.runtime import Piece, TextRequest, start
 

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 import pytest
 
-from benchmarks.demands import Demands
+from benchmarks.compare.roofline import Demands
 from benchmarks.gpu.standin import provide
 from benchmarks.routing import caches, habits, trace
 from benchmarks.routing.__main__ import SHARES, main
@@ -17,7 +17,7 @@ from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.weights import observed
 from pintpot.core.step import Capacity, Span
 from pintpot.formats.quants import to_floats
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.support.routing import measured
 from tools import standin as tool
 

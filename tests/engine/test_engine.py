@@ -179,7 +179,9 @@ def test_a_logits_processor_picks_the_tokens_and_log_probabilities_stay_raw(make
     engine, _ = make_engine()
     free = alone(engine, greedy([1], 1, top_logprobs=50)).events[0]
     worst = free.top[-1]
-    run = alone(engine, Request([1], max_tokens=2, top_logprobs=50, guide=Forcing(worst[0], 7)))
+    run = alone(
+        engine, Request([1], max_tokens=2, top_logprobs=50, logits_processor=Forcing(worst[0], 7))
+    )
     assert (run.ids, run.events[0].logprob, run.events[0].top) == (
         [worst[0], 7],
         worst[1],
@@ -190,7 +192,9 @@ def test_a_logits_processor_picks_the_tokens_and_log_probabilities_stay_raw(make
 @pytest.mark.parametrize(("tokens", "message"), [([5], "out of range"), ([5, 9], "logit_bias")])
 def test_a_failing_logits_processor_fails_alone_and_keeps_its_prompt(make_engine, tokens, message):
     engine, _ = make_engine(banned=[9])
-    bad, good = together(engine, greedy([1] * 40, guide=Forcing(*tokens)), greedy([2], 9))
+    bad, good = together(
+        engine, greedy([1] * 40, logits_processor=Forcing(*tokens)), greedy([2], 9)
+    )
     assert (bad.ids, bad.finish.reason, good.finish.reason) == ([5], "error", "length")
     assert message in bad.finish.error
     assert alone(engine, greedy([1] * 40)).finish.cached_tokens == 39

@@ -79,7 +79,7 @@ def test_a_logits_processor_that_panics_ends_only_its_request(make_engine):
             raise BaseException("a panic")  # as Rust's reach Python
 
     engine, _ = make_engine()
-    bad, good = together(engine, greedy([1], guide=Panicking()), greedy([2]))
+    bad, good = together(engine, greedy([1], logits_processor=Panicking()), greedy([2]))
     assert (bad.finish.error, good.finish.reason) == ("a panic", "length")
 
 

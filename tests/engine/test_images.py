@@ -86,7 +86,7 @@ def test_every_tier_keys_on_the_pixels(make_engine, tier):
     if tier == "disk":
         engine.close()
         engine, _ = make_engine(**sizes)
-    engine._stepper.scheduler._embeddings = EmbeddingCache()
+    engine._core.scheduler._embeddings = EmbeddingCache()
     again = alone(engine, ask([1] * 10, same := Image(1, 10, 12), [2]))
     assert (again.finish.cached_tokens, same.encoded, again.ids) == (130, 0, first.ids)
     for other in (Image(2, 10, 12), Image(1, 12, 10), [PAD] * 120):
@@ -228,7 +228,7 @@ def test_misplaced_images_are_refused_at_once(make_engine):
 def test_one_image_more_than_is_kept_costs_one_more_encoding(make_engine):
     engine, _ = make_engine()
     images = [Image(seed, 2, 2) for seed in range(5)]
-    engine._stepper.scheduler._embeddings = EmbeddingCache(4 * images[0].embeddings.nbytes)
+    engine._core.scheduler._embeddings = EmbeddingCache(4 * images[0].embeddings.nbytes)
     for system_prompt in ([1], [2], [3]):
         alone(engine, ask(system_prompt, *images, [4]))
     assert [image.encoded for image in images] == [3, 1, 1, 1, 1]

@@ -10,7 +10,7 @@ import pytest
 
 from pintpot.chat import Tokenizer
 from pintpot.engine import PromptImage, Request, Sampling
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.support.driver import alone, greedy, reused, together
 
 PROMPT = [7 * i % 700 for i in range(70)]

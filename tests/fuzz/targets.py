@@ -12,7 +12,6 @@ from unittest import mock
 
 from pintpot.backends import cpu
 from pintpot.chat import ChatTemplate, Tokenizer, join_calls
-from pintpot.cli.import_ import import_text
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import Capacity
 from pintpot.engine import Engine
@@ -20,7 +19,8 @@ from pintpot.engine.prefix_cache import files
 from pintpot.engine.prefix_cache.folder import folder_name, open_folder
 from pintpot.errors import PintpotError, SettingsError
 from pintpot.formats.quants import QUANT_TYPES
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
+from pintpot.migrate.importer import import_text
 from tests.chat import test_calls as calls
 from tests.engine.prefix_cache.test_stored_format import PROMPT, SAVED
 from tests.formats.gguf.test_damage import CASES, VALID

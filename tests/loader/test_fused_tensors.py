@@ -5,7 +5,7 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.errors import ModelError
-from pintpot.formats.files import files_under
+from pintpot.formats.files import backing_files
 from pintpot.loader import load_model, open_checkpoint
 from tests.loader.test_local import run
 from tests.support.gguf_edit import rewrite
@@ -31,7 +31,7 @@ def test_the_parts_are_views_and_give_the_same_logits(
     assert found.tensors.keys() == usual.tensors.keys()
     for name, tensor in found.tensors.items():
         assert tensor.data.tobytes() == usual.tensors[name].data.tobytes(), name
-        assert files_under([tensor]) == found.files
+        assert backing_files([tensor]) == found.files
     np.testing.assert_array_equal(run(found), run(usual))
     assert bool(load_model(found, mtp=True).mtp) == ("mtp" in options)
 

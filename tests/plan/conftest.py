@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 from gguf import GGMLQuantizationType as T
 
-from pintpot.models import load_model, open_headers
+from pintpot.loader import load_model, open_headers
 from pintpot.options import Options
 from pintpot.plan.hardware.host import Hardware
 from pintpot.plan.planner import profile_model, this_machine

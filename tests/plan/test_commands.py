@@ -73,7 +73,7 @@ def test_planning_imports_nothing_slow(standin):
 def checks(monkeypatch):
     gpu_info = Gpu(0, "RTX 3090", 24 * GIB, 20 * GIB, 86, 82)
     results = [gpu.Check("attention", 0.001)]
-    monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Survey((gpu_info,), seen=True))
+    monkeypatch.setattr(nvidia, "detect", lambda: nvidia.DetectedGpus((gpu_info,), seen=True))
     monkeypatch.setattr(gpu, "check_gpu", lambda *arguments: results)
     return results
 
@@ -103,7 +103,9 @@ def test_doctor_fails_if_the_check_cannot_run(pintpot, checks, monkeypatch):
 
 
 def test_doctor_without_a_driver_says_what_to_install(pintpot, monkeypatch):
-    monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Survey(obstacle="Install the driver."))
+    monkeypatch.setattr(
+        nvidia, "detect", lambda: nvidia.DetectedGpus(obstacle="Install the driver.")
+    )
     status, out, _ = pintpot("doctor")
     assert status == 0
     assert all(text in out for text in ("physical core", "on the CPU", "the driver."))

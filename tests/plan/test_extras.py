@@ -9,7 +9,7 @@ import pytest
 from pintpot import LLM, backends, vision
 from pintpot.backends import cpu
 from pintpot.errors import ModelError
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.runtime import load_backend, loading
@@ -150,7 +150,7 @@ def sighted(standin, tmp_path_factory):
 def test_the_encoder_beside_a_model_is_found_and_started(sighted):
     loaded = load(sighted, image_max_tokens=100)
     assert loaded.plan.flags["mmproj"] == str(sighted.parent / "mmproj-F16.gguf")
-    assert loaded.encoder.reader.tokens.most == 100
+    assert loaded.encoder.reader.tokens.maximum == 100
     peak, _ = vision.measure_encoder(loaded.encoder.model, loaded.encoder.reader.tokens, "cpu", 1)
     assert loaded.plan.fit.memories[0].parts["vision"] > peak.total
     blind = load(sighted, no_mmproj=True)

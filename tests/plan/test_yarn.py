@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from pintpot.errors import SettingsError
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.yarn import rope_hyperparameters

@@ -21,7 +21,7 @@ from tests.oracles.drive import log_probs, random_tokens
 from tests.oracles.required import import_oracle
 from tests.quantize.folders import TEMPLATE, write_quantised
 from tests.support.command import command
-from tests.support.quantised_folder import write_hollow
+from tests.support.quantised_folder import write_sparse_folder
 from tools import standin as standins
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -261,5 +261,5 @@ def test_mapped_weights_do_not_pile_up(tmp_path, monkeypatch, sizes):
 @pytest.mark.parametrize("form", ["fp8", "nvidia"])
 def test_copied_experts_do_not_pile_up(tmp_path, form):
     """A stack is 256 MiB as FP8 and 144 as NVFP4, and there are six or more."""
-    source = write_hollow(tmp_path / "in", form, layers=2)
+    source = write_sparse_folder(tmp_path / "in", form, layers=2)
     assert peak_mib(source, tmp_path / "out") < 700

@@ -21,7 +21,7 @@ from pintpot.engine.prefix_cache import files
 from pintpot.engine.prefix_cache.folder import folder_name
 from pintpot.errors import ModelError
 from pintpot.formats.mapped_file import MappedFile
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.runtime.cache_migration import fingerprint

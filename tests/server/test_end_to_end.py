@@ -141,8 +141,8 @@ def test_sigterm_saves_the_cache_of_a_request_under_way(standin, tmp_path):
 
 
 BROKEN_ENGINE = """
-import sys, pintpot.cli, pintpot.engine.stepper
-pintpot.engine.stepper.Stepper.step = lambda self: 1 / 0
+import sys, pintpot.cli, pintpot.engine.engine_core
+pintpot.engine.engine_core.EngineCore.step = lambda self: 1 / 0
 sys.exit(pintpot.cli.main(sys.argv[1:]))
 """
 

@@ -55,7 +55,7 @@ def make_engine(tmp_path):
     yield make
     for engine in engines:
         engine.close()
-        assert not engine._stepper.jobs
+        assert not engine._core.jobs
         assert_no_leaks(engine)
 
 

@@ -83,7 +83,7 @@ def _text_model(form: str, layers: int) -> Iterator[tuple[str, Shape]]:
     yield from _layer("mtp.layers.0", True, keeps_whole(form, "mtp."))
 
 
-def write_hollow(folder: Path, form: str, layers: int = 40) -> Path:
+def write_sparse_folder(folder: Path, form: str, layers: int = 40) -> Path:
     """Qwen3.6-35B-A3B less its vision encoder and tokenizer, in a sparse file of zeros."""
     header, end = {}, 0
     for name, shape in _text_model(form, layers):

@@ -16,7 +16,7 @@ from gguf import TokenType
 from pintpot.chat import Tokenizer
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
 from pintpot.formats import Checkpoint, Vocabulary
-from pintpot.formats.mapped_file import Watch
+from pintpot.formats.mapped_file import FileWatcher
 from pintpot.options import Options
 from pintpot.runtime import Loaded, Runtime
 from pintpot.server.app import Server
@@ -25,21 +25,9 @@ from pintpot.server.serving import ServerState
 from pintpot.vision import ImageReader, PreparedImage, TokenRange
 from tests.support.plans import bare_plan
 from tests.support.vocabulary import byte_vocabulary
+from tools.standin import TEMPLATE
 
 CONTEXT = 2048
-# Qwen3.6's layout of turns and calls, without its instructions.
-TEMPLATE = (
-    "{% if tools %}<|im_start|>tools\n{{ tools | tojson }}<|im_end|>\n{% endif %}"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.reasoning_content and preserve_thinking %}"
-    "<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
-    "{{ m.content }}{% for call in m.tool_calls %}"
-    "<tool_call>\n<function={{ call.function.name }}>\n"
-    "{% for name, value in call.function.arguments | items %}"
-    "<parameter={{ name }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n"
-    "{% endfor %}</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n{% if enable_thinking is not false %}<think>\n{% endif %}"
-)
 
 
 def call_text(name: str, /, **arguments: Any) -> str:
@@ -180,7 +168,9 @@ def scripted_runtime(
     checkpoint = Checkpoint(
         Path("x"), "scripted", architecture, {}, {}, "gguf", vocabulary, template, from_file
     )
-    return Runtime(Loaded(checkpoint, None, plan, backend, Watch(), encoder), sampling), backend
+    return Runtime(
+        Loaded(checkpoint, None, plan, backend, FileWatcher(), encoder), sampling
+    ), backend
 
 
 @contextmanager

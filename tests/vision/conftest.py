@@ -7,7 +7,7 @@ from pintpot import vision
 from pintpot.backends import gpu
 from pintpot.core.placement import Gpu
 from pintpot.formats.mmproj import open_mmproj
-from pintpot.models.qwen35_vision import load_vision
+from pintpot.models.families.qwen35_vision import load_vision
 from tests.oracles.required import missing
 from tools.vision_standin import write_mmproj
 

@@ -20,7 +20,7 @@ from pathlib import Path
 import numpy as np, PIL.Image
 from pintpot import _native, vision
 from pintpot.formats.mmproj import open_mmproj
-from pintpot.models.qwen35_vision import load_vision
+from pintpot.models.families.qwen35_vision import load_vision
 
 def resident(key):
     return 1024 * int(re.search(key + r":\\s+(\\d+)", Path("/proc/self/status").read_text())[1])

@@ -29,7 +29,7 @@ TOLERANCES = {"reference": 0.0002, "cpu": HALF, "gpu": HALF}
 
 
 def processor(tokens=TOKENS):
-    size = {"shortest_edge": 1024 * tokens.fewest, "longest_edge": 1024 * tokens.most}
+    size = {"shortest_edge": 1024 * tokens.minimum, "longest_edge": 1024 * tokens.maximum}
     return transformers.Qwen2VLImageProcessorPil(
         size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3
     )
@@ -124,8 +124,8 @@ def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmp
         str(checkpoint.path),
         device=request.getfixturevalue("gpu_device")[0] if where == "gpu" else where,
         mmproj=None if source == "safetensors" else str(mmproj(source, out_hidden_size=WIDTH)),
-        image_min_tokens=TOKENS.fewest,
-        image_max_tokens=TOKENS.most,
+        image_min_tokens=TOKENS.minimum,
+        image_max_tokens=TOKENS.maximum,
         ctx_size=128,
         ubatch_size=32,  # cuts the first image
         parallel=1,

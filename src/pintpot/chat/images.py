@@ -7,7 +7,7 @@ from typing import Any
 from urllib.parse import unquote_to_bytes
 
 from pintpot.errors import RequestError
-from pintpot.formats.image_kinds import other_kind
+from pintpot.formats.image_formats import unsupported_format
 
 IMAGE_PARTS = ("image", "image_url", "input_image")
 VISION_START, IMAGE_PAD, VISION_END = "<|vision_start|>", "<|image_pad|>", "<|vision_end|>"
@@ -36,7 +36,7 @@ def is_other_format(source: object) -> bool:
     if found[1].strip().lower().endswith("base64"):
         letters = re.sub(rb"[^\w+/-]", b"", head)
         head = base64.b64decode(letters[: len(letters) // 4 * 4], b"-_")
-    return other_kind(head) is not None
+    return unsupported_format(head) is not None
 
 
 def image_source(part: Mapping[str, Any]) -> object:

@@ -14,8 +14,7 @@ from pintpot.core.placement import Gpu
 from pintpot.core.step import Capacity
 from pintpot.core.units import amount, counted
 from pintpot.errors import PintpotError
-from pintpot.hub import resolve_model, with_mtp
-from pintpot.models import load_model, open_headers
+from pintpot.loader import load_model, open_headers, resolve_model, with_mtp
 from pintpot.options import Options
 from pintpot.plan.hardware import nvidia, rates, wsl
 from pintpot.plan.hardware.host import probe
@@ -100,7 +99,7 @@ def _inspect(options: Options) -> tuple[DoctorReport, list[GpuReport]]:
     if options.fit.device == "interpret":
         gpus, obstacle = this_machine(options.with_values(n_gpu_layers=None)).gpus, gpu.missing()
     else:
-        found = nvidia.survey()
+        found = nvidia.detect()
         gpus, obstacle = found.gpus, found.obstacle
     report.gpus = [GpuReport(gpu) for gpu in gpus]
     if obstacle:

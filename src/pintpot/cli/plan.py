@@ -14,7 +14,7 @@ from rich.text import Text
 from pintpot.cli.flags import as_served
 from pintpot.cli.streams import notice, output
 from pintpot.core.units import amount
-from pintpot.hub.locate import hub_name
+from pintpot.hub.names import parse_hub_name
 from pintpot.options import Options
 from pintpot.plan.fit import MemoryUse, describe_growth, describe_speed
 from pintpot.plan.planner import plan_for
@@ -63,7 +63,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
 
 
 def _recommend(options: Options) -> "Recommendation | None":
-    hub = hub_name(options.model)
+    hub = parse_hub_name(options.model)
     if hub is None or hub[1]:
         return None
     from pintpot.plan.recommend import recommend

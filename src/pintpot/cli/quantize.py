@@ -13,7 +13,7 @@ from pintpot.core.units import amount, counted
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
-from pintpot.formats.mapped_file import Watch
+from pintpot.formats.mapped_file import FileWatcher
 from pintpot.formats.output_file import check_target, writing
 from pintpot.loader import load_model, open_headers, read_headers, resolve_model
 from pintpot.options import Options
@@ -88,7 +88,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
             return 0
         check_target(args.output, make_writer(checkpoint, mix, imatrix).file_bytes, args.force)
 
-    threads, watch = options.fit.threads or probe().cores, Watch(checkpoint.files)
+    threads, watch = options.fit.threads or probe().cores, FileWatcher(checkpoint.files)
     if chunks:
         tokens, steps = counted(sum(map(len, chunks)), "token"), len(model.mixers) * len(chunks)
         with progress(f"Calibrating on {tokens}", steps) as advance, watch.checking():

@@ -67,7 +67,7 @@ class Tensor:
     shape: tuple[int, ...]
     data: NDArray[np.uint8]
     scales: Scales | None = None
-    deferred: LazyBuffer | None = None  # owns `data`, if the file's bytes cannot be used in place
+    lazy: LazyBuffer | None = None  # owns `data`, if the file's bytes cannot be used in place
 
     @staticmethod
     def from_floats(name: str, values: NDArray[np.float32]) -> "Tensor":
@@ -84,18 +84,18 @@ class Tensor:
         return replace(self, shape=shape, data=self.data[..., first:end, :], scales=scales)
 
 
-def fill(tensors: Iterable[Tensor]) -> None:
+def materialize(tensors: Iterable[Tensor]) -> None:
     """Make the lazy tensors' copies, and keep them."""
     for tensor in tensors:
-        if tensor.deferred:
-            tensor.deferred.acquire()
+        if tensor.lazy:
+            tensor.lazy.acquire()
 
 
 @contextmanager
-def filled(tensors: Iterable[Tensor]) -> Iterator[None]:
+def materialized(tensors: Iterable[Tensor]) -> Iterator[None]:
     """Make the lazy tensors' copies, and free them afterwards unless they are in use elsewhere."""
     with ExitStack() as stack:
-        for copy in filter(None, (tensor.deferred for tensor in tensors)):
+        for copy in filter(None, (tensor.lazy for tensor in tensors)):
             copy.acquire()
             stack.callback(copy.release)
         yield

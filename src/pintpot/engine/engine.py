@@ -12,15 +12,15 @@ import numpy as np
 
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import SHORT_SPAN, Backend, pages_for
+from pintpot.engine.engine_core import EngineCore
 from pintpot.engine.job import Job, OnEvent
 from pintpot.engine.prefix_cache import persistence
 from pintpot.engine.prefix_cache.folder import Folder
 from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.request import Event, Finish, Request
 from pintpot.engine.stats import Clock, Stats
-from pintpot.engine.stepper import Stepper
 from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
-from pintpot.formats.mapped_file import Watch
+from pintpot.formats.mapped_file import FileWatcher
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ class Engine:
         *,
         cache_folder: Folder | None = None,  # the engine closes it
         clock: Clock = time.perf_counter,  # times steps, to share them out
-        watch: Watch | None = None,  # of the files that the back end reads
+        watch: FileWatcher | None = None,  # of the files that the back end reads
     ) -> None:
         capacity, ctx_size, parallel = backend.capacity, config.ctx_size, config.parallel
         if (
@@ -74,7 +74,7 @@ class Engine:
         # Only the engine's thread changes these.
         self._tiers = TieredCache(backend, config.cache_ram_bytes, cache_folder)
         persistence.load(self._tiers)
-        self._stepper = Stepper(backend, self._tiers, config, clock, watch or Watch())
+        self._core = EngineCore(backend, self._tiers, config, clock, watch or FileWatcher())
 
         self._changed = threading.Condition()  # guards the next four
         self._inbox: list[Job] = []
@@ -110,7 +110,7 @@ class Engine:
 
     def stats(self) -> Stats:
         """Safe from any thread, and never waits for a step, so its figures may be a step apart."""
-        tiers, scheduler = self._tiers, self._stepper.scheduler
+        tiers, scheduler = self._tiers, self._core.scheduler
         running = list(scheduler.running)
         pages = tiers.pages.size - tiers.pages.free
         device = tiers.device.report()
@@ -124,7 +124,7 @@ class Engine:
             device=replace(device, pages=pages, used_bytes=used),
             ram=tiers.ram.report(),
             disk=tiers.disk.report(),
-            totals=replace(self._stepper.totals),
+            totals=replace(self._core.totals),
         )
 
     def close(self) -> None:
@@ -185,25 +185,25 @@ class Engine:
         finally:
             # Reached by a fault in the engine itself too, so that no caller waits for ever.
             self._tiers.disk.deadline = self._mark_closed() + SAVE_SECONDS
-            for job in [*self._stepper.jobs.values(), *self._inbox]:
+            for job in [*self._core.jobs.values(), *self._inbox]:
                 job.finish("error", self._fault or CLOSED)
             self._tiers.disk.close()
 
     def _serve(self) -> None:
         try:
             while self._collect():
-                self._stepper.step()
+                self._core.step()
                 if self._tiers.disk.folder and not self._wait_for_work(IDLE_SECONDS):
                     persistence.save_latest(self._tiers, self._has_work)
-            self._stepper.fail_all(CLOSED)
+            self._core.fail_all(CLOSED)
         except WeightsChangedError as error:
             log.error("%s", error)
             with self._changed:
                 self._fault = str(error)
-            self._stepper.fail_all(str(error), keep=False)  # earlier steps were checked
+            self._core.fail_all(str(error), keep=False)  # earlier steps were checked
 
     def _has_work(self) -> bool:
-        return self._closed_at is not None or bool(self._inbox or self._stepper.jobs)
+        return self._closed_at is not None or bool(self._inbox or self._core.jobs)
 
     def _wait_for_work(self, seconds: float | None = None) -> bool:
         with self._changed:
@@ -216,5 +216,5 @@ class Engine:
             if self._closed_at is not None:
                 return False
             while self._inbox:  # one by one, so that a fault here loses none
-                self._stepper.add(self._inbox.pop(0))
+                self._core.add(self._inbox.pop(0))
         return True

@@ -72,7 +72,9 @@ class Job:
         self._top_logprobs = request.top_logprobs
         self._on_event = emit
         seen = prompt[prompt >= 0] if images.all else prompt  # images are not penalised
-        self._sampler = Sampler(request.sampling, seen, banned, vocab_size, request.guide)
+        self._sampler = Sampler(
+            request.sampling, seen, banned, vocab_size, request.logits_processor
+        )
         self._drafts: dict[str, DraftCounts] = {}
         self._prompt_seconds = 0.0
         self._first_token_at: float | None = None

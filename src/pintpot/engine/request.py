@@ -111,7 +111,7 @@ class Request:
     top_logprobs: int = 0  # report this many, from the raw logits over the whole vocabulary
     use_cache: bool = True  # False computes the whole prompt again
     boundaries: Sequence[int] = ()  # lengths of the prefixes after which clients rewrite history
-    guide: LogitsProcessor | None = None  # it has state, so each request needs its own
+    logits_processor: LogitsProcessor | None = None  # it has state: one for each request
     images: Sequence[PromptImage] = ()
     scores_prompt: bool = False  # computes all of it, for its tokens' log-probabilities
 

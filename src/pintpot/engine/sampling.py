@@ -1,6 +1,6 @@
 """Samples each token as llama-server does: bias, penalties, top-k, top-p, min-p, temperature.
 
-The passes over the vocabulary are native, and none sorts it: see `native/runtime/ranking.h`.
+The passes over the vocabulary are native, and none sorts it: see `native/sampling/row_sampler.h`.
 """
 
 import math
@@ -52,12 +52,12 @@ class Sampler:
             logit_bias={},
         )
         window = _window(sampling)
-        self._picker = _native.Picker(
+        self._native_sampler = _native.NativeSampler(
             *(instruction_set or _native.instruction_sets()[0], vocab_size, plain, window),
             *(biased, bias.clip(-MAX_BIAS, MAX_BIAS).astype(np.float32), banned),
         )
         # As in llama-server, the prompt's tokens count too.
-        self._picker.add_all(prompt[max(0, len(prompt) - window) :])
+        self._native_sampler.add_all(prompt[max(0, len(prompt) - window) :])
 
     def sample(self, logits: Logits, top_logprobs: int = 0) -> Token:
         """Overwrites `logits`. Raises ModelError if they are not numbers."""
@@ -67,16 +67,16 @@ class Sampler:
         return self.score(raw, self._pick(logits), top_logprobs)
 
     def score(self, logits: Logits, token: int, top_logprobs: int) -> Token:
-        best, log_total = self._picker.rank(logits, min(int(top_logprobs), len(logits)))
+        best, log_total = self._native_sampler.rank(logits, min(int(top_logprobs), len(logits)))
         _require_finite(log_total)
         top = tuple((each, logits.item(each) - log_total) for each in best)
         return Token(token, logits.item(token) - log_total, top)
 
     def _pick(self, logits: Logits) -> int:
-        self._picker.adjust(logits)
+        self._native_sampler.adjust(logits)
         if self._processor:
             self._processor.restrict(logits)
-        token, peak = self._picker.pick(logits, self._random())
+        token, peak = self._native_sampler.pick(logits, self._random())
         if token < 0:
             if self._processor and peak == -math.inf:
                 raise RequestError(
@@ -86,7 +86,7 @@ class Sampler:
             _require_finite(peak)
         if self._processor and (instead := self._processor.accept(token)) is not None:
             token = instead
-        self._picker.add(token)
+        self._native_sampler.add(token)
         return token
 
 

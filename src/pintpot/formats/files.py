@@ -52,7 +52,7 @@ def _read_all(path: Path, file: BinaryIO) -> memoryview:
     return memoryview(memory)[: memory.tell()].toreadonly()
 
 
-def files_under(tensors: Iterable[Tensor]) -> tuple[MappedFile, ...]:
+def backing_files(tensors: Iterable[Tensor]) -> tuple[MappedFile, ...]:
     """The mapped files that these tensors are views of. A copied tensor has none."""
     owners = (_owner_of(tensor.data) for tensor in tensors)
     return tuple(dict.fromkeys(each.file for each in owners if isinstance(each, FileMapping)))
@@ -91,7 +91,7 @@ def random_access(samples: Iterable[NDArray[np.uint8]]) -> Iterator[None]:
         advise(mmap.MADV_DONTNEED)
 
 
-def release(data: NDArray[np.uint8]) -> None:
+def release_pages(data: NDArray[np.uint8]) -> None:
     """Drop mapped weights from this process's resident memory. Reading them brings them back."""
     if (owner := _mapping_of(data)) is not None:
         origin = np.frombuffer(owner, np.uint8).ctypes.data
@@ -101,15 +101,15 @@ def release(data: NDArray[np.uint8]) -> None:
             owner.madvise(mmap.MADV_DONTNEED, low, high - low)
 
 
-def read_in(tensor: Tensor) -> Tensor:
+def copy_to_ram(tensor: Tensor) -> Tensor:
     """A page-aligned copy that no longer depends on the file."""
-    if tensor.deferred:
-        tensor.deferred.acquire()
+    if tensor.lazy:
+        tensor.lazy.acquire()
         return tensor
     data = np.frombuffer(mmap.mmap(-1, tensor.data.nbytes), np.uint8).reshape(tensor.data.shape)
     data[...] = tensor.data
     data.flags.writeable = False
-    release(tensor.data)
+    release_pages(tensor.data)
     return replace(tensor, data=data)
 
 

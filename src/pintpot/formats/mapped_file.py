@@ -102,7 +102,7 @@ class MappedFile:
             return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
 
 
-class Watch:
+class FileWatcher:
     """Guards several files. Call `check` before returning anything computed from their weights."""
 
     def __init__(self, files: Iterable[MappedFile] = ()) -> None:

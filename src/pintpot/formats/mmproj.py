@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pintpot.core.tensor import Tensor, fill
+from pintpot.core.tensor import Tensor, materialize
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import damaged, load_file
@@ -117,7 +117,7 @@ def _renamed(folder: Path, stored: Tensor) -> Iterator[Tensor]:
     if block := _BLOCK.fullmatch(module):
         module = f"v.blk.{block[1]}.{_IN_BLOCK.get(block[2], block[2])}"
     tensor = StoredTensor.of(f"{module}.{visual['part']}", stored).tensor()
-    fill([tensor])
+    materialize([tensor])
     if tensor.name != "v.patch_embd.weight":
         yield tensor
         return

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.core.tensor import LazyBuffer, Scales, Tensor
-from pintpot.formats.files import release
+from pintpot.formats.files import release_pages
 from pintpot.formats.quants import QUANT_TYPES
 
 
@@ -24,7 +24,7 @@ class StoredTensor:
     def of(cls, name: str, stored: Tensor, scales: Scales | None = None) -> "StoredTensor":
         def write(out: NDArray[np.uint8]) -> None:
             out[...] = stored.data
-            release(stored.data)
+            release_pages(stored.data)
 
         return cls(name, stored.type, stored.shape, write, scales, stored.data)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.hub.files import is_mtp_file, quant_bits
-from pintpot.hub.repository import Listing, fetch_file, find_snapshot
+from pintpot.hub.repository import RepoListing, fetch_file, find_snapshot
 
 # Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.
 _MMPROJ_TYPES = ("f16", "bf16", "q8_0", "f32")
@@ -23,7 +23,7 @@ _GENERIC_WORDS = re.compile(
 @dataclass(frozen=True)
 class Companion:
     name: str  # its path, or its name in `listing`
-    listing: Listing | None = None
+    listing: RepoListing | None = None
     foreign_words: int = 0  # words in its name that the model's names lack
 
     def find(self) -> Path | None:
@@ -38,13 +38,13 @@ class Companion:
         return fetch_file(self.listing, self.listing.files[self.name])
 
 
-def mtp_files(place: Path | Listing, model_names: str, bits: float) -> list[Companion]:
+def mtp_files(place: Path | RepoListing, model_names: str, bits: float) -> list[Companion]:
     """Best first. Of those named for the model, that is the one nearest to `bits` a weight."""
     names = filter(is_mtp_file, _names(place, "[Mm][Tt][Pp]/*"))
     return _ranked(place, names, model_names, lambda name: abs((quant_bits(name) or 16) - bits))
 
 
-def mmproj_files(place: Path | Listing, model_names: str) -> list[Companion]:
+def mmproj_files(place: Path | RepoListing, model_names: str) -> list[Companion]:
     """Best first. Of those named for the model, that is the most specific, in the best type."""
 
     def rank(name: str) -> tuple[int, int, str]:
@@ -56,9 +56,9 @@ def mmproj_files(place: Path | Listing, model_names: str) -> list[Companion]:
     return _ranked(place, filter(_is_mmproj, _names(place)), model_names, rank)
 
 
-def _names(place: Path | Listing, *more_patterns: str) -> list[str]:
+def _names(place: Path | RepoListing, *more_patterns: str) -> list[str]:
     """A repository's files, smallest first, or the files beside the model at this path."""
-    if isinstance(place, Listing):
+    if isinstance(place, RepoListing):
         return sorted(place.files, key=lambda name: place.files[name].size)
     # Publishers put the shards of a large quant in a folder of their own.
     folders = (
@@ -69,9 +69,16 @@ def _names(place: Path | Listing, *more_patterns: str) -> list[str]:
 
 
 def _ranked(
-    place: Path | Listing, names: Iterable[str], model_names: str, tie_break: Callable[[str], Any]
+    place: Path | RepoListing,
+    names: Iterable[str],
+    model_names: str,
+    tie_break: Callable[[str], Any],
 ) -> list[Companion]:
-    listing, known, found = place if isinstance(place, Listing) else None, _words(model_names), []
+    listing, known, found = (
+        place if isinstance(place, RepoListing) else None,
+        _words(model_names),
+        [],
+    )
     for name in names:
         base = PurePath(name).name
         if is_mtp_file(base):  # "shared" means that the file has no head of its own

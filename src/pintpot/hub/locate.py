@@ -5,13 +5,13 @@ from pathlib import Path
 from pintpot.errors import ModelError
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.hub.files import is_companion, is_mtp_file
-from pintpot.hub.names import hub_name
-from pintpot.hub.repository import Listing, find_or_list, saved_listing
+from pintpot.hub.names import parse_hub_name
+from pintpot.hub.repository import RepoListing, find_or_list, saved_listing
 
 
-def listing_for(name: str) -> Listing | None:
+def listing_for(name: str) -> RepoListing | None:
     """The files of the repository that `name` asks for, if it names one and they can be known."""
-    if (hub := hub_name(name)) is None:
+    if (hub := parse_hub_name(name)) is None:
         return None
     listing = saved_listing(hub[0]) or find_or_list(*hub)
     return None if isinstance(listing, Path) else listing

@@ -12,7 +12,7 @@ _HUB_NAME = re.compile(
 )
 
 
-def hub_name(name: str) -> tuple[str, str | None] | None:
+def parse_hub_name(name: str) -> tuple[str, str | None] | None:
     """The repository and quant that `name` asks for. None if it is a path here, or the demo."""
     if name == "demo" or (name and os.path.exists(os.path.expanduser(name))):
         return None
@@ -26,6 +26,6 @@ def hub_name(name: str) -> tuple[str, str | None] | None:
     return hub["repo"], hub["quant"]
 
 
-def names_a_hub_file(name: str) -> bool:
+def is_hub_file(name: str) -> bool:
     """As in owner/repo:mmproj-F16.gguf. `LLM` may be given a Path."""
     return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*:[\w./-]+", os.fspath(name)) is not None

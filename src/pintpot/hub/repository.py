@@ -25,7 +25,7 @@ ConfigCheck = Callable[[Path], object]
 
 
 @dataclass(frozen=True)
-class Listing:
+class RepoListing:
     """The files of a repository at one commit."""
 
     repo: str
@@ -44,7 +44,7 @@ class Listing:
 def fetch_model(
     repo: str,
     quant: str | None,
-    check_files: Callable[[Listing, list[RemoteFile]], None] | None = None,
+    check_files: Callable[[RepoListing, list[RemoteFile]], None] | None = None,
     check_config: ConfigCheck | None = None,
 ) -> Path:
     """The GGUF (its first shard), or the safetensors folder.
@@ -67,7 +67,7 @@ def fetch_model(
     return model_path(folder, files[0].name)
 
 
-def find_or_list(repo: str, quant: str | None) -> Path | Listing:
+def find_or_list(repo: str, quant: str | None) -> Path | RepoListing:
     """The model's path if it is already downloaded, or else the repository's listing."""
     if found := _find_listed(repo, quant):
         return found
@@ -87,7 +87,7 @@ def _cache_folder(repo: str) -> Path:
     return cache_dir() / repo.replace("/", "--")
 
 
-def _save_listing(listing: Listing) -> None:
+def _save_listing(listing: RepoListing) -> None:
     home, files = (
         _cache_folder(listing.repo),
         {name: asdict(file) for name, file in listing.files.items()},
@@ -98,17 +98,17 @@ def _save_listing(listing: Listing) -> None:
         os.replace(home / "listing.part", home / "listing.json")
 
 
-def saved_listing(repo: str) -> Listing | None:
+def saved_listing(repo: str) -> RepoListing | None:
     """What the repository held when a model was last downloaded from it."""
     try:
         saved = json.loads((_cache_folder(repo) / "listing.json").read_bytes())
         known = {name: RemoteFile(**file) for name, file in saved["files"].items()}
-        return Listing(repo, saved["commit"], known)
+        return RepoListing(repo, saved["commit"], known)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
 
 
-def fetch_file(listing: Listing, file: RemoteFile) -> Path:
+def fetch_file(listing: RepoListing, file: RemoteFile) -> Path:
     _save_listing(listing)
     with writing_to(folder := _snapshot(listing, [file])):
         _download_all(listing, [file], folder, None)
@@ -126,7 +126,7 @@ def _find_listed(repo: str, quant: str | None) -> Path | None:
     return model_path(folder, files[0].name) if folder else None
 
 
-def find_snapshot(listing: Listing, files: list[RemoteFile]) -> Path | None:
+def find_snapshot(listing: RepoListing, files: list[RemoteFile]) -> Path | None:
     """A folder, in either cache, that has all of these files whole."""
     shared = _hf_cache_folder(listing.repo) / "snapshots"
     folders = [_snapshot(listing, files), shared / listing.commit]
@@ -163,7 +163,7 @@ def _hf_cache_folder(repo: str) -> Path:
     return Path(os.path.expandvars(os.path.expanduser(root))) / f"models--{repo.replace('/', '--')}"
 
 
-def _snapshot(listing: Listing, files: list[RemoteFile]) -> Path:
+def _snapshot(listing: RepoListing, files: list[RemoteFile]) -> Path:
     # Not the commit: an edit to the README must not cost another download.
     identity = json.dumps([(file.name, file.size, file.version) for file in files])
     return (
@@ -182,7 +182,7 @@ def model_path(folder: Path, first: str) -> Path:
     return folder if first == "config.json" else folder / first
 
 
-def _ask_hub(repo: str) -> Listing:
+def _ask_hub(repo: str) -> RepoListing:
     from huggingface_hub.hf_api import HfApi, RepoFile
 
     try:
@@ -205,7 +205,7 @@ def _ask_hub(repo: str) -> Listing:
         if isinstance(entry, RepoFile) and _stays_inside(entry.path):
             sha256 = entry.lfs.sha256 if entry.lfs else None
             files[entry.path] = RemoteFile(entry.path, entry.size, entry.blob_id, sha256)
-    return Listing(repo, commit, files)
+    return RepoListing(repo, commit, files)
 
 
 def _stays_inside(name: str) -> bool:
@@ -214,7 +214,7 @@ def _stays_inside(name: str) -> bool:
 
 
 def _download_all(
-    listing: Listing, files: list[RemoteFile], folder: Path, check_config: ConfigCheck | None
+    listing: RepoListing, files: list[RemoteFile], folder: Path, check_config: ConfigCheck | None
 ) -> None:
     from rich import progress
     from rich.console import Console

@@ -9,7 +9,7 @@ from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.hub.companions import Companion, mtp_files
 from pintpot.hub.locate import listing_for
-from pintpot.hub.repository import Listing
+from pintpot.hub.repository import RepoListing
 from pintpot.loader.attach_mtp import attach_mtp_file, is_mtp_only
 from pintpot.loader.local import has_mtp, open_headers
 from pintpot.loader.remote_headers import companion_header
@@ -65,7 +65,7 @@ def _from_hub(
     return attach_mtp_file(checkpoint, open_headers(files[0].fetch())) if download else joined
 
 
-def _candidates(place: Path | Listing, checkpoint: Checkpoint) -> list[Companion]:
+def _candidates(place: Path | RepoListing, checkpoint: Checkpoint) -> list[Companion]:
     tensors = checkpoint.tensors.values()
     stored = 8 * sum(each.data.nbytes for each in tensors)
     bits = min(stored / max(sum(math.prod(each.shape) for each in tensors), 1), ENOUGH_BITS)

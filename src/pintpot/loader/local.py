@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 
 from pintpot.core.ops import Model
-from pintpot.core.tensor import fill
+from pintpot.core.tensor import materialize
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import open_gguf
 from pintpot.formats.hf.reader import open_folder, read_config
@@ -19,7 +19,7 @@ from pintpot.models.weights import Weights
 def open_checkpoint(path: Path, mmap: bool = True) -> Checkpoint:
     """Read a GGUF, given any of its shards, or a safetensors folder."""
     checkpoint = open_headers(path, mmap=mmap)
-    fill(checkpoint.tensors.values())
+    materialize(checkpoint.tensors.values())
     return checkpoint
 
 

@@ -21,7 +21,7 @@ from pintpot.formats.gguf.header import MAX_HEADER_BYTES, GgufHeader, ShortHeade
 from pintpot.formats.hf.config import HfConfig
 from pintpot.hub.companions import Companion
 from pintpot.hub.download import RemoteFile, TransferError, read_range
-from pintpot.hub.repository import Listing, model_path
+from pintpot.hub.repository import RepoListing, model_path
 from pintpot.loader.local import load_model, open_headers
 from pintpot.models.families import family_of_config
 
@@ -35,7 +35,7 @@ class _NoRoomError(ModelError):
     """This machine cannot keep the sparse files."""
 
 
-def preview_files(listing: Listing, files: Sequence[RemoteFile]) -> Checkpoint:
+def read_remote_headers(listing: RepoListing, files: Sequence[RemoteFile]) -> Checkpoint:
     with sparse_folder(listing.repo) as folder:
         for file in files:
             write_sparse(listing, file, folder)
@@ -50,11 +50,11 @@ def check_config(path: Path) -> None:
     family_of_config(HfConfig(path))
 
 
-def check_headers(listing: Listing, files: Sequence[RemoteFile]) -> None:
+def check_headers(listing: RepoListing, files: Sequence[RemoteFile]) -> None:
     """Raise ModelError before a long download, if the headers show that the model cannot run."""
     if sum(file.size for file in files) >= CHECKED_FROM_BYTES:
         with suppress(_NoRoomError, TransferError):  # these say nothing about the model
-            load_model(preview_files(listing, files))
+            load_model(read_remote_headers(listing, files))
 
 
 @contextmanager
@@ -96,7 +96,7 @@ def companion_header(companion: Companion) -> tuple[Path, memoryview | None]:
     return path, memoryview(memory)
 
 
-def write_sparse(listing: Listing, file: RemoteFile, folder: Path) -> None:
+def write_sparse(listing: RepoListing, file: RemoteFile, folder: Path) -> None:
     url, path = listing.url(file), folder / file.name
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("wb") as out:

@@ -8,9 +8,8 @@ from pintpot.core.placement import Placement, Usage
 from pintpot.core.step import Capacity
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.hub import read_headers, with_mtp
-from pintpot.hub.locate import hub_name
-from pintpot.models import has_mtp, load_model
+from pintpot.hub.names import parse_hub_name
+from pintpot.loader import has_mtp, load_model, read_headers, with_mtp
 from pintpot.options import Options
 from pintpot.plan import vision_memory
 from pintpot.plan.hardware import rates
@@ -93,7 +92,7 @@ def plan_model(
     fit = find_fit(options, profile, machine, *measured)
     if fit.has_vision and not options.vision.mmproj:
         options = options.with_values(mmproj=room.file)
-    if fit.has_mtp and (file := checkpoint.mtp_file) and not hub_name(options.model):
+    if fit.has_mtp and (file := checkpoint.mtp_file) and not parse_hub_name(options.model):
         options = options.with_values(spec_draft_model=str(file))
     plan = resolve(options, fit, scaled.hyperparameters)
     return plan.with_warnings(*scaled.notices, *plan.warnings)

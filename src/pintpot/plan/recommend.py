@@ -10,12 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 
 from pintpot.errors import ModelError, PintpotError, SettingsError
-from pintpot.hub import with_mtp
 from pintpot.hub.download import TransferError
 from pintpot.hub.files import list_quants
-from pintpot.hub.preview import preview_files
-from pintpot.hub.repository import Listing, find_or_list
-from pintpot.models import load_model
+from pintpot.hub.repository import RepoListing, find_or_list
+from pintpot.loader import load_model, with_mtp
+from pintpot.loader.remote_headers import read_remote_headers
 from pintpot.options import Options
 from pintpot.plan.inventory import weights_in
 from pintpot.plan.planner import plan_model, this_machine
@@ -44,13 +43,13 @@ class Recommendation:
 def recommend(options: Options, repo: str) -> Recommendation | None:
     """None if the repository offers no choice, or its model is here already."""
     listing = find_or_list(repo, None)
-    if not isinstance(listing, Listing) or len(list_quants(listing.files)) < 2:
+    if not isinstance(listing, RepoListing) or len(list_quants(listing.files)) < 2:
         return None
     return _Quants(options, repo, listing).recommend()
 
 
 class _Quants:
-    def __init__(self, options: Options, repo: str, listing: Listing) -> None:
+    def __init__(self, options: Options, repo: str, listing: RepoListing) -> None:
         self._options, self._repo, self._listing = options, repo, listing
         self._machine = this_machine(options, imagined=True)
         quants = list_quants(listing.files).items()
@@ -113,7 +112,7 @@ class _Quants:
         if name not in self._outcomes:
             options = self._options.with_values(model=f"{self._repo}:{name}")
             try:
-                checkpoint = preview_files(self._repo, self._listing, self._files[name])
+                checkpoint = read_remote_headers(self._listing, self._files[name])
                 model = load_model(checkpoint)
                 self._weights = weights_in(checkpoint.tensors.values())
                 checkpoint = with_mtp(

@@ -76,7 +76,7 @@ def resolve(options: Options, fit: Fit, hyperparameters: Mapping[str, Any]) -> P
         engine=_engine_config(options, fit),
         disk_cache=disk_cache_config(options),
         vision=config.VisionConfig(
-            fit.has_vision, layout.encoder_on_gpu, tokens.fewest, tokens.most
+            fit.has_vision, layout.encoder_on_gpu, tokens.minimum, tokens.maximum
         ),
         media=media_config(options.media),
         chat=chat_config(options.chat),

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pintpot import vision
-from pintpot.core.hub_names import names_a_hub_file
 from pintpot.core.placement import Gpu
 from pintpot.core.units import MIB, amount
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
+from pintpot.hub.names import is_hub_file
 from pintpot.options.declared import Options, VisionOptions
 
 USUAL_ENCODER_BYTES = 902_822_528  # Qwen3.6's mmproj-BF16.gguf
@@ -57,8 +57,10 @@ def reserve(
         tokens = token_range(options.vision, bool(gpu))
         device = "cuda" if gpu else "reference" if options.fit.device == "reference" else "cpu"
         ram, vram = vision.measure_encoder(encoder, tokens, device, threads, gpu)
-        embeddings = 4 * tokens.most * hidden
-        return VisionMemory(ram.total + KEPT_EMBEDDINGS_BYTES, vram.total, embeddings, tokens.most)
+        embeddings = 4 * tokens.maximum * hidden
+        return VisionMemory(
+            ram.total + KEPT_EMBEDDINGS_BYTES, vram.total, embeddings, tokens.maximum
+        )
 
     is_local = os.path.isfile(encoder.path) and os.path.exists(os.path.expanduser(options.model))
     return VisionReserve(
@@ -91,6 +93,4 @@ def token_range(given: VisionOptions, on_gpu: bool) -> vision.TokenRange:
 
 
 def _is_missing(name: str | None) -> bool:
-    return bool(
-        name and not names_a_hub_file(name) and not os.path.exists(os.path.expanduser(name))
-    )
+    return bool(name and not is_hub_file(name) and not os.path.exists(os.path.expanduser(name)))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from pintpot.core.ops import Model
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.models import load_model
+from pintpot.loader import load_model
 from pintpot.options.declared import Options, RopeOptions
 
 # As far as Qwen's makers vouch for.

@@ -18,11 +18,11 @@ from pintpot.backends.cpu.weights import observed
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.core.ops import Floats, Model, Norm
 from pintpot.core.step import EMBEDDED, Capacity, Span, pages_for
-from pintpot.core.tensor import Tensor, filled
+from pintpot.core.tensor import Tensor, materialized
 from pintpot.core.text import decode_text
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import release
+from pintpot.formats.files import release_pages
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model
 from pintpot.models import gguf_order
@@ -87,18 +87,18 @@ def calibrate(
     }
     model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **observing}))
     table = checkpoint.tensors["token_embd.weight"]
-    with filled([table]):
+    with materialized([table]):
         streams: list[Floats] = [model.begin(cast(Any, _Embedding(chunk))) for chunk in chunks]
-    release(table.data)
+    release_pages(table.data)
 
     for layer in range(len(model.mixers)):
         tensors = [t for name, t in checkpoint.tensors.items() if name.startswith(f"blk.{layer}.")]
-        with filled(tensors), closing(_Layer(model, layer, threads)) as program:
+        with materialized(tensors), closing(_Layer(model, layer, threads)) as program:
             for stream in streams:
                 program.advance(stream)
                 advance(1)
         for tensor in tensors:
-            release(tensor.data)
+            release_pages(tensor.data)
 
     matrices = {
         name: ImatrixEntry(seen.squares.astype(np.float32), seen.uses.astype(np.float32)[:, None])

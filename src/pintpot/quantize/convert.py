@@ -9,10 +9,10 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.core.tensor import filled
+from pintpot.core.tensor import materialized
 from pintpot.errors import IF_DAMAGED, ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import release
+from pintpot.formats.files import release_pages
 from pintpot.formats.gguf.metadata import model_metadata
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import FLOAT_TYPES, to_floats
@@ -52,14 +52,14 @@ def convert(
 
     def pieces(entry: TensorEntry) -> Iterator[Piece]:
         tensor = checkpoint.tensors[entry.name]
-        with filled([tensor]):
+        with materialized([tensor]):
             done = _in_order(pool, _tasks(checkpoint, entry, imatrix), 2 * threads)
             for count, piece in enumerate(done, 1):
                 yield piece
                 advance(piece.size)
                 if count % _PIECES_MAPPED == 0:
-                    release(tensor.data)  # all of it: a read maps its neighbours in again
-        release(tensor.data)
+                    release_pages(tensor.data)  # all of it: a read maps its neighbours in again
+        release_pages(tensor.data)
 
     with ThreadPoolExecutor(threads) as pool:
         writer.write(file, map(pieces, writer.entries))

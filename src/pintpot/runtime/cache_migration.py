@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pintpot.core.kv_codecs import CODECS
-from pintpot.core.tensor import Tensor, filled
+from pintpot.core.tensor import Tensor, materialized
 from pintpot.engine.prefix_cache.folder import folder_name
 from pintpot.formats.checkpoint import MTP_SIZES, Checkpoint
 from pintpot.formats.gguf.reader import open_gguf
@@ -46,9 +46,9 @@ def fingerprint(checkpoint: Checkpoint) -> str:
 
 def _sample(tensor: Tensor) -> bytes:
     """The same wherever the tensor went: one that was copied to a GPU is no longer here."""
-    if tensor.deferred and tensor.scales:
+    if tensor.lazy and tensor.scales:
         return tensor.scales.values.ravel()[:SAMPLE_BYTES].tobytes()
-    with filled([tensor]):
+    with materialized([tensor]):
         middle_row = tensor.data[tuple(size // 2 for size in tensor.data.shape[:-1])]
         return bytes(middle_row[:SAMPLE_BYTES].tobytes())
 

@@ -12,7 +12,7 @@ from pintpot import engine, vision
 from pintpot.chat import Prompt
 from pintpot.chat.tokenizer.tokenizer import check_progress
 from pintpot.errors import RequestError
-from pintpot.vision.media import Allowance, Media
+from pintpot.vision.media import MediaBudget, MediaLoader
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ MAX_IMAGES = 1000
 
 
 def read_images(
-    prompt: Prompt, media: Media, encoder: vision.VisionEncoder, context: int | None = None
+    prompt: Prompt, media: MediaLoader, encoder: vision.VisionEncoder, context: int | None = None
 ) -> tuple[list[vision.PreparedImage], set[int]]:
     """The images, and the numbers of the history's images that cannot be read.
 
@@ -35,7 +35,7 @@ def read_images(
     earlier = len(parts) - newest
     order = [*range(earlier, len(parts)), *reversed(range(earlier))][:MAX_IMAGES]
     images: dict[int, vision.PreparedImage] = {}
-    allowance, tokens = Allowance(), 0
+    allowance, tokens = MediaBudget(), 0
     for done, number in enumerate(order):
         check_progress(tokens, done / len(order), context)
         try:

@@ -11,14 +11,20 @@ from pintpot.core.config import BackendConfig, VisionConfig, WeightsConfig
 from pintpot.core.ops import Model
 from pintpot.core.placement import Placement
 from pintpot.core.step import Backend
-from pintpot.core.tensor import Tensor, fill
+from pintpot.core.tensor import Tensor, materialize
 from pintpot.core.units import amount
 from pintpot.engine import Engine
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import files_under, read_in
-from pintpot.formats.mapped_file import Watch
-from pintpot.hub import resolve_model, with_mtp
-from pintpot.models import has_mtp, load_model, open_checkpoint, open_headers
+from pintpot.formats.files import backing_files, copy_to_ram
+from pintpot.formats.mapped_file import FileWatcher
+from pintpot.loader import (
+    has_mtp,
+    load_model,
+    open_checkpoint,
+    open_headers,
+    resolve_model,
+    with_mtp,
+)
 from pintpot.options import Options
 from pintpot.plan import vision_memory
 from pintpot.plan.inventory import size_of, take_inventory
@@ -33,7 +39,7 @@ class Loaded:
     model: Model
     plan: Plan
     backend: Backend
-    watch: Watch  # of the files that the weights are still read from
+    watch: FileWatcher  # of the files that the weights are still read from
     encoder: vision.VisionEncoder | None = None
 
     def start_engine(self, banned_tokens: Iterable[int] = ()) -> Engine:
@@ -71,9 +77,9 @@ def load_backend(options: Options, outputs: int = 0) -> Loaded:
         return plan_to_run(given, checkpoint, model, machine, outputs, found)
 
     plan = keep_saved_kv_types(options, checkpoint, len(model.mixers), plan_with)
-    encoder_files = files_under(vision.encoder_tensors(found.model) if found.model else ())
+    encoder_files = backing_files(vision.encoder_tensors(found.model) if found.model else ())
     with ExitStack() as undo:
-        with Watch([*checkpoint.files, *encoder_files]).checking():
+        with FileWatcher([*checkpoint.files, *encoder_files]).checking():
             loaded = _start(checkpoint, plan, found.model if plan.vision.enabled else None, undo)
         undo.pop_all()
     return loaded
@@ -102,7 +108,7 @@ def _start(
     if encoder := _start_encoder(vision_model, plan.vision, on) if vision_model else None:
         undo.callback(encoder.close)
     in_use = [*(running.tensors.values() if weights.mmap else ()), *encoder_tensors]
-    return Loaded(checkpoint, model, plan, backend, Watch(files_under(in_use)), encoder)
+    return Loaded(checkpoint, model, plan, backend, FileWatcher(backing_files(in_use)), encoder)
 
 
 def _start_encoder(
@@ -124,19 +130,19 @@ def _bring_in(
         return replace(whole, files=stored.files), whole
     stored = stored.with_hyperparameters(weights.hyperparameters)
     tensors = _in_ram(stored, load_model(stored, weights.mtp), on.placement)
-    fill(tensors)  # a GPU's share is copied only while it is uploaded
-    copies = repacking.narrow_routers(tensors) if weights.repack_routers else {}
-    copies |= repacking.widen(tensors, on.threads) if weights.repack_iq3_s else {}
+    materialize(tensors)  # a GPU's share is copied only while it is uploaded
+    copies = repacking.repack_routers(tensors) if weights.repack_routers else {}
+    copies |= repacking.repack_iq3_s(tensors, on.threads) if weights.repack_iq3_s else {}
     if not weights.mmap:
         mapped = [t for t in tensors if t.name not in copies and not t.data.flags.owndata]
-        copies |= {tensor.name: read_in(tensor) for tensor in mapped}
+        copies |= {tensor.name: copy_to_ram(tensor) for tensor in mapped}
     return stored, replace(stored, tensors={**stored.tensors, **copies})
 
 
 def _runs_as_stored(checkpoint: Checkpoint, weights: WeightsConfig) -> bool:
     """Whether all of the file is run, unchanged. A folder may hold a vision encoder too."""
     is_all_used = checkpoint.path.is_file() and weights.mtp == has_mtp(checkpoint)
-    is_joined = checkpoint.mtp_file or any(each.deferred for each in checkpoint.tensors.values())
+    is_joined = checkpoint.mtp_file or any(each.lazy for each in checkpoint.tensors.values())
     return is_all_used and not (is_joined or weights.repack_iq3_s)
 
 

@@ -29,7 +29,7 @@ from pintpot.runtime.detokenizer import Detokenizer, Listener
 from pintpot.runtime.events import Done, GenerationError, Piece, PreparedRequest, TextRequest
 from pintpot.runtime.images import read_images, with_images
 from pintpot.runtime.loading import Loaded, load_backend
-from pintpot.vision.media import Media
+from pintpot.vision.media import MediaLoader
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
 
@@ -49,7 +49,7 @@ class Runtime:
             plan.chat, checkpoint.chat_template, self.tokenizer, self.has_vision
         )
         self._loaded, self._backend, self._encoder = loaded, loaded.backend, loaded.encoder
-        self._media = Media(plan.media)
+        self._media = MediaLoader(plan.media)
         self._structured_output = StructuredOutputManager(self.tokenizer, self.template.format)
         self._sampling = sampling
         self._from_file = _usable(checkpoint.sampling)
@@ -128,7 +128,8 @@ class Runtime:
         request = job.request
         if job.parser_config.thinking or job.parser_config.may_think or job.guide_config.answer:
             request = replace(
-                request, guide=OutputGuide(job.guide_config, job.parser_config, self.tokenizer)
+                request,
+                logits_processor=OutputGuide(job.guide_config, job.parser_config, self.tokenizer),
             )
         detokenizer = Detokenizer(job, self.tokenizer, listener)
         detokenizer.handle = self._engine.submit(request, detokenizer)
@@ -204,7 +205,7 @@ def start(options: Options, sampling: Mapping[str, Any]) -> Runtime:
     renderer.shared.start()  # it gets ready while the model loads
     options.validate()
     check_chat_config(chat_config(options.chat))
-    Media(media_config(options.media))  # which checks its flags
+    MediaLoader(media_config(options.media))  # which checks its flags
     loaded = load_backend(options)
     try:
         return Runtime(loaded, sampling)

@@ -13,7 +13,7 @@ from pintpot.core.placement import Gpu, Usage
 from pintpot.core.tensor import Tensor
 from pintpot.core.vision_ops import VisionBackend, VisionSizes
 from pintpot.errors import ModelError, SettingsError
-from pintpot.models.qwen35_vision import VisionModel
+from pintpot.models.families.qwen35_vision import VisionModel
 from pintpot.vision.image import Pixels, PreparedImage, TokenRange
 from pintpot.vision.image_file import DECODING_BYTES
 from pintpot.vision.reader import ImageReader
@@ -44,7 +44,7 @@ class VisionEncoder:
         The caller may do other work between parts, or drop the rest. Starting on another image
         ends this one.
         """
-        if image.tokens > self.reader.tokens.most:
+        if image.tokens > self.reader.tokens.maximum:
             raise ValueError(f"The encoder has no room for an image of {image.tokens} tokens.")
         self._started = started = self._started + 1
         pixels = yield from self._decode(image)
@@ -93,14 +93,16 @@ def start_encoder(
         platform = platform_for(device)
         if not platform.emulated:
             check_gpu(model, gpu, device, threads)
-        return VisionEncoder(model, tokens, GpuVisionBackend(model, tokens.most, gpu, platform))
+        return VisionEncoder(model, tokens, GpuVisionBackend(model, tokens.maximum, gpu, platform))
     if device == "reference":
         from pintpot.backends.reference.vision_ops import ReferenceVisionBackend
 
         return VisionEncoder(model, tokens, ReferenceVisionBackend())
     from pintpot.backends.cpu.vision_program import CpuVisionBackend
 
-    return VisionEncoder(model, tokens, CpuVisionBackend(VisionSizes(model), tokens.most, threads))
+    return VisionEncoder(
+        model, tokens, CpuVisionBackend(VisionSizes(model), tokens.maximum, threads)
+    )
 
 
 def measure_encoder(
@@ -111,19 +113,19 @@ def measure_encoder(
     if gpu:
         from pintpot.backends.gpu import measure_vision
 
-        ram, vram = measure_vision(needs, tokens.most)
+        ram, vram = measure_vision(needs, tokens.maximum)
     elif device == "reference":
         from pintpot.backends.reference import vision_ops as reference
 
-        ram = reference.measure(needs, tokens.most)
+        ram = reference.measure(needs, tokens.maximum)
     else:
         from pintpot.backends.cpu import vision_program as cpu
 
-        ram = cpu.measure(needs, tokens.most, threads)
+        ram = cpu.measure(needs, tokens.maximum, threads)
     # Outside the back end: one input at a time, the angles and their halves, and the result.
     floats = needs.loaded_values + 2 * needs.rotation_values + needs.output.width
     pixels = 3 * 3 * model.token_side**2  # being encoded, last read, and being resized
-    scratch = ram.scratch + tokens.most * (4 * floats + pixels) + DECODING_BYTES
+    scratch = ram.scratch + tokens.maximum * (4 * floats + pixels) + DECODING_BYTES
     return Usage(ram.weights + model.copied_bytes, scratch=scratch), vram
 
 
@@ -144,7 +146,7 @@ def check_gpu(model: VisionModel, gpu: Gpu, device: str, threads: int) -> None:
     )
     with closing(start_encoder(one_block, tokens, "cpu", threads)) as encoder:
         expected = encoder.encode(image)
-    backend = GpuVisionBackend(one_block, tokens.most, gpu, platform)
+    backend = GpuVisionBackend(one_block, tokens.maximum, gpu, platform)
     with closing(VisionEncoder(one_block, tokens, backend)) as encoder:
         error = np.linalg.norm(encoder.encode(image) - expected)
     if error > GPU_TOLERANCE * np.linalg.norm(expected):

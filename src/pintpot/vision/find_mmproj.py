@@ -8,18 +8,18 @@ from pathlib import Path
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import read_in
+from pintpot.formats.files import copy_to_ram
 from pintpot.formats.hf.safetensors_file import INDEX
 from pintpot.formats.mmproj import encoder_shards, open_folder_encoder, open_mmproj
 from pintpot.hub.companions import Companion, mmproj_files
 from pintpot.hub.locate import listing_for
-from pintpot.hub.names import names_a_hub_file
-from pintpot.hub.repository import Listing, find_or_list, saved_listing
+from pintpot.hub.names import is_hub_file
+from pintpot.hub.repository import RepoListing, find_or_list, saved_listing
 from pintpot.loader.remote_headers import companion_header, sparse_folder, write_sparse
 from pintpot.models import family_of
 from pintpot.models.families.qwen35_vision import VisionModel, load_vision
 
-Source = Companion | Path | Listing
+Source = Companion | Path | RepoListing
 """An mmproj GGUF, a safetensors folder, or a safetensors repository on the hub."""
 
 
@@ -78,7 +78,7 @@ def _named_source(mmproj: str) -> Source:
     path = Path(os.path.expanduser(mmproj))
     if os.path.isdir(path):
         return path
-    if os.path.exists(path) or not names_a_hub_file(mmproj):
+    if os.path.exists(path) or not is_hub_file(mmproj):
         return Companion(str(path))
     repo, _, name = mmproj.partition(":")
     saved = saved_listing(repo)
@@ -122,11 +122,11 @@ def _load(source: Source, language: Checkpoint, download: bool, mapped: bool) ->
     elif mapped or not download:
         return model
     if not mapped:
-        encoder = replace(encoder, tensors={k: read_in(t) for k, t in encoder.tensors.items()})
+        encoder = replace(encoder, tensors={k: copy_to_ram(t) for k, t in encoder.tensors.items()})
     return load_vision(encoder)
 
 
-def _open_remote(listing: Listing) -> Checkpoint | None:
+def _open_remote(listing: RepoListing) -> Checkpoint | None:
     with sparse_folder(listing.repo) as folder:
 
         def write(names: Iterable[str]) -> None:

@@ -40,20 +40,20 @@ class PreparedImage:
 class TokenRange:
     """The tokens that one image may take. An image is resized to come within the range."""
 
-    fewest: int
-    most: int
+    minimum: int
+    maximum: int
 
     def grid(self, height: int, width: int, side: int) -> tuple[int, int]:
         """Rows and columns of tokens, each `side` pixels square, as transformers chooses them."""
         rows, columns = round(height / side), round(width / side)
-        if rows * columns > self.most:
-            shrink = math.sqrt(height * width / (self.most * side**2))
+        if rows * columns > self.maximum:
+            shrink = math.sqrt(height * width / (self.maximum * side**2))
             rows, columns = (max(1, math.floor(n / shrink / side)) for n in (height, width))
-        elif rows * columns < self.fewest:
-            grow = math.sqrt(self.fewest * side**2 / (height * width))
+        elif rows * columns < self.minimum:
+            grow = math.sqrt(self.minimum * side**2 / (height * width))
             rows, columns = (math.ceil(n * grow / side) for n in (height, width))
         # For a thin image or a tight range, rounding can exceed what memory is sized for.
-        while rows * columns > self.most:
+        while rows * columns > self.maximum:
             if columns == 1 or (rows > 1 and rows * width > columns * height):
                 rows -= 1
             else:
@@ -61,7 +61,7 @@ class TokenRange:
         return rows, columns
 
 
-def token_range(fewest: int | None, most: int | None, on_gpu: bool = False) -> TokenRange:
+def token_range(minimum: int | None, maximum: int | None, on_gpu: bool = False) -> TokenRange:
     """From the validated --image-min-tokens and --image-max-tokens. A default yields to a flag."""
-    most = most or max(MAX_TOKENS_ON_GPU if on_gpu else MAX_TOKENS_ON_CPU, fewest or 0)
-    return TokenRange(fewest or min(DEFAULT_MIN_TOKENS, most), most)
+    maximum = maximum or max(MAX_TOKENS_ON_GPU if on_gpu else MAX_TOKENS_ON_CPU, minimum or 0)
+    return TokenRange(minimum or min(DEFAULT_MIN_TOKENS, maximum), maximum)

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import TYPE_CHECKING
 
 from pintpot.errors import RequestError
-from pintpot.formats.image_kinds import other_kind
+from pintpot.formats.image_formats import unsupported_format
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -64,7 +64,7 @@ def open_image(data: bytes) -> "Image":
         except DecompressionBombError:
             raise _too_large("far too large", MAX_COSTLY_PIXELS) from None
     else:
-        kind = other_kind(data) or ("of no known format" if data else "empty")
+        kind = unsupported_format(data) or ("of no known format" if data else "empty")
         raise RequestError(f"The image is {kind}. Send a PNG, JPEG or WebP file.")
     _check_size(image)
     return image

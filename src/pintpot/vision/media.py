@@ -25,20 +25,20 @@ _BARE_BASE64 = ("iVBORw", "/9j/", "UklGR")  # PNG, JPEG and WebP; llama-server t
 
 
 @dataclass
-class Allowance:
+class MediaBudget:
     """The bytes and time that one request has left, for all its files and URLs."""
 
     size: int = MAX_NAMED_BYTES
     seconds: float = FETCH_SECONDS
 
 
-class Media:
+class MediaLoader:
     def __init__(self, config: MediaConfig) -> None:
         """Needs no model, so that a mistake does not wait for a download."""
         self._hosts = AllowedHosts(config.hosts, config.allow_private)
         self._folder = _folder(config.folder) if config.folder else None
 
-    def read(self, source: object, allowance: Allowance) -> bytes:
+    def read(self, source: object, allowance: MediaBudget) -> bytes:
         """Only text can come from a client. Anything else is from Python, and so is trusted."""
         if isinstance(source, str):
             return self._read_url(source, allowance)
@@ -50,7 +50,7 @@ class Media:
             return _as_png(source)
         raise RequestError(f"An image cannot be of type {type(source).__name__}. {SEND_AS_DATA}")
 
-    def _read_url(self, url: str, allowance: Allowance) -> bytes:
+    def _read_url(self, url: str, allowance: MediaBudget) -> bytes:
         if url.startswith(_BARE_BASE64):
             return _from_base64(url)
         found = _SCHEME.match(url)

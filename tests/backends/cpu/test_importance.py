@@ -8,7 +8,7 @@ import pytest
 
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.cpu.weights import observed
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend, ops
 from pintpot.core.ops import Experts, FeedForward
 from tests.backends.gpu.steps import CAPACITY, feed
@@ -16,8 +16,8 @@ from tests.backends.gpu.steps import CAPACITY, feed
 
 @pytest.mark.parametrize(("kind", "tolerance"), [("F32", 1e-3), ("TQ4_1S", 0.05)])
 def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, kind, tolerance):
-    make = Maker()
-    model = make.specimen(make.attention(1, 1, 32, False), kind)
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, False), kind)
     moe = model.feed_forward
     routed, shared = (
         FeedForward(*map(observed, vars(block).values()))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu import CpuBackend, instruction_sets
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.core.step import EMBEDDED, SHORT_SPAN, Capacity, Span
 from pintpot.core.tensor import Scales
 from pintpot.errors import ModelError
@@ -23,7 +23,7 @@ ROWS = 71  # no whole number of tiles
 
 def random_matrix(kind, columns, rows=ROWS):
     if kind in ("FP8", "NVFP4"):  # with separate scales
-        return Maker().tensor(kind, rows, columns, gain=0.05 * columns**0.5)
+        return RandomWeights().tensor(kind, rows, columns, gain=0.05 * columns**0.5)
     spec = standin.Tensor("w", (rows, columns), std=0.05)
     data = standin.random_data(np.random.default_rng(0), spec, standin.SINGLE[kind.lower()])
     # One byte in, so that nothing is aligned.

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu import instruction_sets
-from pintpot.backends.cpu.repacking import narrow_routers, widen
+from pintpot.backends.cpu.repacking import repack_iq3_s, repack_routers
 from pintpot.core.step import Span
 from pintpot.errors import SettingsError
 from pintpot.formats import Tensor
@@ -22,7 +22,7 @@ from tests.backends.cpu.test_matmul import multiply, random_matrix
 def test_repacked_weights_give_the_same_bits(isa, tokens):
     stored = random_matrix("IQ3_S", 768)
     x = np.random.default_rng(0).standard_normal((tokens, 768))
-    widened = widen([stored], threads=2)["w"]
+    widened = repack_iq3_s([stored], threads=2)["w"]
     assert widened.data.nbytes > stored.data.nbytes
     np.testing.assert_array_equal(multiply(widened, x, isa), multiply(stored, x, isa))
 
@@ -30,15 +30,15 @@ def test_repacked_weights_give_the_same_bits(isa, tokens):
 def test_a_copy_that_the_system_refuses_names_the_flag():
     data = np.broadcast_to(np.uint8(0), (2**30, 2**24, 110))
     with pytest.raises(SettingsError, match="--no-repack"):
-        widen([Tensor("w", "IQ3_S", (2**30, 2**24, 256), data)], threads=1)
+        repack_iq3_s([Tensor("w", "IQ3_S", (2**30, 2**24, 256), data)], threads=1)
 
 
 def test_a_router_is_narrowed_only_if_nothing_is_lost():
     values = np.random.default_rng(0).standard_normal((8, 64), np.float32)
     exact = Tensor("blk.0.ffn_gate_inp.weight", "F32", values.shape, values.view(np.uint8))
-    assert not narrow_routers([exact])
+    assert not repack_routers([exact])
     rounded = replace(exact, data=(values.view(np.uint32) & 0xFFFF0000).view(np.uint8))
-    narrowed = narrow_routers([rounded])[exact.name]
+    narrowed = repack_routers([rounded])[exact.name]
     assert narrowed.type == "BF16"
     np.testing.assert_array_equal(to_floats(narrowed), to_floats(rounded))
 

@@ -11,7 +11,7 @@ from pintpot.backends.gpu.cuda import driver
 from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.core.placement import Gpu, Placement, Share
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.backends.gpu.cuda.fake_driver import FakeLibrary
 from tests.oracles.required import missing
 

@@ -3,7 +3,7 @@
 import pytest
 
 from pintpot.backends.reference import ReferenceBackend
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.backends.gpu.steps import CAPACITY, HALF, feed, typical
 from tests.quantize.folders import write_model
 from tests.support.sample import sampled

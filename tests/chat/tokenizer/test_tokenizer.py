@@ -9,7 +9,7 @@ from tokenizers.pre_tokenizers import Sequence, Split
 from pintpot.chat import Tokenizer
 from pintpot.chat.tokenizer.bpe import _RULES, slices
 from pintpot.errors import ModelError, RequestError
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from tests.support.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)

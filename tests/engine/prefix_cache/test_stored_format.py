@@ -12,7 +12,7 @@ from pintpot import _native
 from pintpot.backends.cpu import CpuBackend
 from pintpot.core.step import Capacity, Span
 from pintpot.engine.prefix_cache import files
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.support.driver import alone, greedy
 from tests.support.released import as_first_released
 from tools import standin as standins
@@ -81,7 +81,7 @@ def test_a_folder_from_before_the_mtp_layer_was_loaded_still_serves(
 
     def run(**chosen):
         engine = real_engine(model, ctx_size=256, slot_save_path=str(cache), **chosen)
-        proposers = engine._stepper._speculator.proposers
+        proposers = engine._core._speculator.proposers
         has_layer = any(each.name == "mtp" and each.enabled for each in proposers)
         assert has_layer == ("spec_type" not in chosen)
         with closing(engine):

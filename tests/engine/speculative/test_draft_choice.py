@@ -53,7 +53,10 @@ def speed(make_engine):
 
         backend.before_step = stall
         processor = NoRepeats(backend, accuracy) if mtp else None
-        together(engine, *(greedy([first], tokens, guide=processor) for first in range(streams)))
+        together(
+            engine,
+            *(greedy([first], tokens, logits_processor=processor) for first in range(streams)),
+        )
         taken = backend.seconds / backend.step_seconds - sum(stalls)
         return tokens * (1 + streams * token_cost) / taken
 
@@ -96,7 +99,7 @@ def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
         steps[len(run.ids)] = len(backend.steps)
         processor.accuracy = len(run.ids) >= 300
 
-    alone(engine, Run(greedy([0], 700, guide=processor), react))
+    alone(engine, Run(greedy([0], 700, logits_processor=processor), react))
     assert steps[300] > 290
     assert steps[700] - steps[500] < 50
 
@@ -104,7 +107,7 @@ def test_an_idle_layer_is_taken_up_again_once_it_is_right(make_engine):
 def test_a_layer_that_doubts_itself_but_is_right_drafts_deep(make_engine):
     engine, backend = make_engine(mtp=True, speculation=SpeculationConfig.of("auto"))
     backend.confidence = 0.001
-    alone(engine, greedy([0], 300, guide=NoRepeats(backend, accuracy=1)))
+    alone(engine, greedy([0], 300, logits_processor=NoRepeats(backend, accuracy=1)))
     assert len(backend.steps) < 75
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Span
-from pintpot.engine import DraftCounts, Request, Sampling, Token, stepper
+from pintpot.engine import DraftCounts, Request, Sampling, Token, engine_core
 from pintpot.engine.prefix_cache.tree import descendants
 from pintpot.engine.speculative import speculator
 from pintpot.engine.speculative.acceptance import AcceptanceRates
@@ -109,7 +109,7 @@ def test_an_answer_ends_at_any_token_of_a_step_and_resumes_from_there(make_engin
     if how == "cancel":
         run.react = lambda run: len(run.ids) == limit and run.handle.cancel()
     if how == "processor":
-        run.request = replace(request, guide=EveryFifth(fail_at=limit))
+        run.request = replace(request, logits_processor=EveryFifth(fail_at=limit))
     ids = alone(engine, run).ids
     assert len(ids) == limit
     if how != "context":
@@ -124,7 +124,7 @@ def test_a_logits_processor_sees_only_the_tokens_that_go_out(make_engine, kind):
     processors = EveryFifth(), EveryFifth()
     for processor, speculation in zip(processors, [None, SpeculationConfig.of(kind)], strict=True):
         engine, _ = make_engine(**GUESSABLE, speculation=speculation)
-        run = alone(engine, greedy(CYCLE, 80, guide=processor))
+        run = alone(engine, greedy(CYCLE, 80, logits_processor=processor))
     expected = [call for token in run.ids for call in ("restrict", token)]
     assert processors[1].calls == processors[0].calls == expected
     assert sum(each.accepted for each in run.finish.drafts.values()) > 20
@@ -237,13 +237,13 @@ class SuccessorProposer:
 
 @pytest.mark.parametrize("kind", ["auto", "successor"])
 def test_a_new_proposer_needs_only_its_place_in_the_list(make_engine, monkeypatch, kind):
-    for module in (speculator, stepper):
+    for module in (speculator, engine_core):
         monkeypatch.setattr(module, "PROPOSERS", [*PROPOSERS, SuccessorProposer])
     engine, _ = make_engine(bias=99, speculation=SpeculationConfig.of(kind))
     run = alone(engine, greedy([0], 22))
     assert run.ids == CYCLE[1:23]
     assert run.finish.drafts["successor"].accepted >= 7
     assert engine.stats().totals.drafts["successor"] == run.finish.drafts["successor"]
-    proposer = engine._stepper._speculator.proposers[-1]
+    proposer = engine._core._speculator.proposers[-1]
     assert (set(proposer.outcomes), proposer.sequences) == ({True}, set())
     assert proposer.rates.rates[0] > 0.9

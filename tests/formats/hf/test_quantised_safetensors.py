@@ -7,14 +7,14 @@ import numpy as np
 import psutil
 import pytest
 
-from pintpot.core.tensor import filled
+from pintpot.core.tensor import materialized
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
-from pintpot.formats.files import release
+from pintpot.formats.files import release_pages
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model, open_checkpoint, open_headers
 from tests.formats.hf.test_safetensors import QWEN
-from tests.support.quantised_folder import write_hollow
+from tests.support.quantised_folder import write_sparse_folder
 
 UP, EXPERTS = "model.layers.0.mlp.up_proj.", "model.layers.0.mlp.experts."
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])
@@ -73,7 +73,7 @@ def test_fp8_scales_by_block_by_row_or_whole(tmp_path, grid, block, stated, kind
     tensor = open_checkpoint(folder).tensors["blk.0.ffn_up.weight"]
     factors = np.kron(scale[1].reshape(-(-130 // block[0]), -1), np.ones(block))[:130, :320]
     np.testing.assert_allclose(to_floats(tensor), dequantize(weight[1], "FP8") * factors, rtol=1e-6)
-    assert (tensor.type, tensor.deferred is None) == (kind, kind == "FP8")
+    assert (tensor.type, tensor.lazy is None) == (kind, kind == "FP8")
 
 
 def test_stacked_fp8_experts_split_with_their_scales(tmp_path):
@@ -93,9 +93,9 @@ def test_nvfp4_is_copied_only_while_it_is_needed(tmp_path, columns, kind):
     expected = values * dequantize(scales, "FP8").repeat(16, axis=1) / 4
     tensor = open_headers(write(tmp_path, stored)).tensors["blk.0.ffn_up_exps.weight"]
     assert (tensor.type, tensor.data.any()) == (kind, False)
-    with filled([tensor]):
-        with filled([tensor]):
-            release(tensor.data)
+    with materialized([tensor]):
+        with materialized([tensor]):
+            release_pages(tensor.data)
         np.testing.assert_array_equal(to_floats(tensor, 0), expected)
     assert not tensor.data.any()
 
@@ -139,7 +139,7 @@ def test_an_incomplete_draft_layer_is_left_out(tmp_path):
 )
 def test_the_published_folders_are_planned_at_their_stored_size(tmp_path, form, count, gigabytes):
     """The counts and sizes include a vision encoder of 333 tensors and 0.89 GB."""
-    path = write_hollow(tmp_path, form) / "model.safetensors"
+    path = write_sparse_folder(tmp_path, form) / "model.safetensors"
     with path.open("rb") as file:
         entries = json.loads(file.read(int.from_bytes(file.read(8), "little")))
     if count:

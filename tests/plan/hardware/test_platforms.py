@@ -10,7 +10,7 @@ import pytest
 from pintpot.backends import gpu
 from pintpot.cli import doctor, main
 from pintpot.errors import SettingsError
-from pintpot.models import load_model, open_headers
+from pintpot.loader import load_model, open_headers
 from pintpot.options import Options
 from pintpot.plan.hardware import catalogue, nvidia
 from pintpot.plan.hardware.host import Hardware, probe
@@ -62,7 +62,7 @@ def test_the_advice_is_for_the_gpu_on_the_bus(tmp_path, monkeypatch, devices, ad
             "mem_info_vram_total": vram,
         }.items():
             (device / name).write_text(f"{text}\n")
-    found = nvidia.survey(tmp_path)
+    found = nvidia.detect(tmp_path)
     assert (advice in found.obstacle, found.seen) == (True, seen)
 
 

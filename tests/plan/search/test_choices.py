@@ -9,7 +9,7 @@ from pintpot.formats.quants import QUANT_TYPES
 from pintpot.options.values import ALL_LAYERS
 from pintpot.plan.hardware.host import Hardware
 from pintpot.plan.search.speed import CORE_RATES
-from tests.support.quantised_folder import write_hollow
+from tests.support.quantised_folder import write_sparse_folder
 
 MIB, GIB, WHOLE = 2**20, 2**30, 262_144
 F16, EIGHT_BITS, SMALLEST = ("f16", "f16"), ("turbo8", "turbo8"), ("turbo8", "turbo4")
@@ -169,7 +169,12 @@ def test_unified_memory_is_one_pool(plan, full):
 def test_nvfp4_holds_two_long_streams_on_32_gib(plan, tmp_path, packer):
     flags = {"cache_type_k": "fp8", "cache_type_v": "fp8", "gpu_memory_utilization": 0.93}
     made = plan(
-        write_hollow(tmp_path / packer, packer), [32], 16, ctx_size=98_304, parallel=2, **flags
+        write_sparse_folder(tmp_path / packer, packer),
+        [32],
+        16,
+        ctx_size=98_304,
+        parallel=2,
+        **flags,
     )
     assert (made.route, made.has_mtp, resident(made)) == ("gpus", True, True)
     assert made.layout.capacity.pages * PAGE_TOKENS >= 2 * 98_304

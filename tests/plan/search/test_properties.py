@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from pintpot import backends
 from pintpot.errors import SettingsError
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from pintpot.plan.search.kv_pairs import EXACT, NEARLY_EXACT, divergence
 
 GIB = 2**30

@@ -6,7 +6,8 @@ from contextlib import closing
 import httpx
 import pytest
 
-from tests.support.scripted import TEMPLATE, scripted_runtime, serving
+from tests.support.scripted import scripted_runtime, serving
+from tools.standin import TEMPLATE
 
 CHAT, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/responses", "/v1/messages"
 DIALECTS = pytest.mark.parametrize("path", [CHAT, RESPONSES, MESSAGES])

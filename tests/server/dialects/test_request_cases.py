@@ -15,8 +15,9 @@ import pytest
 
 from pintpot.options import Options
 from pintpot.runtime import start
-from tests.support.scripted import TEMPLATE, serving
+from tests.support.scripted import serving
 from tools import vision_standin
+from tools.standin import TEMPLATE
 
 with Path(__file__).with_name("request_cases.jsonl").open(encoding="utf-8") as file:
     CASES = [json.loads(line) for line in file]

@@ -3,6 +3,6 @@
 from pintpot._native import instruction_sets
 from pintpot.backends.cpu.backend import CpuBackend, measure, read_bandwidth
 from pintpot.backends.cpu.mlock import lock
-from pintpot.backends.cpu.pipeline_stage import FirstLayers
+from pintpot.backends.cpu.pipeline_stage import CpuStage
 
-__all__ = ["CpuBackend", "FirstLayers", "instruction_sets", "lock", "measure", "read_bandwidth"]
+__all__ = ["CpuBackend", "CpuStage", "instruction_sets", "lock", "measure", "read_bandwidth"]

@@ -10,7 +10,7 @@ from pintpot.core.ops import DeltaNet, Floats, Model
 from pintpot.core.step import Capacity, Footprint, Span
 
 
-class FirstLayers(RunningProgram):
+class CpuStage(RunningProgram):
     """The embedding look-up and the first `layers` layers: none or more, but never all.
 
     `recurrent` and the sizes of pages and slots are those of these layers alone.

@@ -13,19 +13,19 @@ from pintpot import _native
 from pintpot.backends.cpu.weights import codebook
 from pintpot.core.tensor import Tensor
 from pintpot.errors import SettingsError
-from pintpot.formats.files import release
+from pintpot.formats.files import release_pages
 from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
 
 _STORED_BYTES, _NIBBLES_BYTES = QUANT_TYPES["IQ3_S"].block_bytes, IQ3_S_NIBBLES.block_bytes
 
 
-def widen(tensors: Iterable[Tensor], threads: int) -> dict[str, Tensor]:
+def repack_iq3_s(tensors: Iterable[Tensor], threads: int) -> dict[str, Tensor]:
     """IQ3_S with its codebook looked up: a fifth larger, and nearly three times as fast."""
     with ThreadPoolExecutor(threads) as pool:
         return {each.name: _repacked(each, pool) for each in tensors if each.type == "IQ3_S"}
 
 
-def narrow_routers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
+def repack_routers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
     """Routers are trained as BF16 and stored as F32, so half of their bytes are usually zeros."""
     narrowed = {}
     for tensor in tensors:
@@ -34,7 +34,7 @@ def narrow_routers(tensors: Iterable[Tensor]) -> dict[str, Tensor]:
             if not halves[..., ::2].any():
                 data = np.ascontiguousarray(halves[..., 1::2]).view(np.uint8)
                 narrowed[tensor.name] = replace(tensor, type="BF16", data=data)
-                release(tensor.data)
+                release_pages(tensor.data)
     return narrowed
 
 
@@ -44,7 +44,7 @@ def _repacked(tensor: Tensor, pool: ThreadPoolExecutor) -> Tensor:
     copy = _allocate(stack.shape[0] * stack.shape[1] * row_bytes).reshape(*stack.shape[:2], -1)
     grid = codebook("IQ3_S")
     list(pool.map(lambda old, new: _native.repack_iq3_s(old, grid, new), stack, copy))
-    release(tensor.data)
+    release_pages(tensor.data)
     return replace(tensor, type="IQ3_S_NIBBLES", data=copy.reshape(*tensor.shape[:-1], -1))
 
 

@@ -20,7 +20,7 @@ from pintpot.backends.gpu.commands import (
 )
 from pintpot.backends.gpu.device import Call, Device
 from pintpot.backends.gpu.weights import UPLOAD_BYTES
-from pintpot.formats.files import release
+from pintpot.formats.files import release_pages
 
 _PIECE = 4 << 20
 _DTYPES = {"u8": np.uint8, "fp16": np.float16, "i32": np.int32, "fp32": np.float32, "i64": np.int64}
@@ -55,7 +55,7 @@ class DeviceMemory:
         for command in commands:
             if isinstance(command, Copy) and not isinstance(command.source, Buffer):
                 self.write(command.target, command.source.reshape(-1))
-                release(command.source)
+                release_pages(command.source)
             else:
                 self.run(command)
         self.device.synchronize("compute")

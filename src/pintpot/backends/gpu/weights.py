@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.gpu.commands import Arena, Buffer, Copy, Element, Kernel, KernelLaunch, Stream
-from pintpot.core.tensor import Tensor, filled
+from pintpot.core.tensor import Tensor, materialized
 
 UPLOAD_BYTES = 32 << 20
 
@@ -95,7 +95,7 @@ class WeightStore(ABC):
             values = np.ascontiguousarray(make())
             yield Copy(place, values.reshape(-1).view(np.uint8), values.nbytes)
         for place, tensor in self._tensors:
-            with filled([tensor]):
+            with materialized([tensor]):
                 yield from self._upload(tensor, place, staging)
 
     def _upload(

@@ -15,7 +15,7 @@ from pintpot.core.tensor import Scales, Tensor
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.experts import split_gate_up
-from pintpot.formats.files import damaged, files_under, load_file, read_scales, stored_bytes
+from pintpot.formats.files import backing_files, damaged, load_file, read_scales, stored_bytes
 from pintpot.formats.gguf.header import parse_header
 from pintpot.formats.quants import FLOAT_TYPES
 
@@ -90,7 +90,7 @@ def open_gguf(path: Path, mapped: bool, buffer: memoryview | None = None) -> Che
         vocabulary=_vocabulary(first, tensors),
         chat_template=first.get("tokenizer.chat_template", str),
         sampling=_sampling(first.metadata),
-        files=files_under(tensors.values()),
+        files=backing_files(tensors.values()),
     )
 
 

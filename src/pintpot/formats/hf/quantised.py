@@ -19,9 +19,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.core.tensor import Scales, Tensor, filled
+from pintpot.core.tensor import Scales, Tensor, materialized
 from pintpot.errors import ModelError
-from pintpot.formats.files import damaged, read_scales, release
+from pintpot.formats.files import damaged, read_scales, release_pages
 from pintpot.formats.quants import FLOAT_TYPES, to_floats
 from pintpot.formats.stored_tensor import StoredTensor
 
@@ -102,8 +102,8 @@ def _nvfp4(
 
     def write(out: NDArray[np.uint8]) -> None:
         _pack_nvfp4(codes.data.reshape(-1, half), scale.data.reshape(-1, columns // 16), out)
-        release(codes.data)
-        release(scale.data)
+        release_pages(codes.data)
+        release_pages(scale.data)
 
     padded = -(-columns // 64) * 64
     scales = Scales(factors.reshape(*leading[:-1], 1, 1), leading[-1], padded)
@@ -137,7 +137,7 @@ def _widened(source: StoredTensor, columns: int) -> StoredTensor:
 
     def write(out: NDArray[np.uint8]) -> None:
         tensor = source.tensor()
-        with filled([tensor]):
+        with materialized([tensor]):
             out.view(np.float32)[...] = to_floats(tensor)[..., :columns]
 
     return StoredTensor(source.name, "F32", (*source.shape[:-1], columns), write)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
-from pintpot.formats.files import damaged, files_under, random_access
+from pintpot.formats.files import backing_files, damaged, random_access
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.json_file import read_json
 from pintpot.formats.hf.layout import HfLayout
@@ -58,8 +58,8 @@ def open_folder(config: HfConfig, architecture: str, layout: HfLayout, mapped: b
             for name, key in _SAMPLING.items()
             if isinstance(generation.get(key), int | float)
         },
-        mappable=not any(tensor.deferred for tensor in tensors.values()),
-        files=files_under(shard[0] for shard in shards if shard),
+        mappable=not any(tensor.lazy for tensor in tensors.values()),
+        files=backing_files(shard[0] for shard in shards if shard),
     )
 
 

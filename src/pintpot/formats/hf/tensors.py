@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from pintpot.core.tensor import Tensor, filled
+from pintpot.core.tensor import Tensor, materialized
 from pintpot.errors import ModelError
 from pintpot.formats.experts import split_gate_up, stack_experts
 from pintpot.formats.files import damaged
@@ -114,7 +114,7 @@ def _gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]
         return split_gate_up(folder, tensor)
     if not (role.endswith("norm") or role in layout.conversions):
         return [tensor]
-    with filled([tensor]):
+    with materialized([tensor]):
         values = to_floats(tensor)
     try:
         with np.errstate(over="ignore"):

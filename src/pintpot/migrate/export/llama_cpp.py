@@ -3,9 +3,9 @@
 import os
 from typing import Any
 
-from pintpot.core.hub_names import names_a_hub_file
 from pintpot.errors import SettingsError
-from pintpot.hub import resolve_model
+from pintpot.hub.names import is_hub_file
+from pintpot.loader import resolve_model
 from pintpot.migrate.command_line import Lines, flags_for
 from pintpot.options.declared import FitOptions
 from pintpot.plan.resolve import Plan
@@ -54,7 +54,7 @@ def llama_flags(settings: dict[str, Any]) -> Lines:
         kept["chat_template_kwargs"] = {**kept.get("chat_template_kwargs", {}), **switch}
     if kept["ubatch_size"] > 2048:  # its default -b, which would cap it
         kept.setdefault("batch_size", kept["ubatch_size"])
-    encoder = kept.pop("mmproj") if names_a_hub_file(kept.get("mmproj", "")) else None
+    encoder = kept.pop("mmproj") if is_hub_file(kept.get("mmproj", "")) else None
     flags = [words if words[1:] else words[0].split("=", 1) for words in flags_for(kept)]
     if encoder:  # its --mmproj takes only a path
         repo, _, name = encoder.partition(":")

@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pintpot.core.hub_names import names_a_hub_file
 from pintpot.core.kv_codecs import CODECS
+from pintpot.hub.names import is_hub_file
 from pintpot.migrate.flags import override_tensor
 from pintpot.migrate.flags.table import BY_KEY
 from pintpot.options.declared import FIELDS, MAX_IMAGE_TOKENS, Options
@@ -57,7 +57,7 @@ def kv_type(written: str) -> str:
 
 def path_keys(values: Mapping[str, Any]) -> set[str]:
     """Those whose values are paths on this machine."""
-    on_hub = {"mmproj"} if names_a_hub_file(values.get("mmproj", "")) else set()
+    on_hub = {"mmproj"} if is_hub_file(values.get("mmproj", "")) else set()
     return (values.keys() & PATHS) - on_hub
 
 

@@ -85,7 +85,7 @@ def _with_real_gpus(machine: Machine, caps: HardwareOptions, given: FitOptions) 
     if caps.gpu:
         note = "--gpu names GPUs for `pintpot plan`. This run uses the ones that are here."
         machine = replace(machine, warnings=(note,))
-    found = nvidia.survey()
+    found = nvidia.detect()
     if found.obstacle:
         if found.seen or asks_for_a_gpu(given) or any(caps.vram or ()):
             return machine.without_gpus(found.obstacle, warn=True)

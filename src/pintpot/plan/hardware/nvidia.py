@@ -18,21 +18,23 @@ LEAST_USEFUL_VRAM = 4 * GIB
 
 
 @dataclass(frozen=True)
-class Survey:
+class DetectedGpus:
     gpus: tuple[Gpu, ...] = ()
     bandwidths: dict[int, float] = field(default_factory=dict)  # rated bytes/s, by GPU index
     obstacle: str | None = None  # why no GPU can be used, and the fix
     seen: bool = False  # whether there is a GPU that its owner would expect to be used
 
 
-def survey(root: Path = Path("/")) -> Survey:
+def detect(root: Path = Path("/")) -> DetectedGpus:
     """`root` is where /sys is found."""
     from pintpot.backends import gpu
 
     if sys.platform == "win32":
-        return Survey(obstacle=WINDOWS_ADVICE, seen=Path("C:/Windows/System32/nvcuda.dll").exists())
+        return DetectedGpus(
+            obstacle=WINDOWS_ADVICE, seen=Path("C:/Windows/System32/nvcuda.dll").exists()
+        )
     if sys.platform == "darwin":
-        return Survey(obstacle=vendors.APPLE.advice)
+        return DetectedGpus(obstacle=vendors.APPLE.advice)
     try:
         found = gpu.find_gpus()
     except SettingsError as error:
@@ -40,12 +42,12 @@ def survey(root: Path = Path("/")) -> Survey:
         # Most of Intel's are built into a processor, so AMD's come first.
         for vendor in () if seen else (vendors.AMD, vendors.INTEL):
             if devices := _displays(root, vendor.pci_id):
-                return Survey(obstacle=vendor.advice, seen=any(map(_has_vram, devices)))
-        return Survey(obstacle=" ".join(filter(None, (str(error), gpu.missing()))), seen=seen)
+                return DetectedGpus(obstacle=vendor.advice, seen=any(map(_has_vram, devices)))
+        return DetectedGpus(obstacle=" ".join(filter(None, (str(error), gpu.missing()))), seen=seen)
     if not found:
-        return Survey(obstacle="The NVIDIA driver shows no GPU. Check CUDA_VISIBLE_DEVICES.")
+        return DetectedGpus(obstacle="The NVIDIA driver shows no GPU. Check CUDA_VISIBLE_DEVICES.")
     gpus, bandwidths = _ask_nvml(found)
-    return Survey(tuple(gpus), bandwidths, gpu.missing(), seen=True)
+    return DetectedGpus(tuple(gpus), bandwidths, gpu.missing(), seen=True)
 
 
 def _ask_nvml(found: list[Gpu]) -> tuple[list[Gpu], dict[int, float]]:

@@ -11,10 +11,10 @@ import pytest
 from pintpot.backends.gpu import CUDA, missing, plan_stages
 from pintpot.backends.gpu.cuda.compiler import CompileTarget, compile_kernels
 from pintpot.backends.gpu.executor.batch import StepShape
-from pintpot.backends.gpu.selfcheck.test_models import Maker, random_models
+from pintpot.backends.gpu.selfcheck.models import RandomWeights, random_models
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.oracles import required
 from tests.support.sample import sampled
 
@@ -133,8 +133,8 @@ def test_experts_with_no_shared_one_compile(target, tmp_path):
 @pytest.mark.parametrize("target", NVIDIA, ids=lambda target: str(target.arch))
 def test_the_plain_four_bit_matvec_keeps_to_its_budget(target, tmp_path):
     """At this width a thread takes exactly 128 weights, and the kernel has no loop."""
-    make = Maker()
-    model = make.specimen(make.attention(8, 1, 256, False))
+    make = RandomWeights()
+    model = make.model(make.attention(8, 1, 256, False))
     model.output = make.tensor("Q4_0", 256, 2048)
     kernels = kernels_of(model, Capacity(1, 1, 1, 1, 1), target)
     (kernel,) = [each for each in kernels if "Q4_0" in repr(each)]

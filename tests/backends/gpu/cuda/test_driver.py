@@ -9,7 +9,7 @@ import pytest
 from pintpot.backends import create_backend, gpu
 from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.cuda import driver
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.core.placement import Placement, Share
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.errors import SettingsError
@@ -19,8 +19,8 @@ from tests.backends.gpu.steps import CAPACITY, feed, span
 
 @pytest.fixture(scope="module")
 def model():
-    make = Maker()
-    return make.specimen(make.attention(1, 1, 32, True), "Q4_0")
+    make = RandomWeights()
+    return make.model(make.attention(1, 1, 32, True), "Q4_0")
 
 
 def test_gpus_are_found(library):

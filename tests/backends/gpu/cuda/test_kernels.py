@@ -9,7 +9,7 @@ from pintpot.backends.gpu import INTERPRETER, check_gpu, platform_for
 from pintpot.backends.gpu.cuda import weight_layout
 from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
 from pintpot.backends.gpu.cuda.tiling import Tiling
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.ops import FeedForward
 from pintpot.formats.quants import QUANT_TYPES
@@ -23,8 +23,8 @@ SAMPLE = ("Q4_K", "IQ3_S")
 
 
 def with_experts(quant):
-    make = Maker()
-    return make.specimen(make.attention(1, 1, 32, False), quant)
+    make = RandomWeights()
+    return make.model(make.attention(1, 1, 32, False), quant)
 
 
 @pytest.mark.parametrize("quant", QUANTISED)
@@ -62,8 +62,8 @@ def test_the_portable_fallbacks_match_the_ptx(start, device, quant):
 def test_a_gpus_own_tiles_and_ragged_shapes(start, gpu_info, monkeypatch, quant):
     """Widths that fill no tile, heights that fill no block, and matrices unpacked whole."""
     decode_with_levels(monkeypatch)
-    make, width = Maker(), 320 if quant == "NVFP4" else 288
-    model = make.specimen(make.attention(3, 1, 32, False))
+    make, width = RandomWeights(), 320 if quant == "NVFP4" else 288
+    model = make.model(make.attention(3, 1, 32, False))
     gate, up = (make.tensor(quant, width, 256) for _ in range(2))
     model.feed_forward = FeedForward(gate, up, make.tensor(quant, 256, width, gain=3))
     model = replace(
@@ -79,8 +79,8 @@ def test_a_gpus_own_tiles_and_ragged_shapes(start, gpu_info, monkeypatch, quant)
 @pytest.mark.parametrize("key_codec", ["f16", "q8_0"])
 @pytest.mark.parametrize("value_codec", ["f16", "q8_0"])
 def test_attention_matches_the_reference_in_each_codec(start, key_codec, value_codec):
-    make = Maker()
-    model = make.specimen(make.attention(8, 2, 256 if key_codec == value_codec else 64, True))
+    make = RandomWeights()
+    model = make.model(make.attention(8, 2, 256 if key_codec == value_codec else 64, True))
     capacity = replace(CAPACITY, key_codec=key_codec, value_codec=value_codec)
     counts = [300, 250, 20, 8, 1]  # the last three split the depth
     found, expected = (
@@ -92,8 +92,8 @@ def test_attention_matches_the_reference_in_each_codec(start, key_codec, value_c
 
 
 def test_rope_is_exact_at_the_end_of_the_context_on_each_axis(start):
-    make = Maker()
-    model = make.specimen(make.attention(2, 1, 64, True))
+    make = RandomWeights()
+    model = make.model(make.attention(2, 1, 64, True))
     positions = np.random.default_rng(0).integers(261_000, 262_144, (30, 3), dtype=np.int32)
     spans = [span(0, 30, positions=positions)]
     found = start(model, CAPACITY).step(spans)
@@ -102,8 +102,8 @@ def test_rope_is_exact_at_the_end_of_the_context_on_each_axis(start):
 
 @pytest.mark.parametrize("counts", [[200, 1, 8], [1, 2, 9, 10, 72, 73]])
 def test_delta_net_matches_the_reference_stepped_and_chunked(start, counts):
-    make = Maker()
-    model = make.specimen(make.delta_net(1, 2, 128))
+    make = RandomWeights()
+    model = make.model(make.delta_net(1, 2, 128))
     found, expected = (
         feed(start(model, CAPACITY), counts),
         feed(ReferenceBackend(model, CAPACITY), counts),
@@ -113,9 +113,9 @@ def test_delta_net_matches_the_reference_stepped_and_chunked(start, counts):
 
 def test_chunked_delta_net_stays_exact_on_one_token_repeated(start):
     """Equal keys with no decay are the worst case for the chunk's triangular inverse."""
-    make = Maker()
+    make = RandomWeights()
     mixer = make.delta_net(1, 2, 64)
-    model = make.specimen(replace(mixer, decay_rate=mixer.decay_rate * 1e-4))
+    model = make.model(replace(mixer, decay_rate=mixer.decay_rate * 1e-4))
     spans = [replace(span(0, 200), tokens=np.full(200, 7, np.int32))]
     found, expected = (
         start(model, CAPACITY).step(spans),

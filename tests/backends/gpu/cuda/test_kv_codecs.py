@@ -8,7 +8,7 @@ import pytest
 from pintpot.backends.gpu.cuda.compiler import CompileTarget
 from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.executor.batch import StepShape
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.step import Capacity
@@ -21,8 +21,8 @@ full = pytest.mark.full
 
 
 def layer(size, heads=4):
-    make = Maker()
-    return make.specimen(make.attention(heads, 2, size, True))
+    make = RandomWeights()
+    return make.model(make.attention(heads, 2, size, True))
 
 
 def compare(start, model, pair, counts, **options):
@@ -53,7 +53,7 @@ def test_a_gpus_own_tiles_merge_whole_rotated_heads(start, gpu_info):
 @pytest.mark.parametrize("gain", [0, 1e7])
 def test_values_of_any_size_stay_finite(start, codec, gain):
     model = layer(64, 2)
-    model.inputs = [*model.inputs[:2], Maker().tensor("F32", 128, 256, gain=gain)]
+    model.inputs = [*model.inputs[:2], RandomWeights().tensor("F32", 128, 256, gain=gain)]
     assert np.isfinite(feed(start(model, replace(CAPACITY, value_codec=codec)), [2])).all()
 
 

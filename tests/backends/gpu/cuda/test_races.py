@@ -8,7 +8,7 @@ import pytest
 from pintpot.backends.gpu import INTERPRETER
 from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
 from pintpot.backends.gpu.cuda.tiling import Tiling
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from tests.backends.gpu.steps import CAPACITY, span
 
 
@@ -125,9 +125,9 @@ def watched(start, device, monkeypatch):
 
 
 def mixture(kind):
-    make = Maker()
+    make = RandomWeights()
     mixer = make.attention(4, 2, 32, True) if kind == "attention" else make.delta_net(1, 2, 32)
-    return make.specimen(mixer, "Q8_0")
+    return make.model(mixer, "Q8_0")
 
 
 STEPS = [[span(0, 73, outputs=1), span(0, 2, slot=1)], [span(73, 2), span(2, 1, slot=1)]]

@@ -11,7 +11,7 @@ from pintpot.backends.gpu import CUDA
 from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity, pages_for
 from pintpot.errors import ModelError
@@ -74,8 +74,8 @@ def test_a_emulated_gpu_holds_what_was_measured(start, tiny, gpu_info, device):
 
 
 def test_a_model_that_the_kernels_cannot_run_is_refused_by_name():
-    make = Maker()
-    model = make.specimen(make.attention(2, 1, 96, False))
+    make = RandomWeights()
+    model = make.model(make.attention(2, 1, 96, False))
     with pytest.raises(ModelError, match=r"heads are 96 wide\. Use --device cpu"):
         gpu.measure(model, CAPACITY, Placement((Share(RTX_3090, 1),)), CUDA, 1)
 
@@ -89,7 +89,7 @@ def test_a_model_that_the_kernels_cannot_run_is_refused_by_name():
     ],
 )
 def test_the_kernels_say_what_they_cannot_run(change, problem):
-    kernels, attention = CUDA.kernel_set(RTX_3090), Maker().attention(2, 1, 64, True)
+    kernels, attention = CUDA.kernel_set(RTX_3090), RandomWeights().attention(2, 1, 64, True)
     assert kernels.unsupported(attention) is None
     assert kernels.unsupported(replace(attention, **change)) == problem
 

@@ -10,13 +10,13 @@ from pintpot.backends.gpu import CUDA
 from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
-from pintpot.backends.gpu.selfcheck.test_models import WIDTH, Maker
+from pintpot.backends.gpu.selfcheck.models import WIDTH, RandomWeights
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.ops import FeedForward
 from pintpot.core.placement import Placement, Share
-from pintpot.core.tensor import filled
+from pintpot.core.tensor import materialized
 from pintpot.formats.stored_tensor import StoredTensor
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 from tests.backends.gpu.steps import CAPACITY, INT8, errors, feed, typical
 
 MIXES = [
@@ -29,8 +29,8 @@ each_mix = pytest.mark.parametrize("kinds", MIXES, ids="-".join)
 
 def mixed(kinds):
     """Gate, up and down each have their own type, and the shared expert has them the other way."""
-    make = Maker()
-    model = make.specimen(make.attention(1, 1, 32, False), "F32")
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, False), "F32")
     routed = FeedForward(*(make.tensor(kind, 4, WIDTH, WIDTH, gain=1.5) for kind in kinds))
     block = FeedForward(*(make.tensor(kind, WIDTH, WIDTH, gain=1.2) for kind in kinds[::-1]))
     shared = replace(model.feed_forward.shared, block=block)
@@ -61,13 +61,13 @@ def test_streamed_experts_give_the_bits_of_resident_ones(start, monkeypatch, kin
 
 
 def test_a_deferred_matrix_reaches_the_gpu_and_leaves_ram(start):
-    make = Maker()
-    model = make.specimen(make.attention(1, 1, 32, False))
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, False))
     stored = make.tensor("NVFP4", WIDTH, WIDTH)
     model.head = replace(StoredTensor.of("head", stored, stored.scales), in_place=None).tensor()
     found = feed(start(model, CAPACITY), [2])
     assert not model.head.data.any()
-    with filled([model.head]):
+    with materialized([model.head]):
         assert errors(found, feed(ReferenceBackend(model, CAPACITY), [2])).max() < INT8
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.gpu.moe_offload.expert_cache import EMPTY, ExpertCache
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend
 from tests.backends.gpu.steps import CAPACITY, HALF, INT8, errors, feed
 from tests.support.sample import sampled
@@ -13,8 +13,8 @@ from tests.support.sample import sampled
 @pytest.mark.parametrize("quant", ["IQ3_S", "F16"])
 @pytest.mark.parametrize("cached", sampled([0, 1, 3, 4], [0, 3]))
 def test_the_expert_cache_moves_logits_by_rounding_only(start, quant, cached):
-    make = Maker()
-    model = make.specimen(make.attention(1, 1, 32, False), quant)
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, False), quant)
     one_expert = 3 * model.feed_forward.routed.gate.data[0].nbytes
     counts = [16, 3, 1]
     backend = start(model, CAPACITY, cpu_moe=1, cache=cached * one_expert)
@@ -30,8 +30,8 @@ def test_the_expert_cache_moves_logits_by_rounding_only(start, quant, cached):
 
 
 def test_the_cache_takes_in_the_experts_that_are_in_use(start):
-    make = Maker()
-    model = make.specimen(make.attention(1, 1, 32, False), "Q8_0")
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, False), "Q8_0")
     model.embedding.data[:] = model.embedding.data[5]  # so every token chooses the same two
     one_expert = 3 * model.feed_forward.routed.gate.data[0].nbytes
     backend = start(model, CAPACITY, cpu_moe=1, cache=2 * one_expert)

@@ -13,7 +13,7 @@ from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.selfcheck import run
 from pintpot.backends.gpu.selfcheck.cases import model_cases
-from pintpot.backends.gpu.selfcheck.test_models import Maker
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.core.placement import Placement, Share
 from pintpot.core.step import SHORT_SPAN
 from pintpot.errors import SettingsError
@@ -38,8 +38,8 @@ def whole(full_size, **capacity):
 
 
 def quantised_attention():
-    make = Maker()
-    one = make.specimen(make.attention(4, 2, 128, True))
+    make = RandomWeights()
+    one = make.model(make.attention(4, 2, 128, True))
     return replace(one, inputs=[make.tensor("Q8_0", *each.shape) for each in one.inputs])
 
 

@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing, suppress
 from typing import Any
 
 from pintpot.backends import drafting
-from pintpot.backends.cpu import FirstLayers
+from pintpot.backends.cpu import CpuStage
 from pintpot.backends.gpu.device import DeviceError
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal, StepShape
@@ -33,7 +33,7 @@ class GpuBackend(GpuState):
         self._shares = [(plan.gpu.name, len(plan.layers)) for plan in plans]
         self.rare_tokens = model.mtp.rare if model.mtp else None
         with platform.explaining_failure(), ExitStack() as stack:
-            first = FirstLayers(model, capacity, threads, plans[0].layers.start)
+            first = CpuStage(model, capacity, threads, plans[0].layers.start)
             stack.callback(first.close)
             stages: list[Stage] = []
             for plan in plans:

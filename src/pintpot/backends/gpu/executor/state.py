@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.cpu import FirstLayers
+from pintpot.backends.cpu import CpuStage
 from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal
@@ -26,7 +26,7 @@ class GpuState:
     """
 
     def __init__(
-        self, model: Model, capacity: Capacity, first: FirstLayers, stages: list[Stage]
+        self, model: Model, capacity: Capacity, first: CpuStage, stages: list[Stage]
     ) -> None:
         self.capacity, self._first, self._stages = capacity, first, stages
         self.recurrent = bool(model.mtp) or any(isinstance(m, DeltaNet) for m in model.mixers)

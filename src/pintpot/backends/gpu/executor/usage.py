@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.cpu import FirstLayers
+from pintpot.backends.cpu import CpuStage
 from pintpot.backends.cpu.host_experts import HostExperts
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
@@ -18,7 +18,7 @@ def measure(
 ) -> tuple[Usage, ...]:
     """What `GpuBackend` would hold in RAM, then on each GPU, by the allocator's own arithmetic."""
     plans = plan_stages(model, capacity, placement, platform)
-    first = FirstLayers.measure(model, capacity, threads, plans[0].layers.start)
+    first = CpuStage.measure(model, capacity, threads, plans[0].layers.start)
     scratch = first.scratch_bytes + sum(each.host_bytes for each in plans)
     for offload in filter(None, (each.layout.offload for each in plans)):
         blocks = [experts.routed for experts in offload.layers]

@@ -13,12 +13,12 @@ from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
 from pintpot.backends.gpu.executor.trace import LayerTrace, trace_layers, trace_mtp
-from pintpot.backends.gpu.selfcheck.test_models import LayerSlice, Maker, random_models
+from pintpot.backends.gpu.selfcheck.models import LayerSlice, RandomWeights, random_models
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, Floats, Model
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity, Span, pages_for
-from pintpot.core.tensor import Tensor, filled
+from pintpot.core.tensor import Tensor, materialized
 
 MIN_ROWS = 5
 """A near tie may send a token to another expert on each side, so one row proves nothing."""
@@ -68,7 +68,7 @@ class CheckCase:
         model, capacity = self.model, self.capacity
         plans = plan_stages(model, capacity, self.placement, platform)
         with (
-            filled(_matrices(model)),
+            materialized(_matrices(model)),
             closing(GpuBackend(model, capacity, plans, platform, threads, pin=False)) as gpu,
             closing(CpuBackend(model, capacity, threads)) as cpu,
         ):
@@ -93,7 +93,7 @@ class MtpCheckCase(CheckCase):
 
 
 def random_cases(gpu: Gpu) -> Iterator[CheckCase]:
-    counts, attention = (80, 1), Maker().attention(8, 1, 256, gated=True)
+    counts, attention = (80, 1), RandomWeights().attention(8, 1, 256, gated=True)
     for codec in CODECS:
         yield _cache_case(gpu, attention, counts, (codec, codec))
     for name, model in random_models():
@@ -122,8 +122,8 @@ def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
 def _cache_case(
     gpu: Gpu, like: Attention, counts: tuple[int, ...], codecs: tuple[str, str]
 ) -> CheckCase:
-    make = Maker()
-    model = make.specimen(make.attention(like.heads, like.kv_heads, like.head_size, like.gated))
+    make = RandomWeights()
+    model = make.model(make.attention(like.heads, like.kv_heads, like.head_size, like.gated))
     name = f"attention with the {'/'.join(codecs)} cache"
     return CheckCase(name, model, Placement((Share(gpu, 1),)), counts, codecs)
 

@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from benchmarks import contenders, report
-from benchmarks.contenders import BenchError, Seconds, Setup, Work
-from benchmarks.turns import IK, MEMORY, OURS, speeds
+from benchmarks import report
+from benchmarks.compare import engines as contenders
+from benchmarks.compare.engines import BenchError, Seconds, Setup, Work
+from benchmarks.compare.short_context import IK, MEMORY, OURS, speeds
 from pintpot.backends import cpu
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 
 
 def depths(args: argparse.Namespace) -> range:

@@ -20,7 +20,7 @@ from pintpot.errors import RequestError, SettingsError
 from pintpot.options import Options
 from pintpot.plan.resolve import media_config
 from pintpot.vision import ImageReader, TokenRange, fetching, media
-from pintpot.vision.media import Allowance, Media
+from pintpot.vision.media import MediaBudget, MediaLoader
 from tests.vision.images import photo, saved
 
 PUBLIC = "93.184.216.34"
@@ -90,8 +90,10 @@ def network(monkeypatch):
 
 
 def read(url, *hosts, allowance=None, **settings):
-    allowed = Media(media_config(Options.of("x", allowed_media_domains=hosts, **settings).media))
-    return allowed.read(url, allowance or Allowance())
+    allowed = MediaLoader(
+        media_config(Options.of("x", allowed_media_domains=hosts, **settings).media)
+    )
+    return allowed.read(url, allowance or MediaBudget())
 
 
 @pytest.mark.parametrize("hosts", [(), ("other.test",), ("public.test:81",)])
@@ -142,18 +144,18 @@ def test_a_private_host_must_be_named(network, url):
 )
 def test_a_host_that_misbehaves(network, path, said):
     with pytest.raises(RequestError, match=said):
-        read(f"http://public.test/{path}", "public.test", allowance=Allowance(seconds=10))
+        read(f"http://public.test/{path}", "public.test", allowance=MediaBudget(seconds=10))
     assert len(network.dialled) <= 1 + fetching.MAX_REDIRECTS
 
 
 @pytest.mark.parametrize("path", ["slow-head", "slow-body"])
 def test_a_host_that_drips_is_cut_off(network, path):
     with pytest.raises(RequestError, match="took too long"):
-        read(f"http://public.test/{path}", "*", allowance=Allowance(seconds=0.2))
+        read(f"http://public.test/{path}", "*", allowance=MediaBudget(seconds=0.2))
 
 
 def test_one_allowance_covers_a_whole_request(network):
-    allowance = Allowance(size=10)
+    allowance = MediaBudget(size=10)
     read("http://public.test/", "*", allowance=allowance)
     assert allowance.seconds < media.FETCH_SECONDS
     with pytest.raises(RequestError, match="in all"):

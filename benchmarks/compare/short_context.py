@@ -12,10 +12,11 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
-from benchmarks import contenders, report
-from benchmarks.contenders import Seconds, Setup, Timer, Work
+from benchmarks import report
+from benchmarks.compare import engines
+from benchmarks.compare.engines import Seconds, Setup, Timer, Work
 from pintpot.backends import cpu
-from pintpot.models import load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
 
 OURS, LLAMA, IK, MEMORY = "pintpot", "llama.cpp", "ik_llama.cpp", "memory, GB/s"
 STARTUP_PROMPT, WARM_UP_PROMPT = 8, 128
@@ -46,9 +47,9 @@ def startup(model: Path, args: argparse.Namespace) -> dict[str, report.Rounds]:
 
 
 def _starts(setup: Setup, args: argparse.Namespace) -> dict[str, Start]:
-    starts: dict[str, Start] = {OURS: partial(contenders.pintpot, setup)}
+    starts: dict[str, Start] = {OURS: partial(engines.pintpot, setup)}
     if args.rival_python:
-        starts[LLAMA] = partial(contenders.llama_cpp, setup, args.rival_python)
+        starts[LLAMA] = partial(engines.llama_cpp, setup, args.rival_python)
     return starts
 
 
@@ -70,7 +71,7 @@ def throughput_turn(start: Start, warm_up: Work, work: Work) -> Sequence[float]:
 
 
 def ik_turn(setup: Setup, program: str, repack: int, _: Work, work: Work) -> Sequence[float]:
-    return speeds(work, contenders.ik_llama_cpp(setup, program, repack, work))
+    return speeds(work, engines.ik_llama_cpp(setup, program, repack, work))
 
 
 def startup_turn(start: Start, _: Work, work: Work) -> Sequence[float]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from benchmarks import options, report
-from benchmarks.alone import GROWTH_PROMPT, PHASES, bench
+from benchmarks import report
+from benchmarks.compare import options
+from benchmarks.compare.profile import GROWTH_PROMPT, PHASES, bench
 
 KV_PAIRS = ("f16/f16", "q8_0/q8_0", "turbo8/turbo8", "turbo8/turbo4")
 MIXES = ("q8_0", "config_i")

@@ -16,6 +16,6 @@ _STARTS = {
 }
 
 
-def other_kind(data: bytes) -> str | None:
+def unsupported_format(data: bytes) -> str | None:
     head = data[:HEAD_BYTES]
     return next((kind for start, kind in _STARTS.items() if re.match(start, head, re.DOTALL)), None)

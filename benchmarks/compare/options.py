@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.arguments import counts, names_from, positive
-from benchmarks.contenders import BenchError
-from pintpot.hub import resolve_model
+from benchmarks.compare.engines import BenchError
+from pintpot.loader import resolve_model
 from tools.standin import ROUTERS
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 MIXES = "ud_iq4_xs,ud_q4_k_xl,apex_compact"
 USUAL_SECTIONS = ("short", "deep", "operations", "growth", "threads", "overheads")
 SECTIONS = (*USUAL_SECTIONS, "compression")

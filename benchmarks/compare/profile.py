@@ -10,9 +10,10 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks import plot, report
-from benchmarks.contenders import BenchError
-from benchmarks.demands import Demands
+from benchmarks import report
+from benchmarks.compare import plot
+from benchmarks.compare.engines import BenchError
+from benchmarks.compare.roofline import Demands
 from pintpot import _native
 from pintpot.plan.search import kv_pairs
 

@@ -99,7 +99,7 @@ class RandomModel(OneLayer):
         return ops.project(ops.norm(x, self.norm), self.head)[0]
 
 
-class Maker:
+class RandomWeights:
     def __init__(self, seed: int = 0) -> None:
         self._random = np.random.default_rng(seed)
 
@@ -177,7 +177,7 @@ class Maker:
             self.norm(size),
         )
 
-    def specimen(self, mixer: Attention | DeltaNet, quant: str | None = None) -> RandomModel:
+    def model(self, mixer: Attention | DeltaNet, quant: str | None = None) -> RandomModel:
         """With `quant`, that type's experts and head outweigh the mixer."""
         if isinstance(mixer, Attention):
             out, keys = mixer.heads * mixer.head_size, mixer.kv_heads * mixer.head_size
@@ -203,12 +203,12 @@ class Maker:
 
 def random_models() -> Iterator[tuple[str, RandomModel]]:
     """What each one checks, and the model."""
-    make = Maker()
-    yield "attention, small heads", make.specimen(make.attention(6, 2, 64, False))
-    yield "DeltaNet", make.specimen(make.delta_net(1, 2, 128))
-    plain = make.specimen(replace(make.attention(1, 1, 32, False), scale=0.05), "Q8_0")
+    make = RandomWeights()
+    yield "attention, small heads", make.model(make.attention(6, 2, 64, False))
+    yield "DeltaNet", make.model(make.delta_net(1, 2, 128))
+    plain = make.model(replace(make.attention(1, 1, 32, False), scale=0.05), "Q8_0")
     assert isinstance(plain.feed_forward, Experts)
     alone = replace(plain, feed_forward=replace(plain.feed_forward, shared=None))
     yield "experts with no shared one", alone
     for name in QUANT_TYPES:
-        yield f"{name} products", make.specimen(make.attention(1, 1, 32, False), name)
+        yield f"{name} products", make.model(make.attention(1, 1, 32, False), name)

@@ -13,7 +13,7 @@ from pintpot.backends import cpu, gpu
 from pintpot.core.step import Span
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats import files
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.hardware import nvidia
 from pintpot.runtime import load_backend
@@ -89,7 +89,9 @@ def test_weights_that_need_a_copy_cannot_be_left_on_disk(folders):
 
 
 def test_without_a_driver_cuda_runs_on_the_cpu_with_advice(standin, monkeypatch):
-    monkeypatch.setattr(nvidia, "survey", lambda: nvidia.Survey(obstacle="Install the driver."))
+    monkeypatch.setattr(
+        nvidia, "detect", lambda: nvidia.DetectedGpus(obstacle="Install the driver.")
+    )
     loaded = load(standin(), device="cuda", n_gpu_layers=99, n_cpu_moe=4)
     assert isinstance(loaded.backend, cpu.CpuBackend)
     assert loaded.plan.warnings == (
@@ -137,9 +139,9 @@ def test_released_weights_leave_memory_and_read_the_same(standin, mapped):
     sums = [int(tensor.data.sum()) for tensor in tensors]
     before = psutil.Process().memory_info().rss
     for tensor in tensors:
-        files.release(tensor.data)
+        files.release_pages(tensor.data)
     assert before - psutil.Process().memory_info().rss > sum(t.data.nbytes for t in tensors) / 2
-    assert [int(files.read_in(tensor).data.sum()) for tensor in tensors] == sums
+    assert [int(files.copy_to_ram(tensor).data.sum()) for tensor in tensors] == sums
 
 
 def test_a_cache_saved_with_other_kv_types_is_kept_and_its_flags_are_named(

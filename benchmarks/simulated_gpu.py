@@ -1,4 +1,4 @@
-"""python -m benchmarks.sleeper ARGS: `pintpot serve`, with steps that only take a GPU's time."""
+"""python -m benchmarks.simulated_gpu ARGS: `pintpot serve`, with steps that only take a GPU's time."""
 
 import json
 import sys
@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 from pintpot import backends, cli
 from pintpot.chat import Tokenizer
 from pintpot.core.step import Backend, Span
-from pintpot.hub import resolve_model
-from pintpot.models import open_checkpoint
+from pintpot.loader import open_checkpoint, resolve_model
 
 STEP_SECONDS = 0.004
 EDITS = [

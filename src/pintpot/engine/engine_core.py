@@ -16,7 +16,7 @@ from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.speculator import PROPOSERS, Speculator
 from pintpot.engine.stats import Clock, Totals
 from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
-from pintpot.formats.mapped_file import Watch
+from pintpot.formats.mapped_file import FileWatcher
 
 log = logging.getLogger(__name__)
 
@@ -24,9 +24,14 @@ STEP_SECONDS = 15.0  # how long a prefill chunk should take at most
 STEP_SECONDS_WITH_DISK = 8.0  # SIGTERM has to wait for a step before it can save anything
 
 
-class Stepper:
+class EngineCore:
     def __init__(
-        self, backend: Backend, tiers: TieredCache, config: EngineConfig, clock: Clock, watch: Watch
+        self,
+        backend: Backend,
+        tiers: TieredCache,
+        config: EngineConfig,
+        clock: Clock,
+        watch: FileWatcher,
     ) -> None:
         self._backend = backend
         self._watch = watch
