@@ -34,18 +34,6 @@ VOCABULARY = 248_320
 CACHED_TOKENS = 100_000
 CALLS = 200  # that those tokens are spread over
 IDLE_SECONDS = 3.0
-# For a stand-in that lacks Qwen3.6's own: the same layout, without the instructions.
-_TEMPLATE = (
-    "<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}<|im_end|>\n"
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content | trim }}\n</think>\n\n{% endif %}"
-    "{{ m.content | trim }}{% for call in m.tool_calls %}"
-    "<tool_call>\n<function={{ call.function.name }}>\n"
-    "{% for name, value in call.function.arguments | items %}"
-    "<parameter={{ name }}>\n{{ value }}\n</parameter>\n"
-    "{% endfor %}</function>\n</tool_call>{% endfor %}<|im_end|>\n{% endfor %}"
-    "<|im_start|>assistant\n<think>\n"
-)
 
 
 class Figure(NamedTuple):
@@ -169,19 +157,9 @@ def _server() -> Iterator[tuple[_Client, psutil.Process]]:
         folder = Path(name)
         with mock.patch.dict(standin.SIZES, wide=replace(standin.TINY, vocab=VOCABULARY)):
             model = standin.write(folder / "wide.gguf", "wide", "ud_iq4_xs", hollow=True)
-        command = [
-            sys.executable,
-            "-m",
-            "benchmarks.simulated_gpu",
-            "-m",
-            str(model),
-            "--port",
-            "0",
-        ]
+        command = [sys.executable, "-m", "benchmarks.simulated_gpu", "--port", "0"]
+        command += ["-m", str(model)]
         command += ["--device", "cpu", "--spec-type", "none", "-ub", "2048", "-c", "262144"]
-        if not standin.REAL_TEMPLATE.exists():
-            (folder / "chat.jinja").write_text(_TEMPLATE)
-            command += ["--chat-template-file", str(folder / "chat.jinja")]
         log = folder / "log"
         with log.open("w") as file:
             process = subprocess.Popen(command, stderr=file, cwd=Path(__file__).parents[1])

@@ -1,4 +1,4 @@
-"""python -m benchmarks.simulated_gpu ARGS: `pintpot serve`, with steps that only take a GPU's time."""
+"""python -m benchmarks.simulated_gpu ARGS: `pintpot serve`, with steps that only sleep."""
 
 import json
 import sys
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pintpot import backends, cli
 from pintpot.chat import Tokenizer
-from pintpot.core.step import Backend, Span
+from pintpot.core.step import Backend, Span, greedy_tokens
 from pintpot.loader import open_checkpoint, resolve_model
 
 STEP_SECONDS = 0.004
@@ -47,13 +47,16 @@ class ScriptedModel:
         return self._logits[: span.outputs]
 
 
-class _Sleeper:
+class _SleepingBackend:
     """A real back end, threads and all, but for its steps."""
 
     def __init__(self, backend: Backend, answer: Sequence[int]) -> None:
         self._backend = backend
         self.step = ScriptedModel(backend.vocab_size, answer).step
         backend.step([Span(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), 0)])  # wakes them
+
+    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
+        return greedy_tokens(self.step(spans), limit)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)
@@ -65,7 +68,9 @@ def main(words: list[str]) -> int:
     answer = Tokenizer(vocabulary, len(vocabulary.tokens)).encode(ANSWER)
     create = backends.create_backend
     with mock.patch.object(
-        backends, "create_backend", lambda *args, **more: _Sleeper(create(*args, **more), answer)
+        backends,
+        "create_backend",
+        lambda *args, **more: _SleepingBackend(create(*args, **more), answer),
     ):
         return cli.main(["serve", "--cache-disk", "0", *words])
 

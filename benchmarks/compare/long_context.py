@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from benchmarks import report
-from benchmarks.compare import engines as contenders
+from benchmarks.compare import engines
 from benchmarks.compare.engines import BenchError, Seconds, Setup, Work
 from benchmarks.compare.short_context import IK, MEMORY, OURS, speeds
 from pintpot.backends import cpu
@@ -32,14 +32,14 @@ def throughput(model: Path, kv_type: str, args: argparse.Namespace) -> dict[str,
     text = random.Random(0).choices(vocabulary, k=setup.ctx_size)
     work = Work(text[: args.n_prompt], text[: args.n_gen])
     with ExitStack() as stack:
-        engines = {OURS: stack.enter_context(_conversation(setup, text, work))}
+        running = {OURS: stack.enter_context(_conversation(setup, text, work))}
         if args.ik_bench:
-            engines[IK] = stack.enter_context(contenders.ik_sweep(setup, args.ik_bench, work))
-        results: dict[str, list[Sequence[float]]] = {name: [] for name in (MEMORY, *engines)}
+            running[IK] = stack.enter_context(engines.ik_sweep(setup, args.ik_bench, work))
+        results: dict[str, list[Sequence[float]]] = {name: [] for name in (MEMORY, *running)}
         for number, depth in enumerate(stops):
             results[MEMORY].append([cpu.read_bandwidth(args.threads) / 1e9])
-            for name in list(engines)[:: -1 if number % 2 else 1]:
-                results[name].append(speeds(work, engines[name](depth)))
+            for name in list(running)[:: -1 if number % 2 else 1]:
+                results[name].append(speeds(work, running[name](depth)))
                 figures = " / ".join(f"{figure:.2f}" for figure in results[name][-1])
                 print(f"Depth {depth}, {kv_type}, {name}: {figures}", file=sys.stderr)
     return {name: rounds[1:] for name, rounds in results.items()}
@@ -48,12 +48,12 @@ def throughput(model: Path, kv_type: str, args: argparse.Namespace) -> dict[str,
 @contextmanager
 def _conversation(setup: Setup, text: list[int], work: Work) -> Iterator[Callable[[int], Seconds]]:
     cached = 0
-    with contenders.server(setup) as port:
+    with engines.server(setup) as port:
 
         def run_to(depth: int) -> Seconds:
             nonlocal cached
-            contenders.complete(port, Work(text[:depth], []), cached)
+            engines.complete(port, Work(text[:depth], []), cached)
             cached = depth + len(work.prompt)
-            return contenders.complete(port, Work(text[:cached], work.decode), depth)
+            return engines.complete(port, Work(text[:cached], work.decode), depth)
 
         yield run_to

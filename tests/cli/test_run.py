@@ -19,7 +19,7 @@ def test_the_answer_is_alone_on_stdout(demo_model):
     assert (result.returncode, result.stdout) == (0, "The capital of France is Paris.\n")
 
 
-def test_reasoning_and_notices_go_to_stderr(standin, shared_dir):
+def test_reasoning_and_notices_go_to_stderr(standin):
     result = pintpot("run", "-m", standin(), "-c", 256, "-p", "Hi", "-n", 5, "--seed", 1)
     reasoning, notice = result.stderr.strip().rsplit("\n", 1)
     assert (result.returncode, result.stdout) == (0, "")

@@ -185,7 +185,6 @@ def test_what_a_target_lacks_is_named(cli, model):
     assert "may not read this GGUF" in result.err and "holds the API key" in result.err
 
 
-@pytest.mark.usefixtures("shared_dir")  # without it, a stand-in lacks Qwen's template
 def test_vllm_gets_the_parsers_of_the_models_format(cli, model):
     assert "--reasoning-parser qwen3" in exported(cli, "vllm", "-m", model, *MACHINE)
 

@@ -41,10 +41,11 @@ def test_a_growing_conversation_reads_only_its_new_tokens(demo):
 
 
 @pytest.mark.parametrize("thinking", [True, False])
-def test_so_does_one_whose_template_drops_the_think_block(standin, shared_dir, thinking):
+def test_so_does_one_whose_template_drops_the_think_block(standin, qwen_template, thinking):
     switch = {"chat_template_kwargs": {"enable_thinking": thinking}}
     messages, before = [], 0
-    with served("-m", standin(), "-c", 2048) as (url, _), client_of(url) as client:
+    model = standin(template=qwen_template)
+    with served("-m", model, "-c", 2048) as (url, _), client_of(url) as client:
         for turn in range(3):
             messages.append({"role": "user", "content": f"Question {turn}, at some length. " * 5})
             reply = client.chat.completions.create(

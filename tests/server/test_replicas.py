@@ -1,4 +1,4 @@
-"""Two servers behind vllm-router, started as docs/reference/replicas.md says."""
+"""Two servers behind vllm-router, started as docs/guide/replicas.md says."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ pytestmark = [
     pytest.mark.full,
     pytest.mark.skipif(not shutil.which("vllm-router"), reason="needs vllm-router on PATH"),
 ]
-PAGE = ROOT / "docs" / "reference" / "replicas.md"
+PAGE = ROOT / "docs" / "guide" / "replicas.md"
 
 
 def free_port():

@@ -7,8 +7,17 @@ import zlib
 from collections.abc import Callable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
+from pintpot.core.step import (
+    EMBEDDED,
+    PAGE_TOKENS,
+    SHORT_SPAN,
+    Capacity,
+    Draft,
+    Span,
+    greedy_tokens,
+)
 
 
 def successor(token: int) -> int:
@@ -63,6 +72,9 @@ class HashBackend:
         self.seconds += self.step_seconds * (1 + tokens * self.token_cost)
         rows = [row for span in spans for row in self._run(span)]
         return np.array(rows, np.float32).reshape(-1, self.vocab_size)
+
+    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
+        return greedy_tokens(self.step(spans), limit)
 
     def draft(
         self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False

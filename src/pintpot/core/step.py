@@ -1,4 +1,4 @@
-"""The contract between the engine and a back end: sequences in, logits out.
+"""The contract between the engine and a back end: sequences in, logits or tokens out.
 
 Prefill chunks, decode and the checking of drafts are all one kind of step.
 """
@@ -30,6 +30,13 @@ def state_format(kind: str, cpu_layers: int = 0, mtp: bool = False) -> str:
     if cpu_layers:
         name += f"+{state_format('cpu')}x{cpu_layers}"
     return name + MTP_FORMAT * mtp
+
+
+def greedy_tokens(logits: NDArray[np.float32], limit: int) -> NDArray[np.int32]:
+    """Each row's first best id below `limit`, or -1 if the row has a NaN or no finite best."""
+    # Row by row, because numpy would copy a matrix whose rows have gaps.
+    best = ((row, row[:limit].argmax()) for row in logits)
+    return np.array([token if np.isfinite(row[token]) else -1 for row, token in best], np.int32)
 
 
 def pages_for(tokens: int) -> int:
@@ -119,6 +126,9 @@ class Backend(Protocol):
         No two spans may share a slot, or a page that either writes. Raises ValueError, with
         nothing changed, if the step exceeds the capacity or an id is out of range.
         """
+
+    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
+        """As `step`, but returns `greedy_tokens` of the logits, which need never reach the host."""
 
     def draft(
         self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False

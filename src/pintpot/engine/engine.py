@@ -69,12 +69,14 @@ class Engine:
         self._config = config
         self._vocab_size = backend.vocab_size
         self._process = os.getpid()
-        self._banned = np.fromiter(banned_tokens, np.int32)
+        self._banned = np.unique(np.fromiter(banned_tokens, np.int32))
 
         # Only the engine's thread changes these.
         self._tiers = TieredCache(backend, config.cache_ram_bytes, cache_folder)
         persistence.load(self._tiers)
-        self._core = EngineCore(backend, self._tiers, config, clock, watch or FileWatcher())
+        self._core = EngineCore(
+            backend, self._tiers, config, self._banned, clock, watch or FileWatcher()
+        )
 
         self._changed = threading.Condition()  # guards the next four
         self._inbox: list[Job] = []

@@ -1,13 +1,17 @@
 """One iteration of the engine's loop: admit requests, run a step, and deliver its tokens."""
 
 import logging
+from typing import Any
+
+from numpy.typing import NDArray
 
 from pintpot.core.config import EngineConfig
-from pintpot.core.step import Backend
+from pintpot.core.step import Backend, Span
 from pintpot.engine.chunking import Chunker
 from pintpot.engine.images import ImageError
 from pintpot.engine.job import Job
 from pintpot.engine.kv_manager import KvManager
+from pintpot.engine.pool import Ids
 from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.request import DraftCounts, Reason
 from pintpot.engine.sampling import Logits
@@ -30,10 +34,14 @@ class EngineCore:
         backend: Backend,
         tiers: TieredCache,
         config: EngineConfig,
+        banned: Ids,
         clock: Clock,
         watch: FileWatcher,
     ) -> None:
         self._backend = backend
+        # A back end can leave banned tokens out only if they are the last, as padding is.
+        limit = backend.vocab_size - len(banned)
+        self._greedy_limit = limit if banned.min(initial=limit) == limit else 0
         self._watch = watch
         self._clock = clock
         self.totals = Totals(drafts={each.name: DraftCounts() for each in PROPOSERS})
@@ -86,20 +94,26 @@ class EngineCore:
             batch[sequence] = sequence.with_drafts(batch[sequence], tokens)
         began = self._clock()
         with self._watch.checking():
-            logits = self._backend.step(list(batch.values()))
+            outputs = self._forward(batch)
             seconds = self._clock() - began
         self.scheduler.advance(batch, seconds)
         self._speculator.observe_step(seconds)
         self.totals.steps += 1
         first = 0
         for sequence, span in batch.items():
-            rows = logits[first : first + span.outputs]
+            rows = outputs[first : first + span.outputs]
             self._deliver(self.jobs[sequence], rows, drafts.get(sequence, []))
             first += span.outputs
         # A snapshot can take milliseconds, so every token goes out first.
         for sequence in batch:
             if sequence.computed:
                 self.scheduler.record(sequence)
+
+    def _forward(self, batch: dict[Sequence, Span]) -> NDArray[Any]:
+        """A row of logits for each output, or just its token if no request needs more."""
+        if self._greedy_limit and not any(self.jobs[each].needs_logits for each in batch):
+            return self._backend.step_greedy(list(batch.values()), self._greedy_limit)
+        return self._backend.step(list(batch.values()))
 
     def _deliver(self, job: Job, rows: Logits, drafts: list[int]) -> None:
         """Each row is sampled just as it would be alone, until a draft is rejected."""

@@ -101,8 +101,16 @@ class Job:
         self._emit(PromptScores(self._scores))
         return rows[len(rows) - sequence.wants_logits :]
 
-    def sample(self, logits: Logits) -> int:
-        token = self._sampler.sample(logits, self._top_logprobs)
+    @property
+    def needs_logits(self) -> bool:
+        return not self._sampler.is_greedy or bool(self._top_logprobs) or self.sequence.scoring
+
+    def sample(self, output: Logits) -> int:
+        """From a row of logits, or from the one token that `Backend.step_greedy` gave for it."""
+        if output.ndim:
+            token = self._sampler.sample(output, self._top_logprobs)
+        else:
+            token = self._sampler.accept_greedy(int(output))
         self.sequence.append(token.id)
         now = time.perf_counter()
         if self._first_token_at is None:

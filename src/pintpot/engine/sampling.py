@@ -52,6 +52,8 @@ class Sampler:
             logit_bias={},
         )
         window = _window(sampling)
+        # Whether it only takes the best token that is not banned, which a back end can do.
+        self.is_greedy = not (plain.temperature or window or len(biased) or processor)
         self._native_sampler = _native.NativeSampler(
             *(instruction_set or _native.instruction_sets()[0], vocab_size, plain, window),
             *(biased, bias.clip(-MAX_BIAS, MAX_BIAS).astype(np.float32), banned),
@@ -65,6 +67,11 @@ class Sampler:
             return Token(self._pick(logits))
         raw = logits.copy()
         return self.score(raw, self._pick(logits), top_logprobs)
+
+    def accept_greedy(self, token: int) -> Token:
+        """A result of `Backend.step_greedy`."""
+        _require_finite(math.nan if token < 0 else 0)
+        return Token(token)
 
     def score(self, logits: Logits, token: int, top_logprobs: int) -> Token:
         best, log_total = self._native_sampler.rank(logits, min(int(top_logprobs), len(logits)))

@@ -232,7 +232,6 @@ def test_bad_template_variables_are_named_too():
         LLM("missing.gguf", chat_template_kwargs={"enable_thinking": "false"})
 
 
-@pytest.mark.usefixtures("shared_dir")  # for Qwen's template: other formats' calls need a grammar
 def test_llguidance_is_not_loaded_until_a_grammar_is_needed(standin):
     program = (
         "import sys; sys.modules['llguidance'] = None; from pintpot import LLM\n"

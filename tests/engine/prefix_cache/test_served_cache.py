@@ -25,10 +25,10 @@ def said(role, text):
 @pytest.fixture
 def serve(standin, tmp_path):
     @contextmanager
-    def start():
+    def start(template=""):
         flags = "-c", 8192, "-t", 1, "--cache-ram", 64, "--slot-save-path", tmp_path
         with (
-            served("-m", standin("tiny", "q8_0"), *flags) as (url, process),
+            served("-m", standin("tiny", "q8_0", template=template), *flags) as (url, process),
             httpx.Client(base_url=url, timeout=300) as client,
         ):
             yield client, process
@@ -78,10 +78,10 @@ def test_sigterm_saves_and_no_mishap_changes_an_answer(serve, tmp_path):
 
 
 @pytest.mark.full
-def test_clients_that_rewrite_their_last_message_read_only_that_again(serve, shared_dir):
+def test_clients_that_rewrite_their_last_message_read_only_that_again(serve, qwen_template):
     """A reminder that moves, or retrieved text that goes; a title comes between the turns."""
     history, before = [said("system", words(0, 600))], 0
-    with serve() as (client, _):
+    with serve(qwen_template) as (client, _):
         for turn in range(1, 4):
             question = words(turn, 60)
             asked = [*history, said("user", f"{words(10 + turn, 80)}\n{question}")]
@@ -94,9 +94,9 @@ def test_clients_that_rewrite_their_last_message_read_only_that_again(serve, sha
 
 
 @pytest.mark.full
-def test_claude_codes_header_and_reminders_cost_nothing(serve, shared_dir):
+def test_claude_codes_header_and_reminders_cost_nothing(serve, qwen_template):
     messages, before = [said("user", words(1, 100))], 0
-    with serve() as (client, _):
+    with serve(qwen_template) as (client, _):
         for turn in range(4):
             header = f"x-anthropic-billing-header: cc_version=2.1.0; cch={turn:05x};"
             system = [{"type": "text", "text": text} for text in (header, words(0, 500))]

@@ -74,8 +74,8 @@ def test_every_cpu_lays_out_state_as_its_format_name_says(standin, instruction_s
 def test_a_folder_from_before_the_mtp_layer_was_loaded_still_serves(
     real_engine, tmp_path, monkeypatch, today
 ):
-    monkeypatch.setattr(standins, "REAL_TEMPLATE", tmp_path / "none")  # the file's size counts
-    model = standins.write(tmp_path / "model.gguf", "tiny", "q8_0", mtp=True)
+    chatml = standins.CHATML  # the file's size counts
+    model = standins.write(tmp_path / "model.gguf", "tiny", "q8_0", mtp=True, template=chatml)
     os.utime(model, ns=(0, 0))
     cache = tmp_path / "cache"
 

@@ -107,7 +107,6 @@ def test_ud_iq4_xs_keeps_f16_on_24_gb(plan, published, name, free):
     assert (is_whole(made), made.layout.codecs, made.route) == (True, F16, "gpus")
 
 
-@pytest.mark.usefixtures("shared_dir")  # these sizes are at the edge for Qwen's own vocabulary
 def test_the_cache_goes_below_8_bits_only_to_fit_the_context(plan, full):
     narrower = 0
     for vram, ram in ((3, 32), (4, 32), (5, 32), (6, 32), (8, 8), (8, 12.5), (0, 19.25)):

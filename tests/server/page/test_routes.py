@@ -57,7 +57,7 @@ def test_any_model_name_stays_text_in_each_clients_syntax():
 
 
 def test_the_manual_gives_the_settings_that_the_page_does():
-    manual = (ROOT / "docs" / "reference" / "clients.md").read_text("utf-8")
+    manual = (ROOT / "docs" / "guide" / "connect-an-agent.md").read_text("utf-8")
     for setup in setups(Endpoint("http://127.0.0.1:8080", "qwen3.6", 262_144, False)):
         assert setup.text in manual
         assert all(f"| {label} | `{value}` |" in manual for label, value in setup.fields)

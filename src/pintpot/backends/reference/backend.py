@@ -17,6 +17,7 @@ from pintpot.core.step import (
     Draft,
     Footprint,
     Span,
+    greedy_tokens,
     state_format,
 )
 
@@ -62,6 +63,9 @@ class ReferenceBackend:
         check_step(spans, self.capacity, self._model, self.recurrent)
         each = [ReferenceOps(self._state, span, self._mtp_states) for span in spans]
         return np.concatenate([self._model.forward(ops) for ops in each])
+
+    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
+        return greedy_tokens(self.step(spans), limit)
 
     def draft(
         self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False

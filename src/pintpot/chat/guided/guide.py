@@ -27,7 +27,7 @@ class GuideConfig:
 
 
 class OutputGuide:
-    """The engine's `LogitsProcessor`. With no constraint, it does nothing once the answer has begun."""
+    """The engine's `LogitsProcessor`. With no constraint, it rests once the answer begins."""
 
     def __init__(
         self, config: GuideConfig, parser_config: ParserConfig, tokenizer: Tokenizer

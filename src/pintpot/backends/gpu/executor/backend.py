@@ -4,6 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing, suppress
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from pintpot.backends import drafting
 from pintpot.backends.cpu import CpuStage
 from pintpot.backends.gpu.device import DeviceError
@@ -16,6 +19,8 @@ from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.executor.state import GpuState
 from pintpot.core.ops import Floats, Model
 from pintpot.core.step import SHORT_SPAN, Capacity, Draft, Span, pages_for
+
+_Run = Callable[[Stage, Batch, Floats], Floats]
 
 
 class GpuBackend(GpuState):
@@ -61,11 +66,14 @@ class GpuBackend(GpuState):
     def step(self, spans: Sequence[Span]) -> Floats:
         return self._step(spans, Stage.run)
 
-    def _step(self, spans: Sequence[Span], run: Callable[[Stage, Batch, Floats], Floats]) -> Floats:
+    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
+        return self._step(spans, Stage.run, min(limit, self.vocab_size)).view(np.int32)
+
+    def _step(self, spans: Sequence[Span], run: _Run, greedy_limit: int = 0) -> Floats:
         self._check(spans)
         x = self._first.step(spans)  # checks the rest
         journals = [self._journal_of(span) for span in spans]
-        shape = StepShape.of(spans, self.capacity)
+        shape = StepShape.of(spans, self.capacity)._replace(greedy_limit=greedy_limit)
         outputs = sum(span.outputs for span in spans)
         batch = Batch(shape, spans, journals, len(x), outputs, self._first.embedded(len(x)))
         for stage in self._stages:

@@ -29,6 +29,9 @@ class Recorder(Ops[Any], Protocol):
     def send(self, x: Any, target: Buffer) -> None:
         """Copy rows to the host: `row_stride` apart, or `operand_stride` if `norm` made them."""
 
+    def send_greedy(self, logits: Any, limit: int, target: Buffer) -> None:
+        """Copy `step.greedy_tokens` of the logits to the host, as int32."""
+
 
 class KernelSet(Protocol):
     """The kernels for one GPU. None of this needs the GPU itself, so the planner can use it."""

@@ -63,13 +63,15 @@ class Stage:
         self.experts = layout.offload and RamExperts(layout.offload, self.memory, threads)
 
     def run(self, batch: Batch, x: Floats) -> Floats:
-        """The logits, or the hidden states for the next GPU."""
+        """The logits or the bits of the greedy tokens, or the hidden states for the next GPU."""
         plan = self.plan
         self._execute(batch, x)
         if self.experts:
             self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
         if not plan.is_last:
             return self.memory.view(plan.host_output, *x.shape)
+        if batch.shape.greedy_limit:
+            return self.memory.view(plan.host_output, batch.outputs)
         width = plan.model.vocab_size
         return self.memory.view(plan.host_output, batch.outputs, row_stride(width))[:, :width]
 

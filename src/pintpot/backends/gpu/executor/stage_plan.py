@@ -58,7 +58,10 @@ class StagePlan:
             return ops.commands
         for layer in self.layers if layers is None else layers:
             x = self.model.advance(ops, x, layer)
-        ops.send(self.model.finish(ops, x) if self.is_last else x, self.host_output)
+        if self.is_last and shape.greedy_limit:
+            ops.send_greedy(self.model.finish(ops, x), shape.greedy_limit, self.host_output)
+        else:
+            ops.send(self.model.finish(ops, x) if self.is_last else x, self.host_output)
         return ops.commands
 
     def kernels(self, shapes: Iterable[StepShape] | None = None) -> set[Kernel]:

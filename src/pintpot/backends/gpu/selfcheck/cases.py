@@ -92,12 +92,28 @@ class MtpCheckCase(CheckCase):
         return logits
 
 
+class GreedyCheckCase(CheckCase):
+    """Compares the logit of the token that each side picks, as a near tie may go either way."""
+
+    def logits(self, backend: GpuBackend | CpuBackend, span: Span) -> Floats:
+        spans = [replace(span, start=0)]
+        tokens = backend.step_greedy(spans, self.model.vocab_size).copy()
+        return np.take_along_axis(backend.step(spans), tokens[:, None], axis=1)
+
+
+def _greedy_case(gpu: Gpu) -> CheckCase:
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, gated=False))
+    return GreedyCheckCase("greedy sampling", model, Placement((Share(gpu, 1),)), (1,), _EXACT)
+
+
 def random_cases(gpu: Gpu) -> Iterator[CheckCase]:
     counts, attention = (80, 1), RandomWeights().attention(8, 1, 256, gated=True)
     for codec in CODECS:
         yield _cache_case(gpu, attention, counts, (codec, codec))
     for name, model in random_models():
         yield CheckCase(name, model, Placement((Share(gpu, 1),)), counts, _EXACT)
+    yield _greedy_case(gpu)
 
 
 def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
@@ -117,6 +133,8 @@ def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
         yield CheckCase(f"layer {layer}", sliced, placement, counts, codecs)
         if sliced.mtp:
             yield MtpCheckCase("the MTP layer", sliced, placement, (1,), codecs)
+    if plan.is_last:
+        yield _greedy_case(gpu)
 
 
 def _cache_case(

@@ -31,6 +31,13 @@ class TritonRecorder:
         if size := 4 * x.rows.size * (x.stride or operand_stride(x.width)):
             self.commands.append(Copy(target, x.buffer, size))
 
+    def send_greedy(self, logits: View, limit: int, target: Buffer) -> None:
+        if rows := logits.rows.size:
+            out = self._rec.picks  # one for each output, and not read again
+            arguments = {"x": logits.buffer, "out": out, "limit": limit, "stride": logits.stride}
+            self._rec.launch("sampling.argmax", (rows,), warps=16, BLOCK=8192, **arguments)
+            self.commands.append(Copy(target, out, 4 * rows))
+
     def embed(self, table: Tensor, scale: float = 1) -> View:
         """Only for an MTP layer. The table stays in RAM, so the host has looked the rows up."""
         rec, width = self._rec, table.shape[1]
