@@ -70,8 +70,8 @@ class _Client:
         self._connection.close()
 
 
-def measure(rounds: int = 5) -> list[Figure]:
-    with _server() as (client, process):
+def measure(rounds: int = 5, template: str = "") -> list[Figure]:
+    with _server(template) as (client, process):
         return [*_turns(client, rounds), *_tokens(client, rounds), _idle(process)]
 
 
@@ -152,11 +152,13 @@ def _cpu_seconds(process: psutil.Process) -> float:
 
 
 @contextmanager
-def _server() -> Iterator[tuple[_Client, psutil.Process]]:
+def _server(template: str) -> Iterator[tuple[_Client, psutil.Process]]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with mock.patch.dict(standin.SIZES, wide=replace(standin.TINY, vocab=VOCABULARY)):
-            model = standin.write(folder / "wide.gguf", "wide", "ud_iq4_xs", hollow=True)
+            model = standin.write(
+                folder / "wide.gguf", "wide", "ud_iq4_xs", template=template, hollow=True
+            )
         command = [sys.executable, "-m", "benchmarks.simulated_gpu", "--port", "0"]
         command += ["-m", str(model)]
         command += ["--device", "cpu", "--spec-type", "none", "-ub", "2048", "-c", "262144"]
@@ -178,7 +180,9 @@ def _server() -> Iterator[tuple[_Client, psutil.Process]]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("-r", "--rounds", type=int, default=5)
-    print(table(measure(parser.parse_args().rounds)))
+    parser.add_argument("--template", type=Path, help="a chat template, such as Qwen3.6's own")
+    args = parser.parse_args()
+    print(table(measure(args.rounds, args.template.read_text("utf-8") if args.template else "")))
 
 
 if __name__ == "__main__":

@@ -218,7 +218,7 @@ def test_pintpot_takes_the_flags_of_the_commands_that_are_not_run_in_ci(capsys):
     for place, command in commands("marked", "slow"):
         words = our_words(command.line)
         if words[0] == "pintpot":
-            module = cli._COMMANDS[words[1]].module or words[1]
+            module = words[1].replace("import", "import_")
             with (
                 mock.patch(f"pintpot.cli.{module}.run", return_value=0),
                 mock.patch.dict(os.environ),

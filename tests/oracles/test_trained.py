@@ -5,7 +5,6 @@ import json
 import subprocess
 import sys
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -119,9 +118,7 @@ def test_an_sdks_call_goes_there_and_back(name, tmp_path):
     downloaded(resolve_model, name)
     quantize = [sys.executable, "-m", "pintpot", "quantize", name, str(path), "Q8_0"]
     subprocess.run(quantize, check=True, capture_output=True)
-    runtime = start(
-        replace(Options.of(str(path)), ctx_size=2048, reasoning="off"), {"temperature": 0}
-    )
+    runtime = start(Options.of(str(path), ctx_size=2048, reasoning="off"), {"temperature": 0})
     messages = [{"role": "user", "content": "Read notes.txt. What is the code word in it?"}]
     with (
         closing(runtime),

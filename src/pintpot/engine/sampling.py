@@ -107,5 +107,5 @@ def _window(sampling: Sampling) -> int:
 def _require_finite(logit: float) -> None:
     if not math.isfinite(logit):
         raise ModelError(
-            f"The model's logits hold {logit}, so its file is probably damaged. {IF_DAMAGED}"
+            f"The model's logits are not finite, so its file is probably damaged. {IF_DAMAGED}"
         )

@@ -12,17 +12,18 @@ from pintpot.chat.template.template import check_switches
 from pintpot.core.config import ChatConfig
 from pintpot.core.text import decode_text
 from pintpot.errors import RequestError, SettingsError
+from pintpot.options.declared import ChatOptions
 
 MAX_TEMPLATE_BYTES = 1 << 20
 
 
-def check_chat_config(config: ChatConfig) -> None:
+def check_chat_options(given: ChatOptions) -> None:
     """Needs no model, so that a mistake does not wait for a download."""
     try:
-        check_switches(config.template_kwargs)
+        check_switches(given.chat_template_kwargs or {})
     except RequestError as error:
         raise SettingsError(str(error)) from None
-    if path := config.template_file:
+    if path := given.chat_template_file:
         try:
             renderer.shared.check(_read_template(path))
         except renderer.RenderError as error:

@@ -23,8 +23,8 @@ from pintpot.errors import PintpotError, RequestError
 from pintpot.models import family_of
 from pintpot.models.family import Mode
 from pintpot.options import Options
-from pintpot.plan.resolve import chat_config, media_config
-from pintpot.runtime.chat_defaults import check_chat_config, load_template, with_defaults
+from pintpot.plan.resolve import media_config
+from pintpot.runtime.chat_defaults import check_chat_options, load_template, with_defaults
 from pintpot.runtime.detokenizer import Detokenizer, Listener
 from pintpot.runtime.events import Done, GenerationError, Piece, PreparedRequest, TextRequest
 from pintpot.runtime.images import read_images, with_images
@@ -204,7 +204,7 @@ def start(options: Options, sampling: Mapping[str, Any]) -> Runtime:
     _sampling(sampling)  # a bad value should not wait for the download
     renderer.shared.start()  # it gets ready while the model loads
     options.validate()
-    check_chat_config(chat_config(options.chat))
+    check_chat_options(options.chat)
     MediaLoader(media_config(options.media))  # which checks its flags
     loaded = load_backend(options)
     try:

@@ -229,7 +229,9 @@ def test_a_bad_template_file_is_named_before_the_model_is_sought(tmp_path, data,
 
 def test_bad_template_variables_are_named_too():
     with pytest.raises(SettingsError, match="enable_thinking must be true or false"):
-        LLM("missing.gguf", chat_template_kwargs={"enable_thinking": "false"})
+        LLM("missing.gguf", chat_template_kwargs={"enable_thinking": "false"}, reasoning="off")
+    with pytest.raises(SettingsError, match="must be an object"):
+        LLM("missing.gguf", chat_template_kwargs='{"enable_thinking": false}')
 
 
 def test_llguidance_is_not_loaded_until_a_grammar_is_needed(standin):
