@@ -1,5 +1,7 @@
 # make run [MODEL=...] [ARGS=...]   install and serve; the default model is the demo
-# make test, test-full [ARGS=...]   the tests; test-full adds the slow and large ones
+# make test [ARGS=...]              the quick tests
+# make test-sample [ARGS=...]       the slower tests in tests/sample.txt, which CI adds
+# make test-full [ARGS=...]         every test, which takes hours
 # make lint                         style, types and import layers
 # make bench [MODEL=...] [ARGS=...] against llama.cpp (RIVAL_PYTHON) and ik_llama.cpp (IK_BENCH)
 # make agent-eval [MODEL=...]       a small agent does checked tasks, against LLAMA_SERVER too
@@ -23,7 +25,11 @@ RIVAL_PYTHON ?= $(RIVAL_VENV)/bin/python
 MODEL_PATH = $(if $(filter ~/%,$(firstword $(MODEL))),$(subst ~/,$(HOME)/,$(MODEL)),$(MODEL))
 
 # A test worker that imports torch takes about 1 GiB.
-WORKERS := -n auto --maxprocesses 4
+WORKERS := -n auto --maxprocesses 4 --dist worksteal
+
+SAMPLE := $(shell grep '^tests/' tests/sample.txt)
+# A whole file is not even imported, since it may import torch.
+NOT_SAMPLE := $(foreach test,$(SAMPLE),$(if $(findstring ::,$(test)),--deselect,--ignore)=$(test))
 
 # WSL2 keeps the driver's tools off some PATHs.
 NVIDIA_DRIVER := $(wildcard /proc/driver/nvidia/version /usr/lib/wsl/lib/libcuda.so.1)
@@ -40,7 +46,7 @@ GPU_PYTHON = "$(PYTHON)" tools/bare.py "$(WHEELS)"
 GPU_WORKERS = $(shell "$(PYTHON)" -c 'import importlib.util as u; u.find_spec("xdist") and print("-n 4")')
 endif
 
-.PHONY: run install test test-full lint bench agent-eval test-gpu bench-gpu gpu-wheels
+.PHONY: run install test test-sample test-full lint bench agent-eval test-gpu bench-gpu gpu-wheels
 .NOTPARALLEL:
 
 run: install $(if $(NVIDIA_DRIVER),$(VENV)/.gpu)
@@ -48,8 +54,11 @@ run: install $(if $(NVIDIA_DRIVER),$(VENV)/.gpu)
 
 install: $(VENV)/.installed
 
-test: install $(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu
-	$(BIN)/pytest $(WORKERS) $(ARGS)
+test: install $(VENV)/.dev
+	@$(BIN)/pytest $(WORKERS) $(NOT_SAMPLE) $(ARGS)
+
+test-sample: install $(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu
+	@$(BIN)/pytest $(WORKERS) $(SAMPLE) $(ARGS)
 
 test-full: install $(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu
 	$(BIN)/pytest -m '' $(ARGS)
@@ -106,7 +115,7 @@ $(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu: $(VENV)/.%: $(VENV)/.created pyproje
 	@touch $@
 
 # torch may bring a Triton of its own, so ours is installed again after it.
-$(VENV)/.gpu: $(if $(filter test test-full,$(MAKECMDGOALS)),$(VENV)/.oracles)
+$(VENV)/.gpu: $(if $(filter test-sample test-full,$(MAKECMDGOALS)),$(VENV)/.oracles)
 
 $(RIVAL_VENV)/.installed: | $(VENV)/.created
 	@echo "Compiling llama.cpp for this CPU. This takes some minutes, once."

@@ -42,7 +42,8 @@ def make_engine(tmp_path):
             open_folder(tmp_path / folder_name(owner), disk * backend.page_bytes) if disk else None
         )
         config = EngineConfig(
-            *(ctx_size, parallel, ubatch_size, max_queue),
+            *(ctx_size, parallel, ubatch_size),
+            max_queue=max_queue,
             context_shift=keep is not None,
             keep=keep or 0,
             cache_ram_bytes=ram * backend.page_bytes,

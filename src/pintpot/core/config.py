@@ -1,8 +1,8 @@
-"""The parts of a plan, one for each layer. Nothing in them is left to choose."""
+"""The parts of a plan, one for each component. Nothing in them is left to choose."""
 
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from pintpot.core.placement import Placement
@@ -55,6 +55,7 @@ class EngineConfig:
     ctx_size: int
     parallel: int
     ubatch_size: int
+    _: KW_ONLY
     max_queue: int = sys.maxsize
     context_shift: bool = False
     keep: int = 0  # as --keep

@@ -1,4 +1,4 @@
-"""The finished plan: the options and the planner's choices, as one config for each layer."""
+"""The finished plan: the options and the planner's choices, as one config for each component."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
@@ -88,15 +88,18 @@ def resolve(options: Options, fit: Fit, hyperparameters: Mapping[str, Any]) -> P
 def _engine_config(options: Options, fit: Fit) -> config.EngineConfig:
     layout, requests, drafts = fit.layout, options.requests, options.speculation
     kind = "auto" if drafts.spec_type == "mtp" and not fit.has_mtp else drafts.spec_type
+    speculation = config.SpeculationConfig.of(
+        kind, drafts.spec_draft_n_max, drafts.spec_draft_n_min
+    )
     return config.EngineConfig(
         layout.ctx_size,
         layout.parallel,
         layout.ubatch_size,
-        requests.max_queue,
-        requests.context_shift,
-        requests.keep,
-        fit.cache_ram * MIB,
-        config.SpeculationConfig.of(kind, drafts.spec_draft_n_max, drafts.spec_draft_n_min),
+        max_queue=requests.max_queue,
+        context_shift=requests.context_shift,
+        keep=requests.keep,
+        cache_ram_bytes=fit.cache_ram * MIB,
+        speculation=speculation,
     )
 
 

@@ -9,13 +9,17 @@ from pintpot.core.step import greedy_tokens
 from tests.backends.gpu.steps import CAPACITY, span
 
 
-@pytest.mark.parametrize("outputs", [(1,), (3, 0, 2), (0,), (12,)], ids=str)
+@pytest.mark.parametrize(
+    "outputs",
+    [(1, 0, 1), *(pytest.param(x, marks=pytest.mark.full) for x in [(3,), (0,), (12,)])],
+    ids=str,
+)
 def test_it_gives_the_best_token_below_the_limit(start, tiny, outputs):
     backend = start(tiny("tiny", "q8_0", slice(3, 4)), CAPACITY)
     spans = [span(0, max(count, 1), slot, count) for slot, count in enumerate(outputs)]
     logits = backend.step(spans).copy()
-    for limit in (backend.vocab_size, 5):
-        assert backend.step_greedy(spans, limit).tolist() == greedy_tokens(logits, limit).tolist()
+    limit = int(logits[0].argmax()) if len(logits) else 5  # which leaves the best one out
+    assert backend.step_greedy(spans, limit).tolist() == greedy_tokens(logits, limit).tolist()
 
 
 def test_ties_and_logits_that_are_no_numbers(start, tiny):
