@@ -156,7 +156,7 @@ def _server() -> Iterator[tuple[_Client, psutil.Process]]:
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         with mock.patch.dict(standin.SIZES, wide=replace(standin.TINY, vocab=VOCABULARY)):
-            model = standin.write(folder / "wide.gguf", "wide", "ud_iq4_xs", hollow=True)
+            model = standin.write(folder / "wide.gguf", "wide", "ud_iq4_xs", sparse=True)
         command = [sys.executable, "-m", "benchmarks.simulated_gpu", "--port", "0"]
         command += ["-m", str(model)]
         command += ["--device", "cpu", "--spec-type", "none", "-ub", "2048", "-c", "262144"]

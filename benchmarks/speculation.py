@@ -144,7 +144,7 @@ def failing(args: argparse.Namespace) -> str:
         if not (model := args.model):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / f"{args.size}.gguf"
             print(f"Writing {path}", file=sys.stderr)
-            write(path, args.size, args.mix, hollow=args.hollow, mtp=True, router=args.router)
+            write(path, args.size, args.mix, sparse=args.hollow, mtp=True, router=args.router)
             model = str(path)
         runtimes = stack.enter_context(_started(model, args.threads, "none", "auto", "none"))
         if not runtimes[1].plan.weights.mtp:

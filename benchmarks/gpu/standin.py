@@ -1,4 +1,4 @@
-"""Writes a full-size stand-in in seconds: a hollow file, whose tensors all cores then fill."""
+"""Writes a full-size stand-in in seconds: a sparse file, whose tensors all cores then fill."""
 
 import math
 import os
@@ -28,7 +28,7 @@ def provide(folder: Path, size: str, mix: str, router: str = "even") -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     unfinished = path.with_suffix(".partial")
     try:
-        standin.write(unfinished, size, mix, hollow=True, router=router)
+        standin.write(unfinished, size, mix, sparse=True, router=router)
         needed, free = unfinished.stat().st_size, shutil.disk_usage(folder).free
         if needed > free:
             raise BenchError(

@@ -49,7 +49,7 @@ def test_the_layer_and_its_drafts_change_no_bit_of_the_logits(start, device, mix
     ):
         logits = drafting.step(spans)
         ends = [span(each.start + len(each.tokens), 1, each.slot) for each in spans]
-        drafting.draft(ends, [3] * len(ends), wide=len(spans) == 2)
+        drafting.draft(ends, [3] * len(ends), full_vocab=len(spans) == 2)
         np.testing.assert_array_equal(logits, plain.step(spans))
 
 
@@ -129,9 +129,11 @@ def test_the_cut_vocabulary_has_the_special_tokens_and_a_wide_draft_has_the_rest
     backend = start("cpu")
     assert backend.rare_tokens == range(256, 704)
     feed(backend, [20])
-    cut, wide = (draft(backend, 20, count=30, wide=wide).tokens for wide in (False, True))
+    cut, full_vocab = (
+        draft(backend, 20, count=30, full_vocab=full_vocab).tokens for full_vocab in (False, True)
+    )
     assert set(np.digitize(cut, [256, 704])) == {0, 2}
-    assert set(np.digitize(wide, [256, 704])) == {0, 1, 2}
+    assert set(np.digitize(full_vocab, [256, 704])) == {0, 1, 2}
 
 
 def test_a_draft_ends_once_it_is_too_unlikely(start):
@@ -161,7 +163,7 @@ def test_bad_drafts_are_refused(start, device):
 
 
 def test_the_layer_costs_one_layer_of_pages_and_little_else(standin):
-    checkpoint = open_checkpoint(standin("full", hollow=True, mtp=True))
+    checkpoint = open_checkpoint(standin("full", sparse=True, mtp=True))
     plain, drafting = load_model(checkpoint), load_model(checkpoint, mtp=True)
     before, after = (measure(model, CAPACITY, "cpu", 2) for model in (plain, drafting))
     assert after.page_bytes == before.page_bytes * 11 // 10

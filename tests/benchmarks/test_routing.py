@@ -14,7 +14,7 @@ from benchmarks.gpu.standin import provide
 from benchmarks.routing import caches, habits, trace
 from benchmarks.routing.__main__ import SHARES, main
 from pintpot.backends.cpu import CpuBackend
-from pintpot.backends.cpu.weights import observed
+from pintpot.backends.cpu.weights import ImportanceTensor
 from pintpot.core.step import Capacity, Span
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model, open_checkpoint
@@ -46,7 +46,7 @@ def test_a_trace_has_the_experts_that_the_kernels_ran(standin, monkeypatch):
     monkeypatch.setattr(trace, "STEP_TOKENS", 32)
     checkpoint = open_checkpoint(standin("tiny", "f16"))
     found = trace.trace(load_model(checkpoint), TOKENS[:64], 1)
-    watched = {n: observed(t) for n, t in checkpoint.tensors.items() if "down_exps" in n}
+    watched = {n: ImportanceTensor.of(t) for n, t in checkpoint.tensors.items() if "down_exps" in n}
     model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, **watched}))
     backend, pages = CpuBackend(model, Capacity(1, 1, 32, 1, 32), 1), np.zeros(1, np.int32)
     for start in (0, 32):

@@ -93,9 +93,9 @@ def test_every_tier_keys_on_the_pixels(make_engine, tier):
         assert alone(engine, ask([1] * 10, other, [2])).finish.cached_tokens == 10
 
 
-@pytest.mark.parametrize("grain", [0, 8])
-def test_a_prompt_resumes_in_the_middle_of_an_image(make_engine, grain):
-    engine, backend = make_engine(grain=grain)
+@pytest.mark.parametrize("alignment", [0, 8])
+def test_a_prompt_resumes_in_the_middle_of_an_image(make_engine, alignment):
+    engine, backend = make_engine(alignment=alignment)
     parts = [1] * 10, Image(1, 10, 12), [2]
     run = Run(ask(*parts))
     backend.before_step = lambda: len(backend.steps) == 1 and run.handle.cancel()

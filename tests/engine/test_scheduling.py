@@ -122,7 +122,7 @@ def test_a_hang_up_does_not_strand_those_that_wait_to_share_its_prompt(make_engi
 
 
 @pytest.mark.parametrize(
-    ("grain", "snapshots", "expected"),
+    ("alignment", "snapshots", "expected"),
     [
         (0, 9, [(700, []), (324, []), (1024, []), (352, []), (600, [])]),
         (64, 9, [(3000, [640, 1024, 2048, 2368])]),
@@ -131,9 +131,9 @@ def test_a_hang_up_does_not_strand_those_that_wait_to_share_its_prompt(make_engi
     ],
 )
 def test_a_back_end_that_can_snapshot_inside_a_span_is_not_split(
-    make_engine, grain, snapshots, expected
+    make_engine, alignment, snapshots, expected
 ):
-    engine, backend = make_engine(4096, 1, 4096, snapshots, grain=grain, ram=999)
+    engine, backend = make_engine(4096, 1, 4096, snapshots, alignment=alignment, ram=999)
     alone(engine, greedy([1] * 3000, 1, boundaries=[700, 2400, 2410, 2995]))
     spans = [span for step in backend.steps for span in step]
     assert [(len(s.tokens), [count for count, _ in s.snapshots]) for s in spans] == expected
@@ -144,7 +144,7 @@ def test_a_back_end_that_can_snapshot_inside_a_span_is_not_split(
     [
         ({}, [1024, 236, 224, 224]),
         ({"disk": 999}, [1024, 126, 113, 112]),
-        ({"grain": 64}, [1024] * 3),
+        ({"alignment": 64}, [1024] * 3),
     ],
 )
 def test_slow_chunks_are_shortened_where_splitting_is_cheap(make_engine, options, chunks):

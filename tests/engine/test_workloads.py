@@ -28,11 +28,11 @@ def random_run(rng, histories, use_cache):
 
 @pytest.mark.parametrize("seed", range(12))
 @pytest.mark.parametrize(
-    ("recurrent", "grain", "use_cache"),
+    ("recurrent", "alignment", "use_cache"),
     [(True, 0, True), (True, 16, True), (False, 0, True), (True, 0, False), (True, 16, False)],
 )
 def test_answers_equal_cold_solo_answers(
-    make_engine, monkeypatch, caplog, seed, recurrent, grain, use_cache
+    make_engine, monkeypatch, caplog, seed, recurrent, alignment, use_cache
 ):
     monkeypatch.setattr(chunking, "INTERVAL", 96)
     rng = random.Random(seed)
@@ -42,7 +42,7 @@ def test_answers_equal_cold_solo_answers(
         "snapshots": rng.randint(0, 5),
         "keep": rng.choice([None, None, 0, 20]),
         "recurrent": recurrent,
-        "grain": grain,
+        "alignment": alignment,
         "rounding": not use_cache,  # resuming cuts a prompt elsewhere; nothing else may
     }
     sizes = [0, 3, 70, 200, 330, 900] if recurrent else [0, 3, 12, 40]
@@ -73,14 +73,14 @@ def test_answers_equal_cold_solo_answers(
 
 
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.parametrize("grain", [0, 16])
+@pytest.mark.parametrize("alignment", [0, 16])
 def test_with_memory_enough_no_edit_reads_more_than_an_interval_again(
-    make_engine, monkeypatch, seed, grain
+    make_engine, monkeypatch, seed, alignment
 ):
     monkeypatch.setattr(chunking, "INTERVAL", 64)
     rng = random.Random(seed)
     sizes = rng.randint(1, 3), rng.choice([8, 20, 64, 100, 300]), rng.randint(0, 5)
-    engine, _ = make_engine(CTX_SIZE, *sizes, ram=10**6, grain=grain)
+    engine, _ = make_engine(CTX_SIZE, *sizes, ram=10**6, alignment=alignment)
     histories = [[]]
     for _ in range(25):
         run = alone(engine, random_run(rng, histories[-8:], use_cache=True))

@@ -123,7 +123,7 @@ def test_a_mistake_is_one_line(
     monkeypatch.chdir(tmp_path)
     (tmp_path / "EMPTY").touch()
     getattr(os, "mkfifo", os.mkdir)("PIPE")
-    names = {"TEXT": text_file, "OTHER": standin("slice", hollow=True)}
+    names = {"TEXT": text_file, "OTHER": standin("slice", sparse=True)}
     status, out, err = run_eval(model, *(names.get(word, word) for word in line.split()))
     assert status and (out, err.count("\n")) == ("", 1)
     assert message in err

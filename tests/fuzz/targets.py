@@ -83,7 +83,7 @@ def gguf_seeds(folder):
         mock.patch.dict(standin.SIZES, smallest=SMALLEST),
         mock.patch.object(standin, "add_tokenizer"),
     ):
-        whole = standin.write(folder / "seed.gguf", "smallest", "q8_0", hollow=True).read_bytes()
+        whole = standin.write(folder / "seed.gguf", "smallest", "q8_0", sparse=True).read_bytes()
     return [VALID, whole.rstrip(b"\0"), *(case for case in CASES.values() if len(case) < 999)]
 
 

@@ -84,7 +84,7 @@ def test_ollamas_keys_give_the_same_logits(standin):
 
 
 def test_a_token_reads_the_bytes_that_the_published_mix_does(standin):
-    model = load_model(open_checkpoint(standin("full", hollow=True)))
+    model = load_model(open_checkpoint(standin("full", sparse=True)))
     assert model.decode_bytes == pytest.approx(2.49e9, rel=0.01)
 
 

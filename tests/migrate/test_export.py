@@ -111,7 +111,7 @@ def test_any_text_stays_one_word_in_every_kind_of_file(values):
 )
 def test_an_export_plans_as_its_source_did(cli, standin, vram):
     machine = ("--vram", vram, "--ram", "32GiB")
-    words = ("-m", standin("full", "ud_iq4_xs", hollow=True), *machine)
+    words = ("-m", standin("full", "ud_iq4_xs", sparse=True), *machine)
     file = exported(cli, "compose", *words)
     assert ("driver: nvidia" in file) == (vram != "0")
     (launch,) = find_launches(file)
@@ -119,7 +119,7 @@ def test_an_export_plans_as_its_source_did(cli, standin, vram):
 
 
 def test_placement_for_other_servers(cli, imported, standin):
-    words = ("-m", standin("full", "ud_iq4_xs", hollow=True), "--ram", "32GiB", "--vram")
+    words = ("-m", standin("full", "ud_iq4_xs", sparse=True), "--ram", "32GiB", "--vram")
     small = imported(exported(cli, "llama.cpp", *words, "11GiB"))["settings"]
     assert small["n_gpu_layers"] == 41 and 0 < small["n_cpu_moe"] <= 40
     assert "expert_cache" not in small and "device" not in small

@@ -66,12 +66,12 @@ def test_drafts_match_several_steps_deep(saved, name, saver, device):
     tokens, start = random_tokens(80), 0
     embeddings = model.model.embed_tokens(torch.tensor(tokens))
     with closing(create_backend(ours, CAPACITY, device, 1)) as backend:
-        for end, wide in ((1, False), (4, True), (62, False), (70, False)):
+        for end, full_vocab in ((1, False), (4, True), (62, False), (70, False)):
             backend.step([Span(tokens[start:end], start, PAGES, 0)])
             (draft,) = backend.draft(
-                [Span(tokens[end : end + 1], end, PAGES, 0)], [DEPTH], wide=wide
+                [Span(tokens[end : end + 1], end, PAGES, 0)], [DEPTH], full_vocab=full_vocab
             )
-            allowed = EVERY_TOKEN if wide else COMMON_TOKENS
+            allowed = EVERY_TOKEN if full_vocab else COMMON_TOKENS
             assert_same(draft, drafts(model, head, embeddings[: end + 1], DEPTH, allowed))
             start = end
 

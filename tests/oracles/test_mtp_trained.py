@@ -130,8 +130,11 @@ def norms_without_their_one(model, monkeypatch):
 
 
 def state_from_before_the_output_norm(model, monkeypatch):
-    carry, plain = CpuRecorder.carry, replace(model.norm, weight=np.ones_like(model.norm.weight))
-    monkeypatch.setattr(CpuRecorder, "carry", lambda ops, x, norm: carry(ops, x, plain))
+    real, plain = (
+        CpuRecorder.previous_hidden,
+        replace(model.norm, weight=np.ones_like(model.norm.weight)),
+    )
+    monkeypatch.setattr(CpuRecorder, "previous_hidden", lambda ops, x, norm: real(ops, x, plain))
 
 
 def output_norm_for_the_layers_own(model, monkeypatch):
@@ -139,12 +142,12 @@ def output_norm_for_the_layers_own(model, monkeypatch):
 
 
 def state_not_passed_from_draft_to_draft(model, monkeypatch):
-    guess = CpuBackend.guess
+    guess = CpuBackend.mtp_forward
 
-    def stale(backend, spans, previous, wide):
-        return previous, guess(backend, spans, previous, wide)[1]
+    def stale(backend, spans, previous, full_vocab):
+        return previous, guess(backend, spans, previous, full_vocab)[1]
 
-    monkeypatch.setattr(CpuBackend, "guess", stale)
+    monkeypatch.setattr(CpuBackend, "mtp_forward", stale)
 
 
 def no_special_tokens(model, monkeypatch):

@@ -36,12 +36,12 @@ def apex_quality_types(mix, rng, listed):
 def apex_quality(tmp_path_factory):
     with mock.patch.object(tool, "types", apex_quality_types):
         path = tmp_path_factory.mktemp("apex") / "quality.gguf"
-        return tool.write(path, "full", "apex_quality", hollow=True)
+        return tool.write(path, "full", "apex_quality", sparse=True)
 
 
 @pytest.fixture(scope="session")
 def published(standin, apex_quality):
-    """`published(name)`: a hollow file of that mix, at full size.
+    """`published(name)`: a sparse file of that mix, at full size.
 
     UD-Q3_K_XL's types are inferred from its neighbours'.
     """
@@ -50,7 +50,7 @@ def published(standin, apex_quality):
         with mock.patch.dict(tool.MIXES, ud_q3_k_xl=(T.IQ3_XXS, T.IQ4_XS, T.Q8_0, T.Q6_K)):
             mix, mtp = name.removesuffix("_mtp"), {"mtp": True} if name.endswith("_mtp") else {}
             return (
-                apex_quality if mix == "apex_quality" else standin("full", mix, hollow=True, **mtp)
+                apex_quality if mix == "apex_quality" else standin("full", mix, sparse=True, **mtp)
             )
 
     return find
@@ -64,7 +64,7 @@ def own_rates(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def full(standin):
-    return standin("full", "ud_iq4_xs", hollow=True)
+    return standin("full", "ud_iq4_xs", sparse=True)
 
 
 @pytest.fixture(scope="session")

@@ -22,7 +22,7 @@ SMALL = {"ctx_size": 128, "threads": 1, "device": "cpu"}
 
 @pytest.fixture(scope="module")
 def with_mtp(standin):
-    return standin("slice", hollow=True, mtp=True)
+    return standin("slice", sparse=True, mtp=True)
 
 
 def load(path, **fields):

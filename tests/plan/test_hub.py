@@ -32,7 +32,7 @@ def mapped(path):
 @pytest.fixture
 def hub(hub, standin):
     hub.repos["a/b"] = {
-        f"M-{name}.gguf": mapped(standin("slice", mix, hollow=True)) for name, mix in QUANTS.items()
+        f"M-{name}.gguf": mapped(standin("slice", mix, sparse=True)) for name, mix in QUANTS.items()
     } | {"mmproj-F16.gguf": b"x", "README.md": b"x"}
     return hub
 

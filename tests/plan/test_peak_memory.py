@@ -50,7 +50,7 @@ def check(model, *flags):
 
 def test_a_slice(standin):
     # Zero weights route to a few experts, so mapped ones might not all be read in yet.
-    check(standin("slice", "apex_compact", hollow=True), "-c", 256, "--no-mmap")
+    check(standin("slice", "apex_compact", sparse=True), "-c", 256, "--no-mmap")
 
 
 def test_a_tiny_model_with_one_request(standin):
@@ -59,7 +59,7 @@ def test_a_tiny_model_with_one_request(standin):
 
 @pytest.mark.full
 def test_a_slice_that_drafts(standin):
-    model = standin("slice", "apex_compact", hollow=True, mtp=True)
+    model = standin("slice", "apex_compact", sparse=True, mtp=True)
     check(model, "-c", 256, "--no-mmap", "--spec-type", "mtp", "-ctk", "turbo8", "-ctv", "turbo4")
 
 

@@ -218,7 +218,7 @@ def test_a_nan_is_named(quantize, standin, tmp_path):
 @linux
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_run_leaves_nothing(standin, tmp_path, how):
-    line = command("quantize", standin("slice", "f16", hollow=True), tmp_path / "a", "Q8_0")
+    line = command("quantize", standin("slice", "f16", sparse=True), tmp_path / "a", "Q8_0")
     with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
         assert "10%" in process.stderr.readline()
         process.send_signal(how)
@@ -252,7 +252,7 @@ def peak_mib(source, target):
 )
 def test_mapped_weights_do_not_pile_up(tmp_path, monkeypatch, sizes):
     monkeypatch.setitem(standins.SIZES, "one layer", standins.Shape(layers=1, **sizes))
-    source = standins.write(tmp_path / "in.gguf", "one layer", "bf16", hollow=True)
+    source = standins.write(tmp_path / "in.gguf", "one layer", "bf16", sparse=True)
     assert peak_mib(source, tmp_path / "out") < (160 if sizes else 400)
 
 

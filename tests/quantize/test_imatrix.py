@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu import CpuBackend
-from pintpot.backends.cpu.weights import observed
+from pintpot.backends.cpu.weights import ImportanceTensor
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model, open_checkpoint
 from pintpot.quantize.calibrate import calibrate
@@ -63,7 +63,7 @@ def test_a_saved_matrix_gives_the_same_file(quantize, folder, text, tmp_path):
 @pytest.mark.parametrize("model_type", ["llama", "granitemoe"])
 def test_calibration_sees_the_inputs_of_a_whole_forward_pass(folder, model_type):
     checkpoint, name = open_checkpoint(folder(model_type)), "blk.3.attn_v.weight"
-    observing = observed(checkpoint.tensors[name])
+    observing = ImportanceTensor.of(checkpoint.tensors[name])
     model = load_model(replace(checkpoint, tensors={**checkpoint.tensors, name: observing}))
     feed(CpuBackend(model, CAPACITY, 1), [64])
     found = calibrate(checkpoint, [TOKENS[:64]], "", 1, lambda _: None)

@@ -17,7 +17,7 @@ GIB = 2**30
 
 @pytest.fixture(scope="module")
 def full(standin):
-    return open_checkpoint(standin("full", "ud_iq4_xs", hollow=True))
+    return open_checkpoint(standin("full", "ud_iq4_xs", sparse=True))
 
 
 def types(recipe, checkpoint):
@@ -100,7 +100,7 @@ def test_each_candidate_recipe_is_larger_than_the_last(standin):
     assert sizes == sorted(set(sizes))
 
 
-def hollow_file(path, checkpoint, recipe):
+def sparse_file(path, checkpoint, recipe):
     writer = make_writer(checkpoint, apply_recipe(recipe, checkpoint))
     with path.open("wb") as file:
         with pytest.raises(ValueError, match="shorter"):  # the header, and no tensors
@@ -113,13 +113,13 @@ def hollow_file(path, checkpoint, recipe):
     ("size", "gib"), [("slice", 3.7), pytest.param("full", 24, marks=pytest.mark.full)]
 )
 def test_the_choice_fits_the_gpu_and_the_next_step_does_not(standin, tmp_path, size, gib):
-    model = open_checkpoint(standin(size, "ud_iq4_xs", hollow=True))
+    model = open_checkpoint(standin(size, "ud_iq4_xs", sparse=True))
     settings = Options.of("", ctx_size=262_144, vram=(int(gib * GIB),), ram=64 * GIB)
     recipes = list(candidate_recipes(trunk_depth(model)))
     step = recipes.index(best_fit(settings, model).recipe)
     settings = settings.with_values(cache_type_k="q8_0", cache_type_v="q8_0")
     chosen, larger = (
-        plan_for(settings.with_values(model=hollow_file(tmp_path / f"{i}.gguf", model, recipes[i])))
+        plan_for(settings.with_values(model=sparse_file(tmp_path / f"{i}.gguf", model, recipes[i])))
         for i in (step, step + 1)
     )
     assert (chosen.fit.route, chosen.fit.ctx_size) == ("gpus", 262_144)
@@ -127,18 +127,18 @@ def test_the_choice_fits_the_gpu_and_the_next_step_does_not(standin, tmp_path, s
 
 
 def test_the_choice_leaves_room_to_draft(standin):
-    model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True, mtp=True))
+    model = open_checkpoint(standin("slice", "ud_iq4_xs", sparse=True, mtp=True))
     plan = best_fit(Options.of("", vram=(4 * GIB,), ram=64 * GIB), model).plan
     assert plan.fit.has_mtp and plan.fit.route == "gpus"
 
 
 def test_a_small_gpu_gets_four_bits_with_experts_in_ram(standin):
-    model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True))
+    model = open_checkpoint(standin("slice", "ud_iq4_xs", sparse=True))
     choice = best_fit(Options.of("", vram=(2 * GIB,), ram=64 * GIB), model)
     assert (choice.recipe.name, choice.plan.fit.route) == ("IQ4_XS", "experts")
 
 
 def test_a_machine_that_nothing_fits(standin):
-    model = open_checkpoint(standin("slice", "ud_iq4_xs", hollow=True))
+    model = open_checkpoint(standin("slice", "ud_iq4_xs", sparse=True))
     with pytest.raises(SettingsError, match="Even the smallest mix"):
         best_fit(Options.of("", device="cpu", ram=GIB), model)

@@ -40,7 +40,7 @@ class HashBackend:
         capacity: Capacity,
         recurrent: bool = True,
         rounding: bool = False,
-        grain: int = 0,
+        alignment: int = 0,
         bias: float = 0,
         mtp: bool = False,
     ) -> None:
@@ -48,9 +48,9 @@ class HashBackend:
         self.draft_token = successor
         self.confidence = 0.95
         self.rare_tokens = range(40, 50) if mtp else None
-        self.drafted: list[tuple[list[int], bool]] = []  # each call's counts, and if it was wide
+        self.drafted: list[tuple[list[int], bool]] = []  # each call's counts, and `full_vocab`
         self.slot_bytes = 64 * self.page_bytes * recurrent  # in the real model's proportion
-        self.snapshot_grain = grain
+        self.snapshot_alignment = alignment
         self.capacity = capacity
         self.recurrent = recurrent
         self.steps: list[list[Span]] = []
@@ -77,10 +77,14 @@ class HashBackend:
         return greedy_tokens(self.step(spans), limit)
 
     def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+        self,
+        spans: Sequence[Span],
+        counts: Sequence[int],
+        floor: float = 0,
+        full_vocab: bool = False,
     ) -> list[Draft]:
         assert self.rare_tokens is not None
-        self.drafted.append((list(counts), wide))
+        self.drafted.append((list(counts), full_vocab))
         self.seconds += self.step_seconds * self.pass_cost * max(counts)
         drafts = []
         for span, count in zip(spans, counts, strict=True):
@@ -140,7 +144,7 @@ class HashBackend:
             assert (span.tokens == EMBEDDED).sum() == embedded
             for count, _ in span.snapshots:
                 assert 0 < count <= len(span.tokens) - SHORT_SPAN
-                assert count % self.snapshot_grain == 0
+                assert count % self.snapshot_alignment == 0
             assert all(pages.count(page) == 1 for page in span.pages[span.start // PAGE_TOKENS :])
 
     def _run(self, span: Span) -> list[np.ndarray]:

@@ -1,4 +1,4 @@
-"""The three published quantised checkpoints: what each does to each module, and hollow copies."""
+"""The three published quantised checkpoints: what each does to each module, and sparse copies."""
 
 import json
 import math

@@ -43,7 +43,7 @@ class ScriptedBackend:
 
     recurrent = False
     rare_tokens = None
-    snapshot_grain = slot_bytes = 0
+    snapshot_alignment = slot_bytes = 0
     page_bytes = 4 * PAGE_TOKENS
     state_format = "scripted"
 

@@ -15,31 +15,33 @@ class DraftPass(Protocol):
     capacity: Capacity
     rare_tokens: range | None
 
-    def carried(self, slot: int) -> Floats:
+    def last_hidden(self, slot: int) -> Floats:
         """The model's hidden state after the slot's last token."""
 
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
         """For spans of one token and one output: the layer's states, and the logits of `heads`.
 
         Both may be overwritten by the next call.
         """
 
 
-def most_rows(capacity: Capacity) -> int:
-    """Of one call of `guess`."""
+def max_rows(capacity: Capacity) -> int:
+    """Of one call of `mtp_forward`."""
     limits = SHORT_SPAN, capacity.step_tokens, capacity.step_spans, capacity.step_outputs
     return max(min(limits), 1)
 
 
-def heads(drafter: Drafter, wide: bool) -> dict[range, Tensor]:
+def heads(drafter: Drafter, full_vocab: bool) -> dict[range, Tensor]:
     """The parts of the head that a pass reads, in the order of its logits."""
     size, rare = drafter.head.shape[0], drafter.rare
-    parts = [range(size)] if wide else [range(rare.start), range(rare.stop, size)]
+    parts = [range(size)] if full_vocab else [range(rare.start), range(rare.stop, size)]
     return {part: drafter.head.rows(part.start, part.stop) for part in parts if part}
 
 
 def draft(
-    backend: DraftPass, spans: Sequence[Span], counts: Sequence[int], floor: float, wide: bool
+    backend: DraftPass, spans: Sequence[Span], counts: Sequence[int], floor: float, full_vocab: bool
 ) -> list[Draft]:
     rare = backend.rare_tokens
     if rare is None:
@@ -52,18 +54,18 @@ def draft(
     tokens: list[list[int]] = [[] for _ in spans]
     chances: list[list[float]] = [[] for _ in spans]
     wanting = [index for index, count in enumerate(counts) if count]
-    size = most_rows(backend.capacity)
+    size = max_rows(backend.capacity)
     for first in range(0, len(wanting), size):
         live = {
             i: replace(spans[i], outputs=1, as_long=False) for i in wanting[first : first + size]
         }
-        previous = np.stack([backend.carried(span.slot) for span in live.values()])
+        previous = np.stack([backend.last_hidden(span.slot) for span in live.values()])
         while live:
-            states, logits = backend.guess(list(live.values()), previous, wide)
+            states, logits = backend.mtp_forward(list(live.values()), previous, full_vocab)
             going_on = []
             for row, (index, span) in enumerate(list(live.items())):
                 token, chance = _likeliest(logits[row])
-                token += 0 if wide or token < rare.start else len(rare)
+                token += 0 if full_vocab or token < rare.start else len(rare)
                 tokens[index].append(token)
                 chances[index].append(chance)
                 if len(tokens[index]) < counts[index] and np.prod(chances[index]) >= floor:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from pintpot.plan.recommend import Recommendation
 
 BAR_WIDTH = 60
-# A part's name, its mark and its colour. The marks tell parts apart where there is no colour.
+# A part's name, its symbol and its colour. Symbols tell parts apart where there is no colour.
 _PARTS = {
     "weights": ("weights", "#", "blue"),
     "kv": ("KV", "=", "green"),
@@ -115,11 +115,13 @@ def _describe_memory(memory: MemoryUse, columns: int) -> Iterator[str | Text]:
         (memory.name, "bold"), f": {amount(memory.peak)} of {amount(memory.available)}"
     )
     bar, legend, total = Text("  ["), [], 0
-    for part, (name, mark, colour) in _PARTS.items():
+    for part, (name, symbol, colour) in _PARTS.items():
         if size := sizes.get(part):
             total += size
-            bar.append(mark * (round(BAR_WIDTH * total / memory.available) + 3 - len(bar)), colour)
-            legend.append(f"{mark} {name} {amount(size)}".replace(" ", "\0"))
+            bar.append(
+                symbol * (round(BAR_WIDTH * total / memory.available) + 3 - len(bar)), colour
+            )
+            legend.append(f"{symbol} {name} {amount(size)}".replace(" ", "\0"))
     yield bar + "]"
     for line in textwrap.wrap("   ".join(legend), max(columns, 40) - 2):
         yield "  " + line.replace("\0", " ")

@@ -162,7 +162,7 @@ class Ops(Protocol[Rows]):
         Those are as if only they had gone through the block, which may take it two calls.
         """
 
-    def carry(self, x: Rows, norm: Norm) -> Rows:
+    def previous_hidden(self, x: Rows, norm: Norm) -> Rows:
         """For each row, the norm of the one before it in its sequence, or zeros.
 
         The slot keeps what the next span will need. A model has at most one of these.
@@ -176,7 +176,7 @@ class Ops(Protocol[Rows]):
 
 
 class Drafter(Protocol):
-    """A multi-token prediction layer. The model's last layer fills its cache and its carry."""
+    """A multi-token prediction layer. The model's last layer fills its cache and its slots."""
 
     @property
     def attention(self) -> Attention: ...

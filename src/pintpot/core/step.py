@@ -59,13 +59,13 @@ class Span:
     positions: NDArray[np.int32] | None = None  # [tokens, 3]; by default the cache index, thrice
     embeddings: NDArray[np.float32] | None = None  # [EMBEDDED tokens, hidden]
     # (count, target): the target slot gets the recurrent state after that many of these tokens,
-    # and cannot be rewound. See `Backend.snapshot_grain`.
+    # and cannot be rewound. See `Backend.snapshot_alignment`.
     snapshots: tuple[tuple[int, int], ...] = ()
     as_long: bool = False  # on the CPU, give the bits of a long span, however short it is
 
 
 class Draft(NamedTuple):
-    """The MTP layer's guess at what follows a token."""
+    """The MTP layer's prediction of what follows a token."""
 
     tokens: NDArray[np.int32]
     probabilities: NDArray[np.float32]  # of each, by the layer, given those before it
@@ -105,7 +105,7 @@ class Backend(Protocol):
     recurrent: bool  # whether slots hold anything
     # A span's snapshots lie at positive multiples of this, at least SHORT_SPAN tokens before its
     # end. At 0 a recurrent model refuses them: end the span there, and copy the slot.
-    snapshot_grain: int
+    snapshot_alignment: int
     # Names the layout of exported bytes, and its version. They are valid only under the same
     # name, with the same weights and KV codecs. The rest of the capacity may differ.
     # With an MTP layer, MTP_FORMAT is added to the name, and the layer's bytes to the end of each
@@ -113,7 +113,7 @@ class Backend(Protocol):
     state_format: str
     page_bytes: int  # of an exported page, which need not be its `Footprint`
     slot_bytes: int  # of an exported slot; 0 if slots hold nothing
-    # The ids that only a wide draft can have. None if no MTP layer is loaded: it cannot draft.
+    # The ids that only a `full_vocab` draft can have. None if no MTP layer is loaded.
     rare_tokens: range | None
 
     def preload(self) -> None:
@@ -131,7 +131,11 @@ class Backend(Protocol):
         """As `step`, but returns `greedy_tokens` of the logits, which need never reach the host."""
 
     def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+        self,
+        spans: Sequence[Span],
+        counts: Sequence[int],
+        floor: float = 0,
+        full_vocab: bool = False,
     ) -> list[Draft]:
         """For each span, up to its count of the likeliest tokens to follow it, one after another.
 

@@ -48,12 +48,12 @@ class ChunkSizer:
 class Chunker:
     def __init__(self, backend: Backend, config: EngineConfig, step_seconds: float) -> None:
         self._recurrent = backend.recurrent
-        self._grain = backend.snapshot_grain
+        self._alignment = backend.snapshot_alignment
         self._spare_slots = backend.capacity.slots - config.parallel
         spare_outputs = backend.capacity.step_outputs - config.parallel + 1
         self._scored = min(spare_outputs, config.ubatch_size, SHORT_SPAN)
         # A back end that snapshots inside a span does so because splitting one is costly.
-        self.sizer = ChunkSizer(config.ubatch_size, math.inf if self._grain else step_seconds)
+        self.sizer = ChunkSizer(config.ubatch_size, math.inf if self._alignment else step_seconds)
 
     def limit(self, sequence: Sequence) -> int:
         """The most tokens in its next chunk."""
@@ -84,7 +84,7 @@ class Chunker:
         if not self._recurrent:
             return kind
         # One that is too near to end a span at, or to take inside one, is taken now.
-        horizon = here + max(self._grain, LONG_SPAN) if sequence.prefilling else here + 1
+        horizon = here + max(self._alignment, LONG_SPAN) if sequence.prefilling else here + 1
         if sequence.snapshot_points:
             for position in [each for each in sequence.snapshot_points if each < horizon]:
                 kind |= sequence.snapshot_points.pop(position)
@@ -105,7 +105,7 @@ class Chunker:
         if sequence.scoring:
             return min(sequence.prompt_length - sequence.computed, self._scored), {}
         end = sequence.prompt_length
-        if self._recurrent and not self._grain:
+        if self._recurrent and not self._alignment:
             stops = [*sequence.snapshot_points, sequence.next_periodic]
             end = min((each for each in stops if each < end - SHORT_SPAN), default=end)
         left = end - sequence.computed
@@ -114,7 +114,7 @@ class Chunker:
         if left > most >= SHORT_SPAN:
             # A short last span would round as decoding does, and could not be rewound as far.
             count = min(count, left - min(LONG_SPAN, most))
-        if self._recurrent and self._grain:
+        if self._recurrent and self._alignment:
             return self._with_snapshots(sequence, count)
         return count, {}
 
@@ -123,7 +123,7 @@ class Chunker:
         last = start + count - SHORT_SPAN
 
         def round_down(position: int) -> int:
-            return position - (position - start) % self._grain
+            return position - (position - start) % self._alignment
 
         inside: SnapshotPoints = {}
         due = sequence.next_periodic

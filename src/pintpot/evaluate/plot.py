@@ -9,7 +9,7 @@ from pintpot.evaluate.estimates import Estimate
 
 LEFT, TOP, WIDTH, HEIGHT, BOTTOM = 76, 24, 520, 380, 56
 LINE, CHARACTER = 18, 7.2  # of the legend's text
-INK, GRID, MARK = "#222", "#e3e3e3", "#1f5fa8"
+INK, GRID, MARKER = "#222", "#e3e3e3", "#1f5fa8"
 
 
 class Point(NamedTuple):
@@ -56,11 +56,11 @@ def plot(points: Sequence[Point], size_name: str, quality_name: str, logarithmic
     add("text", quality_name, transform=turned, text_anchor="middle", fill=INK)
     for number, (point, (low, middle, high)) in enumerate(zip(points, bars, strict=True), 1):
         at, label = x(point.size), "".join(c if c.isprintable() else "?" for c in point.label)
-        add("line", x1=at, x2=at, y1=y(low), y2=y(high), stroke=MARK)
-        add("circle", cx=at, cy=y(middle), r=3.5, fill=MARK)
-        add("text", str(number), x=at + 6, y=y(middle) - 4, fill=MARK)
+        add("line", x1=at, x2=at, y1=y(low), y2=y(high), stroke=MARKER)
+        add("circle", cx=at, cy=y(middle), r=3.5, fill=MARKER)
+        add("text", str(number), x=at + 6, y=y(middle) - 4, fill=MARKER)
         row = TOP + LINE * number - 6
-        add("text", str(number), x=LEFT + WIDTH + 40, y=row, text_anchor="end", fill=MARK)
+        add("text", str(number), x=LEFT + WIDTH + 40, y=row, text_anchor="end", fill=MARKER)
         add("text", label, x=LEFT + WIDTH + 48, y=row, fill=INK)
     return tostring(svg, encoding="unicode") + "\n"
 

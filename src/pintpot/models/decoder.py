@@ -59,7 +59,7 @@ class Decoder:
         if blocks is self.layers[-1]:
             if self.mtp:
                 outputs = ops.outputs_after(x, lambda rows: blocks.feed(ops, rows))
-                self.mtp.fill_cache(ops, ops.carry(x, self.norm))
+                self.mtp.fill_cache(ops, ops.previous_hidden(x, self.norm))
                 return outputs
             x = ops.outputs(x)  # nothing after the last mixer looks at other tokens
         blocks.feed(ops, x)

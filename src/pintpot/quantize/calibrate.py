@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.cpu.program import RunningProgram, record
-from pintpot.backends.cpu.weights import observed
+from pintpot.backends.cpu.weights import ImportanceTensor
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.core.ops import Floats, Model, Norm
 from pintpot.core.step import EMBEDDED, Capacity, Span, pages_for
@@ -81,7 +81,7 @@ def calibrate(
     advance: Callable[[int], None],
 ) -> Imatrix:
     observing = {
-        name: observed(tensor)
+        name: ImportanceTensor.of(tensor)
         for name, tensor in checkpoint.tensors.items()
         if name.startswith("blk.") and len(tensor.shape) > 1
     }

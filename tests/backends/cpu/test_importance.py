@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu import CpuBackend
-from pintpot.backends.cpu.weights import observed
+from pintpot.backends.cpu.weights import ImportanceTensor
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend, ops
 from pintpot.core.ops import Experts, FeedForward
@@ -20,10 +20,10 @@ def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, 
     model = make.model(make.attention(1, 1, 32, False), kind)
     moe = model.feed_forward
     routed, shared = (
-        FeedForward(*map(observed, vars(block).values()))
+        FeedForward(*map(ImportanceTensor.of, vars(block).values()))
         for block in (moe.routed, moe.shared.block)
     )
-    router, head = observed(moe.router), observed(model.head)
+    router, head = ImportanceTensor.of(moe.router), ImportanceTensor.of(model.head)
     experts = Experts(router, 2, routed, replace(moe.shared, block=shared))
     model = replace(model, feed_forward=experts)
     model.head = head

@@ -24,21 +24,21 @@ def hashed_day(make_engine, **options):
 
 
 @each_pattern
-@pytest.mark.parametrize(("grain", "ubatch_size"), [(0, 500), (64, 4096)])
-def test_a_pattern_reads_little_again(make_engine, pattern, grain, ubatch_size):
+@pytest.mark.parametrize(("alignment", "ubatch_size"), [(0, 500), (64, 4096)])
+def test_a_pattern_reads_little_again(make_engine, pattern, alignment, ubatch_size):
     day = hashed_day(
-        make_engine, ram=9999, disk=9999, snapshots=7, grain=grain, ubatch_size=ubatch_size
+        make_engine, ram=9999, disk=9999, snapshots=7, alignment=alignment, ubatch_size=ubatch_size
     )
     pattern(day)
-    assert max(day.reread) <= PATTERNS[pattern] + grain
+    assert max(day.reread) <= PATTERNS[pattern] + alignment
 
 
 @pytest.mark.parametrize(
     "options",
     [
         {"snapshots": 0, "parallel": 1},
-        {"snapshots": 0, "grain": 64},
-        {"snapshots": 2, "grain": 64, "ubatch_size": 1000},
+        {"snapshots": 0, "alignment": 64},
+        {"snapshots": 2, "alignment": 64, "ubatch_size": 1000},
         {"recurrent": False},
     ],
     ids=str,

@@ -67,7 +67,7 @@ def told(run):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"recurrent": False}, {"grain": 8, "ram": 400}, {"keep": 5, "snapshots": 0}],
+    [{}, {"recurrent": False}, {"alignment": 8, "ram": 400}, {"keep": 5, "snapshots": 0}],
     ids=["recurrent", "dense", "grained", "shifting"],
 )
 def test_crowded_requests_give_what_they_would_alone_without_drafts(make_engine, kind, options):

@@ -82,7 +82,7 @@ def test_qwen_values_follow_gguf(tmp_path, prefix):
 def test_the_real_config_gives_the_real_files_keys(shared_dir, standin):
     found = QWEN35_MOE.hf.hyperparameters(HfConfig(shared_dir / "data/qwen3.6/config.json"))
     assert found.pop("attention.recurrent_layers") == [True, True, True, False] * 10
-    expected = dict(open_checkpoint(standin("full", hollow=True)).hyperparameters)
+    expected = dict(open_checkpoint(standin("full", sparse=True)).hyperparameters)
     epsilon = "attention.layer_norm_rms_epsilon"
     assert found.pop(epsilon) == pytest.approx(expected.pop(epsilon))
     assert found == expected

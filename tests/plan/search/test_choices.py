@@ -31,7 +31,7 @@ def test_a_24_gb_gpu_holds_everything(plan, full, vram):
 
 @pytest.mark.parametrize(("vram", "ram", "vision"), [(8, 24, True), (7.5, 20, False)])
 def test_a_laptop_keeps_attention_on_its_gpu(plan, standin, encoder, vram, ram, vision):
-    path = standin("full", "apex_compact", hollow=True)
+    path = standin("full", "apex_compact", sparse=True)
     made = plan(path, [vram], ram, mmproj=encoder if vision else None)
     assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, EIGHT_BITS, "experts")
     assert sum(m.parts.get("vision", 0) for m in made.memories) == 899_283_584 * vision
@@ -44,7 +44,7 @@ def test_11_gb_and_16_of_ram(plan, full):
 
 
 def test_four_gpus_share_q8_0_evenly(plan, standin):
-    made = plan(standin("full", "q8_0", hollow=True), [24] * 4)
+    made = plan(standin("full", "q8_0", sparse=True), [24] * 4)
     assert (made.ctx_size, made.layout.codecs, made.route) == (WHOLE, F16, "gpus")
     assert all(9 <= layers <= 11 for layers in made.choices["tensor_split"])
     assert resident(made)
@@ -53,7 +53,7 @@ def test_four_gpus_share_q8_0_evenly(plan, standin):
 @pytest.mark.parametrize("mix", ["ud_iq4_xs", "q8_0"])
 @pytest.mark.parametrize("flags", [{}, {"ctx_size": WHOLE}])
 def test_four_gpus_are_not_left_idle(plan, standin, mix, flags):
-    made = plan(standin("full", mix, hollow=True), [24] * 4, **flags)
+    made = plan(standin("full", mix, sparse=True), [24] * 4, **flags)
     assert sum(gpu.available - gpu.peak for gpu in made.memories[1:]) < 16 * GIB
     assert made.layout.full_contexts >= 2 * made.layout.parallel and resident(made)
 

@@ -40,7 +40,7 @@ FLAGS = st.fixed_dictionaries(
 
 @pytest.fixture(scope="module")
 def paths(standin):
-    return [standin("slice", hollow=True), standin("slice", hollow=True, mtp=True), standin()]
+    return [standin("slice", sparse=True), standin("slice", sparse=True, mtp=True), standin()]
 
 
 def attempt(plan, path, gpus, ram, flags):

@@ -41,7 +41,7 @@ def test_a_plan_expects_fewer_hits_where_a_token_uses_more_experts(plan, standin
 
     def seconds_saved(experts):
         with mock.patch.dict(tool.SIZES, {f"of-{experts}": replace(tool.Shape(), experts=experts)}):
-            path = standin(f"of-{experts}", "q8_0", hollow=True)
+            path = standin(f"of-{experts}", "q8_0", sparse=True)
         mebibytes = int(40 * experts * 3 * 2048 * 512 * 34 / 32 / 4) >> 20
         flags = {"vram": [24], "ctx_size": 4096, "n_cpu_moe": 40, "spec_type": "none"}
         without, cached = (plan(path, expert_cache=n, **flags).speed for n in (0, mebibytes))

@@ -31,7 +31,7 @@ def test_predictions_are_within_a_fifth_of_what_bench_measured(plan, standin, mi
     """The manual's rows for the stand-ins with no flags, at the rates that each run measured."""
     bandwidth, multiply_rate, *speeds = map(float, cells.split(" | "))
     machine = Hardware(2, 22 * GIB), bandwidth * 1e9, multiply_rate * 1e9
-    made = plan(standin("slice", mix, hollow=True), [0], None, *machine, ctx_size=33_024)
+    made = plan(standin("slice", mix, sparse=True), [0], None, *machine, ctx_size=33_024)
     predicted = bench._predict(made, int(depth.replace(",", "")), 256, 32)
     assert predicted == pytest.approx(speeds[::2], rel=0.015)
     assert predicted == pytest.approx(speeds[1::2], rel=0.2)

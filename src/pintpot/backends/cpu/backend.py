@@ -46,7 +46,7 @@ class _Passes:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.steps: dict[bool, list[Part]] = {}  # by whether all rows are short spans' outputs
-        self.drafts: dict[bool, _DraftPass] = {}  # by `wide`
+        self.drafts: dict[bool, _DraftPass] = {}  # by `full_vocab`
 
     def record(self, ops: CpuRecorder) -> _native.Value:
         logits = self._model.forward(ops)
@@ -59,11 +59,13 @@ class _Passes:
         start, previous = ops.position, ops.new_input(self._model.hidden_size)
         states = ops.keep(mtp.advance(ops, previous))
         layer = start, ops.position
-        for wide in (False, True):
+        for full_vocab in (False, True):
             start = ops.position
-            heads = drafting.heads(mtp, wide).values()
+            heads = drafting.heads(mtp, full_vocab).values()
             logits = [ops.keep(each) for each in ops.project(states, *heads)]
-            self.drafts[wide] = _DraftPass([layer, (start, ops.position)], previous, states, logits)
+            self.drafts[full_vocab] = _DraftPass(
+                [layer, (start, ops.position)], previous, states, logits
+            )
 
 
 class CpuBackend(RunningProgram):
@@ -89,15 +91,21 @@ class CpuBackend(RunningProgram):
         return greedy_tokens(self.step(spans), limit)
 
     def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+        self,
+        spans: Sequence[Span],
+        counts: Sequence[int],
+        floor: float = 0,
+        full_vocab: bool = False,
     ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, wide)
+        return drafting.draft(self, spans, counts, floor, full_vocab)
 
-    def carried(self, slot: int) -> Floats:
+    def last_hidden(self, slot: int) -> Floats:
         return self._program.last_hidden(slot)
 
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
-        recorded, rows, count = self._passes.drafts[wide], self._program.rows, len(spans)
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
+        recorded, rows, count = self._passes.drafts[full_vocab], self._program.rows, len(spans)
         rows(recorded.previous)[:count] = previous
         self._program.run(spans, recorded.parts, False)
         logits = np.concatenate([rows(each)[:count] for each in recorded.logits], axis=1)

@@ -25,11 +25,11 @@ class StagingBuffers:
     """
 
     flags: NDArray[np.uint32]  # [layers, 2, 32]
-    inputs: Floats  # [most rows, hidden]
-    choices: NDArray[np.int32]  # [layers, most rows, used]; an id out of range is skipped
-    shares: Floats  # [most rows, used]
+    inputs: Floats  # [max rows, hidden]
+    choices: NDArray[np.int32]  # [layers, max rows, used]; an id out of range is skipped
+    shares: Floats  # [max rows, used]
     places: NDArray[np.int32]  # [layers, experts]; from 0 up, the GPU holds it and it is skipped
-    results: Floats  # [most rows, hidden]: the sum of share * expert(input), over those not skipped
+    results: Floats  # [max rows, hidden]: the sum of share * expert(input), over those not skipped
 
 
 class HostExperts:
@@ -38,17 +38,15 @@ class HostExperts:
     def __init__(
         self, blocks: Sequence[FeedForward], staging: StagingBuffers, threads: int
     ) -> None:
-        most_rows, used = staging.shares.shape
-        self._native = _describe(blocks, used, most_rows, threads)
+        max_rows, used = staging.shares.shape
+        self._native = _describe(blocks, used, max_rows, threads)
         with resource_errors(self._native.scratch_bytes(), threads):
             self._native.start(staging)
 
     @staticmethod
-    def scratch_bytes(
-        blocks: Sequence[FeedForward], used: int, most_rows: int, threads: int
-    ) -> int:
+    def scratch_bytes(blocks: Sequence[FeedForward], used: int, max_rows: int, threads: int) -> int:
         """What the constructor would allocate."""
-        return _describe(blocks, used, most_rows, threads).scratch_bytes()
+        return _describe(blocks, used, max_rows, threads).scratch_bytes()
 
     def serve(self, first: int, rows: Sequence[int], timeout: float) -> int:
         """Wait for layer `first + i`, compute its first `rows[i]` rows and answer, for each i.
@@ -67,9 +65,9 @@ class HostExperts:
 
 
 def _describe(
-    blocks: Sequence[FeedForward], used: int, most_rows: int, threads: int
+    blocks: Sequence[FeedForward], used: int, max_rows: int, threads: int
 ) -> _native.HostExperts:
-    experts = _native.HostExperts(_native.instruction_sets()[0], most_rows, used, threads)
+    experts = _native.HostExperts(_native.instruction_sets()[0], max_rows, used, threads)
     with model_errors():
         for block in blocks:
             experts.add_layer(native_feed_forward(experts, block))

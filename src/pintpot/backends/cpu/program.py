@@ -26,7 +26,7 @@ def record(
 class RunningProgram:
     """All of `step.Backend` that does not depend on what a step returns."""
 
-    snapshot_grain = 0
+    snapshot_alignment = 0
 
     def __init__(
         self, program: _native.Program, footprint: Footprint, capacity: Capacity, threads: int

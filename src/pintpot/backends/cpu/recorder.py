@@ -85,7 +85,7 @@ class CpuRecorder:
         self._fork = fork, second, self.position
         return outputs
 
-    def carry(self, x: Value, norm: Norm) -> Value:
+    def previous_hidden(self, x: Value, norm: Norm) -> Value:
         return self._program.previous_hidden(x, norm)
 
     def fuse(self, first: Value, second: Value, fusion: Fusion) -> Value:

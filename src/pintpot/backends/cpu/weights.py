@@ -19,12 +19,12 @@ class ImportanceTensor(Tensor):
     squares: NDArray[np.float64] = field(kw_only=True)  # [stack, columns], of its inputs, summed
     uses: NDArray[np.int64] = field(kw_only=True)  # [stack]: how many inputs
 
-
-def observed(tensor: Tensor) -> ImportanceTensor:
-    count = math.prod(tensor.shape[:-2])
-    squares, uses = np.zeros((count, tensor.shape[-1])), np.zeros(count, np.int64)
-    plain = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
-    return ImportanceTensor(**plain, squares=squares, uses=uses)
+    @classmethod
+    def of(cls, tensor: Tensor) -> "ImportanceTensor":
+        count = math.prod(tensor.shape[:-2])
+        squares, uses = np.zeros((count, tensor.shape[-1])), np.zeros(count, np.int64)
+        plain = {each.name: getattr(tensor, each.name) for each in fields(Tensor)}
+        return cls(**plain, squares=squares, uses=uses)
 
 
 def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor) -> _native.Weight:

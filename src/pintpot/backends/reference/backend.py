@@ -34,7 +34,7 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
 
 
 class ReferenceBackend:
-    snapshot_grain = 0
+    snapshot_alignment = 0
 
     def __init__(self, model: Model, capacity: Capacity, threads: int = 1) -> None:
         self.capacity = capacity
@@ -68,20 +68,26 @@ class ReferenceBackend:
         return greedy_tokens(self.step(spans), limit)
 
     def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+        self,
+        spans: Sequence[Span],
+        counts: Sequence[int],
+        floor: float = 0,
+        full_vocab: bool = False,
     ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, wide)
+        return drafting.draft(self, spans, counts, floor, full_vocab)
 
-    def carried(self, slot: int) -> Floats:
+    def last_hidden(self, slot: int) -> Floats:
         if not (self._mtp_states and 0 <= slot < self.capacity.slots):
             raise ValueError("no such slot")
         return np.asarray(self._mtp_states.states[slot, -1])
 
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
         mtp = self._model.mtp
         assert mtp
         check_step(spans, self.capacity, self._model, self.recurrent)
-        heads = drafting.heads(mtp, wide).values()
+        heads = drafting.heads(mtp, full_vocab).values()
         states, logits = [], []
         for span, before in zip(spans, previous, strict=True):
             ops = ReferenceOps(self._state, span)

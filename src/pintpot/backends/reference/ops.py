@@ -118,7 +118,7 @@ class ReferenceOps:
         block(x)
         return outputs
 
-    def carry(self, x: Array, norm: Norm) -> Array:
+    def previous_hidden(self, x: Array, norm: Norm) -> Array:
         assert self.mtp_states
         return self.mtp_states.extend(self.span, self.norm(x, norm))
 

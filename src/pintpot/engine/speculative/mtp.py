@@ -114,13 +114,13 @@ class MtpProposer:
     def _draft(
         self, context: DraftContext, depths: dict[Sequence, int]
     ) -> dict[Sequence, Proposal]:
-        wide = any(map(self._has_rare_tokens, depths))
+        full_vocab = any(map(self._has_rare_tokens, depths))
         spans = [each.with_drafts(context.batch[each], []) for each in depths]
         # The layer stops once its confidence is too low to pay, unless it is mostly right anyway.
         stops = self._adaptive and self._by_confidence.rates[0] <= 0.5
         floor = min(context.costs.token / 2, 0.25) if stops else 0
         began = self._clock()
-        drafts = self._backend.draft(spans, list(depths.values()), floor, wide)
+        drafts = self._backend.draft(spans, list(depths.values()), floor, full_vocab)
         seconds = (self._clock() - began) / max(len(draft.tokens) for draft in drafts)
         pairs = zip(depths, drafts, strict=True)
         return {each: self._proposal(each, draft, seconds) for each, draft in pairs}

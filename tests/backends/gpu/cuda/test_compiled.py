@@ -52,7 +52,7 @@ def served(standin, target):
     """Every configuration that the 24 GB and the 8 GB recipes compile at their first start."""
     kernels = set()
     for mix, codec, cpu_moe in (("ud_iq4_xs", "f16", 0), ("apex_compact", "q8_0", 40)):
-        model = load_model(open_checkpoint(standin("full", mix, hollow=True)))
+        model = load_model(open_checkpoint(standin("full", mix, sparse=True)))
         kernels |= kernels_of(model, Capacity(4104, 4, 4128, 4, 32, codec, codec), target, cpu_moe)
     return sorted(kernels, key=repr)
 

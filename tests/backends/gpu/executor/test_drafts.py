@@ -20,10 +20,10 @@ LIMIT = 3 * HALF
 full = pytest.mark.full
 
 
-def guesses(backend, spans, wide=False):
+def guesses(backend, spans, full_vocab=False):
     """All that one pass gives: unlike its likeliest token, that cannot flip on a near tie."""
-    previous = np.stack([backend.carried(each.slot) for each in spans])
-    return np.hstack(backend.guess(spans, previous, wide))
+    previous = np.stack([backend.last_hidden(each.slot) for each in spans])
+    return np.hstack(backend.mtp_forward(spans, previous, full_vocab))
 
 
 @pytest.mark.parametrize(
@@ -45,8 +45,11 @@ def test_the_layer_matches_the_reference_in_each_placement(start, mtp_model, siz
         each.rewind(0, SHORT_SPAN)
         each.step([span(2, 3, 1)])
         each.rewind(1, 2)
-    spans, wide = [span(12, 1), span(3, 1, 1)], size == "tiny"
-    assert errors(guesses(backend, spans, wide), guesses(reference, spans, wide)).max() < LIMIT
+    spans, full_vocab = [span(12, 1), span(3, 1, 1)], size == "tiny"
+    assert (
+        errors(guesses(backend, spans, full_vocab), guesses(reference, spans, full_vocab)).max()
+        < LIMIT
+    )
 
 
 @full
@@ -86,9 +89,12 @@ def test_snapshots_copies_and_exports_carry_the_hidden_state(start, mtp_model):
     backend.copy_slot(0, 1)
     other.import_slot(2, exported(backend, 0, 1)[1])
     other.rewind(2, 5)
-    for found, (first, count) in ((backend.carried(3), (0, 64)), (other.carried(2), (64, 6))):
+    for found, (first, count) in (
+        (backend.last_hidden(3), (0, 64)),
+        (other.last_hidden(2), (64, 6)),
+    ):
         feed(reference, [count], first)
-        assert errors(found[None], reference.carried(0)[None]).max() < LIMIT
+        assert errors(found[None], reference.last_hidden(0)[None]).max() < LIMIT
 
 
 def test_drafting_checking_and_rewinding_replay_as_graphs(library, start, mtp_model):
@@ -124,14 +130,18 @@ def test_drafts_of_every_length_are_checked_as_graphs(library, start, mtp_model)
 
 @pytest.mark.parametrize("cpu_moe", [0, 40])
 def test_at_full_size_the_plan_holds_and_checking_drafts_compiles_nothing_new(mtp_model, cpu_moe):
-    whole = mtp_model("full", "ud_iq4_xs", slice(None), hollow=True)
+    whole = mtp_model("full", "ud_iq4_xs", slice(None), sparse=True)
     placement = Placement((Share(RTX_3090, 40, GIB),), cpu_moe)
     ram, vram = gpu.measure(whole, WHOLE_CONTEXT, placement, CUDA, 8)
     assert vram.weights + ram.weights == pytest.approx(whole.weight_bytes, rel=5e-4)
     (plan,) = plan_stages(whole, WHOLE_CONTEXT, placement, CUDA)
     sizes, usual = plan.arena_bytes(), plan.kernels()
     checks = [StepShape.of([span(9, count)], WHOLE_CONTEXT) for count in range(1, SHORT_SPAN + 1)]
-    drafts = [StepShape.of_draft(rows, wide) for rows in (1, 2, 3, 4) for wide in (False, True)]
+    drafts = [
+        StepShape.of_draft(rows, full_vocab)
+        for rows in (1, 2, 3, 4)
+        for full_vocab in (False, True)
+    ]
     assert plan.kernels([*checks, *drafts]) <= usual
     for rows in (3, 8, 32, 256, 2080):
         for outputs in {0, 1, min(rows, 16), min(rows, 32)}:
@@ -143,7 +153,7 @@ def test_at_full_size_the_plan_holds_and_checking_drafts_compiles_nothing_new(mt
     "target", [TARGETS[0], *(pytest.param(each, marks=full) for each in TARGETS[1:])], ids=str
 )
 def test_its_kernels_fit_each_gpu(device, mtp_model, target, tmp_path):
-    whole = mtp_model("full", "ud_iq4_xs", slice(None), hollow=True)
+    whole = mtp_model("full", "ud_iq4_xs", slice(None), sparse=True)
     kernels = [k for k in kernels_of(whole, WHOLE_CONTEXT, target) if "mtp." in k.name]
     assert len({kernel.name for kernel in kernels}) == 3
     assert faults(kernels, target, tmp_path) == []

@@ -23,7 +23,7 @@ WHOLE_CONTEXT = Capacity(pages_for(262_144) + 8, 8, 2080, 4, 32)
 
 
 def test_ud_iq4_xs_with_its_whole_context_fits_23_gib_and_does_not_grow(tiny):
-    model = tiny("full", "ud_iq4_xs", hollow=True)
+    model = tiny("full", "ud_iq4_xs", sparse=True)
     ram, vram = gpu.measure(model, WHOLE_CONTEXT, Placement((Share(RTX_3090, 40),)), CUDA, 8)
     assert vram.pages >= 5 * GIB
     assert vram.total + gpu.DRIVER_BYTES < 23 * GIB
@@ -32,7 +32,7 @@ def test_ud_iq4_xs_with_its_whole_context_fits_23_gib_and_does_not_grow(tiny):
 
 
 def test_apex_compact_with_its_whole_context_fits_a_laptop(tiny):
-    model = tiny("full", "apex_compact", hollow=True)
+    model = tiny("full", "apex_compact", sparse=True)
     capacity = replace(WHOLE_CONTEXT, step_tokens=4128, key_codec="q8_0", value_codec="q8_0")
     ram, vram = gpu.measure(model, capacity, Placement((Share(RTX_3090, 40, GIB),), 40), CUDA, 8)
     assert 0.99 * GIB < vram.expert_cache <= GIB
@@ -41,7 +41,7 @@ def test_apex_compact_with_its_whole_context_fits_a_laptop(tiny):
 
 
 def test_scratch_space_grows_with_depth_only_by_the_page_tables(tiny):
-    model, placement = tiny("full", hollow=True), Placement((Share(RTX_3090, 40),))
+    model, placement = tiny("full", sparse=True), Placement((Share(RTX_3090, 40),))
     shallow, deep = (
         gpu.measure(model, replace(WHOLE_CONTEXT, pages=pages), placement, CUDA, 8)[1]
         for pages in (64, 4160)
@@ -51,7 +51,7 @@ def test_scratch_space_grows_with_depth_only_by_the_page_tables(tiny):
 
 
 def test_no_shape_outgrows_the_arenas_and_decode_takes_about_ten_launches_a_layer(tiny):
-    model = tiny("full", hollow=True)
+    model = tiny("full", sparse=True)
     placement = Placement((Share(RTX_3090, 40, GIB),), cpu_moe_layers=2)
     (plan,) = plan_stages(model, WHOLE_CONTEXT, placement, CUDA)
     sizes = plan.arena_bytes()

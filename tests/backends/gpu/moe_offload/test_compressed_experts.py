@@ -73,7 +73,7 @@ def test_a_deferred_matrix_reaches_the_gpu_and_leaves_ram(start):
 
 @pytest.mark.parametrize("shape", [StepShape(1, 1, 1, 2, 0), StepShape(64, 1, 0, 2, 1)])
 def test_config_i_rotates_each_input_once(standin, gpu_info, shape):
-    model = load_model(open_checkpoint(standin("tiny", "config_i", hollow=True)))
+    model = load_model(open_checkpoint(standin("tiny", "config_i", sparse=True)))
     (plan,) = plan_stages(model, CAPACITY, Placement((Share(gpu_info, 8),)), CUDA)
     labels = [each.label for each in plan.record(shape, [3]) if isinstance(each, KernelLaunch)]
     # For q, k and v; the output; every gate and up; the shared expert's down.

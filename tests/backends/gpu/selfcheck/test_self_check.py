@@ -60,7 +60,7 @@ def test_a_miscompiled_codec_is_refused(first_start, monkeypatch):
 
 
 def test_a_coarse_cache_is_checked_on_the_kernels_that_serve(tiny):
-    plan = whole(tiny("full", hollow=True), key_codec="turbo8", value_codec="turbo4")
+    plan = whole(tiny("full", sparse=True), key_codec="turbo8", value_codec="turbo4")
     case, *_ = model_cases(plan)
     served = plan.kernels(case.shapes())
     attention = {kernel for kernel in served if kernel.name.startswith("attention.")}
@@ -84,7 +84,7 @@ def test_wrong_drafts_give_a_warning_until_they_are_right(
 
 
 def test_several_requests_that_check_drafts_compile_nothing_new(mtp_model):
-    plan = whole(mtp_model("full", "ud_iq4_xs", slice(None), hollow=True))
+    plan = whole(mtp_model("full", "ud_iq4_xs", slice(None), sparse=True))
     shapes = {
         StepShape.of([span(9, count)] * requests + prompt, WHOLE_CONTEXT)
         for prompt in ([], [span(0, 20, outputs=1)], [span(0, 2048, outputs=0)])

@@ -83,15 +83,21 @@ class GpuBackend(GpuState):
         return x
 
     def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
+        self,
+        spans: Sequence[Span],
+        counts: Sequence[int],
+        floor: float = 0,
+        full_vocab: bool = False,
     ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, wide)
+        return drafting.draft(self, spans, counts, floor, full_vocab)
 
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
         self._check(spans)
         self._first.embed(spans)  # checks the rest
         rows = len(spans)
-        shape, embedded = StepShape.of_draft(rows, wide), self._first.embedded(rows)
+        shape, embedded = StepShape.of_draft(rows, full_vocab), self._first.embedded(rows)
         batch = Batch(shape, spans, [Journal()] * rows, rows, rows, embedded)
         return self._stages[-1].run_mtp(batch, previous)
 
@@ -105,7 +111,7 @@ class GpuBackend(GpuState):
             alone = sum(count == other for other, _ in span.snapshots) == 1
             if not (placed and alone) or target in taken or not 0 <= target < self.capacity.slots:
                 raise ValueError(
-                    "invalid step: a snapshot is off the grain, or has no slot of its own"
+                    "invalid step: a snapshot is misaligned, or has no slot of its own"
                 )
             taken.add(target)
 

@@ -22,12 +22,12 @@ class StepShape(NamedTuple):
     longest_short: int  # rounded up to 2, 4 or 8
     long_spans: int
     drafts: bool = False  # it goes through the MTP layer, not the model
-    wide: bool = False  # and through the whole head
+    full_vocab: bool = False  # and through the whole head
     greedy_limit: int = 0  # if not 0, it returns each row's best id below this, and no logits
 
     @classmethod
-    def of_draft(cls, rows: int, wide: bool) -> "StepShape":
-        return cls(rows, rows, rows, 2, 0, drafts=True, wide=wide)
+    def of_draft(cls, rows: int, full_vocab: bool) -> "StepShape":
+        return cls(rows, rows, rows, 2, 0, drafts=True, full_vocab=full_vocab)
 
     @classmethod
     def of(cls, spans: Sequence[Span], capacity: Capacity) -> "StepShape":

@@ -10,7 +10,7 @@ from pintpot.core.ops import Attention, DeltaNet, Experts
 from pintpot.core.step import Capacity
 
 
-class MtpCarry(NamedTuple):
+class MtpBuffers(NamedTuple):
     """An MTP layer's part of the slots, and of the host's memory."""
 
     rings: Buffer  # in slot 0
@@ -27,7 +27,7 @@ class MemoryLayout:
         self.state: dict[Attention | DeltaNet, Buffer] = {}  # in page 0, or slot 0
         self.page_bytes = self.slot_bytes = 0
         self.offload: OffloadBuffers | None = None
-        self.carry: MtpCarry | None = None
+        self.mtp: MtpBuffers | None = None
         self._kept: dict[Hashable, Buffer] = {}
 
     def offload_of(self, experts: Experts | None) -> OffloadBuffers | None:

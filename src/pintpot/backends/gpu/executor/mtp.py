@@ -16,8 +16,8 @@ class MtpPass:
     def __init__(self, mtp: Drafter, layout: MemoryLayout, kernels: KernelSet) -> None:
         self._mtp, self._width, self._weights = mtp, mtp.head.shape[1], layout.weights
         self._stride = kernels.operand_stride(self._width)
-        self._max_rows = rows = drafting.most_rows(layout.capacity)
-        self._heads = {wide: drafting.heads(mtp, wide) for wide in (False, True)}
+        self._max_rows = rows = drafting.max_rows(layout.capacity)
+        self._heads = {full_vocab: drafting.heads(mtp, full_vocab) for full_vocab in (False, True)}
         self._states = layout.host.take("fp32", rows * self._stride)
         strides = [sum(row_stride(len(part)) for part in parts) for parts in self._heads.values()]
         self._logits = layout.host.take("fp32", rows * max(strides))
@@ -25,13 +25,17 @@ class MtpPass:
     def shapes(self) -> list[StepShape]:
         """Enough to name every kernel, the largest among them."""
         counts = {min(rows, self._max_rows) for rows in (1, 2, 4, 8)}
-        return [StepShape.of_draft(rows, wide) for rows in sorted(counts) for wide in (False, True)]
+        return [
+            StepShape.of_draft(rows, full_vocab)
+            for rows in sorted(counts)
+            for full_vocab in (False, True)
+        ]
 
     def record(self, ops: Recorder, shape: StepShape, previous: Any) -> None:
         states = self._mtp.advance(ops, previous)
         results = [(states, self._states)]
         for part, place in self._places(shape):
-            head = self._heads[shape.wide][part]
+            head = self._heads[shape.full_vocab][part]
             self._weights.alias(head, self._mtp.head, part.start)
             results.append((ops.project(states, head)[0], place))
         for rows, place in results:
@@ -48,7 +52,7 @@ class MtpPass:
 
     def _places(self, shape: StepShape) -> list[tuple[range, Buffer]]:
         places, place = [], self._logits
-        for part in self._heads[shape.wide]:
+        for part in self._heads[shape.full_vocab]:
             places.append((part, place))
             place = place.at(shape.rows * row_stride(len(part)))
         return places

@@ -89,8 +89,8 @@ class Stage:
         inputs = self.memory.view(self.plan.host_input, at.end + x.size)
         write_tables(inputs, at, batch.spans, batch.journals, layout.capacity)
         inputs[at.end :].view(np.float32)[:] = x.ravel()
-        if layout.carry:
-            self.memory.view(layout.carry.embedded, *x.shape)[:] = batch.embedded
+        if layout.mtp:
+            self.memory.view(layout.mtp.embedded, *x.shape)[:] = batch.embedded
         if self.experts:
             self.experts.begin_step()
         try:

@@ -10,7 +10,7 @@ from pintpot.backends.gpu.executor.batch import (
     largest_shapes,
     usual_shapes,
 )
-from pintpot.backends.gpu.executor.layout import MemoryLayout, MtpCarry
+from pintpot.backends.gpu.executor.layout import MemoryLayout, MtpBuffers
 from pintpot.backends.gpu.executor.mtp import MtpPass
 from pintpot.backends.gpu.executor.platform import KernelSet, Platform
 from pintpot.backends.gpu.executor.trace import (
@@ -158,6 +158,6 @@ def _add_mtp(model: Model, layout: MemoryLayout, kernels: KernelSet) -> MtpPass 
     _add_state(layout, model.mtp.attention, kernels)
     embedded = layout.host.take("fp32", layout.capacity.step_tokens * model.hidden_size)
     rings = Buffer("slots", layout.slot_bytes, "fp32")
-    layout.carry = MtpCarry(rings, slot_ring_length(model), embedded)
-    layout.slot_bytes += 4 * layout.carry.length * model.hidden_size
+    layout.mtp = MtpBuffers(rings, slot_ring_length(model), embedded)
+    layout.slot_bytes += 4 * layout.mtp.length * model.hidden_size
     return MtpPass(model.mtp, layout, kernels)

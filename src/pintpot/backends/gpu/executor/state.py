@@ -33,7 +33,7 @@ class GpuState:
         self._ring_length, self._hidden_size = slot_ring_length(model), model.hidden_size
         self._ring_bytes = 4 * self._ring_length * model.hidden_size if model.mtp else 0
         self._journals = [Journal()] * capacity.slots
-        self.snapshot_grain = 0 if first.recurrent else tables.CHUNK
+        self.snapshot_alignment = 0 if first.recurrent else tables.CHUNK
         self.state_format = state_format("gpu", stages[0].plan.layers.start, bool(model.mtp))
         gpus = [stage.plan.layout for stage in stages]
         self.page_bytes = first.page_bytes + sum(gpu.page_bytes for gpu in gpus)
@@ -51,7 +51,7 @@ class GpuState:
             for _, target in span.snapshots:
                 self._journals[target] = Journal()
 
-    def carried(self, slot: int) -> Floats:
+    def last_hidden(self, slot: int) -> Floats:
         self._require_slot(slot)
         cell = (self._journals[slot].cursor - 1) % self._ring_length
         state, stage = np.empty(self._hidden_size, np.float32), self._stages[-1]
@@ -61,8 +61,8 @@ class GpuState:
 
     def _ring(self, slot: int) -> Buffer:
         layout = self._stages[-1].plan.layout
-        assert layout.carry
-        return layout.carry.rings.at(slot * layout.slot_bytes // 4)
+        assert layout.mtp
+        return layout.mtp.rings.at(slot * layout.slot_bytes // 4)
 
     def copy_page(self, source: int, target: int) -> None:
         self._first.copy_page(source, target)

@@ -63,7 +63,7 @@ class LayerTrace:
         self.keeps_outputs = True
         block(x)
 
-    def carry(self, x: None, norm: Norm) -> None:
+    def previous_hidden(self, x: None, norm: Norm) -> None:
         pass
 
     def fuse(self, first: None, second: None, fusion: Fusion) -> None:

@@ -83,12 +83,14 @@ class MtpCheckCase(CheckCase):
     """Steps of one token, each followed by a pass through the MTP layer."""
 
     def shapes(self) -> set[StepShape]:
-        return super().shapes() | {StepShape.of_draft(1, wide=False)}
+        return super().shapes() | {StepShape.of_draft(1, full_vocab=False)}
 
     def logits(self, backend: GpuBackend | CpuBackend, span: Span) -> Floats:
         backend.step([span])
         again = replace(span, start=span.start + 1)
-        _, logits = backend.guess([again], backend.carried(span.slot)[None], wide=False)
+        _, logits = backend.mtp_forward(
+            [again], backend.last_hidden(span.slot)[None], full_vocab=False
+        )
         return logits
 
 

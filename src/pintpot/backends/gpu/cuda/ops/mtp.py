@@ -8,17 +8,17 @@ from pintpot.core.ops import Fusion, Norm
 from pintpot.core.step import SHORT_SPAN
 
 
-def carry(rec: Recording, x: View, norm: Norm) -> View:
-    assert rec.layout.carry
+def previous_hidden(rec: Recording, x: View, norm: Norm) -> View:
+    assert rec.layout.mtp
     out, shape = rec.floats(x.rows, x.width, x.width), rec.shape
     common = {
         "x": x.buffer,
         "weight": rec.weights.floats(norm, norm.weight),
         "spans": rec.spans,
-        "rings": rec.layout.carry.rings,
+        "rings": rec.layout.mtp.rings,
         "slot_stride": rec.layout.slot_bytes // 4,
         "epsilon": norm.epsilon,
-        "RING": rec.layout.carry.length,
+        "RING": rec.layout.mtp.length,
         **_row_sizes(x.width),
     }
     longest = shape.rows if shape.long_spans else min(shape.longest_short, shape.rows)

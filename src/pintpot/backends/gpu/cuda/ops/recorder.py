@@ -41,9 +41,9 @@ class TritonRecorder:
     def embed(self, table: Tensor, scale: float = 1) -> View:
         """Only for an MTP layer. The table stays in RAM, so the host has looked the rows up."""
         rec, width = self._rec, table.shape[1]
-        assert rec.layout.carry and scale == 1
+        assert rec.layout.mtp and scale == 1
         x = rec.floats(rec.tokens, width, width)
-        rec.commands.append(Copy(x.buffer, rec.layout.carry.embedded, 4 * rec.tokens.size * width))
+        rec.commands.append(Copy(x.buffer, rec.layout.mtp.embedded, 4 * rec.tokens.size * width))
         return x
 
     def norm(self, x: View, norm: Norm) -> View:
@@ -117,9 +117,9 @@ class TritonRecorder:
         block(x)
         return outputs
 
-    def carry(self, x: View, norm: Norm) -> View:
+    def previous_hidden(self, x: View, norm: Norm) -> View:
         self._check(x, floats=True)
-        return mtp.carry(self._rec, x, norm)
+        return mtp.previous_hidden(self._rec, x, norm)
 
     def fuse(self, first: View, second: View, fusion: Fusion) -> View:
         self._check(first, second, floats=True)
