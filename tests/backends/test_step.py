@@ -190,7 +190,7 @@ def test_a_bad_step_is_refused(model, device, case):
 
 
 @every_device
-def test_snapshots_inside_a_span_are_refused_where_there_is_no_grain(model, device):
+def test_snapshots_inside_a_span_are_refused_where_they_have_no_alignment(model, device):
     backend = create_backend(model(), CAPACITY, device, 1)
     assert backend.snapshot_alignment == 0
     with pytest.raises(ValueError, match="snapshots"):

@@ -84,6 +84,10 @@ class Tensor:
         return replace(self, shape=shape, data=self.data[..., first:end, :], scales=scales)
 
 
+def size_of(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.data.nbytes for tensor in tensors)
+
+
 def materialize(tensors: Iterable[Tensor]) -> None:
     """Make the lazy tensors' copies, and keep them."""
     for tensor in tensors:

@@ -1,9 +1,9 @@
 """The decoder that all families share: an embedding, layers and a head."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from pintpot.core.ops import Attention, DeltaNet, Ops, Rows
-from pintpot.core.tensor import Tensor
+from pintpot.core.tensor import size_of
 from pintpot.models.layers import Layer
 from pintpot.models.mtp import Mtp
 from pintpot.models.rope import load_context_length
@@ -30,9 +30,9 @@ class Decoder:
         self.mixers: Sequence[Attention | DeltaNet] = [layer.mixer.core for layer in layers]
         weights.require_all_used(len(layers))
         tensors = weights.used.values()
-        self.weight_bytes = _size(tensors)
+        self.weight_bytes = size_of(tensors)
         unread = 0.0 if tied else self.embedding.data.nbytes
-        if routed := _size(tensor for tensor in tensors if len(tensor.shape) == 3):
+        if routed := size_of(tensor for tensor in tensors if len(tensor.shape) == 3):
             unread += routed * (
                 1 - weights.size("expert_used_count") / weights.size("expert_count")
             )
@@ -41,8 +41,8 @@ class Decoder:
 
     def add_mtp(self, weights: Weights, mtp: Mtp) -> None:
         self.mtp = mtp
-        self.weight_bytes = _size(weights.used.values())
-        self.decode_bytes += _size(mtp.cache_matrices)
+        self.weight_bytes = size_of(weights.used.values())
+        self.decode_bytes += size_of(mtp.cache_matrices)
 
     def forward(self, ops: Ops[Rows]) -> Rows:
         x = self.begin(ops)
@@ -68,7 +68,3 @@ class Decoder:
     def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
         (logits,) = ops.project(ops.norm(x, self.norm), self.head)
         return logits
-
-
-def _size(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.data.nbytes for tensor in tensors)

@@ -1,17 +1,14 @@
 """What a model is made of, layer by layer, from its header alone."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
+from pintpot.core.ops import Attention, DeltaNet, Model
 from pintpot.core.tensor import Tensor
+from pintpot.core.trace import LayerTrace, trace_layers
 from pintpot.formats.checkpoint import Checkpoint
-
-
-def size_of(tensors: Iterable[Tensor]) -> int:
-    return sum(tensor.data.nbytes for tensor in tensors)
 
 
 def weights_in(tensors: Iterable[Tensor]) -> int:
@@ -68,16 +65,15 @@ class Inventory:
 
 
 def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
-    embedding, head = ModelPart(), ModelPart()
-    layers = [ModelPart(mixer=mixer) for mixer in model.mixers]
-    model.begin(_MatrixCollector(embedding))
-    for index, layer in enumerate(layers):
-        model.advance(_MatrixCollector(layer), None, index)
-    model.finish(_MatrixCollector(head), None)
+    embedding, head = LayerTrace(), LayerTrace()
+    model.begin(embedding)
+    layers = list(map(_part, trace_layers(model), model.mixers))
+    model.finish(head, None)
     draft = ModelPart()
     if model.mtp:
-        draft = ModelPart([model.mtp.head], mixer=model.mtp.attention)
-        model.mtp.advance(_MatrixCollector(draft), None)
+        trace = LayerTrace(dense=[model.mtp.head])
+        model.mtp.advance(trace, None)
+        draft = _part(trace, model.mtp.attention)
         # The last layer runs the start of it, and it may borrow the embedding and the head.
         layers[-1].dense = [each for each in layers[-1].dense if each not in draft.dense]
         draft.dense = [each for each in draft.dense if each not in embedding.dense + head.dense]
@@ -85,9 +81,9 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
     calls_tools = "tools" in (checkpoint.chat_template or "")
     return Inventory(
         model.context_length,
-        embedding,
+        _part(embedding),
         layers,
-        head,
+        _part(head),
         entries,
         calls_tools,
         draft,
@@ -96,46 +92,6 @@ def take_inventory(checkpoint: Checkpoint, model: Model) -> Inventory:
     )
 
 
-@dataclass(frozen=True)
-class _MatrixCollector:
-    """Implements `ops.Ops` by noting each matrix that the forward pass hands it."""
-
-    part: ModelPart
-
-    def embed(self, table: Tensor, scale: float = 1) -> None:
-        self.part.dense.append(table)
-
-    def project(self, x: None, *matrices: Tensor) -> Sequence[None]:
-        self.part.dense += matrices
-        return [None] * len(matrices)
-
-    def add_projection(self, total: None, x: None, matrix: Tensor) -> None:
-        self.part.dense.append(matrix)
-
-    def add_experts(self, total: None, x: None, experts: Experts) -> None:
-        self.part.dense += experts.dense
-        self.part.routed += experts.routed.matrices
-        self.part.used_share = experts.used / experts.router.shape[0]
-
-    def fuse(self, first: None, second: None, fusion: Fusion) -> None:
-        self.part.dense.append(fusion.matrix)
-
-    def outputs_after(self, x: None, block: Callable[[None], None]) -> None:
-        block(x)
-
-    def outputs(self, x: None) -> None:
-        self.part.before_outputs = len(self.part.dense)
-
-    def previous_hidden(self, x: None, norm: Norm) -> None: ...
-
-    def store(self, keys: None, values: None, layer: Attention) -> None: ...
-
-    def norm(self, x: None, norm: Norm) -> None: ...
-
-    def swiglu(self, gate: None, up: None) -> None: ...
-
-    def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None: ...
-
-    def delta_net(
-        self, qkv: None, gate: None, alpha: None, beta: None, layer: DeltaNet
-    ) -> None: ...
+def _part(trace: LayerTrace, mixer: Attention | DeltaNet | None = None) -> ModelPart:
+    used_share = trace.experts.used / trace.experts.router.shape[0] if trace.experts else 0
+    return ModelPart(trace.dense, trace.routed, used_share, mixer, trace.before_outputs)

@@ -11,7 +11,7 @@ from pintpot.core.config import BackendConfig, VisionConfig, WeightsConfig
 from pintpot.core.ops import Model
 from pintpot.core.placement import Placement
 from pintpot.core.step import Backend
-from pintpot.core.tensor import Tensor, materialize
+from pintpot.core.tensor import Tensor, materialize, size_of
 from pintpot.core.units import amount
 from pintpot.engine import Engine
 from pintpot.formats.checkpoint import Checkpoint
@@ -27,7 +27,7 @@ from pintpot.loader import (
 )
 from pintpot.options import Options
 from pintpot.plan import vision_memory
-from pintpot.plan.inventory import size_of, take_inventory
+from pintpot.plan.inventory import take_inventory
 from pintpot.plan.planner import plan_to_run, this_machine
 from pintpot.plan.resolve import Plan
 from pintpot.runtime.saved_prompts import cache_folder, keep_saved_kv_types

@@ -68,7 +68,7 @@ def told(run):
 @pytest.mark.parametrize(
     "options",
     [{}, {"recurrent": False}, {"alignment": 8, "ram": 400}, {"keep": 5, "snapshots": 0}],
-    ids=["recurrent", "dense", "grained", "shifting"],
+    ids=["recurrent", "dense", "aligned", "shifting"],
 )
 def test_crowded_requests_give_what_they_would_alone_without_drafts(make_engine, kind, options):
     sizes = {"ctx_size": 256, "parallel": 3, **GUESSABLE, **options}

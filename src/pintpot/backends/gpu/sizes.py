@@ -1,6 +1,6 @@
 """Sizes on which the executor and every kernel set agree."""
 
-from pintpot.core.ops import DeltaNet
+from pintpot.core.ops import DeltaNet, Model
 from pintpot.core.step import SHORT_SPAN
 
 
@@ -20,3 +20,9 @@ def row_stride(width: int) -> int:
 def ring_length(layer: DeltaNet) -> int:
     """Of the ring buffer that holds the convolution's last inputs."""
     return len(layer.convolution) - 1 + SHORT_SPAN
+
+
+def slot_ring_length(model: Model) -> int:
+    """All of a slot's ring buffers share one cursor."""
+    lengths = (ring_length(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
+    return next(lengths, SHORT_SPAN + 1)

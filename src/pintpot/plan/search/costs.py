@@ -14,8 +14,9 @@ from pintpot import backends
 from pintpot.core.ops import Attention, DeltaNet
 from pintpot.core.placement import ON_CPU, Gpu, Placement, Share, Usage
 from pintpot.core.step import Capacity
+from pintpot.core.tensor import size_of
 from pintpot.core.units import MIB
-from pintpot.plan.inventory import Inventory, size_of
+from pintpot.plan.inventory import Inventory
 from pintpot.plan.search.kv_pairs import EXACT
 from pintpot.plan.search.layout import Layout
 from pintpot.plan.vision_memory import VisionMemory, VisionPeak

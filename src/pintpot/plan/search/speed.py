@@ -10,13 +10,13 @@ from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, DeltaNet
 from pintpot.core.placement import Gpu
 from pintpot.core.step import PAGE_TOKENS
-from pintpot.core.tensor import Tensor
+from pintpot.core.tensor import Tensor, size_of
 from pintpot.core.units import GIB, counted
 from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
 from pintpot.plan.hardware import catalogue
 from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.hardware.rates import ZEN3_MULTIPLY_RATE
-from pintpot.plan.inventory import ModelPart, size_of, weights_in
+from pintpot.plan.inventory import ModelPart, weights_in
 from pintpot.plan.search import routing
 from pintpot.plan.search.costs import MemoryCosts
 from pintpot.plan.search.kv_pairs import Pair

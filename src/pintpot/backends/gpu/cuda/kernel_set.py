@@ -9,13 +9,13 @@ from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.cuda.weights import MAX_EXPERTS, TiledWeights
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
-from pintpot.backends.gpu.executor.trace import LayerPart
 from pintpot.backends.gpu.sizes import ring_length
 from pintpot.core.kv_codecs import codec_for
 from pintpot.core.ops import Attention, DeltaNet, Experts
 from pintpot.core.placement import Gpu
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 from pintpot.core.tensor import Tensor
+from pintpot.core.trace import LayerPart
 
 
 class TritonKernels:

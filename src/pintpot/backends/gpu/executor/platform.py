@@ -10,11 +10,11 @@ from pintpot.backends.gpu.commands import Buffer, Command, Kernel, KernelLaunch
 from pintpot.backends.gpu.device import Device, DeviceError
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
-from pintpot.backends.gpu.executor.trace import LayerPart
 from pintpot.backends.gpu.weights import WeightStore
 from pintpot.core.ops import Attention, DeltaNet, Ops
 from pintpot.core.placement import Gpu
 from pintpot.core.step import Capacity
+from pintpot.core.trace import LayerPart
 from pintpot.errors import SettingsError
 
 

@@ -13,18 +13,13 @@ from pintpot.backends.gpu.executor.batch import (
 from pintpot.backends.gpu.executor.layout import MemoryLayout, MtpBuffers
 from pintpot.backends.gpu.executor.mtp import MtpPass
 from pintpot.backends.gpu.executor.platform import KernelSet, Platform
-from pintpot.backends.gpu.executor.trace import (
-    LayerTrace,
-    slot_ring_length,
-    trace_layers,
-    trace_mtp,
-)
 from pintpot.backends.gpu.moe_offload.buffers import OffloadBuffers
-from pintpot.backends.gpu.sizes import row_stride
+from pintpot.backends.gpu.sizes import row_stride, slot_ring_length
 from pintpot.backends.gpu.weights import UPLOAD_BYTES
 from pintpot.core.ops import Attention, DeltaNet, Model
 from pintpot.core.placement import Gpu, Placement, Usage
 from pintpot.core.step import SHORT_SPAN, Capacity
+from pintpot.core.trace import LayerTrace, trace_layers, trace_mtp
 from pintpot.errors import ModelError, SettingsError
 
 

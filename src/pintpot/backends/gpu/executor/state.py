@@ -10,8 +10,8 @@ from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal
 from pintpot.backends.gpu.executor.stage import Stage
-from pintpot.backends.gpu.executor.trace import slot_ring_length
 from pintpot.backends.gpu.memory import DeviceMemory
+from pintpot.backends.gpu.sizes import slot_ring_length
 from pintpot.core.ops import DeltaNet, Floats, Model
 from pintpot.core.step import SHORT_SPAN, Capacity, Span, state_format
 

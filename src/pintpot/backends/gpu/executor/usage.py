@@ -1,16 +1,14 @@
 """A dry run of the allocation, for the planner."""
 
-import numpy as np
-from numpy.typing import NDArray
-
 from pintpot.backends.cpu import CpuStage
 from pintpot.backends.cpu.host_experts import HostExperts
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
-from pintpot.backends.gpu.executor.trace import LayerTrace, trace_layers, trace_mtp
 from pintpot.core.ops import Model
 from pintpot.core.placement import Placement, Usage
 from pintpot.core.step import Capacity
+from pintpot.core.tensor import Tensor, size_of
+from pintpot.core.trace import LayerTrace, trace_layers, trace_mtp
 
 
 def measure(
@@ -23,22 +21,22 @@ def measure(
     for offload in filter(None, (each.layout.offload for each in plans)):
         blocks = [experts.routed for experts in offload.layers]
         scratch += HostExperts.scratch_bytes(blocks, offload.used, offload.rows, threads)
-    weights = sum(data.nbytes for data in _weights_in_ram(model, placement))
+    weights = size_of(_weights_in_ram(model, placement))
     ram = Usage(
         weights, capacity.pages * first.page_bytes, capacity.slots * first.slot_bytes, scratch
     )
     return ram, *(each.usage() for each in plans)
 
 
-def _weights_in_ram(model: Model, placement: Placement) -> list[NDArray[np.uint8]]:
+def _weights_in_ram(model: Model, placement: Placement) -> list[Tensor]:
     embedding, layers = LayerTrace(), trace_layers(model)
     model.begin(embedding)
     first = len(layers) - sum(share.layers for share in placement.shares)
     tensors = [tensor for trace in (embedding, *layers[:first]) for tensor in trace.tensors]
     for trace in layers[first : placement.cpu_moe_layers]:
-        tensors += trace.experts.routed.matrices if trace.experts else ()
+        tensors += trace.routed
     if model.mtp:
         tensors += [] if model.mtp.embedding.name == tensors[0].name else [model.mtp.embedding]
-        if (experts := trace_mtp(model).experts) and placement.cpu_moe_layers >= len(layers):
-            tensors += experts.routed.matrices
-    return [tensor.data for tensor in tensors]
+        if placement.cpu_moe_layers >= len(layers):
+            tensors += trace_mtp(model).routed
+    return tensors

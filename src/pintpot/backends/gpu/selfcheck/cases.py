@@ -12,13 +12,13 @@ from pintpot.backends.gpu.executor.backend import GpuBackend
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
-from pintpot.backends.gpu.executor.trace import LayerTrace, trace_layers, trace_mtp
 from pintpot.backends.gpu.selfcheck.models import LayerSlice, RandomWeights, random_models
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, Floats, Model
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity, Span, pages_for
-from pintpot.core.tensor import Tensor, materialized
+from pintpot.core.tensor import Tensor, materialized, size_of
+from pintpot.core.trace import LayerTrace, trace_layers, trace_mtp
 
 MIN_ROWS = 5
 """A near tie may send a token to another expert on each side, so one row proves nothing."""
@@ -129,7 +129,7 @@ def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
         codecs = _EXACT
     for layer in plan.distinct_layers:
         in_ram = layout.offload_of(layers[layer].experts) is not None
-        cache = sum(tensor.data.nbytes for tensor in layers[layer].tensors) // 2
+        cache = size_of(layers[layer].tensors) // 2
         placement = Placement((Share(gpu, 1, cache),), cpu_moe_layers=int(in_ram))
         sliced = LayerSlice(model, layer)
         yield CheckCase(f"layer {layer}", sliced, placement, counts, codecs)

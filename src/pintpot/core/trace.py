@@ -1,11 +1,9 @@
-"""What each layer of a model is made of."""
+"""What each layer of a model is made of, found by a dry run of its forward pass."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pintpot.backends.gpu.sizes import ring_length
 from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
-from pintpot.core.step import SHORT_SPAN
 from pintpot.core.tensor import Tensor
 
 LayerPart = Tensor | Attention | DeltaNet | Experts
@@ -16,9 +14,15 @@ class LayerTrace:
     """`ops.Ops` that only note what they are given."""
 
     parts: list[LayerPart] = field(default_factory=list)  # that kernels compute with, in order
-    tensors: list[Tensor] = field(default_factory=list)  # with any embedding table
+    dense: list[Tensor] = field(default_factory=list)  # with any embedding table
+    routed: list[Tensor] = field(default_factory=list)  # stacks of experts
     experts: Experts | None = None
     keeps_outputs: bool = False
+    before_outputs: int | None = None  # if only this many of `dense` see all of a step's tokens
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return self.dense + self.routed
 
     @property
     def kind(self) -> object:
@@ -29,14 +33,14 @@ class LayerTrace:
         )
 
     def embed(self, table: Tensor, scale: float = 1) -> None:
-        self.tensors.append(table)
+        self.dense.append(table)
 
     def norm(self, x: None, norm: Norm) -> None:
         pass
 
     def project(self, x: None, *matrices: Tensor) -> Sequence[None]:
         self.parts += matrices
-        self.tensors += matrices
+        self.dense += matrices
         return [None] * len(matrices)
 
     def add_projection(self, total: None, x: None, matrix: Tensor) -> None:
@@ -53,11 +57,13 @@ class LayerTrace:
 
     def add_experts(self, total: None, x: None, experts: Experts) -> None:
         self.experts = experts
-        self.project(x, *experts.dense, *experts.routed.matrices)
-        self.parts.append(experts)
+        self.project(x, *experts.dense)
+        self.routed += experts.routed.matrices
+        self.parts += *experts.routed.matrices, experts
 
     def outputs(self, x: None) -> None:
         self.keeps_outputs = True
+        self.before_outputs = len(self.dense)
 
     def outputs_after(self, x: None, block: Callable[[None], None]) -> None:
         self.keeps_outputs = True
@@ -86,9 +92,3 @@ def trace_mtp(model: Model) -> LayerTrace:
     if model.mtp:
         model.mtp.advance(trace, None)
     return trace
-
-
-def slot_ring_length(model: Model) -> int:
-    """All of a slot's ring buffers share one cursor."""
-    lengths = (ring_length(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
-    return next(lengths, SHORT_SPAN + 1)
