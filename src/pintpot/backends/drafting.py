@@ -7,13 +7,12 @@ from typing import Protocol
 import numpy as np
 
 from pintpot.core.ops import Drafter, Floats
-from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Draft, Span
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Backend, Capacity, Draft, Span
 from pintpot.core.tensor import Tensor
 
 
-class DraftPass(Protocol):
-    capacity: Capacity
-    rare_tokens: range | None
+class DraftingBackend(Backend, Protocol):
+    """A back end that inherits from this supplies the first two methods, and gets `draft`."""
 
     def last_hidden(self, slot: int) -> Floats:
         """The model's hidden state after the slot's last token."""
@@ -25,6 +24,50 @@ class DraftPass(Protocol):
 
         Both may be overwritten by the next call.
         """
+
+    def draft(
+        self,
+        spans: Sequence[Span],
+        counts: Sequence[int],
+        floor: float = 0,
+        full_vocab: bool = False,
+    ) -> list[Draft]:
+        rare = self.rare_tokens
+        if rare is None:
+            raise ValueError("invalid draft: the model has no MTP layer loaded")
+        for span, count in zip(spans, counts, strict=True):
+            if len(span.tokens) != 1 or span.start < 1 or count < 0:
+                raise ValueError("invalid draft: it starts from one token, which is not the first")
+            if span.start + count > len(span.pages) * PAGE_TOKENS:
+                raise ValueError("invalid draft: a span has too few pages")
+        tokens: list[list[int]] = [[] for _ in spans]
+        chances: list[list[float]] = [[] for _ in spans]
+        wanting = [index for index, count in enumerate(counts) if count]
+        size = max_rows(self.capacity)
+        for first in range(0, len(wanting), size):
+            live = {
+                i: replace(spans[i], outputs=1, as_long=False)
+                for i in wanting[first : first + size]
+            }
+            previous = np.stack([self.last_hidden(span.slot) for span in live.values()])
+            while live:
+                states, logits = self.mtp_forward(list(live.values()), previous, full_vocab)
+                going_on = []
+                for row, (index, span) in enumerate(list(live.items())):
+                    token, chance = _likeliest(logits[row])
+                    token += 0 if full_vocab or token < rare.start else len(rare)
+                    tokens[index].append(token)
+                    chances[index].append(chance)
+                    if len(tokens[index]) < counts[index] and np.prod(chances[index]) >= floor:
+                        live[index] = _after(span, token)
+                        going_on.append(row)
+                    else:
+                        del live[index]
+                previous = states[going_on]
+        return [
+            Draft(np.array(own, np.int32), np.array(their, np.float32))
+            for own, their in zip(tokens, chances, strict=True)
+        ]
 
 
 def max_rows(capacity: Capacity) -> int:
@@ -38,46 +81,6 @@ def heads(drafter: Drafter, full_vocab: bool) -> dict[range, Tensor]:
     size, rare = drafter.head.shape[0], drafter.rare
     parts = [range(size)] if full_vocab else [range(rare.start), range(rare.stop, size)]
     return {part: drafter.head.rows(part.start, part.stop) for part in parts if part}
-
-
-def draft(
-    backend: DraftPass, spans: Sequence[Span], counts: Sequence[int], floor: float, full_vocab: bool
-) -> list[Draft]:
-    rare = backend.rare_tokens
-    if rare is None:
-        raise ValueError("invalid draft: the model has no MTP layer loaded")
-    for span, count in zip(spans, counts, strict=True):
-        if len(span.tokens) != 1 or span.start < 1 or count < 0:
-            raise ValueError("invalid draft: it starts from one token, which is not the first")
-        if span.start + count > len(span.pages) * PAGE_TOKENS:
-            raise ValueError("invalid draft: a span has too few pages")
-    tokens: list[list[int]] = [[] for _ in spans]
-    chances: list[list[float]] = [[] for _ in spans]
-    wanting = [index for index, count in enumerate(counts) if count]
-    size = max_rows(backend.capacity)
-    for first in range(0, len(wanting), size):
-        live = {
-            i: replace(spans[i], outputs=1, as_long=False) for i in wanting[first : first + size]
-        }
-        previous = np.stack([backend.last_hidden(span.slot) for span in live.values()])
-        while live:
-            states, logits = backend.mtp_forward(list(live.values()), previous, full_vocab)
-            going_on = []
-            for row, (index, span) in enumerate(list(live.items())):
-                token, chance = _likeliest(logits[row])
-                token += 0 if full_vocab or token < rare.start else len(rare)
-                tokens[index].append(token)
-                chances[index].append(chance)
-                if len(tokens[index]) < counts[index] and np.prod(chances[index]) >= floor:
-                    live[index] = _after(span, token)
-                    going_on.append(row)
-                else:
-                    del live[index]
-            previous = states[going_on]
-    return [
-        Draft(np.array(own, np.int32), np.array(their, np.float32))
-        for own, their in zip(tokens, chances, strict=True)
-    ]
 
 
 def _likeliest(logits: Floats) -> tuple[int, float]:

@@ -129,6 +129,7 @@ class Backend(Protocol):
 
     def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
         """As `step`, but returns `greedy_tokens` of the logits, which need never reach the host."""
+        return greedy_tokens(self.step(spans), limit)
 
     def draft(
         self,

@@ -4,22 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends import drafting
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.recorder import CpuRecorder, Part
 from pintpot.core.ops import Drafter, Floats, Model
-from pintpot.core.step import (
-    SHORT_SPAN,
-    Capacity,
-    Draft,
-    Footprint,
-    Span,
-    greedy_tokens,
-    state_format,
-)
+from pintpot.core.step import SHORT_SPAN, Capacity, Footprint, Span, state_format
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -68,7 +59,7 @@ class _Passes:
             )
 
 
-class CpuBackend(RunningProgram):
+class CpuBackend(RunningProgram, drafting.DraftingBackend):
     def __init__(
         self, model: Model, capacity: Capacity, threads: int, instruction_set: str | None = None
     ) -> None:
@@ -86,18 +77,6 @@ class CpuBackend(RunningProgram):
         rows = [first + i for first, s in zip(firsts, spans, strict=True) for i in range(s.outputs)]
         in_order = rows == sorted(rows)
         return self._result[: len(rows)] if in_order else self._result[np.array(rows)]
-
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
-
-    def draft(
-        self,
-        spans: Sequence[Span],
-        counts: Sequence[int],
-        floor: float = 0,
-        full_vocab: bool = False,
-    ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, full_vocab)
 
     def last_hidden(self, slot: int) -> Floats:
         return self._program.last_hidden(slot)

@@ -10,16 +10,7 @@ from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
 from pintpot.backends.reference.state import DeltaNetState, MtpStates, State
 from pintpot.core.ops import Attention, DeltaNet, Floats, Model
-from pintpot.core.step import (
-    PAGE_TOKENS,
-    SHORT_SPAN,
-    Capacity,
-    Draft,
-    Footprint,
-    Span,
-    greedy_tokens,
-    state_format,
-)
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Footprint, Span, state_format
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -33,7 +24,7 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
     return Footprint(page, slot, scratch_bytes=0)
 
 
-class ReferenceBackend:
+class ReferenceBackend(drafting.DraftingBackend):
     snapshot_alignment = 0
 
     def __init__(self, model: Model, capacity: Capacity, threads: int = 1) -> None:
@@ -63,18 +54,6 @@ class ReferenceBackend:
         check_step(spans, self.capacity, self._model, self.recurrent)
         each = [ReferenceOps(self._state, span, self._mtp_states) for span in spans]
         return np.concatenate([self._model.forward(ops) for ops in each])
-
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
-
-    def draft(
-        self,
-        spans: Sequence[Span],
-        counts: Sequence[int],
-        floor: float = 0,
-        full_vocab: bool = False,
-    ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, full_vocab)
 
     def last_hidden(self, slot: int) -> Floats:
         if not (self._mtp_states and 0 <= slot < self.capacity.slots):

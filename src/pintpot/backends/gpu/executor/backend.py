@@ -18,12 +18,12 @@ from pintpot.backends.gpu.executor.stage import Batch, Stage
 from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.executor.state import GpuState
 from pintpot.core.ops import Floats, Model
-from pintpot.core.step import SHORT_SPAN, Capacity, Draft, Span, pages_for
+from pintpot.core.step import SHORT_SPAN, Capacity, Span, pages_for
 
 _Run = Callable[[Stage, Batch, Floats], Floats]
 
 
-class GpuBackend(GpuState):
+class GpuBackend(GpuState, drafting.DraftingBackend):
     def __init__(
         self,
         model: Model,
@@ -81,15 +81,6 @@ class GpuBackend(GpuState):
         for span in spans:
             self._advance(span)
         return x
-
-    def draft(
-        self,
-        spans: Sequence[Span],
-        counts: Sequence[int],
-        floor: float = 0,
-        full_vocab: bool = False,
-    ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, full_vocab)
 
     def mtp_forward(
         self, spans: Sequence[Span], previous: Floats, full_vocab: bool

@@ -76,7 +76,7 @@ class Stage:
         return self.memory.view(plan.host_output, batch.outputs, row_stride(width))[:, :width]
 
     def run_mtp(self, batch: Batch, previous: Floats) -> tuple[Floats, Floats]:
-        """See `drafting.DraftPass`."""
+        """See `drafting.DraftingBackend`."""
         assert self.plan.mtp
         self._execute(batch, previous)
         states, logits = self.plan.mtp.results(self.memory, batch.shape)
