@@ -19,6 +19,7 @@ from safetensors.numpy import save_file
 
 from benchmarks import report
 from benchmarks.compare.engines import BenchError
+from benchmarks.streams import generate
 from pintpot.chat import OutputReader, ParserConfig, parse_output
 from pintpot.chat.tools import read_tools
 from pintpot.core.config import EngineConfig
@@ -106,7 +107,7 @@ def cache(folder: Path, pages: int) -> Parse:
                 raise BenchError("The saved conversation was not found.")
 
     with started() as engine:
-        list(engine.generate(Request([1] * pages * PAGE_TOKENS, max_tokens=1)))
+        list(generate(engine, Request([1] * pages * PAGE_TOKENS, max_tokens=1)))
     return parse
 
 

@@ -1,25 +1,39 @@
 """python -m benchmarks.streams FILE...: four streams' tokens/s in all, over one stream's."""
 
 import argparse
+import queue
 import time
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from statistics import median
 
 import numpy as np
 
-from pintpot.engine import Engine, Request, Sampling, Token
+from pintpot.engine import Engine, Event, Finish, Request, Sampling, Token
 from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
 
 STREAMS, PROMPT_TOKENS, ANSWER_TOKENS = 4, 16, 64
 
 
+def generate(engine: Engine, request: Request) -> Generator[Event, None, None]:
+    """Runs the request when iterated. Closing the iterator cancels it."""
+    events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+    handle = engine.submit(request, events.put)
+    try:
+        while not isinstance(event := events.get(), Finish):
+            yield event
+        yield event
+    finally:
+        handle.cancel()
+
+
 def speed(engine: Engine, streams: int, random: np.random.Generator) -> float:
     """While every stream is decoding. Each samples its own text, and so its own experts."""
 
     def arrivals(prompt: list[int]) -> list[float]:
-        events = engine.generate(Request(prompt, Sampling(temperature=1, top_k=20), ANSWER_TOKENS))
+        events = generate(engine, Request(prompt, Sampling(temperature=1, top_k=20), ANSWER_TOKENS))
         return [time.perf_counter() for event in events if isinstance(event, Token)]
 
     with ThreadPoolExecutor(streams) as pool:

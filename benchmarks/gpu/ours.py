@@ -14,6 +14,7 @@ from statistics import median
 from typing import Any
 
 from benchmarks.compare.engines import SAMPLING, BenchError
+from benchmarks.gpu.kernel_times import profile
 from benchmarks.gpu.steps import Steps
 from benchmarks.gpu.work import DECODE, STREAMS, Record, Work, prefill, samples
 from pintpot.core.step import Span
@@ -158,7 +159,7 @@ class Turn:
             lambda: [[0.0] * PROFILE_ROUNDS for _ in range(3)]
         )
         for number in range(PROFILE_ROUNDS):
-            for kernel in self._gpu.profile([span()]):
+            for kernel in profile(self._gpu, [span()]):
                 launches, seconds, size = rounds[kernel.name]
                 launches[number] += kernel.launches
                 seconds[number] += kernel.seconds

@@ -8,6 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from benchmarks.streams import generate
 from pintpot.core.config import EngineConfig, SpeculationConfig
 from pintpot.engine import DraftCounts, Engine, Finish, Request, Sampling
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
@@ -30,7 +31,7 @@ from tests.support.hash_backend import HashBackend
 def test_bad_requests_are_refused_at_once(make_engine, request_, message):
     engine, _ = make_engine()
     with pytest.raises(RequestError, match=message):
-        engine.generate(request_)
+        engine.submit(request_, print)
 
 
 @pytest.mark.parametrize("field", ["max_tokens", "top_logprobs"])
@@ -42,7 +43,7 @@ def test_counts_cannot_be_negative(field):
 def test_one_request_can_fill_the_context_and_no_more(make_engine):
     engine, _ = make_engine(ctx_size=128)
     with pytest.raises(ContextOverflowError, match="128 tokens"):
-        engine.generate(greedy([1] * 128))
+        engine.submit(greedy([1] * 128), print)
     for length, limit in [(127, 10), (3, None), (127, None)]:
         finish = alone(engine, greedy([1] * length, limit)).finish
         assert (finish.reason, finish.generated_tokens) == ("length", 128 - length)
@@ -92,10 +93,10 @@ def test_a_waiting_request_can_be_cancelled(make_engine):
 
 def test_closing_the_iterator_cancels(make_engine):
     engine, backend = make_engine(ctx_size=2**20, parallel=1)
-    events = engine.generate(greedy([1], None))
+    events = generate(engine, greedy([1], None))
     next(events)
     events.close()
-    assert isinstance(list(engine.generate(greedy([2])))[-1], Finish)
+    assert isinstance(list(generate(engine, greedy([2])))[-1], Finish)
     assert len(backend.steps) < 2**19
 
 

@@ -218,9 +218,9 @@ def test_misplaced_images_are_refused_at_once(make_engine):
         ([image, replace(image, start=3)], "share tokens"),
     ):
         with pytest.raises(RequestError, match=message):
-            engine.generate(greedy([1] * 10, images=images))
+            engine.submit(greedy([1] * 10, images=images), print)
     with pytest.raises(ContextOverflowError):
-        engine.generate(ask([1], Image(1, 8, 8)))
+        engine.submit(ask([1], Image(1, 8, 8)), print)
     with pytest.raises(RequestError, match="rows"):
         replace(image, rows=0)
 
@@ -251,4 +251,4 @@ def test_a_prompt_that_would_lose_such_an_image_is_refused(make_engine, sizes):
     request = ask([1] * 4, *(Image(seed, *size) for seed, size in enumerate(sizes)), [3] * 5)
     assert alone(engine, request).finish.truncated
     with pytest.raises(ContextOverflowError):
-        engine.generate(needing_all(request))
+        engine.submit(needing_all(request), print)

@@ -2,10 +2,9 @@
 
 import logging
 import os
-import queue
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +16,7 @@ from pintpot.engine.job import Job, OnEvent
 from pintpot.engine.prefix_cache import persistence
 from pintpot.engine.prefix_cache.folder import Folder
 from pintpot.engine.prefix_cache.tiers import TieredCache
-from pintpot.engine.request import Event, Finish, Request
+from pintpot.engine.request import Request
 from pintpot.engine.stats import Clock, Stats
 from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
 from pintpot.formats.mapped_file import FileWatcher
@@ -92,23 +91,24 @@ class Engine:
         `on_event` runs on the engine's thread, so it must not block. Its last event is always the
         one Finish. If it raises, its request is cancelled.
         """
-        return self._enqueue(self._job(request, on_event))
-
-    def generate(self, request: Request) -> Generator[Event, None, None]:
-        """Check a request now, and run it when iterated. Closing the iterator cancels it."""
-        events: queue.SimpleQueue[Event] = queue.SimpleQueue()
-        job = self._job(request, events.put)
-
-        def stream() -> Generator[Event, None, None]:
-            handle = self._enqueue(job)
-            try:
-                while not isinstance(event := events.get(), Finish):
-                    yield event
-                yield event
-            finally:
-                handle.cancel()
-
-        return stream()
+        job = Job(request, on_event, self._config, self._vocab_size, self._banned)
+        if os.getpid() != self._process:
+            raise RequestError(
+                "This model was loaded before the process forked, and its threads stayed behind. "
+                "Load it in the process that uses it."
+            )
+        with self._changed:
+            if self._fault:
+                raise UnavailableError(self._fault)
+            if self._closed_at is not None:
+                raise RequestError("The engine has been closed, and takes no more requests.")
+            self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
+            if len(self._accepted) >= self._config.parallel + self._config.max_queue:
+                raise QueueFullError(self._config.max_queue)
+            self._accepted.append(job)
+            self._inbox.append(job)
+            self._changed.notify()
+        return Handle(job)
 
     def stats(self) -> Stats:
         """Safe from any thread, and never waits for a step, so its figures may be a step apart."""
@@ -153,28 +153,6 @@ class Engine:
                     folder.announce_closing()
             self._changed.notify()
             return self._closed_at
-
-    def _job(self, request: Request, on_event: OnEvent) -> Job:
-        return Job(request, on_event, self._config, self._vocab_size, self._banned)
-
-    def _enqueue(self, job: Job) -> Handle:
-        if os.getpid() != self._process:
-            raise RequestError(
-                "This model was loaded before the process forked, and its threads stayed behind. "
-                "Load it in the process that uses it."
-            )
-        with self._changed:
-            if self._fault:
-                raise UnavailableError(self._fault)
-            if self._closed_at is not None:
-                raise RequestError("The engine has been closed, and takes no more requests.")
-            self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
-            if len(self._accepted) >= self._config.parallel + self._config.max_queue:
-                raise QueueFullError(self._config.max_queue)
-            self._accepted.append(job)
-            self._inbox.append(job)
-            self._changed.notify()
-        return Handle(job)
 
     def _run(self) -> None:
         try:

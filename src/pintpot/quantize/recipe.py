@@ -41,7 +41,6 @@ class Recipe:
     name: str
     default: str
     rules: tuple[Rule, ...] = ()  # the first that covers a matrix decides
-    description: str = ""
     path: Path | None = None  # of the user's file; None for a built-in recipe
 
     def rule_for(self, role: str, layer: int | None, depth: int) -> Rule | None:
@@ -54,7 +53,7 @@ def find_recipe(name: str) -> Recipe:
         if _normalised(shipped) == _normalised(name):
             return _read(path)
     if name.upper() in TYPES:
-        return Recipe(name.upper(), name.upper(), description="One type everywhere")
+        return Recipe(name.upper(), name.upper())
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise SettingsError(
@@ -103,7 +102,7 @@ def _recipe(name: str, table: dict[str, Any]) -> Recipe:
             rules.append(_rule(rule))
         except ValueError as error:
             raise ValueError(f"in rule {number}, {error}") from None
-    return Recipe(name, _type(table, "default"), tuple(rules), str(table.get("description", "")))
+    return Recipe(name, _type(table, "default"), tuple(rules))
 
 
 def _rule(table: dict[str, Any]) -> Rule:

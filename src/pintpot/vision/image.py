@@ -20,7 +20,7 @@ MAX_TOKENS_ON_CPU, MAX_TOKENS_ON_GPU = 2048, 4096
 @dataclass(frozen=True)
 class PreparedImage:
     """Its tokens run row by row. If the first has position p, the one in row y and column x has
-    (p, p + y, p + x), and the text after them starts at p + `extent`."""
+    (p, p + y, p + x), and the text after them starts at p + max(rows, columns)."""
 
     digest: bytes  # SHA-256 of the resized pixels, and of which encoder reads them
     rows: int  # of tokens
@@ -30,10 +30,6 @@ class PreparedImage:
     @property
     def tokens(self) -> int:
         return self.rows * self.columns
-
-    @property
-    def extent(self) -> int:
-        return max(self.rows, self.columns)
 
 
 @dataclass(frozen=True)

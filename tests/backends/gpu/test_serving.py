@@ -4,6 +4,7 @@ from contextlib import closing
 
 import pytest
 
+from benchmarks.streams import generate
 from pintpot.engine import Request, Sampling, Token
 from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
@@ -42,7 +43,7 @@ def test_the_engine_gives_the_cpus_tokens_on_a_gpu(standin, device):
         engine = loaded.start_engine()
         with closing(loaded.backend), closing(engine):
             for turn in (prompt, prompt[:500] + PROMPT):
-                *events, finish = engine.generate(Request(turn, Sampling(temperature=0), 8))
+                *events, finish = generate(engine, Request(turn, Sampling(temperature=0), 8))
                 texts.setdefault(name, []).append([e.id for e in events if isinstance(e, Token)])
     assert texts["cuda"] == texts["cpu"]
     assert finish.generated_tokens == 8

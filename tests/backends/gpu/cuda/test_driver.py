@@ -6,6 +6,7 @@ from unittest.mock import Mock
 import numpy as np
 import pytest
 
+from benchmarks.gpu.kernel_times import profile
 from pintpot.backends import create_backend, gpu
 from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.cuda import driver
@@ -56,7 +57,7 @@ def test_blocking_launches_turn_graphs_off(library, start, model, monkeypatch):
 
 def test_a_profile_and_the_bandwidth_are_timed_by_the_gpu(library, start, model):
     backend = start(model, CAPACITY, platform=COARSE_CUDA)
-    times = {kind.name: kind for kind in backend.profile([span(0, 1)])}
+    times = {kind.name: kind for kind in profile(backend, [span(0, 1)])}
     assert sum(kind.launches for kind in times.values()) == backend.kernel_launches
     assert times["attend"].bytes == backend.page_bytes // PAGE_TOKENS
     (stage,) = backend._stages

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from benchmarks.gpu.kernel_times import profile
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.step import EMBEDDED, SHORT_SPAN
 from pintpot.formats import dequantize
@@ -122,7 +123,7 @@ def test_snapshots_are_taken_inside_a_span(start, model):
 
 def test_a_profile_repeats_every_launch_safely(start, tiny):
     backend = start(tiny(mix="every", layers=slice(2, 4)), CAPACITY)
-    times = backend.profile([span(0, 1)])
+    times = profile(backend, [span(0, 1)])
     assert sum(kind.launches for kind in times) == backend.kernel_launches
     assert all(kind.seconds > 0 for kind in times)
 

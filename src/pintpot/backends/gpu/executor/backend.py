@@ -13,7 +13,6 @@ from pintpot.backends.gpu.device import DeviceError
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal, StepShape
 from pintpot.backends.gpu.executor.platform import Platform
-from pintpot.backends.gpu.executor.profile import KernelTime, profile, read_bandwidth
 from pintpot.backends.gpu.executor.stage import Batch, Stage
 from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.executor.state import GpuState
@@ -64,12 +63,13 @@ class GpuBackend(GpuState, drafting.DraftingBackend):
             experts.cpu.preload()
 
     def step(self, spans: Sequence[Span]) -> Floats:
-        return self._step(spans, Stage.run)
+        return self.run_stages(spans, Stage.run)
 
     def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return self._step(spans, Stage.run, min(limit, self.vocab_size)).view(np.int32)
+        return self.run_stages(spans, Stage.run, min(limit, self.vocab_size)).view(np.int32)
 
-    def _step(self, spans: Sequence[Span], run: _Run, greedy_limit: int = 0) -> Floats:
+    def run_stages(self, spans: Sequence[Span], run: _Run, greedy_limit: int = 0) -> Floats:
+        """A step, in which `run` takes the hidden states through each GPU's stage."""
         self._check(spans)
         x = self._first.step(spans)  # checks the rest
         journals = [self._journal_of(span) for span in spans]
@@ -123,13 +123,12 @@ class GpuBackend(GpuState, drafting.DraftingBackend):
 
     def read_bandwidth(self) -> float:
         """Bytes a second that the last GPU reads from its memory: the ceiling on decode."""
-        return read_bandwidth(self._stages[-1])
-
-    def profile(self, spans: Sequence[Span]) -> list[KernelTime]:
-        """Take a step, and time each kind of kernel in it."""
-        times: list[KernelTime] = []
-        self._step(spans, lambda stage, batch, x: profile(stage, batch, x, times))
-        return times
+        stage = self._stages[-1]
+        size = min(stage.plan.arena_bytes()["weights"], 4 << 30)
+        launch = stage.plan.kernel_set.read_weights(size)
+        stage.device.make_current()
+        stage.device.load({launch.kernel})
+        return launch.weight_bytes / stage.device.time([stage.memory.bind(launch)])
 
     def _drain(self) -> None:
         """No GPU may still be copying when the first to close unpins the experts."""

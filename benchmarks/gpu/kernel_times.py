@@ -1,11 +1,13 @@
 """Times kernels on the GPU's own clock."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from pintpot.backends.gpu import GpuBackend
 from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.stage import Batch, Stage
 from pintpot.core.ops import Attention, Floats
-from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Span
 
 # A kernel set gives these labels to its short steps' attention, and to its routing.
 _ATTENTION, _ROUTING = "attend", ("route", "group_by_expert")
@@ -19,7 +21,14 @@ class KernelTime:
     bytes: int = 0  # of weights, cache or state
 
 
-def profile(stage: Stage, batch: Batch, x: Floats, times: list[KernelTime]) -> Floats:
+def profile(backend: GpuBackend, spans: Sequence[Span]) -> list[KernelTime]:
+    """Take a step, and time each kind of kernel in it."""
+    times: list[KernelTime] = []
+    backend.run_stages(spans, lambda stage, batch, x: _profile_stage(stage, batch, x, times))
+    return times
+
+
+def _profile_stage(stage: Stage, batch: Batch, x: Floats, times: list[KernelTime]) -> Floats:
     """Run the step, then time each kind of launch apart, and add them to `times`.
 
     A kind's launches run back to back, each on its own layer's weights, with no overlap. So a time
@@ -39,10 +48,3 @@ def profile(stage: Stage, batch: Batch, x: Floats, times: list[KernelTime]) -> F
         seconds = stage.device.time([stage.memory.bind(each) for each in launches])
         times.append(KernelTime(name, len(launches), seconds, read))
     return out
-
-
-def read_bandwidth(stage: Stage) -> float:
-    launch = stage.plan.kernel_set.read_weights(min(stage.plan.arena_bytes()["weights"], 4 << 30))
-    stage.device.make_current()
-    stage.device.load({launch.kernel})
-    return launch.weight_bytes / stage.device.time([stage.memory.bind(launch)])
