@@ -7,7 +7,7 @@ import httpx
 import pytest
 
 from pintpot.chat import OutputReader
-from pintpot.chat.lru_cache import LruCache
+from pintpot.core.lru_cache import LruCache
 from pintpot.server.dialects.common.fields import GenerationFields
 from pintpot.server.http.json_io import MAX_BODY_BYTES, MAX_NESTING
 from tests.server.samples import CHAT, HI, MESSAGES, RESPONSES, ROUTES, wait_until

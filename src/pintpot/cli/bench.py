@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.table import Table
 
 from pintpot.backends import cpu
-from pintpot.cli.streams import notice, output
+from pintpot.cli.streams import output, warn
 from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 from pintpot.errors import SettingsError
 from pintpot.options import Options
@@ -91,8 +91,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
     except SettingsError as error:
         raise SettingsError(f"{error} (For bench, -c is the greatest -d plus -p or -n.)") from error
     with closing(loaded.backend), loaded.watch.checking():
-        for warning in loaded.plan.warnings:
-            notice(f"pintpot: warning: {warning}")
+        warn(*loaded.plan.warnings)
         if needed > loaded.plan.fit.ctx_size:
             raise SettingsError(
                 f"The greatest -d plus -p or -n is {needed}, and this model's context is "

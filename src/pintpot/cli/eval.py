@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pintpot.cli.signals import unwinding_on_signals
-from pintpot.cli.streams import notice, read_text
+from pintpot.cli.streams import read_text, warn
 from pintpot.core.kv_codecs import CODECS
 from pintpot.errors import SettingsError
 from pintpot.migrate.flags.adapt import kv_type
@@ -73,8 +73,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
             results.append(result)
             if len(candidates) > 1:  # so that an interrupted run leaves its figures
                 print(report.one_line(result), file=sys.stderr, flush=True)
-    for warning in comparison.warnings:
-        notice(f"pintpot: warning: {warning}")
+    warn(*comparison.warnings)
     reference = comparison.reference.model if comparison.reference else None
     (report.print_json if args.json else report.print_tables)(results, suite, reference)
     if plot_to:

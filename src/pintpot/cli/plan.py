@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.text import Text
 
 from pintpot.cli.flags import as_served
-from pintpot.cli.streams import notice, output
+from pintpot.cli.streams import output, warn
 from pintpot.core.units import amount
 from pintpot.hub.names import parse_hub_name
 from pintpot.options import Options
@@ -57,8 +57,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
             for line in (*_describe_advice(advice), *_describe(plan, console.width)):
                 console.print(Text(line) if isinstance(line, str) else line)
         output(captured.get())
-    for warning in plan.warnings:
-        notice(f"pintpot: warning: {warning}")
+    warn(*plan.warnings)
     return 0
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from pintpot.cli.signals import unwinding_on_signals
-from pintpot.cli.streams import notice, output
+from pintpot.cli.streams import output, warn
 from pintpot.core.units import amount, counted
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
@@ -159,7 +159,7 @@ def _choose(
 ) -> Recipe:
     if recipe:
         if fitting:
-            notice("pintpot: warning: the recipe decides the mix, whatever memory and context.")
+            warn("the recipe decides the mix, whatever memory and context.")
         return recipe
     choice = best_fit(options, checkpoint)
     output(f"Chosen: {choice.why}.\nPlan: {choice.plan.fit.headline()}.\n")
@@ -173,5 +173,4 @@ def _print_mix(mix: QuantMix, checkpoint: Checkpoint, imatrix: Imatrix | None, w
         *(report.table(mix) if whole else ()),
     ]
     output("".join(f"{line}\n" for line in lines))
-    for warning in report.warnings(mix, checkpoint, imatrix):
-        notice(f"pintpot: warning: {warning}")
+    warn(*report.warnings(mix, checkpoint, imatrix))

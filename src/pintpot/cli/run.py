@@ -5,11 +5,13 @@ import os
 import stat
 import sys
 import threading
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from pintpot.cli.streams import notice, output, read_text
+from pintpot.cli.flags import sampling_from
+from pintpot.cli.streams import notice, output, read_text, warn
 from pintpot.errors import RequestError, SettingsError
 from pintpot.options import Options
 
@@ -20,6 +22,7 @@ Message = dict[str, Any]
 
 MAX_TEXT_BYTES = 32 << 20  # as for a request
 _QUIET_SECONDS = 3.0
+_CLOSE_SECONDS = 1.0
 _WAITING = "pintpot: waiting for standard input to end. If there is none, add < /dev/null."
 
 
@@ -35,11 +38,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: Options, args: argparse.Namespace) -> int:
     from pintpot.chat.images import NO_VISION, user_message
-    from pintpot.cli.running import running
 
     images = [_read_image(name) for name in args.image]
     system, prompt = _system(args), _prompt(args)
-    with running(options, args, interrupted=130) as runtime:
+    with _running(options, args) as runtime:
         if images and not runtime.has_vision:
             raise SettingsError(NO_VISION)
         if prompt is None:
@@ -47,6 +49,24 @@ def run(options: Options, args: argparse.Namespace) -> int:
         else:
             _answer(runtime, [*system, user_message(prompt, images)], args.n_predict)
     return 0
+
+
+@contextmanager
+def _running(options: Options, args: argparse.Namespace) -> Iterator["Runtime"]:
+    """The model, loaded with notices and stopped without a long wait."""
+    from pintpot.runtime import start
+
+    runtime = start(options, sampling_from(args))
+    try:
+        warn(*runtime.plan.warnings)
+        yield runtime
+    finally:
+        closer = threading.Thread(target=runtime.close, daemon=True)
+        closer.start()
+        closer.join(_CLOSE_SECONDS)
+        if closer.is_alive() and sys.exc_info()[0] is KeyboardInterrupt:
+            os._exit(130)  # a step cannot be cut short, and can take a minute
+        closer.join()
 
 
 def _system(args: argparse.Namespace) -> list[Message]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from pintpot.cli.flags import as_served, sampling_from
-from pintpot.cli.streams import notice
+from pintpot.cli.streams import notice, warn
 from pintpot.errors import PintpotError
 from pintpot.options import Options
 from pintpot.server.http.listen import listen, url
@@ -70,12 +70,10 @@ def _serve(options: Options, args: argparse.Namespace, host: str, listener: sock
                     f"Prompts are kept in {runtime.plan.disk_cache.folder}, up to "
                     f"{amount(limit)}. --cache-disk 0 keeps none."
                 )
-            for warning in runtime.plan.warnings:
-                notice(f"pintpot: warning: {warning}")
+            warn(*runtime.plan.warnings)
             if exposed and not access.keys:
-                notice(
-                    "pintpot: warning: anyone who can reach this address can use the model. "
-                    "--api-key prevents that."
+                warn(
+                    "anyone who can reach this address can use the model. --api-key prevents that."
                 )
             page = args.webui is not False
             state = ServerState(runtime, access=access, max_tokens=args.n_predict, page=page)
@@ -104,8 +102,8 @@ def _with_usable_folder(given: Options) -> Options:
         try:
             try_root(Path(folder))
         except OSError as error:
-            notice(
-                f"pintpot: warning: cannot keep prompts in {folder} ({error.strerror}), so no "
+            warn(
+                f"cannot keep prompts in {folder} ({error.strerror}), so no "
                 "prompt outlasts a restart. Give --slot-save-path another folder."
             )
             return given

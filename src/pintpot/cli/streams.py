@@ -4,7 +4,7 @@ import io
 import os
 import sys
 
-from pintpot.core.text import decode_text
+from pintpot.core.text import decode_text, reading
 from pintpot.errors import PintpotError, SettingsError
 
 
@@ -23,21 +23,19 @@ def read_text(
 ) -> str:
     """A file, or standard input for `-`."""
     name = "Standard input" if path == "-" else path
-    try:
+    with reading(name):
         if path == "-":
             data = sys.stdin.buffer.read(max_bytes + 1)
         else:
             with open(path, "rb") as file:
                 data = file.read(max_bytes + 1)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {name}: {error.strerror}.") from None
     if data.startswith(b"GGUF\x03\0"):
         raise SettingsError(f"{name} is a model, not text. To serve it: pintpot serve -m {path}")
     if len(data) > max_bytes:
         raise SettingsError(f"{name} is larger than the limit of {max_bytes // 1024:,} KiB. {fix}")
     text = decode_text(data, "replace")
     if text.count("\ufffd") > data.count("\ufffd".encode()):
-        notice("pintpot: warning: the input is not valid UTF-8. The bad bytes were replaced.")
+        warn("the input is not valid UTF-8. The bad bytes were replaced.")
     return text
 
 
@@ -53,6 +51,11 @@ def output(text: str) -> None:
 
 def notice(text: str, end: str = "\n") -> None:
     print(text, end=end, file=sys.stderr, flush=True)
+
+
+def warn(*warnings: str) -> None:
+    for warning in warnings:
+        notice(f"pintpot: warning: {warning}")
 
 
 def discard_stdout() -> None:

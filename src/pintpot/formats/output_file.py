@@ -3,12 +3,15 @@
 import os
 import secrets
 import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from pintpot.errors import SettingsError
+
+UNFINISHED = ".unfinished"
 
 
 def check_target(path: Path, size: int, overwrite: bool, inputs: Iterable[Path] = ()) -> None:
@@ -61,6 +64,19 @@ def writing(path: Path, overwrite: bool) -> Iterator[BinaryIO]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+def write_cache_file(path: Path, *parts: bytes | memoryview) -> None:
+    """Readable by this user alone, and not synced to the disk. Raises OSError."""
+    descriptor, unfinished = tempfile.mkstemp(UNFINISHED, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.writelines(parts)
+        os.replace(unfinished, path)
+    except BaseException:
+        with suppress(OSError):
+            os.unlink(unfinished)
+        raise
 
 
 def _nameless_file(folder: Path) -> BinaryIO | None:

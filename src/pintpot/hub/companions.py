@@ -74,11 +74,8 @@ def _ranked(
     model_names: str,
     tie_break: Callable[[str], Any],
 ) -> list[Companion]:
-    listing, known, found = (
-        place if isinstance(place, RepoListing) else None,
-        _words(model_names),
-        [],
-    )
+    listing = place if isinstance(place, RepoListing) else None
+    known, found = _words(model_names), []
     for name in names:
         base = PurePath(name).name
         if is_mtp_file(base):  # "shared" means that the file has no head of its own

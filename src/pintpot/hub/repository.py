@@ -88,10 +88,8 @@ def _cache_folder(repo: str) -> Path:
 
 
 def _save_listing(listing: RepoListing) -> None:
-    home, files = (
-        _cache_folder(listing.repo),
-        {name: asdict(file) for name, file in listing.files.items()},
-    )
+    home = _cache_folder(listing.repo)
+    files = {name: asdict(file) for name, file in listing.files.items()}
     with writing_to(home):
         text = json.dumps({"commit": listing.commit, "files": files})
         (home / "listing.part").write_text(text, encoding="utf-8")
@@ -166,11 +164,8 @@ def _hf_cache_folder(repo: str) -> Path:
 def _snapshot(listing: RepoListing, files: list[RemoteFile]) -> Path:
     # Not the commit: an edit to the README must not cost another download.
     identity = json.dumps([(file.name, file.size, file.version) for file in files])
-    return (
-        _cache_folder(listing.repo)
-        / "snapshots"
-        / hashlib.sha256(identity.encode()).hexdigest()[:16]
-    )
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
+    return _cache_folder(listing.repo) / "snapshots" / digest
 
 
 def _is_whole(path: Path, size: int) -> bool:

@@ -19,7 +19,7 @@ from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.core.ops import Floats, Model, Norm
 from pintpot.core.step import EMBEDDED, Capacity, Span, pages_for
 from pintpot.core.tensor import Tensor, materialized
-from pintpot.core.text import decode_text
+from pintpot.core.text import decode_text, reading
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release_pages
@@ -59,11 +59,8 @@ def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, max_chunks: in
 
 
 def _read_text(path: Path, max_bytes: int) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    with reading(path), path.open("rb") as file:
+        data = file.read(max_bytes)
     text = decode_text(data, "replace")
     if "\0" in text[:4096]:
         raise SettingsError(

@@ -1,7 +1,5 @@
 """Rows of float32 as any type that pintpot writes."""
 
-from functools import cache
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +7,7 @@ from pintpot import _native
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES
 
 TYPES = (*FLOAT_TYPES, *_native.encoded_types())
+_INSTRUCTION_SET = _native.instruction_sets()[0]
 
 
 class BadWeightError(ValueError):
@@ -25,7 +24,7 @@ def encode(
     out = np.empty((len(rows), QUANT_TYPES[type].row_bytes(rows.shape[1])), np.uint8)
     if importance is None:
         importance = np.ones(rows.shape[1], np.float32)
-    if not _native.encode(_instruction_set(), type, rows, importance, out):
+    if not _native.encode(_INSTRUCTION_SET, type, rows, importance, out):
         raise BadWeightError
     return out
 
@@ -37,8 +36,3 @@ def _as_floats(rows: NDArray[np.float32], type: str) -> NDArray[np.uint8]:
         bits = rows.view(np.uint32)
         return ((bits + (0x7FFF + (bits >> 16 & 1))) >> 16).astype(np.uint16).view(np.uint8)
     return (rows.astype(np.float16) if type == "F16" else rows).view(np.uint8)
-
-
-@cache
-def _instruction_set() -> str:
-    return _native.instruction_sets()[0]

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from pintpot.core.ops import Floats
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import load_file
@@ -28,8 +28,6 @@ CHUNK_TOKENS = 512
 
 _PRIOR_TOKENS = 4  # of even importance, so that a rare expert's few tokens are not trusted blindly
 _LARGEST = 1000  # times the median: beyond it, float32 sums lose the group's other weights
-
-Floats = NDArray[np.float32]
 
 
 class ImatrixEntry(NamedTuple):

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pintpot.core.text import decode_text, straighten_quotes
+from pintpot.core.text import decode_text, reading, straighten_quotes
 from pintpot.errors import SettingsError
 from pintpot.quantize.encode import TYPES
 
@@ -69,20 +69,16 @@ def _normalised(name: str) -> str:
 
 def _read(path: Path) -> Recipe:
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        text = decode_text(data)
+            if len(data) > MAX_BYTES:
+                raise ValueError("it is larger than the limit of 1 MiB")
+            text = decode_text(data)
         try:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError:
             table = tomllib.loads(straighten_quotes(text))
         return _recipe(path.stem, table)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8. Save it as that.") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(
             f"{path} is not a usable recipe: {error}. For an example, see {SHIPPED['Q4_K_M']}."

@@ -2,14 +2,14 @@
 
 import hashlib
 import threading
-from collections import OrderedDict
 from functools import partial
 
+from pintpot.core.lru_cache import ENTRY_BYTES, LruCache
 from pintpot.vision.decoding import decode
 from pintpot.vision.image import Pixels, PreparedImage, TokenRange
 from pintpot.vision.image_file import check_file_size
 
-CACHED_FILES = 4096  # about 300 bytes each
+CACHED_FILES = 4096
 
 
 class ImageReader:
@@ -22,20 +22,16 @@ class ImageReader:
         self.tokens = tokens
         self._side = token_side
         self._encoder = encoder
-        self._cache: OrderedDict[bytes, tuple[bytes, int, int]] = OrderedDict()
+        self._cache: LruCache[bytes, tuple[bytes, int, int]] = LruCache(CACHED_FILES * ENTRY_BYTES)
         self._latest: tuple[bytes, Pixels] | None = None
-        self._cache_lock, self._decode_lock = threading.Lock(), threading.Lock()
+        self._decode_lock = threading.Lock()
 
     def read(self, data: bytes) -> PreparedImage:
         """From a PNG, JPEG or WebP file. Raises RequestError if it is broken or too large."""
         check_file_size(len(data))
         key = hashlib.sha256(data).digest()
         facts = self._cache.get(key) or self._describe(self._pixels(key, data))
-        with self._cache_lock:
-            self._cache[key] = facts
-            self._cache.move_to_end(key)
-            if len(self._cache) > CACHED_FILES:
-                self._cache.popitem(last=False)
+        self._cache.put(key, facts)
         return PreparedImage(*facts, partial(self._pixels, key, data))
 
     def _describe(self, pixels: Pixels) -> tuple[bytes, int, int]:

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
-from pintpot.chat.lru_cache import LruCache
 from pintpot.chat.tokenizer import tokenizer as module
 from pintpot.chat.tokenizer.bpe import build_bpe, slices
+from pintpot.core.lru_cache import LruCache
 from pintpot.errors import ContextOverflowError
 from tests.support.vocabulary import byte_vocabulary
 

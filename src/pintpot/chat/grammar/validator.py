@@ -10,9 +10,9 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from pintpot.chat.lru_cache import ENTRY_BYTES, LruCache
 from pintpot.chat.subprocess_worker import Limits, SubprocessWorker
 from pintpot.chat.surrogates import encodable
+from pintpot.core.lru_cache import ENTRY_BYTES, LruCache
 
 MAX_GRAMMAR_CHARACTERS = 1 << 18
 COMPILE_SECONDS = 2.0  # of CPU time, for each grammar or part

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 
 from pintpot.chat.formats import FORMATS
 from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
-from pintpot.chat.lru_cache import LruCache
 from pintpot.chat.surrogates import scrub
 from pintpot.chat.tokenizer.bpe import build_bpe, slices, spelling_to_bytes
+from pintpot.core.lru_cache import LruCache
 from pintpot.errors import ContextOverflowError, RequestError
 from pintpot.formats.checkpoint import Vocabulary
 

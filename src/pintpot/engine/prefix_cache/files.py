@@ -14,9 +14,7 @@ layer serves without it, and the other way round.
 
 import os
 import struct
-import tempfile
 import zlib
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -25,10 +23,12 @@ import numpy as np
 
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN
 from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Bytes, SnapshotKind, prefix_digest
+from pintpot.formats.output_file import UNFINISHED, write_cache_file
 
 VERSION = 1
 MAGIC = b"pintpot\0"
-PAGE, SNAPSHOT, UNFINISHED = SUFFIXES = (".page", ".snapshot", ".unfinished")
+PAGE, SNAPSHOT = ".page", ".snapshot"
+SUFFIXES = PAGE, SNAPSHOT, UNFINISHED
 
 _FIELDS = struct.Struct("<8sH16s16sBBBfQQI256s")
 HEADER_BYTES = _FIELDS.size + 4
@@ -62,16 +62,7 @@ def write(folder: Path, identity: bytes, header: CacheHeader, state: Bytes) -> N
         *(header.rewindable, header.kind, header.heat, header.last_used),
         *(len(state), zlib.crc32(state.data), header.tokens),
     )
-    descriptor, unfinished = tempfile.mkstemp(UNFINISHED, dir=folder)
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(fields + _checksum(fields))
-            file.write(state.data)
-        os.replace(unfinished, folder / header.name)
-    except BaseException:
-        with suppress(OSError):
-            os.unlink(unfinished)
-        raise
+    write_cache_file(folder / header.name, fields + _checksum(fields), state.data)
 
 
 def read_header(path: Path, identity: bytes) -> tuple[CacheHeader, int]:

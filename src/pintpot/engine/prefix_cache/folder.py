@@ -12,6 +12,7 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock, Timeout
 
+from pintpot.core.units import MIB
 from pintpot.engine.prefix_cache import files
 from pintpot.engine.prefix_cache.blocks import DIGEST_BYTES
 from pintpot.engine.prefix_cache.labels import Label, read_label, write_label
@@ -27,7 +28,6 @@ _LOCK_SECONDS = 1.0  # a server of another model locks each folder for a moment 
 _CLOSING_SECONDS = 30.0
 
 FULL = (errno.ENOSPC, errno.EDQUOT)
-MIB = 2**20
 LEFT_FREE = 1024 * MIB
 """The cache leaves this much of the disk to others, or a tenth of its room if that is less."""
 

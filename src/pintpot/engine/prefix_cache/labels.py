@@ -1,12 +1,12 @@
 """`label.json` says whose prompts a cache folder holds. The first release wrote none."""
 
 import json
-import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from pintpot.core.kv_codecs import CODECS
+from pintpot.formats.output_file import write_cache_file
 
 NAME = "label.json"
 VERSION = 1
@@ -43,7 +43,4 @@ def read_label(folder: Path) -> Label | None:
 
 def write_label(folder: Path, label: Label) -> None:
     """Whole or not at all. The caller holds the folder's lock."""
-    unfinished = folder / f"{NAME}.unfinished"
-    unfinished.touch(0o600)
-    unfinished.write_text(json.dumps({"version": VERSION, **asdict(label)}), "utf-8")
-    os.replace(unfinished, folder / NAME)
+    write_cache_file(folder / NAME, json.dumps({"version": VERSION, **asdict(label)}).encode())

@@ -4,7 +4,7 @@ import socket
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from pintpot.core.text import decode_text
+from pintpot.core.text import decode_text, reading
 from pintpot.errors import SettingsError
 from pintpot.server.http.access import Access, host_name
 
@@ -34,12 +34,8 @@ def _split(text: str | None) -> list[str]:
 
 
 def _read_keys(path: str) -> list[str]:
-    try:
+    with reading(f"--api-key-file {path}"):
         text = decode_text(Path(path).expanduser().read_bytes())
-    except OSError as error:
-        raise SettingsError(f"Cannot read --api-key-file {path}: {error.strerror}.") from None
-    except UnicodeError:
-        raise SettingsError(f"--api-key-file {path} is not UTF-8. Save it as that.") from None
     lines = (line.strip() for line in text.splitlines())
     if keys := [line for line in lines if line and not line.startswith("#")]:
         return keys

@@ -3,6 +3,7 @@
 import ssl
 from typing import NamedTuple, NoReturn
 
+from pintpot.core.text import reading
 from pintpot.errors import SettingsError
 
 
@@ -17,10 +18,8 @@ def tls_from(certificate: str | None, key: str | None) -> Tls | None:
             raise SettingsError("--ssl-key-file needs its certificate. Add --ssl-cert-file.")
         return None
     for flag, path in (("--ssl-cert-file", certificate), ("--ssl-key-file", key or certificate)):
-        try:
+        with reading(f"{flag} {path}"):
             open(path, "rb").close()
-        except OSError as error:
-            raise SettingsError(f"Cannot read {flag} {path}: {error.strerror}.") from None
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, _no_password)
     except ssl.SSLError as error:

@@ -22,6 +22,7 @@ from typing import NamedTuple
 from pintpot.backends.gpu.cuda.launch import TritonKernel
 from pintpot.core.cache_dir import cache_dir
 from pintpot.errors import SettingsError
+from pintpot.formats.output_file import write_cache_file
 
 FORMAT = 1
 MAX_WORKERS = 16
@@ -107,9 +108,7 @@ def _write(path: Path, binary: Binary) -> None:
     rest = json.dumps(binary[:-1]).encode() + b"\n" + binary.code
     with suppress(OSError):  # without a cache, the next start compiles again
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(rest).hexdigest().encode() + b"\n" + rest)
-        os.replace(file.name, path)
+        write_cache_file(path, hashlib.sha256(rest).hexdigest().encode(), b"\n", rest)
 
 
 def _build(
