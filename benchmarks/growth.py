@@ -20,7 +20,9 @@ from safetensors.numpy import save_file
 from benchmarks import report
 from benchmarks.compare.engines import BenchError
 from benchmarks.streams import generate
-from pintpot.chat import OutputReader, ParserConfig, parse_output
+from pintpot.chat import parse_output
+from pintpot.chat.output.parser import ParserConfig
+from pintpot.chat.output.reader import OutputReader
 from pintpot.chat.tools import read_tools
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import PAGE_TOKENS

@@ -24,7 +24,8 @@ from benchmarks.compare.engines import BenchError
 from benchmarks.compare.options import standin
 from pintpot.chat import Conversation
 from pintpot.core.step import SHORT_SPAN, Span
-from pintpot.engine import DraftCounts, Finish
+from pintpot.engine import Finish
+from pintpot.engine.request import DraftCounts
 from pintpot.errors import PintpotError
 from pintpot.loader import resolve_model
 from pintpot.options import Options

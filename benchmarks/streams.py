@@ -10,7 +10,8 @@ from statistics import median
 
 import numpy as np
 
-from pintpot.engine import Engine, Event, Finish, Request, Sampling, Token
+from pintpot.engine import Engine, Finish, Request, Sampling, Token
+from pintpot.engine.request import Event
 from pintpot.options import Options
 from pintpot.runtime.loading import load_backend
 

@@ -12,7 +12,8 @@ from dataclasses import replace
 import pytest
 
 from pintpot import LLM
-from pintpot.chat import Conversation, whole_calls
+from pintpot.chat import Conversation
+from pintpot.chat.calls import whole_calls
 from pintpot.errors import RequestError, SettingsError
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.runtime import Loaded, Runtime, TextRequest

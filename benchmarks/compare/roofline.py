@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, DeltaNet, Experts
-from pintpot.formats import Tensor
+from pintpot.core.tensor import Tensor
 from pintpot.loader import load_model, open_checkpoint
 from pintpot.plan.search.routing import SKEW, touched_share
 from tools.standin import routes_evenly

@@ -18,7 +18,8 @@ from benchmarks.gpu.kernel_times import profile
 from benchmarks.gpu.steps import Steps
 from benchmarks.gpu.work import DECODE, STREAMS, Record, Work, prefill, samples
 from pintpot.core.step import Span
-from pintpot.engine import Engine, Event, Finish, Request, Sampling
+from pintpot.engine import Engine, Finish, Request, Sampling
+from pintpot.engine.request import Event
 from pintpot.errors import PintpotError
 from pintpot.options import Options
 from pintpot.runtime.loading import Loaded, load_backend

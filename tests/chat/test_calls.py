@@ -8,18 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pintpot.chat import (
-    ChatTemplate,
-    Conversation,
-    Output,
-    OutputReader,
-    ParserConfig,
-    Tokenizer,
-    ToolCall,
-    join_calls,
-    parse_output,
-    whole_calls,
-)
+from pintpot.chat import ChatTemplate, Conversation, Tokenizer, ToolCall, parse_output
+from pintpot.chat.calls import join_calls, whole_calls
+from pintpot.chat.output.parser import ParserConfig
+from pintpot.chat.output.reader import Output, OutputReader
 from pintpot.chat.tools import read_tools
 from tests.support.scripted import call_text
 from tests.support.tools import INTEGER, STRING, tool

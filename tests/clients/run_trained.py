@@ -15,7 +15,8 @@ from pathlib import Path
 import httpx
 
 from benchmarks.agents.workspace import Workspace
-from pintpot.chat import ToolCall, whole_calls
+from pintpot.chat import ToolCall
+from pintpot.chat.calls import whole_calls
 from pintpot.options import Options
 from pintpot.runtime import Piece, Runtime, start
 from tests.clients.agents import AGENTS

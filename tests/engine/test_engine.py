@@ -10,7 +10,8 @@ import pytest
 
 from benchmarks.streams import generate
 from pintpot.core.config import EngineConfig, SpeculationConfig
-from pintpot.engine import DraftCounts, Engine, Finish, Request, Sampling
+from pintpot.engine import Engine, Finish, Request, Sampling
+from pintpot.engine.request import DraftCounts
 from pintpot.errors import ContextOverflowError, QueueFullError, RequestError
 from tests.support.driver import PATIENCE, Run, alone, capacity_for, greedy, together
 from tests.support.hash_backend import HashBackend

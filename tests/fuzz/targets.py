@@ -11,7 +11,8 @@ from typing import NamedTuple
 from unittest import mock
 
 from pintpot.backends import cpu
-from pintpot.chat import ChatTemplate, Tokenizer, join_calls
+from pintpot.chat import ChatTemplate, Tokenizer
+from pintpot.chat.calls import join_calls
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import Capacity
 from pintpot.engine import Engine

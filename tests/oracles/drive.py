@@ -7,7 +7,7 @@ import numpy as np
 
 from pintpot.backends import create_backend
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
-from pintpot.formats import Checkpoint
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.loader import load_model
 
 DEVICES = ("reference", "cpu")

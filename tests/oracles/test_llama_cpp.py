@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pytest
 
-from pintpot.formats import Checkpoint
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.quants import MAINLINE_TYPES
 from pintpot.loader import open_checkpoint
 from tests.oracles import llama_cpp

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from pintpot.formats import Vocabulary
+from pintpot.formats.checkpoint import Vocabulary
 from tests.support.hf_folder import random_tensors, write_folder
 from tests.support.quantised_folder import scheme_of
 

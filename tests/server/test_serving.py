@@ -6,7 +6,7 @@ import socket
 import httpx
 import pytest
 
-from pintpot.chat import OutputReader
+from pintpot.chat.output.reader import OutputReader
 from pintpot.core.lru_cache import LruCache
 from pintpot.server.dialects.common.fields import GenerationFields
 from pintpot.server.http.json_io import MAX_BODY_BYTES, MAX_NESTING

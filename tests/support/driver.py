@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity
-from pintpot.engine import Engine, Event, Finish, Handle, Request, Sampling, Token
+from pintpot.engine import Engine, Finish, Handle, Request, Sampling, Token
 from pintpot.engine.prefix_cache.tree import descendants
+from pintpot.engine.request import Event
 
 PATIENCE = 120  # seconds; only a hang takes this long
 

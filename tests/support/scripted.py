@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from pintpot.chat import Tokenizer
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span, greedy_tokens
-from pintpot.formats import Checkpoint, Vocabulary
+from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.options import Options
 from pintpot.runtime import Loaded, Runtime

@@ -8,7 +8,7 @@ import numpy as np
 from gguf import TokenType
 from tokenizers.pre_tokenizers import ByteLevel
 
-from pintpot.formats import Vocabulary
+from pintpot.formats.checkpoint import Vocabulary
 
 ADDED = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>")
 

@@ -1,18 +1,7 @@
 """Scheduling, paging, prefix reuse, speculation and sampling: tokens in, tokens out."""
 
 from pintpot.engine.engine import Engine, Handle
-from pintpot.engine.request import DraftCounts, Event, Finish, PromptImage, Request, Sampling, Token
+from pintpot.engine.request import Finish, PromptImage, Request, Sampling, Token
 from pintpot.engine.stats import Stats
 
-__all__ = [
-    "DraftCounts",
-    "Engine",
-    "Event",
-    "Finish",
-    "Handle",
-    "PromptImage",
-    "Request",
-    "Sampling",
-    "Stats",
-    "Token",
-]
+__all__ = ["Engine", "Finish", "Handle", "PromptImage", "Request", "Sampling", "Stats", "Token"]

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.core.cache_dir import cache_dir, require_space, writing_to
-from pintpot.formats import Checkpoint, dequantize
+from pintpot.formats import dequantize
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.metadata import model_metadata
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.hub.repository import fetch_model
 from pintpot.loader.local import open_checkpoint
-from pintpot.models import gguf_order
+from pintpot.models.families import gguf_order
 
 DEMO_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEMO_FILE = "SmolLM2-360M-Instruct-Q8_0.v1.gguf"  # raise the version when the conversion changes

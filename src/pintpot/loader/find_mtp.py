@@ -13,7 +13,7 @@ from pintpot.hub.repository import RepoListing
 from pintpot.loader.attach_mtp import attach_mtp_file, is_mtp_only
 from pintpot.loader.local import has_mtp, open_headers
 from pintpot.loader.remote_headers import companion_header
-from pintpot.models import family_of
+from pintpot.models.families import family_of
 from pintpot.options.declared import SpeculationOptions
 
 ENOUGH_BITS = 8  # a wider layer drafts no better, and more slowly

@@ -2,7 +2,3 @@
 
 families/ has one file for each model family. The modules beside it are the parts that they share.
 """
-
-from pintpot.models.families import family_of, gguf_order
-
-__all__ = ["family_of", "gguf_order"]

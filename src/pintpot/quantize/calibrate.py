@@ -25,7 +25,7 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release_pages
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model
-from pintpot.models import gguf_order
+from pintpot.models.families import gguf_order
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize.imatrix import CHUNK_TOKENS, Imatrix, ImatrixEntry
 

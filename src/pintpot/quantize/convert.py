@@ -16,7 +16,7 @@ from pintpot.formats.files import release_pages
 from pintpot.formats.gguf.metadata import model_metadata
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
 from pintpot.formats.quants import FLOAT_TYPES, to_floats
-from pintpot.models import gguf_order
+from pintpot.models.families import gguf_order
 from pintpot.quantize.encode import BadWeightError, encode
 from pintpot.quantize.imatrix import Imatrix
 from pintpot.quantize.mix import QuantMix

@@ -3,7 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
-from pintpot.chat import Delta, OutputReader, Tokenizer
+from pintpot.chat import Tokenizer
+from pintpot.chat.output.parser import Delta
+from pintpot.chat.output.reader import OutputReader
 from pintpot.engine import Handle, Token
 from pintpot.engine.request import Event, Finish, PromptScores
 from pintpot.runtime.events import Done, Piece, PreparedRequest

@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from pintpot.chat import CallPiece, Conversation, ParserConfig, ToolCall, whole_calls
+from pintpot.chat import CallPiece, Conversation, ToolCall
+from pintpot.chat.calls import whole_calls
 from pintpot.chat.guided.guide import GuideConfig
+from pintpot.chat.output.parser import ParserConfig
 from pintpot.engine.request import Finish, Reason, Request, Token
 from pintpot.errors import PintpotError
 

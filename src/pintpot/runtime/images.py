@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 
 from pintpot import engine, vision
-from pintpot.chat import Prompt
+from pintpot.chat.template.template import Prompt
 from pintpot.chat.tokenizer.tokenizer import check_progress
 from pintpot.errors import RequestError
 from pintpot.vision.media import MediaBudget, MediaLoader

@@ -11,16 +11,18 @@ from typing import Any
 import numpy as np
 
 from pintpot import vision
-from pintpot.chat import Conversation, ParserConfig, Prompt, Tokenizer
+from pintpot.chat import Conversation, Tokenizer
 from pintpot.chat.guided.guide import GuideConfig, OutputGuide
 from pintpot.chat.guided.structured_output import StructuredOutputManager
+from pintpot.chat.output.parser import ParserConfig
 from pintpot.chat.schemas import unwrapped
 from pintpot.chat.template import renderer
+from pintpot.chat.template.template import Prompt
 from pintpot.chat.tokenizer.tokenizer import check_progress
 from pintpot.engine import Handle, Stats
 from pintpot.engine.request import PromptImage, Request, Sampling
 from pintpot.errors import PintpotError, RequestError
-from pintpot.models import family_of
+from pintpot.models.families import family_of
 from pintpot.models.family import Mode
 from pintpot.options import Options
 from pintpot.plan.resolve import chat_config, media_config

@@ -16,7 +16,7 @@ from pintpot.hub.locate import listing_for
 from pintpot.hub.names import is_hub_file
 from pintpot.hub.repository import RepoListing, find_or_list, saved_listing
 from pintpot.loader.remote_headers import companion_header, sparse_folder, write_sparse
-from pintpot.models import family_of
+from pintpot.models.families import family_of
 from pintpot.models.families.qwen35_vision import VisionModel, load_vision
 
 Source = Companion | Path | RepoListing

@@ -9,8 +9,9 @@ import pytest
 
 from pintpot.backends.cpu.host_experts import HostExperts, StagingBuffers
 from pintpot.core.ops import FeedForward
+from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
-from pintpot.formats import Tensor, dequantize
+from pintpot.formats import dequantize
 from tools import standin
 
 EXPERTS, USED, HIDDEN, MOST_ROWS = 12, 3, 256, 200

@@ -9,9 +9,9 @@ import pytest
 from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.core.step import EMBEDDED, SHORT_SPAN, Capacity, Span
-from pintpot.core.tensor import Scales
+from pintpot.core.tensor import Scales, Tensor
 from pintpot.errors import ModelError
-from pintpot.formats import Tensor, dequantize, turboquant
+from pintpot.formats import dequantize, turboquant
 from pintpot.formats.quants import FLOAT_TYPES, QUANT_TYPES, to_floats
 from tests.support.levels import decode_with_levels
 from tools import standin

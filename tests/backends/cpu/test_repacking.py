@@ -7,8 +7,8 @@ import pytest
 from pintpot.backends.cpu import instruction_sets
 from pintpot.backends.cpu.repacking import repack_iq3_s, repack_routers
 from pintpot.core.step import Span
+from pintpot.core.tensor import Tensor
 from pintpot.errors import SettingsError
-from pintpot.formats import Tensor
 from pintpot.formats.quants import to_floats
 from pintpot.options import Options
 from pintpot.plan.search.repacking import choose_repacking

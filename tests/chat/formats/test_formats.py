@@ -11,18 +11,12 @@ from gguf import TokenType
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from pintpot.chat import (
-    ChatTemplate,
-    Conversation,
-    Output,
-    OutputReader,
-    ParserConfig,
-    ToolCall,
-    join_calls,
-    parse_output,
-)
+from pintpot.chat import ChatTemplate, Conversation, ToolCall, parse_output
+from pintpot.chat.calls import join_calls
 from pintpot.chat.formats import GENERIC, GRANITE, HERMES, QWEN, format_of
 from pintpot.chat.guided.compiler import GrammarCompiler
+from pintpot.chat.output.parser import ParserConfig
+from pintpot.chat.output.reader import Output, OutputReader
 from pintpot.chat.tools import read_tools
 from pintpot.runtime import Answer, TextRequest
 from tests.chat.grammar.test_grammars import BYTES, NODE, VALUES, accepts, babble, calls_to

@@ -5,7 +5,8 @@ from contextlib import closing
 
 import pytest
 
-from pintpot.chat import Output, ToolCall
+from pintpot.chat import ToolCall
+from pintpot.chat.output.reader import Output
 from tests.chat.guided.test_guide import Model
 from tests.chat.test_calls import CALL, OPEN, parse
 from tests.support.tools import STRING, tool

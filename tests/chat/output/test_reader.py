@@ -2,7 +2,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pintpot.chat import OutputReader, ParserConfig
+from pintpot.chat.output.parser import ParserConfig
+from pintpot.chat.output.reader import OutputReader
 
 
 def read(chunks, stop=(), thinking=False):

@@ -10,8 +10,9 @@ import pytest
 
 from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Span
-from pintpot.engine import DraftCounts, Request, Sampling, Token, engine_core
+from pintpot.engine import Request, Sampling, Token, engine_core
 from pintpot.engine.prefix_cache.tree import descendants
+from pintpot.engine.request import DraftCounts
 from pintpot.engine.speculative import speculator
 from pintpot.engine.speculative.acceptance import AcceptanceRates
 from pintpot.engine.speculative.proposer import Proposal

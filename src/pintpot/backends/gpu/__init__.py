@@ -16,13 +16,12 @@ from pintpot.backends.gpu.executor.backend import GpuBackend
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.executor.usage import measure
-from pintpot.backends.gpu.selfcheck.run import Check, check_first_start, check_gpu
+from pintpot.backends.gpu.selfcheck.run import check_first_start, check_gpu
 from pintpot.core.ops import Model
 from pintpot.core.placement import Placement
 from pintpot.core.step import Capacity
 
 __all__ = [
-    "Check",
     "GpuBackend",
     "GpuVisionBackend",
     "check_gpu",

@@ -10,7 +10,8 @@ from typing import Any
 
 from pydantic import Field
 
-from pintpot.chat import CallPiece, join_calls
+from pintpot.chat import CallPiece
+from pintpot.chat.calls import join_calls
 from pintpot.runtime import Done, Piece, TextRequest
 from pintpot.server.dialects.common import results
 from pintpot.server.dialects.common.chat_fields import ConversationFields

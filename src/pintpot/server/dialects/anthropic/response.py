@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from pintpot.chat import join_calls
+from pintpot.chat.calls import join_calls
 from pintpot.engine.request import Finish
 from pintpot.runtime import Done, Piece, PreparedRequest
 from pintpot.server.dialects.common import results
