@@ -47,13 +47,6 @@ def usage(
     return (Usage(model.weight_bytes, pages, slots, footprint.scratch_bytes),)
 
 
-def driver_bytes() -> int:
-    """What a GPU's driver takes beside the back end."""
-    from pintpot.backends import gpu
-
-    return gpu.DRIVER_BYTES
-
-
 def ram_bandwidth(threads: int, size: int) -> float | None:
     """Bytes a second, from a short read of `size` bytes. None if they cannot be allocated."""
     from pintpot import _native

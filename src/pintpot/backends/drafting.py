@@ -45,10 +45,8 @@ class DraftingBackend(Backend, Protocol):
         wanting = [index for index, count in enumerate(counts) if count]
         size = max_rows(self.capacity)
         for first in range(0, len(wanting), size):
-            live = {
-                i: replace(spans[i], outputs=1, as_long=False)
-                for i in wanting[first : first + size]
-            }
+            batch = wanting[first : first + size]
+            live = {i: replace(spans[i], outputs=1, as_long=False) for i in batch}
             previous = np.stack([self.last_hidden(span.slot) for span in live.values()])
             while live:
                 states, logits = self.mtp_forward(list(live.values()), previous, full_vocab)

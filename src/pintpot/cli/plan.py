@@ -117,9 +117,8 @@ def _describe_memory(memory: MemoryUse, columns: int) -> Iterator[str | Text]:
     for part, (name, symbol, colour) in _PARTS.items():
         if size := sizes.get(part):
             total += size
-            bar.append(
-                symbol * (round(BAR_WIDTH * total / memory.available) + 3 - len(bar)), colour
-            )
+            end = round(BAR_WIDTH * total / memory.available) + 3
+            bar.append(symbol * (end - len(bar)), colour)
             legend.append(f"{symbol} {name} {amount(size)}".replace(" ", "\0"))
     yield bar + "]"
     for line in textwrap.wrap("   ".join(legend), max(columns, 40) - 2):

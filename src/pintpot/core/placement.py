@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+DRIVER_BYTES = 640 << 20
+"""What a GPU's context, kernels and graphs take beside our arenas. An estimate."""
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -46,7 +46,7 @@ class _Saved:
         self.labels = {
             folder: label
             for folder, label in found.items()
-            if label and label.model == self._model and folders.holds_cache(folder)
+            if label and label.model == self._model and folders.cache_files(folder)
         }
 
     def label(self, codecs: Pair, state_format: str) -> Label:

@@ -8,7 +8,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse
 from urllib.parse import SplitResult, quote, urljoin, urlsplit
@@ -26,8 +26,7 @@ SEND_AS_DATA = "Send the image itself, as data:image/png;base64,..."
 class AllowedHosts:
     """A host that is named may have any address. `*` is any other, if its address is public."""
 
-    def __init__(self, names: Iterable[str] | None, allow_private: bool) -> None:
-        names = names.split(",") if isinstance(names, str) else list(names or ())
+    def __init__(self, names: Collection[str], allow_private: bool) -> None:
         self._any = "*" in names
         self._named = {_host_and_port(name) for name in names if name not in ("*", "")}
         self._allow_private = allow_private

@@ -54,9 +54,8 @@ class _Passes:
             start = ops.position
             heads = drafting.heads(mtp, full_vocab).values()
             logits = [ops.keep(each) for each in ops.project(states, *heads)]
-            self.drafts[full_vocab] = _DraftPass(
-                [layer, (start, ops.position)], previous, states, logits
-            )
+            parts = [layer, (start, ops.position)]
+            self.drafts[full_vocab] = _DraftPass(parts, previous, states, logits)
 
 
 class CpuBackend(RunningProgram, drafting.DraftingBackend):

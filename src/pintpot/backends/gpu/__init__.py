@@ -32,9 +32,6 @@ __all__ = [
     "missing",
 ]
 
-DRIVER_BYTES = 640 << 20
-"""What a GPU's context, kernels and graphs take beside our arenas. An estimate."""
-
 CUDA = Platform(CudaDevice, TritonKernels.for_gpu, check_stamp, "Update the NVIDIA driver")
 INTERPRETER = replace(
     CUDA,

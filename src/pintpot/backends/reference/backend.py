@@ -39,7 +39,7 @@ class ReferenceBackend(drafting.DraftingBackend):
         self.page_bytes = footprint.page_bytes
         self.slot_bytes = footprint.slot_bytes + has_delta_net
         self._mtp_states = MtpStates(capacity.slots, model.hidden_size) if model.mtp else None
-        self._paged = self._state.paged()
+        self._paged = [*self._state.keys.values(), *self._state.values.values()]
         self.state_format = state_format("reference", mtp=bool(model.mtp))
         if mtp := model.mtp:
             shape = capacity.pages, PAGE_TOKENS, mtp.attention.kv_heads, mtp.attention.head_size

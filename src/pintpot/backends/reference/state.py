@@ -41,9 +41,6 @@ class State:
                     [DeltaNetState.empty(layer)] for _ in range(capacity.slots)
                 ]
 
-    def paged(self) -> list[Floats]:
-        return [*self.keys.values(), *self.values.values()]
-
 
 class MtpStates:
     """Each slot's last SHORT_SPAN + 1 hidden states in order, and how far it can be rewound."""

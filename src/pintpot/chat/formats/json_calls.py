@@ -193,12 +193,9 @@ class JsonGrammar(CallGrammar):
         self._name_may_follow = name_may_follow
         self._other_start = other_start
 
-    def _function(self, tool: Tool, enforce: bool) -> str:
-        variants = (
-            [self._arguments(tool, variant) for variant in tool.variants] if enforce else ["free"]
-        )
-        name = literal(f'"name": {json.dumps(tool.name, ensure_ascii=False)}')
-        arguments = self._rule("forms", " | ".join(variants))
+    def _function(self, tool: str, forms: str) -> str:
+        name = literal(f'"name": {json.dumps(tool, ensure_ascii=False)}')
+        arguments = self._rule("forms", forms)
         orders = [f'{name} ", " ARGUMENTS {arguments}', f'ARGUMENTS {arguments} ", " {name}']
         return " | ".join(orders[: 1 + self._name_may_follow])
 

@@ -193,11 +193,8 @@ class XmlGrammar(CallGrammar):
 
     _NO_ARGUMENTS = '""'
 
-    def _function(self, tool: Tool, enforce: bool) -> str:
-        variants = (
-            [self._arguments(tool, variant) for variant in tool.variants] if enforce else ["free"]
-        )
-        return f"{literal(tool.name + '>')} NEWLINE ({' | '.join(variants)})"
+    def _function(self, tool: str, forms: str) -> str:
+        return f"{literal(tool + '>')} NEWLINE ({forms})"
 
     def _outline(self, parallel: bool, binding: bool) -> list[str]:
         more = r'("\n" OPEN call)*' if parallel else ""
@@ -216,9 +213,6 @@ class XmlGrammar(CallGrammar):
 
     def _member(self, key: str, value: str) -> str:
         return f'"<parameter=" {literal(key + ">")} {value}'
-
-    def _members(self, members: list[str], required: int) -> str:
-        return self._in_any_order(members, required)
 
     def _value(self, parameter: Parameter, root: Schema) -> str:
         """From its opening line break to its closing tag."""

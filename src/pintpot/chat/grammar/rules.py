@@ -34,7 +34,8 @@ class CallGrammar(ABC):
 
     def add(self, tool: Tool, enforce: bool) -> set[str]:
         """Returns the keywords of its schema that are not enforced."""
-        self._functions.append(self._function(tool, enforce))
+        forms = [self._arguments(tool, each) for each in tool.variants] if enforce else ["free"]
+        self._functions.append(self._function(tool.name, " | ".join(forms)))
         left_out = self._schema_rules.take_left_out()
         # Arguments are written one by one, so no keyword on the whole object is enforced.
         on_whole = (schema.keys() & schemas.LIMITS for schema in tool.variants)
@@ -61,13 +62,14 @@ class CallGrammar(ABC):
         `free`, which is any arguments."""
 
     @abstractmethod
-    def _function(self, tool: Tool, enforce: bool) -> str: ...
+    def _function(self, tool: str, forms: str) -> str:
+        """One tool's call, given its name and the alternatives for its arguments."""
 
     @abstractmethod
     def _member(self, key: str, value: str) -> str: ...
 
-    @abstractmethod
-    def _members(self, members: list[str], required: int) -> str: ...
+    def _members(self, members: list[str], required: int) -> str:
+        return self._in_any_order(members, required)
 
     @abstractmethod
     def _value(self, parameter: Parameter, root: Schema) -> str: ...

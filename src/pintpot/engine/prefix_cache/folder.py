@@ -42,7 +42,7 @@ class Folder:
         self._others = {other: _size(other) for other in _idle_neighbours(path)}
 
     def files(self) -> list[Path]:
-        return _cache_files(self.path)
+        return cache_files(self.path)
 
     def label(self, label: Label) -> None:
         self._label = label
@@ -71,7 +71,7 @@ class Folder:
             other = next(iter(self._others))
             del self._others[other]
             with suppress(OSError), _lock(other):  # Timeout is an OSError: it is in use by now
-                for path in _cache_files(other):
+                for path in cache_files(other):
                     path.unlink()
 
     def announce_closing(self) -> None:
@@ -126,10 +126,6 @@ def list_folders(root: Path) -> dict[Path, Label | None]:
     return {each: read_label(each) for each in sorted(changed, key=lambda each: -changed[each])}
 
 
-def holds_cache(folder: Path) -> bool:
-    return bool(_cache_files(folder))
-
-
 def label_idle(folder: Path, label: Label) -> None:
     with suppress(OSError), _lock(folder):  # Timeout is an OSError: it is in use
         write_label(folder, label)
@@ -170,13 +166,13 @@ def _idle_neighbours(folder: Path) -> list[Path]:
     for other in folder.parent.iterdir():
         with suppress(OSError):
             if other != folder and _NAME.fullmatch(other.name) and _is_ours(other):
-                times = [path.stat().st_mtime for path in _cache_files(other)]
+                times = [path.stat().st_mtime for path in cache_files(other)]
                 with _lock(other):
                     changed[other] = max(times, default=0)
     return sorted(changed, key=changed.__getitem__)
 
 
-def _cache_files(folder: Path) -> list[Path]:
+def cache_files(folder: Path) -> list[Path]:
     with suppress(OSError):
         return [path for path in folder.iterdir() if path.suffix in files.SUFFIXES]
     return []
@@ -184,5 +180,5 @@ def _cache_files(folder: Path) -> list[Path]:
 
 def _size(folder: Path) -> int:
     with suppress(OSError):
-        return sum(path.stat().st_size for path in _cache_files(folder))
+        return sum(path.stat().st_size for path in cache_files(folder))
     return 0

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from pintpot.core.ops import Attention, DeltaNet, Floats, Ops, Rope, Rows, SharedExpert
+from pintpot.core.ops import Attention, DeltaNet, Ops, Rope, Rows, SharedExpert
 from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
@@ -204,10 +204,6 @@ def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]
     return Permutation()
 
 
-def _plus_one(values: Floats) -> Floats:
-    return values + 1
-
-
 _LAYER_ROLES = llama.LAYER_ROLES | {
     "post_attention_layernorm": "post_attention_norm",
     "self_attn.q_norm": "attn_q_norm",
@@ -248,7 +244,7 @@ QWEN35 = Family(
         _hyperparameters,
         _LAYER_ROLES,
         conversions={
-            **dict.fromkeys(_CENTRED, _plus_one),
+            **dict.fromkeys(_CENTRED, lambda values: values + 1),
             "ssm_a": lambda logarithms: -np.exp(logarithms),
             "ssm_dt": np.asarray,
             "ssm_conv1d": lambda taps: taps.squeeze(axis=1),

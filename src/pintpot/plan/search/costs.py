@@ -10,9 +10,8 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from pintpot import backends
 from pintpot.core.ops import Attention, DeltaNet
-from pintpot.core.placement import ON_CPU, Gpu, Placement, Share, Usage
+from pintpot.core.placement import DRIVER_BYTES, ON_CPU, Gpu, Placement, Share, Usage
 from pintpot.core.step import Capacity
 from pintpot.core.tensor import size_of
 from pintpot.core.units import MIB
@@ -61,7 +60,7 @@ class MemoryCosts:
         self.profile, self.inventory, self.gpus = profile, profile.inventory, gpus
         layers = self.inventory.layers
         self.depth = len(layers)
-        self._driver = backends.driver_bytes() if gpus else 0
+        self._driver = DRIVER_BYTES if gpus else 0
         draft = self.inventory.draft  # counted with the last layer
         self._dense = _prefix_sums((size_of(layer.dense) for layer in layers), size_of(draft.dense))
         self._routed = _prefix_sums(

@@ -12,7 +12,7 @@ from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
-from pintpot.core.placement import Gpu, Placement, Share
+from pintpot.core.placement import DRIVER_BYTES, Gpu, Placement, Share
 from pintpot.core.step import Capacity, pages_for
 from pintpot.errors import ModelError
 from tests.backends.gpu.steps import CAPACITY
@@ -26,7 +26,7 @@ def test_ud_iq4_xs_with_its_whole_context_fits_23_gib_and_does_not_grow(tiny):
     model = tiny("full", "ud_iq4_xs", sparse=True)
     ram, vram = gpu.measure(model, WHOLE_CONTEXT, Placement((Share(RTX_3090, 40),)), CUDA, 8)
     assert vram.pages >= 5 * GIB
-    assert vram.total + gpu.DRIVER_BYTES < 23 * GIB
+    assert vram.total + DRIVER_BYTES < 23 * GIB
     assert ram.weights == model.embedding.data.nbytes
     assert vram.weights + ram.weights == pytest.approx(model.weight_bytes, rel=1e-4)
 
@@ -36,7 +36,7 @@ def test_apex_compact_with_its_whole_context_fits_a_laptop(tiny):
     capacity = replace(WHOLE_CONTEXT, step_tokens=4128, key_codec="q8_0", value_codec="q8_0")
     ram, vram = gpu.measure(model, capacity, Placement((Share(RTX_3090, 40, GIB),), 40), CUDA, 8)
     assert 0.99 * GIB < vram.expert_cache <= GIB
-    assert vram.total + gpu.DRIVER_BYTES < 7.5 * GIB
+    assert vram.total + DRIVER_BYTES < 7.5 * GIB
     assert ram.total < 20 * GIB
 
 

@@ -88,9 +88,8 @@ class MtpCheckCase(CheckCase):
     def logits(self, backend: GpuBackend | CpuBackend, span: Span) -> Floats:
         backend.step([span])
         again = replace(span, start=span.start + 1)
-        _, logits = backend.mtp_forward(
-            [again], backend.last_hidden(span.slot)[None], full_vocab=False
-        )
+        previous = backend.last_hidden(span.slot)[None]
+        _, logits = backend.mtp_forward([again], previous, full_vocab=False)
         return logits
 
 
