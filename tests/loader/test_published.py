@@ -8,7 +8,8 @@ import pytest
 
 from pintpot.errors import ModelError
 from pintpot.hub.files import choose_files, list_quants
-from pintpot.loader import load_model, open_checkpoint, read_headers, remote_headers, resolve_model
+from pintpot.loader import load_model, open_checkpoint, remote_headers, resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend

@@ -12,14 +12,8 @@ from pintpot.cli import main
 from pintpot.core.step import Span
 from pintpot.errors import ModelError, PintpotError
 from pintpot.formats.quants import to_floats
-from pintpot.loader import (
-    has_mtp,
-    load_model,
-    open_checkpoint,
-    open_headers,
-    resolve_model,
-    with_mtp,
-)
+from pintpot.loader import load_model, open_checkpoint, open_headers, resolve_model, with_mtp
+from pintpot.loader.local import has_mtp
 from pintpot.options import Options
 from pintpot.options.declared import SpeculationOptions
 from pintpot.plan.planner import plan_for

@@ -8,7 +8,8 @@ import pytest
 
 from pintpot.chat import Tokenizer
 from pintpot.errors import ModelError
-from pintpot.loader import has_mtp, load_model, open_checkpoint
+from pintpot.loader import load_model, open_checkpoint
+from pintpot.loader.local import has_mtp
 from pintpot.models.mtp import rare_tokens
 from tests.support.manual import ROOT
 from tests.support.vocabulary import qwen_vocabulary

@@ -14,8 +14,9 @@ import pytest
 
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
 from pintpot.errors import ModelError
-from pintpot.loader import open_checkpoint, read_headers, resolve_model
+from pintpot.loader import open_checkpoint, resolve_model
 from pintpot.loader.demo import DEMO_REPO
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.runtime import start
 from tests.oracles.drive import log_probs, log_softmax

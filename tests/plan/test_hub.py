@@ -7,7 +7,8 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.errors import ModelError, SettingsError
-from pintpot.loader import read_headers, resolve_model
+from pintpot.loader import resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend

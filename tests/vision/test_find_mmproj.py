@@ -11,7 +11,8 @@ from pintpot import vision
 from pintpot.errors import ModelError
 from pintpot.formats.mmproj import open_folder_encoder, open_mmproj
 from pintpot.hub import download
-from pintpot.loader import open_checkpoint, read_headers, resolve_model
+from pintpot.loader import open_checkpoint, resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.models.families.qwen35_vision import load_vision
 from tests.support.hf_folder import write_folder
 from tests.vision.images import photo, random_image, saved

@@ -42,9 +42,7 @@ def usage(
         from pintpot.backends import gpu
 
         return gpu.measure(model, capacity, placement, gpu.platform_for(device), threads)
-    footprint = measure(model, capacity, device, threads)
-    pages, slots = capacity.pages * footprint.page_bytes, capacity.slots * footprint.slot_bytes
-    return (Usage(model.weight_bytes, pages, slots, footprint.scratch_bytes),)
+    return (measure(model, capacity, device, threads).usage(capacity, model.weight_bytes),)
 
 
 def ram_bandwidth(threads: int, size: int) -> float | None:

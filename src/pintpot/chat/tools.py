@@ -22,7 +22,6 @@ class Parameter:
     """The model writes a string bare, and any other value as JSON. Only the schema tells which."""
 
     def __init__(self, schema: object, root: Schema) -> None:
-        self.schema = schema
         self.branches = schemas.branches(schema, root)
         self.types = frozenset().union(*map(schemas.types, self.branches))
 

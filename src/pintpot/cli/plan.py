@@ -6,7 +6,6 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
@@ -18,10 +17,8 @@ from pintpot.hub.names import parse_hub_name
 from pintpot.options import Options
 from pintpot.plan.fit import MemoryUse, describe_growth, describe_speed
 from pintpot.plan.planner import plan_for
+from pintpot.plan.recommend import Recommendation, recommend
 from pintpot.plan.resolve import Plan
-
-if TYPE_CHECKING:
-    from pintpot.plan.recommend import Recommendation
 
 BAR_WIDTH = 60
 # A part's name, its symbol and its colour. Symbols tell parts apart where there is no colour.
@@ -61,23 +58,21 @@ def run(options: Options, args: argparse.Namespace) -> int:
     return 0
 
 
-def _recommend(options: Options) -> "Recommendation | None":
+def _recommend(options: Options) -> Recommendation | None:
     hub = parse_hub_name(options.model)
     if hub is None or hub[1]:
         return None
-    from pintpot.plan.recommend import recommend
-
     return recommend(options, hub[0])
 
 
-def _advice_summary(advice: "Recommendation | None") -> dict[str, object]:
+def _advice_summary(advice: Recommendation | None) -> dict[str, object]:
     if advice is None:
         return {}
     quants = [asdict(quant) for quant in advice.quants]
     return {"download": {"model": advice.plan.model, "why": advice.why, "quants": quants}}
 
 
-def _describe_advice(advice: "Recommendation | None") -> Iterator[str]:
+def _describe_advice(advice: Recommendation | None) -> Iterator[str]:
     if advice is None:
         return
     model = advice.plan.model

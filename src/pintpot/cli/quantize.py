@@ -15,7 +15,8 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.formats.output_file import check_target, writing
-from pintpot.loader import load_model, open_headers, read_headers, resolve_model
+from pintpot.loader import load_model, open_headers, resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize import report

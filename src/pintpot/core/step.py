@@ -10,6 +10,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.placement import Usage
+
 PAGE_TOKENS = 64
 """Tokens in one page of the KV cache."""
 
@@ -92,9 +94,9 @@ class Footprint:
     slot_bytes: int  # one slot, over all layers; 0 if the model has no recurrent state
     scratch_bytes: int
 
-    def total(self, capacity: Capacity) -> int:
-        cache = capacity.pages * self.page_bytes + capacity.slots * self.slot_bytes
-        return cache + self.scratch_bytes
+    def usage(self, capacity: Capacity, weights: int = 0) -> Usage:
+        pages, slots = capacity.pages * self.page_bytes, capacity.slots * self.slot_bytes
+        return Usage(weights, pages, slots, self.scratch_bytes)
 
 
 class Backend(Protocol):

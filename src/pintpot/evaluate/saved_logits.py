@@ -48,13 +48,10 @@ class ReferenceRows(NamedTuple):
 
 
 def holds_logits(name: str) -> bool:
-    if not os.path.isfile(name):  # opening a pipe would block
-        return False
-    try:
-        with open(name, "rb") as file:
+    if os.path.isfile(name):  # opening a pipe would block
+        with suppress(OSError), open(name, "rb") as file:
             return file.read(len(MAGIC)) in (MAGIC, LLAMA_MAGIC)
-    except OSError:
-        return False
+    return False
 
 
 class SavedLogits:

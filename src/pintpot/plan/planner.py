@@ -9,7 +9,9 @@ from pintpot.core.step import Capacity
 from pintpot.errors import ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.hub.names import parse_hub_name
-from pintpot.loader import has_mtp, load_model, read_headers, with_mtp
+from pintpot.loader import load_model, with_mtp
+from pintpot.loader.local import has_mtp
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan import vision_memory
 from pintpot.plan.hardware import rates

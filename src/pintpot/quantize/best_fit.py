@@ -11,7 +11,8 @@ from pintpot.core.tensor import LazyBuffer, Tensor
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import stored_bytes
-from pintpot.loader import has_mtp, load_model
+from pintpot.loader import load_model
+from pintpot.loader.local import has_mtp
 from pintpot.models.weights import trunk_depth
 from pintpot.options import Options
 from pintpot.plan.planner import plan_model, this_machine

@@ -17,14 +17,8 @@ from pintpot.engine import Engine
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import backing_files, copy_to_ram
 from pintpot.formats.mapped_file import FileWatcher
-from pintpot.loader import (
-    has_mtp,
-    load_model,
-    open_checkpoint,
-    open_headers,
-    resolve_model,
-    with_mtp,
-)
+from pintpot.loader import load_model, open_checkpoint, open_headers, resolve_model, with_mtp
+from pintpot.loader.local import has_mtp
 from pintpot.options import Options
 from pintpot.plan import vision_memory
 from pintpot.plan.inventory import take_inventory

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pintpot.backends.cpu import vision_program as cpu
 from pintpot.core.ops import Floats
 from pintpot.core.placement import Gpu, Usage
 from pintpot.core.tensor import Tensor
@@ -88,7 +89,8 @@ def start_encoder(
 ) -> VisionEncoder:
     """With a GPU, `device` says what drives it. Without, the encoder runs on the CPU."""
     if gpu:
-        from pintpot.backends.gpu import GpuVisionBackend, platform_for
+        from pintpot.backends.gpu import platform_for
+        from pintpot.backends.gpu.cuda.vision import GpuVisionBackend
 
         platform = platform_for(device)
         if not platform.emulated:
@@ -98,11 +100,8 @@ def start_encoder(
         from pintpot.backends.reference.vision_ops import ReferenceVisionBackend
 
         return VisionEncoder(model, tokens, ReferenceVisionBackend())
-    from pintpot.backends.cpu.vision_program import CpuVisionBackend
-
-    return VisionEncoder(
-        model, tokens, CpuVisionBackend(VisionSizes(model), tokens.maximum, threads)
-    )
+    backend = cpu.CpuVisionBackend(VisionSizes(model), tokens.maximum, threads)
+    return VisionEncoder(model, tokens, backend)
 
 
 def measure_encoder(
@@ -111,7 +110,7 @@ def measure_encoder(
     """The most that `start_encoder` and the largest image take: in RAM, and on the GPU."""
     needs, vram = VisionSizes(model), Usage()
     if gpu:
-        from pintpot.backends.gpu import measure_vision
+        from pintpot.backends.gpu.cuda.vision import measure_vision
 
         ram, vram = measure_vision(needs, tokens.maximum)
     elif device == "reference":
@@ -119,8 +118,6 @@ def measure_encoder(
 
         ram = reference.measure(needs, tokens.maximum)
     else:
-        from pintpot.backends.cpu import vision_program as cpu
-
         ram = cpu.measure(needs, tokens.maximum, threads)
     # Outside the back end: one input at a time, the angles and their halves, and the result.
     floats = needs.loaded_values + 2 * needs.rotation_values + needs.output.width
@@ -136,7 +133,8 @@ def encoder_tensors(model: VisionModel) -> list[Tensor]:
 
 def check_gpu(model: VisionModel, gpu: Gpu, device: str, threads: int) -> None:
     """One block against the CPU, so that a miscompiled kernel gives a message."""
-    from pintpot.backends.gpu import GpuVisionBackend, platform_for
+    from pintpot.backends.gpu import platform_for
+    from pintpot.backends.gpu.cuda.vision import GpuVisionBackend
 
     platform = platform_for(device)
     one_block, tokens = replace(model, blocks=model.blocks[:1]), TokenRange(35, 35)

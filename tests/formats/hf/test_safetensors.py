@@ -12,7 +12,8 @@ from safetensors.numpy import save, save_file
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
 from pintpot.formats.hf.config import HfConfig
-from pintpot.loader import open_checkpoint, read_headers, resolve_model
+from pintpot.loader import open_checkpoint, resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.models.families.qwen35 import QWEN35_MOE
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, random_tensors, write_folder
 

@@ -36,7 +36,7 @@ class RunningProgram:
         self.page_bytes = footprint.page_bytes
         self.slot_bytes = footprint.slot_bytes + self.recurrent  # and a byte: the journal's length
         self._program = program
-        with resource_errors(footprint.total(capacity), threads):
+        with resource_errors(footprint.usage(capacity).total, threads):
             self._result = program.start()
 
     def preload(self) -> None:

@@ -11,7 +11,6 @@ from pintpot.backends.gpu.cuda.device import CudaDevice, check_stamp
 from pintpot.backends.gpu.cuda.driver import find_gpus, gpu_uuid
 from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
 from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
-from pintpot.backends.gpu.cuda.vision import GpuVisionBackend, measure_vision
 from pintpot.backends.gpu.executor.backend import GpuBackend
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
@@ -21,16 +20,7 @@ from pintpot.core.ops import Model
 from pintpot.core.placement import Placement
 from pintpot.core.step import Capacity
 
-__all__ = [
-    "GpuBackend",
-    "GpuVisionBackend",
-    "check_gpu",
-    "find_gpus",
-    "gpu_uuid",
-    "measure",
-    "measure_vision",
-    "missing",
-]
+__all__ = ["GpuBackend", "check_gpu", "find_gpus", "gpu_uuid", "measure", "missing"]
 
 CUDA = Platform(CudaDevice, TritonKernels.for_gpu, check_stamp, "Update the NVIDIA driver")
 INTERPRETER = replace(

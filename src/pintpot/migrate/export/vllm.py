@@ -6,7 +6,7 @@ from typing import Any
 
 from pintpot.chat.formats import format_of
 from pintpot.errors import SettingsError
-from pintpot.loader import read_headers
+from pintpot.loader.resolve import read_headers
 from pintpot.migrate.command_line import Lines, flags_for
 from pintpot.migrate.flags.table import BY_KEY
 from pintpot.migrate.flags.vllm import GENERATION_KEYS, HONOURED, PIXELS_PER_TOKEN, ROPE_KEYS

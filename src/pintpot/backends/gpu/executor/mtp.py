@@ -25,11 +25,7 @@ class MtpPass:
     def shapes(self) -> list[StepShape]:
         """Enough to name every kernel, the largest among them."""
         counts = {min(rows, self._max_rows) for rows in (1, 2, 4, 8)}
-        return [
-            StepShape.of_draft(rows, full_vocab)
-            for rows in sorted(counts)
-            for full_vocab in (False, True)
-        ]
+        return [StepShape.of_draft(rows, full) for rows in sorted(counts) for full in (False, True)]
 
     def record(self, ops: Recorder, shape: StepShape, previous: Any) -> None:
         states = self._mtp.advance(ops, previous)

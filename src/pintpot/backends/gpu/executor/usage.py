@@ -1,5 +1,7 @@
 """A dry run of the allocation, for the planner."""
 
+from dataclasses import replace
+
 from pintpot.backends.cpu import CpuStage
 from pintpot.backends.cpu.host_experts import HostExperts
 from pintpot.backends.gpu.executor.platform import Platform
@@ -22,9 +24,7 @@ def measure(
         blocks = [experts.routed for experts in offload.layers]
         scratch += HostExperts.scratch_bytes(blocks, offload.used, offload.rows, threads)
     weights = size_of(_weights_in_ram(model, placement))
-    ram = Usage(
-        weights, capacity.pages * first.page_bytes, capacity.slots * first.slot_bytes, scratch
-    )
+    ram = replace(first.usage(capacity, weights), scratch=scratch)
     return ram, *(each.usage() for each in plans)
 
 
