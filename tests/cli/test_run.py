@@ -97,8 +97,8 @@ def test_every_input_reaches_the_model(tmp_path, flags, piped, expected):
     show = """
 import contextlib, json, sys
 from pintpot import cli
-from pintpot.cli import run, running
-running.running = lambda *_, **__: contextlib.nullcontext()
+from pintpot.cli import run
+run._running = lambda *_, **__: contextlib.nullcontext()
 run._answer = lambda _, messages, __: print(json.dumps(["".join(m["content"]) for m in messages]))
 sys.exit(cli.main(sys.argv[1:]))
 """

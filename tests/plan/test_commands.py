@@ -9,6 +9,7 @@ import sys
 import pytest
 
 from pintpot.backends import gpu
+from pintpot.backends.gpu.selfcheck.run import Check
 from pintpot.cli import main
 from pintpot.core.placement import Gpu
 from pintpot.errors import SettingsError
@@ -72,7 +73,7 @@ def test_planning_imports_nothing_slow(standin):
 @pytest.fixture
 def checks(monkeypatch):
     gpu_info = Gpu(0, "RTX 3090", 24 * GIB, 20 * GIB, 86, 82)
-    results = [gpu.Check("attention", 0.001)]
+    results = [Check("attention", 0.001)]
     monkeypatch.setattr(nvidia, "detect", lambda: nvidia.DetectedGpus((gpu_info,), seen=True))
     monkeypatch.setattr(gpu, "check_gpu", lambda *arguments: results)
     return results
@@ -86,7 +87,7 @@ def test_doctor_reports_the_gpu_and_its_checks(pintpot, checks, standin):
 
 
 def test_doctor_fails_on_a_wrong_kernel(pintpot, checks):
-    checks.append(gpu.Check("experts", math.inf))
+    checks.append(Check("experts", math.inf))
     status, out, _ = pintpot("doctor")
     assert (status, "FAILED  experts" in out, "--device cpu" in out) == (1, True, True)
     report = json.loads(pintpot("doctor", "--json")[1])
