@@ -19,7 +19,10 @@ from safetensors.numpy import save_file
 
 from benchmarks import report
 from benchmarks.compare.engines import BenchError
-from pintpot.chat import OutputReader, ParserConfig, parse_output
+from benchmarks.streams import generate
+from pintpot.chat import parse_output
+from pintpot.chat.output.parser import ParserConfig
+from pintpot.chat.output.reader import OutputReader
 from pintpot.chat.tools import read_tools
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import PAGE_TOKENS
@@ -106,7 +109,7 @@ def cache(folder: Path, pages: int) -> Parse:
                 raise BenchError("The saved conversation was not found.")
 
     with started() as engine:
-        list(engine.generate(Request([1] * pages * PAGE_TOKENS, max_tokens=1)))
+        list(generate(engine, Request([1] * pages * PAGE_TOKENS, max_tokens=1)))
     return parse
 
 

@@ -157,7 +157,7 @@ def _server(template: str) -> Iterator[tuple[_Client, psutil.Process]]:
         folder = Path(name)
         with mock.patch.dict(standin.SIZES, wide=replace(standin.TINY, vocab=VOCABULARY)):
             model = standin.write(
-                folder / "wide.gguf", "wide", "ud_iq4_xs", template=template, hollow=True
+                folder / "wide.gguf", "wide", "ud_iq4_xs", template=template, sparse=True
             )
         command = [sys.executable, "-m", "benchmarks.simulated_gpu", "--port", "0"]
         command += ["-m", str(model)]

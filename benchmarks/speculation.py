@@ -24,7 +24,8 @@ from benchmarks.compare.engines import BenchError
 from benchmarks.compare.options import standin
 from pintpot.chat import Conversation
 from pintpot.core.step import SHORT_SPAN, Span
-from pintpot.engine import DraftCounts, Finish
+from pintpot.engine import Finish
+from pintpot.engine.request import DraftCounts
 from pintpot.errors import PintpotError
 from pintpot.loader import resolve_model
 from pintpot.options import Options
@@ -144,7 +145,7 @@ def failing(args: argparse.Namespace) -> str:
         if not (model := args.model):
             path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / f"{args.size}.gguf"
             print(f"Writing {path}", file=sys.stderr)
-            write(path, args.size, args.mix, hollow=args.hollow, mtp=True, router=args.router)
+            write(path, args.size, args.mix, sparse=args.hollow, mtp=True, router=args.router)
             model = str(path)
         runtimes = stack.enter_context(_started(model, args.threads, "none", "auto", "none"))
         if not runtimes[1].plan.weights.mtp:

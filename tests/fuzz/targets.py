@@ -11,7 +11,8 @@ from typing import NamedTuple
 from unittest import mock
 
 from pintpot.backends import cpu
-from pintpot.chat import ChatTemplate, Tokenizer, join_calls
+from pintpot.chat import ChatTemplate, Tokenizer
+from pintpot.chat.calls import join_calls
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import Capacity
 from pintpot.engine import Engine
@@ -83,7 +84,7 @@ def gguf_seeds(folder):
         mock.patch.dict(standin.SIZES, smallest=SMALLEST),
         mock.patch.object(standin, "add_tokenizer"),
     ):
-        whole = standin.write(folder / "seed.gguf", "smallest", "q8_0", hollow=True).read_bytes()
+        whole = standin.write(folder / "seed.gguf", "smallest", "q8_0", sparse=True).read_bytes()
     return [VALID, whole.rstrip(b"\0"), *(case for case in CASES.values() if len(case) < 999)]
 
 

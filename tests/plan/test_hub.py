@@ -7,7 +7,8 @@ import pytest
 
 from pintpot.cli import main
 from pintpot.errors import ModelError, SettingsError
-from pintpot.loader import read_headers, resolve_model
+from pintpot.loader import resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend
@@ -32,7 +33,7 @@ def mapped(path):
 @pytest.fixture
 def hub(hub, standin):
     hub.repos["a/b"] = {
-        f"M-{name}.gguf": mapped(standin("slice", mix, hollow=True)) for name, mix in QUANTS.items()
+        f"M-{name}.gguf": mapped(standin("slice", mix, sparse=True)) for name, mix in QUANTS.items()
     } | {"mmproj-F16.gguf": b"x", "README.md": b"x"}
     return hub
 

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from pintpot.chat import Tokenizer
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span, greedy_tokens
-from pintpot.formats import Checkpoint, Vocabulary
+from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.options import Options
 from pintpot.runtime import Loaded, Runtime
@@ -43,7 +43,7 @@ class ScriptedBackend:
 
     recurrent = False
     rare_tokens = None
-    snapshot_grain = slot_bytes = 0
+    snapshot_alignment = slot_bytes = 0
     page_bytes = 4 * PAGE_TOKENS
     state_format = "scripted"
 

@@ -6,25 +6,22 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 from dataclasses import asdict
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.text import Text
 
 from pintpot.cli.flags import as_served
-from pintpot.cli.streams import notice, output
+from pintpot.cli.streams import output, warn
 from pintpot.core.units import amount
 from pintpot.hub.names import parse_hub_name
 from pintpot.options import Options
 from pintpot.plan.fit import MemoryUse, describe_growth, describe_speed
 from pintpot.plan.planner import plan_for
+from pintpot.plan.recommend import Recommendation, recommend
 from pintpot.plan.resolve import Plan
 
-if TYPE_CHECKING:
-    from pintpot.plan.recommend import Recommendation
-
 BAR_WIDTH = 60
-# A part's name, its mark and its colour. The marks tell parts apart where there is no colour.
+# A part's name, its symbol and its colour. Symbols tell parts apart where there is no colour.
 _PARTS = {
     "weights": ("weights", "#", "blue"),
     "kv": ("KV", "=", "green"),
@@ -57,28 +54,25 @@ def run(options: Options, args: argparse.Namespace) -> int:
             for line in (*_describe_advice(advice), *_describe(plan, console.width)):
                 console.print(Text(line) if isinstance(line, str) else line)
         output(captured.get())
-    for warning in plan.warnings:
-        notice(f"pintpot: warning: {warning}")
+    warn(*plan.warnings)
     return 0
 
 
-def _recommend(options: Options) -> "Recommendation | None":
+def _recommend(options: Options) -> Recommendation | None:
     hub = parse_hub_name(options.model)
     if hub is None or hub[1]:
         return None
-    from pintpot.plan.recommend import recommend
-
     return recommend(options, hub[0])
 
 
-def _advice_summary(advice: "Recommendation | None") -> dict[str, object]:
+def _advice_summary(advice: Recommendation | None) -> dict[str, object]:
     if advice is None:
         return {}
     quants = [asdict(quant) for quant in advice.quants]
     return {"download": {"model": advice.plan.model, "why": advice.why, "quants": quants}}
 
 
-def _describe_advice(advice: "Recommendation | None") -> Iterator[str]:
+def _describe_advice(advice: Recommendation | None) -> Iterator[str]:
     if advice is None:
         return
     model = advice.plan.model
@@ -115,11 +109,12 @@ def _describe_memory(memory: MemoryUse, columns: int) -> Iterator[str | Text]:
         (memory.name, "bold"), f": {amount(memory.peak)} of {amount(memory.available)}"
     )
     bar, legend, total = Text("  ["), [], 0
-    for part, (name, mark, colour) in _PARTS.items():
+    for part, (name, symbol, colour) in _PARTS.items():
         if size := sizes.get(part):
             total += size
-            bar.append(mark * (round(BAR_WIDTH * total / memory.available) + 3 - len(bar)), colour)
-            legend.append(f"{mark} {name} {amount(size)}".replace(" ", "\0"))
+            end = round(BAR_WIDTH * total / memory.available) + 3
+            bar.append(symbol * (end - len(bar)), colour)
+            legend.append(f"{symbol} {name} {amount(size)}".replace(" ", "\0"))
     yield bar + "]"
     for line in textwrap.wrap("   ".join(legend), max(columns, 40) - 2):
         yield "  " + line.replace("\0", " ")

@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from pintpot.cli.signals import unwinding_on_signals
-from pintpot.cli.streams import notice, output
+from pintpot.cli.streams import output, warn
 from pintpot.core.units import amount, counted
 from pintpot.errors import SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.formats.output_file import check_target, writing
-from pintpot.loader import load_model, open_headers, read_headers, resolve_model
+from pintpot.loader import load_model, open_headers, resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize import report
@@ -159,7 +160,7 @@ def _choose(
 ) -> Recipe:
     if recipe:
         if fitting:
-            notice("pintpot: warning: the recipe decides the mix, whatever memory and context.")
+            warn("the recipe decides the mix, whatever memory and context.")
         return recipe
     choice = best_fit(options, checkpoint)
     output(f"Chosen: {choice.why}.\nPlan: {choice.plan.fit.headline()}.\n")
@@ -173,5 +174,4 @@ def _print_mix(mix: QuantMix, checkpoint: Checkpoint, imatrix: Imatrix | None, w
         *(report.table(mix) if whole else ()),
     ]
     output("".join(f"{line}\n" for line in lines))
-    for warning in report.warnings(mix, checkpoint, imatrix):
-        notice(f"pintpot: warning: {warning}")
+    warn(*report.warnings(mix, checkpoint, imatrix))

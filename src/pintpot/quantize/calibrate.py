@@ -14,18 +14,18 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.cpu.program import RunningProgram, record
-from pintpot.backends.cpu.weights import observed
+from pintpot.backends.cpu.weights import ImportanceTensor
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.core.ops import Floats, Model, Norm
 from pintpot.core.step import EMBEDDED, Capacity, Span, pages_for
 from pintpot.core.tensor import Tensor, materialized
-from pintpot.core.text import decode_text
+from pintpot.core.text import decode_text, reading
 from pintpot.errors import IF_DAMAGED, ModelError, SettingsError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.files import release_pages
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model
-from pintpot.models import gguf_order
+from pintpot.models.families import gguf_order
 from pintpot.plan.hardware.host import probe
 from pintpot.quantize.imatrix import CHUNK_TOKENS, Imatrix, ImatrixEntry
 
@@ -59,11 +59,8 @@ def read_chunks(path: Path, checkpoint: Checkpoint, model: Model, max_chunks: in
 
 
 def _read_text(path: Path, max_bytes: int) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
+    with reading(path), path.open("rb") as file:
+        data = file.read(max_bytes)
     text = decode_text(data, "replace")
     if "\0" in text[:4096]:
         raise SettingsError(
@@ -81,7 +78,7 @@ def calibrate(
     advance: Callable[[int], None],
 ) -> Imatrix:
     observing = {
-        name: observed(tensor)
+        name: ImportanceTensor.of(tensor)
         for name, tensor in checkpoint.tensors.items()
         if name.startswith("blk.") and len(tensor.shape) > 1
     }

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from pintpot.core.text import decode_text, straighten_quotes
+from pintpot.core.text import decode_text, reading, straighten_quotes
 from pintpot.errors import SettingsError
 from pintpot.quantize.encode import TYPES
 
@@ -41,7 +41,6 @@ class Recipe:
     name: str
     default: str
     rules: tuple[Rule, ...] = ()  # the first that covers a matrix decides
-    description: str = ""
     path: Path | None = None  # of the user's file; None for a built-in recipe
 
     def rule_for(self, role: str, layer: int | None, depth: int) -> Rule | None:
@@ -54,7 +53,7 @@ def find_recipe(name: str) -> Recipe:
         if _normalised(shipped) == _normalised(name):
             return _read(path)
     if name.upper() in TYPES:
-        return Recipe(name.upper(), name.upper(), description="One type everywhere")
+        return Recipe(name.upper(), name.upper())
     path = Path(os.path.expanduser(name))
     if not os.path.isfile(path):
         raise SettingsError(
@@ -70,20 +69,16 @@ def _normalised(name: str) -> str:
 
 def _read(path: Path) -> Recipe:
     try:
-        with path.open("rb") as file:
+        with reading(path), path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise ValueError("it is larger than the limit of 1 MiB")
-        text = decode_text(data)
+            if len(data) > MAX_BYTES:
+                raise ValueError("it is larger than the limit of 1 MiB")
+            text = decode_text(data)
         try:
             table = tomllib.loads(text)
         except tomllib.TOMLDecodeError:
             table = tomllib.loads(straighten_quotes(text))
         return _recipe(path.stem, table)
-    except OSError as error:
-        raise SettingsError(f"Cannot read {path}: {error.strerror}.") from None
-    except UnicodeDecodeError:
-        raise SettingsError(f"{path} is not UTF-8. Save it as that.") from None
     except (ValueError, RecursionError) as error:
         raise SettingsError(
             f"{path} is not a usable recipe: {error}. For an example, see {SHIPPED['Q4_K_M']}."
@@ -103,7 +98,7 @@ def _recipe(name: str, table: dict[str, Any]) -> Recipe:
             rules.append(_rule(rule))
         except ValueError as error:
             raise ValueError(f"in rule {number}, {error}") from None
-    return Recipe(name, _type(table, "default"), tuple(rules), str(table.get("description", "")))
+    return Recipe(name, _type(table, "default"), tuple(rules))
 
 
 def _rule(table: dict[str, Any]) -> Rule:

@@ -10,8 +10,9 @@ import pytest
 
 from pintpot.core.config import SpeculationConfig
 from pintpot.core.step import Span
-from pintpot.engine import DraftCounts, Request, Sampling, Token, engine_core
+from pintpot.engine import Request, Sampling, Token, engine_core
 from pintpot.engine.prefix_cache.tree import descendants
+from pintpot.engine.request import DraftCounts
 from pintpot.engine.speculative import speculator
 from pintpot.engine.speculative.acceptance import AcceptanceRates
 from pintpot.engine.speculative.proposer import Proposal
@@ -67,8 +68,8 @@ def told(run):
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
     "options",
-    [{}, {"recurrent": False}, {"grain": 8, "ram": 400}, {"keep": 5, "snapshots": 0}],
-    ids=["recurrent", "dense", "grained", "shifting"],
+    [{}, {"recurrent": False}, {"alignment": 8, "ram": 400}, {"keep": 5, "snapshots": 0}],
+    ids=["recurrent", "dense", "aligned", "shifting"],
 )
 def test_crowded_requests_give_what_they_would_alone_without_drafts(make_engine, kind, options):
     sizes = {"ctx_size": 256, "parallel": 3, **GUESSABLE, **options}

@@ -12,7 +12,8 @@ from safetensors.numpy import save, save_file
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
 from pintpot.formats.hf.config import HfConfig
-from pintpot.loader import open_checkpoint, read_headers, resolve_model
+from pintpot.loader import open_checkpoint, resolve_model
+from pintpot.loader.resolve import read_headers
 from pintpot.models.families.qwen35 import QWEN35_MOE
 from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, random_tensors, write_folder
 
@@ -82,7 +83,7 @@ def test_qwen_values_follow_gguf(tmp_path, prefix):
 def test_the_real_config_gives_the_real_files_keys(shared_dir, standin):
     found = QWEN35_MOE.hf.hyperparameters(HfConfig(shared_dir / "data/qwen3.6/config.json"))
     assert found.pop("attention.recurrent_layers") == [True, True, True, False] * 10
-    expected = dict(open_checkpoint(standin("full", hollow=True)).hyperparameters)
+    expected = dict(open_checkpoint(standin("full", sparse=True)).hyperparameters)
     epsilon = "attention.layer_norm_rms_epsilon"
     assert found.pop(epsilon) == pytest.approx(expected.pop(epsilon))
     assert found == expected

@@ -4,22 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pintpot import _native
 from pintpot.backends import drafting
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.recorder import CpuRecorder, Part
 from pintpot.core.ops import Drafter, Floats, Model
-from pintpot.core.step import (
-    SHORT_SPAN,
-    Capacity,
-    Draft,
-    Footprint,
-    Span,
-    greedy_tokens,
-    state_format,
-)
+from pintpot.core.step import SHORT_SPAN, Capacity, Footprint, Span, state_format
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -46,7 +37,7 @@ class _Passes:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.steps: dict[bool, list[Part]] = {}  # by whether all rows are short spans' outputs
-        self.drafts: dict[bool, _DraftPass] = {}  # by `wide`
+        self.drafts: dict[bool, _DraftPass] = {}  # by `full_vocab`
 
     def record(self, ops: CpuRecorder) -> _native.Value:
         logits = self._model.forward(ops)
@@ -59,14 +50,15 @@ class _Passes:
         start, previous = ops.position, ops.new_input(self._model.hidden_size)
         states = ops.keep(mtp.advance(ops, previous))
         layer = start, ops.position
-        for wide in (False, True):
+        for full_vocab in (False, True):
             start = ops.position
-            heads = drafting.heads(mtp, wide).values()
+            heads = drafting.heads(mtp, full_vocab).values()
             logits = [ops.keep(each) for each in ops.project(states, *heads)]
-            self.drafts[wide] = _DraftPass([layer, (start, ops.position)], previous, states, logits)
+            parts = [layer, (start, ops.position)]
+            self.drafts[full_vocab] = _DraftPass(parts, previous, states, logits)
 
 
-class CpuBackend(RunningProgram):
+class CpuBackend(RunningProgram, drafting.DraftingBackend):
     def __init__(
         self, model: Model, capacity: Capacity, threads: int, instruction_set: str | None = None
     ) -> None:
@@ -85,19 +77,13 @@ class CpuBackend(RunningProgram):
         in_order = rows == sorted(rows)
         return self._result[: len(rows)] if in_order else self._result[np.array(rows)]
 
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
-
-    def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
-    ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, wide)
-
-    def carried(self, slot: int) -> Floats:
+    def last_hidden(self, slot: int) -> Floats:
         return self._program.last_hidden(slot)
 
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
-        recorded, rows, count = self._passes.drafts[wide], self._program.rows, len(spans)
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
+        recorded, rows, count = self._passes.drafts[full_vocab], self._program.rows, len(spans)
         rows(recorded.previous)[:count] = previous
         self._program.run(spans, recorded.parts, False)
         logits = np.concatenate([rows(each)[:count] for each in recorded.logits], axis=1)

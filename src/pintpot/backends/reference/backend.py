@@ -10,16 +10,7 @@ from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
 from pintpot.backends.reference.state import DeltaNetState, MtpStates, State
 from pintpot.core.ops import Attention, DeltaNet, Floats, Model
-from pintpot.core.step import (
-    PAGE_TOKENS,
-    SHORT_SPAN,
-    Capacity,
-    Draft,
-    Footprint,
-    Span,
-    greedy_tokens,
-    state_format,
-)
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Footprint, Span, state_format
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -33,8 +24,8 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
     return Footprint(page, slot, scratch_bytes=0)
 
 
-class ReferenceBackend:
-    snapshot_grain = 0
+class ReferenceBackend(drafting.DraftingBackend):
+    snapshot_alignment = 0
 
     def __init__(self, model: Model, capacity: Capacity, threads: int = 1) -> None:
         self.capacity = capacity
@@ -48,7 +39,7 @@ class ReferenceBackend:
         self.page_bytes = footprint.page_bytes
         self.slot_bytes = footprint.slot_bytes + has_delta_net
         self._mtp_states = MtpStates(capacity.slots, model.hidden_size) if model.mtp else None
-        self._paged = self._state.paged()
+        self._paged = [*self._state.keys.values(), *self._state.values.values()]
         self.state_format = state_format("reference", mtp=bool(model.mtp))
         if mtp := model.mtp:
             shape = capacity.pages, PAGE_TOKENS, mtp.attention.kv_heads, mtp.attention.head_size
@@ -64,24 +55,18 @@ class ReferenceBackend:
         each = [ReferenceOps(self._state, span, self._mtp_states) for span in spans]
         return np.concatenate([self._model.forward(ops) for ops in each])
 
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
-
-    def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
-    ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, wide)
-
-    def carried(self, slot: int) -> Floats:
+    def last_hidden(self, slot: int) -> Floats:
         if not (self._mtp_states and 0 <= slot < self.capacity.slots):
             raise ValueError("no such slot")
         return np.asarray(self._mtp_states.states[slot, -1])
 
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
         mtp = self._model.mtp
         assert mtp
         check_step(spans, self.capacity, self._model, self.recurrent)
-        heads = drafting.heads(mtp, wide).values()
+        heads = drafting.heads(mtp, full_vocab).values()
         states, logits = [], []
         for span, before in zip(spans, previous, strict=True):
             ops = ReferenceOps(self._state, span)

@@ -13,17 +13,16 @@ from pintpot.backends.gpu.device import DeviceError
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal, StepShape
 from pintpot.backends.gpu.executor.platform import Platform
-from pintpot.backends.gpu.executor.profile import KernelTime, profile, read_bandwidth
 from pintpot.backends.gpu.executor.stage import Batch, Stage
 from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.executor.state import GpuState
 from pintpot.core.ops import Floats, Model
-from pintpot.core.step import SHORT_SPAN, Capacity, Draft, Span, pages_for
+from pintpot.core.step import SHORT_SPAN, Capacity, Span, pages_for
 
 _Run = Callable[[Stage, Batch, Floats], Floats]
 
 
-class GpuBackend(GpuState):
+class GpuBackend(GpuState, drafting.DraftingBackend):
     def __init__(
         self,
         model: Model,
@@ -64,12 +63,13 @@ class GpuBackend(GpuState):
             experts.cpu.preload()
 
     def step(self, spans: Sequence[Span]) -> Floats:
-        return self._step(spans, Stage.run)
+        return self.run_stages(spans, Stage.run)
 
     def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return self._step(spans, Stage.run, min(limit, self.vocab_size)).view(np.int32)
+        return self.run_stages(spans, Stage.run, min(limit, self.vocab_size)).view(np.int32)
 
-    def _step(self, spans: Sequence[Span], run: _Run, greedy_limit: int = 0) -> Floats:
+    def run_stages(self, spans: Sequence[Span], run: _Run, greedy_limit: int = 0) -> Floats:
+        """A step, in which `run` takes the hidden states through each GPU's stage."""
         self._check(spans)
         x = self._first.step(spans)  # checks the rest
         journals = [self._journal_of(span) for span in spans]
@@ -82,16 +82,13 @@ class GpuBackend(GpuState):
             self._advance(span)
         return x
 
-    def draft(
-        self, spans: Sequence[Span], counts: Sequence[int], floor: float = 0, wide: bool = False
-    ) -> list[Draft]:
-        return drafting.draft(self, spans, counts, floor, wide)
-
-    def guess(self, spans: Sequence[Span], previous: Floats, wide: bool) -> tuple[Floats, Floats]:
+    def mtp_forward(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, Floats]:
         self._check(spans)
         self._first.embed(spans)  # checks the rest
         rows = len(spans)
-        shape, embedded = StepShape.of_draft(rows, wide), self._first.embedded(rows)
+        shape, embedded = StepShape.of_draft(rows, full_vocab), self._first.embedded(rows)
         batch = Batch(shape, spans, [Journal()] * rows, rows, rows, embedded)
         return self._stages[-1].run_mtp(batch, previous)
 
@@ -105,7 +102,7 @@ class GpuBackend(GpuState):
             alone = sum(count == other for other, _ in span.snapshots) == 1
             if not (placed and alone) or target in taken or not 0 <= target < self.capacity.slots:
                 raise ValueError(
-                    "invalid step: a snapshot is off the grain, or has no slot of its own"
+                    "invalid step: a snapshot is misaligned, or has no slot of its own"
                 )
             taken.add(target)
 
@@ -126,13 +123,12 @@ class GpuBackend(GpuState):
 
     def read_bandwidth(self) -> float:
         """Bytes a second that the last GPU reads from its memory: the ceiling on decode."""
-        return read_bandwidth(self._stages[-1])
-
-    def profile(self, spans: Sequence[Span]) -> list[KernelTime]:
-        """Take a step, and time each kind of kernel in it."""
-        times: list[KernelTime] = []
-        self._step(spans, lambda stage, batch, x: profile(stage, batch, x, times))
-        return times
+        stage = self._stages[-1]
+        size = min(stage.plan.arena_bytes()["weights"], 4 << 30)
+        launch = stage.plan.kernel_set.read_weights(size)
+        stage.device.make_current()
+        stage.device.load({launch.kernel})
+        return launch.weight_bytes / stage.device.time([stage.memory.bind(launch)])
 
     def _drain(self) -> None:
         """No GPU may still be copying when the first to close unpins the experts."""

@@ -76,7 +76,7 @@ class Stage:
         return self.memory.view(plan.host_output, batch.outputs, row_stride(width))[:, :width]
 
     def run_mtp(self, batch: Batch, previous: Floats) -> tuple[Floats, Floats]:
-        """See `drafting.DraftPass`."""
+        """See `drafting.DraftingBackend`."""
         assert self.plan.mtp
         self._execute(batch, previous)
         states, logits = self.plan.mtp.results(self.memory, batch.shape)
@@ -89,8 +89,8 @@ class Stage:
         inputs = self.memory.view(self.plan.host_input, at.end + x.size)
         write_tables(inputs, at, batch.spans, batch.journals, layout.capacity)
         inputs[at.end :].view(np.float32)[:] = x.ravel()
-        if layout.carry:
-            self.memory.view(layout.carry.embedded, *x.shape)[:] = batch.embedded
+        if layout.mtp:
+            self.memory.view(layout.mtp.embedded, *x.shape)[:] = batch.embedded
         if self.experts:
             self.experts.begin_step()
         try:

@@ -10,21 +10,16 @@ from pintpot.backends.gpu.executor.batch import (
     largest_shapes,
     usual_shapes,
 )
-from pintpot.backends.gpu.executor.layout import MemoryLayout, MtpCarry
+from pintpot.backends.gpu.executor.layout import MemoryLayout, MtpBuffers
 from pintpot.backends.gpu.executor.mtp import MtpPass
 from pintpot.backends.gpu.executor.platform import KernelSet, Platform
-from pintpot.backends.gpu.executor.trace import (
-    LayerTrace,
-    slot_ring_length,
-    trace_layers,
-    trace_mtp,
-)
 from pintpot.backends.gpu.moe_offload.buffers import OffloadBuffers
-from pintpot.backends.gpu.sizes import row_stride
+from pintpot.backends.gpu.sizes import row_stride, slot_ring_length
 from pintpot.backends.gpu.weights import UPLOAD_BYTES
 from pintpot.core.ops import Attention, DeltaNet, Model
 from pintpot.core.placement import Gpu, Placement, Usage
 from pintpot.core.step import SHORT_SPAN, Capacity
+from pintpot.core.trace import LayerTrace, trace_layers, trace_mtp
 from pintpot.errors import ModelError, SettingsError
 
 
@@ -158,6 +153,6 @@ def _add_mtp(model: Model, layout: MemoryLayout, kernels: KernelSet) -> MtpPass 
     _add_state(layout, model.mtp.attention, kernels)
     embedded = layout.host.take("fp32", layout.capacity.step_tokens * model.hidden_size)
     rings = Buffer("slots", layout.slot_bytes, "fp32")
-    layout.carry = MtpCarry(rings, slot_ring_length(model), embedded)
-    layout.slot_bytes += 4 * layout.carry.length * model.hidden_size
+    layout.mtp = MtpBuffers(rings, slot_ring_length(model), embedded)
+    layout.slot_bytes += 4 * layout.mtp.length * model.hidden_size
     return MtpPass(model.mtp, layout, kernels)
