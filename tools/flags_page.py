@@ -3,8 +3,8 @@
 import re
 from pathlib import Path
 
+from pintpot.options.command_flags import OWN
 from pintpot.options.flag import Flag
-from pintpot.options.flags import OWN
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "reference" / "flags.md"
 

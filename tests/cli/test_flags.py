@@ -9,7 +9,7 @@ import pytest
 from pintpot.cli import main
 from pintpot.cli.flags import sampling_from
 from pintpot.options import Options
-from pintpot.options.flags import OWN
+from pintpot.options.command_flags import OWN
 
 
 def test_a_commands_own_flags_come_before_the_tables(parse):

@@ -8,7 +8,7 @@ import pytest
 from pintpot.cli.flags import sampling_from
 from pintpot.migrate.flags.table import BY_KEY, FOREIGN, TABLE
 from pintpot.options import Options, lookup
-from pintpot.options.flags import OWN
+from pintpot.options.command_flags import OWN
 from pintpot.options.values import ALL_LAYERS
 from tests.support.paths import ROOT
 from tools import flags_page

@@ -12,8 +12,8 @@ from pintpot.cli.streams import discard_stdout, mend_streams, notice, output
 from pintpot.errors import PintpotError, SettingsError
 from pintpot.migrate.flags.table import BY_KEY, TABLE
 from pintpot.options import Options, lookup
+from pintpot.options.command_flags import SERVE_GROUPS
 from pintpot.options.flag import Group
-from pintpot.options.flags import SERVE_GROUPS
 from pintpot.options.parser import ParsedFlags, flag_name
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from pintpot.migrate.flags.table import BY_KEY
 from pintpot.migrate.launch.command import UNSET
 from pintpot.options import lookup, values
-from pintpot.options.flags import OWN
+from pintpot.options.command_flags import OWN
 
 Lines = list[list[str]]
 """A command: its program, then each flag with its value."""

@@ -13,8 +13,8 @@ from pintpot.migrate.flags.table import TABLE
 from pintpot.migrate.launch import find_launches
 from pintpot.migrate.launch.command import UNSET, UNSET_NOTE, Command
 from pintpot.options import values
+from pintpot.options.command_flags import SERVE_GROUPS
 from pintpot.options.flag import Flag
-from pintpot.options.flags import SERVE_GROUPS
 from pintpot.options.lookup import is_flag
 from pintpot.options.parser import FlagProblem, ParsedFlags, shorten
 

@@ -1,6 +1,6 @@
 """What a user can ask for, and how flags, variables and files are read.
 
-`declared.py` has the options for a model. `flags.py` adds the flags that only a command reads.
+`declared.py` has the options for a model. `command_flags.py` adds those that commands read.
 """
 
 from pintpot.options.declared import Options

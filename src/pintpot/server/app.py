@@ -16,7 +16,7 @@ from pintpot.server.http.errors import EXPECTED, error_response
 from pintpot.server.http.json_io import json_response
 from pintpot.server.http.tls import Tls
 from pintpot.server.page.routes import page_router
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import ServerState
 
 DIALECTS = (openai, responses, anthropic, llama)

@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from pintpot.runtime import Runtime
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from pintpot.engine import Sampling
 from pintpot.runtime import Runtime
 from pintpot.server.dialects.llama import sampling_params
 from pintpot.server.http.json_io import Json, json_response
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import ServerState
 
 health_router = APIRouter()  # needs no key, so that a health check need hold no secret

@@ -5,8 +5,8 @@ import textwrap
 from collections.abc import Collection
 
 from pintpot.migrate.flags.table import BY_KEY, DECLINED, FOREIGN
+from pintpot.options.command_flags import OWN
 from pintpot.options.flag import Flag, Group
-from pintpot.options.flags import OWN
 
 EPILOG = (
     "Each flag has a variable: LLAMA_ARG_CTX_SIZE for --ctx-size, and so on. The flags of "

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from pintpot.migrate.flags import llama_cpp, vllm
-from pintpot.options.flags import OWN
+from pintpot.options.command_flags import OWN
 from pintpot.options.lookup import FlagTable
 
 FOREIGN = llama_cpp.HONOURED + vllm.HONOURED

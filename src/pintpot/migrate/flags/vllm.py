@@ -7,8 +7,8 @@ from typing import Any
 
 from pintpot.migrate.flags.llama_cpp import NO_ADAPTERS, NO_DRAFT_MODEL, both_cache_types, spec_type
 from pintpot.options import values as v
+from pintpot.options.command_flags import OWN
 from pintpot.options.flag import NOT_NEEDED, REFUSED, UNSUPPORTED, Declined, Flag, FlagResult
-from pintpot.options.flags import OWN
 
 PIXELS_PER_TOKEN = 32 * 32  # of Qwen3.6's vision encoder, after it merges its patches
 

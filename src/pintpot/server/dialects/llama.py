@@ -13,7 +13,7 @@ from pintpot.server.dialects.common import results
 from pintpot.server.dialects.common.compat_fields import refuse
 from pintpot.server.dialects.common.fields import GenerationFields, RawPrompt, TopCount, raw_prompts
 from pintpot.server.http.json_io import Json, RequestModel
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import ResponseBuilder, ServerState
 
 

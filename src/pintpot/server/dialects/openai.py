@@ -25,7 +25,7 @@ from pintpot.server.dialects.common.fields import (
 )
 from pintpot.server.dialects.common.tools import ToolChoiceField
 from pintpot.server.http.json_io import Json, RequestModel
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import Events, ResponseBuilder, ServerState
 
 

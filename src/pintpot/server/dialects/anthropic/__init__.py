@@ -2,7 +2,7 @@
 
 from pintpot.server.dialects.anthropic.request import MessagesBody
 from pintpot.server.http.json_io import Json
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 
 
 def add_routes(routes: Routes) -> None:

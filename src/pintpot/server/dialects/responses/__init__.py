@@ -8,7 +8,7 @@ from pintpot.server.dialects.responses.request import ResponsesFields
 from pintpot.server.dialects.responses.response import ResponsesBuilder
 from pintpot.server.http.errors import ErrorInfo
 from pintpot.server.http.json_io import Json, to_events
-from pintpot.server.routing import Routes
+from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import STREAM_HEADERS, ResponseBuilder, ServerState
 
 
