@@ -70,7 +70,8 @@ class Sampler:
 
     def accept_greedy(self, token: int) -> Token:
         """A result of `Backend.step_greedy`."""
-        _require_finite(math.nan if token < 0 else 0)
+        if token < 0:
+            raise _damaged("nan or inf")
         return Token(token)
 
     def score(self, logits: Logits, token: int, top_logprobs: int) -> Token:
@@ -106,6 +107,10 @@ def _window(sampling: Sampling) -> int:
 
 def _require_finite(logit: float) -> None:
     if not math.isfinite(logit):
-        raise ModelError(
-            f"The model's logits are not finite, so its file is probably damaged. {IF_DAMAGED}"
-        )
+        raise _damaged(logit)
+
+
+def _damaged(logit: object) -> ModelError:
+    return ModelError(
+        f"The model's logits hold {logit}, so its file is probably damaged. {IF_DAMAGED}"
+    )

@@ -47,8 +47,8 @@ def _tuning(used: Mapping[str, Any], written: Mapping[str, Any], is_divided: boo
         )
     if 0 < context < FULL_CONTEXT:
         yield (
-            f"--ctx-size {context} is less than Qwen3.6's {FULL_CONTEXT:,}. Without it, pintpot "
-            "takes the most that fits."
+            f"--ctx-size {context} limits the context. Without it, pintpot takes the most that "
+            f"fits, which for Qwen3.6 is up to {FULL_CONTEXT:,}."
         )
     if 0 < used.get("n_gpu_layers", 0) < LAYERS:
         yield (

@@ -126,8 +126,8 @@ def load() -> Driver:
         driver.cuInit(0)
     except OSError:
         raise SettingsError(
-            "No NVIDIA driver was found. Install one (in Docker, add --gpus all; in WSL2, it "
-            "comes from Windows)."
+            "No NVIDIA driver was found. If this machine has an NVIDIA GPU, install one (in "
+            "Docker, add --gpus all; in WSL2, it comes from Windows)."
         ) from None
     except AttributeError:
         raise SettingsError(too_old) from None
