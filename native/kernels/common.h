@@ -21,10 +21,19 @@ INLINE void store_result(const MatmulArgs& args, int token, int row, float value
 
 // Mapped weights lie in small pages, and the hardware's own prefetch stops at the end of each.
 constexpr size_t kPrefetchAhead = 2048;
+// That prefetch follows each page separately, so a Xeon's core reads a third faster from eight or
+// more places in turn than from one.
+constexpr int kStreams = 8;
+constexpr size_t kStreamAhead = 512;
 
 // A hint: it cannot fault, so it may point past the end of a tensor.
 INLINE void prefetch(const void* base, size_t ahead) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(base) + ahead));
+}
+
+// The same, into L2.
+INLINE void prefetch_far(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
 template <int kBytes>

@@ -45,6 +45,14 @@ INLINE float dot(const float* a, const float* b, int count) {
   return sum(total);
 }
 
+INLINE float largest_of(const float* x, int count) {
+  Floats largest = {};
+  for (int i = 0; i < count; i += kLanes) largest = max(largest, abs(load<Floats>(x + i)));
+  return reduce_max(largest);
+}
+
+INLINE float inverse_of(float scale) { return __builtin_fabsf(scale) > 1e-30f ? 1 / scale : 0; }
+
 inline void rms_norm(const float* x, const float* weight, float epsilon, int count, float* out) {
   const float factor = 1 / __builtin_sqrtf(dot(x, x, count) / count + epsilon);
   map(out, count, [=](Floats v, Floats w) { return v * factor * w; }, x, weight);

@@ -7,9 +7,12 @@ namespace pintpot::ISA {
 
 inline uint32_t stream_read(const uint8_t* data, size_t bytes) {
   Words total = {};
-  for (size_t at = 0; at + 64 <= bytes; at += 64) {
-    prefetch(data + at, kPrefetchAhead);
-    UNROLL for (size_t i = 0; i < 64; i += sizeof total) total ^= load<Words>(data + at + i);
+  const size_t part = bytes / kStreams;
+  for (size_t at = 0; at + 64 <= part; at += 64) {
+    for (const uint8_t* line = data + at; line < data + kStreams * part; line += part) {
+      prefetch(line, kStreamAhead);
+      UNROLL for (size_t i = 0; i < 64; i += sizeof total) total ^= load<Words>(line + i);
+    }
   }
   uint32_t result = 0;
   for (int i = 0; i < kLanes; ++i) result ^= total[i];

@@ -5,6 +5,8 @@
 #include "kernels/elementwise.h"
 #include "kernels/matmul/float_matmul.h"
 #include "kernels/matmul/fp8_matmul.h"
+#include "kernels/matmul/int8_column_matvec.h"
+#include "kernels/matmul/int8_gemm.h"
 #include "kernels/matmul/int8_matvec.h"
 #include "kernels/matmul/int8_matvec_turbo.h"
 #include "kernels/quants/i_quants.h"
@@ -15,22 +17,50 @@
 #include "kernels/matmul/int16_gemm.h"
 #endif
 
+namespace pintpot::BASE_ISA {
+extern const VisionKernels kVision;
+extern const LogitKernels kLogits;
+extern const std::span<const Quantizer> kQuantizers;
+}  // namespace pintpot::BASE_ISA
+
 namespace pintpot::ISA {
 
-#ifdef PINTPOT_INT16_GEMM
-using int16::gemm;
-constexpr auto quantize_for_gemm = int16::quantize_row, quantize_for_turbo_gemm = quantize_for_gemm;
+struct Matmul {
+  void (*multiply)(const MatmulArgs&);
+  InputFormat input;
+};
+
 template <class Q>
-constexpr auto turbo_gemm = gemm<Q>;
-#else
-// Where int8 products are the cheapest, the matvec's tiles of tokens are the GEMM.
-constexpr auto quantize_for_gemm = quantize_row_int8,
-               quantize_for_turbo_gemm = quantize_row_turbo_int8;
+constexpr Matmul matvec_for() {
+  if constexpr (kFusedDot && requires { typename Q::AsBytes; }) {
+    return matvec_for<typename Q::AsBytes>();
+  } else if constexpr (kFusedDot && requires { Q::kHasColumns; }) {
+    return {int8::column_matvec<Q>, kInt8};
+  } else {
+    return {int8_matvec<Q>, kInterleaved};
+  }
+}
+
+// Without a dot product instruction, int8 beats int16 only on small unsigned codes.
 template <class Q>
-constexpr auto gemm = int8_matvec<Q>;
-template <class Q>
-constexpr auto turbo_gemm = turbo_matvec<Q>;
+constexpr Matmul gemm_for() {
+  if constexpr (kFusedDot && requires { typename Q::AsBytes; }) {
+    return gemm_for<typename Q::AsBytes>();
+#ifdef PINTPOT_NARROW_SUMS
+  } else if constexpr (!Q::kHasOffset) {
+    return {int16::gemm<Q>, kInt16};
 #endif
+  } else {
+    return {int8::gemm<Q>, kInt8};
+  }
+}
+
+#ifdef PINTPOT_INT16_GEMM
+constexpr auto quantize_int16 = int16::quantize_row;
+#else
+constexpr decltype(&int8::quantize_row) quantize_int16 = nullptr;
+#endif
+constexpr auto quantize_rotated = kFusedDot ? int8::quantize_row : quantize_int16;
 
 template <class Type>
 constexpr WeightKernels floats(const char* name) {
@@ -49,8 +79,8 @@ constexpr WeightKernels quantized(const char* name) {
           Q::kBytes,
           Q::kCodebookBytes,
           dequantize_row<Q>,
-          {int8_matvec<Q>, gemm<Q>},
-          {kQuantized, kQuantized}};
+          {matvec_for<Q>().multiply, gemm_for<Q>().multiply},
+          {matvec_for<Q>().input, gemm_for<Q>().input}};
 }
 
 template <class Q>
@@ -60,7 +90,7 @@ constexpr WeightKernels rotated(const char* name) {
           Q::kBytes,
           0,
           dequantize_turbo_row<Q>,
-          {turbo_matvec<Q>, turbo_gemm<Q>},
+          {turbo_matvec<Q>, gemm_for<Q>().multiply},
           {kRotated, kRotated}};
 }
 
@@ -92,9 +122,6 @@ constexpr WeightKernels kWeightTypes[] = {
 };
 
 extern const AttentionKernels kAttention;
-extern const VisionKernels kVision;
-extern const LogitKernels kLogits;
-extern const std::span<const Quantizer> kQuantizers;
 
 // Constant data: no instruction of this set runs until the CPU is known to have it.
 extern constinit const Kernels kTable = {
@@ -102,12 +129,12 @@ extern constinit const Kernels kTable = {
     .weight_types = kWeightTypes,
     .weight_type_count = sizeof kWeightTypes / sizeof *kWeightTypes,
     .attention = &kAttention,
-    .vision = &kVision,
-    .logits = &kLogits,
-    .quantizers = &kQuantizers,
-    .quantize = {quantize_row_int8, quantize_for_gemm},
+    .vision = &BASE_ISA::kVision,
+    .logits = &BASE_ISA::kLogits,
+    .quantizers = &BASE_ISA::kQuantizers,
+    .quantize = {{int8::quantize_row, quantize_row_int8, nullptr, quantize_row_turbo_int8},
+                 {int8::quantize_row, nullptr, quantize_int16, quantize_rotated}},
     .rotate = rotate,
-    .quantize_rotated = {quantize_row_turbo_int8, quantize_for_turbo_gemm},
     .rms_norm = rms_norm,
     .l2_norm = l2_norm,
     .swiglu = swiglu,

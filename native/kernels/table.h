@@ -17,7 +17,9 @@ constexpr int kShortSpan = 8;
 constexpr int kGroup = 32;
 constexpr int kMaxHeadSize = 1024;
 // Row ranges that are multiples of this waste nothing in any tile.
-constexpr int kRowGrain = 12;
+constexpr int kRowGrain = 16;
+// The same for the GEMMs of quantised weights.
+constexpr int kGemmRows = 64;
 
 // Tokens of short spans always take the matvec, and those of long spans the GEMM. Either gives a
 // token the same bits whatever other tokens it is multiplied with.
@@ -41,8 +43,10 @@ struct Matrix {
   BlockScales blocks = {};  // FP8 has these instead
 };
 
-// What a matmul reads: the floats, or the result of its path's `quantize` or `quantize_rotated`.
-enum InputFormat { kFloats, kQuantized, kRotated };
+// What a matmul reads: the floats, or the result of its path's `quantize` for that format. kRotated
+// is made from the result of `rotate`.
+enum InputFormat { kInt8, kInterleaved, kInt16, kRotated, kFloats };
+constexpr int kQuantizedFormats = kFloats;
 
 // One token's input and output in a matmul.
 struct Operand {
@@ -57,12 +61,13 @@ struct MatmulArgs {
   int count;
   bool accumulate;
   uint8_t* scratch;  // matmul_scratch_bytes(columns), for this thread alone
+  const uint8_t* next = nullptr;  // a hint: the weights that this thread will read after these
 };
 
-// Either path takes two bytes for an activation. The matvec quantises whole super-blocks.
-constexpr int kSuperBlock = 256, kInt8BlockBytes = 2 * kSuperBlock;
+// Room for a token in any format. The int8 ones come in whole super-blocks.
+constexpr int kSuperBlock = 256, kQuantizedBlockBytes = 576;
 constexpr size_t quantized_bytes(int columns) {
-  return (size_t(columns) + kSuperBlock - 1) / kSuperBlock * kInt8BlockBytes + 64;
+  return (size_t(columns) + kSuperBlock - 1) / kSuperBlock * kQuantizedBlockBytes + 64;
 }
 constexpr size_t kPanelBytes = 240 << 10;
 constexpr size_t matmul_scratch_bytes(int columns) {
@@ -113,10 +118,10 @@ struct Kernels {
   const LogitKernels* logits;
   const std::span<const Quantizer>* quantizers;
 
-  void (*quantize[2])(const float* x, int count, uint8_t* out);
+  // By path and format. Null where no type reads that pair.
+  void (*quantize[2][kQuantizedFormats])(const float* x, int count, uint8_t* out);
   // Each 32 values, into the basis and order of the TurboQuant types' codes.
   void (*rotate)(const float* x, int count, float* out);
-  void (*quantize_rotated[2])(const float* x, int count, uint8_t* out);
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
   // x *= length / sqrt(sum of squares + epsilon)
   void (*l2_norm)(float* x, int count, float length, float epsilon);

@@ -5,16 +5,10 @@
 
 namespace pintpot {
 
-// A row of activations, and room for its quantised copy and then its rotated one.
+// A row of activations, and room for its quantised copies.
 struct Activations {
   const float* floats;
   uint8_t* quantized;
-
-  const void* for_weight(const Weight& weight, Path path) const {
-    const InputFormat input = weight.type().input[path];
-    if (input == kFloats) return floats;
-    return quantized + (input == kRotated ? quantized_bytes(weight.columns()) : 0);
-  }
 };
 
 class InputFormats {
@@ -22,23 +16,40 @@ class InputFormats {
   // Every reader has the same number of columns.
   void add_reader(const Weight& weight) {
     columns_ = weight.columns();
-    for (Path path : {kMatvec, kGemm}) wanted_[path][weight.type().input[path]] = true;
+    for (Path path : {kMatvec, kGemm}) {
+      const InputFormat format = weight.type().input[path];
+      if (format != kFloats && !copy_[path][format]) copy_[path][format] = ++copies_[path];
+    }
   }
 
-  size_t row_bytes() const { return (1 + wanted_[kMatvec][kRotated]) * quantized_bytes(columns_); }
+  size_t row_bytes() const {
+    return std::max(copies_[kMatvec], copies_[kGemm]) * quantized_bytes(columns_);
+  }
 
   // `scratch` is a matmul's.
   void convert(const Kernels& kernels, Path path, const Activations& x, uint8_t* scratch) const {
-    if (wanted_[path][kQuantized]) kernels.quantize[path](x.floats, columns_, x.quantized);
-    if (!wanted_[path][kRotated]) return;
-    float* const rotated = reinterpret_cast<float*>(scratch);
-    kernels.rotate(x.floats, columns_, rotated);
-    kernels.quantize_rotated[path](rotated, columns_, x.quantized + quantized_bytes(columns_));
+    for (InputFormat format : {kInt8, kInterleaved, kInt16, kRotated}) {
+      if (!copy_[path][format]) continue;
+      float* const rotated = reinterpret_cast<float*>(scratch);
+      if (format == kRotated) kernels.rotate(x.floats, columns_, rotated);
+      kernels.quantize[path][format](format == kRotated ? rotated : x.floats, columns_,
+                                     copy_of(x, path, format));
+    }
+  }
+
+  // What this reader takes, once `x` is converted.
+  const void* input(const Weight& reader, Path path, const Activations& x) const {
+    const InputFormat format = reader.type().input[path];
+    return format == kFloats ? static_cast<const void*>(x.floats) : copy_of(x, path, format);
   }
 
  private:
-  int columns_ = 0;
-  bool wanted_[2][3] = {};
+  uint8_t* copy_of(const Activations& x, Path path, InputFormat format) const {
+    return x.quantized + (copy_[path][format] - 1) * quantized_bytes(columns_);
+  }
+
+  int columns_ = 0, copies_[2] = {};
+  int copy_[2][kQuantizedFormats] = {};  // each format's place, from 1; 0 if nothing reads it
 };
 
 }  // namespace pintpot

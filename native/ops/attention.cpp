@@ -9,7 +9,7 @@ namespace {
 constexpr int kSplits = 16;
 constexpr int kPagesInRun = 2;
 // Query heads in a task: they share each read of a page, and with their sums they fit in L2.
-constexpr int kTaskQueries = 96;
+constexpr int kTaskQueries = 192;
 
 int splits_up_to(int cache_index) {
   return std::min(kSplits, cache_index / (kPagesInRun * kPageTokens) + 1);
@@ -184,7 +184,8 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
     step.kernels.scale_and_gate(out_->row(task.first_row + row) + task.kv_head * width, scale,
                                 nullptr, int(width), queries + row * width);
   }
-  for (int i = 0; i < count; ++i) layer_.key_codec->pack_query(queries + size_t(i) * size, size);
+  const Path path = step.batch.tokens.path_of(task.first_row);
+  for (int i = 0; i < count; ++i) layer_.key_codec->pack_query(queries + size_t(i) * size, size, path);
   std::fill_n(sums, task.rows * width, 0.f);
   std::fill_n(softmaxes, count, SoftmaxState{});
 
@@ -199,17 +200,22 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
         next * kPageTokens < length ? key_block(step, *first.span, next, task.kv_head) : keys;
     const int tokens = std::min(kPageTokens, length - page * kPageTokens);
     const int visible = first.cache_index() + 1 - page * kPageTokens;
-    layer_.key_codec->score({keys, size, tokens, count, values, head_bytes_ - key_bytes_, scratch},
-                            queries, scores);
+    // The first rows may all lie before this page.
+    const int blind = std::max(0, 1 - visible), from = blind * group_, seeing = count - from;
+    layer_.key_codec->score(
+        {keys, size, tokens, seeing, values, head_bytes_ - key_bytes_, scratch, path},
+        queries + size_t(from) * size, scores);
     for (int i = 0; layer_.skips_first && page == 0 && i < count; ++i) {
       scores[size_t(i) * kPageTokens] = -INFINITY;
     }
-    for (int row = 0, i = 0; row < task.rows; ++row, i += group_) {
-      step.kernels.attention->online_softmax(scores + size_t(i) * kPageTokens, group_,
-                                             visible + row, softmaxes + i, rescales + i);
+    for (int row = blind, i = 0, rows; row < task.rows; row += rows, i += rows * group_) {
+      rows = visible + row < kPageTokens ? 1 : task.rows - row;
+      step.kernels.attention->online_softmax(scores + size_t(i) * kPageTokens, rows * group_,
+                                             visible + row, softmaxes + from + i, rescales + i);
     }
-    layer_.value_codec->sum_values({values, size, tokens, count, next_keys, key_bytes_, scratch},
-                                   scores, rescales, sums);
+    layer_.value_codec->sum_values(
+        {values, size, tokens, seeing, next_keys, key_bytes_, scratch, path}, scores, rescales,
+        sums + size_t(from) * size);
   }
 
   for (int i = 0; i < count; ++i, sums += size) {

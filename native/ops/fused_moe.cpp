@@ -10,7 +10,7 @@ namespace {
 
 // Past this many tokens, unpacking the expert again costs little, and the work splits more evenly.
 constexpr int kGroupTokens = 256;
-constexpr int kLineFloats = 16, kPanelRows = 32;
+constexpr int kLineFloats = 16;
 
 void expect_block(const FeedForward& block, int count, int hidden) {
   block.gate.expect(count, block.width(), hidden);
@@ -18,11 +18,13 @@ void expect_block(const FeedForward& block, int count, int hidden) {
   block.down.expect(count, hidden, block.width());
 }
 
+const uint8_t* row_of(const Matrix& matrix, int row) { return matrix.data + row * matrix.row_bytes; }
+
 // Each expert's rows start somewhere new, where no prefetcher is looking.
 void prefetch_rows(const Matrix& matrix, int first_row, int end_row) {
   const size_t bytes = std::min<size_t>((end_row - first_row) * matrix.row_bytes, 2048);
   for (size_t at = 0; at < bytes; at += 64) {
-    __builtin_prefetch(matrix.data + first_row * matrix.row_bytes + at);
+    __builtin_prefetch(row_of(matrix, first_row) + at);
   }
 }
 
@@ -122,7 +124,7 @@ int FusedMoe::plan_gate_up(std::span<const Group> groups, int threads, Task* tas
     for (int row = 0, height; row < rows; row += height) {
       height = next_task_rows(rows - row, row_bytes, bytes_left, threads);
       if (groups[index].path == kGemm) {
-        height = std::min(rows - row, divide_up(height, kPanelRows) * kPanelRows);
+        height = std::min(rows - row, divide_up(height, kGemmRows) * kGemmRows);
       }
       tasks[count++] = {index, row, row + height};
       bytes_left -= height * row_bytes;
@@ -135,7 +137,7 @@ int FusedMoe::plan_gate_up(std::span<const Group> groups, int threads, Task* tas
 // rows are short, so decode's tasks shrink only as far as gives each thread two.
 int FusedMoe::plan_down(const RowSet& rows, int threads, Task* tasks) const {
   const bool tiled = rows.count > rows.short_count;
-  const int grain = tiled ? kPanelRows : kLineFloats;
+  const int grain = tiled ? kGemmRows : kLineFloats;
   const int fewest = tiled ? 1 : std::min(divide_up(hidden(), 2 * threads * grain), 4);
   int count = 0;
   for (int row = 0, height; row < hidden(); row += height) {
@@ -156,11 +158,12 @@ void FusedMoe::run_gate_up(const Workspace& work, Group& group, const Task& task
     prefetch_rows(matrix_of(*weight, group.expert), task.first_row, task.end_row);
     for (int i = 0; i < group.count; ++i) {
       const Activations x = input(work, choices[i].row, group.path);
-      operands[i] = {x.for_weight(*weight, group.path), out + size_t(i) * width_};
+      operands[i] = {input_formats_.input(*weight, group.path, x), out + size_t(i) * width_};
     }
+    const uint8_t* up = row_of(matrix_of(block.up, group.expert), task.first_row);
     weight->type().multiply[group.path]({matrix_of(*weight, group.expert), task.first_row,
                                          task.end_row, operands, group.count, false,
-                                         matmul_scratch_.in(local)});
+                                         matmul_scratch_.in(local), out == gates ? up : nullptr});
   }
   const int height = task.end_row - task.first_row;
   for (int i = 0; i < group.count; ++i) {
@@ -190,16 +193,18 @@ void FusedMoe::run_down(const Workspace& work, std::span<const Group> groups, co
   if (!groups.empty()) prefetch_rows(down_of(groups.front()), task.first_row, task.end_row);
   Operand operands[kGroupTokens];
   for (const Group& group : groups) {
-    if (&group != &groups.back()) prefetch_rows(down_of((&group)[1]), task.first_row, task.end_row);
+    const Matrix next = down_of(&group == &groups.back() ? group : (&group)[1]);
+    prefetch_rows(next, task.first_row, task.end_row);
+    const InputFormats& formats = down_formats_[group.expert == experts()];
     const Weight& down = block_of(group.expert).down;
     for (int i = 0; i < group.count; ++i) {
       const int choice = group.first + i;
       const Activations x = {intermediate(work, choice), down_input(work, choice)};
       const size_t row = sorted_.in(work.shared)[choice].row;
-      operands[i] = {x.for_weight(down, group.path), total_ + row * hidden()};
+      operands[i] = {formats.input(down, group.path, x), total_ + row * hidden()};
     }
     down.type().multiply[group.path]({down_of(group), task.first_row, task.end_row, operands,
-                                      group.count, true, matmul_scratch_.in(local)});
+                                      group.count, true, matmul_scratch_.in(local), row_of(next, task.first_row)});
   }
 }
 

@@ -24,20 +24,28 @@ ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> t
 }
 
 // A task of a quantised matrix takes as many tokens as stay in L3, so that a row is seldom unpacked
-// twice. Matrices of floats need no unpacking and are mostly small, so they get smaller tasks.
+// twice, and its rows shrink as the job ends. Matrices of floats need no unpacking and are mostly
+// small, so they get smaller tasks.
 void ProjectOp::plan_gemm(const RowSet& rows, int threads) {
-  constexpr int kFloatTokens = 96, kPanelRows = 32;
-  const int cached_tokens = std::max<int>(128, (9 << 19) / quantized_bytes(x_.width));
-  const int passes = std::max(1, divide_up(rows.count - rows.short_count, cached_tokens));
+  constexpr int kFloatTokens = 96, kMostPanels = 8;
+  const int count = rows.count - rows.short_count;
+  if (count == 0) return;
+  const int cached_tokens = std::max<int>(256, (9 << 19) / quantized_bytes(x_.width));
+  const int passes = divide_up(count, cached_tokens);
+  int64_t rows_left = 0;
+  for (const Target& target : targets_) {
+    if (!target.weight.type().is_float()) rows_left += int64_t(passes) * target.weight.rows();
+  }
   for (int target = 0; target < int(targets_.size()); ++target) {
     const Weight& weight = targets_[target].weight;
-    const int height = kPanelRows * std::clamp(weight.rows() / (kPanelRows * 8 * threads), 1, 3);
-    const int tokens =
-        weight.type().is_float() ? kFloatTokens : divide_up(rows.count - rows.short_count, passes);
+    const bool floats = weight.type().is_float();
+    const int tokens = floats ? kFloatTokens : divide_up(count, passes);
     for (int token = rows.short_count; token < rows.count; token += tokens) {
-      for (int row = 0; row < weight.rows(); row += height) {
-        tasks_.push_back({target, row, std::min(row + height, weight.rows()), kGemm, token,
-                          std::min(token + tokens, rows.count)});
+      for (int row = 0, end; row < weight.rows(); row = end) {
+        const int pairs = std::min<int64_t>(rows_left / (4 * threads * kGemmRows), kMostPanels / 2);
+        end = std::min(row + kGemmRows * (floats || !pairs ? 1 : 2 * pairs), weight.rows());
+        tasks_.push_back({target, row, end, kGemm, token, std::min(token + tokens, rows.count)});
+        if (!floats) rows_left -= end - row;
       }
     }
   }
@@ -67,7 +75,7 @@ void ProjectOp::run(const Step& step) {
     const Path path = rows.path_of(row);
     formats_.convert(step.kernels, path, x, matmul_scratch_.in(step.local[thread]));
     for (size_t i = 0; i < targets_.size(); ++i) {
-      operands[i * rows.count + row] = {x.for_weight(targets_[i].weight, path),
+      operands[i * rows.count + row] = {formats_.input(targets_[i].weight, path, x),
                                         targets_[i].out->row(row)};
     }
   });

@@ -8,7 +8,7 @@ namespace {
 
 // Rows that meet a matrix together: enough to repay unpacking it, and few enough to stay in L3.
 constexpr int kPassRows = 768;
-constexpr int kTaskOutputs = 4 * kRowGrain;
+constexpr int kTaskOutputs = 3 * kRowGrain;
 
 auto find_int16_matmul(const VisionKernels& vision, std::string_view type) {
   const Int16Matmul* found = std::ranges::find(vision.int16_matmul, type, &Int16Matmul::type);
@@ -74,11 +74,12 @@ void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activ
   const int rows = rows_in(x.size(), width);
   require(weight.columns() <= max_columns_ && bias.size() == height && out.size() == rows * height,
           "a product's sizes do not match");
-  require(weight.type().is_float() || weight.type().input[kMatvec] == kQuantized,
+  require(!weight.type().scales_blocks && weight.type().input[kGemm] != kRotated,
           "a vision encoder cannot have weights of this type");
   Matrix matrix = weight.matrix();
   auto multiply = find_int16_matmul(vision_, weight.type().name);
-  const bool quantizes = multiply || !weight.type().is_float();
+  const InputFormat format = multiply ? kInt16 : weight.type().input[kGemm];
+  const bool quantizes = format != kFloats;
   if (quantizes) matrix.columns = divide_up(matrix.columns, kGroup) * kGroup;
   if (!multiply) multiply = weight.type().multiply[kGemm];
 
@@ -97,11 +98,11 @@ void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activ
         input = padded;
       }
       uint8_t* rounded = shared() + row * quantized_bytes(matrix.columns);
-      kernels_.quantize[kGemm](input, matrix.columns, rounded);
+      kernels_.quantize[kGemm][format](input, matrix.columns, rounded);
       operands[row].input = rounded;
     });
     // With many threads, narrower tasks keep them all busy.
-    const int outputs =
+    const int outputs = format == kInt8 ? kGemmRows :
         std::clamp(matrix.rows / (4 * threads_) / kRowGrain * kRowGrain, kRowGrain, kTaskOutputs);
     pool().run(divide_up(matrix.rows, outputs), [&](int task, int thread) {
       const int from = task * outputs, to = std::min(from + outputs, matrix.rows);

@@ -5,6 +5,8 @@
 
 #if defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
 #elif defined(__x86_64__)
 #include <cpuid.h>
 #endif
@@ -17,30 +19,65 @@ namespace pintpot {
   }
 DECLARE_TABLE(portable)
 DECLARE_TABLE(avx2)
+DECLARE_TABLE(avx_vnni)
 DECLARE_TABLE(avx512)
 DECLARE_TABLE(neon)
+DECLARE_TABLE(neon_i8mm)
+
+namespace {
+
+struct Features {
+  bool avx2, avx_vnni, avx512, neon, neon_i8mm;
+};
+
+Features cpu_features() {
+  Features has = {};
+#if defined(__x86_64__)
+  // Older compilers have no names for F16C and AVX-VNNI.
+  unsigned eax = 0, ebx, ecx = 0, edx;
+  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
+  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+  has.avx_vnni = has.avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
+  has.avx512 = has.avx2 && __builtin_cpu_supports("avx512vnni") &&
+               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+               __builtin_cpu_supports("avx512vl");
+#ifdef PINTPOT_EMULATE_AVX_VNNI
+  has.avx_vnni = has.avx512;
+#endif
+#ifdef PINTPOT_EMULATE_AVX512
+  has.avx512 = has.avx2;
+#endif
+#elif defined(__aarch64__) && defined(__linux__)
+  has.neon = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  has.neon_i8mm = has.neon && (getauxval(AT_HWCAP2) & 1 << 13);  // HWCAP2_I8MM, in newer headers
+#elif defined(__aarch64__) && defined(__APPLE__)
+  int i8mm = 0;
+  size_t size = sizeof i8mm;
+  has.neon = true;
+  has.neon_i8mm = !sysctlbyname("hw.optional.arm.FEAT_I8MM", &i8mm, &size, nullptr, 0) && i8mm;
+#endif
+  return has;
+}
+
+}  // namespace
 
 std::vector<const Kernels*> usable_kernels() {
+  [[maybe_unused]] static const Features has = cpu_features();
   std::vector<const Kernels*> usable;
-#if defined(__x86_64__)
-  unsigned eax, ebx, ecx = 0, edx;
-  __get_cpuid(1, &eax, &ebx, &ecx, &edx);  // older Clang has no name for F16C below
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C)) {
-#if defined(PINTPOT_EMULATE_AVX512)
-    usable.push_back(&avx512::kTable);
-#elif !defined(PINTPOT_WITHOUT_avx512)
-    if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl"))
-      usable.push_back(&avx512::kTable);
+#ifdef PINTPOT_HAS_avx512
+  if (has.avx512) usable.push_back(&avx512::kTable);
 #endif
-#ifndef PINTPOT_WITHOUT_avx2
-    usable.push_back(&avx2::kTable);
+#ifdef PINTPOT_HAS_avx_vnni
+  if (has.avx_vnni) usable.push_back(&avx_vnni::kTable);
 #endif
-  }
-#elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) usable.push_back(&neon::kTable);
-#elif defined(__aarch64__) && defined(__APPLE__)
-  usable.push_back(&neon::kTable);
+#ifdef PINTPOT_HAS_avx2
+  if (has.avx2) usable.push_back(&avx2::kTable);
+#endif
+#ifdef PINTPOT_HAS_neon_i8mm
+  if (has.neon_i8mm) usable.push_back(&neon_i8mm::kTable);
+#endif
+#ifdef PINTPOT_HAS_neon
+  if (has.neon) usable.push_back(&neon::kTable);
 #endif
   usable.push_back(&portable::kTable);
   return usable;

@@ -36,9 +36,51 @@ INLINE I32x8 dot_int8(Bytes first, Bytes by_first, Bytes second, Bytes by_second
 }
 
 constexpr bool kFusedDot = true;
+constexpr int kGemmTokens = 6;
+
+INLINE Words load_quads(auto place) {
+  __m512i quads = _mm512_castsi128_si512(load<__m128i>(place(0)));
+  quads = _mm512_inserti32x4(quads, load<__m128i>(place(1)), 1);
+  quads = _mm512_inserti32x4(quads, load<__m128i>(place(2)), 2);
+  return Words(_mm512_inserti32x4(quads, load<__m128i>(place(3)), 3));
+}
+
+INLINE Words look_up(const int8_t* table, Words nibbles) {
+  return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
+}
+
+template <int kUses>
+INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
+  const Words x = broadcast_word(group + 4 * word);
+#ifdef PINTPOT_EMULATE_AVX512
+  return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
+#else
+  // Through the intrinsic, GCC copies the sums from register to register, and spills them.
+  if constexpr (kUses > 1) {
+    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
+  } else {
+    const auto& four = *reinterpret_cast<const int8_t(*)[4]>(group + 4 * word);
+    asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(four));
+  }
+  return sums;
+#endif
+}
 
 INLINE Words add_dot_int16(Words total, Words a, Words b) {
+#ifdef PINTPOT_EMULATE_AVX512
   return Words(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b)));
+#else
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b));
+  return total;
+#endif
+}
+
+INLINE Floats sqrt(Floats x) { return _mm512_sqrt_ps(x); }
+
+// To the nearest int16, in order.
+INLINE Words pack_int16(Floats first, Floats second) {
+  const __m512i mixed = _mm512_packs_epi32(_mm512_cvtps_epi32(first), _mm512_cvtps_epi32(second));
+  return Words(_mm512_permutexvar_epi64(_mm512_set_epi64(7, 5, 3, 1, 6, 4, 2, 0), mixed));
 }
 
 INLINE U32x8 fold_to_8(Words x) { return U32x8(low_half(Floats(x))) + U32x8(high_half(Floats(x))); }

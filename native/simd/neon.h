@@ -3,7 +3,9 @@
 
 #include <arm_neon.h>
 
+#ifndef ISA
 #define ISA neon
+#endif
 namespace pintpot::ISA {
 constexpr int kLanes = 4;
 }
@@ -11,7 +13,8 @@ constexpr int kLanes = 4;
 
 namespace pintpot::ISA {
 
-constexpr bool kSignedDot = true;
+constexpr bool kSignedDot = true, kFusedDot = true, kFusedFma = true;
+constexpr int kGemmTokens = 4;
 
 // A 32-byte vector is a pair of registers.
 template <class Half, class Whole>
@@ -139,6 +142,23 @@ INLINE Bytes gather8(const int8_t* codebook, const uint16_t* index) {
     return vcombine_s8(vld1_s8(codebook + 8 * index[2 * h]),
                        vld1_s8(codebook + 8 * index[2 * h + 1]));
   });
+}
+
+INLINE Words load_quads(auto place) { return load<Words>(place(0)); }
+
+INLINE Words look_up(const int8_t* table, Words nibbles) {
+  return Words(vqtbl1q_s8(vld1q_s8(table), uint8x16_t(nibbles)));
+}
+
+template <int kUses>
+INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
+  const int8x16_t w = int8x16_t(weights), x = vld1q_s8(group + word / 4 * 16);
+  switch (word % 4) {
+    case 0: return vdotq_laneq_s32(sums, w, x, 0);
+    case 1: return vdotq_laneq_s32(sums, w, x, 1);
+    case 2: return vdotq_laneq_s32(sums, w, x, 2);
+    default: return vdotq_laneq_s32(sums, w, x, 3);
+  }
 }
 
 template <int kBits>

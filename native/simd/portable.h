@@ -136,8 +136,36 @@ LOOP Bytes gather8(const int8_t* codebook, const uint16_t* index) {
   return out;
 }
 
-// Whether `dot_int8` takes its weights as signed.
+// Whether the dot products take their weights as signed.
 constexpr bool kSignedDot = false;
+// Whether `add_dots` exists: a dot product of bytes that adds to a sum, and never saturates.
+constexpr bool kFusedDot = true;
+// Whether `fma` rounds only once.
+constexpr bool kFusedFma = false;
+// Tokens in a tile of the int8 GEMM. Each takes four registers.
+constexpr int kGemmTokens = 1;
+
+// Sixteen bytes for each four lanes, from place(0), place(1) and so on.
+INLINE Words load_quads(auto place) { return load<Words>(place(0)); }
+
+LOOP Words look_up(const int8_t* table, Words nibbles) {
+  uint8_t bytes[sizeof nibbles];
+  store(bytes, nibbles);
+  for (uint8_t& byte : bytes) byte = table[byte];
+  return load<Words>(bytes);
+}
+
+// In each lane, sums + its four weights times one word of 32 signed bytes, which kUses calls share.
+template <int kUses>
+INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
+  using I16x8 = int16_t __attribute__((vector_size(16)));
+  UNROLL for (int i = 0; i < 2; ++i) {
+    const uint32_t pair = uint16_t(group[4 * word + i]) | uint32_t(group[4 * word + i + 2]) << 16;
+    const Words products = Words(I16x8(weights >> 8 * i & 0x00ff00ff) * I16x8(splat<Words>(pair)));
+    sums += (Ints(products << 16) >> 16) + (Ints(products) >> 16);
+  }
+  return sums;
+}
 
 // In each lane, the sum of its four products in both pairs of vectors. Weights have kBits bits.
 // Activations lie within +-127, and the sum of an even one and the next within +-128.

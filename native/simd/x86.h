@@ -1,14 +1,14 @@
-// The 256-bit operations that AVX2 and AVX-512 share. portable.h says what each one means.
+// The 256-bit operations that all of x86's sets share. portable.h says what each one means.
 #pragma once
 
 #include "simd/vectors.h"
 
-// 16-bit multiplies keep pace with 8-bit ones here, so the GEMM uses them: see int16_gemm.h.
+// Products of int16 are twice as fast as those of floats here: see int16_gemm.h.
 #define PINTPOT_INT16_GEMM
 
 namespace pintpot::ISA {
 
-constexpr bool kSignedDot = false;
+constexpr bool kSignedDot = false, kFusedFma = true;
 
 INLINE float from_half(uint16_t half) {
   return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtsi32_si128(half)));
@@ -100,6 +100,12 @@ INLINE U16x16 round_to_int16(const float* x, float factor) {
   return U16x16(_mm256_permute4x64_epi64(_mm256_packs_epi32(first, second), 0xd8));
 }
 
+// Sixteen floats to the nearest int16, in order.
+INLINE U16x16 to_int16(F32x8 first, F32x8 second) {
+  const __m256i mixed = _mm256_packs_epi32(__m256i(round8(first)), __m256i(round8(second)));
+  return U16x16(_mm256_permute4x64_epi64(mixed, 0xd8));
+}
+
 INLINE __m256i load_twice(const void* from) {
   return _mm256_broadcastsi128_si256(load<__m128i>(from));
 }
@@ -171,6 +177,19 @@ INLINE void keep_in_register([[maybe_unused]] auto& value) {
 #ifndef PINTPOT_EMULATE_AVX512
   asm("" : "+v"(value));
 #endif
+}
+
+// The same, and stops it from moving this result past others.
+INLINE void keep_in_order([[maybe_unused]] auto& value) {
+#ifndef PINTPOT_EMULATE_AVX512
+  asm volatile("" : "+v"(value));
+#endif
+}
+
+// A broadcast of floats from memory takes no vector unit, where one of integers does on Zen.
+INLINE Words broadcast_word(const void* from) {
+  if constexpr (kLanes == 8) return Words(splat<Floats>(load<float>(from)));
+  return splat<Words>(load<uint32_t>(from));
 }
 
 // The products of neighbouring pairs of int16.

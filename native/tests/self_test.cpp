@@ -79,9 +79,11 @@ void check_attention() {
   const AttentionKernels& table = *usable_kernels().front()->attention;
   for (const CodecKernels& codec : std::span(table.codecs, table.codec_count)) {
     for (int size : {codec.head_multiple, 256}) {
+      for (Path path : {kMatvec, kGemm}) {
       compare(codec.name + (" page of " + std::to_string(size)), kCache,
-              [&](const Kernels& set) { return run_page(set, codec.name, size); });
-      expect_no_crash([&](const Kernels& set) { return run_page(set, codec.name, size, true); });
+              [&](const Kernels& set) { return run_page(set, codec.name, size, path); });
+      expect_no_crash([&](const Kernels& set) { return run_page(set, codec.name, size, path, true); });
+      }
     }
   }
   for (const auto& pair : {std::pair{"f16", "q8_0"}, {"had_q5_0", "turbo3"}}) {

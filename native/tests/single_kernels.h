@@ -42,7 +42,7 @@ inline Floats run_matmul(const Kernels& kernels, const char* type, int columns, 
     if (token % 7 == 4) input[0] = std::sqrt(columns);
     const Activations x = {input.data(), rounded.emplace_back(formats.row_bytes()).data};
     formats.convert(kernels, path, x, scratch.data);
-    operands.push_back({x.for_weight(weight, path), outputs.emplace_back(kRows, 1.f).data()});
+    operands.push_back({formats.input(weight, path, x), outputs.emplace_back(kRows, 1.f).data()});
   }
   weight.type().multiply[path](
       {weight.matrix(), 0, kRows, operands.data(), tokens, true, scratch.data});
@@ -52,7 +52,7 @@ inline Floats run_matmul(const Kernels& kernels, const char* type, int columns, 
 }
 
 // Some query rows over one partly filled page. With `corrupt`, it holds random bytes.
-inline Floats run_page(const Kernels& kernels, const char* codec_name, int size,
+inline Floats run_page(const Kernels& kernels, const char* codec_name, int size, Path path,
                        bool corrupt = false) {
   constexpr int kTokens = 59, kRows = 9;
   const AttentionKernels& attention = *kernels.attention;
@@ -70,11 +70,11 @@ inline Floats run_page(const Kernels& kernels, const char* codec_name, int size,
   Floats queries = random.floats(kRows * size, 0, 1 / std::sqrt(size)), sums(queries.size());
   Floats scores(kRows * kPageTokens), rescales(kRows);
   std::vector<SoftmaxState> softmaxes(kRows);
-  for (int row = 0; row < kRows; ++row) codec.pack_query(&queries[row * size], size);
-  codec.score({keys.data, size, kTokens, kRows, values.data, bytes, scratch.data}, queries.data(),
+  for (int row = 0; row < kRows; ++row) codec.pack_query(&queries[row * size], size, path);
+  codec.score({keys.data, size, kTokens, kRows, values.data, bytes, scratch.data, path}, queries.data(),
               scores.data());
   attention.online_softmax(scores.data(), kRows, kTokens, softmaxes.data(), rescales.data());
-  codec.sum_values({values.data, size, kTokens, kRows, keys.data, bytes, scratch.data},
+  codec.sum_values({values.data, size, kTokens, kRows, keys.data, bytes, scratch.data, path},
                    scores.data(), rescales.data(), sums.data());
   for (int row = 0; row < kRows; ++row) attention.unrotate(&sums[row * size], size);
   return sums;

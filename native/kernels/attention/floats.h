@@ -5,6 +5,9 @@
 #include <type_traits>
 
 #include "kernels/attention/tiles.h"
+#ifdef PINTPOT_INT16_GEMM
+#include "kernels/attention/rounded_floats.h"
+#endif
 
 namespace pintpot::ISA {
 
@@ -22,15 +25,27 @@ void multiply_block(const BlockPass& pass, const float* a, const float* rescales
   }
 }
 
+// Not bf16, whose squares can leave the range of a float.
 template <class Codec>
-void pack_query_for_floats(float* query, int head_size) {
+constexpr bool rounds(Path path) {
+  return std::is_same_v<Codec, HalfCodec> && path == kGemm;
+}
+
+template <class Codec>
+void pack_query_for_floats(float* query, int head_size, [[maybe_unused]] Path path) {
   if constexpr (std::is_same_v<Codec, Fp8Codec>) {
     scale_and_gate(query, Codec::kScale, nullptr, head_size, query);
   }
+#ifdef PINTPOT_INT16_GEMM
+  if (rounds<Codec>(path)) rounded::pack_query(query, head_size);
+#endif
 }
 
 template <class Codec>
 void score_float_keys(const BlockPass& pass, const float* queries, float* scores) {
+#ifdef PINTPOT_INT16_GEMM
+  if (rounds<Codec>(pass.path)) return rounded::score_keys(pass, queries, scores);
+#endif
   multiply_block<Codec, kKeys>(pass, queries, nullptr, scores);
 }
 
@@ -39,6 +54,9 @@ void sum_float_values(const BlockPass& pass, float* weights, const float* rescal
   if constexpr (std::is_same_v<Codec, Fp8Codec>) {
     scale_and_gate(weights, Codec::kScale, nullptr, pass.rows * kPageTokens, weights);
   }
+#ifdef PINTPOT_INT16_GEMM
+  if (rounds<Codec>(pass.path)) return rounded::sum_values(pass, weights, rescales, sums);
+#endif
   multiply_block<Codec, kValues>(pass, weights, rescales, sums);
 }
 

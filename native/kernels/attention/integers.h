@@ -6,6 +6,9 @@
 
 #include "kernels/attention/tiles.h"
 #include "kernels/kv_codecs/integers.h"
+#ifdef PINTPOT_INT16_GEMM
+#include "kernels/attention/int16_products.h"
+#endif
 
 namespace pintpot::ISA {
 
@@ -28,19 +31,6 @@ INLINE float* scales_in(const BlockPass& pass) {
 
 #ifdef PINTPOT_INT16_GEMM
 
-constexpr int kInt16Depth = 8;
-constexpr float kInt16Max = 32767;
-
-// A packed query is int16 values[head size], then their scale as a float.
-inline void pack_query_int16(float* query, int head_size) {
-  const float scale = largest_of(query, head_size) / kInt16Max, factor = inverse_of(scale);
-  for (int at = 0; at < head_size; at += 16) {
-    const F32x8 first = load<F32x8>(query + at), second = load<F32x8>(query + at + 8);
-    store(query + at / 2, to_int16(first * factor, second * factor));
-  }
-  query[head_size / 2] = scale;
-}
-
 // out[k / 2][kStrip] words, each the int16 levels of rows k and k + 1.
 template <class Codec>
 void unpack_int16(const uint8_t* block, size_t depth, size_t k_end, size_t n, uint8_t* out) {
@@ -56,38 +46,7 @@ void unpack_int16(const uint8_t* block, size_t depth, size_t k_end, size_t n, ui
   });
 }
 
-// Calls take(row, n, the sum over `depth` k of a[row][k] * strip[k][n]). With up to 128 levels of 8
-// bits, no sum can overflow.
-template <int kRows>
-INLINE void int16_products(const uint8_t* strip, size_t depth, const uint8_t* a, size_t a_stride,
-                           Prefetcher& ahead, auto take) {
-  Words sums[kRows][kStripVectors] = {};
-  const uint8_t* end = a + 2 * depth;
-  do {
-    ahead.advance();
-    UNROLL for (int pair = 0; pair < kInt16Depth / 2; ++pair) {
-      Words b[kStripVectors];
-      UNROLL for (int v = 0; v < kStripVectors; ++v) {
-        b[v] = load<Words>(strip + 4 * (pair * kStrip + v * kLanes));
-        keep_in_register(b[v]);
-      }
-      UNROLL for (int r = 0; r < kRows; ++r) {
-        const Words factors = broadcast_word(a + r * a_stride + 4 * pair);
-        UNROLL for (int v = 0; v < kStripVectors; ++v) {
-          sums[r][v] = add_dot_int16(sums[r][v], factors, b[v]);
-        }
-      }
-    }
-    a += 2 * kInt16Depth;
-    strip += 2 * kInt16Depth * kStrip;
-  } while (a < end);
-  UNROLL for (int r = 0; r < kRows; ++r) {
-    UNROLL for (int v = 0; v < kStripVectors; ++v) {
-      take(r, v * kLanes, __builtin_convertvector(Ints(sums[r][v]), Floats));
-    }
-  }
-}
-
+// With groups of up to 128 levels of 8 bits, no sum can overflow.
 template <int kRows>
 __attribute__((noinline)) void score_int16(const uint8_t* strip, size_t head_size, size_t group,
                                            const float* scales, const float* queries, float* scores,
@@ -97,7 +56,7 @@ __attribute__((noinline)) void score_int16(const uint8_t* strip, size_t head_siz
   UNROLL for (auto& row : totals) UNROLL for (Floats& total : row) total = Floats{};
   for (size_t k = 0; k < head_size; k += group, scales += kPageTokens) {
     keep_in_memory(totals);
-    int16_products<kRows>(strip + 2 * k * kStrip, group,
+    int16_products<kRows, kStripVectors>(strip + 2 * k * kStrip, group,
                           reinterpret_cast<const uint8_t*>(queries) + 2 * k, 4 * head_size, ahead,
                           [&](int r, int n, Floats sum) INLINED {
                             Floats& total = totals[r][n / kLanes];
@@ -110,21 +69,6 @@ __attribute__((noinline)) void score_int16(const uint8_t* strip, size_t head_siz
       store(scores + r * kPageTokens + v * kLanes, totals[r][v] * scale);
     }
   }
-  prefetcher = ahead;
-}
-
-template <int kRows>
-__attribute__((noinline)) void sum_values_int16(const uint8_t* strip, size_t head_size,
-                                                size_t tokens, const uint8_t* weights,
-                                                const float* row_scales, const float* rescales,
-                                                float* sums, Prefetcher& prefetcher) {
-  Prefetcher ahead = prefetcher;
-  int16_products<kRows>(strip, tokens, weights, 2 * kPageTokens, ahead,
-                        [&](int r, int n, Floats sum) INLINED {
-                          float* at = sums + r * head_size + n;
-                          const Floats earlier = load<Floats>(at) * rescales[r];
-                          store(at, fma(sum, splat<Floats>(row_scales[r]), earlier));
-                        });
   prefetcher = ahead;
 }
 
@@ -161,7 +105,9 @@ inline void quantize_weights(const float* weights, int rows, const float* scales
   }
 }
 
-constexpr auto pack_query_for_integers = pack_query_int16;
+inline void pack_query_for_integers(float* query, int head_size, Path) {
+  pack_query_int16(query, head_size, largest_of(query, head_size) / kInt16Max);
+}
 
 template <class Codec>
 void score_integer_keys(const BlockPass& pass, const float* queries, float* scores) {
@@ -193,7 +139,7 @@ void sum_integer_values(const BlockPass& pass, float* weights, const float* resc
     for (size_t n = first; n < first + group; n += kStrip) {
       unpack_int16<Codec>(pass.block, kPageTokens, tokens, n, pass.scratch);
       for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
-        sum_values_int16<kRows>(pass.scratch, size, tokens, int16_weights + row * 2 * kPageTokens,
+        sum_values_int16<kRows, kStripVectors>(pass.scratch, size, tokens, int16_weights + row * 2 * kPageTokens,
                                 row_scales + row, rescales + row, sums + row * size + n, ahead);
       });
     }
@@ -202,7 +148,7 @@ void sum_integer_values(const BlockPass& pass, float* weights, const float* resc
 
 #else
 
-constexpr auto pack_query_for_integers = keep_query;
+inline void pack_query_for_integers(float*, int, Path) {}
 
 template <class Codec, Side kSide>
 void multiply_integers(const BlockPass& pass, const float* a, const float* rescales, float* out) {

@@ -16,6 +16,7 @@ struct BlockPass {
   const uint8_t* next;
   size_t next_bytes;
   uint8_t* scratch;  // block_scratch_bytes(head_size, rows), for this thread alone
+  Path path;         // kGemm for a long span, which may round the page to make its products faster
 };
 
 constexpr size_t strip_bytes(int head_size) { return size_t(head_size + kPageTokens) * 128; }
@@ -32,7 +33,7 @@ struct CodecKernels {
   void (*store_key)(uint8_t* block, int head_size, int token, const float* key);
   void (*store_value)(uint8_t* block, int head_size, int token, const float* value);
   // Converts one query, in place, to what `score` reads.
-  void (*pack_query)(float* query, int head_size);
+  void (*pack_query)(float* query, int head_size, Path);
   // scores[row][token] = queries[row] . key[token], for at least the first `tokens`.
   void (*score)(const BlockPass&, const float* queries, float* scores);
   // sums[row] = sums[row] * rescales[row] + the sum of weights[row][token] * value[token].

@@ -18,30 +18,33 @@ INLINE void for_row_tiles(int rows, auto run) {
   }
 }
 
-// Spreads the fetching of the next block over a pass, so that memory and arithmetic overlap.
-struct Prefetcher {
-  uintptr_t at;
-  size_t stride;
-
-  // A tile calls `advance` once for every `depth` of k.
-  Prefetcher(const BlockPass& pass, int depth) : at(reinterpret_cast<uintptr_t>(pass.next)) {
+// Spreads the fetching of the next block over a pass, so that memory and arithmetic overlap. It takes
+// a little from each of kStreams parts in turn.
+class Prefetcher {
+ public:
+  // A tile of `vectors` calls `advance` once for every `depth` of k.
+  Prefetcher(const BlockPass& pass, int depth, int vectors = kStripVectors)
+      : first_(reinterpret_cast<uintptr_t>(pass.next)), part_(pass.next_bytes / kStreams) {
     const size_t tiles = (pass.rows + kTileRows - 1) / kTileRows;
-    const size_t calls = tiles * (kPageTokens / kStrip) * (pass.head_size / depth);
-    stride = (pass.next_bytes + calls - 1) / calls;
+    const size_t calls = tiles * (kPageTokens / (vectors * kLanes)) * (pass.head_size / depth);
+    wrap_ = pass.next_bytes - (pass.next_bytes + calls - 1) / calls;
   }
 
   void advance() {
-    __builtin_prefetch(reinterpret_cast<const void*>(at));
-    at += stride;
+    prefetch_far(first_ + at_);
+    at_ += part_;
+    if (at_ >= kStreams * part_) at_ -= wrap_;
   }
+
+ private:
+  uintptr_t first_;
+  size_t part_, wrap_, at_ = 0;
 };
 
 // Where vector v of a strip starts, in elements of a panel whose rows are `depth` many.
 INLINE size_t strip_element(size_t depth, int v) { return element(depth, 0, v * kLanes); }
 
 constexpr int kFloatDepth = 4;
-
-inline void keep_query(float*, int) {}
 
 // out[row][n] = (for values, out[row][n] * rescales[row] +) the sum over k of a[row][k] * B[k][n]
 template <class Type, Side kSide, int kRows>

@@ -13,14 +13,6 @@ namespace pintpot::ISA {
 
 constexpr int kRowPair = 2 * kPanel, kMaxGroup = 128;
 
-INLINE float largest_of(const float* x, int count) {
-  Floats largest = {};
-  for (int i = 0; i < count; i += kLanes) largest = max(largest, abs(load<Floats>(x + i)));
-  return reduce_max(largest);
-}
-
-INLINE float inverse_of(float scale) { return __builtin_fabsf(scale) > 1e-30f ? 1 / scale : 0; }
-
 inline void round_to_levels(const float* x, int count, float scale, uint8_t* codes) {
   for (int at = 0; at < count; at += kGroup) {
     store(codes + at, round_to_int8(x + at, inverse_of(scale)));

@@ -43,21 +43,6 @@ INLINE void pair_rows(const uint8_t* rows, uint8_t* out) {
   store(out, _mm256_cvtepi8_epi16(_mm_unpacklo_epi8(first, second)));
   store(out + 32, _mm256_cvtepi8_epi16(_mm_unpackhi_epi8(first, second)));
 }
-
-// A broadcast of floats from memory takes no vector unit, where one of integers does on Zen.
-INLINE Words broadcast_word(const uint8_t* from) {
-#if defined(__AVX512F__) || defined(PINTPOT_EMULATE_AVX512)
-  return splat<Words>(load<uint32_t>(from));
-#else
-  return Words(_mm256_set1_ps(load<float>(from)));
-#endif
-}
-
-// Sixteen floats to the nearest int16, in order.
-INLINE U16x16 to_int16(F32x8 first, F32x8 second) {
-  const __m256i mixed = _mm256_packs_epi32(__m256i(round8(first)), __m256i(round8(second)));
-  return U16x16(_mm256_permute4x64_epi64(mixed, 0xd8));
-}
 #endif
 
 }  // namespace pintpot::ISA

@@ -97,7 +97,7 @@ inline void fp8_gemm(const MatmulArgs& args) { multiply_unpacked(args, unpack_fp
 }  // namespace int16
 
 using int16::fp8_gemm;
-constexpr InputFormat kFp8GemmInput = kQuantized;
+constexpr InputFormat kFp8GemmInput = kInt16;
 #else
 constexpr auto fp8_gemm = fp8_matvec;
 constexpr InputFormat kFp8GemmInput = kFloats;

@@ -17,7 +17,7 @@ struct alignas(64) Int8Block {
   // Sums of the quantised values, for the offsets of weights with sub-blocks of 32 and of 16.
   float sums[kSuperBlock / 32], half_sums[kSuperBlock / 16];
 };
-static_assert(sizeof(Int8Block) == kInt8BlockBytes);
+static_assert(sizeof(Int8Block) <= kQuantizedBlockBytes);
 
 // One group's codes. Its four scales go to every other place from `scales`.
 INLINE Bytes round_group(const float* x, float* scales) {

@@ -6,6 +6,13 @@
 
 namespace pintpot::ISA {
 
+INLINE void look_up_nibbles(const int8_t* levels, const std::array<Words, 4>& packed,
+                            Words (&codes)[kGroupWords]) {
+  UNROLL for (int word = 0; word < kGroupWords; ++word) {
+    codes[word] = look_up(levels, bit_field(packed[word % 4], word / 4 * 4, 4));
+  }
+}
+
 template <int bytes, int bits>
 struct Scaled : Quant<32, bytes, 32, kSigned, bits> {
   static void scales(const uint8_t* block, float* scale, float*) { *scale = half_at(block); }
@@ -35,12 +42,35 @@ struct Q8_0 : Scaled<34, 7> {
   static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load<Bytes>(block + 2));
   }
+
+  static constexpr bool kHasColumns = true;
+  static INLINE void columns(const Columns& rows, int groups, auto emit) {
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (i == groups) break;
+      ColumnGroup group;
+      rows.read_group(i * kBytes + 2, group.codes);
+      group.scales[0] = low_halves(rows.words(i * kBytes)[0]);
+      emit(i, group);
+    }
+  }
 };
 
 // half scale | 16 nibbles, less 8
 struct Q4_0 : Scaled<18, 3> {
   static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
     emit(0, load_nibbles(block + 2) - 8);
+  }
+
+  static constexpr bool kHasColumns = true;
+  static INLINE void columns(const Columns& rows, int groups, auto emit) {
+    static constexpr Levels kLevels = levels_from([](int i) { return i - 8; });
+    UNROLL for (int i = 0; i < 8; ++i) {
+      if (i == groups) break;
+      ColumnGroup group;
+      look_up_nibbles(kLevels.of, rows.words(i * kBytes + 2), group.codes);
+      group.scales[0] = low_halves(rows.words(i * kBytes)[0]);
+      emit(i, group);
+    }
   }
 };
 

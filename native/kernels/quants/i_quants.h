@@ -30,6 +30,8 @@ INLINE T unpack_signs(T word) {
 // one flips the code's bits. Its codebook is packed with entry i in the low nibbles and entry i +
 // 256 in the high ones. The stored bytes then index it as they are, which saves a sixth.
 struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
+  static constexpr float kZeroPoint = 7.5;
+
   static void scales(const uint8_t* block, float* scale, float* offset) {
     scales_from(block, block + 106, scale, offset);
   }
@@ -72,16 +74,22 @@ struct IQ3_S : Quant<256, 110, 32, kOffset, 4, 256 * 4> {
 };
 
 // IQ3_S repacked in RAM: half scale | 4 scale nibbles | 128 four-bit planes
-struct IQ3_S_NIBBLES : Quant<256, 134, 32, kOffset, 4> {
+struct IQ3_S_NIBBLES : Quant<256, 134, 32, kOffset, 4>, Planar<IQ3_S_NIBBLES, 6, 4> {
+  static constexpr float kZeroPoint = IQ3_S::kZeroPoint;
+
   static void scales(const uint8_t* block, float* scale, float* offset) {
     IQ3_S::scales_from(block, block + 2, scale, offset);
   }
 
-  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
-    UNROLL for (int i = 0; i < 8; ++i) {
-      emit(i, bit_field(load<Bytes>(block + 6 + 32 * (i / 2)), i % 2 * 4, 4));
-    }
+  static INLINE auto column_scales(const Columns& rows) {
+    const auto head = rows.words(0);
+    return [nibbles = head[0] >> 16 | head[1] << 16, unit = low_halves(head[0])](
+               int i, Floats& scale, Floats&) INLINED {
+      scale = fma(as_floats(field(nibbles, 4 * i, 4)), unit * 4, unit * 2);
+    };
   }
+
+  static INLINE auto group(auto read, int i) { return plane_bits(read, 0, i, 4); }
 };
 
 inline void repack_iq3_s(const uint8_t* from, const int8_t* codebook, size_t blocks, uint8_t* to) {

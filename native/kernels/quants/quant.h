@@ -8,12 +8,14 @@
 //   static void codes(const uint8_t* block, const int8_t* codebook, Emit emit);
 //
 // `codes` calls emit(i, Bytes) for each group i of 32 weights, in order. A type with smaller blocks
-// than 256 also has `eight_scales`, for eight groups at once, and any may have `interleaved_pairs`
-// as a short cut for the matvec. Each type's comment gives its bytes in order; `half` is a float16.
-// The matmuls are templates over these, so a new type needs only a row in kernels/table.cpp.
+// than 256 also has `eight_scales`, for eight groups at once. The matmuls are templates over these,
+// so a new type needs only a row in kernels/table.cpp. It may add short cuts: `interleaved_pairs`
+// for the row-by-row matvec, and `columns`, which emits a ColumnGroup for each group.
+//
+// Each type's comment gives its bytes in order; `half` is a float16.
 #pragma once
 
-#include "kernels/table.h"
+#include "kernels/quants/columns.h"
 
 namespace pintpot::ISA {
 
@@ -28,6 +30,7 @@ struct Quant {
   static constexpr int kSubBlock = sub_block, kScales = weights / sub_block;
   static constexpr int kCodebookBytes = codebook_bytes;
   static constexpr bool kHasOffset = kind == kOffset;
+  static constexpr float kZeroPoint = 0;  // if a type sets it: offset = -kZeroPoint * scale
 };
 
 INLINE float half_at(const uint8_t* from) { return from_half(load<uint16_t>(from)); }
@@ -37,6 +40,60 @@ INLINE Bytes bit_field(Bytes x, int from, int width, int to = 0) {
   const U16x16 moved = from > to ? U16x16(x) >> (from - to) : U16x16(x) << (to - from);
   const uint8_t mask = ((1 << width) - 1) << to;
   return Bytes(moved) & mask;
+}
+
+INLINE Words bit_field(Words x, int from, int width, int to = 0) {
+  return (from > to ? x >> (from - to) : x << (to - from)) & (((1 << width) - 1) << to) * 0x01010101u;
+}
+
+// For a type whose codes lie in planes: runs of 32 bytes that hold the same bits of several groups.
+// Q::group(read, i) makes group i from them, where read(p) is plane p. It treats each byte alone,
+// so it serves as well for one word of many rows, which saves transposing the unpacked codes.
+template <class Q, int kFirstByte, int kPlanes>
+struct Planar {
+  static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
+    auto read = [&](int plane) INLINED { return load<Bytes>(block + kFirstByte + 32 * plane); };
+    UNROLL for (int i = 0; i < 8; ++i) emit(i, Q::group(read, i));
+  }
+
+  // Calls emit(i, group i), of which only the codes are set.
+  static INLINE void column_codes(const Columns& rows, auto emit) {
+    Words planes[kPlanes][kGroupWords];
+    unsigned ready = 0;  // known when this is compiled
+    UNROLL for (int i = 0; i < 8; ++i) {
+      unsigned needed = 0;
+      Q::group([&](int plane) INLINED { return needed |= 1 << plane, Words{}; }, i);
+      UNROLL for (int plane = 0; plane < kPlanes; ++plane) {
+        if ((needed & ~ready) >> plane & 1) rows.read_group(kFirstByte + 32 * plane, planes[plane]);
+      }
+      ready |= needed;
+      ColumnGroup group;
+      UNROLL for (int word = 0; word < kGroupWords; ++word) {
+        group.codes[word] = Q::group([&](int plane) INLINED { return planes[plane][word]; }, i);
+      }
+      emit(i, group);
+    }
+  }
+
+  // Q::column_scales(rows) gives a function that sets the scale and offset of one sub-block.
+  static constexpr bool kHasColumns = true;
+  static INLINE void columns(const Columns& rows, int, auto emit) {
+    constexpr int kEach = kGroup / Q::kSubBlock;
+    const auto scales = Q::column_scales(rows);
+    column_codes(rows, [&](int i, ColumnGroup& group) INLINED {
+      UNROLL for (int half = 0; half < kEach; ++half) {
+        scales(kEach * i + half, group.scales[half], group.offsets[half]);
+        if (Q::kZeroPoint != 0) group.offsets[half] = group.scales[half] * -Q::kZeroPoint;
+      }
+      emit(i, group);
+    });
+  }
+};
+
+// The bits of group i, where each byte of the planes from `first` on has `width` bits of a group.
+INLINE auto plane_bits(auto read, int first, int i, int width, int to = 0) {
+  const int per_byte = 8 / width;
+  return bit_field(read(first + i / per_byte), i % per_byte * width, width, to);
 }
 
 // Eight fields of one word, lowest first.

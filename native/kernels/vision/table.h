@@ -25,7 +25,7 @@ constexpr size_t vision_attention_scratch_bytes(int size) {
 }
 
 // A matrix of floats through the int16 GEMM. Its `columns` are padded to whole groups, and the
-// operands come from quantize[kGemm], with zeros after the true width.
+// operands are kInt16, with zeros after the true width.
 struct Int16Matmul {
   const char* type;
   void (*multiply)(const MatmulArgs&);
