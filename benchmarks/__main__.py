@@ -3,16 +3,19 @@
 import argparse
 import sys
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
-from benchmarks import overheads, report
-from benchmarks.compare import compression, long_context, options, profile, short_context
+from benchmarks import overheads, report, speculation, streams
+from benchmarks.compare import compression, long_context, long_prompt, options, profile, short_context
 from benchmarks.compare.engines import BenchError
+from benchmarks.compare.models import standin, trained
 from benchmarks.compare.roofline import Demands
 from benchmarks.compare.short_context import IK, LLAMA, MEMORY, OURS
 from pintpot.errors import PintpotError
 
 HEADER = ["Model", "Work", "pintpot, tokens/s", f"Over {IK}", f"Over {LLAMA}", "Of bandwidth, %"]
+TRAINED = ("SmolLM2-1.7B", "Granite-1B-A400M")
 
 
 def rows(
@@ -32,7 +35,9 @@ def rows(
 def against_rivals(models: Sequence[Path], args: argparse.Namespace) -> str:
     table: list[list[str]] = []
     works = [f"Prefill {args.n_prompt}", f"Decode {args.n_gen}"]
-    for model in models if "short" in args.sections else ():
+    short = [*models] if "short" in args.sections else []
+    short += [trained(name) for name in TRAINED] if "trained" in args.sections else []
+    for model in short:
         read = Demands(model, 1, args.n_prompt).bytes.total()
         table += rows(model, works, short_context.throughput(model, args), read)
     for kv_type in ("f16", "q8_0") if "deep" in args.sections else ():
@@ -49,18 +54,29 @@ def tables(args: argparse.Namespace) -> Iterator[str]:
         headings = ["Ready, s", "First token, s"]
         yield report.table(headings, short_context.startup(models[0], args), higher_is_better=False)
         return
-    if {"short", "deep"} & set(args.sections):
+    if {"short", "trained", "deep"} & set(args.sections):
         yield against_rivals(models, args)
+    # Where the experts' shares of the tokens matter, a router has favourites as a trained one does.
+    mix = (args.mix or options.MIXES).partition(",")[0]
+    skewed = (lambda: models[0]) if args.model else partial(standin, args.size, mix, "skewed")
+    if "prompt" in args.sections:
+        yield long_prompt.table(skewed(), args)
     if "operations" in args.sections:
         yield profile.operations(models, args)
     if "growth" in args.sections:
         yield profile.growth(models[0], args)
+    if "compression" in args.sections:
+        yield compression.table(args)
     if "threads" in args.sections:
         yield profile.threads(models[0], args)
     if "overheads" in args.sections:
         yield overheads.table(overheads.measure(args.rounds))
-    if "compression" in args.sections:
-        yield compression.table(args)
+    if "speculation" in args.sections:
+        flags = ["-t", str(args.threads), "-r", str(args.rounds)]
+        yield speculation.demo(speculation.parse(flags))
+        yield speculation.steps(speculation.parse([*flags, "-m", str(skewed())]))
+    if "streams" in args.sections:
+        yield streams.table(models, args.threads, args.rounds)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -21,7 +21,7 @@ import numpy as np
 from benchmarks import lockstep, report
 from benchmarks.arguments import names_from, positive
 from benchmarks.compare.engines import BenchError
-from benchmarks.compare.options import standin
+from benchmarks.compare.models import standin
 from pintpot.chat import Conversation
 from pintpot.core.step import SHORT_SPAN, Span
 from pintpot.engine import Finish
@@ -115,9 +115,8 @@ def steps(args: argparse.Namespace) -> str:
 
     def step(count: int) -> float:
         # Random tokens choose experts of their own, as drafts do.
-        span = Span(
-            rng.integers(backend.vocab_size, size=count, dtype=np.int32), 64, pages, 0, count
-        )
+        tokens = rng.integers(backend.vocab_size, size=count, dtype=np.int32)
+        span = Span(tokens, 64, pages, 0, count, top_k=20)
         began = time.perf_counter()
         backend.step([span])
         return time.perf_counter() - began
@@ -137,7 +136,7 @@ def steps(args: argparse.Namespace) -> str:
         for count in counts
     ]
     header = ["Tokens", "Step, ms", "In one-token steps"]
-    return f"{path.stem}, with logits for every token.\n\n" + report.markdown(header, rows)
+    return f"{path.stem}, with the best 20 logits of every token.\n\n" + report.markdown(header, rows)
 
 
 def failing(args: argparse.Namespace) -> str:

@@ -1,15 +1,16 @@
-"""python -m benchmarks.streams FILE...: four streams' tokens/s in all, over one stream's."""
+"""Four streams' tokens a second in all, over one stream's."""
 
-import argparse
 import queue
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from pathlib import Path
 from statistics import median
 
 import numpy as np
 
+from benchmarks import report
 from pintpot.engine import Engine, Finish, Request, Sampling, Token
 from pintpot.engine.request import Event
 from pintpot.options import Options
@@ -45,22 +46,18 @@ def speed(engine: Engine, streams: int, random: np.random.Generator) -> float:
     return sum(began <= at < ended for run in runs for at in run) / (ended - began)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+")
-    parser.add_argument("-r", "--rounds", type=int, default=7)
-    args, random = parser.parse_args(), np.random.default_rng(0)
-    for file in args.files:
-        loaded = load_backend(Options.of(file, ctx_size=4096, parallel=STREAMS))
+def table(models: Sequence[Path], threads: int, rounds: int) -> str:
+    random, rows = np.random.default_rng(0), []
+    for model in models:
+        options = Options.of(
+            str(model), device="cpu", threads=threads, ctx_size=4096, parallel=STREAMS, cache_disk=0
+        )
+        loaded = load_backend(options)
         engine = loaded.start_engine()
         with closing(loaded.backend), closing(engine):
             speed(engine, STREAMS, random)
-            pairs = [[speed(engine, n, random) for n in (1, STREAMS)] for _ in range(args.rounds)]
-        alone, together = map(median, zip(*pairs, strict=True))
-        ratios = [many / one for one, many in pairs]
-        spread = f"{median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(f"| {file} | {alone:.0f} | {together:.0f} | {spread} |")
-
-
-if __name__ == "__main__":
-    main()
+            pairs = [[speed(engine, n, random) for n in (1, STREAMS)] for _ in range(rounds)]
+        alone, together = zip(*pairs, strict=True)
+        ratio = report.spread(report.ratios(together, alone), 2)
+        rows.append([model.stem, f"{median(alone):.0f}", f"{median(together):.0f}", ratio])
+    return report.markdown(["Model", "One stream, tokens/s", "Four, in all", "Ratio"], rows)

@@ -17,7 +17,7 @@ from benchmarks.agents.tasks import TASKS
 from benchmarks.arguments import names_from, positive
 from benchmarks.compare import engines
 from benchmarks.compare.engines import PINTPOT, BenchError
-from benchmarks.compare.options import ROOT
+from benchmarks.compare.models import ROOT
 from benchmarks.compare.short_context import OURS, read_into_page_cache
 from pintpot.errors import PintpotError
 from pintpot.loader import resolve_model

@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import report
 from benchmarks.compare import options
+from benchmarks.compare.models import standin
 from benchmarks.compare.profile import GROWTH_PROMPT, PHASES, bench
 
 KV_PAIRS = ("f16/f16", "q8_0/q8_0", "turbo8/turbo8", "turbo8/turbo4")
@@ -20,7 +21,7 @@ def table(args: argparse.Namespace) -> str:
         f"{model.stem} at {args.depth:,}, {pair}": partial(run, model, depths=[args.depth], kv=pair)
         for pair in KV_PAIRS
     }
-    files = [options.standin(args.size, mix, args.router) for mix in MIXES]
+    files = [standin(args.size, mix, args.router) for mix in MIXES]
     weights = {file.stem: partial(run, file, depths=[0]) for file in files}
     header = ["Case", f"Prefill {prompt}, tokens/s", "Ratio", "Decode, tokens/s", "Ratio"]
     return report.markdown(header, [*_rows(caches, args.rounds), *_rows(weights, args.rounds)])

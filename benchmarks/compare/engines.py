@@ -34,6 +34,7 @@ class Setup:
     threads: int
     ctx_size: int
     kv_type: str = "f16"
+    ubatch_size: int = 0  # by default, each engine's own
 
 
 class Work(NamedTuple):
@@ -60,6 +61,7 @@ def server(setup: Setup) -> AbstractContextManager[int]:
     """`pintpot serve`, without speculation. Yields its port."""
     command = [*PINTPOT, "serve", "-m", str(setup.model), "-t", str(setup.threads)]
     command += ["-c", str(setup.ctx_size), *kv_pairs.as_flags((setup.kv_type,) * 2).split()]
+    command += ["-ub", str(setup.ubatch_size)] if setup.ubatch_size else []
     return serving("pintpot", [*command, "--spec-type", "none", "--repack", "--cache-disk", "0"])
 
 
@@ -83,6 +85,7 @@ def serving(name: str, command: list[str]) -> Iterator[int]:
 def llama_cpp(setup: Setup, python: str) -> Iterator[Timer]:
     script = Path(__file__).with_name("llama_worker.py")
     command = [python, str(script), str(setup.model), str(setup.threads), str(setup.ctx_size)]
+    command.append(str(setup.ubatch_size or 512))
     with _process("llama.cpp", command, piped=True) as worker:
 
         def timer(work: Work) -> Seconds:
@@ -98,6 +101,8 @@ def ik_llama_cpp(setup: Setup, program: str, repack: int, work: Work) -> Seconds
     command = [program, "-m", str(setup.model), "-t", str(setup.threads), "-rtr", str(repack)]
     command += ["-p", str(len(work.prompt)), "-n", str(len(work.decode))]
     command += ["-fa", "1", "-r", "1", "-o", "json"]
+    if setup.ubatch_size:
+        command += ["-ub", str(setup.ubatch_size), "-b", str(max(setup.ubatch_size, 2048))]
     with _process("ik_llama.cpp", command, piped=True) as bench:
         output, _ = bench.communicate(timeout=PATIENCE)
         if bench.returncode:

@@ -12,12 +12,12 @@ import time
 import llama_cpp
 
 
-def main(model: str, threads: int, ctx_size: int) -> None:
+def main(model: str, threads: int, ctx_size: int, ubatch_size: int) -> None:
     llm = llama_cpp.Llama(
         model,
         n_ctx=ctx_size,
-        n_batch=2048,
-        n_ubatch=512,
+        n_batch=max(2048, ubatch_size),
+        n_ubatch=ubatch_size,
         n_threads=threads,
         n_threads_batch=threads,
         flash_attn=True,
@@ -39,4 +39,4 @@ def main(model: str, threads: int, ctx_size: int) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))
+    main(sys.argv[1], *map(int, sys.argv[2:]))

@@ -2,20 +2,20 @@
 
 import argparse
 import os
-import subprocess
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from benchmarks.arguments import counts, names_from, positive
 from benchmarks.compare.engines import BenchError
+from benchmarks.compare.models import standin
 from pintpot.loader import resolve_model
 from tools.standin import ROUTERS
 
-ROOT = Path(__file__).resolve().parents[2]
 MIXES = "ud_iq4_xs,ud_q4_k_xl,apex_compact"
-USUAL_SECTIONS = ("short", "deep", "operations", "growth", "threads", "overheads")
-SECTIONS = (*USUAL_SECTIONS, "compression")
+SECTIONS = (
+    *("short", "trained", "deep", "prompt", "operations", "growth", "compression", "threads"),
+    *("overheads", "speculation", "streams"),
+)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
@@ -31,7 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "-s",
         "--sections",
         type=names_from(SECTIONS),
-        help=f"some of {','.join(SECTIONS)} (default: all but the last; "
+        help=f"some of {','.join(SECTIONS)} (default: all; "
         "with -m, --mix or another size, short)",
     )
     option("-t", "--threads", type=positive, default=2)
@@ -40,6 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("-n", "--n-gen", type=positive, default=64)
     option("-c", "--ctx-size", type=positive, default=4096, help="for the short rows")
     option("-d", "--depth", type=positive, default=32768, help="of the deep rows' middle round")
+    option("--long-prompt", type=positive, default=20_000, help="the prompt section's tokens")
     option("--growth", type=counts, default="0,32768,131072,261632", help="that section's depths")
     option("--plot", type=Path, help="write speed against depth to this SVG file")
     option("--startup", action="store_true", help="time process start to ready and to first token")
@@ -57,7 +58,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     if not args.startup and args.n_prompt + args.n_gen >= args.ctx_size:
         parser.error("-c must be more than -p plus -n")
     narrowed = args.model or args.mix or args.size != "slice"
-    args.sections = args.sections or (["short"] if narrowed else USUAL_SECTIONS)
+    args.sections = args.sections or (["short"] if narrowed else SECTIONS)
     return args
 
 
@@ -70,21 +71,3 @@ def models(args: argparse.Namespace) -> list[Path]:
     if not model.is_file():
         raise BenchError(f"The rivals read only GGUF files, and {model} is a folder.")
     return [model]
-
-
-def stem(size: str, mix: str, router: str) -> str:
-    return f"{size}-{mix}" if router == "even" else f"{size}-{mix}-{router}"
-
-
-def standin(size: str, mix: str, router: str) -> Path:
-    path = ROOT / "build" / "standins" / f"{stem(size, mix, router)}.gguf"
-    if not path.exists():
-        print(f"Writing {path}", file=sys.stderr)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        partial_file = path.with_suffix(".partial")
-        command = [sys.executable, str(ROOT / "tools" / "standin.py"), str(partial_file)]
-        command += ["--size", size, "--mix", mix, "--router", router]
-        if subprocess.run(command, stdout=subprocess.DEVNULL).returncode:
-            raise BenchError("The stand-in could not be written.")
-        partial_file.rename(path)
-    return path

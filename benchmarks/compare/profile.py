@@ -18,8 +18,10 @@ from pintpot import _native
 from pintpot.plan.search import kv_pairs
 
 PHASES = ("prefill", "decode")
-# A multiplier takes two pairs of int16 where it takes one pair of floats.
-PRODUCTS_FOR_A_FLOATS = {"project": 2, "experts": 2, "attention": 2, "delta_net": 1}
+# A multiplier takes two pairs of int16 where it takes one pair of floats, or four pairs of int8 if
+# it has a dot product.
+MATMUL_GAIN = 2 if _native.instruction_sets()[0] == "avx2" else 4
+PRODUCTS_FOR_A_FLOATS = {"project": MATMUL_GAIN, "experts": MATMUL_GAIN, "attention": 2, "delta_net": 1}
 GROWTH_PROMPT = 128
 
 
@@ -34,6 +36,7 @@ def operations(models: Sequence[Path], args: argparse.Namespace) -> str:
                 demands, cells = Demands(model, tokens, row["depth"]), []
                 for name, gain in PRODUCTS_FOR_A_FLOATS.items():
                     share = row[f"{phase}_profile"].get(name, 0)
+                    share += row[f"{phase}_profile"].get("top_logits", 0) * (name == "project")
                     least = max(
                         demands.bytes[name] / bandwidth, demands.products[name] / gain / rate
                     )

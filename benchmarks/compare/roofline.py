@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, cast
 
+from pintpot.backends.cpu.coarse_head import coarse_head_bytes
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, DeltaNet, Experts
 from pintpot.core.tensor import Tensor
@@ -23,6 +24,8 @@ class Demands:
         checkpoint = open_checkpoint(model)
         self._skew = 0 if routes_evenly(checkpoint.name) else SKEW
         load_model(checkpoint).forward(cast(Any, self))
+        if copy := coarse_head_bytes(self._last):  # the head is the last matrix of a pass
+            self.bytes["project"] -= self._last.data.nbytes - copy
 
     def embed(self, table: Tensor, scale: float = 1) -> int:
         return self._tokens
@@ -37,6 +40,7 @@ class Demands:
 
     def project(self, rows: int, *matrices: Tensor) -> Sequence[int]:
         self._multiply("project", matrices, read=1, rows=rows)
+        self._last = matrices[0]
         return [rows] * len(matrices)
 
     def add_projection(self, total: int, rows: int, matrix: Tensor) -> None:

@@ -12,7 +12,7 @@ import gguf
 import numpy as np
 
 from benchmarks.compare.engines import BenchError
-from benchmarks.compare.options import stem
+from benchmarks.compare.models import stem
 from tools import standin
 
 SIZES = list(standin.SIZES)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from benchmarks.compare.engines import BenchError
-from benchmarks.compare.options import ROOT
+from benchmarks.compare.models import ROOT
 from pintpot.chat import Tokenizer
 
 NAMES = ("tuning", "code", "prose", "mixed")

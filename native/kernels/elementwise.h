@@ -71,6 +71,10 @@ inline void swiglu(const float* gate, const float* up, int count, float* out) {
   map(out, count, [](Floats g, Floats u) { return gated(g * u, g); }, gate, up);
 }
 
+inline void multiply(const float* a, const float* b, int count, float* out) {
+  map(out, count, [](Floats x, Floats y) { return x * y; }, a, b);
+}
+
 inline void axpy(float* total, const float* x, float factor, int count) {
   map(total, count, [=](Floats t, Floats v) { return fma(v, splat<Floats>(factor), t); }, total, x);
 }

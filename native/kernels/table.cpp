@@ -1,6 +1,7 @@
 // One instruction set's table of kernels. List a new quant type, matvec or GEMM here.
 #include PINTPOT_SIMD_HEADER
 
+#include "kernels/coarse_head.h"
 #include "kernels/delta_net.h"
 #include "kernels/elementwise.h"
 #include "kernels/matmul/float_matmul.h"
@@ -132,6 +133,7 @@ extern constinit const Kernels kTable = {
     .vision = &BASE_ISA::kVision,
     .logits = &BASE_ISA::kLogits,
     .quantizers = &BASE_ISA::kQuantizers,
+    .coarse_head = {coarse_head::pack, coarse_head::prepare, coarse_head::bound},
     .quantize = {{int8::quantize_row, quantize_row_int8, nullptr, quantize_row_turbo_int8},
                  {int8::quantize_row, nullptr, quantize_int16, quantize_rotated}},
     .rotate = rotate,
@@ -139,6 +141,7 @@ extern constinit const Kernels kTable = {
     .l2_norm = l2_norm,
     .swiglu = swiglu,
     .scale_and_gate = scale_and_gate,
+    .multiply = multiply,
     .axpy = axpy,
     .convolve = convolve,
     .delta_scan = delta_scan,

@@ -103,6 +103,29 @@ constexpr size_t delta_scratch_floats(int size, int tokens) {
   return size_t(size) * kGroup + journal_entry_floats(size) + tokens;
 }
 
+// The output head's small copy takes 3.5 bits a weight, in tiles of this many rows.
+constexpr int kCoarseRows = 16;
+static_assert(kRowGrain % kCoarseRows == 0);
+constexpr size_t coarse_bytes(size_t rows, size_t columns) {
+  return (rows + kCoarseRows - 1) / kCoarseRows * columns * 7;
+}
+constexpr size_t coarse_input_bytes(size_t columns) { return 4 * columns; }
+
+struct CoarseArgs {
+  const uint8_t* copy;
+  int columns, first_row, end_row;  // the first is a multiple of kCoarseRows
+  const Operand* operands;
+  int count;
+  float margin;  // each output is an estimate plus this many of its standard deviations
+};
+
+// `dither` has a value within +-0.5 for each column.
+struct CoarseHeadKernels {
+  void (*pack)(const float* rows, int columns, const float* dither, uint8_t* tile);
+  void (*prepare)(const float* x, int columns, const float* dither, uint8_t* input);
+  void (*bound)(const CoarseArgs&);
+};
+
 // Each part has a source file of its own.
 struct AttentionKernels;  // in attention/table.h
 struct VisionKernels;     // in vision/table.h
@@ -117,6 +140,7 @@ struct Kernels {
   const VisionKernels* vision;
   const LogitKernels* logits;
   const std::span<const Quantizer>* quantizers;
+  CoarseHeadKernels coarse_head;
 
   // By path and format. Null where no type reads that pair.
   void (*quantize[2][kQuantizedFormats])(const float* x, int count, uint8_t* out);
@@ -128,6 +152,7 @@ struct Kernels {
   void (*swiglu)(const float* gate, const float* up, int count, float* out);
   // out = x * factor, times sigmoid(gate) unless that is null
   void (*scale_and_gate)(const float* x, float factor, const float* gate, int count, float* out);
+  void (*multiply)(const float* a, const float* b, int count, float* out);
   void (*axpy)(float* total, const float* x, float factor, int count);
   // out = silu(sum over taps of inputs[tap] * weights[tap * stride])
   void (*convolve)(const float* const* inputs, const float* weights, size_t stride, int taps,

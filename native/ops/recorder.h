@@ -6,6 +6,7 @@
 #include "ops/experts.h"
 #include "ops/mtp.h"
 #include "ops/project.h"
+#include "ops/top_logits.h"
 #include "runtime/program.h"
 
 namespace pintpot {
@@ -80,6 +81,17 @@ class Recorder : public Program {
     return out;
   }
 
+  // To run in place of the `project` that made `logits`, once `copy_head` has been called.
+  void top_logits(const Value& x, const Weight& head, const Value& logits) {
+    require(!top_logits_ && head.rows() == input().vocabulary, "a program has one head");
+    top_logits_ = &record<TopLogitsOp>({&x, &logits}, x, head, logits);
+  }
+
+  void copy_head() {
+    require(top_logits_ != nullptr, "the program has no use for a copy of its head");
+    top_logits_->make_copy(kernels(), pool());
+  }
+
   void scatter_outputs(const Value& x, const Value& outputs) {
     record<ScatterOutputsOp>({&x, &outputs}, x, outputs);
   }
@@ -115,6 +127,7 @@ class Recorder : public Program {
 
  private:
   const PreviousHiddenOp* previous_hidden_ = nullptr;
+  TopLogitsOp* top_logits_ = nullptr;
 };
 
 }  // namespace pintpot

@@ -84,7 +84,7 @@ std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given,
     spans.push_back({keep(integers, span, "tokens"), keep(integers, span, "pages"),
                      keep(integers, span, "positions"), keep(floats, span, "embeddings"),
                      field<int>(span, "start"), field<int>(span, "slot"),
-                     field<int>(span, "outputs"), field<bool>(span, "as_long")});
+                     field<int>(span, "outputs"), field<bool>(span, "as_long"), field<int>(span, "top_k"), keep(integers, span, "adjusted")});
   }
   nb::gil_scoped_release release;
   return program.run(std::move(spans), parts, advances);
@@ -154,6 +154,7 @@ void bind_recording(nb::class_<PyProgram>& program) {
       .def("add_experts", &Recorder::add_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
            nb::arg(), nb::arg().none())
       .def("outputs", &Recorder::outputs, kOwned)
+      .def("top_logits", &Recorder::top_logits)
       .def("size", &Program::size)
       .def("keep", &Program::keep)
       .def("expect_slots", &Program::expect_slots)
@@ -174,6 +175,7 @@ void bind_running(nb::class_<PyProgram>& program) {
           kOwned)
       .def("rows", rows, kOwned)
       .def("preload", &WeightKeeper::preload)
+      .def("copy_head", &Recorder::copy_head, Unlocked())
       .def("run", run)
       .def("copy_page", &Program::copy_page, Unlocked())
       .def("copy_slot", &Program::copy_slot, Unlocked())

@@ -44,6 +44,13 @@ class NativeSampler {
     for (int token : banned_) logits[token] = -INFINITY;
   }
 
+  int adjusted(const Buffer<int32_t>& out) const {
+    if (biased_.size() + banned_.size() + window_.tokens().size() > out.size()) return -1;
+    int32_t* end = std::ranges::copy(biased_, out.data()).out;
+    end = std::ranges::copy(banned_, end).out;
+    return std::ranges::copy(window_.tokens(), end).out - out.data();
+  }
+
   std::pair<int, float> pick(const Array<float>& row, double uniform) const {
     const RowSampler sampler(kernels_, whole(row));
     return {std::isfinite(sampler.peak()) ? sampler.sample(params_, uniform) : -1, sampler.peak()};
@@ -125,6 +132,7 @@ void bind_sampling(nb::module_& module) {
       .def("add", &NativeSampler::add)
       .def("add_all", &NativeSampler::add_all)
       .def("adjust", &NativeSampler::adjust, nb::arg().noconvert())
+      .def("adjusted", &NativeSampler::adjusted, nb::arg().noconvert())
       .def("pick", &NativeSampler::pick)
       .def("rank", &NativeSampler::rank);
   module.def("find_repeat", find_repeat);

@@ -17,6 +17,10 @@ void check_span(const Span& span, const Capacity& capacity, const InputShape& sh
             "invalid step: a token id is out of range");
     embedded += token == kEmbedded;
   }
+  for (int32_t token : span.adjusted) {
+    require(token >= 0 && token < shape.vocabulary, "invalid step: a token id is out of range");
+  }
+  require(span.top_k >= 0 && span.top_k <= shape.vocabulary, "invalid step: top_k is out of range");
   require(span.start >= 0 &&
               span.start + count <= std::min<size_t>(span.pages.size() * kPageTokens, 1 << 30),
           "invalid step: a span has too few pages");

@@ -21,6 +21,8 @@ struct Span {
   std::span<const float> embeddings;
   int start, slot, outputs;
   bool as_long = false;
+  int top_k = 0;
+  std::span<const int32_t> adjusted = {};
 
   // Set by Batch.
   int first_row = 0, first_output = 0;

@@ -141,6 +141,11 @@ std::vector<int> Program::run(std::vector<Span> spans, const std::vector<Part>& 
   return first_outputs;
 }
 
+ThreadPool& Program::pool() const {
+  require(pool_ != nullptr, "the program has not started");
+  return *pool_;
+}
+
 uint8_t* Program::page_at(int page) const {
   require(pool_ != nullptr, "the program has not started");
   require(page >= 0 && page < capacity_.pages, "no such page or slot");

@@ -28,11 +28,11 @@ class Program {
   Value& new_value(int64_t width, bool per_output);
   void set_input(int vocabulary, int hidden);
   template <class SomeOp, class... Arguments>
-  const SomeOp& record(const std::vector<const Value*>& touched, Arguments&&... arguments) {
+  SomeOp& record(const std::vector<const Value*>& touched, Arguments&&... arguments) {
     require(!footprint_, "the recording is finished");
     Recording recording{kernels_, capacity_, page_, slot_, {}, {}};
     auto op = std::make_unique<SomeOp>(recording, std::forward<Arguments>(arguments)...);
-    const SomeOp& recorded = *op;
+    SomeOp& recorded = *op;
     append(std::move(op), recording, touched);
     return recorded;
   }
@@ -73,6 +73,8 @@ class Program {
     record();
     page_ = before;
   }
+  const InputShape& input() const { return input_; }
+  ThreadPool& pool() const;
   uint8_t* slot_at(int slot) const;
   int journalled(int slot) const { return journalled_.at(slot); }
 

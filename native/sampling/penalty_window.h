@@ -25,6 +25,8 @@ class PenaltyWindow {
     }
   }
 
+  const std::deque<int32_t>& tokens() const { return tokens_; }
+
   void apply(const LogitKernels& kernels, std::span<float> logits) {
     if (tokens_.size() > logits.size() / kSparse) {
       return kernels.penalize(logits.data(), seen_.data(), logits.size(), penalties_);

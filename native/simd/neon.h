@@ -36,6 +36,7 @@ INLINE uint16_t to_half(float value) {
 }
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
+INLINE Floats sqrt(Floats x) { return vsqrtq_f32(x); }
 INLINE float sum(Floats x) { return vaddvq_f32(x); }
 INLINE float reduce_max(Floats x) { return vmaxvq_f32(x); }
 INLINE float sum8(F32x8 x) { return sum(half<Floats>(x, 0) + half<Floats>(x, 1)); }

@@ -39,6 +39,9 @@ INLINE Vector from_lanes(Lane lane) {
 
 INLINE Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 INLINE F32x8 fma8(F32x8 a, F32x8 b, F32x8 c) { return a * b + c; }
+INLINE Floats sqrt(Floats x) {
+  return from_lanes<Floats>([&](int i) { return std::sqrt(x[i]); });
+}
 INLINE float sum(Floats x) { return (x[0] + x[2]) + (x[1] + x[3]); }
 INLINE float reduce_max(Floats x) { return max(max(x[0], x[2]), max(x[1], x[3])); }
 INLINE float sum8(F32x8 x) {

@@ -1,11 +1,9 @@
 import re
-import subprocess
-import sys
 
 import pytest
 
+from benchmarks import streams
 from benchmarks.speculation import main
-from tests.support.manual import ROOT
 
 
 @pytest.mark.full
@@ -18,6 +16,5 @@ def test_steps_and_failing_drafts_on_a_tiny_model(standin, capsys):
 
 @pytest.mark.full
 def test_four_streams_on_a_tiny_model(standin):
-    command = [sys.executable, "-m", "benchmarks.streams", standin(), "-r", "1"]
-    row = subprocess.check_output(command, text=True, cwd=ROOT)
+    row = streams.table([standin()], threads=1, rounds=1)
     assert re.search(r"\| \d+ \| \d+ \| \d\.\d\d \(", row)

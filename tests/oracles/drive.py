@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 
 from pintpot.backends import create_backend
+from pintpot.backends.cpu import CpuBackend
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.loader import load_model
@@ -35,6 +36,7 @@ def log_probs(
     chunks: Sequence[int] = CHUNKS,
     positions: np.ndarray | None = None,
     embeddings: np.ndarray | None = None,
+    isa: str | None = None,
 ) -> np.ndarray:
     """[tokens, vocabulary]. `embeddings` has a row for each token, used where it is EMBEDDED."""
     needed = -(-len(tokens) // PAGE_TOKENS)
@@ -47,7 +49,9 @@ def log_probs(
     )
     pages = np.random.default_rng(2).permutation(capacity.pages)[:needed].astype(np.int32)
     rows, start = [], 0
-    with closing(create_backend(load_model(checkpoint), capacity, device, threads=2)) as backend:
+    model = load_model(checkpoint)
+    backend = CpuBackend(model, capacity, 2, isa) if isa else create_backend(model, capacity, device, 2)
+    with closing(backend):
         for size in chunks:
             part = slice(start, start + size)
             embedded = tokens[part] == EMBEDDED

@@ -33,6 +33,7 @@ class HashBackend:
 
     vocab_size = 50
     state_format = "hash"
+    uses_top_k = False
     page_bytes = 8 * PAGE_TOKENS
 
     def __init__(

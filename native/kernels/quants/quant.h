@@ -161,8 +161,9 @@ void dequantize_row(const Matrix& matrix, int row, float* out) {
     int8_t codes[Q::kWeights];
     Q::scales(block, scale, offset);
     Q::codes(block, matrix.codebook, [&](int i, Bytes group) { store(codes + kGroup * i, group); });
-    for (int i = 0; i < Q::kWeights; ++i) {
-      out[at + i] = (scale[i / Q::kSubBlock] * codes[i] + offset[i / Q::kSubBlock]) * matrix.scale;
+    for (int i = 0; i < Q::kWeights; i += 8) {
+      const F32x8 levels = widen(load<uint64_t>(codes + i));
+      store(out + at + i, (scale[i / Q::kSubBlock] * levels + offset[i / Q::kSubBlock]) * matrix.scale);
     }
   }
 }

@@ -22,6 +22,7 @@ from pintpot.plan.fit import Fit
 from pintpot.plan.hardware import rates
 from pintpot.runtime import Loaded, load_backend
 
+TOP_K = 20  # as in Qwen's sampling settings
 DEPTH_NOTE = (
     "Depth is reached by copying one page of real keys and values, not by reading a long prompt."
 )
@@ -139,7 +140,8 @@ class Stopwatch:
     def _step(self, start: int, count: int, outputs: int) -> None:
         tokens = self._random.integers(self._backend.vocab_size, size=count, dtype=np.int32)
         pages = self._pages[: pages_for(start + count)]
-        self._backend.step([Span(tokens, start, pages, 0, outputs)])
+        top_k = min(TOP_K, self._backend.vocab_size)
+        self._backend.step([Span(tokens, start, pages, 0, outputs, top_k=top_k)])
 
 
 def _measure(
@@ -169,6 +171,7 @@ def _measure(
     for depth in depths:
         cache = (depth + args.n_gen // 2) * plan.fit.footprint.page_bytes // PAGE_TOKENS
         read = loaded.model.decode_bytes + cache + plan.fit.footprint.slot_bytes
+        read -= loaded.backend.head_saving if isinstance(loaded.backend, cpu.CpuBackend) else 0
         decode = Spread.of(decodes[depth])
         share = decode.median * read / bandwidth.median
         shares = ({op: p[op] / p.total() for op in p} for p in profiles[depth])

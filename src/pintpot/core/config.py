@@ -23,6 +23,7 @@ class WeightsConfig:
     mtp: bool  # load the MTP layer
     repack_routers: bool  # to BF16, where that loses nothing
     repack_iq3_s: bool
+    copy_head: bool  # at three bits a weight, to find the tokens that are worth scoring
     hyperparameters: Mapping[str, Any]  # RoPE's, laid over the file's
 
 

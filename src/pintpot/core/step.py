@@ -64,6 +64,10 @@ class Span:
     # and cannot be rewound. See `Backend.snapshot_alignment`.
     snapshots: tuple[tuple[int, int], ...] = ()
     as_long: bool = False  # on the CPU, give the bits of a long span, however short it is
+    # Above 0, only the logits of `adjusted` and the best `top_k` of the rest are needed, and any
+    # other may be -inf. See `Backend.uses_top_k`.
+    top_k: int = 0
+    adjusted: NDArray[np.int32] | None = None  # the tokens whose logits the sampler will change
 
 
 class Draft(NamedTuple):
@@ -117,6 +121,7 @@ class Backend(Protocol):
     slot_bytes: int  # of an exported slot; 0 if slots hold nothing
     # The ids that only a `full_vocab` draft can have. None if no MTP layer is loaded.
     rare_tokens: range | None
+    uses_top_k: bool = False  # whether a step is faster when each span has a `top_k`
 
     def preload(self) -> None:
         """Start reading mapped weights in, and return. Call it only if they fit in memory."""

@@ -92,6 +92,8 @@ class EngineCore:
         drafts = self._speculator.propose(batch)
         for sequence, tokens in drafts.items():
             batch[sequence] = sequence.with_drafts(batch[sequence], tokens)
+        if self._backend.uses_top_k:
+            batch = {s: self.jobs[s].with_top_k(x, drafts.get(s, [])) for s, x in batch.items()}
         began = self._clock()
         with self._watch.checking():
             outputs = self._forward(batch)
@@ -102,7 +104,7 @@ class EngineCore:
         first = 0
         for sequence, span in batch.items():
             rows = outputs[first : first + span.outputs]
-            self._deliver(self.jobs[sequence], rows, drafts.get(sequence, []))
+            self._deliver(self.jobs[sequence], rows, drafts.get(sequence, []), bool(span.top_k))
             first += span.outputs
         # A snapshot can take milliseconds, so every token goes out first.
         for sequence in batch:
@@ -115,8 +117,11 @@ class EngineCore:
             return self._backend.step_greedy(list(batch.values()), self._greedy_limit)
         return self._backend.step(list(batch.values()))
 
-    def _deliver(self, job: Job, rows: Logits, drafts: list[int]) -> None:
-        """Each row is sampled just as it would be alone, until a draft is rejected."""
+    def _deliver(self, job: Job, rows: Logits, drafts: list[int], partial: bool) -> None:
+        """Each row is sampled just as it would be alone, until a draft is rejected.
+
+        `partial` rows lack the logits that a format may need, so they also end where one begins.
+        """
         sequence = job.sequence
         sampled: list[int] = []
         failure = None
@@ -128,7 +133,7 @@ class EngineCore:
                 sampled.append(token := job.sample(rows[accepted]))
                 if accepted == len(drafts) or token != drafts[accepted]:
                     break
-                if job.cancelled or job.stop_reason():
+                if job.cancelled or job.stop_reason() or (partial and job.restricted):
                     break
         except BaseException as error:  # a panic in a grammar's Rust code is no Exception
             failure = error

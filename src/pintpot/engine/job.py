@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from pintpot.core.config import EngineConfig
+from pintpot.core.step import Span
 from pintpot.engine.context_shift import History, kept_tokens, shift
 from pintpot.engine.images import SequenceImages
 from pintpot.engine.pool import Ids
@@ -104,6 +105,16 @@ class Job:
     @property
     def needs_logits(self) -> bool:
         return not self._sampler.is_greedy or bool(self._top_logprobs) or self.sequence.scoring
+
+    @property
+    def restricted(self) -> bool:
+        """Whether its next token is held to a format."""
+        return self._sampler.restricted
+
+    def with_top_k(self, span: Span, drafts: list[int]) -> Span:
+        if self._top_logprobs or self.sequence.scoring or not span.outputs:
+            return span
+        return self._sampler.with_top_k(span, drafts)
 
     def sample(self, output: Logits) -> int:
         """From a row of logits, or from the one token that `Backend.step_greedy` gave for it."""

@@ -57,6 +57,10 @@ class LogitsProcessor(Protocol):
     If it raises, its request alone fails. Reported log-probabilities are those before it acts.
     """
 
+    @property
+    def resting(self) -> bool:
+        """Whether `restrict` would leave the next token's logits as they are."""
+
     def restrict(self, logits: NDArray[np.float32]) -> None:
         """Set forbidden tokens to -inf, in place. Bias, penalties and bans have been applied.
 

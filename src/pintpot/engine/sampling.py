@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot import _native
+from pintpot.core.step import Span
 from pintpot.engine.pool import Ids
 from pintpot.engine.request import LogitsProcessor, Sampling, Token
 from pintpot.errors import IF_DAMAGED, ModelError, RequestError
@@ -19,6 +20,7 @@ Logits = NDArray[np.float32]
 MAX_BIAS = 1e20  # leaves room for penalties and temperature within float32
 MIN_TEMPERATURE = 1e-6  # lower ones are greedy in effect, and dividing by them could overflow
 MAX_WINDOW = 2**31  # a penalty window that no request outgrows
+MAX_TOP_K, MAX_ADJUSTED = 256, 2048  # past these, a back end might as well score every token
 
 
 class Sampler:
@@ -54,12 +56,28 @@ class Sampler:
         window = _window(sampling)
         # Whether it only takes the best token that is not banned, which a back end can do.
         self.is_greedy = not (plain.temperature or window or len(biased) or processor)
+        self._top_k = plain.top_k if plain.temperature else 1
+        self._adjusted = np.empty(MAX_ADJUSTED, np.int32)
         self._native_sampler = _native.NativeSampler(
             *(instruction_set or _native.instruction_sets()[0], vocab_size, plain, window),
             *(biased, bias.clip(-MAX_BIAS, MAX_BIAS).astype(np.float32), banned),
         )
         # As in llama-server, the prompt's tokens count too.
         self._native_sampler.add_all(prompt[max(0, len(prompt) - window) :])
+
+    @property
+    def restricted(self) -> bool:
+        return bool(self._processor and not self._processor.resting)
+
+    def with_top_k(self, span: Span, drafts: list[int]) -> Span:
+        """Tell the back end which logits matter, if few do. They hold until it is `restricted`."""
+        if self.restricted or not 0 < self._top_k <= MAX_TOP_K:
+            return span
+        count = self._native_sampler.adjusted(self._adjusted[len(drafts) :])
+        if count < 0:
+            return span
+        self._adjusted[: len(drafts)] = drafts  # each is penalised in the rows after it
+        return replace(span, top_k=self._top_k, adjusted=self._adjusted[: len(drafts) + count])
 
     def sample(self, logits: Logits, top_logprobs: int = 0) -> Token:
         """Overwrites `logits`. Raises ModelError if they are not numbers."""

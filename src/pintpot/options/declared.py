@@ -110,7 +110,7 @@ class FitOptions:
         default=False)
     repack: bool | None = option(
         Flag("placement", "--repack -rtr --run-time-repack", v.switch, None,
-             "on the CPU, convert IQ3_S weights to a faster form at start (default: if it fits)"),
+             "on the CPU, make faster copies of some weights at start (default: if they fit)"),
         Flag("placement", "-nr --no-repack", v.negated, None,
              "run the weights as stored, which starts sooner"))
     no_mmproj_offload: bool = option(

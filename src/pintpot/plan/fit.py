@@ -52,6 +52,7 @@ class Fit:
     paged_out: int  # bytes of mapped weights that RAM cannot keep beside a full cache
     cpu_moe_without_cache: int  # the least --n-cpu-moe that fits
     repacked: bool = False
+    copies_head: bool = False
     has_mtp: bool = False  # whether the model is to be loaded with its MTP layer
     has_vision: bool = False
 

@@ -70,6 +70,7 @@ def resolve(options: Options, fit: Fit, hyperparameters: Mapping[str, Any]) -> P
             mtp=fit.has_mtp,
             repack_routers=may_repack,
             repack_iq3_s=may_repack and fit.repacked,
+            copy_head=fit.copies_head,
             hyperparameters=hyperparameters,
         ),
         backend=config.BackendConfig(fit.device, fit.threads, layout.capacity, fit.placement),

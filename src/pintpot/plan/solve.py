@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from pintpot.backends.cpu.coarse_head import coarse_head_bytes
 from pintpot.core.step import Footprint
 from pintpot.core.units import MIB
 from pintpot.errors import ModelError, SettingsError
@@ -20,6 +21,7 @@ from pintpot.plan.search.costs import MemoryCosts, ModelProfile, Parts
 from pintpot.plan.search.fitting import Fitter
 from pintpot.plan.search.layout import Layout
 from pintpot.plan.search.ranking import TimedLayout, choose
+from pintpot.plan.search.repacking import NOTHING_TO_REPACK
 from pintpot.plan.search.spare_memory import choose_cache_ram
 from pintpot.plan.search.speed import Predictor
 
@@ -48,6 +50,8 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
     spare_ram = machine.ram - _used(measured, machine, write_buffer, paging=False)[0]
     weights, paged_out = measured[0]["weights"], max(0, -spare_ram)
     tier = choose_cache_ram(given.cache_ram, layout, max(0, spare_ram), write_buffer, slot, weights)
+    head_copy = _head_copy(given, layout, costs, spare_ram + write_buffer - tier.limit * MIB)
+    measured[0]["weights"] += head_copy
     ram = measured[0] | {"prefix_cache": max(write_buffer, tier.counted * MIB)}
     ram["weights"] -= paged_out
 
@@ -56,12 +60,14 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
     choices |= {"repack": True} if repacked else {}
     warnings = [*machine.warnings, *profile.warnings]
     warnings += [*warn(options, tier.limit, layout, costs, machine), *repacking.warnings]
+    if given.repack and not (repacked or head_copy or repacking.warnings):
+        warnings.append(NOTHING_TO_REPACK)
     predictor = None
     if paged_out:
         warnings.append(advice.paging(given, costs, machine, layout.ctx_size, weights, paged_out))
     elif rates.bandwidth and choices["device"] in ("cpu", "cuda"):
         predictor = Predictor(
-            costs, machine, threads, rates.bandwidth, rates.multiply_rate, repacked
+            costs, machine, threads, rates.bandwidth, rates.multiply_rate, repacked, head_copy
         )
     if machine.more_ram and (paged_out or _wants_ram(given, costs, machine, threads, layout)):
         warnings.append(f"More RAM would give a better plan. {machine.more_ram}")
@@ -77,16 +83,25 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
         cache_growth=max(0, tier.limit * MIB - ram["prefix_cache"]),
         footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in measured)),
         memories=_memories([ram, *measured[1:]], machine),
-        reasons=explain(options, choices, layout, costs, machine, bool(paged_out), repacking),
+        reasons=explain(options, choices, layout, costs, machine, bool(paged_out), repacking, head_copy),
         predictor=predictor,
         warnings=tuple(warnings),
         weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],
         paged_out=paged_out,
         cpu_moe_without_cache=minimal.cpu_moe,
         repacked=repacked,
+        copies_head=bool(head_copy),
         has_mtp=profile.inventory.draft.mixer is not None,
         has_vision=profile.encoder is not None,
     )
+
+
+def _head_copy(given: FitOptions, layout: Layout, costs: MemoryCosts, spare_ram: int) -> int:
+    """Its size. It gains a tenth at most, so it gets only RAM that nothing else has wanted."""
+    if layout.gpu_layers or given.device == "reference" or given.repack is False:
+        return 0
+    size = coarse_head_bytes(costs.inventory.head.dense[0])
+    return size if size <= spare_ram else 0
 
 
 def _costs(

@@ -96,6 +96,9 @@ def _start(
     undo.callback(backend.close)
     if weights.preload:
         backend.preload()
+    if weights.copy_head:
+        assert isinstance(backend, cpu.CpuBackend)
+        backend.copy_head()
     if not on.placement and backend.recurrent and weights.resident:
         for slot in range(1, on.capacity.slots):  # now, and not in the middle of an answer
             backend.copy_slot(0, slot)

@@ -1,6 +1,6 @@
 import pytest
 
-from pintpot.plan.hardware.host import cpu_quotas, memory_headrooms, physical_cores, probe
+from pintpot.plan.hardware.host import cpu_quotas, fast_cpus, memory_headrooms, physical_cores, probe
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/outer/inner",
@@ -39,6 +39,23 @@ def test_cgroups_limit_cores_and_memory_and_file_cache_counts_as_free(tmp_path, 
 def test_without_cgroups_there_are_no_limits(tmp_path):
     assert [*cpu_quotas(tmp_path), *memory_headrooms(tmp_path)] == []
     assert probe(tmp_path).available_ram > 2**20
+
+
+@pytest.mark.parametrize(
+    ("capacities", "frequencies", "expected"),
+    [
+        ([1024, 1024, 870, 380], [], [0, 1, 2]),  # Arm's big, middle and little cores
+        ([1024] * 4, [5100, 4800, 3800, 2500], [0, 1, 2]),  # Intel's P, E and low-power E cores
+        ([], [5700, 5700, 5400, 5400], [0, 1, 2, 3]),
+        ([1024, 100], [], [0, 1, 2, 3]),  # not known for all
+    ],
+)
+def test_only_far_slower_cores_are_left_out(tmp_path, capacities, frequencies, expected):
+    for name, values in (("cpu_capacity", capacities), ("cpufreq/cpuinfo_max_freq", frequencies)):
+        paths = (f"sys/devices/system/cpu/cpu{cpu}/{name}" for cpu in range(4))
+        write(tmp_path, dict(zip(paths, map(str, values), strict=False)))
+    assert fast_cpus(range(4), tmp_path) == expected
+    assert fast_cpus([3], tmp_path) == [3]
 
 
 def test_sibling_threads_count_once(tmp_path):

@@ -7,10 +7,13 @@ import numpy as np
 
 from pintpot import _native
 from pintpot.backends import drafting
+from pintpot.backends.cpu.coarse_head import coarse_head_bytes
+from pintpot.backends.cpu.errors import resource_errors
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.recorder import CpuRecorder, Part
 from pintpot.core.ops import Drafter, Floats, Model
 from pintpot.core.step import SHORT_SPAN, Capacity, Footprint, Span, state_format
+from pintpot.core.tensor import Tensor
 
 
 def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
@@ -37,14 +40,27 @@ class _Passes:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.steps: dict[bool, list[Part]] = {}  # by whether all rows are short spans' outputs
+        self.top_k_steps: dict[bool, list[Part]] = {}  # the same, with the head in two stages
+        self.head_bytes = self.copy_bytes = 0
         self.drafts: dict[bool, _DraftPass] = {}  # by `full_vocab`
 
     def record(self, ops: CpuRecorder) -> _native.Value:
         logits = self._model.forward(ops)
         self.steps = {every: ops.parts(every) for every in (False, True)}
+        if ops.last_projection:
+            self._record_top_logits(ops, *ops.last_projection, logits)
         if self._model.mtp:
             self._record_drafts(ops, self._model.mtp)
         return logits
+
+    def _record_top_logits(
+        self, ops: CpuRecorder, x: _native.Value, head: Tensor, logits: _native.Value
+    ) -> None:
+        self.head_bytes, self.copy_bytes = head.data.nbytes, coarse_head_bytes(head)
+        if self.copy_bytes:
+            ops.top_logits(x, head, logits)
+            for every, (*layers, (first, end)) in self.steps.items():
+                self.top_k_steps[every] = [*layers, (first, end - 1), (end, end + 1)]
 
     def _record_drafts(self, ops: CpuRecorder, mtp: Drafter) -> None:
         start, previous = ops.position, ops.new_input(self._model.hidden_size)
@@ -65,14 +81,24 @@ class CpuBackend(RunningProgram, drafting.DraftingBackend):
         self._passes = _Passes(model)
         program, footprint = record(self._passes.record, capacity, threads, instruction_set)
         super().__init__(program, footprint, capacity, threads)
+        self._threads = threads
+        self.head_saving = 0  # bytes that a step with a `top_k` does not read
         self.vocab_size = model.vocab_size
         self.rare_tokens = model.mtp.rare if model.mtp else None
         # Raise its version with any change to how native/ lays out a page or a slot.
         self.state_format = state_format("cpu", mtp=bool(model.mtp))
 
+    def copy_head(self) -> None:
+        """Make the head's small copy, which takes `coarse_head_bytes` beyond the footprint."""
+        with resource_errors(self._passes.copy_bytes, self._threads):
+            self._program.copy_head()
+        self.uses_top_k = True
+        self.head_saving = self._passes.head_bytes - self._passes.copy_bytes
+
     def step(self, spans: Sequence[Span]) -> Floats:
         every = all(len(s.tokens) == s.outputs <= SHORT_SPAN and not s.as_long for s in spans)
-        firsts = self._run(spans, self._passes.steps[every])
+        top_k = self.uses_top_k and all(s.outputs <= SHORT_SPAN * bool(s.top_k) for s in spans)
+        firsts = self._run(spans, (self._passes.top_k_steps if top_k else self._passes.steps)[every])
         rows = [first + i for first, s in zip(firsts, spans, strict=True) for i in range(s.outputs)]
         in_order = rows == sorted(rows)
         return self._result[: len(rows)] if in_order else self._result[np.array(rows)]

@@ -16,6 +16,7 @@ class CpuRecorder:
     def __init__(self, program: _native.Program) -> None:
         self._program = program
         self._fork: tuple[int, int, int] | None = None
+        self.last_projection: tuple[Value, Tensor] | None = None  # after a whole pass, the head's
 
     @property
     def position(self) -> int:
@@ -48,6 +49,7 @@ class CpuRecorder:
         return self._program.norm(x, norm)
 
     def project(self, x: Value, *matrices: Tensor) -> Sequence[Value]:
+        self.last_projection = x, matrices[0]
         return self._program.project(x, [self._weight(matrix) for matrix in matrices])
 
     def add_projection(self, total: Value, x: Value, matrix: Tensor) -> None:
@@ -73,6 +75,10 @@ class CpuRecorder:
 
     def outputs(self, x: Value) -> Value:
         return self._program.outputs(x)
+
+    def top_logits(self, x: Value, head: Tensor, logits: Value) -> None:
+        """An operation that can take the place of `project`, for spans that have a `top_k`."""
+        self._program.top_logits(x, self._weight(head), logits)
 
     def outputs_after(self, x: Value, block: Callable[[Value], None]) -> Value:
         """Record the block twice, as outputs take the matvec. Decode runs only the first."""

@@ -52,6 +52,11 @@ class OutputGuide:
                 tag = tokenizer.encode(parser_config.format.think_open)
                 self._opener = tag if len(tag) == 1 else []
 
+    @property
+    def resting(self) -> bool:
+        is_free = self._parser.thinking or not (self._constraint or self._needs_answer)
+        return is_free and not self._forced
+
     def restrict(self, logits: NDArray[np.float32]) -> None:
         if self._forced:
             _force(logits, self._forced[0])

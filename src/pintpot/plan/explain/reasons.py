@@ -26,6 +26,7 @@ def explain(
     machine: Machine,
     paging: bool,
     repacking: Repacking,
+    head_copy: int,
 ) -> tuple[Reason, ...]:
     given = options.fit
     return (
@@ -36,13 +37,20 @@ def explain(
         Reason(
             "threads",
             str(choices["threads"]),
-            "set by -t" if given.threads else "one for each physical core; more add no bandwidth",
+            "set by -t" if given.threads else "one for each fast physical core; more add no bandwidth",
         ),
         _prefix_cache(given, choices["cache_ram"], layout, costs),
         _speculation(options.speculation, costs),
         *_images(layout, costs),
         *([Reason("weights", "repacked", repacking.why)] if repacking.growth else []),
+        *_head(head_copy),
     )
+
+
+def _head(copy_bytes: int) -> Iterator[Reason]:
+    if copy_bytes:
+        why = f"a copy of {amount(copy_bytes)} finds the likely tokens; --no-repack does without"
+        yield Reason("output head", "in two stages", why)
 
 
 def warn(

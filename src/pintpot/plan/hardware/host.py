@@ -1,6 +1,8 @@
 """The cores and memory that this process may really use, inside a container too."""
 
+import ctypes
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +12,7 @@ import psutil
 
 @dataclass(frozen=True)
 class Hardware:
-    cores: int  # physical: a second thread on a core adds no memory bandwidth
+    cores: int  # physical, and not slow: a second thread on a core adds no memory bandwidth
     available_ram: int  # bytes, counting file cache that the kernel would give up
     wsl: bool = False
 
@@ -18,14 +20,39 @@ class Hardware:
 def probe(root: Path = Path("/")) -> Hardware:
     """`root` is where /proc and /sys are found."""
     if hasattr(os, "sched_getaffinity"):
-        cores = physical_cores(os.sched_getaffinity(0), root)
+        cores = physical_cores(fast_cpus(os.sched_getaffinity(0), root), root)
     else:
-        cores = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+        cores = _apple_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
     cores = min([cores, *cpu_quotas(root)])
     ram = min([psutil.virtual_memory().available, *memory_headrooms(root)])
     return Hardware(
         cores, ram, "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
     )
+
+
+def fast_cpus(cpus: Iterable[int], root: Path) -> list[int]:
+    """Those that are over half as fast as the fastest.
+
+    Threads take tasks as they finish them, so a slower core still helps. One that is far slower
+    adds less than is lost in waiting for its last task.
+    """
+    cpus = list(cpus)
+    for name in ("cpu_capacity", "cpufreq/cpuinfo_max_freq"):
+        texts = [read_text(root / f"sys/devices/system/cpu/cpu{cpu}/{name}") for cpu in cpus]
+        if all(map(str.isdigit, texts)) and len(set(texts)) > 1:
+            fastest = max(map(int, texts))
+            return [cpu for cpu, text in zip(cpus, texts, strict=True) if 2 * int(text) > fastest]
+    return cpus
+
+
+def _apple_performance_cores() -> int:
+    """0 on any other machine. An efficiency core there is about a third as fast."""
+    count = ctypes.c_int()
+    if sys.platform == "darwin":
+        size = ctypes.c_size_t(ctypes.sizeof(count))
+        name, none = b"hw.perflevel0.physicalcpu", ctypes.c_size_t()
+        ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, none)
+    return count.value
 
 
 def physical_cores(cpus: Iterable[int], root: Path) -> int:

@@ -10,6 +10,11 @@ from pintpot.formats.quants import IQ3_S_NIBBLES, QUANT_TYPES
 MOST_THREADS = 8
 """More cores than this look codes up about as fast as a desktop's memory delivers them."""
 
+NOTHING_TO_REPACK = (
+    "--repack does nothing: it is for IQ3_S weights or a large output head, in a model that is all "
+    "on the CPU with RAM to spare."
+)
+
 
 class Repacking(NamedTuple):
     growth: int = 0  # bytes that the weights gain; 0 if they stay as they are
@@ -24,9 +29,6 @@ def choose_repacking(
     sizes = [each.data.nbytes for each in tensors if each.type == "IQ3_S"]
     stored = sum(sizes)
     copy = stored // QUANT_TYPES["IQ3_S"].block_bytes * IQ3_S_NIBBLES.block_bytes
-    if given and not stored:
-        why = "--repack does nothing: it is for IQ3_S weights in a model that is all on the CPU."
-        return Repacking(warnings=(why,))
     if not stored or given is False or (given is None and threads > MOST_THREADS):
         return Repacking()
     needed = copy - stored + max(sizes)

@@ -83,6 +83,7 @@ class Predictor:
         bandwidth: float,
         multiply_rate: float = ZEN3_MULTIPLY_RATE,
         repacked: bool = False,
+        head_copy: int = 0,
     ) -> None:
         self._repacked = repacked
         self._costs, self._machine, self._bandwidth = costs, machine, bandwidth
@@ -92,6 +93,9 @@ class Predictor:
         self._used_share = max(layer.used_share for layer in layers)
         self._on_cpu = [self._cpu_seconds(layer) for layer in layers]
         self._head_on_cpu = self._read(costs.inventory.head.dense)
+        if head_copy:
+            products = weights_in(costs.inventory.head.dense)
+            self._head_on_cpu = self._work(head_copy, products / CORE_RATES["Q4_K"])
         self._dense = [size_of(layer.dense) for layer in layers]
         self._products = [sum(n for _, n in layer.prompt_products()) for layer in layers]
         self._gpu_rates = [self._rated(gpu) * GPU_EFFICIENCY for gpu in machine.gpus]
