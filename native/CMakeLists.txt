@@ -61,9 +61,10 @@ function(add_kernels name)
   set_property(SOURCE runtime/dispatch.cpp APPEND PROPERTY COMPILE_DEFINITIONS PINTPOT_HAS_${name})
 endfunction()
 
-# Ordering instructions before registers are chosen makes the K types' matvecs 5% faster.
+# Ordering instructions before registers are chosen makes the K types' matvecs 5% faster on AVX2.
+set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels_avx2>")
 set_source_files_properties(kernels/table.cpp PROPERTIES COMPILE_OPTIONS
-  "$<$<CXX_COMPILER_ID:GNU>:-fschedule-insns;-fsched-pressure>")
+  "$<$<AND:$<CXX_COMPILER_ID:GNU>,${is_avx2}>:-fschedule-insns;-fsched-pressure>")
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")

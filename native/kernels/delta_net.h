@@ -35,12 +35,13 @@ struct Readout {
   Floats by_key[kStripVectors], by_query[kStripVectors];
 };
 
-// Writes the updated strip to `to`, and reads it out.
+// Writes the updated strip to `to`, and reads it out. A cold one has yet to come from memory.
+template <bool kCold>
 INLINE Readout advance(const float* from, float* to, int size, const Update& update,
                        const float* key, const float* query) {
   Readout out = {};
   for (int i = 0; i < size; ++i, from += kGroup, to += kGroup) {
-    prefetch_block<4 * kGroup>(from, kPrefetchAhead);
+    if (kCold) prefetch_block<4 * kGroup>(from, kPrefetchAhead);
     const Floats written = splat<Floats>(update.key[i]);
     const Floats k = splat<Floats>(key[i]), q = splat<Floats>(query[i]);
     UNROLL for (int v = 0; v < kStripVectors; ++v) {
@@ -71,7 +72,7 @@ inline void delta_scan(const DeltaScan& scan) {
     for (size_t column = 0; column < size; column += kGroup) {
       float* strip = scan.state + column * size;
       const Update update = journalled(scan.journal + i * entry_floats, column);
-      advance(strip, strip, size, update, update.key, update.key);
+      advance<true>(strip, strip, size, update, update.key, update.key);
     }
   }
   if (scan.pending) {
@@ -90,7 +91,8 @@ inline void delta_scan(const DeltaScan& scan) {
     for (int t = 0; t < scan.tokens; ++t) {
       const float *key = scan.keys + t * size, decay = scan.decays[t];
       float* to = t <= committed ? strip : spare_strip;
-      const Readout read = advance(strip, to, size, update, key, scan.queries + t * size);
+      const float* query = scan.queries + t * size;
+      const Readout read = t ? advance<false>(strip, to, size, update, key, query) : advance<true>(strip, to, size, update, key, query);
       strip = to;
       update.key = key;
       update.decay = decay;

@@ -134,14 +134,15 @@ int FusedMoe::plan_gate_up(std::span<const Group> groups, int threads, Task* tas
 }
 
 // Whole cache lines of the total for each thread, and whole panels if the GEMM has any rows. Down
-// rows are short, so decode's tasks shrink only as far as gives each thread two.
+// rows are short, so decode's tasks start large, and shrink only as far as gives each thread two.
 int FusedMoe::plan_down(const RowSet& rows, int threads, Task* tasks) const {
-  const bool tiled = rows.count > rows.short_count;
-  const int grain = tiled ? kGemmRows : kLineFloats;
-  const int fewest = tiled ? 1 : std::min(divide_up(hidden(), 2 * threads * grain), 4);
+  const int fewest = std::min(divide_up(hidden(), 2 * threads * kLineFloats), 5);
   int count = 0;
   for (int row = 0, height; row < hidden(); row += height) {
-    height = std::clamp((hidden() - row) / (2 * threads * grain), fewest, 384 / grain) * grain;
+    const int left = hidden() - row;
+    height = rows.count > rows.short_count
+                 ? std::clamp(left / (2 * threads * kGemmRows), 1, 6) * kGemmRows
+                 : std::max(2 * left / (3 * threads * kLineFloats) | 1, fewest) * kLineFloats;
     tasks[count++] = {0, row, std::min(row + height, hidden())};
   }
   return count;

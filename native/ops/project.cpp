@@ -5,9 +5,10 @@
 
 namespace pintpot {
 
+// An odd number of grains is one run of the matvec's streams.
 int next_task_rows(int rows_left, size_t row_bytes, size_t bytes_left, int threads) {
   const size_t bytes = std::clamp<size_t>(bytes_left / (2 * threads), 16 << 10, 1 << 20);
-  return std::min(rows_left, std::max(1, int(bytes / row_bytes) / kRowGrain) * kRowGrain);
+  return std::min(rows_left, (int(bytes / row_bytes) / kRowGrain | 1) * kRowGrain);
 }
 
 ProjectOp::ProjectOp(Recording& recording, const Value& x, std::vector<Target> targets,

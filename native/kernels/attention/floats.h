@@ -14,7 +14,7 @@ namespace pintpot::ISA {
 template <class Codec, Side kSide>
 void multiply_block(const BlockPass& pass, const float* a, const float* rescales, float* out) {
   const size_t depth = kSide == kKeys ? pass.head_size : kPageTokens;
-  Prefetcher ahead(pass, kFloatDepth);
+  Prefetcher ahead = float_prefetcher(pass);
   for (int n = 0; n < (kSide == kKeys ? pass.tokens : pass.head_size); n += kStrip) {
     const uint8_t* strip = pass.block + sizeof(typename Codec::Element) * element(depth, 0, n);
     if constexpr (std::is_same_v<Codec, Fp8Codec>) {

@@ -157,7 +157,7 @@ void multiply_integers(const BlockPass& pass, const float* a, const float* resca
   float* scales = scales_in(pass);
   IntegerBlock<Codec>::read_scales(pass.block, size, tokens, scales);
   const int group_shift = __builtin_ctz(group);
-  Prefetcher ahead(pass, kFloatDepth);
+  Prefetcher ahead = float_prefetcher(pass);
   for (size_t n = 0; n < (kSide == kKeys ? tokens : size); n += kStrip) {
     for_pairs<Codec>(pass.block, depth, k_end, n, [&](const uint8_t* pair, int, size_t k) INLINED {
       const Bytes levels = IntegerBlock<Codec>::read_levels(pair);

@@ -8,12 +8,16 @@ namespace pintpot::ISA {
 constexpr int kTileRows = 6, kStrip = kLanes == 16 ? 2 * kPanel : kPanel;
 constexpr int kStripVectors = kStrip / kLanes;
 
+// Floats must be widened for each tile, so it has as many rows as the registers hold.
+constexpr int kFloatRows = kLanes == 16 ? 8 : kTileRows;
+
+template <int kMost = kTileRows>
 INLINE void for_row_tiles(int rows, auto run) {
   for (int row = 0; row < rows;) {
     const int left = rows - row;
     // Under four rows cannot hide the latency of the additions: 8 goes as 4 and 4, not 6 and 2.
-    const int count = left > kTileRows && left < kTileRows + 4 ? 4 : min(left, kTileRows);
-    with_constant<kTileRows>(count, [&]<int kRows>() { run.template operator()<kRows>(row); });
+    const int count = left > kMost && left < kMost + 4 ? left - 4 : min(left, kMost);
+    with_constant<kMost>(count, [&]<int kRows>() { run.template operator()<kRows>(row); });
     row += count;
   }
 }
@@ -22,10 +26,10 @@ INLINE void for_row_tiles(int rows, auto run) {
 // a little from each of kStreams parts in turn.
 class Prefetcher {
  public:
-  // A tile of `vectors` calls `advance` once for every `depth` of k.
-  Prefetcher(const BlockPass& pass, int depth, int vectors = kStripVectors)
+  // A tile of `rows` by `vectors` calls `advance` once for every `depth` of k.
+  Prefetcher(const BlockPass& pass, int depth, int vectors = kStripVectors, int rows = kTileRows)
       : first_(reinterpret_cast<uintptr_t>(pass.next)), part_(pass.next_bytes / kStreams) {
-    const size_t tiles = (pass.rows + kTileRows - 1) / kTileRows;
+    const size_t tiles = (pass.rows + rows - 1) / rows;
     const size_t calls = tiles * (kPageTokens / (vectors * kLanes)) * (pass.head_size / depth);
     wrap_ = pass.next_bytes - (pass.next_bytes + calls - 1) / calls;
   }
@@ -44,7 +48,12 @@ class Prefetcher {
 // Where vector v of a strip starts, in elements of a panel whose rows are `depth` many.
 INLINE size_t strip_element(size_t depth, int v) { return element(depth, 0, v * kLanes); }
 
-constexpr int kFloatDepth = 4;
+// For eight query rows, that fetches each line once.
+constexpr int kFloatDepth = 4, kFetchDepth = kLanes == 16 ? 1 : 4;
+
+INLINE Prefetcher float_prefetcher(const BlockPass& pass) {
+  return {pass, kFetchDepth, kStripVectors, kFloatRows};
+}
 
 // out[row][n] = (for values, out[row][n] * rescales[row] +) the sum over k of a[row][k] * B[k][n]
 template <class Type, Side kSide, int kRows>
@@ -76,8 +85,10 @@ __attribute__((noinline, flatten)) void float_strip(const uint8_t* strip, size_t
     }
   };
   for (; k_end >= kFloatDepth; k_end -= kFloatDepth) {
-    ahead.advance();
-    UNROLL for (int k = 0; k < kFloatDepth; ++k) add(k);
+    UNROLL for (int k = 0; k < kFloatDepth; ++k) {
+      if (k % kFetchDepth == 0) ahead.advance();
+      add(k);
+    }
     UNROLL for (const float*& row : rows) {
       row += kFloatDepth;
       // Or GCC keeps an offset for each row and k, and runs out of registers.
@@ -101,7 +112,7 @@ template <class Type, Side kSide>
 void multiply_floats(const BlockPass& pass, const uint8_t* strip, size_t n, const float* a,
                      const float* rescales, float* out, Prefetcher& prefetcher) {
   const size_t size = pass.head_size;
-  for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
+  for_row_tiles<kFloatRows>(pass.rows, [&]<int kRows>(size_t row) {
     if constexpr (kSide == kKeys) {
       float_strip<Type, kSide, kRows>(strip, size, size, a + row * size, nullptr,
                                       out + row * kPageTokens + n, prefetcher);

@@ -27,13 +27,14 @@ constexpr int kSuperBlockBytes = kSuperBlock / Q::kWeights * Q::kBytes;
 
 // For a type with no `columns`: each row is unpacked as usual, and the results are transposed.
 template <class Q>
-INLINE void transpose_unpacked(const uint8_t* first, size_t stride, const int8_t* codebook, auto emit) {
+INLINE void transpose_unpacked(const uint8_t* first, size_t stride, const int8_t* codebook,
+                               auto emit) {
   constexpr int kScales = kSuperBlock / Q::kSubBlock, kEach = kGroup / Q::kSubBlock;
-  struct {
+  struct Row {
     Bytes codes[kGroups];
     float scales[kScales], offsets[kScales];
-  } unpacked[kLanes];
-  for (auto& row : unpacked) {
+  } rows[kLanes];
+  for (Row& row : rows) {
     if constexpr (Q::kWeights == kSuperBlock) {
       Q::scales(first, row.scales, row.offsets);
     } else {
@@ -45,19 +46,19 @@ INLINE void transpose_unpacked(const uint8_t* first, size_t stride, const int8_t
     }
     first += stride;
   }
-  const Columns from = {reinterpret_cast<const uint8_t*>(unpacked), sizeof *unpacked};
-  std::array<Words, 4> scales[kScales / 4], offsets[kScales / 4];
-  for (int i = 0; i < kScales; i += 4) {
-    scales[i / 4] = from.words(kSuperBlock + 4 * i);
-    if (Q::kHasOffset) offsets[i / 4] = from.words(kSuperBlock + 4 * (kScales + i));
+  const Columns from = {reinterpret_cast<const uint8_t*>(rows), sizeof *rows};
+  Words scales[kScales / 8][8], offsets[kScales / 8][8];
+  for (int i = 0; i < kScales; i += 8) {
+    from.read_group(offsetof(Row, scales) + 4 * i, scales[i / 8]);
+    if (kFormatOf<Q>.has_offset) from.read_group(offsetof(Row, offsets) + 4 * i, offsets[i / 8]);
   }
   for (int i = 0; i < kGroups; ++i) {
     ColumnGroup group;
     from.read_group(kGroup * i, group.codes);
     UNROLL for (int half = 0; half < kEach; ++half) {
       const unsigned at = kEach * i + half;
-      group.scales[half] = Floats(scales[at / 4][at % 4]);
-      if (Q::kHasOffset) group.offsets[half] = Floats(offsets[at / 4][at % 4]);
+      group.scales[half] = Floats(scales[at / 8][at % 8]);
+      if (kFormatOf<Q>.has_offset) group.offsets[half] = Floats(offsets[at / 8][at % 8]);
     }
     emit(i, group);
   }
@@ -74,6 +75,22 @@ INLINE void centre(ColumnGroup& group) {
       UNROLL for (Words& codes : group.codes) codes = Words(Octets(codes * kFactor) + kShift);
       UNROLL for (int half = 0; half < kGroup / Q::kSubBlock; ++half) group.scales[half] *= 1.f / kFactor;
     }
+}
+
+// Calls emit(i, group i in kFormatOf<Q>) for a super-block of kLanes rows. A type with `columns` stops
+// after `groups`.
+template <class Q>
+INLINE void for_groups(const uint8_t* first, size_t stride, const int8_t* codebook, int groups,
+                       auto emit) {
+  auto centred = [&](int i, ColumnGroup& group) INLINED {
+    centre<Q>(group);
+    emit(i, group);
+  };
+  if constexpr (requires { Q::kHasColumns; }) {
+    Q::columns({first, stride}, groups, centred);
+  } else {
+    transpose_unpacked<Q>(first, stride, codebook, centred);
+  }
 }
 
 // Only the scales and offsets that the format has. A plain assignment would keep `from` in memory.

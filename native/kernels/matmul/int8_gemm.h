@@ -45,17 +45,11 @@ __attribute__((flatten)) void unpack_vector(const uint8_t* first, size_t stride,
                                             Prefetcher& prefetcher) {
   constexpr int kFetches = fetches_for(kSuperBlockBytes<Q>);
   Prefetcher ahead = prefetcher;
-  auto keep = [&](int i, ColumnGroup& group) INLINED {
+  for_groups<Q>(first, stride, codebook, kGroups, [&](int i, ColumnGroup& group) INLINED {
     UNROLL for (int n = 0; n < kFetches; ++n) ahead.advance();
-    centre<Q>(group);
     arrange_for_gemm(group);
     copy_group<kFormatOf<Q>>(group, tile[i][vector]);
-  };
-  if constexpr (requires { Q::kHasColumns; }) {
-    Q::columns({first, stride}, kGroups, keep);
-  } else {
-    transpose_unpacked<Q>(first, stride, codebook, keep);
-  }
+  });
   prefetcher = ahead;
 }
 
