@@ -7,7 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks import overheads, report, speculation, streams
-from benchmarks.compare import compression, long_context, long_prompt, options, profile, short_context
+from benchmarks.compare import (
+    compression,
+    long_context,
+    long_prompt,
+    options,
+    profile,
+    short_context,
+)
 from benchmarks.compare.engines import BenchError
 from benchmarks.compare.models import standin, trained
 from benchmarks.compare.roofline import Demands

@@ -136,7 +136,9 @@ def steps(args: argparse.Namespace) -> str:
         for count in counts
     ]
     header = ["Tokens", "Step, ms", "In one-token steps"]
-    return f"{path.stem}, with the best 20 logits of every token.\n\n" + report.markdown(header, rows)
+    return f"{path.stem}, with the best 20 logits of every token.\n\n" + report.markdown(
+        header, rows
+    )
 
 
 def failing(args: argparse.Namespace) -> str:

@@ -50,7 +50,9 @@ def _prefills(args: argparse.Namespace) -> dict[str, Prefill]:
             return len(prompt) / timer(Work(prompt, [])).prefill
 
     def ik(setup: Setup, prompt: list[int]) -> float:
-        return len(prompt) / engines.ik_llama_cpp(setup, args.ik_bench, 1, Work(prompt, [0])).prefill
+        return (
+            len(prompt) / engines.ik_llama_cpp(setup, args.ik_bench, 1, Work(prompt, [0])).prefill
+        )
 
     found: dict[str, Prefill] = {OURS: partial(through, lambda s: partial(engines.pintpot, s))}
     if args.ik_bench:

@@ -31,8 +31,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "-s",
         "--sections",
         type=names_from(SECTIONS),
-        help=f"some of {','.join(SECTIONS)} (default: all; "
-        "with -m, --mix or another size, short)",
+        help=f"some of {','.join(SECTIONS)} (default: all; with -m, --mix or another size, short)",
     )
     option("-t", "--threads", type=positive, default=2)
     option("-r", "--rounds", type=positive, default=5)

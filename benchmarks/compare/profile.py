@@ -21,7 +21,12 @@ PHASES = ("prefill", "decode")
 # A multiplier takes two pairs of int16 where it takes one pair of floats, or four pairs of int8 if
 # it has a dot product.
 MATMUL_GAIN = 2 if _native.instruction_sets()[0] == "avx2" else 4
-PRODUCTS_FOR_A_FLOATS = {"project": MATMUL_GAIN, "experts": MATMUL_GAIN, "attention": 2, "delta_net": 1}
+PRODUCTS_FOR_A_FLOATS = {
+    "project": MATMUL_GAIN,
+    "experts": MATMUL_GAIN,
+    "attention": 2,
+    "delta_net": 1,
+}
 GROWTH_PROMPT = 128
 
 

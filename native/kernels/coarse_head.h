@@ -40,7 +40,8 @@ inline void pack(const float* rows, int columns, const float* dither, uint8_t* o
       Words codes[kGroupWords] = {};
       for (int word = 0; word < kGroupWords; ++word) {
         UNROLL for (int i = 0; i < 4; ++i) {
-          const Floats level = Floats(weights[word][i]) * factor + (kCentre + dither[at + 4 * word + i]);
+          const Floats level =
+              Floats(weights[word][i]) * factor + (kCentre + dither[at + 4 * word + i]);
           codes[word] |= (Words(level + int8::kMagic) & 7) << 8 * i;
         }
       }
@@ -49,7 +50,8 @@ inline void pack(const float* rows, int columns, const float* dither, uint8_t* o
       UNROLL for (int i = 0; i < 3; ++i) {
         store(out + i * kPlaneBytes, codes[2 * i] | codes[2 * i + 1] << 3 | tops[i]);
       }
-      for (int r = 0; r < kLanes; ++r) store<uint16_t>(out + 3 * kPlaneBytes + 2 * r, step[r] >> 16);
+      for (int r = 0; r < kLanes; ++r)
+        store<uint16_t>(out + 3 * kPlaneBytes + 2 * r, step[r] >> 16);
     }
   }
 }
@@ -105,7 +107,8 @@ __attribute__((noinline)) void bound_vectors(const CoarseArgs& args, int first, 
     const int row = (first + s * step) * kLanes;
     for (int t = 0; t < kTokens; ++t) {
       const Floats bounds = totals[s][t] + args.margin * sqrt(variances[s][t]);
-      std::memcpy(operands[t].output + row, &bounds, sizeof(float) * min(kLanes, args.end_row - row));
+      std::memcpy(operands[t].output + row, &bounds,
+                  sizeof(float) * min(kLanes, args.end_row - row));
     }
   }
 }

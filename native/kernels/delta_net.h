@@ -92,7 +92,8 @@ inline void delta_scan(const DeltaScan& scan) {
       const float *key = scan.keys + t * size, decay = scan.decays[t];
       float* to = t <= committed ? strip : spare_strip;
       const float* query = scan.queries + t * size;
-      const Readout read = t ? advance<false>(strip, to, size, update, key, query) : advance<true>(strip, to, size, update, key, query);
+      const Readout read = t ? advance<false>(strip, to, size, update, key, query)
+                             : advance<true>(strip, to, size, update, key, query);
       strip = to;
       update.key = key;
       update.decay = decay;

@@ -60,7 +60,7 @@ struct MatmulArgs {
   const Operand* operands;
   int count;
   bool accumulate;
-  uint8_t* scratch;  // matmul_scratch_bytes(columns), for this thread alone
+  uint8_t* scratch;               // matmul_scratch_bytes(columns), for this thread alone
   const uint8_t* next = nullptr;  // a hint: the weights that this thread will read after these
 };
 

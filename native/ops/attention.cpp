@@ -185,7 +185,8 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
                                 nullptr, int(width), queries + row * width);
   }
   const Path path = step.batch.tokens.path_of(task.first_row);
-  for (int i = 0; i < count; ++i) layer_.key_codec->pack_query(queries + size_t(i) * size, size, path);
+  for (int i = 0; i < count; ++i)
+    layer_.key_codec->pack_query(queries + size_t(i) * size, size, path);
   std::fill_n(sums, task.rows * width, 0.f);
   std::fill_n(softmaxes, count, SoftmaxState{});
 

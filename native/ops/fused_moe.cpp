@@ -18,7 +18,9 @@ void expect_block(const FeedForward& block, int count, int hidden) {
   block.down.expect(count, hidden, block.width());
 }
 
-const uint8_t* row_of(const Matrix& matrix, int row) { return matrix.data + row * matrix.row_bytes; }
+const uint8_t* row_of(const Matrix& matrix, int row) {
+  return matrix.data + row * matrix.row_bytes;
+}
 
 // Each expert's rows start somewhere new, where no prefetcher is looking.
 void prefetch_rows(const Matrix& matrix, int first_row, int end_row) {
@@ -205,7 +207,8 @@ void FusedMoe::run_down(const Workspace& work, std::span<const Group> groups, co
       operands[i] = {formats.input(down, group.path, x), total_ + row * hidden()};
     }
     down.type().multiply[group.path]({down_of(group), task.first_row, task.end_row, operands,
-                                      group.count, true, matmul_scratch_.in(local), row_of(next, task.first_row)});
+                                      group.count, true, matmul_scratch_.in(local),
+                                      row_of(next, task.first_row)});
   }
 }
 

@@ -102,8 +102,10 @@ void VisionProgram::linear(In x, const Weight& weight, In bias, Activation activ
       operands[row].input = rounded;
     });
     // With many threads, narrower tasks keep them all busy.
-    const int outputs = format == kInt8 ? kGemmRows :
-        std::clamp(matrix.rows / (4 * threads_) / kRowGrain * kRowGrain, kRowGrain, kTaskOutputs);
+    const int outputs = format == kInt8
+                            ? kGemmRows
+                            : std::clamp(matrix.rows / (4 * threads_) / kRowGrain * kRowGrain,
+                                         kRowGrain, kTaskOutputs);
     pool().run(divide_up(matrix.rows, outputs), [&](int task, int thread) {
       const int from = task * outputs, to = std::min(from + outputs, matrix.rows);
       multiply({matrix, from, to, operands, count, add, local(thread)});

@@ -84,7 +84,8 @@ std::vector<int> run(PyProgram& program, const std::vector<nb::object>& given,
     spans.push_back({keep(integers, span, "tokens"), keep(integers, span, "pages"),
                      keep(integers, span, "positions"), keep(floats, span, "embeddings"),
                      field<int>(span, "start"), field<int>(span, "slot"),
-                     field<int>(span, "outputs"), field<bool>(span, "as_long"), field<int>(span, "top_k"), keep(integers, span, "adjusted")});
+                     field<int>(span, "outputs"), field<bool>(span, "as_long"),
+                     field<int>(span, "top_k"), keep(integers, span, "adjusted")});
   }
   nb::gil_scoped_release release;
   return program.run(std::move(spans), parts, advances);

@@ -14,8 +14,9 @@ namespace {
 
 class NativeSampler {
  public:
-  NativeSampler(const std::string& instruction_set, int vocab_size, nb::handle sampling, size_t window,
-         const Array<int32_t>& biased, const Array<float>& bias, const Array<int32_t>& banned)
+  NativeSampler(const std::string& instruction_set, int vocab_size, nb::handle sampling,
+                size_t window, const Array<int32_t>& biased, const Array<float>& bias,
+                const Array<int32_t>& banned)
       : kernels_(*find_kernels(instruction_set).logits),
         vocab_size_(vocab_size),
         params_{number(sampling, "temperature"), nb::cast<int>(sampling.attr("top_k")),

@@ -25,7 +25,9 @@ INLINE I16x16 dot_pairs(Words weights, Words x) {
   return I16x16(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
 }
 
-INLINE Ints add_pairs(I16x16 x) { return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1))); }
+INLINE Ints add_pairs(I16x16 x) {
+  return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
+}
 
 // total + the products of neighbouring pairs of int16, wrapping round.
 INLINE Words add_dot_int16(Words total, Words a, Words b) {

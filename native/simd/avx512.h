@@ -59,7 +59,7 @@ INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
   if constexpr (kUses > 1) {
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(x));
   } else {
-    const auto& four = *reinterpret_cast<const int8_t(*)[4]>(group + 4 * word);
+    const auto& four = *reinterpret_cast<const int8_t (*)[4]>(group + 4 * word);
     asm("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sums) : "v"(weights), "m"(four));
   }
   return sums;

@@ -155,10 +155,14 @@ template <int kUses>
 INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
   const int8x16_t w = int8x16_t(weights), x = vld1q_s8(group + word / 4 * 16);
   switch (word % 4) {
-    case 0: return vdotq_laneq_s32(sums, w, x, 0);
-    case 1: return vdotq_laneq_s32(sums, w, x, 1);
-    case 2: return vdotq_laneq_s32(sums, w, x, 2);
-    default: return vdotq_laneq_s32(sums, w, x, 3);
+    case 0:
+      return vdotq_laneq_s32(sums, w, x, 0);
+    case 1:
+      return vdotq_laneq_s32(sums, w, x, 1);
+    case 2:
+      return vdotq_laneq_s32(sums, w, x, 2);
+    default:
+      return vdotq_laneq_s32(sums, w, x, 3);
   }
 }
 

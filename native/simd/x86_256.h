@@ -23,7 +23,9 @@ INLINE Words load_quads(auto place) {
   return Words(_mm256_set_m128i(load<__m128i>(place(1)), load<__m128i>(place(0))));
 }
 
-INLINE Words look_up(const int8_t* table, Words nibbles) { return Words(look_up(table, Bytes(nibbles))); }
+INLINE Words look_up(const int8_t* table, Words nibbles) {
+  return Words(look_up(table, Bytes(nibbles)));
+}
 
 INLINE Floats sqrt(Floats x) { return _mm256_sqrt_ps(x); }
 INLINE Words pack_int16(Floats first, Floats second) { return Words(to_int16(first, second)); }

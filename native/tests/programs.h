@@ -102,6 +102,35 @@ inline const Value& delta_net(Recorder& program, RandomWeights& weights, const V
   return program.delta_net(*in[0], *in[1], *in[2], *in[3], layer);
 }
 
+// The best few logits of a head whose rows make no whole number of tiles, and of the tokens
+// adjusted.
+inline Floats run_top_logits(const Kernels& kernels) {
+  constexpr int kRows = 4500, kTokens = 7, kBest = 3;
+  RandomWeights weights(kernels, "F32");
+  Recorder program(kernels, {1, 0, kTokens, 1, kTokens, kThreads});
+  const Weight head = weights.exact(kRows, 96);
+  const Value& x = program.outputs(program.embed(head));
+  const Value& logits = *program.project(x, {head})[0];
+  const size_t projected = program.size();
+  program.top_logits(x, head, logits);
+  program.finish(logits);
+  program.start();
+  program.copy_head();
+
+  const int32_t pages[] = {0}, adjusted[] = {kRows - 1, 7};
+  const auto tokens = tokens_from(0, kTokens);
+  program.run({{tokens, pages, {}, {}, 0, 0, kTokens, false, kBest, adjusted}},
+              {{0, projected - 1}, {projected, program.size()}}, true);
+  Floats results;
+  for (int row = 0; row < kTokens; ++row) {
+    float* const own = logits.row(row);
+    for (int token : adjusted) results.push_back(own[token]);
+    std::partial_sort(own, own + kBest, own + kRows, std::greater());
+    results.insert(results.end(), own, own + kBest);
+  }
+  return results;
+}
+
 // A short span and a long one at the end of the longest context, whose pages are two over and over.
 inline Floats run_deep(const Kernels& kernels) {
   constexpr int kLongest = 1'010'000;

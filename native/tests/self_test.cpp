@@ -67,11 +67,13 @@ void check_weight_type(const WeightKernels& type) {
 void check_matmuls() {
   const Kernels& best = *usable_kernels().front();
   for (int i = 0; i < best.weight_type_count; ++i) check_weight_type(best.weight_types[i]);
-  // The widest rows that AVX2 transposes, and the next.
+  // The widest rows that AVX2's int16 GEMM transposes, and the next.
   for (int columns : {4096, 4352}) {
     compare("GEMM of " + std::to_string(columns), kInt8,
             [&](const Kernels& set) { return run_matmul(set, "Q8_0", columns, kGemm, 67); });
   }
+  compare("GEMM of two passes", kInt8,
+          [&](const Kernels& set) { return run_matmul(set, "Q4_K", 1024, kGemm, 259); });
   compare("repacking", kExact, run_repacking);
 }
 
@@ -80,9 +82,10 @@ void check_attention() {
   for (const CodecKernels& codec : std::span(table.codecs, table.codec_count)) {
     for (int size : {codec.head_multiple, 256}) {
       for (Path path : {kMatvec, kGemm}) {
-      compare(codec.name + (" page of " + std::to_string(size)), kCache,
-              [&](const Kernels& set) { return run_page(set, codec.name, size, path); });
-      expect_no_crash([&](const Kernels& set) { return run_page(set, codec.name, size, path, true); });
+        compare(codec.name + (" page of " + std::to_string(size)), kCache,
+                [&](const Kernels& set) { return run_page(set, codec.name, size, path); });
+        expect_no_crash(
+            [&](const Kernels& set) { return run_page(set, codec.name, size, path, true); });
       }
     }
   }
@@ -105,6 +108,7 @@ void check_layers() {
     expect_no_crash([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
   }
   compare("drafting", kCache, run_drafting);
+  compare("top logits", kFloat, run_top_logits);
   compare("vision", kInt16, run_vision_block);
 }
 

@@ -24,11 +24,11 @@ class ExactBuffer {
   uint8_t* const data;
 };
 
-// The rows are a transposed panel, three tiles and one more. Some tokens have a value too large
-// for Winograd's sums.
+// The rows are whole panels, whole tiles and one more. Some tokens have a value that is too large
+// for Winograd's sums, and that gives its group a residual.
 inline Floats run_matmul(const Kernels& kernels, const char* type, int columns, Path path,
                          int tokens, bool corrupt = false) {
-  constexpr int kRows = 45;
+  constexpr int kRows = 77;
   RandomWeights random(kernels, type, corrupt);
   const Weight weight = random.stored(kRows, columns);
   InputFormats formats;
@@ -71,8 +71,8 @@ inline Floats run_page(const Kernels& kernels, const char* codec_name, int size,
   Floats scores(kRows * kPageTokens), rescales(kRows);
   std::vector<SoftmaxState> softmaxes(kRows);
   for (int row = 0; row < kRows; ++row) codec.pack_query(&queries[row * size], size, path);
-  codec.score({keys.data, size, kTokens, kRows, values.data, bytes, scratch.data, path}, queries.data(),
-              scores.data());
+  codec.score({keys.data, size, kTokens, kRows, values.data, bytes, scratch.data, path},
+              queries.data(), scores.data());
   attention.online_softmax(scores.data(), kRows, kTokens, softmaxes.data(), rescales.data());
   codec.sum_values({values.data, size, kTokens, kRows, keys.data, bytes, scratch.data, path},
                    scores.data(), rescales.data(), sums.data());

@@ -92,7 +92,9 @@ def test_a_request_that_could_need_any_logit_asks_for_all(make_engine, needy):
 @pytest.fixture(scope="module")
 def wide(tmp_path_factory):
     with mock.patch.dict(standin.SIZES, wide=replace(standin.TINY, vocab=9000)):
-        return standin.write(tmp_path_factory.mktemp("wide") / "wide.gguf", "wide", "ud_iq4_xs", mtp=True)
+        return standin.write(
+            tmp_path_factory.mktemp("wide") / "wide.gguf", "wide", "ud_q4_k_xl", mtp=True
+        )
 
 
 def test_the_cpu_answers_alike_with_its_copy_of_the_head_and_without(real_engine, wide):

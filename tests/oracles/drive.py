@@ -50,7 +50,9 @@ def log_probs(
     pages = np.random.default_rng(2).permutation(capacity.pages)[:needed].astype(np.int32)
     rows, start = [], 0
     model = load_model(checkpoint)
-    backend = CpuBackend(model, capacity, 2, isa) if isa else create_backend(model, capacity, device, 2)
+    backend = (
+        CpuBackend(model, capacity, 2, isa) if isa else create_backend(model, capacity, device, 2)
+    )
     with closing(backend):
         for size in chunks:
             part = slice(start, start + size)

@@ -56,12 +56,12 @@ __attribute__((noinline)) void score_int16(const uint8_t* strip, size_t head_siz
   UNROLL for (auto& row : totals) UNROLL for (Floats& total : row) total = Floats{};
   for (size_t k = 0; k < head_size; k += group, scales += kPageTokens) {
     keep_in_memory(totals);
-    int16_products<kRows, kStripVectors>(strip + 2 * k * kStrip, group,
-                          reinterpret_cast<const uint8_t*>(queries) + 2 * k, 4 * head_size, ahead,
-                          [&](int r, int n, Floats sum) INLINED {
-                            Floats& total = totals[r][n / kLanes];
-                            total = fma(sum, load<Floats>(scales + n), total);
-                          });
+    int16_products<kRows, kStripVectors>(
+        strip + 2 * k * kStrip, group, reinterpret_cast<const uint8_t*>(queries) + 2 * k,
+        4 * head_size, ahead, [&](int r, int n, Floats sum) INLINED {
+          Floats& total = totals[r][n / kLanes];
+          total = fma(sum, load<Floats>(scales + n), total);
+        });
   }
   UNROLL for (int r = 0; r < kRows; ++r) {
     const float scale = queries[r * head_size + head_size / 2];
@@ -139,8 +139,9 @@ void sum_integer_values(const BlockPass& pass, float* weights, const float* resc
     for (size_t n = first; n < first + group; n += kStrip) {
       unpack_int16<Codec>(pass.block, kPageTokens, tokens, n, pass.scratch);
       for_row_tiles(pass.rows, [&]<int kRows>(size_t row) {
-        sum_values_int16<kRows, kStripVectors>(pass.scratch, size, tokens, int16_weights + row * 2 * kPageTokens,
-                                row_scales + row, rescales + row, sums + row * size + n, ahead);
+        sum_values_int16<kRows, kStripVectors>(
+            pass.scratch, size, tokens, int16_weights + row * 2 * kPageTokens, row_scales + row,
+            rescales + row, sums + row * size + n, ahead);
       });
     }
   }

@@ -15,7 +15,8 @@ constexpr float kKeyNorm = 32000, kQueryNorm = 64000, kWeightNorm = 32700, kLarg
 
 inline void pack_query(float* query, int head_size) {
   const float norm = __builtin_sqrtf(dot(query, query, head_size));
-  pack_query_int16(query, head_size, max(largest_of(query, head_size) / kInt16Max, norm / kQueryNorm));
+  pack_query_int16(query, head_size,
+                   max(largest_of(query, head_size) / kInt16Max, norm / kQueryNorm));
 }
 
 // Each lane's two products, rounded, as the halves of a word.
@@ -29,12 +30,12 @@ __attribute__((noinline)) void score_strip(const uint8_t* strip, size_t head_siz
                                            const Floats* key_scales, const float* queries,
                                            float* __restrict scores, Prefetcher& prefetcher) {
   Prefetcher ahead = prefetcher;
-  int16_products<kRows, kVectors>(
-      strip, head_size, reinterpret_cast<const uint8_t*>(queries), 4 * head_size, ahead,
-      [&](int r, int n, Floats sum) INLINED {
-        const float scale = queries[r * head_size + head_size / 2];
-        store(scores + r * kPageTokens + n, sum * key_scales[n / kLanes] * scale);
-      });
+  int16_products<kRows, kVectors>(strip, head_size, reinterpret_cast<const uint8_t*>(queries),
+                                  4 * head_size, ahead, [&](int r, int n, Floats sum) INLINED {
+                                    const float scale = queries[r * head_size + head_size / 2];
+                                    store(scores + r * kPageTokens + n,
+                                          sum * key_scales[n / kLanes] * scale);
+                                  });
   prefetcher = ahead;
 }
 
@@ -84,7 +85,8 @@ inline void round_weights(const float* weights, int rows, const float* value_sca
   }
 }
 
-inline void sum_values(const BlockPass& pass, const float* weights, const float* rescales, float* sums) {
+inline void sum_values(const BlockPass& pass, const float* weights, const float* rescales,
+                       float* sums) {
   const size_t size = pass.head_size;
   const size_t tokens = (pass.tokens + kInt16Depth - 1) / kInt16Depth * kInt16Depth;
   auto value = [&](size_t token, size_t n) INLINED {

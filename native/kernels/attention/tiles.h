@@ -22,8 +22,8 @@ INLINE void for_row_tiles(int rows, auto run) {
   }
 }
 
-// Spreads the fetching of the next block over a pass, so that memory and arithmetic overlap. It takes
-// a little from each of kStreams parts in turn.
+// Spreads the fetching of the next block over a pass, so that memory and arithmetic overlap. It
+// takes a little from each of kStreams parts in turn.
 class Prefetcher {
  public:
   // A tile of `rows` by `vectors` calls `advance` once for every `depth` of k.

@@ -45,18 +45,18 @@ __attribute__((flatten, noinline)) void multiply_columns(const MatmulArgs& args,
 
     for_groups<Q>(first, rows.own.bytes, matrix.codebook, min(left, kGroups),
                   [&](int i, ColumnGroup& group) INLINED {
-      for (int r = i * kLanes / kGroups; r < (i + 1) * kLanes / kGroups; ++r) {
-        prefetch_block<kBytes>(reinterpret_cast<const void*>(ahead), 0);
-        ahead += ahead_stride;
-        asm("" : "+r"(ahead));  // or GCC keeps a register for each row
-      }
-      const TokenGroup* tokens[kTokens];
-      UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] = blocks[t]->groups + i;
-      add_group<kFormat>(&group, tokens, totals);
-      if (refined >> i & 1) [[unlikely]] {
-        copy_group<kFormat>(group, kept[i][0]);
-      }
-    });
+                    for (int r = i * kLanes / kGroups; r < (i + 1) * kLanes / kGroups; ++r) {
+                      prefetch_block<kBytes>(reinterpret_cast<const void*>(ahead), 0);
+                      ahead += ahead_stride;
+                      asm("" : "+r"(ahead));  // or GCC keeps a register for each row
+                    }
+                    const TokenGroup* tokens[kTokens];
+                    UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] = blocks[t]->groups + i;
+                    add_group<kFormat>(&group, tokens, totals);
+                    if (refined >> i & 1) [[unlikely]] {
+                      copy_group<kFormat>(group, kept[i][0]);
+                    }
+                  });
     UNROLL for (int t = 0; t < kTokens; ++t) add_residual<kFormat>(kept, *blocks[t]++, totals + t);
   }
   float results[kTokens][kLanes];
@@ -88,7 +88,8 @@ inline void stream_rows(const MatmulArgs& args, const MultiplyColumns* multiply)
   while (args.end_row - row >= kLanes) {
     const int step = step_from(row), end = row + kLanes * step;
     const bool leaves = end == args.end_row && args.next;
-    const Streams next = leaves ? Streams{args.next, streams_from(args.first_row).bytes} : streams_from(end);
+    const Streams next =
+        leaves ? Streams{args.next, streams_from(args.first_row).bytes} : streams_from(end);
     for (int i = row; i < row + step; ++i) run({i, step, 0, kLanes, streams_from(row), next});
     row = end;
   }

@@ -41,8 +41,9 @@ INLINE void transpose_unpacked(const uint8_t* first, size_t stride, const int8_t
       Q::eight_scales(first, row.scales, row.offsets);
     }
     UNROLL for (int b = 0; b < kSuperBlock / Q::kWeights; ++b) {
-      Q::codes(first + b * Q::kBytes, codebook,
-               [&](int i, Bytes codes) INLINED { row.codes[b * Q::kWeights / kGroup + i] = codes; });
+      Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) INLINED {
+        row.codes[b * Q::kWeights / kGroup + i] = codes;
+      });
     }
     first += stride;
   }
@@ -67,18 +68,19 @@ INLINE void transpose_unpacked(const uint8_t* first, size_t stride, const int8_t
 // From the codes that Q emits to kFormatOf<Q>.
 template <class Q>
 INLINE void centre(ColumnGroup& group) {
-    if constexpr (!kFormatOf<Q>.has_offset) {
-      using Octets = uint8_t __attribute__((vector_size(sizeof(Words))));
-      // Codes are doubled if their centre lies between two of them.
-      constexpr int kFactor = Q::kZeroPoint == int(Q::kZeroPoint) ? 1 : 2;
-      constexpr uint8_t kShift = kBias - int(kFactor * Q::kZeroPoint);
-      UNROLL for (Words& codes : group.codes) codes = Words(Octets(codes * kFactor) + kShift);
-      UNROLL for (int half = 0; half < kGroup / Q::kSubBlock; ++half) group.scales[half] *= 1.f / kFactor;
-    }
+  if constexpr (!kFormatOf<Q>.has_offset) {
+    using Octets = uint8_t __attribute__((vector_size(sizeof(Words))));
+    // Codes are doubled if their centre lies between two of them.
+    constexpr int kFactor = Q::kZeroPoint == int(Q::kZeroPoint) ? 1 : 2;
+    constexpr uint8_t kShift = kBias - int(kFactor * Q::kZeroPoint);
+    UNROLL for (Words& codes : group.codes) codes = Words(Octets(codes * kFactor) + kShift);
+    UNROLL for (int half = 0; half < kGroup / Q::kSubBlock; ++half) group.scales[half] *=
+        1.f / kFactor;
+  }
 }
 
-// Calls emit(i, group i in kFormatOf<Q>) for a super-block of kLanes rows. A type with `columns` stops
-// after `groups`.
+// Calls emit(i, group i in kFormatOf<Q>) for a super-block of kLanes rows. A type with `columns`
+// stops after `groups`.
 template <class Q>
 INLINE void for_groups(const uint8_t* first, size_t stride, const int8_t* codebook, int groups,
                        auto emit) {

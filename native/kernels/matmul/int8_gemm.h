@@ -40,9 +40,9 @@ constexpr int fetches_for(int block_bytes) { return (kLanes * block_bytes / kGro
 
 // 256 columns of kLanes rows become one vector of the tile.
 template <class Q>
-__attribute__((flatten)) void unpack_vector(const uint8_t* first, size_t stride, const int8_t* codebook,
-                                            Tile& __restrict tile, int vector,
-                                            Prefetcher& prefetcher) {
+__attribute__((flatten)) void unpack_vector(const uint8_t* first, size_t stride,
+                                            const int8_t* codebook, Tile& __restrict tile,
+                                            int vector, Prefetcher& prefetcher) {
   constexpr int kFetches = fetches_for(kSuperBlockBytes<Q>);
   Prefetcher ahead = prefetcher;
   for_groups<Q>(first, stride, codebook, kGroups, [&](int i, ColumnGroup& group) INLINED {
@@ -127,8 +127,9 @@ inline void multiply_panel(const MatmulArgs& args, const Type& type, int first_r
       unpack_tile(type, args.matrix, row, end_row, block, scratch.tile, ahead);
       for (int t = 0, count; t < tokens; t += count) {
         // A last tile of one or two tokens would wait on its own sums.
-        count = tokens - t < 2 * kGemmTokens && tokens - t > kGemmTokens ? (tokens - t + 1) / 2
-                                                                         : min(tokens - t, kGemmTokens);
+        count = tokens - t < 2 * kGemmTokens && tokens - t > kGemmTokens
+                    ? (tokens - t + 1) / 2
+                    : min(tokens - t, kGemmTokens);
         for (int i = t; left <= kGroups && i < t + count; ++i) {
           prefetch_block<sizeof(Totals)>(operands[i].output + row, 0);
         }
@@ -153,8 +154,7 @@ inline void multiply(const MatmulArgs& args, const Type& type) {
   const int tokens = (args.count + passes - 1) / passes;
   // For each block of a tile: the bytes to fetch, and the chances to do so.
   const size_t bytes = kTileRows * type.block_bytes;
-  const size_t fetches =
-      (passes * kVectors * fetches_for(type.block_bytes) + args.count) * kGroups;
+  const size_t fetches = (passes * kVectors * fetches_for(type.block_bytes) + args.count) * kGroups;
   for (int row = args.first_row; row < args.end_row; row += height) {
     const int end = min(row + height, args.end_row);
     const uint8_t* next =

@@ -24,14 +24,16 @@ INLINE Words zip(Words a, Words b) {
   typedef Element Vector __attribute__((vector_size(sizeof(Words))));
   constexpr int kCount = sizeof(Words) / sizeof(Element), kEach = 16 / sizeof(Element);
   return [&]<int... i>(std::integer_sequence<int, i...>) INLINED {
-    return Words(SHUFFLE(Vector(a), Vector(b),
-                         (i % 2 * kCount + i / kEach * kEach + (kLater * kEach + i % kEach) / 2)...));
+    return Words(
+        SHUFFLE(Vector(a), Vector(b),
+                (i % 2 * kCount + i / kEach * kEach + (kLater * kEach + i % kEach) / 2)...));
   }(std::make_integer_sequence<int, kCount>());
 }
 
 class Columns {
  public:
-  // Six registers address every row. Left to itself, GCC works out all the addresses and spills them.
+  // Six registers address every row. Left to itself, GCC works out all the addresses and spills
+  // them.
   INLINE Columns(const uint8_t* first, size_t stride) : one_(stride), three_(3 * stride) {
     asm volatile("" : "+r"(one_), "+r"(three_));
     UNROLL for (const uint8_t*& four : fours_) {

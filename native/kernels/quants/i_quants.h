@@ -84,9 +84,8 @@ struct IQ3_S_NIBBLES : Quant<256, 134, 32, kOffset, 4>, Planar<IQ3_S_NIBBLES, 6,
   static INLINE auto column_scales(const Columns& rows) {
     const auto head = rows.words(0);
     return [nibbles = head[0] >> 16 | head[1] << 16, unit = low_halves(head[0])](
-               int i, Floats& scale, Floats&) INLINED {
-      scale = fma(as_floats(field(nibbles, 4 * i, 4)), unit * 4, unit * 2);
-    };
+               int i, Floats& scale, Floats&)
+               INLINED { scale = fma(as_floats(field(nibbles, 4 * i, 4)), unit * 4, unit * 2); };
   }
 
   static INLINE auto group(auto read, int i) { return plane_bits(read, 0, i, 4); }

@@ -19,8 +19,8 @@ struct Q2_K : Quant<256, 84, 16, kOffset, 2>, Planar<Q2_K, 16, 2> {
 
   static INLINE auto column_scales(const Columns& rows) {
     const Words halves = rows.words(68)[3];
-    return [packed = rows.words(0), unit = low_halves(halves),
-            less = -low_halves(halves >> 16)](int i, Floats& scale, Floats& offset) INLINED {
+    return [packed = rows.words(0), unit = low_halves(halves), less = -low_halves(halves >> 16)](
+               int i, Floats& scale, Floats& offset) INLINED {
       scale = as_floats(field(packed[i / 4], i % 4 * 8, 4)) * unit;
       offset = as_floats(field(packed[i / 4], i % 4 * 8 + 4, 4)) * less;
     };
@@ -54,9 +54,8 @@ struct Q3_K : Quant<256, 110, 16, kOffset, 3>, Planar<Q3_K, 0, 3> {
   static INLINE Floats unit_of(const Columns& rows) { return low_halves(rows.words(94)[3] >> 16); }
 
   static INLINE auto column_scales(const Columns& rows) {
-    return [packed = rows.words(92), unit = unit_of(rows)](int i, Floats& scale, Floats&) INLINED {
-      scale = as_floats(small_scale(packed, i)) * unit;
-    };
+    return [packed = rows.words(92), unit = unit_of(rows)](int i, Floats& scale, Floats&)
+               INLINED { scale = as_floats(small_scale(packed, i)) * unit; };
   }
 
   // A code times its integer scale, negated, still fits a byte. That halves the sums to be scaled.
@@ -71,7 +70,8 @@ struct Q3_K : Quant<256, 110, 16, kOffset, 3>, Planar<Q3_K, 0, 3> {
       column_codes(rows, [&](int i, ColumnGroup& group) INLINED {
         UNROLL for (int half = 0; half < 2; ++half) {
           const Words small = Words(small_scale(packed, 2 * i + half));
-          const Pairs factor = Pairs(small << 16 | (small & 0xffff)), start = factor * 0x0404 + 0x8080;
+          const Pairs factor = Pairs(small << 16 | (small & 0xffff)),
+                      start = factor * 0x0404 + 0x8080;
           UNROLL for (int word = 4 * half; word < 4 * half + 4; ++word) {
             group.codes[word] = Words(start - Pairs(group.codes[word]) * factor);
           }
@@ -126,12 +126,13 @@ struct WithMinimums : Quant<256, bytes, 32, kOffset, bits> {
 
   static INLINE auto column_scales(const Columns& rows) {
     const auto packed = rows.words(0);
-    return [packed, unit = low_halves(packed[0]),
-            less = -low_halves(packed[0] >> 16)](int i, Floats& scale, Floats& offset) INLINED {
+    return [packed, unit = low_halves(packed[0]), less = -low_halves(packed[0] >> 16)](
+               int i, Floats& scale, Floats& offset) INLINED {
       auto six = [&](int which) INLINED {
         const Words first = packed[1 + which];
         if (i < 4) return as_floats(field(first, 8 * i, 6));
-        return as_floats(field(bit_field(packed[3], 4 * which, 4) | bit_field(first, 6, 2, 4), i % 4 * 8, 8));
+        return as_floats(
+            field(bit_field(packed[3], 4 * which, 4) | bit_field(first, 6, 2, 4), i % 4 * 8, 8));
       };
       scale = six(0) * unit;
       offset = six(1) * less;
@@ -166,9 +167,8 @@ struct Q6_K : Quant<256, 210, 16, kOffset, 6>, Planar<Q6_K, 0, 6> {
 
   static INLINE auto column_scales(const Columns& rows) {
     return [packed = rows.words(192), unit = low_halves(rows.words(194)[3] >> 16)](
-               int i, Floats& scale, Floats&) INLINED {
-      scale = as_floats(Ints(packed[i / 4] << (24 - i % 4 * 8)) >> 24) * unit;
-    };
+               int i, Floats& scale, Floats&)
+               INLINED { scale = as_floats(Ints(packed[i / 4] << (24 - i % 4 * 8)) >> 24) * unit; };
   }
 
   static INLINE auto group(auto read, int i) {

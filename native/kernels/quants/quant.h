@@ -43,7 +43,8 @@ INLINE Bytes bit_field(Bytes x, int from, int width, int to = 0) {
 }
 
 INLINE Words bit_field(Words x, int from, int width, int to = 0) {
-  return (from > to ? x >> (from - to) : x << (to - from)) & (((1 << width) - 1) << to) * 0x01010101u;
+  return (from > to ? x >> (from - to) : x << (to - from)) &
+         (((1 << width) - 1) << to) * 0x01010101u;
 }
 
 // For a type whose codes lie in planes: runs of 32 bytes that hold the same bits of several groups.
@@ -163,7 +164,8 @@ void dequantize_row(const Matrix& matrix, int row, float* out) {
     Q::codes(block, matrix.codebook, [&](int i, Bytes group) { store(codes + kGroup * i, group); });
     for (int i = 0; i < Q::kWeights; i += 8) {
       const F32x8 levels = widen(load<uint64_t>(codes + i));
-      store(out + at + i, (scale[i / Q::kSubBlock] * levels + offset[i / Q::kSubBlock]) * matrix.scale);
+      store(out + at + i,
+            (scale[i / Q::kSubBlock] * levels + offset[i / Q::kSubBlock]) * matrix.scale);
     }
   }
 }

@@ -83,7 +83,9 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
         cache_growth=max(0, tier.limit * MIB - ram["prefix_cache"]),
         footprint=Footprint(page, slot, sum(parts.get("scratch", 0) for parts in measured)),
         memories=_memories([ram, *measured[1:]], machine),
-        reasons=explain(options, choices, layout, costs, machine, bool(paged_out), repacking, head_copy),
+        reasons=explain(
+            options, choices, layout, costs, machine, bool(paged_out), repacking, head_copy
+        ),
         predictor=predictor,
         warnings=tuple(warnings),
         weights_fit=paged_out <= ram["kv"] + ram["state"] + ram["prefix_cache"],

@@ -1,4 +1,8 @@
-"""Each weight type's kernels against numpy, on every instruction set that this CPU has."""
+"""Each weight type's kernels against numpy, on every instruction set that this CPU has.
+
+A model may stray from float32 no further than in llama.cpp: see tests/oracles/test_accuracy.py. So
+a product may err as llama.cpp's finest does, which rounds each 32 activations to int8.
+"""
 
 from dataclasses import replace
 from types import SimpleNamespace
@@ -19,6 +23,7 @@ from tools import standin
 every_type = pytest.mark.parametrize("kind", QUANT_TYPES)
 every_set = pytest.mark.parametrize("isa", instruction_sets())
 ROWS = 71  # no whole number of tiles
+INT8_STEP = 3 / 127  # under the largest of 32 normal values
 
 
 def random_matrix(kind, columns, rows=ROWS):
@@ -68,13 +73,10 @@ def test_matmuls_err_no_more_than_rounding_the_activations_must(monkeypatch, kin
     weights = to_floats(matrix).astype(np.float64)
     x = np.random.default_rng(1).standard_normal((tokens, matrix.shape[1]))
     exact = x @ weights.T
-    as_int16 = tokens > SHORT_SPAN and isa.startswith("avx")
-    if kind in FLOAT_TYPES or (kind == "FP8" and not as_int16):
-        step = 1e-5
-    elif as_int16:
+    if kind == "FP8" and tokens > SHORT_SPAN and isa.startswith("avx"):
         step = 0.01  # int16: weights and activations, with under half the error of int8
     else:
-        step = 3 / 127  # int8 under the largest of 32 normal values
+        step = 1e-5 if kind in (*FLOAT_TYPES, "FP8") else INT8_STEP
     deviation = step / 12**0.5 * exact.std()
     errors = multiply(matrix, x, isa) - exact
     assert errors.std() < deviation
@@ -131,7 +133,7 @@ def test_rows_of_small_blocks_may_be_any_length(monkeypatch, kind, isa, columns)
     matrix = random_matrix(kind, columns)
     x = np.random.default_rng(4).standard_normal((5, columns))
     exact = x @ to_floats(matrix).T
-    assert (multiply(matrix, x, isa) - exact).std() < 3 / 127 / 12**0.5 * exact.std()
+    assert (multiply(matrix, x, isa) - exact).std() < INT8_STEP / 12**0.5 * exact.std()
 
 
 @every_set
@@ -149,7 +151,7 @@ def test_separate_scales_apply_to_their_own_rows_and_columns(isa, tokens, kind, 
     np.testing.assert_array_equal(to_floats(matrix.rows(10, 40)), to_floats(matrix, slice(10, 40)))
     x = np.random.default_rng(4).standard_normal((tokens, 320))
     exact = x @ weights.T
-    assert (multiply(matrix, x, isa) - exact).std() < 3 / 127 / 12**0.5 * exact.std()
+    assert (multiply(matrix, x, isa) - exact).std() < INT8_STEP / 12**0.5 * exact.std()
 
 
 @pytest.mark.parametrize(
@@ -170,9 +172,37 @@ def test_an_outlier_does_not_drown_the_other_activations(isa):
     x = np.random.default_rng(3).standard_normal((20, 2048))
     x[:, 0] = 1000
     exact = x @ dequantize(matrix.data, "Q8_0").T
-    # int8 loses the outlier's 31 neighbours: sqrt(31 / 2048). int16 steps by 1000 / 32000.
-    limit = 0.012 if isa.startswith("avx") else 0.15
-    assert (multiply(matrix, x, isa) - exact).std() < limit * exact.std()
+    # Plain int8 would lose its 31 neighbours, sqrt(31 / 2048) = 0.12. int16 steps by 1000 / 32000.
+    assert (multiply(matrix, x, isa) - exact).std() < 0.012 * exact.std()
+
+
+@every_set
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q3_K", "Q6_K", "IQ3_S"])
+@pytest.mark.parametrize("rows", [1, 15, 16, 17, 47, 515])
+def test_a_row_gives_the_same_bits_wherever_it_lies(kind, isa, rows):
+    matrix = random_matrix(kind, 512, rows=520)
+    x = np.random.default_rng(6).standard_normal((20, 512))
+    x[::2, 300] = 50  # these get a residual
+    for tokens in (x[:3], x):
+        found = multiply(matrix.rows(3, 3 + rows), tokens, isa)
+        np.testing.assert_array_equal(found, multiply(matrix, tokens, isa)[:, 3 : 3 + rows])
+
+
+@every_set
+def test_the_extremes_of_q3_k_fit_a_byte(isa):
+    matrix = random_matrix("Q3_K", 256, rows=4)
+    matrix.data[:, :96] = np.uint8([0, 0, 255, 255])[:, None]  # codes of -4 or 3
+    matrix.data[:, 96:108] = np.uint8([0, 255, 0, 255])[:, None]  # scales of -32 or 31
+    for x in (np.ones((1, 256)), np.ones((9, 256))):
+        np.testing.assert_allclose(multiply(matrix, x, isa), x @ to_floats(matrix).T, rtol=0.01)
+
+
+@every_set
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_one_nan_among_the_activations_reaches_the_results(isa, tokens):
+    x = np.ones((tokens, 512))
+    x[:, 100] = np.nan
+    assert np.isnan(multiply(random_matrix("Q8_0", 512), x, isa)).all()
 
 
 @every_set

@@ -56,6 +56,7 @@ def test_neon_under_qemu(tmp_path, types):
         emulator=["qemu-aarch64", "-cpu", "max"],
     )
     assert "neon delta_net" in report
+    assert "neon_i8mm delta_net" in report
 
 
 @on_x86
@@ -65,6 +66,13 @@ def test_avx512_under_simde(tmp_path, types):
     options = "-DCMAKE_CXX_FLAGS=-O1", "-DPINTPOT_EMULATE_AVX512=ON", "-DPINTPOT_WITHOUT=avx2"
     report = self_test(tmp_path, *options, *types)
     assert "avx512 delta_net" in report
+
+
+@pytest.mark.full
+@pytest.mark.skipif("avx512" not in instruction_sets(), reason="needs AVX-512 with VNNI")
+def test_avx_vnni_in_avx512s_encoding(tmp_path):
+    options = "-DPINTPOT_EMULATE_AVX_VNNI=ON", "-DPINTPOT_WITHOUT=avx512"
+    assert "avx_vnni delta_net" in self_test(tmp_path, "-DCMAKE_BUILD_TYPE=Release", *options)
 
 
 @pytest.mark.full
@@ -102,6 +110,6 @@ def test_the_portable_kernels_under_a_sanitizer(tmp_path, sanitizer):
 @pytest.mark.full
 @every_sanitizer
 def test_this_cpus_kernels_under_a_sanitizer(tmp_path, sanitizer):
-    lacking = [] if "avx512" in instruction_sets() else ["-DPINTPOT_WITHOUT=avx512"]
-    report = sanitized(tmp_path, sanitizer, *lacking, arguments=["deep"])
+    lacking = ";".join({"avx512", "avx_vnni"} - set(instruction_sets()))
+    report = sanitized(tmp_path, sanitizer, f"-DPINTPOT_WITHOUT={lacking}", arguments=["deep"])
     assert f"{instruction_sets()[0]} depth" in report

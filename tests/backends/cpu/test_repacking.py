@@ -6,7 +6,7 @@ import pytest
 
 from pintpot.backends.cpu import instruction_sets
 from pintpot.backends.cpu.repacking import repack_iq3_s, repack_routers
-from pintpot.core.step import Span
+from pintpot.core.step import SHORT_SPAN, Span
 from pintpot.core.tensor import Tensor
 from pintpot.errors import SettingsError
 from pintpot.formats.quants import to_floats
@@ -14,17 +14,20 @@ from pintpot.options import Options
 from pintpot.plan.search.repacking import choose_repacking
 from pintpot.runtime import load_backend
 from pintpot.runtime.cache_migration import fingerprint
-from tests.backends.cpu.test_matmul import multiply, random_matrix
+from tests.backends.cpu.test_matmul import INT8_STEP, multiply, random_matrix
 
 
 @pytest.mark.parametrize("isa", instruction_sets())
 @pytest.mark.parametrize("tokens", [1, 5, 20])
-def test_repacked_weights_give_the_same_bits(isa, tokens):
+def test_repacked_weights_give_the_same_products(isa, tokens):
     stored = random_matrix("IQ3_S", 768)
     x = np.random.default_rng(0).standard_normal((tokens, 768))
     widened = repack_iq3_s([stored], threads=2)["w"]
     assert widened.data.nbytes > stored.data.nbytes
-    np.testing.assert_array_equal(multiply(widened, x, isa), multiply(stored, x, isa))
+    found, exact = multiply(widened, x, isa), x @ to_floats(stored).T
+    assert (found - exact).std() < INT8_STEP / 12**0.5 * exact.std()
+    if tokens > SHORT_SPAN or isa == "avx2":  # or else they take another matvec
+        np.testing.assert_array_equal(found, multiply(stored, x, isa))
 
 
 def test_a_copy_that_the_system_refuses_names_the_flag():

@@ -120,7 +120,9 @@ def test_only_a_large_head_of_many_bits_gets_a_copy():
 def final_states(checkpoint, model, count):
     """What the head reads, for prose and code in turn."""
     tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
-    code = "".join(path.read_text() for path in sorted(Path(json.__file__).parents[1].glob("a*.py")))
+    code = "".join(
+        path.read_text() for path in sorted(Path(json.__file__).parents[1].glob("a*.py"))
+    )
     texts = [tokenizer.encode(each) for each in ("".join(pydoc_data.topics.topics.values()), code)]
 
     def forward(ops):

@@ -1,6 +1,12 @@
 import pytest
 
-from pintpot.plan.hardware.host import cpu_quotas, fast_cpus, memory_headrooms, physical_cores, probe
+from pintpot.plan.hardware.host import (
+    cpu_quotas,
+    fast_cpus,
+    memory_headrooms,
+    physical_cores,
+    probe,
+)
 
 VERSION_2 = {
     "proc/self/cgroup": "0::/outer/inner",

@@ -98,7 +98,9 @@ class CpuBackend(RunningProgram, drafting.DraftingBackend):
     def step(self, spans: Sequence[Span]) -> Floats:
         every = all(len(s.tokens) == s.outputs <= SHORT_SPAN and not s.as_long for s in spans)
         top_k = self.uses_top_k and all(s.outputs <= SHORT_SPAN * bool(s.top_k) for s in spans)
-        firsts = self._run(spans, (self._passes.top_k_steps if top_k else self._passes.steps)[every])
+        firsts = self._run(
+            spans, (self._passes.top_k_steps if top_k else self._passes.steps)[every]
+        )
         rows = [first + i for first, s in zip(firsts, spans, strict=True) for i in range(s.outputs)]
         in_order = rows == sorted(rows)
         return self._result[: len(rows)] if in_order else self._result[np.array(rows)]

@@ -1,4 +1,4 @@
-"""Copies of weights in forms that the CPU reads faster. Results stay the same, bit for bit."""
+"""Copies of weights in forms that the CPU reads faster. Every weight keeps its value."""
 
 import mmap
 from collections.abc import Iterable

@@ -37,7 +37,9 @@ def explain(
         Reason(
             "threads",
             str(choices["threads"]),
-            "set by -t" if given.threads else "one for each fast physical core; more add no bandwidth",
+            "set by -t"
+            if given.threads
+            else "one for each fast physical core; more add no bandwidth",
         ),
         _prefix_cache(given, choices["cache_ram"], layout, costs),
         _speculation(options.speculation, costs),
