@@ -54,10 +54,12 @@ def gaussian(size):
 
 def expect_the_same_rounding(found, expected, capacity):
     """Rounding in any other way would cost the codecs' whole error. A few values on the edge of a
-    level do go to the other side."""
+    level do go to the other side. The products may also err as llama.cpp's do, which round their
+    queries to float16."""
     whole = (CODECS[capacity.key_codec].error + CODECS[capacity.value_codec].error) ** 0.5
-    assert errors(found, expected).max() < whole / 2
-    assert np.median(errors(found, expected)) < whole / 8
+    products = CODECS["f16"].error ** 0.5
+    assert errors(found, expected).max() < whole / 2 + products
+    assert np.median(errors(found, expected)) < whole / 8 + products / 2
 
 
 def compare(model, capacity, counts, isa=None):

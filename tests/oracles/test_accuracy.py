@@ -16,7 +16,6 @@ from pintpot.loader import open_checkpoint
 from tests.evaluate.test_against_llama_cpp import llama_perplexity
 from tests.oracles.drive import log_probs
 
-LENGTH = 192  # of a chunk, whose second half is scored
 PROSE = Path(__file__).with_name("page.txt").read_text(encoding="utf-8")
 CODE = Path(json.decoder.__file__).read_text(encoding="utf-8")
 FILES = [
@@ -33,10 +32,12 @@ def divergences(truth, found):
     return (np.exp(truth) * (truth - found) + np.exp(found) - np.exp(truth)).sum(-1)
 
 
-def check(path, chunks, tmp_path):
+def check(path, chunks, length, tmp_path):
+    """The second half of each chunk is scored."""
     (tmp_path / "text").write_text(PROSE + CODE, encoding="utf-8")
-    words = "-f", tmp_path / "text", "-c", LENGTH, "-b", LENGTH, "--chunks", chunks
-    llama_perplexity(path, *words, "--kl-divergence-base", tmp_path / "logits")
+    words = "-f", tmp_path / "text", "-c", length, "-b", length, "--chunks", chunks
+    # From 32 tokens on, a build with BLAS multiplies floats, and not with llama.cpp's own kernels.
+    llama_perplexity(path, *words, "-ub", 16, "--kl-divergence-base", tmp_path / "logits")
     saved, checkpoint = SavedLogits(tmp_path / "logits"), open_checkpoint(path)
     read = saved.read_by(Tokenizer(checkpoint.vocabulary, saved.vocab_size))
 
@@ -44,23 +45,25 @@ def check(path, chunks, tmp_path):
         rows = [log_probs(checkpoint, device, each, spans, isa=isa) for each in read.tokens]
         return np.concatenate([each[read.unscored - 1 : -1] for each in rows])
 
-    truth = scored("reference", [LENGTH])
+    truth = scored("reference", [length])
     bound = divergences(truth, saved.rows(0, read.scored).log_probs)
     print(f"\n{path.name}, llama.cpp: mean {bound.mean():.2e}, median {np.median(bound):.2e}")
     for isa in instruction_sets()[:-1] or instruction_sets():  # the portable one takes minutes
-        for phase, size in (("prefill", LENGTH), ("decode", SHORT_SPAN)):
-            ours = divergences(truth, scored("cpu", [size] * (LENGTH // size), isa))
+        for phase, size in (("prefill", length), ("decode", SHORT_SPAN)):
+            ours = divergences(truth, scored("cpu", [size] * (length // size), isa))
             print(f"{isa} {phase}: mean {ours.mean():.2e}, median {np.median(ours):.2e}")
             assert ours.mean() <= bound.mean()
             assert np.median(ours) <= np.median(bound)
 
 
-@pytest.mark.parametrize("chunks", [1, pytest.param(4, marks=pytest.mark.full)])
-def test_the_demo_is_as_near_to_float32_as_in_llama_cpp(demo_model, chunks, tmp_path):
-    check(demo_model, chunks, tmp_path)
+@pytest.mark.parametrize(
+    ("chunks", "length"), [(1, 160), pytest.param(2, 384, marks=pytest.mark.full)]
+)
+def test_the_demo_is_as_near_to_float32_as_in_llama_cpp(demo_model, chunks, length, tmp_path):
+    check(demo_model, chunks, length, tmp_path)
 
 
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "recipe"), FILES)
 def test_a_trained_model_is_as_near_to_float32_as_in_llama_cpp(name, recipe, tmp_path):
-    check(trained(name, recipe), 4 if name.startswith("Granite") else 2, tmp_path)
+    check(trained(name, recipe), 2 if name.startswith("Granite") else 1, 384, tmp_path)

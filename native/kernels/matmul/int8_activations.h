@@ -19,20 +19,26 @@ struct alignas(64) Int8Block {
 };
 static_assert(sizeof(Int8Block) <= kQuantizedBlockBytes);
 
+using Quad = float __attribute__((vector_size(16)));
+
+// Of values that are not negative. Unlike `max`, it keeps a NaN, which must reach the results.
+INLINE Quad larger(Quad a, Quad b) { return Quad(max(U32x4(a), U32x4(b))); }
+INLINE Quad abs4(Quad v) { return Quad(U32x4(v) & 0x7fffffff); }
+INLINE Quad neighbours(Quad v) { return Quad{v[1], v[0], v[3], v[2]}; }
+
+INLINE float largest(Quad v) {
+  v = larger(v, neighbours(v));
+  return larger(v, Quad{v[2], v[3], v[0], v[1]})[0];
+}
+
 // One group's codes. Its four scales go to every other place from `scales`.
 INLINE Bytes round_group(const float* x, float* scales) {
-  using Quad = float __attribute__((vector_size(16)));
-  using Bits = uint32_t __attribute__((vector_size(16)));
-  auto size = [](Quad v) { return Quad(Bits(v) & 0x7fffffff); };
-  auto neighbours = [](Quad v) { return Quad{v[1], v[0], v[3], v[2]}; };
-  auto need = [&](Quad v) { return max(size(v), size(v + neighbours(v))); };
+  auto need = [&](Quad v) { return larger(abs4(v), abs4(v + neighbours(v))); };
   float scaled[kGroup];
   UNROLL for (int lane = 0; lane < 4; ++lane) {
     const int at = lane / 2 * 16 + lane % 2 * 4;
     const Quad first = load<Quad>(x + at), second = load<Quad>(x + at + 8);
-    Quad most = max(need(first), need(second));
-    most = max(most, neighbours(most));
-    const float scale = scales[2 * lane] = max(most[0], most[2]) * (1.f / 127);
+    const float scale = scales[2 * lane] = largest(larger(need(first), need(second))) * (1.f / 127);
     const float factor = scale > 1e-30f ? 1 / scale : 0;
     store(scaled + at, first * factor);
     store(scaled + at + 8, second * factor);

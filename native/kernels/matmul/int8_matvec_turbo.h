@@ -23,18 +23,14 @@ static_assert(sizeof(TurboInt8Block) <= 2 * kTurboColumns);
 
 // The last TurboInt8Block is padded with zeros.
 inline void quantize_row_turbo_int8(const float* x, int count, uint8_t* out) {
-  using Quad = float __attribute__((vector_size(16)));
-  auto size = [](Quad v) { return Quad(U32x4(v) & 0x7fffffff); };
-  auto neighbours = [](Quad v) { return Quad{v[1], v[0], v[3], v[2]}; };
   for (TurboInt8Block* block = reinterpret_cast<TurboInt8Block*>(out); count > 0; ++block) {
     float scaled[4][kGroup], scales[8];
     for (int lane = 0; lane < 8; ++lane, count -= 16) {
       Quad words[4] = {}, most = {};
       if (count > 0) std::memcpy(words, std::exchange(x, x + 16), sizeof words);
       UNROLL for (Quad v : words) most =
-          max(most, max(size(v), size(v + neighbours(v)) * kNeighbourShare));
-      most = max(most, neighbours(most));
-      scales[lane] = max(most[0], most[2]) * (1.f / 127);
+          larger(most, larger(abs4(v), abs4(v + neighbours(v)) * kNeighbourShare));
+      scales[lane] = largest(most) * (1.f / 127);
       const float factor = scales[lane] > 1e-30f ? 1 / scales[lane] : 0;
       UNROLL for (int k = 0; k < 4; ++k) store(scaled[k] + 4 * lane, words[k] * factor);
     }

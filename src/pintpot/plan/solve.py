@@ -102,7 +102,7 @@ def _head_copy(given: FitOptions, layout: Layout, costs: MemoryCosts, spare_ram:
     """Its size. It gains a tenth at most, so it gets only RAM that nothing else has wanted."""
     if layout.gpu_layers or given.device == "reference" or given.repack is False:
         return 0
-    size = coarse_head_bytes(costs.inventory.head.dense[0])
+    size = sum(map(coarse_head_bytes, costs.inventory.head.dense))
     return size if size <= spare_ram else 0
 
 

@@ -15,8 +15,6 @@ from pintpot.formats import dequantize
 from tools import standin
 
 EXPERTS, USED, HIDDEN, MOST_ROWS = 12, 3, 256, 200
-# Rounding to int8 costs 0.6% in each of three products.
-TOLERANCES = [1e-5, 0.02, 0.02]
 
 
 def stack(kind, rows, columns, seed, experts=EXPERTS):
@@ -58,15 +56,29 @@ def post(staging, layer, rng, ids=None):
     staging.flags[layer, 0, 0] = 1
 
 
-def check_answer(staging, blocks, layer, rows):
-    stacks = blocks[layer].gate, blocks[layer].up, blocks[layer].down
-    x, expected = staging.inputs[:rows].astype(np.float64), np.zeros((rows, HIDDEN))
+def as_int8(x):
+    """As llama.cpp rounds the input of its finest quantised products."""
+    groups = x.reshape(-1, 32)
+    steps = np.abs(groups).max(1, keepdims=True, initial=1e-30) / 127
+    return (np.rint(groups / steps) * steps).reshape(x.shape)
+
+
+def answer(staging, block, layer, rows, rounded=np.asarray):
+    x, total = rounded(staging.inputs[:rows].astype(np.float64)), np.zeros((rows, HIDDEN))
     for expert in np.flatnonzero(staging.places[layer] < 0):
-        gate, up, down = (dequantize(each.data[expert], each.type) for each in stacks)
+        gate, up, down = (dequantize(each.data[expert], each.type) for each in block.matrices)
         share = (staging.shares * (staging.choices[layer] == expert))[:rows].sum(1, keepdims=True)
-        expected += share * ((x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
-    errors = np.linalg.norm(staging.results[:rows] - expected, axis=1)
-    assert (errors <= TOLERANCES[layer] * np.linalg.norm(expected, axis=1)).all()
+        total += share * rounded((x @ gate.T) / (1 + np.exp(-x @ gate.T)) * (x @ up.T)) @ down.T
+    return total
+
+
+def check_answer(staging, blocks, layer, rows):
+    expected = answer(staging, blocks[layer], layer, rows)
+    bounds = 1e-5 * np.linalg.norm(expected, axis=1)
+    if layer:  # quantised; one row's error is chance, and may be twice that of another rounding
+        rounded = answer(staging, blocks[layer], layer, rows, as_int8)
+        bounds = 2 * np.linalg.norm(rounded - expected, axis=1)
+    assert (np.linalg.norm(staging.results[:rows] - expected, axis=1) <= bounds).all()
     assert np.isnan(staging.results[rows:]).all()
 
 

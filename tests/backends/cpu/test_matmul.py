@@ -199,10 +199,11 @@ def test_the_extremes_of_q3_k_fit_a_byte(isa):
 
 @every_set
 @pytest.mark.parametrize("tokens", [1, 9])
-def test_one_nan_among_the_activations_reaches_the_results(isa, tokens):
+@pytest.mark.parametrize("kind", ["Q8_0", "Q5_1", "TQ4_1S"])
+def test_one_nan_among_the_activations_reaches_the_results(isa, tokens, kind):
     x = np.ones((tokens, 512))
     x[:, 100] = np.nan
-    assert np.isnan(multiply(random_matrix("Q8_0", 512), x, isa)).all()
+    assert np.isnan(multiply(random_matrix(kind, 512), x, isa)).all()
 
 
 @every_set

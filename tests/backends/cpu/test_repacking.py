@@ -51,9 +51,9 @@ def test_a_repacked_model_gives_the_same_logits_and_is_planned_larger(standin, m
     found = {}
     for repack in (False, True):
         settings = Options.of(str(standin()), device="cpu", ctx_size=256, threads=2, repack=repack)
-        loaded = load_backend(settings.with_values(mmap=mmap))
+        loaded = load_backend(settings.with_values(mmap=mmap), outputs=20)
         with closing(loaded.backend):
-            span = Span(np.arange(20, dtype=np.int32), 0, np.zeros(1, np.int32), 0)
+            span = Span(np.arange(20, dtype=np.int32), 0, np.zeros(1, np.int32), 0, outputs=20)
             found[repack] = loaded.backend.step([span]).copy(), loaded
     (plain, as_stored), (fast, repacked) = found.values()
     np.testing.assert_array_equal(fast, plain)

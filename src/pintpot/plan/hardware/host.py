@@ -9,12 +9,15 @@ from pathlib import Path
 
 import psutil
 
+from pintpot.backends.cpu import has_dot_product
+
 
 @dataclass(frozen=True)
 class Hardware:
     cores: int  # physical, and not slow: a second thread on a core adds no memory bandwidth
     available_ram: int  # bytes, counting file cache that the kernel would give up
     wsl: bool = False
+    dot_product: bool = False  # of bytes, as VNNI and NEON have
 
 
 def probe(root: Path = Path("/")) -> Hardware:
@@ -25,9 +28,8 @@ def probe(root: Path = Path("/")) -> Hardware:
         cores = _apple_performance_cores() or psutil.cpu_count(logical=False) or os.cpu_count() or 1
     cores = min([cores, *cpu_quotas(root)])
     ram = min([psutil.virtual_memory().available, *memory_headrooms(root)])
-    return Hardware(
-        cores, ram, "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
-    )
+    wsl = "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
+    return Hardware(cores, ram, wsl, has_dot_product())
 
 
 def fast_cpus(cpus: Iterable[int], root: Path) -> list[int]:

@@ -39,6 +39,8 @@ CORE_RATES = {
 CORE_INTEGER_RATE, CORE_FLOAT_RATE = 62.0, 40.0
 CORE_INTEGER_ATTENTION_RATE, CORE_FLOAT_ATTENTION_RATE = 52.0, 36.0
 CORE_DELTA_NET_RATE = 21.0
+# In place of the integer ones, with a dot product. Measured on Ice Lake, and scaled to Zen 3.
+CORE_DOT_RATE, CORE_DOT_ATTENTION_RATE = 100.0, 64.0
 # Cached keys and values, however few the queries that share them:
 CORE_CACHE_RATE = 5.8
 CPU_LAYER_SECONDS = 80e-6
@@ -89,6 +91,7 @@ class Predictor:
         self._costs, self._machine, self._bandwidth = costs, machine, bandwidth
         self._cores = min(threads, machine.cores)
         self._billion = 1e9 * self._cores * multiply_rate / ZEN3_MULTIPLY_RATE
+        self._integer_rate = CORE_DOT_RATE if machine.dot_product else CORE_INTEGER_RATE
         self._layers = layers = costs.inventory.layers
         self._used_share = max(layer.used_share for layer in layers)
         self._on_cpu = [self._cpu_seconds(layer) for layer in layers]
@@ -140,7 +143,9 @@ class Predictor:
     ) -> float:
         mixer, seconds = self._layers[index].mixer, self._on_cpu[index]
         page, slot = self._costs.cache_bytes(layout, index, index + 1)
-        mixing = _mixing_products(mixer, depth, rows) / _mixing_rate(mixer, layout.codecs)
+        mixing = _mixing_products(mixer, depth, rows) / self._mixing_rate(
+            mixer, layout.codecs, rows
+        )
         if isinstance(mixer, Attention):
             mixing = max(mixing, 2 * mixer.kv_heads * mixer.head_size * depth / CORE_CACHE_RATE)
         total = CPU_LAYER_SECONDS + self._work(page * depth / PAGE_TOKENS + slot, mixing)
@@ -177,13 +182,13 @@ class Predictor:
         for index in moved:
             products = (rows - 1) * self._used_share * weights_in(self._layers[index].routed)
             on_cpu = touched * self._on_cpu[index].routed
-            on_cpu += products / CORE_INTEGER_RATE / self._billion
+            on_cpu += products / self._integer_rate / self._billion
             total += OFFLOAD_SECONDS + misses * on_cpu
         return total
 
     def _cpu_seconds(self, layer: ModelPart) -> _CpuSeconds:
         products = sum(
-            count / (CORE_FLOAT_RATE if tensor.type in _FLOAT_TYPES else CORE_INTEGER_RATE)
+            count / (CORE_FLOAT_RATE if tensor.type in _FLOAT_TYPES else self._integer_rate)
             for tensor, count in layer.prompt_products()
         )
         return _CpuSeconds(
@@ -199,6 +204,14 @@ class Predictor:
                 rate = CORE_RATES["Q4_K"]
             total += self._work(size, math.prod(tensor.shape) / rate)
         return total
+
+    def _mixing_rate(self, mixer: Attention | DeltaNet | None, codecs: Pair, rows: int) -> float:
+        if not isinstance(mixer, Attention):
+            return CORE_DELTA_NET_RATE
+        # A prompt's step rounds an f16 cache to integers.
+        integers = sum(CODECS[x].family != "float" or (x == "f16" and rows > 1) for x in codecs)
+        rate = CORE_DOT_ATTENTION_RATE if self._machine.dot_product else CORE_INTEGER_ATTENTION_RATE
+        return 2 / (integers / rate + (2 - integers) / CORE_FLOAT_ATTENTION_RATE)
 
     def _work(self, size: float, core_nanoseconds: float) -> float:
         """Reading and arithmetic overlap, but not perfectly."""
@@ -230,13 +243,6 @@ def _mixing_products(mixer: Attention | DeltaNet | None, depth: float, rows: int
     if isinstance(mixer, DeltaNet):  # the state is written once and read twice
         return 3 * mixer.value_heads * mixer.head_size**2 * rows
     return 0
-
-
-def _mixing_rate(mixer: Attention | DeltaNet | None, codecs: Pair) -> float:
-    if not isinstance(mixer, Attention):
-        return CORE_DELTA_NET_RATE
-    floats = sum(CODECS[name].family == "float" for name in codecs)
-    return 2 / (floats / CORE_FLOAT_ATTENTION_RATE + (2 - floats) / CORE_INTEGER_ATTENTION_RATE)
 
 
 def _rounded(figure: float) -> float:
