@@ -1,7 +1,7 @@
 import pytest
 
 from pintpot.chat import ChatTemplate, Tokenizer
-from tests.support.vocabulary import qwen_vocabulary
+from tests.support.model_files.vocabulary import qwen_vocabulary
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ from pintpot.chat.calls import join_calls, whole_calls
 from pintpot.chat.output.parser import ParserConfig
 from pintpot.chat.output.reader import Output, OutputReader
 from pintpot.chat.tools import read_tools
+from tests.support.model_files.vocabulary import byte_vocabulary
 from tests.support.scripted import call_text
 from tests.support.tools import INTEGER, STRING, tool
-from tests.support.vocabulary import byte_vocabulary
 
 with Path(__file__).with_name("tool_calls.jsonl").open(encoding="utf-8") as file:
     CASES = [json.loads(line) for line in file]

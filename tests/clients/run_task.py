@@ -19,8 +19,8 @@ from pintpot.server.page.clients import KEY_VARIABLE
 from tests.clients.agents import AGENTS, TASK, Agent
 from tests.clients.namespace import start_loopback
 from tests.clients.scenes import SCENES
+from tests.support.model_files.vocabulary import qwen_vocabulary
 from tests.support.scripted import scripted_runtime, serving
-from tests.support.vocabulary import qwen_vocabulary
 
 
 def run_client(

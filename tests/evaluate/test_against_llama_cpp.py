@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from tests.oracles.llama_cpp import program
-from tests.support.gguf_edit import rewrite
+from tests.support.model_files.gguf_edit import rewrite
 
 
 def llama_perplexity(model, *words):

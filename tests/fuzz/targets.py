@@ -25,9 +25,9 @@ from pintpot.migrate.importer import import_text
 from tests.chat import test_calls as calls
 from tests.engine.prefix_cache.test_stored_format import PROMPT, SAVED
 from tests.formats.gguf.test_damage import CASES, VALID
-from tests.support import hf_folder
 from tests.support.driver import alone, assert_no_leaks, capacity_for, greedy
 from tests.support.hash_backend import HashBackend
+from tests.support.model_files import hf_folder
 from tools import standin
 
 DATA_BYTES = 1 << 20  # of zeros after a header, so that its tensors can exist

@@ -20,7 +20,7 @@ from pintpot.hub.repository import find_or_list
 from pintpot.loader import open_checkpoint, resolve_model
 from pintpot.loader.demo import DEMO_REPO
 from pintpot.loader.remote_headers import companion_header
-from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
+from tests.support.model_files.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
 from tools.vision_standin import write_mmproj
 
 NAMES = [

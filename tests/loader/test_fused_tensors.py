@@ -8,8 +8,8 @@ from pintpot.errors import ModelError
 from pintpot.formats.files import backing_files
 from pintpot.loader import load_model, open_checkpoint
 from tests.loader.test_local import run
-from tests.support.gguf_edit import rewrite
-from tests.support.layouts import fuse_projections
+from tests.support.model_files.gguf_edit import rewrite
+from tests.support.model_files.layouts import fuse_projections
 
 
 @pytest.mark.parametrize(

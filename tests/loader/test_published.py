@@ -14,9 +14,9 @@ from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend
 from pintpot.runtime.loading import load_backend
-from tests.support.gguf_edit import rewrite
-from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
-from tests.support.layouts import mtp_alone, without_mtp
+from tests.support.model_files.gguf_edit import rewrite
+from tests.support.model_files.hf_folder import LLAMA, TOKENIZER, llama_tensors, write_folder
+from tests.support.model_files.layouts import mtp_alone, without_mtp
 
 GGML_ORG = [
     f"{kind}Qwen3.6-35B-A3B-{quant}.gguf"

@@ -18,8 +18,8 @@ from pintpot.options import Options
 from pintpot.options.declared import SpeculationOptions
 from pintpot.plan.planner import plan_for
 from pintpot.runtime.loading import load_backend
-from tests.support.gguf_edit import rewrite
-from tests.support.layouts import as_ollama, mtp_alone, without_mtp
+from tests.support.model_files.gguf_edit import rewrite
+from tests.support.model_files.layouts import as_ollama, mtp_alone, without_mtp
 
 
 @pytest.fixture

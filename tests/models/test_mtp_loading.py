@@ -12,7 +12,7 @@ from pintpot.loader import load_model, open_checkpoint
 from pintpot.loader.local import has_mtp
 from pintpot.models.mtp import rare_tokens
 from tests.support.manual import ROOT
-from tests.support.vocabulary import qwen_vocabulary
+from tests.support.model_files.vocabulary import qwen_vocabulary
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import numpy as np
 
 from pintpot.loader import open_checkpoint
 from tests.oracles.required import missing
-from tests.support.gguf_edit import rewrite
+from tests.support.model_files.gguf_edit import rewrite
 
 EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
 

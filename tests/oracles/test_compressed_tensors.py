@@ -16,7 +16,7 @@ from pintpot.loader import open_checkpoint
 from tests.oracles.drive import log_probs, median_errors, random_tokens
 from tests.oracles.required import import_oracle
 from tests.oracles.test_transformers import build, check, randomise, truth
-from tests.support.quantised_folder import DECLARED, keeps_whole, scheme_of
+from tests.support.model_files.quantised_folder import DECLARED, keeps_whole, scheme_of
 
 torch = import_oracle("torch")
 import_oracle("compressed_tensors")

@@ -13,7 +13,7 @@ from pintpot.loader import load_model, open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.runtime import load_backend, loading
-from tests.support.gguf_edit import rewrite
+from tests.support.model_files.gguf_edit import rewrite
 from tools.vision_standin import write_mmproj
 
 GIB = 2**30

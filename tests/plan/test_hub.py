@@ -12,7 +12,7 @@ from pintpot.loader.resolve import read_headers
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
 from pintpot.plan.recommend import recommend
-from tests.support.hf_folder import TOKENIZER, write_folder
+from tests.support.model_files.hf_folder import TOKENIZER, write_folder
 
 GIB = 2**30
 # As slices they are 1.2, 1.6, 2.1, 3.4 and 6.4 GiB, with 0.5 GiB of f16 KV.

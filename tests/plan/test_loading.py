@@ -17,7 +17,7 @@ from pintpot.loader import open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.hardware import nvidia
 from pintpot.runtime import load_backend
-from tests.support.hf_folder import random_tensors, write_folder
+from tests.support.model_files.hf_folder import random_tensors, write_folder
 
 SMALL = {"ctx_size": 128, "threads": 1, "parallel": 1, "ubatch_size": 16}
 

@@ -8,8 +8,8 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from pintpot.formats.checkpoint import Vocabulary
-from tests.support.hf_folder import random_tensors, write_folder
-from tests.support.quantised_folder import scheme_of
+from tests.support.model_files.hf_folder import random_tensors, write_folder
+from tests.support.model_files.quantised_folder import scheme_of
 
 HIDDEN, WIDTH, EXPERTS, HEAD = 256, 96, 4, 64
 TEMPLATE = "{% for m in messages %}{{ m.content }}{% endfor %}"

@@ -21,7 +21,7 @@ from tests.oracles.drive import log_probs, random_tokens
 from tests.oracles.required import import_oracle
 from tests.quantize.folders import TEMPLATE, write_quantised
 from tests.support.command import command
-from tests.support.quantised_folder import write_sparse_folder
+from tests.support.model_files.quantised_folder import write_sparse_folder
 from tools import standin as standins
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")

@@ -27,7 +27,7 @@ from pintpot.plan.planner import plan_for
 from pintpot.runtime.cache_migration import fingerprint
 from tests.support.command import served
 from tests.support.driver import alone, greedy
-from tests.support.layouts import mtp_alone, without_mtp
+from tests.support.model_files.layouts import mtp_alone, without_mtp
 from tests.support.released import as_first_released
 
 PROMPT = list(range(5, 75))

@@ -24,8 +24,8 @@ from pintpot.server.app import Server
 from pintpot.server.http.listen import listen, url
 from pintpot.server.serving import ServerState
 from pintpot.vision import ImageReader, PreparedImage, TokenRange
+from tests.support.model_files.vocabulary import byte_vocabulary
 from tests.support.plans import bare_plan
-from tests.support.vocabulary import byte_vocabulary
 from tools.standin import TEMPLATE
 
 CONTEXT = 2048

@@ -14,7 +14,7 @@ from pintpot.hub import download
 from pintpot.loader import open_checkpoint, resolve_model
 from pintpot.loader.resolve import read_headers
 from pintpot.models.families.qwen35_vision import load_vision
-from tests.support.hf_folder import write_folder
+from tests.support.model_files.hf_folder import write_folder
 from tests.vision.images import photo, random_image, saved
 from tools.vision_standin import add_to_folder
 

@@ -21,9 +21,9 @@ from pintpot.chat.tools import read_tools
 from pintpot.runtime import Answer, TextRequest
 from tests.chat.grammar.test_grammars import BYTES, NODE, VALUES, accepts, babble, calls_to
 from tests.chat.test_calls import TOOLS, bytewise, output_of, pieces_of
+from tests.support.model_files.vocabulary import byte_vocabulary
 from tests.support.scripted import call_text, scripted_runtime
 from tests.support.tools import INTEGER, STRING, tool
-from tests.support.vocabulary import byte_vocabulary
 from tools.standin import TEMPLATE
 
 # As SmolLM3's and Granite's do, these show the tools and drop the calls.

@@ -12,9 +12,9 @@ from pintpot.chat import Tokenizer, parse_output
 from pintpot.chat.guided.compiler import GrammarCompiler
 from pintpot.chat.tools import read_tools
 from pintpot.errors import RequestError
+from tests.support.model_files.vocabulary import byte_vocabulary
 from tests.support.scripted import call_text
 from tests.support.tools import INTEGER, STRING, tool
-from tests.support.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 NODE = {

@@ -9,7 +9,7 @@ import pytest
 
 from pintpot.chat import Tokenizer
 from pintpot.chat.guided.compiler import GrammarCompiler
-from tests.support.vocabulary import byte_vocabulary
+from tests.support.model_files.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 GRAMMAR = 'root ::= [ab] [^x] "c"'

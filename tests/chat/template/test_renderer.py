@@ -16,8 +16,8 @@ from pintpot.chat import ChatTemplate, Conversation, Tokenizer, subprocess_worke
 from pintpot.chat.template import render_process, renderer
 from pintpot.errors import ModelError, RequestError, UnavailableError
 from pintpot.server.http.errors import ErrorInfo
+from tests.support.model_files.vocabulary import byte_vocabulary
 from tests.support.sample import sampled
-from tests.support.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 ECHO = "{{ messages[0].content }}"

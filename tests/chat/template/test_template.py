@@ -5,7 +5,7 @@ import pytest
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer
 from pintpot.chat.template import renderer
 from pintpot.errors import ModelError, RequestError
-from tests.support.vocabulary import byte_vocabulary
+from tests.support.model_files.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 TOOLS = [{"type": "function", "function": {"name": "ls", "description": "<é> & 'so'", "a": 1}}]

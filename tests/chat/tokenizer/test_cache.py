@@ -12,7 +12,7 @@ from pintpot.chat.tokenizer import tokenizer as module
 from pintpot.chat.tokenizer.bpe import build_bpe, slices
 from pintpot.core.lru_cache import LruCache
 from pintpot.errors import ContextOverflowError
-from tests.support.vocabulary import byte_vocabulary
+from tests.support.model_files.vocabulary import byte_vocabulary
 
 PROSE = "".join(f"Line {n} of the file.\n" for n in range(5000))
 

@@ -10,7 +10,7 @@ from pintpot.chat import Tokenizer
 from pintpot.chat.tokenizer.bpe import _RULES, slices
 from pintpot.errors import ModelError, RequestError
 from pintpot.loader import open_checkpoint
-from tests.support.vocabulary import byte_vocabulary
+from tests.support.model_files.vocabulary import byte_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 

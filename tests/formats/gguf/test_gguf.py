@@ -8,7 +8,7 @@ import pytest
 
 from pintpot.errors import ModelError, SettingsError
 from pintpot.loader import open_checkpoint, resolve_model
-from tests.support.gguf_edit import rewrite
+from tests.support.model_files.gguf_edit import rewrite
 
 
 def assert_same_tensors(left, right):

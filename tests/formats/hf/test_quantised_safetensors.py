@@ -14,7 +14,7 @@ from pintpot.formats.files import release_pages
 from pintpot.formats.quants import to_floats
 from pintpot.loader import load_model, open_checkpoint, open_headers
 from tests.formats.hf.test_safetensors import QWEN
-from tests.support.quantised_folder import write_sparse_folder
+from tests.support.model_files.quantised_folder import write_sparse_folder
 
 UP, EXPERTS = "model.layers.0.mlp.up_proj.", "model.layers.0.mlp.experts."
 E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0, -0.5, -1, -1.5, -2, -3, -4, -6])

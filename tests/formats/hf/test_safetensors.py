@@ -15,7 +15,13 @@ from pintpot.formats.hf.config import HfConfig
 from pintpot.loader import open_checkpoint, resolve_model
 from pintpot.loader.resolve import read_headers
 from pintpot.models.families.qwen35 import QWEN35_MOE
-from tests.support.hf_folder import LLAMA, TOKENIZER, llama_tensors, random_tensors, write_folder
+from tests.support.model_files.hf_folder import (
+    LLAMA,
+    TOKENIZER,
+    llama_tensors,
+    random_tensors,
+    write_folder,
+)
 
 QWEN = {
     "model_type": "qwen3_5_moe",

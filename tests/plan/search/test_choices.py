@@ -9,7 +9,7 @@ from pintpot.formats.quants import QUANT_TYPES
 from pintpot.options.values import ALL_LAYERS
 from pintpot.plan.hardware.host import Hardware
 from pintpot.plan.search.speed import CORE_RATES
-from tests.support.quantised_folder import write_sparse_folder
+from tests.support.model_files.quantised_folder import write_sparse_folder
 
 MIB, GIB, WHOLE = 2**20, 2**30, 262_144
 F16, EIGHT_BITS, SMALLEST = ("f16", "f16"), ("turbo8", "turbo8"), ("turbo8", "turbo4")

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.support.gguf_edit import Stored, rewrite
+from tests.support.model_files.gguf_edit import Stored, rewrite
 
 DEPTH = 8  # of the tiny stand-ins
 
