@@ -45,12 +45,12 @@ INLINE Words load_quads(auto place) {
   return Words(_mm512_inserti32x4(quads, load<__m128i>(place(3)), 3));
 }
 
-INLINE Words look_up(const int8_t* table, Words nibbles) {
+LOOP Words look_up(const int8_t* table, Words nibbles) {
   return Words(_mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), __m512i(nibbles)));
 }
 
 template <int kUses>
-INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
+LOOP Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
   const Words x = broadcast_word(group + 4 * word);
 #ifdef PINTPOT_EMULATE_AVX512
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
@@ -66,7 +66,7 @@ INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
 #endif
 }
 
-INLINE Words add_dot_int16(Words total, Words a, Words b) {
+LOOP Words add_dot_int16(Words total, Words a, Words b) {
 #ifdef PINTPOT_EMULATE_AVX512
   return Words(_mm512_dpwssd_epi32(__m512i(total), __m512i(a), __m512i(b)));
 #else

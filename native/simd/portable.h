@@ -7,10 +7,9 @@
 namespace pintpot::ISA {
 constexpr int kLanes = 4;
 }
-#include "simd/vectors.h"
-
 // Copies of these loops in every tile would triple the time that the build takes.
 #define LOOP inline __attribute__((noinline))
+#include "simd/vectors.h"
 
 namespace pintpot::ISA {
 

@@ -7,6 +7,9 @@
 
 #define INLINED __attribute__((always_inline))
 #define INLINE inline INLINED
+#ifndef LOOP  // for what is a few instructions here, and a long loop in other sets
+#define LOOP INLINE
+#endif
 #define UNROLL _Pragma("GCC unroll 16")
 
 namespace pintpot::ISA {

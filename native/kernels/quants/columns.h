@@ -47,7 +47,7 @@ class Columns {
   }
 
   // The four words from byte `at` of each row.
-  INLINE std::array<Words, 4> words(size_t at) const {
+  LOOP std::array<Words, 4> words(size_t at) const {
     auto quads = [&](int r) INLINED {
       return load_quads([&](int four) INLINED { return row(4 * four + r) + at; });
     };
@@ -71,7 +71,7 @@ class Columns {
 };
 
 // The float16 in each word's low half.
-INLINE Floats low_halves(Words words) {
+LOOP Floats low_halves(Words words) {
   using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
   const Halves halves = __builtin_convertvector(words, Halves);
   return load_f16(reinterpret_cast<const uint8_t*>(&halves));
