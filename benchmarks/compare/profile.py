@@ -21,7 +21,7 @@ from pintpot.plan.search import kv_pairs
 PHASES = ("prefill", "decode")
 # A multiplier takes two pairs of int16 where it takes one pair of floats, or four pairs of int8 if
 # it has a dot product.
-MATMUL_GAIN = 4 if cpu.has_dot_product() else 2
+MATMUL_GAIN = 2 if cpu.instruction_sets()[0] == "avx2" else 4
 PRODUCTS_FOR_A_FLOATS = {
     "project": MATMUL_GAIN,
     "experts": MATMUL_GAIN,

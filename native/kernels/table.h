@@ -1,5 +1,6 @@
-// What the kernels offer, whatever the instruction set. Each .cpp file under kernels/ is compiled
-// once for each set and fills a table. The rest of the native code calls through those tables.
+// What the kernels offer, whatever the instruction set. Each .cpp file under kernels/ fills a
+// table, and is compiled for each set that has its own. The rest of the native code calls through
+// those tables.
 //
 // Kernels trust their arguments: ops/ checks every shape before it calls one. No address depends
 // on the bytes of a weight, other than a codebook index, which has too few bits to leave the table.

@@ -13,7 +13,7 @@ namespace pintpot {
 namespace {
 
 // In standard deviations of the copy's error. One logit in three million exceeds its bound, and
-// that matters only if it is among the best while its bound is not.
+// that matters only if it is among the best k while its bound is not even among the best 2k + 14.
 constexpr float kMargin = 5;
 constexpr int kGathered = 64, kTaskTokens = 4096;
 // Where more than one token in this many is left, reading all their rows in order is faster.
@@ -120,7 +120,10 @@ void TopLogitsOp::find_floor(const Step& step, int row, uint8_t* local) {
   if (std::isfinite(ranked.peak())) {
     for (const Candidate& each : ranked.top_k(2 * span.top_k + 14)) tokens.push_back(each.id);
   }
+  // These are scored whatever their bounds, so that the tokens which set the floor never fall under
+  // it.
   for (int token : span.adjusted) bounds[token] = INFINITY;
+  for (int token : tokens) bounds[token] = INFINITY;
   std::vector<float> logits(tokens.size());
   score(step, row, tokens, local, logits.data());
   std::erase_if(logits, [](float logit) { return !std::isfinite(logit); });

@@ -12,7 +12,7 @@ from pintpot.core.config import SpeculationConfig
 from pintpot.engine import Request, Sampling
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
-from tests.engine.speculative.test_speculation import CYCLE, GUESSABLE, random_request
+from tests.engine.speculative.test_speculation import CYCLE, GUESSABLE, EveryFifth, random_request
 from tests.support.driver import alone, together
 from tools import standin
 
@@ -79,6 +79,7 @@ def test_answers_are_those_of_the_whole_head(make_engine, kind):
         {"top_logprobs": 2},
         {"sampling": Sampling(temperature=1, top_k=0)},
         {"logits_processor": WakesAt(0)},
+        {"logits_processor": EveryFifth()},  # which cannot say whether it rests
         {"scores_prompt": True},
     ],
 )
@@ -115,5 +116,7 @@ def test_the_copy_is_planned_only_in_spare_ram(wide):
     roomy = plan(ram=8 << 30, cache_ram=0)
     full = plan(ram=8 << 30, cache_ram=8 << 10)
     assert (roomy.copies_head, full.copies_head) == (True, False)
+    (memory,) = plan(ram=8 << 30, cache_ram=0, repack=False).memories
+    assert roomy.memories[0].parts["weights"] - memory.parts["weights"] == 9008 * 256 * 7 // 16
     assert "output head" in [reason.setting for reason in roomy.reasons]
     assert not plan(ram=8 << 30, repack=False).copies_head

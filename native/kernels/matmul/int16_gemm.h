@@ -1,9 +1,10 @@
-// Quantised weights times many tokens, on x86.
+// Weights times many tokens in int16, on x86: for FP8, for the vision encoder's floats, and on AVX2
+// for the types with signed codes.
 //
-// Each row of weights is unpacked once to int16 with its scales and offsets multiplied in, and each
+// Each row of weights is unpacked once to int16 with its scales multiplied in, and each
 // token is rounded to int16, both with one scale for the whole row. The inner loop is then only
-// multiply and add, the same for every type. Signed int8 would need three multiplier slots for 32
-// products and a conversion to float for each group; int16 needs two.
+// multiply and add, the same for every type. On AVX2 signed int8 would need three multiplier slots
+// for 32 products and a conversion to float for each group; int16 needs two.
 //
 // A token's scale is its L2 norm over 32,000. That is several times finer than int8 with a scale
 // for each 32, until one value is thousands of times the rest: then the rest are rounded coarsely.

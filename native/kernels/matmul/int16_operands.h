@@ -9,7 +9,6 @@ namespace pintpot::ISA::int16 {
 constexpr int kTileRows = 4;
 
 constexpr float kTokenNorm = 32000, kWeightNorm = 64000;
-// The largest weight: twice this must fit an int16 too, for the scale of a type with offsets.
 constexpr float kMaxWeight = 16000;
 // An activation up to this, plus any weight, fits an int16.
 constexpr float kTokenHeadroom = 16500;
@@ -52,46 +51,34 @@ struct UnpackedTile {
 
 using UnpackRows = void (*)(const Matrix&, int first_row, int rows, const UnpackedTile&);
 
-// Writes a row's scales, then its offsets, as pairs of equal int16: a pair broadcasts with a plain
-// load. Returns the row's scale.
+// Returns the row's scale.
 template <class Q>
 INLINE float unpack_scales(const uint8_t* first, int blocks, int sub_blocks, float* scales) {
-  float* const offsets = scales + sub_blocks;
   store(scales + sub_blocks - 8, F32x8{});
-  if (Q::kHasOffset) store(offsets + sub_blocks - 8, F32x8{});
   int b = 0;
   if constexpr (constexpr int kBlocks = kSuperBlock / Q::kWeights; kBlocks > 1) {
     for (; b + kBlocks <= blocks; b += kBlocks) {
-      Q::eight_scales(first + b * Q::kBytes, scales + b * Q::kScales, offsets + b * Q::kScales);
+      Q::eight_scales(first + b * Q::kBytes, scales + b * Q::kScales, nullptr);
     }
   }
-  for (; b < blocks; ++b) {
-    Q::scales(first + b * Q::kBytes, scales + b * Q::kScales, offsets + b * Q::kScales);
-  }
+  for (; b < blocks; ++b) Q::scales(first + b * Q::kBytes, scales + b * Q::kScales, nullptr);
 
-  constexpr float kCodeLimit = 1 << Q::kCodeBits;
   F32x8 squares = {}, peaks = {};
   for (int i = 0; i < sub_blocks; i += 8) {
-    F32x8 peak = load<F32x8>(scales + i) * kCodeLimit;
-    if constexpr (Q::kHasOffset) {
-      peak = max(abs8(load<F32x8>(offsets + i)), abs8(load<F32x8>(offsets + i) + peak));
-    }
+    const F32x8 peak = load<F32x8>(scales + i) * float(1 << Q::kCodeBits);
     squares = fma8(peak, peak, squares);
-    peaks = max(peaks, Q::kHasOffset ? peak : abs8(peak));
+    peaks = max(peaks, abs8(peak));
   }
   return max(reduce_max8(peaks) / kMaxWeight,
              __builtin_sqrtf(sum8(squares) * Q::kSubBlock) / kWeightNorm);
 }
 
+// Each becomes a pair of equal int16, which broadcasts with a plain load.
 template <class Q>
 INLINE void round_scales(float row_scale, int sub_blocks, float* scales) {
-  const float factor = row_scale > 1e-20f ? 1 / row_scale : 0;
-  auto to_pairs = [](float* at, float by) {
-    store(at, repeat_int16(round8(load<F32x8>(at) * by)));
-  };
+  const float factor = (row_scale > 1e-20f ? 1 / row_scale : 0) * (1 << Q::kCodeBits);
   for (int i = 0; i < sub_blocks; i += 8) {
-    to_pairs(scales + i, factor * (1 << Q::kCodeBits));
-    if (Q::kHasOffset) to_pairs(scales + sub_blocks + i, factor);
+    store(scales + i, repeat_int16(round8(load<F32x8>(scales + i) * factor)));
   }
 }
 
@@ -99,45 +86,38 @@ INLINE void round_scales(float row_scale, int sub_blocks, float* scales) {
 template <class Q>
 __attribute__((flatten)) void unpack_rows(const Matrix& matrix, int first_row, int rows,
                                           const UnpackedTile& to) {
+  static_assert(!Q::kHasOffset);
   const size_t row_bytes = matrix.row_bytes;
   const uint8_t* const first = matrix.data + first_row * row_bytes;
   const int blocks = matrix.columns / Q::kWeights, sub_blocks = (blocks * Q::kScales + 7) / 8 * 8;
   const int8_t* const codebook = matrix.codebook;
   for (int r = 0; r < rows; ++r) {
     to.row_scales[r] =
-        unpack_scales<Q>(first + r * row_bytes, blocks, sub_blocks, to.work + 2 * sub_blocks * r);
+        unpack_scales<Q>(first + r * row_bytes, blocks, sub_blocks, to.work + sub_blocks * r);
   }
   for (int r = 0; r < rows; ++r)
-    round_scales<Q>(to.row_scales[r], sub_blocks, to.work + 2 * sub_blocks * r);
+    round_scales<Q>(to.row_scales[r], sub_blocks, to.work + sub_blocks * r);
 
   const size_t ahead = max(4 * row_bytes, kPrefetchAhead);
   for (int r = 0; r < rows; ++r) {
     const uint8_t* block = first + r * row_bytes;
-    const float *scales = to.work + 2 * sub_blocks * r, *offsets = scales + sub_blocks;
+    const float* scales = to.work + sub_blocks * r;
     uint8_t* out = to.codes + 64 * r;
     U32x8 correction = {};
     for (int b = 0; b < blocks; ++b) {
       prefetch_block<Q::kBytes>(block, ahead);
       Q::codes(block, codebook, [&](int i, Bytes codes) {
-        auto spread = [&](const float* pairs) {
-          return U16x16(Q::kSubBlock == 32 ? splat<F32x8>(pairs[i]) : four_of_each(pairs + 2 * i));
-        };
-        const U16x16 scale = spread(scales), offset = Q::kHasOffset ? spread(offsets) : U16x16{};
-        // Unsigned codes can be shifted left as they are: no bit crosses into the next byte.
-        constexpr int kEarly = Q::kHasOffset ? 7 - Q::kCodeBits : 0;
-        codes = Bytes(U16x16(codes) << kEarly);
+        const U16x16 scale =
+            U16x16(Q::kSubBlock == 32 ? splat<F32x8>(scales[i]) : four_of_each(scales + 2 * i));
         U16x16 halves[2];
         UNROLL for (int half = 0; half < 2; ++half) {
-          halves[half] = scale_bytes(codes, half, 15 - Q::kCodeBits - kEarly, scale) + offset;
+          halves[half] = scale_bytes(codes, half, 15 - Q::kCodeBits, scale);
           store(out + 64 * kTileRows * i + 32 * half, halves[half]);
         }
-        if constexpr (!kFusedDot) {
-          correction += dot_int16(halves[0], halves[1]);
-          keep_in_register(correction);
-        }
+        correction += dot_int16(halves[0], halves[1]);
+        keep_in_register(correction);
       });
-      block += Q::kBytes, out += 2 * kTileRows * Q::kWeights, scales += Q::kScales,
-          offsets += Q::kScales;
+      block += Q::kBytes, out += 2 * kTileRows * Q::kWeights, scales += Q::kScales;
     }
     to.corrections[r] = sum8(correction);
   }

@@ -1,4 +1,4 @@
-// One instruction set's kernels for the vision encoder. Compiled once for each header in simd/.
+// One instruction set's kernels for the vision encoder.
 #include PINTPOT_SIMD_HEADER
 
 #include "kernels/vision/attention.h"

@@ -67,7 +67,10 @@ class Sampler:
 
     @property
     def restricted(self) -> bool:
-        return bool(self._processor and not self._processor.resting)
+        try:
+            return bool(self._processor and not self._processor.resting)
+        except Exception:  # this is asked for a whole batch, and only its own request may fail
+            return True
 
     def with_top_k(self, span: Span, drafts: list[int]) -> Span:
         """Tell the back end which logits matter, if few do. They hold until it is `restricted`."""

@@ -50,7 +50,8 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
     spare_ram = machine.ram - _used(measured, machine, write_buffer, paging=False)[0]
     weights, paged_out = measured[0]["weights"], max(0, -spare_ram)
     tier = choose_cache_ram(given.cache_ram, layout, max(0, spare_ram), write_buffer, slot, weights)
-    head_copy = _head_copy(given, layout, costs, spare_ram + write_buffer - tier.limit * MIB)
+    unwanted_ram = spare_ram - max(0, tier.limit * MIB - write_buffer)
+    head_copy = _head_copy(given, layout, costs, unwanted_ram)
     measured[0]["weights"] += head_copy
     ram = measured[0] | {"prefix_cache": max(write_buffer, tier.counted * MIB)}
     ram["weights"] -= paged_out

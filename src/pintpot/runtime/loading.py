@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from typing import cast
 
 from pintpot import backends, vision
 from pintpot.backends import cpu
@@ -97,8 +98,7 @@ def _start(
     if weights.preload:
         backend.preload()
     if weights.copy_head:
-        assert isinstance(backend, cpu.CpuBackend)
-        backend.copy_head()
+        cast(cpu.CpuBackend, backend).copy_head()
     if not on.placement and backend.recurrent and weights.resident:
         for slot in range(1, on.capacity.slots):  # now, and not in the middle of an answer
             backend.copy_slot(0, slot)

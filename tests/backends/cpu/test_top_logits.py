@@ -83,6 +83,15 @@ def test_outliers_that_line_up_with_the_input_stay_within_their_bounds(isa):
         assert_the_best_are_exact(backend, weights[rows] - 3, 20)
 
 
+def test_the_best_token_survives_even_a_bound_that_is_too_low():
+    """This input lines up with the dither, so the token's estimate is 15 deviations short."""
+    dither = np.random.RandomState(5489).randint(2**32, size=HIDDEN, dtype=np.uint32) / 2**32 - 0.5
+    weights = np.float32(np.random.default_rng(3).standard_normal((VOCABULARY, HIDDEN)))
+    weights[4567] = 5
+    backend = head_alone(Tensor.from_floats("head", weights))
+    assert_the_best_are_exact(backend, dither[None] + 0.1, 1)
+
+
 def test_a_thin_margin_takes_the_whole_head():
     weights = np.float32(np.random.default_rng(3).standard_normal((VOCABULARY, HIDDEN)))
     weights[:, 0] = 1  # so that all logits are equal

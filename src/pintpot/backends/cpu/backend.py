@@ -21,11 +21,6 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
     return footprint
 
 
-def has_dot_product() -> bool:
-    """Whether one instruction multiplies bytes and adds them up, four to each float's place."""
-    return _native.instruction_sets()[0] not in ("avx2", "portable")
-
-
 def read_bandwidth(threads: int) -> float:
     """Bytes a second that this many threads read from memory: the ceiling on decode."""
     return _native.read_bandwidth(threads, 1 << 30, 5)

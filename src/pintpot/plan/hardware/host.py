@@ -9,7 +9,7 @@ from pathlib import Path
 
 import psutil
 
-from pintpot.backends.cpu import has_dot_product
+from pintpot.backends.cpu import instruction_sets
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Hardware:
     cores: int  # physical, and not slow: a second thread on a core adds no memory bandwidth
     available_ram: int  # bytes, counting file cache that the kernel would give up
     wsl: bool = False
-    dot_product: bool = False  # of bytes, as VNNI and NEON have
+    instruction_set: str = "avx2"  # of the CPU kernels
 
 
 def probe(root: Path = Path("/")) -> Hardware:
@@ -29,7 +29,7 @@ def probe(root: Path = Path("/")) -> Hardware:
     cores = min([cores, *cpu_quotas(root)])
     ram = min([psutil.virtual_memory().available, *memory_headrooms(root)])
     wsl = "microsoft" in read_text(root / "proc/sys/kernel/osrelease").lower()
-    return Hardware(cores, ram, wsl, has_dot_product())
+    return Hardware(cores, ram, wsl, instruction_sets()[0])
 
 
 def fast_cpus(cpus: Iterable[int], root: Path) -> list[int]:

@@ -23,7 +23,7 @@ class Machine:
     warnings: tuple[str, ...] = ()
     wsl: bool = False
     more_ram: str = ""  # how to get it, where a setting of the system's holds it back
-    dot_product: bool = False
+    instruction_set: str = "avx2"
 
     @property
     def unified(self) -> bool:
@@ -56,7 +56,11 @@ def find_machine(
         ram = caps.ram if imagined else min(hardware.available_ram, caps.ram)
     more_ram = wsl.MEMORY_ADVICE if hardware.wsl and ram != caps.ram else ""
     machine = Machine(
-        hardware.cores, ram, wsl=hardware.wsl, more_ram=more_ram, dot_product=hardware.dot_product
+        hardware.cores,
+        ram,
+        wsl=hardware.wsl,
+        more_ram=more_ram,
+        instruction_set=hardware.instruction_set,
     )
     if given.device in ("cpu", "reference"):
         return machine.without_gpus(f"--device {given.device} was given", warn=False)

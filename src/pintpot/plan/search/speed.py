@@ -36,11 +36,14 @@ CORE_RATES = {
 }
 # fmt: on
 # Products, for a prompt's tokens:
-CORE_INTEGER_RATE, CORE_FLOAT_RATE = 62.0, 40.0
-CORE_INTEGER_ATTENTION_RATE, CORE_FLOAT_ATTENTION_RATE = 52.0, 36.0
-CORE_DELTA_NET_RATE = 21.0
-# In place of the integer ones, with a dot product. Measured on Ice Lake, and scaled to Zen 3.
-CORE_DOT_RATE, CORE_DOT_ATTENTION_RATE = 100.0, 64.0
+CORE_FLOAT_RATE, CORE_FLOAT_ATTENTION_RATE, CORE_DELTA_NET_RATE = 40.0, 36.0, 21.0
+# The same in integers, for matrices and for attention. AVX-512's were measured on Ice Lake and
+# scaled to Zen 3, and the other sets with a dot product borrow them. NEON attends in floats.
+CORE_INTEGER_RATES = {
+    **dict.fromkeys(("avx512", "avx_vnni"), (100.0, 64.0)),
+    **dict.fromkeys(("neon", "neon_i8mm"), (100.0, CORE_FLOAT_ATTENTION_RATE)),
+    **dict.fromkeys(("avx2", "portable"), (62.0, 52.0)),
+}
 # Cached keys and values, however few the queries that share them:
 CORE_CACHE_RATE = 5.8
 CPU_LAYER_SECONDS = 80e-6
@@ -91,7 +94,7 @@ class Predictor:
         self._costs, self._machine, self._bandwidth = costs, machine, bandwidth
         self._cores = min(threads, machine.cores)
         self._billion = 1e9 * self._cores * multiply_rate / ZEN3_MULTIPLY_RATE
-        self._integer_rate = CORE_DOT_RATE if machine.dot_product else CORE_INTEGER_RATE
+        self._integer_rate, self._attention_rate = CORE_INTEGER_RATES[machine.instruction_set]
         self._layers = layers = costs.inventory.layers
         self._used_share = max(layer.used_share for layer in layers)
         self._on_cpu = [self._cpu_seconds(layer) for layer in layers]
@@ -210,8 +213,7 @@ class Predictor:
             return CORE_DELTA_NET_RATE
         # A prompt's step rounds an f16 cache to integers.
         integers = sum(CODECS[x].family != "float" or (x == "f16" and rows > 1) for x in codecs)
-        rate = CORE_DOT_ATTENTION_RATE if self._machine.dot_product else CORE_INTEGER_ATTENTION_RATE
-        return 2 / (integers / rate + (2 - integers) / CORE_FLOAT_ATTENTION_RATE)
+        return 2 / (integers / self._attention_rate + (2 - integers) / CORE_FLOAT_ATTENTION_RATE)
 
     def _work(self, size: float, core_nanoseconds: float) -> float:
         """Reading and arithmetic overlap, but not perfectly."""
