@@ -28,7 +28,7 @@ def table(model: Path, args: argparse.Namespace) -> str:
     prefills = _prefills(args)
     setups = {name: _best(name, each, setup, prompt) for name, each in prefills.items()}
     speeds: dict[str, list[float]] = {name: [] for name in prefills}
-    rounds = min(args.rounds, 3)
+    rounds = min(args.rounds, 2)  # each takes minutes
     for number in range(rounds):
         for name in list(prefills)[:: -1 if number % 2 else 1]:
             speeds[name].append(prefills[name](setups[name], prompt))

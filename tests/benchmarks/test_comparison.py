@@ -39,11 +39,21 @@ def test_pintpot_is_timed_through_its_server(standin, capsys, flags, heading):
 
 
 def test_every_section_on_a_tiny_model(standin, capsys, tmp_path):
-    flags = ["-s", "deep,operations,growth", "-d", "96", "--growth", "0,128,512"]
+    flags = [
+        "-s",
+        "deep,prompt,operations,growth",
+        "--long-prompt",
+        "200",
+        "-d",
+        "96",
+        "--growth",
+        "0,128,512",
+    ]
     flags += ["--plot", str(tmp_path / "depth.svg"), "--rival-python", ""]
     assert main(["-m", str(standin()), *SMALL, *flags]) == 0
     output = capsys.readouterr().out
     assert "Decode 3 at 96, q8_0" in output
+    assert "a prompt of 200 tokens" in output
     assert output.count("% at ") >= 12
     circles = ElementTree.parse(tmp_path / "depth.svg").findall(".//{*}circle")
     assert len(circles) == 6

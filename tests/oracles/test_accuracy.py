@@ -2,6 +2,8 @@
 same file is no greater than llama.cpp's. The bounds on single operations follow from this one."""
 
 import json
+import os
+import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,7 @@ from pintpot.core.step import SHORT_SPAN
 from pintpot.evaluate.saved_logits import SavedLogits
 from pintpot.loader import open_checkpoint
 from tests.evaluate.test_against_llama_cpp import llama_perplexity
-from tests.oracles.drive import log_probs
+from tests.oracles.drive import log_probs, log_softmax
 
 PROSE = Path(__file__).with_name("page.txt").read_text(encoding="utf-8")
 CODE = Path(json.decoder.__file__).read_text(encoding="utf-8")
@@ -24,6 +26,12 @@ FILES = [
     ("SmolLM2-1.7B", "Q4_K_M"),
     ("SmolLM3-3B", "Q4_K_M"),
 ]
+LLAMA_LOGITS = """
+import json, sys, llama_cpp, numpy
+llm = llama_cpp.Llama(sys.argv[1], n_ctx=512, n_threads_batch=1, flash_attn=True, logits_all=True)
+llm.eval(json.loads(sys.argv[2]))
+numpy.save(sys.argv[3], llm.scores[: llm.n_tokens])
+"""
 
 
 def divergences(truth, found):
@@ -32,38 +40,48 @@ def divergences(truth, found):
     return (np.exp(truth) * (truth - found) + np.exp(found) - np.exp(truth)).sum(-1)
 
 
-def check(path, chunks, length, tmp_path):
-    """The second half of each chunk is scored."""
-    (tmp_path / "text").write_text(PROSE + CODE, encoding="utf-8")
-    words = "-f", tmp_path / "text", "-c", length, "-b", length, "--chunks", chunks
-    # From 32 tokens on, a build with BLAS multiplies floats, and not with llama.cpp's own kernels.
-    llama_perplexity(path, *words, "-ub", 16, "--kl-divergence-base", tmp_path / "logits")
-    saved, checkpoint = SavedLogits(tmp_path / "logits"), open_checkpoint(path)
-    read = saved.read_by(Tokenizer(checkpoint.vocabulary, saved.vocab_size))
+def check(path, chunks, first, theirs):
+    """`theirs` are llama.cpp's log-probabilities after each token from `first` on, but the last."""
+    checkpoint, length = open_checkpoint(path), chunks.shape[1]
 
-    def scored(device, spans, isa=None):
-        rows = [log_probs(checkpoint, device, each, spans, isa=isa) for each in read.tokens]
-        return np.concatenate([each[read.unscored - 1 : -1] for each in rows])
+    def scored(device, size, isa=None):
+        spans = [size] * (length // size)
+        return np.concatenate(
+            [log_probs(checkpoint, device, x, spans, isa=isa)[first:-1] for x in chunks]
+        )
 
-    truth = scored("reference", [length])
-    bound = divergences(truth, saved.rows(0, read.scored).log_probs)
+    truth = scored("reference", length)
+    bound = divergences(truth, theirs)
     print(f"\n{path.name}, llama.cpp: mean {bound.mean():.2e}, median {np.median(bound):.2e}")
     for isa in instruction_sets()[:-1] or instruction_sets():  # the portable one takes minutes
         for phase, size in (("prefill", length), ("decode", SHORT_SPAN)):
-            ours = divergences(truth, scored("cpu", [size] * (length // size), isa))
+            ours = divergences(truth, scored("cpu", size, isa))
             print(f"{isa} {phase}: mean {ours.mean():.2e}, median {np.median(ours):.2e}")
             assert ours.mean() <= bound.mean()
             assert np.median(ours) <= np.median(bound)
 
 
-@pytest.mark.parametrize(
-    ("chunks", "length"), [(1, 160), pytest.param(2, 384, marks=pytest.mark.full)]
-)
-def test_the_demo_is_as_near_to_float32_as_in_llama_cpp(demo_model, chunks, length, tmp_path):
-    check(demo_model, chunks, length, tmp_path)
+def test_the_demo_is_as_near_to_float32_as_in_llama_cpp(demo_model, tmp_path):
+    (tmp_path / "text").write_text(PROSE, encoding="utf-8")
+    words = "-f", tmp_path / "text", "-c", 160, "-b", 160, "--chunks", 1
+    # From 32 tokens on, a build with BLAS multiplies floats, and not with llama.cpp's own kernels.
+    llama_perplexity(demo_model, *words, "-ub", 16, "--kl-divergence-base", tmp_path / "logits")
+    saved = SavedLogits(tmp_path / "logits")
+    read = saved.read_by(Tokenizer(open_checkpoint(demo_model).vocabulary, saved.vocab_size))
+    check(demo_model, read.tokens, read.unscored - 1, saved.rows(0, read.scored).log_probs)
 
 
 @pytest.mark.full
-@pytest.mark.parametrize(("name", "recipe"), FILES)
-def test_a_trained_model_is_as_near_to_float32_as_in_llama_cpp(name, recipe, tmp_path):
-    check(trained(name, recipe), 2 if name.startswith("Granite") else 1, 384, tmp_path)
+@pytest.mark.parametrize(("name", "recipe"), [("demo", "Q8_0"), *FILES])
+def test_a_trained_model_is_as_near_to_float32_as_in_llama_cpp(demo_model, name, recipe, tmp_path):
+    if not (python := os.environ.get("RIVAL_PYTHON")):
+        pytest.skip(
+            "needs RIVAL_PYTHON, with llama-cpp-python: the oracle has no AVX, and takes hours"
+        )
+    path = demo_model if name == "demo" else trained(name, recipe)
+    vocabulary = open_checkpoint(path).vocabulary
+    tokenizer = Tokenizer(vocabulary, len(vocabulary.tokens))
+    tokens = tokenizer.with_start(tokenizer.encode(PROSE)[:200] + tokenizer.encode(CODE))[:400]
+    command = [python, "-c", LLAMA_LOGITS, path, json.dumps(tokens), tmp_path / "logits.npy"]
+    subprocess.run(command, check=True, capture_output=True)
+    check(path, np.int32([tokens]), 16, log_softmax(np.load(tmp_path / "logits.npy"))[16:-1])

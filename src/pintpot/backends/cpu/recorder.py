@@ -16,11 +16,16 @@ class CpuRecorder:
     def __init__(self, program: _native.Program) -> None:
         self._program = program
         self._fork: tuple[int, int, int] | None = None
-        self.last_projection: tuple[Value, Tensor] | None = None  # after a whole pass, the head's
+        self._projections: dict[int, tuple[Value, Tensor]] = {}  # by the position after each
 
     @property
     def position(self) -> int:
         return self._program.size()
+
+    @property
+    def last_projection(self) -> tuple[Value, Tensor] | None:
+        """The input and matrix of the latest operation, if it was a projection, as a head is."""
+        return self._projections.get(self.position)
 
     def parts(self, every_row_is_output: bool) -> list[Part]:
         """What a step runs, of all that is recorded so far."""
@@ -49,7 +54,7 @@ class CpuRecorder:
         return self._program.norm(x, norm)
 
     def project(self, x: Value, *matrices: Tensor) -> Sequence[Value]:
-        self.last_projection = x, matrices[0]
+        self._projections[self.position + 1] = x, matrices[0]
         return self._program.project(x, [self._weight(matrix) for matrix in matrices])
 
     def add_projection(self, total: Value, x: Value, matrix: Tensor) -> None:
