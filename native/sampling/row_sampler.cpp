@@ -9,6 +9,7 @@ namespace pintpot {
 namespace {
 
 constexpr int kBlock = 256;
+constexpr int kParts = 8;  // of the row, read in turn: see kStreams in kernels/common.h
 constexpr float kLowest = std::numeric_limits<float>::lowest();
 constexpr int kPastAll = std::numeric_limits<int>::max();
 // A million tokens this far below the best, in nats, weigh less than float's rounding of it.
@@ -37,9 +38,12 @@ RowSampler::RowSampler(const LogitKernels& kernels, std::span<const float> logit
       logits_(logits),
       highest_((logits.size() + kBlock - 1) / kBlock),
       peak_(-INFINITY) {
-  for (size_t i = 0; i < highest_.size(); ++i) {
-    highest_[i] = kernels.max_logit(block(i).data(), block(i).size());
-    if (highest_[i] > peak_ || std::isnan(highest_[i])) peak_ = highest_[i];
+  const size_t part = (highest_.size() + kParts - 1) / kParts;
+  for (size_t first = 0; first < part; ++first) {
+    for (size_t i = first; i < highest_.size(); i += part) {
+      highest_[i] = kernels.max_logit(block(i).data(), block(i).size());
+      if (highest_[i] > peak_ || std::isnan(highest_[i])) peak_ = highest_[i];
+    }
   }
 }
 
