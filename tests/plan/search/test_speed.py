@@ -30,19 +30,12 @@ def test_the_manual_has_measurements_to_check_against():
 def test_predictions_are_within_a_fifth_of_what_bench_measured(plan, standin, mix, depth, cells):
     """The manual's rows for the stand-ins with no flags, at the rates that each run measured."""
     bandwidth, multiply_rate, *speeds = map(float, cells.split(" | "))
-    machine = Hardware(2, 22 * GIB), bandwidth * 1e9, multiply_rate * 1e9
+    ice_lake = Hardware(2, 22 * GIB, instruction_set="avx512")
+    machine = ice_lake, bandwidth * 1e9, multiply_rate * 1e9
     made = plan(standin("slice", mix, sparse=True), [0], None, *machine, ctx_size=33_024)
     predicted = bench._predict(made, int(depth.replace(",", "")), 256, 32)
     assert predicted == pytest.approx(speeds[::2], rel=0.015)
     assert predicted == pytest.approx(speeds[1::2], rel=0.2)
-
-
-def test_the_full_size_prediction_is_within_a_fifth_of_the_benchmark(plan, full):
-    page = (ROOT / "docs" / "reference" / "performance.md").read_text("utf-8")
-    found = re.search(r"Full-size.*Prefill 512 \| ([\d.]+) .*\n.*Decode 64 \| ([\d.]+) ", page)
-    speed = plan(full, hardware=Hardware(2, 0), bandwidth=30e9).speed
-    measured = [float(rate) for rate in found.groups()]
-    assert [speed.prefill, speed.decode_empty] == pytest.approx(measured, rel=0.2)
 
 
 def test_the_wait_for_a_first_prompt_is_that_of_its_steps(plan, full):

@@ -40,8 +40,8 @@ CORE_FLOAT_RATE, CORE_FLOAT_ATTENTION_RATE, CORE_DELTA_NET_RATE = 40.0, 36.0, 21
 # The same in integers, for matrices and for attention. AVX-512's were measured on Ice Lake and
 # scaled to Zen 3, and the other sets with a dot product borrow them. NEON attends in floats.
 CORE_INTEGER_RATES = {
-    **dict.fromkeys(("avx512", "avx_vnni"), (100.0, 64.0)),
-    **dict.fromkeys(("neon", "neon_i8mm"), (100.0, CORE_FLOAT_ATTENTION_RATE)),
+    **dict.fromkeys(("avx512", "avx_vnni"), (86.0, 64.0)),
+    **dict.fromkeys(("neon", "neon_i8mm"), (86.0, CORE_FLOAT_ATTENTION_RATE)),
     **dict.fromkeys(("avx2", "portable"), (62.0, 52.0)),
 }
 # Cached keys and values, however few the queries that share them:
