@@ -36,8 +36,6 @@ CLIENTS = "tests/clients/test_real_clients.py"
 RUN_ELSEWHERE = {
     r"python -m benchmarks\.speculation": "tests/benchmarks/test_speculation.py::"
     "test_steps_and_failing_drafts_on_a_tiny_model",
-    r"python -m benchmarks\.streams ": "tests/benchmarks/test_speculation.py::"
-    "test_four_streams_on_a_tiny_model",
     r"python -m benchmarks\.routing": "tests/benchmarks/test_routing.py::"
     "test_every_table_is_printed_and_a_second_run_reads_no_text",
     r"python -m benchmarks\.growth": "tests/benchmarks/test_growth.py::test_every_input_is_read",
