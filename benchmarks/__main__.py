@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 
 from benchmarks import overheads, report, speculation, streams
@@ -55,6 +54,13 @@ def against_rivals(models: Sequence[Path], args: argparse.Namespace) -> str:
     return title + report.markdown(HEADER, table)
 
 
+def skewed(args: argparse.Namespace) -> Path:
+    """For sections in which it matters that a router has favourites, as a trained one does."""
+    if args.model:
+        return options.models(args)[0]
+    return standin(args.size, (args.mix or options.MIXES).partition(",")[0], "skewed")
+
+
 def tables(args: argparse.Namespace) -> Iterator[str]:
     models = options.models(args)
     if args.startup:
@@ -63,11 +69,8 @@ def tables(args: argparse.Namespace) -> Iterator[str]:
         return
     if {"short", "trained", "deep"} & set(args.sections):
         yield against_rivals(models, args)
-    # Where the experts' shares of the tokens matter, a router has favourites as a trained one does.
-    mix = (args.mix or options.MIXES).partition(",")[0]
-    skewed = (lambda: models[0]) if args.model else partial(standin, args.size, mix, "skewed")
     if "prompt" in args.sections:
-        yield long_prompt.table(skewed(), args)
+        yield long_prompt.table(skewed(args), args)
     if "operations" in args.sections:
         yield profile.operations(models, args)
     if "growth" in args.sections:
@@ -81,7 +84,7 @@ def tables(args: argparse.Namespace) -> Iterator[str]:
     if "speculation" in args.sections:
         flags = ["-t", str(args.threads), "-r", str(args.rounds)]
         yield speculation.demo(speculation.parse(flags))
-        yield speculation.steps(speculation.parse([*flags, "-m", str(skewed())]))
+        yield speculation.steps(speculation.parse([*flags, "-m", str(skewed(args))]))
     if "streams" in args.sections:
         yield streams.table(models, args.threads, args.rounds)
 
