@@ -15,6 +15,7 @@ from pintpot.core.kv_codecs import CODECS
 from pintpot.core.step import PAGE_TOKENS, Span
 from pintpot.errors import ModelError
 from tests.backends.gpu.steps import CAPACITY, TABLES, TOKENS, errors, feed, span
+from tests.support.f16_rounding import with_and_without_f16
 
 every_codec = pytest.mark.parametrize("codec", CODECS)
 every_set = pytest.mark.parametrize("isa", instruction_sets())
@@ -52,19 +53,23 @@ def gaussian(size):
     return np.random.default_rng(0).standard_normal((2**17 // size, size), np.float32)
 
 
-def expect_the_same_rounding(found, expected, capacity):
+def expect_the_same_rounding(found, expected, capacity, products=0):
     """Rounding in any other way would cost the codecs' whole error. A few values on the edge of a
-    level do go to the other side. The products may also err as llama.cpp's do, which round their
-    queries to float16."""
+    level do go to the other side. `products` are the errors that the arithmetic may add."""
     whole = (CODECS[capacity.key_codec].error + CODECS[capacity.value_codec].error) ** 0.5
-    products = CODECS["f16"].error ** 0.5
-    assert errors(found, expected).max() < whole / 2 + products
-    assert np.median(errors(found, expected)) < whole / 8 + products / 2
+    assert errors(found, expected).max() < whole / 2 + np.max(products)
+    assert np.median(errors(found, expected)) < whole / 8 + np.median(products)
 
 
-def compare(model, capacity, counts, isa=None):
-    found = feed(CpuBackend(model, capacity, 2, isa), counts)
-    expect_the_same_rounding(found, feed(ReferenceBackend(model, capacity), counts), capacity)
+def compare(model, capacity, counts, isa=None, ordinary=None):
+    """`ordinary` is a like model to take float16's cost from, if this one's values saturate."""
+    found, products = feed(CpuBackend(model, capacity, 2, isa), counts), 0
+    if "f16" in (capacity.key_codec, capacity.value_codec):  # which prefill rounds once more
+        products = errors(
+            *with_and_without_f16(ordinary or model, capacity, lambda each: feed(each, counts))
+        )
+    expected = feed(ReferenceBackend(model, capacity), counts)
+    expect_the_same_rounding(found, expected, capacity, products)
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -119,7 +124,7 @@ def test_each_head_size_matches_the_reference_or_is_refused(codec, size, isa):
 def test_values_of_any_size_are_kept_or_saturate(codec, gain):
     model = layer(64)
     model.inputs = [*model.inputs[:2], RandomWeights().tensor("F32", 128, 256, gain=gain)]
-    compare(model, with_codecs(codec), [20, 1])
+    compare(model, with_codecs(codec), [20, 1], ordinary=layer(64))
 
 
 @every_set

@@ -11,6 +11,7 @@ from pintpot.backends.cpu import CpuBackend, instruction_sets
 from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Capacity, Span
 from pintpot.formats import dequantize
 from pintpot.loader import load_model, open_checkpoint
+from tests.support.f16_rounding import with_and_without_f16
 
 PLAIN_CODECS = ("f16", "q8_0")
 CAPACITY = Capacity(pages=128, slots=4, step_tokens=256, step_spans=3, step_outputs=256)
@@ -65,7 +66,12 @@ def test_deep_attention_matches_the_reference_in_each_codec(model, isa, key_code
     chunks = [250] * 9 + [50, 8, 1]
     expected = feed(create_backend(shallow, capacity, "reference", 1), chunks)
     found = feed(CpuBackend(shallow, capacity, 2, isa), chunks)
-    assert typical_error(found[:-9], expected[:-9]) < 2e-4
+    products = 0
+    if "f16" in (key_codec, value_codec):  # which prefill rounds once more
+        products = typical_error(
+            *with_and_without_f16(shallow, capacity, lambda x: feed(x, chunks))
+        )
+    assert typical_error(found[:-9], expected[:-9]) < max(2e-4, products)
     assert typical_error(found[-9:], expected[-9:]) < 2e-4
 
 

@@ -150,17 +150,18 @@ def test_a_stand_in_filled_in_parallel_has_each_tensor_in_its_place(standin, tmp
     assert provide(tmp_path, "tiny", "every").stat().st_mtime_ns == written
 
 
-def test_profiles_are_added_up_by_name_and_the_median_is_kept(standin):
+def test_profiles_are_added_up_by_name_and_the_median_is_kept(standin, monkeypatch):
     work = replace(WORK, model=str(standin()), device="cpu", ctx_size=256, threads=1)
     work = replace(work, depths=[0, 64, 128], prompts=[16])
     loaded, seconds, asked = ours.load(work), itertools.cycle([9, 1, 2]), set()
 
-    def profile(spans):
+    def profile(_, spans):
         asked.add((spans[0].start, len(spans[0].tokens)))
         return [SimpleNamespace(name="matvec", launches=5, seconds=next(seconds), bytes=7)] * 2
 
+    monkeypatch.setattr(ours, "profile", profile)
     with closing(loaded.backend) as cpu:
-        gpu = SimpleNamespace(kernel_launches=0, profile=profile, read_bandwidth=lambda: 1e9)
+        gpu = SimpleNamespace(kernel_launches=0, read_bandwidth=lambda: 1e9)
         gpu.step, gpu.capacity, gpu.vocab_size = cpu.step, cpu.capacity, cpu.vocab_size
         facts, *profiles = ours.Turn(work, replace(loaded, backend=gpu)).kernels()
     assert (facts["bandwidth"], asked) == (1e9, {(0, 1), (128, 1), (0, 16)})

@@ -20,7 +20,8 @@ def llama_perplexity(model, *words):
 
 @pytest.fixture(scope="module")
 def model(standin):
-    return standin("tiny-llama", "q8_0")
+    """In floats, so that the method is compared and not two engines' rounding."""
+    return standin("tiny-llama", "f32")
 
 
 def check_perplexity(model, text_file, results, *more):
@@ -44,7 +45,7 @@ def test_perplexity_and_divergence_from_its_saved_logits(model, text_file, resul
         tuple(map(float, pair)) for pair in re.findall(r"(\S+) ± +(\S+)", row)
     )
     (ours,) = results(other, *base, "--kl-divergence", "--chunks", 3)
-    # It rounds activations to 8 bits, which adds a little to each figure.
+    # Activations may be rounded to 8 bits, which adds a little to each figure.
     assert tuple(ours["perplexity"].values()) == pytest.approx(perplexity, 0.02)
     assert tuple(ours["kl_divergence"]["mean"].values()) == pytest.approx(mean, 0.03)
     assert 100 * ours["kl_divergence"]["top1"]["value"] == pytest.approx(top1[0], abs=top1[1])

@@ -33,8 +33,8 @@ def on_cpu(model, instruction_set=None, threads=2):
 @pytest.mark.parametrize("type", TYPES)
 def test_each_instruction_set_reads_each_type(tiny_encoder, start, type, instruction_set):
     model, image = tiny_encoder(type, **REAL_HEADS), random_image(5, 7)
-    # Elsewhere than on x86, Q8_0 meets activations of eight bits.
-    eight_bits = type == "Q8_0" and not instruction_set.startswith("avx")
+    # Except on AVX2, Q8_0 meets activations of eight bits.
+    eight_bits = type == "Q8_0" and instruction_set != "avx2"
     error = worst_error(
         on_cpu(model, instruction_set).encode(image), start(model, "reference").encode(image)
     )
