@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks import report
 from benchmarks.compare import engines
 from benchmarks.compare.engines import Setup, Work
-from benchmarks.compare.short_context import IK, LLAMA, OURS, WARM_UP_PROMPT, Start
+from benchmarks.compare.short_context import IK, LLAMA, OURS, WARM_UP_PROMPT, engine_starts
 from pintpot.loader import load_model, open_checkpoint
 
 BATCHES = (512, 1024, 2048, 4096)
@@ -44,8 +44,8 @@ def table(model: Path, args: argparse.Namespace) -> str:
 
 
 def _prefills(args: argparse.Namespace) -> dict[str, Prefill]:
-    def through(start: Callable[[Setup], Start], setup: Setup, prompt: list[int]) -> float:
-        with start(setup)() as timer:
+    def through(name: str, setup: Setup, prompt: list[int]) -> float:
+        with engine_starts(setup, args)[name]() as timer:
             timer(Work(prompt[:WARM_UP_PROMPT], []))
             return len(prompt) / timer(Work(prompt, [])).prefill
 
@@ -54,11 +54,11 @@ def _prefills(args: argparse.Namespace) -> dict[str, Prefill]:
             len(prompt) / engines.ik_llama_cpp(setup, args.ik_bench, 1, Work(prompt, [0])).prefill
         )
 
-    found: dict[str, Prefill] = {OURS: partial(through, lambda s: partial(engines.pintpot, s))}
+    found: dict[str, Prefill] = {OURS: partial(through, OURS)}
     if args.ik_bench:
         found[IK] = ik
     if args.rival_python:
-        found[LLAMA] = partial(through, lambda s: partial(engines.llama_cpp, s, args.rival_python))
+        found[LLAMA] = partial(through, LLAMA)
     return found
 
 

@@ -29,7 +29,7 @@ Turn = Callable[[Work, Work], Sequence[float]]
 def throughput(model: Path, args: argparse.Namespace) -> dict[str, report.Rounds]:
     """Each engine's prefill and decode in tokens/s, and the memory's bandwidth beside ours."""
     setup = Setup(model, args.threads, args.ctx_size)
-    starts = _starts(setup, args)
+    starts = engine_starts(setup, args)
     turns: dict[str, Turn] = {name: partial(throughput_turn, s) for name, s in starts.items()}
     turns = {OURS: turns[OURS], MEMORY: lambda *_: [cpu.read_bandwidth(args.threads) / 1e9]} | turns
     repacks = {f"{IK} -rtr {n}": n for n in (0, 1) if args.ik_bench}
@@ -42,11 +42,11 @@ def throughput(model: Path, args: argparse.Namespace) -> dict[str, report.Rounds
 
 def startup(model: Path, args: argparse.Namespace) -> dict[str, report.Rounds]:
     """Seconds to being ready, and to the first token."""
-    starts = _starts(Setup(model, args.threads, args.ctx_size), args)
+    starts = engine_starts(Setup(model, args.threads, args.ctx_size), args)
     return take_turns({name: partial(startup_turn, s) for name, s in starts.items()}, model, args)
 
 
-def _starts(setup: Setup, args: argparse.Namespace) -> dict[str, Start]:
+def engine_starts(setup: Setup, args: argparse.Namespace) -> dict[str, Start]:
     starts: dict[str, Start] = {OURS: partial(engines.pintpot, setup)}
     if args.rival_python:
         starts[LLAMA] = partial(engines.llama_cpp, setup, args.rival_python)
