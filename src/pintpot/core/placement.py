@@ -26,6 +26,7 @@ class Share:
     gpu: Gpu
     layers: int  # at least one
     expert_cache: int = 0  # bytes, at most, for copies of experts that live in RAM
+    lends_pages: bool = False  # free pages of the KV cache hold such copies too
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ class ExpertPool:
     layers: tuple[int, ...]  # among those in RAM
     size: int
     stacks: tuple[Buffer, ...]  # gates, ups, downs
+    place_bytes: tuple[int, ...]  # a matrix starts at its stack, plus its place times this
     incoming: Buffer  # on the host: the places of the experts being copied
 
 
@@ -41,12 +42,15 @@ class OffloadBuffers:
         fixed: Arena,
         host: Arena,
         drafts: Experts | None = None,
+        lent: tuple[int, int] = (0, 0),
     ) -> None:
         """`layers` are by their numbers in the model. `fixed` is the GPU's, `host` is pinned.
 
         `drafts` are an MTP layer's experts. They come last, and the cache never holds any.
+        `lent` is the count and the size of the KV pages that the cache may use while they are free.
         """
         self.drafts, self.weights = drafts, weights
+        self.lent_pages, self.page_bytes = lent
         self.layers = [*layers.values(), *([drafts] if drafts else [])]
         self.numbers = {experts: number for number, experts in enumerate(self.layers)}
         self.last = max(layers)
@@ -91,7 +95,9 @@ class OffloadBuffers:
             size = int(share * len(numbers) * self.experts)
             stacks = self.layers[numbers[0]].routed.matrices
             room = tuple(self.cache.take("u8", size * self.weights.stored_bytes(s)) for s in stacks)
-            pools.append(ExpertPool(tuple(numbers), size, room, host.take("i32", MAX_ADMISSIONS)))
+            strides = tuple(map(self.weights.stored_bytes, stacks))
+            incoming = host.take("i32", MAX_ADMISSIONS)
+            pools.append(ExpertPool(tuple(numbers), size, room, strides, incoming))
         return pools
 
     def per_buffer(self, stack: Tensor) -> int:
