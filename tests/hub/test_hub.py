@@ -16,7 +16,7 @@ from pintpot.formats.mmproj import open_mmproj
 from pintpot.hub import download
 from pintpot.hub.companions import Companion
 from pintpot.hub.files import choose_files
-from pintpot.hub.repository import find_or_list
+from pintpot.hub.repository import fetch_model, find_or_list
 from pintpot.loader import open_checkpoint, resolve_model
 from pintpot.loader.demo import DEMO_REPO
 from pintpot.loader.remote_headers import companion_header
@@ -196,7 +196,7 @@ def test_an_earlier_commits_file_is_used_if_it_is_unchanged(hub, tmp_path, monke
         path.parent.mkdir(parents=True)
     blob.write_bytes(held)
     link.symlink_to(f"../../blobs/{blob.name}")
-    assert resolve_model("a/b:Q8_0").read_bytes() == WEIGHTS
+    assert fetch_model("a/b", "Q8_0").read_bytes() == WEIGHTS
     assert bool(hub.downloads) == (held != WEIGHTS)
 
 

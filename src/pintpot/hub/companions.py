@@ -10,6 +10,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from pintpot.formats.gguf.reader import SHARD_NAME
+from pintpot.hub import ollama
 from pintpot.hub.files import is_mtp_file, quant_bits
 from pintpot.hub.repository import RepoListing, fetch_file, find_snapshot
 
@@ -53,6 +54,9 @@ def mmproj_files(place: Path | RepoListing, model_names: str) -> list[Companion]
         precision = _MMPROJ_TYPES.index(types[-1]) if types else len(_MMPROJ_TYPES)
         return -len(_words(base) & _words(model_names)), precision, name
 
+    if isinstance(place, Path) and place.name.startswith("sha256-"):
+        paired = {entry.projector for entry in ollama.entries() if entry.weights == place}
+        return [Companion(str(path)) for path in paired if path]
     return _ranked(place, filter(_is_mmproj, _names(place)), model_names, rank)
 
 

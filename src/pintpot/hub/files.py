@@ -61,6 +61,20 @@ def list_quants(names: Collection[str]) -> dict[str, list[str]]:
     return dict(zip(_labels(list(models)), models.values(), strict=True))
 
 
+def own_quants(names: Collection[str]) -> dict[str, list[str]]:
+    """Like `list_quants`, for only some of a repository: no QUANT is short for another file."""
+    models = _gguf_models(names)
+    short = [quant_in(_base(stem)) or _base(stem) for stem in models]
+    return dict(
+        zip(short if len(set(short)) == len(short) else models, models.values(), strict=True)
+    )
+
+
+def quant_in(name: str) -> str | None:
+    """The quant that a name ends with, such as UD-IQ4_XS."""
+    return quant[0] if (quant := _QUANT.search(name)) else None
+
+
 def is_companion(name: str) -> bool:
     """Whether a file is named as one that goes with a model: an encoder, a draft or an imatrix."""
     return bool(_COMPANION.search(name) or _DRAFT.search(name))
@@ -108,7 +122,7 @@ def _labels(stems: list[str]) -> list[str]:
     """The shortest names that tell these models apart."""
     bases = [_base(stem) for stem in stems]
     shared = os.path.commonprefix(bases).rfind("-") + 1  # noqa: RUF071 (names, not paths)
-    short = [quant[0] if (quant := _QUANT.search(base)) else base[shared:] for base in bases]
+    short = [quant_in(base) or base[shared:] for base in bases]
     return short if len(set(short)) == len(short) else stems
 
 

@@ -4,6 +4,9 @@ import os
 import re
 
 from pintpot.errors import ModelError
+from pintpot.hub.local import find_exact
+
+MAIN_REPO = "unsloth/Qwen3.6-35B-A3B-MTP-GGUF"
 
 _HUB_NAME = re.compile(
     r"((https://)?(hf|huggingface)\.co/)?"
@@ -13,16 +16,36 @@ _HUB_NAME = re.compile(
 
 
 def parse_hub_name(name: str) -> tuple[str, str | None] | None:
-    """The repository and quant that `name` asks for. None if it is a path here, or the demo."""
-    if name == "demo" or (name and os.path.exists(os.path.expanduser(name))):
+    """The repository and quant that -m asks for. None for a path, the demo or another program's."""
+    if name == "demo" or is_path(name) or ((held := find_exact(name)) and not held.is_removable):
         return None
+    if hub := _split(name):
+        return hub
+    raise ModelError(
+        f"There is no model at {name!r}. Give a .gguf file, a safetensors folder, a name from "
+        "`pintpot list`, owner/repo:QUANT to download one, or demo."
+    )
+
+
+def split_hub_name(name: str) -> tuple[str, str | None]:
+    """The repository and quant to download."""
+    if hub := _split(name):
+        return hub
+    raise ModelError(
+        f"Cannot pull {name[:200]!r}: models come from the Hugging Face hub. Give owner/repo or "
+        f"owner/repo:QUANT, such as {MAIN_REPO}, or demo."
+    )
+
+
+def is_path(name: str) -> bool:
+    return bool(name) and os.path.exists(os.path.expanduser(name))
+
+
+def _split(name: str) -> tuple[str, str | None] | None:
     hub = _HUB_NAME.fullmatch(name)
     # "models/x.gguf" is a mistyped path, where "owner/X.GGUF" may be a repository.
     if hub is None or hub["repo"].endswith((".gguf", ".safetensors")):
-        raise ModelError(
-            f"There is no model at {name!r}. Give a .gguf file, a safetensors folder, "
-            "owner/repo:QUANT to download one, or demo."
-        )
+        return None
     return hub["repo"], hub["quant"]
 
 

@@ -11,8 +11,10 @@ import hashlib
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path, PurePosixPath
 
 from pintpot.core.cache_dir import cache_dir, require_space, writing_to
@@ -22,6 +24,8 @@ from pintpot.hub.files import choose_files
 from pintpot.hub.http_errors import explain_status
 
 ConfigCheck = Callable[[Path], object]
+FilesCheck = Callable[["RepoListing", list[RemoteFile]], None]
+Progress = Callable[[RemoteFile, int], None]  # a file, and how many of its bytes are here
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,9 @@ class RepoListing:
 def fetch_model(
     repo: str,
     quant: str | None,
-    check_files: Callable[[RepoListing, list[RemoteFile]], None] | None = None,
+    check_files: FilesCheck | None = None,
     check_config: ConfigCheck | None = None,
+    progress: Progress | None = None,
 ) -> Path:
     """The GGUF (its first shard), or the safetensors folder.
 
@@ -55,15 +60,26 @@ def fetch_model(
     listing = find_or_list(repo, quant)
     if isinstance(listing, Path):
         return listing
+    return fetch_listed(listing, quant, check_files, check_config, progress)
+
+
+def fetch_listed(
+    listing: RepoListing,
+    quant: str | None,
+    check_files: FilesCheck | None,
+    check_config: ConfigCheck | None,
+    progress: Progress | None,
+) -> Path:
+    """Like `fetch_model`, but only the version in `listing` will do."""
     files = listing.choose(quant)
     _save_listing(listing)
-    if found := _find_listed(repo, quant):
+    if found := _find_listed(listing.repo, quant):
         return found
-    folder = _snapshot(listing, files)
+    folder = snapshot(listing, files)
     if check_files and not folder.exists():
         check_files(listing, files)
     with writing_to(folder):
-        _download_all(listing, files, folder, check_config)
+        _download_all(listing, files, folder, check_config, progress)
     return model_path(folder, files[0].name)
 
 
@@ -72,7 +88,7 @@ def find_or_list(repo: str, quant: str | None) -> Path | RepoListing:
     if found := _find_listed(repo, quant):
         return found
     try:
-        return _ask_hub(repo)
+        return ask_hub(repo)
     except TransferError:
         if found := _find_unlisted(repo, quant):
             return found
@@ -106,10 +122,10 @@ def saved_listing(repo: str) -> RepoListing | None:
         return None
 
 
-def fetch_file(listing: RepoListing, file: RemoteFile) -> Path:
+def fetch_file(listing: RepoListing, file: RemoteFile, progress: Progress | None = None) -> Path:
     _save_listing(listing)
-    with writing_to(folder := _snapshot(listing, [file])):
-        _download_all(listing, [file], folder, None)
+    with writing_to(folder := snapshot(listing, [file])):
+        _download_all(listing, [file], folder, None, progress)
     return folder / file.name
 
 
@@ -127,7 +143,7 @@ def _find_listed(repo: str, quant: str | None) -> Path | None:
 def find_snapshot(listing: RepoListing, files: list[RemoteFile]) -> Path | None:
     """A folder, in either cache, that has all of these files whole."""
     shared = _hf_cache_folder(listing.repo) / "snapshots"
-    folders = [_snapshot(listing, files), shared / listing.commit]
+    folders = [snapshot(listing, files), shared / listing.commit]
     # From another commit, huggingface_hub's links serve too: it names blobs for their content.
     folders += [
         folder
@@ -153,15 +169,19 @@ def _find_unlisted(repo: str, quant: str | None) -> Path | None:
         return None
 
 
-def _hf_cache_folder(repo: str) -> Path:
-    """huggingface_hub's folder for the repository, without the cost of importing it."""
+def hf_cache_dir() -> Path:
+    """huggingface_hub's cache, without the cost of importing it."""
     env = os.environ.get
     hf_home = env("HF_HOME") or Path(env("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     root = env("HF_HUB_CACHE") or env("HUGGINGFACE_HUB_CACHE") or Path(hf_home, "hub")
-    return Path(os.path.expandvars(os.path.expanduser(root))) / f"models--{repo.replace('/', '--')}"
+    return Path(os.path.expandvars(os.path.expanduser(root)))
 
 
-def _snapshot(listing: RepoListing, files: list[RemoteFile]) -> Path:
+def _hf_cache_folder(repo: str) -> Path:
+    return hf_cache_dir() / f"models--{repo.replace('/', '--')}"
+
+
+def snapshot(listing: RepoListing, files: list[RemoteFile]) -> Path:
     # Not the commit: an edit to the README must not cost another download.
     identity = json.dumps([(file.name, file.size, file.version) for file in files])
     digest = hashlib.sha256(identity.encode()).hexdigest()[:16]
@@ -177,7 +197,7 @@ def model_path(folder: Path, first: str) -> Path:
     return folder if first == "config.json" else folder / first
 
 
-def _ask_hub(repo: str) -> RepoListing:
+def ask_hub(repo: str) -> RepoListing:
     from huggingface_hub.hf_api import HfApi, RepoFile
 
     try:
@@ -209,17 +229,34 @@ def _stays_inside(name: str) -> bool:
 
 
 def _download_all(
-    listing: RepoListing, files: list[RemoteFile], folder: Path, check_config: ConfigCheck | None
+    listing: RepoListing,
+    files: list[RemoteFile],
+    folder: Path,
+    check_config: ConfigCheck | None,
+    progress: Progress | None,
 ) -> None:
-    from rich import progress
-    from rich.console import Console
-
     for file in files:
         if not _is_whole(folder / file.name, file.size):
             (folder / file.name).unlink(missing_ok=True)
     remaining = sum(file.size - downloaded_bytes(folder / file.name) for file in files)
     require_space(folder, remaining)
-    print(f"Downloading {remaining / 1e9:.2f} GB of {listing.repo} to {folder}", file=sys.stderr)
+    heading = f"Downloading {remaining / 1e9:.2f} GB of {listing.repo} to {folder}"
+    with nullcontext(progress) if progress else _bars(heading) as show:
+        for file in files:
+            target = folder / file.name
+            if not target.exists():
+                download(listing.url(file), file, target, partial(show, file))
+            if check_config and file.name == "config.json":
+                check_config(target)
+
+
+@contextmanager
+def _bars(heading: str) -> Iterator[Progress]:
+    from rich import progress
+    from rich.console import Console
+
+    print(heading, file=sys.stderr)
+    tasks: dict[RemoteFile, progress.TaskID] = {}
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
         progress.BarColumn(),
@@ -229,17 +266,12 @@ def _download_all(
         console=Console(stderr=True),
         redirect_stdout=False,
     )
+
+    def show(file: RemoteFile, done: int) -> None:
+        if file not in tasks:
+            name = PurePosixPath(file.name).name
+            tasks[file] = bars.add_task(name, total=file.size, completed=done)
+        bars.update(tasks[file], completed=done)
+
     with bars:
-        for file in files:
-            target = folder / file.name
-            if not target.exists():
-                bar = bars.add_task(
-                    target.name, total=file.size, completed=downloaded_bytes(target)
-                )
-
-                def show(done: int, bar: progress.TaskID = bar) -> None:
-                    bars.update(bar, completed=done)
-
-                download(listing.url(file), file, target, show)
-            if check_config and file.name == "config.json":
-                check_config(target)
+        yield show

@@ -15,26 +15,26 @@ from pintpot.formats import dequantize
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.gguf.metadata import model_metadata
 from pintpot.formats.gguf.writer import GgufWriter, TensorEntry
-from pintpot.hub.repository import fetch_model
+from pintpot.hub.repository import Progress, fetch_model
+from pintpot.hub.stores import DEMO_FILE
 from pintpot.loader.local import open_checkpoint
 from pintpot.models.families import gguf_order
 
 DEMO_REPO = "HuggingFaceTB/SmolLM2-360M-Instruct"
-DEMO_FILE = "SmolLM2-360M-Instruct-Q8_0.v1.gguf"  # raise the version when the conversion changes
 _ROWS_AT_ONCE = 256  # keeps the float32 copies in the CPU's cache
 
 
-def demo_model() -> Path:
+def demo_model(progress: Progress | None = None) -> Path:
     target = cache_dir() / DEMO_FILE
     if not os.path.isfile(target):
         with writing_to(target.parent):
             if not target.exists():  # another pintpot may have held the lock
-                _make(target)
+                _make(target, progress)
     return target
 
 
-def _make(target: Path) -> None:
-    checkpoint = open_checkpoint(fetch_model(DEMO_REPO, None))
+def _make(target: Path, progress: Progress | None) -> None:
+    checkpoint = open_checkpoint(fetch_model(DEMO_REPO, None, progress=progress))
     stored = sum(tensor.data.size for tensor in checkpoint.tensors.values())
     require_space(target.parent, stored * 6 // 10)  # 8.5 bits for each 16, and the header
     print(f"Storing the demo model as Q8_0 in {target}", file=sys.stderr)

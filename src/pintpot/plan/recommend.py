@@ -43,9 +43,14 @@ class Recommendation:
 def recommend(options: Options, repo: str) -> Recommendation | None:
     """None if the repository offers no choice, or its model is here already."""
     listing = find_or_list(repo, None)
-    if not isinstance(listing, RepoListing) or len(list_quants(listing.files)) < 2:
+    return recommend_from(listing, options) if isinstance(listing, RepoListing) else None
+
+
+def recommend_from(listing: RepoListing, options: Options) -> Recommendation | None:
+    """None if the repository offers no choice."""
+    if len(list_quants(listing.files)) < 2:
         return None
-    return _Quants(options, repo, listing).recommend()
+    return _Quants(options, listing.repo, listing).recommend()
 
 
 class _Quants:

@@ -1,0 +1,61 @@
+"""What the headers of the local models say, for lists of them."""
+
+import functools
+import math
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from pintpot.errors import ModelError
+from pintpot.hub.files import quant_in
+from pintpot.hub.local import local_models
+from pintpot.hub.stores import LocalModel
+from pintpot.loader.local import open_headers
+from pintpot.models.families import family_of
+
+
+@dataclass(frozen=True)
+class ModelDetails:
+    format: Literal["gguf", "safetensors"]
+    architecture: str
+    parameters: int
+    quant: str  # as its name says, or else the type of most of its weights
+    context_length: int
+
+
+def runnable_models() -> list[tuple[LocalModel, ModelDetails]]:
+    """Newest first, without those that are damaged or of an architecture that we do not run."""
+    found = []
+    for model in local_models():
+        with suppress(ModelError):
+            found.append((model, describe(model)))
+    return found
+
+
+def describe(model: LocalModel) -> ModelDetails:
+    """Raises ModelError if the model is damaged, or of an architecture that we do not run."""
+    if isinstance(details := _read(model), str):
+        raise ModelError(details)
+    return details
+
+
+@functools.lru_cache(maxsize=1024)  # a file that changes makes another LocalModel
+def _read(model: LocalModel) -> ModelDetails | str:
+    """The details, or what is wrong."""
+    try:
+        checkpoint = open_headers(model.path)
+        family_of(checkpoint)
+    except ModelError as error:
+        return str(error)
+    weights: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        weights[tensor.type] += math.prod(tensor.shape)
+    context = checkpoint.hyperparameters.get("context_length")
+    return ModelDetails(
+        "safetensors" if model.path.is_dir() else "gguf",
+        checkpoint.architecture,
+        weights.total(),
+        quant_in(model.name) or max(weights, key=weights.__getitem__, default=""),
+        context if isinstance(context, int) else 0,
+    )
