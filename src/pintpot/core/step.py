@@ -122,6 +122,7 @@ class Backend(Protocol):
     # The ids that only a `full_vocab` draft can have. None if no MTP layer is loaded.
     rare_tokens: range | None
     uses_top_k: bool = False  # whether a step is faster when each span has a `top_k`
+    lends_pages: bool = False  # whether decode is faster when more pages are free
 
     def preload(self) -> None:
         """Start reading mapped weights in, and return. Call it only if they fit in memory."""
@@ -152,6 +153,12 @@ class Backend(Protocol):
         a step overwrites that. Nothing else changes, not even the last step's logits. A draft ends
         after the token that takes the product of its probabilities below `floor`. Any number of
         spans may come at once. Every step keeps the layer ready, so draft whenever you like.
+        """
+
+    def free_pages(self, pages: NDArray[np.int32]) -> None:
+        """Nothing needs what these hold. Called only if `lends_pages`.
+
+        The back end may use their memory, until a call names them again. All are free at start.
         """
 
     def copy_page(self, source: int, target: int) -> None:

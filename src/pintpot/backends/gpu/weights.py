@@ -41,8 +41,12 @@ class WeightStore(ABC):
         target: Buffer,
         places: Buffer | None = None,
         stream: Stream = "compute",
+        place_bytes: int = 0,
     ) -> KernelLaunch:
-        """From the file's bytes of [matrices, rows, columns], to those `places` of a stack."""
+        """From the file's bytes of [matrices, rows, columns], to those `places` of a stack.
+
+        Places are `place_bytes` apart, or by default one matrix.
+        """
 
     @abstractmethod
     def repack_kernels(self) -> set[Kernel]: ...

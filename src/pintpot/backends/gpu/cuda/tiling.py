@@ -47,8 +47,8 @@ class Tiling:
         return max(self.matvec_warps, min(quads // 32, 8))
 
     def part(
-        self, matrix: Tensor, warps: int, matrices: int = 1
-    ) -> tuple[str, int, int, int, int, int, int]:
+        self, matrix: Tensor, warps: int, matrices: int = 1, place_bytes: int = 0
+    ) -> tuple[str, int, int, int, int, int, int, int]:
         """The PART of `kernels.matvec.dot_rows`."""
         type_name, (height, width) = matrix.type, matrix.shape[-2:]
         across, threads = power_of_two(cdiv(width, 256)), 32 * warps
@@ -60,7 +60,7 @@ class Tiling:
             tiles = max(min(across, each), 1)
             rows, least = 8 * max(each // tiles, 1), 8
         rows = max(self.batch(rows, height, 512), least)
-        return type_name, height, width, rows, tiles, *scale_block(matrix)
+        return type_name, height, width, rows, tiles, *scale_block(matrix), place_bytes
 
     def gemm_tile(self, type_name: str, height: int, tokens: int, stacks: int = 1) -> Tile:
         """`tokens` is how many a typical one of `stacks` matrices meets."""

@@ -45,10 +45,12 @@ class TiledWeights(WeightStore):
         target: Buffer,
         places: Buffer | None = None,
         stream: Stream = "compute",
+        place_bytes: int = 0,
     ) -> KernelLaunch:
         matrices, rows, columns = shape
         tile_bytes = weight_layout.tile_bytes(type_name)
-        tiles = matrices * weight_layout.matrix_bytes(type_name, rows, columns) // tile_bytes
+        size = weight_layout.matrix_bytes(type_name, rows, columns)
+        tiles = matrices * size // tile_bytes
         batch = self._tiling.batch(16, tiles, 8192)
         return launch(
             "repack.repack",
@@ -62,6 +64,7 @@ class TiledWeights(WeightStore):
             rows=rows,
             row_bytes=QUANT_TYPES[type_name].row_bytes(columns),
             block_bytes=tile_bytes // weight_layout.TILE_ROWS,
+            place_words=(place_bytes or size) // 4,
             TILES=batch,
         )
 

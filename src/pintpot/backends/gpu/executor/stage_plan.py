@@ -109,8 +109,9 @@ def plan_stages(
         if in_ram:
             arenas = layout.weights, layout.fixed, layout.host
             drafting = mtp_trace.experts if depth - 1 in in_ram else None
+            lent = capacity.pages * share.lends_pages, layout.page_bytes
             layout.offload = OffloadBuffers(
-                in_ram, share.expert_cache, capacity.step_tokens, *arenas, drafting
+                in_ram, share.expert_cache, capacity.step_tokens, *arenas, drafting, lent
             )
 
         shapes = largest_shapes(capacity)

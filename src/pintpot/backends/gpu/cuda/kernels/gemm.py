@@ -86,7 +86,6 @@ def _multiply(
     codebooks: tensor,
     scales: tensor,
     x: tensor,
-    place: tensor,
     expert: tensor,
     row: tensor,
     height: tensor,
@@ -96,16 +95,16 @@ def _multiply(
     STEP: constexpr,
     ARCH: constexpr,
 ) -> tensor:
-    """[tokens, rows]. `x` points at each token's row, and `place` picks a matrix of a stack.
+    """[tokens, rows]. `x` points at each token's row.
 
-    `expert` picks its `scales`, each for a BLOCK of (rows, columns); with zeros there are none.
+    `expert` picks the `scales`, each for a BLOCK of (rows, columns); with zeros there are none.
     STEP divides the width. Floats take that many columns at once; other types always take 128.
     """
     total = tl.zeros((x.shape[0], row.shape[0]), tl.float32)
     row = tl.minimum(row, height - 1)
     if TYPE == "FP8":
         fours = weights.to(tl.pointer_type(tl.int32))
-        fours += (place * height + row).to(tl.int64)[:, None] * (width // 16 * 4)
+        fours += row.to(tl.int64)[:, None] * (width // 16 * 4)
         scales += (expert * tl.cdiv(height, BLOCK[0]) + row // BLOCK[0]) * tl.cdiv(width, BLOCK[1])
         for step in range(width // STEP):
             tile = widen_fp8(tl.load(fours + step * (STEP // 4) + tl.arange(0, STEP // 4)[None, :]))
@@ -117,7 +116,7 @@ def _multiply(
         floats = weights.to(
             tl.pointer_type(tl.float16 if TYPE == "DEQUANTIZED" else float_type(TYPE))
         )
-        floats += (place * height + row).to(tl.int64)[:, None] * width
+        floats += row.to(tl.int64)[:, None] * width
         for first in range(0, width, STEP):
             column = first + tl.arange(0, STEP)[None, :]
             tile = tl.load(floats + column)
@@ -125,8 +124,7 @@ def _multiply(
                 tile = (tile.to(tl.float32) * PRESCALE).to(tl.float16)
             total = tl.dot(tl.load(x + column), tl.trans(tile), total)
     else:
-        block = place * tl.cdiv(height, 8) + (row >> 3)
-        tiles = weights + block.to(tl.int64) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
+        tiles = weights + (row >> 3).to(tl.int64) * (tl.cdiv(width, 256) * tile_bytes(TYPE))
         steps = tl.cdiv(width, 128)
         prescale = PRESCALE * tl.load(scales + expert) if BLOCK[0] else PRESCALE
         words, meta, head = _fetch_step(tiles, row, 0, TYPE, ARCH)
@@ -166,7 +164,7 @@ def gemm(
         row = tl.program_id(1) * ROWS + tl.arange(0, ROWS)
         sources = x + tl.minimum(token, tokens - 1) * width
         total = _multiply(
-            weights, codebooks, scales, sources, 0, 0, row, height, width, TYPE, BLOCK, STEP, ARCH
+            weights, codebooks, scales, sources, 0, row, height, width, TYPE, BLOCK, STEP, ARCH
         )
         target = out + token.to(tl.int64) * stride + row[None, :]
         wanted = (token < tokens) & (row < height)[None, :]
@@ -192,6 +190,7 @@ def grouped_gemm(
     height: tensor,
     width: tensor,
     stride: tensor,
+    place_stride: tensor,
     TYPE: constexpr,
     BLOCK: constexpr,
     EXPERTS: constexpr,
@@ -214,11 +213,10 @@ def grouped_gemm(
         choice = tl.load(members + expert * max_members + member, present, 0)
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         sources = x + choice // choices_per_row * width
-        place = tl.maximum(tl.load(places + expert), 0)
+        matrix = weights + tl.maximum(tl.load(places + expert), 0).to(tl.int64) * place_stride
         number = first_expert + expert
         total = _multiply(
-            weights, codebooks, scales, sources, place, number, row, height, width,
-            TYPE, BLOCK, STEP, ARCH,
-        )  # fmt: skip
+            matrix, codebooks, scales, sources, number, row, height, width, TYPE, BLOCK, STEP, ARCH
+        )
         target = out + choice.to(tl.int64) * stride + row[None, :]
         tl.store(target, to_half(total), present & (row < height)[None, :])

@@ -72,6 +72,7 @@ def _quantised_rows(
     ROWS: constexpr,
     TILES: constexpr,
     SCALED: constexpr,
+    PLACE_BYTES: constexpr,
     TOKENS: constexpr,
     STACKED: constexpr,
     ARCH: constexpr,
@@ -87,7 +88,7 @@ def _quantised_rows(
     if STACKED:
         matrix = quad // (16 * TILES) % MATRICES
         place = tl.load(places + matrix, matrix < STACKED, -1)
-        block += tl.maximum(place, 0) * DOWN
+        weights += tl.maximum(place, 0).to(tl.int64) * PLACE_BYTES
         x += (tl.minimum(matrix, STACKED - 1) * operand_stride(WIDTH))[:, None]
     weights += block.to(tl.int64) * (ACROSS * tile_bytes(TYPE))
 
@@ -132,17 +133,18 @@ def _float_rows(
     WIDTH: constexpr,
     ROWS: constexpr,
     TILES: constexpr,
+    PLACE_BYTES: constexpr,
     TOKENS: constexpr,
     STACKED: constexpr,
     ARCH: constexpr,
 ) -> "Words":
     STRIDE: constexpr = operand_stride(WIDTH)
-    weights = weights.to(tl.pointer_type(float_type(TYPE)))
     row = tl.minimum(first_row + tl.arange(0, ROWS), HEIGHT - 1)[:, None]
     totals = (tl.zeros((ROWS,), tl.float32),) * TOKENS
     for matrix in range(STACKED if STACKED else 1):
         place = tl.load(places + matrix) if STACKED else 0
-        starts = weights + (tl.maximum(place, 0) * HEIGHT + row).to(tl.int64) * WIDTH
+        corner = weights + tl.maximum(place, 0).to(tl.int64) * PLACE_BYTES
+        starts = corner.to(tl.pointer_type(float_type(TYPE))) + row.to(tl.int64) * WIDTH
         for first in range(0, WIDTH, 256 * TILES):
             column = first + tl.arange(0, 256 * TILES)[None, :]
             wanted = (column < WIDTH) & (place >= 0)
@@ -191,7 +193,7 @@ def _fp8_rows(
     STRIDE: constexpr = operand_stride(WIDTH)
     DOWN: constexpr = (HEIGHT + PART[5] - 1) // PART[5]
     ACROSS: constexpr = (WIDTH + PART[6] - 1) // PART[6]
-    weights, scales = weights.to(tl.pointer_type(tl.int32)), scales.to(tl.pointer_type(tl.int32))
+    scales = scales.to(tl.pointer_type(tl.int32))
     four = tl.arange(0, 4)[None, :]
     index = tl.arange(0, PART[3] * RUNS)[:, None]
     row = tl.minimum(first_row + index // RUNS, HEIGHT - 1)
@@ -199,7 +201,8 @@ def _fp8_rows(
     for matrix in range(STACKED if STACKED else 1):
         place = tl.load(places + matrix) if STACKED else 0
         expert = tl.load(experts + matrix) if STACKED else 0
-        starts = weights + (tl.maximum(place, 0) * HEIGHT + row).to(tl.int64) * (WIDTH // 4)
+        corner = weights + tl.maximum(place, 0).to(tl.int64) * PART[7]
+        starts = corner.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (WIDTH // 4)
         blocks = scales + (expert * DOWN + row // PART[5]) * ACROSS
         for first in range(0, WIDTH // 16, RUNS):
             run = first + index % RUNS
@@ -238,9 +241,9 @@ def dot_rows(
     """For each of x's first TOKENS rows, its products with some rows of a matrix.
 
     PART is (type, height, width, rows to take, tiles across at once, then the rows and columns
-    that share one of `scales`, or zeros). With STACKED, the result is instead one sum over that
-    many matrices: number places[i] of a stack, with the scales of experts[i], times row i of x. A
-    negative place adds nothing.
+    that share one of `scales`, or zeros, then the bytes from one place to the next). With STACKED,
+    the result is instead one sum over that many matrices: the one at places[i], with the scales of
+    experts[i], times row i of x. A negative place adds nothing.
     """
     if PART[0] == "FP8":
         rows = _fp8_rows(
@@ -249,12 +252,12 @@ def dot_rows(
     elif is_float(PART[0]):
         rows = _float_rows(
             weights, x, places, first_row,
-            PART[0], PART[1], PART[2], PART[3], PART[4], TOKENS, STACKED, ARCH,
+            PART[0], PART[1], PART[2], PART[3], PART[4], PART[7], TOKENS, STACKED, ARCH,
         )  # fmt: skip
     else:
         rows = _quantised_rows(
             weights, codebooks, scales, x, places, experts, first_row,
-            PART[0], PART[1], PART[2], PART[3], PART[4], PART[5], TOKENS, STACKED, ARCH,
+            PART[0], PART[1], PART[2], PART[3], PART[4], PART[5], PART[7], TOKENS, STACKED, ARCH,
         )  # fmt: skip
     return rows
 

@@ -15,9 +15,10 @@ def repack(
     rows: tensor,
     row_bytes: tensor,
     block_bytes: tensor,
+    place_words: tensor,
     TILES: constexpr,
 ) -> None:
-    """Matrix m of `source` becomes matrix places[m] of `target`. Grid: tiles, blocks of words."""
+    """Matrix m of `source` goes to places[m] in `target`. Grid: tiles, blocks of words."""
     across = tl.cdiv(row_bytes, block_bytes)
     tiles = tl.cdiv(rows, 8) * across
     number = tl.program_id(0) * TILES + tl.arange(0, TILES)[:, None]
@@ -36,4 +37,4 @@ def repack(
     place = tl.load(places + matrix, matrix < matrices, 0).to(tl.int64)
     at, tile_words = tl.program_id(1) * 64 + lane, 2 * block_bytes
     wanted = (matrix < matrices) & (at < tile_words)
-    tl.store(target + (place * tiles + tile) * tile_words + at, word, wanted)
+    tl.store(target + place * place_words + (tile * tile_words + at), word, wanted)

@@ -28,6 +28,7 @@ class _Routing:
     places: Buffer  # of each expert in the stacks
     stacks: tuple[Buffer, ...] | None  # gates, ups and downs; None if they are streamed
     scales: tuple[Buffer, ...]  # likewise, but always here
+    place_bytes: tuple[int, ...]  # from one place to the next, in each stack
     source: MatmulInput
     chosen: Buffer
     numbers: Buffer  # of the chosen experts
@@ -40,10 +41,11 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
     number = offload.numbers[experts] if offload else 0
     by_host = offload if x.rows.size <= HOST_ROWS else None
     places, stacks, any_here = rec.weights.identity, None, True
+    place_bytes = tuple(map(rec.weights.stored_bytes, experts.routed.matrices))
     if by_host:
         pool = by_host.pool_of[number]
         places = by_host.places.at(number * by_host.experts)
-        stacks, any_here = pool.stacks, pool.size > 0
+        stacks, place_bytes, any_here = pool.stacks, pool.place_bytes, pool.size > 0
     elif not offload:
         stacks = tuple(rec.weights.tensors(stack) for stack in experts.routed.matrices)
     shared = experts.shared
@@ -55,6 +57,7 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
         places,
         stacks,
         tuple(rec.weights.scales(stack) for stack in experts.routed.matrices),
+        place_bytes,
         MatmulInput(rec, x),
         chosen,
         numbers=rec.layout.indices((key, "numbers"), most * experts.used) if offload else chosen,
@@ -138,7 +141,8 @@ def _add_by_matvec(rec: Recording, total: View, x: View, routing: _Routing) -> N
     shared = [experts.shared.block.down] if experts.shared else []
     both = rec.scratch.take("fp32", tokens * used * 2 * gate.shape[1])
     warps = tiling.warps_across(x.width)
-    parts = [tiling.part(each, warps) for each in (gate, up, *shared)]
+    parts = [tiling.part(x, warps, 1, routing.place_bytes[i]) for i, x in enumerate((gate, up))]
+    parts += [tiling.part(each, warps) for each in shared]
     light = all(
         kind not in FLOAT_TYPES and width <= 256 * tiles for kind, _, width, _, tiles, *_ in parts
     )
@@ -175,7 +179,7 @@ def _add_by_matvec(rec: Recording, total: View, x: View, routing: _Routing) -> N
     )
     inner = _activate(rec, x, both, routing)
     warps = tiling.warps_across(inner.width, used)
-    part = tiling.part(down, warps, used)
+    part = tiling.part(down, warps, used, routing.place_bytes[2])
     rec.launch(
         "experts.down_proj",
         (cdiv(x.width, part[3]), tokens),
@@ -241,6 +245,7 @@ def _add_by_gemm(rec: Recording, total: View, x: View, routing: _Routing) -> Non
                 height=height,
                 width=stack.shape[2],
                 stride=stride,
+                place_stride=routing.place_bytes[part],
                 TYPE=stack.type,
                 BLOCK=scale_block(stack),
                 EXPERTS=power_of_two(count),
