@@ -7,7 +7,7 @@ so a back end may run each call at once or record the calls and replay them for 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Literal, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,7 @@ from pintpot.core.tensor import Tensor
 
 Floats = NDArray[np.float32]
 Rows = TypeVar("Rows")
+PoolingKind = Literal["mean", "cls", "last"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -119,6 +120,15 @@ class Fusion:
     matrix: Tensor
 
 
+@dataclass(frozen=True, eq=False)
+class Pooling:
+    """An embedding model's end. It has no head: in place of logits, a step returns the last
+    layer's stream, which the host norms and pools."""
+
+    kind: PoolingKind
+    norm: Norm
+
+
 class Ops(Protocol[Rows]):
     """Methods named add_* change `total` in place. No other method changes its arguments."""
 
@@ -211,6 +221,9 @@ class Model(Protocol):
     @property
     def mtp(self) -> Drafter | None: ...
 
+    @property
+    def pooling(self) -> Pooling | None: ...
+
     def forward(self, ops: Ops[Rows]) -> Rows:
         """The step's logits, [outputs, vocab_size]: the three parts below, in turn."""
 
@@ -221,4 +234,9 @@ class Model(Protocol):
         """The stream after one more layer. The last layer keeps only the outputs' rows."""
 
     def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
-        """The logits of the last layer's stream."""
+        """The logits of the last layer's stream, or with a `pooling` the stream itself."""
+
+
+def output_size(model: Model) -> int:
+    """The width of the rows that a step returns."""
+    return model.hidden_size if model.pooling else model.vocab_size

@@ -130,6 +130,7 @@ class Backend(Protocol):
     def step(self, spans: Sequence[Span]) -> NDArray[np.float32]:
         """Append each span to its pages and slot, and return logits [outputs of all spans, vocab].
 
+        A model with a `Pooling` gives hidden states instead, [outputs, hidden].
         Rows are in the order of `spans`. They are the caller's to change, until the next step.
         No two spans may share a slot, or a page that either writes. Raises ValueError, with
         nothing changed, if the step exceeds the capacity or an id is out of range.

@@ -127,6 +127,9 @@ class EngineCore:
         failure = None
         accepted = 0
         try:
+            if sequence.pooler and len(rows):
+                sequence.pooler.add(rows, sequence.computed)
+                rows = rows[:0]
             if sequence.scoring:
                 rows = job.score_prompt(rows)
             for accepted in range(len(rows)):

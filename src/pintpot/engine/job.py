@@ -61,9 +61,10 @@ class Job:
         self._prefilled = 0
 
         # A cached prefix has no logits.
-        use_cache = request.use_cache and not request.scores_prompt
+        use_cache = request.use_cache and not (request.scores_prompt or request.pooler)
         self.sequence = Sequence(history, self._room(len(prompt)), use_cache, self._max_tokens > 0)
         self.sequence.scoring = request.scores_prompt
+        self.sequence.pooler = request.pooler
         self._scores = [Token(int(prompt[0]))]
         self.totals = Totals()  # the engine puts its own here
         self.cancelled = False  # the one field that other threads write
@@ -104,6 +105,8 @@ class Job:
 
     @property
     def needs_logits(self) -> bool:
+        if self.sequence.pooler:
+            return True
         return not self._sampler.is_greedy or bool(self._top_logprobs) or self.sequence.scoring
 
     @property

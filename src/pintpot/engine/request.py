@@ -71,6 +71,15 @@ class LogitsProcessor(Protocol):
         """Learn which token was sampled. It may return another, which then takes its place."""
 
 
+class Pooler(Protocol):
+    """Takes the outputs of an embedding model's prompt. It runs on the engine's thread."""
+
+    every_token: bool  # or else only the last
+
+    def add(self, states: NDArray[np.float32], end: int) -> None:
+        """Those of the tokens just before `end`. After pre-emption, some come again."""
+
+
 @dataclass(frozen=True)
 class PromptImage:
     """Stands for `rows` times `columns` placeholder tokens of a prompt, row by row.
@@ -118,6 +127,7 @@ class Request:
     logits_processor: LogitsProcessor | None = None  # it has state: one for each request
     images: Sequence[PromptImage] = ()
     scores_prompt: bool = False  # computes all of it, for its tokens' log-probabilities
+    pooler: Pooler | None = None  # with max_tokens 0. It has state: one for each request
 
     def __post_init__(self) -> None:
         _require_whole("max_tokens", self.max_tokens or 0, 0)

@@ -10,6 +10,7 @@ from pintpot.engine.context_shift import History
 from pintpot.engine.images import Embeddings
 from pintpot.engine.pool import Ids
 from pintpot.engine.prefix_cache.blocks import SnapshotKind
+from pintpot.engine.request import Pooler
 
 SnapshotPoints = dict[int, SnapshotKind]  # where snapshots are wanted, in order, and why
 
@@ -27,6 +28,7 @@ class Sequence:
         self.use_cache = use_cache
         self.wants_logits = wants_logits
         self.scoring = False  # whether it wants logits after every token of its prompt
+        self.pooler: Pooler | None = None
         self.restart(prompt, room)
 
         # These hold while it runs.
@@ -83,6 +85,8 @@ class Sequence:
     def span(self, count: int, as_long: bool) -> Span:
         start, end = self.computed, self.computed + count
         outputs = count if self.scoring else int(end == self.length and self.wants_logits)
+        if self.pooler:
+            outputs = count if self.pooler.every_token else int(end == self.length)
         snapshots = tuple((each.position - start, each.slot) for each in self.pending)
         tokens = self._buffer[start:end]
         positions = self.images.positions(start, end)

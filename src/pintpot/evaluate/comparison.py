@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pintpot.chat import Tokenizer
 from pintpot.core.step import PAGE_TOKENS
-from pintpot.errors import SettingsError
+from pintpot.errors import ModelError, SettingsError
 from pintpot.evaluate import hellaswag, needle_in_haystack, perplexity
 from pintpot.evaluate.chunks import Chunks, split_text
 from pintpot.evaluate.estimates import Estimate
@@ -96,6 +96,8 @@ class Comparison:
         machine = this_machine(options)
         checkpoint = open_headers(resolve_model(options.model))
         model = load_model(checkpoint)
+        if model.pooling:
+            raise ModelError(f"{checkpoint.path} is an embedding model, so it predicts no tokens.")
         if options.model not in self._texts:
             tokenizer = Tokenizer(checkpoint.vocabulary, model.vocab_size)
             chunks = self._split_text(tokenizer)

@@ -26,6 +26,7 @@ class Vocabulary:
     bos_id: int | None
     eos_ids: tuple[int, ...]  # as the file names them
     add_bos: bool
+    add_eos: bool = False  # the first of `eos_ids` ends each text that is embedded
 
 
 @dataclass(frozen=True)

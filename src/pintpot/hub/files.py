@@ -23,6 +23,8 @@ _BESIDE_WEIGHTS = (
     "chat_template.jinja",
     "chat_template.json",
     "model.safetensors.index.json",
+    "1_Pooling/config.json",
+    "2_Dense/config.json",  # so that the model is refused, and not run without that layer
 )
 
 

@@ -39,6 +39,7 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
     announced = checkpoint.hyperparameters.get("nextn_predict_layers")
     held = has_mtp_tensors(checkpoint)
     runs = (family := find_family(checkpoint)) is not None and family.add_mtp is not None
+    runs &= not checkpoint.hyperparameters.get("pooling_type")
     return runs and held and isinstance(announced, Integral) and int(announced) > 0
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 
-from pintpot.core.ops import Attention, DeltaNet, Ops, Rows
+from pintpot.core.ops import Attention, DeltaNet, Ops, Pooling, Rows
 from pintpot.core.tensor import size_of
 from pintpot.models.layers import Layer
 from pintpot.models.mtp import Mtp
+from pintpot.models.pooling import load_pooling
 from pintpot.models.rope import load_context_length
 from pintpot.models.weights import Weights
 
@@ -24,11 +25,13 @@ class Decoder:
         self.embedding = weights.matrix("token_embd", *shape)
         self.layers = layers
         self.norm = weights.norm("output_norm", self.hidden_size)
-        tied = not weights.has("output.weight")
-        self.head = self.embedding if tied else weights.matrix("output", *shape)
+        self._pooling = load_pooling(weights)
+        tied = not (self._pooling or weights.has("output.weight"))
+        own_head = not (self._pooling or tied)
+        self.head = weights.matrix("output", *shape) if own_head else self.embedding
 
         self.mixers: Sequence[Attention | DeltaNet] = [layer.mixer.core for layer in layers]
-        weights.require_all_used(len(layers))
+        weights.require_all_used(len(layers), ("output.",) if self._pooling else ())
         tensors = weights.used.values()
         self.weight_bytes = size_of(tensors)
         unread = 0.0 if tied else self.embedding.data.nbytes
@@ -38,6 +41,10 @@ class Decoder:
             )
         self.decode_bytes = round(self.weight_bytes - unread)
         self.mtp: Mtp | None = None
+
+    @property
+    def pooling(self) -> Pooling | None:
+        return Pooling(self._pooling, self.norm) if self._pooling else None
 
     def add_mtp(self, weights: Weights, mtp: Mtp) -> None:
         self.mtp = mtp
@@ -66,5 +73,7 @@ class Decoder:
         return x
 
     def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
+        if self._pooling:
+            return x
         (logits,) = ops.project(ops.norm(x, self.norm), self.head)
         return logits

@@ -98,12 +98,12 @@ class Weights:
             raise self.damaged(f"{name} holds NaN or infinity", IF_DAMAGED)
         return values
 
-    def require_all_used(self, layers: int) -> None:
+    def require_all_used(self, layers: int, unread: tuple[str, ...] = ()) -> None:
         """A tensor left over, such as a bias or a scale, means some other model's arithmetic."""
-        draft_layers = tuple(f"blk.{i}." for i in range(layers, self.size("block_count"))[:16])
+        unread += tuple(f"blk.{i}." for i in range(layers, self.size("block_count"))[:16])
         for name in self.checkpoint.tensors:
             of_trunk = name.startswith(("blk.", "output", "token_embd"))
-            if of_trunk and name not in self.used and not name.startswith(draft_layers):
+            if of_trunk and name not in self.used and not name.startswith(unread):
                 raise self.unsupported(f"the tensor {name:.80}")
 
     def norm(self, name: str, width: int) -> Norm:

@@ -1,5 +1,6 @@
 """Plans for real files: one that is open, one on disk, or one that is still on the hub."""
 
+import sys
 from dataclasses import replace
 
 from pintpot import backends
@@ -88,6 +89,8 @@ def plan_model(
     else:
         room = vision_memory.reserve(options, found, model.hidden_size, threads)
     profile = profile_model(options, scaled.checkpoint, scaled.model, threads, scaled.max_context)
+    if model.pooling and model.pooling.kind == "mean":
+        outputs = sys.maxsize  # one for each token of a step
     profile = profile._replace(encoder=room.peak, outputs=outputs)
     measured = rates.measured(min(threads, machine.cores), model.decode_bytes)
     machine = replace(machine, warnings=(*machine.warnings, *room.warnings))

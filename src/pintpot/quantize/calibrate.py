@@ -102,7 +102,8 @@ def calibrate(
         for name, seen in observing.items()
         if seen.uses.any()
     }
-    matrices |= model.finish(cast(Any, _Head()), cast(Any, streams))
+    if not model.pooling:
+        matrices |= model.finish(cast(Any, _Head()), cast(Any, streams))
 
     for name, (squares, counts) in matrices.items():
         if not np.isfinite(squares).all():

@@ -7,7 +7,7 @@ from pintpot.chat import Tokenizer
 from pintpot.chat.output.parser import Delta
 from pintpot.chat.output.reader import OutputReader
 from pintpot.engine import Handle, Token
-from pintpot.engine.request import Event, Finish, PromptScores
+from pintpot.engine.request import Event, Finish, PromptScores, Reason
 from pintpot.runtime.events import Done, Piece, PreparedRequest
 
 Listener = Callable[[Iterable[Piece | Done], bool], None]
@@ -23,7 +23,6 @@ class Detokenizer:
 
     def __init__(self, job: PreparedRequest, tokenizer: Tokenizer, listener: Listener) -> None:
         self._reader = OutputReader(job.parser_config, job.stop)
-        self._may_stop = bool(job.stop) or job.parser_config.one_call
         self._stop_tokens = job.request.stop_tokens
         self._tokenizer = tokenizer
         self._listener = listener
@@ -41,7 +40,7 @@ class Detokenizer:
             return
         text: Iterable[Piece | Done]
         text = self._finish(event) if isinstance(event, Finish) else self._read(event)
-        if self._may_stop:
+        if self._reader.may_stop:
             try:
                 text = list(text)
             except Exception as error:  # or whoever waits for the last event would wait for ever
@@ -68,7 +67,8 @@ class Detokenizer:
         if self._block_open and not reader.parser.thinking:
             yield Piece(self._format.end_of_reasoning, "", None)
         if reader.stopped:
-            finish = replace(finish, reason="stop", generated_tokens=self._count)
+            reason: Reason = "length" if reader.at_limit else "stop"
+            finish = replace(finish, reason=reason, generated_tokens=self._count)
         yield Done(finish, reader.stop_string, reader.calls, self._reasoning_tokens)
 
     def _piece(self, delta: Delta, token: Token | None = None) -> Piece:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from pintpot.chat import CallPiece, Conversation, ToolCall
 from pintpot.chat.calls import whole_calls
 from pintpot.chat.guided.guide import GuideConfig
+from pintpot.chat.output.line_limits import LineLimits
 from pintpot.chat.output.parser import ParserConfig
 from pintpot.engine.request import Finish, Reason, Request, Token
 from pintpot.errors import PintpotError
@@ -27,6 +28,7 @@ class TextRequest:
     grammar: str = ""  # or text that fits this, in GBNF or Lark
     reasoning_format: str | None = None  # in place of the setting
     scores_prompt: bool = False  # gives the log-probabilities of the prompt's tokens too
+    line_limits: LineLimits | None = None  # for a prompt that skips the template
 
 
 @dataclass(frozen=True)

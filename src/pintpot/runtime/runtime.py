@@ -47,6 +47,7 @@ class Runtime:
         self._context = None if plan.engine.context_shift else self.ctx_size  # prompts must fit it
         self.tokenizer = Tokenizer(checkpoint.vocabulary, loaded.backend.vocab_size)
         self.has_vision = loaded.encoder is not None
+        self.pooling = loaded.model.pooling if loaded.model else None  # of an embedding model
         self.template = load_template(
             plan.chat, checkpoint.chat_template, self.tokenizer, self.has_vision
         )
@@ -76,6 +77,11 @@ class Runtime:
 
     def prepare(self, request: TextRequest) -> PreparedRequest:
         """Render and tokenize, and read any images. That can take seconds."""
+        if self.pooling:
+            raise RequestError(
+                f"{self.name} is an embedding model, so it writes no text. Send its input to "
+                "/v1/embeddings, or use another model."
+            )
         mode: Mode
         images: list[PromptImage] = []
         if isinstance(request.json_schema, Mapping):
@@ -94,7 +100,7 @@ class Runtime:
             guide_config = replace(guide_config, budget=budget, end_loops=not request.ignore_eos)
         else:
             tokens, boundaries, mode = np.array(self._encode(request.prompt), np.int32), [], "raw"
-            parser_config = ParserConfig()
+            parser_config = ParserConfig(line_limits=request.line_limits)
             guide_config = GuideConfig(
                 answer=self._structured_output.for_text(request.json_schema, request.grammar)
             )
@@ -124,6 +130,10 @@ class Runtime:
         """The length of its prompt, which may exceed the context."""
         prompt, images = self._render(with_defaults(conversation, self.plan.chat))
         return len(prompt.tokens) + sum(image.tokens - 1 for image in images)
+
+    def render(self, conversation: Conversation) -> str:
+        """Its prompt as text."""
+        return self.template.render(with_defaults(conversation, self.plan.chat))
 
     def submit(self, job: PreparedRequest, listener: Listener) -> Handle:
         """Start, or raise RequestError."""

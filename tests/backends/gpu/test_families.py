@@ -27,3 +27,13 @@ def test_logits_match(start, standin, tmp_path, case):
     found = feed(start(model, CAPACITY, **placement), counts)
     for rows in (slice(-4), slice(-4, None)):
         assert typical(found[rows], expected[rows]) < HALF
+
+
+def test_an_embedding_model_gives_its_hidden_states(start, standin, tmp_path):
+    folder = write_model(tmp_path / "model", "smollm3", open_checkpoint(standin()).vocabulary)
+    model = load_model(open_checkpoint(folder).with_hyperparameters({"pooling_type": 1}))
+    model.layers, model.mixers = model.layers[3:], model.mixers[3:]
+    expected = feed(ReferenceBackend(model, CAPACITY), [12, 1])
+    found = feed(start(model, CAPACITY), [12, 1])
+    assert found.shape[1] == model.hidden_size != model.vocab_size
+    assert typical(found, expected) < HALF

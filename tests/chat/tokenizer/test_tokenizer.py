@@ -36,7 +36,7 @@ def test_qwen_ids(qwen, text, ids):
 
 
 def test_qwen_special_ids(qwen):
-    assert qwen.stop_ids == {248044, 248046}
+    assert qwen.stop_ids == {248044, 248046, 248063, 248064, 248065}
     assert qwen.padding_ids == tuple(range(248077, 248320))
     assert qwen.with_start([9419]) == [9419]
     assert qwen.decode([248045, 248069, 248319], special=False) == "</think>"

@@ -19,6 +19,7 @@ from pintpot.chat.matching import (
     TagPattern,
     TextBuffer,
 )
+from pintpot.chat.output.line_limits import LineLimits
 from pintpot.chat.output.markdown import MarkdownTracker
 from pintpot.chat.tools import Tool
 
@@ -38,6 +39,7 @@ class ParserConfig:
     one_call: bool = False  # it ends with its first call
     enforced: bool = False  # a grammar constrains the calls in its answer
     binding: bool = False  # and calls that the grammar did not constrain are only text
+    line_limits: LineLimits | None = None
 
 
 class Delta(NamedTuple):

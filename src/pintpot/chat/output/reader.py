@@ -11,6 +11,7 @@ from typing import Any
 
 from pintpot.chat.calls import ToolCall, whole_calls
 from pintpot.chat.formats import format_of
+from pintpot.chat.output.line_limits import LineScanner
 from pintpot.chat.output.parser import Delta, Parser, ParserConfig
 from pintpot.chat.tools import read_tools
 
@@ -51,6 +52,8 @@ class OutputReader:
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._stop = self.parser.stop
         self._one_call = config.one_call
+        self._lines = config.line_limits and LineScanner(config.line_limits)
+        self.may_stop = bool(stop or config.one_call or config.line_limits)
 
     @property
     def stop_string(self) -> str | None:
@@ -60,15 +63,24 @@ class OutputReader:
     @property
     def stopped(self) -> bool:
         """Whether more output would change nothing."""
-        return bool(self._stop.found) or self._has_its_call
+        return bool(self._stop.found) or self._has_its_call or self.at_limit
+
+    @property
+    def at_limit(self) -> bool:
+        """Whether it has stopped at one of its line limits."""
+        return bool(self._lines and self._lines.reached and not self._stop.found)
 
     def feed(self, data: bytes) -> list[Delta]:
         """The new output, in as few deltas as its order allows: nearly always one."""
-        return self._join(self.parser.feed(self._utf8.decode(data)))
+        return self._join(self.parser.feed(self._decode(data)))
 
     def finish(self, ended: bool) -> list[Delta]:
         """What was held back. `ended` says that the model chose to stop, and was not cut short."""
-        return self._join(self.parser.feed(self._utf8.decode(b"", final=True), True, ended))
+        return self._join(self.parser.feed(self._decode(b"", final=True), True, ended))
+
+    def _decode(self, data: bytes, final: bool = False) -> str:
+        text = self._utf8.decode(data, final)
+        return self._lines.feed(text) if self._lines else text
 
     @property
     def _has_its_call(self) -> bool:

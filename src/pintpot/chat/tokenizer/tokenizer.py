@@ -19,7 +19,10 @@ from pintpot.errors import ContextOverflowError, RequestError
 from pintpot.formats.checkpoint import Vocabulary
 
 # Files name one end token, and models use two.
+_END_TOKENS: tuple[str, ...]
 _END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>")
+# Code models also end a completion by starting the next file, as llama.cpp knows.
+_END_TOKENS += ("<|fim_pad|>", "<fim_pad>", "<|repo_name|>", "<reponame>", "<|file_sep|>")
 # The output is parsed by these, so they stay text even if a converter made them control tokens.
 _MARKUP = frozenset(tag for each in FORMATS for tag in each.parsed_tags)
 # Inserted into a control token's text to escape it. Input cannot forge it: see `scrub`.
@@ -28,6 +31,7 @@ _ESCAPE = "\ud800"
 CACHE_BYTES = 16 << 20  # about five full contexts
 # A prompt is counted exactly up to this far past the context, since clients trim by the excess.
 COUNTED_EXCESS = 16_384
+LONGEST_TOKEN = 64  # characters, for all but a few: so much text is enough for each token wanted
 
 
 class Tokenizer:
@@ -42,16 +46,16 @@ class Tokenizer:
         self._cache: LruCache[str, array[int]] = LruCache(CACHE_BYTES)
 
         control = self._of_kind(TokenType.CONTROL)
-        self._added = control | self._of_kind(TokenType.USER_DEFINED)
+        self.added = control | self._of_kind(TokenType.USER_DEFINED)
         control = {text: token for text, token in control.items() if text not in _MARKUP}
         self.control_ids = frozenset(control.values())
-        self._find_added = _any_of(self._added)
-        self._find_visible = _any_of(self._added.keys() - control.keys())
-        vision = self._added.keys() & {VISION_START, IMAGE_PAD, VISION_END}  # of whatever kind
-        self.image_id = self._added[IMAGE_PAD] if len(vision) == 3 else None
+        self._find_added = _any_of(self.added)
+        self._find_visible = _any_of(self.added.keys() - control.keys())
+        vision = self.added.keys() & {VISION_START, IMAGE_PAD, VISION_END}  # of whatever kind
+        self.image_id = self.added[IMAGE_PAD] if len(vision) == 3 else None
         self._escape_control = _Escaper(control.keys() | vision)
         # Some vocabularies add words or runs of spaces, which need no escaping.
-        tags = {text for text in self._added if text[0] + text[-1] == "<>"}
+        tags = {text for text in self.added if text[0] + text[-1] == "<>"}
         self._escape_markup = _Escaper(control.keys() | tags)
 
         eos_ids = [token for token in known.eos_ids if 0 <= token < vocab_size]
@@ -59,6 +63,7 @@ class Tokenizer:
         self.bos_text = self._spelling(known.bos_id)
         self.eos_text = self._spelling(eos_ids[0] if eos_ids else None)
         self._start = [known.bos_id] if known.add_bos and known.bos_id is not None else []
+        self.end_of_input = eos_ids[:1] if known.add_eos else []  # follows a text that is embedded
         unused = np.flatnonzero(known.kinds == TokenType.UNUSED).tolist()
         beyond = range(len(known.tokens), vocab_size) if vocabulary else ()
         self.padding_ids: tuple[int, ...] = (*unused, *beyond)  # rows with logits but no text
@@ -70,6 +75,10 @@ class Tokenizer:
         """
         find = self._find_added if special else self._find_visible
         return self._encode(scrub(text), find, context).tolist()
+
+    def encode_plain(self, text: str, context: int | None = None) -> list[int]:
+        """Untrusted text, in which no control token or tag is found."""
+        return self._encode(self.escape(text, markup=True), self._find_added, context).tolist()
 
     def escape(self, text: str, *, markup: bool = False) -> str:
         """Escape text so that `encode_escaped` finds no control token that starts inside it.
@@ -96,7 +105,7 @@ class Tokenizer:
         if token in self.control_ids and not special:
             return b""
         spelling = self._spellings[token]
-        if self._added.get(spelling) == token:
+        if self.added.get(spelling) == token:
             return spelling.encode(errors="replace")
         return spelling_to_bytes(spelling)
 
@@ -104,7 +113,7 @@ class Tokenizer:
         """`token_bytes` of every id, control tokens included."""
         table = list(map(spelling_to_bytes, self._spellings[: self.vocab_size]))
         table += [b""] * (self.vocab_size - len(table))
-        for token in (*self._added.values(), *self.padding_ids):
+        for token in (*self.added.values(), *self.padding_ids):
             if token < self.vocab_size:
                 table[token] = self.token_bytes(token, special=True)
         return table
@@ -130,7 +139,7 @@ class Tokenizer:
             check_progress(len(tokens), read / len(text), context)
             read += len(part)
             if added:
-                tokens.append(self._added[part])
+                tokens.append(self.added[part])
                 continue
             if (ids := self._cache.get(part)) is None:
                 ids = array("i", self._bpe(part))

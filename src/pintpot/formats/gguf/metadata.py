@@ -96,6 +96,7 @@ def _tokenizer_values(vocabulary: Vocabulary) -> dict[str, Any]:
         "token_type": vocabulary.kinds.tolist(),
         "merges": list(vocabulary.merges),
         "add_bos_token": vocabulary.add_bos,
+        "add_eos_token": vocabulary.add_eos or None,
         "bos_token_id": vocabulary.bos_id,
         **dict(zip(ends, vocabulary.eos_ids, strict=False)),
     }

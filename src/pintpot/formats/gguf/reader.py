@@ -227,6 +227,7 @@ def _vocabulary(file: GgufFile, tensors: Mapping[str, Tensor]) -> Vocabulary | N
         bos_id=token_id("bos"),
         eos_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
         add_bos=bool(file.get("tokenizer.ggml.add_bos_token", int)),
+        add_eos=bool(file.get("tokenizer.ggml.add_eos_token", int)),
     )
 
 

@@ -11,6 +11,7 @@ from pintpot.formats.files import backing_files, damaged, random_access
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.json_file import read_json
 from pintpot.formats.hf.layout import HfLayout
+from pintpot.formats.hf.pooling import read_pooling
 from pintpot.formats.hf.safetensors_file import INDEX, read_safetensors
 from pintpot.formats.hf.tensors import convert_tensors
 from pintpot.formats.hf.tokenizer import read_template, read_vocabulary
@@ -36,6 +37,7 @@ def read_config(folder: Path) -> HfConfig:
 def open_folder(config: HfConfig, architecture: str, layout: HfLayout, mapped: bool) -> Checkpoint:
     """Weights that need a copy are left lazy."""
     folder, hyperparameters = config.path.parent, layout.hyperparameters(config)
+    hyperparameters |= read_pooling(config)
     shards = [read_safetensors(path, mapped) for path in _shards(folder)]
     with random_access(shard[0].data for shard in shards if shard and mapped):
         tensors = convert_tensors(config, layout, itertools.chain(*shards))

@@ -63,14 +63,18 @@ def _vocabulary(
         found = [*found, ids.get(text["content"] if isinstance(text, dict) else text)]
         return list(dict.fromkeys(n for n in found if type(n) is int and 0 <= n < rows))
 
+    ends, closer = special("eos"), _template_token(spec, -1)
+    if closer in ids:
+        ends = list(dict.fromkeys([ids[closer], *ends]))
     return Vocabulary(
         tokens=[f"[PAD{index}]" if text is None else text for index, text in enumerate(tokens)],
         kinds=kinds,
         merges=[m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]],
         pre_tokenizer=pre_tokenizer or _pre_tokenizer(spec),
         bos_id=next(iter(special("bos")), None),
-        eos_ids=tuple(special("eos")),
-        add_bos=bool(settings.get("add_bos_token", _prepends_token(spec))),
+        eos_ids=tuple(ends),
+        add_bos=bool(settings.get("add_bos_token", _template_token(spec, 0))),
+        add_eos=bool(settings.get("add_eos_token", closer)),
     )
 
 
@@ -108,7 +112,9 @@ def _pre_tokenizer(spec: Mapping[str, Any]) -> str:
     return "qwen35" if "p{M}" in rule else "qwen2" if "'ll" in rule else "unknown"
 
 
-def _prepends_token(spec: Mapping[str, Any]) -> bool:
+def _template_token(spec: Mapping[str, Any], place: int) -> str | None:
+    """The token that is put before a text (0) or after it (-1), if there is one."""
     outer = spec.get("post_processor") or {}
     steps = outer.get("processors", [outer])
-    return any(step.get("single") and "SpecialToken" in step["single"][0] for step in steps)
+    ends = (step["single"][place] for step in steps if step.get("single"))
+    return next((end["SpecialToken"]["id"] for end in ends if "SpecialToken" in end), None)

@@ -22,7 +22,7 @@ from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.memory import DeviceMemory
 from pintpot.backends.gpu.moe_offload.ram_experts import RamExperts
 from pintpot.backends.gpu.sizes import row_stride
-from pintpot.core.ops import Floats
+from pintpot.core.ops import Floats, output_size
 from pintpot.core.step import Span
 
 log = logging.getLogger(__name__)
@@ -72,7 +72,7 @@ class Stage:
             return self.memory.view(plan.host_output, *x.shape)
         if batch.shape.greedy_limit:
             return self.memory.view(plan.host_output, batch.outputs)
-        width = plan.model.vocab_size
+        width = output_size(plan.model)
         return self.memory.view(plan.host_output, batch.outputs, row_stride(width))[:, :width]
 
     def run_mtp(self, batch: Batch, previous: Floats) -> tuple[Floats, Floats]:

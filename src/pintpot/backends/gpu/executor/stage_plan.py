@@ -16,7 +16,7 @@ from pintpot.backends.gpu.executor.platform import KernelSet, Platform
 from pintpot.backends.gpu.moe_offload.buffers import OffloadBuffers
 from pintpot.backends.gpu.sizes import row_stride, slot_ring_length
 from pintpot.backends.gpu.weights import UPLOAD_BYTES
-from pintpot.core.ops import Attention, DeltaNet, Model
+from pintpot.core.ops import Attention, DeltaNet, Model, output_size
 from pintpot.core.placement import Gpu, Placement, Usage
 from pintpot.core.step import SHORT_SPAN, Capacity
 from pintpot.core.trace import LayerTrace, trace_layers, trace_mtp
@@ -116,7 +116,7 @@ def plan_stages(
 
         shapes = largest_shapes(capacity)
         hidden = capacity.step_tokens * model.hidden_size
-        logits = capacity.step_outputs * row_stride(model.vocab_size)
+        logits = capacity.step_outputs * row_stride(output_size(model))
         tables = max(TableOffsets.of(shape, capacity).end for shape in shapes)
         inputs = layout.host.take("i32", tables + hidden)
         outputs = layout.host.take("fp32", logits if is_last else hidden)

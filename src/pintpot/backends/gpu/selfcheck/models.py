@@ -15,6 +15,7 @@ from pintpot.core.ops import (
     Model,
     Norm,
     Ops,
+    Pooling,
     Rope,
     Rows,
     SharedExpert,
@@ -38,6 +39,7 @@ class OneLayer:
     weight_bytes = decode_bytes = 0
     mixers: Sequence[Attention | DeltaNet]
     mtp: Drafter | None = None
+    pooling: Pooling | None = None
 
     def forward(self: Model, ops: Ops[Rows]) -> Rows:
         return self.finish(ops, self.advance(ops, self.begin(ops), 0))
@@ -49,7 +51,7 @@ class LayerSlice(OneLayer):
     def __init__(self, model: Model, layer: int) -> None:
         self._model, self._layer = model, layer
         self.vocab_size, self.hidden_size = model.vocab_size, model.hidden_size
-        self.mixers = [model.mixers[layer]]
+        self.mixers, self.pooling = [model.mixers[layer]], model.pooling
         self.mtp = model.mtp if layer == len(model.mixers) - 1 else None
 
     def begin(self, ops: Ops[Rows]) -> Rows:
