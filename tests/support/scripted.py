@@ -5,10 +5,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 import numpy as np
 from gguf import TokenType
@@ -20,6 +21,8 @@ from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.options import Options
 from pintpot.runtime import Loaded, Runtime
+from pintpot.runtime.catalog import OneModel
+from pintpot.runtime.switcher import Switcher
 from pintpot.server.app import Server
 from pintpot.server.http.listen import listen, url
 from pintpot.server.serving import ServerState
@@ -178,10 +181,15 @@ def scripted_runtime(
 
 
 @contextmanager
-def serving(runtime: Runtime, keep_alive_seconds: float, **options: Any) -> Iterator[str]:
+def serving(
+    runtime: Runtime | Switcher, keep_alive_seconds: float, **options: Any
+) -> Iterator[str]:
     """Serve on a free loopback port, and give its URL. `options` are those of `ServerState`."""
-    server = Server(ServerState(runtime, keep_alive_seconds, **options))
-    with listen("127.0.0.1", 0) as listener:
+    models = runtime if isinstance(runtime, Switcher) else Switcher(OneModel(runtime), runtime)
+    server = Server(ServerState(models, keep_alive_seconds, **options))
+    with ExitStack() as stack, listen("127.0.0.1", 0) as listener:
+        if models is not runtime:  # the caller's to close
+            stack.callback(mock.patch.object(runtime, "close")(lambda _: models.close()))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -9,7 +9,6 @@ import signal
 import socket
 import sys
 import threading
-import time
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -45,6 +44,8 @@ def run(options: Options, args: argparse.Namespace) -> int:
 def _serve(options: Options, args: argparse.Namespace, host: str, listener: socket.socket) -> None:
     from pintpot.core.units import amount
     from pintpot.runtime import start
+    from pintpot.runtime.catalog import OneModel
+    from pintpot.runtime.switcher import Switcher
     from pintpot.server.app import Server
     from pintpot.server.http.access_flags import access_from
     from pintpot.server.http.tls import tls_from
@@ -76,14 +77,15 @@ def _serve(options: Options, args: argparse.Namespace, host: str, listener: sock
                     "anyone who can reach this address can use the model. --api-key prevents that."
                 )
             page = args.webui is not False
-            state = ServerState(runtime, access=access, max_tokens=args.n_predict, page=page)
+            models = Switcher(OneModel(runtime), runtime)
+            state = ServerState(models, access=access, max_tokens=args.n_predict, page=page)
             server = Server(state, on_stop=_set_deadline, tls=tls)
             _shorten_pauses()
             notice(
                 f"Serving {runtime.name} at {url(listener, 'https' if tls else 'http')}/v1, with a "
                 f"context of {runtime.ctx_size:,} tokens. Ctrl-C stops it."
             )
-            threading.Thread(target=_stop_on_fault, args=[runtime, server], daemon=True).start()
+            models.on_fault = lambda: _stop_on_fault(server)
             server.run([listener])
             raise PintpotError("The engine stopped after the fault above. Start the server again.")
         except KeyboardInterrupt:  # either signal
@@ -124,12 +126,12 @@ def _shorten_pauses() -> None:
     gc.freeze()  # a full collection over all that has been loaded takes 50 ms
 
 
-def _stop_on_fault(runtime: "Runtime", server: "Server") -> None:
+def _stop_on_fault(server: "Server") -> None:
     """A server with no engine would look healthy to whatever could restart it."""
-    if runtime.wait_for_fault():
-        server.stop()
-        time.sleep(_FAULT_SECONDS)
-        os._exit(1)  # a broken back end may never close
+    server.stop()
+    timer = threading.Timer(_FAULT_SECONDS, os._exit, [1])  # a broken back end may never close
+    timer.daemon = True
+    timer.start()
 
 
 def _set_deadline() -> None:

@@ -4,7 +4,7 @@ import logging
 import os
 import threading
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +16,7 @@ from pintpot.engine.job import Job, OnEvent
 from pintpot.engine.prefix_cache import persistence
 from pintpot.engine.prefix_cache.folder import Folder
 from pintpot.engine.prefix_cache.tiers import TieredCache
+from pintpot.engine.progress import Meter, Progress
 from pintpot.engine.request import Request
 from pintpot.engine.stats import Clock, Stats
 from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
@@ -34,10 +35,15 @@ FAULTED = "The engine has stopped after a fault, which is in the log. Load the m
 
 
 class Handle:
-    """Lets the caller cancel a submitted request."""
+    """Lets the caller watch or cancel a submitted request."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, meter: Meter) -> None:
         self._job = job
+        self._meter = meter
+
+    def progress(self) -> Progress | None:
+        """None while it waits in the queue. Safe from any thread."""
+        return self._meter.read()
 
     def cancel(self) -> None:
         """End it before the next step, and cache what it has computed. Safe from any thread."""
@@ -77,9 +83,10 @@ class Engine:
             backend, self._tiers, config, self._banned, clock, watch or FileWatcher()
         )
 
-        self._changed = threading.Condition()  # guards the next four
+        self._changed = threading.Condition()  # guards the next five
         self._inbox: list[Job] = []
-        self._accepted: list[Job] = []  # some may have ended since
+        self._accepted: dict[Job, Meter] = {}  # some may have ended since
+        self._on_fault: Callable[[str], None] | None = None
         self._closed_at: float | None = None
         self._fault: str | None = None  # why it stopped by itself
         self._thread = threading.Thread(target=self._run, name="pintpot-engine", daemon=True)
@@ -102,13 +109,21 @@ class Engine:
                 raise UnavailableError(self._fault)
             if self._closed_at is not None:
                 raise RequestError("The engine has been closed, and takes no more requests.")
-            self._accepted = [each for each in self._accepted if not (each.ended or each.cancelled)]
+            self._accepted = {
+                j: m for j, m in self._accepted.items() if not (j.ended or j.cancelled)
+            }
             if len(self._accepted) >= self._config.parallel + self._config.max_queue:
                 raise QueueFullError(self._config.max_queue)
-            self._accepted.append(job)
+            self._accepted[job] = meter = Meter(job.sequence, self._core.totals)
             self._inbox.append(job)
             self._changed.notify()
-        return Handle(job)
+        return Handle(job, meter)
+
+    def progress(self) -> list[Progress]:
+        """Of each running request, oldest first. Safe from any thread."""
+        with self._changed:
+            meters = [meter for job, meter in self._accepted.items() if not job.ended]
+        return list(filter(None, map(Meter.read, meters)))
 
     def stats(self) -> Stats:
         """Safe from any thread, and never waits for a step, so its figures may be a step apart."""
@@ -145,6 +160,18 @@ class Engine:
         self._thread.join()
         return self._fault is not None
 
+    @property
+    def fault(self) -> str | None:
+        """Why it stopped by itself, if it did."""
+        return self._fault
+
+    def on_fault(self, callback: Callable[[str], None]) -> None:
+        """Call back with the cause, once a fault has stopped it and failed its requests."""
+        with self._changed:
+            self._on_fault, fault = callback, self._fault
+        if fault:
+            callback(fault)
+
     def _mark_closed(self) -> float:
         with self._changed:
             if self._closed_at is None:
@@ -167,12 +194,19 @@ class Engine:
             self._tiers.disk.deadline = self._mark_closed() + SAVE_SECONDS
             for job in [*self._core.jobs.values(), *self._inbox]:
                 job.finish("error", self._fault or CLOSED)
-            self._tiers.disk.close()
+            try:
+                self._tiers.disk.close()
+            finally:
+                if self._fault and self._on_fault:
+                    self._on_fault(self._fault)
 
     def _serve(self) -> None:
         try:
             while self._collect():
                 self._core.step()
+                with self._changed:
+                    for meter in self._accepted.values():
+                        meter.note_step()
                 if self._tiers.disk.folder and not self._wait_for_work(IDLE_SECONDS):
                     persistence.save_latest(self._tiers, self._has_work)
             self._core.fail_all(CLOSED)

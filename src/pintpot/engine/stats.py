@@ -1,7 +1,7 @@
 """What the engine reports about itself."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 
 from pintpot.engine.request import DraftCounts
 
@@ -33,6 +33,13 @@ class Totals:
     context_shifts: int = 0
     # By proposer. Replaced whole, never changed, since other threads read it.
     drafts: Mapping[str, DraftCounts] = field(default_factory=dict)
+
+    def __add__(self, other: "Totals") -> "Totals":
+        counts = [each.name for each in fields(self) if each.name != "drafts"]
+        drafts = dict(self.drafts)
+        for name, more in other.drafts.items():
+            drafts[name] = drafts.get(name, DraftCounts()) + more
+        return Totals(**{x: getattr(self, x) + getattr(other, x) for x in counts}, drafts=drafts)
 
 
 @dataclass(frozen=True)

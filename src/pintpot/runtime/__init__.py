@@ -1,5 +1,6 @@
 """A loaded model with its engine, tokenizer and chat template: text in, text out."""
 
+from pintpot.engine import Progress
 from pintpot.runtime.events import (
     Answer,
     Done,
@@ -19,6 +20,7 @@ __all__ = [
     "Loaded",
     "Piece",
     "PreparedRequest",
+    "Progress",
     "Runtime",
     "TextRequest",
     "load_backend",

@@ -2,11 +2,11 @@
 
 import math
 import queue
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import fields, replace
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from pintpot.chat.schemas import unwrapped
 from pintpot.chat.template import renderer
 from pintpot.chat.template.template import Prompt
 from pintpot.chat.tokenizer.tokenizer import check_progress
-from pintpot.engine import Handle, Stats
+from pintpot.engine import Handle, Progress, Stats
 from pintpot.engine.request import PromptImage, Request, Sampling
 from pintpot.errors import PintpotError, RequestError
 from pintpot.models.families import family_of
@@ -34,6 +34,15 @@ from pintpot.runtime.loading import Loaded, load_backend
 from pintpot.vision.media import MediaLoader
 
 SAMPLING_NAMES = tuple(f.name for f in fields(Sampling))
+
+
+class ModelInfo(NamedTuple):
+    """What clients ask about a model, which can be kept after it is unloaded."""
+
+    ctx_size: int
+    vocab_size: int
+    has_vision: bool
+    parallel: int
 
 
 class Runtime:
@@ -161,9 +170,20 @@ class Runtime:
             raise GenerationError(event.finish)
         yield event
 
-    def wait_for_fault(self) -> bool:
-        """Block until the engine stops. True if it did so by itself, and not for `close`."""
-        return self._engine.wait_for_fault()
+    @property
+    def fault(self) -> str | None:
+        """Why the engine stopped by itself, if it did."""
+        return self._engine.fault
+
+    def on_fault(self, callback: Callable[[str], None]) -> None:
+        self._engine.on_fault(callback)
+
+    def progress(self) -> list[Progress]:
+        return self._engine.progress()
+
+    def info(self) -> ModelInfo:
+        vocab_size, parallel = self.tokenizer.vocab_size, self.plan.engine.parallel
+        return ModelInfo(self.ctx_size, vocab_size, self.has_vision, parallel)
 
     def stats(self) -> Stats:
         return self._engine.stats()

@@ -9,7 +9,7 @@ from types import FrameType
 import uvicorn
 from fastapi import Depends, FastAPI, Response
 
-from pintpot.server import metrics, status
+from pintpot.server import metrics, models, status
 from pintpot.server.dialects import anthropic, llama, openai, responses
 from pintpot.server.http.access import AccessMiddleware
 from pintpot.server.http.errors import EXPECTED, error_response
@@ -25,7 +25,7 @@ DIALECTS = (openai, responses, anthropic, llama)
 def create_app(state: ServerState) -> FastAPI:
     app = FastAPI(title="pintpot", version="1", openapi_url=None)
     routes = Routes(state)
-    for module in (*DIALECTS, status):
+    for module in (*DIALECTS, status, models):
         module.add_routes(routes)
     counter = metrics.add_routes(routes)
 
@@ -34,7 +34,7 @@ def create_app(state: ServerState) -> FastAPI:
         return json_response(routes.describe(app.openapi()))
 
     app.include_router(routes.router, dependencies=[Depends(state.access.require_key)])
-    app.include_router(status.health_router)
+    app.include_router(status.health_router(state))
     if state.page:
         app.include_router(page_router(state))
     app.add_middleware(AccessMiddleware, state.access)

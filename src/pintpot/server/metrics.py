@@ -10,7 +10,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from pintpot.runtime import Runtime
+from pintpot.runtime.switcher import Switcher
 from pintpot.server.route_helpers import Routes
 
 log = logging.getLogger(__name__)
@@ -29,11 +29,13 @@ _DRAFT_COUNTS = {
 
 
 class _EngineCollector(Collector):
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, models: Switcher) -> None:
+        self._models = models
 
     def collect(self) -> Iterator[Metric]:
-        stats = self._runtime.stats()
+        stats = self._models.stats()
+        with self._models.peek() as runtime:
+            launches = (runtime and runtime.kernel_launches) or 0
         totals = stats.totals
         read, generated = totals.prompt_tokens - totals.cached_tokens, totals.generated_tokens
         reading, generating = totals.prompt_seconds, totals.generation_seconds
@@ -47,7 +49,7 @@ class _EngineCollector(Collector):
             ("pintpot_requests", totals.requests, "Requests that have ended, one for each choice"),
             ("pintpot_preemptions", totals.preemptions, "Requests paused for lack of pages"),
             ("pintpot_context_shifts", totals.context_shifts, "Context shifts"),
-            ("pintpot_kernel_launches", self._runtime.kernel_launches or 0, "GPU kernels launched"),
+            ("pintpot_kernel_launches", launches, "GPU kernels launched"),
         ):
             yield CounterMetricFamily(name, meaning, value)
         for name, (count, meaning) in _DRAFT_COUNTS.items():
@@ -104,7 +106,7 @@ class MetricsMiddleware:
 def add_routes(routes: Routes) -> Counter:
     """Gives the counter that a `MetricsMiddleware` keeps."""
     registry = CollectorRegistry()
-    registry.register(_EngineCollector(routes.state.runtime))
+    registry.register(_EngineCollector(routes.state.models))
     ProcessCollector(registry=registry)
 
     @routes.router.get("/metrics")

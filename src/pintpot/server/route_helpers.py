@@ -1,14 +1,18 @@
 """Routes that take a JSON body, and their description at /openapi.json."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, TypeVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Depends, Request, Response
 from pydantic.json_schema import models_json_schema
 from starlette.concurrency import run_in_threadpool
 
+from pintpot.runtime import Runtime
+from pintpot.server.generation import GenerationResponse
 from pintpot.server.http.json_io import Body, Json, RequestModel, json_response, read_body
-from pintpot.server.serving import GenerationBody, ServerState
+from pintpot.server.serving import GenerationBody, ModelBody, ServerState
+
+Named = TypeVar("Named", bound=ModelBody)
 
 
 class Routes:
@@ -17,27 +21,51 @@ class Routes:
     def __init__(self, state: ServerState) -> None:
         self.state = state
         self.router = APIRouter()
-        self._schemas: dict[str, type[RequestModel]] = {}
+        self._schemas: dict[tuple[str, str], type[RequestModel]] = {}
 
     def post(
-        self, paths: str, schema: type[Body], handler: Callable[[Body], Awaitable[Response]]
+        self,
+        paths: str,
+        schema: type[Body],
+        handler: Callable[[Body], Awaitable[Response]],
+        *,
+        method: str = "POST",
+        owner_only: bool = False,  # it changes what is on disk
     ) -> None:
         """`paths` has the documented path, and then any others that clients use for it."""
 
         async def endpoint(request: Request) -> Response:
             return await handler(await read_body(request, schema))
 
-        self._schemas[paths.split()[0]] = schema
+        self._schemas[paths.split()[0], method.lower()] = schema
+        guards = [Depends(self.state.access.require_owner)] * owner_only
         for path in paths.split():
-            self.router.add_api_route(path, endpoint, methods=["POST"], include_in_schema=False)
+            self.router.add_api_route(
+                path, endpoint, methods=[method], dependencies=guards, include_in_schema=False
+            )
 
     def generate(self, paths: str, schema: type[GenerationBody]) -> None:
         """A route that runs the model."""
-        self.post(paths, schema, self.state.generate)
+
+        async def handler(body: GenerationBody) -> Response:
+            return GenerationResponse(self.state, body)
+
+        self.post(paths, schema, handler)
 
     def compute(self, paths: str, schema: type[Body], result: Callable[[Body], Json]) -> None:
         """A route whose JSON is worked out in a thread, without the engine."""
         self.post(paths, schema, lambda b: run_in_threadpool(lambda: json_response(result(b))))
+
+    def with_model(
+        self, paths: str, schema: type[Named], result: Callable[[Named, Runtime], object]
+    ) -> None:
+        """A route whose JSON is worked out in a thread, from the model that the body names."""
+
+        async def handler(body: Named) -> Response:
+            async with self.state.using(body.model, body.keep_alive) as runtime:
+                return await run_in_threadpool(lambda: json_response(result(body, runtime)))
+
+        self.post(paths, schema, handler)
 
     def describe(self, document: Json) -> Json:
         """Add the POST routes to FastAPI's description of the others."""
@@ -47,10 +75,10 @@ class Routes:
         )
         components: dict[str, Any] = document.setdefault("components", {}).setdefault("schemas", {})
         components.update(shared["$defs"])
-        for path, schema in self._schemas.items():
+        for (path, method), schema in self._schemas.items():
             content = {"application/json": {"schema": references[schema, "validation"]}}
             document["paths"][path] = {
-                "post": {
+                method: {
                     "requestBody": {"required": True, "content": content},
                     "responses": {
                         "200": {"description": "The answer"},

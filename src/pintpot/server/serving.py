@@ -1,26 +1,25 @@
-"""Runs a request on the engine and sends its response, whole or as a stream, in any dialect."""
+"""What a dialect builds on: the bodies that name a model, responses, and the server's state."""
 
 import asyncio
-import logging
+import copy
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
-from functools import partial
-from itertools import chain
+from typing import Annotated, Any
 
-from fastapi import Request, Response
+from fastapi import Response
+from pydantic import AliasChoices, BeforeValidator, Field
 from starlette.concurrency import run_in_threadpool
-from starlette.types import Receive, Scope, Send
+from starlette.exceptions import HTTPException
 
-from pintpot.engine import Handle
-from pintpot.engine.request import Finish
-from pintpot.runtime import Done, Piece, PreparedRequest, Runtime
+from pintpot.runtime import Done, Piece, PreparedRequest, Progress, Runtime
+from pintpot.runtime.catalog import Entry, UnknownModelError
+from pintpot.runtime.switcher import STOPPING, Lease, LoadError, Switcher
 from pintpot.server.http.access import Access
 from pintpot.server.http.errors import ErrorInfo
-from pintpot.server.http.event_queue import EventQueue
-from pintpot.server.http.json_io import Json, RequestModel, json_response, to_events
-
-log = logging.getLogger(__name__)
+from pintpot.server.http.json_io import Json, RequestModel, to_events
 
 KEEP_ALIVE_SECONDS = 5.0
 
@@ -29,12 +28,31 @@ STREAM_HEADERS = {
     "cache-control": "no-cache",
     "x-accel-buffering": "no",  # or nginx holds the events back
 }
-_STOPPING = ErrorInfo(503, "pintpot stopped before the answer was complete.")
-_DISCONNECTED = ErrorInfo(499, "The client hung up.")  # as nginx logs it; no client sees it
+STOPPED = ErrorInfo(503, STOPPING)
 
 Events = Iterable[Json | bytes]
-_Text = Iterable[Piece | Done]
-_Message = tuple[int, _Text] | ErrorInfo  # the number is the choice
+
+_UNITS = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "m": 60, "h": 3600}
+_TERM = re.compile(rf"([0-9]+(?:\.[0-9]*)?|\.[0-9]+)({'|'.join(_UNITS)})")
+
+
+def _seconds(value: Any) -> Any:
+    """Ollama takes Go's durations, such as 1h30m."""
+    if not isinstance(value, str) or not re.fullmatch(rf"[-+]?(?:{_TERM.pattern})+", value[:100]):
+        return value
+    seconds = sum(float(count) * _UNITS[unit] for count, unit in _TERM.findall(value[:100]))
+    return -seconds if value.startswith("-") else seconds
+
+
+class ModelBody(RequestModel):
+    """The body of a request that needs a model."""
+
+    model: Any = None
+    keep_alive: Annotated[float | None, BeforeValidator(_seconds)] = Field(
+        None,
+        validation_alias=AliasChoices("keep_alive", "ttl"),  # Ollama's name, and LM Studio's
+        description='seconds, or a duration such as "10m"',
+    )
 
 
 class ResponseBuilder(ABC):
@@ -44,11 +62,16 @@ class ResponseBuilder(ABC):
     """
 
     jobs: Sequence[PreparedRequest]
+    load_seconds = 0.0  # how long the request waited for its model; set after `prepare`
 
     @abstractmethod
     def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object: ...
 
     def on_start(self) -> Events:
+        return ()
+
+    def on_progress(self, choice: int, progress: Progress) -> Events:
+        """With `return_progress`: as the prompt is read, and always once at its end."""
         return ()
 
     @abstractmethod
@@ -69,183 +92,102 @@ class ResponseBuilder(ABC):
         return [error_info.for_openai()]
 
 
-class GenerationBody(RequestModel):
-    """The body of a request that runs the model."""
+class GenerationBody(ModelBody):
+    """The body of a request that runs the model.
+
+    A stream may have to begin before its model is loaded, and so before there is a builder.
+    """
 
     stream: bool = False
+    return_progress: bool = False
 
     @abstractmethod
     def prepare(self, state: "ServerState") -> ResponseBuilder:
         """Check, render and tokenize, which can take a while."""
 
+    def stream_type(self) -> str:
+        return STREAM_HEADERS["content-type"]
+
+    def frame(self, events: Events) -> bytes:
+        return to_events(events)
+
+    def while_waiting(self) -> Events:
+        """Keeps a stream alive until its model is loaded."""
+        return [b": keep-alive\n\n"]
+
+    def on_early_error(self, error_info: ErrorInfo) -> Events:
+        """Ends a stream that has no builder."""
+        return [error_info.for_openai()]
+
+    def streams_error(self, error_info: ErrorInfo) -> bool:
+        """Whether a stream's client needs this error as an event, even if a status could say it."""
+        return False
+
 
 @dataclass
 class ServerState:
-    """What the routes share: the runtime, the user's options, and the responses in flight."""
+    """What the routes share: the models, the user's options, and the responses in flight."""
 
-    runtime: Runtime
-    keep_alive_seconds: float = KEEP_ALIVE_SECONDS
+    models: Switcher
+    keep_alive_seconds: float = KEEP_ALIVE_SECONDS  # between a silent stream's events
     access: Access = field(default_factory=Access)
     max_tokens: int | None = None  # a cap on what any request asks for
     page: bool = True
-    in_flight: set["GenerationResponse"] = field(default_factory=set, init=False)
-    stopping: bool = field(default=False, init=False)
+    in_flight: set[Callable[[ErrorInfo], None]] = field(default_factory=set, init=False)
+    _runtime: Runtime | None = field(default=None, init=False)
+
+    @property
+    def runtime(self) -> Runtime:
+        """The request's model. Only the state that `prepare` is given has one."""
+        with self.models.peek() as loaded:
+            runtime = self._runtime or loaded
+        assert runtime
+        return runtime
+
+    def with_runtime(self, runtime: Runtime) -> "ServerState":
+        state = copy.copy(self)
+        state._runtime = runtime
+        return state
+
+    async def find(self, name: object) -> Entry:
+        """The model that a client's name means, or a 404. It loads nothing."""
+        try:
+            return await run_in_threadpool(self.models.find, name if isinstance(name, str) else "")
+        except UnknownModelError as error:
+            raise HTTPException(404, str(error)) from None
+
+    @asynccontextmanager
+    async def using(self, name: object, keep_alive: float | None = None) -> AsyncIterator[Runtime]:
+        """Waits for the model, which stays loaded until the block ends."""
+        lease = self.models.acquire(await self.find(name), keep_alive)
+        try:
+            yield await granted(lease)
+        finally:
+            lease.release()
+
+    async def unload(self, name: object) -> None:
+        """At once, or else when its running requests have ended."""
+        await run_in_threadpool(self.models.unload, await self.find(name))
 
     async def generate(self, body: GenerationBody) -> Response:
-        """Whatever is wrong with the request is raised here, before any header is sent."""
-        loop = asyncio.get_running_loop()
-        return await run_in_threadpool(GenerationResponse, self, loop, body)
+        from pintpot.server.generation import GenerationResponse
+
+        response = GenerationResponse(self, body)
+        if self.models.loaded == await self.find(body.model):
+            await response.start()
+        return response
 
     def stop(self) -> None:
-        self.stopping = True
-        for response in self.in_flight:
-            response.abort(_STOPPING)
+        self.models.stop()
+        fault = self.models.fault
+        for abort in self.in_flight:
+            abort(ErrorInfo(500, fault) if fault else STOPPED)
 
 
-class GenerationResponse(Response):
-    """Prepares and submits a request's jobs when made, and cancels them if the client hangs up."""
-
-    def __init__(
-        self, state: ServerState, loop: asyncio.AbstractEventLoop, body: GenerationBody
-    ) -> None:
-        super().__init__()
-        self._state = state
-        self._builder = builder = body.prepare(state)
-        self._stream = body.stream
-        self._texts: list[list[_Text]] = [[] for _ in builder.jobs]  # of an answer sent whole
-        self._dones: dict[int, Done] = {}
-        self._events = EventQueue[_Message | None](loop)  # None is the keep-alive timer's tick
-        self._handles: list[Handle] = []
-        try:
-            for choice, job in enumerate(builder.jobs):
-                self._handles.append(state.runtime.submit(job, partial(self._on_text, choice)))
-        except BaseException:
-            self._cancel()
-            raise
-
-    def abort(self, why: ErrorInfo) -> None:
-        """End now, without waiting for the engine to finish its step or the client to read."""
-        self._events.put(why)
-        self._cancel()
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._state.in_flight.add(self)
-        if self._state.stopping:
-            self.abort(_STOPPING)
-        tasks = [asyncio.create_task(self._abort_on_disconnect(receive))]
-        try:
-            if self._stream:
-                tasks.append(asyncio.create_task(self._tick()))
-                await self._send_events(send)
-            else:
-                await (await self._full_response(Request(scope)))(scope, receive, send)
-        finally:
-            self._cancel()
-            self._state.in_flight.discard(self)
-            for task in tasks:
-                task.cancel()
-
-    def _cancel(self) -> None:
-        while self._handles:  # they lead back here, and a cycle would keep the prompt in memory
-            self._handles.pop().cancel()
-
-    def _on_text(self, choice: int, text: _Text, last: bool) -> None:
-        if self._stream:
-            self._events.put((choice, text), urgent=last)
-            return
-        self._texts[choice].append(text)  # waking the loop would take a core from the kernels
-        if last:
-            self._events.put((choice, chain.from_iterable(self._texts[choice])))
-
-    async def _abort_on_disconnect(self, receive: Receive) -> None:
-        while (await receive())["type"] != "http.disconnect":
-            pass
-        self.abort(_DISCONNECTED)
-
-    async def _tick(self) -> None:
-        while True:
-            await asyncio.sleep(self._state.keep_alive_seconds)
-            self._events.put(None)
-
-    def _all_done(self, choice: int, done: Done) -> list[Done] | None:
-        """Records that a choice is done. After the last, returns them all in order."""
-        log.info("%s", _summary(done.finish))
-        self._dones[choice] = done
-        if len(self._dones) < len(self._texts):
-            return None
-        return [self._dones[choice] for choice in sorted(self._dones)]
-
-    async def _full_response(self, request: Request) -> Response:
-        pieces: list[list[Piece]] = [[] for _ in self._texts]
-
-        def read(choice: int, text: _Text) -> Response | None:
-            *before, done = text
-            assert isinstance(done, Done)
-            if error_info := ErrorInfo.of_done(done):
-                return error_info.response(request)
-            pieces[choice] = [piece for piece in before if isinstance(piece, Piece)]
-            dones = self._all_done(choice, done)
-            return json_response(self._builder.full_body(pieces, dones)) if dones else None
-
-        while True:
-            for message in filter(None, await self._events.take()):
-                if isinstance(message, ErrorInfo):
-                    return message.response(request)
-                if response := await run_in_threadpool(read, *message):
-                    return response
-
-    async def _send_events(self, send: Send) -> None:
-        async def write(events: Events, more: bool = True) -> bool:
-            if (data := to_events(events)) or not more:
-                await send({"type": "http.response.body", "body": data, "more_body": more})
-            return bool(data)
-
-        builder, silent, flowing = self._builder, True, False
-        headers = [(name.encode(), value.encode()) for name, value in STREAM_HEADERS.items()]
-        await send({"type": "http.response.start", "status": 200, "headers": headers})
-        await write(builder.on_start())
-        while True:
-            messages = await self._events.take(linger=flowing)
-            try:
-                events, ended = self._to_events([each for each in messages if each])
-            except Exception as error:  # the status has gone, so only the stream can say it
-                log.exception("an answer could not be put into words")
-                events, ended = builder.on_error(ErrorInfo.of(error)), True
-            silent &= not await write(events, more=not ended)
-            if ended:
-                return
-            flowing = any(messages)
-            if None in messages:
-                if silent:
-                    await write(builder.keep_alive())
-                silent = True
-
-    def _to_events(self, messages: Iterable[_Message]) -> tuple[Events, bool]:
-        """The messages' events, and whether those end the stream."""
-        builder = self._builder
-        events: list[Json | bytes] = []
-        for message in messages:
-            if isinstance(message, ErrorInfo):
-                return [*events, *builder.on_error(message)], True
-            choice, text = message
-            for event in text:
-                if isinstance(event, Piece):
-                    events += builder.on_piece(choice, event)
-                    continue
-                if error_info := ErrorInfo.of_done(event):
-                    return [*events, *builder.on_error(error_info)], True
-                events += builder.on_done(choice, event)
-                if dones := self._all_done(choice, event):
-                    return [*events, *builder.on_end(dones)], True
-        return events, False
-
-
-def _summary(finish: Finish) -> str:
-    text = f"answered with {finish.generated_tokens} tokens"
-    if finish.generated_tokens > 1 and finish.generation_seconds:  # the first came with the prompt
-        text += f", {(finish.generated_tokens - 1) / finish.generation_seconds:.1f} a second"
-    for source, drafts in finish.drafts.items():
-        if drafts.drafted:
-            rate = drafts.accepted / drafts.drafted
-            text += f"; {drafts.accepted} of {drafts.drafted} {source} drafts accepted ({rate:.0%})"
-    return text
+async def granted(lease: Lease) -> Runtime:
+    try:
+        if lease.runtime.done():
+            return lease.runtime.result()
+        return await asyncio.wrap_future(lease.runtime)
+    except LoadError as error:
+        raise HTTPException(500, str(error)) from None

@@ -1,42 +1,65 @@
-"""What the server says of itself: /health, /props and the list of models."""
+"""What the server says of itself: /health, /props and /slots. None of them wakes a model."""
 
-import functools
 from dataclasses import asdict
-from datetime import UTC, datetime
+from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter, Response
+from starlette.concurrency import run_in_threadpool
 
 from pintpot.engine import Sampling
-from pintpot.runtime import Runtime
+from pintpot.runtime import Progress, Runtime
+from pintpot.runtime.catalog import Entry
 from pintpot.server.dialects.llama import sampling_params
+from pintpot.server.http.errors import ErrorInfo
 from pintpot.server.http.json_io import Json, json_response
+from pintpot.server.models import status_of
+from pintpot.server.progress import prompt_progress
 from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import ServerState
 
-health_router = APIRouter()  # needs no key, so that a health check need hold no secret
+
+def health_router(state: ServerState) -> APIRouter:
+    """It needs no key, so that a health check need hold no secret."""
+    router = APIRouter()
+
+    @router.get("/health")
+    @router.head("/health", include_in_schema=False)  # `wget --spider`
+    @router.api_route("/v1/health", methods=["GET", "HEAD"], include_in_schema=False)
+    async def health() -> Response:
+        if state.models.fault:  # its cause may name a path, which is not for strangers
+            error = ErrorInfo(503, "The engine has stopped. The server's log has the cause.")
+            return json_response({"status": "error"} | error.for_openai(), error.status)
+        return json_response({"status": "ok"})
+
+    return router
 
 
-@health_router.get("/health")
-@health_router.head("/health", include_in_schema=False)  # `wget --spider`
-@health_router.api_route("/v1/health", methods=["GET", "HEAD"], include_in_schema=False)
-async def health() -> Response:
-    return json_response({"status": "ok"})
-
-
-def _props(state: ServerState, sampling: dict[str, Sampling]) -> Json:
-    runtime, limit = state.runtime, -1 if state.max_tokens is None else state.max_tokens
-    by_kind = {
-        kind: sampling_params(each) | {"n_predict": limit} for kind, each in sampling.items()
+def _props_of_server(state: ServerState, entry: Entry | None) -> Json:
+    """What can be said with no model in memory."""
+    status = state.models.status(entry) if entry else None
+    info, stats = status.info if status else None, asdict(state.models.stats())
+    return {
+        "default_generation_settings": {"n_ctx": info.ctx_size if info else 0, "params": {}},
+        "total_slots": info.parallel if info else 0,
+        "model_alias": entry and entry.name,
+        "model_path": entry and str(entry.path),
+        "modalities": {"vision": bool(info and info.has_vision), "audio": False},
+        "is_sleeping": True,
+        "status": status_of(status) if status else {"value": "unloaded"},
+        "requests": {name: stats.pop(name) for name in ("running", "waiting")},
+        "totals": stats.pop("totals"),
+        "cache": stats,
     }
+
+
+def _props_of_model(runtime: Runtime, sampling: dict[str, Sampling], limit: int | None) -> Json:
+    cap = {"n_predict": -1 if limit is None else limit}
+    by_kind = {kind: sampling_params(each) | cap for kind, each in sampling.items()}
     params = by_kind.get("chat", by_kind["raw"])
-    stats = asdict(runtime.stats())
     return {
         "default_generation_settings": {"n_ctx": runtime.ctx_size, "params": params},
         "default_params": by_kind,
-        "total_slots": runtime.plan.engine.parallel,
-        "model_alias": runtime.name,
-        "model_path": str(runtime.checkpoint.path),
-        "modalities": {"vision": runtime.has_vision, "audio": False},
+        "is_sleeping": False,
         "chat_template": runtime.template.source,
         "bos_token": runtime.tokenizer.bos_text,
         "eos_token": runtime.tokenizer.eos_text,
@@ -44,50 +67,42 @@ def _props(state: ServerState, sampling: dict[str, Sampling]) -> Json:
         "kernel_launches": runtime.kernel_launches or 0,
         "backend": runtime.describe(),
         "plan": runtime.plan.summary(),
-        "requests": {name: stats.pop(name) for name in ("running", "waiting")},
-        "totals": stats.pop("totals"),
-        "cache": stats,
     }
 
 
-def _model(runtime: Runtime) -> Json:
-    """With the fields of OpenAI, Anthropic, OpenRouter, vLLM and llama-server."""
-    inputs = ["text", *["image"] * runtime.has_vision]
-    started = datetime.now(UTC).replace(microsecond=0)
-    return {
-        "id": runtime.name,
-        "object": "model",
-        "created": int(started.timestamp()),
-        "owned_by": "pintpot",
-        "type": "model",
-        "display_name": runtime.name,
-        "created_at": started.isoformat(),
-        "lifecycle": "active",
-        "max_input_tokens": runtime.ctx_size,
-        "max_model_len": runtime.ctx_size,
-        "architecture": {"input_modalities": inputs, "output_modalities": ["text"]},
-        "meta": {"n_ctx": runtime.ctx_size, "n_vocab": runtime.tokenizer.vocab_size},
-    }
+def _slot(number: int, ctx_size: int, progress: Progress | None) -> Json:
+    slot: Json = {"id": number, "n_ctx": ctx_size, "is_processing": progress is not None}
+    if progress:
+        slot |= prompt_progress(progress)
+        slot["next_token"] = [{"n_decoded": progress.generated}]
+    return slot
 
 
 def add_routes(routes: Routes) -> None:
-    runtime = routes.state.runtime
-    model, sampling = _model(runtime), functools.cache(runtime.default_sampling)
+    state, models = routes.state, routes.state.models
+    samplings = WeakKeyDictionary[Runtime, dict[str, Sampling]]()
+
+    async def named(model: str) -> Entry | None:
+        return await state.find(model) if model else models.latest
+
+    def props_of(entry: Entry | None) -> Json:
+        found = _props_of_server(state, entry)
+        with models.peek(entry) as runtime:
+            if runtime:
+                if runtime not in samplings:
+                    samplings[runtime] = runtime.default_sampling()
+                found |= _props_of_model(runtime, samplings[runtime], state.max_tokens)
+        return found
 
     @routes.router.get("/props")
-    def props() -> Response:
-        return json_response(_props(routes.state, sampling()))
+    async def props(model: str = "") -> Response:
+        return json_response(await run_in_threadpool(props_of, await named(model)))
 
-    @routes.router.get("/v1/models")
-    @routes.router.get("/models", include_in_schema=False)
-    async def models() -> Response:
-        capabilities = ["completion", *["multimodal"] * runtime.has_vision]  # llama-server's words
-        # Codex looks for this array.
-        names = [{"name": runtime.name, "model": runtime.name, "capabilities": capabilities}]
-        paging = {"has_more": False, "first_id": runtime.name, "last_id": runtime.name}
-        return json_response({"object": "list", "data": [model], "models": names} | paging)
-
-    @routes.router.get("/v1/models/{name:path}")
-    async def one_model(name: str) -> Response:
-        """Any name means the one model, as it does in a request."""
-        return json_response(model) if name else await models()
+    @routes.router.get("/slots")
+    async def slots(model: str = "") -> Response:
+        with models.peek(await named(model)) as runtime:
+            if not runtime:
+                return json_response([])
+            running, info = dict(enumerate(runtime.progress())), runtime.info()
+        numbers = range(max(info.parallel, len(running)))
+        return json_response([_slot(each, info.ctx_size, running.get(each)) for each in numbers])

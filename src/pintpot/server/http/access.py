@@ -55,6 +55,21 @@ class Access:
                 {"www-authenticate": "Bearer"},
             )
 
+    async def require_owner(self, request: Request) -> None:
+        """For routes that download or delete: they need the key, or a client on this machine."""
+        if self.keys:
+            await self.require_key(request)
+            return
+        # A proxy on this machine calls from loopback on behalf of anyone.
+        proxied = any(name in request.headers for name in _PROXY_HEADERS)
+        names = request.client.host if request.client else "", host_name(request.url.netloc)
+        if proxied or not all(map(_is_loopback, names)):
+            raise HTTPException(
+                403,
+                "Only this machine may download or delete models. To do it from another, start "
+                "the server with --api-key and send that key.",
+            )
+
     def refusal(self, headers: Headers, port: int | None, reads: bool = False) -> str | None:
         """Why this request may be a foreign page's, and how to let it in. `port` is ours.
 
@@ -117,6 +132,15 @@ class Access:
             return site.rpartition(":")[2] == host.rpartition(":")[2]
         # A proxy may have replaced Host, or dropped its port.
         return host_name(site) in self.hosts
+
+
+def _is_loopback(name: str) -> bool:
+    try:
+        address = ipaddress.ip_address(name)
+    except ValueError:
+        return name == "localhost"
+    address = getattr(address, "ipv4_mapped", None) or address
+    return address.is_loopback or address.is_unspecified  # to call 0.0.0.0 is to call this machine
 
 
 def _is_proxied(headers: Headers, port: int | None) -> bool:
