@@ -38,6 +38,11 @@ class Demands:
 
     swiglu = norm
 
+    def zeros(self, rows: int, *_: object) -> int:
+        return rows
+
+    glu = add_norm = soft_cap = zeros
+
     def project(self, rows: int, *matrices: Tensor) -> Sequence[int]:
         self._multiply("project", matrices, read=1, rows=rows)
         self._last = matrices[0]
@@ -48,8 +53,10 @@ class Demands:
 
     def attend(self, rows: int, keys: int, values: int, layer: Attention) -> int:
         stored = 2 * layer.kv_heads * CODECS[self._kv_type].head_bytes(layer.head_size)
-        self.bytes["attention"] += stored * (self._depth + rows)
-        seen = rows * self._depth + rows * (rows + 1) // 2
+        end = self._depth + rows
+        most = layer.window or end
+        self.bytes["attention"] += stored * min(end, most + rows - 1)
+        seen = sum(min(length, most) for length in range(self._depth + 1, end + 1))
         self.products["attention"] += 2 * layer.heads * layer.head_size * seen
         return rows
 
@@ -60,7 +67,7 @@ class Demands:
         self.products["delta_net"] += 3 * state * rows
         return rows
 
-    def add_experts(self, total: int, rows: int, experts: Experts) -> None:
+    def add_experts(self, total: int, rows: int, experts: Experts, router_input: int = 0) -> None:
         self.project(rows, experts.router)
         share = experts.used / experts.router.shape[0]
         read = touched_share(rows, share, self._skew)

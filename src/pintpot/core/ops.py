@@ -5,6 +5,7 @@ the step. Which sequence a row belongs to, its position and its pages are the ba
 so a back end may run each call at once or record the calls and replay them for every step.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol, TypeVar
@@ -12,6 +13,7 @@ from typing import Literal, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.core.step import SHORT_SPAN, pages_for
 from pintpot.core.tensor import Tensor
 
 Floats = NDArray[np.float32]
@@ -39,7 +41,11 @@ class Rope:
 
 @dataclass(frozen=True, eq=False)
 class Attention:
-    """One layer of causal attention. Each instance has its own keys and values in every page."""
+    """One layer of causal attention. Each instance has its own keys and values in every page.
+
+    With a `window` it has none there. They are in the slot instead, in a ring of `ring_pages`
+    pages under the same codecs: the sequence's page p is the ring's page p % ring_pages.
+    """
 
     heads: int
     kv_heads: int  # query head n reads KV head n // (heads // kv_heads)
@@ -50,6 +56,23 @@ class Attention:
     gated: bool = False  # each head's query is followed by as many gates: out *= sigmoid(gate)
     skips_first: bool = False  # no query sees cache index 0, and none is made there
     scale: float | None = None  # of the scores, if it is not head_size ** -0.5
+    value_norm: Norm | None = None  # on each head
+    window: int = 0  # above 0, a query sees only this many tokens, its own included
+    sinks: Floats | None = None  # [heads]: one more score in each softmax, with a value of zero
+
+    @property
+    def in_slot(self) -> bool:
+        return self.window > 0
+
+    @property
+    def ring_pages(self) -> int:
+        """The most pages that the windows of the last SHORT_SPAN tokens touch.
+
+        So a short span is stored straight into the ring, and a rewind has nothing to undo. A long
+        span would overwrite what its first rows need. Its pages after the first therefore go to
+        scratch space, and the last `ring_pages` of them are copied in once it has attended.
+        """
+        return pages_for(self.window + SHORT_SPAN - 2) + 1 if self.window else 0
 
     @property
     def score_scale(self) -> float:
@@ -72,14 +95,36 @@ class DeltaNet:
     def value_heads(self) -> int:
         return len(self.key_head_of)
 
+    @property
+    def in_slot(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class Glu:
+    """A gated linear unit: g * sigmoid(g * (slope + cubic * g^2)) * (u + offset)
+
+    g is min(gate, limit), and u is `up` clamped to within the limit of zero.
+    """
+
+    slope: float = 1
+    cubic: float = 0
+    limit: float = math.inf
+    offset: float = 0
+
+
+SWIGLU = Glu()
+GEGLU = Glu(math.sqrt(8 / math.pi), 0.044715 * math.sqrt(8 / math.pi))  # GELU's tanh form
+
 
 @dataclass(frozen=True, eq=False)
 class FeedForward:
-    """down . (silu(gate . x) * (up . x)): three matrices, or three stacks of them."""
+    """down . glu(gate . x, up . x): three matrices, or three stacks of them."""
 
     gate: Tensor
     up: Tensor
     down: Tensor
+    glu: Glu = SWIGLU
 
     @property
     def matrices(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -103,6 +148,7 @@ class Experts:
     used: int
     routed: FeedForward
     shared: SharedExpert | None = None
+    scales: Floats | None = None  # [experts]: multiplies an expert's weight, after the softmax
 
     @property
     def dense(self) -> tuple[Tensor, ...]:
@@ -130,7 +176,8 @@ class Pooling:
 
 
 class Ops(Protocol[Rows]):
-    """Methods named add_* change `total` in place. No other method changes its arguments."""
+    """Methods named add_* change `total` in place, as `soft_cap` does its rows. No other method
+    changes its arguments. Wherever a matrix has a `bias`, matrix . x includes it."""
 
     def embed(self, table: Tensor, scale: float = 1) -> Rows:
         """Each token's row of the table times `scale`, or the embedding that stands in for it."""
@@ -144,13 +191,25 @@ class Ops(Protocol[Rows]):
     def add_projection(self, total: Rows, x: Rows, matrix: Tensor) -> None:
         """total += matrix . x"""
 
+    def zeros(self, like: Rows) -> Rows:
+        """A total that starts from nothing. It lasts until the end of its layer."""
+
+    def add_norm(self, total: Rows, x: Rows, norm: Norm, scale: float = 1) -> None:
+        """total = (total + norm(x)) * scale"""
+
     def swiglu(self, gate: Rows, up: Rows) -> Rows:
         """silu(gate) * up"""
+
+    def glu(self, gate: Rows, up: Rows, glu: Glu) -> Rows:
+        """The gated linear unit, element by element."""
+
+    def soft_cap(self, logits: Rows, cap: float) -> None:
+        """logits = cap * tanh(logits / cap)"""
 
     def attend(self, queries: Rows, keys: Rows, values: Rows, layer: Attention) -> Rows:
         """Norm and rope, store keys and values, attend up to each row's cache index, then gate.
 
-        Returns [rows, heads * head_size].
+        `keys` and `values` may be the same rows. Returns [rows, heads * head_size].
         """
 
     def delta_net(self, qkv: Rows, gate: Rows, alpha: Rows, beta: Rows, layer: DeltaNet) -> Rows:
@@ -160,8 +219,10 @@ class Ops(Protocol[Rows]):
         one number for each value head. Returns [rows, value heads * head_size].
         """
 
-    def add_experts(self, total: Rows, x: Rows, experts: Experts) -> None:
-        """total += the mixture of experts on x"""
+    def add_experts(
+        self, total: Rows, x: Rows, experts: Experts, router_input: Rows | None = None
+    ) -> None:
+        """total += the mixture of experts on x. Given a `router_input`, the router reads that."""
 
     def outputs(self, x: Rows) -> Rows:
         """Only the rows whose logits were asked for. No attention or DeltaNet may follow."""
@@ -235,6 +296,11 @@ class Model(Protocol):
 
     def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
         """The logits of the last layer's stream, or with a `pooling` the stream itself."""
+
+
+def keeps_slots(model: Model) -> bool:
+    """Whether a sequence has any state besides its pages."""
+    return bool(model.mtp) or any(mixer.in_slot for mixer in model.mixers)
 
 
 def output_size(model: Model) -> int:

@@ -50,7 +50,8 @@ class Span:
     """One sequence's new tokens in a step.
 
     Recurrent state does not depend on `start`, except that 0 empties it: a slot carries on from
-    wherever it left off. So after a context shift, `start` may be any other index.
+    wherever it left off. A sliding window is addressed by cache index, though, so with one `start`
+    is 0 or where the slot left off. Any other gives wrong logits, never an access out of bounds.
     """
 
     tokens: NDArray[np.int32]

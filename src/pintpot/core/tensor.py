@@ -68,6 +68,7 @@ class Tensor:
     data: NDArray[np.uint8]
     scales: Scales | None = None
     lazy: LazyBuffer | None = None  # owns `data`, if the file's bytes cannot be used in place
+    bias: NDArray[np.float32] | None = None  # [*stack, out]: added to the matrix's products
 
     @staticmethod
     def from_floats(name: str, values: NDArray[np.float32]) -> "Tensor":
@@ -81,7 +82,9 @@ class Tensor:
             blocks = np.arange(first, end, step) // scales.rows
             scales = Scales(scales.values.take(blocks, axis=-2), step, scales.columns)
         shape = *self.shape[:-2], end - first, self.shape[-1]
-        return replace(self, shape=shape, data=self.data[..., first:end, :], scales=scales)
+        bias = None if self.bias is None else self.bias[..., first:end]
+        data = self.data[..., first:end, :]
+        return replace(self, shape=shape, data=data, scales=scales, bias=bias)
 
 
 def size_of(tensors: Iterable[Tensor]) -> int:

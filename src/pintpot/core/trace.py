@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Model, Norm
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Glu, Model, Norm
 from pintpot.core.tensor import Tensor
 
-LayerPart = Tensor | Attention | DeltaNet | Experts
+LayerPart = Tensor | Attention | DeltaNet | Experts | Glu | Norm
+"""A `Norm` is that of an `add_norm`."""
 
 
 @dataclass
@@ -27,10 +28,12 @@ class LayerTrace:
     @property
     def kind(self) -> object:
         """Equal for layers that need the same kernels."""
-        return self.keeps_outputs, *(
+        windows = [part.window for part in self.parts if isinstance(part, Attention)]
+        matrices = [
             (each.type, each.shape, each.scales and (each.scales.rows, each.scales.columns))
             for each in self.tensors
-        )
+        ]
+        return self.keeps_outputs, *windows, *matrices
 
     def embed(self, table: Tensor, scale: float = 1) -> None:
         self.dense.append(table)
@@ -46,6 +49,18 @@ class LayerTrace:
     def add_projection(self, total: None, x: None, matrix: Tensor) -> None:
         self.project(x, matrix)
 
+    def zeros(self, like: None) -> None:
+        pass
+
+    def add_norm(self, total: None, x: None, norm: Norm, scale: float = 1) -> None:
+        self.parts.append(norm)
+
+    def glu(self, gate: None, up: None, glu: Glu) -> None:
+        self.parts.append(glu)
+
+    def soft_cap(self, logits: None, cap: float) -> None:
+        pass
+
     def swiglu(self, gate: None, up: None) -> None:
         pass
 
@@ -55,11 +70,13 @@ class LayerTrace:
     def delta_net(self, qkv: None, gate: None, alpha: None, beta: None, layer: DeltaNet) -> None:
         self.parts.append(layer)
 
-    def add_experts(self, total: None, x: None, experts: Experts) -> None:
+    def add_experts(
+        self, total: None, x: None, experts: Experts, router_input: None = None
+    ) -> None:
         self.experts = experts
         self.project(x, *experts.dense)
         self.routed += experts.routed.matrices
-        self.parts += *experts.routed.matrices, experts
+        self.parts += *experts.routed.matrices, experts.routed.glu, experts
 
     def outputs(self, x: None) -> None:
         self.keeps_outputs = True

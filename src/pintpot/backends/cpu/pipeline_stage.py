@@ -6,7 +6,7 @@ from dataclasses import replace
 from pintpot import _native
 from pintpot.backends.cpu.program import RunningProgram, record
 from pintpot.backends.cpu.recorder import CpuRecorder
-from pintpot.core.ops import DeltaNet, Floats, Model
+from pintpot.core.ops import Floats, Model, keeps_slots
 from pintpot.core.step import Capacity, Footprint, Span
 
 
@@ -59,7 +59,7 @@ def _record(
     embedded = []
 
     def forward(ops: CpuRecorder) -> _native.Value:
-        if model.mtp or any(isinstance(mixer, DeltaNet) for mixer in model.mixers):
+        if keeps_slots(model):
             ops.expect_slots()
         x = model.begin(ops)
         for layer in range(layers):

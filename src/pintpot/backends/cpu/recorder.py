@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pintpot import _native
 from pintpot._native import Value
 from pintpot.backends.cpu.weights import native_feed_forward, native_weight
-from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Norm
+from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Fusion, Glu, Norm
 from pintpot.core.tensor import Tensor
 
 Part = tuple[int, int]
@@ -60,6 +60,19 @@ class CpuRecorder:
     def add_projection(self, total: Value, x: Value, matrix: Tensor) -> None:
         self._program.add_projection(total, x, self._weight(matrix))
 
+    def zeros(self, like: Value) -> Value:
+        raise NotImplementedError
+
+    def add_norm(self, total: Value, x: Value, norm: Norm, scale: float = 1) -> None:
+        raise NotImplementedError
+
+    def soft_cap(self, logits: Value, cap: float) -> None:
+        raise NotImplementedError
+
+    def glu(self, gate: Value, up: Value, glu: Glu) -> Value:
+        assert glu == SWIGLU
+        return self._program.swiglu(gate, up)
+
     def swiglu(self, gate: Value, up: Value) -> Value:
         return self._program.swiglu(gate, up)
 
@@ -71,7 +84,10 @@ class CpuRecorder:
     ) -> Value:
         return self._program.delta_net(qkv, gate, alpha, beta, layer)
 
-    def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
+    def add_experts(
+        self, total: Value, x: Value, experts: Experts, router_input: Value | None = None
+    ) -> None:
+        assert router_input is None
         program, shared = self._program, None
         router, routed = self._weight(experts.router), native_feed_forward(program, experts.routed)
         if expert := experts.shared:

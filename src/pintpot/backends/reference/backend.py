@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from pintpot.backends import drafting
 from pintpot.backends.reference.checks import check_step, check_transfer
 from pintpot.backends.reference.ops import ReferenceOps
-from pintpot.backends.reference.state import DeltaNetState, MtpStates, State
-from pintpot.core.ops import Attention, DeltaNet, Floats, Model
+from pintpot.backends.reference.state import DeltaNetState, MtpStates, State, Windows, pack, unpack
+from pintpot.core.ops import DeltaNet, Floats, Model, keeps_slots
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Footprint, Span, state_format
 
 
@@ -17,11 +17,11 @@ def measure(model: Model, capacity: Capacity, threads: int) -> Footprint:
     """Pages and slots only: numpy allocates its temporaries as it goes."""
     page, slot = 0, MtpStates(0, model.hidden_size).slot_bytes if model.mtp else 0
     for layer in [*model.mixers, *([model.mtp.attention] if model.mtp else [])]:
-        if isinstance(layer, Attention):
-            page += 2 * PAGE_TOKENS * layer.kv_heads * layer.head_size * 4
-        else:
+        if isinstance(layer, DeltaNet):
             slot += (SHORT_SPAN + 1) * sum(part.nbytes for part in DeltaNetState.empty(layer))
-    return Footprint(page, slot, scratch_bytes=0)
+        elif not layer.window:
+            page += 2 * PAGE_TOKENS * layer.kv_heads * layer.head_size * 4
+    return Footprint(page, slot + Windows(model, 0).slot_bytes, scratch_bytes=0)
 
 
 class ReferenceBackend(drafting.DraftingBackend):
@@ -31,7 +31,7 @@ class ReferenceBackend(drafting.DraftingBackend):
         self.capacity = capacity
         self.vocab_size = model.vocab_size
         has_delta_net = any(isinstance(layer, DeltaNet) for layer in model.mixers)
-        self.recurrent = has_delta_net or model.mtp is not None
+        self.recurrent = keeps_slots(model)
         self.rare_tokens = model.mtp.rare if model.mtp else None
         self._model = model
         self._state = State(model, capacity)
@@ -81,6 +81,7 @@ class ReferenceBackend(drafting.DraftingBackend):
     def copy_slot(self, source: int, target: int) -> None:
         for slots in self._state.delta_net.values():
             slots[target] = list(slots[source])
+        self._state.windows.copy(source, target)
         if self._mtp_states:
             self._mtp_states.copy(source, target)
 
@@ -88,6 +89,7 @@ class ReferenceBackend(drafting.DraftingBackend):
         histories = [slots[slot] for slots in self._state.delta_net.values()]
         if not all(0 <= tokens < len(history) for history in histories):
             raise ValueError(f"slot {slot} cannot be rewound by {tokens} tokens")
+        self._state.windows.rewind(slot, tokens)
         if self._mtp_states:
             self._mtp_states.rewind(slot, tokens)
         for history in histories:
@@ -95,17 +97,19 @@ class ReferenceBackend(drafting.DraftingBackend):
 
     def export_page(self, page: int, out: NDArray[np.uint8]) -> None:
         check_transfer(page, self.capacity.pages, out, self.page_bytes)
-        _pack([pages[page] for pages in self._paged], out)
+        pack([pages[page] for pages in self._paged], out)
 
     def import_page(self, page: int, data: NDArray[np.uint8]) -> None:
         check_transfer(page, self.capacity.pages, data, self.page_bytes)
-        _unpack(data, [pages[page] for pages in self._paged])
+        unpack(data, [pages[page] for pages in self._paged])
 
     def export_slot(self, slot: int, out: NDArray[np.uint8]) -> None:
-        """A byte for how far it can be rewound, then each layer's states, padded with the last."""
+        """Any windows, a byte for how far it can be rewound, then each DeltaNet's last states."""
         if not self.recurrent:
             return
         check_transfer(slot, self.capacity.slots, out, self.slot_bytes)
+        self._state.windows.export(slot, out)
+        out = out[self._state.windows.slot_bytes :]
         if self._mtp_states:
             self._mtp_states.export(slot, out[-self._mtp_states.slot_bytes :])
         histories = [slots[slot] for slots in self._state.delta_net.values()]
@@ -113,34 +117,25 @@ class ReferenceBackend(drafting.DraftingBackend):
             return
         out[0] = len(histories[0]) - 1
         padded = [(each + each[-1:] * SHORT_SPAN)[: SHORT_SPAN + 1] for each in histories]
-        _pack([part for each in padded for state in each for part in state], out[1:])
+        pack([part for each in padded for state in each for part in state], out[1:])
 
     def import_slot(self, slot: int, data: NDArray[np.uint8]) -> None:
         if not self.recurrent:
             return
         check_transfer(slot, self.capacity.slots, data, self.slot_bytes)
-        layers = self._state.delta_net
+        layers, windows = self._state.delta_net, self._state.windows
+        rings, data = np.split(data, [windows.slot_bytes])
         if layers and data[0] > SHORT_SPAN:
             raise ValueError("the saved slot is damaged")
+        windows.restore(slot, rings)
         if self._mtp_states:
             self._mtp_states.restore(slot, data[-self._mtp_states.slot_bytes :])
         padded = [[DeltaNetState.empty(layer) for _ in range(SHORT_SPAN + 1)] for layer in layers]
-        _unpack(data[1:], [part for each in padded for state in each for part in state])
+        unpack(data[1:], [part for each in padded for state in each for part in state])
         for slots, history in zip(layers.values(), padded, strict=True):
             slots[slot] = history[: data[0] + 1]
 
     def close(self) -> None:
         for store in (self._state.keys, self._state.values, self._state.delta_net, self._paged):
             store.clear()
-
-
-def _pack(parts: Sequence[Floats], out: NDArray[np.uint8]) -> None:
-    for part in parts:
-        out[: part.nbytes] = part.astype("<f4").ravel().view(np.uint8)
-        out = out[part.nbytes :]
-
-
-def _unpack(data: NDArray[np.uint8], parts: Sequence[Floats]) -> None:
-    for part in parts:
-        part[...] = data[: part.nbytes].view("<f4").reshape(part.shape)
-        data = data[part.nbytes :]
+        self._state.windows.rings.clear()

@@ -9,8 +9,18 @@ from numpy.typing import NDArray
 
 from pintpot.backends.reference.codecs import round_trip
 from pintpot.backends.reference.state import DeltaNetState, MtpStates, State
-from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Fusion, Norm, Rope
-from pintpot.core.step import EMBEDDED, PAGE_TOKENS, SHORT_SPAN, Span
+from pintpot.core.ops import (
+    SWIGLU,
+    Attention,
+    DeltaNet,
+    Experts,
+    FeedForward,
+    Fusion,
+    Glu,
+    Norm,
+    Rope,
+)
+from pintpot.core.step import EMBEDDED, SHORT_SPAN, Span
 from pintpot.core.tensor import Tensor
 from pintpot.formats.quants import to_floats
 
@@ -41,8 +51,23 @@ class ReferenceOps:
     def add_projection(self, total: Array, x: Array, matrix: Tensor) -> None:
         total += _matmul(x, matrix)
 
+    def zeros(self, like: Array) -> Array:
+        return np.zeros_like(like)
+
+    def add_norm(self, total: Array, x: Array, norm: Norm, scale: float = 1) -> None:
+        total += self.norm(x, norm)
+        total *= scale
+
     def swiglu(self, gate: Array, up: Array) -> Array:
-        return np.asarray(gate * _sigmoid(gate) * up)
+        return self.glu(gate, up, SWIGLU)
+
+    def glu(self, gate: Array, up: Array, glu: Glu) -> Array:
+        gate, up = np.minimum(gate, glu.limit), up.clip(-glu.limit, glu.limit)
+        opening = _sigmoid(gate * (glu.slope + glu.cubic * gate * gate))
+        return np.asarray(gate * opening * (up + glu.offset))
+
+    def soft_cap(self, logits: Array, cap: float) -> None:
+        logits[...] = cap * np.tanh(logits / cap)
 
     def attend(self, queries: Array, keys: Array, values: Array, layer: Attention) -> Array:
         span, size, count = self.span, layer.head_size, len(queries)
@@ -54,20 +79,26 @@ class ReferenceOps:
             queries = self.norm(queries, layer.query_norm)
         if layer.key_norm:
             keys = self.norm(keys, layer.key_norm)
+        if layer.value_norm:
+            values = self.norm(values, layer.value_norm)
         queries, keys = (_apply_rope(x, positions, layer.rope) for x in (queries, keys))
-
-        def extend(pages: Array, new: Array, codec: str) -> Array:
-            """Store the new rows, and return the whole sequence's: [query head, token, size]."""
-            pages[span.pages[index // PAGE_TOKENS], index % PAGE_TOKENS] = round_trip(new, codec)
-            whole = pages[span.pages].reshape(-1, layer.kv_heads, size)[: index[-1] + 1]
-            return np.repeat(whole.swapaxes(0, 1), layer.heads // layer.kv_heads, axis=0)
-
-        keys = extend(self.state.keys[layer], keys, self.state.capacity.key_codec)
-        values = extend(self.state.values[layer], values, self.state.capacity.value_codec)
+        keys = round_trip(keys, self.state.capacity.key_codec)
+        values = round_trip(values, self.state.capacity.value_codec)
+        store = self.state.windows if layer.window else self.state
+        keys, values = (  # [query head, token, size], up to the span's last token
+            np.repeat(kept.swapaxes(0, 1), layer.heads // layer.kv_heads, axis=0)
+            for kept in store.extend(layer, span, keys, values)
+        )
+        seen = np.arange(index[-1] + 1)[-keys.shape[1] :]
         scores = queries.swapaxes(0, 1) @ keys.swapaxes(1, 2) * layer.score_scale
-        scores[:, np.arange(index[-1] + 1) > index[:, None]] = -np.inf
-        scores[..., : int(layer.skips_first)] = -np.inf
-        out: Array = (_softmax(scores) @ values).swapaxes(0, 1)
+        scores[:, seen > index[:, None]] = -np.inf
+        if layer.window:
+            scores[:, seen <= index[:, None] - layer.window] = -np.inf
+        scores[..., seen < int(layer.skips_first)] = -np.inf
+        if layer.sinks is not None:
+            sinks = np.broadcast_to(layer.sinks[:, None, None], (layer.heads, count, 1))
+            scores = np.concatenate([scores, sinks], axis=-1)
+        out: Array = (_softmax(scores)[..., : len(seen)] @ values).swapaxes(0, 1)
         if layer.gated:
             out = out * _sigmoid(gates)
         return out.reshape(count, -1)
@@ -96,12 +127,16 @@ class ReferenceOps:
             out[t] = np.einsum("hk,hkv->hv", query, state)
             history = [*history[-SHORT_SPAN:], DeltaNetState(conv_state[1:], state)]
         slots[self.span.slot] = history
-        return self.swiglu(gate, self.norm(out, layer.norm).reshape(gate.shape))
+        return self.glu(gate, self.norm(out, layer.norm).reshape(gate.shape), SWIGLU)
 
-    def add_experts(self, total: Array, x: Array, experts: Experts) -> None:
-        logits = _matmul(x, experts.router)
+    def add_experts(
+        self, total: Array, x: Array, experts: Experts, router_input: Array | None = None
+    ) -> None:
+        logits = _matmul(x if router_input is None else router_input, experts.router)
         chosen = np.argsort(-logits, axis=1, kind="stable")[:, : experts.used]
         topk_weights = _softmax(np.take_along_axis(logits, chosen, axis=1))
+        if experts.scales is not None:
+            topk_weights *= experts.scales[chosen]
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
             out = self._feed_forward(x[rows], experts.routed, expert)
@@ -132,12 +167,13 @@ class ReferenceOps:
             self.attend(np.zeros((len(keys), width), np.float32), keys, values, layer)
 
     def _feed_forward(self, x: Array, block: FeedForward, *expert: int) -> Array:
-        inner = self.swiglu(_matmul(x, block.gate, *expert), _matmul(x, block.up, *expert))
+        inner = self.glu(_matmul(x, block.gate, *expert), _matmul(x, block.up, *expert), block.glu)
         return _matmul(inner, block.down, *expert)
 
 
 def _matmul(x: Array, matrix: Tensor, *expert: int) -> Array:
-    return np.asarray(x @ to_floats(matrix, *expert).T)
+    product = np.asarray(x @ to_floats(matrix, *expert).T)
+    return product if matrix.bias is None else product + matrix.bias[expert]
 
 
 def _sigmoid(x: Array) -> Array:
