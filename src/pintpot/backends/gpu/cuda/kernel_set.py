@@ -11,7 +11,7 @@ from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
 from pintpot.backends.gpu.sizes import ring_length
 from pintpot.core.kv_codecs import codec_for
-from pintpot.core.ops import Attention, DeltaNet, Experts
+from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Glu, Norm
 from pintpot.core.placement import Gpu
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity
 from pintpot.core.tensor import Tensor
@@ -37,6 +37,16 @@ class TritonKernels:
                 return "over 64 query heads share a KV head"
             case Attention(query_norm=q, key_norm=k) if (q and q.epsilon) != (k and k.epsilon):
                 return "its query and key norms differ"
+            case Attention() if part.window or part.value_norm or part.sinks is not None:
+                return "its attention has a window, sinks or a norm on its values"
+            case Glu() if part != SWIGLU:
+                return "its activation is not SwiGLU"
+            case Norm():
+                return "it norms its blocks' results"
+            case Tensor() if part.bias is not None:
+                return f"{part.name} has a bias"
+            case Experts() if part.scales is not None:
+                return "its experts have scales of their own"
             case DeltaNet(head_size=size) if size not in (32, 64, 128):
                 return f"its heads are {size} wide"
             case DeltaNet() if len(part.convolution) > 8:

@@ -8,7 +8,7 @@ from pintpot.backends.gpu.cuda.ops.experts import add_experts
 from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
 from pintpot.backends.gpu.cuda.sizes import operand_stride
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
-from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Norm
+from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Fusion, Glu, Norm
 from pintpot.core.tensor import Tensor
 
 
@@ -76,6 +76,19 @@ class TritonRecorder:
         matmul.multiply(self._rec, MatmulInput(self._rec, x), [matrix], total, add=True)
         self._end_block()
 
+    def zeros(self, like: View) -> View:
+        raise NotImplementedError  # `unsupported` refuses the models that call these three
+
+    def add_norm(self, total: View, x: View, norm: Norm, scale: float = 1) -> None:
+        raise NotImplementedError
+
+    def soft_cap(self, logits: View, cap: float) -> None:
+        raise NotImplementedError
+
+    def glu(self, gate: View, up: View, glu: Glu) -> View:
+        assert glu == SWIGLU
+        return self.swiglu(gate, up)
+
     def swiglu(self, gate: View, up: View) -> View:
         self._check(gate, up, floats=True)
         return matmul.swiglu(self._rec, gate, up)
@@ -88,7 +101,10 @@ class TritonRecorder:
         self._check(qkv, gate, alpha, beta, floats=True)
         return mixers.delta_net(self._rec, qkv, gate, alpha, beta, layer)
 
-    def add_experts(self, total: View, x: View, experts: Experts) -> None:
+    def add_experts(
+        self, total: View, x: View, experts: Experts, router_input: View | None = None
+    ) -> None:
+        assert router_input is None
         self._check(x, floats=False)
         add_experts(self._rec, total, x, experts)
         self._end_block()
