@@ -19,7 +19,7 @@ from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.speculator import PROPOSERS, Speculator
 from pintpot.engine.stats import Clock, Totals
-from pintpot.errors import ModelError, PintpotError, RequestError, WeightsChangedError
+from pintpot.errors import DeviceError, ModelError, PintpotError, RequestError, WeightsChangedError
 from pintpot.formats.mapped_file import FileWatcher
 
 log = logging.getLogger(__name__)
@@ -67,6 +67,7 @@ class EngineCore:
         except WeightsChangedError:
             raise
         except Exception as error:
+            DeviceError.raise_if_behind(error)
             self._recover(error)
 
     def fail_all(self, message: str, keep: bool = True) -> None:

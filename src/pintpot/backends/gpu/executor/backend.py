@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pintpot.backends import drafting
 from pintpot.backends.cpu import CpuStage
-from pintpot.backends.gpu.device import DeviceError
+from pintpot.backends.gpu.device import GRAPHS
 from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.executor.batch import Journal, StepShape
 from pintpot.backends.gpu.executor.platform import Platform
@@ -18,6 +18,7 @@ from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.executor.state import GpuState
 from pintpot.core.ops import Floats, Model
 from pintpot.core.step import SHORT_SPAN, Capacity, Span, pages_for
+from pintpot.errors import DeviceError
 
 _Run = Callable[[Stage, Batch, Floats], Floats]
 
@@ -111,7 +112,7 @@ class GpuBackend(GpuState, drafting.DraftingBackend):
         return {
             "cards": [name for name, _ in self._shares],
             "layers": [layers for _, layers in self._shares],
-            "graphs": all(stage.use_graphs for stage in self._stages),
+            "graphs": all(GRAPHS in stage.device.features for stage in self._stages),
             "experts_pinned": self._pinned,
             "experts_cached": sum(cache.size for cache in caches),
             "expert_cache_hits": sum(cache.hits for cache in caches),

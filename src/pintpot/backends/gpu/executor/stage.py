@@ -1,16 +1,13 @@
 """One GPU's pipeline stage: uploads its layers, then replays a recording for each step."""
 
-import logging
 from collections import OrderedDict
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from pintpot.backends.gpu.commands import Buffer, HostCall, KernelLaunch
-from pintpot.backends.gpu.device import Call, CaptureError, Device, DeviceError, Graph
+from pintpot.backends.gpu.commands import Buffer
+from pintpot.backends.gpu.device import Device
 from pintpot.backends.gpu.executor.batch import (
     MATVEC_ROWS,
     Journal,
@@ -18,6 +15,7 @@ from pintpot.backends.gpu.executor.batch import (
     TableOffsets,
     write_tables,
 )
+from pintpot.backends.gpu.executor.replay import RecordedStep, Replayer
 from pintpot.backends.gpu.executor.stage_plan import StagePlan
 from pintpot.backends.gpu.memory import DeviceMemory
 from pintpot.backends.gpu.moe_offload.ram_experts import RamExperts
@@ -25,21 +23,7 @@ from pintpot.backends.gpu.sizes import row_stride
 from pintpot.core.ops import Floats, output_size
 from pintpot.core.step import Span
 
-log = logging.getLogger(__name__)
-
 MAX_RECORDED_STEPS = 96
-
-
-@dataclass
-class RecordedStep:
-    calls: list[Call | HostCall]
-    host_calls: list[HostCall]
-    launches: list[KernelLaunch]
-    graph: Graph | None = None
-
-    def close(self) -> None:
-        if self.graph:
-            self.graph.close()
 
 
 class Batch(NamedTuple):
@@ -54,13 +38,14 @@ class Batch(NamedTuple):
 class Stage:
     def __init__(self, plan: StagePlan, device: Device, threads: int) -> None:
         self.plan, self.device, layout = plan, device, plan.layout
-        self.use_graphs, self.kernel_launches = device.has_graphs, 0
+        self.kernel_launches = 0
         self._steps: OrderedDict[StepShape, RecordedStep] = OrderedDict()
         device.make_current()
         self._sizes = plan.arena_bytes()
         self.memory = DeviceMemory(device, self._sizes, plan.host_bytes, threads)
         self.memory.upload(layout.weights.uploads(Buffer("scratch", 0, "u8")))
         self.experts = layout.offload and RamExperts(layout.offload, self.memory, threads)
+        self._replayer = Replayer(self.memory, self.experts)
 
     def run(self, batch: Batch, x: Floats) -> Floats:
         """The logits or the bits of the greedy tokens, or the hidden states for the next GPU."""
@@ -93,27 +78,9 @@ class Stage:
             self.memory.view(layout.mtp.embedded, *x.shape)[:] = batch.embedded
         if self.experts:
             self.experts.begin_step()
-        try:
-            self._replay(step, batch)
-        except BaseException:
-            if self.experts:
-                self.experts.release_gpu()
-            with suppress(DeviceError):
-                self.device.synchronize("compute")
-            raise
-        self.kernel_launches += len(step.launches)
-
-    def _replay(self, step: RecordedStep, batch: Batch) -> None:
-        if step.graph:
-            step.graph.launch()
-            self._serve(step.host_calls, batch)
-        else:
-            for call in step.calls:
-                if isinstance(call, HostCall):
-                    self._serve([call], batch)
-                else:
-                    call()
+        self._replayer.queue(step, batch.tokens, batch.outputs)
         self.device.synchronize("compute")
+        self.kernel_launches += len(step.launches)
 
     def close(self) -> None:
         self.device.make_current()
@@ -123,16 +90,12 @@ class Stage:
         if self.experts:
             self.experts.cpu.close()
         self.experts = None
+        del self._replayer
 
     def _ends_in_ram(self) -> bool:
         """Whether the CPU's last experts get only the outputs' rows. An MTP layer needs all."""
         plan, offload = self.plan, self.plan.layout.offload
         return bool(plan.is_last and not plan.mtp and offload and offload.last == plan.layers[-1])
-
-    def _serve(self, calls: Sequence[HostCall], batch: Batch) -> None:
-        if self.experts and calls:
-            self.device.is_idle("compute")  # under WSL2, asking is what sends the queued work
-            self.experts.serve(calls, batch.tokens, batch.outputs)
 
     def recorded(self, shape: StepShape) -> RecordedStep:
         if shape not in self._steps:
@@ -145,21 +108,6 @@ class Stage:
     def _record(self, shape: StepShape) -> RecordedStep:
         commands = self.plan.record(shape)
         assert self.plan.arena_bytes() == self._sizes, f"{shape} outgrew the arenas"
-        launches = [command for command in commands if isinstance(command, KernelLaunch)]
-        self.device.load({launch.kernel for launch in launches})
-        overlap = shape.rows <= MATVEC_ROWS
-        calls = [
-            command
-            if isinstance(command, HostCall)
-            else self.memory.bind(command, early=overlap and isinstance(before, KernelLaunch))
-            for before, command in zip([None, *commands], commands, strict=False)
-        ]
-        step = RecordedStep(calls, [c for c in calls if isinstance(c, HostCall)], launches)
         streams_experts = self.experts and shape.rows > self.experts.max_rows
-        if self.use_graphs and not shape.long_spans and not streams_experts:
-            try:
-                step.graph = self.device.capture([c for c in calls if not isinstance(c, HostCall)])
-            except CaptureError as error:
-                log.warning("%s. Decoding will be slower.", error)
-                self.use_graphs = False
-        return step
+        as_graph = not (shape.long_spans or streams_experts)
+        return self._replayer.record(commands, shape.rows <= MATVEC_ROWS, as_graph)
