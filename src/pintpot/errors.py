@@ -25,6 +25,24 @@ class WeightsChangedError(ModelError):
         )
 
 
+class DeviceError(PintpotError):
+    """A GPU or its driver failed, so nothing that it holds can be trusted, and the engine stops."""
+
+    def __init__(self, cause: str) -> None:
+        self.cause, self.summary = cause, f"The GPU failed: {cause}"
+        super().__init__(
+            f"{self.summary}. Start pintpot again. If this recurs, run `pintpot doctor --report`."
+        )
+
+    @staticmethod
+    def raise_if_behind(error: BaseException | None) -> None:
+        """For code that recovers from other errors, which may have been caused by this one."""
+        while error:
+            if isinstance(error, DeviceError):
+                raise error from None
+            error = error.__cause__
+
+
 class SettingsError(PintpotError):
     """A setting is out of range, or asks for more than this machine has."""
 

@@ -17,6 +17,7 @@ class Gpu:
     capability: int  # 86 for sm_86
     multiprocessors: int
     unified: bool = False  # its memory is the machine's RAM
+    pinnable_bytes: int | None = None  # of RAM that its driver can page-lock, if that is limited
 
 
 @dataclass(frozen=True)

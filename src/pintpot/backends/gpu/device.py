@@ -8,12 +8,13 @@ from numpy.typing import NDArray
 
 from pintpot.backends.gpu.commands import Kernel, KernelLaunch, Stream
 
+# Ways to be faster, each of which a device can do without.
+GRAPHS = "graphs"
+MEMORY_OPERATIONS = "stream memory operations"  # `write_flag` and `wait_flag`
+OVERLAPPED_LAUNCHES = "overlapped launches"
+
 Call = Callable[[], object]
 """Queues one command, with its arguments as they were when it was made."""
-
-
-class DeviceError(RuntimeError):
-    """A call to the driver failed. After a kernel's fault, every call does."""
 
 
 class CaptureError(RuntimeError):
@@ -27,7 +28,9 @@ class Graph(Protocol):
 
 
 class Device(Protocol):
-    has_graphs: bool
+    """Its methods and calls raise DeviceError, as does a wait of over `waiting.WAIT_SECONDS`."""
+
+    features: set[str]  # those in use; one can be removed until the next step is recorded
 
     def make_current(self) -> None:
         """Make this the calling thread's GPU, which every other method expects."""
@@ -63,6 +66,12 @@ class Device(Protocol):
     def is_idle(self, stream: Stream) -> bool: ...
 
     def synchronize(self, stream: Stream) -> None: ...
+
+    def has_happened(self, event: str) -> bool:
+        """Whether the stream has reached its latest `record_event`. True if there was none."""
+
+    def synchronize_event(self, event: str) -> None:
+        """Wait for that. The event must be recorded outside any graph."""
 
     def time(self, calls: Sequence[Call]) -> float:
         """The seconds that they take, at best, when repeated."""

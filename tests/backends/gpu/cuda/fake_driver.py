@@ -143,9 +143,10 @@ class FakeLibrary:
             else driver.NOT_READY * bool(stream.jobs.unfinished_tasks)
         )
 
-    def StreamSynchronize(self, stream):
-        self.alive[stream].jobs.join()
-        return self.StreamQuery(stream)
+    def EventQuery(self, event):
+        if any(isinstance(each, Stream) and each.failure for each in self.alive.values()):
+            return LAUNCH_FAILED
+        return driver.NOT_READY * bool(self.alive[event] and not self.alive[event].is_set())
 
     def EventCreate(self, out, flags):
         self._new(out, None)

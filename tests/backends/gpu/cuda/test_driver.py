@@ -34,7 +34,7 @@ def test_a_graph_hands_experts_to_the_cpu_and_a_long_step_streams_them(library, 
     expected = feed(start(model, CAPACITY, cpu_moe=1), counts)
     backend = start(model, CAPACITY, cpu_moe=1, platform=COARSE_CUDA)
     np.testing.assert_array_equal(feed(backend, counts), expected)
-    assert library.graph_launches == 3
+    assert library.graph_launches == 1 + 3  # with the probe
     assert backend.describe()["graphs"]
     backend.close()
     assert not library.alive

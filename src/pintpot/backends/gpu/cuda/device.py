@@ -6,7 +6,7 @@ import logging
 import mmap
 import os
 import weakref
-from collections.abc import Collection, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from contextlib import ExitStack, suppress
 from ctypes import addressof, byref, c_float, c_int, c_size_t, c_uint64, c_void_p
 from dataclasses import dataclass
@@ -23,9 +23,16 @@ from pintpot.backends.gpu.cuda import driver
 from pintpot.backends.gpu.cuda.compiler import Binary, CompileTarget, compile_kernels, kernel_folder
 from pintpot.backends.gpu.cuda.driver import CudaError, Driver, LaunchAttribute, LaunchConfig
 from pintpot.backends.gpu.cuda.launch import TritonKernel
-from pintpot.backends.gpu.device import Call, CaptureError
+from pintpot.backends.gpu.device import (
+    GRAPHS,
+    MEMORY_OPERATIONS,
+    OVERLAPPED_LAUNCHES,
+    Call,
+    CaptureError,
+)
+from pintpot.backends.gpu.waiting import DeviceTimeoutError, wait_until
 from pintpot.core.placement import Gpu
-from pintpot.errors import SettingsError
+from pintpot.errors import DeviceError, SettingsError
 
 log = logging.getLogger(__name__)
 
@@ -56,13 +63,13 @@ class CudaDevice:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cuda = gpu, driver.load()
         self._handle = self._cuda.get("cuDeviceGet", gpu.index, kind=c_int)
-        self._held = ExitStack()
+        self._held, self._hung = ExitStack(), False
         try:
             self._context = self._cuda.get("cuDevicePrimaryCtxRetain", self._handle)
         except CudaError as error:
             raise SettingsError(
-                f"{gpu.name} cannot be opened ({error}). Close other programs that use it, or "
-                "use --device cpu."
+                f"{gpu.name} cannot be opened ({error.cause}). Close other programs that use it, "
+                "or use --device cpu."
             ) from None
         self._release("cuDevicePrimaryCtxRelease_v2", self._handle)
         self.make_current()
@@ -72,10 +79,13 @@ class CudaDevice:
         }
         self._events: dict[str, int] = {}
         self._loaded: dict[TritonKernel, tuple[int, Binary]] = {}
+        self.features = {GRAPHS, MEMORY_OPERATIONS}
         # Graphs keep programmatic dependent launch only from CUDA 12.3 on.
-        self._has_pdl = driver.version(self._cuda) >= 12030
+        if gpu.capability >= 90 and driver.version(self._cuda) >= 12030:
+            self.features.add(OVERLAPPED_LAUNCHES)
         # A launch that blocks would wait for the CPU, which only starts once it returns.
-        self.has_graphs = os.environ.get("CUDA_LAUNCH_BLOCKING", "0") == "0"
+        if os.environ.get("CUDA_LAUNCH_BLOCKING", "0") != "0":
+            self.features.remove(GRAPHS)
 
     def _release(self, function: str, handle: int) -> None:
         def release() -> None:
@@ -113,7 +123,8 @@ class CudaDevice:
             address = cuda.get("cuMemHostAlloc", size, _PORTABLE | _MAPPED)
         except CudaError as error:
             raise SettingsError(
-                f"{size / 2**20:.0f} MiB of RAM cannot be page-locked ({error}). Lower -ub or -np."
+                f"{size / 2**20:.0f} MiB of RAM cannot be page-locked ({error.cause}). "
+                "Lower -ub or -np."
             ) from None
         # Logits that a caller still holds keep this memory, and so the context, alive.
         context = cuda.get("cuDevicePrimaryCtxRetain", handle)
@@ -142,7 +153,7 @@ class CudaDevice:
             log.warning(
                 "The experts in RAM cannot be page-locked (%s), so long prompts will be slower. "
                 "--no-mmap may help.",
-                error,
+                error.cause,
             )
             return False
         return True
@@ -168,7 +179,7 @@ class CudaDevice:
             binary.shared_bytes,
             self._streams[command.stream],
             ctypes.pointer(_DEPENDENT_LAUNCH),
-            early and binary.awaits and self._has_pdl,
+            early and binary.awaits,
         )
         call = partial(self._cuda.cuLaunchKernelEx, byref(config), function, pointers, None)
         vars(call)["words"] = words  # `pointers` does not keep it alive
@@ -206,7 +217,7 @@ class CudaDevice:
                 cuda.cuStreamEndCapture(stream, byref(graph))
             return CudaGraph(cuda, cuda.get("cuGraphInstantiateWithFlags", graph, 0), stream)
         except CudaError as error:
-            raise CaptureError(f"CUDA graphs cannot be captured ({error})") from None
+            raise CaptureError(f"CUDA graphs cannot be captured ({error.cause})") from None
         finally:
             if graph:
                 cuda.cuGraphDestroy(graph)
@@ -215,7 +226,22 @@ class CudaDevice:
         return bool(self._cuda.cuStreamQuery(self._streams[stream]) == 0)
 
     def synchronize(self, stream: Stream) -> None:
-        self._cuda.cuStreamSynchronize(self._streams[stream])
+        self._wait(self._cuda.cuStreamQuery, self._streams[stream])
+
+    def has_happened(self, event: str) -> bool:
+        return bool(self._cuda.cuEventQuery(self._event(event)) == 0)
+
+    def synchronize_event(self, event: str) -> None:
+        self._wait(self._cuda.cuEventQuery, self._event(event))
+
+    def _wait(self, query: Callable[[int], int], handle: int) -> None:
+        if self._hung:
+            raise DeviceTimeoutError
+        try:
+            wait_until(lambda: query(handle) == 0)
+        except DeviceTimeoutError:
+            self._hung = True
+            raise
 
     def time(self, calls: Sequence[Call]) -> float:
         graph, times = self.capture(calls), []
@@ -241,11 +267,13 @@ class CudaDevice:
         return total - free
 
     def close(self) -> None:
-        with self._held, suppress(CudaError):
+        with suppress(DeviceError):
             self.make_current()
             self.synchronize("compute")
             self.synchronize("copy")
-        _free_dropped()
+        if not self._hung:  # freeing would wait for it
+            self._held.close()
+            _free_dropped()
 
 
 def check_stamp(gpu: Gpu, kernels: Set[TritonKernel]) -> Path:

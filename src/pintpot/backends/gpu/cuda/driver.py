@@ -8,9 +8,9 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
-from pintpot.backends.gpu.device import DeviceError
+from pintpot.backends.gpu.waiting import Watchdog
 from pintpot.core.placement import Gpu
-from pintpot.errors import SettingsError
+from pintpot.errors import DeviceError, SettingsError
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
 OLDEST_VERSION = 12000
@@ -49,7 +49,6 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cuStreamCreate": (_P, _U),
     "cuStreamDestroy_v2": (_P,),
     "cuStreamQuery": (_P,),
-    "cuStreamSynchronize": (_P,),
     "cuStreamWaitEvent": (_P, _P, _U),
     "cuStreamWaitValue32_v2": (_P, _P, _U, _U),
     "cuStreamWriteValue32_v2": (_P, _P, _U, _U),
@@ -62,6 +61,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "cuEventCreate": (_P, _U),
     "cuEventDestroy_v2": (_P,),
     "cuEventRecord": (_P, _P),
+    "cuEventQuery": (_P,),
     "cuEventElapsedTime": (_P, _P, _P),
 }
 
@@ -91,18 +91,23 @@ class Driver:
     """Its attributes are the driver's functions, which raise CudaError."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
+        watchdog = Watchdog()
         for name, arguments in _FUNCTIONS.items():
             function = getattr(library, name)
             function.argtypes = arguments
             if name != "cuGetErrorString":
                 function.errcheck = self._check
+            # Pinning reads the weights from the disk, which may take any time.
+            if name != "cuMemHostRegister_v2":
+                function = watchdog.watched(name, function)
             setattr(self, name, function)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         raise AttributeError(name)
 
     def _check(self, code: int, function: Any, arguments: object) -> int:
-        if code not in (0, NOT_READY):
+        # Under WSL2 other calls too say "not ready", when the GPU's memory has run out.
+        if code and not (code == NOT_READY and function.__name__.endswith("Query")):
             text = c_char_p()
             self.cuGetErrorString(code, byref(text))
             raise CudaError(function.__name__, code, (text.value or b"unknown").decode())
@@ -133,7 +138,8 @@ def load() -> Driver:
         raise SettingsError(too_old) from None
     except CudaError as error:
         raise SettingsError(
-            f"The NVIDIA driver cannot start ({error}). Check nvidia-smi and CUDA_VISIBLE_DEVICES."
+            f"The NVIDIA driver cannot start ({error.cause}). Check nvidia-smi and "
+            "CUDA_VISIBLE_DEVICES."
         ) from None
     if version(driver) < OLDEST_VERSION:
         raise SettingsError(too_old)

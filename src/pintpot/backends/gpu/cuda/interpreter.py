@@ -20,12 +20,11 @@ _ONE_AT_A_TIME = threading.Lock()  # Triton's interpreter is one object for the 
 
 
 class InterpreterDevice:
-    has_graphs = False
-
     def __init__(self, arch: int = 86) -> None:
         """At `arch` 0, kernels take their portable fallbacks."""
         from pintpot.backends.gpu.cuda import emulation
 
+        self.features: set[str] = set()
         self._run, self._arch = emulation.run, arch
         self._blocks: list[NDArray[np.uint8]] = []
 
@@ -78,6 +77,12 @@ class InterpreterDevice:
         return True
 
     def synchronize(self, stream: Stream) -> None:
+        pass
+
+    def has_happened(self, event: str) -> bool:
+        return True
+
+    def synchronize_event(self, event: str) -> None:
         pass
 
     def time(self, calls: Sequence[Call]) -> float:

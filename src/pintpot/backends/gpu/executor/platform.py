@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from pintpot.backends.gpu.commands import Buffer, Command, Kernel, KernelLaunch
-from pintpot.backends.gpu.device import Device, DeviceError
+from pintpot.backends.gpu.device import Device
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
 from pintpot.backends.gpu.weights import WeightStore
@@ -15,7 +15,7 @@ from pintpot.core.ops import Attention, DeltaNet, Ops
 from pintpot.core.placement import Gpu
 from pintpot.core.step import Capacity
 from pintpot.core.trace import LayerPart
-from pintpot.errors import SettingsError
+from pintpot.errors import DeviceError, SettingsError
 
 
 class Recorder(Ops[Any], Protocol):
@@ -70,6 +70,6 @@ class Platform:
             yield
         except DeviceError as error:
             raise SettingsError(
-                f"The GPU failed: {error}. {self.advice}, or use --device cpu. "
+                f"{error.summary}. {self.advice}, or use --device cpu. "
                 "`pintpot doctor` checks each kernel."
             ) from None
