@@ -1,6 +1,6 @@
 """Fill-in-the-middle prompts, laid out as llama-server does."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pintpot.chat.tokenizer.tokenizer import LONGEST_TOKEN, Tokenizer
@@ -23,7 +23,12 @@ class Snippet(NamedTuple):
     text: str
 
 
-def infill_markers(tokenizer: Tokenizer) -> list[int]:
+def can_infill(tokens: Collection[str]) -> bool:
+    """Whether a vocabulary with these tokens has the markers."""
+    return any(all(marker in tokens for marker in each) for each in _MARKERS)
+
+
+def _markers(tokenizer: Tokenizer) -> list[int]:
     """Empty if the model was not trained to fill in."""
     found = ([tokenizer.added[m] for m in each if m in tokenizer.added] for each in _MARKERS)
     return next((tokens for tokens in found if len(tokens) == 3), [])
@@ -41,10 +46,10 @@ def infill_prompt(
 
     Whatever is too far from the cursor is dropped, since an editor cannot shorten a request.
     """
-    if not (markers := infill_markers(tokenizer)):
+    if not (markers := _markers(tokenizer)):
         raise RequestError(
-            "This model has no fill-in-the-middle tokens, so it cannot complete code at a cursor. "
-            "Use one that has, such as Qwen3.6."
+            "This model has no fill-in-the-middle tokens, so it cannot write between a prefix and "
+            "a suffix. Use one that has, such as Qwen3.6."
         )
     window = min(WINDOW, context // 2)
     quarter = window // 4

@@ -10,9 +10,10 @@ from typing import Any
 
 from pydantic import Field
 
-from pintpot.chat import CallPiece
+from pintpot.chat import CallPiece, Conversation
 from pintpot.chat.calls import join_calls
-from pintpot.runtime import Done, Piece, TextRequest
+from pintpot.chat.infill import infill_prompt
+from pintpot.runtime import Done, Piece, Progress, TextRequest
 from pintpot.server.dialects.common import results
 from pintpot.server.dialects.common.chat_fields import ConversationFields
 from pintpot.server.dialects.common.compat_fields import refuse
@@ -25,6 +26,7 @@ from pintpot.server.dialects.common.fields import (
 )
 from pintpot.server.dialects.common.tools import ToolChoiceField
 from pintpot.server.http.json_io import Json, RequestModel
+from pintpot.server.progress import prompt_progress
 from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import Events, ResponseBuilder, ServerState
 
@@ -52,14 +54,16 @@ class ChatBody(OpenAIFields, ConversationFields):
     web_search_options: Any = None  # likewise: the model would make up what it found
 
     def prepare(self, state: ServerState) -> ResponseBuilder:
+        top = self.top_logprobs if self.logprobs or self.top_logprobs else None
+        return ChatBuilder(state, self, [self.prompt()], top)
+
+    def prompt(self) -> Conversation:
         refuse("web_search_options", self.web_search_options is not None, "It has no web search")
         refuse("functions", bool(self.functions) and not self.tools, "Send them in 'tools'")
         choice = self.tool_choice.read(self.parallel_tool_calls)
-        prompt = self.conversation(
+        return self.conversation(
             self.messages, self.tools, choice, prefill=self.continue_final_message
         )
-        top = self.top_logprobs if self.logprobs or self.top_logprobs else None
-        return ChatBuilder(state, self, [prompt], top)
 
 
 class TextCompletionBody(OpenAIFields):
@@ -70,9 +74,14 @@ class TextCompletionBody(OpenAIFields):
     best_of: int = 1
 
     def prepare(self, state: ServerState) -> ResponseBuilder:
-        refuse("suffix", bool(self.suffix), "Put the model's fill-in tokens in the prompt")
         refuse("best_of", self.best_of not in (1, self.n), "Ask for 'n' choices, and pick one")
-        return TextCompletionBuilder(state, self, raw_prompts(self.prompt), self.logprobs)
+        prompts, runtime = raw_prompts(self.prompt), state.runtime
+        if self.suffix:
+            plain = isinstance(self.prompt, str) and not self.echo
+            refuse("suffix", not plain, "Send it with one text as the prompt, and no 'echo'")
+            prefix = str(self.prompt)
+            prompts = [infill_prompt(runtime.tokenizer, runtime.ctx_size, prefix, self.suffix)]
+        return TextCompletionBuilder(state, self, prompts, self.logprobs)
 
     def _text_request(self, state: ServerState, prompt: Prompt, top_logprobs: int) -> TextRequest:
         request = super()._text_request(state, prompt, top_logprobs)
@@ -112,6 +121,9 @@ class _OpenAIBuilder(ResponseBuilder):
         choices = [self._choice(i, pieces[i], done.reason, True) for i, done in enumerate(dones)]
         stats = {"usage": self._usage(dones), "timings": results.timings(dones[0].finish)}
         return self._head | {"choices": choices} | stats
+
+    def on_progress(self, choice: int, progress: Progress) -> Iterator[Json]:
+        yield self._head | {"choices": [self._choice(choice, [])]} | prompt_progress(progress)
 
     def on_piece(self, choice: int, piece: Piece) -> Iterator[Json]:
         if piece.content or piece.reasoning or piece.calls or self._top is not None:

@@ -25,8 +25,9 @@ from pintpot.server.dialects.common.tools import (
     function_call,
     function_tool,
 )
+from pintpot.server.http.errors import ErrorInfo
 from pintpot.server.http.json_io import Json, RequestModel
-from pintpot.server.serving import ResponseBuilder, ServerState
+from pintpot.server.serving import Events, ResponseBuilder, ServerState
 
 
 def _listed(content: object) -> object:
@@ -177,7 +178,6 @@ class MessagesBody(ConversationFields):
     tools: list[AnthropicTool] = Field(default=[])
     tool_choice: AnthropicToolChoice = Field(default_factory=AnthropicToolChoice)
     mcp_servers: list[Any] = Field(default=[])  # the vendor would call them, not the client
-    model: Any = None
 
     def prepare(self, state: ServerState) -> ResponseBuilder:
         refuse("n", self.n != 1, "Use /v1/chat/completions for several choices")
@@ -185,6 +185,12 @@ class MessagesBody(ConversationFields):
         # Claude Code drops the reasoning of a reply that names another model than it asked for.
         model = self.model if isinstance(self.model, str) else ""
         return MessagesBuilder(model or state.runtime.name, jobs)
+
+    def while_waiting(self) -> Events:
+        return [{"type": "ping"}]
+
+    def on_early_error(self, error_info: ErrorInfo) -> Events:
+        return [error_info.for_anthropic()]
 
     def prompt(self) -> Conversation:
         messages: list[Json] = [{"role": "system", "content": [b.as_part()]} for b in self.system]

@@ -7,10 +7,11 @@ from itertools import groupby
 
 from pintpot.chat.calls import join_calls
 from pintpot.engine.request import Finish
-from pintpot.runtime import Done, Piece, PreparedRequest
+from pintpot.runtime import Done, Piece, PreparedRequest, Progress
 from pintpot.server.dialects.common import results
 from pintpot.server.http.errors import ErrorInfo
 from pintpot.server.http.json_io import Json
+from pintpot.server.progress import prompt_progress
 from pintpot.server.serving import Events, ResponseBuilder
 
 _SIGNATURE = "unsigned"  # some clients drop a thinking block whose signature is empty
@@ -58,6 +59,9 @@ class MessagesBuilder(ResponseBuilder):
         usage = _usage(len(self.jobs[0].request.prompt))
         rest: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         yield {"type": "message_start", "message": self._head | rest}
+
+    def on_progress(self, choice: int, progress: Progress) -> Iterator[Json]:
+        yield {"type": "ping"} | prompt_progress(progress)
 
     def on_piece(self, choice: int, piece: Piece) -> Iterator[Json]:
         for part in results.parts([piece]):

@@ -89,7 +89,8 @@ class CompatFields(RequestModel):
     @model_validator(mode="before")
     @classmethod
     def _refuse(cls, value: Any) -> Any:
-        for name in _REFUSED.keys() & value if isinstance(value, dict) else ():
+        given = _REFUSED.keys() & value if isinstance(value, dict) else set()
+        for name in given - cls.model_fields.keys():  # a route may take one after all
             harmless, instead = _REFUSED[name]
             refuse(name, value[name] is not None and value[name] not in harmless, instead)
         return value

@@ -6,33 +6,41 @@ import uuid
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 
+from pintpot.chat import Tokenizer
 from pintpot.errors import ContextOverflowError
-from pintpot.runtime import Done, Piece, Runtime
+from pintpot.runtime import Done, Piece, Progress, Runtime
 from pintpot.server.dialects.common import results
 from pintpot.server.dialects.common.chat_fields import Thinking
 from pintpot.server.dialects.responses import items
 from pintpot.server.dialects.responses.request import ResponsesFields
 from pintpot.server.http.errors import ErrorInfo
 from pintpot.server.http.json_io import Json
+from pintpot.server.progress import prompt_progress
 from pintpot.server.serving import ResponseBuilder
 
 _HELD_TOKENS = 64  # more than any tag or character is cut into
 
 
 class ResponsesBuilder(ResponseBuilder):
-    def __init__(self, runtime: Runtime, body: ResponsesFields) -> None:
+    _tokenizer: Tokenizer
+
+    def __init__(self, body: ResponsesFields) -> None:
         wants_logprobs = body.top_logprobs or "message.output_text.logprobs" in body.include
         self.top = body.top_logprobs if wants_logprobs else None
-        self._tokenizer = runtime.tokenizer
         self._offered = body.offered()
         self._probe = not body.input
         self._stream = body.stream
         self._summary = isinstance(body.reasoning, Thinking) and bool(body.reasoning.summary)
-        self._head = _head(runtime.name, body)
+        self._head = _head(body.model if isinstance(body.model, str) else "", body)
+        self._created = False
         self._numbers = itertools.count()
         self._items: list[items.OutputItem] = []
         self._open: items.OutputItem | None = None
         self._held: deque[Json] = deque(maxlen=_HELD_TOKENS)
+
+    def use_model(self, runtime: Runtime) -> None:
+        self._tokenizer = runtime.tokenizer
+        self._head["model"] = runtime.name
 
     def full_body(self, pieces: Sequence[Sequence[Piece]], dones: Sequence[Done]) -> object:
         for piece in pieces[0]:
@@ -40,8 +48,13 @@ class ResponsesBuilder(ResponseBuilder):
         return list(self.on_done(0, dones[0]))[-1]["response"]
 
     def on_start(self) -> Iterator[Json]:
-        yield self._event("created", response=self._response("in_progress", []))
+        if not self._created:
+            self._created = True
+            yield self._event("created", response=self._response("in_progress", []))
         yield from self.keep_alive()
+
+    def on_progress(self, choice: int, progress: Progress) -> Iterator[Json]:
+        return (event | prompt_progress(progress) for event in self.keep_alive())
 
     def keep_alive(self) -> Iterator[Json]:
         """Codex's timer counts only events, not comments."""
