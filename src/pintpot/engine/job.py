@@ -14,6 +14,7 @@ from pintpot.core.step import Span
 from pintpot.engine.context_shift import History, kept_tokens, shift
 from pintpot.engine.images import SequenceImages
 from pintpot.engine.pool import Ids
+from pintpot.engine.reports import summary
 from pintpot.engine.request import DraftCounts, Event, Finish, PromptScores, Reason, Request, Token
 from pintpot.engine.sampling import Logits, Sampler
 from pintpot.engine.sequence import Sequence
@@ -178,6 +179,7 @@ class Job:
             bad_request=self.bad_request,
             drafts=self._drafts,
         )
+        log.info("%s", summary(finish, self.sequence.reuse, self._prefilled))
         self._emit(finish)
 
     def _room(self, length: int) -> int:

@@ -154,13 +154,12 @@ class Scheduler:
             report = explain(match, sequence.length, sequence.boundaries, sequence.use_cache)
             if self._kv.attach(sequence, match):
                 break
-        log.info("%s", report)
         self.waiting.remove(sequence)
         self.running.append(sequence)
         self._prefills.append(sequence)
         if sequence.admitted_at is None:
             sequence.admitted_at = began
-            sequence.cached_tokens = match.tokens
+            sequence.cached_tokens, sequence.reuse = match.tokens, report
         self._chunker.begin(sequence, match)
         self.record(sequence)
         return True
