@@ -51,8 +51,6 @@ class Stage:
         """The logits or the bits of the greedy tokens, or the hidden states for the next GPU."""
         plan = self.plan
         self._execute(batch, x)
-        if self.experts:
-            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
         if not plan.is_last:
             return self.memory.view(plan.host_output, *x.shape)
         if batch.shape.greedy_limit:
@@ -77,8 +75,10 @@ class Stage:
         if layout.mtp:
             self.memory.view(layout.mtp.embedded, *x.shape)[:] = batch.embedded
         if self.experts:
-            self.experts.begin_step()
+            self.experts.begin_step(batch.spans)
         self._replayer.queue(step, batch.tokens, batch.outputs)
+        if self.experts and not batch.shape.drafts:  # while the GPU computes the head
+            self.experts.end_step(batch.tokens, batch.outputs if self._ends_in_ram() else None)
         self.device.synchronize("compute")
         self.kernel_launches += len(step.launches)
 
