@@ -47,6 +47,22 @@ class SettingsError(PintpotError):
     """A setting is out of range, or asks for more than this machine has."""
 
 
+class GpuStartError(SettingsError):
+    """A GPU failed before it served anything, so another plan may still work."""
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy}")
+        self.cause, self.remedy = cause, remedy
+
+
+class GpuFullError(GpuStartError):
+    """It has less memory to give than the plan expected."""
+
+
+class GpuVisionError(GpuStartError):
+    """It computes the vision encoder wrongly."""
+
+
 class RequestError(PintpotError):
     """One request is malformed. The engine is unharmed."""
 

@@ -103,6 +103,38 @@ def test_doctor_fails_if_the_check_cannot_run(pintpot, checks, monkeypatch):
     assert (status, "FAILED  The GPU is busy." in out) == (1, True)
 
 
+def test_a_bug_report_has_the_findings_and_no_secrets(
+    pintpot, checks, standin, tmp_path, monkeypatch
+):
+    checks.append(Check("experts", 0.7))
+    monkeypatch.chdir(tmp_path)
+    for name in ("HF_TOKEN", "LLAMA_API_KEY", "PINTPOT_API_KEY"):
+        monkeypatch.setenv(name, "SECRET")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    flags = ["-m", standin(), "-c", 512, "--chat-template-kwargs", '{"system": "SECRET"}']
+    status, _, err = pintpot("doctor", *flags, "--report")
+    text = (tmp_path / "pintpot-report.json").read_text()
+    report = json.loads(text)
+    assert (status, report["finished"], "pintpot-report.json" in err) == (1, True, True)
+    assert report["cards"][0]["checks"][1] == {"name": "experts", "error": 0.7, "passed": False}
+    assert (report["settings"]["ctx_size"], report["model"]) == (512, standin().name)
+    assert report["environment"] == {"CUDA_VISIBLE_DEVICES": "0"} and report["packages"]["numpy"]
+    assert "SECRET" not in text
+
+
+def test_a_bug_report_is_written_whatever_fails(pintpot, checks, tmp_path, monkeypatch):
+    file = tmp_path / "out.json"
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert pintpot("doctor", "-m", tmp_path / "absent.gguf", "--report", file)[0] == 1
+    assert "~/absent.gguf" in json.loads(file.read_text())["failure"]
+    monkeypatch.setattr(gpu, "check_gpu", lambda *_: sys.exit("the driver crashed"))
+    with pytest.raises(SystemExit):
+        pintpot("doctor", "--report", file)
+    assert json.loads(file.read_text())["finished"] is False
+    status, _, err = pintpot("doctor", "--report", tmp_path)
+    assert status == 1 and "Give --report another file" in err
+
+
 def test_doctor_without_a_driver_says_what_to_install(pintpot, monkeypatch):
     monkeypatch.setattr(
         nvidia, "detect", lambda: nvidia.DetectedGpus(obstacle="Install the driver.")

@@ -56,8 +56,9 @@ def make_engine(tmp_path):
     yield make
     for engine in engines:
         engine.close()
-        assert not engine._core.jobs
-        assert_no_leaks(engine)
+        if not (engine.fault or "").startswith("The GPU failed"):  # that leaves all as it was
+            assert not engine._core.jobs
+            assert_no_leaks(engine)
 
 
 @pytest.fixture

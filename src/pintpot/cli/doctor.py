@@ -6,8 +6,10 @@ import math
 import platform
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from pintpot.backends import cpu
+from pintpot.cli.bug_report import BugReport
 from pintpot.cli.streams import notice, output
 from pintpot.core.ops import Model
 from pintpot.core.placement import Gpu
@@ -20,6 +22,8 @@ from pintpot.plan.hardware import nvidia, rates, wsl
 from pintpot.plan.hardware.host import probe
 from pintpot.plan.hardware.machine import LEAST_CAPABILITY, too_old
 from pintpot.plan.planner import plan_to_run, this_machine
+
+REPORT_FILE = "pintpot-report.json"
 
 
 @dataclass
@@ -39,20 +43,51 @@ class DoctorReport:
     gpus: list[GpuReport] = field(default_factory=list)
     advice: list[str] = field(default_factory=list)
     plan: str | None = None
+    failure: str | None = None  # why the model could not be planned
 
     @property
     def passed(self) -> bool:
+        if self.failure:
+            return False
         checks = (check for gpu in self.gpus for check in gpu.checks)
         return all(check["passed"] for check in checks) and not any(g.failure for g in self.gpus)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    parser.add_argument(
+        "--report",
+        nargs="?",
+        const=Path(REPORT_FILE),
+        type=Path,
+        metavar="FILE",
+        help=f"also write a file for a bug report, with no prompts or keys (default {REPORT_FILE})",
+    )
 
 
 def run(options: Options, args: argparse.Namespace) -> int:
     options.validate()
     report, checkable = _inspect(options)
+    if not args.report:
+        _examine(options, report, checkable)
+    else:
+        file = BugReport(args.report, options)
+        file.write(_as_json(report), finished=False)  # a driver may take the process down
+        try:
+            with file.listening():
+                _examine(options, report, checkable)
+        except PintpotError as error:
+            report.failure = str(error)
+        file.write(_as_json(report), finished=True)
+        notice(f"Wrote {file.path}. It holds no prompts or keys: attach it to your bug report.")
+    if args.json:
+        output(json.dumps(_as_json(report), indent=2) + "\n")
+    else:
+        output("".join(f"{line}\n" for line in _describe(report)))
+    return 0 if report.passed else 1
+
+
+def _examine(options: Options, report: DoctorReport, checkable: list[GpuReport]) -> None:
     model = capacity = None
     if options.model:  # its own layers are then checked
         headers = open_headers(resolve_model(options.model))
@@ -66,14 +101,10 @@ def run(options: Options, args: argparse.Namespace) -> int:
         _check(entry, options.fit.device, model, capacity)
     if not report.passed:
         report.advice.append(
-            "Do not trust this GPU's answers. Update the NVIDIA driver, reinstall pintpot[gpu], "
-            "and report this output if it still fails. Until then, use --device cpu."
+            "Do not trust this GPU's answers. Update the NVIDIA driver, and reinstall "
+            "pintpot[gpu]. If it still fails, report it with the file from `pintpot doctor "
+            "--report`. Until then, use --device cpu."
         )
-    if args.json:
-        output(json.dumps(_as_json(report), indent=2) + "\n")
-    else:
-        output("".join(f"{line}\n" for line in _describe(report)))
-    return 0 if report.passed else 1
 
 
 def _as_json(report: DoctorReport) -> dict[str, object]:
@@ -100,7 +131,8 @@ def _inspect(options: Options) -> tuple[DoctorReport, list[GpuReport]]:
         gpus, obstacle = this_machine(options.with_values(n_gpu_layers=None)).gpus, gpu.missing()
     else:
         found = nvidia.detect()
-        gpus, obstacle = found.gpus, found.obstacle
+        gpus = tuple(map(wsl.limited, found.gpus)) if hardware.wsl else found.gpus
+        obstacle = found.obstacle
     report.gpus = [GpuReport(gpu) for gpu in gpus]
     if obstacle:
         report.advice.append(obstacle)
@@ -153,5 +185,5 @@ def _describe(report: DoctorReport) -> Iterator[str]:
             yield f"  {passed} of {counted(len(entry.checks), 'check')} against the CPU passed."
         else:
             yield "  Its kernels were not checked."
-    for paragraph in filter(None, (report.plan, *report.advice)):
+    for paragraph in filter(None, (report.plan, report.failure, *report.advice)):
         yield f"\n{paragraph}"

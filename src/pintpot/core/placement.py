@@ -19,6 +19,9 @@ class Gpu:
     unified: bool = False  # its memory is the machine's RAM
     pinnable_bytes: int | None = None  # of RAM that its driver can page-lock, if that is limited
 
+    def can_pin(self, size: int) -> bool:
+        return self.pinnable_bytes is None or size <= self.pinnable_bytes
+
 
 @dataclass(frozen=True)
 class Share:

@@ -4,7 +4,7 @@ import sys
 from dataclasses import replace
 
 from pintpot import backends
-from pintpot.core.ops import Model
+from pintpot.core.ops import Model, output_size
 from pintpot.core.placement import Placement, Usage
 from pintpot.core.step import Capacity
 from pintpot.errors import ModelError, SettingsError
@@ -91,6 +91,8 @@ def plan_model(
     profile = profile_model(options, scaled.checkpoint, scaled.model, threads, scaled.max_context)
     if model.pooling and model.pooling.kind == "mean":
         outputs = sys.maxsize  # one for each token of a step
+    for limit in filter(None, (gpu.pinnable_bytes for gpu in machine.gpus)):
+        outputs = min(outputs, limit // 2 // (4 * output_size(model)))  # they land in pinned RAM
     profile = profile._replace(encoder=room.peak, outputs=outputs)
     measured = rates.measured(min(threads, machine.cores), model.decode_bytes)
     machine = replace(machine, warnings=(*machine.warnings, *room.warnings))

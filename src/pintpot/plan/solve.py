@@ -73,6 +73,9 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
     if machine.more_ram and (paged_out or _wants_ram(given, costs, machine, threads, layout)):
         warnings.append(f"More RAM would give a better plan. {machine.more_ram}")
     warnings += wsl.drive_warnings(costs.inventory.path) if machine.wsl else []
+    offloaded = costs.routed(costs.depth - sum(layout.gpu_layers), layout.cpu_moe)
+    if not all(gpu.can_pin(offloaded) for gpu in machine.gpus):
+        warnings.append(wsl.PINNING_WARNING)
     return Fit(
         choices=choices,
         layout=layout,

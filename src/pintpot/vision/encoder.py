@@ -13,7 +13,7 @@ from pintpot.core.ops import Floats
 from pintpot.core.placement import Gpu, Usage
 from pintpot.core.tensor import Tensor
 from pintpot.core.vision_ops import VisionBackend, VisionSizes
-from pintpot.errors import ModelError, SettingsError
+from pintpot.errors import GpuVisionError, ModelError
 from pintpot.models.families.qwen35_vision import VisionModel
 from pintpot.vision.image import Pixels, PreparedImage, TokenRange
 from pintpot.vision.image_file import DECODING_BYTES
@@ -145,10 +145,16 @@ def check_gpu(model: VisionModel, gpu: Gpu, device: str, threads: int) -> None:
     with closing(start_encoder(one_block, tokens, "cpu", threads)) as encoder:
         expected = encoder.encode(image)
     backend = GpuVisionBackend(one_block, tokens.maximum, gpu, platform)
-    with closing(VisionEncoder(one_block, tokens, backend)) as encoder:
-        error = np.linalg.norm(encoder.encode(image) - expected)
+    with (
+        platform.explaining_failure(),
+        closing(VisionEncoder(one_block, tokens, backend)) as encoder,
+    ):
+        try:
+            error = float(np.linalg.norm(encoder.encode(image) - expected))
+        except ModelError:  # not a number, which the CPU's result was
+            error = np.inf
     if error > GPU_TOLERANCE * np.linalg.norm(expected):
-        raise SettingsError(
-            f"{gpu.name} computes the vision encoder wrongly. {platform.advice}, or use "
-            "--no-mmproj-offload."
+        raise GpuVisionError(
+            f"{gpu.name} computes the vision encoder wrongly",
+            f"{platform.advice}, or use --no-mmproj-offload.",
         )

@@ -5,6 +5,8 @@ import os
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 from pintpot.errors import DeviceError
@@ -36,35 +38,55 @@ def wait_until(done: Callable[[], bool]) -> None:
             time.sleep(_SLEEP_SECONDS)
 
 
-class Watchdog:
-    """Ends the process if a call into a driver never returns, since no thread can be interrupted.
+@dataclass(eq=False, slots=True)
+class _Running:
+    what: str
+    progress: Callable[[], object]
+    seen: object = None
+    looks: int = 0  # since it last made progress
 
-    Even a launch blocks, once the queue behind a kernel that hangs is full.
+
+class Watchdog:
+    """Ends the process if native code never returns, since no thread can be interrupted.
+
+    Even a launch blocks, once the queue behind a kernel that hangs is full. It allows twice
+    WAIT_SECONDS, so that a wait which can fail cleanly does so first.
     """
 
     _LOOKS = 10
 
     def __init__(self) -> None:
-        self._calls: dict[int, list[Any]] = {}  # by thread: the name, and how often it was seen
+        self._running: set[_Running] = set()
         threading.Thread(target=self._run, name="pintpot-watchdog", daemon=True).start()
 
-    def watched(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        calls = self._calls
+    def watched(
+        self, what: str, function: Callable[..., Any], progress: Callable[[], object] = lambda: None
+    ) -> Callable[..., Any]:
+        """The time starts again whenever `progress`, called on another thread, changes."""
+        running = self._running
 
         def call(*arguments: object) -> Any:
-            calls[thread := threading.get_ident()] = [name, 0]
+            running.add(entry := _Running(what, progress))
             try:
                 return function(*arguments)
             finally:
-                calls.pop(thread, None)
+                running.remove(entry)
 
         return call
 
     def _run(self) -> None:
         while True:
-            time.sleep(WAIT_SECONDS / self._LOOKS)
-            for call in list(self._calls.values()):
-                call[1] += 1
-                if call[1] > self._LOOKS:
-                    log.critical("%s, in %s. Exiting.", DeviceTimeoutError().summary, call[0])
+            time.sleep(2 * WAIT_SECONDS / self._LOOKS)
+            for entry in self._running.copy():
+                before, entry.seen = entry.seen, entry.progress()
+                entry.looks = entry.looks + 1 if entry.seen == before else 0
+                if entry.looks > self._LOOKS:
+                    log.critical(
+                        "%s has hung for %.0f seconds. Exiting.", entry.what, 2 * WAIT_SECONDS
+                    )
                     os._exit(1)
+
+
+@cache
+def watchdog() -> Watchdog:
+    return Watchdog()

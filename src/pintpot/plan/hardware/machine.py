@@ -97,7 +97,7 @@ def _with_real_gpus(machine: Machine, caps: HardwareOptions, given: FitOptions) 
         if found.seen or asks_for_a_gpu(given) or any(caps.vram or ()):
             return machine.without_gpus(found.obstacle, warn=True)
         return machine.without_gpus("no NVIDIA GPU was found", warn=False)
-    gpus = list(found.gpus)
+    gpus = [wsl.limited(gpu) if machine.wsl else gpu for gpu in found.gpus]
     if caps.vram:
         pairs = zip(gpus, caps.vram, strict=False)
         gpus = [replace(gpu, free_bytes=min(gpu.free_bytes, cap)) for gpu, cap in pairs]

@@ -32,13 +32,13 @@ from pintpot.backends.gpu.device import (
 )
 from pintpot.backends.gpu.waiting import DeviceTimeoutError, wait_until
 from pintpot.core.placement import Gpu
-from pintpot.errors import DeviceError, SettingsError
+from pintpot.errors import DeviceError, GpuFullError, GpuStartError
 
 log = logging.getLogger(__name__)
 
 _NON_BLOCKING, _THREAD_LOCAL, _NO_TIMING, _EQUAL = 1, 1, 2, 1
 _PORTABLE, _MAPPED, _READ_ONLY = 1, 2, 8
-_MAX_SHARED_BYTES = 8
+_MAX_SHARED_BYTES, _CAN_PIN_READ_ONLY = 8, 113
 _DEPENDENT_LAUNCH = LaunchAttribute(id=6, value=(1,))
 
 # Freeing pinned memory waits for the GPU, which in the middle of a step may be waiting for us.
@@ -63,20 +63,7 @@ class CudaDevice:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu, self._cuda = gpu, driver.load()
         self._handle = self._cuda.get("cuDeviceGet", gpu.index, kind=c_int)
-        self._held, self._hung = ExitStack(), False
-        try:
-            self._context = self._cuda.get("cuDevicePrimaryCtxRetain", self._handle)
-        except CudaError as error:
-            raise SettingsError(
-                f"{gpu.name} cannot be opened ({error.cause}). Close other programs that use it, "
-                "or use --device cpu."
-            ) from None
-        self._release("cuDevicePrimaryCtxRelease_v2", self._handle)
-        self.make_current()
-        self._streams = {
-            stream: self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
-            for stream in ("compute", "copy")
-        }
+        self._held, self._hung, self._host_bytes = ExitStack(), False, 0
         self._events: dict[str, int] = {}
         self._loaded: dict[TritonKernel, tuple[int, Binary]] = {}
         self.features = {GRAPHS, MEMORY_OPERATIONS}
@@ -86,13 +73,27 @@ class CudaDevice:
         # A launch that blocks would wait for the CPU, which only starts once it returns.
         if os.environ.get("CUDA_LAUNCH_BLOCKING", "0") != "0":
             self.features.remove(GRAPHS)
+        try:
+            self._context = self._cuda.get("cuDevicePrimaryCtxRetain", self._handle)
+            self._release("cuDevicePrimaryCtxRelease_v2", self._handle)
+            self.make_current()
+            self._streams = {
+                stream: self._create("cuStreamCreate", "cuStreamDestroy_v2", _NON_BLOCKING)
+                for stream in ("compute", "copy")
+            }
+        except CudaError as error:
+            self._held.close()
+            raise GpuStartError(
+                f"{gpu.name} cannot be opened ({error.cause})",
+                "Close other programs that use it, or use --device cpu.",
+            ) from None
 
     def _release(self, function: str, handle: int) -> None:
-        def release() -> None:
-            with suppress(CudaError):  # after a kernel's fault, every call fails
-                getattr(self._cuda, function)(handle)
+        self._held.callback(self._try, function, handle)
 
-        self._held.callback(release)
+    def _try(self, function: str, handle: int) -> None:
+        with suppress(CudaError):  # after a kernel's fault, every call fails
+            getattr(self._cuda, function)(handle)
 
     def _create(self, create: str, destroy: str, *arguments: object) -> int:
         handle: int = self._cuda.get(create, *arguments)
@@ -105,29 +106,34 @@ class CudaDevice:
     def allocate(self, size: int) -> int:
         try:
             address = self._create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 256))
+            self._cuda.cuMemsetD8Async(address, 0, size, self._streams["compute"])
         except CudaError as error:
-            if error.code != driver.OUT_OF_MEMORY:
+            # WSL2 grants more than it has, and is "not ready" once that is used.
+            if error.code not in (driver.OUT_OF_MEMORY, driver.NOT_READY):
                 raise
-            raise SettingsError(
+            raise GpuFullError(
                 f"{self._gpu.name} has no room for another {size / 2**30:.1f} GiB, with "
-                f"{self._memory()[0] / 2**30:.1f} GiB free. Close other programs that use it, "
-                "lower -c, or raise --n-cpu-moe."
+                f"{self._memory()[0] / 2**30:.1f} GiB free",
+                "Close other programs that use it, lower -c, or raise --n-cpu-moe.",
             ) from None
-        self._cuda.cuMemsetD8Async(address, 0, size, self._streams["compute"])
         return address
 
     def allocate_host(self, size: int) -> NDArray[np.uint8]:
         cuda, handle = self._cuda, self._handle
         _free_dropped()
+        # Logits that a caller still holds keep this memory, and so the context, alive.
+        context = cuda.get("cuDevicePrimaryCtxRetain", handle)
         try:
             address = cuda.get("cuMemHostAlloc", size, _PORTABLE | _MAPPED)
         except CudaError as error:
-            raise SettingsError(
-                f"{size / 2**20:.0f} MiB of RAM cannot be page-locked ({error.cause}). "
-                "Lower -ub or -np."
+            cuda.cuDevicePrimaryCtxRelease_v2(handle)
+            if error.code != driver.OUT_OF_MEMORY:
+                raise
+            raise GpuFullError(
+                f"{size / 2**20:.0f} MiB of RAM cannot be page-locked ({error.cause})",
+                "Lower -ub or -np.",
             ) from None
-        # Logits that a caller still holds keep this memory, and so the context, alive.
-        context = cuda.get("cuDevicePrimaryCtxRetain", handle)
+        self._host_bytes += size
         block = (ctypes.c_ubyte * size).from_address(address)
         weakref.finalize(block, _dropped.put, (cuda, handle, context, address))
         array: NDArray[np.uint8] = np.ctypeslib.as_array(block)
@@ -142,13 +148,19 @@ class CudaDevice:
                 ranges[-1][1] = max(ranges[-1][1], high)
             else:
                 ranges.append([low, high])
+        if not self._gpu.can_pin(self._host_bytes + sum(high - low for low, high in ranges)):
+            return False  # the plan has said so. Trying can make the driver's later calls fail
         # Without this ability, only weights that --no-mmap has copied can be pinned.
-        can_read_only = self._cuda.get("cuDeviceGetAttribute", 113, self._handle, kind=c_int)
+        can_read_only = self._cuda.get(
+            "cuDeviceGetAttribute", _CAN_PIN_READ_ONLY, self._handle, kind=c_int
+        )
         flags = _PORTABLE | (_READ_ONLY if can_read_only else 0)
         try:
-            for low, high in ranges:
-                self._cuda.cuMemHostRegister_v2(low, high - low, flags)
-                self._release("cuMemHostUnregister", low)
+            with ExitStack() as pinned:
+                for low, high in ranges:
+                    self._cuda.cuMemHostRegister_v2(low, high - low, flags)
+                    pinned.callback(self._try, "cuMemHostUnregister", low)
+                self._held.enter_context(pinned.pop_all())
         except CudaError as error:
             log.warning(
                 "The experts in RAM cannot be page-locked (%s), so long prompts will be slower. "
@@ -219,8 +231,8 @@ class CudaDevice:
         except CudaError as error:
             raise CaptureError(f"CUDA graphs cannot be captured ({error.cause})") from None
         finally:
-            if graph:
-                cuda.cuGraphDestroy(graph)
+            if graph.value:
+                self._try("cuGraphDestroy", graph.value)
 
     def is_idle(self, stream: Stream) -> bool:
         return bool(self._cuda.cuStreamQuery(self._streams[stream]) == 0)

@@ -8,12 +8,13 @@ from ctypes import POINTER, byref, c_char_p, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from typing import Any
 
-from pintpot.backends.gpu.waiting import Watchdog
+from pintpot.backends.gpu.waiting import watchdog
 from pintpot.core.placement import Gpu
 from pintpot.errors import DeviceError, SettingsError
 
 OUT_OF_MEMORY, NOT_READY = 2, 600
 OLDEST_VERSION = 12000
+_MAJOR, _MINOR, _MULTIPROCESSORS, _INTEGRATED = 75, 76, 16, 18
 
 _P, _U, _I, _S = c_void_p, c_uint, c_int, c_size_t
 # Handles, addresses and results' places are all pointer-sized.
@@ -91,7 +92,6 @@ class Driver:
     """Its attributes are the driver's functions, which raise CudaError."""
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        watchdog = Watchdog()
         for name, arguments in _FUNCTIONS.items():
             function = getattr(library, name)
             function.argtypes = arguments
@@ -99,7 +99,7 @@ class Driver:
                 function.errcheck = self._check
             # Pinning reads the weights from the disk, which may take any time.
             if name != "cuMemHostRegister_v2":
-                function = watchdog.watched(name, function)
+                function = watchdog().watched(f"The NVIDIA driver's {name}", function)
             setattr(self, name, function)
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
@@ -159,7 +159,7 @@ def find_gpus() -> list[Gpu]:
         driver.cuDeviceGetName(name, len(name), handle)
         major, minor, multiprocessors, integrated = (
             driver.get("cuDeviceGetAttribute", attribute, handle, kind=c_int)
-            for attribute in (75, 76, 16, 18)
+            for attribute in (_MAJOR, _MINOR, _MULTIPROCESSORS, _INTEGRATED)
         )
         total = driver.get("cuDeviceTotalMem_v2", handle, kind=c_size_t)
         capability, text = 10 * major + minor, name.value.decode(errors="replace")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,7 +15,9 @@ from pintpot.core.ops import Attention, DeltaNet, Ops
 from pintpot.core.placement import Gpu
 from pintpot.core.step import Capacity
 from pintpot.core.trace import LayerPart
-from pintpot.errors import DeviceError, SettingsError
+from pintpot.errors import DeviceError, GpuStartError
+
+TUNED_KERNELS = "tuned kernels"  # a feature, like those of a `Device`
 
 
 class Recorder(Ops[Any], Protocol):
@@ -62,6 +64,20 @@ class Platform:
     check_stamp: Callable[[Gpu, Set[Kernel]], Path]  # exists once these have passed the self-check
     advice: str  # what to try when a GPU fails
     emulated: bool = False  # it compiles nothing, and its speed means nothing
+    plain_kernel_set: Callable[[Gpu], KernelSet] | None = None  # slower, with less to go wrong
+
+    @property
+    def remedy(self) -> str:
+        return f"{self.advice}, or use --device cpu. `pintpot doctor` checks each kernel."
+
+    def without(self, features: Set[str]) -> "Platform":
+        def open_without(gpu: Gpu) -> Device:
+            device = self.open(gpu)
+            device.features -= features
+            return device
+
+        plain = self.plain_kernel_set if TUNED_KERNELS in features else None
+        return replace(self, open=open_without, kernel_set=plain or self.kernel_set)
 
     @contextmanager
     def explaining_failure(self) -> Iterator[None]:
@@ -69,7 +85,4 @@ class Platform:
         try:
             yield
         except DeviceError as error:
-            raise SettingsError(
-                f"{error.summary}. {self.advice}, or use --device cpu. "
-                "`pintpot doctor` checks each kernel."
-            ) from None
+            raise GpuStartError(error.summary, self.remedy) from error

@@ -33,7 +33,7 @@ from pintpot.backends.gpu.device import (
 )
 from pintpot.backends.gpu.memory import DeviceMemory
 from pintpot.backends.gpu.moe_offload.ram_experts import RamExperts
-from pintpot.backends.gpu.waiting import DeviceTimeoutError
+from pintpot.backends.gpu.waiting import DeviceTimeoutError, watchdog
 from pintpot.errors import DeviceError
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,8 @@ class RecordedStep:
 
 class Replayer:
     def __init__(self, memory: DeviceMemory, experts: RamExperts | None) -> None:
-        self._memory, self._device, self._experts = memory, memory.device, experts
+        self._memory, self._device = memory, memory.device
+        self._experts = experts
         if experts and MEMORY_OPERATIONS in self._device.features:
             try:
                 _probe_memory_operations(self._device)
@@ -69,7 +70,7 @@ class Replayer:
                 log.warning(
                     "Stream memory operations do not work here (%s), so events are used instead. "
                     "Decoding will be a little slower.",
-                    getattr(error, "cause", error),
+                    getattr(error, "cause", str(error)),
                 )
 
     def record(self, commands: Sequence[Command], overlap: bool, as_graph: bool) -> RecordedStep:
@@ -102,9 +103,7 @@ class Replayer:
         try:
             for action in step.actions:
                 if isinstance(action, list):
-                    assert self._experts
-                    self._device.is_idle("compute")  # under WSL2, asking sends the queued work
-                    self._experts.serve(action, tokens, outputs)
+                    self._serve(step, action, tokens, outputs)
                 else:
                     action()
         except BaseException as error:
@@ -114,6 +113,15 @@ class Replayer:
                 with suppress(DeviceError):
                     self._device.synchronize("compute")
             raise
+
+    def _serve(self, step: RecordedStep, calls: list[HostCall], tokens: int, outputs: int) -> None:
+        def answered() -> int:  # from a slow disk, a sound step can take minutes
+            return sum(int(self._memory.view(flag, 1)[0]) for flag in step.answers)
+
+        assert self._experts
+        self._device.is_idle("compute")  # under WSL2, asking sends the queued work
+        serve = watchdog().watched("Computing the experts in RAM", self._experts.serve, answered)
+        serve(calls, tokens, outputs)
 
     def _bind(self, commands: Sequence[Command], overlap: bool) -> list[Call]:
         return [
@@ -156,7 +164,7 @@ class Replayer:
         try:
             step.graphs.append(self._device.capture(calls))
         except CaptureError as error:
-            log.warning("%s. Decoding will be slower.", error)
+            log.warning("%s. Decoding will be slower.", str(error))  # a record may be kept
             self._device.features.remove(GRAPHS)
             return False
         step.actions.append(step.graphs[-1].launch)

@@ -108,12 +108,19 @@ def _greedy_case(gpu: Gpu) -> CheckCase:
     return GreedyCheckCase("greedy sampling", model, Placement((Share(gpu, 1),)), (1,), _EXACT)
 
 
+def _ram_experts_case(gpu: Gpu) -> CheckCase:
+    make = RandomWeights()
+    model = make.model(make.attention(1, 1, 32, gated=True), "Q4_0")
+    return CheckCase("experts in RAM", model, Placement((Share(gpu, 1),), 1), (1,), _EXACT)
+
+
 def random_cases(gpu: Gpu) -> Iterator[CheckCase]:
     counts, attention = (80, 1), RandomWeights().attention(8, 1, 256, gated=True)
     for codec in CODECS:
         yield _cache_case(gpu, attention, counts, (codec, codec))
     for name, model in random_models():
         yield CheckCase(name, model, Placement((Share(gpu, 1),)), counts, _EXACT)
+    yield _ram_experts_case(gpu)
     yield _greedy_case(gpu)
 
 
