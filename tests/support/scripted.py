@@ -44,7 +44,7 @@ def call_text(name: str, /, **arguments: Any) -> str:
 class ScriptedBackend:
     """Gives each request its script's next token for each output, then the end token."""
 
-    recurrent = uses_top_k = False
+    recurrent = uses_top_k = lends_pages = False
     rare_tokens = None
     snapshot_alignment = slot_bytes = 0
     page_bytes = 4 * PAGE_TOKENS
