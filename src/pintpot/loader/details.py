@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
+from pintpot.core.tensor import size_of
 from pintpot.errors import ModelError
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.hub.files import quant_in
 from pintpot.hub.local import local_models
 from pintpot.hub.stores import LocalModel
@@ -22,6 +24,7 @@ class ModelDetails:
     parameters: int
     quant: str  # as its name says, or else the type of most of its weights
     context_length: int
+    weight_bytes: int
 
 
 def runnable_models() -> list[tuple[LocalModel, ModelDetails]]:
@@ -48,14 +51,19 @@ def _read(model: LocalModel) -> ModelDetails | str:
         family_of(checkpoint)
     except ModelError as error:
         return str(error)
+    return details_of(checkpoint, model.name)
+
+
+def details_of(checkpoint: Checkpoint, name: str) -> ModelDetails:
     weights: Counter[str] = Counter()
     for tensor in checkpoint.tensors.values():
         weights[tensor.type] += math.prod(tensor.shape)
     context = checkpoint.hyperparameters.get("context_length")
     return ModelDetails(
-        "safetensors" if model.path.is_dir() else "gguf",
+        "safetensors" if checkpoint.path.is_dir() else "gguf",
         checkpoint.architecture,
         weights.total(),
-        quant_in(model.name) or max(weights, key=weights.__getitem__, default=""),
+        quant_in(name) or max(weights, key=weights.__getitem__, default=""),
         context if isinstance(context, int) else 0,
+        size_of(checkpoint.tensors.values()),
     )

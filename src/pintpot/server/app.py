@@ -10,7 +10,7 @@ import uvicorn
 from fastapi import Depends, FastAPI, Response
 
 from pintpot.server import metrics, models, status
-from pintpot.server.dialects import anthropic, llama, openai, responses
+from pintpot.server.dialects import anthropic, embeddings, llama, ollama, openai, responses
 from pintpot.server.http.access import AccessMiddleware
 from pintpot.server.http.errors import EXPECTED, error_response
 from pintpot.server.http.json_io import json_response
@@ -19,7 +19,7 @@ from pintpot.server.page.routes import page_router
 from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import ServerState
 
-DIALECTS = (openai, responses, anthropic, llama)
+DIALECTS = (openai, responses, anthropic, llama, ollama, embeddings)
 
 
 def create_app(state: ServerState) -> FastAPI:

@@ -57,6 +57,11 @@ class Access:
 
     async def require_owner(self, request: Request) -> None:
         """For routes that download or delete: they need the key, or a client on this machine."""
+        # Not even the sites in `origins`: they were trusted to chat.
+        if (origin := request.headers.get("origin")) and not Access().allows_origin(origin):
+            raise HTTPException(
+                403, "A web page may not download or delete models. Use `pintpot pull` or `rm`."
+            )
         if self.keys:
             await self.require_key(request)
             return

@@ -1,4 +1,4 @@
-"""Errors as HTTP responses, in OpenAI's shape or Anthropic's."""
+"""Errors as HTTP responses, in OpenAI's shape, Anthropic's or Ollama's."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -69,11 +69,16 @@ class ErrorInfo:
         kind = _ANTHROPIC_TYPES.get(self.status, "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": message}}
 
+    def for_ollama(self) -> Json:
+        return {"error": self.message}
+
     def response(self, request: Request) -> Response:
         path = request.scope["path"]
         anthropic = path.startswith("/v1/messages") or "anthropic-version" in request.headers
         body = self.for_anthropic() if anthropic else self.for_openai()
-        response = json_response(body, self.status)
+        response = json_response(
+            self.for_ollama() if path.startswith("/api/") else body, self.status
+        )
         response.headers.update(self.headers)
         return response
 
