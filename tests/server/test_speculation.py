@@ -64,7 +64,7 @@ def test_drafts_change_no_answer(servers, said, options):
 
 
 def test_acceptance_is_in_the_metrics_and_the_log(caplog):
-    caplog.set_level(logging.INFO, "pintpot.server")
+    caplog.set_level(logging.INFO, "pintpot")
     with server("ngram") as (http, model):
         *_, timings = ask(http, model, TEXT, stop="far")
         families = text_string_to_metric_families(http.get("/metrics").text)

@@ -30,7 +30,12 @@ _LOADING: tuple[Group, ...] = (
     "model", "fit", "placement", "rope", "speculation", "images", "cache"
 )  # fmt: skip
 _COMMANDS = {
-    "serve": _Subcommand("serve a model over HTTP", SERVE_GROUPS),
+    "serve": _Subcommand(
+        "serve a model over HTTP, or with no -m whichever one a request names",
+        SERVE_GROUPS,
+        "[-m MODEL] [options]",
+        needs_model=False,
+    ),
     "run": _Subcommand("answer one prompt, or chat", (*_LOADING, "prompt", "chat", "sampling")),
     "plan": _Subcommand("show what fits this machine, and why", SERVE_GROUPS),
     "import": _Subcommand(

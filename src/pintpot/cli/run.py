@@ -2,11 +2,13 @@
 
 import argparse
 import os
+import shutil
 import stat
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -163,7 +165,9 @@ def _answer(runtime: "Runtime", messages: list[Message], max_tokens: int | None)
     cut_by = None
     request = TextRequest(Conversation(messages), max_tokens=max_tokens)
     with closing(runtime.stream(request)) as events:
-        for event in events:
+        with _showing_progress(runtime):
+            first = next(events)
+        for event in chain([first], events):
             if isinstance(event, Done):
                 if event.finish.reason == "length":
                     cut_by = (
@@ -184,6 +188,31 @@ def _answer(runtime: "Runtime", messages: list[Message], max_tokens: int | None)
     if cut_by:
         notice(f"(The answer was cut short by {cut_by}.)")
     return {"role": "assistant", "content": content, "reasoning_content": reasoning}
+
+
+@contextmanager
+def _showing_progress(runtime: "Runtime") -> Iterator[None]:
+    """Of a long prompt, on one line of a terminal, which is blank again afterwards."""
+    from pintpot.engine import reports
+
+    def show() -> None:
+        width = 0
+        while sys.stderr.isatty() and not ended.wait(1 if width else reports.QUIET_SECONDS):
+            for progress in runtime.progress():
+                if progress.reading:
+                    text = reports.reading(progress)[: shutil.get_terminal_size().columns - 1]
+                    notice(f"\r{text:{width}}", end="")
+                    width = max(width, len(text))
+        if width:
+            notice(f"\r{'':{width}}\r", end="")
+
+    ended, thread = threading.Event(), threading.Thread(target=show, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
 
 
 def _dim(text: str) -> str:

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from pintpot.cli.flags import as_served, sampling_from
+from pintpot.cli.flags import as_served
 from pintpot.cli.streams import notice, warn
 from pintpot.errors import PintpotError
 from pintpot.options import Options
@@ -21,7 +21,7 @@ from pintpot.server.http.listen import listen, url
 from pintpot.server.http.log import logging_to_stderr
 
 if TYPE_CHECKING:
-    from pintpot.runtime import Runtime
+    from pintpot.runtime.switcher import Switcher
     from pintpot.server.app import Server
 
 log = logging.getLogger(__name__)
@@ -42,10 +42,7 @@ def run(options: Options, args: argparse.Namespace) -> int:
 
 
 def _serve(options: Options, args: argparse.Namespace, host: str, listener: socket.socket) -> None:
-    from pintpot.core.units import amount
-    from pintpot.runtime import start
-    from pintpot.runtime.catalog import OneModel
-    from pintpot.runtime.switcher import Switcher
+    from pintpot.cli.served_models import open_models
     from pintpot.server.app import Server
     from pintpot.server.http.access_flags import access_from
     from pintpot.server.http.tls import tls_from
@@ -63,36 +60,34 @@ def _serve(options: Options, args: argparse.Namespace, host: str, listener: sock
         bool(tls),
     )
     with logging_to_stderr(bool(args.verbose)):
-        runtime = start(_with_usable_folder(options), sampling_from(args))
+        models = open_models(_with_usable_folder(options), args)
         try:
-            notice(runtime.plan.fit.brief())
-            if limit := runtime.stats().disk.limit_bytes:
-                notice(
-                    f"Prompts are kept in {runtime.plan.disk_cache.folder}, up to "
-                    f"{amount(limit)}. --cache-disk 0 keeps none."
-                )
-            warn(*runtime.plan.warnings)
             if exposed and not access.keys:
                 warn(
                     "anyone who can reach this address can use the model. --api-key prevents that."
                 )
             page = args.webui is not False
-            models = Switcher(OneModel(runtime), runtime)
             state = ServerState(models, access=access, max_tokens=args.n_predict, page=page)
-            server = Server(state, on_stop=_set_deadline, tls=tls)
-            _shorten_pauses()
-            notice(
-                f"Serving {runtime.name} at {url(listener, 'https' if tls else 'http')}/v1, with a "
-                f"context of {runtime.ctx_size:,} tokens. Ctrl-C stops it."
-            )
+            server = Server(state, on_stop=lambda: _set_deadline(models), tls=tls)
             models.on_fault = lambda: _stop_on_fault(server)
+            _shorten_pauses()
+            notice(_greeting(models, url(listener, "https" if tls else "http")))
+            # In the background a shell has SIGINT ignored, so after that signal this just returns.
             server.run([listener])
-            raise PintpotError("The engine stopped after the fault above. Start the server again.")
         except KeyboardInterrupt:  # either signal
-            _stop(runtime)
-        except Exception:
-            runtime.close()
-            raise
+            pass
+        finally:
+            _stop(models)
+    if models.fault:
+        raise PintpotError(f"The engine stopped. {models.fault}")
+
+
+def _greeting(models: "Switcher", address: str) -> str:
+    if (entry := models.latest) and (info := models.status(entry).info):
+        what = f"{entry.name} at {address}/v1, with a context of {info.ctx_size:,} tokens"
+    else:
+        what = f"the models of `pintpot list` at {address}/v1. Each is loaded when it is asked for"
+    return f"Serving {what}. Ctrl-C stops it."
 
 
 def _with_usable_folder(given: Options) -> Options:
@@ -134,21 +129,25 @@ def _stop_on_fault(server: "Server") -> None:
     timer.start()
 
 
-def _set_deadline() -> None:
+def _set_deadline(models: "Switcher") -> None:
     """Whatever is stuck by then, exit. Cache files are written whole or not at all."""
-    timer = threading.Timer(_SAVE_SECONDS, os._exit, [0])
+    timer = threading.Timer(_SAVE_SECONDS, _exit_now, [models])
     timer.daemon = True
     timer.start()
 
 
-def _stop(runtime: "Runtime") -> None:
+def _exit_now(models: "Switcher") -> None:
+    os._exit(1 if models.fault else 0)
+
+
+def _stop(models: "Switcher") -> None:
     """A step cannot be cut short and can take a minute: wait only if there is a cache to save."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a wrapper script may pass on a second one
     signal.signal(signal.SIGINT, lambda *_: os._exit(130))
-    if saves := bool(runtime.stats().disk.limit_bytes):
-        log.info("saving the cache in %s; Ctrl-C skips it", runtime.plan.disk_cache.folder)
-    closer = threading.Thread(target=runtime.close, daemon=True)
+    if (folder := models.cache_folder) and not models.fault:
+        log.info("saving the cache in %s; Ctrl-C skips it", folder)
+    closer = threading.Thread(target=models.close, daemon=True)
     closer.start()
-    closer.join(_SAVE_SECONDS if saves else _STEP_SECONDS)
+    closer.join(_SAVE_SECONDS if folder or models.fault else _STEP_SECONDS)
     if closer.is_alive():
-        os._exit(0)
+        _exit_now(models)

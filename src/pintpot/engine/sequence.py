@@ -43,6 +43,7 @@ class Sequence:
         self.embeddings: dict[int, Embeddings] = {}  # of the next chunk's images, by start
 
         self.cached_tokens = 0
+        self.reuse = ""  # for the log: why no more were cached
         self.admitted_at: float | None = None
         self.preempted = False
         self.overtaken = 0  # how many later requests started before it

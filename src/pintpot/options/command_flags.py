@@ -30,8 +30,11 @@ _OF_SERVER = (
     Flag("server", "--cors-origins", v.text, "URL,URL",
          "origins whose web pages may call this server (*: any)", key="cors_origins"),
     Flag("server", "--no-webui --no-ui", v.negated, None, "turn off the web page", key="webui"),
+    Flag("server", "--sleep-idle-seconds", v.at_least(-1), "N",
+         "unload the model after N idle seconds, until the next request (default, or -1: never)",
+         auto=(-1,), key="sleep_idle_seconds"),
     Flag("server", "-v --verbose --log-verbose", v.switch, None,
-         "log each request, and how much of its prompt was reused", key="verbose"),
+         "also log each HTTP request, with its status and its time", key="verbose"),
 )
 
 _OF_COMMANDS = (

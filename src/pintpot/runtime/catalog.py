@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Protocol
 
 from pintpot.errors import RequestError, UnavailableError
+from pintpot.hub.local import find_local, not_found
+from pintpot.hub.stores import LocalModel
+from pintpot.loader.details import runnable_models
 from pintpot.runtime.runtime import Runtime
 
 
@@ -34,8 +37,8 @@ class Catalog(Protocol):
 class OneModel:
     """Any name means the one model, so that clients need not be told what it is called."""
 
-    def __init__(self, runtime: Runtime, reload: Callable[[], Runtime] | None = None) -> None:
-        self._entry = Entry(runtime.name, runtime.checkpoint.path)
+    def __init__(self, runtime: Runtime, reload: Callable[[Entry], Runtime] | None = None) -> None:
+        self._entry = Entry(runtime.name, runtime.checkpoint.path.absolute())
         self._reload = reload
 
     def entries(self) -> list[Entry]:
@@ -47,4 +50,32 @@ class OneModel:
     def load(self, entry: Entry) -> Runtime:
         if self._reload is None:
             raise UnavailableError("This server cannot load its model again.")
-        return self._reload()
+        return self._reload(entry)
+
+
+class LocalModels:
+    """Those that `pintpot list` shows. One that is pulled later is served too."""
+
+    def __init__(self, load: Callable[[Entry], Runtime]) -> None:
+        self._load = load
+
+    def entries(self) -> list[Entry]:
+        return [_entry(model) for model, _ in runnable_models()]
+
+    def find(self, name: str) -> Entry:
+        if model := find_local(name):
+            return _entry(model)
+        if name or not (entries := self.entries()):
+            raise UnknownModelError(str(not_found(name)))
+        if len(entries) > 1:
+            raise UnknownModelError(
+                f"Name a model in 'model', such as {entries[0].name!r}. /v1/models lists them."
+            )
+        return entries[0]
+
+    def load(self, entry: Entry) -> Runtime:
+        return self._load(entry)
+
+
+def _entry(model: LocalModel) -> Entry:
+    return Entry(model.name, model.path, model.size)

@@ -231,13 +231,18 @@ class Runtime:
         return self.tokenizer.with_start(tokens) if parts and isinstance(parts[0], str) else tokens
 
 
-def start(options: Options, sampling: Mapping[str, Any]) -> Runtime:
-    """Load a model. `sampling` overrides its recommended values for every request."""
-    _sampling(sampling)  # a bad value should not wait for the download
-    renderer.shared.start()  # it gets ready while the model loads
+def check_settings(options: Options, sampling: Mapping[str, Any]) -> None:
+    """All that needs no model: a bad value should not wait for a download, or for a request."""
+    _sampling(sampling)
     options.validate()
     check_chat_options(options.chat)
     MediaLoader(media_config(options.media))  # which checks its flags
+
+
+def start(options: Options, sampling: Mapping[str, Any]) -> Runtime:
+    """Load a model. `sampling` overrides its recommended values for every request."""
+    renderer.shared.start()  # it gets ready while the model loads
+    check_settings(options, sampling)
     loaded = load_backend(options)
     try:
         return Runtime(loaded, sampling)

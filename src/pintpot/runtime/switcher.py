@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 
 from pintpot.engine import Stats
 from pintpot.errors import ModelError, PintpotError, QueueFullError, UnavailableError
-from pintpot.runtime.catalog import Catalog, Entry
+from pintpot.runtime.catalog import Catalog, Entry, UnknownModelError
 from pintpot.runtime.runtime import ModelInfo, Runtime
 
 log = logging.getLogger(__name__)
@@ -86,6 +86,7 @@ class Switcher:
         self._refusal: str | None = None  # once it has stopped
         self._closed = False
         self._fault: str | None = None
+        self.cache_folder: str | None = None  # where `close` has yet to save prompts
         self.on_fault: Callable[[], None] = lambda: None
         if runtime:
             self._adopt(catalog.find(runtime.name), runtime)
@@ -94,8 +95,14 @@ class Switcher:
 
     def find(self, name: str | None) -> Entry:
         """With no name, the model that was used last. It may read the disk."""
-        last = self.latest
-        return last if last and name in (None, "", last.name) else self.catalog.find(name or "")
+        name, last = name or "", self.latest
+        if last and name.startswith("claude-"):  # Claude Code's side jobs name its makers' models
+            with suppress(UnknownModelError):
+                return self.catalog.find(name)
+            name = ""
+        if last and name in ("", last.name):  # unless it is in memory, it may have been deleted
+            return last if last == self.loaded else self.catalog.find(last.name)
+        return self.catalog.find(name)
 
     def acquire(self, entry: Entry, keep_alive: float | None = None) -> Lease:
         """Never blocks. `keep_alive` is the idle seconds before unloading; negative is for ever."""
@@ -258,6 +265,8 @@ class Switcher:
         with self._changed:
             self._entry, self._runtime, self._loading = entry, runtime, None
             self._past[entry] = Status("unloaded", runtime.info())
+            if runtime.stats().disk.limit_bytes:
+                self.cache_folder = runtime.plan.disk_cache.folder
             self._keep_alive, self._idle_since = self._idle_seconds, time.monotonic()
             for lease in [each for each in self._waiting if each.entry == entry]:
                 self._waiting.remove(lease)
@@ -268,6 +277,7 @@ class Switcher:
         with self._changed:
             runtime, self._runtime, self._unloading = self._runtime, None, True
             if runtime:
+                self._fault = self._fault or runtime.fault
                 self._ended = Stats(totals=self._ended.totals + runtime.stats().totals)
             self._changed.wait_for(lambda: not self._onlookers)
         try:
@@ -279,7 +289,7 @@ class Switcher:
                 log.info("unloaded %s", name)
         finally:
             with self._changed:
-                self._unloading = False
+                self._unloading, self.cache_folder = False, None
                 self._changed.notify_all()
 
     def _grant(self, lease: Lease, runtime: Runtime) -> None:

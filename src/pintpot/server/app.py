@@ -16,6 +16,7 @@ from pintpot.server.http.errors import EXPECTED, error_response
 from pintpot.server.http.json_io import json_response
 from pintpot.server.http.tls import Tls
 from pintpot.server.page.routes import page_router
+from pintpot.server.progress import ProgressLog
 from pintpot.server.route_helpers import Routes
 from pintpot.server.serving import ServerState
 
@@ -80,7 +81,9 @@ class Server(uvicorn.Server):
         """uvicorn's own loop polls ten times a second. Once is enough for the Date header."""
         loop, woken = asyncio.get_running_loop(), asyncio.Event()
         self._wake = lambda: loop.is_closed() or loop.call_soon_threadsafe(woken.set)
+        progress = ProgressLog(self._state.models)
         while not await self.on_tick(0):
+            progress.tick()
             with suppress(TimeoutError):
                 await asyncio.wait_for(woken.wait(), 1)
 

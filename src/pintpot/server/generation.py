@@ -14,7 +14,6 @@ from starlette.types import Receive, Scope, Send
 
 from pintpot.engine import Handle
 from pintpot.runtime import Done, Piece, Progress, Runtime
-from pintpot.runtime.reports import summary
 from pintpot.runtime.switcher import Lease
 from pintpot.server.http.errors import EXPECTED, ErrorInfo
 from pintpot.server.http.event_queue import EventQueue
@@ -171,7 +170,6 @@ class GenerationResponse(Response):
 
     def _all_done(self, choice: int, done: Done) -> list[Done] | None:
         """Records that a choice is done. After the last, returns them all in order."""
-        log.info("%s", summary(done.finish))
         self._dones[choice] = done
         if len(self._dones) < len(self._texts):
             return None
@@ -181,6 +179,7 @@ class GenerationResponse(Response):
         pieces: list[list[Piece]] = [[] for _ in self._texts]
 
         def read(choice: int, text: _Text | Progress) -> Response | None:
+            assert not isinstance(text, Progress)
             *before, done = text
             assert isinstance(done, Done)
             if error_info := ErrorInfo.of_done(done):

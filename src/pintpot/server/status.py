@@ -3,8 +3,9 @@
 from dataclasses import asdict
 from weakref import WeakKeyDictionary
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 
 from pintpot.engine import Sampling
 from pintpot.runtime import Progress, Runtime
@@ -25,11 +26,14 @@ def health_router(state: ServerState) -> APIRouter:
     @router.get("/health")
     @router.head("/health", include_in_schema=False)  # `wget --spider`
     @router.api_route("/v1/health", methods=["GET", "HEAD"], include_in_schema=False)
-    async def health() -> Response:
-        if state.models.fault:  # its cause may name a path, which is not for strangers
-            error = ErrorInfo(503, "The engine has stopped. The server's log has the cause.")
-            return json_response({"status": "error"} | error.for_openai(), error.status)
-        return json_response({"status": "ok"})
+    async def health(request: Request) -> Response:
+        if not (cause := state.models.fault):
+            return json_response({"status": "ok"})
+        try:
+            await state.access.require_key(request)
+        except HTTPException:  # the cause may name a path
+            cause = "The engine has stopped. The server's log has the cause."
+        return json_response({"status": "error"} | ErrorInfo(503, cause).for_openai(), 503)
 
     return router
 

@@ -299,10 +299,11 @@ DECLINED = (
     Declined(UNSUPPORTED, "pintpot serves one port, at the root; put a reverse proxy in front",
         switches="--reuse-port --connect",
         options="--path --api-prefix --connect-code"),
-    Declined(UNSUPPORTED, "one pintpot serves one model; `pintpot import` reads presets",
+    Declined(UNSUPPORTED,
+        "with no -m, pintpot serves each model of `pintpot list` in turn; `pintpot import` reads "
+        "presets",
         switches="--models-autoload",
-        options="--tags --models-dir --models-preset --models-max --models-memory-margin "
-        "--sleep-idle-seconds"),
+        options="--tags --models-dir --models-preset --models-max --models-memory-margin"),
     Declined(UNSUPPORTED,
         "pintpot runs on one machine; `pintpot export llama.cpp` writes a command for more",
         options="--rpc"),

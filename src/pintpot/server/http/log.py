@@ -3,10 +3,14 @@
 import logging
 import os
 import queue
+import shutil
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
+STATUS = {"is_status": True}  # a record's `extra`: the next record replaces it, and "" ends it
+
+_STATUS_SECONDS = 15.0  # between such lines, where they cannot be replaced
 _BACKLOG_LINES = 10_000
 _FLUSH_SECONDS = 0.5
 
@@ -18,10 +22,24 @@ class _Handler(logging.Handler):
         super().__init__()
         self.lines: queue.Queue[str] = queue.Queue(_BACKLOG_LINES)
         self.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%H:%M:%S"))
+        self._is_terminal = os.isatty(2)
+        self._erase = ""  # takes the status line off a terminal
+        self._status_due = 0.0
 
     def emit(self, record: logging.LogRecord) -> None:
-        with suppress(queue.Full):
-            self.lines.put_nowait(f"{self.format(record)}\n")
+        text, self._erase = self._erase, ""
+        if not hasattr(record, "is_status"):
+            text += f"{self.format(record)}\n"
+        elif not record.getMessage():
+            self._status_due = 0.0
+        elif self._is_terminal:
+            line = self.format(record)[: shutil.get_terminal_size().columns - 1]
+            text, self._erase = text + line, f"\r{' ' * len(line)}\r"
+        elif record.created >= self._status_due:
+            text, self._status_due = f"{self.format(record)}\n", record.created + _STATUS_SECONDS
+        if text:
+            with suppress(queue.Full):
+                self.lines.put_nowait(text)
 
     def write_all(self) -> None:
         # Not sys.stderr: Python cannot exit while a blocked thread holds that stream's lock.
