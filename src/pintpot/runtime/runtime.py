@@ -203,8 +203,13 @@ class Runtime:
         return describe() if describe else None
 
     def close(self) -> None:
-        self._engine.close()
-        self._loaded.close()
+        if hasattr(self, "_engine"):
+            self._engine.close()
+            self._loaded.close()
+
+    def discard(self) -> None:
+        """After `close`: let go of the weights and caches, while answers are still being sent."""
+        del self.checkpoint, self._loaded, self._backend, self._encoder, self._engine
 
     def _render(
         self, conversation: Conversation, context: int | None = None

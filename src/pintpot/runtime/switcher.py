@@ -6,6 +6,7 @@ import logging
 import math
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
@@ -20,6 +21,7 @@ from pintpot.runtime.runtime import ModelInfo, Runtime
 log = logging.getLogger(__name__)
 
 STOPPING = "pintpot stopped before the answer was complete."
+_SENDING_SECONDS = 0.2
 
 
 class LoadError(ModelError):
@@ -169,8 +171,8 @@ class Switcher:
     @property
     def fault(self) -> str | None:
         """Why an engine stopped by itself. Nothing is served after that."""
-        runtime = self._runtime
-        return self._fault or (runtime.fault if runtime else None)
+        with self._changed:
+            return self._fault or (self._runtime.fault if self._runtime else None)
 
     def status(self, entry: Entry) -> Status:
         with self._changed:
@@ -284,8 +286,12 @@ class Switcher:
             if runtime:
                 runtime.close()
             if runtime and not self._closed:
-                name, runtime = runtime.name, None
+                runtime.discard()
+                name, tokenizer, runtime = runtime.name, weakref.ref(runtime.tokenizer), None
                 _free_memory()
+                if tokenizer() and not self._waiting:  # the last answer was still being sent
+                    time.sleep(_SENDING_SECONDS)
+                    _free_memory()
                 log.info("unloaded %s", name)
         finally:
             with self._changed:

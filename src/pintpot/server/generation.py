@@ -89,13 +89,13 @@ class GenerationResponse(Response):
             for task in tasks:
                 task.cancel()
 
-    async def start(self, send: Send | None = None) -> None:
+    async def _start(self, send: Send) -> None:
         state, body, began = self._state, self._body, time.monotonic()
         self._lease = lease = state.models.acquire(await state.find(body.model), body.keep_alive)
         try:
             if self._aborted:
                 return
-            while send and body.stream and not await self._is_settled(lease):
+            while body.stream and not await self._is_settled(lease):
                 await self._write(send, body.while_waiting())
             runtime = await granted(lease)
             await run_in_threadpool(self._submit, runtime, time.monotonic() - began)
@@ -105,8 +105,7 @@ class GenerationResponse(Response):
 
     async def _start_or_refuse(self, send: Send) -> ErrorInfo | None:
         try:
-            if not self._lease:
-                await self.start(send)
+            await self._start(send)
         except Exception as error:
             if not (self._aborted or isinstance(error, EXPECTED)):
                 log.exception("a request could not be started")

@@ -52,10 +52,6 @@ class Routes:
 
         self.post(paths, schema, handler)
 
-    def compute(self, paths: str, schema: type[Body], result: Callable[[Body], Json]) -> None:
-        """A route whose JSON is worked out in a thread, without the engine."""
-        self.post(paths, schema, lambda b: run_in_threadpool(lambda: json_response(result(b))))
-
     def with_model(
         self, paths: str, schema: type[Named], result: Callable[[Named, Runtime], object]
     ) -> None:

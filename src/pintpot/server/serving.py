@@ -9,7 +9,6 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
-from fastapi import Response
 from pydantic import AliasChoices, BeforeValidator, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
@@ -168,14 +167,6 @@ class ServerState:
     async def unload(self, name: object) -> None:
         """At once, or else when its running requests have ended."""
         await run_in_threadpool(self.models.unload, await self.find(name))
-
-    async def generate(self, body: GenerationBody) -> Response:
-        from pintpot.server.generation import GenerationResponse
-
-        response = GenerationResponse(self, body)
-        if self.models.loaded == await self.find(body.model):
-            await response.start()
-        return response
 
     def stop(self) -> None:
         self.models.stop()
