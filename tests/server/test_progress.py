@@ -76,7 +76,9 @@ def test_a_status_is_replaced_on_a_terminal_and_rare_in_a_file(capfd, monkeypatc
         log.info("done")
     log.setLevel(level)
     said = re.sub(r"\d\d:\d\d:\d\d ", "", capfd.readouterr().err)
-    assert re.sub(r"\r +\r", "|", said) == ("first|second|done\n" if is_terminal else "first\ndone\n")
+    assert re.sub(r"\r +\r", "|", said) == (
+        "first|second|done\n" if is_terminal else "first\ndone\n"
+    )
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")

@@ -159,6 +159,7 @@ def complete(http, model, **more):
 def test_other_programs_models_are_served_in_place_and_prompts_outlive_a_switch(
     standin, tmp_path, hub
 ):
+    tmp_path /= "user"  # with a cache of its own, `served` lets it save prompts
     one, other = standin("tiny", "q8_0").read_bytes(), standin().read_bytes()
     files = [
         in_ollama(tmp_path, "tiny:latest", one),

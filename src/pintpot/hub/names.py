@@ -4,7 +4,6 @@ import os
 import re
 
 from pintpot.errors import ModelError
-from pintpot.hub.local import find_exact
 
 MAIN_REPO = "unsloth/Qwen3.6-35B-A3B-MTP-GGUF"
 
@@ -17,6 +16,8 @@ _HUB_NAME = re.compile(
 
 def parse_hub_name(name: str) -> tuple[str, str | None] | None:
     """The repository and quant that -m asks for. None for a path, the demo or another program's."""
+    from pintpot.hub.local import find_exact  # it imports numpy, which --help must not wait for
+
     if name == "demo" or is_path(name) or ((held := find_exact(name)) and not held.is_removable):
         return None
     if hub := _split(name):
