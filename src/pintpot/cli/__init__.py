@@ -24,6 +24,7 @@ class _Subcommand(NamedTuple):
     groups: tuple[Group, ...]
     usage: str = "-m MODEL [options]"
     needs_model: bool = True  # if it has any groups
+    passes_on: bool = False  # the words after -- are another program's
 
 
 _LOADING: tuple[Group, ...] = (
@@ -37,6 +38,23 @@ _COMMANDS = {
         needs_model=False,
     ),
     "run": _Subcommand("answer one prompt, or chat", (*_LOADING, "prompt", "chat", "sampling")),
+    "launch": _Subcommand(
+        "start claude, codex or opencode with a local model, and a server if need be",
+        SERVE_GROUPS,
+        "AGENT [-m MODEL] [options of serve] [-- options of the agent]",
+        needs_model=False,
+        passes_on=True,
+    ),
+    "pull": _Subcommand(
+        "download owner/repo:QUANT, or with no QUANT the best file for this machine",
+        ("model", "fit", "images"),
+        "MODEL [options]",
+        needs_model=False,
+    ),
+    "list": _Subcommand("list the models on this machine", (), "[options]"),
+    "rm": _Subcommand("delete downloaded models", (), "NAME [NAME ...] [--yes]"),
+    "ps": _Subcommand("show the model that a server has loaded", (), "[options]"),
+    "stop": _Subcommand("make a server unload its model", (), "[NAME] [options]"),
     "plan": _Subcommand("show what fits this machine, and why", SERVE_GROUPS),
     "import": _Subcommand(
         "turn another server's launch command into pintpot's", (), "[FILE] [options]"
@@ -63,6 +81,11 @@ _COMMANDS = {
         "report the hardware and check the GPU kernels", _LOADING, "[options]", needs_model=False
     ),
 }
+_ALIASES = {"ls": "list"}
+
+
+def module_of(command: str) -> str:
+    return f"pintpot.cli.{command}{'_' * (command in ('import', 'list'))}"  # both are Python's
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -80,11 +103,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(argv: list[str]) -> int:
+    argv[:1] = [_ALIASES.get(name, name) for name in argv[:1]]
     if not argv or argv[0] not in _COMMANDS:
         return _without_command(argv)
     name, *words = argv
     command = _COMMANDS[name]
-    module = importlib.import_module(f"pintpot.cli.{'import_' if name == 'import' else name}")
+    end = words.index("--") if command.passes_on and "--" in words else len(words)
+    words, passed_on = words[:end], words[end + 1 :]
+    module = importlib.import_module(module_of(name))
     parser = _Parser(
         prog=f"pintpot {name}",
         description=f"{command.help[0].upper()}{command.help[1:]}.",
@@ -100,6 +126,7 @@ def _dispatch(argv: list[str]) -> int:
             named = [flag_name(word) for word in rest if lookup.is_flag(word)]
             parser.error(f"unknown: {named[0]}" if named else "there are too many arguments")
         options = Options()
+    args.words, args.passed_on = words, passed_on
     status: int = module.run(options, args)
     return status
 

@@ -63,8 +63,6 @@ def _client(args: argparse.Namespace, port: int) -> ServerClient:
 
     host = {None: "127.0.0.1", "0.0.0.0": "127.0.0.1", "::": "::1"}.get(args.host, args.host)
     keys = access_from(host, False, args.api_key, args.api_key_file, None, None, False).keys
-    if not 0 < port < 2**16:
-        raise SettingsError(f"--port must be between 1 and 65535 for an agent, not {port}.")
     scheme, host = "https" if args.ssl_cert_file else "http", f"[{host}]" if ":" in host else host
     return ServerClient.at(args.url or f"{scheme}://{host}:{port}", port, next(iter(keys), ""))
 

@@ -25,7 +25,9 @@ def run(options: Options, args: argparse.Namespace) -> int:
 
     found = list(_models())
     # What we downloaded is always shown, so that it can be resumed or removed.
-    shown = [each for each in found if args.all or each["store"] == "pintpot" or not each["problem"]]
+    shown = [
+        each for each in found if args.all or each["store"] == "pintpot" or not each["problem"]
+    ]
     if args.json:
         output(json.dumps(shown, indent=2) + "\n")
         return 0

@@ -4,6 +4,7 @@ import argparse
 from typing import Any
 
 from pintpot.cli.server_client import ServerClient, add_address_arguments
+from pintpot.cli.streams import output
 from pintpot.cli.terminal import print_table
 from pintpot.core.units import amount, duration
 from pintpot.options import Options
@@ -12,9 +13,16 @@ add_arguments = add_address_arguments
 
 
 def run(options: Options, args: argparse.Namespace) -> int:
-    props = ServerClient.at(args.url, args.port).props()
+    server = ServerClient.at(args.url, args.port)
+    props = server.props()
     rows = [] if props["status"]["value"] == "unloaded" else [_row(props)]
     print_table(("NAME", "MEMORY", "DEVICE", "CONTEXT", "REQUESTS", "UNTIL"), *rows)
+    for slot in server.call("/slots"):
+        if (read := slot.get("prompt_progress")) and read["processed"] < read["total"]:
+            left = read["time_left_ms"] and f", about {duration(read['time_left_ms'] / 1000)} left"
+            output(
+                f"Reading a prompt: {read['processed']:,} of {read['total']:,} tokens{left or ''}\n"
+            )
     return 0
 
 

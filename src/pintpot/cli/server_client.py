@@ -44,7 +44,7 @@ class ServerClient:
 
     @classmethod
     def at(cls, url: str | None, port: int, key: str = "") -> "ServerClient":
-        if not (url or 0 < port < 2**16):
+        if not 0 < port < 2**16:
             raise SettingsError(f"--port must be between 1 and 65535, not {port}.")
         url = url or f"127.0.0.1:{port}"
         url = url if "://" in url else f"http://{url}"

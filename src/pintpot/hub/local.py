@@ -13,11 +13,11 @@ class ModelNotFoundError(ModelError):
     """No model on this machine has the name."""
 
 
-def local_models() -> list[LocalModel]:
-    """The whole ones, one for each name, newest first."""
+def local_models(unfinished: bool = False) -> list[LocalModel]:
+    """One for each name, newest first."""
     by_name: dict[str, LocalModel] = {}
-    for model in stored_models():
-        if model.is_whole:
+    for model in sorted(stored_models(), key=lambda model: not model.is_whole):
+        if model.is_whole or unfinished:
             by_name.setdefault(model.name.lower(), model)
     return sorted(by_name.values(), key=lambda model: -model.modified)
 

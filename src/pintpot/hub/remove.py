@@ -72,6 +72,13 @@ def removal_of(copies: list[LocalModel], stored: list[LocalModel]) -> Removal:
         if copy.snapshot and _repo(copy) not in kept:
             files += _companions(copy.snapshot.parent)
     homes = {copy.snapshot.parent.parent for copy in copies if copy.snapshot}
+    for file in files:
+        home = next((each for each in homes if each in file.parents), file.parent)
+        if not file.parent.resolve().is_relative_to(home.resolve()):
+            raise ModelError(
+                f"{copies[0].name} is only linked into the cache, so pintpot leaves it. Its files "
+                f"are in {file.parent.resolve()}."
+            )
     files += [blob for home in homes for blob in _blobs_of_only(home, set(files))]
     files = list(dict.fromkeys(files))
     size = sum(file.stat().st_size for file in files if not file.is_symlink())
