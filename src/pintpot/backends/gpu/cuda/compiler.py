@@ -21,7 +21,7 @@ from typing import NamedTuple
 
 from pintpot.backends.gpu.cuda.launch import TritonKernel
 from pintpot.core.cache_dir import cache_dir
-from pintpot.errors import SettingsError
+from pintpot.errors import GpuStartError, SettingsError
 from pintpot.formats.output_file import write_cache_file
 
 FORMAT = 1
@@ -150,9 +150,9 @@ def _build(
             for _ in track(kernels, label, console=console, disable=not console.is_terminal):
                 kernel, result = done.get()
                 if isinstance(result, str):
-                    raise SettingsError(
-                        f"The GPU kernel {kernel.name} does not compile for {target.arch}: {result}"
-                        "\nUse --device cpu, and please report this."
+                    raise GpuStartError(
+                        f"GPU kernel {kernel.name} does not compile for {target.arch}: {result}",
+                        "Use --device cpu, and please report this.",
                     )
                 yield kernel, result
         finally:
