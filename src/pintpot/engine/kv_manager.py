@@ -14,6 +14,7 @@ from pintpot.engine.prefix_cache.blocks import TOKEN_BYTES, Node, Snapshot, Snap
 from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.prefix_cache.tree import MatchResult, path_to, reuse_probability
 from pintpot.engine.sequence import PendingSnapshot, Sequence, SnapshotPoints
+from pintpot.errors import DeviceError
 
 
 class KvManager:
@@ -121,6 +122,8 @@ class KvManager:
                 if slot is not None:
                     self.slots.release(slot)
                 tiers.discard(snapshot)
+        except DeviceError:
+            raise  # the block is not at fault, so its file stays
         except Exception:
             tiers.discard(snapshot)
             raise
@@ -154,6 +157,8 @@ class KvManager:
                 self._backend.copy_slot(source, slot)
             if snapshot and snapshot.end > match.tokens:
                 self._backend.rewind(slot, snapshot.end - match.tokens)
+        except DeviceError:
+            raise  # the block is not at fault, so its file stays
         except Exception:
             self.slots.release(slot)
             if snapshot:  # or every retry of this prompt would fail the same way

@@ -16,6 +16,7 @@ from pintpot.engine.prefix_cache.disk import DiskTier
 from pintpot.engine.prefix_cache.folder import Folder
 from pintpot.engine.prefix_cache.tier_index import TierIndex
 from pintpot.engine.prefix_cache.tree import RadixTree
+from pintpot.errors import DeviceError
 
 
 class TieredCache:
@@ -110,6 +111,8 @@ class TieredCache:
             assert page is not None
             self.place(node, page)
             self._backend.import_page(page, data)
+        except DeviceError:
+            raise  # the block is not at fault, so its file stays
         except Exception:
             self.discard(node)
             raise

@@ -57,6 +57,7 @@ GPU_LAYER_SECONDS = 25e-6
 NEXT_GPU_SECONDS = 30e-6
 OFFLOAD_SECONDS = 60e-6  # for a layer's experts to go to the CPU and back
 BUS_RATE = 24e9  # PCIe 4.0 with 16 lanes. Most GPUs of 8 GB have half as many
+UNPINNED_RATE = 8e9  # the driver first copies such RAM, with one thread
 
 
 @dataclass(frozen=True)
@@ -181,7 +182,8 @@ class Predictor:
             products = rows * sum(self._products[start:end]) / GPU_MATRIX_EFFICIENCY
             total += (products + mixing / GPU_ATTENTION_EFFICIENCY) / catalogue.tensor_rate(gpu)
         if is_streamed:  # the GPU computes while the bus copies
-            return max(total, in_ram / (BUS_RATE if gpu.total_bytes > 8 * GIB else BUS_RATE / 2))
+            bus = BUS_RATE if gpu.total_bytes > 8 * GIB else BUS_RATE / 2
+            return max(total, in_ram / (bus if gpu.can_pin(in_ram) else UNPINNED_RATE))
         for index in moved:
             products = (rows - 1) * self._used_share * weights_in(self._layers[index].routed)
             on_cpu = touched * self._on_cpu[index].routed

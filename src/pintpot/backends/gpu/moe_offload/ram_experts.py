@@ -1,17 +1,16 @@
 """The host's side of offloading: computes experts, and copies some into the GPU's cache."""
 
+import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from pintpot.backends.cpu.host_experts import HostExperts, StagingBuffers
+from pintpot.backends.gpu import waiting
 from pintpot.backends.gpu.commands import Copy, HostCall, KernelLaunch
 from pintpot.backends.gpu.memory import DeviceMemory
 from pintpot.backends.gpu.moe_offload.buffers import MAX_ADMISSIONS, ExpertPool, OffloadBuffers
 from pintpot.backends.gpu.moe_offload.expert_cache import EMPTY, Admissions, ExpertCache
-
-TIMEOUT_SECONDS = 120
-"""Seconds to wait for the GPU, between checks that it is alive, before giving the step up."""
 
 
 class RamExperts:
@@ -39,16 +38,12 @@ class RamExperts:
     def serve(self, calls: Sequence[HostCall], tokens: int, outputs: int) -> None:
         """The calls are for consecutive layers."""
         rows, served = [outputs if call.per_output else tokens for call in calls], 0
-        for _ in range(TIMEOUT_SECONDS):
+        for _ in range(math.ceil(waiting.WAIT_SECONDS)):
             served += self.cpu.serve(calls[0].layer + served, rows[served:], 1.0)
             if served == len(calls):
                 return
             self._device.is_idle("compute")  # raises if a kernel has failed
-        raise RuntimeError("the GPU stopped answering in the middle of a step")
-
-    def release_gpu(self) -> None:
-        """After a failed step, or the GPU would wait for ever."""
-        self._staging.flags[:, 1, 0] = 1
+        raise waiting.DeviceTimeoutError
 
     def end_step(self, tokens: int, outputs: int | None) -> None:
         """Learn from its routing. `outputs` is the last layer's rows, if it keeps only those."""
