@@ -3,16 +3,19 @@
 Each reads a prompt, and then is counted over one-token steps.
 """
 
+import math
 from collections import OrderedDict
 from typing import NamedTuple
 
 import numpy as np
 
 from benchmarks.routing.trace import Choices
-from pintpot.backends.gpu.moe_offload.buffers import HOST_ROWS
-from pintpot.backends.gpu.moe_offload.expert_cache import ExpertCache
+from pintpot.backends.gpu.moe_offload.buffers import HOST_ROWS, MAX_ADMISSIONS
+from pintpot.backends.gpu.moe_offload.expert_cache import DECAY, MARGIN, ExpertCache
 
 PROMPT = HOST_ROWS
+QWEN_USES = 40 * 8
+"""For each token. A trace with fewer may copy as many fewer experts after a step."""
 
 
 class Rates(NamedTuple):
@@ -22,17 +25,20 @@ class Rates(NamedTuple):
     copies: float
 
 
-def ours(choices: Choices, experts: int, size: int) -> Rates:
+def ours(
+    choices: Choices, experts: int, size: int, decay: float = DECAY, margin: float = MARGIN
+) -> Rates:
     """As `RamExperts` runs it when each step's copies end during the next step."""
-    cache, copies = ExpertCache(experts, size), 0
-    cache.fill()
+    cache, copies = ExpertCache(experts, size, decay, margin), 0
+    most = math.ceil(MAX_ADMISSIONS * choices[0].size / QWEN_USES)
+    cache.admit(size)
     cache.arrived()
     cache.observe(choices[:PROMPT].ravel(), PROMPT, count_hits=False)
-    cache.admit(choices[:PROMPT].ravel())
+    cache.admit(most)
     for used in choices[PROMPT:]:
         cache.observe(used.ravel(), 1)
         cache.arrived()
-        copies += len(cache.admit(used.ravel()).experts)
+        copies += len(cache.admit(most).experts)
     uses = cache.hits + cache.misses
     return Rates(cache.hits / uses, copies / uses)
 

@@ -43,6 +43,7 @@ def test_answers_equal_cold_solo_answers(
         "keep": rng.choice([None, None, 0, 20]),
         "recurrent": recurrent,
         "alignment": alignment,
+        "lends_pages": seed % 2 == 1,
         "rounding": not use_cache,  # resuming cuts a prompt elsewhere; nothing else may
     }
     sizes = [0, 3, 70, 200, 330, 900] if recurrent else [0, 3, 12, 40]

@@ -28,7 +28,7 @@ class HashBackend:
     """With `rounding`, results also depend on how long spans were cut, as real ones do.
 
     `bias` is added to the logit of the last token's `successor`, which makes the text guessable.
-    With `mtp`, it drafts by `draft_token`.
+    With `mtp`, it drafts by `draft_token`. With `lends_pages`, it overwrites those that are freed.
     """
 
     vocab_size = 50
@@ -44,7 +44,9 @@ class HashBackend:
         alignment: int = 0,
         bias: float = 0,
         mtp: bool = False,
+        lends_pages: bool = False,
     ) -> None:
+        self.lends_pages = lends_pages
         self.bias = bias
         self.draft_token = successor
         self.confidence = 0.95
@@ -100,6 +102,9 @@ class HashBackend:
                 Draft(np.array(tokens, np.int32), np.full(count, self.confidence, np.float32))
             )
         return drafts
+
+    def free_pages(self, pages: NDArray[np.int32]) -> None:
+        self.pages[pages] = -3
 
     def copy_page(self, source: int, target: int) -> None:
         self.pages[target] = self.pages[source]

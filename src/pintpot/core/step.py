@@ -162,6 +162,7 @@ class Backend(Protocol):
 
         The back end may use their memory, until a call names them again. All are free at start.
         """
+        return
 
     def copy_page(self, source: int, target: int) -> None:
         """Copy one page's keys and values, in every layer."""

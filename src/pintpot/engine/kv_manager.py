@@ -104,6 +104,8 @@ class KvManager:
     def record(self, sequence: Sequence, kind: SnapshotKind) -> None:
         """Cache what a running sequence has computed: with a `kind`, its present state too."""
         self._record_pending(sequence)
+        if self._backend.lends_pages and not sequence.prefilling:
+            self._tiers.vacate_page()  # one a token, so that a short request displaces little
         if not kind:
             if sequence.prefilling and sequence.computed - sequence.inserted >= PAGE_TOKENS:
                 self._insert_pages(sequence, sequence.computed - sequence.computed % PAGE_TOKENS)
@@ -193,8 +195,10 @@ class KvManager:
             self._tiers.unshare(shared)
             return not self._shares_next_page(sequence)
         sequence.pages[index] = own
-        self.pages.release(shared)
-        self._backend.copy_page(shared, own)
+        try:
+            self._backend.copy_page(shared, own)
+        finally:  # only now: making room may have dropped the cache's reference
+            self.pages.release(shared)
         return True
 
     def _record_pending(self, sequence: Sequence) -> None:

@@ -1,5 +1,8 @@
 """Reference counts for the back end's pages and slots."""
 
+import heapq
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,18 +12,19 @@ Ids = NDArray[np.int32]
 class BlockPool:
     """Allocates the ids below `size`. One is free again when its last reference is released."""
 
-    def __init__(self, size: int) -> None:
-        self.size = size
+    def __init__(self, size: int, on_free: Callable[[Ids], None] | None = None) -> None:
+        self.size, self._on_free = size, on_free
         self.ref_counts = np.zeros(size, np.int32)
-        # A stack, so that memory which is already resident is used before untouched memory.
-        self._free = list(reversed(range(size)))
+        # The lowest first: resident memory is used before untouched memory, and what is free
+        # lies in long runs, which a GPU can fill with experts.
+        self._free = list(range(size))
 
     @property
     def free(self) -> int:
         return len(self._free)
 
     def allocate(self) -> int:
-        allocated = self._free.pop()
+        allocated = heapq.heappop(self._free)
         self.ref_counts[allocated] = 1
         return allocated
 
@@ -36,7 +40,11 @@ class BlockPool:
         return held
 
     def release(self, held: Ids | int) -> None:
-        ids = np.atleast_1d(held)[::-1]
+        ids = np.atleast_1d(held)
         assert self.ref_counts[ids].all()
         self.ref_counts[ids] -= 1
-        self._free += ids[self.ref_counts[ids] == 0].tolist()
+        freed = ids[self.ref_counts[ids] == 0]
+        for each in freed.tolist():
+            heapq.heappush(self._free, each)
+        if self._on_free and freed.size:
+            self._on_free(freed)

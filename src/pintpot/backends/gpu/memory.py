@@ -39,7 +39,12 @@ class DeviceMemory:
         self._bounce = self._host[-UPLOAD_BYTES:]
         self._copiers = ThreadPoolExecutor(threads, "pintpot-copy")
         self._sizes = {**arena_bytes, "host": host_bytes}
-        self._bases = {name: device.allocate(size) for name, size in arena_bytes.items()}
+        sizes = dict(arena_bytes)
+        if lends := "cache" in sizes:  # one allocation, so that the cache can reach into the pages
+            sizes["cache"] = self._sizes["cache"] = sizes["cache"] + sizes.pop("pages")
+        self._bases = {name: device.allocate(size) for name, size in sizes.items()}
+        if lends:
+            self._bases["pages"] = self._bases["cache"] + arena_bytes["cache"]
         self._bases["host"] = self._host.ctypes.data
 
     def address(self, buffer: Buffer) -> int:

@@ -23,7 +23,8 @@ class TieredCache:
     def __init__(self, backend: Backend, ram_bytes: int, folder: Folder | None) -> None:
         self._backend = backend
         self.tree = RadixTree(backend.recurrent)
-        self.pages = BlockPool(backend.capacity.pages)
+        on_free = backend.free_pages if backend.lends_pages else None
+        self.pages = BlockPool(backend.capacity.pages, on_free)
         self.slots = BlockPool(backend.capacity.slots)
         sizes = backend.page_bytes, backend.slot_bytes
         self.device = TierIndex(self.pages.size * sizes[0] + self.slots.size * sizes[1], *sizes)
@@ -52,6 +53,17 @@ class TieredCache:
                 return None
             self._demote(victim)
         return self.pages.allocate()
+
+    def vacate_page(self) -> None:
+        """Move the oldest page that no running sequence reads to RAM, so that it can be lent.
+
+        A RAM tier that could not hold every page would lose recent prompts, so it only fills.
+        """
+        ram = self.ram
+        if ram.limit >= min(ram.used + ram.page_bytes, self.pages.size * ram.page_bytes) and (
+            idle := self.device.lowest_page(self._in_use)
+        ):
+            self._demote(idle)
 
     def unshare(self, page: int) -> None:
         """Drop the cache's reference to a page that a running sequence shares."""

@@ -42,7 +42,7 @@ def test_cached_experts_keep_their_own_scales(start, kinds):
     """Two of four are cached, so that a place on the GPU is not the expert's number."""
     model, counts = mixed(kinds), [12, 5]
     expected = feed(ReferenceBackend(model, CAPACITY), counts)
-    half = sum(stack.data.nbytes for stack in vars(model.feed_forward.routed).values()) // 2
+    half = sum(stack.data.nbytes for stack in model.feed_forward.routed.matrices) // 2
     backend = start(model, CAPACITY, cpu_moe=1, cache=half)
     for found in (feed(backend, counts), feed(CpuBackend(model, CAPACITY, 2), counts)):
         assert errors(found, expected).max() < INT8

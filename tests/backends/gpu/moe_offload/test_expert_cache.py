@@ -55,8 +55,8 @@ def test_the_policy_follows_a_change_of_subject_and_never_shares_a_place():
             used = np.r_[random.choice(subject, 9, replace=False), random.integers(1000)]
             cache.observe(used, 1)
             cache.arrived()
-            _, arriving = cache.admit(used)
-            held = cache.places[cache.places != EMPTY]
+            _, arriving = cache.admit(2)
+            held = cache.entries[cache.entries != EMPTY]
             assert len({*held, *arriving}) == len(held) + len(arriving) <= 100
         assert cache.hits > 0.88 * (cache.hits + cache.misses)
 
@@ -66,10 +66,35 @@ def test_a_prompt_counts_as_its_tokens_would_one_by_one():
     at_once.observe(np.zeros(256, int), 256)
     for _ in range(256):
         one_by_one.observe(np.zeros(1, int), 1)
-    np.testing.assert_allclose(at_once.scores, one_by_one.scores, rtol=1e-4)
+    np.testing.assert_allclose(at_once.scores[0], one_by_one.scores[0], rtol=1e-4)
 
 
-def test_a_step_brings_in_one_expert_for_twenty_uses():
-    cache, used = ExpertCache(experts=10_240, size=1000), np.arange(320)
-    cache.observe(used, 1)
-    assert len(cache.admit(used).experts) == 16
+def test_the_most_used_experts_are_brought_in_first():
+    cache = ExpertCache(experts=10, size=5)
+    cache.observe(np.array([7, 7, 7, 3, 3, 9]), 1)
+    assert cache.admit(2).experts.tolist() == [7, 3]
+
+
+def test_an_entry_that_is_withdrawn_during_its_copy_is_never_published():
+    cache = ExpertCache(experts=10, size=1)
+    (expert,), (entry,) = cache.admit(1)
+    assert cache.withdraw(entry) == expert
+    cache.restore(entry)
+    cache.arrived()
+    assert (cache.entries == EMPTY).all()
+
+
+def test_an_entry_is_used_again_only_when_all_of_its_pages_are_back():
+    cache, admitted = ExpertCache(experts=10, size=1), []
+    for change in (cache.withdraw, cache.withdraw, cache.restore, cache.restore):
+        change(0)
+        admitted.append(len(cache.admit(1).experts))
+    assert admitted == [0, 0, 0, 1]
+
+
+def test_an_unused_experts_score_never_becomes_a_denormal():
+    cache = ExpertCache(experts=2, size=1)
+    cache.observe(np.array([0]), 1)
+    for _ in range(400):
+        cache.observe(np.array([1]), 256)
+        assert cache.scores[0] > np.finfo(cache.scores.dtype).tiny

@@ -39,6 +39,7 @@ class GpuState:
         self.page_bytes = first.page_bytes + sum(gpu.page_bytes for gpu in gpus)
         self.slot_bytes = first.slot_bytes + sum(gpu.slot_bytes for gpu in gpus)
         self.slot_bytes += _JOURNAL_BYTES * self.recurrent
+        self.lends_pages = any(gpu.offload and gpu.offload.lent_pages for gpu in gpus)
 
     def _journal_of(self, span: Span) -> Journal:
         return self._journals[span.slot] if self.recurrent and span.start else Journal()
@@ -64,8 +65,20 @@ class GpuState:
         assert layout.mtp
         return layout.mtp.rings.at(slot * layout.slot_bytes // 4)
 
+    def free_pages(self, pages: NDArray[np.int32]) -> None:
+        for stage in self._stages:
+            if stage.experts and stage.experts.lent:
+                stage.experts.lent.lend(pages)
+
+    def _take_back(self, *pages: int) -> None:
+        for stage in self._stages:
+            if stage.experts and stage.experts.lent:
+                stage.device.make_current()
+                stage.experts.lent.take_back(np.array(pages, np.int32))
+
     def copy_page(self, source: int, target: int) -> None:
         self._first.copy_page(source, target)
+        self._take_back(source, target)
         self._copy("pages", source, target)
 
     def copy_slot(self, source: int, target: int) -> None:
@@ -87,11 +100,13 @@ class GpuState:
     def export_page(self, page: int, out: Bytes) -> None:
         _require_size(out, self.page_bytes, written=True)
         self._first.export_page(page, out[: self._first.page_bytes])
+        self._take_back(page)
         self._transfer("pages", page, out[self._first.page_bytes :], to_gpu=False)
 
     def import_page(self, page: int, data: Bytes) -> None:
         _require_size(data, self.page_bytes)
         self._first.import_page(page, data[: self._first.page_bytes])
+        self._take_back(page)
         self._transfer("pages", page, data[self._first.page_bytes :], to_gpu=True)
 
     def export_slot(self, slot: int, out: Bytes) -> None:

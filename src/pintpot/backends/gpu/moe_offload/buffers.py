@@ -6,8 +6,13 @@ GPU's cache lacks. A longer step streams every expert to the GPU instead.
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import accumulate
+
+import numpy as np
+from numpy.typing import NDArray
 
 from pintpot.backends.gpu.commands import Arena, Buffer
+from pintpot.backends.gpu.sizes import cdiv
 from pintpot.backends.gpu.weights import WeightStore
 from pintpot.core.ops import Experts
 from pintpot.core.tensor import Tensor
@@ -17,19 +22,31 @@ STREAM_BYTES = 64 << 20
 STREAM_BUFFERS = 3
 """One is read while the others fill, so the bus stays busy during the mixers too."""
 
-MAX_ADMISSIONS = 32
-"""Experts that can be copied into one pool at once."""
+MAX_ADMISSIONS = 64
+"""Experts that can be copied into the cache after one step."""
+
+PLACE_BYTES = 256
+"""The unit of a place in the cache."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ExpertPool:
-    """Room for some experts of the layers whose experts have one type and size."""
+    """Entries for the experts of those layers whose experts have one type and size.
+
+    An entry holds an expert's three matrices, end to end.
+    """
 
     layers: tuple[int, ...]  # among those in RAM
-    size: int
-    stacks: tuple[Buffer, ...]  # gates, ups, downs
-    place_bytes: tuple[int, ...]  # a matrix starts at its stack, plus its place times this
+    places: NDArray[np.int32]  # where each entry starts
+    entry_length: int  # in places
+    stacks: tuple[Buffer, ...]  # the gate, up and down matrices of an entry at place 0
     incoming: Buffer  # on the host: the places of the experts being copied
+    place_bytes: tuple[int, ...] = (PLACE_BYTES,) * 3  # for each of the stacks
+
+    @property
+    def size(self) -> int:
+        """With every page lent."""
+        return len(self.places)
 
 
 class OffloadBuffers:
@@ -76,14 +93,15 @@ class OffloadBuffers:
         self.buffers = [fixed.take("u8", self.buffer_bytes) for _ in range(STREAM_BUFFERS)]
         self.repacked = fixed.take("u8", self.buffer_bytes if step_rows > HOST_ROWS else 0)
 
-        self.cache = Arena("cache")
-        whole = self.experts * sum(sizes[: 3 * len(layers)])
-        self.pools = self._pools(min(cache_bytes / whole, 1), host)
+        self.cache = Arena("cache")  # the pages come right after it
+        self.zeros = fixed.take("u8", self.page_bytes if self.lent_pages else 0)
+        self.pools = self._pools(cache_bytes, host)
         self.pool_of = {layer: pool for pool in self.pools for layer in pool.layers}
         if drafts:
-            self.pool_of[count - 1] = replace(self.pools[0], layers=(count - 1,), size=0)
+            first = self.pools[0]
+            self.pool_of[count - 1] = replace(first, layers=(count - 1,), places=first.places[:0])
 
-    def _pools(self, share: float, host: Arena) -> list[ExpertPool]:
+    def _pools(self, cache_bytes: int, host: Arena) -> list[ExpertPool]:
         kinds: dict[object, list[int]] = {}
         for number, experts in enumerate(self.layers):
             if experts is self.drafts:
@@ -92,13 +110,39 @@ class OffloadBuffers:
             kinds.setdefault(kind, []).append(number)
         pools = []
         for numbers in kinds.values():
-            size = int(share * len(numbers) * self.experts)
-            stacks = self.layers[numbers[0]].routed.matrices
-            room = tuple(self.cache.take("u8", size * self.weights.stored_bytes(s)) for s in stacks)
-            strides = tuple(map(self.weights.stored_bytes, stacks))
-            incoming = host.take("i32", MAX_ADMISSIONS)
-            pools.append(ExpertPool(tuple(numbers), size, room, strides, incoming))
-        return pools
+            sizes = map(self.weights.stored_bytes, self.layers[numbers[0]].routed.matrices)
+            *starts, end = accumulate(sizes, initial=0)
+            stacks = tuple(Buffer(self.cache.name, start, "u8") for start in starts)
+            incoming, none = host.take("i32", MAX_ADMISSIONS), np.empty(0, np.int32)
+            pools.append(ExpertPool(tuple(numbers), none, cdiv(end, PLACE_BYTES), stacks, incoming))
+        return self._placed(pools, cache_bytes)
+
+    def _placed(self, pools: list[ExpertPool], cache_bytes: int) -> list[ExpertPool]:
+        """Entries fill the cache's own arena, and then the pages from the last one down.
+
+        The pools take turns, so that each keeps its share however many pages are taken back.
+        """
+        counts = [len(pool.layers) * self.experts for pool in pools]
+        turns = np.concatenate([(np.arange(count) + 0.5) / count for count in counts])
+        owners = np.repeat(np.arange(len(pools)), counts)[np.argsort(turns, kind="stable")]
+        lengths = np.array([pool.entry_length for pool in pools])[owners]
+        ends = lengths.cumsum()
+        is_own = ends <= cache_bytes // PLACE_BYTES
+        own = int(lengths[is_own].sum())
+        self.cache.take("u8", own * PLACE_BYTES)
+        top = own + self.lent_pages * self.page_bytes // PLACE_BYTES
+        places = np.where(is_own, ends - lengths, top - (ends - own)).astype(np.int32)
+        return [
+            replace(pool, places=places[(owners == number) & (ends <= top)])
+            for number, pool in enumerate(pools)
+        ]
+
+    def pages_under(self, pool: ExpertPool, entry: int) -> range:
+        start = int(pool.places[entry]) * PLACE_BYTES - self.cache.peak
+        if start < 0:
+            return range(0)
+        end = start + pool.entry_length * PLACE_BYTES
+        return range(start // self.page_bytes, cdiv(end, self.page_bytes))
 
     def per_buffer(self, stack: Tensor) -> int:
         return self.buffer_bytes // self.weights.stored_bytes(stack)
