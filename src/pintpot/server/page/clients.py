@@ -79,12 +79,12 @@ def _codex(target: Endpoint) -> Setup:
     return Setup("Codex", where, "\n".join(lines), note=_key_note(target))
 
 
-def _claude_code(target: Endpoint) -> Setup:
+def claude_variables(target: Endpoint) -> dict[str, str]:
+    """For a server with no key."""
     variables = {
-        "ANTHROPIC_BASE_URL": shlex.quote(target.address),
-        # With no token at all, it asks you to log in.
-        "ANTHROPIC_AUTH_TOKEN": f'"${KEY_VARIABLE}"' if target.needs_key else "none",
-        "ANTHROPIC_MODEL": shlex.quote(target.model),
+        "ANTHROPIC_BASE_URL": target.address,
+        "ANTHROPIC_AUTH_TOKEN": "none",  # with no token at all, it asks you to log in
+        "ANTHROPIC_MODEL": target.model,
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": target.context,
         "CLAUDE_CODE_MAX_OUTPUT_TOKENS": target.output,
         # Auto mode then asks the model about each action. Only Anthropic has the other check.
@@ -93,6 +93,13 @@ def _claude_code(target: Endpoint) -> Setup:
         "API_TIMEOUT_MS": _DAY_MS,
         "API_FORCE_IDLE_TIMEOUT": 0,
     }
+    return {name: str(value) for name, value in variables.items()}
+
+
+def _claude_code(target: Endpoint) -> Setup:
+    variables = {name: shlex.quote(value) for name, value in claude_variables(target).items()}
+    if target.needs_key:
+        variables["ANTHROPIC_AUTH_TOKEN"] = f'"${KEY_VARIABLE}"'
     text = "\n".join(f"export {name}={value}" for name, value in variables.items())
     note = "In auto mode this model judges which actions are safe. To be asked, press Shift+Tab."
     where = "Run in your shell, then run claude."
