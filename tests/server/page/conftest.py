@@ -19,7 +19,7 @@ QUIET = [
 ]
 
 
-@pytest.fixture(scope="module")  # Playwright's event loop would break other folders' asyncio.run
+@pytest.fixture(scope="package")  # Playwright's event loop would break other folders' asyncio.run
 def browser():
     program = shutil.which("chromium") or shutil.which("chromium-browser")
     if not program:
@@ -43,7 +43,7 @@ def tab(browser):
     assert not errors
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def scripted():
     runtime, backend = scripted_runtime(context=8192)
     with closing(runtime), serving(runtime, keep_alive_seconds=0.1) as url:
@@ -69,5 +69,5 @@ def model(scripted):
 @pytest.fixture
 def page(tab, url):
     tab.goto(url)
-    expect(tab.locator("#model")).to_contain_text("scripted")
+    expect(tab.locator("#model")).to_have_value("scripted")
     return tab

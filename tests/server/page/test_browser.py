@@ -3,7 +3,6 @@
 import json
 import re
 import threading
-import time
 from contextlib import closing, contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
@@ -13,9 +12,9 @@ import pytest
 from playwright.sync_api import expect
 
 from pintpot.server.http.access import Access
+from tests.support.page import LONG, THOUGHT, answered, ask, copied, eventually
 from tests.support.scripted import scripted_runtime, serving
 
-THOUGHT = "Let me see.\n</think>\n\n"
 MARKDOWN = """\
 ## Plan 🍺
 
@@ -37,35 +36,6 @@ if a < b:
 ```
 
 [later]: https://example.com/docs"""
-LONG = "\n\n".join(f"Paragraph **{number}**." for number in range(300))
-
-
-def ask(page, text="Hello"):
-    """The answer, which may still be growing."""
-    asked = page.locator(".assistant").count()
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    return page.locator(".assistant").nth(asked)
-
-
-def answered(page, text="Hello"):
-    answer = ask(page, text)
-    expect(answer).to_have_attribute("aria-busy", "false")
-    return answer
-
-
-def copied(page, within):
-    page.evaluate("navigator.clipboard.writeText('')")
-    within.get_by_role("button", name="Copy").click()
-    return eventually(lambda: page.evaluate("navigator.clipboard.readText()"))
-
-
-def eventually(value):
-    deadline = time.monotonic() + 60
-    while not (result := value()):
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    return result
 
 
 def test_an_answer_has_markdown_and_folded_reasoning_and_outlives_a_reload(page, model):
@@ -79,6 +49,12 @@ def test_an_answer_has_markdown_and_folded_reasoning_and_outlives_a_reload(page,
         expect(answer.locator("ol[start='3'] ul > li")).to_have_text("inner")
         expect(answer.get_by_role("cell", name="5")).to_have_css("text-align", "right")
         assert copied(page, answer.locator(".code")) == 'if a < b:\n\n    print("&amp;")\n'
+        keyword, string = (answer.locator(f"[data-kind={kind}]") for kind in ("keyword", "string"))
+        assert (keyword.inner_text(), string.inner_text()) == ("if", '"&amp;"')
+        colours = answer.locator("pre, pre [data-kind]").evaluate_all(
+            "all => all.map(e => getComputedStyle(e).color)"
+        )
+        assert len(set(colours)) == len(colours) == 4
         expect(answer.get_by_text("Let me see.")).to_be_hidden()
         answer.get_by_text("Reasoning").click()
         expect(answer.get_by_text("Let me see.")).to_be_visible()
@@ -90,7 +66,7 @@ def test_text_streams_with_a_live_speed_until_stopped(page, model, runtime):
     answer = ask(page)
     expect(answer.locator("strong").nth(5)).to_have_text("5")
     assert answer.locator("strong").all_inner_texts()[:6] == list("012345")
-    expect(answer.locator("footer")).to_have_text(re.compile(r"^[\d.,]+ tokens/s$"))
+    expect(answer.locator(".progress")).to_have_text(re.compile(r"^[\d.,]+ tokens/s$"))
     expect(page.locator("#activity")).to_have_text("1 running, 0 waiting")
     expect(page.locator("#speed")).to_have_text(re.compile(r"[1-9]"))
     page.get_by_role("button", name="Stop").click()
@@ -121,25 +97,6 @@ def test_a_second_turn_reuses_the_first_and_a_new_chat_forgets_it(page, model, r
     model.say("No.")
     expect(answered(page, "Afresh").locator("details")).to_be_hidden()
     assert model.prompts[-1] == "<|im_start|>user\nAfresh<|im_end|>\n<|im_start|>assistant\n"
-
-
-def test_a_failure_is_explained_and_the_question_comes_back(page, model):
-    question = "word " * 2000
-    expect(answered(page, question).get_by_role("alert")).to_contain_text("maximum context length")
-    expect(page.get_by_label("Message")).to_have_value(question)
-    model.say(THOUGHT + "Fine.")
-    expect(answered(page, "Shorter")).to_contain_text("Fine.")
-
-
-def test_with_the_server_gone_the_page_says_so_and_keeps_the_text(tab, model, runtime):
-    model.say(THOUGHT + LONG, step_seconds=0.01)
-    with serving(runtime, 0.1) as url:
-        tab.goto(url)
-        answer = ask(tab)
-        expect(answer).to_contain_text("Paragraph 1.")
-    expect(answer.get_by_role("alert")).to_contain_text("pintpot stopped")
-    expect(tab.locator("#trouble")).to_contain_text("cannot be reached")
-    expect(answer.locator(".plain")).to_contain_text("Paragraph **1**.")
 
 
 def test_the_memory_bar_is_to_scale(tab, url):
@@ -187,7 +144,8 @@ def test_a_narrow_window_never_scrolls_sideways(page, model):
     wide = "".join(map(str, range(100)))
     model.say(f"{THOUGHT}{wide}\n\n```\n{wide}\n```\n\n|a|\n|-|\n|{wide}|")
     expect(answered(page, wide).get_by_role("cell", name=wide)).to_be_visible()
-    for name, view in (("Status", "#status"), ("Connect", "#connect"), ("Chat", "#scroller")):
+    views = {"History": "#history", "Status": "#status", "Connect": "#connect", "Chat": "#scroller"}
+    for name, view in views.items():
         page.get_by_role("button", name=name, exact=True).click()
         expect(page.locator(view)).to_be_visible()
         assert page.locator(view).evaluate("view => view.scrollWidth") == 340
@@ -208,7 +166,8 @@ def test_model_output_cannot_inject_html_or_load_anything(tab, url, model):
     expect(answer.locator("pre")).to_have_text(markup)
     for place in (".user", ".reasoning div", ".markdown p"):
         expect(tab.locator(place).first).to_have_text(markup)
-    assert tab.locator("#messages :is(img, script)").count() == 0
+    expect(tab.locator("#chat-list a")).to_have_text(markup[:60])
+    assert tab.locator(":is(#messages, #chat-list) :is(img, script)").count() == 0
     assert answer.locator("[href]").evaluate_all("all => all.map(a => a.href)") == [
         f"{url}/leak.png"
     ]

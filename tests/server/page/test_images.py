@@ -1,4 +1,4 @@
-"""Attaching images on the page, in real Chromium."""
+"""Attaching files on the page, in real Chromium."""
 
 from contextlib import closing
 
@@ -6,15 +6,8 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.support.images import BLUE, GREEN, RED, image_file
+from tests.support.page import THOUGHT, answered, box, button, ended, give
 from tests.support.scripted import ScriptedEncoder, scripted_runtime, serving
-
-GIVE = """([how, name, type, bytes]) => {
-    const data = new DataTransfer();
-    data.items.add(new File([new Uint8Array(bytes)], name, { type }));
-    const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
-    const event = new (how === "paste" ? ClipboardEvent : DragEvent)(how, options);
-    document.getElementById("prompt").dispatchEvent(event);
-}"""
 
 
 @pytest.fixture
@@ -24,51 +17,76 @@ def with_vision(tab):
     model.say("Hm</think>Seen")
     with closing(runtime), serving(runtime, keep_alive_seconds=0.1) as url:
         tab.goto(url)
-        expect(tab.get_by_role("button", name="Attach image")).to_be_visible()
+        expect(tab.locator("#model")).to_have_value("scripted")
         yield tab, model, encoder
-
-
-def give(page, how, name, data, kind="image/png"):
-    page.evaluate(GIVE, [how, name, kind, list(data)])
-
-
-def send(page, text, turn):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-    expect(page.locator(".assistant").nth(turn)).to_have_attribute("aria-busy", "false")
 
 
 def test_chosen_pasted_and_dropped_images_reach_the_model_and_stay(with_vision):
     page, model, encoder = with_vision
     with page.expect_file_chooser() as choosing:
-        page.get_by_role("button", name="Attach image").click()
+        button(page, "Attach").click()
     choosing.value.set_files({"name": "a.png", "mimeType": "image/png", "buffer": image_file(RED)})
     expect(page.locator("#attachments img")).to_have_count(1)
     give(page, "paste", "<b>.png", image_file(GREEN))
     give(page, "drop", "unwanted.png", image_file((9, 9, 9)))
     give(page, "drop", "c.png", image_file(BLUE))
     page.get_by_label("Remove unwanted.png").click()
-    send(page, "", 0)
+    answered(page, "")
     assert encoder.colours == [RED, GREEN, BLUE]
     expect(page.locator("#attachments img")).to_have_count(0)
     page.reload()
     expect(page.locator(".user").get_by_alt_text("<b>.png")).to_have_js_property("naturalWidth", 64)
-    send(page, "And now?", 1)
+    answered(page, "And now?")
     assert (model.prompts[-1].count("<|vision_start|>"), len(encoder.colours)) == (3, 3)
 
 
-def test_a_bad_file_is_named_and_nothing_is_lost(with_vision):
+def test_a_draft_and_its_image_outlive_a_reload(with_vision):
+    page, _, encoder = with_vision
+    give(page, "drop", "a.png", image_file(RED))
+    expect(page.locator("#attachments img")).to_have_count(1)
+    box(page).fill("Half a\nthought")
+    page.reload()
+    expect(box(page)).to_have_value("Half a\nthought")
+    expect(page.locator("#attachments img")).to_have_js_property("naturalWidth", 64)
+    button(page, "Send").click()
+    expect(page.locator(".assistant")).to_contain_text("Seen")
+    assert encoder.colours == [RED]
+
+
+def test_a_damaged_image_can_be_taken_out_of_its_message(with_vision):
     page = with_vision[0]
-    give(page, "drop", "notes.pdf", b"%PDF", "application/pdf")
-    expect(page.get_by_role("status")).to_have_text("notes.pdf is not a PNG, JPEG or WebP image.")
     give(page, "drop", "cut.png", image_file()[:60])
-    send(page, "What is this?", 0)
-    expect(page.locator(".assistant").get_by_role("alert")).to_contain_text("damaged")
-    expect(page.get_by_label("Message")).to_have_value("What is this?")
-    expect(page.get_by_label("Remove cut.png")).to_be_visible()
+    expect(answered(page, "What is this?").get_by_role("alert")).to_contain_text("damaged")
+    button(page, "Edit").click()
+    page.get_by_label("Remove cut.png").click()
+    button(page, "Ask again").click()
+    expect(ended(page.locator(".assistant"))).to_contain_text("Seen")
+    expect(page.locator(".user")).to_have_text("What is this?")
 
 
-def test_without_an_encoder_the_page_names_the_fix(page):
-    give(page, "drop", "a.png", image_file())
-    expect(page.get_by_role("status")).to_contain_text("--mmproj")
-    expect(page.get_by_role("button", name="Attach image")).to_be_hidden()
+def test_text_and_source_files_join_the_message(page, model):
+    model.say(THOUGHT + "Read.")
+    with page.expect_file_chooser() as choosing:
+        button(page, "Attach").click()
+    source = "\ufeffa = '<b>é'\r\n```\r\n".encode()
+    choosing.value.set_files({"name": "a.py", "mimeType": "text/x-python", "buffer": source})
+    expect(page.locator("#attachments summary")).to_have_text("a.py 2 lines")
+    give(page, "drop", "notes", "Notepad\u2019s".encode("utf-16"), "")
+    answered(page, "Explain")
+    files = "File: a.py\n````\na = '<b>é'\n```\n````\n\nFile: notes\n```\nNotepad\u2019s\n```"
+    assert f"user\n{files}\n\nExplain<|im_end|>" in model.prompts[-1]
+    expect(page.locator(".user summary")).to_have_text(["a.py 2 lines", "notes 1 line"])
+
+
+def test_a_file_that_cannot_be_used_is_named_with_the_fix(page):
+    box(page).fill("Kept")
+    for name, data, kind, words in [
+        ("a.png", image_file(), "image/png", "--mmproj"),
+        ("a.pdf", b"%PDF-1.7", "application/pdf", "a.pdf is not plain text"),
+        ("a.txt", "one\ncafé".encode("cp1252"), "text/plain", "Line 2 of a.txt is not UTF-8"),
+        ("b.txt", b"", "text/plain", "b.txt is empty"),
+    ]:
+        give(page, "drop", name, data, kind)
+        expect(page.locator("#attach-problem")).to_contain_text(words)
+    expect(page.locator("#attachments li")).to_have_count(0)
+    expect(box(page)).to_have_value("Kept")

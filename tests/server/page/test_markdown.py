@@ -1,9 +1,11 @@
 import json
+import math
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pintpot.server.page.highlight import MAX_LINE, highlight
 from pintpot.server.page.markdown import MAX_DEPTH, parse
 
 FRAGMENTS = ["\n", "\n\n", "\r\n", "\r", "  ", "    ", "text", "🍺", "\f", "1", ". ", "- ", "> "]
@@ -51,3 +53,20 @@ def test_parsing_as_the_text_grows_gives_what_parsing_it_whole_does(fragments):
         assert settled + result["blocks"] == parse(text)["blocks"]
         settled += result["blocks"][: result["settled"]]
         rest = result["rest"]
+
+
+@pytest.mark.parametrize("language", ["Python", "c++", "json", "html", "console", "diff", "php"])
+def test_highlighting_keeps_every_character(language):
+    code = '\n$ if (a <b> 1) { "🍺\\n" } # c\n-\tx\r\n\n\n<a href="'
+    runs = highlight(code, language, math.inf)
+    assert "".join(run if isinstance(run, str) else run["children"][0] for run in runs) == code
+    assert any(isinstance(run, dict) for run in runs)
+
+
+@pytest.mark.parametrize(
+    ("code", "language", "deadline"),
+    [("if a", "no such", math.inf), ("1" * (MAX_LINE + 1), "c", math.inf), ("if a", "c", 0)],
+    ids=["unknown", "long", "late"],
+)
+def test_other_code_has_no_colours(code, language, deadline):
+    assert highlight(code, language, deadline) == [code]

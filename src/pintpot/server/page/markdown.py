@@ -1,7 +1,7 @@
 """Markdown as a tree that the page turns into DOM nodes. No HTML is ever written or read.
 
-A node is a string of text, or `{"tag", "children"}` with any of `href`, `start`, `align` and
-`language`.
+A node is a string of text, or `{"tag", "children"}` with any of `href`, `start`, `align`,
+`language` and `kind`.
 """
 
 import re
@@ -12,9 +12,11 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 
 from pintpot.server.http.json_io import Json
+from pintpot.server.page.highlight import highlight
 
 MAX_CHARACTERS = 200_000  # the page shows a longer answer as plain text
 MAX_DEPTH = 40  # deeper emphasis gives its text to its parent; deeper blocks are left out
+HIGHLIGHT_SECONDS = 1.0  # of processor time, for all the code in a text
 
 # CommonMark, tables and strikethrough. A run of "[" takes time in proportion to maxNesting.
 _PARSER = MarkdownIt("js-default", {"html": False, "maxNesting": MAX_DEPTH})
@@ -35,18 +37,19 @@ def parse(text: str) -> Json:
     # The last block may yet join the one before it, as "2" does when it becomes "2. Item".
     settled = max(len(first_lines) - 2, 0)
     rest = _LINE_END.split(text, first_lines[settled])[-1] if settled else text
-    result = {"blocks": _tree(tokens), "settled": settled, "rest": rest}
+    blocks = _tree(tokens, time.thread_time() + HIGHLIGHT_SECONDS)
+    result = {"blocks": blocks, "settled": settled, "rest": rest}
     return result | {"seconds": time.thread_time() - start}
 
 
-def _tree(tokens: Sequence[Token]) -> list[Json | str]:
+def _tree(tokens: Sequence[Token], deadline: float) -> list[Json | str]:
     blocks: list[Json | str] = []
     parents = [blocks]
     for token in _flattened(tokens):
         if token.nesting < 0:
             parents.pop()
         elif token.nesting == 0:
-            parents[-1].append(_leaf(token))
+            parents[-1].append(_leaf(token, deadline))
         elif token.hidden or len(parents) > MAX_DEPTH:  # hidden: a tight list's paragraphs
             parents.append(parents[-1])
         else:
@@ -72,11 +75,12 @@ def _element(token: Token) -> Json:
     return element
 
 
-def _leaf(token: Token) -> Json | str:
+def _leaf(token: Token, deadline: float) -> Json | str:
     match token.type:
         case "fence" | "code_block":
             language = token.info.strip().partition(" ")[0]
-            return {"tag": "pre", "children": [token.content], "language": language}
+            runs = highlight(token.content, language, deadline)
+            return {"tag": "pre", "children": runs, "language": language}
         case "code_inline":
             return {"tag": "code", "children": [token.content]}
         case "hardbreak" | "softbreak":  # models break lines where they mean to

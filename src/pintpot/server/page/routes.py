@@ -43,6 +43,7 @@ class MarkdownBody(RequestModel):
 class ClientsBody(RequestModel):
     # Behind a proxy or a published port, only the browser knows it.
     address: str = Field(pattern=r"^https?://\S+$", max_length=2000)
+    model: str = ""
 
 
 def page_router(state: ServerState) -> APIRouter:
@@ -72,11 +73,13 @@ def page_router(state: ServerState) -> APIRouter:
 
     @routes.post("/page/clients", dependencies=keyed)
     async def setups(request: Request) -> Response:
-        address = (await read_body(request, ClientsBody)).address.rstrip("/")
-        runtime = state.runtime
-        target = clients.Endpoint(
-            address, runtime.name, runtime.ctx_size, bool(state.access.keys), runtime.has_vision
-        )
+        """None, until a first load has chosen the model's context."""
+        body = await read_body(request, ClientsBody)
+        entry = await state.find(body.model)
+        if not (info := state.models.status(entry).info):
+            return json_response([])
+        address, needs_key = body.address.rstrip("/"), bool(state.access.keys)
+        target = clients.Endpoint(address, entry.name, info.ctx_size, needs_key, info.has_vision)
         return json_response([asdict(setup) for setup in clients.setups(target)])
 
     return routes

@@ -1,6 +1,6 @@
 // Calls to the server. Paths are relative, so that a proxy may mount it under any prefix.
 
-import { recall, remember } from "./stored.js";
+import { recall, remember } from "./session.js";
 
 const UNREACHABLE = "The server cannot be reached. Is pintpot still running?";
 
@@ -22,11 +22,11 @@ async function call(path, body, signal) {
   if (response.ok) return response;
   const answer = await response.json().catch(() => ({}));
   const message = answer.error?.message ?? `The server answered ${response.status}.`;
-  throw Object.assign(new Error(message), { status: response.status });
+  throw Object.assign(new Error(message), { status: response.status, code: answer.error?.code });
 }
 
 function unreachable(error) {
-  throw error.name === "AbortError" ? error : new Error(UNREACHABLE);
+  throw error.name === "AbortError" ? error : Object.assign(new Error(UNREACHABLE), { unreachable: true });
 }
 
 export const json = async (path, body) => (await call(path, body)).json();
@@ -38,13 +38,13 @@ export async function* chunks(path, body, signal) {
   let partial = "";
   for (;;) {
     const { value, done } = await reader.read().catch(unreachable);
-    if (done) throw new Error(UNREACHABLE);
+    if (done) unreachable({});
     const lines = (partial + value).split("\n");
     partial = lines.pop();
     for (const line of lines.filter((each) => each.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Error(chunk.error.message);
+      if (chunk.error) throw Object.assign(new Error(chunk.error.message), { code: chunk.error.code });
       yield chunk;
     }
   }

@@ -1,15 +1,16 @@
-// The images that will go with the next message: chosen, pasted or dropped.
+// Files that go with a message: an image is { name, url }, with its data in the URL, and text is { name, text }.
 
-import { byId, element } from "./dom.js";
+import { button, byId, element, faint } from "./dom.js";
+import { count } from "./format.js";
 
-const TYPES = ["image/png", "image/jpeg", "image/webp"];
-const MOST_MIB = 20; // as base64, more would not fit in a request
+const IMAGE_TYPES = ["image/png", "image/jpeg", "image/webp"];
+const IMAGES_MIB = 20; // as base64, more would not fit in a request
+const TEXT_MIB = 1; // about the longest context
+const MOST_FILES = 20;
 const NO_VISION = "This model has no vision encoder, so it reads only text. Start pintpot with --mmproj FILE.";
 
-let attached = []; // of { name, url }, where url holds the image's data
-let reading = Promise.resolve(); // one file at a time, so that they keep their order
-
-export function startAttachments() {
+/** Calls `attach` with the files that are chosen, pasted or dropped. */
+export function onFiles(attach) {
   const chooser = byId("files");
   byId("attach").addEventListener("click", () => chooser.click());
   chooser.addEventListener("change", () => {
@@ -32,43 +33,56 @@ export function startAttachments() {
   }
 }
 
-/** Once those being read are in. */
-export const attachments = () => reading.then(() => attached);
-
-export function setAttachments(images) {
-  attached = images;
-  byId("attach-problem").textContent = "";
-  show();
+export async function readAttachment(file, others, model) {
+  const { name } = file;
+  if (others.length >= MOST_FILES) throw new Error(`${name} was left out: a message takes ${MOST_FILES} files at most.`);
+  if (!IMAGE_TYPES.includes(file.type)) return { name, text: await readText(file) };
+  if (model.vision === false) throw new Error(NO_VISION);
+  const size = others.reduce((sum, { url = "" }) => sum + url.length * 0.75, file.size);
+  if (size > IMAGES_MIB * 2 ** 20) throw new Error(`${name} takes the images over ${IMAGES_MIB} MiB. Scale it down.`);
+  return { name, url: await read(file, "readAsDataURL") };
 }
 
-export const thumbnail = ({ name, url }) => element("img", { src: url, alt: name, className: "thumbnail" });
-
-function attach(files) {
-  byId("attach-problem").textContent = "";
-  for (const file of files) {
-    reading = reading
-      .then(() => read(file))
-      .then((image) => (attached = [...attached, image]))
-      .then(show, (error) => (byId("attach-problem").textContent = error.message));
+async function readText(file) {
+  const most = TEXT_MIB * 2 ** 20;
+  // The browser takes UTF-8 or UTF-16 from the byte order mark, and drops the mark.
+  const text = await read(file, "readAsText", file.slice(0, most));
+  if (text.includes("\0") || text.startsWith("%PDF-")) {
+    throw new Error(`${file.name} is not plain text, or a PNG, JPEG or WebP image. Save it as one of those.`);
   }
-  byId("prompt").focus();
+  if (file.size > most) throw new Error(`${file.name} is over ${TEXT_MIB} MiB. Attach the part that matters.`);
+  const lines = text.split(/\r\n?|\n/);
+  // That character marks bytes that could not be read, unless the file itself holds it.
+  const damaged = lines.findIndex((line) => line.includes("\ufffd"));
+  if (damaged >= 0 && new Blob([text]).size > file.size) {
+    throw new Error(`Line ${damaged + 1} of ${file.name} is not UTF-8. Save the file as UTF-8.`);
+  }
+  if (!text.trim()) throw new Error(`${file.name} is empty.`);
+  return lines.join("\n");
 }
 
-async function read(file) {
-  if (byId("attach").hidden) throw new Error(NO_VISION);
-  if (!TYPES.includes(file.type)) throw new Error(`${file.name} is not a PNG, JPEG or WebP image.`);
-  if (file.size > MOST_MIB * 2 ** 20) throw new Error(`${file.name} is over ${MOST_MIB} MiB. Scale it down.`);
+async function read(file, how, part = file) {
   const reader = new FileReader();
-  await new Promise((done) => Object.assign(reader, { onloadend: done }).readAsDataURL(file));
-  if (reader.error) throw new Error(`${file.name} cannot be read.`);
-  return { name: file.name, url: reader.result };
+  await new Promise((done) => Object.assign(reader, { onloadend: done })[how](part));
+  if (reader.error) throw new Error(`${file.name} cannot be read. If it is a folder, attach the files in it.`);
+  return reader.result;
 }
 
-function show() {
-  const items = attached.map((image) => {
-    const remove = element("button", { type: "button", ariaLabel: `Remove ${image.name}` }, "\u00d7");
-    remove.addEventListener("click", () => setAttachments(attached.filter((each) => each !== image)));
-    return element("li", {}, thumbnail(image), remove);
+/** With `keep`, each has a button that removes it, by calling `keep` with the others. */
+export function attachmentItems(attachments, keep) {
+  return attachments.map((each) => {
+    const { name, url } = each;
+    const item = element("li", {}, url ? element("img", { src: url, alt: name, className: "thumbnail" }) : textFile(each));
+    if (keep) {
+      const remove = button("\u00d7", () => keep(attachments.filter((other) => other !== each)), "remove");
+      item.append(Object.assign(remove, { ariaLabel: `Remove ${name}` }));
+    }
+    return item;
   });
-  byId("attachments").replaceChildren(...items);
+}
+
+function textFile({ name, text }) {
+  const lines = text.trimEnd().split("\n").length;
+  const summary = element("summary", {}, name, " ", faint(`${count(lines)} ${lines === 1 ? "line" : "lines"}`));
+  return element("details", { className: "file" }, summary, element("pre", {}, text));
 }

@@ -1,65 +1,65 @@
-// Starts the views, asks for the key, and keeps the status fresh.
+// Starts the views, switches between them, and says when the server needs a key or is gone.
 
-import { hasKey, json, setKey } from "./api.js";
+import { markAnswersOnLeaving, resumeAnswers } from "./answering.js";
+import { hasKey, setKey } from "./api.js";
 import { startChat } from "./chat.js";
-import { loadClients } from "./connect.js";
-import { byId } from "./dom.js";
-import { count } from "./format.js";
+import { showUnsaved, startChatList } from "./chat-list.js";
+import { startChats } from "./chats.js";
+import { startComposer } from "./composer.js";
+import { startConnect } from "./connect.js";
+import { byId, focusPrompt, setText } from "./dom.js";
+import { redrawPlainText } from "./markdown.js";
+import { startPicker } from "./picker.js";
+import { onServerChange, refresh, server, watchServer } from "./server.js";
+import { startSettings } from "./settings.js";
 import { showStatus } from "./status.js";
 
-const POLL_MS = 1000;
-
 const viewButtons = document.querySelectorAll("nav button");
-let described = ""; // the server that the clients' settings were written for
+const keyForm = byId("key-form");
+let troubled = false;
 
 function showView(view) {
   document.body.dataset.view = view;
   for (const button of viewButtons) button.ariaPressed = String(button.dataset.view === view);
 }
 
-async function refresh() {
-  try {
-    const props = await json("props");
-    byId("key-form").hidden = byId("trouble").hidden = true;
-    showStatus(props);
-    await describe(props);
-  } catch (error) {
-    described = ""; // it may come back with other settings
-    byId("trouble").textContent = error.message;
-    byId("trouble").hidden = error.status === 401;
-    if (error.status === 401) askForKey();
-  }
+function showServer() {
+  const { problem, props } = server;
+  const locked = problem?.status === 401;
+  setText(byId("trouble"), problem?.message ?? "");
+  byId("trouble").hidden = !problem || locked;
+  showKeyForm(locked);
+  showStatus(props);
+  if (troubled && !problem) redrawPlainText();
+  troubled = Boolean(problem);
 }
 
-async function describe(props) {
-  const context = count(props.default_generation_settings.n_ctx);
-  const text = `${props.model_alias} · ${context} tokens of context · ${props.device}`;
-  byId("attach").hidden = !props.modalities.vision;
-  if (text === described) return;
-  byId("model").textContent = text;
-  byId("think-label").hidden = !props.chat_template.includes("enable_thinking");
-  await loadClients();
-  described = text;
-}
-
-function askForKey() {
-  byId("key-form").hidden = false;
-  byId("key-problem").textContent = hasKey() ? "That key is wrong." : "";
-  byId("key").select();
-  byId("key").focus();
-}
-
-async function poll() {
-  if (!document.hidden && byId("key-form").hidden) await refresh();
-  setTimeout(poll, POLL_MS);
+function showKeyForm(locked) {
+  setText(byId("key-problem"), locked && hasKey() ? "That key is wrong." : "");
+  if (keyForm.hidden !== locked) return;
+  const focused = keyForm.contains(document.activeElement);
+  keyForm.hidden = !locked;
+  // In the middle of a message, the next words must not go into the key's field.
+  if (locked && !byId("prompt").value) byId("key").focus();
+  if (!locked && focused) focusPrompt();
 }
 
 for (const button of viewButtons) button.addEventListener("click", () => showView(button.dataset.view));
-byId("key-form").addEventListener("submit", async (event) => {
+// A wider window shows that view beside the chat, and has no button to leave it by.
+addEventListener("resize", () => document.querySelector("nav [aria-pressed=true]").offsetParent || showView("chat"));
+keyForm.addEventListener("submit", async (event) => {
   event.preventDefault();
   setKey(byId("key").value);
   await refresh();
-  if (byId("key-form").hidden) byId("prompt").focus();
+  if (!keyForm.hidden) byId("key").select();
 });
-startChat();
-poll();
+
+onServerChange(showServer);
+markAnswersOnLeaving();
+startChatList(() => showView("chat"));
+startComposer();
+startSettings();
+startPicker();
+startConnect();
+startChat(startChats(showUnsaved));
+watchServer().then(resumeAnswers);

@@ -1,22 +1,38 @@
 // The server's speed, memory and cache, from /props. They cover every client, not only this page.
 
-import { byId, element, faint } from "./dom.js";
+import { byId, element, faint, setText } from "./dom.js";
 import { bytes, count, rate } from "./format.js";
 
 const PART_NAMES = { kv: "KV cache", state: "Recurrent state" };
 const SOURCE_NAMES = { ngram: "Look-up", mtp: "MTP" };
 const TIER_NAMES = { device: "Ready to use", ram: "Set aside in RAM", disk: "On disk" };
 
+const drawn = new Map();
 let before = null; // the last reading of the totals
 
+/** With no `props`, no old figure is left to pass for a fresh one. */
 export function showStatus(props) {
+  byId("status").classList.toggle("unknown", !props);
+  if (!props || props.totals.generated_tokens < before?.generated_tokens) {
+    before = null;
+    setText(byId("speed"), "–");
+  }
+  if (!props) return;
   showSpeed(props);
   showDrafts(props.totals.drafts);
-  const devices = props.plan.memory.devices.filter((device) => device.peak);
-  byId("memory").replaceChildren(...devices.map(deviceMeter));
   showCache(props);
-  byId("warnings").replaceChildren(...props.plan.warnings.map((text) => element("p", {}, text)));
-  byId("warnings").hidden = !props.plan.warnings.length;
+  const devices = props.plan?.memory.devices.filter((device) => device.peak);
+  redraw("memory", devices ?? null, () => devices?.map(deviceMeter) ?? [faint("No model is in memory.")]);
+  const warnings = props.plan?.warnings ?? [];
+  redraw("warnings", warnings, () => warnings.map((text) => element("p", {}, text)));
+  byId("warnings").hidden = !warnings.length;
+}
+
+/** Only if `data` has changed, so that the text can be selected. */
+function redraw(id, data, nodes) {
+  if (drawn.get(id) === JSON.stringify(data)) return;
+  drawn.set(id, JSON.stringify(data));
+  byId(id).replaceChildren(...nodes());
 }
 
 function showSpeed({ totals, requests }) {
@@ -25,28 +41,28 @@ function showSpeed({ totals, requests }) {
   const busy = now.generation_seconds - (before?.generation_seconds ?? 0);
   // Requests that overlap are busy for longer than the clock has run.
   const seconds = before ? Math.min(busy, now.seconds - before.seconds) : busy;
-  if (tokens > 1 && seconds > 0) byId("speed").textContent = rate(tokens / seconds);
+  if (tokens > 1 && seconds > 0) setText(byId("speed"), rate(tokens / seconds));
   before = now;
   const idle = now.generated_tokens ? "Idle. This was the latest speed." : "Idle";
   const active = `${requests.running} running, ${requests.waiting} waiting`;
-  byId("activity").textContent = requests.running || requests.waiting ? active : idle;
+  setText(byId("activity"), requests.running || requests.waiting ? active : idle);
 }
 
 function showDrafts(drafts) {
   const used = Object.entries(drafts).filter(([, { drafted }]) => drafted);
   const line = ([source, { drafted, accepted }]) =>
     `${SOURCE_NAMES[source]} drafts: ${Math.floor((100 * accepted) / drafted)}% of ${count(drafted)} accepted.`;
-  byId("drafts").textContent = used.map(line).join(" ");
+  setText(byId("drafts"), used.map(line).join(" "));
   byId("drafts").hidden = !used.length;
 }
 
 function showCache({ totals, cache }) {
   const { cached_tokens: reused, prompt_tokens: all } = totals;
-  byId("reuse").textContent = all ? `${Math.floor((100 * reused) / all)}%` : "–";
-  byId("reuse-counts").textContent = `${count(reused)} of ${count(all)} since the start`;
+  setText(byId("reuse"), all ? `${Math.floor((100 * reused) / all)}%` : "–");
+  setText(byId("reuse-counts"), `${count(reused)} of ${count(all)} since the start`);
   const tiers = Object.keys(TIER_NAMES).filter((tier) => cache[tier].limit_bytes);
-  byId("tiers").replaceChildren(
-    ...tiers.map((tier) => meter(TIER_NAMES[tier], [["used", cache[tier].used_bytes]], cache[tier].limit_bytes)),
+  redraw("tiers", cache, () =>
+    tiers.map((tier) => meter(TIER_NAMES[tier], [["used", cache[tier].used_bytes]], cache[tier].limit_bytes)),
   );
 }
 
