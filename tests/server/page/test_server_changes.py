@@ -5,6 +5,7 @@ import threading
 from contextlib import closing
 from pathlib import Path
 
+import httpx
 from playwright.sync_api import expect
 
 from pintpot.errors import ModelError
@@ -54,6 +55,13 @@ def test_each_chat_keeps_the_model_that_was_picked_for_it(tab):
         shelf.open.clear()
         answer = ask(tab, "Who?")
         expect(answer.locator(".progress")).to_contain_text("Loading stout")
+        props = httpx.get(f"{url}/props", trust_env=False).json()
+        assert props["status"].keys() >= {"time_ms", "time_left_ms"}
+        props["status"] |= {"time_ms": 60_000, "time_left_ms": 180_000}  # as for a large model
+        tab.route("**/props", lambda route: route.fulfill(json=props))
+        expect(answer.locator(".progress")).to_have_text("Loading stout · about 3 min left")
+        expect(answer.get_by_role("progressbar")).to_have_js_property("value", 0.25)
+        tab.unroute("**/props")
         shelf.open.set()
         expect(ended(answer)).to_contain_text("I am stout.")
         expect(tab.locator("#model-state")).to_contain_text("2,048 tokens of context")
