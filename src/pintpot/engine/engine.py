@@ -19,7 +19,13 @@ from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.progress import Meter, Progress
 from pintpot.engine.request import Request
 from pintpot.engine.stats import Clock, Stats
-from pintpot.errors import QueueFullError, RequestError, UnavailableError, WeightsChangedError
+from pintpot.errors import (
+    DeviceError,
+    QueueFullError,
+    RequestError,
+    UnavailableError,
+    WeightsChangedError,
+)
 from pintpot.formats.mapped_file import FileWatcher
 
 log = logging.getLogger(__name__)
@@ -185,6 +191,10 @@ class Engine:
         try:
             self._serve()
             persistence.save(self._tiers, self._mark_closed() + SAVE_SECONDS)
+        except DeviceError as error:  # nothing more is saved, and what is on the disk stays
+            log.error("%s", error)
+            with self._changed:
+                self._fault = str(error)
         except BaseException:
             log.exception("the engine stopped, and its cache was not saved")
             with self._changed:

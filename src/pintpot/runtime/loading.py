@@ -22,6 +22,8 @@ from pintpot.loader import load_model, open_checkpoint, open_headers, resolve_mo
 from pintpot.loader.local import has_mtp
 from pintpot.options import Options
 from pintpot.plan import vision_memory
+from pintpot.plan.fallback import start_or_fall_back
+from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.inventory import take_inventory
 from pintpot.plan.planner import plan_to_run, this_machine
 from pintpot.plan.resolve import Plan
@@ -67,17 +69,23 @@ def load_backend(options: Options, outputs: int = 0) -> Loaded:
     model = load_model(checkpoint)
     checkpoint = with_mtp(options.model, options.speculation, checkpoint, download=True)
     found = vision_memory.find(options, checkpoint, download=True)
-
-    def plan_with(given: Options) -> Plan:
-        return plan_to_run(given, checkpoint, model, machine, outputs, found)
-
-    plan = keep_saved_kv_types(options, checkpoint, len(model.mixers), plan_with)
     encoder_files = backing_files(vision.encoder_tensors(found.model) if found.model else ())
-    with ExitStack() as undo:
-        with FileWatcher([*checkpoint.files, *encoder_files]).checking():
-            loaded = _start(checkpoint, plan, found.model if plan.vision.enabled else None, undo)
-        undo.pop_all()
-    return loaded
+
+    def plan_on(asked: Options, machine: Machine) -> Plan:
+        def plan_with(given: Options) -> Plan:
+            return plan_to_run(given, checkpoint, model, machine, outputs, found)
+
+        return keep_saved_kv_types(asked, checkpoint, len(model.mixers), plan_with)
+
+    def start(plan: Plan) -> Loaded:
+        encoder = found.model if plan.vision.enabled else None
+        with ExitStack() as undo:
+            with FileWatcher([*checkpoint.files, *encoder_files]).checking():
+                loaded = _start(checkpoint, plan, encoder, undo)
+            undo.pop_all()
+        return loaded
+
+    return start_or_fall_back(options, machine, plan_on, start)
 
 
 def _start(
