@@ -37,13 +37,13 @@ def test_a_tile_holds_each_bit_of_the_file_once(quant):
 @pytest.mark.parametrize("quant", QUANT_TYPES)
 def test_products_match_the_reference(start, monkeypatch, quant):
     decode_with_levels(monkeypatch)
-    model, counts = with_experts(quant), [24, 3]
+    model, counts = with_experts(quant), [33, 3]
     found, expected = (
         feed(start(model, CAPACITY), counts),
         feed(ReferenceBackend(model, CAPACITY), counts),
     )
-    assert typical(found[:24], expected[:24]) < HALF
-    assert typical(found[24:], expected[24:]) < (INT8 if quant in QUANTISED else HALF)
+    assert typical(found[:33], expected[:33]) < HALF
+    assert typical(found[33:], expected[33:]) < (INT8 if quant in QUANTISED else HALF)
 
 
 @pytest.mark.parametrize("quant", sampled(QUANTISED, SAMPLE))
@@ -52,8 +52,8 @@ def test_the_portable_fallbacks_match_the_ptx(start, device, quant):
         pytest.skip("a GPU runs the PTX itself")
     model = with_experts(quant)
     portable = replace(INTERPRETER, open=lambda _: InterpreterDevice(arch=0))
-    found = feed(start(model, CAPACITY, platform=portable), [9, 1])
-    both = errors(found, feed(start(model, CAPACITY), [9, 1]))
+    found = feed(start(model, CAPACITY, platform=portable), [33, 1])
+    both = errors(found, feed(start(model, CAPACITY), [33, 1]))
     assert np.median(both) < HALF
     assert both[-1] < INT8
 
@@ -70,10 +70,10 @@ def test_a_gpus_own_tiles_and_ragged_shapes(start, gpu_info, monkeypatch, quant)
         model, head=make.tensor(quant, 259, 256), embedding=make.tensor("F32", 259, 256)
     )
     backend = start(model, CAPACITY, tiling=Tiling(gpu_info.multiprocessors, dequant_from=64))
-    counts = [40, 10, 2]
+    counts = [70, 33, 10, 2]
     found, expected = feed(backend, counts), feed(ReferenceBackend(model, CAPACITY), counts)
-    assert errors(found[:50], expected[:50]).max() < HALF
-    assert errors(found[50:], expected[50:]).max() < INT8
+    assert errors(found[:103], expected[:103]).max() < HALF
+    assert errors(found[103:], expected[103:]).max() < INT8
 
 
 @pytest.mark.parametrize("key_codec", ["f16", "q8_0"])
@@ -126,14 +126,14 @@ def test_chunked_delta_net_stays_exact_on_one_token_repeated(start):
 
 @pytest.mark.filterwarnings("ignore:All-NaN")
 def test_tied_and_broken_routers_still_choose_real_experts(start):
-    model = with_experts("Q8_0")
+    model, counts = with_experts("Q8_0"), [33, 3, 1]
     router = model.feed_forward.router
     model.feed_forward = replace(model.feed_forward, router=replace(router, data=router.data * 0))
-    expected = feed(ReferenceBackend(model, CAPACITY), [12, 1])
-    assert errors(feed(start(model, CAPACITY), [12, 1]), expected).max() < INT8
+    expected = feed(ReferenceBackend(model, CAPACITY), counts)
+    assert errors(feed(start(model, CAPACITY), counts), expected).max() < INT8
     broken = replace(router, data=np.full_like(router.data, 255))
     model.feed_forward = replace(model.feed_forward, router=broken)
-    assert feed(start(model, CAPACITY), [12, 1]).shape == expected.shape  # and no stray address
+    assert feed(start(model, CAPACITY), counts).shape == expected.shape  # and no stray address
 
 
 @pytest.mark.full

@@ -13,13 +13,13 @@ from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from subprocess import PIPE, Popen
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from pintpot.backends.gpu.cuda.launch import TritonKernel
+from pintpot.backends.gpu.cuda.launch import TritonKernel, map_nested, resolve
 from pintpot.core.cache_dir import cache_dir
 from pintpot.errors import GpuStartError, SettingsError
 from pintpot.formats.output_file import write_cache_file
@@ -62,7 +62,7 @@ def fingerprint() -> str:
 def sources() -> list[Path]:
     """The kernels, and every module whose constants they compile in."""
     here = Path(__file__).parent
-    ours = "weight_layout.py", "compiler.py", "sizes.py", "../executor/tables.py"
+    ours = "weight_layout.py", "compiler.py", "launch.py", "sizes.py", "../executor/tables.py"
     shared = "core/step.py", "core/kv_codecs.py", "formats/quants.py", "formats/turboquant.py"
     return [
         *sorted(here.glob("kernels/*.py")),
@@ -176,27 +176,27 @@ def compile_here(kernel: TritonKernel, target: CompileTarget) -> Binary:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    module, _, name = kernel.name.partition(".")
-    function = getattr(import_module(f"pintpot.backends.gpu.cuda.kernels.{module}"), name)
+    function, constants, names = resolve(
+        kernel, int(target.arch) if target.backend == "cuda" else 0
+    )
 
-    def constant(value: object) -> object:
-        """Within a tuple, Triton wants each part wrapped."""
-        if isinstance(value, tuple):
-            parts = triton.language.tuple([constant(part) for part in value])
-            parts.cache_key = repr(value)
-            return parts
-        return triton.language.constexpr(value)
+    def as_constant(parts: list[object]) -> object:
+        whole = triton.language.tuple(parts)
+        whole.cache_key = repr(kernel)
+        return whole
 
-    constants = {k: constant(v) if isinstance(v, tuple) else v for k, v in kernel.constants}
-    if "ARCH" in function.arg_names:
-        constants["ARCH"] = target.arch if target.backend == "cuda" else 0
+    for key, value in constants.items():
+        if isinstance(value, tuple):  # Triton wants each part of one wrapped
+            constants[key] = map_nested(triton.language.constexpr, value, as_constant)
+    paths = dict(_paths(tuple(names.get(key) for key in function.arg_names)))
     types = {key: kind for key, kind, _ in kernel.signature}
     aligned = {
-        (function.arg_names.index(key),): [["tt.divisibility", 16]]
-        for key, _, is_aligned in kernel.signature
-        if is_aligned
+        paths[key]: [["tt.divisibility", 16]] for key, _, multiple in kernel.signature if multiple
     }
-    signature = {key: "constexpr" if key in constants else types[key] for key in function.arg_names}
+    signature = {
+        key: map_nested(types.get, names[key]) if key in names else "constexpr"
+        for key in function.arg_names
+    }
     options = {"num_warps": kernel.warps, "num_stages": kernel.stages}
     if kernel.registers and target.backend == "cuda":
         options["maxnreg"] = kernel.registers
@@ -208,9 +208,17 @@ def compile_here(kernel: TritonKernel, target: CompileTarget) -> Binary:
     # Triton's own launcher would supply both. Ours passes no scratch, and the warps asked for.
     assert not getattr(built.metadata, "global_scratch_size", 0), "it needs scratch memory"
     assert built.metadata.num_warps == kernel.warps, "it needs more warps"
-    parameters = tuple(key for key in function.arg_names if key in types)
     awaits = "griddepcontrol.wait" in built.asm.get("ptx", "")
-    return Binary(built.metadata.name, parameters, built.metadata.shared, awaits, built.kernel)
+    return Binary(built.metadata.name, tuple(paths), built.metadata.shared, awaits, built.kernel)
+
+
+def _paths(names: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Each name within nested tuples, in order, and the indices that lead to it."""
+    if isinstance(names, tuple):
+        for index, each in enumerate(names):
+            yield from _paths(each, (*path, index))
+    elif names:
+        yield names, path
 
 
 def serve() -> None:

@@ -8,7 +8,6 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from importlib import import_module
 from itertools import product
 from types import SimpleNamespace
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.backends.gpu.cuda.launch import TritonKernel
+from pintpot.backends.gpu.cuda.launch import TritonKernel, map_nested, resolve
 from pintpot.errors import SettingsError
 
 if "triton" in sys.modules and not sys.modules["triton"].knobs.runtime.interpret:
@@ -121,15 +120,15 @@ def run(
     arch: int,
     bounds: Sequence[tuple[int, int]],
 ) -> None:
-    module, _, name = kernel.name.partition(".")
-    function = getattr(import_module(f"pintpot.backends.gpu.cuda.kernels.{module}"), name)
-    given = dict(kernel.constants) | ({"ARCH": arch} if "ARCH" in function.arg_names else {})
-    for key, type_name, _ in kernel.signature:
-        kind = tl.str_to_ty(type_name, None)
-        stored = {"fp32": np.float32, "i32": np.int32}.get(type_name, np.uint64)
-        given[key] = tl.tensor(
-            interpreter.TensorHandle(np.array([arguments[key]], stored), kind), kind
-        )
+    function, given, names = resolve(kernel, arch)
+    types = {key: type_name for key, type_name, _ in kernel.signature}
+
+    def value(key: str) -> tl.tensor:
+        kind = tl.str_to_ty(types[key], None)
+        stored = {"fp32": np.float32, "i32": np.int32}.get(types[key], np.uint64)
+        return tl.tensor(interpreter.TensorHandle(np.array([arguments[key]], stored), kind), kind)
+
+    given |= {key: map_nested(value, each) for key, each in names.items()}
     _bounds[:] = bounds
     extent = (*grid, 1, 1)[:3]
     _builder.set_grid_dim(*extent)

@@ -23,7 +23,7 @@ class TritonKernels:
 
     def __init__(self, tiling: Tiling) -> None:
         self._tiling = tiling
-        self.step_sizes: tuple[int, ...] = tiling.dequant_from + 8, 100, 20, 8, 4, 2, 1
+        self.step_sizes: tuple[int, ...] = tiling.dequant_from + 8, 100, 32, 12, 8, 4, 2, 1
 
     @classmethod
     def for_gpu(cls, gpu: Gpu, coarse: bool = False) -> "TritonKernels":

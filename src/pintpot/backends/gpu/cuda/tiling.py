@@ -23,6 +23,7 @@ class Tiling:
     # The interpreter's time follows the number of programs, so it gets few and large ones.
     coarse: bool = False
     hopper: bool = False  # from 64 rows, its tensor cores read shared memory, sparing registers
+    fused: bool = True  # small kernels run in the launch of the next: see `kernels/fused.py`
 
     matvec_warps: int = 4  # at least
     # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.
@@ -33,7 +34,7 @@ class Tiling:
     decode_attention: Tile = Tile(16, 32, 4, 3)
     prefill_attention: Tile = Tile(64, 32, 4, 2)
     attention_waves: int = 2
-    delta_step_warps: int = 8
+    delta_step_values: int = 32
     delta_prepare_warps: int = 4
     delta_scan: Tile = Tile(0, 32, 4, 2)
 
@@ -41,26 +42,23 @@ class Tiling:
         """How many things one program takes."""
         return min(power_of_two(everything), max(most, fine)) if self.coarse else fine
 
-    def warps_across(self, width: int, matrices: int = 1) -> int:
+    def warps_across(self, width: int) -> int:
         """A thread for each quad of eight whole rows, within reason."""
-        quads = 16 * power_of_two(cdiv(width, 256)) * power_of_two(matrices)
-        return max(self.matvec_warps, min(quads // 32, 8))
+        return max(self.matvec_warps, min(power_of_two(cdiv(width, 256)) // 2, 8))
 
-    def part(
-        self, matrix: Tensor, warps: int, matrices: int = 1, place_bytes: int = 0
-    ) -> tuple[str, int, int, int, int, int, int, int]:
-        """The PART of `kernels.matvec.dot_rows`."""
+    def part(self, matrix: Tensor, warps: int) -> tuple[str, int, int, int, int, int, int]:
+        """The PART of `kernels.matvec.fetch_rows`."""
         type_name, (height, width) = matrix.type, matrix.shape[-2:]
         across, threads = power_of_two(cdiv(width, 256)), 32 * warps
         if type_name in FLOAT_TYPES:
             tiles = min(across, 8)
             rows, least = max(threads // ((4 if type_name == "FP8" else 8) * tiles), 1), 1
         else:
-            each = threads // (16 * power_of_two(matrices))
+            each = threads // 16
             tiles = max(min(across, each), 1)
             rows, least = 8 * max(each // tiles, 1), 8
         rows = max(self.batch(rows, height, 512), least)
-        return type_name, height, width, rows, tiles, *scale_block(matrix), place_bytes
+        return type_name, height, width, rows, tiles, *scale_block(matrix)
 
     def gemm_tile(self, type_name: str, height: int, tokens: int, stacks: int = 1) -> Tile:
         """`tokens` is how many a typical one of `stacks` matrices meets."""

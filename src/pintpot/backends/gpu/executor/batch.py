@@ -11,12 +11,15 @@ from pintpot.backends.gpu.executor import tables
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity, Span, pages_for
 
-MATVEC_ROWS = 8
+EXACT_ROWS = 8
+"""Each count of rows up to this has a recording of its own. More are rounded up."""
+
+MATVEC_ROWS = 32
 """Up to this many rows go through the matvec, and more through the GEMM."""
 
 
 class StepShape(NamedTuple):
-    rows: int  # exact up to MATVEC_ROWS, then rounded up; so is `outputs`
+    rows: int  # rounded up, as is `outputs`
     outputs: int
     short_spans: int
     longest_short: int  # rounded up to 2, 4 or 8
@@ -47,7 +50,7 @@ class StepShape(NamedTuple):
 
 
 def _rounded(rows: int, most: int) -> int:
-    if rows <= MATVEC_ROWS:
+    if rows <= EXACT_ROWS:
         return rows
     return min(power_of_two(rows) if rows <= 256 else cdiv(rows, 256) * 256, most)
 

@@ -13,6 +13,7 @@ from pintpot.backends.gpu.cuda.kernels.constants import (
     RECORD,
     START,
 )
+from pintpot.backends.gpu.cuda.kernels.fused import After, wait
 from pintpot.backends.gpu.cuda.kernels.kv_quant import rotate
 from pintpot.backends.gpu.cuda.kernels.operands import emit, sigmoid, to_half
 from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait, sine_and_cosine
@@ -194,6 +195,8 @@ def attend(
 
 @triton.jit
 def merge_splits(
+    program: tensor,
+    after: "After",
     gates: tensor,
     spans: tensor,
     partials: tensor,
@@ -202,6 +205,7 @@ def merge_splits(
     stride: tensor,
     splits: tensor,
     least: tensor,
+    blocks: tensor,
     HEADS: constexpr,
     SIZE: constexpr,
     GATED: constexpr,
@@ -211,19 +215,19 @@ def merge_splits(
     SHORT: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Grid: blocks of GROUPS groups of 32 in a span's rows; spans. SPLITS are read at once.
+    """Each span has `blocks` programs, which take GROUPS groups of 32. SPLITS are read at once.
 
     If the values were ROTATED, a block is whole heads.
     """
     gdc_launch_dependents(ARCH)
-    span = spans + tl.program_id(1) * RECORD
+    span = spans + program // blocks * RECORD
     count = tl.load(span + COUNT)
     used = tl.cdiv(tl.load(span + START) + count, _split_length(span, splits, least))
-    index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    index = program % blocks * GROUPS + tl.arange(0, GROUPS)[:, None]
     token, group = index // (HEADS * SIZE // 32), index % (HEADS * SIZE // 32)
     row, head, real = tl.load(span + FIRST_ROW) + token, group // (SIZE // 32), token < count
     dimension = group % (SIZE // 32) * 32 + tl.arange(0, 32)[None, :]
-    gdc_wait(ARCH)
+    wait(after, ARCH)
     highest = tl.full((GROUPS, 1), LOWEST, tl.float32)
     weight = tl.zeros((GROUPS, 1), tl.float32)
     total = tl.zeros((GROUPS, 32), tl.float32)

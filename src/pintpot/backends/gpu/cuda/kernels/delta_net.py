@@ -1,4 +1,4 @@
-"""Gated DeltaNet, token by token, for a short span or the last eight tokens of a long one.
+"""Gated DeltaNet, token by token, for a short step or the last eight tokens of each span.
 
 A layer's part of a slot, in floats:
 
@@ -24,8 +24,9 @@ from pintpot.backends.gpu.cuda.kernels.constants import (
     SLOT,
     START,
 )
+from pintpot.backends.gpu.cuda.kernels.fused import After, wait
 from pintpot.backends.gpu.cuda.kernels.operands import emit, sigmoid
-from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents
 
 
 @triton.jit
@@ -123,14 +124,88 @@ def load_state(
 
 
 @triton.jit
+def _first_token(count: tensor, SHORT: constexpr) -> tensor:
+    """In a step that is not SHORT, the chunked kernels have done all but a span's last eight."""
+    return count * 0 if SHORT else tl.maximum(count - SHORT_SPAN, 0)
+
+
+@triton.jit
+def _note(notes: tensor, row: tensor, head: tensor, SHAPE: constexpr) -> tensor:
+    """Where `delta_steps` leaves a token's journal entry, and then what it read from the state."""
+    return notes + (row * SHAPE[1] + head) * (3 * SHAPE[2] + 32)
+
+
+@triton.jit
 def delta_steps(
+    program: tensor,
+    after: "After",
     qkv: tensor,
-    gates: tensor,
     alphas: tensor,
     betas: tensor,
     layer: tensor,
     slots: tensor,
     spans: tensor,
+    notes: tensor,
+    slot_stride: tensor,
+    stride: tensor,
+    epsilon: tensor,
+    SHAPE: constexpr,
+    VALUES: constexpr,
+    SHORT: constexpr,
+    ARCH: constexpr,
+) -> None:
+    """A program takes VALUES columns of one head's state, for one span."""
+    gdc_launch_dependents(ARCH)
+    SIZE: constexpr = SHAPE[2]
+    BLOCKS: constexpr = SIZE // VALUES
+    head, number = program // BLOCKS % SHAPE[1], program // (BLOCKS * SHAPE[1])
+    span = spans + number * RECORD
+    slot = slots + tl.load(span + SLOT).to(tl.int64) * slot_stride
+    count, first_row = tl.load(span + COUNT), tl.load(span + FIRST_ROW)
+    first, each = _first_token(count, SHORT), tl.arange(0, SIZE)[:, None]
+    own = program % BLOCKS * VALUES + tl.arange(0, VALUES)[None, :]
+    at = (head * SIZE + each) * SIZE + own
+    if first == 0:
+        state = load_state(slot, span, head, tl.load(span + JOURNALLED), own, SHAPE)
+    else:
+        state = tl.load(slot + at)
+    query, key, value = first_channels(layer, head, SHAPE)
+    pair = tl.where(tl.arange(0, 2)[None, :] == 0, query, key) + each
+    first_note = first_row if SHORT else number * SHORT_SPAN - first
+    wait(after, ARCH)
+
+    for token in range(first, count):
+        if token == tl.maximum(count - SHORT_SPAN, 0):  # the journal starts here
+            tl.store(slot + at, state)
+        row = (first_row + token) * stride
+        decay = tl.exp(log_decay(layer, head, tl.load(alphas + (row + head)), SHAPE))
+        strength = sigmoid(tl.load(betas + (row + head)))
+        both = convolve(qkv, stride, layer, slot, span, token, pair, True, SHAPE)
+        v = convolve(qkv, stride, layer, slot, span, token, value + own, True, SHAPE)
+        q, k = tl.split(both * tl.rsqrt(tl.sum(both * both, 0, keep_dims=True) + epsilon))
+
+        state *= decay
+        delta = strength * (v - tl.sum(state * k[:, None], 0, keep_dims=True))
+        state += k[:, None] * delta
+        read = tl.sum(state * q[:, None], 0, keep_dims=True) * SIZE**-0.5
+        note = _note(notes, first_note + token, head, SHAPE)
+        tl.store(note + SIZE + own, delta)
+        tl.store(note + (2 * SIZE + 32) + own, read)
+        if program % BLOCKS == 0:
+            tl.store(note + tl.arange(0, SIZE), k)
+            tl.store(note + 2 * SIZE, decay)
+
+
+@triton.jit
+def finish_steps(
+    program: tensor,
+    after: "After",
+    qkv: tensor,
+    gates: tensor,
+    layer: tensor,
+    slots: tensor,
+    spans: tensor,
+    notes: tensor,
     out: tensor,
     slot_stride: tensor,
     stride: tensor,
@@ -139,56 +214,36 @@ def delta_steps(
     SHORT: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Grid: value heads, spans. The chunked kernels have done all but a span's last eight."""
+    """Norms and gates, and writes the journal and the ring, which `delta_steps` had to read.
+
+    A span has a program for each head's worth of channels. The first ones also take a value head.
+    """
     gdc_launch_dependents(ARCH)
     SIZE: constexpr = SHAPE[2]
-    head, span = tl.program_id(0), spans + tl.program_id(1) * RECORD
+    HEADS: constexpr = 2 * SHAPE[0] + SHAPE[1]
+    head, number = program % HEADS, program // HEADS
+    span = spans + number * RECORD
     slot = slots + tl.load(span + SLOT).to(tl.int64) * slot_stride
     count, first_row = tl.load(span + COUNT), tl.load(span + FIRST_ROW)
-    first = tl.maximum(count - SHORT_SPAN, 0)
-    each = tl.arange(0, SIZE)
-    journalled = tl.where(first == 0, tl.load(span + JOURNALLED), 0)
-    at = (head * SIZE + each[:, None]) * SIZE + each[None, :]
-    if first == 0:
-        state = load_state(slot, span, head, journalled, each[None, :], SHAPE)
-    else:
-        state = tl.load(slot + at)
-    query, key, value = first_channels(layer, head, SHAPE)
-    # The fourth row only rounds the shape up to a power of two.
-    part = tl.arange(0, 4)[:, None]
-    channel = tl.where(part == 0, query, tl.where(part == 1, key, value)) + each[None, :]
+    first, journalled = _first_token(count, SHORT), tl.maximum(count - SHORT_SPAN, 0)
+    group = tl.arange(0, SIZE // 32)[:, None]
+    each = 32 * group + tl.arange(0, 32)[None, :]
     gain = tl.load(norm_weights(layer, SHAPE) + each)
-    gdc_wait(ARCH)
-    tl.store(slot + at, state)
-    tl.debug_barrier()  # every thread has read the journal
-
-    for token in range(first, count):
-        row = (first_row + token) * stride
-        gate = tl.load(gates + (row + head * SIZE + each))
-        decay = tl.exp(log_decay(layer, head, tl.load(alphas + (row + head)), SHAPE))
-        strength = sigmoid(tl.load(betas + (row + head)))
-        mixed = convolve(qkv, stride, layer, slot, span, token, channel, part < 3, SHAPE)
-        unit = tl.rsqrt(tl.sum(mixed * mixed, 1, keep_dims=True) + epsilon)
-        mixed *= tl.where(part < 2, unit, 1.0)
-        even, odd = tl.split(tl.reshape(tl.trans(mixed), (SIZE, 2, 2)))
-        q, v = tl.split(even)
-        k, _ = tl.split(odd)
-
-        state *= decay
-        delta = strength * (v - tl.sum(state * k[:, None], 0))
-        state += k[:, None] * delta[None, :]
-        read = tl.sum(state * q[:, None], 0) * SIZE**-0.5
-        entry = journal_in(slot, head, SHAPE) + (token - first) * (2 * SIZE + 32)
-        tl.store(entry + each, k)
-        tl.store(entry + SIZE + each, delta)
-        tl.store(entry + 2 * SIZE, decay)
-
+    first_note = first_row if SHORT else number * SHORT_SPAN - first
+    wait(after, ARCH)
+    for token in range(first, tl.where(head < SHAPE[1], count, 0)):
+        note = _note(notes, first_note + token, head, SHAPE)
+        gate = tl.load(gates + ((first_row + token) * stride + head * SIZE + each))
+        read = tl.load(note + (2 * SIZE + 32) + each)
         read *= tl.rsqrt(tl.sum(read * read) * (1.0 / SIZE) + epsilon) * gain
-        group = head * (SIZE // 32) + tl.arange(0, SIZE // 32)[:, None]
-        values = tl.reshape(read * gate * sigmoid(gate), (SIZE // 32, 32))
-        emit(out, first_row + token, group, values, group >= 0, SHAPE[1] * SIZE, SHORT)
+        values, place = read * gate * sigmoid(gate), head * (SIZE // 32) + group
+        emit(out, first_row + token, place, values, group >= 0, SHAPE[1] * SIZE, SHORT)
+        if token >= journalled:
+            entry = journal_in(slot, head, SHAPE) + (token - journalled) * (2 * SIZE + 32)
+            both = tl.arange(0, 2 * SIZE)
+            tl.store(entry + both, tl.load(note + both))
+            tl.store(entry + 2 * SIZE, tl.load(note + 2 * SIZE))
 
-    # Heads that share a key head write the same values, and none that another has yet to read.
-    for token in range(tl.maximum(first + 1 - SHAPE[3], 0), count):
-        x = tl.load(qkv + ((first_row + token) * stride + channel), part < 3)
-        tl.store(ring_row(slot, tl.load(span + CURSOR) + token, SHAPE) + channel, x, part < 3)
+    for token in range(tl.maximum(journalled + 1 - SHAPE[3], 0), count):
+        x = tl.load(qkv + ((first_row + token) * stride + head * SIZE + each))
+        tl.store(ring_row(slot, tl.load(span + CURSOR) + token, SHAPE) + (head * SIZE + each), x)

@@ -1,4 +1,4 @@
-"""Routing, and the experts' products for one to eight tokens.
+"""Routing, and the experts' products for up to 32 tokens.
 
 A choice is one token's use of one expert. Its place is where the expert's matrices lie in their
 stacks on this GPU, or -1 if the CPU is to compute it. Scales kept apart from the weights
@@ -9,34 +9,53 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.cuda.kernels.matvec import dot_rows, store_rows
+from pintpot.backends.gpu.cuda.kernels.fused import After, wait
+from pintpot.backends.gpu.cuda.kernels.matvec import dot_rows, fetch_rows, store_rows
 from pintpot.backends.gpu.cuda.kernels.operands import emit, operand_stride, sigmoid
-from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents
 
 TAKEN = constexpr(-(2**31))
 
 
 @triton.jit
-def _best(logits: tensor, EXPERTS: constexpr, USED: constexpr) -> tuple[tensor, tensor]:
-    """[rows, ranks] of experts and their logits. Even with NaN, a row's experts all differ."""
-    each = tl.arange(0, logits.shape[1])[None, :]
+def _best(
+    logits: tensor, real: tensor, EXPERTS: constexpr, USED: constexpr, LANES: constexpr
+) -> tuple[tensor, tensor]:
+    """[rows, ranks] of experts and their logits. Even with NaN, a row's experts all differ.
+
+    `logits` points at each row. In runs of 32 LANES, a row stays in one warp, with no barriers.
+    """
+    RUNS: constexpr = (EXPERTS + LANES - 1) // LANES
+    lane = tl.arange(0, LANES)[None, :]
     rank = tl.arange(0, triton.next_power_of_2(USED))[None, :]
-    # As integers in the floats' order, since a warp finds the largest integer in one instruction.
-    bits = logits.to(tl.int32, bitcast=True)
-    keys = tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN + 1)
-    keys = tl.where(each < EXPERTS, keys, TAKEN)
+    keys = ()
+    for run in tl.static_range(RUNS):
+        exists = run * LANES + lane < EXPERTS
+        bits = tl.load(logits + run * LANES + lane, real & exists, 0.0).to(tl.int32, bitcast=True)
+        # As integers in the floats' order: a warp finds the largest integer in one instruction.
+        key = tl.maximum(bits ^ ((bits >> 31) & 0x7FFFFFFF), TAKEN + 1)
+        keys += (tl.where(exists, key, TAKEN),)
     experts = tl.zeros((logits.shape[0], rank.shape[1]), tl.int32)
     best = experts
     for turn in tl.static_range(USED):
-        key = tl.max(keys, 1, keep_dims=True)
-        expert = tl.min(tl.where(keys == key, each, EXPERTS), 1, keep_dims=True)
-        keys = tl.where(each == expert, TAKEN, keys)
-        experts, best = tl.where(rank == turn, expert, experts), tl.where(rank == turn, key, best)
+        own, number = keys[0], tl.broadcast_to(lane, keys[0].shape)
+        for run in tl.static_range(1, RUNS):
+            number = tl.where(keys[run] > own, run * LANES + lane, number)
+            own = tl.maximum(keys[run], own)
+        top = tl.max(own, 1, keep_dims=True)
+        expert = tl.min(tl.where(own == top, number, EXPERTS), 1, keep_dims=True)
+        left = ()
+        for run in tl.static_range(RUNS):
+            left += (tl.where(run * LANES + lane == expert, TAKEN, keys[run]),)
+        keys = left
+        experts, best = tl.where(rank == turn, expert, experts), tl.where(rank == turn, top, best)
     return experts, (best ^ ((best >> 31) & 0x7FFFFFFF)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def route(
+    program: tensor,
+    after: "After",
     projected: tensor,
     places: tensor,
     count: tensor,
@@ -55,6 +74,8 @@ def route(
     SHARED: constexpr,
     HIDDEN: constexpr,
     ROWS: constexpr,
+    LANES: constexpr,
+    JOBS: constexpr,
     SHORT: constexpr,
     OFFLOADED: constexpr,
     ARCH: constexpr,
@@ -62,19 +83,16 @@ def route(
     """A row of `projected` is the shared expert's gates and ups, the logits, and the shared gate.
     With no shared expert, SHARED is 0 and it is only the logits.
 
-    Grid: blocks of rows, then three jobs: choose experts, activate the shared one, and send the
+    Each block of rows has up to three JOBS: choose experts, activate the shared one, and send the
     inputs to the CPU. If OFFLOADED, the last `staged_rows` rows' choices go to the CPU too.
     """
     gdc_launch_dependents(ARCH)
-    gdc_wait(ARCH)
-    rows = tl.load(count)
-    if tl.program_id(1) == 0:
-        row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
-        each = tl.arange(0, triton.next_power_of_2(EXPERTS))[None, :]
-        at = row * STRIDE + 2 * SHARED + each
-        experts, best = _best(
-            tl.load(projected + at, (row < rows) & (each < EXPERTS), 0.0), EXPERTS, USED
-        )
+    first, job, rows = program // JOBS * ROWS, program % JOBS, tl.load(count)
+    wait(after, ARCH)
+    if job == 0:
+        row = first + tl.arange(0, ROWS)[:, None]
+        logits = projected + (row * STRIDE + 2 * SHARED)
+        experts, best = _best(logits, row < rows, EXPERTS, USED, LANES)
         rank = tl.arange(0, experts.shape[1])[None, :]
         best = tl.where(rank < USED, best, float("-inf"))
         share = tl.exp(best - tl.max(best, 1, keep_dims=True))
@@ -89,147 +107,146 @@ def route(
             tl.store(staged_shares + choice, share, real & (choice >= 0))
         else:
             tl.store(chosen + choice, experts, real)
-    elif tl.program_id(1) == 1:
+    elif job == 1:
         if SHARED:
-            _activate_shared(projected, shared_inner, rows, STRIDE, EXPERTS, SHARED, ROWS, SHORT)
+            for row in range(first, tl.minimum(first + ROWS, rows)):
+                _activate_shared(
+                    projected + row * STRIDE, shared_inner, row, EXPERTS, SHARED, SHORT
+                )
     elif OFFLOADED:
-        _stage_inputs(x, staged_inputs, rows, HIDDEN, ROWS, SHORT)
+        for row in range(first, tl.minimum(first + ROWS, rows)):
+            _stage_input(x, staged_inputs, row, HIDDEN, SHORT)
 
 
 @triton.jit
 def _activate_shared(
     projected: tensor,
     out: tensor,
-    rows: tensor,
-    STRIDE: constexpr,
+    row: tensor,
     EXPERTS: constexpr,
     SHARED: constexpr,
-    ROWS: constexpr,
     SHORT: constexpr,
 ) -> None:
-    index = tl.arange(0, ROWS * 16)[:, None]
-    row = tl.program_id(0) * ROWS + index // 16
-    share = sigmoid(tl.load(projected + (row * STRIDE + 2 * SHARED + EXPERTS), row < rows, 0.0))
+    share = sigmoid(tl.load(projected + (2 * SHARED + EXPERTS)))
     for first in range(0, SHARED // 32, 16):
-        group = first + index % 16
-        wanted = (row < rows) & (group < SHARED // 32)
-        gates = projected + (row * STRIDE + 32 * group + tl.arange(0, 32)[None, :])
+        group = first + tl.arange(0, 16)[:, None]
+        wanted = group < SHARED // 32
+        gates = projected + (32 * group + tl.arange(0, 32)[None, :])
         gate, up = tl.load(gates, wanted, 0.0), tl.load(gates + SHARED, wanted, 0.0)
         emit(out, row, group, share * gate * sigmoid(gate) * up, wanted, SHARED, SHORT)
 
 
 @triton.jit
-def _stage_inputs(
-    x: tensor, out: tensor, rows: tensor, HIDDEN: constexpr, ROWS: constexpr, SHORT: constexpr
-) -> None:
-    row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)[:, None]
+def _stage_input(x: tensor, out: tensor, row: tensor, HIDDEN: constexpr, SHORT: constexpr) -> None:
     x += row * (operand_stride(HIDDEN) if SHORT else HIDDEN)
     for first in range(0, HIDDEN, 2048):
-        column = first + tl.arange(0, 2048)[None, :]
-        wanted = (row < rows) & (column < HIDDEN)
+        column = first + tl.arange(0, 2048)
+        wanted = column < HIDDEN
         tl.store(out + (row * HIDDEN + column), tl.load(x + column, wanted).to(tl.float32), wanted)
 
 
 @triton.jit
-def gate_up_proj(
-    gates: tensor,
-    ups: tensor,
-    shared_down: tensor,
-    codebooks: tensor,
-    gate_scales: tensor,
-    up_scales: tensor,
-    shared_scales: tensor,
-    gate_x: tensor,
-    up_x: tensor,
-    shared_inner: tensor,
+def link_choices(
+    program: tensor,
+    after: "After",
     chosen: tensor,
-    numbers: tensor,
-    out: tensor,
-    total: tensor,
-    GATE: constexpr,
-    UP: constexpr,
-    SHARED_DOWN: constexpr,
+    count: tensor,
+    heads: tensor,
+    links: tensor,
+    size: tensor,
     USED: constexpr,
+    OWN: constexpr,
+    ALL: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Each choice's gates and ups, while the shared expert adds its result to the total.
+    """Makes a linked list of each expert's choices, so that one program can take them all.
 
-    Grid: row blocks; each choice's gates, then its ups, then any shared expert; tokens.
+    `heads` has a choice's place if it is the first of its list, and otherwise -1. `links` has the
+    next choice, or -1. Each program fills in OWN of their `size` entries, and ALL covers them.
     """
     gdc_launch_dependents(ARCH)
-    gdc_wait(ARCH)
-    job, token = tl.program_id(1), tl.program_id(2)
-    if job < 2 * USED:
-        choice = token * USED + job // 2
-        if tl.load(chosen + choice) >= 0:
-            at, place, number = token * operand_stride(GATE[2]), chosen + choice, numbers + choice
-            out += choice * (2 * GATE[1])
-            if job % 2 == 0:
-                _project(
-                    gates, codebooks, gate_scales, gate_x + at, place, number, out,
-                    GATE, 1, False, ARCH,
-                )  # fmt: skip
-            else:
-                out += GATE[1]
-                _project(
-                    ups, codebooks, up_scales, up_x + at, place, number, out, UP, 1, False, ARCH
-                )
-    elif SHARED_DOWN is not None:
-        shared_inner += token * operand_stride(SHARED_DOWN[2])
-        total += token * SHARED_DOWN[1]
-        _project(
-            shared_down, codebooks, shared_scales, shared_inner, chosen, numbers, total,
-            SHARED_DOWN, 0, True, ARCH,
-        )  # fmt: skip
+    own, other = program * OWN + tl.arange(0, OWN)[:, None], tl.arange(0, ALL)[None, :]
+    choices = tl.load(count) * USED
+    wait(after, ARCH)
+    place = tl.load(chosen + own, own < choices, -1)
+    alike = tl.load(chosen + other, other < choices, -2) == place
+    first = tl.min(tl.where(alike, other, ALL), 1, keep_dims=True)
+    later = tl.min(tl.where(alike & (other > own), other, ALL), 1, keep_dims=True)
+    tl.store(heads + own, tl.where(first == own, place, -1), own < size)
+    tl.store(links + own, tl.where(later < ALL, later, -1), own < size)
 
 
 @triton.jit
-def _project(
-    weights: tensor,
+def expert_matvec(
+    program: tensor,
+    after: "After",
+    stack: tensor,
     codebooks: tensor,
     scales: tensor,
     x: tensor,
-    places: tensor,
+    heads: tensor,
+    links: tensor,
     numbers: tensor,
     out: tensor,
+    place_stride: tensor,
     PART: constexpr,
-    STACKED: constexpr,
-    ADD: constexpr,
+    SCALES: constexpr,
+    EACH: constexpr,
+    STRIDE: constexpr,
+    LINKED: constexpr,
+    ROUTED: constexpr,
     ARCH: constexpr,
 ) -> None:
-    first_row = tl.program_id(0) * PART[3]
-    if first_row < PART[1]:
-        rows = dot_rows(
-            weights, codebooks, scales, x, places, numbers, first_row, PART, 1, STACKED, ARCH
-        )
-        store_rows(out, rows, first_row, PART, 0, ADD)
+    """A block of an expert's rows, times the input of each choice in its list.
+
+    An expert has SCALES scales, and EACH choices share a row of x. Unless they are LINKED, every
+    choice is a list by itself. If it is ROUTED by an earlier launch, the weights come first.
+    """
+    BLOCKS: constexpr = (PART[1] + PART[3] - 1) // PART[3]
+    choice, first_row = program // BLOCKS, program % BLOCKS * PART[3]
+    if not ROUTED:
+        wait(after, ARCH)
+    gdc_launch_dependents(ARCH)  # only now: the next launch may read the routing before it waits
+    place = tl.load(heads + choice)
+    if place >= 0:
+        stack += place.to(tl.int64) * place_stride
+        if SCALES:
+            scales += tl.load(numbers + choice) * SCALES
+        fetched = fetch_rows(stack, scales, first_row, PART, ARCH)
+        if ROUTED:
+            wait(after, ARCH)
+        if LINKED:
+            while choice >= 0:
+                _apply(
+                    fetched, stack, codebooks, scales, x, out, choice, first_row,
+                    PART, EACH, STRIDE, ARCH,
+                )  # fmt: skip
+                choice = tl.load(links + choice)
+        else:
+            _apply(
+                fetched, stack, codebooks, scales, x, out, choice, first_row,
+                PART, EACH, STRIDE, ARCH,
+            )  # fmt: skip
 
 
 @triton.jit
-def down_proj(
-    downs: tensor,
+def _apply(
+    fetched: tuple[tensor, ...],
+    matrix: tensor,
     codebooks: tensor,
     scales: tensor,
-    inner: tensor,
-    chosen: tensor,
-    numbers: tensor,
-    total: tensor,
-    DOWN: constexpr,
-    USED: constexpr,
+    x: tensor,
+    out: tensor,
+    choice: tensor,
+    first_row: tensor,
+    PART: constexpr,
+    EACH: constexpr,
+    STRIDE: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Adds all of a token's choices in one program, and so in one order. Grid: row blocks, tokens.
-
-    The kernel before this one lets it start only once the choices are there to read.
-    """
-    gdc_launch_dependents(ARCH)
-    token = tl.program_id(1)
-    inner += token * (USED * operand_stride(DOWN[2]))
-    total += token * DOWN[1]
-    at = token * USED
-    _project(
-        downs, codebooks, scales, inner, chosen + at, numbers + at, total, DOWN, USED, True, ARCH
-    )
+    x += choice // EACH * operand_stride(PART[2])
+    rows = dot_rows(fetched, matrix, codebooks, scales, x, first_row, PART, 1, ARCH)
+    store_rows(out + choice * STRIDE, rows, first_row, PART, 0, False)
 
 
 @triton.jit
@@ -258,21 +275,31 @@ def group_by_expert(
 
 @triton.jit
 def add_choices(
+    program: tensor,
+    after: "After",
     total: tensor,
     results: tensor,
+    from_host: tensor,
     chosen: tensor,
     count: tensor,
     HIDDEN: constexpr,
     USED: constexpr,
+    FROM_HOST: constexpr,
     BLOCK: constexpr,
+    ARCH: constexpr,
 ) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    """Adds the results of the choices on this GPU, always in one order, and then the CPU's sum."""
+    gdc_launch_dependents(ARCH)
+    at = program * BLOCK + tl.arange(0, BLOCK)
     row = at // HIDDEN
     real = row < tl.load(count)
+    wait(after, ARCH)
     values = tl.load(total + at, real)
     for rank in tl.static_range(USED):
         choice = row * USED + rank
         here = tl.load(chosen + choice, real, -1) >= 0
         source = results + choice.to(tl.int64) * HIDDEN + at % HIDDEN
         values += tl.load(source, here, 0.0).to(tl.float32)
+    if FROM_HOST:
+        values += tl.load(from_host + at, real, volatile=True)
     tl.store(total + at, values, real)

@@ -97,7 +97,7 @@ def _multiply(
 ) -> tensor:
     """[tokens, rows]. `x` points at each token's row.
 
-    `expert` picks the `scales`, each for a BLOCK of (rows, columns); with zeros there are none.
+    `expert` picks the matrix's `scales`, each for a BLOCK of (rows, columns), or none if zeros.
     STEP divides the width. Floats take that many columns at once; other types always take 128.
     """
     total = tl.zeros((x.shape[0], row.shape[0]), tl.float32)
@@ -213,10 +213,10 @@ def grouped_gemm(
         choice = tl.load(members + expert * max_members + member, present, 0)
         row = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
         sources = x + choice // choices_per_row * width
-        matrix = weights + tl.maximum(tl.load(places + expert), 0).to(tl.int64) * place_stride
-        number = first_expert + expert
+        weights += tl.load(places + expert).to(tl.int64) * place_stride
         total = _multiply(
-            matrix, codebooks, scales, sources, number, row, height, width, TYPE, BLOCK, STEP, ARCH
-        )
+            weights, codebooks, scales, sources, first_expert + expert, row, height, width,
+            TYPE, BLOCK, STEP, ARCH,
+        )  # fmt: skip
         target = out + choice.to(tl.int64) * stride + row[None, :]
         tl.store(target, to_half(total), present & (row < height)[None, :])

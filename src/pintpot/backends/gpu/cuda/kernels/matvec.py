@@ -1,11 +1,12 @@
-"""Products with one to eight tokens, which read each weight once and are bound by memory."""
+"""Products with up to 32 tokens, which read each weight once and are bound by memory."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from pintpot.backends.gpu.cuda.kernels.fused import After, wait
 from pintpot.backends.gpu.cuda.kernels.operands import groups_in, operand_stride
-from pintpot.backends.gpu.cuda.kernels.ptx import dp4a, gather_word, gdc_launch_dependents, gdc_wait
+from pintpot.backends.gpu.cuda.kernels.ptx import dp4a, gather_word, gdc_launch_dependents
 from pintpot.backends.gpu.cuda.kernels.unpack import (
     EACH_BYTE,
     Halves,
@@ -58,103 +59,95 @@ def _group_products(
 
 
 @triton.jit
+def _quads(PART: constexpr, FIRST: constexpr) -> tuple[tensor, tensor, tensor]:
+    """For each thread: its tile across, from FIRST on; its spot there; and its block of 8 rows."""
+    quad = tl.arange(0, 2 * PART[3] * PART[4])
+    return FIRST + (quad >> 4) % PART[4], quad & 15, quad // (16 * PART[4])
+
+
+@triton.jit
+def _fetch_quantised(
+    weights: tensor, first_row: tensor, PART: constexpr, FIRST: constexpr, ARCH: constexpr
+) -> tuple["Words", tensor, tensor]:
+    ACROSS: constexpr = groups_in(PART[2]) // 8
+    tile, spot, block = _quads(PART, FIRST)
+    if FIRST + PART[4] > ACROSS:
+        tile = tl.minimum(tile, ACROSS - 1)
+    block = tl.minimum(first_row // 8 + block, (PART[1] + 7) // 8 - 1)
+    weights += block.to(tl.int64) * (ACROSS * tile_bytes(PART[0]))
+    return fetch(weights + tile * tile_bytes(PART[0]), spot, PART[0], ARCH)
+
+
+@triton.jit
 def _quantised_rows(
+    fetched: tuple["Words", tensor, tensor],
     weights: tensor,
     codebooks: tensor,
-    factors: tensor,
+    factor: tensor,
     x: tensor,
-    places: tensor,
-    experts: tensor,
     first_row: tensor,
-    TYPE: constexpr,
-    HEIGHT: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    TILES: constexpr,
-    SCALED: constexpr,
-    PLACE_BYTES: constexpr,
+    PART: constexpr,
     TOKENS: constexpr,
-    STACKED: constexpr,
     ARCH: constexpr,
 ) -> "Words":
+    WIDTH: constexpr = PART[2]
+    ROWS: constexpr = PART[3]
+    TILES: constexpr = PART[4]
     G: constexpr = groups_in(WIDTH)
-    ACROSS: constexpr = G // 8
-    DOWN: constexpr = (HEIGHT + 7) // 8
-    MATRICES: constexpr = triton.next_power_of_2(STACKED) if STACKED else 1
-    quad = tl.arange(0, 2 * ROWS * MATRICES * TILES)
-    spot, column = quad & 15, (quad >> 4) % TILES
-    block = tl.minimum(first_row // 8 + quad // (16 * MATRICES * TILES), DOWN - 1)
-    x += 32 * G
-    if STACKED:
-        matrix = quad // (16 * TILES) % MATRICES
-        place = tl.load(places + matrix, matrix < STACKED, -1)
-        weights += tl.maximum(place, 0).to(tl.int64) * PLACE_BYTES
-        x += (tl.minimum(matrix, STACKED - 1) * operand_stride(WIDTH))[:, None]
-    weights += block.to(tl.int64) * (ACROSS * tile_bytes(TYPE))
-
-    totals = (tl.zeros(quad.shape, tl.float32),) * TOKENS
-    for first in tl.static_range(0, ACROSS, TILES):
-        tile = tl.minimum(first + column, ACROSS - 1) if first + TILES > ACROSS else first + column
-        words, meta, head = fetch(weights + tile * tile_bytes(TYPE), spot, TYPE, ARCH)
-        if first == 0:
-            gdc_wait(ARCH)
-        codes, scales, offsets = unpack(words, meta, head, codebooks, TYPE, ARCH)
+    totals = (tl.zeros((2 * ROWS * TILES,), tl.float32),) * TOKENS
+    for first in tl.static_range(0, G // 8, TILES):
+        if first > 0:
+            fetched = _fetch_quantised(weights, first_row, PART, first, ARCH)
+        codes, scales, offsets = unpack(*fetched, codebooks, PART[0], ARCH)
+        tile, spot, _ = _quads(PART, first)
         group = (8 * tile + (spot >> 3) * 4)[:, None] + tl.arange(0, 4)[None, :]
+        inside = group < WIDTH // 32
+        if first + TILES > G // 8:
+            tile = tl.minimum(tile, G // 8 - 1)
+            group = (8 * tile + (spot >> 3) * 4)[:, None] + tl.arange(0, 4)[None, :]
         sums = ()
         for token in tl.static_range(TOKENS):
-            groups = x + (token * operand_stride(WIDTH)) + group
-            products = _group_products(codes, scales, offsets, groups, G, TYPE, ARCH)
+            groups = x + (32 * G + token * operand_stride(WIDTH)) + group
+            products = _group_products(codes, scales, offsets, groups, G, PART[0], ARCH)
             if (first + TILES) * 256 > WIDTH:
-                inside = (group < WIDTH // 32) & (first + column < ACROSS)[:, None]
                 products = tl.where(inside, products, 0.0)
             sums += (totals[token] + tl.sum(products, 1),)
         totals = sums
 
-    if SCALED:
-        factor = tl.load(factors + (tl.load(experts + matrix, place >= 0, 0) if STACKED else 0))
     rows = ()
     for token in tl.static_range(TOKENS):
-        total = tl.where(place >= 0, totals[token], 0.0) if STACKED else totals[token]
-        if SCALED:
-            total *= factor
-        by_row = tl.sum(tl.reshape(total, (ROWS // 8, 2 * MATRICES * TILES, 8)), 1)
+        total = totals[token] * tl.load(factor) if PART[5] else totals[token]
+        by_row = tl.sum(tl.reshape(total, (ROWS // 8, 2 * TILES, 8)), 1)
         rows += (tl.reshape(by_row, (ROWS,)),)
     return rows
 
 
 @triton.jit
-def _float_rows(
-    weights: tensor,
-    x: tensor,
-    places: tensor,
-    first_row: tensor,
-    TYPE: constexpr,
-    HEIGHT: constexpr,
-    WIDTH: constexpr,
-    ROWS: constexpr,
-    TILES: constexpr,
-    PLACE_BYTES: constexpr,
-    TOKENS: constexpr,
-    STACKED: constexpr,
-    ARCH: constexpr,
+def _fetch_floats(weights: tensor, first_row: tensor, first: tensor, PART: constexpr) -> tensor:
+    row = tl.minimum(first_row + tl.arange(0, PART[3]), PART[1] - 1)[:, None]
+    column = first + tl.arange(0, 256 * PART[4])[None, :]
+    starts = weights.to(tl.pointer_type(float_type(PART[0]))) + row.to(tl.int64) * PART[2]
+    return tl.load(starts + column, column < PART[2], 0.0)
+
+
+@triton.jit
+def _add_floats(
+    totals: "Words", tile: tensor, x: tensor, first: tensor, PART: constexpr
 ) -> "Words":
-    STRIDE: constexpr = operand_stride(WIDTH)
-    row = tl.minimum(first_row + tl.arange(0, ROWS), HEIGHT - 1)[:, None]
-    totals = (tl.zeros((ROWS,), tl.float32),) * TOKENS
-    for matrix in range(STACKED if STACKED else 1):
-        place = tl.load(places + matrix) if STACKED else 0
-        corner = weights + tl.maximum(place, 0).to(tl.int64) * PLACE_BYTES
-        starts = corner.to(tl.pointer_type(float_type(TYPE))) + row.to(tl.int64) * WIDTH
-        for first in range(0, WIDTH, 256 * TILES):
-            column = first + tl.arange(0, 256 * TILES)[None, :]
-            wanted = (column < WIDTH) & (place >= 0)
-            tile = tl.load(starts + column, wanted, 0.0)
-            gdc_wait(ARCH)
-            sums = ()
-            for token in tl.static_range(TOKENS):
-                values = tl.load(x + ((matrix + token) * STRIDE + column), wanted, 0.0)
-                sums += (totals[token] + tl.sum(tile.to(tl.float32) * values, 1),)
-            totals = sums
+    column, sums = first + tl.arange(0, 256 * PART[4])[None, :], ()
+    for token in tl.static_range(len(totals)):
+        values = tl.load(x + (token * operand_stride(PART[2]) + column), column < PART[2], 0.0)
+        sums += (totals[token] + tl.sum(tile.to(tl.float32) * values, 1),)
+    return sums
+
+
+@triton.jit
+def _float_rows(
+    tile: tensor, weights: tensor, x: tensor, first_row: tensor, PART: constexpr, TOKENS: constexpr
+) -> "Words":
+    totals = _add_floats((tl.zeros((PART[3],), tl.float32),) * TOKENS, tile, x, 0, PART)
+    for first in range(256 * PART[4], PART[2], 256 * PART[4]):
+        totals = _add_floats(totals, _fetch_floats(weights, first_row, first, PART), x, first, PART)
     return totals
 
 
@@ -171,53 +164,62 @@ def _each_word(words: tensor) -> "Words":
 
 
 @triton.jit
+def _runs(first: tensor, PART: constexpr) -> tuple[tensor, tensor]:
+    """A thread takes runs of 16 FP8 weights. For each run, [runs, 1]: its row, and its number."""
+    index = tl.arange(0, PART[3] * 16 * PART[4])[:, None]
+    return index // (16 * PART[4]), first + index % (16 * PART[4])
+
+
+@triton.jit
+def _fetch_fp8(
+    weights: tensor,
+    scales: tensor,
+    first_row: tensor,
+    first: tensor,
+    PART: constexpr,
+    ARCH: constexpr,
+) -> tuple[tensor, tensor]:
+    """Every value is [runs, 4], so that all share one layout and nothing passes between threads."""
+    ACROSS: constexpr = (PART[2] + PART[6] - 1) // PART[6]
+    row, run = _runs(first, PART)
+    row = tl.minimum(first_row + row, PART[1] - 1)
+    starts = weights.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (PART[2] // 4)
+    words = tl.load(starts + (4 * run + tl.arange(0, 4)[None, :]), run < PART[2] // 16, 0)
+    blocks = scales.to(tl.pointer_type(tl.int32)) + row // PART[5] * ACROSS
+    return words, gather_word(blocks + tl.minimum(run // (PART[6] // 16), ACROSS - 1), ARCH)
+
+
+@triton.jit
+def _add_fp8(
+    totals: "Words", words: tensor, scale: tensor, x: tensor, first: tensor, PART: constexpr
+) -> "Words":
+    _, run = _runs(first, PART)
+    floats, sums = _each_word(words), ()
+    for token in tl.static_range(len(totals)):
+        at = token * operand_stride(PART[2]) + 16 * run + tl.arange(0, 4)[None, :]
+        dots = tl.zeros(words.shape, tl.float32)
+        for word in tl.static_range(4):
+            dots += floats[word] * tl.load(x + 4 * word + at, run < PART[2] // 16, 0.0)
+        sums += (totals[token] + tl.sum(dots * scale.to(tl.float32, bitcast=True), 1),)
+    return sums
+
+
+@triton.jit
 def _fp8_rows(
+    fetched: tuple[tensor, tensor],
     weights: tensor,
     scales: tensor,
     x: tensor,
-    places: tensor,
-    experts: tensor,
     first_row: tensor,
     PART: constexpr,
     TOKENS: constexpr,
-    STACKED: constexpr,
     ARCH: constexpr,
 ) -> "Words":
-    """A thread takes runs of 16 weights, each under one of [matrices, down, across] scales.
-
-    Every value is [runs, 4], so that all share one layout and nothing passes between threads.
-    """
-    HEIGHT: constexpr = PART[1]
-    WIDTH: constexpr = PART[2]
     RUNS: constexpr = 16 * PART[4]
-    STRIDE: constexpr = operand_stride(WIDTH)
-    DOWN: constexpr = (HEIGHT + PART[5] - 1) // PART[5]
-    ACROSS: constexpr = (WIDTH + PART[6] - 1) // PART[6]
-    scales = scales.to(tl.pointer_type(tl.int32))
-    four = tl.arange(0, 4)[None, :]
-    index = tl.arange(0, PART[3] * RUNS)[:, None]
-    row = tl.minimum(first_row + index // RUNS, HEIGHT - 1)
-    totals = (tl.zeros((PART[3] * RUNS,), tl.float32),) * TOKENS
-    for matrix in range(STACKED if STACKED else 1):
-        place = tl.load(places + matrix) if STACKED else 0
-        expert = tl.load(experts + matrix) if STACKED else 0
-        corner = weights + tl.maximum(place, 0).to(tl.int64) * PART[7]
-        starts = corner.to(tl.pointer_type(tl.int32)) + row.to(tl.int64) * (WIDTH // 4)
-        blocks = scales + (expert * DOWN + row // PART[5]) * ACROSS
-        for first in range(0, WIDTH // 16, RUNS):
-            run = first + index % RUNS
-            wanted = (run < WIDTH // 16) & (place >= 0)
-            words = tl.load(starts + (4 * run + four), wanted, 0)
-            scale = gather_word(blocks + tl.minimum(run // (PART[6] // 16), ACROSS - 1), ARCH)
-            gdc_wait(ARCH)
-            floats, sums = _each_word(words), ()
-            for token in tl.static_range(TOKENS):
-                at = (matrix + token) * STRIDE + 16 * run + four
-                dots = tl.zeros(words.shape, tl.float32)
-                for word in tl.static_range(4):
-                    dots += floats[word] * tl.load(x + 4 * word + at, wanted, 0.0)
-                sums += (totals[token] + tl.sum(dots * scale.to(tl.float32, bitcast=True), 1),)
-            totals = sums
+    totals = _add_fp8((tl.zeros((PART[3] * RUNS,), tl.float32),) * TOKENS, *fetched, x, 0, PART)
+    for first in range(RUNS, PART[2] // 16, RUNS):
+        words, scale = _fetch_fp8(weights, scales, first_row, first, PART, ARCH)
+        totals = _add_fp8(totals, words, scale, x, first, PART)
     rows = ()
     for token in tl.static_range(TOKENS):
         rows += (tl.sum(tl.reshape(totals[token], (PART[3], RUNS)), 1) * 256,)
@@ -225,40 +227,44 @@ def _fp8_rows(
 
 
 @triton.jit
+def fetch_rows(
+    weights: tensor, scales: tensor, first_row: tensor, PART: constexpr, ARCH: constexpr
+) -> "Words":
+    """The weights that `dot_rows` takes first, which are all of them unless a row is very wide.
+
+    PART is (type, height, width, rows to take, tiles across at once, then the rows and columns
+    that share one of `scales`, or zeros).
+    """
+    if PART[0] == "FP8":
+        fetched = _fetch_fp8(weights, scales, first_row, 0, PART, ARCH)
+    elif is_float(PART[0]):
+        fetched = _fetch_floats(weights, first_row, 0, PART)
+    else:
+        fetched = _fetch_quantised(weights, first_row, PART, 0, ARCH)
+    return fetched
+
+
+@triton.jit
 def dot_rows(
+    fetched: "Words",
     weights: tensor,
     codebooks: tensor,
     scales: tensor,
     x: tensor,
-    places: tensor,
-    experts: tensor,
     first_row: tensor,
     PART: constexpr,
     TOKENS: constexpr,
-    STACKED: constexpr,
     ARCH: constexpr,
 ) -> "Words":
-    """For each of x's first TOKENS rows, its products with some rows of a matrix.
-
-    PART is (type, height, width, rows to take, tiles across at once, then the rows and columns
-    that share one of `scales`, or zeros, then the bytes from one place to the next). With STACKED,
-    the result is instead one sum over that many matrices: the one at places[i], with the scales of
-    experts[i], times row i of x. A negative place adds nothing.
-    """
+    """For each of x's first TOKENS rows, its products with some rows of a matrix."""
     if PART[0] == "FP8":
-        rows = _fp8_rows(
-            weights, scales, x, places, experts, first_row, PART, TOKENS, STACKED, ARCH
-        )
+        rows = _fp8_rows(fetched, weights, scales, x, first_row, PART, TOKENS, ARCH)
     elif is_float(PART[0]):
-        rows = _float_rows(
-            weights, x, places, first_row,
-            PART[0], PART[1], PART[2], PART[3], PART[4], PART[7], TOKENS, STACKED, ARCH,
-        )  # fmt: skip
+        rows = _float_rows(fetched, weights, x, first_row, PART, TOKENS)
     else:
         rows = _quantised_rows(
-            weights, codebooks, scales, x, places, experts, first_row,
-            PART[0], PART[1], PART[2], PART[3], PART[4], PART[5], PART[7], TOKENS, STACKED, ARCH,
-        )  # fmt: skip
+            fetched, weights, codebooks, scales, x, first_row, PART, TOKENS, ARCH
+        )
     return rows
 
 
@@ -281,29 +287,42 @@ def store_rows(
 
 @triton.jit
 def matvec(
+    program: tensor,
+    after: "After",
     weights: tensor,
     codebooks: tensor,
     scales: tensor,
     x: tensor,
     rotated: tensor,
     out: tensor,
+    count: tensor,
     PARTS: constexpr,
     STARTS: constexpr,
     STRIDE: constexpr,
     TOKENS: constexpr,
+    GROUPS: constexpr,
     ADD: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Several matrices at once. STARTS has (program, byte, column, scale) for each, and the end."""
+    """Several matrices at once. STARTS has (program, byte, column, scale) for each, and the end.
+
+    Each of GROUPS neighbouring programs takes TOKENS tokens. They run together, so the GPU's cache
+    gives all of them the weights for one read of memory.
+    """
     gdc_launch_dependents(ARCH)
-    program = tl.program_id(0)
-    for part in tl.static_range(len(PARTS)):
-        if (program >= STARTS[part][0]) & (program < STARTS[part + 1][0]):
-            first_row = (program - STARTS[part][0]) * PARTS[part][3]
-            matrix = weights + STARTS[part][1]
-            source = rotated if is_rotated(PARTS[part][0]) else x
-            rows = dot_rows(
-                matrix, codebooks, scales + STARTS[part][3], source, codebooks, codebooks,
-                first_row, PARTS[part], TOKENS, 0, ARCH,
-            )  # fmt: skip
-            store_rows(out + STARTS[part][2], rows, first_row, PARTS[part], STRIDE, ADD)
+    program, token = program // GROUPS, program % GROUPS * TOKENS
+    if token < tl.load(count) if GROUPS > 1 else True:
+        for part in tl.static_range(len(PARTS)):
+            if (program >= STARTS[part][0]) & (program < STARTS[part + 1][0]):
+                first_row = (program - STARTS[part][0]) * PARTS[part][3]
+                matrix, factors = weights + STARTS[part][1], scales + STARTS[part][3]
+                source = rotated if is_rotated(PARTS[part][0]) else x
+                source += token * operand_stride(PARTS[part][2])
+                fetched = fetch_rows(matrix, factors, first_row, PARTS[part], ARCH)
+                wait(after, ARCH)
+                rows = dot_rows(
+                    fetched, matrix, codebooks, factors, source, first_row,
+                    PARTS[part], TOKENS, ARCH,
+                )  # fmt: skip
+                target = out + (token * STRIDE + STARTS[part][2])
+                store_rows(target, rows, first_row, PARTS[part], STRIDE, ADD)

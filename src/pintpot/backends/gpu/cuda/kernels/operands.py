@@ -14,7 +14,8 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu.cuda import sizes
-from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait
+from pintpot.backends.gpu.cuda.kernels.fused import After, wait
+from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents
 from pintpot.formats import turboquant
 
 NEGATED = constexpr(turboquant.NEGATED)
@@ -71,6 +72,8 @@ def emit(
 
 @triton.jit
 def norm(
+    program: tensor,
+    after: "After",
     x: tensor,
     weight: tensor,
     out: tensor,
@@ -85,11 +88,11 @@ def norm(
     """GROUPS covers a whole row."""
     gdc_launch_dependents(ARCH)
     index = tl.arange(0, ROWS * GROUPS)[:, None]
-    row, group = tl.program_id(0) * ROWS + index // GROUPS, index % GROUPS
+    row, group = program * ROWS + index // GROUPS, index % GROUPS
     column = 32 * group + tl.arange(0, 32)[None, :]
     wanted = (row < rows) & (group < WIDTH // 32)
     gain = tl.load(weight + column, wanted, 0.0)
-    gdc_wait(ARCH)
+    wait(after, ARCH)
     values = tl.reshape(tl.load(x + (row * WIDTH + column), wanted, 0.0), (ROWS, GROUPS * 32))
     values *= tl.rsqrt(tl.sum(values * values, 1, keep_dims=True) * (1.0 / WIDTH) + epsilon)
     emit(out, row, group, tl.reshape(values, gain.shape) * gain, wanted, WIDTH, SHORT)
@@ -97,6 +100,8 @@ def norm(
 
 @triton.jit
 def swiglu(
+    program: tensor,
+    after: "After",
     gates: tensor,
     ups: tensor,
     shares: tensor,
@@ -110,11 +115,11 @@ def swiglu(
     ARCH: constexpr,
 ) -> None:
     """silu(gate) * up, times each row's share if WEIGHTED. Each program takes GROUPS groups."""
-    index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    index = program * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     at = row * stride + 32 * group + tl.arange(0, 32)[None, :]
-    gdc_wait(ARCH)
-    gdc_launch_dependents(ARCH)  # only now: `down_proj` reads the routing before it waits
+    wait(after, ARCH)
+    gdc_launch_dependents(ARCH)  # only now: the downs read the routing before they wait
     gate = tl.load(gates + at, row < rows, 0.0).to(tl.float32)
     values = gate * sigmoid(gate) * tl.load(ups + at, row < rows, 0.0).to(tl.float32)
     if WEIGHTED:
@@ -124,6 +129,8 @@ def swiglu(
 
 @triton.jit
 def rotate(
+    program: tensor,
+    after: "After",
     x: tensor,
     out: tensor,
     rows: tensor,
@@ -133,13 +140,13 @@ def rotate(
     ARCH: constexpr,
 ) -> None:
     """An operand into the basis of the TurboQuant types. Each program takes GROUPS groups."""
-    index = tl.program_id(0) * GROUPS + tl.arange(0, GROUPS)[:, None]
+    index = program * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     source, lane = tl.arange(0, 32)[:, None], tl.arange(0, 32)[None, :]
     common = source & lane
     odd = ((0x6996 >> (common & 15)) ^ (common >> 4) ^ (NEGATED >> source)) & 1
     signs = (1 - 2 * odd).to(x.dtype.element_ty)
-    gdc_wait(ARCH)
+    wait(after, ARCH)
     gdc_launch_dependents(ARCH)  # only now, as in `swiglu`
     at = row * (operand_stride(WIDTH) if SHORT else WIDTH) + 32 * group + lane
     values = tl.dot(tl.load(x + at, row < rows, 0.0), signs, input_precision="ieee")
@@ -148,19 +155,21 @@ def rotate(
 
 @triton.jit
 def gather_rows(
-    x: tensor, picks: tensor, out: tensor, rows: tensor, WIDTH: constexpr, BLOCK: constexpr
+    program: tensor,
+    after: "After",
+    x: tensor,
+    picks: tensor,
+    out: tensor,
+    rows: tensor,
+    WIDTH: constexpr,
+    BLOCK: constexpr,
+    ARCH: constexpr,
 ) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    at = program * BLOCK + tl.arange(0, BLOCK)
     wanted = at < rows * WIDTH
     source = tl.load(picks + at // WIDTH, wanted, 0) * WIDTH + at % WIDTH
+    wait(after, ARCH)
     tl.store(out + at, tl.load(x + source, wanted), wanted)
-
-
-@triton.jit
-def add_from_host(total: tensor, results: tensor, count: tensor, BLOCK: constexpr) -> None:
-    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    added = tl.load(results + at, at < count, volatile=True)
-    tl.store(total + at, tl.load(total + at, at < count) + added, at < count)
 
 
 @triton.jit

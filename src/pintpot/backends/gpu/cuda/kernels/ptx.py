@@ -44,6 +44,13 @@ def gdc_wait(ARCH: constexpr) -> None:
 
 
 @triton.jit
+def trap(ARCH: constexpr) -> None:
+    """Fails the launch."""
+    if ARCH:
+        tl.inline_asm_elementwise("trap; // $0", "=r", [], tl.int32, False, 1)
+
+
+@triton.jit
 def signed_byte(word: tensor, BYTE: constexpr) -> tensor:
     return (word << (24 - 8 * BYTE)) >> 24
 

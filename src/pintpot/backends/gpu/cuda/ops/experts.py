@@ -27,8 +27,8 @@ class _Routing:
     experts: Experts
     places: Buffer  # of each expert in the stacks
     stacks: tuple[Buffer, ...] | None  # gates, ups and downs; None if they are streamed
+    place_bytes: tuple[int, ...]  # between one place and the next, in each stack
     scales: tuple[Buffer, ...]  # likewise, but always here
-    place_bytes: tuple[int, ...]  # from one place to the next, in each stack
     source: MatmulInput
     chosen: Buffer
     numbers: Buffer  # of the chosen experts
@@ -56,8 +56,8 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
         experts,
         places,
         stacks,
-        tuple(rec.weights.scales(stack) for stack in experts.routed.matrices),
         place_bytes,
+        tuple(rec.weights.scales(stack) for stack in experts.routed.matrices),
         MatmulInput(rec, x),
         chosen,
         numbers=rec.layout.indices((key, "numbers"), most * experts.used) if offload else chosen,
@@ -70,20 +70,31 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
     if by_host:
         rec.commands.append(WriteFlag(by_host.flag(number, answered=False)))
 
+    inner = routing.shared_inner and MatmulInput(rec, routing.shared_inner)
+    results = None
     if x.rows.short and any_here:
-        _add_by_matvec(rec, total, x, routing)
+        results = _by_matvec(rec, total, x, routing, inner)
     else:
-        if shared and routing.shared_inner:
-            inner = MatmulInput(rec, routing.shared_inner)
+        if shared and inner:
             matmul.multiply(rec, inner, [shared.block.down], total, add=True)
         if any_here:
-            _add_by_gemm(rec, total, x, routing)
+            results = _by_gemm(rec, x, routing)
 
     if by_host:
         rec.commands += HostCall(number, x.rows.per_output), WaitFlag(by_host.flag(number, True))
-        size = x.rows.size * x.width
-        buffers = {"total": total.buffer, "results": by_host.results}
-        rec.elementwise("operands.add_from_host", size, 512, count=size, **buffers)
+    rec.elementwise(
+        "experts.add_choices",
+        x.rows,
+        x.width,
+        total=total.buffer,
+        results=results or total.buffer,
+        from_host=by_host.results if by_host else total.buffer,
+        chosen=chosen,
+        count=x.rows.actual,
+        HIDDEN=x.width,
+        USED=experts.used if results else 0,
+        FROM_HOST=by_host is not None,
+    )
 
 
 def _route(
@@ -97,11 +108,12 @@ def _route(
     unused, choices = routing.shares, routing.chosen
     if offload:
         choices = offload.choices.at(offload.numbers[experts] * offload.rows * offload.used)
-    batch = rec.tiling.batch(1, x.rows.size, 256)
-    rec.launch(
+    batch = rec.tiling.batch(4, x.rows.size, 256)  # a row for each warp
+    jobs = 3 if staged_inputs else 2 if shared else 1
+    rec.part(
         "experts.route",
-        (cdiv(x.rows.size, batch), 3 if staged_inputs else 2 if shared else 1),
-        warps=1,
+        cdiv(x.rows.size, batch) * jobs,
+        small=x.rows.short,
         projected=projected.buffer,
         places=routing.places,
         count=x.rows.actual,
@@ -120,6 +132,8 @@ def _route(
         SHARED=projected.width if shared else 0,
         HIDDEN=x.width,
         ROWS=batch,
+        LANES=rec.tiling.batch(32, experts.router.shape[0]),
+        JOBS=jobs,
         SHORT=x.rows.short,
         OFFLOADED=offload is not None,
     )
@@ -134,71 +148,76 @@ def _activate(rec: Recording, x: View, both: Buffer, routing: _Routing) -> View:
     return MatmulInput(rec, inner, routing.experts.used).for_any(routing.experts.routed.down)
 
 
-def _add_by_matvec(rec: Recording, total: View, x: View, routing: _Routing) -> None:
+def _by_matvec(
+    rec: Recording, total: View, x: View, routing: _Routing, shared_inner: MatmulInput | None
+) -> Buffer:
+    """Each choice's result. The shared expert's is added to `total` meanwhile."""
     assert routing.stacks
-    experts, tiling, used, tokens = routing.experts, rec.tiling, routing.experts.used, x.rows.size
-    gate, up, down = experts.routed.matrices
-    shared = [experts.shared.block.down] if experts.shared else []
-    both = rec.scratch.take("fp32", tokens * used * 2 * gate.shape[1])
-    warps = tiling.warps_across(x.width)
-    parts = [tiling.part(x, warps, 1, routing.place_bytes[i]) for i, x in enumerate((gate, up))]
-    parts += [tiling.part(each, warps) for each in shared]
-    light = all(
-        kind not in FLOAT_TYPES and width <= 256 * tiles for kind, _, width, _, tiles, *_ in parts
-    )
-    shared_down = shared_scales = shared_inner = both  # not read
-    if routing.shared_inner:
-        shared_down, shared_scales = rec.weights.tensors(*shared), rec.weights.scales(*shared)
-        shared_inner = MatmulInput(rec, routing.shared_inner).for_any(*shared).buffer
-    routed_bytes = tokens * used * sum(map(rec.weights.stored_bytes, (gate, up)))
-    rec.launch(
-        "experts.gate_up_proj",
-        (max(cdiv(part[1], part[3]) for part in parts), 2 * used + len(shared), tokens),
-        warps=warps,
-        registers=64 if light else 128,  # left alone, the assembler aims lower and spills
-        label=f"gate up {gate.type}",
-        weight_bytes=routed_bytes + sum(map(rec.weights.stored_bytes, shared)),
-        gates=routing.stacks[0],
-        ups=routing.stacks[1],
-        shared_down=shared_down,
-        codebooks=rec.weights.codebooks,
-        gate_scales=routing.scales[0],
-        up_scales=routing.scales[1],
-        shared_scales=shared_scales,
-        gate_x=routing.source.for_any(gate).buffer,
-        up_x=routing.source.for_any(up).buffer,
-        shared_inner=shared_inner,
-        chosen=routing.chosen,
-        numbers=routing.numbers,
-        out=both,
-        total=total.buffer,
-        GATE=parts[0],
-        UP=parts[1],
-        SHARED_DOWN=parts[2] if shared else None,
-        USED=used,
-    )
-    inner = _activate(rec, x, both, routing)
-    warps = tiling.warps_across(inner.width, used)
-    part = tiling.part(down, warps, used, routing.place_bytes[2])
-    rec.launch(
-        "experts.down_proj",
-        (cdiv(x.width, part[3]), tokens),
-        warps=warps,
-        label=f"down {down.type}",
-        weight_bytes=tokens * used * rec.weights.stored_bytes(down),
-        downs=routing.stacks[2],
-        codebooks=rec.weights.codebooks,
-        scales=routing.scales[2],
-        inner=inner.buffer,
-        chosen=routing.chosen,
-        numbers=routing.numbers,
-        total=total.buffer,
-        DOWN=part,
-        USED=used,
-    )
+    experts, tiling, stacks = routing.experts, rec.tiling, routing.stacks
+    gate, up, _ = experts.routed.matrices
+    choices, width, is_linked = x.rows.size * experts.used, gate.shape[1], x.rows.size > 1
+    heads = links = routing.chosen
+    if is_linked:
+        room = MATVEC_ROWS * experts.used
+        heads, links = (rec.layout.indices((experts, each), room) for each in ("heads", "links"))
+        batch = tiling.batch(8, choices)
+        rec.part(
+            "experts.link_choices",
+            cdiv(choices, batch),
+            small=True,
+            chosen=routing.chosen,
+            count=x.rows.actual,
+            heads=heads,
+            links=links,
+            size=choices,
+            USED=experts.used,
+            OWN=batch,
+            ALL=power_of_two(x.rows.room * experts.used),
+        )
+
+    def multiply(index: int, source: View, out: Buffer, stride: int, beside: bool) -> None:
+        stack = experts.routed.matrices[index]
+        warps = tiling.warps_across(source.width)
+        part = tiling.part(stack, warps)
+        rec.part(
+            "experts.expert_matvec",
+            choices * cdiv(part[1], part[3]),
+            beside=beside,
+            warps=warps,
+            label=f"experts {stack.type} {stack.shape[1]} x {stack.shape[2]}",
+            weight_bytes=min(choices, stack.shape[0]) * rec.weights.stored_bytes(stack),
+            stack=stacks[index],
+            codebooks=rec.weights.codebooks,
+            scales=routing.scales[index],
+            x=source.buffer,
+            heads=heads,
+            links=links,
+            numbers=routing.numbers,
+            out=out,
+            place_stride=routing.place_bytes[index],
+            PART=part,
+            SCALES=stack.scales.values[0].size if stack.scales else 0,
+            EACH=1 if index == 2 else experts.used,
+            STRIDE=stride,
+            LINKED=is_linked,
+            ROUTED=index == 2,
+        )
+
+    # Any rotations come first, so that the three products can share a launch.
+    sources = routing.source.for_any(gate), routing.source.for_any(up)
+    if experts.shared and shared_inner:
+        downs = [experts.shared.block.down]
+        matmul.matvec(rec, shared_inner, downs, total, True, tiling.warps_across(x.width))
+    both = rec.scratch.take("fp32", choices * 2 * width)
+    multiply(0, sources[0], both, 2 * width, beside=shared_inner is not None)
+    multiply(1, sources[1], both.at(width), 2 * width, beside=True)
+    results = rec.scratch.take("fp32", choices * x.width)
+    multiply(2, _activate(rec, x, both, routing), results, x.width, beside=False)
+    return results
 
 
-def _add_by_gemm(rec: Recording, total: View, x: View, routing: _Routing) -> None:
+def _by_gemm(rec: Recording, x: View, routing: _Routing) -> Buffer:
+    """Each choice's result."""
     stacks, used, rows = routing.experts.routed.matrices, routing.experts.used, x.rows.size
     count, width = stacks[0].shape[:2]
     counts = rec.layout.indices("counts", count)
@@ -259,17 +278,7 @@ def _add_by_gemm(rec: Recording, total: View, x: View, routing: _Routing) -> Non
     multiply(0, routing.source.for_any(stacks[0]), used, results, 2 * width)
     multiply(1, routing.source.for_any(stacks[1]), used, results.at(width), 2 * width)
     multiply(2, _activate(rec, x, results, routing), 1, results, x.width)
-    rec.elementwise(
-        "experts.add_choices",
-        rows * x.width,
-        1024,
-        total=total.buffer,
-        results=results,
-        chosen=routing.chosen,
-        count=x.rows.actual,
-        HIDDEN=x.width,
-        USED=used,
-    )
+    return results
 
 
 def _streamed(

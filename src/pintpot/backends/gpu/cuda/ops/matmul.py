@@ -7,6 +7,7 @@ from itertools import accumulate
 from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
 from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, TILE_ROWS, scale_block
+from pintpot.backends.gpu.executor.batch import EXACT_ROWS
 from pintpot.backends.gpu.sizes import cdiv, row_stride
 from pintpot.core.tensor import Tensor
 
@@ -29,7 +30,7 @@ def multiply(
     rec: Recording, x: MatmulInput, matrices: Sequence[Tensor], out: View, add: bool
 ) -> None:
     if x.plain.rows.short:
-        _matvec(rec, x, matrices, out, add)
+        matvec(rec, x, matrices, out, add, rec.tiling.warps_across(x.plain.width))
         return
     weights, scales = rec.weights.tensors(*matrices), rec.weights.scales(*matrices)
     for part in _merged(matrices):
@@ -83,21 +84,26 @@ def _gemm(
     rec.scratch.used = spare
 
 
-def _matvec(
-    rec: Recording, source: MatmulInput, matrices: Sequence[Tensor], out: View, add: bool
+def matvec(
+    rec: Recording,
+    source: MatmulInput,
+    matrices: Sequence[Tensor],
+    out: View,
+    add: bool,
+    warps: int,
 ) -> None:
     x, parts = source.plain, _merged(matrices)
     label = " + ".join(f"{part.type} {part.shape[0]}" for part in parts) + f" x {x.width}"
-    warps = rec.tiling.warps_across(x.width)
     tiled = tuple(rec.tiling.part(part, warps) for part in parts)
     starts = [(0, 0, 0, 0)]
     for part, (_, height, _, rows, *_) in zip(parts, tiled, strict=True):
         program, byte, column, scale = starts[-1]
         program, byte = program + cdiv(height, rows), byte + rec.weights.stored_bytes(part)
         starts.append((program, byte, column + height, scale + _scale_count(part)))
-    rec.launch(
+    groups = cdiv(x.rows.room, EXACT_ROWS)
+    rec.part(
         "matvec.matvec",
-        (starts[-1][0] if x.rows.size else 0,),
+        starts[-1][0] * groups,
         warps=warps,
         label=f"matvec {label}",
         weight_bytes=starts[-1][1],
@@ -107,10 +113,12 @@ def _matvec(
         x=x.buffer,
         rotated=source.for_any(*parts).buffer,
         out=out.buffer,
+        count=x.rows.actual,
         PARTS=tiled,
         STARTS=tuple(starts),
         STRIDE=out.stride,
-        TOKENS=x.rows.room,
+        TOKENS=min(x.rows.room, EXACT_ROWS),
+        GROUPS=groups,
         ADD=add,
     )
 
@@ -139,9 +147,10 @@ def swiglu(
     out, rows = rec.operand(gate.rows, gate.width, each), gate.rows.size * each
     groups = rows * gate.width // 32
     batch = rec.tiling.batch(16 if gate.rows.short else 64, groups, 8192)
-    rec.launch(
+    rec.part(
         "operands.swiglu",
-        (cdiv(groups, batch),),
+        cdiv(groups, batch),
+        small=gate.rows.short,
         gates=gate.buffer,
         ups=up.buffer,
         shares=shares or out.buffer,

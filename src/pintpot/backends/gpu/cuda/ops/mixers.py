@@ -14,7 +14,7 @@ from pintpot.backends.gpu.executor.tables import CHUNK
 from pintpot.backends.gpu.sizes import cdiv
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, DeltaNet, Rope
-from pintpot.core.step import PAGE_TOKENS
+from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN
 
 PARTIAL_ROWS = 2048
 """Rows times splits of the depth, at most: so scratch space does not grow with depth."""
@@ -124,9 +124,11 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
         )
         groups = min(longest, rows) * layer.heads * size // 32
         batch = rec.tiling.batch(max(32 if long else 1, together), groups, 4096)
-        rec.launch(
+        rec.part(
             "attention.merge_splits",
-            (cdiv(groups, batch), spans),
+            cdiv(groups, batch) * spans,
+            small=rec.tokens.short,
+            blocks=cdiv(groups, batch),
             gates=queries.buffer,
             out=out.buffer,
             SPLITS=1 if long or rec.tiling.coarse else MAX_SPLITS // together,
@@ -172,7 +174,8 @@ def delta_net(
     inputs = {"qkv": qkv.buffer, "layer": constants, "stride": qkv.stride, **state}
     inputs["epsilon"] = layer.norm.epsilon
     rates = {"alphas": alpha.buffer, "betas": beta.buffer}
-    if shape.long_spans:
+    short = rec.tokens.short
+    if shape.long_spans and not short:
         chunks = cdiv(shape.rows, CHUNK)
         areas = (chunks + shape.long_spans) * heads
         solved = {
@@ -221,16 +224,25 @@ def delta_net(
             out=out.buffer,
             **inputs,
         )
-    rec.launch(
+    noted = shape.rows if short else shape.spans * SHORT_SPAN
+    steps = {"spans": rec.spans, "notes": rec.scratch.take("fp32", noted * heads * (3 * size + 32))}
+    values = rec.tiling.batch(min(rec.tiling.delta_step_values, size), size)
+    rec.part(
         "delta_net.delta_steps",
-        (heads, shape.spans),
-        warps=rec.tiling.delta_step_warps,
+        shape.spans * heads * size // values,
+        small=True,
         weight_bytes=shape.spans * heads * size * size * 8,
+        VALUES=values,
+        SHORT=short,
+        **(inputs | steps | rates),
+    )
+    rec.part(
+        "delta_net.finish_steps",
+        shape.spans * (2 * layer.key_heads + heads),
+        small=short,
         gates=gate.buffer,
-        spans=rec.spans,
         out=out.buffer,
-        SHORT=rec.tokens.short,
-        **inputs,
-        **rates,
+        SHORT=short,
+        **(inputs | steps),
     )
     return out

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.cuda.ops import matmul, mixers, mtp
 from pintpot.backends.gpu.cuda.ops.experts import add_experts
-from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
+from pintpot.backends.gpu.cuda.ops.recording import COUNTERS, MatmulInput, Recording, View
 from pintpot.backends.gpu.cuda.sizes import operand_stride
+from pintpot.backends.gpu.executor.batch import EXACT_ROWS
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Fusion, Glu, Norm
 from pintpot.core.tensor import Tensor
@@ -22,6 +23,7 @@ class TritonRecorder:
         rec = self._rec
         x = self._keep(rec.floats(rec.tokens, width, width))
         rec.commands.append(Copy(rec.tables, source, x.buffer.offset + 4 * rec.tokens.size * width))
+        rec.commands.append(Copy(rec.counters, rec.layout.indices("zeros", COUNTERS), 4 * COUNTERS))
         if offload := rec.layout.offload:
             size = 4 * len(offload.layers) * offload.experts
             rec.commands.append(Copy(offload.places, offload.host_places, size))
@@ -51,9 +53,10 @@ class TritonRecorder:
         self._check(x, floats=True)
         out, groups = rec.operand(rows, x.width), power_of_two(x.width // 32)
         batch = rec.tiling.batch(1, rows.size, 128)
-        rec.launch(
+        rec.part(
             "operands.norm",
-            (cdiv(rows.size, batch),),
+            cdiv(rows.size, batch),
+            small=rows.short,
             warps=min(max(groups // 8, 1), 16),
             x=x.buffer,
             weight=rec.weights.floats(norm, norm.weight),
@@ -111,18 +114,18 @@ class TritonRecorder:
 
     def outputs(self, x: View) -> View:
         rec = self._rec
-        if x.rows.short and rec.outputs.size == x.rows.size:
+        if rec.outputs.size == x.rows.size <= EXACT_ROWS:
             return x._replace(rows=rec.outputs)
         return self._gather(x, self._keep(rec.floats(rec.outputs, x.width, x.width)))
 
     def outputs_after(self, x: View, block: Callable[[View], None]) -> View:
-        """Fewer rows take other kernels, which round otherwise.
+        """Fewer rows may take other kernels, which round otherwise.
 
         Experts in RAM run once in a step, and their rounding goes by the cache anyway.
         """
         rec = self._rec
-        alike = rec.outputs.size == x.rows.size
-        if alike and x.rows.short:
+        alike = rec.outputs.size == x.rows.size or x.rows.short
+        if rec.outputs.size == x.rows.size <= EXACT_ROWS:
             block(x)
             return self.outputs(x)
         outputs = self._keep(rec.floats(rec.outputs, x.width, x.width))
@@ -153,7 +156,7 @@ class TritonRecorder:
         rec = self._rec
         rows, buffers = rec.outputs.size, {"x": x.buffer, "picks": rec.picks, "out": out.buffer}
         rec.elementwise(
-            "operands.gather_rows", rows * x.width, 1024, rows=rows, WIDTH=x.width, **buffers
+            "operands.gather_rows", rec.outputs, x.width, rows=rows, WIDTH=x.width, **buffers
         )
         return out
 

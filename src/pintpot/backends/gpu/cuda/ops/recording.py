@@ -3,8 +3,8 @@
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from pintpot.backends.gpu.commands import Buffer, Command
-from pintpot.backends.gpu.cuda.launch import launch
+from pintpot.backends.gpu.commands import Buffer, Command, KernelLaunch
+from pintpot.backends.gpu.cuda.launch import fuse, launch
 from pintpot.backends.gpu.cuda.sizes import operand_stride
 from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.cuda.weights import TiledWeights
@@ -14,6 +14,9 @@ from pintpot.backends.gpu.executor.layout import MemoryLayout
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.tensor import Tensor
 from pintpot.formats import turboquant
+
+COUNTERS = 4096
+"""For the parts of a step's fused launches. Once they run out, nothing more is fused."""
 
 
 class RowCount(NamedTuple):
@@ -48,6 +51,10 @@ class Recording:
         self.weights, self.scratch, self.capacity = layout.weights, layout.scratch, layout.capacity
         self.commands: list[Command] = []
         self.block = self.streamed_pieces = 0
+        self.counters, self._counted = layout.indices("counters", COUNTERS), 0
+        # The last fused launch, its parts, and for each the part that it waits for.
+        self._fused: tuple[KernelLaunch | None, list[KernelLaunch], list[int]] = None, [], []
+        self._is_open = False  # whether its last part is small, so that the next can join it
 
         self.scratch.used = 0
         at = TableOffsets.of(shape, layout.capacity)
@@ -62,10 +69,33 @@ class Recording:
         if all(grid):
             self.commands.append(launch(name, grid, **parameters))
 
-    def elementwise(self, name: str, size: int, block: int, **parameters: Any) -> None:
-        """Launch over `size` values, with BLOCK of them for each program."""
-        block = self.tiling.batch(block, size, 1 << 18)
-        self.launch(name, (cdiv(size, block),), BLOCK=block, **parameters)
+    def part(
+        self, name: str, programs: int, small: bool = False, beside: bool = False, **parameters: Any
+    ) -> None:
+        """Launch a function that `kernels.fused` runs.
+
+        It joins the last launch if that ended in a `small` part, which it then waits for, or if it
+        can run `beside` that launch's last part.
+        """
+        if not programs:
+            return
+        last, parts, after = self._fused
+        follows = self.commands and self.commands[-1] is last and (self._is_open or beside)
+        if follows and self.tiling.fused and self._counted + len(parts) < COUNTERS:
+            self.commands.pop()
+            after = [*after, len(parts) - 1 if self._is_open else after[-1]]
+        else:
+            self._counted += cdiv(max(after, default=-1) + 1, 4) * 4  # aligned, so compiled once
+            parts, after = [], [-1]
+        parts = [*parts, launch(name, (programs,), **parameters)]
+        self.commands.append(whole := fuse(parts, after, self.counters.at(self._counted)))
+        self._fused, self._is_open = (whole, parts, after), small
+
+    def elementwise(self, name: str, rows: RowCount, width: int, /, **parameters: Any) -> None:
+        """A small part over every value of some rows, with BLOCK of them for each program."""
+        size = rows.size * width
+        block = self.tiling.batch(512 if rows.short else 1024, size, 1 << 18)
+        self.part(name, cdiv(size, block), rows.short, BLOCK=block, **parameters)
 
     def floats(self, rows: RowCount, width: int, stride: int) -> View:
         return View(self.scratch.take("fp32", rows.room * stride), rows, width, stride, self.block)
@@ -97,9 +127,10 @@ class MatmulInput:
         out, rows = rec.operand(x.rows, x.width, self._each), x.rows.size * self._each
         groups = rows * x.width // 32
         batch = max(rec.tiling.batch(16 if x.rows.short else 64, groups, 8192), 16)
-        rec.launch(
+        rec.part(
             "operands.rotate",
-            (cdiv(groups, batch),),
+            cdiv(groups, batch),
+            small=x.rows.short,
             x=x.buffer,
             out=out.buffer,
             rows=rows,
