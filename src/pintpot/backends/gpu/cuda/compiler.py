@@ -185,9 +185,15 @@ def compile_here(kernel: TritonKernel, target: CompileTarget) -> Binary:
         whole.cache_key = repr(kernel)
         return whole
 
+    def wrapped(value: object) -> object:  # Triton wants each thing in a tuple wrapped
+        return map_nested(triton.language.constexpr, value, as_constant)
+
     for key, value in constants.items():
-        if isinstance(value, tuple):  # Triton wants each part of one wrapped
-            constants[key] = map_nested(triton.language.constexpr, value, as_constant)
+        if key == "CONSTANTS":  # each becomes an argument, and so is wrapped whole too
+            each = ([triton.language.constexpr(wrapped(c)) for c in part] for part in value)
+            constants[key] = as_constant([as_constant(part) for part in each])
+        elif isinstance(value, tuple):
+            constants[key] = wrapped(value)
     paths = dict(_paths(tuple(names.get(key) for key in function.arg_names)))
     types = {key: kind for key, kind, _ in kernel.signature}
     aligned = {

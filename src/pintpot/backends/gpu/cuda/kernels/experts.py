@@ -37,7 +37,7 @@ def _best(
         keys += (tl.where(exists, key, TAKEN),)
     experts = tl.zeros((logits.shape[0], rank.shape[1]), tl.int32)
     best = experts
-    for turn in tl.static_range(USED):
+    for turn in range(USED):
         own, number = keys[0], tl.broadcast_to(lane, keys[0].shape)
         for run in tl.static_range(1, RUNS):
             number = tl.where(keys[run] > own, run * LANES + lane, number)
@@ -231,7 +231,7 @@ def expert_matvec(
 
 @triton.jit
 def _apply(
-    fetched: tuple[tensor, ...],
+    fetched: "tuple[tensor, ...]",
     matrix: tensor,
     codebooks: tensor,
     scales: tensor,

@@ -35,8 +35,8 @@ def wait(after: "After", ARCH: constexpr) -> None:
 @triton.jit
 def run(
     counters: tensor,
-    ends: tuple[tensor, ...],
-    arguments: tuple[tuple[tensor, ...], ...],
+    ends: "tuple[tensor, ...]",
+    arguments: "tuple[tuple[tensor, ...], ...]",
     FUNCTIONS: constexpr,
     CONSTANTS: constexpr,
     AFTER: constexpr,

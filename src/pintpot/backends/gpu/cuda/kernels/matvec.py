@@ -80,7 +80,7 @@ def _fetch_quantised(
 
 @triton.jit
 def _quantised_rows(
-    fetched: tuple["Words", tensor, tensor],
+    fetched: "tuple[Words, tensor, tensor]",
     weights: tensor,
     codebooks: tensor,
     factor: tensor,
@@ -206,7 +206,7 @@ def _add_fp8(
 
 @triton.jit
 def _fp8_rows(
-    fetched: tuple[tensor, tensor],
+    fetched: "tuple[tensor, tensor]",
     weights: tensor,
     scales: tensor,
     x: tensor,
