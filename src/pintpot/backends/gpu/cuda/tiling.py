@@ -1,4 +1,4 @@
-"""Tile sizes and launch settings. Every choice fits a consumer GPU's 99 KB of shared memory."""
+"""Tile sizes and launch settings. Two blocks of any kernel fit on a consumer GPU's SM."""
 
 from dataclasses import dataclass, replace
 from math import gcd
@@ -27,12 +27,14 @@ class Tiling:
 
     matvec_warps: int = 4  # at least
     # Two threads to a row: with one, Triton stores the unpacked tile two bytes at a time.
-    gemm: Tile = Tile(64, 128, 8, 2)
+    gemm: Tile = Tile(64, 64, 4, 2)
     float_gemm: Tile = Tile(64, 64, 4, 3)
-    dequant_gemm: Tile = Tile(128, 128, 8, 3)
+    dequant_gemm: Tile = Tile(128, 128, 4, 4)
     dequant_from: int = 512  # tokens
     decode_attention: Tile = Tile(16, 32, 4, 3)
-    prefill_attention: Tile = Tile(64, 32, 4, 2)
+    prefill_attention: Tile = Tile(64, 16, 4, 1)  # one block loads while the other multiplies
+    quantised_attention: Tile = Tile(32, 16, 4, 2)  # in prefill, where more queries would spill
+    hopper_attention: Tile = Tile(64, 32, 4, 2)
     attention_waves: int = 2
     delta_step_values: int = 32
     delta_prepare_warps: int = 4
@@ -66,13 +68,17 @@ class Tiling:
         if self.coarse:
             rows = max(min(power_of_two(height), 1024), 16)
             return replace(tile, m=min(max(power_of_two(tokens), 16), 512), n=rows)
-        if type_name == "DEQUANTIZED":
-            return self.dequant_gemm
-        block = min(max(power_of_two(tokens), 32), tile.m)
-        programs = stacks * cdiv(height, tile.n)
-        while block > 32 and programs * cdiv(tokens, block) < self.multiprocessors:
-            block //= 2
-        return replace(tile, m=block)
+        tile = self.dequant_gemm if type_name == "DEQUANTIZED" else tile
+        m, n = min(max(power_of_two(tokens), 32), tile.m), tile.n
+        least_rows = 16 if type_name in FLOAT_TYPES else 64
+        while stacks * cdiv(height, n) * cdiv(tokens, m) < self.multiprocessors:
+            if n > max(m // 2, least_rows):
+                n //= 2
+            elif m > 16:
+                m //= 2
+            else:
+                break
+        return replace(tile, m=m, n=n)
 
     @property
     def attention_programs(self) -> int:
@@ -81,11 +87,11 @@ class Tiling:
 
     def attention_tile(self, group: int, tokens: int, long: bool, quantised: bool) -> Tile:
         """`group` query heads share a KV head."""
-        prefill = self.prefill_attention
-        if quantised and not self.hopper:
-            prefill = replace(prefill, m=32)  # more would spill
-        tile = prefill if long else self.decode_attention
         queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
+        prefill = self.quantised_attention if quantised else self.prefill_attention
+        if self.hopper and queries == 64:
+            prefill = self.hopper_attention
+        tile = prefill if long else self.decode_attention
         if self.coarse:
             return replace(tile, m=max(queries, 16), n=PAGE_TOKENS)
         if queries <= tile.m:
@@ -93,5 +99,5 @@ class Tiling:
         return replace(prefill, m=min(queries, max(prefill.m, power_of_two(group))))
 
     def gemm_step(self, type_name: str, width: int, scale_columns: int) -> int:
-        whole = type_name not in (*FLOAT_TYPES, "DEQUANTIZED") or self.coarse
-        return gcd(width, scale_columns, 128 if whole else 64)
+        most = 32 if type_name == "DEQUANTIZED" else 64 if type_name in FLOAT_TYPES else 128
+        return gcd(width, scale_columns, 128 if self.coarse else most)

@@ -201,12 +201,14 @@ def finish_chunks(
     if tl.program_id(0) * CHUNK < count:
         chunk = (tl.load(span + FIRST_CHUNK) + tl.program_id(0)) * SHAPE[1] + head
         area = _area(work, chunk, SIZE)
-        tile = area + (index * SIZE + each)
-        in_state = tl.arange(0, SIZE)[:, None] * SIZE + each
-        before = tl.load(area + (CHUNK * (4 * SIZE + CHUNK) + in_state))
         scores = tl.load(area + (4 * CHUNK * SIZE + index * CHUNK + tl.arange(0, CHUNK)[None, :]))
-        read = tl.dot(tl.load(tile + 2 * CHUNK * SIZE), before)
-        read = tl.dot(scores, tl.load(tile + CHUNK * SIZE), read) * SIZE**-0.5
+        read = tl.dot(scores, tl.load(area + (CHUNK * SIZE + index * SIZE + each)))
+        for first in range(0, SIZE, 32):  # the whole state would crowd shared memory
+            key = first + tl.arange(0, 32)
+            before = tl.load(area + (CHUNK * (4 * SIZE + CHUNK) + key[:, None] * SIZE + each))
+            queries = tl.load(area + (2 * CHUNK * SIZE + index * SIZE + key[None, :]))
+            read = tl.dot(queries, before, read)
+        read *= SIZE**-0.5
         read *= tl.rsqrt(tl.sum(read * read, 1, keep_dims=True) * (1.0 / SIZE) + epsilon)
         token = tl.program_id(0) * CHUNK + index
         row = first_row + token

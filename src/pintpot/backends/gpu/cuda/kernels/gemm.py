@@ -166,11 +166,14 @@ def gemm(
         total = _multiply(
             weights, codebooks, scales, sources, 0, row, height, width, TYPE, BLOCK, STEP, ARCH
         )
-        target = out + token.to(tl.int64) * stride + row[None, :]
-        wanted = (token < tokens) & (row < height)[None, :]
-        if ADD:
-            total += tl.load(target, wanted)
-        tl.store(target, total, wanted)
+        # Half at a time: a whole tile's addresses and old values would spill.
+        halves = tl.split(tl.permute(tl.reshape(total, (TOKENS, 2, ROWS // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            column = tl.program_id(1) * ROWS + half * (ROWS // 2) + tl.arange(0, ROWS // 2)[None, :]
+            target = out + token.to(tl.int64) * stride + column
+            wanted = (token < tokens) & (column < height)
+            values = halves[half] + tl.load(target, wanted) if ADD else halves[half]
+            tl.store(target, values, wanted)
 
 
 @triton.jit

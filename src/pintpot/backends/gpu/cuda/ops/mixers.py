@@ -86,7 +86,6 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
         "weights": rec.scratch.take("fp32", room * layer.heads),
     }
     length, quantised = table_length(capacity), _is_quantised(rec)
-    narrow = any(CODECS[name].bits < 8 for name in paging["CODECS"])
     rotated = CODECS[capacity.value_codec].rotated
     together = size // 32 if rotated else 1  # groups that one program must merge
     for long, spans, longest in (
@@ -96,8 +95,6 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
         if not spans:
             continue
         tile = rec.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long, quantised)
-        # Unpacking narrow codes beside 32 queries takes more registers than four warps have.
-        crowded = narrow and tile.m >= 32 and not (rec.tiling.hopper and tile.m >= 64)
         blocks = cdiv(longest, tile.m * layer.kv_heads // layer.heads)
         splits = rec.tiling.attention_programs // (blocks * layer.kv_heads * spans)
         splits = max(min(splits, MAX_SPLITS, room // min(spans * longest, rows)), 1)
@@ -109,7 +106,7 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
         rec.launch(
             "attention.attend",
             (blocks, layer.kv_heads * splits, spans),
-            warps=8 if crowded else tile.warps,
+            warps=tile.warps,
             registers=255 if quantised else None,  # left alone, the assembler aims lower and spills
             stages=tile.stages,
             label="attend long" if long else "attend",
@@ -217,6 +214,7 @@ def delta_net(
             "delta_chunks.finish_chunks",
             grid,
             warps=8,
+            registers=128,
             work=solved["work"],
             gates=gate.buffer,
             spans=rec.long_spans,
