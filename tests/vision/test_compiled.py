@@ -21,14 +21,14 @@ def kernels(tiny_encoder):
     }
 
 
-def test_attention_and_a_product_fit_a_gpu(kernels, tmp_path):
+def test_attention_and_a_product_fit_a_gpu(kernels):
     sample = [k for k in kernels if k.name == "vit.attend" or ("THEN", "add") in k.constants]
     assert len(sample) == 2
-    assert faults(sample, NVIDIA[0], tmp_path) == []
+    assert faults(sample, NVIDIA[0]) == []
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
-def test_each_kernel_fits_each_gpu(kernels, target, tmp_path):
+def test_each_kernel_fits_each_gpu(kernels, target):
     assert len(kernels) == 10
-    assert faults(kernels, target, tmp_path) == []
+    assert faults(kernels, target) == []

@@ -1,15 +1,16 @@
 """What the compiler makes of the real model's kernels, for GPUs that are not at hand."""
 
 import re
-import subprocess
 from collections import defaultdict
-from importlib.util import find_spec
-from pathlib import Path
+from dataclasses import replace
 
 import pytest
 
+from benchmarks.gpu.occupancy import inspect, resources
 from pintpot.backends.gpu import CUDA, missing, plan_stages
 from pintpot.backends.gpu.cuda.compiler import CompileTarget, compile_kernels
+from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
+from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.selfcheck.models import RandomWeights, random_models
 from pintpot.core.placement import Gpu, Placement, Share
@@ -28,7 +29,7 @@ TARGETS = [
 ]
 
 SHARED_BYTES = 101_376  # what a consumer NVIDIA GPU allows one block
-READS_WEIGHTS = ("matvec.matvec", "experts.gate_up_proj", "experts.down_proj", "gemm.unpack_matrix")
+READS_WEIGHTS = ("matvec", "unpack_matrix")
 each_target = pytest.mark.parametrize("target", TARGETS, ids=lambda target: str(target.arch))
 
 
@@ -40,10 +41,12 @@ def needs_triton(request):
         pytest.skip("needs no GPU")
 
 
-def kernels_of(model, capacity, target, cpu_moe=0, shapes=None):
+def kernels_of(model, capacity, target, cpu_moe=0, shapes=None, fused=True):
     gpu_info = Gpu(0, "", 24 << 30, 24 << 30, target.arch, 82)
     placement = Placement((Share(gpu_info, len(model.mixers), 1 << 30),), cpu_moe)
-    (plan,) = plan_stages(model, capacity, placement, CUDA)
+    tiling = Tiling(82, hopper=target.arch == 90, fused=fused)
+    platform = replace(CUDA, kernel_set=lambda _: TritonKernels(tiling))
+    (plan,) = plan_stages(model, capacity, placement, platform)
     return plan.kernels(shapes)
 
 
@@ -57,39 +60,35 @@ def served(standin, target):
     return sorted(kernels, key=repr)
 
 
-def disassemble(binary, folder):
-    """The instructions' names, and the bytes of stack that spills take."""
-    tools = Path(find_spec("triton").origin).parent / "backends/nvidia/bin"
-    (folder / "kernel.cubin").write_bytes(binary.code)
-    code, usage = (
-        subprocess.check_output([tools / tool, flag, folder / "kernel.cubin"], text=True)
-        for tool, flag in (("nvdisasm", "-c"), ("cuobjdump", "-res-usage"))
-    )
+def instructions(binary):
+    code = inspect(binary, "nvdisasm", "-c")
     names = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\d\s+)?([A-Z0-9_.]+)", code)
-    return [name for name in names if name != "NOP"], int(re.search(r"STACK:(\d+)", usage)[1])
+    return [name for name in names if name != "NOP"]
 
 
-def faults(kernels, target, folder):
+def faults(kernels, target):
     found = []
     for kernel, binary in compile_kernels(kernels, target).items():
         assert binary.code.startswith(b"\x7fELF")
         if target not in NVIDIA:
             continue
-        names, stack = disassemble(binary, folder)
+        names, used = instructions(binary), resources(binary, kernel.warps)
         problems = {
             f"{binary.shared_bytes} bytes of shared memory": binary.shared_bytes > SHARED_BYTES,
-            f"{stack} bytes of spills": stack > 0,
-            "narrow weight loads": kernel.name in READS_WEIGHTS
+            f"{used.spilled_bytes} bytes of spills": used.spilled_bytes > 0,
+            f"one block to an SM, with {used}": used.blocks_per_sm < 2 and target.arch != 90,
+            "narrow weight loads": kernel.name.endswith(READS_WEIGHTS)
             and not any(name.startswith("LDG.E.128") for name in names),
             "no tensor cores": kernel.name.endswith(("gemm", "attend", "chunks"))
             and not any("MMA" in name for name in names),
         }
-        found += [f"{kernel.name} {kernel.constants}: {p}" for p, bad in problems.items() if bad]
+        constants = [part.constants for part in kernel.parts or [kernel]]
+        found += [f"{kernel.name} {constants}: {p}" for p, bad in problems.items() if bad]
     return found
 
 
 @pytest.mark.parametrize("target", sampled(TARGETS, TARGETS[:1]), ids=lambda each: str(each.arch))
-def test_each_kernel_fits_each_gpu(served, target, tmp_path):
+def test_each_kernel_fits_each_gpu(served, target):
     """Of each kernel, every target takes another configuration."""
     by_name = defaultdict(list)
     for kernel in served:
@@ -97,48 +96,48 @@ def test_each_kernel_fits_each_gpu(served, target, tmp_path):
     turn = TARGETS.index(target)
     sample = [each[turn * len(each) // len(TARGETS)] for each in by_name.values()]
     assert len(sample) >= 20
-    assert faults(sample, target, tmp_path) == []
+    assert faults(sample, target) == []
 
 
 @pytest.mark.full
 @each_target
-def test_each_configuration_fits_each_gpu(served, target, tmp_path):
-    assert faults(served, target, tmp_path) == []
+def test_each_configuration_fits_each_gpu(served, target):
+    assert faults(served, target) == []
 
 
 @pytest.mark.parametrize(
     ("target", "only"),
     [
-        pytest.param(TARGETS[0], "down_proj", id="86-sample"),
+        pytest.param(TARGETS[0], "swiglu+experts", id="86-sample"),
         pytest.param(TARGETS[0], "", id="86", marks=pytest.mark.full),
         pytest.param(TARGETS[5], "", id="gfx1100", marks=pytest.mark.full),
     ],
 )
-def test_each_quant_type_compiles(target, only, tmp_path):
+def test_each_quant_type_compiles(target, only):
     shapes, kernels = [StepShape(1, 1, 1, 2, 0), StepShape(128, 128, 0, 2, 1)], set()
     for _, model in random_models():
         kernels |= kernels_of(model, Capacity(4, 1, 128, 1, 128), target, shapes=shapes)
-    assert faults([kernel for kernel in kernels if only in kernel.name], target, tmp_path) == []
+    assert faults([kernel for kernel in kernels if only in kernel.name], target) == []
 
 
 @pytest.mark.parametrize("target", sampled(NVIDIA, NVIDIA[:1]), ids=lambda each: str(each.arch))
-def test_experts_with_no_shared_one_compile(target, tmp_path):
+def test_experts_with_no_shared_one_compile(target):
     model, shapes = dict(random_models())["experts with no shared one"], [StepShape(1, 1, 1, 2, 0)]
     kernels = kernels_of(model, Capacity(4, 1, 128, 1, 128), target, cpu_moe=1, shapes=shapes)
-    chosen = [each for each in kernels if each.name in ("experts.route", "experts.gate_up_proj")]
-    assert len(chosen) == 2
-    assert faults(chosen, target, tmp_path) == []
+    chosen = [each for each in kernels if "experts.route" in each.name]
+    assert len(chosen) == 1
+    assert faults(chosen, target) == []
 
 
 @pytest.mark.parametrize("target", NVIDIA, ids=lambda target: str(target.arch))
-def test_the_plain_four_bit_matvec_keeps_to_its_budget(target, tmp_path):
+def test_the_plain_four_bit_matvec_keeps_to_its_budget(target):
     """At this width a thread takes exactly 128 weights, and the kernel has no loop."""
     make = RandomWeights()
     model = make.model(make.attention(8, 1, 256, False))
     model.output = make.tensor("Q4_0", 256, 2048)
-    kernels = kernels_of(model, Capacity(1, 1, 1, 1, 1), target)
+    kernels = kernels_of(model, Capacity(1, 1, 1, 1, 1), target, fused=False)
     (kernel,) = [each for each in kernels if "Q4_0" in repr(each)]
-    names, _ = disassemble(compile_kernels([kernel], target)[kernel], tmp_path)
+    names = instructions(compile_kernels([kernel], target)[kernel])
     assert sum(name.startswith("IDP.4A") for name in names) == 128 // 4
     assert sum(name.startswith("LDG.E.128") for name in names) == 4 + 8 + 1  # weights, x, scales
     assert len(names) <= 250

@@ -73,10 +73,10 @@ def test_a_scaled_rope_is_exact_at_a_million_tokens(start):
     assert errors(found, ReferenceBackend(plain, CAPACITY).step(spans)).max() > 0.02
 
 
-def attention_faults(pairs, size, target, folder, shapes):
+def attention_faults(pairs, size, target, shapes):
     model, capacities = layer(size, 16), [Capacity(4, 1, 128, 1, 128, *pair) for pair in pairs]
     kernels = {k for each in capacities for k in kernels_of(model, each, target, shapes=shapes)}
-    return faults([each for each in kernels if each.name.startswith("attention.")], target, folder)
+    return faults([each for each in kernels if each.name.startswith("attention.")], target)
 
 
 DECODE, DRAFTS, PREFILL = (
@@ -86,20 +86,17 @@ DECODE, DRAFTS, PREFILL = (
 )
 
 
-def test_a_rotated_pair_compiles(device, tmp_path):
-    assert attention_faults([("turbo8", "turbo4")], 256, NVIDIA[0], tmp_path, [DECODE]) == []
+def test_a_rotated_pair_compiles(device):
+    assert attention_faults([("turbo8", "turbo4")], 256, NVIDIA[0], [DECODE]) == []
 
 
 @pytest.mark.parametrize(("arch", "size", "shape"), [(90, 256, DRAFTS), (120, 64, DECODE)])
-def test_the_tightest_configurations_do_not_spill(device, arch, size, shape, tmp_path):
-    assert (
-        attention_faults([("q8_0", "q5_0")], size, CompileTarget("cuda", arch), tmp_path, [shape])
-        == []
-    )
+def test_the_tightest_configurations_do_not_spill(device, arch, size, shape):
+    assert attention_faults([("q8_0", "q5_0")], size, CompileTarget("cuda", arch), [shape]) == []
 
 
 @full
 @pytest.mark.parametrize("target", NVIDIA, ids=lambda target: str(target.arch))
 @pytest.mark.parametrize("size", [64, 256])
-def test_each_codec_fits_each_gpu(device, size, target, tmp_path):
-    assert attention_faults(PAIRS, size, target, tmp_path, [DECODE, DRAFTS, PREFILL]) == []
+def test_each_codec_fits_each_gpu(device, size, target):
+    assert attention_faults(PAIRS, size, target, [DECODE, DRAFTS, PREFILL]) == []

@@ -1,6 +1,7 @@
 """The interpreter runs programs in turn, so races are looked for in what each one touches."""
 
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from pintpot.backends.gpu import INTERPRETER
 from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
 from pintpot.backends.gpu.cuda.tiling import Tiling
+from pintpot.backends.gpu.executor.batch import MATVEC_ROWS
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from tests.backends.gpu.steps import CAPACITY, span
 
@@ -21,6 +23,9 @@ class Program:
     reads: list = field(default_factory=list)  # bytes' addresses
     writes: list = field(default_factory=list)  # 256 * a byte's address + its value
     early_reads: list = field(default_factory=list)
+    counted: int = 0  # the programs of an earlier part that it saw finish
+    uncounted_reads: list = field(default_factory=list)  # made before it saw that
+    wrote_uncounted: bool = False
     waited: bool = False
     wrote_early: bool = False
     released_dependents: bool = False
@@ -42,6 +47,7 @@ class Watcher:
             (builder, "create_masked_load", self._load),
             (builder, "create_masked_store", self._store),
             (builder, "create_inline_asm", self._instruction),
+            (builder, "create_atomic_rmw", self._atomic),
         ):
             inner = getattr(owner, name)
             monkeypatch.setattr(owner, name, lambda *a, w=wrapper, f=inner: w(f, *a))
@@ -60,6 +66,8 @@ class Watcher:
     def _load(self, inner, pointers, mask, *rest):
         program, touched = self._programs[-1], self._bytes(pointers, mask)
         program.reads.append(touched)
+        if not program.counted:
+            program.uncounted_reads.append(touched)
         if not program.waited:
             program.early_reads.append(touched)
         return inner(pointers, mask, *rest)
@@ -68,6 +76,7 @@ class Watcher:
         program, stored = self._programs[-1], values.data[mask.data.astype(bool)].view(np.uint8)
         program.writes.append(self._bytes(pointers, mask) * 256 + stored)
         program.wrote_early |= not program.waited
+        program.wrote_uncounted |= not program.counted
         return inner(pointers, values, mask, *rest)
 
     def _instruction(self, inner, text, *rest):
@@ -76,18 +85,43 @@ class Watcher:
         program.released_dependents |= "launch_dependents" in text and not program.waited
         return inner(text, *rest)
 
-    def _launch(self, inner, kernel, *rest):
+    def _atomic(self, inner, operation, pointer, value, *rest):
+        old = inner(operation, pointer, value, *rest)
+        if not value.data.any():
+            self._programs[-1].counted = int(old.data.item())
+        return old
+
+    def _check_parts(self, name, parts, after):
+        """A part is ordered with those that it waits for, directly or not, and with no other."""
+        earlier = []
+        for awaited in after:
+            earlier.append(set() if awaited < 0 else earlier[awaited] | {awaited})
+        writes = [union([w for each in part for w in each.writes]) for part in parts]
+        for index, part in enumerate(parts):
+            later = {other for other in range(len(parts)) if index in earlier[other]}
+            unordered = union([w for i, w in enumerate(writes) if i not in earlier[index] | later])
+            awaited = union([writes[i] for i in earlier[index]]) >> 8
+            if len(unordered) > len(written := np.unique(unordered >> 8)):
+                self.faults.append(f"{name} writes two values to one place")
+            for each in part:
+                foreign = np.setdiff1d(union(each.reads), union(each.writes) >> 8)
+                if np.isin(foreign, written).any():
+                    self.faults.append(f"{name} reads what another program writes")
+                if not earlier[index]:
+                    continue
+                if each.wrote_uncounted or np.isin(union(each.uncounted_reads), awaited).any():
+                    self.faults.append(f"{name} runs ahead of an earlier part")
+                if each.counted not in (0, len(parts[after[index]])):
+                    self.faults.append(f"{name} has a counter that was used before")
+
+    def _launch(self, inner, kernel, grid, arguments, *rest):
         self._programs = programs = []
-        inner(kernel, *rest)
+        inner(kernel, grid, arguments, *rest)
         self.launches += 1
-        own = [union(each.writes) >> 8 for each in programs]
-        written = union(own)
-        for program, wrote in zip(programs, own, strict=True):
-            foreign = np.setdiff1d(union(program.reads), wrote)
-            if np.isin(foreign, written).any():
-                self.faults.append(f"{kernel.name} reads what another program writes")
-        if len(union([w for each in programs for w in each.writes])) > len(written):
-            self.faults.append(f"{kernel.name} writes two values to one place")
+        after = dict(kernel.constants).get("AFTER", (-1,))
+        ends = [0, *(arguments.get(f"ends.{index}") for index in range(len(after)))]
+        self._check_parts(kernel.name, [programs[a:b] for a, b in pairwise(ends)], after)
+        written = union([w for each in programs for w in each.writes]) >> 8
         if any(each.waited for each in programs):  # so it is launched early
             early = union([reads for each in programs for reads in each.early_reads])
             if np.isin(early, self._unfinished).any() or any(e.wrote_early for e in programs):
@@ -101,7 +135,7 @@ class Watcher:
         self.constant = range(first, first + stage.plan.arena_bytes()["weights"])
         self._unfinished = union([])
         backend.step(spans)
-        early = sum(len(each.tokens) for each in spans) <= 8  # longer steps start nothing early
+        early = sum(len(each.tokens) for each in spans) <= MATVEC_ROWS
         return {fault for fault in self.faults if early or "wait" not in fault}
 
 
@@ -118,7 +152,7 @@ def watched(start, device, monkeypatch):
         for spans in steps:
             watcher.faults = []
             found |= watcher.step(backend, spans)
-        assert watcher.launches >= 10 * len(steps)
+        assert watcher.launches >= 6 * len(steps)
         return found
 
     return faults
@@ -130,7 +164,11 @@ def mixture(kind):
     return make.model(mixer, "Q8_0")
 
 
-STEPS = [[span(0, 73, outputs=1), span(0, 2, slot=1)], [span(73, 2), span(2, 1, slot=1)]]
+STEPS = [
+    [span(0, 73, outputs=1), span(0, 2, slot=1)],
+    [span(73, 9, outputs=2), span(2, 1, slot=1)],
+    [span(82, 1)],
+]
 
 
 @pytest.mark.parametrize("kind", ["attention", "delta"])
@@ -141,19 +179,15 @@ def test_no_kernel_races(watched, kind, tiling):
     assert watched(mixture(kind), STEPS, tiling) == set()
 
 
-def test_a_kernel_that_lets_the_next_start_too_soon_is_caught(watched, monkeypatch):
-    """`down_proj` reads the routing early, which is safe only because `swiglu` waits first."""
-    from pintpot.backends.gpu.cuda.kernels import operands, ptx
+def test_a_part_that_does_not_wait_is_caught(watched, monkeypatch):
+    from pintpot.backends.gpu.cuda.kernels import operands
 
-    def too_soon(arch):
-        ptx.gdc_launch_dependents(arch)
-        ptx.gdc_wait(arch)
-
-    monkeypatch.setattr(operands, "gdc_wait", too_soon)
+    monkeypatch.setattr(operands, "wait", lambda after, arch: None)
     faults = watched(mixture("attention"), [[span(0, 1)]])
-    assert faults == {"experts.down_proj does not wait for an earlier kernel"}
+    assert "operands.swiglu+experts.expert_matvec does not wait for an earlier kernel" in faults
+    assert "experts.add_choices+operands.norm+matvec.matvec runs ahead of an earlier part" in faults
 
 
 @pytest.mark.full
 def test_no_mtp_kernel_races(watched, mtp_model):
-    assert watched(mtp_model("tiny", "q8_0"), [*STEPS, [span(75, 3, outputs=1)]]) == set()
+    assert watched(mtp_model("tiny", "q8_0"), [*STEPS, [span(83, 3, outputs=1)]]) == set()

@@ -152,8 +152,8 @@ def test_at_full_size_the_plan_holds_and_checking_drafts_compiles_nothing_new(mt
 @pytest.mark.parametrize(
     "target", [TARGETS[0], *(pytest.param(each, marks=full) for each in TARGETS[1:])], ids=str
 )
-def test_its_kernels_fit_each_gpu(device, mtp_model, target, tmp_path):
+def test_its_kernels_fit_each_gpu(device, mtp_model, target):
     whole = mtp_model("full", "ud_iq4_xs", slice(None), sparse=True)
     kernels = [k for k in kernels_of(whole, WHOLE_CONTEXT, target) if "mtp." in k.name]
     assert len({kernel.name for kernel in kernels}) == 3
-    assert faults(kernels, target, tmp_path) == []
+    assert faults(kernels, target) == []

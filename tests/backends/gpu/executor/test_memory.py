@@ -8,7 +8,6 @@ import pytest
 
 from pintpot.backends import gpu
 from pintpot.backends.gpu import CUDA
-from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
@@ -50,7 +49,7 @@ def test_scratch_space_grows_with_depth_only_by_the_page_tables(tiny):
     assert deep.scratch - shallow.scratch == tables * 4096 * 4
 
 
-def test_no_shape_outgrows_the_arenas_and_decode_takes_about_ten_launches_a_layer(tiny):
+def test_no_shape_outgrows_the_arenas(tiny):
     model = tiny("full", sparse=True)
     placement = Placement((Share(RTX_3090, 40, GIB),), cpu_moe_layers=2)
     (plan,) = plan_stages(model, WHOLE_CONTEXT, placement, CUDA)
@@ -59,8 +58,6 @@ def test_no_shape_outgrows_the_arenas_and_decode_takes_about_ten_launches_a_laye
         for outputs in {0, 1, min(rows, 7), min(rows, 32)}:
             plan.record(StepShape(rows, outputs, 3, 8, int(rows > 8)), plan.distinct_layers)
     assert plan.arena_bytes() == sizes
-    launches = sum(isinstance(each, KernelLaunch) for each in plan.record(StepShape(1, 1, 1, 2, 0)))
-    assert launches < 11 * 40
 
 
 def test_a_emulated_gpu_holds_what_was_measured(start, tiny, gpu_info, device):

@@ -8,7 +8,7 @@ from pintpot.backends.reference import ReferenceBackend
 from tests.backends.gpu.steps import CAPACITY, HALF, errors, feed, typical
 from tests.support.sample import sampled
 
-COUNTS = [20, 4, 1]
+COUNTS = [35, 4, 1]
 PLACEMENTS = {
     "whole": {},
     "first layers on the CPU": {"layers": (2,)},
@@ -23,9 +23,9 @@ def test_logits_match_in_each_placement(start, tiny, placement):
     expected = feed(ReferenceBackend(model, CAPACITY), COUNTS)
     found = feed(start(model, CAPACITY, **PLACEMENTS[placement]), COUNTS)
     # Rounding grows from layer to layer, so the yardstick is the CPU's own int8 error.
-    on_cpu = feed(CpuBackend(model, CAPACITY, 2), [5] * 5)
-    assert typical(found[:20], expected[:20]) < typical(on_cpu, expected)
-    assert typical(found[20:], expected[20:]) < 2 * typical(on_cpu, expected) < 0.15
+    on_cpu = feed(CpuBackend(model, CAPACITY, 2), [5] * 8)
+    assert typical(found[:35], expected[:35]) < typical(on_cpu, expected)
+    assert typical(found[35:], expected[35:]) < 2 * typical(on_cpu, expected) < 0.15
 
 
 def test_a_llama_model_matches(start, tiny):

@@ -40,7 +40,7 @@ def mixed(kinds):
 @each_mix
 def test_cached_experts_keep_their_own_scales(start, kinds):
     """Two of four are cached, so that a place on the GPU is not the expert's number."""
-    model, counts = mixed(kinds), [12, 5]
+    model, counts = mixed(kinds), [33, 5]
     expected = feed(ReferenceBackend(model, CAPACITY), counts)
     half = sum(stack.data.nbytes for stack in model.feed_forward.routed.matrices) // 2
     backend = start(model, CAPACITY, cpu_moe=1, cache=half)
@@ -77,4 +77,4 @@ def test_config_i_rotates_each_input_once(standin, gpu_info, shape):
     (plan,) = plan_stages(model, CAPACITY, Placement((Share(gpu_info, 8),)), CUDA)
     labels = [each.label for each in plan.record(shape, [3]) if isinstance(each, KernelLaunch)]
     # For q, k and v; the output; every gate and up; the shared expert's down.
-    assert labels.count("rotate") == 4
+    assert " ".join(labels).count("rotate") == 4

@@ -90,7 +90,7 @@ def compile_kernels(
 
 def _path(kernel: TritonKernel, target: CompileTarget) -> Path:
     digest = hashlib.sha256(repr(kernel).encode()).hexdigest()[:24]
-    return kernel_folder() / f"{target.arch}-{kernel.name}-{digest}.bin"
+    return kernel_folder() / f"{target.arch}-{kernel.name.rpartition('+')[2]}-{digest}.bin"
 
 
 def _read(path: Path) -> Binary | None:

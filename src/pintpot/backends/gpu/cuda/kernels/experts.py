@@ -204,9 +204,8 @@ def expert_matvec(
     """
     BLOCKS: constexpr = (PART[1] + PART[3] - 1) // PART[3]
     choice, first_row = program // BLOCKS, program % BLOCKS * PART[3]
-    if not ROUTED:
-        wait(after, ARCH)
-    gdc_launch_dependents(ARCH)  # only now: the next launch may read the routing before it waits
+    gdc_launch_dependents(ARCH)
+    wait(() if ROUTED else after, ARCH)
     place = tl.load(heads + choice)
     if place >= 0:
         stack += place.to(tl.int64) * place_stride

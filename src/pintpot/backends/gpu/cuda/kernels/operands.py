@@ -118,8 +118,8 @@ def swiglu(
     index = program * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     at = row * stride + 32 * group + tl.arange(0, 32)[None, :]
+    gdc_launch_dependents(ARCH)
     wait(after, ARCH)
-    gdc_launch_dependents(ARCH)  # only now: the downs read the routing before they wait
     gate = tl.load(gates + at, row < rows, 0.0).to(tl.float32)
     values = gate * sigmoid(gate) * tl.load(ups + at, row < rows, 0.0).to(tl.float32)
     if WEIGHTED:
@@ -146,8 +146,8 @@ def rotate(
     common = source & lane
     odd = ((0x6996 >> (common & 15)) ^ (common >> 4) ^ (NEGATED >> source)) & 1
     signs = (1 - 2 * odd).to(x.dtype.element_ty)
+    gdc_launch_dependents(ARCH)
     wait(after, ARCH)
-    gdc_launch_dependents(ARCH)  # only now, as in `swiglu`
     at = row * (operand_stride(WIDTH) if SHORT else WIDTH) + 32 * group + lane
     values = tl.dot(tl.load(x + at, row < rows, 0.0), signs, input_precision="ieee")
     emit(out, row, group, values * 32**-0.5, row < rows, WIDTH, SHORT)
