@@ -23,8 +23,8 @@ def test_logits_match_in_each_placement(start, tiny, placement):
     expected = feed(ReferenceBackend(model, CAPACITY), COUNTS)
     found = feed(start(model, CAPACITY, **PLACEMENTS[placement]), COUNTS)
     # Rounding grows from layer to layer, so the yardstick is the CPU's own int8 error.
-    on_cpu = feed(CpuBackend(model, CAPACITY, 2), [5] * 8)
-    assert typical(found[:35], expected[:35]) < typical(on_cpu, expected)
+    prefilled, on_cpu = (feed(CpuBackend(model, CAPACITY, 2), each) for each in ([35], [5] * 8))
+    assert typical(found[:35], expected[:35]) < typical(prefilled, expected[:35])
     assert typical(found[35:], expected[35:]) < 2 * typical(on_cpu, expected) < 0.15
 
 
