@@ -6,8 +6,6 @@ from dataclasses import replace
 import pytest
 
 from pintpot.backends import gpu
-from pintpot.backends.gpu.cuda import device as cuda_device
-from pintpot.backends.gpu.cuda import driver
 from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.core.placement import Gpu, Placement, Share
@@ -74,8 +72,6 @@ def library(device, monkeypatch, tmp_path):
     if device == "cuda":
         pytest.skip("the other tests meet the real driver")
     fake = FakeLibrary()
-    loaded = driver.Driver(fake)
-    monkeypatch.setattr(driver, "load", lambda: loaded)
-    monkeypatch.setattr(cuda_device, "compile_kernels", fake.compile_kernels)
+    fake.install(monkeypatch.setattr)
     monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
     return fake

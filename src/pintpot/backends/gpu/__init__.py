@@ -41,6 +41,8 @@ def create_backend(
 ) -> GpuBackend:
     platform = platform_for(device)
     plans = plan_stages(model, capacity, placement, platform)
-    for plan in () if platform.emulated else plans:
-        check_first_start(plan, platform, threads)
+    checked = () if platform.emulated else plans
+    if without := {each for plan in checked for each in check_first_start(plan, platform, threads)}:
+        platform = platform.without(without)
+        plans = plan_stages(model, capacity, placement, platform)
     return GpuBackend(model, capacity, plans, platform, threads, pin)
