@@ -10,6 +10,7 @@ from schemathesis.checks import not_a_server_error
 
 from pintpot.server.dialects.anthropic.request import MessagesBody
 from pintpot.server.dialects.llama import CompletionBody
+from pintpot.server.dialects.ollama.request import ChatBody as OllamaBody
 from pintpot.server.dialects.openai import ChatBody, TextCompletionBody
 from pintpot.server.dialects.responses import ResponsesBody
 from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events, own_server
@@ -35,6 +36,8 @@ def test_schemathesis_finds_no_500(terse_server, examples):
 
     budget = settings(max_examples=examples, suppress_health_check=list(HealthCheck))
     for operation in schema.get_all_operations():
+        if operation.ok().path in ("/api/pull", "/api/delete"):  # they reach the hub and the disk
+            continue
         for mode in schemathesis.GenerationMode:
             if mode.is_positive or operation.ok().body:
                 budget(given(operation.ok().as_strategy(generation_mode=mode))(check))()
@@ -94,8 +97,18 @@ _GOOD = {
     },
     "/v1/completions": {"prompt": ["a", "b"], "logprobs": 1, "response_format": _FORMAT},
     "/completion": {"prompt": [1, "a"], "logit_bias": [[1, 1]], "stop": ["x"]},
+    "/api/chat": {
+        "messages": [
+            {"role": "user", "content": "Hi", "images": []},
+            {"role": "assistant", "tool_calls": [{"function": {"name": "read", "arguments": {}}}]},
+            {"role": "tool", "tool_name": "read", "content": "x"},
+        ],
+        "tools": [{"type": "function", "function": _FUNCTION}],
+        "options": {"temperature": 1, "num_predict": 9, "stop": ["x"]},
+        "think": "low",
+    },
 }
-_SHAPES = (ChatBody, MessagesBody, ResponsesBody, TextCompletionBody, CompletionBody)
+_SHAPES = (ChatBody, MessagesBody, ResponsesBody, TextCompletionBody, CompletionBody, OllamaBody)
 _LEAVES = (
     st.none() | st.booleans() | st.integers() | st.floats() | st.sampled_from(["", "1", "\ud800"])
 )

@@ -73,6 +73,16 @@ def find_encoder(
     return FoundEncoder(None, tuple(f"Images are off. {problem}" for problem in problems[:1]))
 
 
+def has_local_encoder(checkpoint: Checkpoint) -> bool:
+    """Whether an encoder lies with this model. It goes by names, and never asks the hub."""
+    path = checkpoint.path
+    if not family_of(checkpoint).has_vision:
+        return False
+    if path.is_dir():
+        return open_folder_encoder(path) is not None
+    return any(isinstance(each, Companion) for each in _nearby_sources(str(path), checkpoint))
+
+
 def _named_source(mmproj: str) -> Source:
     """--mmproj names a file, a safetensors folder, or `owner/repo:FILE`."""
     path = Path(os.path.expanduser(mmproj))

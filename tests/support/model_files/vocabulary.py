@@ -11,11 +11,12 @@ from tokenizers.pre_tokenizers import ByteLevel
 from pintpot.formats.checkpoint import Vocabulary
 
 ADDED = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<think>", "</think>")
+FIM = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|repo_name|>", "<|file_sep|>")
 
 
-def byte_vocabulary() -> Vocabulary:
-    """One token for each byte, then `ADDED`."""
-    return _vocabulary(sorted(ByteLevel.alphabet()), [], list(ADDED))
+def byte_vocabulary(*more: str) -> Vocabulary:
+    """One token for each byte, then `ADDED`, then `more`."""
+    return _vocabulary(sorted(ByteLevel.alphabet()), [], [*ADDED, *more])
 
 
 def qwen_vocabulary(shared_dir: Path) -> Vocabulary:
