@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from pintpot.server.page import clients
 from pintpot.server.page.clients import KEY_VARIABLE, Endpoint
 
+_CLAUDE_TOKEN = "ANTHROPIC_AUTH_TOKEN"
+
 
 class Settings(NamedTuple):
     arguments: list[str]
@@ -29,11 +31,11 @@ def _claude(target: Endpoint, key: str) -> Settings:
         "ANTHROPIC_API_KEY": "",
         **{f"CLAUDE_CODE_USE_{cloud}": "" for cloud in ("BEDROCK", "VERTEX", "FOUNDRY")},
     }
-    token = {"ANTHROPIC_AUTH_TOKEN": key or "none"}
     # The `env` of its settings files overrides the environment, and --settings overrides both.
     # A key stays out of that, since all users can read a command line.
-    public = {"env": variables if key else variables | token}
-    return Settings(["--settings", json.dumps(public)], variables | token)
+    public = {name: x for name, x in variables.items() if not (key and name == _CLAUDE_TOKEN)}
+    secret = {_CLAUDE_TOKEN: key} if key else {}
+    return Settings(["--settings", json.dumps({"env": public})], variables | secret)
 
 
 def _codex(target: Endpoint, key: str) -> Settings:
