@@ -44,6 +44,14 @@ RUN_ELSEWHERE = {
     r"vllm-router ": "tests/server/test_replicas.py::"
     "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",
     r"export (ANTHROPIC|API|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",
+    r"pintpot launch ": f"{CLIENTS}::test_launch_overrides_the_users_settings_and_leaves_their_file",
+    r"pintpot (ps|stop)$": "tests/cli/test_launch.py::"
+    "test_a_server_is_started_shared_and_stopped_after_the_last_agent",
+    r"pintpot (pull |list$)": "tests/cli/test_models.py::"
+    "test_a_broken_pull_is_listed_as_unfinished_and_resumes",
+    r"pintpot rm ": "tests/cli/test_models.py::test_rm_asks_first_and_leaves_the_hubs_cache_sound",
+    r"pintpot serve( --sleep-idle-seconds \d+)?$": "tests/server/test_switching.py::"
+    "test_other_programs_models_are_served_in_place_and_prompts_outlive_a_switch",
     r"pintpot plan .* --n-cpu-moe 0 ": (
         "tests/plan/explain/test_recipes.py::test_the_refusal_in_the_manual"
     ),
@@ -216,9 +224,8 @@ def test_pintpot_takes_the_flags_of_the_commands_that_are_not_run_in_ci(capsys):
     for place, command in commands("marked", "slow"):
         words = our_words(command.line)
         if words[0] == "pintpot":
-            module = words[1].replace("import", "import_")
             with (
-                mock.patch(f"pintpot.cli.{module}.run", return_value=0),
+                mock.patch(f"{cli.module_of(words[1])}.run", return_value=0),
                 mock.patch.dict(os.environ),
             ):
                 assert cli.main(words[1:]) == 0, (place, capsys.readouterr().err)

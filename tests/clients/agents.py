@@ -1,5 +1,6 @@
 """How each client takes the page's settings and a task, and the calls that do the task in it."""
 
+import json
 import shlex
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,6 +16,23 @@ NEW_LINE = r'    return "Hello, <wörld> &amp; all\n"'
 AFTER = BEFORE.replace(OLD_LINE, NEW_LINE)
 # In a terminal it starts in auto mode. With --print it has to be told.
 CLAUDE = ". ~/settings.sh && claude --permission-mode auto --print"
+
+_ELSEWHERE = "http://127.0.0.1:9"  # nothing listens there, in a new namespace
+OWN_SETTINGS = {
+    "claude": (
+        ".claude/settings.json",
+        json.dumps({"env": {"ANTHROPIC_BASE_URL": _ELSEWHERE, "ANTHROPIC_MODEL": "own"}}),
+    ),
+    "codex": (
+        ".codex/config.toml",
+        'model = "own"\nmodel_provider = "own"\n'
+        f'[model_providers.own]\nname = "own"\nbase_url = "{_ELSEWHERE}"\n',
+    ),
+    "opencode": (
+        ".config/opencode/opencode.json",
+        json.dumps({"$schema": "https://opencode.ai/config.json", "model": "own/own"}),
+    ),
+}
 
 
 @dataclass(frozen=True)

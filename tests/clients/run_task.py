@@ -1,6 +1,7 @@
 """The part that runs in the namespace: a server, and one client that plays a scene against it.
 
     python -m tests.clients.run_task CLIENT FOLDER [--scene SCENE] [--key KEY] [--qwen SHARED]
+        [--launch]
 
 It leaves what happened in FOLDER/result.json.
 """
@@ -8,17 +9,20 @@ It leaves what happened in FOLDER/result.json.
 import argparse
 import json
 import os
+import shlex
 import subprocess
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
 
 from pintpot.server.http.access import Access
 from pintpot.server.page.clients import KEY_VARIABLE
-from tests.clients.agents import AGENTS, TASK, Agent
+from tests.clients.agents import AGENTS, OWN_SETTINGS, TASK, Agent
 from tests.clients.namespace import start_loopback
 from tests.clients.scenes import SCENES
+from tests.support.command import command as pintpot_command
 from tests.support.model_files.vocabulary import qwen_vocabulary
 from tests.support.scripted import scripted_runtime, serving
 
@@ -41,7 +45,18 @@ def run_client(
     return {"status": client.returncode, "stdout": client.stdout, "stderr": client.stderr}
 
 
-def main(client: str, folder: Path, scene: str, key: str | None, qwen: Path | None) -> None:
+def launched(agent: Agent, command: str, url: str, folder: Path, key: str | None) -> dict:
+    """By `pintpot launch`, for a user whose own settings name another server."""
+    file, own = OWN_SETTINGS[agent.program]
+    launch = shlex.join(pintpot_command("launch", agent.program, "--url", url, "--"))
+    command = f"{launch} {command.partition(f'{agent.program} ')[2]}"
+    result = run_client(replace(agent, settings_file=file), command, own, folder, key)
+    return result | {"settings_kept": (folder / "home" / file).read_text() == own}
+
+
+def main(
+    client: str, folder: Path, scene: str, key: str | None, qwen: Path | None, launch: bool
+) -> None:
     start_loopback()
     agent, model = AGENTS[client], {}
     played = SCENES[scene](agent, folder / "project" / "greet.py")
@@ -58,7 +73,10 @@ def main(client: str, folder: Path, scene: str, key: str | None, qwen: Path | No
     ):
         offered = http.post("/page/clients", json={"address": url}).json()
         (settings,) = (setup["text"] for setup in offered if setup["client"] == client)
-        result = run_client(agent, played.command, settings, folder, key)
+        if launch:
+            result = launched(agent, played.command, url, folder, key)
+        else:
+            result = run_client(agent, played.command, settings, folder, key)
         result |= {"prompts": list(backend.prompts), "metrics": http.get("/metrics").text}
     (folder / "result.json").write_text(json.dumps(result))
 
@@ -70,4 +88,5 @@ if __name__ == "__main__":
     parser.add_argument("--scene", choices=SCENES, default="edit")
     parser.add_argument("--key")
     parser.add_argument("--qwen", type=Path)
+    parser.add_argument("--launch", action="store_true")
     main(**vars(parser.parse_args()))

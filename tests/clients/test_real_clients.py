@@ -37,6 +37,14 @@ def test_claude_code_edits_a_file(key, tmp_path, shared_dir):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("client", AGENTS)
+def test_launch_overrides_the_users_settings_and_leaves_their_file(client, tmp_path):
+    result = play(client, tmp_path, "--launch", "--key", "a-secret")
+    assert (tmp_path / "project" / "greet.py").read_text("utf-8") == AFTER
+    assert result["settings_kept"] and statuses(result["metrics"]) == {"200"}
+
+
+@pytest.mark.full
 def test_claude_codes_auto_mode_does_as_the_model_judges(tmp_path):
     prompts = play("Claude Code", tmp_path, "--scene", "commands")["prompts"]
     # A check has few tokens to answer in, so it must not be given the default of thinking.

@@ -43,7 +43,7 @@ def describe(parser: argparse.ArgumentParser, groups: Collection[Group]) -> None
 
 
 def describe_main_flags(parser: argparse.ArgumentParser) -> None:
-    _add_section(parser, "the flags of serve that matter most (-m alone is enough)", _MAIN_FLAGS)
+    _add_section(parser, "the flags of serve that matter most (none is required)", _MAIN_FLAGS)
 
 
 def _add_section(parser: argparse.ArgumentParser, title: str, flags: list[Flag]) -> None:
