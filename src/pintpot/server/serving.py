@@ -138,10 +138,8 @@ class ServerState:
     @property
     def runtime(self) -> Runtime:
         """The request's model. Only the state that `prepare` is given has one."""
-        with self.models.peek() as loaded:
-            runtime = self._runtime or loaded
-        assert runtime
-        return runtime
+        assert self._runtime
+        return self._runtime
 
     def with_runtime(self, runtime: Runtime) -> "ServerState":
         state = copy.copy(self)
