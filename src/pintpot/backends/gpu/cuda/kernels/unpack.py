@@ -100,6 +100,12 @@ def _plain_bits(type_name: str) -> int:
 
 
 @triton.constexpr_function
+def _is_centred(type_name: str) -> bool:
+    """Whether its codes are plain numbers, whose zero is half of their range."""
+    return _plain_bits(type_name) > 0 and not has_offset(type_name) and type_name != "Q2_0"
+
+
+@triton.constexpr_function
 def _int32(value: int) -> int:
     return (value + 2**31) % 2**32 - 2**31
 
@@ -149,6 +155,8 @@ def fetch(
     if _size(TYPE, "head"):
         head = _bits_at(tile + (256 * WORDS + 8 * META), (spot & 7) * _size(TYPE, "head"), ARCH)
         head = tl.broadcast_to(head, meta.shape)
+    if TYPE == "Q2_0":  # the meta bytes of two groups make their scale
+        head = _bits_at(tile + 256 * WORDS, spot * 32, ARCH) >> (tl.arange(0, 4)[None, :] // 2 * 16)
     return words, meta, head
 
 
@@ -168,13 +176,15 @@ def _plain_codes(words: "Words", TYPE: constexpr) -> "Words":
     """A code centred on zero goes to the top of its byte, where one flip makes it signed."""
     BITS: constexpr = _plain_bits(TYPE)
     LOW: constexpr = 4 if BITS >= 4 else 2
-    TO: constexpr = 0 if has_offset(TYPE) else 8 - BITS
+    TO: constexpr = 8 - BITS if _is_centred(TYPE) else 0
     codes = ()
     for word in tl.static_range(8):
         code = _lane(words, 0, LOW, word, TO)
         if BITS > LOW:
             code |= _lane(words, LOW, BITS - LOW, word, TO + LOW)
-        codes += (code if has_offset(TYPE) else code ^ TOPS,)
+        if TYPE == "Q2_0":  # less 1, with no borrow between the bytes
+            code = ((code ^ TOPS) - EACH_BYTE) ^ TOPS
+        codes += (code ^ TOPS if _is_centred(TYPE) else code,)
     return codes
 
 
@@ -276,7 +286,7 @@ def _e4m3_halved(bits: tensor) -> tensor:
 @triton.jit
 def _scales(small: tensor, head: tensor, TYPE: constexpr) -> "Halves":
     unit = _half(head)
-    if _plain_bits(TYPE) and not has_offset(TYPE):
+    if _is_centred(TYPE):
         unit *= 1.0 / (256 >> _plain_bits(TYPE))
     first, last = unit, unit
     if TYPE == "MXFP4":
