@@ -26,8 +26,8 @@ class TritonKernels:
         self.step_sizes: tuple[int, ...] = tiling.dequant_from + 8, 100, 32, 12, 8, 4, 2, 1
 
     @classmethod
-    def for_gpu(cls, gpu: Gpu, coarse: bool = False) -> "TritonKernels":
-        return cls(Tiling(gpu.multiprocessors, coarse, hopper=gpu.capability == 90))
+    def for_gpu(cls, gpu: Gpu, coarse: bool = False, fused: bool = True) -> "TritonKernels":
+        return cls(Tiling(gpu.multiprocessors, coarse, hopper=gpu.capability == 90, fused=fused))
 
     def unsupported(self, part: LayerPart) -> str | None:
         match part:
