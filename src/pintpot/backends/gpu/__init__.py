@@ -22,12 +22,19 @@ from pintpot.core.step import Capacity
 
 __all__ = ["GpuBackend", "check_gpu", "find_gpus", "gpu_uuid", "measure", "missing"]
 
-CUDA = Platform(CudaDevice, TritonKernels.for_gpu, check_stamp, "Update the NVIDIA driver")
+CUDA = Platform(
+    CudaDevice,
+    TritonKernels.for_gpu,
+    check_stamp,
+    "Update the NVIDIA driver",
+    plain_kernel_set=partial(TritonKernels.for_gpu, fused=False),
+)
 INTERPRETER = replace(
     CUDA,
     open=lambda gpu: InterpreterDevice(),
     kernel_set=partial(TritonKernels.for_gpu, coarse=True),
     emulated=True,
+    plain_kernel_set=partial(TritonKernels.for_gpu, coarse=True, fused=False),
 )
 
 
