@@ -7,6 +7,7 @@ tokens, and `even` is a router with none.
 import argparse
 import hashlib
 import sys
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -15,7 +16,7 @@ import numpy as np
 from benchmarks import report
 from benchmarks.arguments import positive, sizes
 from benchmarks.compare.engines import BenchError
-from benchmarks.routing import caches, habits, texts
+from benchmarks.routing import caches, habits, small_card, texts
 from benchmarks.routing.trace import Choices, trace
 from pintpot.chat import Tokenizer
 from pintpot.errors import PintpotError
@@ -25,17 +26,20 @@ from pintpot.plan.search import routing
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
 SHARES = (0.1, 0.25, 0.5)
 FAR, STEP, SUBJECT = 256, 4, 256  # in tokens
+DECAYS, MARGINS = (0.9, 0.95, 0.97, 0.98, 0.99, 0.995), (0.5, 1, 1.5, 2, 3)
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.routing", description=__doc__)
     option = parser.add_argument
     option("-m", "--model", default=GRANITE, help=f"(default: {GRANITE})")
-    option("-n", "--tokens", type=positive, default=4096, help="of each text (default: 4096)")
+    option("-n", "--tokens", type=positive, default=2048, help="of each text (default: 2048)")
     option("-t", "--threads", type=positive, default=2)
     option("--top", type=sizes, default="1,2,4,8", help="count only a token's best so many experts")
     option("--random", action="store_true", help="read random tokens, as the speed benchmarks do")
     option("--keep", type=Path, metavar="FOLDER", help="keep the choices here, for the next run")
+    option("--policies", action="store_true", help="also try other constants in the cache")
+    option("--small-card", action="store_true", help="also predict Qwen3.6 on an 8 GB card")
     args = parser.parse_args(argv)
     if args.tokens <= max(caches.PROMPT, FAR):
         parser.error(f"-n must be more than {max(caches.PROMPT, FAR)}")
@@ -109,6 +113,24 @@ def _caches(cases: Mapping[str, Choices], experts: int, used_share: float) -> st
     return report.markdown(header, rows)
 
 
+def _policies(tuning: Choices, experts: int) -> str:
+    """Hits less copies, as a mean over the cache's sizes: on one subject, and on changing ones."""
+    cases = tuning, habits.renumbered(tuning, experts, SUBJECT)
+
+    def gain(choices: Choices, decay: float, margin: float) -> str:
+        rates = [caches.ours(choices, experts, int(s * experts), decay, margin) for s in SHARES]
+        return f"{100 * np.mean([hits - copies for hits, copies in rates]):.1f}"
+
+    rows = [
+        [
+            str(decay),
+            *(", ".join(gain(each, decay, margin) for each in cases) for margin in MARGINS),
+        ]
+        for decay in DECAYS
+    ]
+    return report.markdown(["Decay", *(f"Margin {margin}" for margin in MARGINS)], rows)
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     args = parse(argv)
     try:
@@ -118,6 +140,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     for table in tables(found, experts, args.top):
         print(table, end="\n\n", flush=True)
+    if args.policies:
+        print(_policies(found["tuning"][..., : min(args.top)], experts), end="\n\n")
+    if args.small_card:
+        with tempfile.TemporaryDirectory() as folder:
+            _, fit = small_card.plan_small_card(Path(folder))
+            print(fit.headline(), small_card.table(fit, found, experts), sep="\n\n")
     return 0
 
 

@@ -22,7 +22,7 @@ from pintpot.plan.search.fitting import Fitter
 from pintpot.plan.search.layout import Layout
 from pintpot.plan.search.ranking import TimedLayout, choose
 from pintpot.plan.search.repacking import NOTHING_TO_REPACK
-from pintpot.plan.search.spare_memory import choose_cache_ram
+from pintpot.plan.search.spare_memory import choose_cache_ram, with_lent_pages
 from pintpot.plan.search.speed import Predictor
 
 
@@ -135,6 +135,7 @@ def _best_layout(
         left = [budget - less for budget, less in zip(budgets, withheld, strict=True)]
         fitter, layouts = _search(given, costs, machine, left)
         choice = choose(fitter, layouts, machine, threads)
+        choice = choice._replace(layout=with_lent_pages(fitter, choice.layout))
         measured = costs.measure(choice.layout)
         measured[0]["weights"] += choice.repacking.growth
         used = _used(measured, machine, costs.disk_write_buffer, fitter.paging)
@@ -199,11 +200,12 @@ def _choices(given: FitOptions, layout: Layout, costs: MemoryCosts) -> dict[str,
         return choices | {"device": device, "n_gpu_layers": 0}
     several = len(layout.gpu_layers) > 1 and given.split_mode != "none"
     encoder_stays = bool(costs.profile.encoder and not layout.encoder_on_gpu)
+    expert_cache = given.expert_cache or sum(layout.expert_caches) // MIB
     return choices | {
         "device": "interpret" if given.device == "interpret" else "cuda",
         "n_gpu_layers": given.n_gpu_layers or sum(layout.gpu_layers) + 1,
         "n_cpu_moe": layout.cpu_moe if given.n_cpu_moe is None else given.n_cpu_moe,
         "tensor_split": (given.tensor_split or layout.gpu_layers) if several else None,
-        "expert_cache": given.expert_cache or sum(layout.expert_caches) // MIB,
+        "expert_cache": expert_cache or (None if layout.lends_pages else 0),  # 0 turns lending off
         "no_mmproj_offload": given.no_mmproj_offload or encoder_stays,
     }

@@ -153,7 +153,7 @@ def test_spare_vram_caches_experts_unless_ram_is_short(plan, full):
     larger, tight = (plan(full, [12], ram, ubatch_size=4096) for ram in (64, 12))
     assert larger.choices["n_cpu_moe"] > tight.choices["n_cpu_moe"] >= larger.cpu_moe_without_cache
     assert larger.choices["expert_cache"] > tight.choices["expert_cache"] + 1024
-    assert larger.speed.decode_empty > tight.speed.decode_empty
+    assert larger.speed.decode_full > tight.speed.decode_full
 
 
 def test_unified_memory_is_one_pool(plan, full):

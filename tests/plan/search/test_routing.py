@@ -45,6 +45,6 @@ def test_a_plan_expects_fewer_hits_where_a_token_uses_more_experts(plan, standin
         mebibytes = int(40 * experts * 3 * 2048 * 512 * 34 / 32 / 4) >> 20
         flags = {"vram": [24], "ctx_size": 4096, "n_cpu_moe": 40, "spec_type": "none"}
         without, cached = (plan(path, expert_cache=n, **flags).speed for n in (0, mebibytes))
-        return 1 / without.decode_empty - 1 / cached.decode_empty
+        return 1 / without.decode_full - 1 / cached.decode_full  # so no pages are lent
 
     assert seconds_saved(32) / seconds_saved(256) == pytest.approx(0.538 / 0.793, rel=0.02)

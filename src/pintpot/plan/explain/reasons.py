@@ -197,10 +197,12 @@ def _placement(
         why = "set by --n-cpu-moe" if given.n_cpu_moe else why
         yield Reason("experts", f"in RAM for {counted(layout.cpu_moe, 'layer')}", why)
         cache = sum(layout.expert_caches)
-        held = cache / costs.routed(first, layout.cpu_moe)
-        why = f"spare VRAM holds the {held:.0%} of them used most recently"
+        empty, full = (costs.cached_share(layout, tokens) for tokens in (0, layout.ctx_size))
+        why = f"spare VRAM holds the most used {full:.0%} of them"
         why = why if cache else "no VRAM is left for it"
         why = why if given.expert_cache is None else "set by --expert-cache"
+        if round(100 * empty) > round(100 * full):
+            why += f"; with the KV cache's unfilled pages, up to {empty:.0%}"
         yield Reason("expert cache", amount(cache), why)
 
 

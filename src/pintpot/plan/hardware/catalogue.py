@@ -25,6 +25,7 @@ class GpuSpec(NamedTuple):
 SPECS = (
     GpuSpec("RTX 3050", 8, 224, 86, 20),
     GpuSpec("RTX 3060", 12, 360, 86, 28),
+    GpuSpec("RTX 3060", 8, 240, 86, 28),
     GpuSpec("RTX 3060 Laptop", 6, 336, 86, 30),
     GpuSpec("RTX 3060 Ti", 8, 448, 86, 38),
     GpuSpec("RTX 3070", 8, 448, 86, 46),
@@ -95,6 +96,14 @@ def look_up(name: str) -> GpuSpec | None:
         sized = next((spec for spec in found if spec.gib == int(size[1])), found[0])
         return sized._replace(gib=int(size[1]))
     return found[0] if found else None
+
+
+def spec_of(gpu: Gpu) -> GpuSpec:
+    """Of the cards with its name, the nearest in size. For an unknown name, a typical card."""
+    if not (named := look_up(gpu.name)):
+        return typical(gpu.total_bytes)
+    alike = [spec for spec in SPECS if spec.name == named.name]
+    return min(alike, key=lambda spec: abs(spec.gib * GIB - gpu.total_bytes))
 
 
 def typical(size: int) -> GpuSpec:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from pintpot.core.ops import Attention, DeltaNet
 from pintpot.core.placement import DRIVER_BYTES, ON_CPU, Gpu, Placement, Share, Usage
-from pintpot.core.step import Capacity
+from pintpot.core.step import Capacity, pages_for
 from pintpot.core.tensor import size_of
 from pintpot.core.units import MIB
 from pintpot.plan.inventory import Inventory
@@ -121,6 +121,20 @@ class MemoryCosts:
         page, slot = self.units(layout.codecs, bool(layout.gpu_layers))
         paged, recurrent = (sums[end] - sums[start] for sums in (self._paged, self._recurrent))
         return CacheBytes(page * paged, slot * recurrent)
+
+    def expert_cache_bytes(self, layout: Layout, span: tuple[int, int, int], tokens: float) -> int:
+        """On the GPU of one of `layer_ranges`, with so many tokens in the context."""
+        position, start, end = span
+        own = layout.expert_caches[position] if layout.expert_caches else 0
+        free = layout.capacity.pages - pages_for(int(tokens)) if layout.lends_pages else 0
+        lent = free * self.cache_bytes(layout, start, end).page
+        return min(own + lent, self.routed(start, min(end, layout.cpu_moe)))
+
+    def cached_share(self, layout: Layout, tokens: int) -> float:
+        """Of the experts that the GPUs' layers have in RAM."""
+        spans = list(layout.layer_ranges(self.depth))
+        cached = sum(self.expert_cache_bytes(layout, span, tokens) for span in spans)
+        return cached / self.routed(spans[0][1], layout.cpu_moe)
 
     @functools.cached_property
     def disk_write_buffer(self) -> int:

@@ -24,6 +24,7 @@ class Layout(NamedTuple):
     expert_caches: tuple[int, ...] = ()  # bytes on each GPU, or () for none
     encoder_on_gpu: bool = False
     outputs: int = 0  # rows of logits in a step, if more than decoding needs
+    lends_pages: bool = False  # the expert caches also use the KV cache's free pages
 
     @property
     def capacity(self) -> Capacity:
@@ -48,7 +49,8 @@ class Layout(NamedTuple):
         if not self.gpu_layers:
             return ON_CPU
         caches = self.expert_caches or (0,) * len(gpus)
-        shares = (Share(*each) for each in zip(gpus, self.gpu_layers, caches, strict=True))
+        parts = zip(gpus, self.gpu_layers, caches, strict=True)
+        shares = (Share(*each, self.lends_pages) for each in parts)
         return Placement(tuple(share for share in shares if share.layers), self.cpu_moe)
 
     def route(self, depth: int) -> Route:

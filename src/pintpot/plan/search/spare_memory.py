@@ -40,6 +40,12 @@ def use_spare_memory(
     return min(filled, key=lambda choice: predictor.decode_seconds(choice, 0))
 
 
+def with_lent_pages(fitter: Fitter, layout: Layout) -> Layout:
+    """This comes after every other choice, because those must suit a full context too."""
+    wanted = fitter.given.expert_cache != 0 and not any(gpu.unified for gpu in fitter.costs.gpus)
+    return layout._replace(lends_pages=wanted and any(fitter.cacheable(layout)))
+
+
 def _with_more_offloaded(fitter: Fitter, layout: Layout, headroom: float) -> Iterator[Layout]:
     """Ways to make room for snapshots and an expert cache, by moving more experts to RAM.
 

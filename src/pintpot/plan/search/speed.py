@@ -130,6 +130,10 @@ class Predictor:
         total = steps * self._step(layout, depth + (steps - 1) * size / 2, size) if steps else 0
         return total + (self._step(layout, depth + tokens - rest, rest) if rest else 0)
 
+    def cached_share(self, layout: Layout, depth: int) -> float:
+        """Of the experts that the GPUs' layers have in RAM."""
+        return self._costs.cached_share(layout, depth)
+
     def _step(self, layout: Layout, depth: float, rows: int) -> float:
         first = self._costs.depth - sum(layout.gpu_layers)
         touched = routing.touched_share(rows, self._used_share) if self._used_share else 0
@@ -166,11 +170,11 @@ class Predictor:
         (position, start, end), costs = span, self._costs
         gpu, moved = self._machine.gpus[position], range(start, min(end, layout.cpu_moe))
         in_ram = costs.routed(start, moved.stop)
-        cache = layout.expert_caches[position] if layout.expert_caches else 0
         is_streamed = rows > HOST_ROWS
         misses = 0.0
         if in_ram and not is_streamed:
-            misses = 1 - routing.hit_rate(cache / in_ram, self._used_share)
+            cached = costs.expert_cache_bytes(layout, span, depth) / in_ram
+            misses = 1 - routing.hit_rate(cached, self._used_share)
 
         page, slot = costs.cache_bytes(layout, start, end)
         read = sum(self._dense[start:end]) + page * depth / PAGE_TOKENS + 2 * slot
@@ -237,8 +241,7 @@ class Predictor:
         return bool(self._machine.bandwidths.get(gpu.index) or catalogue.look_up(gpu.name))
 
     def _rated(self, gpu: Gpu) -> float:
-        spec = catalogue.look_up(gpu.name) or catalogue.typical(gpu.total_bytes)
-        return self._machine.bandwidths.get(gpu.index) or spec.gb_per_second * 1e9
+        return self._machine.bandwidths.get(gpu.index) or catalogue.spec_of(gpu).gb_per_second * 1e9
 
 
 def _mixing_products(mixer: Attention | DeltaNet | None, depth: float, rows: int) -> float:

@@ -83,7 +83,8 @@ class RamExperts:
     def fill(self) -> None:
         """At start: any experts are better than none, until some have been used."""
         self._device.make_current()
-        for self._turn in range(len(self.caches)):
+        for turn in range(len(self.caches)):
+            self._turn = turn
             while self._admit():
                 self._device.synchronize("copy")
                 self._publish()
