@@ -139,7 +139,10 @@ def _check_supported(model: Model, traces: list[LayerTrace], kernels: KernelSet)
 
 
 def _add_state(layout: MemoryLayout, mixer: Attention | DeltaNet, kernels: KernelSet) -> None:
-    if isinstance(mixer, Attention):
+    if isinstance(mixer, Attention) and mixer.window:
+        layout.state[mixer] = Buffer("slots", layout.slot_bytes, "u8")
+        layout.slot_bytes += mixer.ring_pages * kernels.page_bytes(mixer, layout.capacity)
+    elif isinstance(mixer, Attention):
         layout.state[mixer] = Buffer("pages", layout.page_bytes, "u8")
         layout.page_bytes += kernels.page_bytes(mixer, layout.capacity)
     else:

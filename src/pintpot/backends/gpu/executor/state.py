@@ -12,7 +12,7 @@ from pintpot.backends.gpu.executor.batch import Journal
 from pintpot.backends.gpu.executor.stage import Stage
 from pintpot.backends.gpu.memory import DeviceMemory
 from pintpot.backends.gpu.sizes import slot_ring_length
-from pintpot.core.ops import DeltaNet, Floats, Model
+from pintpot.core.ops import Attention, Floats, Model, keeps_slots
 from pintpot.core.step import SHORT_SPAN, Capacity, Span, state_format
 
 Bytes = NDArray[np.uint8]
@@ -29,11 +29,12 @@ class GpuState:
         self, model: Model, capacity: Capacity, first: CpuStage, stages: list[Stage]
     ) -> None:
         self.capacity, self._first, self._stages = capacity, first, stages
-        self.recurrent = bool(model.mtp) or any(isinstance(m, DeltaNet) for m in model.mixers)
+        self.recurrent = keeps_slots(model)
         self._ring_length, self._hidden_size = slot_ring_length(model), model.hidden_size
         self._ring_bytes = 4 * self._ring_length * model.hidden_size if model.mtp else 0
         self._journals = [Journal()] * capacity.slots
-        self.snapshot_alignment = 0 if first.recurrent else tables.CHUNK
+        slides = any(isinstance(mixer, Attention) and mixer.window for mixer in model.mixers)
+        self.snapshot_alignment = 0 if first.recurrent or slides else tables.CHUNK
         self.state_format = state_format("gpu", stages[0].plan.layers.start, bool(model.mtp))
         gpus = [stage.plan.layout for stage in stages]
         self.page_bytes = first.page_bytes + sum(gpu.page_bytes for gpu in gpus)
