@@ -67,7 +67,10 @@ class _Tap:
         """Every row goes on to the last layer's router."""
         return x
 
-    def add_experts(self, total: Value, x: Value, experts: Experts) -> None:
-        self.logits.append(self._ops.keep(self._ops.project(x, experts.router)[0]))
+    def add_experts(
+        self, total: Value, x: Value, experts: Experts, router_input: Value | None = None
+    ) -> None:
+        (logits,) = self._ops.project(router_input or x, experts.router)
+        self.logits.append(self._ops.keep(logits))
         self.used = experts.used
-        self._ops.add_experts(total, x, experts)
+        self._ops.add_experts(total, x, experts, router_input)

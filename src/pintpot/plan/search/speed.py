@@ -31,8 +31,8 @@ CORE_RATES = {
     "F32": 10.0, "F16": 17.7, "BF16": 16.7, "Q4_0": 24.5, "Q4_1": 22.9, "Q5_0": 18.8, "Q5_1": 17.3,
     "Q8_0": 27.1, "Q2_K": 24.8, "Q3_K": 21.0, "Q4_K": 28.3, "Q5_K": 22.8, "Q6_K": 22.7,
     "IQ1_S": 8.2, "IQ1_M": 6.1, "IQ2_XXS": 8.8, "IQ2_XS": 8.3, "IQ2_S": 11.2, "IQ3_XXS": 9.9,
-    "IQ3_S": 11.1, "IQ4_NL": 21.8, "IQ4_XS": 22.9, "MXFP4": 13.0,
-    "TQ4_1S": 27.5, "TQ3_1S": 18.8, "NVFP4": 18.7, "FP8": 11.8,
+    "IQ3_S": 11.1, "IQ4_NL": 21.8, "IQ4_XS": 22.9, "MXFP4": 19.9,
+    "TQ4_1S": 27.5, "TQ3_1S": 18.8, "NVFP4": 18.7, "FP8": 11.8, "Q2_0": 20.3,
 }
 # fmt: on
 # Products, for a prompt's tokens:
@@ -155,7 +155,8 @@ class Predictor:
             mixer, layout.codecs, rows
         )
         if isinstance(mixer, Attention):
-            mixing = max(mixing, 2 * mixer.kv_heads * mixer.head_size * depth / CORE_CACHE_RATE)
+            seen = min(depth, mixer.window or depth)
+            mixing = max(mixing, 2 * mixer.kv_heads * mixer.head_size * seen / CORE_CACHE_RATE)
         total = CPU_LAYER_SECONDS + self._work(page * depth / PAGE_TOKENS + slot, mixing)
         if self._layers[index].before_outputs is not None:
             touched = self._used_share
@@ -246,7 +247,8 @@ class Predictor:
 
 def _mixing_products(mixer: Attention | DeltaNet | None, depth: float, rows: int) -> float:
     if isinstance(mixer, Attention):
-        return 2 * mixer.heads * mixer.head_size * rows * (depth + (rows + 1) / 2)
+        seen = min(depth + (rows + 1) / 2, mixer.window or math.inf)
+        return 2 * mixer.heads * mixer.head_size * rows * seen
     if isinstance(mixer, DeltaNet):  # the state is written once and read twice
         return 3 * mixer.value_heads * mixer.head_size**2 * rows
     return 0
