@@ -7,30 +7,38 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pintpot.backends.gpu import weight_layout
 from pintpot.backends.gpu.commands import Arena, Buffer, Copy, Element, Kernel, KernelLaunch, Stream
+from pintpot.backends.gpu.sizes import cdiv
 from pintpot.core.tensor import Tensor, materialized
 
 UPLOAD_BYTES = 32 << 20
+MAX_EXPERTS = 1024
 
 
 class WeightStore(ABC):
-    """Each kernel set has a subclass, which says how its kernels want a matrix laid out."""
+    """Each kernel set has a subclass, which repacks matrices as `weight_layout.py` says."""
 
-    tile_rows: int  # a matrix can be cut at multiples of this
-    no_scales: Buffer  # passed, and never read, for a tensor that has none
+    tile_rows = weight_layout.TILE_ROWS  # a matrix can be cut at multiples of this
+    matrix_bytes = staticmethod(weight_layout.matrix_bytes)
 
     def __init__(self) -> None:
         self.arena = Arena("weights")
         self._places: dict[Hashable, Buffer] = {}
         self._constants: list[tuple[Buffer, Callable[[], NDArray[Any]]]] = []
         self._tensors: list[tuple[Buffer, Tensor]] = []
+        numbers = np.arange(MAX_EXPERTS, dtype=np.int32)
+        self.identity = self.constant("identity", "i32", MAX_EXPERTS, lambda: numbers)
+        self.no_scales = self.identity.of("fp32")  # passed for a tensor that has none, and not read
 
-    @abstractmethod
-    def matrix_bytes(self, type_name: str, rows: int, columns: int) -> int: ...
-
-    @abstractmethod
     def repack_table(self, type_name: str) -> Buffer | None:
         """Reserves what `repack` reads. None for a type that keeps the file's layout."""
+        if type_name in weight_layout.FLOAT_TYPES:
+            return None
+        count = cdiv(weight_layout.tile_bytes(type_name), 256) * 33 * 64
+        return self.constant(
+            ("moves", type_name), "i32", count, lambda: weight_layout.moves(type_name)
+        )
 
     @abstractmethod
     def repack(
@@ -87,11 +95,19 @@ class WeightStore(ABC):
             ("scales", tensors), "fp32", count, lambda: np.concatenate(values, axis=None)
         )
 
+    def biases(self, *tensors: Tensor) -> Buffer | None:
+        """End to end, with zeros for a tensor that has none. None if none has any."""
+        if all(tensor.bias is None for tensor in tensors):
+            return None
+        values = [np.zeros(t.shape[:-1], np.float32) if t.bias is None else t.bias for t in tensors]
+        return self.floats(("biases", tensors), np.concatenate(values, axis=None))
+
     def alias(self, part: Tensor, whole: Tensor, first_row: int) -> None:
         """`part` is the rows of `whole` from `first_row`, a multiple of `tile_rows`."""
         offset = self.matrix_bytes(whole.type, first_row, whole.shape[1])
         self._places[(part,)] = self.tensors(whole).at(offset)
         self.scales(part)
+        self.biases(part)
 
     def uploads(self, staging: Buffer) -> Iterator[Copy | KernelLaunch]:
         """Everything that has a place. `staging` has room for UPLOAD_BYTES."""

@@ -5,8 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from pintpot.backends.gpu import INTERPRETER, check_gpu, platform_for
-from pintpot.backends.gpu.cuda import weight_layout
+from pintpot.backends.gpu import INTERPRETER, check_gpu, platform_for, weight_layout
 from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
 from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.selfcheck.models import RandomWeights

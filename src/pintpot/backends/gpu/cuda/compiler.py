@@ -62,7 +62,7 @@ def fingerprint() -> str:
 def sources() -> list[Path]:
     """The kernels, and every module whose constants they compile in."""
     here = Path(__file__).parent
-    ours = "weight_layout.py", "compiler.py", "launch.py", "sizes.py", "../executor/tables.py"
+    ours = "../weight_layout.py", "compiler.py", "launch.py", "sizes.py", "../executor/tables.py"
     shared = "core/step.py", "core/kv_codecs.py", "formats/quants.py", "formats/turboquant.py"
     return [
         *sorted(here.glob("kernels/*.py")),

@@ -6,10 +6,11 @@ from pintpot.backends.gpu.cuda.launch import launch
 from pintpot.backends.gpu.cuda.ops.recorder import TritonRecorder
 from pintpot.backends.gpu.cuda.ops.recording import Recording
 from pintpot.backends.gpu.cuda.tiling import Tiling
-from pintpot.backends.gpu.cuda.weights import MAX_EXPERTS, TiledWeights
+from pintpot.backends.gpu.cuda.weights import TiledWeights
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
 from pintpot.backends.gpu.sizes import ring_length
+from pintpot.backends.gpu.weights import MAX_EXPERTS
 from pintpot.core.kv_codecs import codec_for
 from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Glu, Norm
 from pintpot.core.placement import Gpu

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from math import gcd
 
-from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, scale_block
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
+from pintpot.backends.gpu.weight_layout import FLOAT_TYPES, scale_block
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.core.tensor import Tensor
 

@@ -2,40 +2,22 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
+from pintpot.backends.gpu import weight_layout
 from pintpot.backends.gpu.commands import Buffer, Kernel, KernelLaunch, Stream
-from pintpot.backends.gpu.cuda import weight_layout
 from pintpot.backends.gpu.cuda.launch import launch
 from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.sizes import cdiv
 from pintpot.backends.gpu.weights import WeightStore
 from pintpot.formats.quants import QUANT_TYPES
 
-MAX_EXPERTS = 1024
-
 
 class TiledWeights(WeightStore):
-    tile_rows = weight_layout.TILE_ROWS
-    matrix_bytes = staticmethod(weight_layout.matrix_bytes)
-
     def __init__(self, tiling: Tiling) -> None:
         super().__init__()
         self._tiling = tiling
         self.repack_table("Q8_0")
         words = sum(weight_layout.CODEBOOK_BYTES.values()) // 4
         self.codebooks = self.constant("codebooks", "i32", words, weight_layout.codebooks)
-        self.no_scales = self.codebooks.of("fp32")
-        numbers = np.arange(MAX_EXPERTS, dtype=np.int32)
-        self.identity = self.constant("identity", "i32", MAX_EXPERTS, lambda: numbers)
-
-    def repack_table(self, type_name: str) -> Buffer | None:
-        if type_name in weight_layout.FLOAT_TYPES:
-            return None
-        count = cdiv(weight_layout.tile_bytes(type_name), 256) * 33 * 64
-        return self.constant(
-            ("moves", type_name), "i32", count, lambda: weight_layout.moves(type_name)
-        )
 
     def repack(
         self,

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from pintpot.backends.gpu.cuda import weight_layout
+from pintpot.backends.gpu import weight_layout
 from pintpot.backends.gpu.cuda.kernels.ptx import gather_pair, gather_word, permute
 from pintpot.formats import turboquant
 from pintpot.formats.quants import QUANT_TYPES
@@ -30,9 +30,7 @@ _FACTS = {
     for name in QUANT_TYPES
     if name not in weight_layout.FLOAT_TYPES
 }
-_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
-_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # doubled, to be whole
-_LEVELS = {"IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "MXFP4": _FP4, "NVFP4": _FP4, **turboquant.LEVELS}
+_LEVELS = weight_layout.LEVELS
 _SCALED_BY_HALVES = "Q2_K", "Q3_K", "Q6_K", "IQ2_S", "IQ2_XS", "IQ1_M", "NVFP4", *turboquant.LEVELS
 _CODEBOOKS = dict(
     zip(

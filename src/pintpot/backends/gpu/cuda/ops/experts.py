@@ -1,34 +1,28 @@
 """Records a mixture of experts, wherever its routed experts live."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 
 from pintpot.backends.gpu.commands import (
     Buffer,
     HostCall,
-    RecordEvent,
-    WaitEvent,
     WaitFlag,
     WriteFlag,
 )
 from pintpot.backends.gpu.cuda.ops import matmul
-from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
-from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, scale_block
+from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording
 from pintpot.backends.gpu.executor.batch import MATVEC_ROWS
-from pintpot.backends.gpu.moe_offload.buffers import HOST_ROWS, OffloadBuffers
+from pintpot.backends.gpu.executor.recording import ExpertPlaces, View
+from pintpot.backends.gpu.moe_offload.buffers import OffloadBuffers
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
-from pintpot.backends.gpu.weights import copy_matrices
+from pintpot.backends.gpu.weight_layout import scale_block
 from pintpot.core.ops import Experts
-from pintpot.core.tensor import Tensor
 
 
 @dataclass(frozen=True)
 class _Routing:
     experts: Experts
-    places: Buffer  # of each expert in the stacks
-    stacks: tuple[Buffer, ...] | None  # gates, ups and downs; None if they are streamed
-    place_bytes: tuple[int, ...]  # between one place and the next, in each stack
-    scales: tuple[Buffer, ...]  # likewise, but always here
+    where: ExpertPlaces
+    scales: tuple[Buffer, ...]  # of each stack, and always here
     source: MatmulInput
     chosen: Buffer
     numbers: Buffer  # of the chosen experts
@@ -37,26 +31,14 @@ class _Routing:
 
 
 def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
-    offload = rec.layout.offload_of(experts)
-    number = offload.numbers[experts] if offload else 0
-    by_host = offload if x.rows.size <= HOST_ROWS else None
-    places, stacks, any_here = rec.weights.identity, None, True
-    place_bytes = tuple(map(rec.weights.stored_bytes, experts.routed.matrices))
-    if by_host:
-        pool = by_host.pool_of[number]
-        places = by_host.places.at(number * by_host.experts)
-        stacks, place_bytes, any_here = pool.stacks, pool.place_bytes, pool.size > 0
-    elif not offload:
-        stacks = tuple(rec.weights.tensors(stack) for stack in experts.routed.matrices)
-    shared = experts.shared
+    where, shared = rec.expert_places(experts, x.rows), experts.shared
+    offload, by_host, number, any_here = where.offload, where.by_host, where.number, where.any_here
     most = MATVEC_ROWS if x.rows.short else rec.capacity.step_tokens
     key = experts if x.rows.short else "chosen"
     chosen = rec.layout.indices(key, most * experts.used)
     routing = _Routing(
         experts,
-        places,
-        stacks,
-        place_bytes,
+        where,
         tuple(rec.weights.scales(stack) for stack in experts.routed.matrices),
         MatmulInput(rec, x),
         chosen,
@@ -105,9 +87,7 @@ def _route(
     if shared:
         matrices = [shared.block.gate, shared.block.up, experts.router, shared.gate]
     projected, *_ = matmul.project(rec, routing.source, matrices)
-    unused, choices = routing.shares, routing.chosen
-    if offload:
-        choices = offload.choices.at(offload.numbers[experts] * offload.rows * offload.used)
+    unused, choices = routing.shares, routing.where.staged_choices or routing.chosen
     batch = rec.tiling.batch(4, x.rows.size, 256)  # a row for each warp
     jobs = 3 if staged_inputs else 2 if shared else 1
     rec.part(
@@ -115,7 +95,7 @@ def _route(
         cdiv(x.rows.size, batch) * jobs,
         small=x.rows.short,
         projected=projected.buffer,
-        places=routing.places,
+        places=routing.where.places,
         count=x.rows.actual,
         chosen=routing.chosen,
         numbers=routing.numbers,
@@ -152,8 +132,8 @@ def _by_matvec(
     rec: Recording, total: View, x: View, routing: _Routing, shared_inner: MatmulInput | None
 ) -> Buffer:
     """Each choice's result. The shared expert's is added to `total` meanwhile."""
-    assert routing.stacks
-    experts, tiling, stacks = routing.experts, rec.tiling, routing.stacks
+    assert routing.where.stacks
+    experts, tiling, stacks = routing.experts, rec.tiling, routing.where.stacks
     gate, up, _ = experts.routed.matrices
     choices, width, is_linked = x.rows.size * experts.used, gate.shape[1], x.rows.size > 1
     heads = links = routing.chosen
@@ -194,7 +174,7 @@ def _by_matvec(
             links=links,
             numbers=routing.numbers,
             out=out,
-            place_stride=routing.place_bytes[index],
+            place_stride=routing.where.place_bytes[index],
             PART=part,
             SCALES=stack.scales.values[0].size if stack.scales else 0,
             EACH=1 if index == 2 else experts.used,
@@ -226,7 +206,7 @@ def _by_gemm(rec: Recording, x: View, routing: _Routing) -> Buffer:
         "experts.group_by_expert",
         (count,),
         chosen=routing.chosen,
-        places=routing.places,
+        places=routing.where.places,
         count=x.rows.actual,
         counts=counts,
         members=members,
@@ -239,8 +219,8 @@ def _by_gemm(rec: Recording, x: View, routing: _Routing) -> Buffer:
         stack, height = stacks[part], stacks[part].shape[1]
         # Half as many again as the mean, so that most experts need one block of members.
         tile = rec.tiling.gemm_tile(stack.type, height, cdiv(3 * rows * used, 2 * count), count)
-        resident = routing.stacks[part] if routing.stacks else None
-        for first, taken, weights in _streamed(rec, stack, resident):
+        resident = routing.where.stacks[part] if routing.where.stacks else None
+        for first, taken, weights in rec.streamed(stack, resident):
             blocks = min(rows * used // tile.m + taken, taken * cdiv(rows, tile.m))
             rec.launch(
                 "gemm.grouped_gemm",
@@ -254,7 +234,7 @@ def _by_gemm(rec: Recording, x: View, routing: _Routing) -> Buffer:
                 scales=routing.scales[part],
                 x=source.buffer,
                 out=out,
-                places=routing.places,
+                places=routing.where.places,
                 counts=counts,
                 members=members,
                 first_expert=first,
@@ -264,7 +244,7 @@ def _by_gemm(rec: Recording, x: View, routing: _Routing) -> Buffer:
                 height=height,
                 width=stack.shape[2],
                 stride=stride,
-                place_stride=routing.place_bytes[part],
+                place_stride=routing.where.place_bytes[part],
                 TYPE=stack.type,
                 BLOCK=scale_block(stack),
                 EXPERTS=power_of_two(count),
@@ -279,30 +259,3 @@ def _by_gemm(rec: Recording, x: View, routing: _Routing) -> Buffer:
     multiply(1, routing.source.for_any(stacks[1]), used, results.at(width), 2 * width)
     multiply(2, _activate(rec, x, results, routing), 1, results, x.width)
     return results
-
-
-def _streamed(
-    rec: Recording, stack: Tensor, resident: Buffer | None
-) -> Iterator[tuple[int, int, Buffer]]:
-    """(first expert, how many, their matrices). Each run stays until the next is asked for."""
-    if resident:
-        yield 0, stack.shape[0], resident
-        return
-    offload = rec.layout.offload
-    assert offload
-    most = cdiv(stack.shape[0], cdiv(stack.shape[0], offload.per_buffer(stack)))
-    for first in range(0, stack.shape[0], most):
-        run, index = stack.data[first : first + most], rec.streamed_pieces % len(offload.buffers)
-        buffer, read, filled = offload.buffers[index], f"read {index}", f"filled {index}"
-        rec.streamed_pieces += 1
-        rec.commands.append(WaitEvent(read, "copy"))
-        rec.commands += copy_matrices(buffer, run, "copy")
-        rec.commands += RecordEvent(filled, "copy"), WaitEvent(filled, "compute")
-        if stack.type in FLOAT_TYPES:
-            yield first, len(run), buffer
-            rec.commands.append(RecordEvent(read, "compute"))
-        else:
-            shape = len(run), *stack.shape[1:]
-            rec.commands.append(rec.weights.repack(stack.type, shape, buffer, offload.repacked))
-            rec.commands.append(RecordEvent(read, "compute"))
-            yield first, len(run), offload.repacked

@@ -1,14 +1,14 @@
 """Records products with dense matrices, and the activation between two of them."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import accumulate
 
 from pintpot.backends.gpu.commands import Buffer
-from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording, View
-from pintpot.backends.gpu.cuda.weight_layout import FLOAT_TYPES, TILE_ROWS, scale_block
+from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording
 from pintpot.backends.gpu.executor.batch import EXACT_ROWS
+from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.sizes import cdiv, row_stride
+from pintpot.backends.gpu.weight_layout import FLOAT_TYPES, merged, scale_block, scale_count
 from pintpot.core.tensor import Tensor
 
 MAX_DEQUANTIZED = 96 << 20
@@ -33,9 +33,9 @@ def multiply(
         matvec(rec, x, matrices, out, add, rec.tiling.warps_across(x.plain.width))
         return
     weights, scales = rec.weights.tensors(*matrices), rec.weights.scales(*matrices)
-    for part in _merged(matrices):
+    for part in merged(matrices):
         _gemm(rec, weights, scales, part, x.for_any(part), out, add)
-        weights, scales = weights.at(rec.weights.stored_bytes(part)), scales.at(_scale_count(part))
+        weights, scales = weights.at(rec.weights.stored_bytes(part)), scales.at(scale_count(part))
         out = out._replace(buffer=out.buffer.at(part.shape[0]))
 
 
@@ -92,14 +92,14 @@ def matvec(
     add: bool,
     warps: int,
 ) -> None:
-    x, parts = source.plain, _merged(matrices)
+    x, parts = source.plain, merged(matrices)
     label = " + ".join(f"{part.type} {part.shape[0]}" for part in parts) + f" x {x.width}"
     tiled = tuple(rec.tiling.part(part, warps) for part in parts)
     starts = [(0, 0, 0, 0)]
     for part, (_, height, _, rows, *_) in zip(parts, tiled, strict=True):
         program, byte, column, scale = starts[-1]
         program, byte = program + cdiv(height, rows), byte + rec.weights.stored_bytes(part)
-        starts.append((program, byte, column + height, scale + _scale_count(part)))
+        starts.append((program, byte, column + height, scale + scale_count(part)))
     groups = cdiv(x.rows.room, EXACT_ROWS)
     rec.part(
         "matvec.matvec",
@@ -121,23 +121,6 @@ def matvec(
         GROUPS=groups,
         ADD=add,
     )
-
-
-def _scale_count(tensor: Tensor) -> int:
-    return tensor.scales.values.size if tensor.scales else 0
-
-
-def _merged(matrices: Sequence[Tensor]) -> list[Tensor]:
-    """Neighbours of one type are one taller matrix, once stored. Only its shape has meaning."""
-    parts = [matrices[0]]
-    for matrix in matrices[1:]:
-        last = parts[-1]
-        seamless = last.type in FLOAT_TYPES or last.shape[0] % TILE_ROWS == 0
-        if matrix.type == last.type and seamless and not (matrix.scales or last.scales):
-            parts[-1] = replace(last, shape=(last.shape[0] + matrix.shape[0], last.shape[1]))
-        else:
-            parts.append(matrix)
-    return parts
 
 
 def swiglu(

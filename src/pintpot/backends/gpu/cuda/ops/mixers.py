@@ -1,19 +1,19 @@
 """Records attention and DeltaNet."""
 
-from fractions import Fraction
-from math import log, tau
+from math import log
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from pintpot.backends.gpu.commands import Buffer
-from pintpot.backends.gpu.cuda.ops.recording import Recording, View
+from pintpot.backends.gpu.cuda.ops.recording import Recording
 from pintpot.backends.gpu.executor.batch import table_length
+from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.executor.tables import CHUNK
+from pintpot.backends.gpu.rope import rope_table
 from pintpot.backends.gpu.sizes import cdiv
 from pintpot.core.kv_codecs import CODECS
-from pintpot.core.ops import Attention, DeltaNet, Rope
+from pintpot.core.ops import Attention, DeltaNet
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN
 
 PARTIAL_ROWS = 2048
@@ -43,7 +43,7 @@ def store(
     heads = layer.heads if queries else layer.kv_heads
     roped = rec.scratch.take("fp16", rows * heads * size)
     rope = rec.weights.constant(
-        (layer.rope, size), "i64", 3 * size, lambda: _rope_table(layer.rope, size)
+        (layer.rope, size), "i64", 3 * size, lambda: rope_table(layer.rope, size)
     )
     norms = layer.query_norm, layer.key_norm
     gains = [rec.weights.floats(norm, norm.weight) if norm else rope for norm in norms]
@@ -135,20 +135,6 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
             **(sizes | gating | split | partials),
         )
     return out
-
-
-def _rope_table(rope: Rope, size: int) -> NDArray[np.int64]:
-    """See `kernels.attention._norm_and_rope`. The first of a pair turns the other way."""
-    pairs = np.arange(len(rope.frequencies))
-    first, second = (2 * pairs, 2 * pairs + 1) if rope.adjacent else (pairs, pairs + len(pairs))
-    table = np.zeros((3, size), np.int64)
-    table[0] = np.arange(size)
-    table[0, first], table[0, second] = second, first
-    table[1, first] = table[1, second] = rope.axes
-    turns = [round(Fraction(float(f)) / Fraction(tau) * 2**64) % 2**64 for f in rope.frequencies]
-    table[2, second] = np.array(turns, np.uint64).view(np.int64)
-    table[2, first] = -table[2, second]
-    return table
 
 
 def delta_net(

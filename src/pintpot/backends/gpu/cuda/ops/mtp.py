@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from pintpot.backends.gpu.cuda.ops.recording import Recording, View
+from pintpot.backends.gpu.cuda.ops.recording import Recording
+from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.ops import Fusion, Norm
 from pintpot.core.step import SHORT_SPAN

@@ -1,32 +1,26 @@
 """The `platform.Recorder` of the Triton kernels."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from pintpot.backends.gpu.commands import Buffer, Copy
 from pintpot.backends.gpu.cuda.ops import matmul, mixers, mtp
 from pintpot.backends.gpu.cuda.ops.experts import add_experts
-from pintpot.backends.gpu.cuda.ops.recording import COUNTERS, MatmulInput, Recording, View
+from pintpot.backends.gpu.cuda.ops.recording import COUNTERS, MatmulInput, Recording
 from pintpot.backends.gpu.cuda.sizes import operand_stride
-from pintpot.backends.gpu.executor.batch import EXACT_ROWS
+from pintpot.backends.gpu.executor.recording import StreamRecorder, View
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Fusion, Glu, Norm
 from pintpot.core.tensor import Tensor
 
 
-class TritonRecorder:
+class TritonRecorder(StreamRecorder):
     def __init__(self, recording: Recording) -> None:
-        self._rec, self.commands = recording, recording.commands
-        self._residuals: set[Buffer] = set()
-        self._residual_end = 0
+        super().__init__(recording)
+        self._rec = recording
 
     def receive(self, source: Buffer, width: int) -> View:
-        rec = self._rec
-        x = self._keep(rec.floats(rec.tokens, width, width))
-        rec.commands.append(Copy(rec.tables, source, x.buffer.offset + 4 * rec.tokens.size * width))
+        rec, x = self._rec, super().receive(source, width)
         rec.commands.append(Copy(rec.counters, rec.layout.indices("zeros", COUNTERS), 4 * COUNTERS))
-        if offload := rec.layout.offload:
-            size = 4 * len(offload.layers) * offload.experts
-            rec.commands.append(Copy(offload.places, offload.host_places, size))
         return x
 
     def send(self, x: View, target: Buffer) -> None:
@@ -39,14 +33,6 @@ class TritonRecorder:
             arguments = {"x": logits.buffer, "out": out, "limit": limit, "stride": logits.stride}
             self._rec.launch("sampling.argmax", (rows,), warps=16, BLOCK=8192, **arguments)
             self.commands.append(Copy(target, out, 4 * rows))
-
-    def embed(self, table: Tensor, scale: float = 1) -> View:
-        """Only for an MTP layer. The table stays in RAM, so the host has looked the rows up."""
-        rec, width = self._rec, table.shape[1]
-        assert rec.layout.mtp and scale == 1
-        x = rec.floats(rec.tokens, width, width)
-        rec.commands.append(Copy(x.buffer, rec.layout.mtp.embedded, 4 * rec.tokens.size * width))
-        return x
 
     def norm(self, x: View, norm: Norm) -> View:
         rec, rows = self._rec, x.rows
@@ -77,7 +63,7 @@ class TritonRecorder:
     def add_projection(self, total: View, x: View, matrix: Tensor) -> None:
         self._check(x, floats=False)
         matmul.multiply(self._rec, MatmulInput(self._rec, x), [matrix], total, add=True)
-        self._end_block()
+        self._rec.end_block(total)
 
     def zeros(self, like: View) -> View:
         raise NotImplementedError  # `unsupported` refuses the models that call these three
@@ -110,31 +96,7 @@ class TritonRecorder:
         assert router_input is None
         self._check(x, floats=False)
         add_experts(self._rec, total, x, experts)
-        self._end_block()
-
-    def outputs(self, x: View) -> View:
-        rec = self._rec
-        if rec.outputs.size == x.rows.size <= EXACT_ROWS:
-            return x._replace(rows=rec.outputs)
-        return self._gather(x, self._keep(rec.floats(rec.outputs, x.width, x.width)))
-
-    def outputs_after(self, x: View, block: Callable[[View], None]) -> View:
-        """Fewer rows may take other kernels, which round otherwise.
-
-        Experts in RAM run once in a step, and their rounding goes by the cache anyway.
-        """
-        rec = self._rec
-        alike = rec.outputs.size == x.rows.size or x.rows.short
-        if rec.outputs.size == x.rows.size <= EXACT_ROWS:
-            block(x)
-            return self.outputs(x)
-        outputs = self._keep(rec.floats(rec.outputs, x.width, x.width))
-        if alike or (rec.layout.offload and rec.layout.offload.drafts):
-            block(x)
-            return self._gather(x, outputs)
-        block(self._gather(x, outputs))
-        block(x)
-        return outputs
+        self._rec.end_block(total)
 
     def previous_hidden(self, x: View, norm: Norm) -> View:
         self._check(x, floats=True)
@@ -144,33 +106,23 @@ class TritonRecorder:
         self._check(first, second, floats=True)
         (x,) = self.project(mtp.join(self._rec, first, second, fusion), fusion.matrix)
         if self._rec.shape.drafts:
-            self._keep(x)
+            self._rec.keep(x)
         return x
 
     def store(self, keys: View, values: View, layer: Attention) -> None:
         self._check(keys, values, floats=True)
         mixers.store(self._rec, keys, values, layer)
-        self._end_block()
+        self._rec.end_block()
 
-    def _gather(self, x: View, out: View) -> View:
+    def gather(self, x: View, out: View) -> None:
         rec = self._rec
         rows, buffers = rec.outputs.size, {"x": x.buffer, "picks": rec.picks, "out": out.buffer}
         rec.elementwise(
             "operands.gather_rows", rec.outputs, x.width, rows=rows, WIDTH=x.width, **buffers
         )
-        return out
-
-    def _keep(self, residual: View) -> View:
-        self._residuals.add(residual.buffer)
-        self._residual_end = self._rec.scratch.used
-        return residual
-
-    def _end_block(self) -> None:
-        self._rec.scratch.used = self._residual_end
-        self._rec.block += 1
 
     def _check(self, *values: View, floats: bool) -> None:
         """The kernels take only what our models' passes give them."""
         for value in values:
             assert value.stride == values[0].stride and bool(value.stride) == floats
-            assert value.block == self._rec.block or value.buffer in self._residuals
+            assert self._rec.is_alive(value)

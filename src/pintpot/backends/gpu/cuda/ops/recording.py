@@ -1,17 +1,17 @@
 """What the operations share while a step is recorded."""
 
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
-from pintpot.backends.gpu.commands import Buffer, Command, KernelLaunch
+from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.cuda.launch import fuse, launch
 from pintpot.backends.gpu.cuda.sizes import operand_stride
 from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.cuda.weights import TiledWeights
-from pintpot.backends.gpu.executor import tables
-from pintpot.backends.gpu.executor.batch import MATVEC_ROWS, StepShape, TableOffsets
+from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
-from pintpot.backends.gpu.sizes import cdiv, power_of_two
+from pintpot.backends.gpu.executor.recording import RowCount, StepRecording, View
+from pintpot.backends.gpu.sizes import cdiv
 from pintpot.core.tensor import Tensor
 from pintpot.formats import turboquant
 
@@ -19,51 +19,15 @@ COUNTERS = 4096
 """For the parts of a step's fused launches. Once they run out, nothing more is fused."""
 
 
-class RowCount(NamedTuple):
-    size: int  # of the shape: the step may have fewer
-    actual: Buffer  # the step's own count
-    per_output: bool
-
-    @property
-    def short(self) -> bool:
-        return self.size <= MATVEC_ROWS
-
-    @property
-    def room(self) -> int:
-        """The matvec computes a power of two, whatever the spare rows hold."""
-        return power_of_two(self.size) if self.short and self.size else self.size
-
-
-class View(NamedTuple):
-    """Float32 rows, or an operand: see `kernels/operands.py`."""
-
-    buffer: Buffer
-    rows: RowCount
-    width: int
-    stride: int  # 0 for an operand
-    block: int  # scratch space is reused after each add_*, so only the stream outlives one
-
-
-class Recording:
+class Recording(StepRecording):
     def __init__(self, layout: MemoryLayout, shape: StepShape, tiling: Tiling) -> None:
         assert isinstance(layout.weights, TiledWeights)
-        self.layout, self.shape, self.tiling = layout, shape, tiling
-        self.weights, self.scratch, self.capacity = layout.weights, layout.scratch, layout.capacity
-        self.commands: list[Command] = []
-        self.block = self.streamed_pieces = 0
+        super().__init__(layout, shape)
+        self.weights, self.tiling = layout.weights, tiling
         self.counters, self._counted = layout.indices("counters", COUNTERS), 0
         # The last fused launch, its parts, and for each the part that it waits for.
         self._fused: tuple[KernelLaunch | None, list[KernelLaunch], list[int]] = None, [], []
         self._is_open = False  # whether its last part is small, so that the next can join it
-
-        self.scratch.used = 0
-        at = TableOffsets.of(shape, layout.capacity)
-        self.tables = self.scratch.take("i32", at.end)
-        self.row_records, self.picks = self.tables.at(at.rows), self.tables.at(at.picks)
-        self.spans, self.page_tables = self.tables.at(at.spans), self.tables.at(at.pages)
-        self.long_spans = self.spans.at(shape.short_spans * tables.RECORD)
-        self.tokens = RowCount(shape.rows, self.tables, per_output=False)
-        self.outputs = RowCount(shape.outputs, self.tables.at(tables.OUTPUTS), per_output=True)
 
     def launch(self, name: str, grid: tuple[int, ...], **parameters: Any) -> None:
         if all(grid):
@@ -96,9 +60,6 @@ class Recording:
         size = rows.size * width
         block = self.tiling.batch(512 if rows.short else 1024, size, 1 << 18)
         self.part(name, cdiv(size, block), rows.short, BLOCK=block, **parameters)
-
-    def floats(self, rows: RowCount, width: int, stride: int) -> View:
-        return View(self.scratch.take("fp32", rows.room * stride), rows, width, stride, self.block)
 
     def operand(self, rows: RowCount, width: int, each: int = 1) -> View:
         """With room for `each` operands in a row."""

@@ -9,11 +9,12 @@ one 128-bit load gives a thread the same word of four neighbouring groups. In by
     1 for each head bit   every row's float16 scales
 
 Each type is described by where those bits come from in the file's 256 weights. One kernel moves
-them for all types, and `kernels/unpack.py` reads them. Matrices of floats, FP8 included, stay
-as they are.
+them for all types, and `unpack.py` or `weights.glsl` reads them. Matrices of floats, FP8 included,
+stay as they are.
 """
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Any
 
@@ -21,6 +22,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from pintpot.core.tensor import Tensor
+from pintpot.formats import turboquant
 from pintpot.formats.quants import QUANT_TYPES
 
 TILE_ROWS, TILE_COLUMNS = 8, 256
@@ -33,6 +35,11 @@ CODEBOOK_BYTES = {
     "IQ3_S": 2048,
     "IQ3_XXS": 1024,
 }
+
+_IQ4 = -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113
+_FP4 = 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12  # doubled, to be whole
+LEVELS = {"IQ4_NL": _IQ4, "IQ4_XS": _IQ4, "MXFP4": _FP4, "NVFP4": _FP4, **turboquant.LEVELS}
+"""What the codes of these types stand for."""
 
 Bits = NDArray[Any]
 """Positions of bits in the file's block, with a value's lowest bit first on the last axis."""
@@ -68,6 +75,23 @@ def scale_block(tensor: Tensor) -> tuple[int, int]:
         return tensor.scales.rows, tensor.scales.columns
     assert tensor.type != "FP8", f"{tensor.name} has no scales"
     return 0, 0
+
+
+def scale_count(tensor: Tensor) -> int:
+    return tensor.scales.values.size if tensor.scales else 0
+
+
+def merged(matrices: Sequence[Tensor]) -> list[Tensor]:
+    """Neighbours of one type are one taller matrix, once stored. Only its shape has meaning."""
+    parts = [matrices[0]]
+    for matrix in matrices[1:]:
+        last = parts[-1]
+        seamless = last.type in FLOAT_TYPES or last.shape[0] % TILE_ROWS == 0
+        if matrix.type == last.type and seamless and not (matrix.scales or last.scales):
+            parts[-1] = replace(last, shape=(last.shape[0] + matrix.shape[0], last.shape[1]))
+        else:
+            parts.append(matrix)
+    return parts
 
 
 def _bits(byte: ArrayLike, first: ArrayLike = 0, count: int = 8) -> Bits:
