@@ -11,16 +11,16 @@ from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.layout import MemoryLayout
 from pintpot.backends.gpu.sizes import ring_length
 from pintpot.backends.gpu.weights import MAX_EXPERTS
-from pintpot.core.kv_codecs import codec_for
-from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Glu, Norm
+from pintpot.core.ops import Attention, DeltaNet, Experts, Norm
 from pintpot.core.placement import Gpu
-from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Capacity
+from pintpot.core.step import SHORT_SPAN
 from pintpot.core.tensor import Tensor
 from pintpot.core.trace import LayerPart
 
 
 class TritonKernels:
     operand_stride = staticmethod(sizes.operand_stride)
+    page_bytes = staticmethod(sizes.page_bytes)
 
     def __init__(self, tiling: Tiling) -> None:
         self._tiling = tiling
@@ -32,22 +32,14 @@ class TritonKernels:
 
     def unsupported(self, part: LayerPart) -> str | None:
         match part:
-            case Attention(head_size=size) if size not in (32, 64, 128, 256):
+            case Attention(head_size=size) if size not in (32, 64, 128, 256, 512):
                 return f"its heads are {size} wide"
             case Attention() if part.heads > 64 * part.kv_heads:
                 return "over 64 query heads share a KV head"
             case Attention(query_norm=q, key_norm=k) if (q and q.epsilon) != (k and k.epsilon):
                 return "its query and key norms differ"
-            case Attention() if part.window or part.value_norm or part.sinks is not None:
-                return "its attention has a window, sinks or a norm on its values"
-            case Glu() if part != SWIGLU:
-                return "its activation is not SwiGLU"
-            case Norm():
-                return "it norms its blocks' results"
-            case Tensor() if part.bias is not None:
-                return f"{part.name} has a bias"
-            case Experts() if part.scales is not None:
-                return "its experts have scales of their own"
+            case Attention(key_norm=Norm(epsilon=k), value_norm=Norm(epsilon=v)) if k != v:
+                return "its key and value norms differ"
             case DeltaNet(head_size=size) if size not in (32, 64, 128):
                 return f"its heads are {size} wide"
             case DeltaNet() if len(part.convolution) > 8:
@@ -59,11 +51,6 @@ class TritonKernels:
             case Tensor() if part.shape[-1] % 32:
                 return f"{part.name} is not a multiple of 32 wide"
         return None
-
-    def page_bytes(self, layer: Attention, capacity: Capacity) -> int:
-        codecs, size = (capacity.key_codec, capacity.value_codec), layer.head_size
-        each = sum(codec_for(codec, size).head_bytes(size) for codec in codecs)
-        return layer.kv_heads * PAGE_TOKENS * each
 
     def slot_bytes(self, layer: DeltaNet) -> int:
         size, channels = layer.head_size, int(layer.convolution.shape[1])

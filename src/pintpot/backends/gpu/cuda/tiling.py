@@ -5,6 +5,7 @@ from math import gcd
 
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.backends.gpu.weight_layout import FLOAT_TYPES, scale_block
+from pintpot.core.ops import Attention
 from pintpot.core.step import PAGE_TOKENS
 from pintpot.core.tensor import Tensor
 
@@ -35,6 +36,7 @@ class Tiling:
     prefill_attention: Tile = Tile(64, 16, 4, 1)  # one block loads while the other multiplies
     quantised_attention: Tile = Tile(32, 16, 4, 2)  # in prefill, where more queries would spill
     hopper_attention: Tile = Tile(64, 32, 4, 2)
+    wide_attention: Tile = Tile(32, 16, 4, 1)  # for heads of 512
     attention_waves: int = 2
     delta_step_values: int = 32
     delta_prepare_warps: int = 4
@@ -85,8 +87,8 @@ class Tiling:
         """Depth is split until there are about this many."""
         return 8 if self.coarse else self.attention_waves * self.multiprocessors
 
-    def attention_tile(self, group: int, tokens: int, long: bool, quantised: bool) -> Tile:
-        """`group` query heads share a KV head."""
+    def attention_tile(self, layer: Attention, tokens: int, long: bool, quantised: bool) -> Tile:
+        group = layer.heads // layer.kv_heads
         queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
         prefill = self.quantised_attention if quantised else self.prefill_attention
         if self.hopper and queries == 64:
@@ -94,6 +96,9 @@ class Tiling:
         tile = prefill if long else self.decode_attention
         if self.coarse:
             return replace(tile, m=max(queries, 16), n=PAGE_TOKENS)
+        if layer.head_size > 256:
+            tile = replace(self.wide_attention, m=16)
+            prefill = tile if quantised else self.wide_attention
         if queries <= tile.m:
             return tile
         return replace(prefill, m=min(queries, max(prefill.m, power_of_two(group))))

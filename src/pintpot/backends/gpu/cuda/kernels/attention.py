@@ -17,6 +17,7 @@ from pintpot.backends.gpu.cuda.kernels.fused import After, wait
 from pintpot.backends.gpu.cuda.kernels.kv_quant import rotate
 from pintpot.backends.gpu.cuda.kernels.operands import emit, sigmoid, to_half
 from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents, gdc_wait, sine_and_cosine
+from pintpot.backends.gpu.cuda.kernels.windows import first_seen, page_at, span_of
 
 LOWEST = constexpr(-1e30)
 
@@ -61,9 +62,14 @@ def rope_and_cache(
     records: tensor,
     query_gains: tensor,
     key_gains: tensor,
+    value_gains: tensor,
     rope: tensor,
     rope_queries: tensor,
     pages: tensor,
+    overflow: tensor,
+    spans: tensor,
+    short_spans: tensor,
+    all_spans: tensor,
     page_stride: tensor,
     stride: tensor,
     rows: tensor,
@@ -74,6 +80,8 @@ def rope_and_cache(
     SIZE: constexpr,
     GATED: constexpr,
     NORMED: constexpr,
+    NORMED_VALUES: constexpr,
+    WINDOW: constexpr,
     CODECS: constexpr,
     BLOCK: constexpr,
     ARCH: constexpr,
@@ -96,7 +104,13 @@ def rope_and_cache(
         row, head = index // KV_HEADS, index % KV_HEADS
         record = records + row * RECORD
         cell = tl.load(record + CELL, row < rows, -1)
-        page = pages + (cell // PAGE_TOKENS).to(tl.int64) * page_stride
+        if WINDOW[0]:
+            number = span_of(spans, all_spans, row)
+            span = spans + number * RECORD
+            page = (tl.load(span + START) + row - tl.load(span + FIRST_ROW)) // PAGE_TOKENS
+            page = page_at(pages, overflow, page_stride, span, number - short_spans, page, WINDOW)
+        else:
+            page = pages + (cell // PAGE_TOKENS).to(tl.int64) * page_stride
         at, token, real = row * stride + head * SIZE, cell % PAGE_TOKENS, cell >= 0
         KEY_BYTES: constexpr = head_bytes(CODECS[0], SIZE)
         if tl.program_id(1) == 1:
@@ -108,21 +122,28 @@ def rope_and_cache(
         else:
             page += KV_HEADS * KEY_BYTES + head * head_bytes(CODECS[1], SIZE)
             out = tl.load(values + (at + dimension), real, 0.0)
+            if NORMED_VALUES:
+                out *= tl.rsqrt(tl.sum(out * out, 1, keep_dims=True) * (1.0 / SIZE) + epsilon)
+                out *= tl.load(value_gains + dimension)
             if is_rotated(CODECS[1]):
                 out = rotate(out, SIZE, False)
             write(page, token, out, real, CODECS[1])
 
 
 @triton.jit
-def _split_length(span: tensor, splits: tensor, least: tensor) -> tensor:
-    end = tl.load(span + START) + tl.load(span + COUNT)
-    return tl.maximum(tl.cdiv(end, splits * PAGE_TOKENS) * PAGE_TOKENS, least)
+def _split(span: tensor, splits: tensor, least: tensor, WINDOW: constexpr) -> tuple[tensor, tensor]:
+    """The length of a split of what the span sees, and how many splits that takes."""
+    start = tl.load(span + START)
+    seen = start + tl.load(span + COUNT) - first_seen(start, PAGE_TOKENS, WINDOW)
+    length = tl.maximum(tl.cdiv(seen, splits * PAGE_TOKENS) * PAGE_TOKENS, least)
+    return length, tl.cdiv(seen, length)
 
 
 @triton.jit
 def attend(
     queries: tensor,
     pages: tensor,
+    overflow: tensor,
     spans: tensor,
     tables: tensor,
     partials: tensor,
@@ -139,6 +160,7 @@ def attend(
     QUERIES: constexpr,
     KEYS: constexpr,
     SKIPS_FIRST: constexpr,
+    WINDOW: constexpr,
     ARCH: constexpr,
 ) -> None:
     """Grid: blocks of a span's tokens, the last and longest first; KV heads by splits; spans.
@@ -153,9 +175,9 @@ def attend(
     count, start = tl.load(span + COUNT), tl.load(span + START)
     first_token = (tl.num_programs(0) - 1 - tl.program_id(0)) * TOKENS
     kv_head, split = tl.program_id(1) % KV_HEADS, tl.program_id(1) // KV_HEADS
-    length = _split_length(span, splits, least)
+    length, used = _split(span, splits, least, WINDOW)
     gdc_wait(ARCH)
-    if (first_token < count) & (split * length < start + count):
+    if (first_token < count) & (split < used):
         query = tl.arange(0, QUERIES)
         token, head = first_token + query // GROUP, kv_head * GROUP + query % GROUP
         real = ((token < count) & (query < TOKENS * GROUP))[:, None]
@@ -165,25 +187,36 @@ def attend(
         q = tl.load(queries + at, real, 0.0)
 
         KEY_BYTES: constexpr = head_bytes(CODECS[0], SIZE)
-        keys = pages + kv_head * KEY_BYTES
-        values = pages + (KV_HEADS * KEY_BYTES + kv_head * head_bytes(CODECS[1], SIZE))
+        keys = kv_head * KEY_BYTES
+        values = KV_HEADS * KEY_BYTES + kv_head * head_bytes(CODECS[1], SIZE)
         table = tables + tl.program_id(2) * table_length
-        end = tl.minimum((split + 1) * length, start + tl.minimum(first_token + TOKENS, count))
+        begin = first_seen(start, PAGE_TOKENS, WINDOW) + split * length
+        end = tl.minimum(begin + length, start + tl.minimum(first_token + TOKENS, count))
+        if WINDOW[0]:
+            begin = tl.maximum(begin, first_seen(start + first_token, KEYS, WINDOW))
         highest = tl.full((QUERIES,), LOWEST, tl.float32)
         weight = tl.zeros((QUERIES,), tl.float32)
         total = tl.zeros((QUERIES, SIZE), tl.float32)
-        for first in range(split * length, end, KEYS):
-            page = tl.load(table + first // PAGE_TOKENS).to(tl.int64) * page_stride
-            k = read(keys + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], True, ARCH)
+        for first in range(begin, end, KEYS):
+            if WINDOW[0]:
+                number = first // PAGE_TOKENS
+                page = page_at(pages, overflow, page_stride, span, tl.program_id(2), number, WINDOW)
+            else:
+                page = pages + tl.load(table + first // PAGE_TOKENS).to(tl.int64) * page_stride
+            k = read(page + keys, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], True, ARCH)
             scores = tl.dot(q, k) * scale
             visible = first + tl.arange(0, KEYS)[None, :] <= (start + token)[:, None]
             if SKIPS_FIRST:
                 visible &= first + tl.arange(0, KEYS)[None, :] > 0
+            if WINDOW[0]:
+                visible &= (
+                    first + tl.arange(0, KEYS)[None, :] > (start + token - WINDOW[0])[:, None]
+                )
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
             shares, rescale = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)
             highest, weight = raised, weight * rescale + tl.sum(shares, 1)
-            v = read(values + page, first % PAGE_TOKENS, KEYS, SIZE, CODECS[1], False, ARCH)
+            v = read(page + values, first % PAGE_TOKENS, KEYS, SIZE, CODECS[1], False, ARCH)
             total = tl.dot(shares.to(tl.float16), v, total * rescale[:, None])
 
         weight = tl.maximum(weight, 1e-30)
@@ -198,6 +231,7 @@ def merge_splits(
     program: tensor,
     after: "After",
     gates: tensor,
+    sinks: tensor,
     spans: tensor,
     partials: tensor,
     weights: tensor,
@@ -209,6 +243,8 @@ def merge_splits(
     HEADS: constexpr,
     SIZE: constexpr,
     GATED: constexpr,
+    SINKS: constexpr,
+    WINDOW: constexpr,
     ROTATED: constexpr,
     SPLITS: constexpr,
     GROUPS: constexpr,
@@ -217,19 +253,19 @@ def merge_splits(
 ) -> None:
     """Each span has `blocks` programs, which take GROUPS groups of 32. SPLITS are read at once.
 
-    If the values were ROTATED, a block is whole heads.
+    If the values were ROTATED, a block is whole heads. The `sinks` are logarithms to base 2.
     """
     gdc_launch_dependents(ARCH)
     span = spans + program // blocks * RECORD
     count = tl.load(span + COUNT)
-    used = tl.cdiv(tl.load(span + START) + count, _split_length(span, splits, least))
+    _, used = _split(span, splits, least, WINDOW)
     index = program % blocks * GROUPS + tl.arange(0, GROUPS)[:, None]
     token, group = index // (HEADS * SIZE // 32), index % (HEADS * SIZE // 32)
     row, head, real = tl.load(span + FIRST_ROW) + token, group // (SIZE // 32), token < count
     dimension = group % (SIZE // 32) * 32 + tl.arange(0, 32)[None, :]
     wait(after, ARCH)
-    highest = tl.full((GROUPS, 1), LOWEST, tl.float32)
-    weight = tl.zeros((GROUPS, 1), tl.float32)
+    highest = tl.load(sinks + head) if SINKS else tl.full((GROUPS, 1), LOWEST, tl.float32)
+    weight = tl.full((GROUPS, 1), 1.0 if SINKS else 0.0, tl.float32)
     total = tl.zeros((GROUPS, 32), tl.float32)
     for first in range(0, used, SPLITS):
         split = first + tl.arange(0, SPLITS)[:, None, None]

@@ -11,7 +11,7 @@ from triton.language import constexpr, tensor
 
 from pintpot.backends.gpu.cuda.kernels.fused import After, wait
 from pintpot.backends.gpu.cuda.kernels.matvec import dot_rows, fetch_rows, store_rows
-from pintpot.backends.gpu.cuda.kernels.operands import emit, operand_stride, sigmoid
+from pintpot.backends.gpu.cuda.kernels.operands import activate, emit, operand_stride, sigmoid
 from pintpot.backends.gpu.cuda.kernels.ptx import gdc_launch_dependents
 
 TAKEN = constexpr(-(2**31))
@@ -58,6 +58,7 @@ def route(
     after: "After",
     projected: tensor,
     places: tensor,
+    scales: tensor,
     count: tensor,
     chosen: tensor,
     numbers: tensor,
@@ -76,6 +77,8 @@ def route(
     ROWS: constexpr,
     LANES: constexpr,
     JOBS: constexpr,
+    GLU: constexpr,
+    SCALED: constexpr,
     SHORT: constexpr,
     OFFLOADED: constexpr,
     ARCH: constexpr,
@@ -97,6 +100,8 @@ def route(
         best = tl.where(rank < USED, best, float("-inf"))
         share = tl.exp(best - tl.max(best, 1, keep_dims=True))
         share = share / tl.sum(share, 1, keep_dims=True)
+        if SCALED:
+            share *= tl.load(scales + experts)
         choice, real = row * USED + rank, (row < rows) & (rank < USED)
         tl.store(shares + choice, share, real)
         if OFFLOADED:
@@ -111,7 +116,7 @@ def route(
         if SHARED:
             for row in range(first, tl.minimum(first + ROWS, rows)):
                 _activate_shared(
-                    projected + row * STRIDE, shared_inner, row, EXPERTS, SHARED, SHORT
+                    projected + row * STRIDE, shared_inner, row, EXPERTS, SHARED, GLU, SHORT
                 )
     elif OFFLOADED:
         for row in range(first, tl.minimum(first + ROWS, rows)):
@@ -125,6 +130,7 @@ def _activate_shared(
     row: tensor,
     EXPERTS: constexpr,
     SHARED: constexpr,
+    GLU: constexpr,
     SHORT: constexpr,
 ) -> None:
     share = sigmoid(tl.load(projected + (2 * SHARED + EXPERTS)))
@@ -133,7 +139,7 @@ def _activate_shared(
         wanted = group < SHARED // 32
         gates = projected + (32 * group + tl.arange(0, 32)[None, :])
         gate, up = tl.load(gates, wanted, 0.0), tl.load(gates + SHARED, wanted, 0.0)
-        emit(out, row, group, share * gate * sigmoid(gate) * up, wanted, SHARED, SHORT)
+        emit(out, row, group, share * activate(gate, up, GLU), wanted, SHARED, SHORT)
 
 
 @triton.jit
@@ -280,9 +286,13 @@ def add_choices(
     results: tensor,
     from_host: tensor,
     chosen: tensor,
+    numbers: tensor,
+    shares: tensor,
+    biases: tensor,
     count: tensor,
     HIDDEN: constexpr,
     USED: constexpr,
+    BIASED: constexpr,
     FROM_HOST: constexpr,
     BLOCK: constexpr,
     ARCH: constexpr,
@@ -299,6 +309,9 @@ def add_choices(
         here = tl.load(chosen + choice, real, -1) >= 0
         source = results + choice.to(tl.int64) * HIDDEN + at % HIDDEN
         values += tl.load(source, here, 0.0).to(tl.float32)
+        if BIASED:
+            bias = biases + (tl.load(numbers + choice, here, 0) * HIDDEN + at % HIDDEN)
+            values += tl.load(bias) * tl.load(shares + choice, here, 0.0)
     if FROM_HOST:
         values += tl.load(from_host + at, real, volatile=True)
     tl.store(total + at, values, real)

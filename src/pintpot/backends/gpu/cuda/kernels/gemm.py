@@ -143,6 +143,7 @@ def gemm(
     weights: tensor,
     codebooks: tensor,
     scales: tensor,
+    biases: tensor,
     x: tensor,
     out: tensor,
     count: tensor,
@@ -154,6 +155,7 @@ def gemm(
     TOKENS: constexpr,
     ROWS: constexpr,
     STEP: constexpr,
+    BIASED: constexpr,
     ADD: constexpr,
     ARCH: constexpr,
 ) -> None:
@@ -173,6 +175,8 @@ def gemm(
             target = out + token.to(tl.int64) * stride + column
             wanted = (token < tokens) & (column < height)
             values = halves[half] + tl.load(target, wanted) if ADD else halves[half]
+            if BIASED:
+                values += tl.load(biases + column, column < height)
             tl.store(target, values, wanted)
 
 

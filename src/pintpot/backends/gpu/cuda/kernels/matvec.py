@@ -269,6 +269,15 @@ def dot_rows(
 
 
 @triton.jit
+def _biased(rows: "Words", biases: tensor, first_row: tensor, PART: constexpr) -> "Words":
+    row, sums = first_row + tl.arange(0, PART[3]), ()
+    bias = tl.load(biases + row, row < PART[1])
+    for token in tl.static_range(len(rows)):
+        sums += (rows[token] + bias,)
+    return sums
+
+
+@triton.jit
 def store_rows(
     out: tensor,
     rows: "Words",
@@ -292,6 +301,7 @@ def matvec(
     weights: tensor,
     codebooks: tensor,
     scales: tensor,
+    biases: tensor,
     x: tensor,
     rotated: tensor,
     out: tensor,
@@ -301,6 +311,7 @@ def matvec(
     STRIDE: constexpr,
     TOKENS: constexpr,
     GROUPS: constexpr,
+    BIASED: constexpr,
     ADD: constexpr,
     ARCH: constexpr,
 ) -> None:
@@ -324,5 +335,7 @@ def matvec(
                     fetched, matrix, codebooks, factors, source, first_row,
                     PARTS[part], TOKENS, ARCH,
                 )  # fmt: skip
+                if BIASED:
+                    rows = _biased(rows, biases + STARTS[part][2], first_row, PARTS[part])
                 target = out + (token * STRIDE + STARTS[part][2])
                 store_rows(target, rows, first_row, PARTS[part], STRIDE, ADD)

@@ -39,6 +39,15 @@ def sigmoid(x: tensor) -> tensor:
 
 
 @triton.jit
+def activate(gate: tensor, up: tensor, GLU: constexpr) -> tensor:
+    """GLU is the fields of an `ops.Glu`, with 0 for no limit."""
+    if GLU[2]:
+        gate, up = tl.minimum(gate, GLU[2]), tl.minimum(tl.maximum(up, -GLU[2]), GLU[2])
+    slope = GLU[0] + GLU[1] * gate * gate if GLU[1] else GLU[0]
+    return gate * sigmoid(gate * slope) * (up + GLU[3] if GLU[3] else up)
+
+
+@triton.jit
 def quantise(values: tensor) -> tuple[tensor, tensor]:
     """[groups, 32] to whole numbers, still as floats, and their scales [groups, 1]."""
     scale = tl.max(tl.abs(values), 1, keep_dims=True) * (1.0 / 127)
@@ -99,29 +108,37 @@ def norm(
 
 
 @triton.jit
-def swiglu(
+def glu(
     program: tensor,
     after: "After",
     gates: tensor,
     ups: tensor,
     shares: tensor,
+    numbers: tensor,
+    biases: tensor,
     out: tensor,
     rows: tensor,
     stride: tensor,
     WIDTH: constexpr,
     GROUPS: constexpr,
+    GLU: constexpr,
     WEIGHTED: constexpr,
+    BIASED: constexpr,
     SHORT: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """silu(gate) * up, times each row's share if WEIGHTED. Each program takes GROUPS groups."""
+    """Each program takes GROUPS groups. If it is WEIGHTED, a row is a choice of an expert."""
     index = program * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     at = row * stride + 32 * group + tl.arange(0, 32)[None, :]
     gdc_launch_dependents(ARCH)
     wait(after, ARCH)
     gate = tl.load(gates + at, row < rows, 0.0).to(tl.float32)
-    values = gate * sigmoid(gate) * tl.load(ups + at, row < rows, 0.0).to(tl.float32)
+    up = tl.load(ups + at, row < rows, 0.0).to(tl.float32)
+    if BIASED:
+        own = biases + (tl.load(numbers + row, row < rows, 0) * (2 * WIDTH) + at - row * stride)
+        gate, up = gate + tl.load(own), up + tl.load(own + WIDTH)
+    values = activate(gate, up, GLU)
     if WEIGHTED:
         values *= tl.load(shares + row, row < rows, 0.0)
     emit(out, row, group, values, row < rows, WIDTH, SHORT)
@@ -151,25 +168,6 @@ def rotate(
     at = row * (operand_stride(WIDTH) if SHORT else WIDTH) + 32 * group + lane
     values = tl.dot(tl.load(x + at, row < rows, 0.0), signs, input_precision="ieee")
     emit(out, row, group, values * 32**-0.5, row < rows, WIDTH, SHORT)
-
-
-@triton.jit
-def gather_rows(
-    program: tensor,
-    after: "After",
-    x: tensor,
-    picks: tensor,
-    out: tensor,
-    rows: tensor,
-    WIDTH: constexpr,
-    BLOCK: constexpr,
-    ARCH: constexpr,
-) -> None:
-    at = program * BLOCK + tl.arange(0, BLOCK)
-    wanted = at < rows * WIDTH
-    source = tl.load(picks + at // WIDTH, wanted, 0) * WIDTH + at % WIDTH
-    wait(after, ARCH)
-    tl.store(out + at, tl.load(x + source, wanted), wanted)
 
 
 @triton.jit

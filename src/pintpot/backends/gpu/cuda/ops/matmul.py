@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
+from math import isfinite
+from typing import NamedTuple
 
 from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording
@@ -9,6 +11,7 @@ from pintpot.backends.gpu.executor.batch import EXACT_ROWS
 from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.sizes import cdiv, row_stride
 from pintpot.backends.gpu.weight_layout import FLOAT_TYPES, merged, scale_block, scale_count
+from pintpot.core.ops import Glu
 from pintpot.core.tensor import Tensor
 
 MAX_DEQUANTIZED = 96 << 20
@@ -33,15 +36,23 @@ def multiply(
         matvec(rec, x, matrices, out, add, rec.tiling.warps_across(x.plain.width))
         return
     weights, scales = rec.weights.tensors(*matrices), rec.weights.scales(*matrices)
+    biases = rec.weights.biases(*matrices)
     for part in merged(matrices):
-        _gemm(rec, weights, scales, part, x.for_any(part), out, add)
+        _gemm(rec, (weights, scales, biases), part, x.for_any(part), out, add)
+        biases = biases and biases.at(part.shape[0])
         weights, scales = weights.at(rec.weights.stored_bytes(part)), scales.at(scale_count(part))
         out = out._replace(buffer=out.buffer.at(part.shape[0]))
 
 
 def _gemm(
-    rec: Recording, weights: Buffer, scales: Buffer, part: Tensor, x: View, out: View, add: bool
+    rec: Recording,
+    stored: tuple[Buffer, Buffer, Buffer | None],
+    part: Tensor,
+    x: View,
+    out: View,
+    add: bool,
 ) -> None:
+    weights, scales, biases = stored
     (height, width), kind, tiling, block = part.shape, part.type, rec.tiling, scale_block(part)
     sizes = {"codebooks": rec.weights.codebooks, "scales": scales, "height": height, "width": width}
     spare = rec.scratch.used
@@ -69,6 +80,8 @@ def _gemm(
         label=f"gemm {part.type} {height} x {width}",
         weight_bytes=rec.weights.stored_bytes(part),
         weights=weights,
+        biases=biases or scales,
+        BIASED=biases is not None,
         x=x.buffer,
         out=out.buffer,
         count=x.rows.actual,
@@ -100,7 +113,7 @@ def matvec(
         program, byte, column, scale = starts[-1]
         program, byte = program + cdiv(height, rows), byte + rec.weights.stored_bytes(part)
         starts.append((program, byte, column + height, scale + scale_count(part)))
-    groups = cdiv(x.rows.room, EXACT_ROWS)
+    groups, biases = cdiv(x.rows.room, EXACT_ROWS), rec.weights.biases(*matrices)
     rec.part(
         "matvec.matvec",
         starts[-1][0] * groups,
@@ -110,6 +123,7 @@ def matvec(
         weights=rec.weights.tensors(*matrices),
         codebooks=rec.weights.codebooks,
         scales=rec.weights.scales(*matrices),
+        biases=biases or rec.weights.no_scales,
         x=x.buffer,
         rotated=source.for_any(*parts).buffer,
         out=out.buffer,
@@ -119,30 +133,48 @@ def matvec(
         STRIDE=out.stride,
         TOKENS=min(x.rows.room, EXACT_ROWS),
         GROUPS=groups,
+        BIASED=biases is not None,
         ADD=add,
     )
 
 
-def swiglu(
-    rec: Recording, gate: View, up: View, each: int = 1, shares: Buffer | None = None
-) -> View:
-    """With `each` rows of gates for each of the step's, weighted by their `shares`."""
+class Choices(NamedTuple):
+    """Of experts: `each` for each of the step's rows."""
+
+    each: int
+    shares: Buffer
+    numbers: Buffer
+    biases: Buffer | None  # each expert's for its gates, then for its ups
+
+
+def glu_constants(glu: Glu) -> tuple[float, ...]:
+    """The GLU of `kernels.operands.activate`."""
+    limit = glu.limit if isfinite(glu.limit) else 0
+    return tuple(map(float, (glu.slope, glu.cubic, limit, glu.offset)))
+
+
+def glu(rec: Recording, gate: View, up: View, kind: Glu, choices: Choices | None = None) -> View:
+    each, unused = choices.each if choices else 1, gate.buffer
     out, rows = rec.operand(gate.rows, gate.width, each), gate.rows.size * each
     groups = rows * gate.width // 32
     batch = rec.tiling.batch(16 if gate.rows.short else 64, groups, 8192)
     rec.part(
-        "operands.swiglu",
+        "operands.glu",
         cdiv(groups, batch),
         small=gate.rows.short,
         gates=gate.buffer,
         ups=up.buffer,
-        shares=shares or out.buffer,
+        shares=choices.shares if choices else unused,
+        numbers=choices.numbers if choices else unused,
+        biases=(choices and choices.biases) or unused,
         out=out.buffer,
         rows=rows,
         stride=gate.stride,
         WIDTH=gate.width,
         GROUPS=batch,
-        WEIGHTED=shares is not None,
+        GLU=glu_constants(kind),
+        WEIGHTED=choices is not None,
+        BIASED=bool(choices and choices.biases),
         SHORT=gate.rows.short,
     )
     return out

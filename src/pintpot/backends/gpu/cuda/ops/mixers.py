@@ -7,6 +7,7 @@ import numpy as np
 
 from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.cuda.ops.recording import Recording
+from pintpot.backends.gpu.cuda.sizes import page_bytes
 from pintpot.backends.gpu.executor.batch import table_length
 from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.executor.tables import CHUNK
@@ -22,10 +23,22 @@ PARTIAL_ROWS = 2048
 MAX_SPLITS = 128
 
 
+def _window(rec: Recording, layer: Attention) -> tuple[int, int, int]:
+    """The WINDOW of `kernels/windows.py`."""
+    return layer.window, layer.ring_pages, page_bytes(layer, rec.capacity) if layer.window else 0
+
+
 def _paging(rec: Recording, layer: Attention) -> dict[str, Any]:
+    pages = overflow = rec.layout.state[layer]
+    window = _window(rec, layer)
+    if layer.window:  # not scratch space, since a page must never hold what reads as NaN
+        count = rec.capacity.step_tokens // PAGE_TOKENS + rec.capacity.step_spans
+        overflow = rec.layout.indices((layer.kv_heads, layer.head_size), count * window[2] // 4)
     return {
-        "pages": rec.layout.state[layer],
-        "page_stride": rec.layout.page_bytes,
+        "pages": pages,
+        "overflow": overflow.of("u8"),
+        "page_stride": rec.layout.slot_bytes if layer.window else rec.layout.page_bytes,
+        "WINDOW": window,
         "KV_HEADS": layer.kv_heads,
         "CODECS": (rec.capacity.key_codec, rec.capacity.value_codec),
     }
@@ -45,7 +58,7 @@ def store(
     rope = rec.weights.constant(
         (layer.rope, size), "i64", 3 * size, lambda: rope_table(layer.rope, size)
     )
-    norms = layer.query_norm, layer.key_norm
+    norms = layer.query_norm, layer.key_norm, layer.value_norm
     gains = [rec.weights.floats(norm, norm.weight) if norm else rope for norm in norms]
     batch = rec.tiling.batch(max((512 if rec.tokens.short else 2048) // size, 1), rows * heads)
     rec.launch(
@@ -58,11 +71,16 @@ def store(
         records=rec.row_records,
         query_gains=gains[0],
         key_gains=gains[1],
+        value_gains=gains[2],
+        spans=rec.spans,
+        short_spans=rec.shape.short_spans,
+        all_spans=rec.shape.spans,
         rope=rope,
         rope_queries=roped,
         rows=rows,
         magnitude=float(layer.rope.magnitude),
-        epsilon=layer.query_norm.epsilon if layer.query_norm else 0.0,
+        epsilon=next((norm.epsilon for norm in norms if norm), 0.0),
+        NORMED_VALUES=layer.value_norm is not None,
         NORMED=layer.query_norm is not None,
         BLOCK=batch,
         stride=keys.stride,
@@ -74,8 +92,23 @@ def store(
     return roped
 
 
+def _keep_window(rec: Recording, layer: Attention, paging: dict[str, Any]) -> None:
+    size = paging["WINDOW"][2]
+    block = rec.tiling.batch(8192, size, 1 << 19)
+    rec.launch(
+        "windows.keep_window",
+        (cdiv(size, block), layer.ring_pages, rec.shape.long_spans),
+        rings=paging["pages"],
+        overflow=paging["overflow"],
+        spans=rec.long_spans,
+        slot_stride=paging["page_stride"],
+        WINDOW=paging["WINDOW"],
+        BLOCK=block,
+    )
+
+
 def attend(rec: Recording, queries: View, keys: View, values: View, layer: Attention) -> View:
-    size, rows, capacity = layer.head_size, rec.tokens.size, rec.capacity
+    size, rows, capacity, sinks = layer.head_size, rec.tokens.size, rec.capacity, layer.sinks
     roped, paging = store(rec, keys, values, layer, queries), _paging(rec, layer)
     sizes = {"HEADS": layer.heads, "SIZE": size}
     gating = {"stride": queries.stride, "GATED": layer.gated}
@@ -94,10 +127,12 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
     ):
         if not spans:
             continue
-        tile = rec.tiling.attention_tile(layer.heads // layer.kv_heads, longest, long, quantised)
+        tile = rec.tiling.attention_tile(layer, longest, long, quantised)
         blocks = cdiv(longest, tile.m * layer.kv_heads // layer.heads)
         splits = rec.tiling.attention_programs // (blocks * layer.kv_heads * spans)
         splits = max(min(splits, MAX_SPLITS, room // min(spans * longest, rows)), 1)
+        if layer.window:
+            splits = min(splits, layer.ring_pages)
         split = {
             "spans": rec.long_spans if long else rec.spans,
             "splits": splits,
@@ -119,6 +154,8 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
             SKIPS_FIRST=layer.skips_first,
             **(sizes | paging | split | partials),
         )
+        if long and layer.window:
+            _keep_window(rec, layer, paging)
         groups = min(longest, rows) * layer.heads * size // 32
         batch = rec.tiling.batch(max(32 if long else 1, together), groups, 4096)
         rec.part(
@@ -127,6 +164,9 @@ def attend(rec: Recording, queries: View, keys: View, values: View, layer: Atten
             small=rec.tokens.short,
             blocks=cdiv(groups, batch),
             gates=queries.buffer,
+            sinks=out.buffer if sinks is None else rec.weights.floats(layer, sinks / log(2)),
+            SINKS=sinks is not None,
+            WINDOW=paging["WINDOW"],
             out=out.buffer,
             SPLITS=1 if long or rec.tiling.coarse else MAX_SPLITS // together,
             ROTATED=rotated,
