@@ -1,17 +1,20 @@
 """One-layer models for checking kernels: tiny random ones, and single layers of a real one."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 
 import numpy as np
 
 from pintpot.backends.gpu.sizes import cdiv
 from pintpot.core.ops import (
+    GEGLU,
     Attention,
     DeltaNet,
     Drafter,
     Experts,
     FeedForward,
+    Glu,
     Model,
     Norm,
     Ops,
@@ -99,6 +102,29 @@ class RandomModel(OneLayer):
 
     def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
         return ops.project(ops.norm(x, self.norm), self.head)[0]
+
+
+class PostNormModel(RandomModel):
+    """Each block's result is normed before it is added, and the logits are capped."""
+
+    def advance(self, ops: Ops[Rows], x: Rows, layer: int) -> Rows:
+        assert isinstance(self.mixer, Attention) and isinstance(self.feed_forward, Experts)
+        queries, keys = ops.project(ops.norm(x, self.norm), *self.inputs[:2])
+        (mixed,) = ops.project(ops.attend(queries, keys, keys, self.mixer), self.output)
+        ops.add_norm(x, mixed, self.norm)
+        x = ops.outputs(x)
+        total, routing = ops.zeros(x), self._router_norm
+        ops.add_experts(total, ops.norm(x, self.norm), self.feed_forward, ops.norm(x, routing))
+        ops.add_norm(x, total, self.norm, 0.7)
+        return x
+
+    @cached_property
+    def _router_norm(self) -> Norm:
+        return replace(self.norm, weight=-self.norm.weight)
+
+    def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
+        ops.soft_cap(logits := super().finish(ops, x), 2.0)
+        return logits
 
 
 class RandomWeights:
@@ -202,6 +228,31 @@ class RandomWeights:
             norm=self.norm(WIDTH),
         )
 
+    def biased(self, tensor: Tensor) -> Tensor:
+        return replace(tensor, bias=self.floats(*tensor.shape[:-1], spread=0.5))
+
+    def with_sinks(self, window: int) -> RandomModel:
+        """Also with a bias on every matrix, and a clamped activation."""
+        sinks = self.floats(4, mean=3)
+        model = self.model(replace(self.attention(4, 2, 64, False), window=window, sinks=sinks))
+        stacks = map(self.biased, self.block("Q8_0", 4, gain=0.5).matrices)
+        routed = FeedForward(next(stacks), next(stacks), next(stacks), Glu(1.7, 0, 1.5, 1))
+        return replace(
+            model,
+            inputs=[self.biased(matrix) for matrix in model.inputs],
+            output=self.biased(self.tensor("F32", WIDTH, WIDTH, gain=4)),
+            feed_forward=Experts(self.biased(self.tensor("F32", 4, WIDTH)), 2, routed),
+        )
+
+    def with_post_norms(self, size: int, window: int) -> PostNormModel:
+        """Also with a norm on the values, GELU, and a scale for each expert."""
+        plain = replace(self.attention(2, 1, size, True), gated=False)
+        model = self.model(replace(plain, window=window, value_norm=self.norm(size)))
+        routed = replace(self.block("Q8_0", 4, gain=1), glu=GEGLU)
+        scales = np.array([0.3, 1, 2, 4], np.float32)
+        model.feed_forward = Experts(self.tensor("F32", 4, WIDTH), 2, routed, scales=scales)
+        return PostNormModel(**{field.name: getattr(model, field.name) for field in fields(model)})
+
 
 def random_models() -> Iterator[tuple[str, RandomModel]]:
     """What each one checks, and the model."""
@@ -212,5 +263,7 @@ def random_models() -> Iterator[tuple[str, RandomModel]]:
     assert isinstance(plain.feed_forward, Experts)
     alone = replace(plain, feed_forward=replace(plain.feed_forward, shared=None))
     yield "experts with no shared one", alone
+    yield "a window, sinks and biases", make.with_sinks(window=20)
+    yield "wide heads, and norms after each block", make.with_post_norms(512, window=0)
     for name in QUANT_TYPES:
         yield f"{name} products", make.model(make.attention(1, 1, 32, False), name)

@@ -205,12 +205,13 @@ def attend(
                 page = pages + tl.load(table + first // PAGE_TOKENS).to(tl.int64) * page_stride
             k = read(page + keys, first % PAGE_TOKENS, KEYS, SIZE, CODECS[0], True, ARCH)
             scores = tl.dot(q, k) * scale
-            visible = first + tl.arange(0, KEYS)[None, :] <= (start + token)[:, None]
+            key, own = first + tl.arange(0, KEYS)[None, :], (start + token)[:, None]
+            visible = key <= own
             if SKIPS_FIRST:
-                visible &= first + tl.arange(0, KEYS)[None, :] > 0
+                visible &= key > 0
             if WINDOW[0]:
                 visible &= (
-                    first + tl.arange(0, KEYS)[None, :] > (start + token - WINDOW[0])[:, None]
+                    key > own - WINDOW[0]
                 )
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
