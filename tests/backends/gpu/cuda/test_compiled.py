@@ -108,7 +108,7 @@ def test_each_configuration_fits_each_gpu(served, target):
 @pytest.mark.parametrize(
     ("target", "only"),
     [
-        pytest.param(TARGETS[0], "swiglu+experts", id="86-sample"),
+        pytest.param(TARGETS[0], "glu+experts", id="86-sample"),
         pytest.param(TARGETS[0], "", id="86", marks=pytest.mark.full),
         pytest.param(TARGETS[5], "", id="gfx1100", marks=pytest.mark.full),
     ],

@@ -184,7 +184,7 @@ def test_a_part_that_does_not_wait_is_caught(watched, monkeypatch):
 
     monkeypatch.setattr(operands, "wait", lambda after, arch: None)
     faults = watched(mixture("attention"), [[span(0, 1)]])
-    assert "operands.swiglu+experts.expert_matvec does not wait for an earlier kernel" in faults
+    assert "operands.glu+experts.expert_matvec does not wait for an earlier kernel" in faults
     assert "experts.add_choices+operands.norm+matvec.matvec runs ahead of an earlier part" in faults
 
 

@@ -210,9 +210,7 @@ def attend(
             if SKIPS_FIRST:
                 visible &= key > 0
             if WINDOW[0]:
-                visible &= (
-                    key > own - WINDOW[0]
-                )
+                visible &= key > own - WINDOW[0]
             scores = tl.where(visible, scores, float("-inf"))
             raised = tl.maximum(highest, tl.max(scores, 1))
             shares, rescale = tl.exp2(scores - raised[:, None]), tl.exp2(highest - raised)

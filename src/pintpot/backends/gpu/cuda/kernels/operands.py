@@ -127,7 +127,10 @@ def glu(
     SHORT: constexpr,
     ARCH: constexpr,
 ) -> None:
-    """Each program takes GROUPS groups. If it is WEIGHTED, a row is a choice of an expert."""
+    """Each program takes GROUPS groups. If it is WEIGHTED, a row is a choice of an expert.
+
+    BIASED is 0, or the number of experts that have biases: for their gates, then for their ups.
+    """
     index = program * GROUPS + tl.arange(0, GROUPS)[:, None]
     row, group = index // (WIDTH // 32), index % (WIDTH // 32)
     at = row * stride + 32 * group + tl.arange(0, 32)[None, :]
@@ -136,8 +139,8 @@ def glu(
     gate = tl.load(gates + at, row < rows, 0.0).to(tl.float32)
     up = tl.load(ups + at, row < rows, 0.0).to(tl.float32)
     if BIASED:
-        own = biases + (tl.load(numbers + row, row < rows, 0) * (2 * WIDTH) + at - row * stride)
-        gate, up = gate + tl.load(own), up + tl.load(own + WIDTH)
+        own = biases + (tl.load(numbers + row, row < rows, 0) * WIDTH + at - row * stride)
+        gate, up = gate + tl.load(own), up + tl.load(own + BIASED * WIDTH)
     values = activate(gate, up, GLU)
     if WEIGHTED:
         values *= tl.load(shares + row, row < rows, 0.0)

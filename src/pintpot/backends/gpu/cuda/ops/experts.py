@@ -12,7 +12,6 @@ from pintpot.backends.gpu.cuda.ops import matmul
 from pintpot.backends.gpu.cuda.ops.recording import MatmulInput, Recording
 from pintpot.backends.gpu.executor.batch import MATVEC_ROWS
 from pintpot.backends.gpu.executor.recording import ExpertPlaces, View
-from pintpot.backends.gpu.moe_offload.buffers import OffloadBuffers
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
 from pintpot.backends.gpu.weight_layout import scale_block
 from pintpot.core.ops import Experts
@@ -30,7 +29,9 @@ class _Routing:
     shared_inner: View | None
 
 
-def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
+def add_experts(
+    rec: Recording, total: View, x: View, experts: Experts, router_input: View | None
+) -> None:
     where, shared = rec.expert_places(experts, x.rows), experts.shared
     offload, by_host, number, any_here = where.offload, where.by_host, where.number, where.any_here
     most = MATVEC_ROWS if x.rows.short else rec.capacity.step_tokens
@@ -46,7 +47,7 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
         shares=rec.scratch.take("fp32", x.rows.room * experts.used),
         shared_inner=rec.operand(x.rows, shared.block.gate.shape[0]) if shared else None,
     )
-    _route(rec, x, routing, offload, staged_inputs=by_host is not None)
+    _route(rec, x, routing, router_input)
     if not x.rows.size:
         return
     if by_host:
@@ -64,6 +65,7 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
 
     if by_host:
         rec.commands += HostCall(number, x.rows.per_output), WaitFlag(by_host.flag(number, True))
+    biases = rec.weights.biases(experts.routed.down)
     rec.elementwise(
         "experts.add_choices",
         x.rows,
@@ -72,30 +74,35 @@ def add_experts(rec: Recording, total: View, x: View, experts: Experts) -> None:
         results=results or total.buffer,
         from_host=by_host.results if by_host else total.buffer,
         chosen=chosen,
+        numbers=routing.numbers,
+        shares=routing.shares,
+        biases=biases or total.buffer,
         count=x.rows.actual,
+        BIASED=biases is not None,
         HIDDEN=x.width,
         USED=experts.used if results else 0,
         FROM_HOST=by_host is not None,
     )
 
 
-def _route(
-    rec: Recording, x: View, routing: _Routing, offload: OffloadBuffers | None, staged_inputs: bool
-) -> None:
-    experts, shared = routing.experts, routing.experts.shared
-    matrices = [experts.router]
+def _route(rec: Recording, x: View, routing: _Routing, router_input: View | None) -> None:
+    experts, shared, offload = routing.experts, routing.experts.shared, routing.where.offload
+    assert not (shared and router_input), "the shared expert's gate and up go with the router"
+    matrices, scales = [experts.router], experts.scales
+    source = MatmulInput(rec, router_input) if router_input else routing.source
     if shared:
         matrices = [shared.block.gate, shared.block.up, experts.router, shared.gate]
-    projected, *_ = matmul.project(rec, routing.source, matrices)
+    projected, *_ = matmul.project(rec, source, matrices)
     unused, choices = routing.shares, routing.where.staged_choices or routing.chosen
     batch = rec.tiling.batch(4, x.rows.size, 256)  # a row for each warp
-    jobs = 3 if staged_inputs else 2 if shared else 1
+    jobs = 3 if routing.where.by_host else 2 if shared else 1
     rec.part(
         "experts.route",
         cdiv(x.rows.size, batch) * jobs,
         small=x.rows.short,
         projected=projected.buffer,
         places=routing.where.places,
+        scales=unused if scales is None else rec.weights.floats(experts, scales),
         count=x.rows.actual,
         chosen=routing.chosen,
         numbers=routing.numbers,
@@ -114,6 +121,8 @@ def _route(
         ROWS=batch,
         LANES=rec.tiling.batch(32, experts.router.shape[0]),
         JOBS=jobs,
+        GLU=matmul.glu_constants(shared.block.glu) if shared else 0,
+        SCALED=scales is not None,
         SHORT=x.rows.short,
         OFFLOADED=offload is not None,
     )
@@ -121,11 +130,12 @@ def _route(
 
 def _activate(rec: Recording, x: View, both: Buffer, routing: _Routing) -> View:
     """`both` has each choice's gates, then its ups. The result is in the downs' basis."""
-    width = routing.experts.routed.gate.shape[1]
+    block, width = routing.experts.routed, routing.experts.routed.gate.shape[1]
+    choices = matmul.Choices(routing.experts.used, routing.shares, routing.numbers, block)
     gate = View(both, x.rows, width, 2 * width, rec.block)
     up = gate._replace(buffer=both.at(width))
-    inner = matmul.swiglu(rec, gate, up, routing.experts.used, routing.shares)
-    return MatmulInput(rec, inner, routing.experts.used).for_any(routing.experts.routed.down)
+    inner = matmul.glu(rec, gate, up, block.glu, choices)
+    return MatmulInput(rec, inner, choices.each).for_any(block.down)
 
 
 def _by_matvec(

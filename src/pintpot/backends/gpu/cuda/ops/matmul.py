@@ -11,7 +11,7 @@ from pintpot.backends.gpu.executor.batch import EXACT_ROWS
 from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.sizes import cdiv, row_stride
 from pintpot.backends.gpu.weight_layout import FLOAT_TYPES, merged, scale_block, scale_count
-from pintpot.core.ops import Glu
+from pintpot.core.ops import FeedForward, Glu
 from pintpot.core.tensor import Tensor
 
 MAX_DEQUANTIZED = 96 << 20
@@ -144,7 +144,7 @@ class Choices(NamedTuple):
     each: int
     shares: Buffer
     numbers: Buffer
-    biases: Buffer | None  # each expert's for its gates, then for its ups
+    block: FeedForward
 
 
 def glu_constants(glu: Glu) -> tuple[float, ...]:
@@ -155,6 +155,7 @@ def glu_constants(glu: Glu) -> tuple[float, ...]:
 
 def glu(rec: Recording, gate: View, up: View, kind: Glu, choices: Choices | None = None) -> View:
     each, unused = choices.each if choices else 1, gate.buffer
+    biases = choices and rec.weights.biases(choices.block.gate, choices.block.up)
     out, rows = rec.operand(gate.rows, gate.width, each), gate.rows.size * each
     groups = rows * gate.width // 32
     batch = rec.tiling.batch(16 if gate.rows.short else 64, groups, 8192)
@@ -166,7 +167,7 @@ def glu(rec: Recording, gate: View, up: View, kind: Glu, choices: Choices | None
         ups=up.buffer,
         shares=choices.shares if choices else unused,
         numbers=choices.numbers if choices else unused,
-        biases=(choices and choices.biases) or unused,
+        biases=biases or unused,
         out=out.buffer,
         rows=rows,
         stride=gate.stride,
@@ -174,7 +175,7 @@ def glu(rec: Recording, gate: View, up: View, kind: Glu, choices: Choices | None
         GROUPS=batch,
         GLU=glu_constants(kind),
         WEIGHTED=choices is not None,
-        BIASED=bool(choices and choices.biases),
+        BIASED=choices.block.gate.shape[0] if choices and biases else 0,
         SHORT=gate.rows.short,
     )
     return out

@@ -66,21 +66,42 @@ class TritonRecorder(StreamRecorder):
         self._rec.end_block(total)
 
     def zeros(self, like: View) -> View:
-        raise NotImplementedError  # `unsupported` refuses the models that call these three
+        out, size = self._rec.floats(like.rows, like.width, like.width), like.rows.size * like.width
+        self._rec.elementwise("rows.clear", like.rows, like.width, out=out.buffer, size=size)
+        return out
 
     def add_norm(self, total: View, x: View, norm: Norm, scale: float = 1) -> None:
-        raise NotImplementedError
+        rec, rows = self._rec, x.rows
+        self._check(x, floats=True)
+        batch = rec.tiling.batch(1, rows.size, 128)
+        rec.part(
+            "rows.add_norm",
+            cdiv(rows.size, batch),
+            small=rows.short,
+            warps=8,
+            total=total.buffer,
+            x=x.buffer,
+            weight=rec.weights.floats(norm, norm.weight),
+            rows=rows.size,
+            stride=x.stride,
+            epsilon=norm.epsilon,
+            scale=float(scale),
+            WIDTH=x.width,
+            ROWS=batch,
+        )
+        rec.end_block(total)
 
     def soft_cap(self, logits: View, cap: float) -> None:
-        raise NotImplementedError
+        rows, stride = logits.rows, logits.stride
+        arguments = {"x": logits.buffer, "size": rows.size * stride, "cap": float(cap)}
+        self._rec.elementwise("rows.soft_cap", rows, stride, **arguments)
 
     def glu(self, gate: View, up: View, glu: Glu) -> View:
-        assert glu == SWIGLU
-        return self.swiglu(gate, up)
+        self._check(gate, up, floats=True)
+        return matmul.glu(self._rec, gate, up, glu)
 
     def swiglu(self, gate: View, up: View) -> View:
-        self._check(gate, up, floats=True)
-        return matmul.swiglu(self._rec, gate, up)
+        return self.glu(gate, up, SWIGLU)
 
     def attend(self, queries: View, keys: View, values: View, layer: Attention) -> View:
         self._check(queries, keys, values, floats=True)
@@ -93,9 +114,8 @@ class TritonRecorder(StreamRecorder):
     def add_experts(
         self, total: View, x: View, experts: Experts, router_input: View | None = None
     ) -> None:
-        assert router_input is None
         self._check(x, floats=False)
-        add_experts(self._rec, total, x, experts)
+        add_experts(self._rec, total, x, experts, router_input)
         self._rec.end_block(total)
 
     def previous_hidden(self, x: View, norm: Norm) -> View:
@@ -118,7 +138,7 @@ class TritonRecorder(StreamRecorder):
         rec = self._rec
         rows, buffers = rec.outputs.size, {"x": x.buffer, "picks": rec.picks, "out": out.buffer}
         rec.elementwise(
-            "operands.gather_rows", rec.outputs, x.width, rows=rows, WIDTH=x.width, **buffers
+            "rows.gather_rows", rec.outputs, x.width, rows=rows, WIDTH=x.width, **buffers
         )
 
     def _check(self, *values: View, floats: bool) -> None:
