@@ -41,10 +41,10 @@ def sigmoid(x: tensor) -> tensor:
 @triton.jit
 def activate(gate: tensor, up: tensor, GLU: constexpr) -> tensor:
     """GLU is the fields of an `ops.Glu`, with 0 for no limit."""
-    if GLU[2]:
+    if GLU[2] != 0:
         gate, up = tl.minimum(gate, GLU[2]), tl.minimum(tl.maximum(up, -GLU[2]), GLU[2])
-    slope = GLU[0] + GLU[1] * gate * gate if GLU[1] else GLU[0]
-    return gate * sigmoid(gate * slope) * (up + GLU[3] if GLU[3] else up)
+    slope = GLU[0] + GLU[1] * gate * gate if GLU[1] != 0 else GLU[0]
+    return gate * sigmoid(gate * slope) * (up + GLU[3] if GLU[3] != 0 else up)
 
 
 @triton.jit
