@@ -96,6 +96,8 @@ class Tiling:
         tile = prefill if long else self.decode_attention
         if self.coarse:
             return replace(tile, m=max(queries, 16), n=PAGE_TOKENS)
+        if layer.window:  # it reads no page table, which takes a stage of its own
+            tile = replace(tile, stages=min(tile.stages, 2))
         if layer.head_size > 256:
             tile = replace(self.wide_attention, m=16)
             prefill = tile if quantised else self.wide_attention
