@@ -140,3 +140,26 @@ def test_the_doctors_checks_pass(gpu_info, device):
     checks = check_gpu(gpu_info, platform_for(device))
     assert len(checks) > len(QUANT_TYPES)
     assert [check for check in checks if not check.passed] == []
+
+
+def test_a_step_reads_each_expert_once(start, device, monkeypatch):
+    """Six tokens make twelve choices among four experts."""
+    if device == "cuda":
+        pytest.skip("needs the interpreter")
+    model = with_experts("Q8_0")
+    backend, reads = start(model, CAPACITY), []
+    from pintpot.backends.gpu.cuda.emulation import _builder
+
+    load = _builder.create_masked_load
+
+    def noting(pointers, mask, *rest):
+        reads.append(pointers.data[mask.data.astype(bool)])
+        return load(pointers, mask, *rest)
+
+    monkeypatch.setattr(_builder, "create_masked_load", noting)
+    backend.step([span(0, 6)])
+    (stage,), addresses = backend._stages, np.concatenate(reads)
+    for stack in model.feed_forward.routed.matrices:
+        first = stage.memory.address(stage.plan.layout.weights.tensors(stack))
+        own = addresses[(first <= addresses) & (addresses < first + stack.data.nbytes)]
+        assert len(own) == len(np.unique(own)) > stack.data.nbytes // 8

@@ -34,11 +34,15 @@ class StepShape(NamedTuple):
 
     @classmethod
     def of(cls, spans: Sequence[Span], capacity: Capacity) -> "StepShape":
-        counts = [len(span.tokens) for span in spans]
+        counts, outputs = [len(span.tokens) for span in spans], sum(span.outputs for span in spans)
+        return cls.of_counts(counts, outputs, capacity)
+
+    @classmethod
+    def of_counts(cls, counts: Sequence[int], outputs: int, capacity: Capacity) -> "StepShape":
         short = [count for count in counts if count <= SHORT_SPAN]
         return cls(
             _rounded(sum(counts), capacity.step_tokens),
-            _rounded(sum(span.outputs for span in spans), capacity.step_outputs),
+            _rounded(outputs, capacity.step_outputs),
             len(short),
             power_of_two(max([2, *short])),
             len(counts) - len(short),

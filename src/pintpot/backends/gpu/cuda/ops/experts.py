@@ -146,6 +146,8 @@ def _by_matvec(
     experts, tiling, stacks = routing.experts, rec.tiling, routing.where.stacks
     gate, up, _ = experts.routed.matrices
     choices, width, is_linked = x.rows.size * experts.used, gate.shape[1], x.rows.size > 1
+    count = gate.shape[0]
+    distinct = count * (1 - (1 - experts.used / count) ** x.rows.size)  # if routing is even
     heads = links = routing.chosen
     if is_linked:
         room = MATVEC_ROWS * experts.used
@@ -175,7 +177,7 @@ def _by_matvec(
             beside=beside,
             warps=warps,
             label=f"experts {stack.type} {stack.shape[1]} x {stack.shape[2]}",
-            weight_bytes=min(choices, stack.shape[0]) * rec.weights.stored_bytes(stack),
+            weight_bytes=round(distinct) * rec.weights.stored_bytes(stack),
             stack=stacks[index],
             codebooks=rec.weights.codebooks,
             scales=routing.scales[index],
