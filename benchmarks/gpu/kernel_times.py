@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from pintpot.backends.gpu import GpuBackend
-from pintpot.backends.gpu.commands import KernelLaunch
+from pintpot.backends.gpu.commands import Buffer, Copy, KernelLaunch
 from pintpot.backends.gpu.executor.stage import Batch, Stage
 from pintpot.core.ops import Attention, Floats
 from pintpot.core.step import PAGE_TOKENS, SHORT_SPAN, Span
@@ -38,13 +38,18 @@ def _profile_stage(stage: Stage, batch: Batch, x: Floats, times: list[KernelTime
     kinds: dict[str, list[KernelLaunch]] = {}
     for launch in stage.recorded(batch.shape).launches:
         kinds.setdefault(launch.label, []).append(launch)
+    # Without these, the parts of a fused launch would find their counters full, and not wait.
+    copies = [each for each in stage.plan.record(batch.shape) if isinstance(each, Copy)]
+    resets = [c for c in copies if isinstance(c.source, Buffer) and c.source.arena == "fixed"]
     layers = [layer for layer in layout.state if isinstance(layer, Attention)]
     page = sum(stage.plan.kernel_set.page_bytes(layer, layout.capacity) for layer in layers)
     depth = sum(s.start + len(s.tokens) for s in batch.spans if len(s.tokens) <= SHORT_SPAN)
     # Routing goes last: repeated on stale activations, it would send every token one way.
-    for name, launches in sorted(kinds.items(), key=lambda kind: kind[0] in _ROUTING):
+    for name, launches in sorted(
+        kinds.items(), key=lambda kind: any(w in kind[0] for w in _ROUTING)
+    ):
         weights = sum(each.weight_bytes for each in launches)
         read = depth * page // PAGE_TOKENS if name == _ATTENTION else weights
-        seconds = stage.device.time([stage.memory.bind(each) for each in launches])
+        seconds = stage.device.time([stage.memory.bind(each) for each in (*resets, *launches)])
         times.append(KernelTime(name, len(launches), seconds, read))
     return out

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
+from pintpot.backends.gpu.executor.sampling_pass import FIRST_TURN
+from pintpot.backends.gpu.executor.traffic import Traffic
+
 from pintpot.backends.gpu import CUDA
 from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.batch import StepShape
-from pintpot.backends.gpu.executor.sampling_pass import FIRST_TURN
 from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
-from pintpot.backends.gpu.executor.traffic import Traffic
 from pintpot.core.ops import Model
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import PAGE_TOKENS, Capacity, pages_for

@@ -121,7 +121,7 @@ def _load(server: ServerClient, name: str) -> dict[str, Any]:
 
 
 def _no_proxy(server: ServerClient) -> dict[str, str]:
-    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")  # noqa: SIM112
+    given = os.environ.get("no_proxy") or os.environ.get("NO_PROXY")
     hosts = ",".join(filter(None, [given, urlsplit(server.address).hostname]))
     return dict.fromkeys(("no_proxy", "NO_PROXY"), "*" if given == "*" else hosts)
 
