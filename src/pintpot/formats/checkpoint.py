@@ -17,7 +17,7 @@ MTP_SIZES = ("block_count", "nextn_predict_layers", "attention.recurrent_layers"
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """A byte-level BPE. `tokens` may be shorter than the model's logits, never longer."""
+    """A BPE. `tokens` may be shorter than the model's logits, never longer."""
 
     tokens: Sequence[str]
     kinds: NDArray[np.int32]  # a gguf.TokenType for each token
@@ -27,6 +27,11 @@ class Vocabulary:
     eos_ids: tuple[int, ...]  # as the file names them
     add_bos: bool
     add_eos: bool = False  # the first of `eos_ids` ends each text that is embedded
+
+    @property
+    def is_byte_level(self) -> bool:
+        """Gemma's is over characters instead, with tokens such as <0x0D> for those that it lacks."""
+        return self.pre_tokenizer != "gemma4"
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,8 @@ def _chat_metadata(checkpoint: Checkpoint) -> Metadata:
 def _tokenizer_values(vocabulary: Vocabulary) -> dict[str, Any]:
     ends = ("eos_token_id", "eot_token_id", "eom_token_id")
     return {
-        "model": "gpt2",
+        "model": "gpt2" if vocabulary.is_byte_level else "gemma4",
+        "add_space_prefix": None if vocabulary.is_byte_level else False,
         "pre": vocabulary.pre_tokenizer,
         "tokens": list(vocabulary.tokens),
         "token_type": vocabulary.kinds.tolist(),

@@ -198,7 +198,9 @@ def _with_padding_unused(tokens: Sequence[str], kinds: NDArray[np.int32]) -> NDA
 
 def _vocabulary(file: GgufFile, tensors: Mapping[str, Tensor]) -> Vocabulary | None:
     tokens = file.strings("tokenizer.ggml.tokens")
-    if not tokens or file.get("tokenizer.ggml.model", str) != "gpt2":
+    model, rule = (file.get(f"tokenizer.ggml.{key}", str) for key in ("model", "pre"))
+    is_gemma = "gemma4" in (model, rule)
+    if not tokens or not (model == "gpt2" or is_gemma):
         return None
     embedding = tensors.get("token_embd.weight")
     if embedding is not None and len(tokens) > embedding.shape[0]:
@@ -223,10 +225,10 @@ def _vocabulary(file: GgufFile, tensors: Mapping[str, Tensor]) -> Vocabulary | N
         tokens=tokens,
         kinds=_with_padding_unused(tokens, kinds.astype(np.int32)),
         merges=file.strings("tokenizer.ggml.merges"),
-        pre_tokenizer=file.get("tokenizer.ggml.pre", str) or "default",
+        pre_tokenizer="gemma4" if is_gemma else rule or "default",
         bos_id=token_id("bos"),
         eos_ids=tuple(dict.fromkeys(end for end in ends if end is not None)),
-        add_bos=bool(file.get("tokenizer.ggml.add_bos_token", int)),
+        add_bos=is_gemma or bool(file.get("tokenizer.ggml.add_bos_token", int)),  # as llama.cpp
         add_eos=bool(file.get("tokenizer.ggml.add_eos_token", int)),
     )
 

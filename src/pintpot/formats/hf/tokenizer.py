@@ -1,6 +1,7 @@
 """The vocabulary and chat template of a Hugging Face folder."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,8 @@ from pintpot.formats.checkpoint import Vocabulary
 from pintpot.formats.files import damaged
 from pintpot.formats.hf.json_file import read_json, read_text
 
-_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED = 1, 3, 4, 5  # gguf.TokenType
+_NORMAL, _CONTROL, _USER_DEFINED, _UNUSED, _BYTE = 1, 3, 4, 5, 6  # gguf.TokenType
+_GEMMAS_NORMALIZER = {"type": "Replace", "pattern": {"String": " "}, "content": "\u2581"}
 
 
 def read_template(folder: Path) -> str | None:
@@ -31,7 +33,7 @@ def read_template(folder: Path) -> str | None:
 def read_vocabulary(
     folder: Path, pre_tokenizer: str | None, rows: int, named_ids: Mapping[str, Any]
 ) -> Vocabulary | None:
-    """Padded to the embedding's `rows`. None if the folder has no byte-level BPE."""
+    """Padded to the embedding's `rows`. None if the folder has no BPE that we know."""
     try:
         return _vocabulary(folder, pre_tokenizer, rows, named_ids)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
@@ -42,7 +44,10 @@ def _vocabulary(
     folder: Path, pre_tokenizer: str | None, rows: int, named_ids: Mapping[str, Any]
 ) -> Vocabulary | None:
     spec = _tokenizer_spec(folder)
-    if spec is None or "merges" not in spec["model"] or spec["model"].get("byte_fallback"):
+    if spec is None or "merges" not in spec["model"]:
+        return None
+    is_gemma = bool(spec["model"].get("byte_fallback"))
+    if is_gemma and spec.get("normalizer") != _GEMMAS_NORMALIZER:  # others put a space first
         return None
     settings = read_json(folder / "tokenizer_config.json", optional=True)
     added = _added_tokens(folder, spec, settings)
@@ -55,7 +60,10 @@ def _vocabulary(
     kinds = np.array([_UNUSED if text is None else _NORMAL for text in tokens], np.int32)
     for token in added:
         control = token.get("special") or token["content"].startswith("<|")
-        kinds[token["id"]] = _CONTROL if control else _USER_DEFINED
+        if control or not is_gemma:  # its runs of spaces are spelt as its other tokens are
+            kinds[token["id"]] = _CONTROL if control else _USER_DEFINED
+    if is_gemma:
+        kinds[[n for text, n in ids.items() if re.fullmatch(r"<0x[0-9A-F]{2}>", text)]] = _BYTE
 
     def special(role: str) -> list[int]:
         listed, text = named_ids.get(f"{role}_token_id"), settings.get(f"{role}_token")
@@ -70,10 +78,10 @@ def _vocabulary(
         tokens=[f"[PAD{index}]" if text is None else text for index, text in enumerate(tokens)],
         kinds=kinds,
         merges=[m if isinstance(m, str) else " ".join(m) for m in spec["model"]["merges"]],
-        pre_tokenizer=pre_tokenizer or _pre_tokenizer(spec),
+        pre_tokenizer="gemma4" if is_gemma else pre_tokenizer or _pre_tokenizer(spec),
         bos_id=next(iter(special("bos")), None),
         eos_ids=tuple(ends),
-        add_bos=bool(settings.get("add_bos_token", _template_token(spec, 0))),
+        add_bos=is_gemma or bool(settings.get("add_bos_token", _template_token(spec, 0))),
         add_eos=bool(settings.get("add_eos_token", closer)),
     )
 
@@ -107,6 +115,8 @@ def _pre_tokenizer(spec: Mapping[str, Any]) -> str:
         return "smollm"
     if "Split" not in rule:
         return "gpt-2"
+    if "p{Lu}" in rule:
+        return "gpt-4o"
     if "p{N}{1,3}" in rule:
         return "llama-bpe"
     return "qwen35" if "p{M}" in rule else "qwen2" if "'ll" in rule else "unknown"
