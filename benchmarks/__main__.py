@@ -19,6 +19,7 @@ from benchmarks.compare.models import standin, trained
 from benchmarks.compare.roofline import Demands
 from benchmarks.compare.short_context import IK, LLAMA, MEMORY, OURS
 from pintpot.errors import PintpotError
+from tools.standin import SIZES
 
 HEADER = ["Model", "Work", "pintpot, tokens/s", f"Over {IK}", f"Over {LLAMA}", "Of bandwidth, %"]
 TRAINED = ("SmolLM2-1.7B", "Granite-1B-A400M")
@@ -58,7 +59,7 @@ def skewed(args: argparse.Namespace) -> Path:
     """For sections in which it matters that a router has favourites, as a trained one does."""
     if args.model:
         return options.models(args)[0]
-    return standin(args.size, (args.mix or options.MIXES).partition(",")[0], "skewed")
+    return standin(args.size, (args.mix or SIZES[args.size].mix).partition(",")[0], "skewed")
 
 
 def tables(args: argparse.Namespace) -> Iterator[str]:

@@ -9,7 +9,7 @@ from benchmarks.arguments import counts, names_from, positive
 from benchmarks.compare.engines import BenchError
 from benchmarks.compare.models import standin
 from pintpot.loader import resolve_model
-from tools.standin import ROUTERS
+from tools.standin import ROUTERS, SIZES
 
 MIXES = "ud_iq4_xs,ud_q4_k_xl,apex_compact"
 SECTIONS = (
@@ -24,8 +24,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     option = parser.add_argument
     option("-m", "--model", help="a GGUF to use instead of stand-ins")
-    option("--size", default="slice", help="the stand-ins' size: tiny, slice (default) or full")
-    option("--mix", help=f"their quant types (default: {MIXES})")
+    option(
+        "--size",
+        default="slice",
+        choices=SIZES,
+        metavar="SIZE",
+        help="the stand-ins' size: tiny, slice (default), full, or another model's: slice-gemma4-26b",
+    )
+    option("--mix", help=f"their quant types (default: {MIXES}; for another size, its usual ones)")
     option("--router", choices=ROUTERS, default="even", help="theirs (default: even)")
     option(
         "-s",
@@ -64,7 +70,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 def models(args: argparse.Namespace) -> list[Path]:
     """Sections that need only one take the first."""
     if not args.model:
-        usual = MIXES if args.size == "slice" else MIXES.partition(",")[0]
+        usual = MIXES if args.size == "slice" else SIZES[args.size].mix
         return [standin(args.size, mix, args.router) for mix in (args.mix or usual).split(",")]
     model = resolve_model(args.model)
     if not model.is_file():

@@ -36,8 +36,6 @@ class Demands:
     def norm(self, rows: int, _: object) -> int:
         return rows
 
-    swiglu = norm
-
     def zeros(self, rows: int, *_: object) -> int:
         return rows
 

@@ -67,8 +67,24 @@ inline void l2_norm(float* x, int count, float length, float epsilon) {
   scale_and_gate(x, length / __builtin_sqrtf(dot(x, x, count) + epsilon), nullptr, count, x);
 }
 
-inline void swiglu(const float* gate, const float* up, int count, float* out) {
-  map(out, count, [](Floats g, Floats u) { return gated(g * u, g); }, gate, up);
+// In each min and max the limit comes first, which lets a NaN through.
+inline void glu(const Glu& unit, const float* gate, const float* up, float factor, int count,
+                float* out) {
+  const Floats limit = splat<Floats>(unit.limit);
+  auto each = [=](Floats g, Floats u) {
+    g = min(limit, g);
+    u = (max(-limit, min(limit, u)) + unit.offset) * factor;
+    return gated(g * u, g * (unit.slope + unit.cubic * g * g));
+  };
+  map(out, count, each, gate, up);
+}
+
+inline void soft_cap(float* x, float cap, int count) {
+  auto each = [=](Floats v) {
+    const Floats capped = gated(splat<Floats>(2 * cap), v * (2 / cap)) - cap;
+    return v == -__builtin_inff() ? v : capped;
+  };
+  map(x, count, each, x);
 }
 
 inline void multiply(const float* a, const float* b, int count, float* out) {

@@ -119,6 +119,7 @@ constexpr WeightKernels kWeightTypes[] = {
     QUANTIZED(IQ3_XXS),        QUANTIZED(IQ4_NL),
     QUANTIZED(IQ4_XS),         QUANTIZED(MXFP4),
     QUANTIZED(NVFP4),          rotated<TQ3_1S>("TQ3_1S"),
+    QUANTIZED(Q2_0),
 #endif
 };
 
@@ -139,7 +140,8 @@ extern constinit const Kernels kTable = {
     .rotate = rotate,
     .rms_norm = rms_norm,
     .l2_norm = l2_norm,
-    .swiglu = swiglu,
+    .glu = glu,
+    .soft_cap = soft_cap,
     .scale_and_gate = scale_and_gate,
     .multiply = multiply,
     .axpy = axpy,

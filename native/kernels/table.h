@@ -127,6 +127,11 @@ struct CoarseHeadKernels {
   void (*bound)(const CoarseArgs&);
 };
 
+// A gated linear unit, as in ops.py. These defaults are SwiGLU.
+struct Glu {
+  float slope = 1, cubic = 0, limit = __builtin_inff(), offset = 0;
+};
+
 // Each part has a source file of its own.
 struct AttentionKernels;  // in attention/table.h
 struct VisionKernels;     // in vision/table.h
@@ -150,7 +155,10 @@ struct Kernels {
   void (*rms_norm)(const float* x, const float* weight, float epsilon, int count, float* out);
   // x *= length / sqrt(sum of squares + epsilon)
   void (*l2_norm)(float* x, int count, float length, float epsilon);
-  void (*swiglu)(const float* gate, const float* up, int count, float* out);
+  // out = glu(gate, up) * factor
+  void (*glu)(const Glu&, const float* gate, const float* up, float factor, int count, float* out);
+  // x = cap * tanh(x / cap), but -inf, which marks a logit that was left out, stays
+  void (*soft_cap)(float* x, float cap, int count);
   // out = x * factor, times sigmoid(gate) unless that is null
   void (*scale_and_gate)(const float* x, float factor, const float* gate, int count, float* out);
   void (*multiply)(const float* a, const float* b, int count, float* out);

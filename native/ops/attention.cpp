@@ -6,13 +6,17 @@
 namespace pintpot {
 namespace {
 
-constexpr int kSplits = 16;
+constexpr int kMostSplits = 16;
 constexpr int kPagesInRun = 2;
 // Query heads in a task: they share each read of a page, and with their sums they fit in L2.
 constexpr int kTaskQueries = 192;
 
-int splits_up_to(int cache_index) {
-  return std::min(kSplits, cache_index / (kPagesInRun * kPageTokens) + 1);
+int first_page(const Span& span) { return span.start / kPageTokens; }
+int last_page(const Span& span) { return (span.start + span.count() - 1) / kPageTokens; }
+
+// With a window: the first page that the span writes to scratch space, and not to its ring.
+int first_staged(const Span& span) {
+  return (span.count() > kShortSpan ? first_page(span) : last_page(span)) + 1;
 }
 
 // `cos_sin` holds a cosine and a sine for each pair.
@@ -45,6 +49,10 @@ void check_layer(const Attention& layer) {
   for (int32_t axis : rope.axes) require(axis >= 0 && axis < 3, "a position has three axes");
   if (layer.query_norm) layer.query_norm->expect(size);
   if (layer.key_norm) layer.key_norm->expect(size);
+  if (layer.value_norm) layer.value_norm->expect(size);
+  require(layer.window >= 0 && layer.window <= kMaxWidth, "its window is out of range");
+  require(layer.sinks.empty() || layer.sinks.size() == size_t(layer.heads),
+          "its attention sinks do not match its heads");
 }
 
 }  // namespace
@@ -58,7 +66,18 @@ AttentionOp::AttentionOp(Recording& recording, const Value& keys, const Value& v
   expect_shape(values, layer.kv_heads * size, false);
   key_bytes_ = layer.key_codec->block_bytes(size);
   head_bytes_ = key_bytes_ + layer.value_codec->block_bytes(size);
-  blocks_ = recording.page.take<uint8_t>(layer.kv_heads, head_bytes_);
+  page_bytes_ = layer.kv_heads * head_bytes_;
+  if (layer.window) {
+    const Capacity& capacity = recording.capacity;
+    ring_pages_ = divide_up(layer.window + kShortSpan - 2, kPageTokens) + 1;
+    blocks_ = recording.slot.take<uint8_t>(ring_pages_, page_bytes_);
+    staging_ = recording.shared.take<uint8_t>(
+        capacity.step_tokens / kPageTokens + capacity.step_spans, page_bytes_);
+    splits_ = std::clamp(layer.window / (kPagesInRun * kPageTokens), 1, kMostSplits);
+  } else {
+    blocks_ = recording.page.take<uint8_t>(page_bytes_);
+    splits_ = kMostSplits;
+  }
   head_ = recording.local.take<float>(size);
   cos_sin_ = recording.local.take<float>(size);
 }
@@ -76,8 +95,8 @@ AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value
 
   const Capacity& capacity = recording.capacity;
   const size_t short_rows = std::min(capacity.step_tokens, capacity.step_spans * kShortSpan);
-  partial_sums_ = recording.shared.take<float>(short_rows * kSplits, out.width);
-  partial_softmaxes_ = recording.shared.take<SoftmaxState>(short_rows * kSplits, layer.heads);
+  partial_sums_ = recording.shared.take<float>(short_rows * splits_, out.width);
+  partial_softmaxes_ = recording.shared.take<SoftmaxState>(short_rows * splits_, layer.heads);
   const size_t task_queries = size_t(max_task_rows_) * group_;
   task_queries_ = recording.local.take<float>(task_queries, size);
   sums_ = recording.local.take<float>(task_queries, size);
@@ -89,11 +108,54 @@ AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value
 
 // The head's values follow its keys.
 uint8_t* AttentionOp::key_block(const Step& step, const Span& span, int page, int kv_head) const {
-  return blocks_.in(step.pages[span.pages[page]]) + kv_head * head_bytes_;
+  uint8_t* const first = !layer_.window              ? blocks_.in(step.pages[span.pages[page]])
+                         : page < first_staged(span) ? ring_page(step, span, page)
+                                                     : staged_page(step, span, page);
+  return first + kv_head * head_bytes_;
+}
+
+uint8_t* AttentionOp::ring_page(const Step& step, const Span& span, int page) const {
+  return blocks_.in(step.slots[span.slot]) + page % ring_pages_ * page_bytes_;
+}
+
+// Each span has a page for every 64 of its rows, and one more.
+uint8_t* AttentionOp::staged_page(const Step& step, const Span& span, int page) const {
+  const size_t own = span.first_row / kPageTokens + (&span - step.batch.spans.data());
+  return staging_.in(step.shared) + (own + page - first_staged(span)) * page_bytes_;
+}
+
+// The kernels read past a page's last token, where other operations may have left a NaN.
+void AttentionOp::clear_staging(const Step& step) const {
+  for (const Span& span : step.batch.spans) {
+    if (last_page(span) < first_staged(span)) continue;
+    std::fill_n(staged_page(step, span, last_page(span)), page_bytes_, 0);
+  }
+}
+
+void AttentionOp::fill_rings(const Step& step) const {
+  for (const Span& span : step.batch.spans) {
+    const int count = std::min(last_page(span) + 1 - first_staged(span), ring_pages_);
+    if (count == 0) continue;
+    step.pool.run(count, [&](int i, int) {
+      const int page = last_page(span) - i;
+      std::copy_n(staged_page(step, span, page), page_bytes_, ring_page(step, span, page));
+    });
+  }
+}
+
+int AttentionOp::splits_up_to(int cache_index) const {
+  return std::min(splits_, cache_index / (kPagesInRun * kPageTokens) + 1);
+}
+
+// The split's first page from this one on.
+int AttentionOp::page_from(int page, int split) const {
+  if (split == kAllPages) return page;
+  const int run = page / kPagesInRun, ahead = (split + splits_ - run % splits_) % splits_;
+  return ahead ? (run + ahead) * kPagesInRun : page;
 }
 
 size_t AttentionOp::partial_index(int row, int head, int split) const {
-  return (size_t(row) * layer_.heads + head) * kSplits + split;
+  return (size_t(row) * layer_.heads + head) * splits_ + split;
 }
 
 // Stores the row's keys and values. Its queries wait in `out_` until their results replace them.
@@ -107,12 +169,15 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
     cos_sin[2 * i] = layer_.rope.magnitude * std::cos(angle);
     cos_sin[2 * i + 1] = layer_.rope.magnitude * std::sin(angle);
   }
-  auto finish = [&](const float* head, const std::optional<Norm>& norm, float* out) {
+  auto normalise = [&](const float* head, const std::optional<Norm>& norm, float* out) {
     if (norm) {
       norm->apply(step.kernels, head, out);
     } else {
       std::copy_n(head, size, out);
     }
+  };
+  auto finish = [&](const float* head, const std::optional<Norm>& norm, float* out) {
+    normalise(head, norm, out);
     apply_rope(layer_.rope, cos_sin, out);
     if (layer_.key_codec->rotated) step.kernels.attention->rotate(out, size);
   };
@@ -127,7 +192,7 @@ void AttentionOp::prepare(const Step& step, int index, uint8_t* local) const {
     float* stored = head_.in(local);
     finish(keys_.row(index) + head * size, layer_.key_norm, stored);
     layer_.key_codec->store_key(block, size, token, stored);
-    std::copy_n(values_.row(index) + head * size, size, stored);
+    normalise(values_.row(index) + head * size, layer_.value_norm, stored);
     if (layer_.value_codec->rotated) step.kernels.attention->rotate(stored, size);
     layer_.value_codec->store_value(block + key_bytes_, size, token, stored);
   }
@@ -190,27 +255,34 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   std::fill_n(sums, task.rows * width, 0.f);
   std::fill_n(softmaxes, count, SoftmaxState{});
 
-  const bool is_split = task.split != kAllPages;
-  for (int page = is_split ? task.split * kPagesInRun : 0, next; page * kPageTokens < length;
-       page = next) {
-    next = page + 1;
-    if (is_split && next % kPagesInRun == 0) next += (kSplits - 1) * kPagesInRun;
+  // The first token in the first row's window. Without one, it is below 0 for every row.
+  const int oldest = first.cache_index() + 1 - (layer_.window ? layer_.window : length);
+  for (int page = page_from(std::max(oldest, 0) / kPageTokens, task.split), next;
+       page * kPageTokens < length; page = next) {
+    next = page_from(page + 1, task.split);
     const uint8_t *keys = key_block(step, *first.span, page, task.kv_head),
                   *values = keys + key_bytes_;
     const uint8_t* next_keys =
         next * kPageTokens < length ? key_block(step, *first.span, next, task.kv_head) : keys;
     const int tokens = std::min(kPageTokens, length - page * kPageTokens);
     const int visible = first.cache_index() + 1 - page * kPageTokens;
-    // The first rows may all lie before this page.
-    const int blind = std::max(0, 1 - visible), from = blind * group_, seeing = count - from;
+    // The first rows may all lie before this page, and the last ones' windows after it.
+    const int expired = oldest - page * kPageTokens;  // for the first row, and one more for each
+    const int blind = std::max(0, 1 - visible), end = std::min(task.rows, kPageTokens - expired);
+    const int from = blind * group_, seeing = end * group_ - from;
     layer_.key_codec->score(
         {keys, size, tokens, seeing, values, head_bytes_ - key_bytes_, scratch, path},
         queries + size_t(from) * size, scores);
-    for (int i = 0; layer_.skips_first && page == 0 && i < count; ++i) {
+    for (int i = 0; layer_.skips_first && page == 0 && i < seeing; ++i) {
       scores[size_t(i) * kPageTokens] = -INFINITY;
     }
-    for (int row = blind, i = 0, rows; row < task.rows; row += rows, i += rows * group_) {
-      rows = visible + row < kPageTokens ? 1 : task.rows - row;
+    for (int row = std::max(blind, 1 - expired); row < end; ++row) {
+      for (int i = row * group_ - from, stop = i + group_; i < stop; ++i) {
+        std::fill_n(scores + size_t(i) * kPageTokens, expired + row, -INFINITY);
+      }
+    }
+    for (int row = blind, i = 0, rows; row < end; row += rows, i += rows * group_) {
+      rows = visible + row < kPageTokens ? 1 : end - row;
       step.kernels.attention->online_softmax(scores + size_t(i) * kPageTokens, rows * group_,
                                              visible + row, softmaxes + from + i, rescales + i);
     }
@@ -222,7 +294,7 @@ void AttentionOp::attend(const Step& step, const Task& task, uint8_t* local) con
   for (int i = 0; i < count; ++i, sums += size) {
     const int row = task.first_row + i / group_, head = task.kv_head * group_ + i % group_;
     if (task.split == kAllPages) {
-      write_output(step, row, head, sums, softmaxes[i].total);
+      write_output(step, row, head, sums, softmaxes[i]);
     } else {
       const size_t partial = partial_index(row, head, task.split);
       std::copy_n(sums, size, partial_sums_.in(step.shared) + partial * size);
@@ -244,19 +316,23 @@ void AttentionOp::merge(const Step& step, int row, int head) const {
     step.kernels.axpy(sums, partials + i * size, factor, size);
     whole.total += softmaxes[i].total * factor;
   }
-  write_output(step, row, head, sums, whole.total);
+  write_output(step, row, head, sums, whole);
 }
 
 void AttentionOp::write_output(const Step& step, int row, int head, float* sums,
-                               float total) const {
+                               SoftmaxState softmax) const {
   const int size = layer_.head_size;
   if (layer_.value_codec->rotated) step.kernels.attention->unrotate(sums, size);
   const float* gate = layer_.gated ? queries_->row(row) + (2 * head + 1) * size : nullptr;
-  step.kernels.scale_and_gate(sums, 1 / total, gate, size, out_->row(row) + head * size);
+  if (!layer_.sinks.empty()) {
+    softmax.total += std::exp2(layer_.sinks[head] * std::numbers::log2e_v<float> - softmax.highest);
+  }
+  step.kernels.scale_and_gate(sums, 1 / softmax.total, gate, size, out_->row(row) + head * size);
 }
 
 void AttentionOp::run(const Step& step) {
   const RowSet& rows = step.batch.tokens;
+  if (layer_.window) clear_staging(step);
   find_writes(step);
   step.pool.run(int(writes_.size()) - 1, [&](int index, int thread) {
     for (int row = writes_[index]; row < writes_[index + 1]; ++row) {
@@ -269,6 +345,7 @@ void AttentionOp::run(const Step& step) {
                 [&](int index, int thread) { attend(step, tasks_[index], step.local[thread]); });
   step.pool.for_rows(rows.short_count * layer_.heads,
                      [&](int i, int) { merge(step, i / layer_.heads, i % layer_.heads); });
+  if (layer_.window) fill_rings(step);
 }
 
 }  // namespace pintpot

@@ -113,7 +113,8 @@ void DeltaNetOp::scan(const Step& step, const Span& span, int head, uint8_t* loc
   for (int row = first; row < first + span.count(); ++row) {
     float* result = convolved(step, 2 * layer_.key_heads + head, row);
     layer_.norm.apply(step.kernels, result, result);
-    step.kernels.swiglu(gate_.row(row) + head * size, result, size, out_.row(row) + head * size);
+    step.kernels.glu({}, gate_.row(row) + head * size, result, 1, size,
+                     out_.row(row) + head * size);
   }
 }
 

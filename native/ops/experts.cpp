@@ -8,16 +8,18 @@ namespace pintpot {
 
 ExpertsOp::ExpertsOp(Recording& recording, const Value& total, const Value& x, const Value& logits,
                      const Value* shared_gate, int used, const FeedForward& routed,
-                     const std::optional<FeedForward>& shared)
+                     const std::optional<FeedForward>& shared, const std::vector<float>& scales)
     : total_(total),
       x_(x),
       logits_(logits),
       shared_gate_(shared_gate),
       experts_(logits.width),
       used_(std::clamp(used, 1, experts_)),
+      scales_(scales),
       moe_(recording.shared, recording.local, routed, shared,
            {x.max_rows(recording.capacity), used_ + bool(shared), true}) {
   require(used == used_, "it uses too many experts");
+  require(scales.empty() || scales.size() == size_t(experts_), "its experts' scales do not match");
   routed.gate.expect(experts_, routed.width(), x.width);
   expect_shape(total, x.width, x.per_output);
   expect_shape(logits, experts_, x.per_output);
@@ -39,6 +41,9 @@ void ExpertsOp::route(int row, Choice* choices) const {
   for (int i = 0; i < used_; ++i)
     total += choices[i].topk_weight = std::exp(choices[i].topk_weight - highest);
   for (int i = 0; i < used_; ++i) choices[i].topk_weight /= total;
+  for (int i = 0; i < used_ && !scales_.empty(); ++i) {
+    choices[i].topk_weight *= scales_[choices[i].expert];
+  }
   if (shared_gate_) choices[used_] = {experts_, row, 1 / (1 + std::exp(-*shared_gate_->row(row)))};
 }
 

@@ -7,10 +7,10 @@ namespace pintpot {
 
 class ExpertsOp : public Op {
  public:
-  // `logits` and `shared_gate` are the routers' results on x. The second comes only with `shared`.
+  // `logits` and `shared_gate` are the routers' results. The second comes only with `shared`.
   ExpertsOp(Recording& recording, const Value& total, const Value& x, const Value& logits,
             const Value* shared_gate, int used, const FeedForward& routed,
-            const std::optional<FeedForward>& shared);
+            const std::optional<FeedForward>& shared, const std::vector<float>& scales);
 
   const char* name() const override { return "experts"; }
   void run(const Step& step) override;
@@ -21,6 +21,7 @@ class ExpertsOp : public Op {
   const Value &total_, &x_, &logits_;
   const Value* const shared_gate_;
   const int experts_, used_;
+  const std::vector<float> scales_;  // of each expert's weight, or empty
   FusedMoe moe_;
 };
 

@@ -150,7 +150,7 @@ int FusedMoe::plan_down(const RowSet& rows, int threads, Task* tasks) const {
   return count;
 }
 
-// intermediate = routing weight * silu(gate . x) * (up . x), so that `run_down` only has to add.
+// intermediate = routing weight * glu(gate . x, up . x), so that `run_down` only has to add.
 void FusedMoe::run_gate_up(const Workspace& work, Group& group, const Task& task,
                            uint8_t* local) const {
   const FeedForward& block = block_of(group.expert);
@@ -167,13 +167,16 @@ void FusedMoe::run_gate_up(const Workspace& work, Group& group, const Task& task
     weight->type().multiply[group.path]({matrix_of(*weight, group.expert), task.first_row,
                                          task.end_row, operands, group.count, false,
                                          matmul_scratch_.in(local), out == gates ? up : nullptr});
+    for (int i = 0; weight->has_bias() && i < group.count; ++i) {
+      weight->add_bias(work.kernels, index_of(group.expert), task.first_row, task.end_row, 1,
+                       operands[i].output);
+    }
   }
   const int height = task.end_row - task.first_row;
   for (int i = 0; i < group.count; ++i) {
     const size_t at = size_t(i) * width_ + task.first_row;
-    work.kernels.scale_and_gate(ups + at, choices[i].topk_weight, nullptr, height, ups + at);
-    work.kernels.swiglu(gates + at, ups + at, height,
-                        intermediate(work, group.first + i) + task.first_row);
+    work.kernels.glu(block.glu, gates + at, ups + at, choices[i].topk_weight, height,
+                     intermediate(work, group.first + i) + task.first_row);
   }
 
   // Whoever finishes a group quantises it, which saves a job between the two.
@@ -209,6 +212,10 @@ void FusedMoe::run_down(const Workspace& work, std::span<const Group> groups, co
     down.type().multiply[group.path]({down_of(group), task.first_row, task.end_row, operands,
                                       group.count, true, matmul_scratch_.in(local),
                                       row_of(next, task.first_row)});
+    for (int i = 0; down.has_bias() && i < group.count; ++i) {
+      down.add_bias(work.kernels, index_of(group.expert), task.first_row, task.end_row,
+                    sorted_.in(work.shared)[group.first + i].topk_weight, operands[i].output);
+    }
   }
 }
 

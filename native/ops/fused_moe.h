@@ -10,6 +10,7 @@ namespace pintpot {
 
 struct FeedForward {
   Weight gate, up, down;
+  Glu glu = {};
 
   int width() const { return gate.rows(); }
 };
@@ -64,8 +65,9 @@ class FusedMoe {
   };
 
   const FeedForward& block_of(int expert) const { return expert < experts() ? routed_ : *shared_; }
+  int index_of(int expert) const { return expert < experts() ? expert : 0; }
   Matrix matrix_of(const Weight& weight, int expert) const {
-    return weight.matrix(expert < experts() ? expert : 0);
+    return weight.matrix(index_of(expert));
   }
   Activations input(const Workspace& work, int row, Path path) const;
   float* intermediate(const Workspace& work, int choice) const;

@@ -96,6 +96,10 @@ void ProjectOp::run(const Step& step) {
         {weight.matrix(), task.first_row, task.end_row,
          operands + size_t(task.target) * rows.count + task.first_token,
          task.end_token - task.first_token, accumulate_, matmul_scratch_.in(step.local[thread])});
+    for (int token = task.first_token; weight.has_bias() && token < task.end_token; ++token) {
+      weight.add_bias(step.kernels, 0, task.first_row, task.end_row, 1,
+                      targets_[task.target].out->row(token));
+    }
   });
 }
 

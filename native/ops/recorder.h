@@ -45,9 +45,21 @@ class Recorder : public Program {
     record<ProjectOp>({&total, &x}, x, std::vector<ProjectOp::Target>{{weight, &total}}, true);
   }
 
-  const Value& swiglu(const Value& gate, const Value& up) {
+  const Value& zeros(const Value& like) {
+    const Value& out = new_value(like.width, like.per_output);
+    record<ZerosOp>({&out}, out);
+    return out;
+  }
+
+  void add_norm(const Value& total, const Value& x, const Norm& norm, float scale) {
+    record<AddNormOp>({&total, &x}, total, x, norm, scale);
+  }
+
+  void soft_cap(const Value& logits, float cap) { record<SoftCapOp>({&logits}, logits, cap); }
+
+  const Value& glu(const Value& gate, const Value& up, const Glu& glu) {
     const Value& out = new_value(gate.width, gate.per_output);
-    record<SwigluOp>({&gate, &up, &out}, gate, up, out);
+    record<GluOp>({&gate, &up, &out}, gate, up, glu, out);
     return out;
   }
 
@@ -66,13 +78,16 @@ class Recorder : public Program {
   }
 
   void add_experts(const Value& total, const Value& x, const Weight& router, int used,
-                   const FeedForward& routed, const std::optional<SharedExpert>& shared) {
-    std::vector<const Value*> touched =
-        shared ? project(x, {router, shared->first}) : project(x, {router});
+                   const FeedForward& routed, const std::optional<SharedExpert>& shared,
+                   const Value* router_input = nullptr, const std::vector<float>& scales = {}) {
+    std::vector<const Value*> touched = shared && !router_input
+                                            ? project(x, {router, shared->first})
+                                            : project(router_input ? *router_input : x, {router});
+    if (shared && router_input) touched.push_back(project(x, {shared->first})[0]);
     const Value &logits = *touched[0], *gate = shared ? touched[1] : nullptr;
     touched.insert(touched.begin(), {&total, &x});
     record<ExpertsOp>(touched, total, x, logits, gate, used, routed,
-                      shared ? std::optional(shared->second) : std::nullopt);
+                      shared ? std::optional(shared->second) : std::nullopt, scales);
   }
 
   const Value& outputs(const Value& x) {
@@ -122,6 +137,7 @@ class Recorder : public Program {
 
   // The next `attend` must be this layer's: the two share their place in the pages.
   void store(const Value& keys, const Value& values, const Attention& layer) {
+    require(!layer.window, "a layer with a window cannot store without attending");
     share_pages([&] { record<AttentionOp>({&keys, &values}, keys, values, layer); });
   }
 

@@ -75,23 +75,89 @@ class NormOp : public Op {
   const Value &x_, &out_;
 };
 
-class SwigluOp : public Op {
+class ZerosOp : public Op {
  public:
-  SwigluOp(Recording&, const Value& gate, const Value& up, const Value& out)
-      : gate_(gate), up_(up), out_(out) {
-    expect_shape(up, gate.width, gate.per_output);
-    expect_shape(out, gate.width, gate.per_output);
-  }
+  ZerosOp(Recording&, const Value& out) : out_(out) {}
 
-  const char* name() const override { return "swiglu"; }
+  const char* name() const override { return "norm"; }
 
   void run(const Step& step) override {
-    step.pool.for_rows(step.rows_of(out_).count, [&](int row, int) {
-      step.kernels.swiglu(gate_.row(row), up_.row(row), out_.width, out_.row(row));
+    step.pool.for_rows(step.rows_of(out_).count,
+                       [&](int row, int) { std::fill_n(out_.row(row), out_.width, 0.f); });
+  }
+
+ private:
+  const Value& out_;
+};
+
+class AddNormOp : public Op {
+ public:
+  AddNormOp(Recording& recording, const Value& total, const Value& x, const Norm& norm, float scale)
+      : norm_(norm), scale_(scale), total_(total), x_(x) {
+    norm.expect(x.width);
+    expect_shape(total, x.width, x.per_output);
+    normed_ = recording.local.take<float>(x.width);
+  }
+
+  const char* name() const override { return "norm"; }
+
+  void run(const Step& step) override {
+    step.pool.for_rows(step.rows_of(x_).count, [&](int row, int thread) {
+      float *const normed = normed_.in(step.local[thread]), *const total = total_.row(row);
+      norm_.apply(step.kernels, x_.row(row), normed);
+      step.kernels.axpy(total, normed, 1, x_.width);
+      if (scale_ != 1) step.kernels.scale_and_gate(total, scale_, nullptr, x_.width, total);
     });
   }
 
  private:
+  const Norm norm_;
+  const float scale_;
+  const Value &total_, &x_;
+  Region<float> normed_;
+};
+
+class SoftCapOp : public Op {
+ public:
+  SoftCapOp(Recording&, const Value& logits, float cap) : logits_(logits), cap_(cap) {
+    require(cap > 0, "its logits' cap is not positive");
+  }
+
+  const char* name() const override { return "soft_cap"; }
+
+  void run(const Step& step) override {
+    constexpr int kPiece = 1 << 14;
+    const int pieces = divide_up(logits_.width, kPiece);
+    step.pool.run(step.rows_of(logits_).count * pieces, [&](int task, int) {
+      const int first = task % pieces * kPiece;
+      step.kernels.soft_cap(logits_.row(task / pieces) + first, cap_,
+                            std::min(kPiece, logits_.width - first));
+    });
+  }
+
+ private:
+  const Value& logits_;
+  const float cap_;
+};
+
+class GluOp : public Op {
+ public:
+  GluOp(Recording&, const Value& gate, const Value& up, const Glu& glu, const Value& out)
+      : glu_(glu), gate_(gate), up_(up), out_(out) {
+    expect_shape(up, gate.width, gate.per_output);
+    expect_shape(out, gate.width, gate.per_output);
+  }
+
+  const char* name() const override { return "glu"; }
+
+  void run(const Step& step) override {
+    step.pool.for_rows(step.rows_of(out_).count, [&](int row, int) {
+      step.kernels.glu(glu_, gate_.row(row), up_.row(row), 1, out_.width, out_.row(row));
+    });
+  }
+
+ private:
+  const Glu glu_;
   const Value &gate_, &up_, &out_;
 };
 

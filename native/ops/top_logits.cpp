@@ -27,7 +27,8 @@ TopLogitsOp::TopLogitsOp(Recording& recording, const Value& x, const Weight& hea
   head.expect(1, logits.width, x.width);
   expect_shape(logits, head.rows(), true);
   expect_shape(x, head.columns(), true);
-  require(x.width % kGroup == 0 && !head.type().scales_blocks, "its head can have no small copy");
+  require(x.width % kGroup == 0 && !head.type().scales_blocks && !head.has_bias(),
+          "its head can have no small copy");
   formats_.add_reader(head);
   const int rows = x.max_rows(recording.capacity);
   quantized_ = recording.shared.take<uint8_t>(rows, formats_.row_bytes());

@@ -45,6 +45,22 @@ class Weight {
     scales_ = std::make_shared<const std::vector<float>>(values.begin(), values.end());
   }
 
+  // One for each row of each matrix. `owner` keeps them alive.
+  void set_bias(std::span<const float> values, const std::shared_ptr<void>& owner) {
+    require(values.size() == size_t(count_) * rows(), "a bias does not match its tensor");
+    bias_ = {owner, values.data()};
+  }
+
+  bool has_bias() const { return bias_ != nullptr; }
+
+  // out[row] += factor * bias[row], for some rows of one matrix, if there is a bias.
+  void add_bias(const Kernels& kernels, int index, int first_row, int end_row, float factor,
+                float* out) const {
+    if (!bias_) return;
+    const float* bias = bias_.get() + size_t(index) * rows();
+    kernels.axpy(out + first_row, bias + first_row, factor, end_row - first_row);
+  }
+
   void set_importance(const Importance& importance) {
     require(importance.uses.size() == size_t(count_) &&
                 importance.squares.size() == size_t(count_) * columns(),
@@ -82,6 +98,7 @@ class Weight {
   size_t stride_;
   Matrix first_;
   std::shared_ptr<const std::vector<float>> scales_;
+  std::shared_ptr<const float> bias_;
   std::shared_ptr<const Importance> importance_;
 };
 

@@ -27,6 +27,16 @@ std::span<T> view(const Buffer<T>& array) {
   return {array.data(), array.size()};
 }
 
+template <class T>
+T field(nb::handle object, const char* name) {
+  return nb::cast<T>(object.attr(name));
+}
+
+inline Glu to_glu(nb::handle glu) {
+  return {field<float>(glu, "slope"), field<float>(glu, "cubic"), field<float>(glu, "limit"),
+          field<float>(glu, "offset")};
+}
+
 // Makes weights, and keeps their arrays alive.
 class WeightKeeper {
  public:

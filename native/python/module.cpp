@@ -12,7 +12,11 @@ NB_MODULE(_native, module) {
   module.attr("SHORT_SPAN") = kShortSpan;
   nb::class_<Value>(module, "Value");
   nb::class_<Weight>(module, "Weight");
-  nb::class_<FeedForward>(module, "FeedForward").def(nb::init<Weight, Weight, Weight>());
+  nb::class_<FeedForward>(module, "FeedForward")
+      .def(nb::init<Weight, Weight, Weight>())
+      .def("__init__", [](FeedForward* self, Weight gate, Weight up, Weight down, nb::handle glu) {
+        new (self) FeedForward{gate, up, down, to_glu(glu)};
+      });
   bind_program(module);
   bind_host_experts(module);
   bind_quantize(module);

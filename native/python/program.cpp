@@ -11,12 +11,8 @@ namespace pintpot {
 namespace {
 
 template <class T>
-T field(nb::handle object, const char* name) {
-  return nb::cast<T>(object.attr(name));
-}
-
-template <class T>
 std::vector<T> copy_of(nb::handle object, const char* name) {
+  if (object.attr(name).is_none()) return {};
   const auto array = field<Array<T>>(object, name);
   return {array.data(), array.data() + array.size()};
 }
@@ -53,7 +49,10 @@ class PyProgram : public Recorder, public WeightKeeper {
             &key_codec_,
             &value_codec_,
             field<bool>(layer, "skips_first"),
-            field<double>(layer, "score_scale")};
+            field<double>(layer, "score_scale"),
+            to_optional_norm(layer.attr("value_norm")),
+            field<int>(layer, "window"),
+            copy_of<float>(layer, "sinks")};
   }
 
  private:
@@ -137,7 +136,22 @@ void bind_recording(nb::class_<PyProgram>& program) {
           kOwned)
       .def("project", &Recorder::project, kOwned)
       .def("add_projection", &Recorder::add_projection)
-      .def("swiglu", &Recorder::swiglu, kOwned)
+      .def("zeros", &Recorder::zeros, kOwned)
+      .def("add_norm", [](PyProgram& self, const Value& total, const Value& x, nb::handle norm,
+                          float scale) { self.add_norm(total, x, to_norm(norm), scale); })
+      .def("soft_cap", &Recorder::soft_cap)
+      .def(
+          "swiglu",
+          [](PyProgram& self, const Value& gate, const Value& up) {
+            return &self.glu(gate, up, {});
+          },
+          kOwned)
+      .def(
+          "glu",
+          [](PyProgram& self, const Value& gate, const Value& up, nb::handle glu) {
+            return &self.glu(gate, up, to_glu(glu));
+          },
+          kOwned)
       .def(
           "attend",
           [](PyProgram& self, const Value& queries, const Value& keys, const Value& values,
@@ -153,7 +167,8 @@ void bind_recording(nb::class_<PyProgram>& program) {
           },
           kOwned)
       .def("add_experts", &Recorder::add_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none())
+           nb::arg(), nb::arg().none(), nb::arg("router_input").none() = nb::none(),
+           nb::arg("scales") = std::vector<float>())
       .def("outputs", &Recorder::outputs, kOwned)
       .def("top_logits", &Recorder::top_logits)
       .def("size", &Program::size)

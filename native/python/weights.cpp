@@ -1,4 +1,4 @@
-// The bindings that attach scales or an importance matrix to a weight, and that repack one.
+// The bindings that attach scales, a bias or an importance matrix to a weight, and that repack one.
 #include "python/arrays.h"
 
 namespace pintpot {
@@ -6,6 +6,10 @@ namespace pintpot {
 void bind_weights(nb::module_& module) {
   module.def("with_scales", [](Weight weight, const Array<float>& values, int rows, int columns) {
     weight.set_scales(view(values), rows, columns);
+    return weight;
+  });
+  module.def("with_bias", [](Weight weight, const Array<float>& values) {
+    weight.set_bias(view(values), std::make_shared<Array<float>>(values));
     return weight;
   });
   // With no conversion: sums in a converted copy would be lost.

@@ -95,6 +95,26 @@ inline Layer attention(const char* key_codec, const char* value_codec) {
   };
 }
 
+// Every variation that Gemma 4 and gpt-oss need. The longest span wraps the ring around.
+inline const Value& variations(Recorder& program, RandomWeights& weights, const Value& x) {
+  Attention layer = heads(program, weights, 2, "f16", "q8_0");
+  layer.window = 20;
+  layer.value_norm = weights.norm(64);
+  layer.sinks = weights.floats(layer.heads, 0, 1);
+  const Value& mixed = attend(program, weights, x, layer);
+  const Value& total = program.zeros(x);
+  Weight output = weights.exact(kHidden, mixed.width);
+  weights.add_bias(output);
+  program.add_norm(total, *program.project(mixed, {output})[0], weights.norm(kHidden), 0.5f);
+  FeedForward routed = weights.block(3);
+  routed.glu = {1.7f, 0.1f, 2, 1};
+  for (Weight* each : {&routed.gate, &routed.up, &routed.down}) weights.add_bias(*each);
+  program.add_experts(total, x, weights.exact(3, kHidden), 2, routed, std::nullopt,
+                      &program.norm(x, weights.norm(kHidden)), weights.floats(3, 1, 0.1f));
+  program.soft_cap(total, 30);
+  return total;
+}
+
 inline const Value& delta_net(Recorder& program, RandomWeights& weights, const Value& x) {
   const auto in = fan_out(program, weights, x, {256, 128, 2, 2});
   const DeltaNet layer = {

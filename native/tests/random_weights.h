@@ -101,6 +101,11 @@ class RandomWeights {
     return Weight(find_weight_type(kernels_, "F32"), data.data(), 1, 0, rows, 4 * columns, {});
   }
 
+  void add_bias(Weight& weight) {
+    const auto values = std::make_shared<Floats>(floats(weight.count() * weight.rows(), 0, 1));
+    weight.set_bias(*values, values);
+  }
+
   // Makes its matmuls add to an importance matrix.
   void track_importance(Weight& weight) {
     weight.set_importance({squares_.emplace_back(weight.count() * weight.columns()),

@@ -103,8 +103,10 @@ void check_layers() {
             [&](const Kernels& set) { return run_layer(set, type, experts); });
   }
   compare("host experts", 2 * kInt8, run_host_experts);
+  compare("variations", kCache,
+          [](const Kernels& set) { return run_layer(set, "F32", variations); });
   compare("delta_net", kFloat, [](const Kernels& set) { return run_layer(set, "F32", delta_net); });
-  for (const Layer& layer : {Layer(experts), Layer(delta_net)}) {
+  for (const Layer& layer : {Layer(experts), Layer(delta_net), Layer(variations)}) {
     expect_no_crash([&](const Kernels& set) { return run_layer(set, "Q8_0", layer, true); });
   }
   compare("drafting", kCache, run_drafting);

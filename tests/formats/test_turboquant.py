@@ -64,7 +64,7 @@ def test_a_large_tensor_decides_for_one_that_fits_either_type(tmp_path):
     "stored", [[(44, TQ4)], [(47, TQ3), (0, 2048)], [(45, TQ3), (45, TQ4)], [(46, 2 * TQ4)]]
 )
 def test_sizes_that_the_id_cannot_have_are_refused(tmp_path, stored):
-    with pytest.raises(ModelError, match="do not show it to be TurboQuant's"):
+    with pytest.raises(ModelError, match="do not show it to be TQ"):
         opened(tmp_path, *stored)
 
 

@@ -28,10 +28,10 @@ def run(checkpoint):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"block_count": 9}, "no tensor blk.8.attn_norm"),
+        ({"block_count": 9}, "no tensor blk.8.ssm_alpha"),
         ({"block_count": 4}, "uses the tensor blk.4."),
         ({"block_count": None}, "does not state block_count"),
-        ({"embedding_length": 512}, r"has the shape \[256\], not \[512\]"),
+        ({"embedding_length": 512}, r"has the shape \[6, 256\], not \[6, 512\]"),
         ({"attention__head_count_kv": 3}, "KV heads do not divide"),
         ({"expert_used_count": 9}, "uses 9 of its 8 experts"),
         ({"rope__dimension_count": 258}, "rope is 258 wide"),

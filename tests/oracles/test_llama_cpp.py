@@ -23,6 +23,13 @@ FILES = {
     "every type": {"mix": "every"},
     "dense": {"size": "tiny-dense", "mix": "Q8_0"},
     "llama": {"size": "tiny-llama", "mix": "Q8_0"},
+    "qwen3": {"size": "tiny-qwen3", "mix": "Q8_0"},
+    "qwen3moe": {"size": "tiny-qwen3moe", "mix": "q4_k_m"},
+    "qwen3next": {"size": "tiny-qwen3next", "mix": "q4_k_m"},
+    "gemma4": {"size": "tiny-gemma4", "mix": "q4_k_m"},
+    "gemma4 in floats": {"size": "tiny-gemma4", "mix": "F16"},
+    "gemma4, dense": {"size": "tiny-gemma4-dense", "mix": "Q4_0"},
+    "gpt-oss": {"size": "tiny-gpt-oss", "mix": "mxfp4_moe"},
 }
 
 
@@ -48,7 +55,7 @@ def oracle(standin, tmp_path_factory):
         llama_cpp.program("llama-server")  # skip before writing anything
         path, tokens = standin(**options), random_tokens()
         checkpoint = open_checkpoint(path)
-        vocab = len(checkpoint.vocabulary.tokens)
+        vocab = checkpoint.tensors["token_embd.weight"].shape[0]
         twin = llama_cpp.float32_twin(path, tmp_path_factory.mktemp("twin") / "twin.gguf")
         truth = llama_cpp.log_probs(twin, tokens, vocab, 5, *llama_cpp.EXACT)
         twin.unlink()
@@ -67,7 +74,9 @@ def test_each_type_is_as_accurate_as_in_llama_cpp(oracle, kind, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", sampled(FILES, ["ud_iq4_xs", "every type", "llama"]))
+@pytest.mark.parametrize(
+    "name", sampled(FILES, ["ud_iq4_xs", "every type", "llama", "gemma4", "gpt-oss"])
+)
 def test_each_kind_of_file_is_as_accurate_as_in_llama_cpp(oracle, name, device):
     case = oracle(**FILES[name])
     case.check(case.checkpoint, device)

@@ -1,13 +1,19 @@
 """Safetensors folders against transformers, on tiny models with random weights."""
 
 import functools
+import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
+from pintpot.cli import main
 from pintpot.core.step import EMBEDDED
+from pintpot.formats.quants import to_floats
 from pintpot.loader import open_checkpoint
+from tests.oracles import llama_cpp
 from tests.oracles.drive import (
     DEVICES,
     LENGTH,
@@ -17,6 +23,7 @@ from tests.oracles.drive import (
     random_tokens,
 )
 from tests.oracles.required import import_oracle
+from tests.support.model_files.hf_folder import write_folder
 
 torch = import_oracle("torch")
 transformers = import_oracle("transformers")
@@ -68,6 +75,29 @@ GRANITE = {
     "rms_norm_eps": 1e-2,  # so that it matters
 }
 VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2}
+QWEN3 = {**COMMON, "head_dim": 64, "intermediate_size": 160}
+ROUTED = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+# The sequence is over four windows long, and its chunks are both shorter and longer than one.
+GEMMA = {
+    **COMMON,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "sliding_window": 40,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "num_global_key_value_heads": 1,
+    "attention_k_eq_v": True,
+    "intermediate_size": 160,
+    "hidden_size_per_layer_input": 0,
+    "final_logit_softcapping": 8.0,  # so that it matters
+}
+GEMMA_EXPERTS = {
+    **GEMMA,
+    "enable_moe_block": True,
+    "num_experts": 12,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 96,
+}
+GPT_OSS = {**COMMON, "intermediate_size": 96, "num_local_experts": 12, "sliding_window": 40}
 
 
 def build(name: str):
@@ -80,6 +110,23 @@ def build(name: str):
         return t.Qwen3_5MoeForConditionalGeneration(config)
     if name == "dense":
         return t.Qwen3_5ForCausalLM(t.Qwen3_5TextConfig(**HYBRID, intermediate_size=160))
+    if name == "qwen3":
+        return t.Qwen3ForCausalLM(t.Qwen3Config(**QWEN3, tie_word_embeddings=True))
+    if name == "qwen3moe":
+        return t.Qwen3MoeForCausalLM(t.Qwen3MoeConfig(**QWEN3, **ROUTED, norm_topk_prob=True))
+    if name == "qwen3next":
+        rope = {"rope_type": "default", "rope_theta": 1e4, "partial_rotary_factor": 0.25}
+        return t.Qwen3NextForCausalLM(t.Qwen3NextConfig(**EXPERTS | {"rope_parameters": rope}))
+    if name == "gemma4":
+        return t.Gemma4ForCausalLM(t.Gemma4TextConfig(**GEMMA_EXPERTS))
+    if name == "gemma4 dense":
+        return t.Gemma4ForCausalLM(t.Gemma4TextConfig(**GEMMA))
+    if name == "gemma4 multimodal":
+        vision = {"num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+        config = t.Gemma4Config(text_config=GEMMA_EXPERTS, vision_config=vision)
+        return t.Gemma4ForConditionalGeneration(config)
+    if name == "gpt-oss":
+        return t.GptOssForCausalLM(t.GptOssConfig(**GPT_OSS))
     if name == "granite":
         return t.GraniteMoeForCausalLM(t.GraniteMoeConfig(**GRANITE))
     if name == "smollm3":
@@ -92,10 +139,20 @@ def build(name: str):
 def randomise(model, dtype) -> None:
     """transformers starts norms at their identity and matrices so small that errors would hide."""
     generator = torch.Generator().manual_seed(0)
+    is_gemma = model.config.model_type.startswith("gemma")
+    for name, scale in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            scale.uniform_(0.5, 0.9, generator=generator)
     for name, weight in model.named_parameters():
         noise = torch.randn(weight.shape, generator=generator)
-        if "norm" in name:
+        if name.endswith(("q_norm.weight", "k_norm.weight")) and is_gemma:
+            values = (1 + 0.2 * noise) * len(weight) ** -0.25  # nothing else scales its scores
+        elif "norm" in name or name.endswith("scale"):
             values = weight.data + 0.2 * noise
+        elif name.endswith("sinks"):
+            values = noise + 3
+        elif name.endswith("gate_up_proj_bias"):
+            values = 3 * noise  # so that some are clamped
         elif name.endswith(("A_log", "dt_bias")):
             values = noise - 1.5
         else:
@@ -140,7 +197,13 @@ def check_text(model, checkpoint, device: str) -> None:
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["moe", "dense", "llama", "smollm3", "granite"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        *("moe", "dense", "llama", "smollm3", "granite", "qwen3", "qwen3moe", "qwen3next"),
+        *("gemma4", "gemma4 dense", "gpt-oss"),
+    ],
+)
 def test_logits_match(saved, name, device):
     check_text(*saved(name), device)
 
@@ -150,9 +213,60 @@ def test_granite_matches_under_the_names_of_transformers_5(saved):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_logits_match_on_bf16_shards_laid_out_as_published(saved, device):
+@pytest.mark.parametrize("name", ["multimodal", "gemma4 multimodal"])
+def test_logits_match_on_bf16_shards_laid_out_as_published(saved, name, device):
     options = {"max_shard_size": "500KB", "save_original_format": False}
-    check_text(*saved("multimodal", "bfloat16", **options), device)
+    check_text(*saved(name, "bfloat16", **options), device)
+
+
+def test_published_gpt_oss_mxfp4_experts_are_the_weights_that_transformers_unpacks(saved, tmp_path):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    folder, rng = saved("gpt-oss")[1].path, np.random.default_rng(0)
+    tensors = load_file(folder / "model.safetensors")
+    unpacked = dict(tensors)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, columns, rows = tensors.pop(name).shape
+        blocks = rng.integers(256, size=(experts, rows, columns // 32, 16), dtype=np.uint8)
+        scales = rng.integers(121, 123, blocks.shape[:-1], dtype=np.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        floats = convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales))
+        unpacked[name] = floats.float().contiguous().numpy()
+    config = json.loads((folder / "config.json").read_text())
+    expected = open_checkpoint(write_folder(tmp_path / "floats", config, unpacked)).tensors
+    config["quantization_config"] = {"quant_method": "mxfp4"}
+    found = open_checkpoint(write_folder(tmp_path / "packed", config, tensors)).tensors
+    assert found["blk.0.ffn_up_exps.weight"].type == "MXFP4"
+    for name, tensor in expected.items():
+        np.testing.assert_array_equal(to_floats(found[name]), to_floats(tensor))
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["qwen3", "qwen3moe", "qwen3next", "gemma4", "gpt-oss"])
+def test_a_converted_folder_is_the_same_model_here_and_in_llama_cpp(saved, standin, tmp_path, name):
+    model, checkpoint = saved(name)
+    folder, path = shutil.copytree(checkpoint.path, tmp_path / "model"), tmp_path / "a.gguf"
+    vocabulary = open_checkpoint(standin()).vocabulary
+    ids = {text: index for index, text in enumerate(vocabulary.tokens[: COMMON["vocab_size"]])}
+    spec = {"model": {"vocab": ids, "merges": vocabulary.merges}}
+    (folder / "tokenizer.json").write_text(json.dumps(spec))
+    assert main(["quantize", str(folder), str(path), "F32"]) == 0
+    check_text(model, open_checkpoint(path), "cpu")
+
+    tokens = random_tokens()
+    theirs = llama_cpp.log_probs(path, tokens, len(ids), 5, *llama_cpp.EXACT)
+    errors = median_errors(log_probs(checkpoint, "cpu", tokens), theirs)
+    print(errors)
+    # llama.cpp rounds the ends of gpt-oss's YaRN ramp, which its makers do not.
+    assert max(errors.values()) <= (0.01 if name == "gpt-oss" else TOLERANCE)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["gemma4", "gpt-oss"])
+def test_a_window_that_is_one_token_too_long_is_caught(saved, name, device):
+    model, checkpoint = saved(name)
+    with pytest.raises(AssertionError, match="too far off"):
+        check_text(model, checkpoint.with_hyperparameters({"attention.sliding_window": 41}), device)
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -56,8 +56,8 @@ struct SuperBlock {
     UNROLL for (int b = 0; b < kBlocks; ++b) {
       Q::codes(first + b * Q::kBytes, codebook, [&](int i, Bytes codes) INLINED {
         codes += kBias;
-        if ((b + i) % 2)
-          emit(b + i - 1, interleave(even, codes, false), interleave(even, codes, true));
+        const int at = b * Q::kWeights / kGroup + i;
+        if (at % 2) emit(at - 1, interleave(even, codes, false), interleave(even, codes, true));
         even = codes;
       });
     }

@@ -197,9 +197,6 @@ class Ops(Protocol[Rows]):
     def add_norm(self, total: Rows, x: Rows, norm: Norm, scale: float = 1) -> None:
         """total = (total + norm(x)) * scale"""
 
-    def swiglu(self, gate: Rows, up: Rows) -> Rows:
-        """silu(gate) * up"""
-
     def glu(self, gate: Rows, up: Rows, glu: Glu) -> Rows:
         """The gated linear unit, element by element."""
 

@@ -61,9 +61,6 @@ class LayerTrace:
     def soft_cap(self, logits: None, cap: float) -> None:
         pass
 
-    def swiglu(self, gate: None, up: None) -> None:
-        pass
-
     def attend(self, queries: None, keys: None, values: None, layer: Attention) -> None:
         self.parts.append(layer)
 

@@ -42,7 +42,7 @@ class Checkpoint:
     [channels, taps], `ssm_dt.bias` has its suffix, and gate and up experts are two tensors. Only
     the order of rows is left as stored, since moving them would copy the weights. `row_order` says
     which it is: "gguf" has tiled value heads and, for llama, adjacent rotary pairs; "hf" has
-    grouped value heads and rotary pairs half a head apart.
+    grouped value heads and rotary pairs half a head apart. Some families have one order in both.
     """
 
     path: Path

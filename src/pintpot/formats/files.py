@@ -110,7 +110,7 @@ def copy_to_ram(tensor: Tensor) -> Tensor:
     data[...] = tensor.data
     data.flags.writeable = False
     release_pages(tensor.data)
-    return replace(tensor, data=data)
+    return replace(tensor, data=data, bias=None if tensor.bias is None else tensor.bias.copy())
 
 
 def _refuse_bad_download(path: Path, head: bytes) -> None:

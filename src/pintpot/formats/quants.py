@@ -58,7 +58,8 @@ QUANT_TYPES: dict[str, QuantType] = {
     **MAINLINE_TYPES,
     "TQ3_1S": QuantType(44, 32, 16),
     "TQ4_1S": QuantType(45, 32, 20),
-    "FP8": QuantType(-1, 1, 1),  # E4M3, which only safetensors hold
+    "Q2_0": QuantType(42, 64, 18),  # these two are llama.cpp's, but newer than the gguf package
+    "FP8": QuantType(43, 1, 1),  # E4M3
 }
 
 IQ3_S_NIBBLES = QuantType(-1, 256, 134)
@@ -66,13 +67,15 @@ IQ3_S_NIBBLES = QuantType(-1, 256, 134)
 
 TYPE_NAMES = {kind.ggml_id: name for name, kind in MAINLINE_TYPES.items()}
 
-TURBOQUANT_IDS = {
+SHARED_IDS = {
+    42: ("Q2_0",),
+    43: ("FP8",),
     44: ("TQ3_1S",),
     45: ("TQ3_1S", "TQ4_1S"),
     46: ("TQ3_1S", "TQ4_1S"),
     47: ("TQ4_1S",),
 }
-"""The fork has renumbered its types twice, so only a tensor's size tells which one it has."""
+"""Forks give these ids other meanings, and renumber them. Only a tensor's size tells its type."""
 
 # fmt: off
 _OTHER_MAINLINE = {
@@ -100,8 +103,6 @@ def describe_unsupported(ggml_id: int) -> str:
         return f"type {_IK_LLAMA[ggml_id]}, which only the ik_llama.cpp fork reads"
     if ggml_id in _OTHER_MAINLINE:
         return f"type {_OTHER_MAINLINE[ggml_id]}, which pintpot does not read"
-    if ggml_id in (42, 43):
-        return f"type {ggml_id}, whose meaning differs between forks of llama.cpp"
     return f"the unknown type {ggml_id} (the file is damaged, or newer than pintpot)"
 
 
@@ -137,6 +138,11 @@ def dequantize(data: NDArray[np.uint8], type: str) -> NDArray[np.float32]:
         return (data.view(np.uint16).astype(np.uint32) << 16).view(np.float32)
     if type == "FP8":
         return _E4M3[data]
+    if type == "Q2_0":  # half scale | 64 codes of two bits, lowest first; less 1
+        packed = data.reshape(-1, kind.block_bytes)
+        codes = packed[:, 2:, None] >> np.arange(0, 8, 2, dtype=np.uint8) & 3
+        scales = packed[:, :2].copy().view(np.float16).astype(np.float32)
+        return ((codes.reshape(-1, 64) - np.float32(1)) * scales).reshape(shape)
     if type in turboquant.CENTROIDS:
         return turboquant.decode(data.reshape(-1, kind.block_bytes), type).reshape(shape)
 

@@ -1,5 +1,6 @@
 """Splitting fused projections, such as QKV, which llama.cpp's converter may store as one tensor."""
 
+import re
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -28,10 +29,10 @@ def split_fused(checkpoint: Checkpoint) -> Checkpoint:
 def _parts(weights: Weights, whole: Tensor) -> list[Tensor]:
     layer, _, role = whole.name.removesuffix(".weight").rpartition(".")
     is_delta_net = role == "attn_qkv" and not weights.has(f"{layer}.attn_output.weight")
-    if role not in FUSED_PARTS or is_delta_net or not layer.startswith("blk."):
+    if role not in FUSED_PARTS or is_delta_net or not re.fullmatch(r"blk\.\d{1,6}", layer):
         return [whole]
     names = FUSED_PARTS[role]
-    later = [_later_rows(weights, role)] * (len(names) - 1)
+    later = [_later_rows(weights, layer, role)] * (len(names) - 1)
     fits = len(whole.shape) == 2 and whole.shape[0] > sum(later)
     weights.require(fits, f"{whole.name} has the shape {list(whole.shape)}")
     edges = accumulate([0, whole.shape[0] - sum(later), *later])
@@ -41,8 +42,10 @@ def _parts(weights: Weights, whole: Tensor) -> list[Tensor]:
     ]
 
 
-def _later_rows(weights: Weights, role: str) -> int:
+def _later_rows(weights: Weights, layer: str, role: str) -> int:
     """The rows in each part but the first, which has the rest and is checked on loading."""
     if role == "attn_qkv":
-        return load_kv_heads(weights) * load_head_size(weights)
+        norm = weights.checkpoint.tensors.get(f"{layer}.attn_k_norm.weight")  # layers may differ
+        head_size = norm.shape[-1] if norm else load_head_size(weights)
+        return load_kv_heads(weights, int(layer.removeprefix("blk."))) * head_size
     return weights.size("ssm.inner_size" if role == "attn_qkv_gate" else "ssm.time_step_rank")

@@ -30,7 +30,8 @@ def open_headers(path: Path, buffer: memoryview | None = None, mmap: bool = True
     """
     if buffer is None and os.path.isdir(path):
         family = family_of_config(config := read_config(path))
-        return open_folder(config, family.architecture, family.hf, mmap)
+        checkpoint = open_folder(config, family.architecture, family.hf, mmap)
+        return family.standardise(checkpoint) if family.standardise else checkpoint
     return _standardise(open_gguf(path, mmap, buffer))
 
 
@@ -59,6 +60,8 @@ def _standardise(checkpoint: Checkpoint) -> Checkpoint:
     if (family := find_family(checkpoint)) is None:
         return checkpoint
     checkpoint, vocabulary = attach_ollama_mtp(split_fused(checkpoint)), checkpoint.vocabulary
+    if family.standardise:
+        checkpoint = family.standardise(checkpoint)
     if vocabulary and (rule := family.pre_tokenizers.get(vocabulary.pre_tokenizer)):
         return replace(checkpoint, vocabulary=replace(vocabulary, pre_tokenizer=rule))
     return checkpoint

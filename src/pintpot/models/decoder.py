@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from pintpot.core.ops import Attention, DeltaNet, Ops, Pooling, Rows
 from pintpot.core.tensor import size_of
-from pintpot.models.layers import Layer
+from pintpot.models.layers import DecoderLayer
 from pintpot.models.mtp import Mtp
 from pintpot.models.pooling import load_pooling
 from pintpot.models.rope import load_context_length
@@ -15,9 +15,13 @@ class Decoder:
     """Implements `ops.Model`."""
 
     def __init__(
-        self, weights: Weights, layers: Sequence[Layer], embedding_scale: float = 1
+        self,
+        weights: Weights,
+        layers: Sequence[DecoderLayer],
+        embedding_scale: float = 1,
+        logit_cap: float = 0,
     ) -> None:
-        self.embedding_scale = embedding_scale
+        self.embedding_scale, self.logit_cap = embedding_scale, logit_cap
         self.hidden_size = weights.size("embedding_length")
         self.context_length = load_context_length(weights)
         self.vocab_size = weights.vocabulary_size
@@ -30,12 +34,12 @@ class Decoder:
         own_head = not (self._pooling or tied)
         self.head = weights.matrix("output", *shape) if own_head else self.embedding
 
-        self.mixers: Sequence[Attention | DeltaNet] = [layer.mixer.core for layer in layers]
+        self.mixers: Sequence[Attention | DeltaNet] = [layer.core for layer in layers]
         weights.require_all_used(len(layers), ("output.",) if self._pooling else ())
         tensors = weights.used.values()
         self.weight_bytes = size_of(tensors)
         unread = 0.0 if tied else self.embedding.data.nbytes
-        if routed := size_of(tensor for tensor in tensors if len(tensor.shape) == 3):
+        if routed := size_of(tensor for tensor in tensors if "_exps." in tensor.name):
             unread += routed * (
                 1 - weights.size("expert_used_count") / weights.size("expert_count")
             )
@@ -76,4 +80,6 @@ class Decoder:
         if self._pooling:
             return x
         (logits,) = ops.project(ops.norm(x, self.norm), self.head)
+        if self.logit_cap:
+            ops.soft_cap(logits, self.logit_cap)
         return logits

@@ -33,7 +33,10 @@ class Family:
     load: Callable[[Weights], Decoder]
     hf: HfLayout
     # How llama.cpp's converter moves a layer's tensor, given its role and shape.
-    gguf_order: Callable[[Checkpoint, str, tuple[int, ...]], Permutation]
+    gguf_order: Callable[[Checkpoint, str, tuple[int, ...]], Permutation] | None = None
+    # Gives every form of its files the tensors that llama.cpp's converter writes today.
+    standardise: Callable[[Checkpoint], Checkpoint] | None = None
+    template_mark: str = ""  # if set, this row is for the models whose chat template has it
     add_mtp: Callable[[Weights, Decoder], None] | None = None
     has_vision: bool = False
     # The right pre-tokenizer, for each that llama.cpp's converter names in its place.

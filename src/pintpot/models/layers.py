@@ -1,9 +1,19 @@
 """The pre-norm decoder layer, and the blocks that the families share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Protocol
 
-from pintpot.core.ops import Attention, DeltaNet, Experts, FeedForward, Norm, Ops, Rows
+from pintpot.core.ops import (
+    Attention,
+    DeltaNet,
+    Experts,
+    FeedForward,
+    Norm,
+    Ops,
+    Rope,
+    Rows,
+    SharedExpert,
+)
 from pintpot.core.tensor import Tensor
 from pintpot.models.weights import Weights
 
@@ -22,12 +32,27 @@ class Mixer(Block, Protocol):
     def core(self) -> Attention | DeltaNet: ...
 
 
+class DecoderLayer(Protocol):
+    """Both halves change the residual stream in place. Only `mix` looks at other tokens."""
+
+    @property
+    def core(self) -> Attention | DeltaNet: ...
+
+    def mix(self, ops: Ops[Rows], x: Rows) -> None: ...
+
+    def feed(self, ops: Ops[Rows], x: Rows) -> None: ...
+
+
 @dataclass(frozen=True)
 class Layer:
     mixer_norm: Norm
     mixer: Mixer
     feed_forward_norm: Norm
     feed_forward: Block
+
+    @property
+    def core(self) -> Attention | DeltaNet:
+        return self.mixer.core
 
     def mix(self, ops: Ops[Rows], x: Rows) -> None:
         self.mixer.add(ops, x, ops.norm(x, self.mixer_norm))
@@ -55,7 +80,7 @@ class DenseBlock:
 
     def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
         gate, up = ops.project(u, self.matrices.gate, self.matrices.up)
-        ops.add_projection(x, ops.swiglu(gate, up), self.matrices.down)
+        ops.add_projection(x, ops.glu(gate, up, self.matrices.glu), self.matrices.down)
 
 
 @dataclass(frozen=True)
@@ -66,26 +91,32 @@ class ExpertsBlock:
         ops.add_experts(x, u, self.experts)
 
 
-def load_attention(weights: Weights, prefix: str, core: Attention) -> AttentionBlock:
+def load_attention(
+    weights: Weights, prefix: str, core: Attention, biased: bool = False
+) -> AttentionBlock:
     weights.require(core.heads % core.kv_heads == 0, "its KV heads do not divide its query heads")
     hidden = weights.size("embedding_length")
     queries, keys = core.heads * core.head_size, core.kv_heads * core.head_size
     return AttentionBlock(
         core,
-        query=weights.matrix(f"{prefix}.attn_q", queries * (2 if core.gated else 1), hidden),
-        key=weights.matrix(f"{prefix}.attn_k", keys, hidden),
-        value=weights.matrix(f"{prefix}.attn_v", keys, hidden),
-        output=weights.matrix(f"{prefix}.attn_output", hidden, queries),
+        query=weights.matrix(
+            f"{prefix}.attn_q", queries * (2 if core.gated else 1), hidden, biased=biased
+        ),
+        key=weights.matrix(f"{prefix}.attn_k", keys, hidden, biased=biased),
+        value=weights.matrix(f"{prefix}.attn_v", keys, hidden, biased=biased),
+        output=weights.matrix(f"{prefix}.attn_output", hidden, queries, biased=biased),
     )
 
 
-def load_feed_forward(weights: Weights, pattern: str, width: int, *stack: int) -> FeedForward:
+def load_feed_forward(
+    weights: Weights, pattern: str, width: int, *stack: int, biased: bool = False
+) -> FeedForward:
     """`pattern` names the tensors, with {} for gate, up and down."""
     hidden = weights.size("embedding_length")
     return FeedForward(
-        gate=weights.matrix(pattern.format("gate"), *stack, width, hidden),
-        up=weights.matrix(pattern.format("up"), *stack, width, hidden),
-        down=weights.matrix(pattern.format("down"), *stack, hidden, width),
+        gate=weights.matrix(pattern.format("gate"), *stack, width, hidden, biased=biased),
+        up=weights.matrix(pattern.format("up"), *stack, width, hidden, biased=biased),
+        down=weights.matrix(pattern.format("down"), *stack, hidden, width, biased=biased),
     )
 
 
@@ -94,19 +125,43 @@ def load_dense(weights: Weights, index: int) -> DenseBlock:
     return DenseBlock(load_feed_forward(weights, f"blk.{index}.ffn_{{}}", width))
 
 
-def load_experts(weights: Weights, prefix: str, width: int) -> Experts:
+def load_experts(weights: Weights, prefix: str, width: int, biased: bool = False) -> Experts:
     """The routed experts, without a shared one."""
     count, used = weights.size("expert_count"), weights.size("expert_used_count")
     weights.require(used <= count, f"it uses {used} of its {count} experts")
-    router = weights.matrix(f"{prefix}.ffn_gate_inp", count, weights.size("embedding_length"))
-    routed = load_feed_forward(weights, f"{prefix}.ffn_{{}}_exps", width, count)
+    hidden = weights.size("embedding_length")
+    router = weights.matrix(f"{prefix}.ffn_gate_inp", count, hidden, biased=biased)
+    routed = load_feed_forward(weights, f"{prefix}.ffn_{{}}_exps", width, count, biased=biased)
     return Experts(router, used, routed)
 
 
-def load_kv_heads(weights: Weights) -> int:
-    # Ollama lists the KV heads of every layer, with 0 for the recurrent ones.
-    listed = max(weights.sizes("attention.head_count_kv") or [0])
-    return listed or weights.size("attention.head_count_kv", weights.size("attention.head_count"))
+def load_experts_with_shared(weights: Weights, prefix: str) -> ExpertsBlock:
+    routed = load_experts(weights, prefix, weights.size("expert_feed_forward_length"))
+    width = weights.size("expert_shared_feed_forward_length")
+    shared = SharedExpert(
+        weights.matrix(f"{prefix}.ffn_gate_inp_shexp", 1, weights.size("embedding_length")),
+        load_feed_forward(weights, f"{prefix}.ffn_{{}}_shexp", width),
+    )
+    return ExpertsBlock(replace(routed, shared=shared))
+
+
+def load_normed_heads(weights: Weights, index: int, head_size: int, rope: Rope) -> Attention:
+    """Attention with a norm on each query and key head."""
+    return Attention(
+        heads=weights.size("attention.head_count"),
+        kv_heads=load_kv_heads(weights, index),
+        head_size=head_size,
+        rope=rope,
+        query_norm=weights.norm(f"blk.{index}.attn_q_norm", head_size),
+        key_norm=weights.norm(f"blk.{index}.attn_k_norm", head_size),
+    )
+
+
+def load_kv_heads(weights: Weights, index: int) -> int:
+    # Ollama lists them with 0 for the recurrent layers, and leaves out an MTP layer.
+    listed = weights.sizes("attention.head_count_kv") or [0]
+    stated = (listed[index] if index < len(listed) else 0) or max(listed)
+    return stated or weights.size("attention.head_count_kv", weights.size("attention.head_count"))
 
 
 def load_head_size(weights: Weights) -> int:

@@ -87,8 +87,16 @@ class Weights:
         self.used[name] = tensor
         return tensor
 
-    def matrix(self, name: str, *shape: int) -> Tensor:
-        return self.tensor(f"{name}.weight", *shape)
+    def matrix(self, name: str, *shape: int, biased: bool = False) -> Tensor:
+        matrix = self.tensor(f"{name}.weight", *shape)
+        if not biased:
+            return matrix
+        bias = self.tensor(f"{name}.bias", *shape[:-1])
+        if matrix.bias is not None:  # it was copied with its matrix
+            return matrix
+        # A large model's experts have over 100 MB of biases, so they are used in place.
+        in_place = bias.type == "F32" and not bias.scales
+        return replace(matrix, bias=bias.data.view(np.float32) if in_place else to_floats(bias))
 
     def floats(self, name: str, *shape: int) -> Floats:
         tensor = self.tensor(name, *shape)

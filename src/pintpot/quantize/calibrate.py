@@ -151,3 +151,6 @@ class _Head:
         squares = np.sum([np.square(x).sum(axis=0) for x in streams], axis=0)
         counts = np.full((1, 1), sum(map(len, streams)), np.float32)
         return [{head.name: ImatrixEntry(squares[None], counts)}]
+
+    def soft_cap(self, logits: object, cap: float) -> None:
+        pass

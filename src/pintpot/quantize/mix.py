@@ -58,7 +58,7 @@ def apply_recipe(recipe: Recipe, checkpoint: Checkpoint) -> QuantMix:
         parts = _NAME.fullmatch(name)
         if parts is None:  # no part of the language model
             kind = tensor.type
-        elif len(tensor.shape) == 1 or parts[2] in _EXACT or parts[2].endswith("norm"):
+        elif len(tensor.shape) == 1 or parts[2] in _EXACT or parts[2].endswith(("norm", ".bias")):
             kind = "F32"
         else:
             role = "output" if tied and parts[2] == "token_embd" else parts[2]

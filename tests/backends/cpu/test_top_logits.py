@@ -27,9 +27,12 @@ NONE = np.zeros(0, np.int32)
 every_set = pytest.mark.parametrize("isa", instruction_sets())
 
 
-def head_alone(head, isa=None):
+def head_alone(head, isa=None, cap=0):
     def forward(ops):
-        return ops.project(ops.outputs(ops.embed(head)), head)[0]
+        (logits,) = ops.project(ops.outputs(ops.embed(head)), head)
+        if cap:
+            ops.soft_cap(logits, cap)
+        return logits
 
     model = SimpleNamespace(forward=forward, vocab_size=head.shape[0], mtp=None)
     backend = CpuBackend(model, Capacity(16, 1, 64, SHORT_SPAN, 64), 2, isa)
@@ -56,6 +59,13 @@ def assert_the_best_are_exact(backend, x, top_k, adjusted=NONE):
     whole[:, adjusted] = -np.inf
     assert scored[whole >= np.sort(whole)[:, -top_k, None]].all()
     return scored.mean()
+
+
+def test_a_soft_cap_follows_the_two_stages():
+    head, x = random_matrix("Q6_K", HIDDEN, VOCABULARY), inputs(2)
+    plain, capped = head_alone(head).step([span_of(x)]), head_alone(head, cap=2)
+    np.testing.assert_allclose(capped.step([span_of(x)]), 2 * np.tanh(plain / 2), atol=2e-6)
+    assert assert_the_best_are_exact(capped, x, 20) < 0.25
 
 
 @every_set

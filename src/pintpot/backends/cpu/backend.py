@@ -54,13 +54,13 @@ class _Passes:
         return logits
 
     def _record_top_logits(
-        self, ops: CpuRecorder, x: _native.Value, head: Tensor, logits: _native.Value
+        self, ops: CpuRecorder, at: int, x: _native.Value, head: Tensor, logits: _native.Value
     ) -> None:
         self.head_bytes, self.copy_bytes = head.data.nbytes, coarse_head_bytes(head)
         if self.copy_bytes:
             ops.top_logits(x, head, logits)
             for every, (*layers, (first, end)) in self.steps.items():
-                self.top_k_steps[every] = [*layers, (first, end - 1), (end, end + 1)]
+                self.top_k_steps[every] = [*layers, (first, at), (end, end + 1), (at + 1, end)]
 
     def _record_drafts(self, ops: CpuRecorder, mtp: Drafter) -> None:
         start, previous = ops.position, ops.new_input(self._model.hidden_size)

@@ -1,30 +1,37 @@
 """`ops.Ops` that compute nothing: each call appends a command to a native program."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from pintpot import _native
 from pintpot._native import Value
 from pintpot.backends.cpu.weights import native_feed_forward, native_weight
-from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Fusion, Glu, Norm
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Glu, Norm
 from pintpot.core.tensor import Tensor
 
 Part = tuple[int, int]
 """A run of a program's operations: the first, and one past the last."""
 
 
+class Projection(NamedTuple):
+    position: int
+    x: Value
+    matrix: Tensor
+
+
 class CpuRecorder:
     def __init__(self, program: _native.Program) -> None:
         self._program = program
         self._fork: tuple[int, int, int] | None = None
-        self._projections: dict[int, tuple[Value, Tensor]] = {}  # by the position after each
+        self._projections: dict[int, Projection] = {}  # by the position after each
 
     @property
     def position(self) -> int:
         return self._program.size()
 
     @property
-    def last_projection(self) -> tuple[Value, Tensor] | None:
-        """The input and matrix of the latest operation, if it was a projection, as a head is."""
+    def last_projection(self) -> Projection | None:
+        """The latest operation but for a soft cap, if it was a projection, as a head is."""
         return self._projections.get(self.position)
 
     def parts(self, every_row_is_output: bool) -> list[Part]:
@@ -54,27 +61,25 @@ class CpuRecorder:
         return self._program.norm(x, norm)
 
     def project(self, x: Value, *matrices: Tensor) -> Sequence[Value]:
-        self._projections[self.position + 1] = x, matrices[0]
+        self._projections[self.position + 1] = Projection(self.position, x, matrices[0])
         return self._program.project(x, [self._weight(matrix) for matrix in matrices])
 
     def add_projection(self, total: Value, x: Value, matrix: Tensor) -> None:
         self._program.add_projection(total, x, self._weight(matrix))
 
     def zeros(self, like: Value) -> Value:
-        raise NotImplementedError
+        return self._program.zeros(like)
 
     def add_norm(self, total: Value, x: Value, norm: Norm, scale: float = 1) -> None:
-        raise NotImplementedError
-
-    def soft_cap(self, logits: Value, cap: float) -> None:
-        raise NotImplementedError
+        self._program.add_norm(total, x, norm, scale)
 
     def glu(self, gate: Value, up: Value, glu: Glu) -> Value:
-        assert glu == SWIGLU
-        return self._program.swiglu(gate, up)
+        return self._program.glu(gate, up, glu)
 
-    def swiglu(self, gate: Value, up: Value) -> Value:
-        return self._program.swiglu(gate, up)
+    def soft_cap(self, logits: Value, cap: float) -> None:
+        if head := self.last_projection:
+            self._projections[self.position + 1] = head
+        self._program.soft_cap(logits, cap)
 
     def attend(self, queries: Value, keys: Value, values: Value, layer: Attention) -> Value:
         return self._program.attend(queries, keys, values, layer)
@@ -87,12 +92,12 @@ class CpuRecorder:
     def add_experts(
         self, total: Value, x: Value, experts: Experts, router_input: Value | None = None
     ) -> None:
-        assert router_input is None
         program, shared = self._program, None
         router, routed = self._weight(experts.router), native_feed_forward(program, experts.routed)
         if expert := experts.shared:
             shared = self._weight(expert.gate), native_feed_forward(program, expert.block)
-        program.add_experts(total, x, router, experts.used, routed, shared)
+        scales = [] if experts.scales is None else experts.scales.tolist()
+        program.add_experts(total, x, router, experts.used, routed, shared, router_input, scales)
 
     def outputs(self, x: Value) -> Value:
         return self._program.outputs(x)

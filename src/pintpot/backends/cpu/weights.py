@@ -32,6 +32,8 @@ def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor)
     weight = keeper.weight(tensor.type, stack, codebook(tensor.type))
     if scales := tensor.scales:
         weight = _native.with_scales(weight, scales.values, scales.rows, scales.columns)
+    if tensor.bias is not None:
+        weight = _native.with_bias(weight, tensor.bias)
     if isinstance(tensor, ImportanceTensor):
         weight = _native.with_importance(weight, tensor.squares, tensor.uses)
     return weight
@@ -40,7 +42,8 @@ def native_weight(keeper: _native.Program | _native.HostExperts, tensor: Tensor)
 def native_feed_forward(
     keeper: _native.Program | _native.HostExperts, block: FeedForward
 ) -> _native.FeedForward:
-    return _native.FeedForward(*(native_weight(keeper, tensor) for tensor in block.matrices))
+    gate, up, down = (native_weight(keeper, tensor) for tensor in block.matrices)
+    return _native.FeedForward(gate, up, down, block.glu)
 
 
 @cache

@@ -212,6 +212,9 @@ def _halved_blocks(name: str) -> WeightLayout:
 def layout(type_name: str) -> WeightLayout:
     if type_name in ("TQ3_1S", "TQ4_1S", "NVFP4"):
         return _halved_blocks(type_name)
+    if type_name == "Q2_0":  # two groups share a scale, and each holds a byte of it
+        codes = _bits(18 * (_G // 2) + 2 + 8 * (_G % 2), 2 * _W, 2)
+        return WeightLayout(_each_group(_in_lanes(codes)), _bits(18 * (_GROUP // 2) + _GROUP % 2))
     if QUANT_TYPES[type_name].block_weights == 32:
         return _small_blocks(type_name)
     return _k_blocks(type_name) if type_name.endswith("_K") else _indexed_blocks(type_name)

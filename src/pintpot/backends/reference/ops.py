@@ -58,9 +58,6 @@ class ReferenceOps:
         total += self.norm(x, norm)
         total *= scale
 
-    def swiglu(self, gate: Array, up: Array) -> Array:
-        return self.glu(gate, up, SWIGLU)
-
     def glu(self, gate: Array, up: Array, glu: Glu) -> Array:
         gate, up = np.minimum(gate, glu.limit), up.clip(-glu.limit, glu.limit)
         opening = _sigmoid(gate * (glu.slope + glu.cubic * gate * gate))

@@ -20,7 +20,7 @@ import numpy as np
 from pintpot.errors import ModelError
 from pintpot.formats.files import damaged, stored_bytes, truncated
 from pintpot.formats.gguf.strings import read_run
-from pintpot.formats.quants import QUANT_TYPES, TURBOQUANT_IDS, TYPE_NAMES, describe_unsupported
+from pintpot.formats.quants import QUANT_TYPES, SHARED_IDS, TYPE_NAMES, describe_unsupported
 
 # Far above any real file, and low enough that a wrong count costs a second or two at most.
 MAX_HEADER_BYTES = 128 << 20
@@ -80,9 +80,9 @@ def parse_header(path: Path, buffer: memoryview, size: int | None = None) -> Ggu
     start = -(-cursor.at // alignment) * alignment
     tensors = [replace(entry, offset=start + entry.offset) for _, entry in entries]
     size, ids = size or len(buffer), [ggml_id for ggml_id, _ in entries]
-    for ggml_id in TURBOQUANT_IDS.keys() & ids:
+    for ggml_id in SHARED_IDS.keys() & ids:
         ours = [index for index, each in enumerate(ids) if each == ggml_id]
-        kind = _turboquant_type(path, ggml_id, tensors, ours, alignment, size)
+        kind = _type_by_size(path, ggml_id, tensors, ours, alignment, size)
         for index in ours:
             tensors[index] = replace(tensors[index], type=kind)
     _check_layout(path, tensors, start, alignment, size)
@@ -113,12 +113,12 @@ def _tensor_entry(path: Path, cursor: "_Cursor") -> tuple[int, TensorInfo]:
         raise damaged(path, f"tensor {name} has {rank} dimensions")
     shape = tuple(reversed([cursor.scalar(_U64) for _ in range(rank)]))
     ggml_id, offset = cursor.scalar(_U32), cursor.scalar(_U64)
-    if ggml_id not in TYPE_NAMES and ggml_id not in TURBOQUANT_IDS:
+    if ggml_id not in TYPE_NAMES and ggml_id not in SHARED_IDS:
         raise ModelError(
             f"{path}: tensor {name} has {describe_unsupported(ggml_id)}. Download a quant made "
             "for mainline llama.cpp, such as UD-IQ4_XS or Q4_K_M."
         )
-    kind = TYPE_NAMES.get(ggml_id) or TURBOQUANT_IDS[ggml_id][-1]  # until the sizes are known
+    kind = TYPE_NAMES.get(ggml_id) or SHARED_IDS[ggml_id][-1]  # until the sizes are known
     if not all(1 <= size <= MAX_DIMENSION for size in shape):
         raise damaged(path, f"tensor {name} has the shape {list(shape)}")
     if shape[-1] % QUANT_TYPES[kind].block_weights:
@@ -126,7 +126,7 @@ def _tensor_entry(path: Path, cursor: "_Cursor") -> tuple[int, TensorInfo]:
     return ggml_id, TensorInfo(name, kind, shape, offset)
 
 
-def _turboquant_type(
+def _type_by_size(
     path: Path, ggml_id: int, tensors: list[TensorInfo], ours: list[int], alignment: int, size: int
 ) -> str:
     """The one type whose size matches every tensor with this id. `ours` has their indices."""
@@ -143,7 +143,7 @@ def _turboquant_type(
     for cut_short in (False, True):  # a truncated file gets its own message later
         kinds = [
             kind
-            for kind in TURBOQUANT_IDS[ggml_id]
+            for kind in SHARED_IDS[ggml_id]
             if all(fits(kind, tensors[index], cut_short) for index in ours)
         ]
         if len(kinds) == 1 or (kinds and cut_short):
@@ -152,7 +152,7 @@ def _turboquant_type(
             break
     raise ModelError(
         f"{path}: tensor {tensors[ours[0]].name} has type {ggml_id}, and the sizes of such tensors "
-        f"do not show it to be TurboQuant's {' or '.join(TURBOQUANT_IDS[ggml_id])}. The file is "
+        f"do not show it to be {' or '.join(SHARED_IDS[ggml_id])}. The file is "
         "damaged or from another fork of llama.cpp. Use another quant."
     )
 

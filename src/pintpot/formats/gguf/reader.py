@@ -169,12 +169,22 @@ def _with_scales(path: Path, stored: Mapping[str, Tensor]) -> Iterable[Tensor]:
         owner = tensors.get(name.removesuffix("scale") + "weight")
         if owner is None or owner.type in FLOAT_TYPES or len(owner.shape) not in (2, 3):
             continue  # left over, so the model will refuse it
+        if name.endswith(".ffn_gate_inp.scale") and tensors[name].shape == owner.shape[-1:]:
+            continue  # one for each of the router's inputs, which is the model's business
         values, (*stack, rows, columns) = read_scales(path, tensors.pop(name)), owner.shape
         if values.size not in (1, math.prod(stack)):
             raise damaged(path, f"tensor {name} has {values.size} values")
         values = np.resize(values, (*stack, 1, 1))
         tensors[owner.name] = replace(owner, scales=Scales(values, rows, columns))
-    return tensors.values()
+    return map(_unit_scales, tensors.values())
+
+
+def _unit_scales(tensor: Tensor) -> Tensor:
+    """The kernels take every FP8 matrix to have scales."""
+    if tensor.type != "FP8" or tensor.scales or len(tensor.shape) < 2:
+        return tensor
+    ones = np.ones((*tensor.shape[:-2], 1, 1), np.float32)
+    return replace(tensor, scales=Scales(ones, *tensor.shape[-2:]))
 
 
 def _standardise(path: Path, tensor: Tensor) -> list[Tensor]:

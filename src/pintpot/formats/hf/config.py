@@ -1,5 +1,6 @@
 """A Hugging Face config.json, under the keys that llama.cpp's converter writes."""
 
+import copy
 import json
 import math
 import re
@@ -41,6 +42,13 @@ class HfConfig:
     def number(self, key: str, default: float | None = None) -> float:
         return self._number(self.values, key, default)
 
+    def inner(self, *keys: str) -> "HfConfig":
+        """The settings in a nested object, which has none if it is absent."""
+        inner = copy.copy(self)
+        for key in keys:
+            inner.values = self._section(inner.values, key)
+        return inner
+
     def per_layer(self, key: str) -> list[Any] | None:
         listed, layers = self.values.get(key), self.size("num_hidden_layers")
         if listed is not None and (not isinstance(listed, list) or len(listed) != layers):
@@ -55,8 +63,11 @@ class HfConfig:
         )
         return (int(stated[1]), int(stated[2])) if stated else (128, 128)
 
-    def decoder(self, rotary_share: float = 1.0) -> dict[str, Any]:
-        """The keys that all families share. `rotary_share` is the default partial_rotary_factor."""
+    def decoder(self, rotary_share: float = 1.0, rounded_ramp: bool = True) -> dict[str, Any]:
+        """The keys that all families share. `rotary_share` is the default partial_rotary_factor.
+
+        `rounded_ramp` is whether the family's YaRN truncates, which GGUF has no key for.
+        """
         if (activation := self.values.get("hidden_act", "silu")) not in ("silu", "swish"):
             raise self.unsupported(f"the activation {activation!s:.40}")
         hidden, heads = self.size("hidden_size"), self.size("num_attention_heads")
@@ -69,7 +80,7 @@ class HfConfig:
             "attention.key_length": head_size,
             "attention.value_length": head_size,
             "attention.layer_norm_rms_epsilon": self.number("rms_norm_eps", 1e-6),
-            **self._rope(head_size, rotary_share),
+            **self._rope(head_size, rotary_share, rounded_ramp),
         }
 
     @property
@@ -78,7 +89,7 @@ class HfConfig:
         rope = self.values | self._section(self.values, "rope_parameters")
         return rope | self._section(self.values, "rope_scaling")
 
-    def _rope(self, head_size: int, usual_share: float) -> dict[str, Any]:
+    def _rope(self, head_size: int, usual_share: float, rounded_ramp: bool) -> dict[str, Any]:
         rope = self.rope
         share = self._number(rope, "partial_rotary_factor", usual_share)
         found: dict[str, Any] = {
@@ -90,6 +101,8 @@ class HfConfig:
             found["rope.scaling.type"] = kind
         if kind == "linear":
             found["rope.scaling.factor"] = self._number(rope, "factor")
+        if kind == "yarn" and (rope.get("truncate") is not False) != rounded_ramp:
+            raise self.bad("truncate", f"{json.dumps(rounded_ramp)}, as pintpot takes it")
         return found | self._yarn(rope) if kind == "yarn" else found
 
     def _yarn(self, rope: Mapping[str, Any]) -> dict[str, Any]:
@@ -110,8 +123,6 @@ class HfConfig:
         elif rope.get("mscale") and rope.get("mscale_all_dim"):
             ratio = gain(self._number(rope, "mscale")) / gain(self._number(rope, "mscale_all_dim"))
             found["attn_factor"] = ratio / gain(1)
-        if rope.get("truncate") is False:
-            raise self.bad("truncate", "true, as llama.cpp and pintpot take it")
         return {f"rope.scaling.{key}": value for key, value in found.items()}
 
     def _number(self, values: Mapping[str, Any], key: str, default: float | None = None) -> float:
@@ -146,4 +157,4 @@ def _unsupported_scheme(section: Mapping[str, Any]) -> str | None:
     if method.startswith("modelopt"):
         stated = str(section.get("quant_algo"))
         return stated if re.search("INT|AWQ|MX", stated) else None
-    return None if method in ("", "fp8", "fbgemm_fp8") else method.upper()
+    return None if method in ("", "fp8", "fbgemm_fp8", "mxfp4") else method.upper()

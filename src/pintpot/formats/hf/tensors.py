@@ -13,11 +13,12 @@ from pintpot.core.tensor import Tensor, materialized
 from pintpot.errors import ModelError
 from pintpot.formats.experts import split_gate_up, stack_experts
 from pintpot.formats.files import damaged
+from pintpot.formats.hf.alternating_experts import separate_experts
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.formats.hf.quantised import join_parts
 from pintpot.formats.hf.safetensors_file import unsupported_weights
-from pintpot.formats.quants import to_floats
+from pintpot.formats.quants import FLOAT_TYPES, to_floats
 from pintpot.formats.stored_tensor import StoredTensor
 
 EXPERT_INDEX = re.compile(r"(?<=\.experts)\.(\d{1,6})(?=\.)")
@@ -25,7 +26,7 @@ EXPERT_INDEX = re.compile(r"(?<=\.experts)\.(\d{1,6})(?=\.)")
 _TOP = {"embed_tokens": "token_embd", "norm": "output_norm", "lm_head": "output"}
 
 _PREFIX = re.compile(r"^(model\.|language_model\.)+")
-_UNUSED = re.compile(r"^visual\.|\.inv_freq$")
+_UNUSED = re.compile(r"^(visual|(vision|audio)_tower|embed_(vision|audio))\.|\.inv_freq$")
 _IN_LAYER = re.compile(r"(mtp\.)?layers\.(\d{1,6})\.(.+)")
 _AROUND_ROLE = re.compile(r"^blk\.\d+\.|\.(weight|bias)$")
 
@@ -73,7 +74,18 @@ def _convert(config: HfConfig, layout: HfLayout, stored: Iterable[Tensor]) -> di
             f"a plain {config.model_type} model. Use the publisher's own files."
         )
 
-    converted = to_gguf(folder, join_parts(folder, stored, config.scale_block()), gguf_name, layout)
+    joined: list[StoredTensor] = []
+    if layout.alternating_experts:
+        joined, stored = separate_experts(folder, stored)
+    parts = []
+    for tensor in stored:
+        known = _gguf_name(_PREFIX.sub("", tensor.name), layout, depth) or ""
+        if known.endswith(".scale") and tensor.type in FLOAT_TYPES:  # no quantised matrix's
+            joined.append(StoredTensor.of(tensor.name, tensor))
+        else:
+            parts.append(tensor)
+    joined += join_parts(folder, parts, config.scale_block())
+    converted = to_gguf(folder, joined, gguf_name, layout)
     tensors = {tensor.name: tensor for tensor in converted}
     if len(tensors) < len(converted):
         raise ModelError(f"{folder} holds some tensors twice. Keep one set of weights in it.")
@@ -104,7 +116,8 @@ def _gguf_name(name: str, layout: HfLayout, depth: int) -> str | None:
     if layer is None or layer[3] not in layout.layer_roles:
         return None
     role, index = layout.layer_roles[layer[3]], int(layer[2]) + (depth if layer[1] else 0)
-    return f"blk.{index}.{role}{layout.suffixes.get(role, '.weight')}"
+    suffix = "" if role.endswith((".bias", ".scale")) else layout.suffixes.get(role, ".weight")
+    return f"blk.{index}.{role}{suffix}"
 
 
 def _gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]:
@@ -112,7 +125,8 @@ def _gguf_values(folder: Path, tensor: Tensor, layout: HfLayout) -> list[Tensor]
     role = _AROUND_ROLE.sub("", tensor.name)
     if role == "ffn_gate_up_exps":
         return split_gate_up(folder, tensor)
-    if not (role.endswith("norm") or role in layout.conversions):
+    is_small = role.endswith("norm") or tensor.name.endswith((".bias", ".scale"))
+    if not (is_small or role in layout.conversions):
         return [tensor]
     with materialized([tensor]):
         values = to_floats(tensor)

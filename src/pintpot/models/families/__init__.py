@@ -5,17 +5,27 @@ from pathlib import Path
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
+from pintpot.models.families.gemma4 import GEMMA4
+from pintpot.models.families.gpt_oss import GPT_OSS
 from pintpot.models.families.granite_moe import GRANITE_MOE
 from pintpot.models.families.llama import LLAMA
-from pintpot.models.families.qwen35 import QWEN35, QWEN35_MOE
+from pintpot.models.families.qwen3 import QWEN3, QWEN3_MOE
+from pintpot.models.families.qwen3_next import QWEN3_NEXT
+from pintpot.models.families.qwen35 import QWEN35, QWEN35_MOE, QWEN38
 from pintpot.models.families.smollm3 import SMOLLM3
 from pintpot.models.family import Family, Permutation
 
-FAMILIES = (QWEN35_MOE, QWEN35, LLAMA, SMOLLM3, GRANITE_MOE)
+FAMILIES = (
+    *(QWEN35_MOE, QWEN38, QWEN35, QWEN3_NEXT, QWEN3_MOE, QWEN3),
+    *(GEMMA4, GPT_OSS, LLAMA, SMOLLM3, GRANITE_MOE),
+)
 
 
 def find_family(checkpoint: Checkpoint) -> Family | None:
-    return next((each for each in FAMILIES if each.architecture == checkpoint.architecture), None)
+    rows = (each for each in FAMILIES if each.architecture == checkpoint.architecture)
+    return next(
+        (row for row in rows if row.template_mark in (checkpoint.chat_template or "")), None
+    )
 
 
 def family_of(checkpoint: Checkpoint) -> Family:
@@ -36,11 +46,12 @@ def gguf_order(checkpoint: Checkpoint, name: str) -> Permutation:
     if checkpoint.row_order == "gguf" or not name.startswith("blk."):
         return Permutation()
     role, shape = name.split(".")[2], checkpoint.tensors[name].shape
-    return family_of(checkpoint).gguf_order(checkpoint, role, shape)
+    order = family_of(checkpoint).gguf_order
+    return order(checkpoint, role, shape) if order else Permutation()
 
 
 def _unknown(path: Path, architecture: str, known: list[str]) -> ModelError:
     return ModelError(
         f"{path} has the architecture {architecture[:60]!r}, which pintpot does not run. "
-        f"Use a model of one of these: {', '.join(known)}."
+        f"Use a model of one of these: {', '.join(dict.fromkeys(known))}."
     )

@@ -3,6 +3,7 @@
 Other families differ from it in a few places, and take the rest from here.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,10 @@ from pintpot.core.ops import Attention, Rope
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
+from pintpot.models import rope as ropes
 from pintpot.models.decoder import Decoder
 from pintpot.models.family import Family, Permutation
 from pintpot.models.layers import Block, Layer, load_attention, load_dense, load_head_size
-from pintpot.models.rope import load_frequencies
 from pintpot.models.weights import Weights
 
 
@@ -27,9 +28,8 @@ def _load(weights: Weights) -> Decoder:
 
 
 def load_rope(weights: Weights) -> Rope:
-    frequencies, magnitude = load_frequencies(weights, load_head_size(weights))
     adjacent = weights.checkpoint.row_order == "gguf"  # see `adjacent_pairs`
-    return Rope(frequencies, np.zeros(len(frequencies), np.int32), adjacent, magnitude)
+    return replace(ropes.load_rope(weights, load_head_size(weights)), adjacent=adjacent)
 
 
 def load_layer(

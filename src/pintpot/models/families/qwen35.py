@@ -1,50 +1,38 @@
-"""Qwen3.5 and 3.6: three gated DeltaNet layers to each gated attention layer.
+"""Qwen3.5, 3.6 and 3.8: three gated DeltaNet layers to each gated attention layer.
 
 `qwen35moe` follows every mixer with a mixture of experts, `qwen35` with one dense block.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from pintpot.core.ops import Attention, DeltaNet, Ops, Rope, Rows, SharedExpert
-from pintpot.core.tensor import Tensor
+from pintpot.core.ops import Attention, Rope
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models.decoder import Decoder
-from pintpot.models.families import llama
+from pintpot.models.delta_net import (
+    DeltaNetBlock,
+    hybrid_hyperparameters,
+    is_recurrent,
+    load_delta_net,
+    load_gated_attention,
+    load_hybrid_layer,
+)
+from pintpot.models.families import qwen3
 from pintpot.models.family import Family, Indices, Permutation
 from pintpot.models.layers import (
-    AttentionBlock,
-    ExpertsBlock,
     Layer,
-    load_attention,
     load_dense,
-    load_experts,
-    load_feed_forward,
+    load_experts_with_shared,
     load_head_size,
-    load_kv_heads,
 )
 from pintpot.models.mtp import load_mtp
 from pintpot.models.rope import load_frequencies
 from pintpot.models.weights import Weights
-
-
-@dataclass(frozen=True)
-class DeltaNetBlock:
-    core: DeltaNet
-    qkv: Tensor
-    gate: Tensor
-    alpha: Tensor
-    beta: Tensor
-    output: Tensor
-
-    def add(self, ops: Ops[Rows], x: Rows, u: Rows) -> None:
-        qkv, gate, alpha, beta = ops.project(u, self.qkv, self.gate, self.alpha, self.beta)
-        ops.add_projection(x, ops.delta_net(qkv, gate, alpha, beta, self.core), self.output)
 
 
 def _load(weights: Weights) -> Decoder:
@@ -58,7 +46,7 @@ def _load(weights: Weights) -> Decoder:
         )
     weights.require(depth > 0, "it has no layers")
     rope = _rope(weights)
-    layers = [_layer(weights, i, None if _is_recurrent(weights, i) else rope) for i in range(depth)]
+    layers = [_layer(weights, i, None if is_recurrent(weights, i) else rope) for i in range(depth)]
     return Decoder(weights, layers)
 
 
@@ -74,21 +62,18 @@ def _add_mtp(weights: Weights, decoder: Decoder) -> None:
 
 def _layer(weights: Weights, index: int, rope: Rope | None) -> Layer:
     """With no rope, it is a DeltaNet layer."""
-    prefix, hidden = f"blk.{index}", weights.size("embedding_length")
+    prefix = f"blk.{index}"
+    mixer = load_gated_attention(weights, index, rope) if rope else _delta_net(weights, prefix)
     sparse = weights.checkpoint.architecture == QWEN35_MOE.architecture
-    return Layer(
-        weights.norm(f"{prefix}.attn_norm", hidden),
-        _attention(weights, prefix, rope) if rope else _delta_net(weights, prefix),
-        weights.norm(f"{prefix}.post_attention_norm", hidden),
-        _experts(weights, prefix) if sparse else load_dense(weights, index),
-    )
+    block = load_experts_with_shared(weights, prefix) if sparse else load_dense(weights, index)
+    return load_hybrid_layer(weights, index, mixer, block)
 
 
-def _is_recurrent(weights: Weights, index: int) -> bool:
-    listed = weights.sizes("attention.recurrent_layers")
-    if listed and index < len(listed):
-        return bool(listed[index])
-    return (index + 1) % weights.size("full_attention_interval", 4) != 0
+def _delta_net(weights: Weights, prefix: str) -> DeltaNetBlock:
+    shape = weights.size("ssm.time_step_rank"), weights.size("embedding_length")
+    alpha, beta = (weights.matrix(f"{prefix}.ssm_{name}", *shape) for name in ("alpha", "beta"))
+    # The GGUF converter reorders the value heads. The wrong rule gives fluent nonsense.
+    return load_delta_net(weights, prefix, alpha, beta, weights.checkpoint.row_order == "gguf")
 
 
 def _rope(weights: Weights) -> Rope:
@@ -101,86 +86,16 @@ def _rope(weights: Weights) -> Rope:
     return Rope(frequencies, axes.astype(np.int32), adjacent=False, magnitude=magnitude)
 
 
-def _attention(weights: Weights, prefix: str, rope: Rope) -> AttentionBlock:
-    head_size = load_head_size(weights)
-    core = Attention(
-        heads=weights.size("attention.head_count"),
-        kv_heads=load_kv_heads(weights),
-        head_size=head_size,
-        rope=rope,
-        query_norm=weights.norm(f"{prefix}.attn_q_norm", head_size),
-        key_norm=weights.norm(f"{prefix}.attn_k_norm", head_size),
-        gated=True,
-    )
-    return load_attention(weights, prefix, core)
-
-
-def _delta_net(weights: Weights, prefix: str) -> DeltaNetBlock:
-    hidden = weights.size("embedding_length")
-    key_heads, value_heads = weights.size("ssm.group_count"), weights.size("ssm.time_step_rank")
-    head_size = weights.size("ssm.state_size")
-    values = value_heads * head_size
-    channels = 2 * key_heads * head_size + values
-    weights.require(value_heads % key_heads == 0, "its key heads do not divide its value heads")
-    weights.require(weights.size("ssm.inner_size") == values, "its key and value heads differ")
-
-    # The GGUF converter reorders the value heads. The wrong rule gives fluent nonsense.
-    head = np.arange(value_heads, dtype=np.int32)
-    tiled = weights.checkpoint.row_order == "gguf"
-    taps = weights.floats(f"{prefix}.ssm_conv1d.weight", channels, weights.size("ssm.conv_kernel"))
-    core = DeltaNet(
-        key_heads=key_heads,
-        head_size=head_size,
-        key_head_of=head % key_heads if tiled else head // (value_heads // key_heads),
-        convolution=np.ascontiguousarray(taps.T),
-        decay_rate=weights.floats(f"{prefix}.ssm_a", value_heads),
-        decay_bias=weights.floats(f"{prefix}.ssm_dt.bias", value_heads),
-        norm=weights.norm(f"{prefix}.ssm_norm", head_size),
-    )
-    return DeltaNetBlock(
-        core,
-        qkv=weights.matrix(f"{prefix}.attn_qkv", channels, hidden),
-        gate=weights.matrix(f"{prefix}.attn_gate", values, hidden),
-        alpha=weights.matrix(f"{prefix}.ssm_alpha", value_heads, hidden),
-        beta=weights.matrix(f"{prefix}.ssm_beta", value_heads, hidden),
-        output=weights.matrix(f"{prefix}.ssm_out", hidden, values),
-    )
-
-
-def _experts(weights: Weights, prefix: str) -> ExpertsBlock:
-    routed = load_experts(weights, prefix, weights.size("expert_feed_forward_length"))
-    width = weights.size("expert_shared_feed_forward_length")
-    shared = SharedExpert(
-        weights.matrix(f"{prefix}.ffn_gate_inp_shexp", 1, weights.size("embedding_length")),
-        load_feed_forward(weights, f"{prefix}.ffn_{{}}_shexp", width),
-    )
-    return ExpertsBlock(replace(routed, shared=shared))
-
-
 def _hyperparameters(config: HfConfig) -> dict[str, Any]:
     sections = config.rope.get("mrope_section", [11, 11, 10])
     if not isinstance(sections, list) or not all(type(n) is int for n in sections):
         raise config.bad("mrope_section", "a list of whole numbers")
-    value_heads = config.size("linear_num_value_heads")
-    found = config.decoder(rotary_share=0.25) | {
-        "rope.dimension_sections": [*sections, 0, 0, 0, 0][:4],
-        "ssm.conv_kernel": config.size("linear_conv_kernel_dim"),
-        "ssm.state_size": config.size("linear_key_head_dim"),
-        "ssm.group_count": config.size("linear_num_key_heads"),
-        "ssm.time_step_rank": value_heads,
-        "ssm.inner_size": value_heads * config.size("linear_value_head_dim"),
-        "full_attention_interval": config.size("full_attention_interval", 4),
-    }
-    if kinds := config.per_layer("layer_types"):
-        found["attention.recurrent_layers"] = [kind == "linear_attention" for kind in kinds]
+    found = hybrid_hyperparameters(config)
+    found["rope.dimension_sections"] = [*sections, 0, 0, 0, 0][:4]
     if config.model_type == QWEN35.model_type:
         return found | config.sizes(feed_forward_length="intermediate_size")
-    return found | config.sizes(
-        expert_count="num_experts",
-        expert_used_count="num_experts_per_tok",
-        expert_feed_forward_length="moe_intermediate_size",
-        expert_shared_feed_forward_length="shared_expert_intermediate_size",
-    )
+    shared = config.sizes(expert_shared_feed_forward_length="shared_expert_intermediate_size")
+    return found | qwen3.expert_sizes(config) | shared
 
 
 def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]) -> Permutation:
@@ -204,10 +119,8 @@ def _tiled_value_heads(checkpoint: Checkpoint, role: str, shape: tuple[int, ...]
     return Permutation()
 
 
-_LAYER_ROLES = llama.LAYER_ROLES | {
+_LAYER_ROLES = qwen3.LAYER_ROLES | {
     "post_attention_layernorm": "post_attention_norm",
-    "self_attn.q_norm": "attn_q_norm",
-    "self_attn.k_norm": "attn_k_norm",
     "linear_attn.in_proj_qkv": "attn_qkv",
     "linear_attn.in_proj_z": "attn_gate",
     "linear_attn.in_proj_a": "ssm_alpha",
@@ -217,10 +130,7 @@ _LAYER_ROLES = llama.LAYER_ROLES | {
     "linear_attn.dt_bias": "ssm_dt",
     "linear_attn.norm": "ssm_norm",
     "linear_attn.out_proj": "ssm_out",
-    "mlp.gate": "ffn_gate_inp",
     "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
-    "mlp.experts.gate_up_proj": "ffn_gate_up_exps",
-    **{f"mlp.experts.{part}_proj": f"ffn_{part}_exps" for part in ("gate", "up", "down")},
     **{f"mlp.shared_expert.{part}_proj": f"ffn_{part}_shexp" for part in ("gate", "up", "down")},
 }
 _MTP_ROLES = {
@@ -271,3 +181,9 @@ QWEN35 = Family(
     },
 )
 QWEN35_MOE = replace(QWEN35, architecture="qwen35moe", model_type="qwen3_5_moe")
+# Only its template's levels of effort tell it from Qwen3.6-27B. Its card thinks with no penalty.
+QWEN38 = replace(
+    QWEN35,
+    template_mark="xhigh",
+    sampling_by_mode={**QWEN35.sampling_by_mode, "thinking": {}, "thinking_with_tools": {}},
+)

@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterable
 from itertools import accumulate
 from typing import NamedTuple
 
-from pintpot.core.ops import Attention, DeltaNet
 from pintpot.core.placement import DRIVER_BYTES, ON_CPU, Gpu, Placement, Share, Usage
 from pintpot.core.step import Capacity, pages_for
 from pintpot.core.tensor import size_of
@@ -66,9 +65,9 @@ class MemoryCosts:
         self._routed = _prefix_sums(
             (size_of(layer.routed) for layer in layers), size_of(draft.routed)
         )
-        is_paged = (isinstance(layer.mixer, Attention) for layer in layers)
-        self._paged = _prefix_sums(is_paged, draft.mixer is not None)
-        self._recurrent = _prefix_sums(isinstance(layer.mixer, DeltaNet) for layer in layers)
+        in_slot = [bool(layer.mixer and layer.mixer.in_slot) for layer in layers]
+        self._paged = _prefix_sums((not each for each in in_slot), draft.mixer is not None)
+        self._recurrent = _prefix_sums(in_slot)
         self._embedding = size_of(self.inventory.embedding.dense)
         self._head = size_of(self.inventory.head.dense)
         self._tied = self.inventory.head.dense == self.inventory.embedding.dense

@@ -97,7 +97,8 @@ class RandomModel(OneLayer):
         if isinstance(block, Experts):
             ops.add_experts(x, u, block)
         else:
-            ops.add_projection(x, ops.swiglu(*ops.project(u, block.gate, block.up)), block.down)
+            gate, up = ops.project(u, block.gate, block.up)
+            ops.add_projection(x, ops.glu(gate, up, block.glu), block.down)
         return ops.outputs(x)
 
     def finish(self, ops: Ops[Rows], x: Rows) -> Rows:
