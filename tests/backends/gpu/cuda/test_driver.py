@@ -115,6 +115,7 @@ def test_the_first_start_refuses_a_miscompiled_kernel(library, gpu_info, model, 
 
     monkeypatch.setattr(gpu, "CUDA", COARSE_CUDA)
     with monkeypatch.context() as broken:
+        broken.setattr("pintpot.backends.gpu.selfcheck.run._LEAST_MISSED_FIRST", ())  # no retries
         broken.setitem(emulation._INSTRUCTIONS, ptx.DP4A.value, lambda a, b, total: [total + 1])
         with pytest.raises(SettingsError, match="computes layer 0 wrongly"):
             first_start()

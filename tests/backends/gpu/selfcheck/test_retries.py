@@ -27,10 +27,7 @@ def model():
 
 @pytest.fixture
 def first_start(library, gpu_info, model, monkeypatch):
-    def plain(gpu):
-        return COARSE_CUDA.kernel_set(gpu)
-
-    monkeypatch.setattr(gpu, "CUDA", replace(COARSE_CUDA, plain_kernel_set=plain))
+    monkeypatch.setattr(gpu, "CUDA", COARSE_CUDA)
     return lambda: create_backend(model, CAPACITY, "cuda", 1, Placement((Share(gpu_info, 1),), 1))
 
 
@@ -126,3 +123,13 @@ def test_graphs_that_run_nothing_are_caught_by_the_real_check(library, first_sta
     assert not backend.describe()["graphs"]
     backend.close()
     np.testing.assert_array_equal(found, steps.feed(start(model, CAPACITY, cpu_moe=1), [1]))
+
+
+@pytest.mark.full
+def test_a_wrong_fused_kernel_costs_only_the_fusing(library, first_start, caplog):
+    run = library.gpu.run
+    library.gpu.run = lambda kernel, *rest: kernel.parts[1:] or run(kernel, *rest)
+    backend = first_start()
+    assert np.isfinite(steps.feed(backend, [1])).all() and backend.describe()["graphs"]
+    backend.close()
+    assert "It passes without tuned kernels, so" in caplog.text

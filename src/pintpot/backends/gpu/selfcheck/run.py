@@ -134,10 +134,8 @@ def _check(cases: Sequence[CheckCase], gpu: Gpu, platform: Platform, threads: in
         log.info("%s on %s is %.1f%% off the CPU's result", check.name, gpu.name, 100 * check.error)
         if check.passed:
             continue
-        fault = (
-            f"{gpu.name} computes {check.name} wrongly: it is {check.error:.0%} off the CPU's "
-            "result"
-        )
+        off = f"{check.error:.0%}" if check.error < 10 else "far"
+        fault = f"{gpu.name} computes {check.name} wrongly: it is {off} off the CPU's result"
         if not isinstance(case, MtpCheckCase):
             raise GpuStartError(fault, platform.remedy)
         log.warning(
