@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from pintpot.backends.gpu.moe_offload.ram_experts import RamExperts
 from pintpot.backends.gpu.sizes import row_stride
 from pintpot.core.ops import Floats, output_size
 from pintpot.core.step import Span
+from pintpot.errors import DeviceError
 
 MAX_RECORDED_STEPS = 96
 
@@ -44,7 +46,8 @@ class Stage:
         self._sizes = plan.arena_bytes()
         self.memory = DeviceMemory(device, self._sizes, plan.host_bytes, threads)
         self.memory.upload(layout.weights.uploads(Buffer("scratch", 0, "u8")))
-        self.experts = layout.offload and RamExperts(layout.offload, self.memory, threads)
+        offload = layout.offload
+        self.experts = RamExperts(offload, self.memory, threads) if offload else None
         self._replayer = Replayer(self.memory, self.experts)
 
     def run(self, batch: Batch, x: Floats) -> Floats:
@@ -83,7 +86,8 @@ class Stage:
         self.kernel_launches += len(step.launches)
 
     def close(self) -> None:
-        self.device.make_current()
+        with suppress(DeviceError):  # after a kernel's fault, every call fails
+            self.device.make_current()
         while self._steps:
             self._steps.popitem()[1].close()
         self.memory.close()
