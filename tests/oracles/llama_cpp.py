@@ -12,6 +12,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pytest
 
 from pintpot.loader import open_checkpoint
 from tests.oracles.required import missing
@@ -23,6 +24,14 @@ EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
 def program(name: str) -> str:
     found = shutil.which(name, path=os.environ.get("LLAMA_CPP_BIN")) or shutil.which(name)
     return found or missing(f"needs llama.cpp's {name}: put it on PATH, or set LLAMA_CPP_BIN")
+
+
+def model_file(name: str) -> Path:
+    """A vocabulary or a template, from the `models` folder of llama.cpp's source."""
+    path = Path(os.environ.get("LLAMA_CPP_MODELS", ""), name)
+    if not path.is_file():
+        pytest.skip(f"needs llama.cpp's models/{name}: set LLAMA_CPP_MODELS to that folder")
+    return path
 
 
 def float32_twin(source: Path, target: Path) -> Path:

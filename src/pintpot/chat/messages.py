@@ -85,7 +85,7 @@ def normalize_messages(
     ]
     system = "\n\n".join(m["content"] for m in rest[:leading] if m["content"])
     rest = rest[leading:]
-    _order_tool_results(rest)
+    _match_tool_results(rest)
     # Moving a late system message to the top would change the prompt's start, and miss the cache.
     rest = [m | {"role": "user"} if m["role"] == "system" else m for m in rest]
     if _lacks_user_message(rest, fmt):
@@ -257,17 +257,30 @@ def _decode_arguments(text: str) -> object:
     return None
 
 
-def _order_tool_results(messages: list[Message]) -> None:
-    """The prompt ties results to calls by position alone; clients send them as they finish."""
+def _match_tool_results(messages: list[Message]) -> None:
+    """Names each result for its call, and puts them in the calls' order.
+
+    Most prompts tie them by position alone, and clients send results as they finish.
+    """
     for i, message in enumerate(messages):
-        if not (place := {call["id"]: n for n, call in enumerate(message.get("tool_calls", ()))}):
+        if not (calls := message.get("tool_calls")):
             continue
-        spots = []
+        by_id = {call["id"]: n for n, call in enumerate(calls) if call["id"]}
+        names = [call["function"]["name"] for call in calls]
+        found: dict[int, int | None] = {}  # by its place in `messages`, each result's call
         for spot in range(i + 1, len(messages)):
-            if messages[spot].get("tool_call_id") in place:
-                spots.append(spot)
+            if messages[spot]["role"] == "tool":
+                found[spot] = by_id.get(messages[spot].get("tool_call_id"))
             elif messages[spot]["role"] != "system":  # reminders can come between results
                 break
-        results = sorted((messages[spot] for spot in spots), key=lambda m: place[m["tool_call_id"]])
-        for spot, result in zip(spots, results, strict=True):
+        # Ollama's have no id, so they go by the tool's name or else by their order.
+        unanswered = sorted(set(range(len(calls))) - set(found.values()))
+        for spot in [spot for spot, call in found.items() if call is None][: len(unanswered)]:
+            name = messages[spot].get("name")
+            found[spot] = call = next((n for n in unanswered if names[n] == name), unanswered[0])
+            unanswered.remove(call)
+        matched = {spot: call for spot, call in found.items() if call is not None}
+        ordered = sorted(matched, key=matched.__getitem__)
+        results = [messages[spot] | {"name": names[matched[spot]]} for spot in ordered]
+        for spot, result in zip(matched, results, strict=True):
             messages[spot] = result

@@ -57,10 +57,11 @@ def accepts(constraint, text, tokenizer=BYTES):
     return True
 
 
-def babble(constraint, seed):
+def babble(constraint, seed, more=()):
     """A random model that is fond of tags."""
     random = np.random.default_rng(seed)
     words = ["\n</parameter>\n", "</parameter>", "\n</function>", "<parameter=a>", *'\n"}]1a']
+    words += more
     tokens, wish = [], []
     while len(tokens) < 5000:
         mask = allowed(constraint)

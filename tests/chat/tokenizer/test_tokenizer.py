@@ -10,7 +10,7 @@ from pintpot.chat import Tokenizer
 from pintpot.chat.tokenizer.bpe import _RULES, slices
 from pintpot.errors import ModelError, RequestError
 from pintpot.loader import open_checkpoint
-from tests.support.model_files.vocabulary import byte_vocabulary
+from tests.support.model_files.vocabulary import byte_vocabulary, gemma_vocabulary
 
 BYTES = Tokenizer(byte_vocabulary(), 264)
 
@@ -60,7 +60,7 @@ def test_smollm_matches_transformers(demo_model):
     check()
 
 
-@pytest.mark.parametrize("rule", ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"])
+@pytest.mark.parametrize("rule", ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2", "gpt-4o"])
 def test_every_splitting_rule_loses_nothing(rule):
     tokenizer = Tokenizer(replace(byte_vocabulary(), pre_tokenizer=rule), 264)
     text = "It's 12345,  中文 😀\x00\r\n\n <think>  "
@@ -80,8 +80,10 @@ def test_digits_group_by_the_rule(rule, pieces):
     assert [tokens[token] for token in tokenizer.encode("1234")] == pieces
 
 
-@pytest.mark.parametrize("rule", ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2"])
-@given(st.lists(st.sampled_from([*" \n\r\ta1.中\u0301\xa0", "'s", "a b", ".\na"]), min_size=8))
+@pytest.mark.parametrize("rule", ["qwen35", "qwen2", "llama-bpe", "smollm", "gpt-2", "gpt-4o"])
+@given(
+    st.lists(st.sampled_from([*" \n\r\ta1.中\u0301\xa0", "'s", "a b", ".\na", ".\n/"]), min_size=8)
+)
 def test_slicing_changes_no_word(rule, pieces):
     splitter = Sequence([Split(Regex(pattern), "isolated") for pattern in _RULES[rule].patterns])
 
@@ -90,6 +92,26 @@ def test_slicing_changes_no_word(rule, pieces):
 
     text = "".join(pieces)
     assert [word for part in slices(text, 1) for word in words(part)] == words(text)
+
+
+GEMMA = Tokenizer(gemma_vocabulary(), 400)
+
+
+def test_gemma_merges_characters_and_falls_back_on_bytes():
+    tokens = GEMMA.encode("é   a\r\n\n中<turn|>")
+    pieces = "é \u2581\u2581 \u2581a <0x0D> \n\n <0xE4> <0xB8> <0xAD> <turn|>".split(" ")
+    assert [gemma_vocabulary().tokens[token] for token in tokens] == pieces
+    assert GEMMA.decode(tokens) == "é   a\r\n\n中<turn|>"
+    assert [GEMMA.decode([each]) for each in sorted(GEMMA.stop_ids)] == [
+        "<eos>",
+        "<turn|>",
+        "<|tool_response>",
+    ]
+
+
+@given(st.text(" \na<>\u2581", min_size=8))
+def test_slicing_changes_no_token_of_gemmas(text):
+    assert [token for part in slices(text, 1) for token in GEMMA.encode(part)] == GEMMA.encode(text)
 
 
 def test_no_slice_is_long_enough_to_exhaust_the_library():

@@ -2,6 +2,7 @@
 
 import json
 import lzma
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,38 @@ FIM = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|repo_name|>", "<
 def byte_vocabulary(*more: str) -> Vocabulary:
     """One token for each byte, then `ADDED`, then `more`."""
     return _vocabulary(sorted(ByteLevel.alphabet()), [], [*ADDED, *more])
+
+
+def harmony_vocabulary() -> Vocabulary:
+    """With `<|end|>` among its end tokens, as some files have it."""
+    tags = ("return", "call", "constrain", "channel", "start", "message", "end")
+    base = byte_vocabulary(*(f"<|{tag}|>" for tag in tags))
+    ends = tuple(base.tokens.index(tag) for tag in ("<|return|>", "<|end|>"))
+    return replace(base, pre_tokenizer="gpt-4o", eos_ids=ends)
+
+
+def gemma_vocabulary() -> Vocabulary:
+    """Its kinds are those of llama.cpp's converter."""
+    calls = ["<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>']
+    merges = ["\u2581 \u2581", "\n \n", "\u2581 a", "> \u2581", ">\u2581 <"]
+    groups = {
+        TokenType.CONTROL: [
+            "<eos>",
+            "<bos>",
+            "<|turn>",
+            "<turn|>",
+            "<|tool>",
+            "<tool|>",
+            "<|think|>",
+        ],
+        TokenType.USER_DEFINED: ["<|channel>", "<channel|>", *calls],
+        TokenType.BYTE: [f"<0x{byte:02X}>" for byte in range(256)],
+        TokenType.NORMAL: [*"\u2581\né", *map(chr, range(33, 127))]
+        + [merge.replace(" ", "") for merge in merges],
+    }
+    tokens = [token for group in groups.values() for token in group]
+    kinds = np.array([kind for kind, group in groups.items() for _ in group], np.int32)
+    return Vocabulary(tokens, kinds, merges, "gemma4", 1, (0,), True)
 
 
 def qwen_vocabulary(shared_dir: Path) -> Vocabulary:

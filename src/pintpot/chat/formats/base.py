@@ -1,6 +1,6 @@
 """The contract of a chat format: its tags, its call syntax, and the grammar of its calls."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -9,6 +9,9 @@ from pintpot.chat.grammar.rules import CallGrammar
 from pintpot.chat.grammar.validator import GrammarValidator
 from pintpot.chat.matching import TagMatch, TagPattern, TextBuffer
 from pintpot.chat.tools import Tool
+
+# Around reasoning that is left in the content, whatever the model's own tags are.
+INLINE_OPEN, INLINE_CLOSE = "<think>", "</think>"
 
 
 class ReadResult(NamedTuple):
@@ -49,6 +52,37 @@ class CallSyntax(Protocol):
         """
 
 
+class HeaderFilter(Protocol):
+    def feed(self, text: str, final: bool) -> str:
+        """The answer's text, without the headers of its messages."""
+
+
+class Turn(NamedTuple):
+    """One message of the history, already escaped."""
+
+    role: str  # user, assistant or tool
+    text: str
+    reasoning: str | None  # None leaves it out
+    calls: Sequence[ToolCall]
+    tool: str  # whose result it is
+
+
+@dataclass(frozen=True)
+class OwnTurns:
+    """For a model whose template rewrites its output, so that every call would miss the cache.
+
+    The template then writes only the system prompt and the tools.
+    """
+
+    # The history, and then the start of the answer, given whether thinking is on.
+    write: Callable[[Sequence[Turn], bool], Iterable[str]]
+    start: str  # the tags around a turn
+    end: str
+    template: str  # for a file that has none, as Ollama's do not
+    thinks: bool  # unless it is told
+    has_own_system_turn: bool = False  # before the one with the system prompt and the tools
+
+
 @dataclass(frozen=True)
 class ChatFormat:
     name: str
@@ -67,12 +101,29 @@ class ChatFormat:
     call_close: str = "</tool_call>"
     result_open: str = "<tool_response>"
     result_close: str = "</tool_response>"
+    is_padded: bool = True  # line breaks beside its tags belong to the format, and not the text
+    gap: str = "\n\n"  # between the reasoning's closing tag and the answer
+    text_open: str = ""  # the header of an answer that is text
+    headers: Callable[[bool], HeaderFilter] | None = None  # takes whether that one has come
+    efforts: tuple[str, ...] = ()  # the model's levels, if its template would take any
+    # These two apply only to a vocabulary that has all of `own_tags`. Those are shown to the
+    # parser, and never end the answer.
+    own_tags: tuple[str, ...] = ()
+    stop_tags: tuple[str, ...] = ()
+    turns: OwnTurns | None = None
+
+    def is_native_to(self, tokens: Container[str]) -> bool:
+        return bool(self.own_tags) and all(tag in tokens for tag in self.own_tags)
+
+    def can_think(self, template: str) -> bool:
+        return self.think_open.strip() in template
 
     @property
     def parsed_tags(self) -> tuple[str, ...]:
         """The parser must see these, even if the vocabulary has them as control tokens."""
-        return self.think_open, self.think_close, *self.call_tags, self.call_close
+        usual = self.think_open, self.think_close, *self.call_tags, self.call_close
+        return () if self.own_tags else usual
 
     @property
     def end_of_reasoning(self) -> str:
-        return f"\n{self.think_close}\n\n"
+        return "\n" * self.is_padded + self.think_close + self.gap

@@ -51,28 +51,35 @@ class JsonSyntax:
     def accepts(self, found: TagMatch) -> bool:
         return True
 
-    def reader(self, found: TagMatch, index: int, breaks: tuple[str, ...] | None) -> "_JsonReader":
+    def reader(self, found: TagMatch, index: int, breaks: tuple[str, ...] | None) -> "JsonReader":
         held = breaks is not None
-        streams = self._enforced and not held
-        return _JsonReader(found.text[:-1], index, held, streams, self._id_suffix)
+        return JsonReader(found.text[:-1], index, held, self._enforced, self._id_suffix)
 
 
-class _JsonReader:
+class JsonReader:
     """Finds the object's end. Constrained arguments are valid JSON, and stream as they come.
 
     Others may need repair, so they wait for that end, as do those that come before the name.
     """
 
     def __init__(
-        self, opener: str, index: int, held: bool, streams: bool, id_suffix: Callable[[str], str]
+        self,
+        opener: str,
+        index: int,
+        held: bool,
+        enforced: bool,
+        id_suffix: Callable[[str], str] = lambda text: "",
+        name: str = "",
     ) -> None:
+        """With a `name`, which the opener has given, the object is only the arguments."""
         self._opener = opener  # what comes before the brace
         self._id_suffix = id_suffix
         self._index = index
         self._held = held
-        self._streams = streams
-        self._object: list[str] = []
-        self._depth = 0
+        self._streams = enforced and not held
+        self._begun = False
+        self._object = [f'{{"name": {json.dumps(name)}, "arguments": '] * bool(name)
+        self._depth = self._outside = len(self._object)
         self._quote = ""
         self._name = ""  # once the arguments are being sent
         # Places in `_object`: the arguments' two braces, and the first part that is not sent.
@@ -80,7 +87,7 @@ class _JsonReader:
 
     def read(self, buffer: TextBuffer) -> ReadResult:
         first = len(self._object)
-        opener = "" if first else buffer.take(len(self._opener))
+        opener, self._begun = buffer.take(0 if self._begun else len(self._opener)), True
         ended = self._scan(buffer)
         text = opener + "".join(self._object[first:])
         if not ended:
@@ -113,12 +120,12 @@ class _JsonReader:
                 self._quote = char
             else:
                 self._depth += 1 if char in "[{" else -1
-                if self._depth == 0:
-                    return True
                 if self._streams and self._depth == 2:
                     self._begin_stream()
                 elif self._name and self._depth == 1:
                     self._end = self._end or len(self._object) - 1
+                if self._depth == self._outside:
+                    return True
 
     def _begin_stream(self) -> None:
         self._streams = False
@@ -137,7 +144,8 @@ class _JsonReader:
         return (CallPiece(self._index, self._id, self._name, text, first, last),) * bool(text)
 
     def _finish_stream(self, text: str) -> ReadResult:
-        if self._depth == 0 and _is_valid("".join(self._object[self._start : self._end + 1])):
+        arguments = "".join(self._object[self._start : self._end + 1])
+        if self._depth == self._outside and _is_valid(arguments):
             return ReadResult(text, self._unsent(last=True), "wrapped")
         return ReadResult(text, state="broken")  # only if the grammar gave up
 
@@ -175,10 +183,32 @@ class Delimiters(NamedTuple):
     closing: str
 
 
-class JsonGrammar(CallGrammar):
-    """Whatever it allows, `JsonSyntax` must read back as the same calls."""
+class JsonValues(CallGrammar):
+    """The arguments as a JSON object, spaced as the next prompt will have them."""
 
     _NO_ARGUMENTS = '"{}"'
+    _SEPARATORS = ", ", ": "
+
+    def _free(self) -> str:
+        return f"free: {self._json({'type': 'object'})}"
+
+    def _member(self, key: str, value: str) -> str:
+        return f"{literal(json.dumps(key, ensure_ascii=False) + self._SEPARATORS[1])} {value}"
+
+    def _members(self, members: list[str], required: int) -> str:
+        return f'"{{" {self._in_any_order(members, required, self._SEPARATORS[0])} "}}"'
+
+    def _value(self, parameter: Parameter, root: Schema) -> str:
+        branches = [schemas.without_notes(branch) for branch in parameter.branches]
+        return self._json(branches[0] if len(branches) == 1 else {"anyOf": branches}, root)
+
+    def _json(self, schema: Schema, root: Schema | None = None) -> str:
+        spacing = dict(zip(("item_separator", "key_separator"), self._SEPARATORS, strict=True))
+        return self._schema_rules.json(schema, AS_TEMPLATE | spacing, root)
+
+
+class JsonGrammar(JsonValues):
+    """Whatever it allows, `JsonSyntax` must read back as the same calls."""
 
     def __init__(
         self,
@@ -218,16 +248,5 @@ class JsonGrammar(CallGrammar):
             f"TEXT: {text_without([other] * binding if other else [])}",
             f"TAG: {' | '.join(map(literal, delimiters.tags))}",
             r'ARGUMENTS: "\"arguments\": "',
-            f"free: {self._schema_rules.json({'type': 'object'}, AS_TEMPLATE)}",
+            self._free(),
         ]
-
-    def _member(self, key: str, value: str) -> str:
-        return f"{literal(json.dumps(key, ensure_ascii=False) + ': ')} {value}"
-
-    def _members(self, members: list[str], required: int) -> str:
-        return f'"{{" {self._in_any_order(members, required, separator=", ")} "}}"'
-
-    def _value(self, parameter: Parameter, root: Schema) -> str:
-        branches = [schemas.without_notes(branch) for branch in parameter.branches]
-        schema = branches[0] if len(branches) == 1 else {"anyOf": branches}
-        return self._schema_rules.json(schema, AS_TEMPLATE, root)

@@ -27,6 +27,7 @@ from pintpot.chat.grammar.rules import (
     regex_terminal,
     text_without,
 )
+from pintpot.chat.grammar.strings import STRING_KEYWORDS, string_limits
 from pintpot.chat.matching import END, Capture, TagMatch, TagMatcher, TagPattern, TextBuffer
 from pintpot.chat.schemas import Schema
 from pintpot.chat.tools import Parameter, Tool
@@ -39,25 +40,9 @@ _ANY_CLOSER: TagPattern = "</", Capture("closer", r"[\w:-]{1,32}"), ">"
 _MISSPELT: TagPattern = "\n</parameter", Capture("slip", r"[^<>\n\udfff]{1,64}"), "> "
 
 # For the grammar.
-_MAX_COUNTED = 4096  # while characters are counted, no token can reuse the last one's mask
 _END_VALUE = r'"\n</parameter>\n"'
 # A line that starts with one of these could seem to end its value early.
 _RESERVED = ("</parameter", "</function", "<parameter=")
-_DATE = r"[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
-_CLOCK = r"([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME = rf"{_CLOCK}:[0-5][0-9](\.[0-9]{{1,9}})?(Z|[+-]{_CLOCK})"
-_OCTET = r"(25[0-5]|2[0-4][0-9]|1[0-9][0-9]|[1-9]?[0-9])"
-_HOST = r"[A-Za-z0-9]+([.-][A-Za-z0-9]+)*"
-_STRING_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-    "ipv4": rf"{_OCTET}(\.{_OCTET}){{3}}",
-    "hostname": _HOST,
-    "email": rf"[A-Za-z0-9_%+-]+(\.[A-Za-z0-9_%+-]+)*@{_HOST}",
-}
-_STRING_KEYWORDS = {"pattern", "format", "minLength", "maxLength", "not", "if"}
 _JSON_CALL = r"/<tool_call>\s*[\[{]/"
 
 
@@ -237,21 +222,8 @@ class XmlGrammar(CallGrammar):
             yield f"NEWLINE {self._rule('json', rule)} {_END_VALUE}"
 
     def _string(self, schema: Schema) -> str:
-        limits: dict[tuple[str, ...], str] = {}  # by the keywords that ask for them
-        if isinstance(pattern := schema.get("pattern"), str):
-            limits["pattern",] = regex_terminal(_whole_match(pattern))
-        if shape := _STRING_FORMATS.get(str(schema.get("format"))):
-            limits["format",] = f"/{shape}/"
-        lengths = {
-            key: n
-            for key in ("minLength", "maxLength")
-            if type(n := schema.get(key)) is int and 0 <= n <= _MAX_COUNTED
-        }
-        if lengths:
-            least, most = lengths.get("minLength", 0), lengths.get("maxLength", "")
-            limits[*lengths] = f"/(?s:.{{{least},{most}}})/"
-        body, left_out = "LINES", schema.keys() & _STRING_KEYWORDS
-        for keywords, limit in limits.items():
+        body, left_out = "LINES", schema.keys() & STRING_KEYWORDS
+        for keywords, limit in string_limits(schema).items():
             both = rf'{body} & ("\n" {limit})'
             if self._validator.compiles(f"start: BODY\nBODY: {both}\n{_lines()}"):
                 body, left_out = both, left_out.difference(keywords)
@@ -273,16 +245,6 @@ def _line_not_starting_with(starts: Sequence[str]) -> str:
         if all(rests):
             options.append(first + _line_not_starting_with(rests))
     return f"({'|'.join(options)})?"
-
-
-def _whole_match(pattern: str) -> str:
-    """A schema's pattern matches anywhere unless it is anchored; a terminal matches the whole."""
-    anchored_end = pattern.endswith("$") and not pattern.endswith(r"\$")
-    core = pattern.removeprefix("^")[: -1 if anchored_end else None]
-    core = core.replace("$|^", "|")
-    return (
-        f"{'' if pattern.startswith('^') else '(?s:.*)'}({core}){'' if anchored_end else '(?s:.*)'}"
-    )
 
 
 QWEN = ChatFormat(

@@ -47,14 +47,16 @@ class CallGrammar(ABC):
         Text must be allowed after a call, or one that is only an example could not be closed.
         A `binding` grammar also forbids the syntaxes that it does not constrain.
         """
-        start = "calls" if required else "calls | instead" if instead else "in_text* TEXT"
         rules = [
-            f"start: {start}",
+            f"start: {self._start(required, bool(instead))}",
             f"instead: {instead or 'TEXT'}",
             f"function: {' | '.join(self._functions)}",
             *self._outline(parallel, binding),
         ]
         return "\n".join(rules + self._rules)
+
+    def _start(self, required: bool, has_instead: bool) -> str:
+        return "calls" if required else "calls | instead" if has_instead else "in_text* TEXT"
 
     @abstractmethod
     def _outline(self, parallel: bool, binding: bool) -> list[str]:
@@ -92,7 +94,10 @@ class CallGrammar(ABC):
         text = json.dumps(list(map(schemas.without_notes, parameter.branches)), default=str)
         identity = f"{text}{id(root)}" if '"$ref"' in text else text
         if identity not in self._values:
-            self._values[identity] = self._rule("value", self._value(parameter, root))
+            place = len(self._rules)
+            self._values[identity] = self._rule("value", "")  # named first: it may refer to itself
+            body = self._value(parameter, root)
+            self._rules[place] += body
         return self._values[identity]
 
     def _in_any_order(self, members: list[str], required: int, separator: str = "") -> str:

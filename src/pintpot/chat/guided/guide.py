@@ -48,6 +48,8 @@ class OutputGuide:
             self._begin_reasoning()
         else:
             self._begin_answer()
+            if not parser_config.in_text:
+                self._open_text()
             if parser_config.may_think and config.answer and config.budget != 0:
                 tag = tokenizer.encode(parser_config.format.think_open)
                 self._opener = tag if len(tag) == 1 else []
@@ -99,8 +101,10 @@ class OutputGuide:
     def _accept_reasoning(self, token: int, forced: bool) -> None:
         if not self._parser.thinking:
             self._begin_answer()
-            if self._constraint and not forced:
-                self._forced += self._tokenizer.encode("\n\n")
+            fmt = self._parser_config.format
+            if (self._constraint or fmt.text_open) and not forced:
+                self._forced += self._tokenizer.encode(fmt.gap)
+            self._open_text()
         elif not forced:
             self._reasoning_tokens += 1
             if self._reasoning_tokens == self._config.budget or (
@@ -118,6 +122,12 @@ class OutputGuide:
     def _end_reasoning(self) -> None:
         self._forced += self._tokenizer.encode(self._parser_config.format.end_of_reasoning)
         self._needs_answer = True
+
+    def _open_text(self) -> None:
+        """With no tool to call there is only one header to write. Otherwise the grammar has it."""
+        config = self._parser_config
+        if config.format.text_open and not config.tools:
+            self._forced += self._tokenizer.encode(config.format.text_open)
 
     def _begin_answer(self) -> None:
         config = self._config

@@ -45,9 +45,9 @@ class StructuredOutputManager:
         if grammar and required:
             raise RequestError("A grammar cannot go with a required tool call. Drop one of them.")
         parser_config = ParserConfig(
-            prompt.thinking, format=self._format, may_think=prompt.may_think
+            prompt.thinking, format=self._format, may_think=prompt.may_think, in_text=prompt.in_text
         )
-        if grammar or not allowed:
+        if grammar or not allowed or prompt.in_text:
             answer = self.for_text(json_schema, grammar)
             if offered and not answer:
                 answer = self._compiler().no_calls()

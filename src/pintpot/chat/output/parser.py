@@ -36,6 +36,7 @@ class ParserConfig:
     tools: Mapping[str, Tool] = field(default_factory=dict)  # with none, nothing is a call
     format: ChatFormat = QWEN
     may_think: bool = False  # it may start with the tag that opens the reasoning
+    in_text: bool = False  # the prompt has the header of its text, in a format that has one
     one_call: bool = False  # it ends with its first call
     enforced: bool = False  # a grammar constrains the calls in its answer
     binding: bool = False  # and calls that the grammar did not constrain are only text
@@ -65,6 +66,8 @@ class Parser:
         self._openers = _matcher(*self._syntax_of)
         self._in_reasoning = _matcher((self._format.think_close,), *self._syntax_of)
         self._start = "" if config.may_think and not config.thinking else None  # while in doubt
+        self._headers = config.format.headers and config.format.headers(config.in_text)
+        self._padding = "\n" * config.format.is_padded
         self._out: list[Delta] = []
         self._buffer = TextBuffer()
         self._markdown = MarkdownTracker(self._format.think_open)
@@ -129,10 +132,10 @@ class Parser:
 
     def _append(self, text: str, final: bool = False, ended: bool = False) -> None:
         if self._after_tag:
-            text = text.lstrip("\n")
+            text = text.lstrip(self._padding)
             self._after_tag = not text
         if not self.thinking:
-            text = self.stop.feed(text, final)
+            text = self.stop.feed(self._headers.feed(text, final) if self._headers else text, final)
         self._buffer.add(text + END * (ended and not self.stop.found), final)
 
     def _read_text(self) -> bool:
@@ -183,7 +186,7 @@ class Parser:
     def _closes_reasoning(self, tag: str) -> bool | None:
         """A quoted tag counts only if it is laid out as the real one is. None if it needs more."""
         place, markdown = self._markdown.place, self._markdown
-        if place not in ("span", "fence") or self._syntax:
+        if place not in ("span", "fence") or self._syntax or not self._padding:
             return True
         if place == "fence" and (markdown.saw_tag or not markdown.at_line_start):
             markdown.saw_tag = False
@@ -220,7 +223,7 @@ class Parser:
     def _emit(self, text: str) -> None:
         self.answered |= not (self.thinking or text.isspace() or not text)
         # Line breaks before a call or the reasoning's end belong to the format.
-        shown = text.rstrip("\n") if self.thinking or self._syntax_of else text
+        shown = text.rstrip(self._padding) if self.thinking or self._syntax_of else text
         if shown:
             whole = "".join(self._withheld) + shown
             self._out.append(Delta(whole) if self.thinking else Delta("", whole))
@@ -233,7 +236,7 @@ class Parser:
         breaks: tuple[str, ...] | None = None
         if self.thinking:
             close = self._format.think_close
-            breaks = f"\n{close}", f"{close}\n\n"
+            breaks = (f"\n{close}", f"{close}\n\n") if self._padding else (close,)
         elif self._held or self._markdown.place:
             breaks = (f"\n{fence[:3]}",) if (fence := self._markdown.fence) else ()
         self._holding, self._sent, self._syntax = breaks is not None, False, syntax

@@ -36,7 +36,7 @@ def parse_output(
     config = ParserConfig(thinking, read_tools(tools))
     if template is not None:
         fmt = format_of(template)
-        config = replace(config, format=fmt, may_think=fmt.think_open in template)
+        config = replace(config, format=fmt, may_think=fmt.can_think(template))
     reader = OutputReader(config)
     deltas = reader.feed(text.encode(errors="surrogatepass")) + reader.finish(ended=True)
     reasoning, content, calls = _merged([Delta(), *deltas])

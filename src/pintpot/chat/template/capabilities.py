@@ -1,6 +1,6 @@
 """A chat template's capabilities, detected by rendering samples, as llama.cpp does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -15,12 +15,13 @@ _TOOL = {
     "parameters": {"type": "object", "properties": {"probe_key": {"type": "boolean"}}},
 }
 _CALL = {"name": "probe_call", "arguments": {"probe_key": False}}
-_SAMPLE = {
+_SAMPLE: dict[str, Any] = {
     "messages": [
         _USER_MESSAGE,
         {
             "role": "assistant",
             "content": "",
+            "reasoning_content": "probe_thought",
             "tool_calls": [{"id": "probecall", "type": "function", "function": _CALL}],
         },
         {"role": "tool", "tool_call_id": "probecall", "content": "probe_result"},
@@ -32,7 +33,11 @@ _SAMPLE = {
 class TemplateCapabilities:
     """Each is detected when it is first needed."""
 
-    def __init__(self, source: str, render: Callable[[dict[str, Any]], str]) -> None:
+    def __init__(
+        self, source: str, render: Callable[[dict[str, Any]], str], efforts: Sequence[str] = ()
+    ) -> None:
+        """`efforts` are the model's levels, if they are known."""
+        self._known_efforts = efforts
         self._source = source
         self._render = render
 
@@ -53,6 +58,19 @@ class TemplateCapabilities:
         """Whether it prints Python's False for an argument, which no model writes."""
         return "False" in self._with_call.partition("probe_call")[2]
 
+    @property
+    def shows_reasoning(self) -> bool:
+        """Of a call since the user's newest message."""
+        return "probe_thought" in self._with_call
+
+    @cached_property
+    def cannot_preserve_thinking(self) -> bool:
+        """Whether it drops that reasoning at the user's next message, and has no switch."""
+        if not self.shows_reasoning or "preserve_thinking" in self._source:
+            return False
+        later = self._try(_SAMPLE | {"messages": [*_SAMPLE["messages"], _USER_MESSAGE]})
+        return bool(later) and "probe_thought" not in later
+
     def nearest_effort(self, effort: object) -> object:
         """The level itself if the template has it, or else the nearest. None if it has none."""
         if "reasoning_effort" not in self._source:
@@ -68,6 +86,8 @@ class TemplateCapabilities:
         return list(filter(self._accepts, EFFORTS))
 
     def _accepts(self, effort: object) -> bool:
+        if self._known_efforts:
+            return effort in self._known_efforts
         return bool(self._try({"messages": [_USER_MESSAGE], "reasoning_effort": effort}))
 
     @cached_property

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pintpot.chat.formats import ChatFormat, format_of
+from pintpot.chat.formats import ChatFormat, built_in_template, format_of
+from pintpot.chat.formats.base import INLINE_CLOSE, INLINE_OPEN, OwnTurns
 from pintpot.chat.images import IMAGE_PAD, IMAGE_PLACE, UNREADABLE_IMAGE, VISION_END, VISION_START
 from pintpot.chat.messages import (
     Conversation,
@@ -22,13 +23,20 @@ from pintpot.chat.messages import (
 )
 from pintpot.chat.template import renderer
 from pintpot.chat.template.capabilities import TemplateCapabilities
-from pintpot.chat.template.polyfills import apply_polyfills
+from pintpot.chat.template.own_turns import as_turns, plain_tool
+from pintpot.chat.template.polyfills import (
+    apply_polyfills,
+    with_reasoning_apart,
+    with_thinking_preserved,
+)
 from pintpot.chat.tokenizer.tokenizer import Tokenizer
 from pintpot.chat.tools import MAX_NESTING, read_tools
 from pintpot.errors import ModelError, RequestError
 
 # Templates test these with `is false` and `is true`, so "false" or 0 would be ignored.
 _BOOLEAN_KWARGS = ("enable_thinking", "preserve_thinking")
+
+_MARK = "\ud802"  # where the history starts. No text can forge it, as with IMAGE_PLACE
 
 _Escape = Callable[[str], str]
 
@@ -48,13 +56,14 @@ class Prompt:
     answer_start: str  # what a prefill has already said
     images: Sequence[tuple[int, Image]] = ()  # with the index of each one's placeholder
     may_think: bool = False  # whether it leaves the model to open a think block
+    in_text: bool = False  # whether it has the header of a text answer, in a format with one
 
 
 class ChatTemplate:
     def __init__(self, source: str | None, tokenizer: Tokenizer, has_vision: bool = False) -> None:
-        self.source = source or _CHATML
+        self.source = source or built_in_template(tokenizer.added) or _CHATML
         self.format = format_of(self.source)
-        self._caps = TemplateCapabilities(self.source, self._run)
+        self._caps = TemplateCapabilities(self.source, self._run, self.format.efforts)
         self._has_vision = has_vision
         self._tokenizer = tokenizer
         try:
@@ -68,7 +77,7 @@ class ChatTemplate:
     def render(self, conversation: Conversation) -> str:
         """The prompt as text, for people to read. Nothing in it is escaped."""
         text, prefill, _ = self._render(conversation, str, str)
-        return text + _continuation(text, prefill, str, self.format)[0]
+        return text + _continuation(text, prefill, str, self.format, bool(conversation.tools))[0]
 
     def encode(
         self,
@@ -83,7 +92,8 @@ class ChatTemplate:
         tokenizer, fmt = self._tokenizer, self.format
         escapers = cache(tokenizer.escape), cache(self._escape_untrusted)  # most strings are keys
         text, prefill, images = self._render(conversation, *escapers, unreadable)
-        more, thinking, answer_start = _continuation(text, prefill, tokenizer.escape, fmt)
+        has_tools = bool(conversation.tools)
+        more, thinking, said = _continuation(text, prefill, tokenizer.escape, fmt, has_tools)
         tokens = tokenizer.encode_escaped(text + more, context)
         places = np.flatnonzero(tokens == tokenizer.image_id).tolist() if images else []
         if len(places) != len(images):
@@ -93,8 +103,9 @@ class ChatTemplate:
             )
         placed = list(zip(places, images, strict=True))
         decided = thinking or prefill is not None or text.rstrip().endswith(fmt.think_close)
-        may_think = fmt.think_open in self.source and not decided
-        return Prompt(tokens, thinking, self._boundaries(tokens), answer_start, placed, may_think)
+        may_think = fmt.can_think(self.source) and not (decided or fmt.turns)
+        in_text = bool(fmt.text_open) and fmt.text_open in more
+        return Prompt(tokens, thinking, self._boundaries(tokens), said, placed, may_think, in_text)
 
     def _render(
         self,
@@ -111,9 +122,18 @@ class ChatTemplate:
         prefill = messages.pop() if conversation.prefill and unfinished else None
         images = _take_images(messages, unreadable)
         tools = wrap_tools(conversation.tools or ())
-        messages = apply_polyfills(messages, tools, self.format, self._caps)
-        given = {**conversation.template_kwargs, "tools": tools or None}
+        given = dict(conversation.template_kwargs)
         effort = given.pop("reasoning_effort", None)
+        if own := self.format.turns:
+            messages, tools = (
+                list(map(with_reasoning_apart, messages)),
+                list(map(plain_tool, tools)),
+            )
+            if given.get("enable_thinking") is None:  # to ask for an effort is to ask for thinking
+                given["enable_thinking"] = own.thinks or effort not in (None, "none")
+        else:
+            messages = self._polyfilled(messages, tools, given)
+        given["tools"] = tools or None
         if effort is not None and (level := self._caps.nearest_effort(_as_data(effort, escape))):
             given["reasoning_effort"] = level
         placeholders = _image_placeholders(bool(conversation.template_kwargs.get("add_vision_id")))
@@ -122,12 +142,38 @@ class ChatTemplate:
             escaper = escape_untrusted if message["role"] in ("user", "tool") else escape
             variables["messages"].append(_for_template(message, escaper, placeholders, self.format))
         try:
-            return self._run(variables), prefill, images
+            return (
+                self._with_turns(own, variables) if own else self._run(variables),
+                prefill,
+                images,
+            )
         except renderer.RenderError as error:
             raise RequestError(
                 f"The model's chat template {error}. If the messages are sound, give another "
                 "with --chat-template-file."
             ) from None
+
+    def _polyfilled(
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]], given: Mapping[str, Any]
+    ) -> list[Message]:
+        caps, fmt = self._caps, self.format
+        if fmt.can_think(self.source) and caps.shows_reasoning:
+            messages = list(map(with_reasoning_apart, messages))
+            if given.get("preserve_thinking") and caps.cannot_preserve_thinking:
+                thinking = given.get("enable_thinking") is not False
+                messages = with_thinking_preserved(messages, fmt, thinking)
+        return apply_polyfills(messages, tools, fmt, caps)
+
+    def _with_turns(self, own: OwnTurns, variables: dict[str, Any]) -> str:
+        messages, thinking = variables["messages"], variables["enable_thinking"]
+        system = messages[: messages[0]["role"] == "system"]
+        text = self._run(variables | {"messages": [*system, {"role": "user", "content": _MARK}]})
+        before, shown, _ = text.rpartition(_MARK)
+        if not shown or own.start not in before:
+            raise renderer.RenderError(f"does not start the user's turn with {own.start}")
+        preserve = bool(variables.get("preserve_thinking"))
+        turns = list(as_turns(messages[len(system) :], thinking, preserve))
+        return before.rpartition(own.start)[0] + "".join(own.write(turns, thinking))
 
     def _run(self, variables: dict[str, Any]) -> str:
         usual = {"add_generation_prompt": True, "documents": None, "tools": None}
@@ -140,11 +186,13 @@ class ChatTemplate:
 
     def _boundaries(self, tokens: NDArray[np.int32]) -> list[int]:
         """Where clients rewrite history: after each turn, and before the new turn's think block."""
-        ends = (np.flatnonzero(tokens == end).tolist() for end in self._tokenizer.stop_ids)
-        found = sorted(index + 1 for indices in ends for index in indices)
-        tag = self._tokenizer.encode(self.format.think_open)
+        tokenizer, own = self._tokenizer, self.format.turns
+        ends = [*tokenizer.stop_ids, *(tokenizer.encode(own.end)[:1] if own else ())]
+        found: list[int] = (np.flatnonzero(np.isin(tokens, ends)) + 1).tolist()
+        found = found[bool(own and own.has_own_system_turn) :]  # the first ends the system prompt
+        tag = tokenizer.encode(self.format.think_open)
         last_turn = found[-1] if found else 0
-        if len(tag) == 1 and (places := np.flatnonzero(tokens[last_turn:] == tag[0])).size:
+        if (own or len(tag) == 1) and (places := np.flatnonzero(tokens[last_turn:] == tag[0])).size:
             found.append(last_turn + int(places[0]))
         return found
 
@@ -186,23 +234,24 @@ def _image_placeholders(numbered: bool) -> Iterator[str]:
 
 
 def _continuation(
-    prompt: str, prefill: Message | None, escape: _Escape, fmt: ChatFormat
+    prompt: str, prefill: Message | None, escape: _Escape, fmt: ChatFormat, has_tools: bool
 ) -> tuple[str, bool, str]:
     """What a prefill adds to the prompt, whether that leaves it thinking, and the answer so far."""
-    thinking = prompt.rstrip().endswith(fmt.think_open)
+    thinking = prompt.rstrip().endswith(fmt.think_open.rstrip())
     if prefill is None:
-        return "", thinking, ""
+        return "" if thinking or has_tools else fmt.text_open, thinking, ""
     reasoning, content = prefill.get("reasoning_content", ""), prefill["content"]
     if not thinking:
-        return escape(content), False, content
+        return fmt.text_open + escape(content), False, content
     closed = bool(content)
-    if not reasoning and content.lstrip().startswith(fmt.think_open):
-        block = content.lstrip().removeprefix(fmt.think_open).lstrip("\n")
-        reasoning, close, content = block.partition(fmt.think_close)
+    if not reasoning and content.lstrip().startswith(INLINE_OPEN):
+        block = content.lstrip().removeprefix(INLINE_OPEN).lstrip("\n")
+        reasoning, close, content = block.partition(INLINE_CLOSE)
         closed, content = bool(close), content.lstrip("\n")
     if not closed:
         return escape(reasoning), True, ""
-    return f"{escape(reasoning.strip())}{fmt.end_of_reasoning}{escape(content)}", False, content
+    between = fmt.end_of_reasoning + fmt.text_open
+    return escape(reasoning.strip()) + between + escape(content), False, content
 
 
 def check_switches(variables: Mapping[str, Any]) -> None:

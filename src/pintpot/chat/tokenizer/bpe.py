@@ -1,4 +1,4 @@
-"""Byte-level BPE over plain text, with each model family's rule for splitting it into words."""
+"""BPE over plain text, with each model family's rule for splitting it into words."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -29,17 +29,33 @@ def _gpt4(letters: str, digits: str) -> str:
     )
 
 
+def _gpt4o() -> str:
+    """A word ends where its case rises, and keeps its contraction."""
+    upper, lower = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+    before, after = r"[^\r\n\p{L}\p{N}]?", r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
+    return (
+        rf"{before}{upper}*{lower}+{after}|{before}{upper}+{lower}*{after}|\p{{N}}{{1,3}}"
+        r"| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    )
+
+
 _RULES = {
     "qwen35": _Rule((_gpt4(r"\p{L}\p{M}", r"\p{N}"),), nfc=True),
     "qwen2": _Rule((_gpt4(r"\p{L}", r"\p{N}"),), nfc=True),
     "llama-bpe": _Rule((_gpt4(r"\p{L}", r"\p{N}{1,3}"),), whole_words=True),
     "smollm": _Rule((r"\p{N}", _GPT2)),
     "gpt-2": _Rule((_GPT2,)),
+    "gpt-4o": _Rule((_gpt4o(),), whole_words=True),
+    "gemma4": _Rule((r"\n+",)),
 }
 
 
-# Every rule above ends a word here, whatever comes before and after.
-_BETWEEN_WORDS = re.compile(r"(?<=\S)(?= )|(?<=\S\n)(?=\S)")
+_SPACE = "\u2581"  # in a vocabulary of characters
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+
+# Every rule above ends a word here, whatever comes before and after. Gemma's words are whole lines,
+# but its only token with a space after another character is "> </".
+_BETWEEN_WORDS = re.compile(rf"(?<=[^\s>{_SPACE}])(?= )|(?<=\S\n)(?=[^\s/])")
 _LONGEST_SLICE = 1 << 20
 
 
@@ -70,8 +86,19 @@ def _byte_alphabet() -> dict[str, int]:
 _TO_LATIN1 = dict.fromkeys(range(256), 0x100) | {ord(c): b for c, b in _byte_alphabet().items()}
 
 
-def spelling_to_bytes(spelling: str) -> bytes:
-    """The bytes of an ordinary token. One with letters outside the byte alphabet is plain text."""
+def bytes_of_spelling(vocabulary: Vocabulary) -> Callable[[str], bytes]:
+    """From an ordinary token's spelling to its bytes."""
+    return _from_byte_alphabet if vocabulary.is_byte_level else _from_characters
+
+
+def _from_characters(spelling: str) -> bytes:
+    if byte := _BYTE_TOKEN.fullmatch(spelling):
+        return bytes.fromhex(byte[1])
+    return spelling.replace(_SPACE, " ").encode(errors="replace")
+
+
+def _from_byte_alphabet(spelling: str) -> bytes:
+    """A token with letters outside the alphabet is plain text."""
     try:
         return spelling.translate(_TO_LATIN1).encode("latin-1")
     except UnicodeEncodeError:
@@ -88,17 +115,22 @@ def build_bpe(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
         )
     ids = dict(zip(vocabulary.tokens, range(len(vocabulary.tokens)), strict=True))
     # The library panics on a damaged merge that is longer than every token. This one is longer
-    # still, and never chosen: the byte alphabet has no space.
+    # still, and never chosen: no alphabet has a plain space.
     ids[" " * 4 * max(map(len, vocabulary.merges), default=1)] = len(vocabulary.tokens)
     merges: list[Any] = [tuple(merge.split(" ")) for merge in vocabulary.merges]
     try:
-        bpe = tokenizers.Tokenizer(models.BPE(ids, merges, ignore_merges=rule.whole_words))
+        fallback = not vocabulary.is_byte_level
+        model = models.BPE(ids, merges, ignore_merges=rule.whole_words, byte_fallback=fallback)
     except Exception as error:  # the library raises no narrower type
         raise ModelError(f"The model's vocabulary is damaged ({error}). {IF_DAMAGED}") from None
+    bpe = tokenizers.Tokenizer(model)
     if rule.nfc:
         bpe.normalizer = normalizers.NFC()
     splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
-    to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    bpe.pre_tokenizer = pre_tokenizers.Sequence([*splits, to_bytes])
+    if vocabulary.is_byte_level:
+        splits.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
+    else:
+        bpe.normalizer = normalizers.Replace(" ", _SPACE)
+    bpe.pre_tokenizer = pre_tokenizers.Sequence(splits)
     # Only the batch methods release the GIL.
     return lambda text: bpe.encode_batch_fast([text], add_special_tokens=False)[0].ids

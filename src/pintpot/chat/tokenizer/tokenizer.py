@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from pintpot.chat.formats import FORMATS
 from pintpot.chat.images import IMAGE_PAD, VISION_END, VISION_START
 from pintpot.chat.surrogates import scrub
-from pintpot.chat.tokenizer.bpe import build_bpe, slices, spelling_to_bytes
+from pintpot.chat.tokenizer.bpe import build_bpe, bytes_of_spelling, slices
 from pintpot.core.lru_cache import LruCache
 from pintpot.errors import ContextOverflowError, RequestError
 from pintpot.formats.checkpoint import Vocabulary
@@ -43,23 +43,28 @@ class Tokenizer:
         known = vocabulary or Vocabulary([], np.zeros(0, np.int32), [], "", None, (), False)
         self._spellings = known.tokens
         self._kinds = known.kinds
+        self._to_bytes = bytes_of_spelling(known)
         self._cache: LruCache[str, array[int]] = LruCache(CACHE_BYTES)
 
         control = self._of_kind(TokenType.CONTROL)
         self.added = control | self._of_kind(TokenType.USER_DEFINED)
-        control = {text: token for text, token in control.items() if text not in _MARKUP}
+        native = next((each for each in FORMATS if each.is_native_to(self.added)), None)
+        own_tags, stop_tags = (set(native.own_tags), native.stop_tags) if native else (set(), ())
+        control |= {text: self.added[text] for text in stop_tags if text in self.added}
+        control = {text: control[text] for text in control.keys() - _MARKUP - own_tags}
         self.control_ids = frozenset(control.values())
         self._find_added = _any_of(self.added)
         self._find_visible = _any_of(self.added.keys() - control.keys())
         vision = self.added.keys() & {VISION_START, IMAGE_PAD, VISION_END}  # of whatever kind
         self.image_id = self.added[IMAGE_PAD] if len(vision) == 3 else None
-        self._escape_control = _Escaper(control.keys() | vision)
+        self._escape_control = _Escaper(control.keys() | vision | own_tags)
         # Some vocabularies add words or runs of spaces, which need no escaping.
         tags = {text for text in self.added if text[0] + text[-1] == "<>"}
         self._escape_markup = _Escaper(control.keys() | tags)
 
         eos_ids = [token for token in known.eos_ids if 0 <= token < vocab_size]
-        self.stop_ids = frozenset([*eos_ids, *(control[t] for t in _END_TOKENS if t in control)])
+        ends = (control[text] for text in (*_END_TOKENS, *stop_tags) if text in control)
+        self.stop_ids = frozenset([*eos_ids, *ends]) - {self.added[text] for text in own_tags}
         self.bos_text = self._spelling(known.bos_id)
         self.eos_text = self._spelling(eos_ids[0] if eos_ids else None)
         self._start = [known.bos_id] if known.add_bos and known.bos_id is not None else []
@@ -107,11 +112,11 @@ class Tokenizer:
         spelling = self._spellings[token]
         if self.added.get(spelling) == token:
             return spelling.encode(errors="replace")
-        return spelling_to_bytes(spelling)
+        return self._to_bytes(spelling)
 
     def all_bytes(self) -> list[bytes]:
         """`token_bytes` of every id, control tokens included."""
-        table = list(map(spelling_to_bytes, self._spellings[: self.vocab_size]))
+        table = list(map(self._to_bytes, self._spellings[: self.vocab_size]))
         table += [b""] * (self.vocab_size - len(table))
         for token in (*self.added.values(), *self.padding_ids):
             if token < self.vocab_size:

@@ -12,7 +12,7 @@ from pydantic import AliasChoices, Field
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
 
-from pintpot.chat.formats import format_of
+from pintpot.chat.formats import built_in_template, format_of
 from pintpot.chat.infill import can_infill
 from pintpot.errors import ModelError
 from pintpot.formats.checkpoint import Checkpoint
@@ -135,13 +135,14 @@ def _show(models: Switcher, entry: Entry) -> Json:
 def _capabilities(checkpoint: Checkpoint, has_vision: bool) -> list[str]:
     if checkpoint.hyperparameters.get("pooling_type"):
         return ["embedding"]
-    template, vocabulary = checkpoint.chat_template or "", checkpoint.vocabulary
+    tokens = set(checkpoint.vocabulary.tokens if checkpoint.vocabulary else ())
+    template = checkpoint.chat_template or built_in_template(tokens)
     found = {
         "completion": True,
         "tools": True,  # a template that has none is given them
-        "thinking": format_of(template).think_open in template,
+        "thinking": format_of(template).can_think(template),
         "vision": has_vision,
-        "insert": bool(vocabulary and can_infill(set(vocabulary.tokens))),
+        "insert": can_infill(tokens),
     }
     return [name for name, has in found.items() if has]
 
