@@ -19,6 +19,7 @@ from pintpot.core.trace import LayerPart
 
 
 class TritonKernels:
+    samples = True
     operand_stride = staticmethod(sizes.operand_stride)
     page_bytes = staticmethod(sizes.page_bytes)
 

@@ -26,7 +26,7 @@ class StepShape(NamedTuple):
     long_spans: int
     drafts: bool = False  # it goes through the MTP layer, not the model
     full_vocab: bool = False  # and through the whole head
-    greedy_limit: int = 0  # if not 0, it returns each row's best id below this, and no logits
+    sampling: int = 0  # if not 0, it sends a few tokens and no logits: see `sampling_pass.py`
 
     @classmethod
     def of_draft(cls, rows: int, full_vocab: bool) -> "StepShape":
@@ -73,7 +73,6 @@ def largest_shapes(capacity: Capacity) -> set[StepShape]:
 
 def usual_shapes(capacity: Capacity) -> Iterator[StepShape]:
     """Enough to name the kernels that serving needs. Others are compiled when first met."""
-    yield StepShape(1, 1, 1, 2, 0, greedy_limit=1)
     for rows in (1, 2, 4, 8):
         if rows <= capacity.step_tokens:
             yield StepShape(rows, min(rows, capacity.step_outputs), 1, max(rows, 2), 0)

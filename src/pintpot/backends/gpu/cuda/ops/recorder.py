@@ -1,9 +1,9 @@
-"""The `platform.Recorder` of the Triton kernels."""
+"""The `platform.SamplingRecorder` of the Triton kernels."""
 
 from collections.abc import Sequence
 
 from pintpot.backends.gpu.commands import Buffer, Copy
-from pintpot.backends.gpu.cuda.ops import matmul, mixers, mtp
+from pintpot.backends.gpu.cuda.ops import matmul, mixers, mtp, sampling
 from pintpot.backends.gpu.cuda.ops.experts import add_experts
 from pintpot.backends.gpu.cuda.ops.recording import COUNTERS, MatmulInput, Recording
 from pintpot.backends.gpu.cuda.sizes import operand_stride
@@ -27,12 +27,17 @@ class TritonRecorder(StreamRecorder):
         if size := 4 * x.rows.size * (x.stride or operand_stride(x.width)):
             self.commands.append(Copy(target, x.buffer, size))
 
-    def send_greedy(self, logits: View, limit: int, target: Buffer) -> None:
-        if rows := logits.rows.size:
-            out = self._rec.picks  # one for each output, and not read again
-            arguments = {"x": logits.buffer, "out": out, "limit": limit, "stride": logits.stride}
-            self._rec.launch("sampling.argmax", (rows,), warps=16, BLOCK=8192, **arguments)
-            self.commands.append(Copy(target, out, 4 * rows))
+    def sample(self, logits: View, selections: Buffer, results: Buffer) -> Buffer:
+        sampling.sample(self._rec, logits, selections, results)
+        return logits.buffer
+
+    def embed_guesses(
+        self, x: View, results: Buffer, table: Buffer, type_name: str, scale: float
+    ) -> None:
+        sampling.embed_guesses(self._rec, x, results, table, type_name, scale)
+
+    def send_likeliest(self, logits: View, target: Buffer) -> None:
+        sampling.send_likeliest(self._rec, logits, target)
 
     def norm(self, x: View, norm: Norm) -> View:
         rec, rows = self._rec, x.rows
