@@ -13,10 +13,9 @@ from unittest import mock
 
 import numpy as np
 from gguf import TokenType
-from numpy.typing import NDArray
 
 from pintpot.chat import Tokenizer
-from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span, greedy_tokens
+from pintpot.core.step import EMBEDDED, PAGE_TOKENS, Capacity, Span
 from pintpot.formats.checkpoint import Checkpoint, Vocabulary
 from pintpot.formats.mapped_file import FileWatcher
 from pintpot.options import Options
@@ -90,9 +89,6 @@ class ScriptedBackend:
         logits[:, -1] = 40  # a padding row, which must never be chosen
         logits[np.arange(len(tokens)), tokens] = 39
         return logits
-
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
 
     def rewind(self, slot: int, tokens: int) -> None:
         """There is no recurrent state."""

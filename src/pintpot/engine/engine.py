@@ -85,9 +85,7 @@ class Engine:
         # Only the engine's thread changes these.
         self._tiers = TieredCache(backend, config.cache_ram_bytes, cache_folder)
         persistence.load(self._tiers)
-        self._core = EngineCore(
-            backend, self._tiers, config, self._banned, clock, watch or FileWatcher()
-        )
+        self._core = EngineCore(backend, self._tiers, config, clock, watch or FileWatcher())
 
         self._changed = threading.Condition()  # guards the next five
         self._inbox: list[Job] = []
