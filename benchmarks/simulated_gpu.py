@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from pintpot import backends, cli
 from pintpot.chat import Tokenizer
-from pintpot.core.step import Backend, Span, greedy_tokens
+from pintpot.core.step import Backend, Span
 from pintpot.loader import open_checkpoint, resolve_model
 
 STEP_SECONDS = 0.004
@@ -54,9 +54,6 @@ class _SleepingBackend:
         self._backend = backend
         self.step = ScriptedModel(backend.vocab_size, answer).step
         backend.step([Span(np.zeros(1, np.int32), 0, np.zeros(1, np.int32), 0)])  # wakes them
-
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._backend, name)

@@ -2,8 +2,7 @@
 
 import math
 import threading
-from dataclasses import asdict, replace
-from unittest import mock
+from dataclasses import asdict
 
 import numpy as np
 import pytest
@@ -140,26 +139,6 @@ def test_damaged_logits_fail_their_request_alone(make_engine, monkeypatch, damag
     assert "probably damaged" in bad.finish.error
     assert good.finish.reason == "length"
     assert alone(engine, greedy([1] * 9)).finish.cached_tokens == 0
-
-
-@pytest.mark.parametrize(
-    ("banned", "request_", "samples"),
-    [
-        ((), greedy([1, 2]), True),
-        (range(20, 50), greedy([1, 2]), True),
-        (range(30), greedy([1, 2]), False),
-        ((), greedy([1, 2], top_logprobs=1), False),
-        ((), Request([1, 2], Sampling(temperature=0.5, seed=1), 4), False),
-        ((), Request([1, 2], Sampling(temperature=0, presence_penalty=9), 4), False),
-        ((), Request([1, 2], Sampling(temperature=0, logit_bias={3: 99}), 4), False),
-    ],
-)
-def test_the_back_end_samples_only_what_it_can(make_engine, monkeypatch, banned, request_, samples):
-    engine, backend = make_engine(banned=banned)
-    monkeypatch.setattr(backend, "step_greedy", mock.Mock(wraps=backend.step_greedy))
-    found = alone(engine, request_).ids
-    assert backend.step_greedy.called == samples
-    assert found == alone(engine, replace(request_, top_logprobs=1)).ids  # from the logits
 
 
 def test_closing_ends_running_and_waiting_requests(make_engine):

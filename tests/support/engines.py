@@ -35,9 +35,10 @@ def make_engine(tmp_path):
         keep=None,
         max_queue=64,
         speculation=None,
+        kind=HashBackend,
         **options,
     ):
-        backend = HashBackend(capacity_for(ctx_size, parallel, ubatch_size, snapshots), **options)
+        backend = kind(capacity_for(ctx_size, parallel, ubatch_size, snapshots), **options)
         folder = (
             open_folder(tmp_path / folder_name(owner), disk * backend.page_bytes) if disk else None
         )

@@ -16,7 +16,6 @@ from pintpot.core.step import (
     Capacity,
     Draft,
     Span,
-    greedy_tokens,
 )
 
 
@@ -75,9 +74,6 @@ class HashBackend:
         self.seconds += self.step_seconds * (1 + tokens * self.token_cost)
         rows = [row for span in spans for row in self._run(span)]
         return np.array(rows, np.float32).reshape(-1, self.vocab_size)
-
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        return greedy_tokens(self.step(spans), limit)
 
     def draft(
         self,

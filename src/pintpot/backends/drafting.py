@@ -25,6 +25,13 @@ class DraftingBackend(Backend, Protocol):
         Both may be overwritten by the next call.
         """
 
+    def mtp_predict(
+        self, spans: Sequence[Span], previous: Floats, full_vocab: bool
+    ) -> tuple[Floats, list[tuple[int, float]]]:
+        """As `mtp_forward`, with only each row's `likeliest` column and its probability."""
+        states, logits = self.mtp_forward(spans, previous, full_vocab)
+        return states, [likeliest(row) for row in logits]
+
     def draft(
         self,
         spans: Sequence[Span],
@@ -49,10 +56,10 @@ class DraftingBackend(Backend, Protocol):
             live = {i: replace(spans[i], outputs=1, as_long=False) for i in batch}
             previous = np.stack([self.last_hidden(span.slot) for span in live.values()])
             while live:
-                states, logits = self.mtp_forward(list(live.values()), previous, full_vocab)
+                states, best = self.mtp_predict(list(live.values()), previous, full_vocab)
                 going_on = []
                 for row, (index, span) in enumerate(list(live.items())):
-                    token, chance = _likeliest(logits[row])
+                    token, chance = best[row]
                     token += 0 if full_vocab or token < rare.start else len(rare)
                     tokens[index].append(token)
                     chances[index].append(chance)
@@ -81,11 +88,13 @@ def heads(drafter: Drafter, full_vocab: bool) -> dict[range, Tensor]:
     return {part: drafter.head.rows(part.start, part.stop) for part in parts if part}
 
 
-def _likeliest(logits: Floats) -> tuple[int, float]:
+def likeliest(logits: Floats, weights: Floats | None = None) -> tuple[int, float]:
+    """The best one's index and probability. Each stands for its weight of equal logits."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):  # damaged weights cost only their drafts
         return best, 0.0
-    return best, 1 / float(np.exp(logits - logits[best]).sum())
+    masses = np.exp(logits - logits[best])
+    return best, 1 / float(masses.sum() if weights is None else masses @ weights)
 
 
 def _after(span: Span, token: int) -> Span:

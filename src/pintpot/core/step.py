@@ -1,6 +1,7 @@
-"""The contract between the engine and a back end: sequences in, logits or tokens out.
+"""The contract between the engine and a back end: sequences in, logits out.
 
-Prefill chunks, decode and the checking of drafts are all one kind of step.
+Prefill chunks, decode and the checking of drafts are all one kind of step. A back end may also
+sample: see `candidates.py`.
 """
 
 from collections.abc import Sequence
@@ -32,13 +33,6 @@ def state_format(kind: str, cpu_layers: int = 0, mtp: bool = False) -> str:
     if cpu_layers:
         name += f"+{state_format('cpu')}x{cpu_layers}"
     return name + MTP_FORMAT * mtp
-
-
-def greedy_tokens(logits: NDArray[np.float32], limit: int) -> NDArray[np.int32]:
-    """Each row's first best id below `limit`, or -1 if the row has a NaN or no finite best."""
-    # Row by row, because numpy would copy a matrix whose rows have gaps.
-    best = ((row, row[:limit].argmax()) for row in logits)
-    return np.array([token if np.isfinite(row[token]) else -1 for row, token in best], np.int32)
 
 
 def pages_for(tokens: int) -> int:
@@ -136,10 +130,6 @@ class Backend(Protocol):
         No two spans may share a slot, or a page that either writes. Raises ValueError, with
         nothing changed, if the step exceeds the capacity or an id is out of range.
         """
-
-    def step_greedy(self, spans: Sequence[Span], limit: int) -> NDArray[np.int32]:
-        """As `step`, but returns `greedy_tokens` of the logits, which need never reach the host."""
-        return greedy_tokens(self.step(spans), limit)
 
     def draft(
         self,

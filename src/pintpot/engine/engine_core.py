@@ -3,22 +3,19 @@
 import logging
 from typing import Any
 
-from numpy.typing import NDArray
-
 from pintpot.core.config import EngineConfig
-from pintpot.core.step import Backend, Span
+from pintpot.core.step import Backend
 from pintpot.engine.chunking import Chunker
 from pintpot.engine.images import ImageError
 from pintpot.engine.job import Job
 from pintpot.engine.kv_manager import KvManager
-from pintpot.engine.pool import Ids
 from pintpot.engine.prefix_cache.tiers import TieredCache
 from pintpot.engine.request import DraftCounts, Reason
-from pintpot.engine.sampling import Logits
 from pintpot.engine.scheduler import Scheduler, SequenceError
 from pintpot.engine.sequence import Sequence
 from pintpot.engine.speculative.speculator import PROPOSERS, Speculator
 from pintpot.engine.stats import Clock, Totals
+from pintpot.engine.step_queue import StepQueue
 from pintpot.errors import DeviceError, ModelError, PintpotError, RequestError, WeightsChangedError
 from pintpot.formats.mapped_file import FileWatcher
 
@@ -34,14 +31,10 @@ class EngineCore:
         backend: Backend,
         tiers: TieredCache,
         config: EngineConfig,
-        banned: Ids,
         clock: Clock,
         watch: FileWatcher,
     ) -> None:
         self._backend = backend
-        # A back end can leave banned tokens out only if they are the last, as padding is.
-        limit = backend.vocab_size - len(banned)
-        self._greedy_limit = limit if banned.min(initial=limit) == limit else 0
         self._watch = watch
         self._clock = clock
         self.totals = Totals(drafts={each.name: DraftCounts() for each in PROPOSERS})
@@ -51,6 +44,7 @@ class EngineCore:
         self.scheduler = Scheduler(self._kv, chunker, config.parallel, self.totals, clock)
         self._speculator = Speculator(backend, config.speculation, self._kv.reserve_drafts, clock)
         self.jobs: dict[Sequence, Job] = {}
+        self._steps = StepQueue(backend, self.jobs, self._kv.reserve_drafts)
 
     def add(self, job: Job) -> None:
         job.totals = self.totals
@@ -88,38 +82,34 @@ class EngineCore:
             self._finish(self.jobs[sequence], "error", f"A step failed: {error}", keep=False)
 
     def _run_batch(self) -> None:
-        if not (batch := self.scheduler.schedule()):
+        step = self._steps.pop()
+        if not (batch := step.batch if step else self.scheduler.schedule()):
             return
-        drafts = self._speculator.propose(batch)
+        drafts = self._speculator.propose(batch, queued=bool(step))
         for sequence, tokens in drafts.items():
             batch[sequence] = sequence.with_drafts(batch[sequence], tokens)
         if self._backend.uses_top_k:
             batch = {s: self.jobs[s].with_top_k(x, drafts.get(s, [])) for s, x in batch.items()}
         began = self._clock()
         with self._watch.checking():
-            outputs = self._forward(batch)
+            step = step or self._steps.start(batch, drafts)
+            if not self._speculator.promising:
+                self._steps.follow(step, self.scheduler.running)
+            outputs = step.wait()
             seconds = self._clock() - began
         self.scheduler.advance(batch, seconds)
         self._speculator.observe_step(seconds)
         self.totals.steps += 1
-        first = 0
         for sequence, span in batch.items():
-            rows = outputs[first : first + span.outputs]
+            rows = outputs[step.firsts[sequence] :][: span.outputs]
             self._deliver(self.jobs[sequence], rows, drafts.get(sequence, []), bool(span.top_k))
-            first += span.outputs
         # A snapshot can take milliseconds, so every token goes out first.
         for sequence in batch:
             if sequence.computed:
                 self.scheduler.record(sequence)
 
-    def _forward(self, batch: dict[Sequence, Span]) -> NDArray[Any]:
-        """A row of logits for each output, or just its token if no request needs more."""
-        if self._greedy_limit and not any(self.jobs[each].needs_logits for each in batch):
-            return self._backend.step_greedy(list(batch.values()), self._greedy_limit)
-        return self._backend.step(list(batch.values()))
-
-    def _deliver(self, job: Job, rows: Logits, drafts: list[int], partial: bool) -> None:
-        """Each row is sampled just as it would be alone, until a draft is rejected.
+    def _deliver(self, job: Job, rows: Any, drafts: list[int], partial: bool) -> None:
+        """Each row of logits or `Candidates` is sampled as it would be alone, until a draft fails.
 
         `partial` rows lack the logits that a format may need, so they also end where one begins.
         """
@@ -140,6 +130,7 @@ class EngineCore:
                 if job.cancelled or job.stop_reason() or (partial and job.restricted):
                     break
         except BaseException as error:  # a panic in a grammar's Rust code is no Exception
+            DeviceError.raise_if_behind(error)
             failure = error
         if drafts:
             self._kv.rewind(sequence, len(drafts) - accepted)
@@ -157,11 +148,14 @@ class EngineCore:
             self.scheduler.remove(sequence)
             job.shift()
             self.scheduler.add(sequence, first=True)
+        elif not job.guessed:
+            self._steps.take_back(sequence)
 
     def _finish(
         self, job: Job, reason: Reason, error: str | None = None, keep: bool = True
     ) -> None:
         job.note_progress()
+        self._steps.take_back(job.sequence)
         self.scheduler.remove(job.sequence, keep)
         self._speculator.remove(job.sequence)
         del self.jobs[job.sequence]

@@ -9,6 +9,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from pintpot.core.candidates import Candidates, Selection
 from pintpot.core.config import EngineConfig
 from pintpot.core.step import Span
 from pintpot.engine.context_shift import History, kept_tokens, shift
@@ -71,6 +72,7 @@ class Job:
         self.cancelled = False  # the one field that other threads write
         self.ended = False
         self.bad_request = False
+        self.guessed = True  # whether the back end's guess was its last token
         self._stop_tokens = request.stop_tokens
         self._top_logprobs = request.top_logprobs
         self._on_event = emit
@@ -108,7 +110,7 @@ class Job:
     def needs_logits(self) -> bool:
         if self.sequence.pooler:
             return True
-        return not self._sampler.is_greedy or bool(self._top_logprobs) or self.sequence.scoring
+        return not self._sampler.rules or bool(self._top_logprobs) or self.sequence.scoring
 
     @property
     def restricted(self) -> bool:
@@ -120,12 +122,16 @@ class Job:
             return span
         return self._sampler.with_top_k(span, drafts)
 
-    def sample(self, output: Logits) -> int:
-        """From a row of logits, or from the one token that `Backend.step_greedy` gave for it."""
-        if output.ndim:
-            token = self._sampler.sample(output, self._top_logprobs)
+    def selection(self, drafts: list[int], follows: bool = False) -> Selection:
+        """Only unless it `needs_logits`."""
+        return self._sampler.selection(drafts, follows)
+
+    def sample(self, output: Logits | Candidates) -> int:
+        if isinstance(output, Candidates):
+            token = self._sampler.sample_among(output)
+            self.guessed = token.id == output.guess
         else:
-            token = self._sampler.accept_greedy(int(output))
+            token = self._sampler.sample(output, self._top_logprobs)
         self.sequence.append(token.id)
         now = time.perf_counter()
         if self._first_token_at is None:

@@ -65,6 +65,7 @@ class LogitsProcessor(Protocol):
         """Set forbidden tokens to -inf, in place. Bias, penalties and bans have been applied.
 
         To force a token, ban the rest and give it a finite logit. To end, force a stop token.
+        It may be called twice for one token, and not at all while it is `resting`.
         """
 
     def accept(self, token: int) -> int | None:

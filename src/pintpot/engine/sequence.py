@@ -106,6 +106,12 @@ class Sequence:
             span, tokens=tokens, pages=self.pages, outputs=len(tokens), positions=positions
         )
 
+    def span_after(self, span: Span) -> Span:
+        """The one after its span of one token. Its own token is not known yet."""
+        start = span.start + 1
+        positions = self.images.positions(start, start + 1)
+        return Span(span.tokens, start, self.pages, self.slot, positions=positions)
+
     def advance(self, count: int) -> None:
         self.computed += count
         self.earliest = self.computed - min(count, SHORT_SPAN)

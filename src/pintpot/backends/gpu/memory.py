@@ -36,6 +36,7 @@ class DeviceMemory:
         """
         self.device = device
         self._host = device.allocate_host(host_bytes)
+        self._pinned: list[NDArray[np.uint8]] = []
         self._bounce = self._host[-UPLOAD_BYTES:]
         self._copiers = ThreadPoolExecutor(threads, "pintpot-copy")
         self._sizes = {**arena_bytes, "host": host_bytes}
@@ -46,6 +47,11 @@ class DeviceMemory:
         if lends:
             self._bases["pages"] = self._bases["cache"] + arena_bytes["cache"]
         self._bases["host"] = self._host.ctypes.data
+
+    def add_pinned(self, arena: str, size: int) -> None:
+        """Another arena in RAM that kernels can reach."""
+        self._pinned.append(block := self.device.allocate_host(size))
+        self._sizes[arena], self._bases[arena] = size, block.ctypes.data
 
     def address(self, buffer: Buffer) -> int:
         assert buffer.offset <= self._sizes[buffer.arena], f"{buffer} is outside its arena"
@@ -90,6 +96,7 @@ class DeviceMemory:
 
     def close(self) -> None:
         self._copiers.shutdown()
+        self._pinned = []
         self._host = self._bounce = np.empty(0, np.uint8)
 
     def run(self, command: DeviceCommand) -> None:

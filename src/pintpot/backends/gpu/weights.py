@@ -116,11 +116,12 @@ class WeightStore(ABC):
             yield Copy(place, values.reshape(-1).view(np.uint8), values.nbytes)
         for place, tensor in self._tensors:
             with materialized([tensor]):
-                yield from self._upload(tensor, place, staging)
+                yield from self.upload(tensor, place, staging)
 
-    def _upload(
+    def upload(
         self, tensor: Tensor, place: Buffer, staging: Buffer
     ) -> Iterator[Copy | KernelLaunch]:
+        """One tensor, which is `materialized`, to any place."""
         for piece in _pieces(tensor.data, self.tile_rows):
             if self.repack_table(tensor.type) is None:
                 yield from copy_matrices(place, piece)

@@ -18,6 +18,9 @@ PROPOSERS: list[type[Proposer]] = [NgramProposer, MtpProposer]  # asked in order
 PROBE_PROBABILITY = 0.15
 """A draft this likely would pay on some machine, so it is worth timing on this one."""
 
+PROMISING_PROBABILITY = 0.4
+"""After a proposal this likely, a chance to draft is worth more than queueing a step ahead."""
+
 
 class Speculator:
     def __init__(
@@ -38,6 +41,7 @@ class Speculator:
         self._proposals: dict[Sequence, list[tuple[Proposer, Proposal]]] = {}  # the best first
         self._pass_seconds: dict[str, float] = {}
         self._drafts: dict[Sequence, list[int]] = {}
+        self.promising = False  # whether the next step may well have drafts
 
     def add(self, sequence: Sequence) -> None:
         for proposer in self.proposers:
@@ -49,18 +53,26 @@ class Speculator:
         for proposer in self.proposers:
             proposer.remove(sequence)
 
-    def propose(self, batch: Mapping[Sequence, Span]) -> dict[Sequence, list[int]]:
-        """The drafts to verify in this step, with pages reserved for them."""
+    def propose(
+        self, batch: Mapping[Sequence, Span], queued: bool = False
+    ) -> dict[Sequence, list[int]]:
+        """The drafts to verify in this step, with pages reserved for them.
+
+        A step that is `queued` already gets none, but it still shows how the proposals fare.
+        """
         self._number += 1
         self._costs, self._proposals, self._pass_seconds, self._drafts = None, {}, {}, {}
+        self.promising = False
         if not (self._config.max_drafts and (context := self._context(batch))):
             return {}
-        if len(context.limits) == len(batch):
+        if len(context.limits) == len(batch) and not queued:
             self._costs = context.costs
         for proposer in self.proposers:
             for sequence, proposal in proposer.propose(context).items():
                 self._consider(context, sequence, proposer, proposal)
-        if not any(context.best.values()):
+        firsts = (own[0] for own in context.best.values() if own)
+        self.promising = max(firsts, default=0) > PROMISING_PROBABILITY
+        if queued or not any(context.best.values()):
             return {}
         for sequence, count in self._lengths(context).items():
             if count >= self._config.min_drafts and (count := self._reserve(sequence, count)):

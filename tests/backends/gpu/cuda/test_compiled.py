@@ -141,3 +141,18 @@ def test_the_plain_four_bit_matvec_keeps_to_its_budget(target):
     assert sum(name.startswith("IDP.4A") for name in names) == 128 // 4
     assert sum(name.startswith("LDG.E.128") for name in names) == 4 + 8 + 1  # weights, x, scales
     assert len(names) <= 250
+
+
+@pytest.mark.parametrize("target", sampled(TARGETS, []), ids=lambda each: str(each.arch))
+def test_sampling_compiles_for_each_type_of_embedding(standin, target):
+    model = load_model(
+        open_checkpoint(standin("full", "ud_iq4_xs", sparse=True, mtp=True)), mtp=True
+    )
+    kernels, make = kernels_of(model, Capacity(4, 1, 8, 1, 8), target), RandomWeights()
+    for name in ("F16", "Q8_0", "Q3_K", "Q4_K", "Q6_K", "IQ4_XS", "IQ2_XS"):
+        model = make.model(make.attention(1, 1, 32, False))
+        model.embedding = make.tensor(name, 256, 256)
+        kernels |= kernels_of(model, Capacity(1, 1, 1, 1, 1), target)
+    chosen = [each for each in kernels if each.name.startswith("sampling.")]
+    assert len({each.name for each in chosen}) == 4
+    assert faults(chosen, target) == []

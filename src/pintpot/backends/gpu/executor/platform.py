@@ -31,14 +31,40 @@ class Recorder(Ops[Any], Protocol):
     def send(self, x: Any, target: Buffer) -> None:
         """Copy rows to the host: `row_stride` apart, or `operand_stride` if `norm` made them."""
 
-    def send_greedy(self, logits: Any, limit: int, target: Buffer) -> None:
-        """Copy `step.greedy_tokens` of the logits to the host, as int32."""
+
+class SamplingRecorder(Recorder, Protocol):
+    """The recorder of a kernel set that `samples`.
+
+    `core/candidates.py` says what must come out, and `tables.py` where everything lies.
+    """
+
+    def sample(self, logits: Any, selections: Buffer, results: Buffer) -> Buffer:
+        """Apply biases and penalties in place, and write each output's guess and candidates.
+
+        A negative id in a window stands for the guess that the output's results held before.
+        Returns where the logits lie, `row_stride` apart. Nothing is copied to the host.
+        """
+
+    def embed_guesses(
+        self, x: Any, results: Buffer, table: Buffer, type_name: str, scale: float
+    ) -> None:
+        """Overwrite each received row with the embedding of the guess in that output's results.
+
+        The table has the weight store's layout, and may lie in pinned RAM.
+        """
+
+    def send_likeliest(self, logits: Any, target: Buffer) -> None:
+        """Copy three floats to the host for each row, and each block of DRAFT_BLOCK logits.
+
+        They are the best one's column, its logit, and the block's sum of exp(logit - best).
+        """
 
 
 class KernelSet(Protocol):
     """The kernels for one GPU. None of this needs the GPU itself, so the planner can use it."""
 
     step_sizes: tuple[int, ...]  # counts of tokens that between them launch every kernel
+    samples: bool  # whether its recorder is a `SamplingRecorder`; if not, logits go to the host
 
     def unsupported(self, part: LayerPart) -> str | None:
         """Why the kernels cannot run it, if they cannot."""

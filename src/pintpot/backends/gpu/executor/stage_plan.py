@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import cast
 
 from pintpot.backends.gpu.commands import Buffer, Command, Kernel, KernelLaunch
 from pintpot.backends.gpu.executor.batch import (
@@ -12,7 +13,8 @@ from pintpot.backends.gpu.executor.batch import (
 )
 from pintpot.backends.gpu.executor.layout import MemoryLayout, MtpBuffers
 from pintpot.backends.gpu.executor.mtp import MtpPass
-from pintpot.backends.gpu.executor.platform import KernelSet, Platform
+from pintpot.backends.gpu.executor.platform import KernelSet, Platform, SamplingRecorder
+from pintpot.backends.gpu.executor.sampling_pass import SamplingPass
 from pintpot.backends.gpu.moe_offload.buffers import OffloadBuffers
 from pintpot.backends.gpu.sizes import row_stride, slot_ring_length
 from pintpot.backends.gpu.weights import UPLOAD_BYTES
@@ -34,6 +36,7 @@ class StagePlan:
     host_input: Buffer  # a step's tables, then its hidden states
     host_output: Buffer  # the logits, or the hidden states for the next GPU
     mtp: MtpPass | None  # on the last GPU, if the model has an MTP layer
+    sampling: SamplingPass | None  # on the last GPU, if its kernels sample
 
     @property
     def is_last(self) -> bool:
@@ -45,23 +48,30 @@ class StagePlan:
         return self.layout.host.peak + UPLOAD_BYTES
 
     def record(self, shape: StepShape, layers: Iterable[int] | None = None) -> list[Command]:
-        ops = self.kernel_set.recorder(self.layout, shape)
-        x = ops.receive(self.host_input, self.model.hidden_size)
+        # Only a plan with `sampling` gets a shape that needs more than a `Recorder`.
+        ops = cast(SamplingRecorder, self.kernel_set.recorder(self.layout, shape))
+        sampling = self.sampling if shape.sampling and not shape.drafts else None
+        if sampling:
+            x = sampling.receive(ops, shape)
+        else:
+            x = ops.receive(self.host_input, self.model.hidden_size)
         if shape.drafts:
             assert self.mtp
             self.mtp.record(ops, shape, x)
             return ops.commands
         for layer in self.layers if layers is None else layers:
             x = self.model.advance(ops, x, layer)
-        if self.is_last and shape.greedy_limit:
-            ops.send_greedy(self.model.finish(ops, x), shape.greedy_limit, self.host_output)
+        if sampling:
+            sampling.send(ops, shape, self.model.finish(ops, x))
         else:
             ops.send(self.model.finish(ops, x) if self.is_last else x, self.host_output)
         return ops.commands
 
+    def pass_shapes(self) -> list[StepShape]:
+        return [shape for each in (self.mtp, self.sampling) if each for shape in each.shapes()]
+
     def kernels(self, shapes: Iterable[StepShape] | None = None) -> set[Kernel]:
-        drafts = self.mtp.shapes() if self.mtp else []
-        shapes = shapes or [*usual_shapes(self.layout.capacity), *drafts]
+        shapes = shapes or [*usual_shapes(self.layout.capacity), *self.pass_shapes()]
         commands = [each for shape in shapes for each in self.record(shape, self.distinct_layers)]
         launched = {command.kernel for command in commands if isinstance(command, KernelLaunch)}
         return launched | self.layout.weights.repack_kernels()
@@ -122,9 +132,13 @@ def plan_stages(
         outputs = layout.host.take("fp32", logits if is_last else hidden)
         kinds = {(traces[layer].kind, layer in in_ram): layer for layer in layers}
         distinct = tuple(sorted(kinds.values()))
-        plan = StagePlan(model, share.gpu, kernels, layers, distinct, layout, inputs, outputs, mtp)
+        samples = is_last and kernels.samples and not model.pooling
+        sampling = SamplingPass(model, layout, inputs, share.layers == depth) if samples else None
+        plan = StagePlan(
+            model, share.gpu, kernels, layers, distinct, layout, inputs, outputs, mtp, sampling
+        )
         plan.record(StepShape(1, 1, 1, 2, 0))  # places every weight
-        for shape in [*shapes, *(mtp.shapes() if mtp else [])]:
+        for shape in [*shapes, *plan.pass_shapes()]:
             plan.record(shape, distinct)
         plans.append(plan)
     return plans

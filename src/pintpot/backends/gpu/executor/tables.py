@@ -15,3 +15,17 @@ SNAPSHOT = 4  # the slot that gets the recurrent state after this row, or -1
 
 CHUNK = 64
 """Tokens that DeltaNet prefill takes at once."""
+
+# Sampling reads one record for each output, and after them the lists that they point into.
+SELECTION = 16
+# Integers. BIASED and RECENT are offsets: of BIASES ids and then their biases, and of WINDOW ids.
+# WANTED is how many candidates to find. In an output that only pads the step, every field is 0.
+WANTED, TOP_K, LIMIT, BIASED, BIASES, RECENT, WINDOW = range(7)
+# Floats. TOP_P is infinite if it is off.
+REPEAT, INVERSE_REPEAT, FREQUENCY, PRESENCE, TOP_P, LOG_MIN_P, TEMPERATURE, UNIFORM = range(8, 16)
+
+FIRST_CANDIDATE = 4
+"""An output's results start with its guess. Its candidates' ids start here, then their logits."""
+
+DRAFT_BLOCK = 8192
+"""An MTP pass sums up this many logits in three numbers: see `send_likeliest`."""

@@ -20,6 +20,7 @@ def measure(
     plans = plan_stages(model, capacity, placement, platform)
     first = CpuStage.measure(model, capacity, threads, plans[0].layers.start)
     scratch = first.scratch_bytes + sum(each.host_bytes for each in plans)
+    scratch += plans[-1].sampling.table_bytes if plans[-1].sampling else 0
     for offload in filter(None, (each.layout.offload for each in plans)):
         blocks = [experts.routed for experts in offload.layers]
         scratch += HostExperts.scratch_bytes(blocks, offload.used, offload.rows, threads)

@@ -13,6 +13,7 @@ from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
 from pintpot.backends.gpu.selfcheck.models import LayerSlice, RandomWeights, random_models
+from pintpot.core.candidates import GUESS, Rules, Selection
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention, Floats, Model
 from pintpot.core.placement import Gpu, Placement, Share
@@ -93,19 +94,38 @@ class MtpCheckCase(CheckCase):
         return logits
 
 
-class GreedyCheckCase(CheckCase):
-    """Compares the logit of the token that each side picks, as a near tie may go either way."""
+class SamplingCheckCase(CheckCase):
+    """A step that samples, and one that follows it, against the same GPU's whole logits."""
 
-    def logits(self, backend: GpuBackend | CpuBackend, span: Span) -> Floats:
-        spans = [replace(span, start=0)]
-        tokens = backend.step_greedy(spans, self.model.vocab_size).copy()
-        return np.take_along_axis(backend.step(spans), tokens[:, None], axis=1)
+    def kernels(self, platform: Platform) -> set[Kernel]:
+        (plan,) = plan_stages(self.model, self.capacity, self.placement, platform)
+        return plan.kernels([*self.shapes(), *(plan.sampling.shapes() if plan.sampling else ())])
 
-
-def _greedy_case(gpu: Gpu) -> CheckCase:
-    make = RandomWeights()
-    model = make.model(make.attention(1, 1, 32, gated=False))
-    return GreedyCheckCase("greedy sampling", model, Placement((Share(gpu, 1),)), (1,), _EXACT)
+    def error(self, platform: Platform, threads: int) -> float:
+        model, capacity, span = self.model, self.capacity, next(self.spans())
+        plans, count = plan_stages(model, capacity, self.placement, platform), 4
+        biased, bias = np.array([1], np.int32), np.array([200], np.float32)  # so it is the guess
+        rules = Rules(model.vocab_size, biased, bias, 1, 0, 20, count, 1, 1, 0, 1)
+        spans = [span, replace(span, tokens=biased, start=1)]
+        with (
+            materialized(_matrices(model)),
+            closing(GpuBackend(model, capacity, plans, platform, threads, pin=False)) as gpu,
+        ):
+            follows = bool(gpu.enable_overlap())
+            steps = [gpu.queue([span], [Selection(rules, [], 1, 0.5)])]
+            if follows:
+                unknown = replace(span, start=1)
+                steps.append(gpu.queue([unknown], [Selection(rules, [GUESS], 1, 0.5)], follows))
+            errors, outputs = [], [wait()[0] for wait in steps]
+            for penalty, best, each in zip((0, 20), outputs, spans, strict=False):
+                (logits,) = gpu.step([each])
+                logits[biased] += bias - penalty
+                if best.guess != biased[0] or not all(0 <= i < len(logits) for i in best.ids):
+                    return np.inf
+                spread = np.linalg.norm(np.sort(logits)[-count:-1])
+                for expected in np.sort(logits)[::-1][:count], logits[best.ids]:
+                    errors.append(np.linalg.norm(best.logits - expected) / spread)
+        return float(np.nan_to_num(errors, nan=np.inf).max())
 
 
 def _ram_experts_case(gpu: Gpu) -> CheckCase:
@@ -114,14 +134,17 @@ def _ram_experts_case(gpu: Gpu) -> CheckCase:
     return CheckCase("experts in RAM", model, Placement((Share(gpu, 1),), 1), (1,), _EXACT)
 
 
-def random_cases(gpu: Gpu) -> Iterator[CheckCase]:
+def random_cases(gpu: Gpu, samples: bool = True) -> Iterator[CheckCase]:
     counts, attention = (80, 1), RandomWeights().attention(8, 1, 256, gated=True)
     for codec in CODECS:
         yield _cache_case(gpu, attention, counts, (codec, codec))
     for name, model in random_models():
         yield CheckCase(name, model, Placement((Share(gpu, 1),)), counts, _EXACT)
     yield _ram_experts_case(gpu)
-    yield _greedy_case(gpu)
+    if samples:
+        make = RandomWeights()
+        model = make.model(make.attention(1, 1, 32, gated=False), "Q8_0")
+        yield SamplingCheckCase("sampling", model, Placement((Share(gpu, 1),)), (1,), _EXACT)
 
 
 def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
@@ -141,8 +164,8 @@ def model_cases(plan: StagePlan) -> Iterator[CheckCase]:
         yield CheckCase(f"layer {layer}", sliced, placement, counts, codecs)
         if sliced.mtp:
             yield MtpCheckCase("the MTP layer", sliced, placement, (1,), codecs)
-    if plan.is_last:
-        yield _greedy_case(gpu)
+        if plan.sampling and layer == plan.distinct_layers[-1]:
+            yield SamplingCheckCase("sampling", sliced, placement, (1,), codecs)
 
 
 def _cache_case(

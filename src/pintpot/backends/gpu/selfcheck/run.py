@@ -48,7 +48,7 @@ def check_gpu(
         (plan,) = plan_stages(model, capacity, whole, platform)
         cases, threads = list(model_cases(plan)), 2
     else:
-        cases, threads = list(random_cases(gpu)), 1
+        cases, threads = list(random_cases(gpu, platform.kernel_set(gpu).samples)), 1
     with _compiled(cases, gpu, platform):
         return [Check(case.name, case.error(platform, threads)) for case in cases]
 
