@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from pintpot.cli.bench import Stopwatch
 from pintpot.core.config import EngineConfig, SpeculationConfig
 from pintpot.engine import Engine, Request, Sampling
 from pintpot.engine.request import PromptImage
@@ -212,3 +213,13 @@ def test_a_device_that_fails_while_a_row_is_read_stops_the_engine(monkeypatch):
     run = alone(engine, greedy([1], 100, logits_processor=Grammar()))
     assert run.finish.reason == "error"
     assert engine.wait_for_fault()
+
+
+@pytest.mark.parametrize(
+    ("mtp", "calls"),
+    [(False, ["queue", *["follow", "wait"] * 2, "wait"]), (True, ["queue", "wait"] * 3)],
+)
+def test_bench_decodes_as_the_engine_does(mtp, calls):
+    backend = SamplingHashBackend(capacity_for(128, 1, 32, 1), mtp=mtp)
+    Stopwatch(backend, 32).decode(0, 3)
+    assert backend.calls == calls

@@ -5,7 +5,7 @@ import json
 import statistics
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass
 
@@ -15,6 +15,7 @@ from rich.table import Table
 
 from pintpot.backends import cpu
 from pintpot.cli.streams import output, warn
+from pintpot.core.candidates import QueuedStep, Rules, SamplingBackend, Selection, if_sampling
 from pintpot.core.step import PAGE_TOKENS, Backend, Span, pages_for
 from pintpot.errors import SettingsError
 from pintpot.options import Options
@@ -125,23 +126,41 @@ class Stopwatch:
         began, end = time.perf_counter(), depth + tokens
         for start in range(depth, end, self._ubatch_size):
             count = min(self._ubatch_size, end - start)
-            self._step(start, count, outputs=int(start + count == end))
+            self._backend.step([self._span(start, count, outputs=int(start + count == end))])
         return tokens / (time.perf_counter() - began)
 
     def decode(self, depth: int, tokens: int) -> float:
         began = time.perf_counter()
-        for start in range(depth, depth + tokens):
-            self._step(start, 1, outputs=1)
+        spans = (self._span(start, 1, outputs=1) for start in range(depth, depth + tokens))
+        if sampling := if_sampling(self._backend):
+            self._sample(sampling, spans)
+        else:
+            for span in spans:
+                self._backend.step([span])
         return tokens / (time.perf_counter() - began)
 
     def take_profile(self) -> dict[str, float]:
         return self._backend.take_profile() if isinstance(self._backend, cpu.CpuBackend) else {}
 
-    def _step(self, start: int, count: int, outputs: int) -> None:
+    def _sample(self, backend: SamplingBackend, spans: Iterable[Span]) -> None:
+        """As the engine does: where it can, each step is queued before the last is read."""
+        overlaps = bool(backend.enable_overlap())
+        unread: list[QueuedStep] = []
+        for span in spans:
+            unbiased, k = (np.empty(0, np.int32), np.empty(0, np.float32)), span.top_k
+            rules = Rules(self._backend.vocab_size, *unbiased, 1, 0, 0, k, k, 1, 0, 1)
+            selection = Selection(rules, [], 0, self._random.random())
+            unread.append(backend.queue([span], [selection], follows=bool(unread)))
+            if len(unread) > overlaps:
+                unread.pop(0)()
+        for wait in unread:
+            wait()
+
+    def _span(self, start: int, count: int, outputs: int) -> Span:
         tokens = self._random.integers(self._backend.vocab_size, size=count, dtype=np.int32)
         pages = self._pages[: pages_for(start + count)]
         top_k = min(TOP_K, self._backend.vocab_size)
-        self._backend.step([Span(tokens, start, pages, 0, outputs, top_k=top_k)])
+        return Span(tokens, start, pages, 0, outputs, top_k=top_k)
 
 
 def _measure(

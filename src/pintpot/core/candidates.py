@@ -80,3 +80,7 @@ class SamplingBackend(Protocol):
         of the last queued step, whatever its spans say. Both steps then have the same sequences in
         the same order, with one token and one output each.
         """
+
+
+def if_sampling(backend: object) -> SamplingBackend | None:
+    return backend if isinstance(backend, SamplingBackend) and backend.samples else None

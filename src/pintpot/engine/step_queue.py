@@ -8,7 +8,7 @@ from collections import abc
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from pintpot.core.candidates import SamplingBackend
+from pintpot.core.candidates import if_sampling
 from pintpot.core.step import Backend, Span
 from pintpot.engine.job import Job
 from pintpot.engine.sequence import Sequence
@@ -32,9 +32,7 @@ class Step(NamedTuple):
 class StepQueue:
     def __init__(self, backend: Backend, jobs: Mapping[Sequence, Job], reserve: Reserve) -> None:
         self._backend, self._jobs, self._reserve = backend, jobs, reserve
-        self._sampling: SamplingBackend | None = None
-        if isinstance(backend, SamplingBackend) and backend.samples:
-            self._sampling = backend
+        self._sampling = if_sampling(backend)
         self._most = self._sampling.enable_overlap() if self._sampling else 0
         self._ahead: Step | None = None
 

@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 from pintpot.backends.drafting import DraftingBackend
-from pintpot.backends.gpu import CUDA, plan_stages
+from pintpot.backends.gpu import CUDA, INTERPRETER, plan_stages
 from pintpot.backends.gpu.commands import Buffer, KernelLaunch
+from pintpot.backends.gpu.cuda.interpreter import InterpreterDevice
 from pintpot.backends.gpu.cuda.ops.recording import View
+from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.executor import selections as tables
 from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.executor.traffic import Traffic
@@ -24,6 +26,7 @@ from pintpot.engine import Engine, Request, Sampling
 from pintpot.errors import GpuFullError
 from pintpot.loader import load_model, open_checkpoint
 from tests.backends.gpu.cuda.fake_driver import COARSE_CUDA
+from tests.backends.gpu.cuda.test_races import Watcher
 from tests.backends.gpu.steps import CAPACITY, span
 from tests.support.driver import PATIENCE, Run, alone, assert_no_leaks, capacity_for
 from tests.support.sample import sampled
@@ -190,3 +193,18 @@ def test_the_real_models_step_sends_under_a_kilobyte_for_three_more_launches(sta
     assert Traffic.of(first).to_host == Traffic.of(following).to_host == 528
     counts = [sum(isinstance(c, KernelLaunch) for c in each) for each in (plain, first, following)]
     assert max(counts) <= counts[0] + 3
+
+
+@pytest.mark.full
+def test_no_sampling_kernel_races(start, device, monkeypatch):
+    if device == "cuda":
+        pytest.skip("needs the interpreter")
+    interpreter = InterpreterDevice(arch=90)
+    platform = replace(INTERPRETER, open=lambda _: interpreter)
+    backend = start(small_model(), CAPACITY, tiling=Tiling(4), platform=platform)
+    backend.enable_overlap()
+    watcher = Watcher(interpreter, monkeypatch)
+    for at, history in enumerate([[*range(200)], [*range(0, 250, 3), 9, GUESS]]):
+        backend.queue([span(at, 1)], [Selection(RULES, history, 150, 0.5)], follows=bool(at))()
+    assert watcher.launches > 10
+    assert [fault for fault in watcher.faults if fault.startswith("sampling")] == []
