@@ -44,7 +44,8 @@ RUN_ELSEWHERE = {
     r"vllm-router ": "tests/server/test_replicas.py::"
     "test_a_conversation_stays_with_its_cache_and_outlives_its_replica",
     r"export (ANTHROPIC|API|CLAUDE)_": f"{CLIENTS}::test_claude_code_edits_a_file",
-    r"pintpot launch ": f"{CLIENTS}::test_launch_overrides_the_users_settings_and_leaves_their_file",
+    r"pintpot launch ": f"{CLIENTS}::"
+    "test_launch_overrides_the_users_settings_and_leaves_their_file",
     r"pintpot (ps|stop)$": "tests/cli/test_launch.py::"
     "test_a_server_is_started_shared_and_stopped_after_the_last_agent",
     r"pintpot (pull |list$)": "tests/cli/test_models.py::"

@@ -47,6 +47,7 @@ def test_a_broken_pull_is_listed_as_unfinished_and_resumes(cli, hub, weights):
     assert cli("pull", "a/b:q8_0").status == 0 and hub.bytes_sent == len(weights) - half
 
 
+@pytest.mark.full
 def test_a_pulled_model_starts_offline_with_its_encoder_which_goes_with_the_last_quant(
     cli, hub, root, standin, weights
 ):
@@ -155,6 +156,7 @@ def test_rm_leaves_a_download_that_is_under_way(cli, hub, weights):
 
 
 @pytest.mark.parametrize(("answer", "count"), [(None, 0), (False, 0), (True, 1)])
+@pytest.mark.full
 def test_the_best_file_is_offered_only_on_a_terminal(
     cli, hub, standin, weights, monkeypatch, answer, count
 ):

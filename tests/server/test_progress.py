@@ -59,8 +59,9 @@ def test_time_left_follows_the_speed_so_far(monkeypatch):
         admitted_at, cached_tokens, computed = 100.0, 1000, 1500
 
     monkeypatch.setattr(time, "perf_counter", lambda: 110.0)
-    meter = Meter(Read, Totals())
-    assert meter.read().seconds_left is None
+    assert Meter(Read, Totals()).read().seconds_left is None
+    meter = Meter(Read, Totals(), predicted_rate=10)
+    assert 40 < meter.read().seconds_left < 100
     meter.note_step()
     assert 10 < meter.read().seconds_left < 12  # later tokens cost a little more
 
@@ -82,6 +83,7 @@ def test_a_status_is_replaced_on_a_terminal_and_rare_in_a_file(capfd, monkeypatc
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no such signals")
+@pytest.mark.full
 def test_sigint_in_the_background_is_no_fault(tmp_path):
     def as_a_shell_does():
         signal.signal(signal.SIGINT, signal.SIG_IGN)

@@ -156,6 +156,7 @@ def complete(http, model, **more):
     return http.post("/completion", json=body | {"ignore_eos": True} | more)
 
 
+@pytest.mark.full
 def test_other_programs_models_are_served_in_place_and_prompts_outlive_a_switch(
     standin, tmp_path, hub
 ):

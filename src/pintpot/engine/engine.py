@@ -68,6 +68,7 @@ class Engine:
         cache_folder: Folder | None = None,  # the engine closes it
         clock: Clock = time.perf_counter,  # times steps, to share them out
         watch: FileWatcher | None = None,  # of the files that the back end reads
+        prefill_rate: float = 0.0,  # predicted tokens/s, for the first prompt's time left
     ) -> None:
         capacity, ctx_size, parallel = backend.capacity, config.ctx_size, config.parallel
         if (
@@ -77,7 +78,7 @@ class Engine:
             < max(config.ubatch_size, SHORT_SPAN) + (parallel - 1) * SHORT_SPAN
         ):
             raise ValueError(f"{capacity} is too small for {config}")
-        self._config = config
+        self._config, self._prefill_rate = config, prefill_rate
         self._vocab_size = backend.vocab_size
         self._process = os.getpid()
         self._banned = np.unique(np.fromiter(banned_tokens, np.int32))
@@ -118,7 +119,7 @@ class Engine:
             }
             if len(self._accepted) >= self._config.parallel + self._config.max_queue:
                 raise QueueFullError(self._config.max_queue)
-            self._accepted[job] = meter = Meter(job.sequence, self._core.totals)
+            self._accepted[job] = meter = Meter(job.sequence, self._core.totals, self._prefill_rate)
             self._inbox.append(job)
             self._changed.notify()
         return Handle(job, meter)

@@ -24,10 +24,11 @@ class Progress(NamedTuple):
 class Meter:
     """The engine's thread notes each step, and any thread may read."""
 
-    def __init__(self, sequence: Sequence, totals: Totals) -> None:
+    def __init__(self, sequence: Sequence, totals: Totals, predicted_rate: float = 0.0) -> None:
         self._sequence = sequence
         self._total = sequence.prompt_length
         self._totals = totals
+        self._predicted_pace = 1 / predicted_rate if predicted_rate else None
         self._last = 0, 0.0  # tokens processed, and when
 
     def note_step(self) -> None:
@@ -40,7 +41,7 @@ class Meter:
         if (began := sequence.admitted_at) is None:
             return None
         cached, (processed, at) = sequence.cached_tokens, self._last
-        if processed - cached < MIN_CHUNK:  # too few to time, so go by earlier requests
+        if processed - cached < MIN_CHUNK:  # too few to time, so go by earlier requests or the plan
             at, pace = began, self._usual_pace()
         else:
             pace = (at - began) / (_work(processed) - _work(cached))
@@ -57,7 +58,7 @@ class Meter:
 
     def _usual_pace(self) -> float | None:
         read = self._totals.prompt_tokens - self._totals.cached_tokens
-        return self._totals.prompt_seconds / read if read >= MIN_CHUNK else None
+        return self._totals.prompt_seconds / read if read >= MIN_CHUNK else self._predicted_pace
 
 
 def _work(tokens: int) -> float:

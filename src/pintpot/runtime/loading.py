@@ -41,10 +41,16 @@ class Loaded:
 
     def start_engine(self, banned_tokens: Iterable[int] = ()) -> Engine:
         """Close it before the back end: closing saves the cache."""
+        speed = self.plan.fit.speed
         folder = cache_folder(self.plan.disk_cache, self.checkpoint, self.backend)
         try:
             return Engine(
-                self.backend, self.plan.engine, banned_tokens, cache_folder=folder, watch=self.watch
+                self.backend,
+                self.plan.engine,
+                banned_tokens,
+                cache_folder=folder,
+                watch=self.watch,
+                prefill_rate=speed.prefill if speed else 0.0,
             )
         except BaseException:
             if folder:
