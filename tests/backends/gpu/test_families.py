@@ -4,7 +4,7 @@ import pytest
 
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.loader import load_model, open_checkpoint
-from tests.backends.gpu.steps import CAPACITY, HALF, feed, typical
+from tests.backends.gpu.steps import CAPACITY, HALF, INT8, feed, typical
 from tests.quantize.folders import write_model
 from tests.support.sample import sampled
 
@@ -22,11 +22,31 @@ def test_logits_match(start, standin, tmp_path, case):
     folder = write_model(tmp_path / "model", family, open_checkpoint(standin()).vocabulary)
     model = load_model(open_checkpoint(folder))
     model.layers, model.mixers = model.layers[2:], model.mixers[2:]  # the last has no rope
-    counts = [290 if "streamed" in case else 12, 3, 1]
+    counts = [290 if "streamed" in case else 33, 3, 1]
     expected = feed(ReferenceBackend(model, CAPACITY), counts)
     found = feed(start(model, CAPACITY, **placement), counts)
     for rows in (slice(-4), slice(-4, None)):
         assert typical(found[rows], expected[rows]) < HALF
+
+
+LAYERS = {  # one of each kind
+    "tiny-gemma4": slice(4, 6),
+    "tiny-gemma4-dense": slice(4, 6),
+    "tiny-gpt-oss": slice(2, 4),
+    "tiny-qwen3moe": slice(1),
+    "tiny-qwen3next": slice(2, 4),
+}
+
+
+@pytest.mark.parametrize("mix", sampled(["f32", ""], ["f32"]))
+@pytest.mark.parametrize("size", sampled(LAYERS, ["tiny-gemma4"]))
+def test_a_stand_in_matches_past_its_window(start, tiny, size, mix):
+    """The empty mix has the types of the published file."""
+    model, counts = tiny(size, mix, LAYERS[size]), [70, 3, 1]
+    expected = feed(ReferenceBackend(model, CAPACITY), counts)
+    found = feed(start(model, CAPACITY), counts)
+    assert typical(found[:70], expected[:70]) < HALF
+    assert typical(found[70:], expected[70:]) < (HALF if mix else INT8)
 
 
 def test_an_embedding_model_gives_its_hidden_states(start, standin, tmp_path):

@@ -9,7 +9,7 @@ from pintpot.backends.gpu.cuda.ops.recording import COUNTERS, MatmulInput, Recor
 from pintpot.backends.gpu.cuda.sizes import operand_stride
 from pintpot.backends.gpu.executor.recording import StreamRecorder, View
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
-from pintpot.core.ops import SWIGLU, Attention, DeltaNet, Experts, Fusion, Glu, Norm
+from pintpot.core.ops import Attention, DeltaNet, Experts, Fusion, Glu, Norm
 from pintpot.core.tensor import Tensor
 
 
@@ -104,9 +104,6 @@ class TritonRecorder(StreamRecorder):
     def glu(self, gate: View, up: View, glu: Glu) -> View:
         self._check(gate, up, floats=True)
         return matmul.glu(self._rec, gate, up, glu)
-
-    def swiglu(self, gate: View, up: View) -> View:
-        return self.glu(gate, up, SWIGLU)
 
     def attend(self, queries: View, keys: View, values: View, layer: Attention) -> View:
         self._check(queries, keys, values, floats=True)
