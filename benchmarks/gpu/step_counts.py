@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from math import prod
 from typing import NamedTuple
 
-from pintpot.backends.gpu.executor.sampling_pass import FIRST_TURN
-from pintpot.backends.gpu.executor.traffic import Traffic
-
 from pintpot.backends.gpu import CUDA
 from pintpot.backends.gpu.commands import KernelLaunch
 from pintpot.backends.gpu.executor.batch import StepShape
+from pintpot.backends.gpu.executor.sampling_pass import FIRST_TURN
 from pintpot.backends.gpu.executor.stage_plan import StagePlan, plan_stages
+from pintpot.backends.gpu.executor.traffic import Traffic
 from pintpot.core.ops import Model
 from pintpot.core.placement import Gpu, Placement, Share
-from pintpot.core.step import PAGE_TOKENS, Capacity, pages_for
+from pintpot.core.step import Capacity, pages_for
 
 CAPACITY = Capacity(pages_for(262_144) + 8, 4, 2080, 4, 32)
 
@@ -47,7 +46,7 @@ SLOW, FAST = Assumptions(0.85, 6e-6, 3e-6), Assumptions(0.9, 4e-6, 1.5e-6)
 
 class StepCounts(NamedTuple):
     launches: Sequence[KernelLaunch]
-    bytes_read: int  # of weights, recurrent state and the KV cache
+    bytes_read: int  # of weights and recurrent state, with the context empty
     bytes_to_host: int
 
     @property
@@ -57,7 +56,7 @@ class StepCounts(NamedTuple):
         return sum(len(set(after) - {-1}) for after in each)
 
     def blocks(self, label: str) -> int:
-        """The fewest that a launch, or a part of one, with this in its label has."""
+        """The fewest that a launch, or a part of one, with this in its name has."""
         return min(
             _blocks(launch, index)
             for launch in self.launches
@@ -72,9 +71,13 @@ class StepCounts(NamedTuple):
         return reading + starting + self.waits * assumed.wait_seconds
 
 
+def blocks_of(launch: KernelLaunch) -> int:
+    return prod(launch.grid)
+
+
 def _blocks(launch: KernelLaunch, part: int) -> int:
     if not launch.kernel.parts:
-        return prod(launch.grid)
+        return blocks_of(launch)
     end, start = (launch.arguments.get(f"ends.{index}", 0) for index in (part, part - 1))
     assert isinstance(end, int) and isinstance(start, int)
     return end - start
@@ -89,9 +92,8 @@ def shape_of(case: Case) -> StepShape:
     return StepShape.of_counts(case.spans, case.outputs, CAPACITY)._replace(sampling=FIRST_TURN)
 
 
-def count(plan: StagePlan, case: Case, depth: int = 0) -> StepCounts:
+def count(plan: StagePlan, case: Case) -> StepCounts:
     commands = plan.record(shape_of(case))
     launches = [each for each in commands if isinstance(each, KernelLaunch)]
-    cache = len(case.spans) * depth * plan.layout.page_bytes // PAGE_TOKENS
-    read = sum(launch.weight_bytes for launch in launches) + cache
+    read = sum(launch.weight_bytes for launch in launches)
     return StepCounts(launches, read, Traffic.of(commands).to_host)

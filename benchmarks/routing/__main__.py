@@ -144,7 +144,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(_policies(found["tuning"][..., : min(args.top)], experts), end="\n\n")
     if args.small_card:
         with tempfile.TemporaryDirectory() as folder:
-            _, fit = small_card.plan_small_card(Path(folder))
+            _, fit = small_card.plan_card(Path(folder))
             print(fit.headline(), small_card.table(fit, found, experts), sep="\n\n")
     return 0
 

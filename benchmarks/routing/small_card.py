@@ -23,10 +23,10 @@ QWEN_SHARE = 8 / 256
 TEXTS = ("code", "prose", "mixed")
 
 
-def plan_small_card(folder: Path) -> tuple[Model, Fit]:
+def plan_card(folder: Path, card: str = CARD) -> tuple[Model, Fit]:
     """The default plan for a UD-IQ4_XS stand-in, whose file in `folder` takes almost no room."""
-    path = standin.write(folder / "full.gguf", "full", "ud_iq4_xs", sparse=True)
-    options, checkpoint = Options.of(str(path), gpu=(CARD,), ram=RAM), open_headers(path)
+    path = standin.write(folder / f"{card}.gguf", "full", "ud_iq4_xs", sparse=True)
+    options, checkpoint = Options.of(str(path), gpu=(card,), ram=RAM), open_headers(path)
     machine = this_machine(options, imagined=True, hardware=Hardware(CORES, RAM))
     model = load_model(checkpoint)
     profile = profile_model(options, checkpoint, model, CORES)

@@ -99,7 +99,7 @@ GEMMA = Tokenizer(gemma_vocabulary(), 400)
 
 def test_gemma_merges_characters_and_falls_back_on_bytes():
     tokens = GEMMA.encode("é   a\r\n\n中<turn|>")
-    pieces = "é \u2581\u2581 \u2581a <0x0D> \n\n <0xE4> <0xB8> <0xAD> <turn|>".split(" ")
+    pieces = ["é", "▁▁", "▁a", "<0x0D>", "\n\n", "<0xE4>", "<0xB8>", "<0xAD>", "<turn|>"]
     assert [gemma_vocabulary().tokens[token] for token in tokens] == pieces
     assert GEMMA.decode(tokens) == "é   a\r\n\n中<turn|>"
     assert [GEMMA.decode([each]) for each in sorted(GEMMA.stop_ids)] == [

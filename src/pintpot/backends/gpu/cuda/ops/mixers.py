@@ -194,7 +194,7 @@ def delta_net(
         "slot_stride": rec.layout.slot_bytes // 4,
         "SHAPE": (layer.key_heads, heads, size, len(layer.convolution)),
     }
-    inputs = {"qkv": qkv.buffer, "layer": constants, "stride": qkv.stride, **state}
+    inputs: dict[str, Any] = {"qkv": qkv.buffer, "layer": constants, "stride": qkv.stride, **state}
     inputs["epsilon"] = layer.norm.epsilon
     rates = {"alphas": alpha.buffer, "betas": beta.buffer}
     short = rec.tokens.short
