@@ -86,9 +86,7 @@ def main() -> None:
     header += ["Blocks to an SM, at least", "Spills", "Host time"]
     sections = {
         "Counted for an RTX 3090; host time measured here": report.markdown(header, counted),
-        "Predicted rows a second, with the context empty": report.markdown(
-            ["Step", *CARDS], speeds
-        ),
+        "Predicted rows a second, at depth 0": report.markdown(["Step", *CARDS], speeds),
         f"The expert cache on an {CARD}, with made-up routing": cache_table(fits[CARD][1]),
         "Decode's kernels": kernel_table(steps[0], used),
         "Prefill's kernels, for 512 tokens": kernel_table(steps[-2], used),

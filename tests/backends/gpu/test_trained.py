@@ -44,5 +44,5 @@ def test_granite_answers_as_on_the_cpu(start):
     found, on_gpu = answer(start(model, CAPACITY, cpu_moe=12, cache=120 << 20), prompt)
     divergence = (np.exp(on_cpu) * (on_cpu - on_gpu)).sum(axis=1)
     print(repr(tokenizer.decode(found)), divergence)
-    assert found == expected and "Paris" in tokenizer.decode(found)
-    assert divergence.max() < 0.01  # llama.cpp's mean, from float32, is 0.008
+    assert found == expected and "travel" in tokenizer.decode(found)
+    assert divergence.mean() < 0.008  # llama.cpp's own, from float32

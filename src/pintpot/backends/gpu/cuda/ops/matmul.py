@@ -58,10 +58,11 @@ def _gemm(
     spare = rec.scratch.used
     pays = x.rows.size >= tiling.dequant_from and height * width <= MAX_DEQUANTIZED
     if pays and kind not in FLOAT_TYPES:
-        halves, rows = rec.scratch.take("fp16", height * width), tiling.batch(128, height)
+        halves, rows = rec.scratch.take("fp16", height * width), tiling.batch(64, height)
         rec.launch(
             "gemm.unpack_matrix",
             (cdiv(width, 128), cdiv(height, rows)),
+            warps=2,
             weight_bytes=rec.weights.stored_bytes(part),
             weights=weights,
             out=halves,

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from pintpot.backends.gpu.commands import Buffer, Copy
-from pintpot.backends.gpu.cuda.ops import matmul, mixers, mtp, sampling
+from pintpot.backends.gpu.cuda.ops import attention, delta_net, matmul, mtp, sampling
 from pintpot.backends.gpu.cuda.ops.experts import add_experts
 from pintpot.backends.gpu.cuda.ops.recording import COUNTERS, MatmulInput, Recording
 from pintpot.backends.gpu.cuda.sizes import operand_stride
@@ -107,11 +107,11 @@ class TritonRecorder(StreamRecorder):
 
     def attend(self, queries: View, keys: View, values: View, layer: Attention) -> View:
         self._check(queries, keys, values, floats=True)
-        return mixers.attend(self._rec, queries, keys, values, layer)
+        return attention.attend(self._rec, queries, keys, values, layer)
 
     def delta_net(self, qkv: View, gate: View, alpha: View, beta: View, layer: DeltaNet) -> View:
         self._check(qkv, gate, alpha, beta, floats=True)
-        return mixers.delta_net(self._rec, qkv, gate, alpha, beta, layer)
+        return delta_net.delta_net(self._rec, qkv, gate, alpha, beta, layer)
 
     def add_experts(
         self, total: View, x: View, experts: Experts, router_input: View | None = None
@@ -133,7 +133,7 @@ class TritonRecorder(StreamRecorder):
 
     def store(self, keys: View, values: View, layer: Attention) -> None:
         self._check(keys, values, floats=True)
-        mixers.store(self._rec, keys, values, layer)
+        attention.store(self._rec, keys, values, layer)
         self._rec.end_block()
 
     def gather(self, x: View, out: View) -> None:
