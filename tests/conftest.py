@@ -7,6 +7,9 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Before anything loads Triton, as transformers does. Our compiler runs in processes of its own.
 os.environ["TRITON_INTERPRET"] = "1"
 
+import tests.support.lavapipe  # noqa: F401  (before numpy, too)
+
+# isort: split
 import functools
 from collections.abc import Callable
 from pathlib import Path
@@ -73,7 +76,7 @@ def demo_model() -> Path:
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addoption(
-        "--gpu", action="store_true", help="run tests/backends/gpu on a GPU, not interpreted"
+        "--gpu", action="store_true", help="run tests/backends/gpu on a GPU, not emulated"
     )
 
 

@@ -61,7 +61,7 @@ def test_each_declined_flag_is_named_and_takes_its_own_words(parse):
         ("""--rope-scaling '{"type": "dynamic", "factor": 2}'""", "yarn or linear only"),
         ("""--limit-mm-per-prompt '{"image": 10, "video": 0}'""", "as many images as fit"),
         ("-sm graph", "splitting by layer instead"),
-        ("-dev Vulkan0", "pintpot export llama.cpp"),
+        ("-dev RPC0", "pintpot export llama.cpp"),
         ("-ct vbr", "the plan chooses"),
         ("-ot attn_q=CPU", "'attn_q=CPU': not supported"),
         ("-ot '(.*)*(.*)*x=CPU'", "not supported"),

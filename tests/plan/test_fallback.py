@@ -39,7 +39,7 @@ def attempts(monkeypatch):
         return create(model, capacity, "cpu", threads)
 
     monkeypatch.setattr(backends, "create_backend", flaky)
-    monkeypatch.setattr(fallback, "_through", lambda *_: None)
+    monkeypatch.setattr(fallback, "_through_vulkan", lambda *_: None)
     return failures, tried
 
 
@@ -93,6 +93,7 @@ def scripted(monkeypatch):
         return plans, fallback.start_or_fall_back(options, this_machine(options), plan_on, start)
 
     monkeypatch.setattr(fallback, "this_machine", machine_for)
+    monkeypatch.setattr(fallback.vulkan, "detect", lambda: nvidia.DetectedGpus((other,)))
     return run
 
 

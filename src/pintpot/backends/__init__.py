@@ -41,7 +41,8 @@ def usage(
     if placement:
         from pintpot.backends import gpu
 
-        return gpu.measure(model, capacity, placement, gpu.platform_for(device), threads)
+        platform = gpu.platform_for(device, placement.shares[0].gpu)
+        return gpu.measure(model, capacity, placement, platform, threads)
     return (measure(model, capacity, device, threads).usage(capacity, model.weight_bytes),)
 
 

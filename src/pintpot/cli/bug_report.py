@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib import metadata
 from pathlib import Path
+from typing import Any
 
 from pintpot.cli.streams import warn
 from pintpot.errors import PintpotError
@@ -44,6 +45,7 @@ class BugReport(logging.Handler):
             **findings,
             "packages": {name: _version(name) for name in _PACKAGES},
             "cuda_driver": _driver_version(),
+            "vulkan_drivers": _vulkan_drivers(findings),
             "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
             "model": Path(self._options.model).name,
             "settings": {
@@ -86,3 +88,10 @@ def _first_starts() -> list[dict[str, object]]:
     from pintpot.core.cache_dir import cache_dir
 
     return [verdict._asdict() for verdict in verdicts_in(cache_dir() / "kernels")]
+
+
+def _vulkan_drivers(findings: Mapping[str, Any]) -> list[str]:
+    from pintpot.backends.gpu.vulkan.physical import physical_devices
+
+    gpus = (entry["card"] for entry in findings["cards"])
+    return [physical_devices()[gpu["index"]].driver for gpu in gpus if gpu["api"] == "vulkan"]

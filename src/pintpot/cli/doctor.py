@@ -18,9 +18,9 @@ from pintpot.core.units import amount, counted
 from pintpot.errors import PintpotError
 from pintpot.loader import load_model, open_headers, resolve_model, with_mtp
 from pintpot.options import Options
-from pintpot.plan.hardware import nvidia, rates, wsl
+from pintpot.plan.hardware import rates, vulkan, wsl
 from pintpot.plan.hardware.host import probe
-from pintpot.plan.hardware.machine import LEAST_CAPABILITY, too_old
+from pintpot.plan.hardware.machine import detect_gpus, is_too_old, too_old
 from pintpot.plan.planner import plan_to_run, this_machine
 
 REPORT_FILE = "pintpot-report.json"
@@ -101,9 +101,9 @@ def _examine(options: Options, report: DoctorReport, checkable: list[GpuReport])
         _check(entry, options.fit.device, model, capacity)
     if not report.passed:
         report.advice.append(
-            "Do not trust this GPU's answers. Update the NVIDIA driver, and reinstall "
-            "pintpot[gpu]. If it still fails, report it with the file from `pintpot doctor "
-            "--report`. Until then, use --device cpu."
+            "Do not trust this GPU's answers. Update its driver, and install pintpot again. If it "
+            "still fails, report it with the file from `pintpot doctor --report`. Until then, use "
+            "--device cpu."
         )
 
 
@@ -130,16 +130,18 @@ def _inspect(options: Options) -> tuple[DoctorReport, list[GpuReport]]:
     if options.fit.device == "interpret":
         gpus, obstacle = this_machine(options.with_values(n_gpu_layers=None)).gpus, gpu.missing()
     else:
-        found = nvidia.detect()
+        found = detect_gpus(options.fit.device)
         gpus = tuple(map(wsl.limited, found.gpus)) if hardware.wsl else found.gpus
         obstacle = found.obstacle
+        limits = (vulkan.memory_advice(each, hardware.available_ram) for each in gpus)
+        report.advice += filter(None, (found.note, *limits))
     report.gpus = [GpuReport(gpu) for gpu in gpus]
     if obstacle:
         report.advice.append(obstacle)
     if hardware.wsl:
         report.advice += [wsl.MEMORY_ADVICE, wsl.DRIVES_ADVICE]
-    report.advice += [too_old(gpu) for gpu in gpus if gpu.capability < LEAST_CAPABILITY]
-    usable = [entry for entry in report.gpus if entry.gpu.capability >= LEAST_CAPABILITY]
+    report.advice += [too_old(gpu) for gpu in gpus if is_too_old(gpu)]
+    usable = [entry for entry in report.gpus if not is_too_old(entry.gpu)]
     skipped = obstacle or options.fit.device in ("cpu", "reference")
     return report, [] if skipped else usable
 
@@ -148,7 +150,7 @@ def _check(entry: GpuReport, device: str, model: Model | None, capacity: Capacit
     from pintpot.backends import gpu
 
     try:
-        checks = gpu.check_gpu(entry.gpu, gpu.platform_for(device), model, capacity)
+        checks = gpu.check_gpu(entry.gpu, gpu.platform_for(device, entry.gpu), model, capacity)
     except PintpotError as error:
         entry.failure = str(error)
         return
@@ -173,8 +175,9 @@ def _describe(report: DoctorReport) -> Iterator[str]:
     for entry in report.gpus:
         gpu = entry.gpu
         memory = f"{amount(gpu.free_bytes)} free of {amount(gpu.total_bytes)}"
-        memory = "memory shared with the CPU" if gpu.unified else memory
-        yield f"GPU {gpu.index:<3} {gpu.name}, sm_{gpu.capability}, {memory}"
+        kind = "Vulkan" if gpu.api == "vulkan" else f"sm_{gpu.capability}"
+        memory += ", shared with the CPU" * gpu.unified
+        yield f"GPU {gpu.index:<3} {gpu.name}, {kind}, {memory}"
         for check in entry.checks:
             error = "not a number" if check["error"] is None else f"{check['error']:.1e}"
             yield f"  {'ok    ' if check['passed'] else 'FAILED'}  {check['name']} (error {error})"

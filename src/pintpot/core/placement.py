@@ -10,14 +10,20 @@ DRIVER_BYTES = 640 << 20
 class Gpu:
     """One GPU, found or imagined."""
 
-    index: int  # CUDA's number for it
+    index: int  # its API's number for it
     name: str
     total_bytes: int
     free_bytes: int  # before pintpot opens it
-    capability: int  # 86 for sm_86
+    capability: int  # 86 for sm_86; 0 under Vulkan
     multiprocessors: int
     unified: bool = False  # its memory is the machine's RAM
     pinnable_bytes: int | None = None  # of RAM that its driver can page-lock, if that is limited
+    api: str = "cuda"  # or "vulkan"
+    reserved_bytes: int = 0  # of unified memory: what firmware has set aside, out of RAM's sight
+
+    def from_ram(self, size: int) -> int:
+        """How much of the machine's RAM it takes to hold that many bytes."""
+        return max(0, size - self.reserved_bytes) if self.unified else 0
 
     def can_pin(self, size: int) -> bool:
         return self.pinnable_bytes is None or size <= self.pinnable_bytes

@@ -15,7 +15,7 @@ from pintpot.options import checks as c
 from pintpot.options import values as v
 from pintpot.options.flag import Flag
 
-DEVICES = ("auto", "cpu", "cuda", "interpret", "reference")
+DEVICES = ("auto", "cpu", "cuda", "vulkan", "interpret", "reference")
 MAX_IMAGE_TOKENS = 16384  # the most that Qwen3.6 was made for
 
 _PREFERENCES = ("context", "quality", "speed")
@@ -76,7 +76,7 @@ class FitOptions:
         check=c.whole(1, 1024))
     device: str = option(
         Flag("placement", "-dev --device", str.lower, "DEVICE",
-             "auto, cpu, cuda, a list such as CUDA0,CUDA2, or for testing, interpret or reference"),
+             "auto, cpu, cuda, vulkan, a list such as CUDA0,CUDA2, interpret or reference"),
         default="auto", check=c.one_of(*DEVICES))
     n_gpu_layers: int | None = option(  # the output head counts as one, and goes first
         Flag("placement", "-ngl --n-gpu-layers --gpu-layers", v.layers, "N",

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from pintpot.errors import GpuFullError, GpuStartError, GpuVisionError, PintpotError, SettingsError
 from pintpot.options import Options
+from pintpot.plan.hardware import vulkan
 from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.planner import this_machine
 from pintpot.plan.resolve import Plan
@@ -74,15 +75,17 @@ def _alternatives(
         smaller = _Attempt(options, replace(machine, gpus=gpus), shrunk + 1)
         yield smaller, "This plan takes LESS VRAM instead. --vram sets that from the start."
     advice = failure.remedy if isinstance(failure, GpuFullError) else report
-    if plan.backend.device == "cuda" and (other := _through(options, "vulkan")):
+    if plan.backend.device == "cuda" and (other := _through_vulkan(options)):
         yield other, f"Running through VULKAN instead of CUDA, which is slower. {advice}"
     on_cpu = _Attempt(options, machine.without_gpus("the GPU failed to start", warn=False))
     yield on_cpu, f"Running on the CPU, WITHOUT THE GPU, which is many times slower. {advice}"
 
 
-def _through(options: Options, device: str) -> _Attempt | None:
+def _through_vulkan(options: Options) -> _Attempt | None:
+    if vulkan.detect().obstacle:  # --device vulkan alone would settle for a software device
+        return None
     try:
-        options = options.with_values(device=device)
+        options = options.with_values(device="vulkan")
         machine = this_machine(options)
     except SettingsError:
         return None

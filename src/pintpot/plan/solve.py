@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from pintpot.backends.cpu.coarse_head import coarse_head_bytes
+from pintpot.core.placement import Gpu
 from pintpot.core.step import Footprint
 from pintpot.core.units import MIB
 from pintpot.errors import ModelError, SettingsError
@@ -12,7 +13,7 @@ from pintpot.plan import extras
 from pintpot.plan.explain import advice
 from pintpot.plan.explain.reasons import explain, warn
 from pintpot.plan.fit import Fit, MemoryUse
-from pintpot.plan.hardware import wsl
+from pintpot.plan.hardware import vulkan, wsl
 from pintpot.plan.hardware.machine import Machine
 from pintpot.plan.hardware.rates import ZEN3_MULTIPLY_RATE, Rates
 from pintpot.plan.search import kv_pairs
@@ -66,12 +67,16 @@ def _fit(options: Options, profile: ModelProfile, machine: Machine, rates: Rates
     predictor = None
     if paged_out:
         warnings.append(advice.paging(given, costs, machine, layout.ctx_size, weights, paged_out))
-    elif rates.bandwidth and choices["device"] in ("cpu", "cuda"):
+    elif rates.bandwidth and choices["device"] in ("cpu", "cuda", "vulkan"):
         predictor = Predictor(
             costs, machine, threads, rates.bandwidth, rates.multiply_rate, repacked, head_copy
         )
     if machine.more_ram and (paged_out or _wants_ram(given, costs, machine, threads, layout)):
         warnings.append(f"More RAM would give a better plan. {machine.more_ram}")
+    for gpu, parts in zip(machine.gpus, measured[1:], strict=True):
+        is_bound = layout.route(costs.depth) != "gpus" or sum(parts.values()) > 0.9 * gpu.free_bytes
+        if is_bound and (more := vulkan.memory_advice(gpu, machine.ram)):
+            warnings.append(f"More GPU memory would give a better plan. {more}")
     warnings += wsl.drive_warnings(costs.inventory.path) if machine.wsl else []
     offloaded = costs.routed(costs.depth - sum(layout.gpu_layers), layout.cpu_moe)
     if not all(gpu.can_pin(offloaded) for gpu in machine.gpus):
@@ -168,7 +173,7 @@ def _wants_ram(
 
 def _used(measured: list[Parts], machine: Machine, write_buffer: int, paging: bool) -> list[int]:
     ram, *vram = (sum(parts.values()) for parts in measured)
-    ram += write_buffer + (sum(vram) if machine.unified else 0)
+    ram += write_buffer + sum(map(Gpu.from_ram, machine.gpus, vram))
     return [ram - (measured[0]["weights"] if paging else 0), *vram]
 
 
@@ -181,9 +186,10 @@ def _memories(measured: list[Parts], machine: Machine) -> tuple[MemoryUse, ...]:
     if machine.unified:  # one pool: RAM's figures take in the GPU's
         for parts in vram:
             ram |= {name: ram.get(name, 0) + size for name, size in parts.items()}
-    memories = [MemoryUse("RAM (unified)" if machine.unified else "RAM", "ram", machine.ram, ram)]
+    pool = machine.ram + sum(gpu.reserved_bytes for gpu in machine.gpus)
+    memories = [MemoryUse("RAM (unified)" if machine.unified else "RAM", "ram", pool, ram)]
     for gpu, parts in zip(machine.gpus, vram, strict=True):
-        available = min(gpu.free_bytes, machine.ram) if gpu.unified else gpu.free_bytes
+        available = min(gpu.free_bytes, pool) if gpu.unified else gpu.free_bytes
         memories.append(MemoryUse(f"GPU {gpu.index} ({gpu.name})", "vram", available, parts))
     return tuple(memories)
 
@@ -202,7 +208,7 @@ def _choices(given: FitOptions, layout: Layout, costs: MemoryCosts) -> dict[str,
     encoder_stays = bool(costs.profile.encoder and not layout.encoder_on_gpu)
     expert_cache = given.expert_cache or sum(layout.expert_caches) // MIB
     return choices | {
-        "device": "interpret" if given.device == "interpret" else "cuda",
+        "device": "interpret" if given.device == "interpret" else costs.gpus[0].api,
         "n_gpu_layers": given.n_gpu_layers or sum(layout.gpu_layers) + 1,
         "n_cpu_moe": layout.cpu_moe if given.n_cpu_moe is None else given.n_cpu_moe,
         "tensor_split": (given.tensor_split or layout.gpu_layers) if several else None,

@@ -1,4 +1,4 @@
-"""These tests run under Triton's interpreter, or with --gpu on the first GPU."""
+"""These tests run under Triton's interpreter and on lavapipe, or with --gpu on the first GPU."""
 
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -8,21 +8,50 @@ import pytest
 from pintpot.backends import gpu
 from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
+from pintpot.backends.gpu.vulkan import platform as vulkan_platform
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.loader import load_model, open_checkpoint
 from tests.backends.gpu.cuda.fake_driver import FakeLibrary
 from tests.oracles.required import missing
+from tests.support import lavapipe
 
 
-@pytest.fixture(scope="session")
+def pytest_generate_tests(metafunc):
+    """A test that starts a back end runs on each platform, unless it is about one of them."""
+    folder, fixtures = metafunc.definition.path.parent.name, set(metafunc.fixturenames)
+    is_shared = {"start", "lending"} & fixtures and "library" not in fixtures
+    if folder == "vulkan" and "device" in fixtures:
+        metafunc.parametrize("device", ["vulkan"], indirect=True, ids=[pytest.HIDDEN_PARAM])
+    elif is_shared and not metafunc.definition.get_closest_marker("cuda"):
+        # lavapipe takes seconds over each kernel that it has not met.
+        platforms = ["triton", pytest.param("vulkan", marks=pytest.mark.full)]
+        metafunc.parametrize("device", platforms, indirect=True)
+
+
+@pytest.fixture
 def device(request):
+    if getattr(request, "param", None) == "vulkan":
+        if not request.config.getoption("--gpu"):
+            request.getfixturevalue("validation_log")
+        return "vulkan"
     if problem := gpu.missing():
         missing(problem)
     return "cuda" if request.config.getoption("--gpu") else "interpret"
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture
+def validation_log(request, monkeypatch, tmp_path_factory):
+    """Starts lavapipe, and fails the test if it leaves anything in the log unread."""
+    if request.config.getoption("--gpu"):
+        pytest.skip("needs lavapipe")
+    with lavapipe.validated(monkeypatch, tmp_path_factory.getbasetemp()) as log:
+        yield log
+
+
+@pytest.fixture
 def gpu_info(device):
+    if device == "vulkan":
+        return vulkan_platform.find_gpus()[0]
     return gpu.find_gpus()[0] if device == "cuda" else Gpu(0, "emulated", 1 << 33, 1 << 33, 86, 4)
 
 
@@ -33,7 +62,7 @@ def start(device, gpu_info):
 
         def create(model, capacity, layers=None, cpu_moe=0, cache=0, tiling=None, platform=None):
             platform = platform or gpu.platform_for(device)
-            if tiling:
+            if tiling and device != "vulkan":
                 platform = replace(platform, kernel_set=lambda _: TritonKernels(tiling))
             shares = tuple(Share(gpu_info, count, cache) for count in layers or [len(model.mixers)])
             plans = plan_stages(model, capacity, Placement(shares, cpu_moe), platform)

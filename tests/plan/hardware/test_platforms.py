@@ -2,34 +2,42 @@
 
 import sys
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
 from pintpot.backends import gpu
+from pintpot.backends.gpu.vulkan import driver, physical
 from pintpot.cli import doctor, main
 from pintpot.errors import SettingsError
 from pintpot.loader import load_model, open_headers
 from pintpot.options import Options
-from pintpot.plan.hardware import catalogue, nvidia
+from pintpot.plan.hardware import catalogue, machine, nvidia, vulkan
 from pintpot.plan.hardware.host import Hardware, probe
 from pintpot.plan.planner import profile_model, this_machine
 from pintpot.plan.solve import find_fit
 
 GIB = 2**30
 NAMES = {
-    "AMD.*ROCm": ["RX 7900 XTX", "7900xtx", "2x rx9070", "Radeon 780M", "MI300X", "Strix Halo"],
-    "Apple.*Metal": ["M3 Max", "Apple M4 Pro", "m2ultra", "Mac Studio"],
-    "Intel.*SYCL": ["Arc A770", "B580"],
+    "RX 7900 XTX": ["7900xtx", "AMD Radeon RX 7900 XTX (RADV NAVI31)"],
+    "Radeon 780M": ["780m", "AMD Radeon 780M Graphics (RADV PHOENIX)"],
+    "Apple M2 Ultra": ["m2ultra", "Apple M2 Ultra"],
+    "Arc A770": ["A770", "Intel(R) Arc(tm) A770 Graphics (DG2)"],
 }
 
 
-@pytest.mark.parametrize(("advice", "name"), [(a, n) for a in NAMES for n in NAMES[a]])
-def test_another_makers_name_gets_its_own_advice(advice, name):
-    with pytest.raises(SettingsError, match=f"{advice}.*--device cpu") as caught:
+@pytest.mark.parametrize(("known", "name"), [(a, n) for a in NAMES for n in NAMES[a]])
+def test_another_makers_gpu_is_known_as_people_and_drivers_call_it(known, name):
+    (found,) = catalogue.imagine([name], [])
+    assert (found.name, found.api) == (known, "vulkan")
+
+
+@pytest.mark.parametrize(("vendor", "name"), [("AMD", "MI300X"), ("Apple", "Mac Studio")])
+def test_an_unknown_name_of_another_makers_is_pointed_to_vulkan(vendor, name):
+    with pytest.raises(SettingsError, match=f"knows no {vendor} GPU.*--device vulkan"):
         catalogue.imagine([name], [])
-    assert "NVIDIA" not in str(caught.value) and "--vram" not in str(caught.value)
 
 
 @pytest.mark.parametrize("name", ["M40", "Tesla M4", "GTX 980M", "RTX A2000", "B200", "3091"])
@@ -41,10 +49,8 @@ def test_an_unknown_nvidia_name_is_not_taken_for_another_makers(name):
 @pytest.mark.parametrize(
     ("devices", "advice", "seen"),
     [
-        ([("0x8086", 0), ("0x1002", 24 * GIB)], "AMD's GPUs", True),
-        ([("0x1002", GIB // 2)], "AMD's GPUs", False),
-        ([("0x8086", 0)], "Intel's GPUs", False),
-        ([("0x1002", GIB // 2), ("0x10de", 0)], "Install the driver", True),
+        (["0x8086", "0x1002"], "/dev/dri", True),
+        (["0x1002", "0x10de"], "Install the driver", True),
         ([], "Install the driver", False),
     ],
 )
@@ -54,24 +60,24 @@ def test_the_advice_is_for_the_gpu_on_the_bus(tmp_path, monkeypatch, devices, ad
 
     monkeypatch.setattr(sys, "platform", "linux")
     monkeypatch.setattr(gpu, "find_gpus", refuse)
-    for number, (vendor, vram) in enumerate(devices):
+    monkeypatch.setattr(nvidia, "detect", partial(nvidia.detect, tmp_path))
+    for number, vendor in enumerate(devices):
         (device := tmp_path / f"sys/bus/pci/devices/{number}").mkdir(parents=True)
-        for name, text in {
-            "vendor": vendor,
-            "class": "0x0300",
-            "mem_info_vram_total": vram,
-        }.items():
-            (device / name).write_text(f"{text}\n")
-    found = nvidia.detect(tmp_path)
+        (device / "vendor").write_text(f"{vendor}\n")
+        (device / "class").write_text("0x0300\n")
+    found = machine.detect_gpus("auto", tmp_path)
     assert (advice in found.obstacle, found.seen) == (True, seen)
 
 
 def test_doctor_on_a_mac_speaks_only_of_a_mac(own_rates, monkeypatch, capsys):
-    monkeypatch.setattr(nvidia, "sys", SimpleNamespace(platform="darwin"))
+    for module in (nvidia, vulkan, machine, driver):
+        monkeypatch.setattr(module, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(driver, "libraries", list)
+    monkeypatch.setattr(physical, "physical_devices", driver.load.__wrapped__)
     monkeypatch.setattr(doctor, "probe", lambda: Hardware(1, GIB))
     assert main(["doctor"]) == 0
     advice = capsys.readouterr().out.partition("\n\n")[2]
-    assert "Metal" in advice and "NVIDIA" not in advice and "WSL2" not in advice
+    assert "brew install molten-vk" in advice and "NVIDIA" not in advice and "WSL2" not in advice
 
 
 @pytest.mark.parametrize(
@@ -106,8 +112,8 @@ def test_a_model_on_a_windows_drive_is_pointed_out(standin, tmp_path):
     def warnings(path, wsl=True):
         settings, checkpoint = Options.of("m", device="cpu"), open_headers(standin())
         profile = profile_model(settings, replace(checkpoint, path=path), load_model(checkpoint), 1)
-        machine = this_machine(settings, hardware=Hardware(1, 32 * GIB, wsl))
-        return " ".join(find_fit(settings, profile, machine).warnings)
+        found = this_machine(settings, hardware=Hardware(1, 32 * GIB, wsl))
+        return " ".join(find_fit(settings, profile, found).warnings)
 
     slow, link = Path("/mnt/c/Users/me/m.gguf"), tmp_path / "link.gguf"
     link.symlink_to(slow)

@@ -16,8 +16,9 @@ from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.executor.usage import measure
 from pintpot.backends.gpu.selfcheck.run import check_first_start, check_gpu
+from pintpot.backends.gpu.vulkan.platform import VULKAN
 from pintpot.core.ops import Model
-from pintpot.core.placement import Placement
+from pintpot.core.placement import Gpu, Placement
 from pintpot.core.step import Capacity
 
 __all__ = ["GpuBackend", "check_gpu", "find_gpus", "gpu_uuid", "measure", "missing"]
@@ -38,15 +39,17 @@ INTERPRETER = replace(
 )
 
 
-def platform_for(device: str) -> Platform:
-    """What drives the GPUs under that --device."""
+def platform_for(device: str, gpu: Gpu | None = None) -> Platform:
+    """What drives that GPU, or else the GPUs under that --device."""
+    if (gpu.api if gpu else device) == "vulkan":
+        return VULKAN
     return INTERPRETER if device == "interpret" else CUDA
 
 
 def create_backend(
     model: Model, capacity: Capacity, placement: Placement, device: str, threads: int, pin: bool
 ) -> GpuBackend:
-    platform = platform_for(device)
+    platform = platform_for(device, placement.shares[0].gpu)
     plans = plan_stages(model, capacity, placement, platform)
     checked = () if platform.emulated else plans
     if without := {each for plan in checked for each in check_first_start(plan, platform, threads)}:

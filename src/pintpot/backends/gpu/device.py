@@ -35,8 +35,11 @@ class Device(Protocol):
     def make_current(self) -> None:
         """Make this the calling thread's GPU, which every other method expects."""
 
-    def allocate(self, size: int) -> int:
-        """The address of that many zeros on the GPU. Raises SettingsError if it has no room."""
+    def allocate(self, size: int, boundaries: Sequence[int] = ()) -> int:
+        """The address of that many zeros on the GPU. Raises SettingsError if it has no room.
+
+        Nothing that is stored there will lie across one of the `boundaries`.
+        """
 
     def allocate_host(self, size: int) -> NDArray[np.uint8]:
         """Zeros in RAM that kernels can reach at the same address. They outlive `close`."""

@@ -1,6 +1,6 @@
 """Arenas once they are allocated: turns offsets into addresses, and commands into calls."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
@@ -28,7 +28,12 @@ _DTYPES = {"u8": np.uint8, "fp16": np.float16, "i32": np.int32, "fp32": np.float
 
 class DeviceMemory:
     def __init__(
-        self, device: Device, arena_bytes: Mapping[str, int], host_bytes: int, threads: int
+        self,
+        device: Device,
+        arena_bytes: Mapping[str, int],
+        host_bytes: int,
+        threads: int,
+        boundaries: Mapping[str, Sequence[int]] | None = None,
     ) -> None:
         """The last UPLOAD_BYTES of the host's arena carry copies to and from unpinned RAM.
 
@@ -43,7 +48,8 @@ class DeviceMemory:
         sizes = dict(arena_bytes)
         if lends := "cache" in sizes:  # one allocation, so that the cache can reach into the pages
             sizes["cache"] = self._sizes["cache"] = sizes["cache"] + sizes.pop("pages")
-        self._bases = {name: device.allocate(size) for name, size in sizes.items()}
+        cuts = boundaries or {}
+        self._bases = {name: device.allocate(n, cuts.get(name, ())) for name, n in sizes.items()}
         if lends:
             self._bases["pages"] = self._bases["cache"] + arena_bytes["cache"]
         self._bases["host"] = self._host.ctypes.data

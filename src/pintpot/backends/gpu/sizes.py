@@ -3,6 +3,9 @@
 from pintpot.core.ops import DeltaNet, Model
 from pintpot.core.step import SHORT_SPAN
 
+BLOCK_BITS = 30
+"""An API that cannot allocate an arena whole takes blocks of up to 2 to this power bytes."""
+
 
 def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()

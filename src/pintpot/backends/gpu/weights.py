@@ -24,6 +24,7 @@ class WeightStore(ABC):
 
     def __init__(self) -> None:
         self.arena = Arena("weights")
+        self.boundaries: list[int] = []  # where each thing starts
         self._places: dict[Hashable, Buffer] = {}
         self._constants: list[tuple[Buffer, Callable[[], NDArray[Any]]]] = []
         self._tensors: list[tuple[Buffer, Tensor]] = []
@@ -63,11 +64,15 @@ class WeightStore(ABC):
         """Of one matrix, even if the tensor is a stack."""
         return self.matrix_bytes(tensor.type, *tensor.shape[-2:])
 
+    def _take(self, element: Element, count: int) -> Buffer:
+        self.boundaries.append(self.arena.used)
+        return self.arena.take(element, count)
+
     def constant(
         self, key: Hashable, element: Element, count: int, make: Callable[[], NDArray[Any]]
     ) -> Buffer:
         if key not in self._places:
-            self._places[key] = self.arena.take(element, count)
+            self._places[key] = self._take(element, count)
             self._constants.append((self._places[key], make))
         return self._places[key]
 
@@ -78,7 +83,7 @@ class WeightStore(ABC):
         """Matrices or stacks, end to end."""
         if tensors not in self._places:
             sizes = [self.stored_bytes(each) * int(np.prod(each.shape[:-2])) for each in tensors]
-            place = self._places[tensors] = self.arena.take("u8", sum(sizes))
+            place = self._places[tensors] = self._take("u8", sum(sizes))
             for tensor, size in zip(tensors, sizes, strict=True):
                 self._tensors.append((place, tensor))
                 self.repack_table(tensor.type)

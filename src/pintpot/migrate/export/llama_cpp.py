@@ -27,10 +27,10 @@ def command(
     is_local = model == "demo" or os.path.isabs(model)
     if is_local and os.path.isdir(model := str(resolve_model(model))):
         raise SettingsError(f"llama.cpp reads only GGUF files, and {model} holds safetensors.")
-    if settings.pop("device") == "cuda":
+    if settings.pop("device") in ("cuda", "vulkan"):
         settings["n_cpu_moe"] = asked.n_cpu_moe or plan.fit.cpu_moe_without_cache
         notes.append("llama.cpp's own buffers differ. If it runs out of VRAM, raise --n-cpu-moe.")
-    elif asked.device in ("auto", "cuda"):  # it may drive Metal or Vulkan, which pintpot cannot
+    elif asked.device in ("auto", "cuda", "vulkan"):  # it may drive a GPU that pintpot cannot
         placement = {key: getattr(asked, key) for key in ("n_gpu_layers", "n_cpu_moe")}
         settings = {key: x for key, x in (settings | placement).items() if x is not None}
     if asked.expert_cache is None:

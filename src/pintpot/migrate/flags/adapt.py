@@ -37,7 +37,8 @@ _KV_SPELLINGS = {
 }  # fmt: skip
 _HUB_VARIABLES = {"hf_token": "HF_TOKEN", "download_dir": "HF_HUB_CACHE"}
 _CUDA_GPUS = re.compile(r"cuda:?\d{1,3}(, ?cuda:?\d{1,3})*")
-_OTHER_DEVICES = re.compile(r"(vulkan|metal|mtl|rocm|hip|sycl|opencl|musa|cann|rpc|blas)")
+_OTHER_DEVICES = re.compile(r"(musa|cann|rpc|blas)")
+_THROUGH_VULKAN = re.compile(r"(vulkan.|metal|mtl|rocm|hip|sycl|opencl)")
 
 
 @dataclass
@@ -109,10 +110,14 @@ def _devices(values: dict[str, Any], visible_gpus: str, exported: dict[str, str]
     device = values.get("device", "")
     if device == "none":
         values["device"] = "cpu"
+    elif _THROUGH_VULKAN.match(device):
+        values["device"] = "vulkan"
+        if device != "vulkan0":
+            yield f"--device {device}: using Vulkan's GPUs. To pick one, give -sm none and -mg."
     elif _OTHER_DEVICES.match(device):
         del values["device"]
         yield (
-            f"--device {device}: {UNSUPPORTED}: pintpot drives NVIDIA GPUs and CPUs, and chooses "
+            f"--device {device}: {UNSUPPORTED}: pintpot drives CUDA, Vulkan and CPUs, and chooses "
             "among those. `pintpot export llama.cpp` writes a command for other hardware."
         )
     elif _CUDA_GPUS.fullmatch(device):

@@ -125,12 +125,16 @@ def _changes(given: FitOptions) -> Iterator[tuple[dict[str, Any], bool]]:
     if len(groups) > 1:
         yield everything, False
     yield from ((group, True) for group in groups)
-    yield everything | ({"device": "auto"} if given.device == "cuda" else {}), True
+    yield everything | ({"device": "auto"} if given.device in ("cuda", "vulkan") else {}), True
 
 
 def _flags(given: FitOptions, changed: FitOptions, layout: Layout, asked: int, depth: int) -> str:
     """What to type. Flags that were never given stay the planner's to choose."""
-    if not layout.gpu_layers and given.device == "cuda" and changed.device != "cuda":
+    if (
+        not layout.gpu_layers
+        and given.device in ("cuda", "vulkan")
+        and changed.device != given.device
+    ):
         return f"--device cpu -c {layout.ctx_size}"
     offloaded = sum(layout.gpu_layers) + bool(layout.gpu_layers)
     values = {

@@ -1,4 +1,4 @@
-"""NVIDIA's GPUs by name, for planning a machine that one does not own yet."""
+"""GPUs by name, for planning a machine that one does not own yet."""
 
 import difflib
 import re
@@ -16,7 +16,7 @@ class GpuSpec(NamedTuple):
     name: str
     gib: int
     gb_per_second: int  # rated
-    capability: int
+    capability: int  # 0 for another maker's than NVIDIA, which Vulkan drives
     multiprocessors: int
     unified: bool = False
 
@@ -81,10 +81,52 @@ SPECS = (
     GpuSpec("T4", 16, 320, 75, 40),
     GpuSpec("RTX 2060", 6, 336, 75, 30),
     GpuSpec("RTX 2080 Ti", 11, 616, 75, 68),
+    GpuSpec("Radeon 680M", 32, 77, 0, 12, unified=True),
+    GpuSpec("Radeon 780M", 32, 90, 0, 12, unified=True),
+    GpuSpec("Radeon 890M", 32, 120, 0, 16, unified=True),
+    GpuSpec("Radeon 8060S", 128, 256, 0, 40, unified=True),
+    GpuSpec("Strix Halo", 128, 256, 0, 40, unified=True),
+    GpuSpec("RX 6600", 8, 224, 0, 28),
+    GpuSpec("RX 6700 XT", 12, 384, 0, 40),
+    GpuSpec("RX 6800 XT", 16, 512, 0, 72),
+    GpuSpec("RX 7600", 8, 288, 0, 32),
+    GpuSpec("RX 7600 XT", 16, 288, 0, 32),
+    GpuSpec("RX 7700 XT", 12, 432, 0, 54),
+    GpuSpec("RX 7800 XT", 16, 624, 0, 60),
+    GpuSpec("RX 7900 GRE", 16, 576, 0, 80),
+    GpuSpec("RX 7900 XT", 20, 800, 0, 84),
+    GpuSpec("RX 7900 XTX", 24, 960, 0, 96),
+    GpuSpec("RX 9060 XT", 16, 320, 0, 32),
+    GpuSpec("RX 9070", 16, 640, 0, 56),
+    GpuSpec("RX 9070 XT", 16, 640, 0, 64),
+    GpuSpec("Arc A750", 8, 512, 0, 28),
+    GpuSpec("Arc A770", 16, 560, 0, 32),
+    GpuSpec("Arc B570", 10, 380, 0, 18),
+    GpuSpec("Arc B580", 12, 456, 0, 20),
+    GpuSpec("Apple M1", 16, 68, 0, 8, unified=True),
+    GpuSpec("Apple M1 Pro", 32, 200, 0, 16, unified=True),
+    GpuSpec("Apple M1 Max", 64, 400, 0, 32, unified=True),
+    GpuSpec("Apple M1 Ultra", 128, 800, 0, 64, unified=True),
+    GpuSpec("Apple M2", 24, 100, 0, 10, unified=True),
+    GpuSpec("Apple M2 Pro", 32, 200, 0, 19, unified=True),
+    GpuSpec("Apple M2 Max", 64, 400, 0, 38, unified=True),
+    GpuSpec("Apple M2 Ultra", 128, 800, 0, 76, unified=True),
+    GpuSpec("Apple M3", 24, 100, 0, 10, unified=True),
+    GpuSpec("Apple M3 Pro", 36, 150, 0, 18, unified=True),
+    GpuSpec("Apple M3 Max", 64, 400, 0, 40, unified=True),
+    GpuSpec("Apple M3 Ultra", 96, 819, 0, 60, unified=True),
+    GpuSpec("Apple M4", 32, 120, 0, 10, unified=True),
+    GpuSpec("Apple M4 Pro", 48, 273, 0, 20, unified=True),
+    GpuSpec("Apple M4 Max", 64, 546, 0, 40, unified=True),
 )
 _TYPICAL = ("RTX 4060", "RTX 3060", "RTX 4070 Ti Super", "RTX 3090", "RTX 5090", "RTX A6000")
 # Rated float16 products a second on one multiprocessor's tensor cores, by compute capability.
-_TENSOR_RATES = {80: 1440e9, 86: 435e9, 89: 645e9, 90: 3750e9, 120: 615e9}
+# Other makers' rate is the one that gives llama.cpp's published prefill on a 780M and a Strix Halo.
+_TENSOR_RATES = {0: 280e9, 80: 1440e9, 86: 435e9, 89: 645e9, 90: 3750e9, 120: 615e9}
+_FILLER = (
+    r"\(.*?\)|nvidia|geforce|tesla|[rg]tx|gpu|generation|hbm3e?"
+    "|amd|radeon|rx|intel|arc|apple|graphics|[^a-z0-9]"
+)
 
 
 def look_up(name: str) -> GpuSpec | None:
@@ -92,6 +134,7 @@ def look_up(name: str) -> GpuSpec | None:
     size = re.search(r"\b(\d{1,3}) ?gi?b?\b", name, re.IGNORECASE)
     key = _key(name.replace(size[0], "") if size else name)
     found = [spec for spec in SPECS if _key(spec.name) == key]
+    found = [spec for spec in found if spec.capability or vendors.by_name(name)]  # not Tesla M4
     if found and size:
         sized = next((spec for spec in found if spec.gib == int(size[1])), found[0])
         return sized._replace(gib=int(size[1]))
@@ -133,9 +176,8 @@ def imagine(names: Sequence[str], sizes: Sequence[int]) -> list[Gpu]:
         spec = specs[index % len(specs)] if specs else typical(sizes[index])
         size = sizes[index % len(sizes)] if sizes else spec.gib * GIB
         name = spec.name if specs else f"{amount(size).replace('.0', '')} GPU"
-        gpus.append(
-            Gpu(index, name, size, size, spec.capability, spec.multiprocessors, spec.unified)
-        )
+        facts = spec.capability, spec.multiprocessors, spec.unified
+        gpus.append(Gpu(index, name, size, size, *facts, api="cuda" if facts[0] else "vulkan"))
     return gpus if any(gpu.total_bytes for gpu in gpus) else []
 
 
@@ -144,14 +186,14 @@ def _named(text: str) -> list[GpuSpec]:
     count, name = (int(several[1]), several[2]) if several else (1, str(text))
     if spec := look_up(name):
         return [spec] * count
-    if vendor := vendors.by_name(name):
-        raise SettingsError(
-            f"--gpu {name.strip()[:60]!r}: {vendor.advice} To plan for the CPU, give --device cpu "
-            "and --ram in place of --gpu."
-        )
     known = {_key(spec.name): spec.name for spec in SPECS}
     close = difflib.get_close_matches(_key(name[:60]), known, 1)
     guess = f" Did you mean {known[close[0]]!r}?" if close else ""
+    if vendor := vendors.by_name(name):
+        raise SettingsError(
+            f"--gpu knows no {vendor.name} GPU called {name.strip()[:60]!r}.{guess} For another "
+            "card, give its size, as in --vram 16GiB --device vulkan."
+        )
     raise SettingsError(
         f"--gpu knows no NVIDIA GPU called {name.strip()[:60]!r}.{guess} "
         "For another NVIDIA GPU, give its size, as in --vram 16GiB."
@@ -159,5 +201,5 @@ def _named(text: str) -> list[GpuSpec]:
 
 
 def _key(name: str) -> str:
-    plain = re.sub("nvidia|geforce|tesla|[rg]tx|gpu|generation|hbm3e?|[^a-z0-9]", "", name.lower())
+    plain = re.sub(_FILLER, "", name.lower())
     return plain.replace("mobile", "laptop")

@@ -1,15 +1,18 @@
 """The machine to plan for: the real one, as the options cap it or imagine it otherwise."""
 
+import sys
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from pintpot.core.placement import Gpu
 from pintpot.core.units import GIB, counted
 from pintpot.errors import SettingsError
 from pintpot.options.declared import FitOptions, HardwareOptions
-from pintpot.plan.hardware import catalogue, nvidia, wsl
+from pintpot.plan.hardware import catalogue, nvidia, vendors, vulkan, wsl
 from pintpot.plan.hardware.host import Hardware
 
 LEAST_CAPABILITY = 80
+GPU_DEVICES = "cuda", "vulkan", "interpret"
 RAM_BITS = 6  # of what is free, that count: the rest wanders from run to run
 
 
@@ -36,14 +39,35 @@ class Machine:
 
 def asks_for_a_gpu(given: FitOptions) -> bool:
     placed = given.n_gpu_layers or given.tensor_split or given.expert_cache
-    return bool(placed) or given.n_cpu_moe is not None or given.device in ("cuda", "interpret")
+    return bool(placed) or given.n_cpu_moe is not None or given.device in GPU_DEVICES
+
+
+def is_too_old(gpu: Gpu) -> bool:
+    return gpu.api == "cuda" and gpu.capability < LEAST_CAPABILITY
 
 
 def too_old(gpu: Gpu) -> str:
     return (
-        f"The {gpu.name} (sm_{gpu.capability}) is too old for pintpot's kernels, which need an "
-        "RTX 30 GPU or later. llama.cpp can use it."
+        f"The {gpu.name} (sm_{gpu.capability}) is too old for the CUDA kernels, which need an "
+        "RTX 30 GPU or later. --device vulkan can use it."
     )
+
+
+def detect_gpus(device: str, root: Path = Path("/")) -> nvidia.DetectedGpus:
+    """Those that this --device would use: CUDA's if they can run, and otherwise Vulkan's."""
+    if device == "vulkan":
+        return vulkan.detect(software=True, root=root)
+    cuda = nvidia.detect()
+    if device == "cuda" or not (cuda.obstacle or all(map(is_too_old, cuda.gpus))):
+        return cuda
+    other = vulkan.detect(root=root)
+    if not other.obstacle:
+        lost = cuda.obstacle if cuda.seen and sys.platform == "linux" else None
+        return replace(other, note=lost and f"Running through Vulkan, not the faster CUDA. {lost}")
+    on_bus = any(vendors.displays(root, each.pci_id) for each in (vendors.AMD, vendors.INTEL))
+    if sys.platform != "linux" or (not cuda.seen and (other.seen or on_bus)):
+        return replace(other, seen=other.seen or on_bus or cuda.seen or sys.platform == "darwin")
+    return cuda
 
 
 def find_machine(
@@ -85,6 +109,14 @@ def _with_imagined_gpus(
         return machine.without_gpus("--vram 0 was given", warn=False)
     if gpus[0].unified and imagined and not caps.ram:
         machine = replace(machine, ram=gpus[0].total_bytes)
+    others = [gpu.name for gpu in gpus if gpu.api == "vulkan"]
+    if others and given.device in ("cuda", "interpret"):
+        raise SettingsError(f"CUDA cannot drive the {others[0]}. Leave --device out.")
+    if others and gpus[0].unified and not caps.vram:  # as if its limit had been raised
+        gpus[0] = replace(gpus[0], total_bytes=machine.ram, free_bytes=machine.ram)
+    is_forced = given.device == "auto" and all(map(is_too_old, gpus))
+    if others or is_forced or given.device == "vulkan":
+        gpus = [replace(gpu, api="vulkan", capability=0) for gpu in gpus]
     return replace(machine, gpus=tuple(gpus))
 
 
@@ -92,11 +124,13 @@ def _with_real_gpus(machine: Machine, caps: HardwareOptions, given: FitOptions) 
     if caps.gpu:
         note = "--gpu names GPUs for `pintpot plan`. This run uses the ones that are here."
         machine = replace(machine, warnings=(note,))
-    found = nvidia.detect()
+    found = detect_gpus(given.device)
     if found.obstacle:
         if found.seen or asks_for_a_gpu(given) or any(caps.vram or ()):
             return machine.without_gpus(found.obstacle, warn=True)
-        return machine.without_gpus("no NVIDIA GPU was found", warn=False)
+        return machine.without_gpus("no GPU was found", warn=False)
+    if found.note:
+        machine = replace(machine, warnings=(*machine.warnings, found.note))
     gpus = [wsl.limited(gpu) if machine.wsl else gpu for gpu in found.gpus]
     if caps.vram:
         pairs = zip(gpus, caps.vram, strict=False)
@@ -118,7 +152,7 @@ def _usable(machine: Machine, caps: HardwareOptions, given: FitOptions) -> Machi
             f"--tensor-split gives nothing to the {counted(count, 'GPU')} here. Leave it out."
         )
     machine = _warn_of_extras(machine, "--tensor-split", len(given.tensor_split or ()), count)
-    old = [gpu for gpu in machine.gpus if gpu.capability < LEAST_CAPABILITY]
+    old = [gpu for gpu in machine.gpus if is_too_old(gpu)]
     if len(old) == count:
         return machine.without_gpus(too_old(old[0]), warn=True)
 

@@ -5,16 +5,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from pintpot.core.placement import Gpu
-from pintpot.core.units import GIB, MIB
+from pintpot.core.units import MIB
 from pintpot.errors import SettingsError
 from pintpot.plan.hardware import vendors
-from pintpot.plan.hardware.host import read_text
 
 WINDOWS_ADVICE = (
-    "On Windows the GPU route is WSL2: run `wsl --install`, and install pintpot[gpu] inside it."
+    "On Windows, CUDA needs WSL2: run `wsl --install`, and install pintpot[gpu] inside it."
 )
 FREE_STEP = 128 * MIB  # a desktop's use of a GPU wanders, and the plan should not
-LEAST_USEFUL_VRAM = 4 * GIB
 
 
 @dataclass(frozen=True)
@@ -23,6 +21,7 @@ class DetectedGpus:
     bandwidths: dict[int, float] = field(default_factory=dict)  # rated bytes/s, by GPU index
     obstacle: str | None = None  # why no GPU can be used, and the fix
     seen: bool = False  # whether there is a GPU that its owner would expect to be used
+    note: str | None = None  # a warning, though they can be used
 
 
 def detect(root: Path = Path("/")) -> DetectedGpus:
@@ -34,16 +33,12 @@ def detect(root: Path = Path("/")) -> DetectedGpus:
             obstacle=WINDOWS_ADVICE, seen=Path("C:/Windows/System32/nvcuda.dll").exists()
         )
     if sys.platform == "darwin":
-        return DetectedGpus(obstacle=vendors.APPLE.advice)
+        return DetectedGpus(obstacle="macOS has no CUDA. Use --device vulkan.")
     try:
         found = gpu.find_gpus()
     except SettingsError as error:
-        seen = _on_bus(root)
-        # Most of Intel's are built into a processor, so AMD's come first.
-        for vendor in () if seen else (vendors.AMD, vendors.INTEL):
-            if devices := _displays(root, vendor.pci_id):
-                return DetectedGpus(obstacle=vendor.advice, seen=any(map(_has_vram, devices)))
-        return DetectedGpus(obstacle=" ".join(filter(None, (str(error), gpu.missing()))), seen=seen)
+        obstacle = " ".join(filter(None, (str(error), gpu.missing())))
+        return DetectedGpus(obstacle=obstacle, seen=_on_bus(root))
     if not found:
         return DetectedGpus(obstacle="The NVIDIA driver shows no GPU. Check CUDA_VISIBLE_DEVICES.")
     gpus, bandwidths = _ask_nvml(found)
@@ -83,18 +78,4 @@ def _with_assumed_use(gpu: Gpu) -> Gpu:
 
 
 def _on_bus(root: Path) -> bool:
-    return bool(_displays(root, "0x10de"))
-
-
-def _displays(root: Path, vendor: str) -> list[Path]:
-    return [
-        device
-        for device in root.glob("sys/bus/pci/devices/*")
-        if read_text(device / "vendor") == vendor and read_text(device / "class").startswith("0x03")
-    ]
-
-
-def _has_vram(device: Path) -> bool:
-    """A processor's built-in graphics have little of their own. Only AMD's driver says."""
-    size = read_text(device / "mem_info_vram_total")
-    return size.isdigit() and int(size) >= LEAST_USEFUL_VRAM
+    return bool(vendors.displays(root, "0x10de"))

@@ -143,6 +143,7 @@ class Candidates:
             return
         given = self._given
         offload = route != "cpu" and self._subject.encoder and not given.no_mmproj_offload
+        offload = offload and self._machine.gpus[0].api == "cuda"  # Vulkan has no vision encoder
         for encoder_on_gpu in (True, False) if offload else (False,):
             for ubatch_size, parallel in batches:
                 ubatch_size = given.ubatch_size or min(ubatch_size, self._longest)
@@ -163,11 +164,11 @@ class Candidates:
         sparse = self._inventory.has_experts
         if route == "gpus":
             return not (sparse and given.n_cpu_moe)
-        if route == "experts":  # in one pool of memory, moving a weight frees nothing
-            return sparse and (
-                bool(given.n_cpu_moe) or (given.n_cpu_moe is None and not machine.unified)
-            )
-        return given.n_gpu_layers is None and not machine.unified and depth > 1
+        # If a GPU can reach all of RAM, moving a weight there frees nothing.
+        one_pool = any(gpu.from_ram(gpu.free_bytes) >= 0.9 * machine.ram for gpu in machine.gpus)
+        if route == "experts":
+            return sparse and (bool(given.n_cpu_moe) or (given.n_cpu_moe is None and not one_pool))
+        return given.n_gpu_layers is None and not one_pool and depth > 1
 
     def _gpu_sets(self, route: Route) -> list[tuple[int, ...]]:
         """Any one GPU that holds everything; all of them; and then without the smallest."""

@@ -23,7 +23,6 @@ class Fitter:
         self._ram = budgets[0] - costs.disk_write_buffer
         self._vram = budgets[1:]
         self._depth = costs.depth
-        self._unified = any(gpu.unified for gpu in costs.gpus)
 
     def less_ram(self, size: int) -> "Fitter":
         smaller = copy.copy(self)
@@ -75,7 +74,8 @@ class Fitter:
             vram = [
                 left - cache for left, cache in zip(vram, self.given_caches(layout), strict=True)
             ]
-        return [ram - (sum(self._vram) - sum(vram) if self._unified else 0), *vram]
+        each = zip(self.costs.gpus, self._vram, vram, strict=True)
+        return [ram - sum(gpu.from_ram(budget - left) for gpu, budget, left in each), *vram]
 
     def cacheable(self, layout: Layout) -> list[int]:
         """The bytes of experts that each GPU's layers leave in RAM."""

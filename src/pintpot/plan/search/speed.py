@@ -231,7 +231,8 @@ class Predictor:
         if layout.gpu_layers:
             first = next(position for position, *_ in layout.layer_ranges(self._costs.depth))
             gpu = self._machine.gpus[first]
-            like = "" if self._is_known(gpu) else f" ({catalogue.typical(gpu.total_bytes).name})"
+            model = "RAM" if gpu.unified else catalogue.typical(gpu.total_bytes).name
+            like = "" if self._is_known(gpu) else f" ({model})"
             bases.append(f"{GPU_EFFICIENCY:.0%} of a rated {self._rated(gpu) / 1e9:.0f} GB/s{like}")
         if layout.cpu_moe or sum(layout.gpu_layers) < self._costs.depth:
             ram = f"RAM that reads at {self._bandwidth / 1e9:.0f} GB/s"
@@ -242,6 +243,8 @@ class Predictor:
         return bool(self._machine.bandwidths.get(gpu.index) or catalogue.look_up(gpu.name))
 
     def _rated(self, gpu: Gpu) -> float:
+        if gpu.unified and not self._is_known(gpu):
+            return self._bandwidth
         return self._machine.bandwidths.get(gpu.index) or catalogue.spec_of(gpu).gb_per_second * 1e9
 
 

@@ -46,6 +46,7 @@ def test_products_match_the_reference(start, monkeypatch, quant):
 
 
 @pytest.mark.parametrize("quant", sampled(QUANTISED, SAMPLE))
+@pytest.mark.cuda
 def test_the_portable_fallbacks_match_the_ptx(start, device, quant):
     if device == "cuda":
         pytest.skip("a GPU runs the PTX itself")

@@ -196,6 +196,7 @@ def test_the_real_models_step_sends_under_a_kilobyte_for_three_more_launches(sta
 
 
 @pytest.mark.full
+@pytest.mark.cuda
 def test_no_sampling_kernel_races(start, device, monkeypatch):
     if device == "cuda":
         pytest.skip("needs the interpreter")

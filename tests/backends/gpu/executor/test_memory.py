@@ -61,8 +61,8 @@ def test_no_shape_outgrows_the_arenas(tiny):
 
 
 def test_a_emulated_gpu_holds_what_was_measured(start, tiny, gpu_info, device):
-    if device == "cuda":
-        pytest.skip("a real GPU's driver takes memory too")
+    if device != "interpret":
+        pytest.skip("a real driver takes memory too")
     model = tiny(layers=slice(2, 4))
     backend = start(model, CAPACITY, cpu_moe=1, cache=1 << 20)
     _, usage = gpu.measure(model, CAPACITY, Placement((Share(gpu_info, 2, 1 << 20),), 1), CUDA, 2)

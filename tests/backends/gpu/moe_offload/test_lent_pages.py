@@ -75,7 +75,7 @@ def lending(device, gpu_info):
     with ExitStack() as stack:
 
         def create(model, late=None, platform=None, layers=(1,), capacity=CAPACITY):
-            if late and device == "cuda":
+            if late and device != "interpret":
                 pytest.skip("needs the interpreter")
             platform = platform or gpu.platform_for(device)
             platform = replace(platform, open=lambda _: late) if late else platform

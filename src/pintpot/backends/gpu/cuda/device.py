@@ -103,7 +103,7 @@ class CudaDevice:
     def make_current(self) -> None:
         self._cuda.cuCtxSetCurrent(self._context)
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, boundaries: Sequence[int] = ()) -> int:
         try:
             address = self._create("cuMemAlloc_v2", "cuMemFree_v2", max(size, 256))
             self._cuda.cuMemsetD8Async(address, 0, size, self._streams["compute"])

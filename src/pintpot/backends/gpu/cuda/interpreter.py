@@ -31,7 +31,7 @@ class InterpreterDevice:
     def make_current(self) -> None:
         pass
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, boundaries: Sequence[int] = ()) -> int:
         return self.allocate_host(size).ctypes.data
 
     def allocate_host(self, size: int) -> NDArray[np.uint8]:

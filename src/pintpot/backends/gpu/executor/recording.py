@@ -55,7 +55,7 @@ class ExpertPlaces(NamedTuple):
     def staged_choices(self) -> Buffer | None:
         """Where the host learns the routing."""
         offload = self.offload
-        return offload and offload.choices.at(self.number * offload.rows * offload.used)
+        return offload.choices.at(self.number * offload.rows * offload.used) if offload else None
 
 
 class StepRecording:

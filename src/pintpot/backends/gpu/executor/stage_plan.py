@@ -88,6 +88,16 @@ class StagePlan:
             "cache": layout.offload.cache.peak if layout.offload else 0,
         }
 
+    def boundaries(self) -> dict[str, list[int]]:
+        """Offsets in an arena that nothing lies across. The cache's run on through the pages."""
+        layout, offload = self.layout, self.layout.offload
+        pages = [page * layout.page_bytes for page in range(layout.capacity.pages)]
+        return {
+            "weights": layout.weights.boundaries,
+            "slots": [slot * layout.slot_bytes for slot in range(layout.capacity.slots)],
+            "cache": offload.boundaries(pages) if offload else pages,
+        }
+
     def usage(self) -> Usage:
         of = self.arena_bytes()
         scratch = of["scratch"] + of["fixed"]

@@ -4,7 +4,7 @@ A step of up to HOST_ROWS rows sends its routing to the CPU, which computes the 
 GPU's cache lacks. A longer step streams every expert to the GPU instead.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pintpot.backends.gpu.commands import Arena, Buffer
-from pintpot.backends.gpu.sizes import cdiv
+from pintpot.backends.gpu.sizes import BLOCK_BITS, cdiv
 from pintpot.backends.gpu.weights import WeightStore
 from pintpot.core.ops import Experts
 from pintpot.core.tensor import Tensor
@@ -132,10 +132,23 @@ class OffloadBuffers:
         self.cache.take("u8", own * PLACE_BYTES)
         top = own + self.lent_pages * self.page_bytes // PLACE_BYTES
         places = np.where(is_own, ends - lengths, top - (ends - own)).astype(np.int32)
+        seams = (own * PLACE_BYTES + np.array(self._seams(), np.int64)) // PLACE_BYTES
+        is_whole = seams.searchsorted(places, "right") == seams.searchsorted(places + lengths)
         return [
-            replace(pool, places=places[(owners == number) & (ends <= top)])
+            replace(pool, places=places[(owners == number) & (ends <= top) & is_whole])
             for number, pool in enumerate(pools)
         ]
+
+    def _seams(self) -> range:
+        """The offsets in the lent pages that no entry may lie across."""
+        pages = max((1 << BLOCK_BITS) // max(self.page_bytes, 1), 1)
+        return range(0, self.lent_pages * self.page_bytes, max(pages * self.page_bytes, 1))
+
+    def boundaries(self, pages: Sequence[int]) -> list[int]:
+        """Those of the cache and of the pages after it, given where each page starts."""
+        own, starts = self.cache.peak, np.concatenate([pool.places for pool in self.pools])
+        entries = [at for place in starts.tolist() if (at := place * PLACE_BYTES) < own]
+        return [*entries, *(own + at for at in (self._seams() if self.lent_pages else pages))]
 
     def pages_under(self, pool: ExpertPool, entry: int) -> range:
         start = int(pool.places[entry]) * PLACE_BYTES - self.cache.peak

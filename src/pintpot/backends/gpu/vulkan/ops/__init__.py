@@ -1,0 +1,1 @@
+"""Turns the model's operations into dispatches of the shaders."""

@@ -1,0 +1,128 @@
+"""Times each family's variants on a layer of Qwen3.6's shape, once for each GPU and driver."""
+
+import json
+import logging
+from collections.abc import Callable
+from contextlib import closing, suppress
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from pintpot.backends.gpu.commands import KernelLaunch
+from pintpot.backends.gpu.executor.backend import GpuBackend
+from pintpot.backends.gpu.executor.batch import StepShape
+from pintpot.backends.gpu.executor.platform import Platform
+from pintpot.backends.gpu.executor.stage_plan import plan_stages
+from pintpot.backends.gpu.selfcheck.models import RandomModel, RandomWeights
+from pintpot.backends.gpu.selfcheck.run import TOLERANCE
+from pintpot.backends.gpu.vulkan.driver import VulkanError
+from pintpot.backends.gpu.vulkan.physical import PhysicalDevice
+from pintpot.backends.gpu.vulkan.pipelines import device_folder
+from pintpot.backends.gpu.vulkan.variants import FAMILY_OF, PLAIN, Variant, Variants, candidates
+from pintpot.core.ops import Experts, FeedForward, Floats
+from pintpot.core.placement import Gpu, Placement, Share
+from pintpot.core.step import Capacity, Span, pages_for
+from pintpot.core.tensor import Tensor
+
+log = logging.getLogger(__name__)
+
+HIDDEN, HEADS, EXPERTS, PROMPT, DEPTH = 2048, 16, 32, 256, 4096
+"""With two experts for each token, each expert meets 16 of the prompt's."""
+
+Trial = tuple[Floats, dict[str, float]]
+"""The logits, and each family's time."""
+
+
+def tuned(device: PhysicalDevice, gpu: Gpu, platform: Callable[[Variants], Platform]) -> Variants:
+    path = device_folder(device) / "variants.json"
+    if kept := _read(path, device):
+        return kept
+    log.info("Timing the kernels of %s. This is done once.", device.name)
+    model = _model()
+    chosen = choose(device, lambda variants: _trial(model, gpu, platform(variants)))
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(chosen._asdict()))
+    return chosen
+
+
+def _read(path: Path, device: PhysicalDevice) -> Variants | None:
+    try:
+        kept = {name: Variant(*each) for name, each in json.loads(path.read_bytes()).items()}
+        known = all(each in [*candidates(device, name), PLAIN[0]] for name, each in kept.items())
+        return Variants(**kept) if known else None
+    except (OSError, ValueError, TypeError, AttributeError):
+        return None
+
+
+def choose(device: PhysicalDevice, run: Callable[[Variants], Trial]) -> Variants:
+    """The fastest of each family that agrees with the plainest kernels."""
+    expected, _ = run(PLAIN)
+    chosen = {}
+    for family in Variants._fields:
+        times = {}
+        for variant in candidates(device, family):
+            try:
+                found, seconds = run(PLAIN._replace(**{family: variant}))
+            except VulkanError as error:
+                if error.function != "CreateComputePipelines":
+                    raise
+                found, seconds = np.zeros_like(expected), {}
+            errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
+            if np.median(errors) < TOLERANCE:
+                times[variant] = seconds[family]
+            else:
+                log.warning(
+                    "%s gets %s wrong as %s, so that is not used.", device.name, family, variant
+                )
+        chosen[family] = min(times, key=times.__getitem__, default=PLAIN[0])
+    return Variants(**chosen)
+
+
+def _model() -> RandomModel:
+    make = RandomWeights()
+
+    def repeated(type_name: str, *shape: int) -> Tensor:
+        """Drawing every weight would take longer than the timing."""
+        part = make.tensor(type_name, 256, shape[-1])
+        return replace(
+            part, shape=shape, data=np.resize(part.data, (*shape[:-1], part.data.shape[1]))
+        )
+
+    gate, up = (repeated("Q4_K", EXPERTS, 512, HIDDEN) for _ in range(2))
+    routed = FeedForward(gate, up, repeated("Q5_K", EXPERTS, HIDDEN, 512))
+    return RandomModel(
+        make.attention(HEADS, 2, 256, gated=True),
+        [repeated("Q8_0", height, HIDDEN) for height in (512 * HEADS, 512, 512)],
+        repeated("Q8_0", HIDDEN, 256 * HEADS),
+        Experts(make.tensor("F32", EXPERTS, HIDDEN), 2, routed),
+        head=repeated("Q6_K", 4 * HIDDEN, HIDDEN),
+        embedding=repeated("Q8_0", 4 * HIDDEN, HIDDEN),
+        norm=make.norm(HIDDEN),
+    )
+
+
+def _trial(model: RandomModel, gpu: Gpu, platform: Platform) -> Trial:
+    """A family's time is the product of its times in a prompt's step and in a decode step."""
+    pages = np.arange(pages_for(DEPTH + 1), dtype=np.int32)
+    tokens, capacity = np.arange(PROMPT, dtype=np.int32), Capacity(len(pages), 1, PROMPT, 1, 8)
+    plans = plan_stages(model, capacity, Placement((Share(gpu, 1),)), platform)
+    times = dict.fromkeys(Variants._fields, 1.0)
+    with closing(GpuBackend(model, capacity, plans, platform, 1)) as backend:
+        (stage,) = backend._stages
+        logits = backend.step([Span(tokens, 0, pages, 0, outputs=8)]).copy()
+        for step in (tokens, tokens[:1]):
+            spans = [Span(step, DEPTH - len(step), pages, 0, min(len(step), 8))]
+            backend.step(spans)
+            launches = plans[0].record(StepShape.of(spans, capacity))
+            for family in times if len(step) == 1 else times.keys() - {"matvec"}:
+                own = [
+                    each
+                    for each in launches
+                    if isinstance(each, KernelLaunch)
+                    and FAMILY_OF.get(each.kernel.name, "others") == family
+                ]
+                calls = [stage.memory.bind(each) for each in own * 4]
+                times[family] *= stage.device.time(calls) if own else 1
+    return logits, times

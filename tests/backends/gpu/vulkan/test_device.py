@@ -1,0 +1,163 @@
+"""The device's own work: submissions, blocks of memory, barriers, failures and tuning."""
+
+import json
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from pintpot.backends.gpu.selfcheck.models import RandomWeights
+from pintpot.backends.gpu.vulkan import context, driver, pipelines, platform, streams, tuning
+from pintpot.backends.gpu.vulkan import device as vulkan_device
+from pintpot.backends.gpu.vulkan.physical import physical_devices
+from pintpot.backends.gpu.vulkan.variants import PLAIN, Variant, Variants, candidates
+from pintpot.errors import DeviceError, GpuFullError
+from tests.backends.gpu.steps import CAPACITY, feed, span
+
+full = pytest.mark.full
+
+
+@pytest.fixture
+def model():
+    """That of `test_variants.py`, whose kernels are then compiled once."""
+    make = RandomWeights()
+    model = make.model(make.delta_net(1, 2, 128), "Q4_K")
+    return replace(model, output=make.tensor("Q8_0", 256, 256))
+
+
+@pytest.fixture
+def opened(gpu_info):
+    with closing(platform.VULKAN.open(gpu_info)) as device:
+        yield device
+
+
+def test_a_decode_step_is_recorded_once_and_is_one_submission(start, model, monkeypatch):
+    backend = start(model, CAPACITY)
+    backend.step([span(0, 1)])
+    queues = backend._stages[0].device.streams.values()
+    monkeypatch.delattr(streams.Stream, "record")
+    before = sum(stream.submitted for stream in queues)
+    backend.step([span(1, 1)])
+    assert sum(stream.submitted for stream in queues) == before + 1
+
+
+@pytest.mark.parametrize("change", ["MAX_WORKGROUPS", "MAX_SECONDS"])
+def test_dispatches_that_are_cut_up_give_the_same_bits(start, model, monkeypatch, change):
+    whole = start(model, CAPACITY)
+    expected = feed(whole, [1, 1])
+    cut = start(model, CAPACITY)
+    monkeypatch.setattr(vulkan_device, change, 5 if change == "MAX_WORKGROUPS" else 1e-6)
+    monkeypatch.setattr(streams, "MAX_SECONDS", 1e-5)
+    np.testing.assert_array_equal(feed(cut, [1, 1]), expected)
+    counts = [each._stages[0].device.streams["compute"].submitted for each in (whole, cut)]
+    assert counts[1] > counts[0]
+
+
+@full
+@pytest.mark.parametrize("placement", [{}, {"cpu_moe": 2, "cache": 1 << 20}])
+def test_arenas_in_many_blocks_give_the_same_bits(start, tiny, placement):
+    model, counts = tiny(layers=slice(2, 4)), [140, 1]
+    expected = feed(start(model, CAPACITY, **placement), counts, slot=2)
+    small = start(model, CAPACITY, platform=platform.with_variants(block_bits=18), **placement)
+    assert len(small._stages[0].device._space.blocks) > 30
+    np.testing.assert_array_equal(feed(small, counts, slot=2), expected)
+
+
+def test_ordinary_ram_is_carried_through_the_staging_buffers(opened, monkeypatch):
+    monkeypatch.setattr("pintpot.backends.gpu.vulkan.staging.BUFFER_BYTES", 1000)
+    data = np.random.default_rng(0).integers(256, size=12_345, dtype=np.uint8)
+    address, back = opened.allocate(data.size), opened.allocate_host(data.size)
+    opened.copy(address, data.ctypes.data, data.size, "copy")()
+    opened.record_event("filled", "copy")()
+    opened.wait_event("filled", "compute")()
+    opened.copy(back.ctypes.data, address, data.size, "compute")()
+    opened.synchronize("compute")
+    np.testing.assert_array_equal(back, data)
+
+
+def test_validation_notices_a_missing_barrier(opened, monkeypatch, validation_log):
+    address, host = opened.allocate(256), opened.allocate_host(256).ctypes.data
+    monkeypatch.setattr(streams.Stream, "_barrier", lambda *_: None)
+    opened.copy(address, host, 256, "compute")()
+    opened.copy(host, address, 256, "compute")()
+    opened.synchronize("compute")
+    assert "SYNC-HAZARD" in validation_log.read()
+
+
+def test_more_than_a_device_can_give_is_refused(opened, monkeypatch):
+    with pytest.raises(GpuFullError, match="in one piece"):
+        opened.allocate(opened.physical.largest_allocation + 4)
+    types, heaps = opened.physical.memory()
+    nearly_full = types, [heap._replace(free=1 << 20) for heap in heaps]
+    monkeypatch.setattr(opened.physical, "memory", lambda: nearly_full)
+    with pytest.raises(GpuFullError, match="no room"):
+        opened.allocate(2 << 20)
+
+
+def test_a_lost_device_fails_every_later_step_and_is_not_opened_again(start, model, monkeypatch):
+    def lost(*_):
+        raise driver.VulkanError("QueueSubmit", -4)
+
+    backend = start(model, CAPACITY)
+    device = backend._stages[0].device
+    backend.step([span(0, 1)])
+    monkeypatch.setattr(device._context, "is_lost", False)  # for later tests
+    monkeypatch.setattr(context, "_contexts", dict(context._contexts))
+    with monkeypatch.context() as broken:
+        broken.setattr(device.streams["compute"], "_queue_submit", lost)
+        with pytest.raises(DeviceError, match="the device was lost"):
+            backend.step([span(1, 1)])
+    with pytest.raises(DeviceError, match="the device was lost"):
+        backend.step([span(1, 1)])
+    backend.close()
+    assert context.context_of(device.physical) is not device._context
+
+
+def test_a_damaged_pipeline_cache_is_ignored(opened, monkeypatch, tmp_path):
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    pipelines.Pipelines(opened.physical, opened._context.device)._save()
+    (path,) = tmp_path.glob("kernels/*/pipelines")
+    assert pipelines.Pipelines(opened.physical, opened._context.device)._saved_bytes > 0
+    path.write_bytes(path.read_bytes()[:-1])
+    assert pipelines.Pipelines(opened.physical, opened._context.device)._saved_bytes == 0
+
+
+def test_the_fastest_variant_that_is_right_wins_and_is_kept(gpu_info, monkeypatch, tmp_path):
+    device, trials = physical_devices()[gpu_info.index], []
+    width = device.subgroups[0]
+
+    def trial(model, gpu, variants):
+        """Matrices are fastest but wrong, and floats beat dot products."""
+        trials.append(variants)
+        is_wrong = any(each.method == "matrices" for each in variants)
+        cost = {"matrices": 1, "floats": 2, "dot": 3}
+        times = {
+            name: cost[each.method] + (each.subgroup != width) / 2
+            for name, each in variants._asdict().items()
+        }
+        return np.full((8, 4), np.nan if is_wrong else 1), times
+
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    monkeypatch.setattr(tuning, "_model", lambda: None)
+    monkeypatch.setattr(tuning, "_trial", trial)
+    winners = Variants(*[Variant("floats", width)] * 4)
+    expected_trials = 1 + sum(len(candidates(device, family)) for family in Variants._fields)
+    for _ in range(2):
+        assert tuning.tuned(device, gpu_info, lambda variants: variants) == winners
+        assert len(trials) == expected_trials
+    (path,) = tmp_path.glob("kernels/*/variants.json")
+    path.write_text(json.dumps(PLAIN._asdict() | {"gemm": ["matrices", 3]}))
+    assert tuning.tuned(device, gpu_info, lambda variants: variants) == winners
+
+
+@full
+def test_every_variant_passes_its_trial(gpu_info, monkeypatch, caplog):
+    for name, size in {"HIDDEN": 256, "HEADS": 2, "EXPERTS": 8, "PROMPT": 64, "DEPTH": 128}.items():
+        monkeypatch.setattr(tuning, name, size)
+    device, model = physical_devices()[gpu_info.index], tuning._model()
+    chosen = tuning.choose(
+        device, lambda each: tuning._trial(model, gpu_info, platform.with_variants(each))
+    )
+    assert not caplog.text
+    assert all(each in candidates(device, name) for name, each in chosen._asdict().items())
