@@ -16,6 +16,7 @@ from benchmarks.gpu.work import OURS, RIVAL, STREAM_PROMPT, Record, Work, within
 from pintpot.core.step import PAGE_TOKENS, pages_for
 from pintpot.errors import PintpotError
 from pintpot.loader import load_model, open_checkpoint, resolve_model
+from pintpot.plan.hardware import vulkan
 
 FORMAT = 1
 CAPPED_RIVAL_DEPTH = 32768  # with experts in RAM, a longer prompt takes it minutes
@@ -54,6 +55,8 @@ def room(ctx_size: int, prompts: list[int], n_gen: int) -> int:
 def plan_work(args: argparse.Namespace) -> Work:
     if args.device == "cuda" and not process.has_driver():
         raise BenchError("No NVIDIA driver was found. Without one, try --device cpu --size tiny.")
+    if args.device == "vulkan" and (obstacle := vulkan.detect(software=True).obstacle):
+        raise BenchError(f"{obstacle} Without a GPU, try --device cpu --size tiny.")
     if args.model:
         model = resolve_model(args.model)
     else:

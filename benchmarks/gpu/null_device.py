@@ -30,7 +30,7 @@ class NullDevice:
     is_idle = synchronize = make_current = has_happened = synchronize_event = _count
     launch = copy = record_event = wait_event = _bind
 
-    def allocate(self, size: int) -> int:
+    def allocate(self, size: int, boundaries: object = ()) -> int:
         return 0
 
     def allocate_host(self, size: int) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""Times pintpot on a GPU, in turns with llama.cpp's CUDA build if that is at hand."""
+"""Times pintpot on a GPU, in turns with llama.cpp's CUDA or Vulkan build if that is at hand."""
 
 import argparse
 import json
@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.arguments import counts, gibibytes, names_from, positive, sizes
 from benchmarks.gpu import standin
-from benchmarks.gpu.process import ROOT
+from benchmarks.gpu.process import ROOT, has_driver
 from benchmarks.gpu.rival import BENCH
 from benchmarks.gpu.work import SECTIONS
 from pintpot.options.declared import FIELDS
@@ -27,7 +27,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option("--mix", default="ud_iq4_xs", choices=standin.MIXES, metavar="MIX", help="its types")
     option("--router", default="even", choices=standin.ROUTERS, help="skewed has favourites")
     option("--folder", type=Path, default=ROOT / "build" / "standins", help="where it is kept")
-    option("--device", default="cuda", choices=("cuda", "interpret", "cpu"), help="pintpot's")
+    option(
+        "--device",
+        default="cuda" if has_driver() else "vulkan",
+        choices=("cuda", "vulkan", "interpret", "cpu"),
+        help="pintpot's",
+    )
     option("--vram", type=gibibytes, help="act as a smaller GPU, such as 8GiB")
     option("-c", "--ctx-size", type=positive, help="if unset, what the greatest depth needs")
     option("-ctk", "--cache-type-k", default="f16", help="the type of cached keys")
@@ -59,9 +64,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     option = parser.add_argument_group("llama.cpp").add_argument
     option(
         "--rival",
-        default=os.environ.get("LLAMA_CUDA_BIN"),
         metavar="FOLDER",
-        help="holds llama-bench and llama-batched-bench; $LLAMA_CUDA_BIN sets this",
+        help="holds llama-bench and llama-batched-bench; or $LLAMA_CUDA_BIN, $LLAMA_VULKAN_BIN",
     )
     option(
         "--rival-depths",
@@ -78,9 +82,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
 
     args = parser.parse_args(argv)
+    variable = "LLAMA_VULKAN_BIN" if args.device == "vulkan" else "LLAMA_CUDA_BIN"
+    args.rival = args.rival or os.environ.get(variable)
     args.turns = args.turns or (["ours", "rival", "ours"] if args.rival else ["ours"])
     if "rival" in args.turns and not (args.rival and Path(args.rival, BENCH).is_file()):
-        parser.error(f"--rival or LLAMA_CUDA_BIN must name a folder that holds {BENCH}")
+        parser.error(f"--rival or {variable} must name a folder that holds {BENCH}")
     return args
 
 

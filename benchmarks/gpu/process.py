@@ -16,6 +16,8 @@ import pynvml
 
 from benchmarks.compare.engines import BenchError
 from benchmarks.gpu.work import Record
+from pintpot.backends.gpu.vulkan.physical import physical_devices
+from pintpot.plan.hardware import vulkan
 
 ROOT = Path(__file__).resolve().parents[2]
 POLL_SECONDS = 0.1
@@ -44,8 +46,15 @@ def gpu_memory() -> tuple[int, int]:
         handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
         gpus = [pynvml.nvmlDeviceGetMemoryInfo(handle) for handle in handles]
     except pynvml.NVMLError:
-        return 0, 0
+        return _vulkan_memory()
     return sum(gpu.used for gpu in gpus), sum(gpu.free for gpu in gpus)
+
+
+def _vulkan_memory() -> tuple[int, int]:
+    """What other processes hold comes off a heap's budget."""
+    found = vulkan.detect().gpus
+    heaps = [heap for gpu in found for heap in physical_devices()[gpu.index].usable_heaps()]
+    return sum(heap.size - heap.free for heap in heaps), sum(heap.free for heap in heaps)
 
 
 def run(

@@ -113,7 +113,7 @@ class Rival:
         try:
             peak = self._run([*command, "-npl", "1", "-ntg", "16"], lambda _: None)
         except BenchError as error:
-            if "out of memory" not in str(error):
+            if not re.search("out ?of ?(device)?memory", str(error), re.IGNORECASE):
                 raise
             return None
         self._emit({"kind": "facts", f"-ub {ubatch}, VRAM with no experts": peak.vram})

@@ -8,7 +8,9 @@ from pathlib import Path
 from tests.oracles.required import missing
 
 PREFIX = Path(os.environ.get("LAVAPIPE_PREFIX") or Path(__file__).parents[2] / ".oracle/vulkan")
-PACKAGES = "mesa-lavapipe libvulkan-loader libvulkan-headers vulkan-validation-layers shaderc"
+PACKAGES = (
+    "mesa-lavapipe libvulkan-loader libvulkan-headers vulkan-validation-layers shaderc spirv-cross"
+)
 
 
 # The layers need a newer C++ library than Debian's, and whichever loads first stays.
