@@ -57,7 +57,7 @@ class Stage:
         self._latest: Batch | None = None  # of those that sample
         device.make_current()
         self._sizes = plan.arena_bytes()
-        self.memory = DeviceMemory(device, self._sizes, plan.host_bytes, threads)
+        self.memory = DeviceMemory(device, self._sizes, plan.host_bytes, threads, plan.boundaries())
         self.memory.upload(layout.weights.uploads(_STAGING))
         offload = layout.offload
         self.experts = RamExperts(offload, self.memory, threads) if offload else None
