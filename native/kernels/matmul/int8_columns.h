@@ -207,8 +207,9 @@ INLINE void add_sub_block(const ColumnGroup* weights, const TokenGroup* const (&
       totals[t][v] = total;
     }
   }
-  // With several vectors the sums take all the registers, so the totals stay in memory.
-  if constexpr (kVectors > 1) asm volatile("" : : : "memory");
+  // With several vectors the sums take all the registers, so the totals stay in memory. Clang
+  // needs their address to see that.
+  if constexpr (kVectors > 1) asm volatile("" : : "r"(totals) : "memory");
 }
 
 // totals[t][v] += weights[v] times tokens[t]. Each token has the same operations in the same order,
