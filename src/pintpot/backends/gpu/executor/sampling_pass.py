@@ -44,8 +44,8 @@ class _Embedding(LayerTrace):
 
 
 class SamplingPass:
-    def __init__(self, model: Model, layout: MemoryLayout, inputs: Buffer, whole: bool) -> None:
-        """`whole` says that this GPU has every layer."""
+    def __init__(self, model: Model, layout: MemoryLayout, inputs: Buffer, overlaps: bool) -> None:
+        """With `overlaps`, steps may follow each other. This GPU must then have every layer."""
         capacity, host, embedding, head = layout.capacity, layout.host, _Embedding(), LayerTrace()
         model.begin(embedding)
         model.finish(head, None)
@@ -61,7 +61,7 @@ class SamplingPass:
         }
 
         # The host has a part in every step with experts in RAM, and drafts between those with MTP.
-        alone = whole and not (layout.offload or model.mtp)
+        alone = overlaps and not (layout.offload or model.mtp)
         plain = not (self.table.scales or self.table.type in turboquant.LEVELS)
         most = min(MAX_FOLLOWING_ROWS, capacity.step_spans, capacity.step_tokens, outputs)
         self.following_rows = rows = most if alone and plain else 0

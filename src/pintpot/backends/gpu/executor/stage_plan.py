@@ -143,7 +143,9 @@ def plan_stages(
         kinds = {(traces[layer].kind, layer in in_ram): layer for layer in layers}
         distinct = tuple(sorted(kinds.values()))
         samples = is_last and kernels.samples and not model.pooling
-        sampling = SamplingPass(model, layout, inputs, share.layers == depth) if samples else None
+        # Where RAM is the GPU's memory, a second copy of the embeddings would cost context.
+        overlaps = share.layers == depth and not share.gpu.unified
+        sampling = SamplingPass(model, layout, inputs, overlaps) if samples else None
         plan = StagePlan(
             model, share.gpu, kernels, layers, distinct, layout, inputs, outputs, mtp, sampling
         )
