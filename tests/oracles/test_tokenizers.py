@@ -45,15 +45,14 @@ def llama_cpp_tokens(path, text, folder):
 def test_the_tokens_are_llama_cpps(name, tmp_path):
     vocabulary = open_gguf(path := llama_cpp.model_file(f"ggml-vocab-{name}.gguf"), True).vocabulary
     ours, text = Tokenizer(vocabulary, size := len(vocabulary.tokens)), corpus()
-    *cases, _ = path.with_suffix(".gguf.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")
-    for case, ids in zip(
-        cases, path.with_suffix(".gguf.out").read_text().splitlines(), strict=False
-    ):
+    separator, answers = "\n__ggml_vocab_test__\n", path.with_suffix(".gguf.out").read_text()
+    cases = path.with_suffix(".gguf.inp").read_bytes().decode().removesuffix(separator)
+    for case, ids in zip(cases.split(separator), answers.splitlines(), strict=True):
         assert ours.encode(case, special=False) == list(map(int, ids.split()))
     tokens = ours.encode(text)
     assert tokens == llama_cpp_tokens(path, text, tmp_path)
     assert ours.decode(tokens) == text.replace("\u2581", " " if name == "gemma-4" else "\u2581")
-    print(f"{name}: {len(cases)} cases, and {len(tokens)} tokens")
+    print(f"{name}: {len(answers.splitlines())} cases, and {len(tokens)} tokens")
 
     added = [
         {

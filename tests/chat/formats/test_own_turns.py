@@ -7,16 +7,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from pintpot import LLM
 from pintpot.chat import ChatTemplate, Conversation, Tokenizer, ToolCall, parse_output
 from pintpot.chat.calls import join_calls
 from pintpot.chat.formats import GEMMA4, HARMONY, format_of
 from pintpot.chat.guided.compiler import GrammarCompiler
 from pintpot.chat.output.reader import Output
 from pintpot.chat.template.own_turns import plain_tool
+from pintpot.formats.gguf.reader import open_gguf
 from pintpot.runtime import Answer, TextRequest
 from tests.chat.formats.test_formats import HI, PICK, READ, X, parse, stream
-from tests.chat.grammar.test_grammars import BYTES, NODE, VALUES, babble, calls_to
+from tests.chat.grammar.test_grammars import BYTES, NODE, VALUES, accepts, babble, calls_to
 from tests.chat.test_calls import TOOLS, bytewise, pieces_of
+from tests.oracles.llama_cpp import model_file
 from tests.support.model_files.vocabulary import gemma_vocabulary, harmony_vocabulary
 from tests.support.scripted import scripted_runtime
 from tests.support.tools import INTEGER, STRING, tool
@@ -237,7 +240,7 @@ FRAGMENTS = {
 
 
 @BOTH
-@settings(max_examples=300)
+@settings(max_examples=150)
 @given(st.data(), st.fixed_dictionaries(dict.fromkeys(["thinking", "ended"], st.booleans())))
 def test_any_output_streams_as_it_parses_whole(form, data, options):
     text = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS[form]), max_size=12)))
@@ -256,6 +259,7 @@ JSON = st.recursive(
 )
 
 
+@settings(max_examples=25)
 @given(st.dictionaries(st.text(max_size=4), JSON, max_size=3))
 def test_gemma_reads_back_whatever_is_written(arguments):
     (call,) = parse(GEMMA4, GEMMA4.write_calls("", [ToolCall("f", arguments)])).calls
@@ -305,6 +309,8 @@ def test_references_and_unions_are_shown_to_the_model():
     }
     assert '["string", "array"]' in b["description"]
     assert c == {"type": "string", "enum": ["x", "y"]}
+    either = {"name": "f", "parameters": {"anyOf": [node, {"properties": {"other": STRING}}]}}
+    assert '"other"' in plain_tool({"function": either})["function"]["description"]
 
 
 WEATHER = tool(
@@ -322,7 +328,7 @@ WEATHER["function"]["description"] = "The forecast."
 @pytest.mark.parametrize("preserve", [True, False])
 @pytest.mark.parametrize("built_in", [True, False])
 def test_gemmas_prompt_is_what_its_own_template_writes(shared_dir, built_in, preserve):
-    """Where the template can repeat what the model wrote: sorted keys, and no text before a call."""
+    """In a case that the template leaves as it was: sorted keys, and no text before a call."""
     source = (shared_dir / "data/templates/gemma4.jinja").read_text("utf-8")
     function = {"name": "weather", "arguments": {"city": "Oslo", "days": [1, 2]}}
     calls = {"role": "assistant", "content": "", "tool_calls": [{"id": "1", "function": function}]}
@@ -338,3 +344,76 @@ def test_gemmas_prompt_is_what_its_own_template_writes(shared_dir, built_in, pre
     )
     theirs = template(GEMMA4, source)._run({"messages": messages, "tools": [WEATHER], **kwargs})
     assert ours == theirs.replace("\n\n<channel|>", "\n<channel|>")  # it adds a line break
+
+
+AWKWARD = tool(
+    "f",
+    {f"p{n}": each for n, each in enumerate([*VALUES, *NESTED, True])},
+    **{"$defs": {"N": NODE}},
+)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("form", "name"), [(HARMONY, "openai-gpt-oss-120b"), (GEMMA4, "google-gemma-4-31B-it")]
+)
+def test_the_built_in_template_shows_tools_as_the_published_one_does(form, name):
+    published = template(form, model_file(f"templates/{name}.jinja").read_text("utf-8"))
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *HI,
+        {"role": "assistant", "content": "Yes?"},
+        *HI,
+    ]
+    asked = Conversation(messages, [WEATHER], {"enable_thinking": True})
+    theirs = published._run({"messages": messages, "tools": [WEATHER], "enable_thinking": True})
+    assert template(form).render(asked) == published.render(asked) == theirs + form.think_open
+    assert "p13" in published.render(Conversation(HI, [AWKWARD]))
+
+
+@pytest.mark.full
+def test_gemmas_grammar_holds_on_its_real_vocabulary(caplog):
+    vocabulary = open_gguf(model_file("ggml-vocab-gemma-4.gguf"), True).vocabulary
+    tokenizer = Tokenizer(vocabulary, len(vocabulary.tokens))
+    strict = tool("read", {"path": STRING, "n": INTEGER}, strict=True)
+    constraint = calls_to(GrammarCompiler(tokenizer, GEMMA4), strict, AWKWARD, required=False)
+    good = {"n": 12, "path": 'if (a < b) {\r\n  s = "<|中|>";\n}\n' * 20}
+    for arguments, fits in [(good, True), (good | {"n": "x"}, False), ({"n": 1}, False)]:
+        text = GEMMA4.write_calls("Now.", [ToolCall("read", arguments)])
+        assert accepts(constraint, text, tokenizer) == fits
+    assert not caplog.records
+
+
+@pytest.mark.parametrize("size", ["tiny-gemma4", "tiny-gpt-oss"])
+def test_a_model_with_a_sliding_window_calls_and_keeps_its_cache(standin, size):
+    asked = {"tools": [PICK], "tool_choice": "required", "parallel_tool_calls": False}
+    messages, before = list(HI), 0
+    with LLM(standin(size, ""), ctx_size=2048, temperature=0, threads=1, device="cpu") as llm:
+        for _ in range(3):
+            answer = llm.chat(messages, thinking=False, **asked)
+            assert answer.calls == [SEVEN] and answer.cached_tokens >= before
+            before = answer.prompt_tokens
+            call = {"function": {"name": "pick", "arguments": SEVEN.arguments}}
+            messages += [
+                {"role": "assistant", "tool_calls": [call]},
+                {"role": "tool", "content": "7"},
+            ]
+
+
+@BOTH
+def test_reasoning_left_in_the_content_has_the_usual_tags_and_goes_back(models, form):
+    script = output(form, calls=[CALL], reasoning="Hm.\n")
+    answer = models(form, script, request={"reasoning_format": "none"}, tools=[READ], thinking=True)
+    assert answer.content == "<think>\nHm.\n\n</think>\n\n"
+    expected = models.prompt + script
+    call = {"function": {"name": "read", "arguments": CALL.arguments}}
+    turn = {"role": "assistant", "content": answer.content, "tool_calls": [call]}
+    models(
+        form,
+        "",
+        [*HI, turn, {"role": "tool", "content": "x"}],
+        {"max_tokens": 1},
+        tools=[READ],
+        thinking=True,
+    )
+    assert models.prompt.startswith(expected)

@@ -39,7 +39,8 @@ _TEMPLATE = """
 {%- for key in of.properties %}{% set each = of.properties[key] %}
 {{- '// ' ~ each.description ~ '\\n' if each.description }}
 {{- key }}{{ '?' if key not in of.required }}: {{ shape(each) }}{{ ' | null' if each.nullable }}
-{{- ', // default: ' ~ each.default | tojson if 'default' in each }}{{ ',\\n' }}
+{%- if 'default' in each %}, // default: {{ each.default if each.enum else each.default | tojson }}
+{%- endif %}{{ ',\\n' }}
 {%- endfor %}}
 {%- else %}{{ 'number' if of.type == 'integer' else of.type | default('any') }}{% endif %}
 {%- endmacro %}

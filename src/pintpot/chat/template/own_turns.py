@@ -31,9 +31,10 @@ def plain_tool(tool: Mapping[str, Any]) -> dict[str, Any]:
     """These templates show no references or unions, and fail on a tool with no description."""
     function = schemas.mapping(tool["function"])
     root = schemas.mapping(function.get("parameters"))
-    parameters = {"properties": {}, "required": []} | _Plain(root).of(root, ()) | {"type": "object"}
-    parameters.pop("description", None)
-    described = {"name": function["name"], "description": _description(function)}
+    shown = _Plain(root).of(schemas.without_notes(root), ())
+    notes = filter(None, [_description(function), shown.pop("description", "")])
+    parameters: Schema = {"properties": {}, "required": [], **shown, "type": "object"}
+    described = {"name": function["name"], "description": " ".join(notes)}
     return {"type": "function", "function": described | {"parameters": parameters}}
 
 

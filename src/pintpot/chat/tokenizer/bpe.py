@@ -126,7 +126,9 @@ def build_bpe(vocabulary: Vocabulary) -> Callable[[str], list[int]]:
     bpe = tokenizers.Tokenizer(model)
     if rule.nfc:
         bpe.normalizer = normalizers.NFC()
-    splits = [pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns]
+    splits: list[pre_tokenizers.PreTokenizer] = [
+        pre_tokenizers.Split(tokenizers.Regex(p), "isolated") for p in rule.patterns
+    ]
     if vocabulary.is_byte_level:
         splits.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False))
     else:
