@@ -4,11 +4,14 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from pintpot.chat import Tokenizer
+from pintpot.chat.formats.base import INLINE_CLOSE, INLINE_OPEN
 from pintpot.chat.output.parser import Delta
 from pintpot.chat.output.reader import OutputReader
 from pintpot.engine import Handle, Token
 from pintpot.engine.request import Event, Finish, PromptScores, Reason
 from pintpot.runtime.events import Done, Piece, PreparedRequest
+
+_BLOCK_END = f"\n{INLINE_CLOSE}\n\n"
 
 Listener = Callable[[Iterable[Piece | Done], bool], None]
 """Takes the text of one engine event, and whether it is the last, which ends in Done.
@@ -28,7 +31,6 @@ class Detokenizer:
         self._listener = listener
         self._count = 0
         self._reasoning_tokens = 0
-        self._format = job.parser_config.format
         self._inlines = job.reasoning_format in ("none", "deepseek-legacy")
         self._separates = job.reasoning_format != "none"
         self._block_open = False
@@ -65,7 +67,7 @@ class Detokenizer:
         reader = self._reader
         yield from map(self._piece, reader.finish(ended=finish.reason == "stop"))
         if self._block_open and not reader.parser.thinking:
-            yield Piece(self._format.end_of_reasoning, "", None)
+            yield Piece(_BLOCK_END, "", None)
         if reader.stopped:
             reason: Reason = "length" if reader.at_limit else "stop"
             finish = replace(finish, reason=reason, generated_tokens=self._count)
@@ -78,9 +80,9 @@ class Detokenizer:
     def _with_think_block(self, delta: Delta) -> str:
         text = delta.reasoning
         if text and not self._block_open:
-            text, self._block_open = f"{self._format.think_open}\n{text}", True
+            text, self._block_open = f"{INLINE_OPEN}\n{text}", True
         if self._block_open and (delta.content or delta.calls):
-            text, self._block_open = text + self._format.end_of_reasoning, False
+            text, self._block_open = text + _BLOCK_END, False
         return text + delta.content
 
 
