@@ -8,6 +8,7 @@
 # make test-gpu [ARGS=...]          the tests that need an NVIDIA GPU
 # make bench-gpu [ARGS=...]         on the GPU, against llama.cpp's CUDA build (LLAMA_CUDA_BIN)
 # make gpu-wheels [WHEELS=...]      download what those two need on a machine with no network
+# make wheels [ARGS=...]            pintpot's own wheels for Linux, macOS and Windows, in dist/
 
 VENV := .venv
 BIN := $(VENV)/bin
@@ -17,6 +18,10 @@ NATIVE := $(shell find native -type f)
 NEW_ENOUGH := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.14 python3.13 python3.12 python3.11; do \
 	$$python -c '$(NEW_ENOUGH)' 2>/dev/null && echo $$python && break; done)
+
+# Where there is no glslc, it can be had from conda-forge. PyPI has none from its makers.
+CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)
+SHADERC := build/shaderc
 
 RIVAL_VENV := build/rival
 RIVAL_PYTHON ?= $(RIVAL_VENV)/bin/python
@@ -46,13 +51,16 @@ GPU_PYTHON = "$(PYTHON)" tools/bare.py "$(WHEELS)"
 GPU_WORKERS = $(shell "$(PYTHON)" -c 'import importlib.util as u; u.find_spec("xdist") and print("-n 4")')
 endif
 
-.PHONY: run install test test-sample test-full lint bench agent-eval test-gpu bench-gpu gpu-wheels
+.PHONY: run install test test-sample test-full lint bench agent-eval test-gpu bench-gpu gpu-wheels wheels
 .NOTPARALLEL:
 
 run: install $(if $(NVIDIA_DRIVER),$(VENV)/.gpu)
 	$(BIN)/pintpot serve -m "$(or $(MODEL_PATH),demo)" $(ARGS)
 
-install: $(VENV)/.installed
+# This compiles only the shaders that have changed, and says so if it has no compiler for them.
+install: $(VENV)/.installed $(if $(GLSLC)$(shell command -v glslc),,$(if $(CONDA),$(SHADERC)))
+	@PATH="$$PATH:$(CURDIR)/$(SHADERC)/bin" $(BIN)/python tools/building/shaders.py \
+		"$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/pintpot/_shaders"
 
 test: install $(VENV)/.dev
 	@$(BIN)/pytest $(WORKERS) $(NOT_SAMPLE) $(ARGS)
@@ -88,6 +96,14 @@ gpu-wheels:
 	"$(PYTHON)" -m pip download --disable-pip-version-check -c constraints.txt --no-deps \
 		--only-binary :all: -d "$(or $(WHEELS),$(DEFAULT_WHEELS))" gguf platformdirs
 
+wheels: $(VENV)/.wheels
+	$(BIN)/python tools/wheels.py $(ARGS)
+
+# It is tried once: pintpot runs without Vulkan.
+$(SHADERC):
+	-"$(CONDA)" create -qy -p "$(CURDIR)/$@" --override-channels -c conda-forge shaderc
+	@mkdir -p $@
+
 $(VENV)/.created:
 	@"$(PYTHON)" -c '$(NEW_ENOUGH)' 2>/dev/null || { \
 		echo "pintpot needs Python 3.11 or newer. Install it, or name it: make PYTHON=/path/to/python"; \
@@ -98,17 +114,12 @@ $(VENV)/.created:
 	@touch $@
 
 $(VENV)/.installed: $(VENV)/.created pyproject.toml constraints.txt $(NATIVE)
-	@command -v $(firstword $(CXX)) >/dev/null || { \
-		echo "pintpot needs a C++ compiler, and $(CXX) was not found. Install g++, or name one: make CXX=clang++"; \
-		exit 1; }
-	@test -f "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" || { \
-		echo "pintpot needs Python's C headers. On Debian or Ubuntu, install python3-dev."; \
-		exit 1; }
+	@echo "Installing pintpot. Its kernels take a few minutes to compile."
 	$(INSTALL) -e .
 	@touch $@
 
 # One extra's packages. Installing ".[extra]" would compile the kernels again.
-$(VENV)/.dev $(VENV)/.oracles $(VENV)/.gpu: $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
+$(addprefix $(VENV)/.,dev oracles gpu wheels): $(VENV)/.%: $(VENV)/.created pyproject.toml constraints.txt
 	@$(BIN)/python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb")); \
 		print(*project["project"]["optional-dependencies"]["$*"], sep="\n")' > $@.txt
 	$(INSTALL) -r $@.txt

@@ -8,7 +8,7 @@ option(PINTPOT_FEW_TYPES "Build only a sample of the weight types, for a quick s
 set(PINTPOT_WITHOUT "" CACHE STRING "Instruction sets that a test's build leaves out")
 
 if(MSVC)
-  message(FATAL_ERROR "pintpot's kernels need GCC or Clang. On Windows, use WSL2 or MinGW-w64.")
+  message(FATAL_ERROR "pintpot's kernels need GCC or Clang. Unset CXX, and pip fetches one.")
 endif()
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -63,8 +63,12 @@ endfunction()
 
 # Ordering instructions before registers are chosen makes the K types' matvecs 5% faster on AVX2.
 set(is_avx2 "$<STREQUAL:$<TARGET_PROPERTY:NAME>,kernels_avx2>")
-set_source_files_properties(kernels/table.cpp PROPERTIES COMPILE_OPTIONS
+set_property(SOURCE kernels/table.cpp PROPERTY COMPILE_OPTIONS
   "$<$<AND:$<CXX_COMPILER_ID:GNU>,${is_avx2}>:-fschedule-insns;-fsched-pressure>")
+# Clang's own order makes the VNNI GEMMs spill their sums, and the source's order does not.
+set(is_vnni "$<IN_LIST:$<TARGET_PROPERTY:NAME>,kernels_avx512;kernels_avx_vnni>")
+set_property(SOURCE kernels/table.cpp APPEND PROPERTY COMPILE_OPTIONS
+  "$<$<AND:$<CXX_COMPILER_ID:Clang>,${is_vnni}>:-mllvm;-enable-misched=false>")
 
 add_kernels(portable)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
@@ -82,17 +86,45 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
       -Wno-uninitialized $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   endif()
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
-  add_kernels(neon FLAGS -march=armv8.2-a+dotprod)
-  add_kernels(neon_i8mm BASE neon FLAGS -march=armv8.2-a+dotprod+i8mm)
+  set(armv8_2 -march=armv8.2-a)
+  if(ZIG)  # which has its own names for CPUs
+    set(armv8_2 -mcpu=baseline+v8_2a)
+  endif()
+  add_kernels(neon FLAGS ${armv8_2}+dotprod)
+  add_kernels(neon_i8mm BASE neon FLAGS ${armv8_2}+dotprod+i8mm)
 endif()
 
 if(PINTPOT_SELF_TEST)
   add_executable(self_test tests/self_test.cpp)
   target_link_libraries(self_test PRIVATE core)
 else()
-  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  if(PINTPOT_PYTHON_INCLUDE)  # headers that are not the running Python's own
+    find_package(Python 3.11 REQUIRED COMPONENTS Interpreter)
+    set(Python_INCLUDE_DIRS "${PINTPOT_PYTHON_INCLUDE}")
+    add_library(Python::Module INTERFACE IMPORTED)
+    target_link_libraries(Python::Module INTERFACE ${PINTPOT_PYTHON_LIBRARY})
+    # Debian's pyconfig.h includes another from the folder above.
+    add_compile_options("-idirafter${PINTPOT_PYTHON_INCLUDE}/..")
+    if(APPLE)
+      add_link_options(-Wl,-undefined,dynamic_lookup)
+    endif()
+  else()
+    find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  endif()
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_native ${binding_sources})
   target_link_libraries(_native PRIVATE core)
+  target_compile_options(_native PRIVATE $<$<BOOL:${ZIG}>:-Wno-macro-redefined>)  # by pyconfig.h
+  if(PINTPOT_MODULE_SUFFIX)
+    set_target_properties(_native PROPERTIES SUFFIX ${PINTPOT_MODULE_SUFFIX})
+  endif()
   install(TARGETS _native LIBRARY DESTINATION pintpot)
+
+  add_custom_target(shaders ALL Python::Interpreter
+    "${PROJECT_SOURCE_DIR}/../tools/building/shaders.py" _shaders VERBATIM)
+  install(DIRECTORY "${PROJECT_BINARY_DIR}/_shaders" DESTINATION pintpot OPTIONAL)
+  if(PINTPOT_MOLTENVK)
+    install(FILES "${PINTPOT_MOLTENVK}/libMoltenVK.dylib" DESTINATION pintpot/_shaders)
+    install(FILES "${PINTPOT_MOLTENVK}/LICENSE" DESTINATION pintpot/_shaders RENAME MoltenVK-LICENSE)
+  endif()
 endif()

@@ -50,6 +50,8 @@ RUN_ELSEWHERE = {
     "test_a_server_is_started_shared_and_stopped_after_the_last_agent",
     r"pintpot (pull |list$)": "tests/cli/test_models.py::"
     "test_a_broken_pull_is_listed_as_unfinished_and_resumes",
+    r"(uv tool|pip) install \.$": "tests/test_packages.py::"
+    "test_with_no_compiler_three_commands_start_an_agent",
     r"pintpot rm ": "tests/cli/test_models.py::test_rm_asks_first_and_leaves_the_hubs_cache_sound",
     r"pintpot serve( --sleep-idle-seconds \d+)?$": "tests/server/test_switching.py::"
     "test_other_programs_models_are_served_in_place_and_prompts_outlive_a_switch",

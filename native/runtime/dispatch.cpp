@@ -33,14 +33,18 @@ struct Features {
 Features cpu_features() {
   Features has = {};
 #if defined(__x86_64__)
-  // Older compilers have no names for F16C and AVX-VNNI.
-  unsigned eax = 0, ebx, ecx = 0, edx;
-  __get_cpuid(1, &eax, &ebx, &ecx, &edx);
-  has.avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && (ecx & bit_F16C);
+  // Not __builtin_cpu_supports: older compilers have no name for AVX-VNNI, and zig lacks its
+  // library.
+  const auto all = [](unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; };
+  unsigned eax, ebx, ecx, edx, saved;
+  if (!__get_cpuid(1, &eax, &ebx, &ecx, &edx)) return has;
+  if (!all(ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C)) return has;
+  asm volatile("xgetbv" : "=a"(saved), "=d"(edx) : "c"(0));  // the registers that the OS saves
+  if (!__get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx)) return has;
+  has.avx2 = all(saved, 0x06) && all(ebx, bit_AVX2);
+  has.avx512 = has.avx2 && all(saved, 0xe6) && all(ecx, bit_AVX512VNNI) &&
+               all(ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL);
   has.avx_vnni = has.avx2 && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & 1 << 4);
-  has.avx512 = has.avx2 && __builtin_cpu_supports("avx512vnni") &&
-               __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-               __builtin_cpu_supports("avx512vl");
 #ifdef PINTPOT_EMULATE_AVX_VNNI
   has.avx_vnni = has.avx512;
 #endif

@@ -52,7 +52,8 @@ LOOP Words look_up(const int8_t* table, Words nibbles) {
 template <int kUses>
 LOOP Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
   const Words x = broadcast_word(group + 4 * word);
-#ifdef PINTPOT_EMULATE_AVX512
+  // After a volatile asm, Clang would load both operands again.
+#if defined(PINTPOT_EMULATE_AVX512) || defined(__clang__)
   return Ints(_mm512_dpbusd_epi32(__m512i(sums), __m512i(weights), __m512i(x)));
 #else
   // Through the intrinsic, GCC copies the sums from register to register, and spills them.

@@ -11,6 +11,12 @@
 #define VNNI(instruction) "%{vex%} " instruction " %2, %1, %0"
 #endif
 
+#ifdef __clang__  // which, given the choice, passes a register through the stack
+#define REGISTER_OR_MEMORY "x"
+#else
+#define REGISTER_OR_MEMORY "xm"
+#endif
+
 namespace pintpot::ISA {
 
 constexpr bool kFusedDot = true;
@@ -25,8 +31,8 @@ INLINE Ints add_dots(Ints sums, Words weights, const int8_t* group, int word) {
 template <int kBits>
 INLINE I32x8 dot_int8(Bytes first, Bytes by_first, Bytes second, Bytes by_second) {
   I32x8 sums = {};
-  asm(VNNI("vpdpbusd") : "+x"(sums) : "x"(first), "xm"(by_first));
-  asm(VNNI("vpdpbusd") : "+x"(sums) : "x"(second), "xm"(by_second));
+  asm(VNNI("vpdpbusd") : "+x"(sums) : "x"(first), REGISTER_OR_MEMORY(by_first));
+  asm(VNNI("vpdpbusd") : "+x"(sums) : "x"(second), REGISTER_OR_MEMORY(by_second));
   return sums;
 }
 

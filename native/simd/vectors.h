@@ -10,7 +10,11 @@
 #ifndef LOOP  // for what is a few instructions here, and a long loop in other sets
 #define LOOP INLINE
 #endif
+#ifdef __clang__  // which unrolls by a count too late to keep arrays in registers
+#define UNROLL _Pragma("unroll")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 
 namespace pintpot::ISA {
 
