@@ -3,7 +3,8 @@
 from math import isqrt
 
 from pintpot.backends.gpu.commands import Buffer, Copy
-from pintpot.backends.gpu.cuda.ops.recording import Recording, View
+from pintpot.backends.gpu.cuda.ops.recording import Recording
+from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.executor.selections import RESULT
 from pintpot.backends.gpu.executor.tables import DRAFT_BLOCK
 from pintpot.backends.gpu.sizes import cdiv, power_of_two
