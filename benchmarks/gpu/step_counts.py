@@ -95,5 +95,6 @@ def shape_of(case: Case) -> StepShape:
 def count(plan: StagePlan, case: Case) -> StepCounts:
     commands = plan.record(shape_of(case))
     launches = [each for each in commands if isinstance(each, KernelLaunch)]
-    read = sum(launch.weight_bytes for launch in launches)
+    unpadded = plan.record(shape_of(case)._replace(rows=sum(case.spans)))  # padding has no experts
+    read = sum(each.weight_bytes for each in unpadded if isinstance(each, KernelLaunch))
     return StepCounts(launches, read, Traffic.of(commands).to_host)

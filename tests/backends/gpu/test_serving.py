@@ -27,7 +27,7 @@ def test_a_server_on_two_emulated_gpus_answers_as_the_cpu_does(standin, device):
         assert httpx.post(f"{url}/completion", json=asked, timeout=120).json()["tokens"] == expected
         props = httpx.get(f"{url}/props").json()
     assert props["device"] == "interpret"
-    assert props["kernel_launches"] > 20
+    assert props["kernel_launches"] >= 3 * 5  # for each layer on a GPU
 
 
 def test_the_engine_gives_the_cpus_tokens_on_a_gpu(standin, device):

@@ -82,7 +82,7 @@ def test_a_model_that_the_kernels_cannot_run_is_refused_by_name():
     [
         ({"heads": 130}, "over 64 query heads share a KV head"),
         ({"key_norm": None}, "its query and key norms differ"),
-        ({"head_size": 512}, "its heads are 512 wide"),
+        ({"head_size": 1024}, "its heads are 1024 wide"),
     ],
 )
 def test_the_kernels_say_what_they_cannot_run(change, problem):
