@@ -50,6 +50,7 @@ def _profile_stage(stage: Stage, batch: Batch, x: Floats, times: list[KernelTime
     ):
         weights = sum(each.weight_bytes for each in launches)
         read = depth * page // PAGE_TOKENS if name == _ATTENTION else weights
-        seconds = stage.device.time([stage.memory.bind(each) for each in (*resets, *launches)])
+        calls = [*map(stage.memory.bind, resets), *map(stage.memory.bind, launches)]
+        seconds = stage.device.time(calls)
         times.append(KernelTime(name, len(launches), seconds, read))
     return out

@@ -31,7 +31,7 @@ def delta_net(
     }
     inputs: dict[str, Any] = {"qkv": qkv.buffer, "layer": constants, "stride": qkv.stride, **state}
     inputs["epsilon"] = layer.norm.epsilon
-    rates = {"alphas": alpha.buffer, "betas": beta.buffer}
+    rates: dict[str, Any] = {"alphas": alpha.buffer, "betas": beta.buffer}
     short = rec.tokens.short
     if shape.long_spans and not short:
         chunks = cdiv(shape.rows, CHUNK)
@@ -84,7 +84,8 @@ def delta_net(
             **inputs,
         )
     noted = shape.rows if short else shape.spans * SHORT_SPAN
-    steps = {"spans": rec.spans, "notes": rec.scratch.take("fp32", noted * heads * (3 * size + 32))}
+    notes = rec.scratch.take("fp32", noted * heads * (3 * size + 32))
+    steps: dict[str, Any] = {"spans": rec.spans, "notes": notes}
     values = rec.tiling.batch(min(rec.tiling.delta_step_values, size), size)
     rec.part(
         "delta_net.delta_steps",
