@@ -35,6 +35,7 @@ services:
     stop_grace_period: {stop}s
     volumes:
       - cache:/root/.cache"""
+_INSTALL_VULKAN = "RUN apt-get update && apt-get install -y glslc mesa-vulkan-drivers"
 _COMPOSE_GPUS = """\
     deploy:
       resources:
@@ -61,6 +62,9 @@ def compose_file(settings: Mapping[str, Any], environ: Mapping[str, str]) -> str
         text += ["    environment:", *(f"      {k}: {_yaml_string(v)}" for k, v in environ.items())]
     text += ["    ulimits: {memlock: -1}"] if "mlock" in settings else []
     text += [_COMPOSE_GPUS] if gpu else []
+    if settings["device"] == "vulkan":
+        text[0] = text[0].replace("        COPY", f"        {_INSTALL_VULKAN}\n        COPY", 1)
+        text.append("    devices: [/dev/dri]")
     return "\n".join([*text, "volumes:", "  cache:"]) + "\n"
 
 

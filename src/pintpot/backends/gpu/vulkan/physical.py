@@ -38,17 +38,17 @@ class PhysicalDevice:
         self.is_software = basic.deviceType == _SOFTWARE
         self.is_unified = basic.deviceType in (_INTEGRATED, _SOFTWARE)
         self.obstacle: str | None = None  # why the kernels cannot run on it
-        self.uuid, self.driver_id, self.driver = self.name.encode(), 0, ""
+        self.driver_id, self.driver = 0, ""
         self.multiprocessors = 64 if self.is_discrete else 16  # unless its driver says
         if basic.apiVersion < driver.VERSION:
             self.obstacle = "its driver is older than Vulkan 1.2"
             return
 
-        self.uuid = bytes(self._properties(vk.PhysicalDeviceIDProperties).deviceUUID)
+        uuid = bytes(self._properties(vk.PhysicalDeviceIDProperties).deviceUUID)
         about = self._properties(vk.PhysicalDeviceDriverProperties)
         self.driver_id = about.driverID
         self.driver = (about.driverName + b" " + about.driverInfo).decode(errors="replace").strip()
-        self.identity = self.uuid, basic.driverVersion, bytes(basic.pipelineCacheUUID)
+        self.identity = uuid, basic.driverVersion, bytes(basic.pipelineCacheUUID)
         limit = self._properties(vk.PhysicalDeviceMaintenance3Properties)
         self.largest_allocation: int = limit.maxMemoryAllocationSize
         if b"VK_AMD_shader_core_properties2" in self._offered:
@@ -175,5 +175,5 @@ def physical_devices() -> tuple[PhysicalDevice, ...]:
             each.driver_id in _MAKERS_OWN,
         ),
     )
-    first: dict[bytes, int] = {}
-    return tuple(e for e in found if first.setdefault(e.uuid, e.driver_id) == e.driver_id)
+    drivers = {(each.vendor, each.model): each.driver_id for each in reversed(found)}
+    return tuple(each for each in found if drivers[each.vendor, each.model] == each.driver_id)

@@ -18,8 +18,11 @@ from pintpot.backends.gpu.waiting import DeviceTimeoutError, wait_until, watchdo
 from pintpot.errors import DeviceError
 
 _SHADER, _TRANSFER, _HOST, _ALL_COMMANDS = 0x800, 0x1000, 0x4000, 0x10000
-_WRITES, _ACCESSES = {_SHADER: 0x40, _TRANSFER: 0x1000}, {_SHADER: 0x60, _TRANSFER: 0x1800}
-_WRITES[_SHADER | _TRANSFER], _ACCESSES[_HOST] = 0x1040, 0x2000
+_BARRIERS = {  # from the writes of some stages, to the reads and writes of another
+    (before, after): vk.MemoryBarrier(srcAccessMask=writes, dstAccessMask=accesses)
+    for before, writes in {_SHADER: 0x40, _SHADER | _TRANSFER: 0x1040}.items()
+    for after, accesses in {_SHADER: 0x60, _TRANSFER: 0x1800, _HOST: 0x2000}.items()
+}
 _RESETTABLE, _TIMELINE = 2, 1
 _BLOCKING_NANOSECONDS = 50_000_000
 
@@ -45,8 +48,27 @@ class Stream:
         self.has_hung = False
         self._pending: list[Piece] = []
         self._pending_seconds = 0.0
-        self._awaited: dict[int, int] = {}  # other streams' semaphores, for the next submission
+        self._awaited: tuple[int, int] | None = None  # the other stream's semaphore, and its value
         self._used: deque[tuple[int, int]] = deque()  # command buffers, free from that value on
+
+        # With experts in RAM a token takes 80 submissions, so these are made only once.
+        own, *cells = (vk.array("u64", value) for value in (self.semaphore, 0, 0, 0, 0, 0))
+        self._buffer, self._signalled, self._other, self._other_value, self._wanted = cells
+        self._wait = vk.SemaphoreWaitInfo(semaphoreCount=1, pSemaphores=own, pValues=self._wanted)
+        self._values = vk.TimelineSemaphoreSubmitInfo(
+            pWaitSemaphoreValues=self._other_value,
+            signalSemaphoreValueCount=1,
+            pSignalSemaphoreValues=self._signalled,
+        )
+        self._submit = vk.SubmitInfo(
+            pNext=self._values,
+            pWaitSemaphores=self._other,
+            pWaitDstStageMask=vk.array("u32", _ALL_COMMANDS),
+            commandBufferCount=1,
+            pCommandBuffers=self._buffer,
+            signalSemaphoreCount=1,
+            pSignalSemaphores=own,
+        )
 
     def append(self, pieces: Sequence[Piece]) -> None:
         for piece in pieces:
@@ -83,44 +105,30 @@ class Stream:
         return buffer
 
     def _barrier(self, buffer: int, before: int, after: int) -> None:
-        barrier = vk.MemoryBarrier(srcAccessMask=_WRITES[before], dstAccessMask=_ACCESSES[after])
+        barrier = _BARRIERS[before, after]
         self._vk.CmdPipelineBarrier(buffer, before, after, 0, 1, byref(barrier), 0, None, 0, None)
 
     def release(self, buffer: int) -> None:
         self._used.append((self.submitted, buffer))
 
     def submit(self, buffer: int) -> None:
-        awaited, self._awaited = self._awaited, {}
-        values = vk.TimelineSemaphoreSubmitInfo(
-            waitSemaphoreValueCount=len(awaited),
-            pWaitSemaphoreValues=vk.array("u64", *awaited.values()),
-            signalSemaphoreValueCount=1,
-            pSignalSemaphoreValues=vk.array("u64", self.submitted + 1),
-        )
-        info = vk.SubmitInfo(
-            pNext=values,
-            waitSemaphoreCount=len(awaited),
-            pWaitSemaphores=vk.array("u64", *awaited),
-            pWaitDstStageMask=vk.array("u32", *[_ALL_COMMANDS] * len(awaited)),
-            commandBufferCount=1,
-            pCommandBuffers=vk.array("u64", buffer),
-            signalSemaphoreCount=1,
-            pSignalSemaphores=vk.array("u64", self.semaphore),
-        )
+        self._submit.waitSemaphoreCount = self._values.waitSemaphoreValueCount = bool(self._awaited)
+        self._buffer[0], self._signalled[0] = buffer, self.submitted + 1
+        self._other[0], self._other_value[0] = self._awaited or (0, 0)
+        self._awaited = None
         with self._noting_loss(), self._context.submitting:
-            self._queue_submit(self._queue, 1, byref(info), 0)
+            self._queue_submit(self._queue, 1, byref(self._submit), 0)
         self.submitted += 1
 
     def wait_for(self, other: "Stream", value: int) -> None:
         """Later commands start once `other` has reached a value that it has already submitted."""
         if other is not self and value:
             self.flush()
-            self._awaited[other.semaphore] = max(value, self._awaited.get(other.semaphore, 0))
+            self._awaited = max((other.semaphore, value), self._awaited or (0, 0))
 
     def has_reached(self, value: int, nanoseconds: int = 0) -> bool:
         if value > self._reached:
-            semaphores, values = vk.array("u64", self.semaphore), vk.array("u64", value)
-            info = vk.SemaphoreWaitInfo(semaphoreCount=1, pSemaphores=semaphores, pValues=values)
+            self._wanted[0], info = value, self._wait
             with self._noting_loss():
                 if not self._vk.WaitSemaphores(self._context.device, byref(info), nanoseconds):
                     self._reached = value

@@ -10,6 +10,7 @@ CONSTANT(23) bool ANY_FLOATS = true;  // among the matrices
 const uint ROWS = 8 * ROW_TILES, SUMS = ROW_TILES * TOKENS + 1;
 
 #define WIDEST_TEAM (HEAD_SIZE / 8)
+#define SPARE_WORDS LARGER(64 * SUMS, WIDEST_TEAM > SUBGROUP ? 4 * THREADS : 1)
 #include "common.glsl"
 #include "teams.glsl"
 #include "sources.glsl"
@@ -17,7 +18,6 @@ const uint ROWS = 8 * ROW_TILES, SUMS = ROW_TILES * TOKENS + 1;
 #include "weights.glsl"
 
 shared uvec4 staged[TOKENS * STAGED * RECORD_LENGTH(MATVEC_CODES && !ANY_FLOATS)];
-shared float partial_sums[SUMS * 64];
 float sums[SUMS];  // [token][tile], then the input's squares
 
 // The shader supplies this. A row of the input may run through several matrices, side by side.
@@ -101,18 +101,16 @@ void multiply(uint type, Matrix matrix, uint segments, uint first_row, Source so
 
 // Thread ROWS * token + row gets that result. `width` is for the norm of a NORMED source.
 float reduce(uint width) {
+    const uint COUNT = SOURCE == NORMED ? SUMS : SUMS - 1;
+    UNROLLED(i, COUNT) sums[i] = team_sum(sums[i], 4);
     barrier();
-    UNROLLED(i, SUMS) {
-        if (i == SUMS - 1 && SOURCE != NORMED) continue;
-        float sum = team_sum(sums[i], 4);
-        if (THREAD % 4 == 0) partial_sums[i * 64 + THREAD / 4] = sum;
-    }
+    if (THREAD % 4 == 0) UNROLLED(i, COUNT) spare[i * 64 + THREAD / 4] = floatBitsToUint(sums[i]);
     barrier();
     uint own = min(THREAD / 8, SUMS - 2);
     float total = 0, squares = 0;
     UNROLLED(i, 8) {
-        total += partial_sums[own * 64 + 8 * i + THREAD % 8];
-        if (SOURCE == NORMED) squares += partial_sums[(SUMS - 1) * 64 + 8 * i];
+        total += uintBitsToFloat(spare[own * 64 + 8 * i + THREAD % 8]);
+        if (SOURCE == NORMED) squares += uintBitsToFloat(spare[(SUMS - 1) * 64 + 8 * i]);
     }
     return SOURCE == NORMED ? total * inversesqrt(squares / width + EPSILON) : total;
 }
