@@ -100,7 +100,8 @@ def test_past_an_integrated_gpus_limit_experts_stay_in_ram_and_the_setting_is_na
     assert any(f"ttm.pages_limit={28 * GIB // 4096}" in each for each in made.warnings)
 
 
-def test_the_bioss_reserve_is_not_counted_against_ram(devices, plan, full, tmp_path):
+def test_the_bioss_reserve_is_not_counted_against_ram(devices, plan, full, tmp_path, monkeypatch):
+    monkeypatch.setattr(vulkan.psutil, "virtual_memory", lambda: SimpleNamespace(total=100 * GIB))
     devices.append(device("Radeon 8060S", "integrated", 100))
     assert on_real(plan, full, 12).paged_out
     (folder := tmp_path / "sys/bus/pci/devices/0").mkdir(parents=True)

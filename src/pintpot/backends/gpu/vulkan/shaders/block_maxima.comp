@@ -3,9 +3,9 @@
 #include "prelude.glsl"
 
 layout(push_constant) uniform Arguments {
-    COMMON_ARGUMENTS
-    uint logits, stride, block_size;
-    Address selections, maxima;
+  COMMON_ARGUMENTS
+  uint logits, stride, block_size;
+  Address selections, maxima;
 };
 
 #include "common.glsl"
@@ -13,7 +13,8 @@ layout(push_constant) uniform Arguments {
 #include "best_logit.glsl"
 
 void main() {
-    uint first = WORKGROUP * block_size;
-    ivec2 best = best_between(logits + OUTPUT * stride, first, min(first + block_size, setting(LIMIT)), NO_CEILING);
-    if (THREAD == 0) Words2(maxima).at[OUTPUT * THREADS + WORKGROUP] = uvec2(best);
+  uint first = WORKGROUP * block_size;
+  ivec2 best = best_between(logits + OUTPUT * stride, first,
+                            min(first + block_size, setting(LIMIT)), NO_CEILING);
+  if (THREAD == 0) Words2(maxima).at[OUTPUT * THREADS + WORKGROUP] = uvec2(best);
 }

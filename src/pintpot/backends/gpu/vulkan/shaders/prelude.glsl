@@ -10,7 +10,9 @@
 
 #define Address uvec2
 #define Virtual ivec2
-#define COMMON_ARGUMENTS Address scratch, blocks; uint first_workgroup;
+#define COMMON_ARGUMENTS   \
+  Address scratch, blocks; \
+  uint first_workgroup;
 #define CONSTANT(id) layout(constant_id = id) const
 #define UNROLLED(i, count) [[unroll]] for (uint i = 0; i < (count); ++i)
 #define LARGER(a, b) ((a) > (b) ? (a) : (b))
@@ -45,7 +47,7 @@ const uint THREADS = 256;
 layout(local_size_x = 256) in;
 
 #define POINTER(Name, type, bytes) \
-    layout(buffer_reference, std430, buffer_reference_align = bytes) buffer Name { type at[]; }
+  layout(buffer_reference, std430, buffer_reference_align = bytes) buffer Name { type at[]; }
 POINTER(Words, uint, 4);
 POINTER(Ints, int, 4);
 POINTER(Floats, float, 4);

@@ -3,15 +3,16 @@
 #include "prelude.glsl"
 
 layout(push_constant) uniform Arguments {
-    COMMON_ARGUMENTS
-    uint x, size;
-    float cap;
+  COMMON_ARGUMENTS
+  uint x, size;
+  float cap;
 };
 
 #include "common.glsl"
 
 void main() {
-    uint at = x / 4 + WORKGROUP * THREADS + THREAD;
-    if (4 * at >= x + size) return;
-    Floats4(scratch).at[at] = cap == 0 ? vec4(0) : cap * tanh(within(Floats4(scratch).at[at] / cap, 10));
+  uint at = x / 4 + WORKGROUP * THREADS + THREAD;
+  if (4 * at >= x + size) return;
+  Floats4(scratch).at[at] =
+      cap == 0 ? vec4(0) : cap * tanh(within(Floats4(scratch).at[at] / cap, 10));
 }

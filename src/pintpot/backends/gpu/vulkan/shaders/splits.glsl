@@ -4,10 +4,12 @@
 CONSTANT(28) uint WINDOW = 0;
 
 // The start of the first page that the query at `index` sees.
-uint first_seen(uint index) { return WINDOW == 0 ? 0 : (max(index + 1, WINDOW) - WINDOW) / PAGE_TOKENS * PAGE_TOKENS; }
+uint first_seen(uint index) {
+  return WINDOW == 0 ? 0 : (max(index + 1, WINDOW) - WINDOW) / PAGE_TOKENS * PAGE_TOKENS;
+}
 
 uint depth_of(Span span) { return span.start + span.count - first_seen(span.start); }
 
 uint split_length(Span span) {
-    return clamp(cdiv(depth_of(span), splits * PAGE_TOKENS) * PAGE_TOKENS, shortest, longest);
+  return clamp(cdiv(depth_of(span), splits * PAGE_TOKENS) * PAGE_TOKENS, shortest, longest);
 }

@@ -4,10 +4,10 @@
 #include "prelude.glsl"
 
 layout(push_constant) uniform Arguments {
-    COMMON_ARGUMENTS
-    uint keys, values, records, spans, page_tables, table_length, page_bytes, overflow;
-    Virtual pages;
-    Address rope, gains;
+  COMMON_ARGUMENTS
+  uint keys, values, records, spans, page_tables, table_length, page_bytes, overflow;
+  Virtual pages;
+  Address rope, gains;
 };
 
 #define WIDEST_TEAM (HEAD_SIZE / 8)
@@ -17,7 +17,10 @@ layout(push_constant) uniform Arguments {
 #include "heads.glsl"
 
 void main() {
-    Span span = span_at(spans + gl_WorkGroupID.y * RECORD);
-    uint first = WORKGROUP * THREADS / TEAM, index = first + THREAD / TEAM, all = span.count * KV_HEADS;
-    if (first < all) store_head(span, gl_WorkGroupID.y, min(index, all - 1) / KV_HEADS, index % KV_HEADS, index < all);
+  Span span = span_at(spans + gl_WorkGroupID.y * RECORD);
+  uint first = WORKGROUP * THREADS / TEAM, index = first + THREAD / TEAM,
+       all = span.count * KV_HEADS;
+  if (first < all)
+    store_head(span, gl_WorkGroupID.y, min(index, all - 1) / KV_HEADS, index % KV_HEADS,
+               index < all);
 }
