@@ -143,6 +143,11 @@ class VulkanDevice:
         values: Mapping[str, int | float],
     ) -> bytearray:
         packed, scratch = bytearray(PUSH_BYTES), 0
+        # A driver may load through an address ahead of the branch that skips it, so none is null.
+        # `blocks` is among these, and is never given.
+        for offset, kind in layout.values():
+            if kind == "2I":
+                struct.pack_into("<Q", packed, offset, self._table.address)
         for name, given in command.arguments.items():
             if name == SECONDS:
                 continue
@@ -156,8 +161,8 @@ class VulkanDevice:
             elif kind == "2i":
                 kind, value = "Q", value - VIRTUAL
             struct.pack_into(f"<{kind}", packed, offset, value)
-        addresses = scratch and self._block(scratch).address, self._table.address
-        struct.pack_into("<QQ", packed, layout["scratch"].offset, *addresses)
+        if scratch:
+            struct.pack_into("<Q", packed, layout["scratch"].offset, self._block(scratch).address)
         return packed
 
     def _block(self, address: int) -> Block:

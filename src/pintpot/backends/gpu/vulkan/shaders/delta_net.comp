@@ -170,7 +170,7 @@ void main() {
     for (uint i = 0; i < count; ++i) advance(batch + i, i, is_tail);
     int snapshot = INT(records + (span.first_row + batch + count - 1) * RECORD + SNAPSHOT);
     if (snapshot >= 0) {
-      Address to = locate(slots, snapshot, slot_bytes);
+      Address to = locate(slots, max(snapshot, 0), slot_bytes);
       store_state(to);
       store_inputs(to, batch + count + 1 - TAPS, batch + count, -int(batch + count));
     }

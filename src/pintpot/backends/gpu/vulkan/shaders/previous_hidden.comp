@@ -33,6 +33,6 @@ void main() {
       state = load_eight(ring, (span.cursor + ring_length - 1) % ring_length * width + column);
     store_eight(scratch, results + row * width + column, state);
     if (snapshot >= 0)
-      store_eight(locate(rings, snapshot, slot_bytes), (ring_length - 1) * width + column, state);
+      store_eight(locate(rings, max(snapshot, 0), slot_bytes), (ring_length - 1) * width + column, state);
   }
 }
