@@ -8,9 +8,7 @@ from pathlib import Path
 from tests.oracles.required import missing
 
 PREFIX = Path(os.environ.get("LAVAPIPE_PREFIX") or Path(__file__).parents[2] / ".oracle/vulkan")
-PACKAGES = (
-    "mesa-lavapipe libvulkan-loader libvulkan-headers vulkan-validation-layers shaderc spirv-cross"
-)
+PACKAGES = "mesa-lavapipe libvulkan-loader libvulkan-headers vulkan-validation-layers shaderc"
 
 
 # The layers need a newer C++ library than Debian's, and whichever loads first stays.
@@ -41,7 +39,6 @@ def environment(log):
         "VK_LAYER_ENABLE_MESSAGE_LIMIT": 0,
         "VK_LAYER_LOG_FILENAME": log,
         "LD_PRELOAD": PREFIX / "lib/libstdc++.so.6",  # for subprocesses
-        "GALLIVM_PERF": "nopt",  # the kernels run once or twice, so compiling is most of the time
     }
 
 

@@ -108,6 +108,7 @@ def test_state_is_laid_out_as_its_format_name_says(start, model):
     for values in (page.view(np.float16).astype(float), slot[:-8].view(np.float32)):
         vectors = np.random.RandomState(0).standard_normal((3, values.size))
         found += (vectors @ values / np.linalg.norm(values)).tolist()
+    print(found)
     assert found == pytest.approx(LAYOUTS[backend.state_format], abs=0.05)
 
 

@@ -74,8 +74,8 @@ def test_every_shaders_arguments_fit_the_least_that_vulkan_promises():
 @pytest.mark.full
 def test_every_shader_translates_to_metal(kernels, tmp_path):
     """As MoltenVK has it: Apple's subgroups of 32, with neither dot products nor matrices."""
-    if not (program := shutil.which("spirv-cross", path=lavapipe.PREFIX / "bin")):
-        missing("needs conda-forge's spirv-cross")
+    if not (program := shutil.which("spirv-cross")):
+        missing("needs Debian's spirv-cross")
     wanted = builds({each for name in MODELS for each in kernels(name)}, "floats", 32)
     assert {each.file for each in wanted} == {path.stem for path in SOURCES.glob("*.comp")}
     for build in wanted:

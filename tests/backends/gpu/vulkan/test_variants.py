@@ -1,6 +1,6 @@
 """Each way in which a device can run the shaders, against the reference.
 
-The tests of the folders beside this one run on Vulkan too, with every feature on.
+The tests of the folders beside this one run on Vulkan too, with dot products and no matrices.
 """
 
 import os

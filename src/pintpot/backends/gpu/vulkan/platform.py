@@ -13,7 +13,7 @@ from pintpot.backends.gpu.vulkan.kernel_set import ShaderKernels
 from pintpot.backends.gpu.vulkan.launch import ShaderKernel
 from pintpot.backends.gpu.vulkan.physical import PhysicalDevice, physical_devices
 from pintpot.backends.gpu.vulkan.pipelines import device_folder
-from pintpot.backends.gpu.vulkan.variants import Variants, likeliest
+from pintpot.backends.gpu.vulkan.variants import Variants, for_software
 from pintpot.core.placement import Gpu
 
 
@@ -41,7 +41,9 @@ def _describe(index: int, device: PhysicalDevice) -> Gpu:
 def variants_of(gpu: Gpu) -> Variants:
     """Times on a software device would say nothing, and take minutes."""
     device = physical_devices()[gpu.index]
-    return likeliest(device) if device.is_software else tuning.tuned(device, gpu, with_variants)
+    if device.is_software:
+        return for_software(device)
+    return tuning.tuned(device, gpu, with_variants)
 
 
 def _check_stamp(gpu: Gpu, kernels: Set[ShaderKernel]) -> Path:

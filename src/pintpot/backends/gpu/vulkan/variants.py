@@ -37,7 +37,6 @@ PLAIN = Variants(*[Variant("floats", 1)] * 4)
 
 
 def candidates(device: PhysicalDevice, family: str) -> list[Variant]:
-    """The likeliest winner comes first."""
     methods: list[Method] = []
     if family in ("gemm", "attention") and device.matrix_shape:
         methods += ["matrices"] if spirv.is_built(f"{family}-matrices") else []
@@ -54,5 +53,7 @@ def candidates(device: PhysicalDevice, family: str) -> list[Variant]:
     ]
 
 
-def likeliest(device: PhysicalDevice) -> Variants:
-    return Variants(*(candidates(device, family)[0] for family in Variants._fields))
+def for_software(device: PhysicalDevice) -> Variants:
+    """A driver for the CPU emulates matrices, and takes twice as long to compile them."""
+    floats = Variant("floats", device.subgroups[0])
+    return Variants(candidates(device, "matvec")[0], floats, floats, floats)

@@ -57,7 +57,7 @@ class ShaderRecorder(StreamRecorder):
 
     def add_projection(self, total: View, x: Rows, matrix: Tensor) -> None:
         source = self._source(x)
-        assert source.x.buffer != total.buffer
+        assert source.x.buffer != total.buffer or not total.rows.size
         matmul.multiply(self._rec, source, [matrix], total, add=True)
         self._rec.end_block(total)
 
