@@ -7,6 +7,7 @@ import hashlib
 import json
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Collection, Iterator
@@ -214,6 +215,9 @@ def compile_here(kernel: TritonKernel, target: CompileTarget) -> Binary:
     # Triton's own launcher would supply both. Ours passes no scratch, and the warps asked for.
     assert not getattr(built.metadata, "global_scratch_size", 0), "it needs scratch memory"
     assert built.metadata.num_warps == kernel.warps, "it needs more warps"
+    # Triton 3.6 multiplies wrongly if four threads' runs of an operand exceed its depth.
+    for depth, run in re.findall(r"tt\.dot .*\* tensor<(\d+)x.*kWidth = (\d+)", built.asm["ttgir"]):
+        assert target.backend != "cuda" or int(depth) >= 4 * int(run), "a product is too shallow"
     awaits = "griddepcontrol.wait" in built.asm.get("ptx", "")
     return Binary(built.metadata.name, tuple(paths), built.metadata.shared, awaits, built.kernel)
 

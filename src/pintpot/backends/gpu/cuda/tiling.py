@@ -91,6 +91,8 @@ class Tiling:
         group = layer.heads // layer.kv_heads
         queries = min(power_of_two(group * tokens), 1024 if self.coarse else 64)
         prefill = self.quantised_attention if quantised else self.prefill_attention
+        if quantised and layer.head_size == 64:  # for its one-byte scales, Triton needs 32 keys
+            prefill = replace(prefill, n=32)
         if self.hopper and queries == 64:
             prefill = self.hopper_attention
         tile = prefill if long else self.decode_attention

@@ -114,13 +114,13 @@ def route(
             tl.store(chosen + choice, experts, real)
     elif job == 1:
         if SHARED:
-            for row in range(first, tl.minimum(first + ROWS, rows)):
+            for each in range(first, tl.minimum(first + ROWS, rows)):
                 _activate_shared(
-                    projected + row * STRIDE, shared_inner, row, EXPERTS, SHARED, GLU, SHORT
+                    projected + each * STRIDE, shared_inner, each, EXPERTS, SHARED, GLU, SHORT
                 )
     elif OFFLOADED:
-        for row in range(first, tl.minimum(first + ROWS, rows)):
-            _stage_input(x, staged_inputs, row, HIDDEN, SHORT)
+        for each in range(first, tl.minimum(first + ROWS, rows)):
+            _stage_input(x, staged_inputs, each, HIDDEN, SHORT)
 
 
 @triton.jit
