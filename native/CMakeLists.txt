@@ -18,7 +18,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 include_directories(.)
 # No contraction: a token's bits must not depend on which tile size the compiler fused.
 add_compile_options(-Wall -Wno-psabi -ffp-contract=off -fno-math-errno)
-if(MINGW)
+if(MINGW AND NOT ZIG)  # zig links its libraries statically anyway, and -static means an archive
   add_link_options(-static)
   if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
     # GCC aligns Windows' stack to only 16 bytes, yet spills wide vectors as if it were more.
