@@ -11,14 +11,6 @@ constexpr int kPagesInRun = 2;
 // Query heads in a task: they share each read of a page, and with their sums they fit in L2.
 constexpr int kTaskQueries = 192;
 
-int first_page(const Span& span) { return span.start / kPageTokens; }
-int last_page(const Span& span) { return (span.start + span.count() - 1) / kPageTokens; }
-
-// With a window: the first page that the span writes to scratch space, and not to its ring.
-int first_staged(const Span& span) {
-  return (span.count() > kShortSpan ? first_page(span) : last_page(span)) + 1;
-}
-
 // `cos_sin` holds a cosine and a sine for each pair.
 void apply_rope(const Rope& rope, const float* cos_sin, float* head) {
   const size_t pairs = rope.frequencies.size();
@@ -66,16 +58,12 @@ AttentionOp::AttentionOp(Recording& recording, const Value& keys, const Value& v
   expect_shape(values, layer.kv_heads * size, false);
   key_bytes_ = layer.key_codec->block_bytes(size);
   head_bytes_ = key_bytes_ + layer.value_codec->block_bytes(size);
-  page_bytes_ = layer.kv_heads * head_bytes_;
+  const size_t page_bytes = layer.kv_heads * head_bytes_;
   if (layer.window) {
-    const Capacity& capacity = recording.capacity;
-    ring_pages_ = divide_up(layer.window + kShortSpan - 2, kPageTokens) + 1;
-    blocks_ = recording.slot.take<uint8_t>(ring_pages_, page_bytes_);
-    staging_ = recording.shared.take<uint8_t>(
-        capacity.step_tokens / kPageTokens + capacity.step_spans, page_bytes_);
+    ring_.emplace(recording, layer.window, page_bytes);
     splits_ = std::clamp(layer.window / (kPagesInRun * kPageTokens), 1, kMostSplits);
   } else {
-    blocks_ = recording.page.take<uint8_t>(page_bytes_);
+    blocks_ = recording.page.take<uint8_t>(page_bytes);
     splits_ = kMostSplits;
   }
   head_ = recording.local.take<float>(size);
@@ -108,39 +96,9 @@ AttentionOp::AttentionOp(Recording& recording, const Value& queries, const Value
 
 // The head's values follow its keys.
 uint8_t* AttentionOp::key_block(const Step& step, const Span& span, int page, int kv_head) const {
-  uint8_t* const first = !layer_.window              ? blocks_.in(step.pages[span.pages[page]])
-                         : page < first_staged(span) ? ring_page(step, span, page)
-                                                     : staged_page(step, span, page);
+  uint8_t* const first =
+      ring_ ? ring_->page(step, span, page) : blocks_.in(step.pages[span.pages[page]]);
   return first + kv_head * head_bytes_;
-}
-
-uint8_t* AttentionOp::ring_page(const Step& step, const Span& span, int page) const {
-  return blocks_.in(step.slots[span.slot]) + page % ring_pages_ * page_bytes_;
-}
-
-// Each span has a page for every 64 of its rows, and one more.
-uint8_t* AttentionOp::staged_page(const Step& step, const Span& span, int page) const {
-  const size_t own = span.first_row / kPageTokens + (&span - step.batch.spans.data());
-  return staging_.in(step.shared) + (own + page - first_staged(span)) * page_bytes_;
-}
-
-// The kernels read past a page's last token, where other operations may have left a NaN.
-void AttentionOp::clear_staging(const Step& step) const {
-  for (const Span& span : step.batch.spans) {
-    if (last_page(span) < first_staged(span)) continue;
-    std::fill_n(staged_page(step, span, last_page(span)), page_bytes_, 0);
-  }
-}
-
-void AttentionOp::fill_rings(const Step& step) const {
-  for (const Span& span : step.batch.spans) {
-    const int count = std::min(last_page(span) + 1 - first_staged(span), ring_pages_);
-    if (count == 0) continue;
-    step.pool.run(count, [&](int i, int) {
-      const int page = last_page(span) - i;
-      std::copy_n(staged_page(step, span, page), page_bytes_, ring_page(step, span, page));
-    });
-  }
 }
 
 int AttentionOp::splits_up_to(int cache_index) const {
@@ -332,7 +290,7 @@ void AttentionOp::write_output(const Step& step, int row, int head, float* sums,
 
 void AttentionOp::run(const Step& step) {
   const RowSet& rows = step.batch.tokens;
-  if (layer_.window) clear_staging(step);
+  if (ring_) ring_->begin(step);
   find_writes(step);
   step.pool.run(int(writes_.size()) - 1, [&](int index, int thread) {
     for (int row = writes_[index]; row < writes_[index + 1]; ++row) {
@@ -345,7 +303,7 @@ void AttentionOp::run(const Step& step) {
                 [&](int index, int thread) { attend(step, tasks_[index], step.local[thread]); });
   step.pool.for_rows(rows.short_count * layer_.heads,
                      [&](int i, int) { merge(step, i / layer_.heads, i % layer_.heads); });
-  if (layer_.window) fill_rings(step);
+  if (ring_) ring_->end(step);
 }
 
 }  // namespace pintpot

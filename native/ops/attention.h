@@ -3,8 +3,6 @@
 // A long span is divided into tasks by tokens. A short one has too few, so its KV is split instead,
 // as in flash-decoding: runs of pages go round-robin to a fixed number of splits, which are merged.
 // The split depends only on the cache index, and its scratch space does not grow with depth.
-//
-// A layer with a window keeps its pages in a ring in the slot: see `ring_pages` in ops.py.
 #pragma once
 
 #include <cmath>
@@ -12,6 +10,7 @@
 
 #include "kernels/attention/table.h"
 #include "ops/rowwise.h"
+#include "ops/window_ring.h"
 
 namespace pintpot {
 
@@ -53,10 +52,6 @@ class AttentionOp : public Op {
   static constexpr int kAllPages = -1;
 
   uint8_t* key_block(const Step& step, const Span& span, int page, int kv_head) const;
-  uint8_t* ring_page(const Step& step, const Span& span, int page) const;
-  uint8_t* staged_page(const Step& step, const Span& span, int page) const;
-  void clear_staging(const Step& step) const;
-  void fill_rings(const Step& step) const;
   int splits_up_to(int cache_index) const;
   int page_from(int page, int split) const;
   size_t partial_index(int row, int head, int split) const;
@@ -71,9 +66,10 @@ class AttentionOp : public Op {
   const Value *queries_ = nullptr, *out_ = nullptr;
   const Attention layer_;
   int group_, max_task_rows_;
-  int splits_, ring_pages_ = 0;
-  size_t key_bytes_, head_bytes_, page_bytes_;
-  Region<uint8_t> blocks_, staging_, scratch_;
+  int splits_;
+  size_t key_bytes_, head_bytes_;
+  std::optional<WindowRing> ring_;  // in place of `blocks_`
+  Region<uint8_t> blocks_, scratch_;
   Region<float> partial_sums_, head_, cos_sin_, task_queries_, sums_, scores_, rescales_;
   Region<SoftmaxState> partial_softmaxes_, softmaxes_;
   std::vector<Task> tasks_;

@@ -13,7 +13,6 @@ NB_MODULE(_native, module) {
   nb::class_<Value>(module, "Value");
   nb::class_<Weight>(module, "Weight");
   nb::class_<FeedForward>(module, "FeedForward")
-      .def(nb::init<Weight, Weight, Weight>())
       .def("__init__", [](FeedForward* self, Weight gate, Weight up, Weight down, nb::handle glu) {
         new (self) FeedForward{gate, up, down, to_glu(glu)};
       });

@@ -141,12 +141,6 @@ void bind_recording(nb::class_<PyProgram>& program) {
                           float scale) { self.add_norm(total, x, to_norm(norm), scale); })
       .def("soft_cap", &Recorder::soft_cap)
       .def(
-          "swiglu",
-          [](PyProgram& self, const Value& gate, const Value& up) {
-            return &self.glu(gate, up, {});
-          },
-          kOwned)
-      .def(
           "glu",
           [](PyProgram& self, const Value& gate, const Value& up, nb::handle glu) {
             return &self.glu(gate, up, to_glu(glu));
@@ -167,8 +161,7 @@ void bind_recording(nb::class_<PyProgram>& program) {
           },
           kOwned)
       .def("add_experts", &Recorder::add_experts, nb::arg(), nb::arg(), nb::arg(), nb::arg(),
-           nb::arg(), nb::arg().none(), nb::arg("router_input").none() = nb::none(),
-           nb::arg("scales") = std::vector<float>())
+           nb::arg(), nb::arg().none(), nb::arg().none(), nb::arg())
       .def("outputs", &Recorder::outputs, kOwned)
       .def("top_logits", &Recorder::top_logits)
       .def("size", &Program::size)
