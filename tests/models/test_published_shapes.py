@@ -1,6 +1,7 @@
 """Full-size stand-ins, planned from their headers alone."""
 
 import json
+import re
 
 import pytest
 
@@ -10,6 +11,7 @@ from pintpot.core.step import Capacity
 from pintpot.core.units import MIB
 from pintpot.loader import load_model, open_headers
 from pintpot.plan.inventory import weights_in
+from tests.support.paths import ROOT
 
 KIB = 1024
 # Billions of weights, as the makers count them without any vision encoder; the f16 KV of a token;
@@ -46,5 +48,21 @@ def test_each_has_its_published_size_and_is_planned_by_it(standin, capsys, size)
     assert 1 <= parts["kv"] / (32768 * per_token) < 1.04  # with a few spare pages
     assert parts["weights"] == pytest.approx(path.stat().st_size, rel=0.015)
     slot = measure(load_model(open_headers(path)), Capacity(1, 1, 1, 1, 1), "cpu", 1).slot_bytes
-    assert per_sequence <= slot <= max(1.2 * per_sequence, per_sequence + 5 * MIB)
+    # More, for rewinding: DeltaNet's journal and convolution inputs, or two pages in each ring.
+    assert per_sequence <= slot <= max(4 / 3 * per_sequence, per_sequence + 5 * MIB)
     assert parts.get("state", 0) >= slot
+
+
+@pytest.mark.full
+def test_the_guides_figures_are_those_of_the_stand_ins(standin):
+    page = (ROOT / "docs" / "guide" / "choose-a-model.md").read_text("utf-8")
+    rows = re.findall(r"(?m) \| ([\d.]+) \| ([\d.]+) \| ([\d.]+) \| (\d+) \|$", page)
+    sizes = ["full", *(size for size in PUBLISHED if size != "qwen3-0.6b")]
+    for size, row in zip(sizes, rows, strict=True):
+        model = load_model(open_headers(path := standin(size, "", sparse=True)))
+        cache = measure(model, Capacity(1, 1, 1, 1, 1), "cpu", 1)
+        gigabytes = path.stat().st_size, model.decode_bytes, 512 * cache.page_bytes
+        assert row == (
+            *(f"{each / 1e9:.1f}" for each in gigabytes),
+            f"{cache.slot_bytes / 1e6:.0f}",
+        )

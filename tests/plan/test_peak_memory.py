@@ -91,6 +91,18 @@ def test_slices(standin, mix, flags):
 
 
 @pytest.mark.full
+@pytest.mark.parametrize("size", ["tiny-gemma4", "tiny-gpt-oss", "tiny-qwen3next", "tiny-qwen3moe"])
+def test_tiny_models_of_other_families(standin, size):
+    check(standin(size, ""), "-c", 4096)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("size", ["slice-gemma4-26b", "slice-gpt-oss-20b"])
+def test_slices_with_windows(standin, size):
+    check(standin(size, "", sparse=True), "-c", 1536, "--no-mmap")
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("flags", ["-c 2048", "", "-c 4096 -ctk q8_0 -ctv q8_0 -np 1 -ub 512"])
 def test_the_demo(demo_model, flags):
     check(demo_model, *flags.split())

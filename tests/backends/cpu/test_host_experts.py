@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from pintpot.backends.cpu.host_experts import HostExperts, StagingBuffers
-from pintpot.core.ops import FeedForward
+from pintpot.backends.reference.ops import ReferenceOps
+from pintpot.core.ops import FeedForward, Glu
 from pintpot.core.tensor import Tensor
 from pintpot.errors import ModelError
 from pintpot.formats import dequantize
@@ -80,6 +81,26 @@ def check_answer(staging, blocks, layer, rows):
         bounds = 2 * np.linalg.norm(rounded - expected, axis=1)
     assert (np.linalg.norm(staging.results[:rows] - expected, axis=1) <= bounds).all()
     assert np.isnan(staging.results[rows:]).all()
+
+
+@pytest.mark.parametrize("rows", [2, 20])
+def test_biases_and_another_activation_are_applied(blocks, staging, rows):
+    rng = np.random.default_rng(0)
+    biased = (
+        replace(each, bias=rng.standard_normal(each.shape[:-1], np.float32))
+        for each in blocks[0].matrices
+    )
+    block = FeedForward(*biased, Glu(slope=1.7, cubic=0.1, limit=1, offset=1))
+    post(staging, 0, rng)
+    experts = HostExperts([block] * len(blocks), staging, 2)
+    assert experts.serve(0, [rows], 1) == 1
+    experts.close()
+
+    x, expected = staging.inputs[:rows], np.zeros((rows, HIDDEN))
+    for expert in range(EXPERTS):
+        share = (staging.shares * (staging.choices[0] == expert))[:rows].sum(1, keepdims=True)
+        expected += share * ReferenceOps(None, None)._feed_forward(x, block, expert)
+    np.testing.assert_allclose(staging.results[:rows], expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("threads", [1, 16])
