@@ -12,26 +12,35 @@ import numpy as np
 import pytest
 
 from pintpot import vision
+from pintpot.backends.drafting import DraftingBackend
 from pintpot.backends.gpu.cuda import kernels
 from pintpot.backends.gpu.cuda.tiling import Tiling
 from pintpot.backends.gpu.cuda.vision import GpuVisionBackend
+from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend
+from pintpot.core.candidates import GUESS, Selection
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Experts, SharedExpert
-from pintpot.core.step import greedy_tokens
+from pintpot.core.step import Capacity
+from pintpot.errors import GpuStartError
 from pintpot.formats.mmproj import open_mmproj
 from pintpot.formats.quants import QUANT_TYPES
 from pintpot.models.families.qwen35_vision import load_vision
 from pintpot.vision.encoder import VisionEncoder
 from tests.backends.gpu.cuda.ptx_emulator.device import PtxDevice, platform_of
 from tests.backends.gpu.cuda.ptx_emulator.program import KernelError
+from tests.backends.gpu.cuda.test_compiled import NVIDIA, faults, kernels_of
+from tests.backends.gpu.cuda.test_kv_codecs import PAIRS
 from tests.backends.gpu.executor.test_drafts import guesses
+from tests.backends.gpu.executor.test_gpu_sampling import RULES, assert_same
 from tests.backends.gpu.steps import CAPACITY, HALF, INT8, errors, feed, span
 from tests.support.levels import decode_with_levels
+from tests.support.sampling_backend import expected_candidates
 from tests.vision.images import random_image, worst_error
 from tools.vision_standin import write_mmproj
 
+pytestmark = pytest.mark.cuda
 full = pytest.mark.full
 TILING = Tiling(82, dequant_from=64)
 
@@ -50,8 +59,9 @@ MUST_RUN = {
     "rotation": {"operands.rotate"},
     "window": {"windows.keep_window"},
     "post norms": {"rows.clear", "rows.add_norm", "rows.soft_cap"},
-    "mtp": {"mtp.shift_states", "mtp.keep_states", "mtp.join_norms"},
-    "greedy": {"sampling.argmax", "rows.gather_rows"},
+    "mtp": {"mtp.shift_states", "mtp.keep_states", "mtp.join_norms", "sampling.likeliest"},
+    "outputs": {"rows.gather_rows"},
+    "sampling": {"sampling.block_maxima", "sampling.pick", "sampling.look_up"},
     "bandwidth": {"operands.read_bandwidth"},
     "vision": {"vit.attend", "vit.gemm", "vit.layer_norm", "vit.rotate", "vit.to_halves"},
 }
@@ -193,12 +203,24 @@ def test_each_quant_type(compare, quant):
 
 
 @full
-@pytest.mark.parametrize("pair", [("q8_0", "q5_0"), ("turbo8", "turbo4")], ids="/".join)
+@pytest.mark.parametrize("pair", PAIRS, ids="/".join)
 def test_a_quantised_cache(compare, pair):
     """The limit is that of `test_kv_codecs.py`."""
     limit = HALF + sum(CODECS[name].error for name in pair) ** 0.5 / 3
     capacity = replace(CAPACITY, key_codec=pair[0], value_codec=pair[1])
     compare(layer("attention"), [90, 1], limit, capacity)
+
+
+@full
+def test_a_product_that_triton_would_miscompile_is_refused(emulator):
+    """With one-byte scales and 16 keys at a time, half of the values would come out doubled."""
+    capacity, shape = Capacity(4, 1, 128, 1, 128, "f16", "turbo4"), StepShape(128, 128, 0, 2, 1)
+    planned = kernels_of(layer("attention"), capacity, NVIDIA[0], shapes=[shape])
+    (kernel,) = [each for each in planned if each.name == "attention.attend"]
+    assert faults([kernel], NVIDIA[0]) == []
+    shallow = kernel._replace(constants=tuple((dict(kernel.constants) | {"KEYS": 16}).items()))
+    with pytest.raises(GpuStartError, match="too shallow"):
+        emulator.load([shallow])
 
 
 @full
@@ -222,15 +244,31 @@ def test_the_mtp_layer(emulate, emulator, mtp_model):
         each.step([span(40, 3)])
         each.rewind(0, 1)
     assert errors(*(guesses(each, [span(42, 1)]) for each in (backend, reference))).max() < 3 * HALF
-    assert_ran(emulator, "mtp")
+    step = [span(42, 1)], backend.last_hidden(0)[None].copy(), False
+    found, expected = backend.mtp_predict(*step), DraftingBackend.mtp_predict(backend, *step)
+    np.testing.assert_allclose(found[1], expected[1], rtol=1e-5)
+    assert_ran(emulator, "mtp", "outputs")
 
 
 @full
-def test_greedy_sampling_of_two_sequences(emulate, emulator):
-    model, spans = layer("attention"), [span(0, 2, outputs=1), span(0, 1, slot=1)]
-    expected = greedy_tokens(ReferenceBackend(model, CAPACITY).step(spans), 200)
-    assert emulate(model).step_greedy(spans, 200).tolist() == expected.tolist()
-    assert_ran(emulator, "greedy")
+def test_sampling_and_a_step_that_starts_from_its_guesses(emulate, emulator):
+    """The reference takes the same tokens, and the candidates are those of the GPU's logits."""
+    model = layer("attention")
+    model.embedding = RandomWeights().tensor("Q8_0", 256, 256)
+    backend, reference = emulate(model), ReferenceBackend(model, CAPACITY)
+    assert backend.enable_overlap()
+    guess, history = 0, [9, 9, 3, 7, 1]
+    for at, selection in enumerate(Selection(RULES, history + h, 4, 0.7) for h in ([], [GUESS])):
+        given = span(at, 1)
+        (found,) = backend.queue([given], [selection], follows=bool(at))()
+        adjusted = found.read_row().copy()
+        taken = replace(given, tokens=np.array([guess], np.int32)) if at else given
+        (row,) = backend.step([taken]).copy() if at else emulate(model).step([taken])
+        assert errors(row[None], reference.step([taken])).max() < HALF
+        expected = expected_candidates(row, selection, guess=guess)
+        assert_same(found._replace(read_row=adjusted.copy), expected)
+        guess = found.guess
+    assert_ran(emulator, "sampling")
 
 
 @full

@@ -113,6 +113,13 @@ def test_a_racing_load_passes_only_if_its_value_is_dropped():
         results(f"{body} st.global.b32 [own + 256], x; ret;")
 
 
+def test_a_warps_barrier_orders_only_that_warp():
+    body = REVERSE.replace("bar.sync 0", "bar.warp.sync -1")
+    assert results(body.replace("252", "124")) == list(THREADS ^ 31)
+    with pytest.raises(KernelError, match="in shared memory, a race"):
+        results(body)
+
+
 def test_threads_that_part_meet_again_at_a_barrier():
     body = """
     mov.b32 y, 0; more: add.s32 y, y, 1; setp.lt.s32 p, y, tid; @p bra more;

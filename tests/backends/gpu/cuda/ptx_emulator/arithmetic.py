@@ -6,6 +6,7 @@ from tests.backends.gpu.cuda.ptx_emulator.blocks import DTYPES
 from tests.backends.gpu.cuda.ptx_emulator.program import instruction
 
 INTEGER, BITS, FLOAT = "[su](16|32|64)", "b(16|32|64)", "f(16|32|64|16x2|32x2)"
+_NAN = np.uint32(0x7FFFFFFF).view(np.float32)
 
 
 def _divide(a, b):
@@ -58,6 +59,11 @@ def _sources(blocks, ins):
     return [blocks.read(operand, ins.type) for operand in ins.operands[1:]]
 
 
+def _canonical(value):
+    """A GPU computes only one NaN, where a CPU keeps the bits of an operand."""
+    return np.where(np.isnan(value), _NAN, value) if value.dtype == np.float32 else value
+
+
 def _joined(high, low):
     return high.astype(np.uint64) << 32 | low
 
@@ -66,10 +72,10 @@ def _joined(high, low):
 def plain(blocks, ins):
     function, values = _PLAIN[ins.words[0]], _sources(blocks, ins)
     if ins.type.endswith("x2"):
-        pairs = function(*(pieces(value, DTYPES[ins.type[:3]]) for value in values))
+        pairs = _canonical(function(*(pieces(each, DTYPES[ins.type[:3]]) for each in values)))
         blocks.write(ins.operands[0], np.ascontiguousarray(pairs).view(DTYPES[ins.type])[..., 0])
     else:
-        blocks.write(ins.operands[0], function(*values))
+        blocks.write(ins.operands[0], _canonical(function(*values)))
 
 
 @instruction("(mul|mad).(wide|hi).[su](16|32)")

@@ -50,7 +50,7 @@ class Blocks:
         self.enabled = None  # those that the current instruction applies to, or None for all
         self.copies = [[]]  # the groups of cp.async that are in flight; the last is still open
 
-        self.barriers = 0  # passed so far
+        self.barriers = self.warp_barriers = 0  # passed so far
         self.shared_accesses = []  # since the last barrier
         # See `races.Access`. What one thread acquires reaches the others at the next barrier.
         self.clock = self.acquired = np.zeros(grid.size, np.int32)
@@ -63,6 +63,11 @@ class Blocks:
 
     def spread(self, value):
         return value if value.shape == self.shape else np.broadcast_to(value, self.shape)
+
+    @property
+    def now(self):
+        """The fields of a `races.Access` that say when it is made."""
+        return self.barriers, self.warp_barriers, self.clock, self.early
 
     def mask(self):
         return np.ones(self.shape, bool) if self.enabled is None else self.spread(self.enabled)

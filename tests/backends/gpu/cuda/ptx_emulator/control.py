@@ -56,6 +56,13 @@ def barrier(blocks, ins):
     blocks.barriers, blocks.clock = blocks.barriers + 1, blocks.acquired
 
 
+@instruction("bar.warp.sync")
+def warp_barrier(blocks, ins):
+    if ins.operands != ("-1",) or not blocks.mask().all():
+        raise NotImplementedError(f"the PTX emulator needs every thread for {ins.text}")
+    blocks.warp_barriers += 1
+
+
 def _check_shared(blocks):
     if races := find_races(blocks.shared_accesses):
         raise KernelError(f"in shared memory, {races[0]}")

@@ -67,11 +67,10 @@ class Grid:
         """A non-coherent load may miss any store made while its launch runs, in order or not."""
         own, earlier = (lines_stored(each, self.memory.used) for each in (stores, self._unfinished))
         for each in self.accesses:
-            if each.early and each.stored is not None and each.offsets.size:
+            lines = each.offsets // LINE
+            if each.early and (earlier[lines] | (each.stored is not None)).any():
                 raise KernelError(f"`{each.text}` does not wait for the launch before")
-            if each.early and earlier[each.offsets // LINE].any():
-                raise KernelError(f"`{each.text}` does not wait for the launch before")
-            if ".nc." in each.text and any(s[each.offsets // LINE].any() for s in (own, earlier)):
+            if ".nc." in each.text and (own[lines] | earlier[lines]).any():
                 raise KernelError(f"`{each.text}` is not coherent, and its memory changes")
 
     def _check_races(self, stores):

@@ -1,8 +1,8 @@
 """Finds accesses to one place, at least one of them a store, that nothing puts in order.
 
-Two accesses are in order if one thread makes both, if their block passes a barrier between them,
-or if the first one's block then passes a barrier and releases a counter, which the second one's
-block acquires before a barrier of its own. Being in one warp counts for nothing.
+Two accesses are in order if one thread makes both, if their block or their warp passes a barrier
+between them, or if the first one's block then passes a barrier and releases a counter, which the
+second one's block acquires before a barrier of its own. A warp's threads need not run in step.
 """
 
 from typing import NamedTuple
@@ -22,8 +22,9 @@ class Access(NamedTuple):
     threads: np.ndarray  # MAX_THREADS * the block's number + the thread's
     stored: np.ndarray | None  # [threads, size] bytes, or None for a load
     barriers: int  # that its blocks had passed
+    warp_barriers: int
     clock: np.ndarray  # it follows what each block did while it had passed fewer barriers than this
-    early: bool = False
+    early: bool  # the launch before may still be running
     number: int = 0  # among its launch's accesses to global memory
 
 
@@ -78,7 +79,9 @@ def find_races(accesses):
     clocks, block = np.stack([each.clock for each in accesses]), threads // MAX_THREADS
     apart = block[first] != block[second]
     passed = np.where(apart, clocks[access[second], block[first]], barriers[second])
-    races = barriers[first] >= passed
+    syncs, warp = np.array([each.warp_barriers for each in accesses])[access], threads // 32
+    by_warp = (warp[first] == warp[second]) & (syncs[first] < syncs[second])
+    races = (barriers[first] >= passed) & ~by_warp
     first, second, apart = first[races], second[races], apart[races]
     pairs = access[first] * len(accesses) + access[second]
     return [

@@ -28,7 +28,7 @@ def _shared(blocks, ins, addresses, mask, size, stored=None):
         raise KernelError("an address is outside the block's shared memory")
     if count := np.count_nonzero(mask[0]):
         stored = None if stored is None else stored[:count]
-        noted = Access(ins.text, size, offsets[:count], threads[:count], stored, 0, blocks.clock)
+        noted = Access(ins.text, size, offsets[:count], threads[:count], stored, *blocks.now)
         blocks.shared_accesses.append(noted)
     return blocks.shared.ravel(), offsets + rows * blocks.shared.shape[1]
 
@@ -37,8 +37,9 @@ def _note_global(blocks, ins, operand, mask, size, stored=None):
     grid, (rows, threads) = blocks.grid, mask.nonzero()
     offsets = grid.memory.offsets(addresses_of(blocks, operand, "s64")[mask], size)
     threads = threads + MAX_THREADS * blocks.numbers[rows]
-    when = blocks.barriers, blocks.clock, blocks.early, len(grid.accesses)
-    grid.accesses.append(Access(ins.text, size, offsets, threads, stored, *when))
+    grid.accesses.append(
+        Access(ins.text, size, offsets, threads, stored, *blocks.now, len(grid.accesses))
+    )
     return grid.accesses[-1]
 
 
