@@ -166,7 +166,7 @@ def test_a_wait_for_too_few_programs_is_caught(emulate, emulator, monkeypatch):
 
 @full
 def test_a_layer_as_wide_as_the_real_models(compare, emulator):
-    """Its rows fill the tiles, and its launches have up to eight warps."""
+    """Its rows fill the tiles, with up to eight warps. It uses every expert, so no tie counts."""
     make, width = RandomWeights(), 2048
     shared = SharedExpert(make.tensor("F32", 1, width), make.block("Q8_0", gain=1, hidden=width))
     routed = make.block("IQ4_XS", 4, gain=2, hidden=width)
@@ -174,7 +174,7 @@ def test_a_layer_as_wide_as_the_real_models(compare, emulator):
         make.model(make.attention(16, 2, 256, False)),
         inputs=[make.tensor("Q4_0", height, width) for height in (4096, 512, 512)],
         output=make.tensor("Q4_0", width, 4096),
-        feed_forward=Experts(make.tensor("F32", 4, width), 2, routed, shared),
+        feed_forward=Experts(make.tensor("F32", 4, width), 4, routed, shared),
         head=make.tensor("Q6_K", 256, width),
         embedding=make.tensor("F32", 256, width),
         norm=make.norm(width),

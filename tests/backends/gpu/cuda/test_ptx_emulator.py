@@ -113,6 +113,15 @@ def test_a_racing_load_passes_only_if_its_value_is_dropped():
         results(f"{body} st.global.b32 [own + 256], x; ret;")
 
 
+def test_a_warps_copies_of_a_float_may_differ_only_by_rounding():
+    body = """
+    and.b32 x, tid, 32; shl.b32 y, tid, {}; add.s32 y, y, 0x3F800000; st.shared.b32 [x], y; ret;
+    """
+    results(body.format(0))
+    with pytest.raises(KernelError, match="in shared memory, a race"):
+        results(body.format(16))
+
+
 def test_a_warps_barrier_orders_only_that_warp():
     body = REVERSE.replace("bar.sync 0", "bar.warp.sync -1")
     assert results(body.replace("252", "124")) == list(THREADS ^ 31)

@@ -82,6 +82,8 @@ def find_races(accesses):
     syncs, warp = np.array([each.warp_barriers for each in accesses])[access], threads // 32
     by_warp = (warp[first] == warp[second]) & (syncs[first] < syncs[second])
     races = (barriers[first] >= passed) & ~by_warp
+    together = (access[first] == access[second]) & (warp[first] == warp[second])
+    races[together] &= ~_differ_by_rounding(values[first[together]], values[second[together]])
     first, second, apart = first[races], second[races], apart[races]
     pairs = access[first] * len(accesses) + access[second]
     return [
@@ -92,6 +94,15 @@ def find_races(accesses):
         )
         for pair in np.unique(pairs)
     ]
+
+
+def _differ_by_rounding(a, b):
+    """A warp's threads store their copies of one sum, which fused multiplies round differently."""
+    if a.itemsize < 4:
+        return np.zeros(len(a), bool)
+    with np.errstate(all="ignore"):
+        floats = (each[:, None].view(np.float32) for each in (a, b))
+        return np.isclose(*floats, rtol=1e-3, atol=0).all(axis=1)
 
 
 def _by_place(accesses):
