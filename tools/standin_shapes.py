@@ -92,7 +92,7 @@ SIZES = {
     "tiny-qwen3next": replace(TINY, architecture="qwen3next", layers=4),
     "tiny-gemma4": _TINY_GEMMA,
     "tiny-gemma4-dense": replace(_TINY_GEMMA, experts=0, ffn=512, dense_ffn=0),
-    "tiny-gpt-oss": replace(_GPT_OSS, layers=4, window=40, ffn=288, **_SMALL | {"hidden": 288}),
+    "tiny-gpt-oss": replace(replace(_GPT_OSS, **_SMALL), layers=4, hidden=288, ffn=288, window=40),
     **PUBLISHED,
     **{f"slice-{name}": s.sliced(max(s.period, 4)) for name, s in PUBLISHED.items()},
 }

@@ -29,7 +29,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         default="slice",
         choices=SIZES,
         metavar="SIZE",
-        help="the stand-ins' size: tiny, slice (default), full, or another model's: slice-gemma4-26b",
+        help="the stand-ins' size: tiny, slice (default), full, slice-gemma4-26b and so on",
     )
     option("--mix", help=f"their quant types (default: {MIXES}; for another size, its usual ones)")
     option("--router", choices=ROUTERS, default="even", help="theirs (default: even)")

@@ -30,7 +30,7 @@ class Vocabulary:
 
     @property
     def is_byte_level(self) -> bool:
-        """Gemma's is over characters instead, with tokens such as <0x0D> for those that it lacks."""
+        """Gemma's is over characters instead, with tokens such as <0x0D> for those it lacks."""
         return self.pre_tokenizer != "gemma4"
 
 
