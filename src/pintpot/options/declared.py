@@ -18,7 +18,7 @@ from pintpot.options.flag import Flag
 DEVICES = ("auto", "cpu", "cuda", "vulkan", "interpret", "reference")
 MAX_IMAGE_TOKENS = 16384  # the most that Qwen3.6 was made for
 
-_PREFERENCES = ("context", "quality", "speed")
+_PREFERENCES = ("auto", "context", "quality", "speed")
 _SPEC_TYPES = ("auto", "none", "ngram", "mtp")
 _ROPE_TYPES = ("none", "linear", "yarn")
 _REASONING_FORMATS = ("auto", "deepseek", "deepseek-legacy", "none")
@@ -41,8 +41,8 @@ class FitOptions:
         check=c.whole(2, 2**24))
     prefer: str = option(
         Flag("model", "--prefer", v.one_of(*_PREFERENCES), "WHAT",
-             "the priority when memory is short: context (default), quality or speed"),
-        default="context", check=c.one_of(*_PREFERENCES))
+             "the priority when memory is short: auto (default), context, quality or speed"),
+        default="auto", check=c.one_of(*_PREFERENCES))
     cache_type_k: str | None = option(
         Flag("fit", "-ctk --cache-type-k", str.lower, "TYPE",
              "KV cache type for keys: f16, bf16, fp8, q8_0, q5_0, q4_0, turbo8, turbo4, turbo3 "

@@ -29,6 +29,17 @@ def test_a_24_gb_gpu_holds_everything(plan, full, vram):
     assert resident(made)
 
 
+@pytest.mark.parametrize(
+    ("size", "vram"), [("gemma4-31b", 24), pytest.param("qwen3.5-9b", 8, marks=pytest.mark.full)]
+)
+def test_a_dense_model_shortens_its_context_to_stay_on_the_gpu(plan, standin, size, vram):
+    path = standin(size, "", sparse=True)
+    made, longest = plan(path, [vram]), plan(path, [vram], prefer="context")
+    assert (made.route, longest.route) == ("gpus", "layers")
+    assert 32_768 <= made.ctx_size < longest.ctx_size == WHOLE
+    assert resident(made)
+
+
 @pytest.mark.parametrize(("vram", "ram", "vision"), [(8, 24, True), (7.5, 20, False)])
 def test_a_laptop_keeps_attention_on_its_gpu(plan, standin, encoder, vram, ram, vision):
     path = standin("full", "apex_compact", sparse=True)

@@ -126,7 +126,7 @@ def _gpu_flags(options: Options) -> list[str]:
 def _context(
     given: FitOptions, rope: RopeOptions, layout: Layout, costs: MemoryCosts, paging: bool
 ) -> Reason:
-    whole = costs.inventory.context_length
+    whole, is_dense = costs.inventory.context_length, not costs.inventory.has_experts
     if rope.is_scaled:
         scaling = "YaRN" if rope.rope_scaling == "yarn" else "RoPE scaling"
         why = f"{scaling} by {rope.rope_scale:g} allows {whole:,}"
@@ -138,6 +138,8 @@ def _context(
         why = "kept short, because the weights already exceed memory"
     elif given.prefer == "speed" and layout.gpu_layers:
         why = f"--prefer speed: more of the model's {whole:,} would push weights off the GPU"
+    elif given.prefer == "auto" and is_dense and layout.route(costs.depth) == "gpus":
+        why = f"as much of the model's {whole:,} as fits on the GPU; -c sets more, but is slower"
     else:
         why = f"as much of the model's {whole:,} as fits"
     return Reason("context", f"{layout.ctx_size:,} tokens", why)

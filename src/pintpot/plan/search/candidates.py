@@ -65,7 +65,7 @@ class Candidates:
         # In an eighth of the context, a cache of under 8 bits would free next to nothing.
         paged = self.compact() if self._machine.gpus else self.smallest()
         usual = [(False, self._stages()), (True, [SearchStage(self.contexts[:1], paged)])]
-        if self._machine.gpus or self._given.prefer != "context":
+        if self._machine.gpus or self._given.prefer in ("quality", "speed"):
             return usual
         # RAM, unlike VRAM, is taken only as the context fills. So a long one displaces no weights
         # until a short one would have run out.
@@ -85,7 +85,18 @@ class Candidates:
             split = [candidate for candidate in compact if candidate.route in ("experts", "layers")]
             first = [SearchStage(self.contexts, whole), SearchStage(self.contexts[:1], split)]
             return [*first, SearchStage(self.contexts, compact)]
-        return [SearchStage(self.contexts, self._ranked(self.codecs))]
+        longest = SearchStage(self.contexts, self._ranked(self.codecs))
+        if self._given.prefer == "context" or self._given.ctx_size or self._inventory.has_experts:
+            return [longest]
+        return [*self._whole_on_gpus(longest.candidates), longest]
+
+    def _whole_on_gpus(self, ranked: Sequence[Candidate]) -> list[SearchStage]:
+        """Layers on the CPU make a dense model many times slower, so its context gives way."""
+        whole = [each for each in ranked if each.route == "gpus"]
+        exact = [each for each in whole if each.layout.codecs in self.codecs[: self._nearly_exact]]
+        roomy = [each for each in exact if each.layout.snapshots]
+        shorter = [SearchStage(self.contexts, each) for each in (roomy, whole)]
+        return [SearchStage(self.contexts[-1:], exact), *shorter]
 
     def smallest(self) -> list[Candidate]:
         return self._ranked(self.codecs[-1:])
