@@ -14,9 +14,7 @@ def test_the_demo_answers_as_on_the_cpu(device, demo_model):
     answers = {}
     for name in ("cpu", device):
         with served("-m", demo_model, "-c", 256, "-ub", 32, "-np", 1, "--device", name) as (url, _):
-            answers[name] = httpx.post(f"{url}/completion", json=asked, timeout=600).json()[
-                "content"
-            ]
+            answers[name] = httpx.post(f"{url}/completion", json=asked, timeout=600).json()["content"]
             assert httpx.get(f"{url}/props").json()["device"] == name
     assert answers[device] == answers["cpu"] and "Paris" in answers[device]
 
