@@ -11,6 +11,7 @@ from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.vulkan import platform as vulkan_platform
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.loader import load_model, open_checkpoint
+from pintpot.plan.hardware import vulkan
 from tests.backends.gpu.cuda.fake_driver import FakeLibrary
 from tests.oracles.required import missing
 from tests.support import lavapipe
@@ -21,7 +22,7 @@ def pytest_generate_tests(metafunc):
     folder, fixtures = metafunc.definition.path.parent.name, set(metafunc.fixturenames)
     is_shared = {"start", "lending"} & fixtures and "library" not in fixtures
     if folder == "vulkan" and "device" in fixtures:
-        metafunc.parametrize("device", ["vulkan"], indirect=True, ids=[pytest.HIDDEN_PARAM])
+        metafunc.parametrize("device", ["vulkan"], indirect=True)
     elif is_shared and not metafunc.definition.get_closest_marker("cuda"):
         # lavapipe takes seconds over each kernel that it has not met.
         platforms = ["triton", pytest.param("vulkan", marks=pytest.mark.full)]
@@ -33,6 +34,8 @@ def device(request):
     if getattr(request, "param", None) == "vulkan":
         if not request.config.getoption("--gpu"):
             request.getfixturevalue("validation_log")
+        elif obstacle := vulkan.detect().obstacle:
+            pytest.skip(obstacle)
         return "vulkan"
     if problem := gpu.missing():
         missing(problem)
