@@ -54,7 +54,7 @@ def validation_log(request, monkeypatch, tmp_path_factory):
 @pytest.fixture
 def gpu_info(device):
     if device == "vulkan":
-        return vulkan_platform.find_gpus()[0]
+        return replace(vulkan_platform.find_gpus()[0], unified=False)  # so that steps overlap
     return gpu.find_gpus()[0] if device == "cuda" else Gpu(0, "emulated", 1 << 33, 1 << 33, 86, 4)
 
 

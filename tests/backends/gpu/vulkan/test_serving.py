@@ -1,7 +1,5 @@
 """The commands on Vulkan, with the planner's choices and the first start's check."""
 
-import json
-
 import httpx
 import pytest
 
@@ -14,14 +12,15 @@ def test_the_demo_answers_as_on_the_cpu(device, demo_model):
     answers = {}
     for name in ("cpu", device):
         with served("-m", demo_model, "-c", 256, "-ub", 32, "-np", 1, "--device", name) as (url, _):
-            answers[name] = httpx.post(f"{url}/completion", json=asked, timeout=600).json()["content"]
+            reply = httpx.post(f"{url}/completion", json=asked, timeout=600)
+            answers[name] = reply.json()["content"]
             assert httpx.get(f"{url}/props").json()["device"] == name
     assert answers[device] == answers["cpu"] and "Paris" in answers[device]
 
 
 def test_auto_leaves_a_software_device_alone(device, standin, validation_log):
     def planned(*flags):
-        return json.loads(pintpot("plan", "-m", standin(), "--json", *flags).stdout)
+        return pintpot("plan", "-m", standin(), *flags, check=True).stdout
 
-    assert "llvmpipe" not in json.dumps(planned())
-    assert "llvmpipe" in json.dumps(planned("--device", "vulkan"))
+    assert "llvmpipe" not in planned()
+    assert "llvmpipe" in planned("--device", "vulkan")

@@ -8,6 +8,7 @@ from a table of the blocks.
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from ctypes import byref
 from typing import NamedTuple
 
@@ -57,16 +58,16 @@ class Allocator:
             )
         info = vk.BufferCreateInfo(size=size, usage=_USAGE)
         buffer = self._vk.get("CreateBuffer", self._device, byref(info), None)
-        try:
+        with ExitStack() as undo:
+            undo.callback(self._vk.DestroyBuffer, self._device, buffer, None)
             memory = self._memory_for(buffer, on_host=start is None)
-        except BaseException:
-            self._vk.DestroyBuffer(self._device, buffer, None)
-            raise
-        self._vk.BindBufferMemory(self._device, buffer, memory, 0)
+            undo.callback(self._vk.FreeMemory, self._device, memory, None)
+            self._vk.BindBufferMemory(self._device, buffer, memory, 0)
+            if start is None:
+                start = self._vk.get("MapMemory", self._device, memory, 0, size, 0)
+            undo.pop_all()
         info = vk.BufferDeviceAddressInfo(buffer=buffer)
         address = self._vk.GetBufferDeviceAddress(self._device, byref(info))
-        if start is None:
-            start = self._vk.get("MapMemory", self._device, memory, 0, size, 0)
         return Block(start, size, buffer, memory, address)
 
     def _memory_for(self, buffer: int, on_host: bool) -> int:
