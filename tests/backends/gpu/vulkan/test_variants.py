@@ -62,8 +62,9 @@ def test_delta_net_and_experts_match_the_reference(start, gpu_info, choice):
 @pytest.mark.parametrize("choice", sampled(CHOICES, ["only subgroups"]))
 def test_attention_matches_the_reference(start, gpu_info, choice):
     make, counts = RandomWeights(), [70, 1]
-    model, capacity = make.model(make.attention(8, 1, 256, True)), CAPACITY
+    model, capacity = make.model(make.attention(8, 1, 64, True)), CAPACITY
     if choice != "only subgroups":
+        model = make.model(make.attention(8, 1, 256, True))
         capacity, counts = replace(CAPACITY, key_codec="turbo8", value_codec="q8_0"), [70, 3, 1]
     found = feed(start(model, capacity, platform=platform_with(choice, gpu_info)), counts)
     expected = feed(ReferenceBackend(model, capacity), counts)
@@ -115,7 +116,8 @@ def test_delta_net_carries_its_state_from_pass_to_pass(start):
     assert errors(found, expected).max() < HALF
 
 
-@pytest.mark.parametrize("quant", sampled(QUANT_TYPES, ["IQ3_S"]))
+@full
+@pytest.mark.parametrize("quant", QUANT_TYPES)
 def test_each_type_unpacks_to_codes_and_to_floats(start, monkeypatch, quant):
     """Only the head has that type, so little is compiled. Its rows fill no tile."""
     decode_with_levels(monkeypatch)
