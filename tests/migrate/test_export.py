@@ -248,6 +248,15 @@ def test_docker_compose_reads_the_export(cli, model, tmp_path, vram):
     assert binds == {str(model): True, str(cache): None}
 
 
+def test_the_exported_image_is_built_from_all_that_our_own_is(cli, model):
+    def copied(text):
+        lines = [line.split() for line in text.splitlines() if "--from" not in line]
+        return [name for words in lines if words[:1] == ["COPY"] for name in words[1:-1]]
+
+    ours = copied((Path(__file__).parents[2] / "Dockerfile").read_text())
+    assert "src" in ours and copied(exported(cli, "compose", "-m", model, *MACHINE)) == ours
+
+
 def test_a_service_keeps_its_prompts_in_its_own_cache_folder(cli, model, monkeypatch, tmp_path):
     monkeypatch.delenv("PINTPOT_CACHE", raising=False)
     texts = [exported(cli, target, "-m", model, *MACHINE) for target in ("compose", "systemd")]

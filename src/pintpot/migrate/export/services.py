@@ -25,6 +25,7 @@ services:
         FROM python:3.12
         COPY pyproject.toml README.md LICENSE /pintpot/
         COPY native /pintpot/native
+        COPY tools/building /pintpot/tools/building
         COPY src /pintpot/src
         RUN pip install --no-cache-dir "/pintpot{extra}"
     command: [
