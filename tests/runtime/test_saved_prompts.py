@@ -8,6 +8,7 @@ import signal
 import stat
 import time
 from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import httpx
@@ -24,6 +25,7 @@ from pintpot.formats.mapped_file import MappedFile
 from pintpot.loader import open_checkpoint
 from pintpot.options import Options
 from pintpot.plan.planner import plan_for
+from pintpot.runtime import saved_prompts
 from pintpot.runtime.cache_migration import fingerprint
 from tests.support.command import served
 from tests.support.driver import alone, greedy
@@ -106,6 +108,22 @@ def test_less_free_ram_does_not_change_the_kv_types(model, reused):
 def test_more_free_ram_ends_a_cache_of_under_eight_bits(model, reused):
     little = ram_for(model, cache_type_k="turbo8", cache_type_v="turbo4", ctx_size=65536)
     assert [reused(ram=ram, ctx_size=65536) for ram in (little, little, None)] == [0, 69, 0]
+
+
+@pytest.mark.parametrize(("card", "layout"), [("RTX 3090", "gpu-1"), ("RX 7600", "vulkan-1")])
+def test_a_gpu_keeps_the_kv_types_of_its_own_apis_prompts(
+    model, tmp_path, monkeypatch, card, layout
+):
+    flags = SMALL | {"device": "auto", "gpu": [card], "n_gpu_layers": 99}
+    options = Options.of(str(model), slot_save_path=str(tmp_path), **flags)
+    checkpoint, codecs = open_checkpoint(model), ("q8_0", "q8_0")
+    assert plan_for(options).fit.layout.codecs != codecs
+    label = SimpleNamespace(flags="", codecs=codecs, state_format=layout)
+    saved = SimpleNamespace(root=tmp_path, flags="", labels={tmp_path: label})
+    monkeypatch.setattr(saved_prompts, "_Saved", lambda *_: saved)
+    layers = checkpoint.hyperparameters["block_count"]
+    plan = saved_prompts.keep_saved_kv_types(options, checkpoint, layers, plan_for)
+    assert plan.fit.layout.codecs == codecs
 
 
 def test_other_flags_choose_afresh(reused):

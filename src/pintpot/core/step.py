@@ -28,8 +28,8 @@ MTP_FORMAT = "+mtp-1"
 
 
 def state_format(kind: str, cpu_layers: int = 0, mtp: bool = False) -> str:
-    """For `Backend.state_format`. `cpu_layers` are those that run before a GPU's first."""
-    name = {"reference": "reference-1", "cpu": "cpu-1", "gpu": "gpu-1", "vulkan": "vulkan-1"}[kind]
+    """For `Backend.state_format`. A GPU's `kind` is its API, and `cpu_layers` run before it."""
+    name = {"reference": "reference-1", "cpu": "cpu-1", "cuda": "gpu-1", "vulkan": "vulkan-1"}[kind]
     if cpu_layers:
         name += f"+{state_format('cpu')}x{cpu_layers}"
     return name + MTP_FORMAT * mtp

@@ -131,7 +131,7 @@ def _may_keep(given: FitOptions, saved: Pair, chosen: Pair) -> bool:
 def _state_format(on: BackendConfig, layers: int) -> str:
     """Of the back end that will start."""
     if on.placement:
-        return state_format("gpu", layers - on.placement.gpu_layers)
+        return state_format(on.placement.shares[0].gpu.api, layers - on.placement.gpu_layers)
     return state_format(on.device)
 
 

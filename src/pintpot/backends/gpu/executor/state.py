@@ -35,8 +35,8 @@ class GpuState:
         self._journals = [Journal()] * capacity.slots
         slides = any(isinstance(mixer, Attention) and mixer.window for mixer in model.mixers)
         self.snapshot_alignment = 0 if first.recurrent or slides else tables.CHUNK
-        kind = "vulkan" if stages[0].plan.gpu.api == "vulkan" else "gpu"
-        self.state_format = state_format(kind, stages[0].plan.layers.start, bool(model.mtp))
+        plan = stages[0].plan
+        self.state_format = state_format(plan.gpu.api, plan.layers.start, bool(model.mtp))
         gpus = [stage.plan.layout for stage in stages]
         self.page_bytes = first.page_bytes + sum(gpu.page_bytes for gpu in gpus)
         self.slot_bytes = first.slot_bytes + sum(gpu.slot_bytes for gpu in gpus)
