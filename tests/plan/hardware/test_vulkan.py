@@ -41,6 +41,7 @@ def devices(monkeypatch, tmp_path):
     (tmp_path / "dev/dri").mkdir(parents=True)
     (tmp_path / "dev/dri/renderD128").touch()
     monkeypatch.setattr(sys, "platform", "linux")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for module in (physical, platform):
         monkeypatch.setattr(module, "physical_devices", lambda: listed)
     monkeypatch.setattr(platform, "missing", lambda: None)
@@ -76,6 +77,20 @@ def test_an_nvidia_gpu_without_triton_runs_through_vulkan_and_says_so(devices, m
     monkeypatch.setattr(nvidia, "detect", lambda: lacking)
     found = machine.detect_gpus("auto")
     assert found.gpus[0].api == "vulkan" and found.note.endswith("Install pintpot[gpu].")
+
+
+@pytest.mark.parametrize(
+    ("visible", "cards", "is_used"),
+    [("", 0, False), ("-1", 1, False), ("1", 2, False), ("0", 1, True), ("GPU-5e, 0", 2, True)],
+)
+def test_auto_does_not_reach_a_hidden_gpu_through_vulkan(
+    devices, monkeypatch, visible, cards, is_used
+):
+    card = device("RTX 3090", "card", 24)
+    card.vendor = 0x10DE
+    devices += [*[card] * cards, INTEGRATED]
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    assert names("vulkan") and bool(names()) == is_used
 
 
 def test_a_gpu_that_cannot_be_used_says_why(devices, monkeypatch):

@@ -1,7 +1,9 @@
 """The GPUs that Vulkan shows on this machine, and the settings that hold their memory back."""
 
+import os
 import sys
 from dataclasses import replace
+from itertools import takewhile
 from pathlib import Path
 
 import psutil
@@ -14,6 +16,7 @@ from pintpot.plan.hardware.host import read_text
 from pintpot.plan.hardware.nvidia import FREE_STEP, DetectedGpus
 
 _DEVICE_FILES = "dev/dri/renderD*", "dev/nvidiactl", "dev/dxg"
+_NVIDIA = 0x10DE
 
 
 def detect(software: bool = False, root: Path = Path("/")) -> DetectedGpus:
@@ -34,6 +37,11 @@ def detect(software: bool = False, root: Path = Path("/")) -> DetectedGpus:
         return DetectedGpus(obstacle=str(error))
     if not found:
         return DetectedGpus(obstacle=f"Vulkan shows no GPU. {driver.install_advice()}")
+    if not software and _hides_a_gpu(sum(each.vendor == _NVIDIA for each in found)):
+        return DetectedGpus(
+            obstacle="CUDA_VISIBLE_DEVICES hides a GPU that Vulkan would use. "
+            "--device vulkan uses it anyway."
+        )
     if problem := found[0].obstacle:
         return DetectedGpus(obstacle=f"Vulkan cannot use {found[0].name}: {problem}.", seen=True)
     gpus: list[Gpu] = []
@@ -43,6 +51,14 @@ def detect(software: bool = False, root: Path = Path("/")) -> DetectedGpus:
             free = gpu.free_bytes - gpu.free_bytes % FREE_STEP
             gpus.append(replace(gpu, free_bytes=free, reserved_bytes=reserved))
     return DetectedGpus(tuple(gpus), obstacle=platform.missing(), seen=True)
+
+
+def _hides_a_gpu(nvidia_gpus: int) -> bool:
+    """Vulkan ignores the variable by which people keep a program off one GPU, or off them all."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return False
+    shown = takewhile(lambda name: name.strip()[:1].isalnum(), visible.split(","))  # -1 ends it
+    return len(list(shown)) < max(nvidia_gpus, 1)
 
 
 def _reserved(gpu: Gpu, vendor: int, model: int, root: Path) -> int:
