@@ -27,7 +27,7 @@ class NullDevice:
     def _bind(self, *_: object, **__: object) -> Callable[[], bool]:
         return self._count
 
-    is_idle = synchronize = make_current = has_happened = synchronize_event = _count
+    is_idle = synchronize = make_current = synchronize_event = _count
     launch = copy = record_event = wait_event = _bind
 
     def allocate(self, size: int, boundaries: object = ()) -> int:

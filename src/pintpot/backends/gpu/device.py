@@ -70,11 +70,8 @@ class Device(Protocol):
 
     def synchronize(self, stream: Stream) -> None: ...
 
-    def has_happened(self, event: str) -> bool:
-        """Whether the stream has reached its latest `record_event`. True if there was none."""
-
     def synchronize_event(self, event: str) -> None:
-        """Wait for that. The event must be recorded outside any graph."""
+        """Wait for its latest `record_event`, if any. That must be outside any graph."""
 
     def time(self, calls: Sequence[Call]) -> float:
         """The seconds that they take, at best, when repeated."""

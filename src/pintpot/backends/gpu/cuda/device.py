@@ -240,9 +240,6 @@ class CudaDevice:
     def synchronize(self, stream: Stream) -> None:
         self._wait(self._cuda.cuStreamQuery, self._streams[stream])
 
-    def has_happened(self, event: str) -> bool:
-        return bool(self._cuda.cuEventQuery(self._event(event)) == 0)
-
     def synchronize_event(self, event: str) -> None:
         self._wait(self._cuda.cuEventQuery, self._event(event))
 

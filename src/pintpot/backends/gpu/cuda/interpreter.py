@@ -79,9 +79,6 @@ class InterpreterDevice:
     def synchronize(self, stream: Stream) -> None:
         pass
 
-    def has_happened(self, event: str) -> bool:
-        return True
-
     def synchronize_event(self, event: str) -> None:
         pass
 
