@@ -10,6 +10,7 @@ from pintpot.backends.gpu.device import GRAPHS, MEMORY_OPERATIONS
 from pintpot.backends.gpu.executor.platform import TUNED_KERNELS
 from pintpot.backends.gpu.selfcheck.cases import CheckCase
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
+from pintpot.backends.gpu.selfcheck.stamp import verdicts_in
 from pintpot.backends.gpu.waiting import DeviceTimeoutError
 from pintpot.core.placement import Placement, Share
 from pintpot.errors import GpuStartError
@@ -101,6 +102,24 @@ def test_after_a_check_that_loses_the_gpu_the_next_start_is_plain(
     library.fault, seen = None, verdicts(lambda _: 0.0)
     first_start().close()
     assert seen[0] == set() and "The last check of emulated crashed" in caplog.text
+
+
+@pytest.mark.parametrize("may_crash", [False, True])
+def test_a_driver_that_dies_while_it_compiles_leaves_word(
+    first_start, gpu_info, monkeypatch, may_crash
+):
+    platform = replace(COARSE_CUDA, loading_may_crash=may_crash)
+    monkeypatch.setattr(gpu, "CUDA", platform)
+    folder, found = platform.check_stamp(gpu_info, set()).parent.parent, []
+
+    def load(device, kernels):
+        found.extend(verdict.cause for verdict in verdicts_in(folder))
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(gpu.CudaDevice, "load", load)
+    with pytest.raises(KeyboardInterrupt):
+        first_start()
+    assert found == ["The check crashed"] * may_crash and not verdicts_in(folder)
 
 
 def test_an_interrupted_check_costs_no_feature(first_start, verdicts):

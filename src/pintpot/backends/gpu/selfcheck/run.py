@@ -83,6 +83,8 @@ def _search(
     try:
         for without in attempts:
             reduced = platform.without(set(without))
+            if platform.loading_may_crash:  # otherwise, being killed meanwhile costs no feature
+                stamp.begin()
             try:
                 with _compiled(cases, plan.gpu, reduced, () if without else kernels):
                     stamp.begin()
