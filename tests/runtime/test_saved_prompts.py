@@ -114,7 +114,7 @@ def test_more_free_ram_ends_a_cache_of_under_eight_bits(model, reused):
 def test_a_gpu_keeps_the_kv_types_of_its_own_apis_prompts(
     model, tmp_path, monkeypatch, card, layout
 ):
-    flags = SMALL | {"device": "auto", "gpu": [card], "n_gpu_layers": 99}
+    flags = SMALL | {"device": "auto", "gpu": (card,), "n_gpu_layers": 99}
     options = Options.of(str(model), slot_save_path=str(tmp_path), **flags)
     checkpoint, codecs = open_checkpoint(model), ("q8_0", "q8_0")
     assert plan_for(options).fit.layout.codecs != codecs
