@@ -9,8 +9,13 @@ from contextlib import closing
 
 import pytest
 
+from pintpot.cli.server_client import ServerClient
+from pintpot.errors import PintpotError
+from pintpot.runtime.catalog import LocalModels
+from pintpot.runtime.switcher import Switcher
 from pintpot.server.http.access import Access
 from tests.support.command import command
+from tests.support.model_files.gguf_edit import rewrite
 from tests.support.scripted import scripted_runtime, serving
 from tests.support.stores import in_ollama, put
 
@@ -69,6 +74,53 @@ def test_an_agent_is_told_of_a_running_server(cli, root, seen, keyed, monkeypatc
         assert provider["models"]['it\'s "mine"']["limit"]["context"] == 2048
 
 
+@pytest.mark.parametrize("name", ['it\'s "mine"', "a/b:Q8_0"])
+def test_nothing_is_pulled_for_a_server_of_one_model(cli, hub, seen, keyed, standin, name):
+    hub.repos["a/b"] = {"M-Q8_0.gguf": standin("tiny", "q8_0").read_bytes()}
+    port = keyed.rpartition(":")[2]
+    result = cli("launch", "codex", "--port", port, "--api-key", "a-secret", "-m", name)
+    assert result.status == 7 and hub.downloads == []
+    assert ("answers to" in result.err) == (name == "a/b:Q8_0")
+
+
+@pytest.fixture
+def several(root, standin):
+    """A server of a model for chat, one for embeddings, and one that it cannot run."""
+    model = standin("tiny-llama", "Q8_0")
+    in_ollama(root, "chat:latest", model.read_bytes())
+    for name, keys in (
+        ("embed", {"llama.pooling_type": 3}),
+        ("bert", {"general.architecture": "bert"}),
+    ):
+        rewrite(model, root / name, keys)
+        in_ollama(root, f"{name}:latest", (root / name).read_bytes())
+    catalog = LocalModels(lambda entry: scripted_runtime(settings={"alias": entry.name})[0])
+    with closing(Switcher(catalog)) as models, serving(models, 5) as url:
+        yield ServerClient(url)
+
+
+def test_an_agent_is_never_given_an_embedding_model_unasked(cli, seen, several):
+    several.call("/models/load", {"model": "embed"})
+    assert cli("launch", "codex", "--url", several.address).status == 7
+    assert 'model="chat:latest"' in seen()["words"]
+
+
+def test_ps_shows_the_loaded_model_until_stop_unloads_it(cli, several):
+    def run(*words):
+        return cli(*words, "--url", several.address)
+
+    several.call("/models/load", {"model": "chat", "keep_alive": "1h"})
+    with pytest.raises(PintpotError, match=r"bert:latest cannot be run.*architecture 'bert'"):
+        several.call("/models/load", {"model": "bert"})
+    assert "no model called" in run("stop", "other").err
+    assert run("stop", "embed").out == "embed:latest is not loaded.\n"
+    _, row = run("ps").out.splitlines()
+    assert row.startswith("chat:latest ") and " 2048 " in row and row.endswith(" from now")
+    assert run("stop", "chat").out == "Unloaded chat:latest.\n"
+    assert len(run("ps").out.splitlines()) == 1
+    assert run("stop").out == "No model is loaded.\n"
+
+
 def test_what_is_missing_is_named(cli, seen, port, monkeypatch):
     for name in ("ps", "stop"):
         assert "No server is running" in cli(name, "--port", port).err
@@ -95,10 +147,6 @@ def test_a_server_is_started_shared_and_stopped_after_the_last_agent(
         assert first.wait(60) == 7
         _, row = cli("ps", "--port", port).out.splitlines()
         assert row.startswith("tiny:latest ") and "MiB RAM" in row and " 4096 " in row
-        assert "no model called" in cli("stop", "other", "--port", port).err
-        assert cli("stop", "tiny", "--port", port).out == "Unloaded tiny:latest.\n"
-        assert len(cli("ps", "--port", port).out.splitlines()) == 1
-        assert cli("stop", "--port", port).out == "No model is loaded.\n"
         second.terminate()
         assert second.wait(60) == 143
     assert "No server is running" in cli("ps", "--port", port).err

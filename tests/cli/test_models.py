@@ -11,9 +11,11 @@ from huggingface_hub import scan_cache_dir
 
 from pintpot.cli import first_model
 from pintpot.hub.names import MAIN_REPO
+from pintpot.hub.stores import DEMO_FILE
 from pintpot.loader import resolve_model
 from pintpot.options import Options
 from pintpot.runtime import start
+from tests.support.model_files.gguf_edit import rewrite
 from tests.support.stores import in_hub_layout, in_lm_studio, in_ollama, put
 from tools.vision_standin import write_mmproj
 
@@ -132,6 +134,35 @@ def test_rm_asks_first_and_leaves_the_hubs_cache_sound(cli, root, standin, weigh
     assert scan_cache_dir(root / "shared").warnings == []
     assert cli("rm", "a/b", "-y").status == 0
     assert files_under(root) == set() and scan_cache_dir(root / "shared").warnings == []
+
+
+def test_rm_names_each_file_and_takes_only_encoders_and_mtp_layers_along(cli, root, weights):
+    files = {"M-Q8_0.gguf": weights, "mmproj-F16.gguf": b"1", "M-IQ4_XS-imatrix.gguf": b"2"}
+    links = [in_hub_layout(root / "shared", "a/b", *each) for each in files.items()]
+    asked = cli("rm", "a/b", typed="y\n").err
+    assert [str(link) in asked for link in links] == [True, True, False]
+    assert [link.exists() for link in links] == [False, False, True]
+
+
+def test_a_whole_name_is_not_taken_for_a_short_one(cli, root, weights):
+    ours, theirs = put(root / "cache" / DEMO_FILE, weights), in_ollama(root, "demo:latest", weights)
+    assert cli("rm", "demo", "--yes").status == 0
+    assert (ours.exists(), theirs.exists()) == (False, True)
+
+
+def test_a_variant_that_cannot_be_run_is_not_listed(cli, root, standin):
+    rewrite(standin("tiny-llama", "Q8_0"), reranker := root / "x.gguf", {"llama.pooling_type": 4})
+    in_ollama(root, "rank:latest", reranker.read_bytes())
+    assert listed(cli) == {} and "reranker" in listed(cli, "--all")["rank:latest"]["problem"]
+
+
+def test_a_repository_whose_best_file_another_program_holds_is_not_downloaded(
+    cli, hub, root, weights
+):
+    hub.repos["a/b"] = {"M-Q8_0.gguf": weights}
+    held = in_lm_studio(root, "a/b", "M-Q8_0.gguf", weights)
+    assert "in LM Studio's folder" in cli("pull", "a/b").out
+    assert resolve_model("a/b") == held
 
 
 def test_rm_follows_no_link_out_of_the_cache(cli, root, weights):

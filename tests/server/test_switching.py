@@ -128,6 +128,19 @@ def test_a_stream_is_kept_alive_while_its_model_loads():
             assert "data: [DONE]" in list(lines)
 
 
+def test_a_model_that_is_told_to_unload_while_it_loads_answers_and_then_goes():
+    with switching() as (http, catalog), ThreadPoolExecutor(1) as pool:
+        catalog.may_load.clear()
+        reply = pool.submit(ask, http, "a")
+        wait_until(lambda: status(http, "a")["value"] == "loading")
+        assert http.post("/models/unload", json={"model": "a"}).json()["success"]
+        catalog.may_load.set()
+        assert reply.result().json()["choices"][0]["text"] == f"a {LONG}"
+        wait_until(lambda: not catalog.alive)
+        ask(http, "a")
+        assert status(http, "a") == {"value": "loaded"}
+
+
 def test_a_request_that_gives_up_leaves_the_queue():
     with switching() as (http, catalog):
         catalog.may_load.clear()

@@ -13,13 +13,14 @@ from pintpot.cli.server_client import NoServerError, ServerClient, add_url_argum
 from pintpot.cli.signals import unwinding_on_signals
 from pintpot.cli.streams import notice, warn
 from pintpot.cli.terminal import ask, can_ask
-from pintpot.errors import SettingsError
+from pintpot.errors import PintpotError, SettingsError
 from pintpot.options import Options
 
 if TYPE_CHECKING:
     from pintpot.cli.background_server import BackgroundServer
 
 _SMALL_CONTEXT = 32_768  # an agent's first prompt can take 20,000 tokens
+_ONLY_EMBEDDINGS = "The server has only embedding models. Name a model for chat with -m."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -76,7 +77,7 @@ def _start_if_need_be(
     from pintpot.plan.pull import pull
 
     name = options.model
-    if name and not (is_path(name) or held_model(name)):
+    if name and not (is_path(name) or _answers_to(server, name) or held_model(name)):
         pull(name, options)  # here, where its progress can be seen
     try:
         server.props()
@@ -90,13 +91,27 @@ def _start_if_need_be(
         notice(f"Using the server at {server.address}, with the flags that it was started with.")
 
 
+def _answers_to(server: ServerClient, name: str) -> bool:
+    """A server that was started with -m has no use for a download."""
+    try:
+        server.props(name)
+    except PintpotError:
+        return False
+    return True
+
+
 def _choose(server: ServerClient) -> str:
-    """The model that was used last, or the only one, or else the user's choice."""
-    if latest := server.props()["model_alias"]:
+    """Of the models for chat, the one that was used last, the only one, or the user's choice."""
+    from pintpot.cli.first_model import NO_MODELS
+
+    listed = server.call("/v1/models")["data"]
+    names: list[str] = [each["id"] for each in listed if not each.get("embeds")]
+    if not names:
+        raise SettingsError(_ONLY_EMBEDDINGS if listed else NO_MODELS)
+    if (latest := server.props()["model_alias"]) in names:
         return str(latest)
-    names: list[str] = [each["id"] for each in server.call("/v1/models")["data"]]
-    if len(names) < 2:
-        return "".join(names)  # with none, the server says how to get one
+    if len(names) == 1:
+        return names[0]
     if can_ask():
         notice("\n".join(f"{number:3}  {name}" for number, name in enumerate(names, 1)))
         choices = {str(number): name for number, name in enumerate(names, 1)}

@@ -24,8 +24,8 @@ def run(options: Options, args: argparse.Namespace) -> int:
     for name in names:
         removal = plan_removal(name)  # again, since shared files go with the last model
         what = f"{removal.name} ({file_size(removal.size)})"
-        if not args.yes:
-            notice("\n".join(f"  {file}" for file in removal.files if not file.is_symlink()))
+        if not args.yes:  # a blob's name says nothing, so its link is shown
+            notice("\n".join(f"  {file}" for file in removal.files if file.parent.name != "blobs"))
             if any(copy.store == "huggingface" for copy in removal.copies):
                 notice("Other programs may use Hugging Face's cache too.")
         if args.yes or confirm(f"Delete {what}?"):

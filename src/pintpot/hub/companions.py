@@ -11,7 +11,7 @@ from typing import Any
 
 from pintpot.formats.gguf.reader import SHARD_NAME
 from pintpot.hub import ollama
-from pintpot.hub.files import is_mtp_file, quant_bits
+from pintpot.hub.files import is_mmproj_file, is_mtp_file, quant_bits
 from pintpot.hub.repository import RepoListing, fetch_file, find_snapshot
 
 # Best first. The first two are alike in size and quality, and a GPU reads F16 as it is.
@@ -57,7 +57,7 @@ def mmproj_files(place: Path | RepoListing, model_names: str) -> list[Companion]
     if isinstance(place, Path) and place.name.startswith("sha256-"):
         paired = {entry.projector for entry in ollama.entries() if entry.weights == place}
         return [Companion(str(path)) for path in paired if path]
-    return _ranked(place, filter(_is_mmproj, _names(place)), model_names, rank)
+    return _ranked(place, filter(is_mmproj_file, _names(place)), model_names, rank)
 
 
 def _names(place: Path | RepoListing, *more_patterns: str) -> list[str]:
@@ -86,11 +86,6 @@ def _ranked(
             base = re.sub(r"(?i)^mtp|shared", " ", base)
         found.append(Companion(name, listing, len(_words(base) - known)))
     return sorted(found, key=lambda file: (file.foreign_words, tie_break(file.name)))
-
-
-def _is_mmproj(name: str) -> bool:
-    base = PurePath(name).name.lower()
-    return "mmproj" in base and base.endswith(".gguf") and not base.startswith(".")
 
 
 def _words(name: str) -> set[str]:

@@ -82,6 +82,11 @@ def is_companion(name: str) -> bool:
     return bool(_COMPANION.search(name) or _DRAFT.search(name))
 
 
+def is_mmproj_file(name: str) -> bool:
+    base = PurePath(name).name.lower()
+    return "mmproj" in base and base.endswith(".gguf") and not base.startswith(".")
+
+
 def is_mtp_file(name: str) -> bool:
     base = PurePath(name).name.lower()
     return base.startswith("mtp-") and base.endswith(".gguf") and not SHARD_NAME.fullmatch(base)

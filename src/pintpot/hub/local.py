@@ -56,5 +56,7 @@ def not_found(name: str) -> ModelNotFoundError:
 
 
 def _named(name: str, models: list[LocalModel]) -> list[LocalModel]:
-    wanted = name.lower(), f"{name.lower()}:latest"
-    return [model for model in models if model.name.lower() in wanted]
+    for wanted in (name.lower(), f"{name.lower()}:latest"):
+        if found := [model for model in models if model.name.lower() == wanted]:
+            return found
+    return []

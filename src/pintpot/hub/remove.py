@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pintpot.errors import ModelError
-from pintpot.hub.files import is_companion
+from pintpot.hub.files import is_mmproj_file, is_mtp_file
 from pintpot.hub.local import matching, not_found
 from pintpot.hub.stores import LocalModel, file_names, stored_models
 
@@ -92,7 +92,7 @@ def _repo(model: LocalModel) -> str:
 def _companions(snapshots: Path) -> Iterator[Path]:
     for folder in snapshots.iterdir():
         for name in file_names(folder):
-            if is_companion(name) and name.lower().endswith(".gguf"):
+            if is_mmproj_file(name) or is_mtp_file(name):
                 yield from filter(os.path.lexists, (folder / name, folder / f"{name}.part"))
 
 

@@ -72,7 +72,7 @@ def fetch_listed(
 ) -> Path:
     """Like `fetch_model`, but only the version in `listing` will do."""
     files = listing.choose(quant)
-    _save_listing(listing)
+    save_listing(listing)
     if found := _find_listed(listing.repo, quant):
         return found
     folder = snapshot(listing, files)
@@ -103,7 +103,7 @@ def _cache_folder(repo: str) -> Path:
     return cache_dir() / repo.replace("/", "--")
 
 
-def _save_listing(listing: RepoListing) -> None:
+def save_listing(listing: RepoListing) -> None:
     home = _cache_folder(listing.repo)
     files = {name: asdict(file) for name, file in listing.files.items()}
     with writing_to(home):
@@ -123,7 +123,7 @@ def saved_listing(repo: str) -> RepoListing | None:
 
 
 def fetch_file(listing: RepoListing, file: RemoteFile, progress: Progress | None = None) -> Path:
-    _save_listing(listing)
+    save_listing(listing)
     with writing_to(folder := snapshot(listing, [file])):
         _download_all(listing, [file], folder, None, progress)
     return folder / file.name

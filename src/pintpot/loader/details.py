@@ -13,8 +13,7 @@ from pintpot.formats.checkpoint import Checkpoint
 from pintpot.hub.files import quant_in
 from pintpot.hub.local import local_models
 from pintpot.hub.stores import LocalModel
-from pintpot.loader.local import open_headers
-from pintpot.models.families import family_of
+from pintpot.loader.local import load_model, open_headers
 
 
 @dataclass(frozen=True)
@@ -25,10 +24,11 @@ class ModelDetails:
     quant: str  # as its name says, or else the type of most of its weights
     context_length: int
     weight_bytes: int
+    embeds: bool  # it gives embeddings, and is not for chat
 
 
 def runnable_models() -> list[tuple[LocalModel, ModelDetails]]:
-    """Newest first, without those that are damaged or of an architecture that we do not run."""
+    """Newest first, without those that are damaged or that we do not run."""
     found = []
     for model in local_models():
         with suppress(ModelError):
@@ -37,7 +37,7 @@ def runnable_models() -> list[tuple[LocalModel, ModelDetails]]:
 
 
 def describe(model: LocalModel) -> ModelDetails:
-    """Raises ModelError if the model is damaged, or of an architecture that we do not run."""
+    """Raises ModelError if the model is damaged, or one that we do not run."""
     if isinstance(details := _read(model), str):
         raise ModelError(details)
     return details
@@ -48,7 +48,7 @@ def _read(model: LocalModel) -> ModelDetails | str:
     """The details, or what is wrong."""
     try:
         checkpoint = open_headers(model.path)
-        family_of(checkpoint)
+        load_model(checkpoint)  # we may run its architecture, and yet not this variant
     except ModelError as error:
         return str(error)
     return details_of(checkpoint, model.name)
@@ -66,4 +66,5 @@ def details_of(checkpoint: Checkpoint, name: str) -> ModelDetails:
         quant_in(name) or max(weights, key=weights.__getitem__, default=""),
         context if isinstance(context, int) else 0,
         size_of(checkpoint.tensors.values()),
+        bool(checkpoint.hyperparameters.get("pooling_type")),
     )

@@ -5,10 +5,18 @@ from pathlib import Path
 
 from pintpot.errors import ModelError
 from pintpot.hub.companions import mmproj_files
+from pintpot.hub.files import list_quants
 from pintpot.hub.local import find_exact
 from pintpot.hub.names import split_hub_name
 from pintpot.hub.remove import removal_of
-from pintpot.hub.repository import Progress, RepoListing, ask_hub, fetch_file, fetch_listed
+from pintpot.hub.repository import (
+    Progress,
+    RepoListing,
+    ask_hub,
+    fetch_file,
+    fetch_listed,
+    save_listing,
+)
 from pintpot.hub.stores import LocalModel, stored_models
 from pintpot.loader import open_headers, with_mtp
 from pintpot.loader.demo import demo_model
@@ -33,12 +41,19 @@ def pull(name: str, options: Options | None = None, progress: Progress | None = 
     listing = ask_hub(repo)
     if quant is None and (advice := recommend_from(listing, options)):
         quant = advice.plan.model.partition(":")[2]
-    if quant and (held := find_exact(f"{repo}:{quant}")) and not held.is_removable:
+    if (held := find_exact(_listed_name(listing, quant))) and not held.is_removable:
+        save_listing(listing)  # or `-m owner/repo` would download another quant
         return held
     model = _held_at(fetch_listed(listing, quant, check_headers, check_config, progress))
     _fetch_companions(listing, model, options, progress)
     _remove_older(model)
     return model
+
+
+def _listed_name(listing: RepoListing, quant: str | None) -> str:
+    files = [file.name for file in listing.choose(quant)]
+    quants = (each for each, names in list_quants(listing.files).items() if names == files)
+    return next((f"{listing.repo}:{each}" for each in quants), listing.repo)
 
 
 def _held_at(path: Path) -> LocalModel:

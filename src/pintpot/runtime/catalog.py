@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from pintpot.errors import RequestError, UnavailableError
+from pintpot.errors import ModelError, RequestError, UnavailableError
 from pintpot.hub.local import find_local, not_found
 from pintpot.hub.stores import LocalModel
-from pintpot.loader.details import runnable_models
+from pintpot.loader.details import ModelDetails, describe, runnable_models
 from pintpot.runtime.runtime import Runtime
 
 
 class UnknownModelError(RequestError):
-    """A request names a model that is not on this machine."""
+    """A request names a model that is not on this machine, or that cannot be run."""
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,7 @@ class Entry:
     name: str
     path: Path
     size: int = field(default=0, compare=False)  # bytes, if known
+    embeds: bool = field(default=False, compare=False)  # it is not for chat
 
 
 class Catalog(Protocol):
@@ -38,7 +39,8 @@ class OneModel:
     """Any name means the one model, so that clients need not be told what it is called."""
 
     def __init__(self, runtime: Runtime, reload: Callable[[Entry], Runtime] | None = None) -> None:
-        self._entry = Entry(runtime.name, runtime.checkpoint.path.absolute())
+        path = runtime.checkpoint.path.absolute()
+        self._entry = Entry(runtime.name, path, embeds=bool(runtime.pooling))
         self._reload = reload
 
     def entries(self) -> list[Entry]:
@@ -60,11 +62,14 @@ class LocalModels:
         self._load = load
 
     def entries(self) -> list[Entry]:
-        return [_entry(model) for model, _ in runnable_models()]
+        return [_entry(*each) for each in runnable_models()]
 
     def find(self, name: str) -> Entry:
         if model := find_local(name):
-            return _entry(model)
+            try:
+                return _entry(model, describe(model))
+            except ModelError as error:  # now, before the loaded model has made way for it
+                raise UnknownModelError(f"{model.name} cannot be run. {error}") from None
         if name or not (entries := self.entries()):
             raise UnknownModelError(str(not_found(name)))
         if len(entries) > 1:
@@ -77,5 +82,5 @@ class LocalModels:
         return self._load(entry)
 
 
-def _entry(model: LocalModel) -> Entry:
-    return Entry(model.name, model.path, model.size)
+def _entry(model: LocalModel, details: ModelDetails) -> Entry:
+    return Entry(model.name, model.path, model.size, details.embeds)

@@ -76,6 +76,7 @@ class Switcher:
         self._runtime: Runtime | None = None
         self._loading: Entry | None = None
         self._loading_since = 0.0
+        self._is_unwanted = False  # the model that is loading, once its requests end
         self._load_seconds: dict[Entry, float] = {}
         self._unloading = False
         self._waiting: list[Lease] = []
@@ -132,9 +133,11 @@ class Switcher:
                 self._changed.notify_all()
 
     def unload(self, entry: Entry) -> None:
-        """If it is loaded, unload it once its requests have ended. Blocks only if it has none."""
+        """Unload it once its requests have ended. Blocks only if it is loaded and has none."""
         with self._changed:
-            if entry == self._entry:
+            if entry == self._loading:
+                self._is_unwanted = True
+            elif entry == self._entry:
                 self._keep_alive = 0
                 self._changed.notify_all()
                 self._changed.wait_for(
@@ -226,6 +229,7 @@ class Switcher:
                     self._grant(self._waiting.pop(0), runtime)
                 if not runtime and self._waiting:
                     self._loading, self._loading_since = self._waiting[0].entry, time.monotonic()
+                    self._is_unwanted = False
                     return True
                 if runtime and not self._holders:
                     seconds = self._idle_since + self._keep_alive - time.monotonic()
@@ -273,6 +277,8 @@ class Switcher:
             for lease in [each for each in self._waiting if each.entry == entry]:
                 self._waiting.remove(lease)
                 self._grant(lease, runtime)
+            if self._is_unwanted:
+                self._keep_alive = 0
         runtime.on_fault(self._note_fault)
 
     def _unload(self) -> None:

@@ -6,6 +6,7 @@ from datetime import UTC, datetime
 from fastapi import Response
 from starlette.concurrency import run_in_threadpool
 
+from pintpot.runtime.catalog import Entry
 from pintpot.runtime.switcher import Status
 from pintpot.server.http.json_io import Json, json_response
 from pintpot.server.progress import times_ms
@@ -24,18 +25,19 @@ def status_of(status: Status) -> Json:
     return found
 
 
-def _model(name: str, status: Status, started: datetime) -> Json:
+def _model(entry: Entry, status: Status, started: datetime) -> Json:
     """With the fields of OpenAI, Anthropic, OpenRouter, vLLM and llama-server."""
     model = {
-        "id": name,
+        "id": entry.name,
         "object": "model",
         "created": int(started.timestamp()),
         "owned_by": "pintpot",
         "type": "model",
-        "display_name": name,
+        "display_name": entry.name,
         "created_at": started.isoformat(),
         "lifecycle": "active",
         "status": status_of(status),
+        "embeds": entry.embeds,
     }
     if not (info := status.info):  # the context depends on what is free when it is loaded
         return model
@@ -48,10 +50,10 @@ def _model(name: str, status: Status, started: datetime) -> Json:
     }
 
 
-def _for_codex(name: str, status: Status) -> Json:
+def _for_codex(entry: Entry, status: Status) -> Json:
     has_vision = bool(status.info and status.info.has_vision)
     capabilities = ["completion", *["multimodal"] * has_vision]  # llama-server's words
-    return {"name": name, "model": name, "capabilities": capabilities}
+    return {"name": entry.name, "model": entry.name, "capabilities": capabilities}
 
 
 def add_routes(routes: Routes) -> None:
@@ -63,15 +65,15 @@ def add_routes(routes: Routes) -> None:
     async def models() -> Response:
         entries = await run_in_threadpool(switcher.catalog.entries)
         entries.sort(key=lambda entry: entry != switcher.latest)  # many clients take the first
-        found = {entry.name: switcher.status(entry) for entry in entries}
+        found = {entry: switcher.status(entry) for entry in entries}
         return json_response(
             {
                 "object": "list",
                 "data": [_model(*each, started) for each in found.items()],
                 "models": [_for_codex(*each) for each in found.items()],
                 "has_more": False,
-                "first_id": next(iter(found), None),
-                "last_id": next(reversed(found), None),
+                "first_id": entries[0].name if entries else None,
+                "last_id": entries[-1].name if entries else None,
             }
         )
 
@@ -80,7 +82,7 @@ def add_routes(routes: Routes) -> None:
         if not name:
             return await models()
         entry = await state.find(name)
-        return json_response(_model(entry.name, switcher.status(entry), started))
+        return json_response(_model(entry, switcher.status(entry), started))
 
     async def load(body: ModelBody) -> Response:
         async with state.using(body.model, body.keep_alive):

@@ -25,7 +25,7 @@ class Shelf:
         self.open.set()
 
     def entries(self):
-        return [Entry(name, Path(name)) for name in self.names]
+        return [Entry(name, Path(name), embeds=name == "embedder") for name in self.names]
 
     def find(self, name):
         if name not in self.names:
@@ -43,7 +43,7 @@ class Shelf:
 
 
 def test_each_chat_keeps_the_model_that_was_picked_for_it(tab):
-    shelf = Shelf("ale", "broken", "stout")
+    shelf = Shelf("ale", "broken", "embedder", "stout")
     with closing(Switcher(shelf)) as models, serving(models, 0.1) as url:
         tab.goto(url)
         picker = tab.get_by_label("Model", exact=True)

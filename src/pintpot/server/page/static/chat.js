@@ -44,12 +44,14 @@ export function newChat() {
 
 const addressed = () => location.hash.match(/^#(\w{1,40})$/)?.[1] ?? newId();
 
+const isBlank = (chat) => !chat.get("title") && !chat.get("leaf");
+
 function open(id, how) {
   history[how](null, "", `#${id}`);
   const before = current;
   current = chatById(id);
   current.load();
-  if (before && before !== current) before.load().then(() => before !== current && !before.get("title") && !before.deleted && before.delete(false));
+  if (before && before !== current) before.load().then(() => before !== current && isBlank(before) && !before.deleted && before.delete(false));
   views.clear();
   follow();
   show();

@@ -49,7 +49,8 @@ async function names(props) {
   const state = `${props.model_alias} ${props.is_sleeping}`;
   if (state !== listed.state || performance.now() - listed.at > LIST_MS) {
     const { data } = await json("v1/models");
-    listed = { at: performance.now(), state, names: data.map(({ id }) => id).sort((a, b) => a.localeCompare(b)) };
+    const forChat = data.filter(({ embeds }) => !embeds);
+    listed = { at: performance.now(), state, names: forChat.map(({ id }) => id).sort((a, b) => a.localeCompare(b)) };
   }
   return listed.names;
 }
