@@ -37,6 +37,9 @@ def test_chats_outlive_the_tab_and_can_be_renamed_exported_and_deleted(page, mod
     page.get_by_role("link", name="First").click()
     expect(page.locator(".assistant strong")).to_have_text("One")
     page.get_by_label("Rename, export or delete First").click()
+    page.get_by_label("Name", exact=True).fill("  ")  # a chat with no name would not be listed
+    page.keyboard.press("Enter")
+    expect(titles(page)).to_have_text(["Second", "First"])
     page.get_by_label("Name", exact=True).fill("<i>Ale</i> / 🍺")
     page.keyboard.press("Enter")
     page.get_by_label("Rename, export or delete <i>Ale").click()
