@@ -91,6 +91,7 @@ def test_a_wrong_name_or_a_damaged_model_fails_only_its_own_request():
     with switching() as (http, catalog):
         assert ask(http, "a").status_code == 200
         assert (ask(http, "c").status_code, status(http, "a")["value"]) == (404, "loaded")
+        assert "no pooling" in http.post("/v1/embeddings", json={"model": "b", "input": "Hi"}).text
         for name in ("", "claude-haiku-4-5"):
             assert ask(http, name).json()["model"] == "a"
         reply = ask(http, "broken")

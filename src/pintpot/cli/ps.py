@@ -36,6 +36,6 @@ def _row(props: dict[str, Any]) -> list[str]:
         f"{amount(each['peak'])} {'RAM' if each['kind'] == 'ram' else 'VRAM'}" for each in devices
     )
     left = props["status"].get("expires_in")
-    until = "it is stopped" if left is None else f"{duration(left)} from now"
+    until = "you stop it" if left is None else f"{duration(left)} from now"
     context = str(props["default_generation_settings"]["n_ctx"])
     return [name, memory, props["device"], context, requests, until]

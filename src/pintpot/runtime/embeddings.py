@@ -22,13 +22,17 @@ class EmbeddingJob:
     tokens: int
 
 
+def no_pooling(name: str) -> RequestError:
+    return RequestError(
+        f"{name} is not an embedding model: it declares no pooling. Use one that does, "
+        "with pooling_type in its GGUF or 1_Pooling/config.json in its folder."
+    )
+
+
 def prepare_embedding(runtime: Runtime, text: str | Sequence[int], truncate: bool) -> EmbeddingJob:
     """Token ids are taken as they are. With `truncate`, a long text loses its end."""
     if not (pooling := runtime.pooling):
-        raise RequestError(
-            f"{runtime.name} is not an embedding model: it declares no pooling. Use one that does, "
-            "with pooling_type in its GGUF or 1_Pooling/config.json in its folder."
-        )
+        raise no_pooling(runtime.name)
     if not text:
         raise RequestError("An input is empty. Give each at least one token.")
     tokenizer, most = runtime.tokenizer, runtime.ctx_size - 1

@@ -17,7 +17,7 @@ from pintpot.core.ops import Floats
 from pintpot.engine import Handle
 from pintpot.errors import RequestError
 from pintpot.runtime import Done, Piece, Runtime
-from pintpot.runtime.embeddings import EmbeddingJob, prepare_embedding
+from pintpot.runtime.embeddings import EmbeddingJob, no_pooling, prepare_embedding
 from pintpot.server.dialects.common.cancellable import CancellableResponse
 from pintpot.server.http.errors import ErrorInfo
 from pintpot.server.http.event_queue import EventQueue
@@ -107,6 +107,8 @@ class OlderOllamaBody(EmbeddingFields):
 async def _embed(state: ServerState, body: EmbeddingFields) -> Response:
     if len(inputs := body.inputs()) > MAX_INPUTS:
         raise RequestError(f"'input' has {len(inputs)} texts. Send at most {MAX_INPUTS} at once.")
+    if inputs and not (entry := await state.find(body.model)).embeds:
+        raise no_pooling(entry.name)  # before the loaded model has made way for it
     began = time.monotonic()
     async with state.using(body.model, body.keep_alive) as runtime:
         waited = time.monotonic() - began
