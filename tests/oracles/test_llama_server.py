@@ -20,11 +20,11 @@ pytestmark = pytest.mark.full
 TEXTS = ["The cat sat on the mat.", "def add(a, b):\n    return a + b", "Ünïcödé 你好 " * 12]
 
 
-@pytest.mark.parametrize("pooling", [1, 3])  # mean and last
-def test_embeddings_of_trained_weights(demo_model, tmp_path, pooling):
+@pytest.mark.parametrize(("pooling", "name"), [(1, "mean"), (3, "last")])
+def test_embeddings_of_trained_weights(demo_model, tmp_path, pooling, name):
     path = rewrite(demo_model, tmp_path / "e.gguf", {"llama.pooling_type": pooling})
     body = {"input": TEXTS}
-    with llama_cpp.serve(path, "--embeddings") as client:
+    with llama_cpp.serve(demo_model, "--embeddings", "--pooling", name) as client:
         theirs = client.post("/v1/embeddings", json=body).json()
     with serving(start(Options.of(str(path), ctx_size=512, device="cpu", threads=1), {}), 1) as url:
         ours = httpx.post(f"{url}/v1/embeddings", json=body, trust_env=False, timeout=120).json()

@@ -8,25 +8,33 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from schemathesis.checks import not_a_server_error
 
+from pintpot.runtime.catalog import OneModel
+from pintpot.runtime.switcher import Switcher
 from pintpot.server.dialects.anthropic.request import MessagesBody
 from pintpot.server.dialects.llama import CompletionBody
 from pintpot.server.dialects.ollama.request import ChatBody as OllamaBody
 from pintpot.server.dialects.openai import ChatBody, TextCompletionBody
 from pintpot.server.dialects.responses import ResponsesBody
-from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events, own_server
+from tests.server.samples import CHAT, MESSAGES, RESPONSES, SCHEMA, TURN, USER, events
+from tests.support.scripted import scripted_runtime, serving
 
 
 @pytest.fixture
 def terse_server():
-    """Or `ignore_eos` would fill the context."""
-    with own_server(max_tokens=12) as (http, model):
+    """Or `ignore_eos` would fill the context. A request may unload its model."""
+
+    def load(entry=None):
+        runtime, model = scripted_runtime()
         model.say("Hm</think>Yes")
-        yield http.base_url
+        return runtime
+
+    with serving(Switcher(OneModel(first := load(), load), first), 0.1, max_tokens=12) as url:
+        yield url
 
 
 @pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.full)])
 def test_schemathesis_finds_no_500(terse_server, examples):
-    schema = schemathesis.openapi.from_url(str(terse_server.join("/openapi.json")), timeout=120)
+    schema = schemathesis.openapi.from_url(f"{terse_server}/openapi.json", timeout=120)
     served = set()
 
     def check(case):

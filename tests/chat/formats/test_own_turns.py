@@ -21,6 +21,7 @@ from tests.chat.grammar.test_grammars import BYTES, NODE, VALUES, accepts, babbl
 from tests.chat.test_calls import TOOLS, bytewise, pieces_of
 from tests.oracles.llama_cpp import model_file
 from tests.support.model_files.vocabulary import gemma_vocabulary, harmony_vocabulary
+from tests.support.sample import sampled
 from tests.support.scripted import scripted_runtime
 from tests.support.tools import INTEGER, STRING, tool
 
@@ -239,8 +240,9 @@ FRAGMENTS = {
 }
 
 
+@pytest.mark.full
 @BOTH
-@settings(max_examples=150)
+@settings(max_examples=300)
 @given(st.data(), st.fixed_dictionaries(dict.fromkeys(["thinking", "ended"], st.booleans())))
 def test_any_output_streams_as_it_parses_whole(form, data, options):
     text = "".join(data.draw(st.lists(st.sampled_from(FRAGMENTS[form]), max_size=12)))
@@ -259,7 +261,7 @@ JSON = st.recursive(
 )
 
 
-@settings(max_examples=25)
+@pytest.mark.full
 @given(st.dictionaries(st.text(max_size=4), JSON, max_size=3))
 def test_gemma_reads_back_whatever_is_written(arguments):
     (call,) = parse(GEMMA4, GEMMA4.write_calls("", [ToolCall("f", arguments)])).calls
@@ -279,7 +281,7 @@ NESTED = [
 
 
 @BOTH
-@pytest.mark.parametrize("value", [*VALUES, *NESTED])
+@pytest.mark.parametrize("value", sampled([*VALUES, *NESTED], [STRING, NESTED[0]]))
 def test_whatever_the_grammar_allows_fits_the_schema(form, value, caplog):
     extra = {"required": ["a"], "additionalProperties": False, "$defs": {"N": NODE}}
     offered = tool("f", {"b": INTEGER, "a": value}, **extra)
@@ -384,6 +386,7 @@ def test_gemmas_grammar_holds_on_its_real_vocabulary(caplog):
     assert not caplog.records
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("size", ["tiny-gemma4", "tiny-gpt-oss"])
 def test_a_model_with_a_sliding_window_calls_and_keeps_its_cache(standin, size):
     asked = {"tools": [PICK], "tool_choice": "required", "parallel_tool_calls": False}

@@ -17,6 +17,7 @@ from tests.support.model_files.vocabulary import (
     gemma_vocabulary,
     harmony_vocabulary,
 )
+from tests.support.sample import sampled
 from tests.support.scripted import scripted_runtime, serving
 
 FUNCTION = {"name": "read", "parameters": SCHEMA}
@@ -118,7 +119,7 @@ FORMATS = {
 
 @pytest.fixture(
     scope="module",
-    params=[pytest.param(n, marks=[pytest.mark.full] * n.startswith("Qwen")) for n in FORMATS],
+    params=sampled(FORMATS, ["gemma4", "harmony"]),
 )
 def model(request):
     with served(request.param, request) as (url, backend, template):
