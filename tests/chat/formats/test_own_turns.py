@@ -281,8 +281,9 @@ NESTED = [
 
 
 @BOTH
-@pytest.mark.parametrize("value", sampled([*VALUES, *NESTED], [STRING, NESTED[0]]))
-def test_whatever_the_grammar_allows_fits_the_schema(form, value, caplog):
+@pytest.mark.parametrize("case", sampled(range(len(VALUES + NESTED)), [0, len(VALUES)]))
+def test_whatever_the_grammar_allows_fits_the_schema(form, case, caplog):
+    value = (VALUES + NESTED)[case]
     extra = {"required": ["a"], "additionalProperties": False, "$defs": {"N": NODE}}
     offered = tool("f", {"b": INTEGER, "a": value}, **extra)
     constraint = calls_to(GrammarCompiler(BYTES, form), offered)
