@@ -5,7 +5,7 @@ import re
 import subprocess
 
 from pintpot.backends.gpu.executor import tables
-from pintpot.backends.gpu.vulkan import driver, structs, weights
+from pintpot.backends.gpu.vulkan import driver, memory, structs, weights
 from pintpot.core import kv_codecs, step
 from pintpot.formats.quants import QUANT_TYPES
 from tests.oracles.required import missing
@@ -57,8 +57,12 @@ def test_the_shaders_constants_are_the_executors():
     assert [found[name] for name in weights.TYPES] == list(range(len(weights.TYPES)))
     assert set(weights.TYPES) == set(QUANT_TYPES)
     found = constants_in("common.glsl", "selections.glsl")
-    shared = {name: value for name, value in (vars(step) | vars(tables)).items() if name in found}
-    assert {"RECORD", "SNAPSHOT", "PAGE_TOKENS"} < set(shared)
+    shared = {
+        name: value
+        for name, value in (vars(step) | vars(tables) | vars(memory)).items()
+        if name in found
+    }
+    assert {"RECORD", "SNAPSHOT", "PAGE_TOKENS", "MAX_BLOCKS"} < set(shared)
     assert shared == {name: found[name] for name in shared}
     words = re.findall(
         r"0x(\w{8})u", re.search("SIGNS.8. = .*?;", (SOURCES / "codecs.glsl").read_text(), re.S)[0]

@@ -143,7 +143,9 @@ class AddressSpace:
 
     def table(self) -> NDArray[np.uint64]:
         """For `locate` in `common.glsl`: each block's virtual address, and the device's."""
-        return np.array([*self._entries, (2**64 - 1, 0)], np.uint64)
+        return np.array(
+            [*self._entries, *[(2**64 - 1, 0)] * (MAX_BLOCKS - len(self._entries))], np.uint64
+        )
 
     def find(self, address: int) -> Block | None:
         """None for ordinary RAM. An empty thing may lie at the very end of an arena."""

@@ -29,12 +29,15 @@ Address plus(Address address, uint bytes) {
   return Address(low, address.y + carry);
 }
 
+const uint MAX_BLOCKS = 4096;
+
 // The thing at `index` in an arena. No block is longer than 2^BLOCK_BITS, so the search is short.
 Address locate(Virtual first, uint index, uint stride) {
   uvec2 offset;
   umulExtended(index, stride, offset.y, offset.x);
   uvec2 wanted = plus(uvec2(first), offset.x) + uvec2(0, offset.y);
-  uint block = wanted.y << (32 - BLOCK_BITS) | wanted.x >> BLOCK_BITS;
+  // A driver may run this for threads that have left, whose index can be anything.
+  uint block = min(wanted.y << (32 - BLOCK_BITS) | wanted.x >> BLOCK_BITS, MAX_BLOCKS - 2);
   uvec4 found = Words4(blocks).at[block], next = Words4(blocks).at[++block];
   while (next.y < wanted.y || (next.y == wanted.y && next.x <= wanted.x)) {
     found = next;
