@@ -42,6 +42,15 @@ def store(hub, standin, tmp_path, monkeypatch):
     return start
 
 
+def test_a_server_of_one_model_neither_pulls_nor_deletes(store):
+    with store() as (client, _), serving(scripted_runtime("llama")[0], 1) as url:
+        client.pull(NAME)
+        for method, path in (("POST", "pull"), ("DELETE", "delete")):
+            reply = httpx.request(method, f"{url}/api/{path}", json={"model": NAME})
+            assert reply.status_code == 403 and "without -m" in reply.text
+        assert len(client.list().models) == 1
+
+
 def test_from_pull_to_delete(store, hub, tmp_path):
     size = len(hub.repos["maker/tiny-GGUF"]["tiny-Q8_0.gguf"])
     with store() as (client, _):

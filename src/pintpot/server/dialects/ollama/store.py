@@ -17,6 +17,7 @@ from pintpot.hub.download import RemoteFile
 from pintpot.hub.local import ModelNotFoundError
 from pintpot.hub.remove import plan_removal
 from pintpot.plan.pull import pull
+from pintpot.runtime.catalog import OneModel
 from pintpot.server.dialects.common.cancellable import CancellableResponse
 from pintpot.server.dialects.ollama.listing import NameBody, digest
 from pintpot.server.dialects.ollama.response import NDJSON, to_lines
@@ -126,16 +127,26 @@ async def _delete(state: ServerState, name: str) -> None:
     log.info("deleted %s", removal.name)
 
 
+def _require_a_store(state: ServerState) -> None:
+    """A key to one model is no key to its owner's disk."""
+    if isinstance(state.models.catalog, OneModel):
+        raise HTTPException(
+            403, "This server serves one model. Start it without -m to pull and delete models."
+        )
+
+
 def add_routes(routes: Routes) -> None:
     state = routes.state
 
     async def start_pull(body: PullBody) -> Response:
+        _require_a_store(state)
         lines = _Pull(body.model).lines(state)
         if not body.stream:
             return CancellableResponse(state, partial(_outcome, lines))
         return StreamingResponse(_streamed(lines), 200, STREAM_HEADERS | {"content-type": NDJSON})
 
     async def delete(body: NameBody) -> Response:
+        _require_a_store(state)
         try:
             await _delete(state, body.model)
         except ModelError as error:
