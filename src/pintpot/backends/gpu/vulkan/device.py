@@ -210,10 +210,6 @@ class VulkanDevice:
 
         return call
 
-    def has_happened(self, event: str) -> bool:
-        stream, value = self._events.get(event, (self.streams["compute"], 0))
-        return stream.has_reached(value)
-
     def synchronize_event(self, event: str) -> None:
         stream, value = self._events.get(event, (self.streams["compute"], 0))
         self.streams["copy"].flush()

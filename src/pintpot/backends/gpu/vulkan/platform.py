@@ -66,6 +66,7 @@ def with_variants(variants: Variants | None = None, block_bits: int = BLOCK_BITS
         _check_stamp,
         "Update the GPU's driver",
         plain_kernel_set=partial(ShaderKernels, plain=True),
+        loading_may_crash=True,
     )
 
 
