@@ -11,6 +11,7 @@ layout(push_constant) uniform Arguments {
   Address embeddings, codebooks, results;
 };
 
+#define EXACT_WEIGHTS  // as the host looks them up for a step that follows no other
 #include "common.glsl"
 #include "weights.glsl"
 

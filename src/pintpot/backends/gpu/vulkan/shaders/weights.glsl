@@ -224,7 +224,12 @@ Eight weights_of(uint type, Matrix matrix, Group group, uint quarter) {
   }
   uvec2 codes = uvec2(group.codes[2 * quarter], group.codes[2 * quarter + 1]) ^ TOPS;
   Eight fractions = Eight(unpackUnorm4x8(codes.x), unpackUnorm4x8(codes.y));
+#ifdef EXACT_WEIGHTS
+  Eight whole = Eight(round(fractions[0] * 255), round(fractions[1] * 255)) - 128;
+  return whole * scale + group.offsets[quarter / 2];
+#else
   return fractions * (255 * scale) + (group.offsets[quarter / 2] - 128 * scale);
+#endif
 }
 
 // With a group of an operand's codes: see `operands.glsl`.
