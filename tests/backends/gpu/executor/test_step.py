@@ -12,7 +12,10 @@ from pintpot.formats import dequantize
 from tests.backends.gpu.steps import CAPACITY, HALF, TABLES, TOKENS, errors, feed, span
 
 LIMIT = 3 * HALF
-LAYOUTS = {"gpu-1": [131072, 504840, 8, 9, -2.08, -0.54, 0.54, 0.03, 2.61, 0.89]}
+LAYOUTS = {
+    "gpu-1": [131072, 504840, 8, 9, -2.08, -0.54, 0.54, 0.03, 2.61, 0.89],
+    "vulkan-1": [131072, 575496, 8, 9, -2.08, -0.54, 0.54, -2.22, 0.08, 0.13],
+}
 
 
 @pytest.fixture
@@ -108,7 +111,6 @@ def test_state_is_laid_out_as_its_format_name_says(start, model):
     for values in (page.view(np.float16).astype(float), slot[:-8].view(np.float32)):
         vectors = np.random.RandomState(0).standard_normal((3, values.size))
         found += (vectors @ values / np.linalg.norm(values)).tolist()
-    print(found)
     assert found == pytest.approx(LAYOUTS[backend.state_format], abs=0.05)
 
 

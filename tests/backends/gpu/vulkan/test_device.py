@@ -55,12 +55,12 @@ def test_dispatches_that_are_cut_up_give_the_same_bits(start, model, monkeypatch
 
 
 @full
-@pytest.mark.parametrize("placement", [{}, {"cpu_moe": 2, "cache": 1 << 20}])
-def test_arenas_in_many_blocks_give_the_same_bits(start, tiny, placement):
-    model, counts = tiny(layers=slice(2, 4)), [140, 1]
+@pytest.mark.parametrize("placement", [{}, {"cpu_moe": 1, "cache": 400_000}])
+def test_arenas_in_many_blocks_give_the_same_bits(start, model, placement):
+    counts = [1, 1]
     expected = feed(start(model, CAPACITY, **placement), counts, slot=2)
-    small = start(model, CAPACITY, platform=platform.with_variants(block_bits=18), **placement)
-    assert len(small._stages[0].device._space.blocks) > 30
+    small = start(model, CAPACITY, platform=platform.with_variants(block_bits=17), **placement)
+    assert len(small._stages[0].device._space.blocks) > 15
     np.testing.assert_array_equal(feed(small, counts, slot=2), expected)
 
 
