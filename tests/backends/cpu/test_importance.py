@@ -20,7 +20,7 @@ def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, 
     model = make.model(make.attention(1, 1, 32, False), kind)
     moe = model.feed_forward
     routed, shared = (
-        FeedForward(*map(ImportanceTensor.of, vars(block).values()))
+        FeedForward(*map(ImportanceTensor.of, block.matrices))
         for block in (moe.routed, moe.shared.block)
     )
     router, head = ImportanceTensor.of(moe.router), ImportanceTensor.of(model.head)
@@ -39,7 +39,7 @@ def test_each_matrix_and_expert_sums_the_squares_of_its_own_inputs(monkeypatch, 
         feed(backend, [200, 5, 1])
 
     assert routed.down.uses.sum() == 2 * 206
-    for matrix in (router, head, *vars(routed).values(), *vars(shared).values()):
+    for matrix in (router, head, *routed.matrices, *shared.matrices):
         for index, (squares, uses) in enumerate(zip(matrix.squares, matrix.uses, strict=True)):
             x = np.concatenate(inputs[(matrix, index) if len(matrix.shape) == 3 else (matrix,)])
             assert uses == len(x)
