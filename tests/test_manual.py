@@ -38,6 +38,8 @@ RUN_ELSEWHERE = {
     "test_steps_and_failing_drafts_on_a_tiny_model",
     r"python -m benchmarks\.routing": "tests/benchmarks/test_routing.py::"
     "test_every_table_is_printed_and_a_second_run_reads_no_text",
+    r"python -m benchmarks\.gpu\.counts": "tests/benchmarks/test_step_counts.py::"
+    "test_the_report_has_every_case_and_no_spills",
     r"python -m benchmarks\.growth": "tests/benchmarks/test_growth.py::test_every_input_is_read",
     r"make bench( |$)": "tests/benchmarks/test_comparison.py::test_every_section_on_a_tiny_model",
     r"make agent-eval": "tests/benchmarks/test_agents.py::test_a_task_is_done_through_each_sdk",
