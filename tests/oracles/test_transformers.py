@@ -139,7 +139,7 @@ def build(name: str):
 def randomise(model, dtype) -> None:
     """transformers starts norms at their identity and matrices so small that errors would hide."""
     generator = torch.Generator().manual_seed(0)
-    is_gemma = model.config.model_type.startswith("gemma")
+    is_gemma = type(model).__name__.startswith("Gemma")
     for name, scale in model.named_buffers():
         if name.endswith("layer_scalar"):
             scale.uniform_(0.5, 0.9, generator=generator)
