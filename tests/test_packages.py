@@ -90,7 +90,7 @@ def no_compiler(tmp_path):
 
 
 def check_built_by_zig(folder):
-    (module,) = folder.glob("lib/*/site-packages/pintpot/_native*")
+    (module,) = folder.glob("lib/*/site-packages/pintpot/_native*.so")
     assert b"libstdc++" not in module.read_bytes()
 
 

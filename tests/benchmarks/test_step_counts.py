@@ -33,7 +33,7 @@ def test_the_kernels_have_blocks_enough_for_82_sms(plan):
     assert step_counts.count(plan, DECODE).blocks("delta_steps") >= 82
     launches = step_counts.count(plan, PREFILL).launches
     few = {each.label for each in launches if step_counts.blocks_of(each) < 82}
-    assert few <= {"pick"}  # of the one output's token
+    assert few <= {"gather_rows", "pick"}  # which have only the one output's row
 
 
 def test_decode_is_one_graph_launch_and_a_few_other_calls(plan):

@@ -45,8 +45,14 @@ def is_whole(made):
     return made.ctx_size == WHOLE and not made.paged_out
 
 
+def speed(made):
+    """Without lent pages, as the planner chooses: a full context lends none."""
+    return made.predictor.predict(made.layout._replace(lends_pages=False))
+
+
 def turn_seconds(made):
-    return made.predictor.prefill_seconds(made.layout, 0, 4096) + 512 / made.speed.decode_empty
+    layout = made.layout._replace(lends_pages=False)
+    return made.predictor.prefill_seconds(layout, 0, 4096) + 512 / speed(made).decode_empty
 
 
 def whole_plans(plan, path, machine, choices):
@@ -71,8 +77,8 @@ def test_no_plan_with_8_bits_or_more_is_5_percent_faster(plan, published, name, 
             continue
         assert is_whole(made), ram
         assert min(CODECS[codec].bits for codec in made.layout.codecs) >= 8, ram
-        assert made.speed.decode_empty >= 0.95 * others[-1].speed.decode_empty, ram
-        assert made.speed.prefill >= 0.95 * others[-1].speed.prefill, ram
+        assert speed(made).decode_empty >= 0.95 * speed(others[-1]).decode_empty, ram
+        assert speed(made).prefill >= 0.95 * speed(others[-1]).prefill, ram
         by_hand = (cache("turbo8") | flags for flags in (*BATCHES, *PLACEMENTS))
         others += whole_plans(plan, path, machine | {"ctx_size": WHOLE}, by_hand)
         assert min(map(turn_seconds, others)) >= 0.95 * turn_seconds(made), ram
@@ -86,7 +92,7 @@ def test_f16_is_not_kept_at_a_cost_on_two_slow_cores(plan, published, name):
         machine = slow | {"gpu": (gpu,), "ram": ram}
         for narrow in whole_plans(plan, published(name), machine, [cache("turbo8")]):
             made = plan(published(name), **machine)
-            assert made.speed.decode_empty >= 0.95 * narrow.speed.decode_empty, (gpu, ram)
+            assert speed(made).decode_empty >= 0.95 * speed(narrow).decode_empty, (gpu, ram)
 
 
 @pytest.mark.parametrize(
@@ -97,7 +103,7 @@ def test_f16_is_given_up_where_it_is_slow(plan, published, name, gpu, ram, gain)
     machine = {"vram": None, "gpu": (gpu,), "ram": ram}
     made, exact = (plan(published(name), **machine, **flags) for flags in ({}, cache("f16")))
     assert (is_whole(made), made.layout.codecs) == (True, EIGHT_BITS)
-    assert made.speed.decode_empty > gain * exact.speed.decode_empty
+    assert speed(made).decode_empty > gain * speed(exact).decode_empty
 
 
 @pytest.mark.parametrize("name", ["ud_iq4_xs", "ud_iq4_xs_mtp"])

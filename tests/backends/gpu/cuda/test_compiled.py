@@ -73,10 +73,12 @@ def faults(kernels, target):
         if target not in NVIDIA:
             continue
         names, used = instructions(binary), resources(binary, kernel.warps)
+        # Hopper has more shared memory, and the vision encoder keeps its large tiles.
+        is_shared = target.arch != 90 and not kernel.name.startswith("vit.")
         problems = {
             f"{binary.shared_bytes} bytes of shared memory": binary.shared_bytes > SHARED_BYTES,
             f"{used.spilled_bytes} bytes of spills": used.spilled_bytes > 0,
-            f"one block to an SM, with {used}": used.blocks_per_sm < 2 and target.arch != 90,
+            f"one block to an SM, with {used}": used.blocks_per_sm < 2 and is_shared,
             "narrow weight loads": kernel.name.endswith(READS_WEIGHTS)
             and not any(name.startswith("LDG.E.128") for name in names),
             "no tensor cores": kernel.name.endswith(("gemm", "attend", "chunks"))

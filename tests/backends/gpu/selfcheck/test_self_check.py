@@ -62,9 +62,12 @@ def test_a_miscompiled_codec_is_refused(first_start, monkeypatch):
 def test_a_coarse_cache_is_checked_on_the_kernels_that_serve(tiny):
     plan = whole(tiny("full", sparse=True), key_codec="turbo8", value_codec="turbo4")
     case, *_ = model_cases(plan)
-    served = plan.kernels(case.shapes())
+    served, checked = (
+        {part for kernel in kernels for part in kernel.parts or [kernel]}
+        for kernels in (plan.kernels(case.shapes()), case.kernels(CUDA))
+    )
     attention = {kernel for kernel in served if kernel.name.startswith("attention.")}
-    assert attention and attention <= case.kernels(CUDA)
+    assert attention and attention <= checked
 
 
 @pytest.mark.full

@@ -1,4 +1,4 @@
-"""Tile sizes and launch settings. Two blocks of any kernel fit on a consumer GPU's SM."""
+"""Tile sizes and launch settings. Two blocks of each text kernel fit on a consumer GPU's SM."""
 
 from dataclasses import dataclass, replace
 from math import gcd
@@ -95,6 +95,8 @@ class Tiling:
             prefill = replace(prefill, n=32)
         if self.hopper and queries == 64:
             prefill = self.hopper_attention
+        elif self.hopper and quantised:  # four warps would spill
+            prefill = replace(self.hopper_attention, m=32, warps=8)
         tile = prefill if long else self.decode_attention
         if self.coarse:
             return replace(tile, m=max(queries, 16), n=PAGE_TOKENS)

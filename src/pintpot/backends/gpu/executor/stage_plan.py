@@ -6,6 +6,7 @@ from typing import cast
 
 from pintpot.backends.gpu.commands import Buffer, Command, Kernel, KernelLaunch
 from pintpot.backends.gpu.executor.batch import (
+    MATVEC_ROWS,
     StepShape,
     TableOffsets,
     largest_shapes,
@@ -72,7 +73,10 @@ class StagePlan:
 
     def kernels(self, shapes: Iterable[StepShape] | None = None) -> set[Kernel]:
         shapes = shapes or [*usual_shapes(self.layout.capacity), *self.pass_shapes()]
-        commands = [each for shape in shapes for each in self.record(shape, self.distinct_layers)]
+        commands: list[Command] = []
+        for shape in shapes:  # in a short step, one launch can end a layer and begin the next
+            is_short = shape.rows <= MATVEC_ROWS
+            commands += self.record(shape, None if is_short else self.distinct_layers)
         launched = {command.kernel for command in commands if isinstance(command, KernelLaunch)}
         return launched | self.layout.weights.repack_kernels()
 

@@ -142,6 +142,7 @@ class TritonRecorder(StreamRecorder):
         rec.elementwise(
             "rows.gather_rows", rec.outputs, x.width, rows=rows, WIDTH=x.width, **buffers
         )
+        rec.end_launch()  # or what follows would be compiled both with it and without
 
     def _check(self, *values: View, floats: bool) -> None:
         """The kernels take only what our models' passes give them."""

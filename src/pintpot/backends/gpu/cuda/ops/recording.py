@@ -55,6 +55,10 @@ class Recording(StepRecording):
         self.commands.append(whole := fuse(parts, after, self.counters.at(self._counted)))
         self._fused, self._is_open = (whole, parts, after), small
 
+    def end_launch(self) -> None:
+        """Keeps the next part from joining the last."""
+        self._is_open = False
+
     def elementwise(self, name: str, rows: RowCount, width: int, /, **parameters: Any) -> None:
         """A small part over every value of some rows, with BLOCK of them for each program."""
         size = rows.size * width
