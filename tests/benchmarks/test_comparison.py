@@ -38,6 +38,7 @@ def test_pintpot_is_timed_through_its_server(standin, capsys, flags, heading):
     assert "| pintpot" in output
 
 
+@pytest.mark.full
 def test_every_section_on_a_tiny_model(standin, capsys, tmp_path):
     flags = [
         "-s",

@@ -41,6 +41,7 @@ def expected(folder, tokens) -> float:
     return perplexity(log_softmax(logits), tokens)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("device", ["cpu", pytest.param("reference", marks=pytest.mark.full)])
 @pytest.mark.parametrize("name", ["demo", DEMO_REPO], ids=["Q8_0", "BF16"])
 def test_perplexity_is_within_one_percent(tokens, expected, name, device):

@@ -115,7 +115,7 @@ def test_the_reference_differs_only_by_the_files_rounding(
         ("safetensors", "cpu"),
         pytest.param("safetensors", "gpu", marks=pytest.mark.full),
         ("F16", "cpu"),
-        ("F16", "gpu"),
+        pytest.param("F16", "gpu", marks=pytest.mark.full),
     ],
 )
 def test_embeddings_and_the_logits_after_one_and_two_images(request, oracle, mmproj, source, where):

@@ -41,6 +41,7 @@ def self_test(folder, *options, emulator=(), arguments=()):
     return done.stdout
 
 
+@pytest.mark.full
 @on_x86
 @some_or_all_types
 def test_neon_under_qemu(tmp_path, types):
@@ -59,6 +60,7 @@ def test_neon_under_qemu(tmp_path, types):
     assert "neon_i8mm delta_net" in report
 
 
+@pytest.mark.full
 @on_x86
 @some_or_all_types
 def test_avx512_under_simde(tmp_path, types):
@@ -98,7 +100,9 @@ def sanitized(folder, sanitizer, *options, **run):
     return self_test(folder, flags, *options, emulator=fixed, **run)
 
 
-every_sanitizer = pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+every_sanitizer = pytest.mark.parametrize(
+    "sanitizer", ["address,undefined", pytest.param("thread", marks=pytest.mark.full)]
+)
 
 
 @every_sanitizer

@@ -23,6 +23,7 @@ def first_logits(engine, request):
     return run.finish.cached_tokens, logprobs - logprobs.mean()
 
 
+@pytest.mark.full
 def test_prompts_resume_from_inside_a_span_and_from_ram(start, tiny, caplog):
     both = tiny("tiny-dense", "f32", slice(2, 4))
     first = TOKENS[:100].tolist()

@@ -13,6 +13,7 @@ from tests.support.command import served
 PROMPT = list(range(100, 112))
 
 
+@pytest.mark.full
 def test_a_server_on_two_emulated_gpus_answers_as_the_cpu_does(standin, device):
     if device == "cuda":
         pytest.skip("a bare GPU machine lacks the server's libraries")

@@ -29,9 +29,8 @@ def test_a_24_gb_gpu_holds_everything(plan, full, vram):
     assert resident(made)
 
 
-@pytest.mark.parametrize(
-    ("size", "vram"), [("gemma4-31b", 24), pytest.param("qwen3.5-9b", 8, marks=pytest.mark.full)]
-)
+@pytest.mark.full
+@pytest.mark.parametrize(("size", "vram"), [("gemma4-31b", 24), ("qwen3.5-9b", 8)])
 def test_a_dense_model_shortens_its_context_to_stay_on_the_gpu(plan, standin, size, vram):
     path = standin(size, "", sparse=True)
     made, longest = plan(path, [vram]), plan(path, [vram], prefer="context")

@@ -97,6 +97,7 @@ def merit(made, prefer):
     return (0,) if made.paged_out else (1, *order[prefer])
 
 
+@pytest.mark.full
 @given(GPUS, RAM, FLAGS, MORE, MORE)
 def test_more_memory_never_gives_a_worse_plan(plan, paths, gpus, ram, flags, vram_more, ram_more):
     before = attempt(plan, paths[0], gpus, ram, flags)

@@ -7,6 +7,7 @@ import pytest
 from pintpot.core.kv_codecs import CODECS
 from pintpot.errors import SettingsError
 from pintpot.plan.hardware.host import Hardware
+from tests.support.sample import sampled
 
 WHOLE = 262_144
 F16, EIGHT_BITS = ("f16", "f16"), ("turbo8", "turbo8")
@@ -14,10 +15,10 @@ GPUS = ("RTX 4060", "RTX 3060", "RTX 4070 Ti Super", "RTX 3090", "RTX 5090")  # 
 RAMS = (16, 24, 32, 64)
 FILES = (
     "ud_iq4_xs",
-    "ud_q4_k_xl",
     *(
         pytest.param(name, marks=pytest.mark.full)
         for name in (
+            "ud_q4_k_xl",
             "ud_iq3_xxs",
             "ud_q3_k_xl",
             "ud_iq4_xs_mtp",
@@ -65,7 +66,7 @@ def whole_plans(plan, path, machine, choices):
             yield made
 
 
-@pytest.mark.parametrize("gpu", GPUS)
+@pytest.mark.parametrize("gpu", sampled(GPUS, ["RTX 4060", "RTX 3090"]))
 @pytest.mark.parametrize("name", FILES)
 def test_no_plan_with_8_bits_or_more_is_5_percent_faster(plan, published, name, gpu):
     path = published(name)

@@ -26,7 +26,7 @@ Parts = dict[str, int]
 """Bytes of one memory, by what they hold."""
 
 # The process around the back end, as measured for `pintpot serve`; see docs/reference/planning.md.
-PROCESS_BYTES = 91 * MIB  # Python, and the libraries of the server
+PROCESS_BYTES = 93 * MIB  # Python, and the libraries of the server
 BYTES_PER_VOCABULARY_ENTRY = 470  # the tokenizer
 GRAMMAR_BYTES_PER_ENTRY = 400  # the tables that hold tool calls to their schemas
 BYTES_PER_CONTEXT_TOKEN = 150  # a full request: its JSON, its text and its ids

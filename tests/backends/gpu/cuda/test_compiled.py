@@ -107,19 +107,13 @@ def test_each_configuration_fits_each_gpu(served, target):
     assert faults(served, target) == []
 
 
-@pytest.mark.parametrize(
-    ("target", "only"),
-    [
-        pytest.param(TARGETS[0], "glu+experts", id="86-sample"),
-        pytest.param(TARGETS[0], "", id="86", marks=pytest.mark.full),
-        pytest.param(TARGETS[5], "", id="gfx1100", marks=pytest.mark.full),
-    ],
-)
-def test_each_quant_type_compiles(target, only):
+@pytest.mark.full
+@pytest.mark.parametrize("target", [TARGETS[0], TARGETS[5]], ids=lambda each: str(each.arch))
+def test_each_quant_type_compiles(target):
     shapes, kernels = [StepShape(1, 1, 1, 2, 0), StepShape(128, 128, 0, 2, 1)], set()
     for _, model in random_models():
         kernels |= kernels_of(model, Capacity(4, 1, 128, 1, 128), target, shapes=shapes)
-    assert faults([kernel for kernel in kernels if only in kernel.name], target) == []
+    assert faults(kernels, target) == []
 
 
 @pytest.mark.parametrize("target", sampled(NVIDIA, NVIDIA[:1]), ids=lambda each: str(each.arch))

@@ -55,6 +55,7 @@ def test_blocking_launches_turn_graphs_off(library, start, model, monkeypatch):
     assert (library.graph_launches, backend.describe()["graphs"]) == (0, False)
 
 
+@pytest.mark.full
 def test_a_profile_and_the_bandwidth_are_timed_by_the_gpu(library, start, model):
     backend = start(model, CAPACITY, platform=COARSE_CUDA)
     times = {kind.name: kind for kind in profile(backend, [span(0, 1)])}

@@ -33,7 +33,7 @@ def test_a_tile_holds_each_bit_of_the_file_once(quant):
     np.testing.assert_array_equal(np.sort(weight_layout.tile_sources(quant)), expected)
 
 
-@pytest.mark.parametrize("quant", QUANT_TYPES)
+@pytest.mark.parametrize("quant", sampled(QUANT_TYPES, (*SAMPLE, "Q8_0", "FP8", "TQ4_1S")))
 def test_products_match_the_reference(start, monkeypatch, quant):
     decode_with_levels(monkeypatch)
     model, counts = with_experts(quant), [33, 3]
@@ -45,6 +45,7 @@ def test_products_match_the_reference(start, monkeypatch, quant):
     assert typical(found[33:], expected[33:]) < (INT8 if quant in QUANTISED else HALF)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("quant", sampled(QUANTISED, SAMPLE))
 @pytest.mark.cuda
 def test_the_portable_fallbacks_match_the_ptx(start, device, quant):
@@ -58,6 +59,7 @@ def test_the_portable_fallbacks_match_the_ptx(start, device, quant):
     assert both[-1] < INT8
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("quant", sampled(["Q5_0", "BF16", "FP8", "TQ4_1S", "NVFP4"], ["Q5_0"]))
 def test_a_gpus_own_tiles_and_ragged_shapes(start, gpu_info, monkeypatch, quant):
     """Widths that fill no tile, heights that fill no block, and matrices unpacked whole."""

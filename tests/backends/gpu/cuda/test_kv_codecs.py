@@ -44,6 +44,7 @@ def test_each_codec_matches_the_reference_on_both_sides(start, pair, size):
     compare(start, layer(size), pair, [8, 60, 3])
 
 
+@pytest.mark.full
 def test_a_gpus_own_tiles_merge_whole_rotated_heads(start, gpu_info):
     tiling = Tiling(gpu_info.multiprocessors)
     compare(start, layer(256, 2), ("turbo8", "turbo4"), [2, 9, 1], tiling=tiling)

@@ -6,7 +6,6 @@ import pytest
 from pintpot.backends.cpu import CpuBackend
 from pintpot.backends.reference import ReferenceBackend
 from tests.backends.gpu.steps import CAPACITY, HALF, errors, feed, typical
-from tests.support.sample import sampled
 
 COUNTS = [35, 4, 1]
 PLACEMENTS = {
@@ -17,7 +16,8 @@ PLACEMENTS = {
 }
 
 
-@pytest.mark.parametrize("placement", sampled(PLACEMENTS, list(PLACEMENTS)[1::2]))
+@pytest.mark.full
+@pytest.mark.parametrize("placement", PLACEMENTS)
 def test_logits_match_in_each_placement(start, tiny, placement):
     model = tiny(mix="every", layers=slice(4))
     expected = feed(ReferenceBackend(model, CAPACITY), COUNTS)

@@ -176,9 +176,7 @@ def _by_matvec(
             choices * cdiv(part[1], part[3]),
             beside=beside,
             warps=warps,
-            registers=128
-            if stack.type == "IQ2_S"
-            else None,  # or the assembler aims low and spills
+            registers=128 if stack.type == "IQ2_S" else None,
             label=f"experts {stack.type} {stack.shape[1]} x {stack.shape[2]}",
             weight_bytes=round(distinct) * rec.weights.stored_bytes(stack),
             stack=stacks[index],
