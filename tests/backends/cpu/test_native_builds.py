@@ -105,6 +105,7 @@ every_sanitizer = pytest.mark.parametrize(
 )
 
 
+@pytest.mark.full
 @every_sanitizer
 def test_the_portable_kernels_under_a_sanitizer(tmp_path, sanitizer):
     report = sanitized(tmp_path, sanitizer, FEW_TYPES, "-DPINTPOT_WITHOUT=avx2;avx512")

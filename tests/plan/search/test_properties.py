@@ -51,6 +51,7 @@ def attempt(plan, path, gpus, ram, flags):
         return None
 
 
+@pytest.mark.full
 @given(st.integers(0, 2), GPUS, RAM, FLAGS)
 def test_a_plan_keeps_its_budget_and_the_flags(plan, paths, which, gpus, ram, flags):
     made = attempt(plan, paths[which], gpus, ram, flags)

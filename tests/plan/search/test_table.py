@@ -66,6 +66,7 @@ def whole_plans(plan, path, machine, choices):
             yield made
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("gpu", sampled(GPUS, ["RTX 4060", "RTX 3090"]))
 @pytest.mark.parametrize("name", FILES)
 def test_no_plan_with_8_bits_or_more_is_5_percent_faster(plan, published, name, gpu):

@@ -89,6 +89,7 @@ def faults(kernels, target):
     return found
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("target", sampled(TARGETS, TARGETS[:1]), ids=lambda each: str(each.arch))
 def test_each_kernel_fits_each_gpu(served, target):
     """Of each kernel, every target takes another configuration."""

@@ -106,6 +106,7 @@ def test_an_interrupted_step_leaves_the_gpu_ready_for_the_next(library, start, m
     np.testing.assert_array_equal(feed(backend, [1]), feed(start(model, CAPACITY, cpu_moe=1), [1]))
 
 
+@pytest.mark.full
 def test_the_first_start_refuses_a_miscompiled_kernel(library, gpu_info, model, monkeypatch):
     from pintpot.backends.gpu.cuda import emulation
     from pintpot.backends.gpu.cuda.kernels import ptx

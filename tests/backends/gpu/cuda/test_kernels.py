@@ -78,6 +78,7 @@ def test_a_gpus_own_tiles_and_ragged_shapes(start, gpu_info, monkeypatch, quant)
     assert errors(found[103:], expected[103:]).max() < INT8
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("key_codec", ["f16", "q8_0"])
 @pytest.mark.parametrize("value_codec", ["f16", "q8_0"])
 def test_attention_matches_the_reference_in_each_codec(start, key_codec, value_codec):

@@ -171,6 +171,7 @@ STEPS = [
 ]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["attention", "delta"])
 @pytest.mark.parametrize(
     "tiling", [None, pytest.param(Tiling(4, dequant_from=64), marks=pytest.mark.full)]

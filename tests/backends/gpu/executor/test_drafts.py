@@ -26,6 +26,7 @@ def guesses(backend, spans, full_vocab=False):
     return np.hstack(backend.mtp_forward(spans, previous, full_vocab))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("size", "placement"),
     [

@@ -61,6 +61,7 @@ def test_stale_scratch_space_reaches_no_result(start, tiny):
     np.testing.assert_array_equal(feed(backend, [11, 3]), expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("last", "back"), [(1, 1), (5, 2), (30, 8)])
 def test_rewinding_forgets_tokens(start, model, last, back):
     backend, keep = start(model, CAPACITY), 12 + last - back

@@ -148,10 +148,11 @@ def _by_matvec(
     choices, width, is_linked = x.rows.size * experts.used, gate.shape[1], x.rows.size > 1
     count = gate.shape[0]
     distinct = count * (1 - (1 - experts.used / count) ** x.rows.size)  # if routing is even
-    heads = links = routing.chosen
-    if is_linked:
-        room = MATVEC_ROWS * experts.used
-        heads, links = (rec.layout.indices((experts, each), room) for each in ("heads", "links"))
+    room = MATVEC_ROWS * experts.used  # taken even for one row, whose step sizes the arenas
+    heads, links = (rec.layout.indices((experts, each), room) for each in ("heads", "links"))
+    if not is_linked:
+        heads = links = routing.chosen
+    else:
         batch = tiling.batch(8, choices)
         rec.part(
             "experts.link_choices",
