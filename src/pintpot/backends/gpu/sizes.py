@@ -3,6 +3,11 @@
 from pintpot.core.ops import DeltaNet, Model
 from pintpot.core.step import SHORT_SPAN
 
+PARTIAL_ROWS = 2048
+"""Rows times splits of the depth, at most: so scratch space does not grow with depth."""
+
+MAX_SPLITS = 128
+
 BLOCK_BITS = 30
 """An API that cannot allocate an arena whole takes blocks of up to 2 to this power bytes."""
 
@@ -29,3 +34,8 @@ def slot_ring_length(model: Model) -> int:
     """All of a slot's ring buffers share one cursor."""
     lengths = (ring_length(mixer) for mixer in model.mixers if isinstance(mixer, DeltaNet))
     return next(lengths, SHORT_SPAN + 1)
+
+
+def partial_rows(rows: int) -> int:
+    """Room for attention's results before its splits are merged."""
+    return max(min(rows * MAX_SPLITS, PARTIAL_ROWS), rows)

@@ -11,15 +11,10 @@ from pintpot.backends.gpu.cuda.sizes import page_bytes
 from pintpot.backends.gpu.executor.batch import table_length
 from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.rope import rope_table
-from pintpot.backends.gpu.sizes import cdiv
+from pintpot.backends.gpu.sizes import MAX_SPLITS, cdiv, partial_rows
 from pintpot.core.kv_codecs import CODECS
 from pintpot.core.ops import Attention
 from pintpot.core.step import PAGE_TOKENS
-
-PARTIAL_ROWS = 2048
-"""Rows times splits of the depth, at most: so scratch space does not grow with depth."""
-
-MAX_SPLITS = 128
 
 
 def _window(rec: Recording, layer: Attention) -> tuple[int, int, int]:
@@ -130,7 +125,7 @@ def _attend_splits(
     paging, length, quantised = _paging(rec, layer), table_length(rec.capacity), _is_quantised(rec)
     tile = rec.tiling.attention_tile(layer, longest, long, quantised)
     blocks = cdiv(longest, tile.m * layer.kv_heads // layer.heads)
-    room = max(min(rows * MAX_SPLITS, PARTIAL_ROWS), rows)
+    room = partial_rows(rows)
     splits = rec.tiling.attention_programs // (blocks * layer.kv_heads * spans)
     splits = min(splits, layer.ring_pages or splits, room // min(spans * longest, rows))
     splits = max(min(splits, MAX_SPLITS), 1)

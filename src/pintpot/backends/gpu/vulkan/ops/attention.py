@@ -10,17 +10,13 @@ from pintpot.backends.gpu.commands import Buffer
 from pintpot.backends.gpu.executor.batch import table_length
 from pintpot.backends.gpu.executor.recording import View
 from pintpot.backends.gpu.rope import rope_table
-from pintpot.backends.gpu.sizes import cdiv, power_of_two
+from pintpot.backends.gpu.sizes import MAX_SPLITS, cdiv, partial_rows, power_of_two
 from pintpot.backends.gpu.vulkan.launch import MAX_SECONDS, SLOW_FLOPS, THREADS
 from pintpot.backends.gpu.vulkan.ops.recording import Recording
 from pintpot.core.kv_codecs import CODECS, codec_for
 from pintpot.core.ops import Attention
 from pintpot.core.step import PAGE_TOKENS, Capacity
 
-PARTIAL_ROWS = 2048
-"""Rows times splits of the depth, at most: so scratch space does not grow with depth."""
-
-MAX_SPLITS = 128
 LONGEST_SPLIT = 4096
 """Keys that one workgroup reads in one dispatch. Some drivers end a longer loop silently."""
 
@@ -140,7 +136,7 @@ def _attend(
     tile = min(max(power_of_two(sharing * longest), 8), 32 if size <= 256 else 16)
     blocks = cdiv(sharing * longest, tile)
 
-    room = max(min(shape.rows * MAX_SPLITS, PARTIAL_ROWS), shape.rows)
+    room = partial_rows(shape.rows)
     splits = rec.workgroups // (blocks * layer.kv_heads * spans)
     splits = splits if long else max(splits, cdiv(depth, LONGEST_SPLIT))
     splits = max(min(splits, MAX_SPLITS, room // rows, cdiv(depth, PAGE_TOKENS)), 1)
