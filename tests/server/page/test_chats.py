@@ -150,7 +150,7 @@ def test_an_answer_goes_on_after_a_reload(page, model):
     expect(answer).to_contain_text("Paragraph 2.")
     model._reply = lambda prompt: " Resumed." if "Paragraph **2**." in prompt else "Afresh."
     page.reload()
-    expect(answer).to_contain_text(re.compile(r"Paragraph 0\..*Paragraph 2\..* Resumed\.", re.S))
+    expect(answer).to_contain_text(re.compile(r"Paragraph 0\..*Paragraph 2\..*Resumed\.", re.S))
     expect(ended(answer).get_by_role("alert")).to_be_hidden()
     expect(answer).not_to_contain_text("Interrupted")
     expect(page.locator("#trouble")).to_be_hidden()
