@@ -28,10 +28,19 @@ def build_shaders():
         shaders.build(compiler, spirv.folder())
 
 
+def manifest():
+    """Past 8 lanes, Mesa 26.2 overruns its stack. Debian's 22.3 runs 16, even if it claims 32."""
+    if os.environ.get("LP_NATIVE_VECTOR_WIDTH") != "512":
+        return next(PREFIX.glob("share/vulkan/icd.d/lvp_icd*.json"))
+    if not (path := Path("/usr/share/vulkan/icd.d/lvp_icd.x86_64.json")).exists():
+        missing("needs Debian's mesa-vulkan-drivers")
+    return path
+
+
 def environment(log):
     return {
         "PINTPOT_VULKAN_LIBRARY": PREFIX / "lib/libvulkan.so.1",
-        "VK_DRIVER_FILES": next(PREFIX.glob("share/vulkan/icd.d/lvp_icd*.json")),
+        "VK_DRIVER_FILES": manifest(),
         "VK_LAYER_PATH": PREFIX / "share/vulkan/explicit_layer.d",
         "VK_INSTANCE_LAYERS": "VK_LAYER_KHRONOS_validation",
         "VK_LAYER_VALIDATE_SYNC": 1,

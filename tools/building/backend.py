@@ -28,6 +28,7 @@ PROBE = """
 #if defined(__clang__) ? __clang_major__ < 14 : __GNUC__ < 11
 #error too old
 #endif
+static_assert(sizeof(void*) == 8);
 std::span<int> numbers;
 """
 
@@ -46,8 +47,11 @@ def system_compiler() -> str | None:
     if sys.platform == "darwin" and not succeeds("xcode-select", "-p"):
         return None  # /usr/bin/c++ is there, but only opens a dialog
     # On Windows, clang++ usually builds for Microsoft's library, which we do not support.
-    for name in ("g++",) if sys.platform == "win32" else ("g++", "c++", "clang++"):
-        if succeeds(name, "-std=c++20", "-fsyntax-only", "-xc++", "-", input=PROBE):
+    names, flags = ["g++", "c++", "clang++"], ["-fsyntax-only"]
+    if sys.platform == "win32":  # CMakeLists.txt needs this flag, which came with binutils 2.38
+        names, flags = ["g++"], ["-c", "-o", os.devnull, "-Wa,-muse-unaligned-vector-move"]
+    for name in names:
+        if succeeds(name, "-std=c++20", *flags, "-xc++", "-", input=PROBE):
             return name
     return None
 

@@ -10,7 +10,8 @@ import pytest
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.gpu.vulkan import context, driver, pipelines, platform, streams, tuning
 from pintpot.backends.gpu.vulkan import device as vulkan_device
-from pintpot.backends.gpu.vulkan.physical import physical_devices
+from pintpot.backends.gpu.vulkan.launch import MAX_SECONDS, SLOW_FLOPS, launch
+from pintpot.backends.gpu.vulkan.physical import Heap, physical_devices
 from pintpot.backends.gpu.vulkan.variants import PLAIN, Variant, Variants, candidates
 from pintpot.errors import DeviceError, GpuFullError
 from tests.backends.gpu.steps import CAPACITY, feed, span
@@ -128,15 +129,16 @@ def test_the_fastest_variant_that_is_right_wins_and_is_kept(gpu_info, monkeypatc
     width = device.subgroups[0]
 
     def trial(model, gpu, variants):
-        """Matrices are fastest but wrong, and floats beat dot products."""
+        """Floats are slowest. Matrices are wrong in a prompt, and dot products in decode."""
         trials.append(variants)
-        is_wrong = any(each.method == "matrices" for each in variants)
-        cost = {"matrices": 1, "floats": 2, "dot": 3}
+        methods, logits = {each.method for each in variants}, np.ones((2, tuning.ROWS, 4))
+        logits[["matrices" in methods, "dot" in methods]] = np.nan
+        cost = {"matrices": 1, "dot": 2, "floats": 3}
         times = {
             name: cost[each.method] + (each.subgroup != width) / 2
             for name, each in variants._asdict().items()
         }
-        return np.full((8, 4), np.nan if is_wrong else 1), times
+        return logits, times
 
     monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
     monkeypatch.setattr(tuning, "_model", lambda: None)
@@ -149,6 +151,49 @@ def test_the_fastest_variant_that_is_right_wins_and_is_kept(gpu_info, monkeypatc
     (path,) = tmp_path.glob("kernels/*/variants.json")
     path.write_text(json.dumps(PLAIN._asdict() | {"gemm": ["matrices", 3]}))
     assert tuning.tuned(device, gpu_info, lambda variants: variants) == winners
+
+
+@pytest.mark.parametrize("failure", [driver.VulkanError("QueueSubmit", -4), KeyboardInterrupt()])
+def test_a_variant_that_loses_the_gpu_is_left_out_at_the_next_start(
+    gpu_info, monkeypatch, tmp_path, failure
+):
+    device, failures = physical_devices()[gpu_info.index], [failure]
+
+    def trial(model, gpu, variants):
+        if variants.gemm.method == "dot" and failures:
+            raise failures.pop()
+        times = {name: each.method != "dot" for name, each in variants._asdict().items()}
+        return np.ones((2, tuning.ROWS, 4)), times
+
+    monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
+    monkeypatch.setattr(device, "subgroups", device.subgroups[:1])
+    monkeypatch.setattr(tuning, "_model", lambda: None)
+    monkeypatch.setattr(tuning, "_trial", trial)
+    with pytest.raises(type(failure)):
+        tuning.tuned(device, gpu_info, lambda variants: variants)
+    chosen = tuning.tuned(device, gpu_info, lambda variants: variants)
+    assert chosen.matvec.method == "dot"
+    assert (chosen.gemm.method == "dot") == isinstance(failure, KeyboardInterrupt)
+
+
+def test_an_old_integrated_gpu_gets_shorter_dispatches(opened, monkeypatch):
+    command = launch("soft_cap", (64,), flops=0.9 * MAX_SECONDS * SLOW_FLOPS)
+    opened.load([command.kernel])
+
+    def pieces(**facts):
+        for name, value in facts.items():
+            monkeypatch.setattr(opened.physical, name, value)
+        return len(opened.launch(command, command.arguments, False).pieces)
+
+    assert pieces(is_software=False, is_unified=True, vendor=0x1002, matrix_shape=(16, 16, 16)) == 1
+    assert pieces(matrix_shape=None) == 4
+    assert pieces(is_unified=False) == 1
+
+
+def test_what_may_be_left_over_between_two_heaps_is_not_counted(gpu_info, monkeypatch):
+    heaps = [Heap(16 << 30, 15 << 30, True), Heap(8 << 30, 8 << 30, False)]
+    monkeypatch.setattr(physical_devices()[gpu_info.index], "usable_heaps", lambda: heaps)
+    assert platform.find_gpus()[0].free_bytes == 22 << 30
 
 
 @full

@@ -73,13 +73,14 @@ def test_attention_matches_the_reference(start, gpu_info, choice):
 
 
 @full
-def test_subgroups_of_four(device, request):
-    """lavapipe has a lane for each 32 bits of its vectors. Past 256 bits, Mesa 26.2 aborts."""
+@pytest.mark.parametrize("width", [4, 16])
+def test_other_subgroups(device, request, width):
+    """lavapipe has a lane for each 32 bits of its vectors. See `lavapipe.manifest`."""
     if request.config.getoption("--gpu"):
         pytest.skip("the first start has checked each of a real GPU's widths")
     run = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "-m", "", __file__, "-k", "match and only"],
-        env=os.environ | {"LP_NATIVE_VECTOR_WIDTH": "128"},
+        env=os.environ | {"LP_NATIVE_VECTOR_WIDTH": str(32 * width)},
         capture_output=True,
         text=True,
     )

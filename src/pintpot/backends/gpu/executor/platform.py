@@ -91,7 +91,7 @@ class Platform:
     advice: str  # what to try when a GPU fails
     emulated: bool = False  # it compiles nothing, and its speed means nothing
     plain_kernel_set: Callable[[Gpu], KernelSet] | None = None  # slower, with less to go wrong
-    loading_may_crash: bool = False  # the driver compiles the kernels, or the GPU times them
+    loading_may_crash: bool = False  # the driver compiles the kernels
 
     @property
     def remedy(self) -> str:

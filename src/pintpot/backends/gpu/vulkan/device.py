@@ -4,10 +4,10 @@ import ctypes
 import struct
 import time
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from typing import NoReturn
 
 import numpy as np
@@ -50,15 +50,11 @@ class Commands:
 
 class VulkanDevice:
     def __init__(
-        self,
-        physical: PhysicalDevice,
-        variants: Callable[[], Variants],
-        block_bits: int = BLOCK_BITS,
+        self, physical: PhysicalDevice, variants: Variants, block_bits: int = BLOCK_BITS
     ) -> None:
-        """`variants` may have to time the GPU, so it is not asked for plain kernels."""
         # Vulkan has no sound way for a queue to wait on the host's memory, so events stand in.
         self.features = {GRAPHS}
-        self.physical, self._variants = physical, cache(variants)
+        self.physical, self._variants = physical, variants
         self._context = context = context_of(physical)
         self._vk, self._allocator = context.vk, context.allocator
         self.streams = {name: Stream(context, name) for name in context.queues}
@@ -114,7 +110,7 @@ class VulkanDevice:
     def load(self, kernels: Collection[ShaderKernel]) -> None:
         facts = self.physical.matrix_shape, self._space.block_bits
         new = {
-            kernel: Build.of(kernel, PLAIN if kernel.plain else self._variants(), *facts)
+            kernel: Build.of(kernel, PLAIN if kernel.plain else self._variants, *facts)
             for kernel in set(kernels) - self._builds.keys()
         }
         self._context.pipelines.load(set(new.values()))
@@ -124,7 +120,8 @@ class VulkanDevice:
         """A grid that is too wide, or might take too long, is cut along its first axis."""
         build, (across, *others) = self._builds[command.kernel], (*command.grid, 1, 1)[:3]
         assert max(others) <= MAX_WORKGROUPS
-        pipeline, seconds = self._context.pipelines.handles[build], values[SECONDS]
+        pipeline = self._context.pipelines.handles[build]
+        seconds = values[SECONDS] * self.physical.slowness
         layout = spirv.shader(build.file).arguments
         packed = self._pack(layout, command, values)
         each = min(cdiv(across, int(seconds / MAX_SECONDS) + 1), MAX_WORKGROUPS)

@@ -78,6 +78,12 @@ class PhysicalDevice:
         self._find_subgroups(subgroups.subgroupSize)
         self.matrix_shape = self._matrix_shape()
 
+    @property
+    def slowness(self) -> int:
+        """A launch may take this many times its `SECONDS`, as on an old integrated GPU."""
+        is_recent = self.is_software or self.vendor == _APPLE or self.matrix_shape
+        return 4 if self.is_unified and not is_recent else 1
+
     def _properties(self, kind: Any = None) -> Any:
         found = vk.chained(vk.PhysicalDeviceProperties2(), *([kind()] if kind else []))
         self.instance.GetPhysicalDeviceProperties2(self.handle, byref(found))

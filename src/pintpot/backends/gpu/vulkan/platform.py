@@ -16,6 +16,8 @@ from pintpot.backends.gpu.vulkan.pipelines import device_folder
 from pintpot.backends.gpu.vulkan.variants import Variants, for_software
 from pintpot.core.placement import Gpu
 
+_winners: dict[PhysicalDevice, Variants] = {}
+
 
 def missing() -> str | None:
     return None if spirv.is_built() else spirv.NOT_BUILT
@@ -32,7 +34,10 @@ def find_gpus() -> list[Gpu]:
 
 def _describe(index: int, device: PhysicalDevice) -> Gpu:
     heaps = device.usable_heaps()
-    total, free = sum(heap.size for heap in heaps), sum(heap.free for heap in heaps)
+    *lesser, most = sorted(heap.free for heap in heaps)
+    # A block lies in one heap, so up to a block's size may be left over between two.
+    free = most + sum(max(each - (1 << BLOCK_BITS), 0) for each in lesser)
+    total = sum(heap.size for heap in heaps)
     return Gpu(
         index, device.name, total, free, 0, device.multiprocessors, device.is_unified, api="vulkan"
     )
@@ -43,7 +48,9 @@ def variants_of(gpu: Gpu) -> Variants:
     device = physical_devices()[gpu.index]
     if device.is_software:
         return for_software(device)
-    return tuning.tuned(device, gpu, with_variants)
+    if device not in _winners:  # even where they cannot be saved, they are timed only once
+        _winners[device] = tuning.tuned(device, gpu, with_variants)
+    return _winners[device]
 
 
 def _check_stamp(gpu: Gpu, kernels: Set[ShaderKernel]) -> Path:
@@ -55,10 +62,7 @@ def with_variants(variants: Variants | None = None, block_bits: int = BLOCK_BITS
     """By default, the variants are those that won on each GPU."""
 
     def open_device(gpu: Gpu) -> VulkanDevice:
-        def chosen() -> Variants:
-            return variants or variants_of(gpu)
-
-        return VulkanDevice(physical_devices()[gpu.index], chosen, block_bits)
+        return VulkanDevice(physical_devices()[gpu.index], variants or variants_of(gpu), block_bits)
 
     return Platform(
         open_device,

@@ -16,7 +16,6 @@ from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.selfcheck.models import RandomModel, RandomWeights
 from pintpot.backends.gpu.selfcheck.run import TOLERANCE
-from pintpot.backends.gpu.vulkan.driver import VulkanError
 from pintpot.backends.gpu.vulkan.physical import PhysicalDevice
 from pintpot.backends.gpu.vulkan.pipelines import device_folder
 from pintpot.backends.gpu.vulkan.variants import FAMILY_OF, PLAIN, Variant, Variants, candidates
@@ -24,26 +23,51 @@ from pintpot.core.ops import Experts, FeedForward, Floats
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity, Span, pages_for
 from pintpot.core.tensor import Tensor
+from pintpot.errors import DeviceError
 
 log = logging.getLogger(__name__)
 
 HIDDEN, HEADS, EXPERTS, PROMPT, DEPTH = 2048, 16, 32, 256, 4096
 """With two experts for each token, each expert meets 16 of the prompt's."""
 
+ROWS = 5
+"""Of logits from each kind of step. A near tie may send one of them to another expert."""
+
 Trial = tuple[Floats, dict[str, float]]
-"""The logits, and each family's time."""
+"""The logits of a prompt and of decode, as [2, ROWS, vocabulary], and each family's time."""
 
 
 def tuned(device: PhysicalDevice, gpu: Gpu, platform: Callable[[Variants], Platform]) -> Variants:
-    path = device_folder(device) / "variants.json"
-    if kept := _read(path, device):
+    folder = device_folder(device)
+    if kept := _read(folder / "variants.json", device):
         return kept
     log.info("Timing the kernels of %s. This is done once.", device.name)
     model = _model()
-    chosen = choose(device, lambda variants: _trial(model, gpu, platform(variants)))
+
+    def run(variants: Variants) -> Trial | None:
+        """A trial that crashes the driver or loses the GPU leaves a file, and is not repeated."""
+        marker = folder / "-".join(["trying", *(f"{method}{n}" for method, n in variants)])
+        if marker.exists():
+            return None
+        with suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+            marker.touch()
+        is_fatal = False
+        try:
+            return _trial(model, gpu, platform(variants))
+        except DeviceError as error:
+            is_fatal = getattr(error, "function", "") != "CreateComputePipelines"
+            if is_fatal:
+                raise
+            return None
+        finally:
+            with suppress(OSError):
+                if not is_fatal:
+                    marker.unlink()
+
+    chosen = choose(device, run)
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(chosen._asdict()))
+        (folder / "variants.json").write_text(json.dumps(chosen._asdict()))
     return chosen
 
 
@@ -56,28 +80,26 @@ def _read(path: Path, device: PhysicalDevice) -> Variants | None:
         return None
 
 
-def choose(device: PhysicalDevice, run: Callable[[Variants], Trial]) -> Variants:
+def choose(device: PhysicalDevice, run: Callable[[Variants], Trial | None]) -> Variants:
     """The fastest of each family that agrees with the plainest kernels."""
-    expected, _ = run(PLAIN)
+    if not (plain := run(PLAIN)):
+        return PLAIN
     chosen = {}
     for family in Variants._fields:
         times = {}
         for variant in candidates(device, family):
-            try:
-                found, seconds = run(PLAIN._replace(**{family: variant}))
-            except VulkanError as error:
-                if error.function != "CreateComputePipelines":
-                    raise
-                found, seconds = np.zeros_like(expected), {}
-            errors = np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected, axis=1)
-            if np.median(errors) < TOLERANCE:
-                times[variant] = seconds[family]
+            trial = run(PLAIN._replace(**{family: variant}))
+            if trial and _agree(trial[0], plain[0]):
+                times[variant] = trial[1][family]
             else:
-                log.warning(
-                    "%s gets %s wrong as %s, so that is not used.", device.name, family, variant
-                )
+                log.warning("%s fails %s as %s, so that is not used.", device.name, family, variant)
         chosen[family] = min(times, key=times.__getitem__, default=PLAIN[0])
     return Variants(**chosen)
+
+
+def _agree(found: Floats, expected: Floats) -> bool:
+    errors = np.linalg.norm(found - expected, axis=2) / np.linalg.norm(expected, axis=2)
+    return bool((np.median(errors, axis=1) < TOLERANCE).all())
 
 
 def _model() -> RandomModel:
@@ -111,9 +133,13 @@ def _trial(model: RandomModel, gpu: Gpu, platform: Platform) -> Trial:
     times = dict.fromkeys(Variants._fields, 1.0)
     with closing(GpuBackend(model, capacity, plans, platform, 1)) as backend:
         (stage,) = backend._stages
-        logits = backend.step([Span(tokens, 0, pages, 0, outputs=8)]).copy()
+        prompt = backend.step([Span(tokens, 0, pages, 0, ROWS)]).copy()
+        decoded = [
+            backend.step([Span(tokens[i : i + 1], PROMPT + i, pages, 0, 1)])[0].copy()
+            for i in range(ROWS)
+        ]
         for step in (tokens, tokens[:1]):
-            spans = [Span(step, DEPTH - len(step), pages, 0, min(len(step), 8))]
+            spans = [Span(step, DEPTH - len(step), pages, 0, min(len(step), ROWS))]
             backend.step(spans)
             launches = plans[0].record(StepShape.of(spans, capacity))
             for family in times if len(step) == 1 else times.keys() - {"matvec"}:
@@ -125,4 +151,4 @@ def _trial(model: RandomModel, gpu: Gpu, platform: Platform) -> Trial:
                 ]
                 calls = [stage.memory.bind(each) for each in own * 4]
                 times[family] *= stage.device.time(calls) if own else 1
-    return logits, times
+    return np.array([prompt, decoded]), times

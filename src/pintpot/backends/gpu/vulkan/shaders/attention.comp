@@ -150,6 +150,7 @@ void main() {
     memoryBarrierBuffer();
   }
   load_queries();
+  if (STORES) memoryBarrierBuffer();  // after its barrier, to see what the other threads stored
   clear_sums();
   for (uint key = max(first, first_seen(span.start + first_query / SHARING)); key < end;
        key += PAGE_TOKENS) {

@@ -159,15 +159,16 @@ void write_head(Codec codec, Address head, uint token, Eight x, bool wanted) {
   uvec2 words = uvec2(pack(codes[0], low), pack(codes[1], low));
   uint high = pack(codes[0] >> low, 1) | pack(codes[1] >> low, 1) << 4;
   if (codec.bits > low) high |= exchange(uvec4(high), 1).x << 8;
-  if (!wanted) return;
-  if (low == 8) Page2(head).at[at] = words;
-  if (low == 4) Page(head).at[at] = words.x | words.y << 16;
-  if (low == 2) Page16(head).at[at] = uint16_t(words.x | words.y << 8);
-  if (codec.bits > low && at % 2 == 0)
-    Page16(head).at[(plane_bytes(low) + at) / 2] = uint16_t(high);
-  uint sharing = scaled_together(codec) / 8;
-  if (codec.kind >= BLOCK && at % sharing == 0)
-    Page16(head).at[plane_bytes(codec.bits) / 2 + at / sharing] = uint16_t(scale);
+  if (wanted) {
+    if (low == 8) Page2(head).at[at] = words;
+    if (low == 4) Page(head).at[at] = words.x | words.y << 16;
+    if (low == 2) Page16(head).at[at] = uint16_t(words.x | words.y << 8);
+    if (codec.bits > low && at % 2 == 0)
+      Page16(head).at[(plane_bytes(low) + at) / 2] = uint16_t(high);
+    uint sharing = scaled_together(codec) / 8;
+    if (codec.kind >= BLOCK && at % sharing == 0)
+      Page16(head).at[plane_bytes(codec.bits) / 2 + at / sharing] = uint16_t(scale);
+  }
 }
 
 // Values 8 * `run` and on, still rotated.

@@ -15,14 +15,7 @@ const uint OF_QUERIES = 0, OF_KEYS = HEAD_SIZE, OF_VALUES = 2 * HEAD_SIZE;
 float head_norm(Eight x) { return inversesqrt(team_sum(dot8(x, x), TEAM) / HEAD_SIZE + EPSILON); }
 
 // `rope` has each dimension's partner, its axis, and its turn in 2^-64 of a circle.
-Eight norm_and_rope(uint head, uint row, uint first_gain) {
-  Eight x = load_eight(scratch, head + 8 * MEMBER);
-  float scale = 1;
-  if (NORMS) {
-    scale = head_norm(x);
-    x = matrixCompMult(x, load_eight(gains, first_gain + 8 * MEMBER)) * scale;
-  }
-  if (8 * MEMBER >= TURNED) return x;
+Eight turn(Eight x, uint head, uint row, uint first_gain, float scale) {
   uvec4 positions = Words4(scratch).at[(records + row * RECORD) / 4];
   UNROLLED(i, 8) {
     uvec4 entry = Words4(rope).at[8 * MEMBER + i];
@@ -38,6 +31,17 @@ Eight norm_and_rope(uint head, uint row, uint first_gain) {
     if (entry.x != 8 * MEMBER + i)
       x[i / 4][i % 4] = (x[i / 4][i % 4] * cos(angle) + other * sin(angle)) * MAGNITUDE;
   }
+  return x;
+}
+
+Eight norm_and_rope(uint head, uint row, uint first_gain) {
+  Eight x = load_eight(scratch, head + 8 * MEMBER);
+  float scale = 1;
+  if (NORMS) {
+    scale = head_norm(x);
+    x = matrixCompMult(x, load_eight(gains, first_gain + 8 * MEMBER)) * scale;
+  }
+  if (8 * MEMBER < TURNED) x = turn(x, head, row, first_gain, scale);
   return x;
 }
 

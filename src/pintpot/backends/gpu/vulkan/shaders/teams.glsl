@@ -1,4 +1,5 @@
 // A team is a power of two of neighbouring threads. The whole workgroup must make each call.
+// Threads that leave a function by different returns may not meet again, so none does before one.
 // Define WIDEST_TEAM first. A shader that wants `spare` for itself between calls defines its size.
 
 #ifndef SPARE_WORDS
