@@ -8,9 +8,11 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from pintpot.backends import create_backend
+from pintpot.cli import main
 from pintpot.core.step import Capacity, Span
 from pintpot.errors import ModelError
 from pintpot.loader import load_model, open_checkpoint
+from tests.support.model_files.gguf_edit import rewrite
 
 
 def changed(checkpoint, **keys):
@@ -81,6 +83,38 @@ def test_ollamas_keys_give_the_same_logits(standin):
         usual, attention__head_count_kv=[0, 0, 0, 2] * 2, rope__dimension_sections=[11, 11, 10]
     )
     np.testing.assert_array_equal(run(ollama), run(usual))
+
+
+def test_ollamas_gpt_oss_gives_the_same_logits_and_tokens(standin, tmp_path):
+    usual = open_checkpoint(path := standin("tiny-gpt-oss", ""))
+    unsaid = "rope.scaling.type", "expert_feed_forward_length"
+    assert usual.hyperparameters[unsaid[0]] == "yarn"
+    keys = {"general.architecture": "gptoss", "tokenizer.ggml.pre": "default"}
+    for key, value in usual.hyperparameters.items():
+        keys |= {f"gpt-oss.{key}": None, f"gptoss.{key}": None if key in unsaid else value}
+
+    def rename(name):
+        name = name.replace("attn_output", "attn_out").replace("post_attention", "ffn")
+        return name.replace("sinks.weight", "sinks")
+
+    ollama = open_checkpoint(rewrite(path, tmp_path / "blob", keys, rename))
+    np.testing.assert_array_equal(run(ollama), run(usual))
+    assert (ollama.architecture, ollama.vocabulary.pre_tokenizer) == ("gpt-oss", "gpt-4o")
+
+    for source, name in ((ollama.path, "a.gguf"), (path, "b.gguf")):
+        line = ["quantize", str(source), str(tmp_path / name), "Q8_0"]
+        assert main(line) == 0
+    np.testing.assert_array_equal(*(run(open_checkpoint(tmp_path / f"{n}.gguf")) for n in "ab"))
+
+
+def test_ollamas_gemma_gives_the_same_logits(standin, tmp_path):
+    def rename(name):
+        return name.replace("ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale")
+
+    path = standin("tiny-gemma4", "f32")
+    ollama = rewrite(path, tmp_path / "blob", {"tokenizer.ggml.model": "llama"}, rename)
+    assert b"per_expert_scale" in ollama.read_bytes()
+    np.testing.assert_array_equal(run(open_checkpoint(ollama)), run(open_checkpoint(path)))
 
 
 def test_a_token_reads_the_bytes_that_the_published_mix_does(standin):

@@ -19,6 +19,29 @@ from tests.oracles.required import missing
 from tests.support.model_files.gguf_edit import rewrite
 
 EXACT = ("-fa", "off", "-ctk", "f32", "-ctv", "f32")
+_LOGITS = """
+import sys, llama_cpp, numpy
+model, target, *tokens = sys.argv[1:]
+llm = llama_cpp.Llama(model, n_ctx=512, n_threads_batch=1, flash_attn=True, logits_all=True)
+llm.eval(list(map(int, tokens)))
+numpy.save(target, llm.scores[: llm.n_tokens])
+"""
+
+
+def rival_python() -> str:
+    if not (python := os.environ.get("RIVAL_PYTHON")):
+        pytest.skip("needs RIVAL_PYTHON, a Python with llama-cpp-python 0.3.38")
+    return python
+
+
+def newer_logits(model: Path, tokens: list[int]) -> np.ndarray:
+    """After each token, from the llama.cpp that `make bench` builds."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder, "logits.npy")
+        command = [rival_python(), "-c", _LOGITS, model, target, *map(str, tokens)]
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        assert done.returncode == 0, done.stderr[-2000:]
+        return np.load(target)
 
 
 def program(name: str) -> str:

@@ -2,8 +2,6 @@
 same file is no greater than llama.cpp's. The bounds on single operations follow from this one."""
 
 import json
-import os
-import subprocess
 from pathlib import Path
 
 import numpy as np
@@ -16,6 +14,7 @@ from pintpot.core.step import SHORT_SPAN
 from pintpot.evaluate.saved_logits import SavedLogits
 from pintpot.loader import open_checkpoint
 from tests.evaluate.test_against_llama_cpp import llama_perplexity
+from tests.oracles import llama_cpp
 from tests.oracles.drive import log_probs, log_softmax
 
 PROSE = Path(__file__).with_name("page.txt").read_text(encoding="utf-8")
@@ -26,12 +25,6 @@ FILES = [
     ("SmolLM2-1.7B", "Q4_K_M"),
     ("SmolLM3-3B", "Q4_K_M"),
 ]
-LLAMA_LOGITS = """
-import json, sys, llama_cpp, numpy
-llm = llama_cpp.Llama(sys.argv[1], n_ctx=512, n_threads_batch=1, flash_attn=True, logits_all=True)
-llm.eval(json.loads(sys.argv[2]))
-numpy.save(sys.argv[3], llm.scores[: llm.n_tokens])
-"""
 
 
 def divergences(truth, found):
@@ -74,15 +67,10 @@ def test_the_demo_is_as_near_to_float32_as_in_llama_cpp(demo_model, tmp_path):
 
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "recipe"), [("demo", "Q8_0"), *FILES])
-def test_a_trained_model_is_as_near_to_float32_as_in_llama_cpp(demo_model, name, recipe, tmp_path):
-    if not (python := os.environ.get("RIVAL_PYTHON")):
-        pytest.skip(
-            "needs RIVAL_PYTHON, with llama-cpp-python: the oracle has no AVX, and takes hours"
-        )
+def test_a_trained_model_is_as_near_to_float32_as_in_llama_cpp(demo_model, name, recipe):
+    llama_cpp.rival_python()  # skip before converting. The usual oracle has no AVX, and takes hours
     path = demo_model if name == "demo" else trained(name, recipe)
     vocabulary = open_checkpoint(path).vocabulary
     tokenizer = Tokenizer(vocabulary, len(vocabulary.tokens))
     tokens = tokenizer.with_start(tokenizer.encode(PROSE)[:200] + tokenizer.encode(CODE))[:400]
-    command = [python, "-c", LLAMA_LOGITS, path, json.dumps(tokens), tmp_path / "logits.npy"]
-    subprocess.run(command, check=True, capture_output=True)
-    check(path, np.int32([tokens]), 16, log_softmax(np.load(tmp_path / "logits.npy"))[16:-1])
+    check(path, np.int32([tokens]), 16, log_softmax(llama_cpp.newer_logits(path, tokens))[16:-1])

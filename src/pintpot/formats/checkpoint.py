@@ -59,6 +59,18 @@ class Checkpoint:
     mtp_file: Path | None = None  # if its MTP layer comes from a file of its own
     mtp_problem: str | None = None  # why a separately stored MTP layer could not be attached
 
+    def with_renamed(self, parts: Mapping[str, str]) -> "Checkpoint":
+        """`parts` maps what follows "blk.N." in a name. One whose new name is taken stays."""
+        tensors = {}
+        for name, tensor in self.tensors.items():
+            *layer, part = name.split(".", 2)
+            new = ".".join([*layer, parts.get(part, part)])
+            if new in self.tensors:
+                tensors[name] = tensor
+            else:
+                tensors[new] = replace(tensor, name=new)
+        return replace(self, tensors=tensors)
+
     def with_hyperparameters(self, changes: Mapping[str, Any]) -> "Checkpoint":
         hyperparameters = {**self.hyperparameters, **changes}
         return replace(self, hyperparameters=hyperparameters) if changes else self

@@ -36,6 +36,7 @@ class Family:
     gguf_order: Callable[[Checkpoint, str, tuple[int, ...]], Permutation] | None = None
     # Gives every form of its files the tensors that llama.cpp's converter writes today.
     standardise: Callable[[Checkpoint], Checkpoint] | None = None
+    other_names: tuple[str, ...] = ()  # of the architecture, in files that `standardise` mends
     template_mark: str = ""  # if set, this row is for the models whose chat template has it
     add_mtp: Callable[[Weights, Decoder], None] | None = None
     has_vision: bool = False

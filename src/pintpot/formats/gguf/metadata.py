@@ -49,15 +49,17 @@ def model_metadata(checkpoint: Checkpoint, file_type: int) -> Metadata:
         "general.file_type": pack(file_type),
         "general.quantization_version": pack(2),
     }
-    if checkpoint.path.is_dir():
+    stored = {} if checkpoint.path.is_dir() else _stored_metadata(checkpoint.path)
+    if not any(key.startswith(prefix) for key in stored):  # or it has another name for the family
         sizes = _without_implied(checkpoint.hyperparameters)
         metadata |= {prefix + key: pack(value) for key, value in sizes.items()}
         return metadata | _chat_metadata(checkpoint)
     for key in filter(checkpoint.hyperparameters.get, MTP_SIZES):
         metadata[prefix + key] = pack(checkpoint.hyperparameters[key])
     outdated = ("split.", "general.alignment", f"{prefix}ssm.v_head_reordered")
-    stored = _stored_metadata(checkpoint.path).items()
-    return metadata | {k: v for k, v in stored if k not in metadata and not k.startswith(outdated)}
+    return metadata | {
+        k: v for k, v in stored.items() if k not in metadata and not k.startswith(outdated)
+    }
 
 
 def _without_implied(sizes: Mapping[str, Any]) -> dict[str, Any]:

@@ -22,7 +22,8 @@ FAMILIES = (
 
 
 def find_family(checkpoint: Checkpoint) -> Family | None:
-    rows = (each for each in FAMILIES if each.architecture == checkpoint.architecture)
+    named = checkpoint.architecture
+    rows = (each for each in FAMILIES if named in (each.architecture, *each.other_names))
     return next(
         (row for row in rows if row.template_mark in (checkpoint.chat_template or "")), None
     )

@@ -194,10 +194,15 @@ def _global_heads(config: HfConfig, kv_heads: int) -> tuple[int, int]:
     return config.size("global_head_dim", 512), kv_heads
 
 
+def _standardise(checkpoint: Checkpoint) -> Checkpoint:
+    if checkpoint.row_order == "hf":
+        return _with_rope_freqs(checkpoint)
+    ollamas = {"ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
+    return checkpoint.with_renamed(ollamas)
+
+
 def _with_rope_freqs(checkpoint: Checkpoint) -> Checkpoint:
     """GGUF stops a pair by dividing its frequency by 1e30."""
-    if checkpoint.row_order == "gguf":
-        return checkpoint
     weights = Weights(checkpoint)
     pairs = load_head_size(weights) // 2
     turns = np.arange(pairs) < int(pairs * weights.number("rope.partial_rotary_factor"))
@@ -225,6 +230,6 @@ GEMMA4 = Family(
     "gemma4",
     _load,
     HfLayout(_hyperparameters, _LAYER_ROLES, conversions=dict.fromkeys(_SMALL, np.asarray)),
-    standardise=_with_rope_freqs,
+    standardise=_standardise,
     sampling={"temperature": 1.0, "top_k": 64, "top_p": 0.95, "min_p": 0.0},  # from its model card
 )

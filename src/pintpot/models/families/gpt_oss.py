@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from pintpot.core.ops import Attention, Glu
+from pintpot.formats.checkpoint import Checkpoint
 from pintpot.formats.hf.config import HfConfig
 from pintpot.formats.hf.layout import HfLayout
 from pintpot.models.decoder import Decoder
@@ -57,6 +58,28 @@ def _load(weights: Weights) -> Decoder:
 
 def _slides(layer: int) -> bool:
     return layer % 2 == 0
+
+
+_OLLAMAS_NAMES = {
+    "attn_out.weight": "attn_output.weight",
+    "attn_out.bias": "attn_output.bias",
+    "attn_sinks": "attn_sinks.weight",
+    "ffn_norm.weight": "post_attention_norm.weight",
+}
+
+
+def _from_ollama(checkpoint: Checkpoint) -> Checkpoint:
+    """Its files do not say that their rope's factor is YaRN's, nor how wide an expert is."""
+    if checkpoint.architecture == GPT_OSS.architecture:
+        return checkpoint
+    implied: dict[str, Any] = {"rope.scaling.type": "yarn"}
+    if down := checkpoint.tensors.get("blk.0.ffn_down_exps.weight"):
+        implied["expert_feed_forward_length"] = down.shape[-1]
+    return replace(
+        checkpoint.with_renamed(_OLLAMAS_NAMES),
+        architecture=GPT_OSS.architecture,
+        hyperparameters={**implied, **checkpoint.hyperparameters},
+    )
 
 
 def _hyperparameters(config: HfConfig) -> dict[str, Any]:
@@ -108,6 +131,9 @@ GPT_OSS = Family(
         alternating_experts=True,
         pre_tokenizer="gpt-4o",
     ),
+    standardise=_from_ollama,
+    other_names=("gptoss",),
+    pre_tokenizers=dict.fromkeys(("default", "gpt-2"), "gpt-4o"),
     # OpenAI's advice is to sample from the whole distribution.
     sampling={"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0},
 )

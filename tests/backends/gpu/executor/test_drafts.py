@@ -71,7 +71,7 @@ def test_the_layer_changes_no_bit_of_the_logits_or_of_the_saved_state(start, mtp
     plain, drafting = (
         start(mtp_model(size, layers=layers, mtp=mtp), CAPACITY) for mtp in (False, True)
     )
-    assert (plain.state_format, drafting.state_format) == ("gpu-1", "gpu-1+mtp-1")
+    assert drafting.state_format == f"{plain.state_format}+mtp-1"
     for spans in ([span(0, 20, outputs=1)], [span(20, 10)], [span(30, 3, 0, 1)], [span(33, 2)]):
         np.testing.assert_array_equal(drafting.step(spans), plain.step(spans))
     states = (exported(each, TABLES[0, 0], 0) for each in (plain, drafting))

@@ -20,12 +20,18 @@ PLACEMENTS = {
 @pytest.mark.parametrize("placement", PLACEMENTS)
 def test_logits_match_in_each_placement(start, tiny, placement):
     model = tiny(mix="every", layers=slice(4))
-    expected = feed(ReferenceBackend(model, CAPACITY), COUNTS)
-    found = feed(start(model, CAPACITY, **PLACEMENTS[placement]), COUNTS)
+    cpu, ours = CpuBackend(model, CAPACITY, 2), start(model, CAPACITY, **PLACEMENTS[placement])
+    reference = ReferenceBackend(model, CAPACITY)
+    expected, found = feed(reference, COUNTS), feed(ours, COUNTS)
     # Rounding grows from layer to layer, so the yardstick is the CPU's own int8 error.
-    prefilled, on_cpu = (feed(CpuBackend(model, CAPACITY, 2), each) for each in ([35], [5] * 8))
-    assert typical(found[:35], expected[:35]) < typical(prefilled, expected[:35])
-    assert typical(found[35:], expected[35:]) < 2 * typical(on_cpu, expected) < 0.15
+    assert typical(found[35:], expected[35:]) < 2 * typical(feed(cpu, [5] * 8), expected) < 0.15
+
+    def prompts(backend):
+        """Three, since one token that takes another expert moves all those after it."""
+        return np.concatenate([feed(backend, [35], slot=slot) for slot in range(3)])
+
+    expected = prompts(reference)
+    assert typical(prompts(ours), expected) < typical(prompts(cpu), expected)
 
 
 def test_a_llama_model_matches(start, tiny):
