@@ -146,6 +146,7 @@ def test_the_doctors_checks_pass(gpu_info, device):
     assert [check for check in checks if not check.passed] == []
 
 
+@pytest.mark.cuda
 def test_a_step_reads_each_expert_once(start, device, monkeypatch):
     """Six tokens make twelve choices among four experts."""
     if device == "cuda":

@@ -11,7 +11,10 @@ from pintpot.backends.gpu.executor.batch import StepShape
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.kv_codecs import CODECS
+from pintpot.core.ops import Norm
 from pintpot.core.step import Capacity
+from pintpot.core.tensor import Tensor
+from pintpot.formats.quants import to_floats
 from tests.backends.gpu.cuda.test_compiled import NVIDIA, faults, kernels_of
 from tests.backends.gpu.steps import CAPACITY, HALF, errors, feed, span
 
@@ -21,8 +24,11 @@ full = pytest.mark.full
 
 
 def layer(size, heads=4):
+    """Its inputs are all of one size, so that rounding them to float16 loses nothing."""
     make = RandomWeights()
-    return make.model(make.attention(heads, 2, size, True))
+    model = make.model(make.attention(heads, 2, size, True))
+    signs = Tensor.from_floats("signs", np.sign(to_floats(model.embedding)))
+    return replace(model, embedding=signs, norm=Norm(np.ones(model.hidden_size, np.float32), 1e-6))
 
 
 def compare(start, model, pair, counts, **options):

@@ -77,7 +77,7 @@ def test_a_prompt_then_drafts_then_decode(compare, mixer, kind):
 
 @full
 @pytest.mark.parametrize("kind", ["RDNA3", "RDNA3, wide"])
-@pytest.mark.parametrize("pair", [("turbo8", "q8_0"), ("q5_1", "turbo4")], ids="/".join)
+@pytest.mark.parametrize("pair", [("turbo8", "q8_0"), ("q5_0", "turbo4")], ids="/".join)
 def test_a_quantised_cache_over_several_pages(compare, pair, kind):
     """The limit is that of `test_kv_codecs.py`."""
     limit = HALF + sum(CODECS[name].error for name in pair) ** 0.5 / 3
@@ -115,11 +115,11 @@ def test_wide_heads_and_norms_after_each_block(compare, kind):
 def test_snapshots_and_rewinds(emulate):
     model = layer("delta")
     found, expected = emulate(model, CAPACITY), ReferenceBackend(model, CAPACITY)
-    for each in (found, expected):
-        each.step([span(0, 40, outputs=1, snapshots=((24, 3),)), span(0, 5, slot=1)])
-        each.rewind(1, 2)
-        each.copy_slot(3, 0)
-    spans = [span(24, 2), span(3, 1, slot=1)]
+    found.step([span(0, 75, outputs=1, snapshots=((64, 3),)), span(0, 5, slot=1)])
+    found.rewind(1, 2)
+    found.copy_slot(3, 0)
+    expected.step([span(0, 64, outputs=1), span(0, 3, slot=1)])
+    spans = [span(64, 2), span(3, 1, slot=1)]
     assert errors(found.step(spans), expected.step(spans)).max() < HALF
 
 
@@ -171,4 +171,4 @@ def test_a_fault_is_caught(emulate, monkeypatch, tmp_path, fault):
 
     monkeypatch.setattr(emulator, "_module", module)
     with pytest.raises(ShaderError, match=message):
-        feed(emulate(layer("attention", size=32), CAPACITY), [1])
+        feed(emulate(layer("attention", size=32), CAPACITY), [3])

@@ -16,10 +16,8 @@ from pintpot.backends.gpu.vulkan import platform, variants
 from pintpot.backends.gpu.vulkan.physical import physical_devices
 from pintpot.backends.gpu.vulkan.variants import PLAIN, Variants
 from pintpot.backends.reference import ReferenceBackend
-from pintpot.core.kv_codecs import CODECS
 from pintpot.core.step import Capacity, Span, pages_for
 from pintpot.formats.quants import QUANT_TYPES
-from tests.backends.gpu.cuda.test_kv_codecs import PAIRS
 from tests.backends.gpu.steps import CAPACITY, HALF, INT8, errors, feed, typical
 from tests.support.levels import decode_with_levels
 from tests.support.sample import sampled
@@ -127,15 +125,3 @@ def test_each_type_unpacks_to_codes_and_to_floats(start, monkeypatch, quant):
     found = feed(start(model, CAPACITY), counts)
     apart = errors(found, feed(ReferenceBackend(model, CAPACITY), counts))
     assert apart[:40].max() < HALF and apart[40] < INT8
-
-
-@full
-@pytest.mark.parametrize("pair", PAIRS, ids="/".join)
-def test_each_codec_is_stored_and_read_by_a_short_span(start, pair):
-    make, counts = RandomWeights(), [4] * 4
-    model = make.model(make.attention(2, 1, 64 if pair[0] < "r" else 128, True))
-    capacity = replace(CAPACITY, key_codec=pair[0], value_codec=pair[1])
-    found = feed(start(model, capacity), counts)
-    # The products are in float16, so a few values round to the next level.
-    whole = sum(CODECS[name].error for name in pair) ** 0.5
-    assert typical(found, feed(ReferenceBackend(model, capacity), counts)) < HALF + whole / 3

@@ -163,10 +163,12 @@ class Workgroups:
     def _op_load(self, active, kind, pointer, *flags):
         if isinstance(pointer, Reference):
             return pointer.load(active)
-        threads, words = np.flatnonzero(active), np.arange(kind.size // 4)[:, None]
+        threads, words = np.flatnonzero(active), np.arange(max(kind.size // 4, 1))[:, None]
         found = np.zeros((words.size, active.size), np.uint32)
         for memory, own, at, by in self._places(pointer, threads, kind.size, kind.size):
-            found[:, threads[own]] = memory.load(at // 4 + words, by)
+            found[:, threads[own]] = memory.load(at // 4 + words, by) >> at % 4 * 8
+        if kind.size == 2:
+            return found[0].astype(kind.dtype)
         return found.view(kind.dtype).reshape(*kind.shape, -1)
 
     def _op_store(self, active, _, pointer, value, *flags):
