@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ from tests.support.command import pintpot, served
 from tools.vision_standin import write_mmproj
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+FAMILIES = ["gemma4-26b", "gemma4-31b", "gpt-oss-20b"]
+FAMILIES += ["qwen3.8-27b", "qwen3-coder-30b", "qwen3-coder-next"]
 
 
 def fill_with_tokens(url, ctx_size):
@@ -33,18 +36,19 @@ def end_with_the_largest_image(url, ctx_size):
     assert answer["usage"]["prompt_tokens"] > 0.8 * ctx_size, answer
 
 
-def planned_and_measured(model, *flags, fill=fill_with_tokens):
+def planned_and_measured(model, *flags, fill=fill_with_tokens, **options):
     flags = ("-m", model, "--device", "cpu", "-t", 2, "--cache-disk", 0, *flags)
     plan = json.loads(pintpot("plan", "--json", *flags).stdout)
     ctx_size = plan["settings"]["ctx_size"]
-    with served(*flags) as (url, process):
+    with served(*flags, **options) as (url, process):
         fill(url, ctx_size)
         status = Path(f"/proc/{process.pid}/status").read_text()
     return plan["memory"], 1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1])
 
 
-def check(model, *flags):
-    memory, peak = planned_and_measured(model, *flags)
+def check(model, *flags, **options):
+    memory, peak = planned_and_measured(model, *flags, **options)
+    print(f"{peak / memory['ram']:.1%} of {memory['ram'] / 2**30:.2f} GiB")
     assert 0.95 <= peak / memory["ram"] <= 1, (peak, memory["devices"][0]["parts"])
 
 
@@ -97,9 +101,10 @@ def test_tiny_models_of_other_families(standin, size):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("size", ["slice-gemma4-26b", "slice-gpt-oss-20b"])
-def test_slices_with_windows(standin, size):
-    check(standin(size, "", sparse=True), "-c", 1536, "--no-mmap")
+@pytest.mark.parametrize("size", ["slice", *(f"slice-{name}" for name in FAMILIES)])
+def test_each_familys_slice_with_its_whole_context(standin, size):
+    skimming = os.environ | {"PYTHONPATH": str(Path(__file__).with_name("skimming"))}
+    check(standin(size, "", sparse=True), "--no-mmap", env=skimming)
 
 
 @pytest.mark.full
