@@ -13,6 +13,8 @@ from pintpot.backends.gpu.executor.batch import MATVEC_ROWS
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
 from tests.backends.gpu.steps import CAPACITY, span
 
+pytestmark = pytest.mark.cuda
+
 
 def union(arrays):
     return np.unique(np.concatenate([np.empty(0, np.uint64), *arrays]))
