@@ -95,7 +95,8 @@ __attribute__((noinline)) void bound_vectors(const CoarseArgs& args, int first, 
         const InputGroup* x = static_cast<const InputGroup*>(operands[t].input) + g;
         asm volatile("" : "+r"(x));  // or GCC loads it once for all streams, and spills it
         Ints sums[1][1] = {};
-        int8::add_products<0, kGroupWords, 3>(&group, {&x->rounded}, sums);
+        int8::add_products<0, kGroupWords, int8::Format{kGroup, true, 3}>(&group, {&x->rounded},
+                                                                          sums);
         const Floats product =
             fma(as_floats(sums[0][0]), splat<Floats>(x->rounded.scale), splat<Floats>(-x->centre));
         totals[s][t] = fma(product, scale, totals[s][t]);

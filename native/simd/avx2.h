@@ -20,12 +20,20 @@ constexpr int kGemmTokens = 2;
 // In place of `add_dots`, the int8 GEMM has these two.
 #define PINTPOT_NARROW_SUMS
 
-// The products of neighbouring pairs of unsigned weights and signed activations.
-INLINE I16x16 dot_pairs(Words weights, Words x) {
-  return I16x16(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+// `broadcast_word`, kept in its place. GCC would load early, and broadcast on a vector unit.
+INLINE Words load_word(const void* from) {
+  Words word;
+  asm volatile("vbroadcastss %1, %0" : "=x"(word) : "m"(*static_cast<const char (*)[4]>(from)));
+  return word;
 }
 
-INLINE Ints add_pairs(I16x16 x) {
+// The products of neighbouring pairs of unsigned weights and signed activations.
+INLINE U16x16 dot_pairs(Words weights, Words x) {
+  return U16x16(_mm256_maddubs_epi16(__m256i(weights), __m256i(x)));
+}
+
+// As signed values.
+INLINE Ints add_pairs(U16x16 x) {
   return Ints(_mm256_madd_epi16(__m256i(x), _mm256_set1_epi16(1)));
 }
 

@@ -14,9 +14,10 @@ struct Format {
   int code_bits;    // 8 wherever the dot product does not care
 };
 
-// Where codes of all eight bits cost nothing, an offset that only centres them is subtracted here.
+// An offset that only centres the codes becomes kBias, if it is that already or if codes of all
+// eight bits cost nothing.
 template <class Q>
-constexpr bool kCentres = kFusedDot && Q::kZeroPoint != 0;
+constexpr bool kCentres = Q::kZeroPoint != 0 && (kFusedDot || Q::kZeroPoint == kBias);
 
 template <class Q>
 constexpr Format kFormatOf = {Q::kSubBlock, Q::kHasOffset && !kCentres<Q>,
@@ -143,22 +144,30 @@ INLINE void arrange_for_gemm(ColumnGroup&) {}
 #endif
 
 // sums[t][v] += the products of words [kFirst, kEnd) of weights[v] and of each token.
-template <int kFirst, int kEnd, int kBits, int kTokens, int kVectors>
+template <int kFirst, int kEnd, Format kFormat, int kTokens, int kVectors>
 INLINE void add_products(const ColumnGroup* weights, const TokenGroup* const (&tokens)[kTokens],
                          Ints (&sums)[kTokens][kVectors]) {
 #ifdef PINTPOT_NARROW_SUMS
-  // Small codes let several products add up in int16, before they need widening.
-  constexpr int kFitting = 32767 / (2 * 127 * ((1 << kBits) - 1));
+  // Small codes let several products add up in int16, before they need widening. Taking the bias
+  // off first doubles that number: a sum may wrap round on the way, so long as it ends in range.
+  constexpr int kLargest = kFormat.has_offset ? (1 << kFormat.code_bits) - 1 : kBias;
+  constexpr int kFitting = 32767 / (2 * 127 * kLargest);
   constexpr int kRun = kFitting < kEnd - kFirst ? kFitting : kEnd - kFirst;
+  static_assert(kFormat.has_offset || (kFormat.code_bits == 6 && kEnd - kFirst == 4));
   UNROLL for (int first = kFirst; first < kEnd; first += kRun) {
-    I16x16 narrow[kTokens][kVectors];
+    U16x16 narrow[kTokens][kVectors];
+    U16x16 starts[kTokens] = {};
+    UNROLL for (int t = 0; t < kTokens; ++t) {
+      if (!kFormat.has_offset) starts[t] = U16x16(load_word(tokens[t]->half_starts + kFirst / 4));
+    }
     UNROLL for (int word = first; word < first + kRun; ++word) {
       Words x[kTokens];
-      UNROLL for (int t = 0; t < kTokens; ++t) x[t] = broadcast_word(tokens[t]->codes + 4 * word);
+      UNROLL for (int t = 0; t < kTokens; ++t) x[t] = load_word(tokens[t]->codes + 4 * word);
       UNROLL for (int v = 0; v < kVectors; ++v) {
-        const Words w = weights[v].codes[word];
+        Words w = weights[v].codes[word];
+        keep_in_order(w);
         UNROLL for (int t = 0; t < kTokens; ++t) {
-          narrow[t][v] = word == first ? dot_pairs(w, x[t]) : narrow[t][v] + dot_pairs(w, x[t]);
+          narrow[t][v] = (word == first ? starts[t] : narrow[t][v]) + dot_pairs(w, x[t]);
           keep_in_order(narrow[t][v]);
         }
       }
@@ -188,12 +197,12 @@ INLINE void add_sub_block(const ColumnGroup* weights, const TokenGroup* const (&
   constexpr bool kWhole = kFormat.sub_block == kGroup;
   Ints sums[kTokens][kVectors];
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    const int32_t start = kFormat.has_offset || !kBias ? kMagicBits
-                          : kWhole                     ? tokens[t]->start
-                                                       : tokens[t]->half_starts[kHalf];
+    const int32_t start = kFormat.has_offset || !kBias || kNarrowSums ? kMagicBits
+                          : kWhole ? tokens[t]->start
+                                   : tokens[t]->half_starts[kHalf];
     UNROLL for (Ints& sum : sums[t]) sum = splat<Ints>(start);
   }
-  add_products<kHalf * kWords, (kHalf + 1) * kWords, kFormat.code_bits>(weights, tokens, sums);
+  add_products<kHalf * kWords, (kHalf + 1) * kWords, kFormat>(weights, tokens, sums);
   UNROLL for (int t = 0; t < kTokens; ++t) {
     const TokenGroup& x = *tokens[t];
     const Floats scale = splat<Floats>(x.scale), first_half = splat<Floats>(x.first_half_sum);
@@ -202,9 +211,9 @@ INLINE void add_sub_block(const ColumnGroup* weights, const TokenGroup* const (&
       const Floats biased = Floats(sums[t][v]);
       const Floats scaled =
           kFusedFma ? fma(biased, scale, splat<Floats>(x.unbias)) : (biased - kMagic) * scale;
-      Floats total = fma(scaled, weights[v].scales[kHalf], totals[t][v]);
+      Floats total = totals[t][v];  // the offset goes first, since it need not wait for the sums
       if constexpr (kFormat.has_offset) total = fma(weights[v].offsets[kHalf], sum, total);
-      totals[t][v] = total;
+      totals[t][v] = fma(scaled, weights[v].scales[kHalf], total);
     }
   }
   // With several vectors the sums take all the registers, so the totals stay in memory. Clang

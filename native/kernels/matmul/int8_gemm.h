@@ -53,24 +53,31 @@ __attribute__((flatten)) void unpack_vector(const uint8_t* first, size_t stride,
   prefetcher = ahead;
 }
 
-// totals[t] += the tile's first `groups` times block `index` of each token.
+// totals[t] += the tile's first `groups` times block `index` of each token. `next` has as many.
 template <Format kFormat, int kTokens>
 __attribute__((noinline)) void multiply_tile(const Tile& tile, int groups, const Operand* operands,
-                                             size_t index, Totals* totals, Prefetcher& prefetcher) {
-  auto block = [&](int t) { return static_cast<const TokenBlock*>(operands[t].input) + index; };
+                                             size_t index, Totals* totals, Prefetcher& prefetcher,
+                                             const Operand* next) {
+  auto block_of = [&](const Operand& x) { return static_cast<const TokenBlock*>(x.input) + index; };
   Prefetcher ahead = prefetcher;
-  const TokenGroup* tokens[kTokens];
-  UNROLL for (int t = 0; t < kTokens; ++t) tokens[t] = block(t)->groups;
+  const TokenGroup *tokens[kTokens], *next_tokens[kTokens];
+  UNROLL for (int t = 0; t < kTokens; ++t) {
+    tokens[t] = block_of(operands[t])->groups;
+    next_tokens[t] = block_of(next[t])->groups;
+  }
   const auto* weights = tile;
   do {
     add_group<kFormat>(*weights, tokens, totals);
+    if constexpr (kNarrowSums) {  // whose tile of two tokens is too little work to hide L2's delay
+      UNROLL for (const TokenGroup*& token : next_tokens) prefetch(token++, 0);
+    }
     UNROLL for (const TokenGroup*& token : tokens) {
       ahead.advance();
       prefetch_far(reinterpret_cast<uintptr_t>(token++) + sizeof(TokenBlock));
     }
   } while (++weights < tile + groups);
   prefetcher = ahead;
-  for (int t = 0; t < kTokens; ++t) add_residual<kFormat>(tile, *block(t), totals + t);
+  for (int t = 0; t < kTokens; ++t) add_residual<kFormat>(tile, *block_of(operands[t]), totals + t);
 }
 
 // All that differs between weight types.
@@ -78,7 +85,8 @@ struct Type {
   int block_bytes;  // of 256 weights
   void (*unpack)(const uint8_t*, size_t, const int8_t*, Tile&, int, Prefetcher&);
   // For one token, two, and so on.
-  void (*multiply[kGemmTokens])(const Tile&, int, const Operand*, size_t, Totals*, Prefetcher&);
+  void (*multiply[kGemmTokens])(const Tile&, int, const Operand*, size_t, Totals*, Prefetcher&,
+                                const Operand*);
 };
 
 inline void unpack_tile(const Type& type, const Matrix& matrix, int first_row, int end_row,
@@ -133,8 +141,9 @@ inline void multiply_panel(const MatmulArgs& args, const Type& type, int first_r
         for (int i = t; left <= kGroups && i < t + count; ++i) {
           prefetch_block<sizeof(Totals)>(operands[i].output + row, 0);
         }
+        const int next = t + count < tokens ? min(t + count, tokens - count) : 0;
         type.multiply[count - 1](scratch.tile, min(left, kGroups), operands + t, block,
-                                 scratch.totals + tile * tokens + t, ahead);
+                                 scratch.totals + tile * tokens + t, ahead, operands + next);
       }
     }
   }

@@ -8,22 +8,31 @@
 
 namespace pintpot::ISA::int8 {
 
+#ifdef PINTPOT_NARROW_SUMS
+constexpr bool kNarrowSums = true;
+#else
+constexpr bool kNarrowSums = false;
+#endif
+
 // An int32 sum that starts from these bits is, as a float, kMagic plus that sum. One FMA then both
 // converts and scales it.
 constexpr float kMagic = 0x1.8p23f;
 constexpr int32_t kMagicBits = 0x4b400000;
 // Added to the codes of signed weights, where the dot product takes unsigned ones.
-constexpr int kBias = kSignedDot ? 0 : 128;
+// Of those, only Q6_K's have narrow sums.
+constexpr int kBias = kSignedDot ? 0 : kNarrowSums ? 32 : 128;
 constexpr int kGroups = kSuperBlock / kGroup;
 // A group gets a residual if its squared error is this many times the mean of its row's groups.
 constexpr float kOutlierError = 6;
 
 struct alignas(64) TokenGroup {
   int8_t codes[kGroup];
-  int32_t start, half_starts[2];  // kMagicBits, less what kBias adds to the sum
-  float scale, unbias;            // unbias = -kMagic * scale, exactly
-  float sum, first_half_sum;      // of the rounded values, for weights with offsets
-  int32_t refined;                // in a block's first group: the residual's group, or -1
+  // kMagicBits, less what kBias adds to the sum. For narrow sums, each half has only the latter, as
+  // an int16 for the first two bytes of its words, and one for the last two.
+  int32_t start, half_starts[2];
+  float scale, unbias;        // unbias = -kMagic * scale, exactly
+  float sum, first_half_sum;  // of the rounded values, for weights with offsets
+  int32_t refined;            // in a block's first group: the residual's group, or -1
 };
 
 struct TokenBlock {
@@ -49,8 +58,16 @@ INLINE void round_group(const float* x, TokenGroup& out) {
   const int first = halves[0], second = halves[4];
   store(out.codes, codes);
   out.start = kMagicBits - kBias * (first + second);
+#ifdef PINTPOT_NARROW_SUMS
+  Words pairs = Words(-dot_pairs(Words(splat<Bytes>(uint8_t(kBias))), Words(codes)));
+  pairs = Words(U16x16(pairs) + U16x16(SHUFFLE(pairs, pairs, 1, 0, 3, 2, 5, 4, 7, 6)));
+  pairs = Words(U16x16(pairs) + U16x16(SHUFFLE(pairs, pairs, 2, 3, 0, 1, 6, 7, 4, 5)));
+  out.half_starts[0] = pairs[0];
+  out.half_starts[1] = pairs[4];
+#else
   out.half_starts[0] = kMagicBits - kBias * first;
   out.half_starts[1] = kMagicBits - kBias * second;
+#endif
   out.scale = scale;
   out.unbias = -kMagic * scale;
   out.sum = scale * (first + second);

@@ -116,6 +116,15 @@ def test_the_largest_codes_times_equal_activations_do_not_saturate(isa, signs):
 
 
 @every_set
+@pytest.mark.parametrize("byte", [0, 255])
+def test_q6_ks_extreme_codes_times_equal_activations_do_not_wrap_round(isa, byte):
+    matrix = random_matrix("Q6_K", 256, rows=4)
+    matrix.data[:, :192], matrix.data[:, 192:208] = byte, 1
+    x = np.tile([[1, 1, 1, 1], [-1, -1, -1, -1], [1, 1, -1, 0]], (4, 64))
+    np.testing.assert_allclose(multiply(matrix, x, isa), x @ to_floats(matrix).T, rtol=1e-4)
+
+
+@every_set
 @pytest.mark.parametrize("kind", ["TQ3_1S", "TQ4_1S"])
 @pytest.mark.parametrize("sign", [1, -1])
 def test_the_largest_centroids_times_equal_rotated_activations_do_not_saturate(isa, kind, sign):
