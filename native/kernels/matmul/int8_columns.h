@@ -197,9 +197,10 @@ INLINE void add_sub_block(const ColumnGroup* weights, const TokenGroup* const (&
   constexpr bool kWhole = kFormat.sub_block == kGroup;
   Ints sums[kTokens][kVectors];
   UNROLL for (int t = 0; t < kTokens; ++t) {
-    const int32_t start = kFormat.has_offset || !kBias || kNarrowSums ? kMagicBits
-                          : kWhole ? tokens[t]->start
-                                   : tokens[t]->half_starts[kHalf];
+    const int32_t start = kNarrowSums                    ? 0
+                          : kFormat.has_offset || !kBias ? kMagicBits
+                          : kWhole                       ? tokens[t]->start
+                                                         : tokens[t]->half_starts[kHalf];
     UNROLL for (Ints& sum : sums[t]) sum = splat<Ints>(start);
   }
   add_products<kHalf * kWords, (kHalf + 1) * kWords, kFormat>(weights, tokens, sums);
@@ -208,12 +209,17 @@ INLINE void add_sub_block(const ColumnGroup* weights, const TokenGroup* const (&
     const Floats scale = splat<Floats>(x.scale), first_half = splat<Floats>(x.first_half_sum);
     const Floats sum = kWhole ? splat<Floats>(x.sum) : kHalf ? x.sum - first_half : first_half;
     UNROLL for (int v = 0; v < kVectors; ++v) {
-      const Floats biased = Floats(sums[t][v]);
-      const Floats scaled =
-          kFusedFma ? fma(biased, scale, splat<Floats>(x.unbias)) : (biased - kMagic) * scale;
-      Floats total = totals[t][v];  // the offset goes first, since it need not wait for the sums
+      // Whatever need not wait for the sums goes first.
+      Floats total = totals[t][v];
       if constexpr (kFormat.has_offset) total = fma(weights[v].offsets[kHalf], sum, total);
-      totals[t][v] = fma(scaled, weights[v].scales[kHalf], total);
+      if constexpr (kNarrowSums) {  // for which adding kMagicBits would cost as much as converting
+        totals[t][v] = fma(as_floats(sums[t][v]), scale * weights[v].scales[kHalf], total);
+      } else {
+        const Floats biased = Floats(sums[t][v]);
+        const Floats scaled =
+            kFusedFma ? fma(biased, scale, splat<Floats>(x.unbias)) : (biased - kMagic) * scale;
+        totals[t][v] = fma(scaled, weights[v].scales[kHalf], total);
+      }
     }
   }
   // With several vectors the sums take all the registers, so the totals stay in memory. Clang

@@ -106,8 +106,8 @@ __attribute__((flatten)) void int8_matvec_rows(const MatmulArgs& args, int first
                                                int first_token) {
   using Weights = SuperBlock<Q>;
   constexpr size_t kBytes = Weights::kBytes;
-  // Small blocks need not fill a row's last 256 columns. Large ones have scales that take long to
-  // unpack, so that is done one block ahead.
+  // Small blocks need not fill a row's last 256 columns. The products would wait for the scales, so
+  // those are unpacked ahead: a row's at once if its blocks are small, or else the next block's.
   constexpr bool kSmall = Weights::kBlocks > 1;
   const Matrix matrix = args.matrix;
   const size_t super_blocks = (matrix.columns + kSuperBlock - 1) / kSuperBlock;
@@ -119,6 +119,7 @@ __attribute__((flatten)) void int8_matvec_rows(const MatmulArgs& args, int first
   const bool narrow = kSmall && matrix.row_bytes < kBytes;
   if (narrow) std::memset(padded, 0, kBytes);
   typename Weights::Scales buffers[2], *scales = buffers, *next = buffers + 1;
+  auto* const of_row = reinterpret_cast<typename Weights::Scales*>(args.scratch);
   const uint8_t* const last_block = matrix.data + end_row * matrix.row_bytes - Q::kBytes;
   if (!kSmall) Weights::find_scales(matrix.data + first_row * matrix.row_bytes, *scales);
 
@@ -131,12 +132,15 @@ __attribute__((flatten)) void int8_matvec_rows(const MatmulArgs& args, int first
       if (narrow) std::memcpy(padded + kBytes - matrix.row_bytes, weights, matrix.row_bytes);
       F32x8 totals[kTokens];
       UNROLL for (int t = 0; t < kTokens; ++t) totals[t] = F32x8{};
+      for (size_t index = 0; kSmall && index < super_blocks; ++index) {
+        const bool is_last = index + 1 == super_blocks;
+        Weights::find_scales(is_last ? last_super_block : weights + index * kBytes, of_row[index]);
+      }
       for (size_t index = 0; index < super_blocks; ++index, weights += kBytes) {
-        prefetch_block<kBytes>(weights, kPrefetchAhead);
+        prefetch_block<kBytes>(weights, kPrefetchAhead + kSmall * matrix.row_bytes);
         if constexpr (kSmall) {
           if (index + 1 == super_blocks) weights = last_super_block;
-          Weights::find_scales(weights, *scales);
-          keep_in_memory(scales->scale);
+          scales = of_row + index;
         } else {
           Weights::find_scales(min(weights + kBytes, last_block), *next);
         }

@@ -151,9 +151,13 @@ struct MXFP4 : Centred<MXFP4, 32, 17, 5, 12> {
     return load<float>(&bits);
   }
   static INLINE F32x8 eight_of(const uint8_t* first) {
-    const U32x4 low = first_words<kBytes>(first), high = first_words<kBytes>(first + 4 * kBytes);
-    return F32x8(scale_bits(
-        I32x8(U32x8{low[0], low[1], low[2], low[3], high[0], high[1], high[2], high[3]})));
+    // Two blocks' exponents are 17 bytes apart, so read i has them in words i and 4 + i.
+    auto read = [&](int i) { return load<U32x8>(first + i * (2 * kBytes - 4)); };
+    U32x8 low = SHUFFLE(read(0), read(1), 0, 9, 2, 3, 4, 13, 6, 7);
+    U32x8 high = SHUFFLE(read(2), read(3), 0, 1, 2, 11, 4, 5, 6, 15);
+    keep_in_register(low), keep_in_register(high);  // or GCC finds slower shuffles than blends
+    U32x8 all = SHUFFLE(low, high, 0, 1, 10, 11, 4, 5, 14, 15) >> U32x8{0, 0, 0, 0, 8, 8, 8, 8};
+    return F32x8(scale_bits(I32x8(SHUFFLE(all, all, 0, 4, 1, 5, 2, 6, 3, 7))));
   }
 
   static INLINE auto code_of(auto nibbles) { return look_up(kBiased<MXFP4, 12>.of, nibbles); }

@@ -53,7 +53,11 @@ INLINE Words bit_field(Words x, int from, int width, int to = 0) {
 template <class Q, int kFirstByte, int kPlanes>
 struct Planar {
   static INLINE void codes(const uint8_t* block, const int8_t*, auto emit) {
-    auto read = [&](int plane) INLINED { return load<Bytes>(block + kFirstByte + 32 * plane); };
+    auto read = [&](int plane) INLINED {
+      Bytes bytes = load<Bytes>(block + kFirstByte + 32 * plane);
+      keep_in_register(bytes);  // or GCC loads it again for each group
+      return bytes;
+    };
     UNROLL for (int i = 0; i < 8; ++i) emit(i, Q::group(read, i));
   }
 
