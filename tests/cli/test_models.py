@@ -16,6 +16,7 @@ from pintpot.loader import resolve_model
 from pintpot.options import Options
 from pintpot.runtime import start
 from tests.support.model_files.gguf_edit import rewrite
+from tests.support.model_files.layouts import mtp_alone
 from tests.support.stores import in_hub_layout, in_lm_studio, in_ollama, put
 from tools.vision_standin import write_mmproj
 
@@ -141,6 +142,14 @@ def test_rm_names_each_file_and_takes_only_encoders_and_mtp_layers_along(cli, ro
     links = [in_hub_layout(root / "shared", "a/b", *each) for each in files.items()]
     asked = cli("rm", "a/b", typed="y\n").err
     assert [str(link) in asked for link in links] == [True, True, False]
+    assert [link.exists() for link in links] == [False, False, True]
+
+
+def test_rm_leaves_a_whole_model_that_is_named_like_an_mtp_layer(cli, root, standin, weights):
+    layer = mtp_alone(standin(mtp=True), root / "layer.gguf").read_bytes()
+    files = {"M-Q8_0.gguf": weights, "mtp-M-Q8_0.gguf": layer, "MTP-M-Q4_0.gguf": weights + b"\0"}
+    links = [in_hub_layout(root / "shared", "a/b", *each) for each in files.items()]
+    assert cli("rm", "a/b", "--yes").status == 0
     assert [link.exists() for link in links] == [False, False, True]
 
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from pintpot.errors import ModelError
+from pintpot.formats.files import load_file
+from pintpot.formats.gguf.header import parse_header
 from pintpot.hub.files import is_mmproj_file, is_mtp_file
 from pintpot.hub.local import matching, not_found
 from pintpot.hub.stores import LocalModel, file_names, stored_models
@@ -92,8 +94,17 @@ def _repo(model: LocalModel) -> str:
 def _companions(snapshots: Path) -> Iterator[Path]:
     for folder in snapshots.iterdir():
         for name in file_names(folder):
-            if is_mmproj_file(name) or is_mtp_file(name):
+            if is_mmproj_file(name) or (is_mtp_file(name) and not _is_whole_model(folder / name)):
                 yield from filter(os.path.lexists, (folder / name, folder / f"{name}.part"))
+
+
+def _is_whole_model(path: Path) -> bool:
+    """Some are called MTP-*. An MTP layer's own file lacks the first layer."""
+    try:
+        tensors = parse_header(path, load_file(path)).tensors
+    except ModelError:
+        return False
+    return any(tensor.name.startswith("blk.0.") for tensor in tensors)
 
 
 def _blobs_of_only(home: Path, doomed: set[Path]) -> set[Path]:
