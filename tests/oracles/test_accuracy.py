@@ -54,7 +54,6 @@ def check(path, chunks, first, theirs):
             assert np.median(ours) <= np.median(bound)
 
 
-@pytest.mark.full
 def test_the_demo_is_as_near_to_float32_as_in_llama_cpp(demo_model, tmp_path):
     (tmp_path / "text").write_text(PROSE, encoding="utf-8")
     words = "-f", tmp_path / "text", "-c", 160, "-b", 160, "--chunks", 1

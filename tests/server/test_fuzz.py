@@ -32,8 +32,7 @@ def terse_server():
         yield url
 
 
-@pytest.mark.full
-@pytest.mark.parametrize("examples", [4, 100])
+@pytest.mark.parametrize("examples", [4, pytest.param(100, marks=pytest.mark.full)])
 def test_schemathesis_finds_no_500(terse_server, examples):
     schema = schemathesis.openapi.from_url(f"{terse_server}/openapi.json", timeout=120)
     served = set()

@@ -41,7 +41,6 @@ def self_test(folder, *options, emulator=(), arguments=()):
     return done.stdout
 
 
-@pytest.mark.full
 @on_x86
 @some_or_all_types
 def test_neon_under_qemu(tmp_path, types):
@@ -60,8 +59,8 @@ def test_neon_under_qemu(tmp_path, types):
     assert "neon_i8mm delta_net" in report
 
 
-@pytest.mark.full
 @on_x86
+@pytest.mark.skipif("avx512" in instruction_sets(), reason="this CPU runs those kernels itself")
 @some_or_all_types
 def test_avx512_under_simde(tmp_path, types):
     need("/usr/include/simde/x86/avx512.h")
