@@ -8,6 +8,7 @@ COPY native native
 COPY tools/building tools/building
 COPY src src
 ARG EXTRA=""
+ENV GLSLC=glslc
 RUN python -m venv /pintpot && /pintpot/bin/pip install --no-cache-dir ".$EXTRA"
 
 FROM python:3.12-slim

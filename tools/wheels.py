@@ -84,8 +84,10 @@ def main() -> None:
         help="a folder with libMoltenVK.dylib and its LICENSE, to put in the macOS wheels",
     )
     args = parser.parse_args()
-    if not shutil.which(os.environ.get("GLSLC") or "glslc"):
-        sys.exit("Wheels must have the Vulkan shaders. Install glslc, or name it in GLSLC.")
+    # Once it is named there, a compiler that fails also fails the build.
+    os.environ["GLSLC"] = shutil.which(os.environ.get("GLSLC") or "glslc") or sys.exit(
+        "Wheels must have the Vulkan shaders. Install glslc, or name it in GLSLC."
+    )
     try:
         for name in args.platform:
             for version in args.python:

@@ -17,7 +17,7 @@ INLINE I32x8 dot_int8(Bytes first, Bytes by_first, Bytes second, Bytes by_second
 constexpr bool kFusedDot = false;
 constexpr int kGemmTokens = 2;
 
-// In place of `add_dots`, the int8 GEMM has these two.
+// In place of `add_dots`, the int8 GEMM has these.
 #define PINTPOT_NARROW_SUMS
 
 // `broadcast_word`, kept in its place. GCC would load early, and broadcast on a vector unit.

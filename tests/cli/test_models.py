@@ -148,9 +148,10 @@ def test_rm_names_each_file_and_takes_only_encoders_and_mtp_layers_along(cli, ro
 def test_rm_leaves_a_whole_model_that_is_named_like_an_mtp_layer(cli, root, standin, weights):
     layer = mtp_alone(standin(mtp=True), root / "layer.gguf").read_bytes()
     files = {"M-Q8_0.gguf": weights, "mtp-M-Q8_0.gguf": layer, "MTP-M-Q4_0.gguf": weights + b"\0"}
+    files["MTP-M-IQ4_KS.gguf"] = b"GGUF that pintpot cannot read"
     links = [in_hub_layout(root / "shared", "a/b", *each) for each in files.items()]
     assert cli("rm", "a/b", "--yes").status == 0
-    assert [link.exists() for link in links] == [False, False, True]
+    assert [link.exists() for link in links] == [False, False, True, True]
 
 
 def test_a_whole_name_is_not_taken_for_a_short_one(cli, root, weights):

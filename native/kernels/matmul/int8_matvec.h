@@ -25,7 +25,7 @@ struct SuperBlock {
 
     INLINE F32x8 of_pair(int i) const {
       if (Q::kSubBlock == 16 && kBlocks > 1 && i % 4) {
-        // These were stored just now, and a load across two stores would wait for both to land.
+        // A short row's were stored just now, and a load across two stores waits for both to land.
         const F32x8 x = load<F32x8>(scale + i / 4 * 8);
         return SHUFFLE(x, x, 2, 3, 2, 3, 6, 7, 6, 7);
       }

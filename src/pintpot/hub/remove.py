@@ -94,16 +94,18 @@ def _repo(model: LocalModel) -> str:
 def _companions(snapshots: Path) -> Iterator[Path]:
     for folder in snapshots.iterdir():
         for name in file_names(folder):
-            if is_mmproj_file(name) or (is_mtp_file(name) and not _is_whole_model(folder / name)):
+            if is_mmproj_file(name) or (
+                is_mtp_file(name) and not _may_be_whole_model(folder / name)
+            ):
                 yield from filter(os.path.lexists, (folder / name, folder / f"{name}.part"))
 
 
-def _is_whole_model(path: Path) -> bool:
+def _may_be_whole_model(path: Path) -> bool:
     """Some are called MTP-*. An MTP layer's own file lacks the first layer."""
     try:
         tensors = parse_header(path, load_file(path)).tensors
-    except ModelError:
-        return False
+    except ModelError:  # perhaps another program's quant, unless it has yet to arrive
+        return path.exists()
     return any(tensor.name.startswith("blk.0.") for tensor in tensors)
 
 

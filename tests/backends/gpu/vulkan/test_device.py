@@ -13,7 +13,7 @@ from pintpot.backends.gpu.vulkan import device as vulkan_device
 from pintpot.backends.gpu.vulkan.launch import MAX_SECONDS, SLOW_FLOPS, launch
 from pintpot.backends.gpu.vulkan.physical import Heap, physical_devices
 from pintpot.backends.gpu.vulkan.variants import PLAIN, Variant, Variants, candidates
-from pintpot.errors import DeviceError, GpuFullError
+from pintpot.errors import DeviceError, GpuFullError, GpuStartError
 from tests.backends.gpu.steps import CAPACITY, feed, span
 
 full = pytest.mark.full
@@ -153,27 +153,44 @@ def test_the_fastest_variant_that_is_right_wins_and_is_kept(gpu_info, monkeypatc
     assert tuning.tuned(device, gpu_info, lambda variants: variants) == winners
 
 
-@pytest.mark.parametrize("failure", [driver.VulkanError("QueueSubmit", -4), KeyboardInterrupt()])
-def test_a_variant_that_loses_the_gpu_is_left_out_at_the_next_start(
-    gpu_info, monkeypatch, tmp_path, failure
-):
-    device, failures = physical_devices()[gpu_info.index], [failure]
-
-    def trial(model, gpu, variants):
-        if variants.gemm.method == "dot" and failures:
-            raise failures.pop()
-        times = {name: each.method != "dot" for name, each in variants._asdict().items()}
-        return np.ones((2, tuning.ROWS, 4)), times
-
+@pytest.fixture
+def tune_after(gpu_info, monkeypatch, tmp_path):
+    """Tunes twice, with dot products fastest. The first time, one method's trial fails."""
+    device = physical_devices()[gpu_info.index]
     monkeypatch.setenv("PINTPOT_CACHE", str(tmp_path))
-    monkeypatch.setattr(device, "subgroups", device.subgroups[:1])
     monkeypatch.setattr(tuning, "_model", lambda: None)
-    monkeypatch.setattr(tuning, "_trial", trial)
-    with pytest.raises(type(failure)):
-        tuning.tuned(device, gpu_info, lambda variants: variants)
-    chosen = tuning.tuned(device, gpu_info, lambda variants: variants)
-    assert chosen.matvec.method == "dot"
-    assert (chosen.gemm.method == "dot") == isinstance(failure, KeyboardInterrupt)
+
+    def tune(method, failure, raised):
+        failures = [failure]
+
+        def trial(model, gpu, variants):
+            if variants.gemm.method == method and failures:
+                raise failures.pop()
+            times = {name: each.method != "dot" for name, each in variants._asdict().items()}
+            return np.ones((2, tuning.ROWS, 4)), times
+
+        monkeypatch.setattr(tuning, "_trial", trial)
+        with pytest.raises(raised):
+            tuning.tuned(device, gpu_info, lambda variants: variants)
+        return tuning.tuned(device, gpu_info, lambda variants: variants)
+
+    return tune
+
+
+def test_a_method_that_loses_the_gpu_is_left_out_at_the_next_start(tune_after):
+    chosen = tune_after("dot", driver.VulkanError("QueueSubmit", -4), GpuStartError)
+    assert chosen != PLAIN and "dot" not in {each.method for each in chosen}
+
+
+@pytest.mark.parametrize("failure", [driver.VulkanError("QueueSubmit", -2), KeyboardInterrupt()])
+def test_a_full_gpu_or_an_interruption_costs_no_method(tune_after, failure):
+    assert tune_after("dot", failure, type(failure)).gemm.method == "dot"
+
+
+def test_if_the_plainest_trial_is_fatal_each_later_start_says_so(tune_after, caplog, tmp_path):
+    assert tune_after("floats", driver.VulkanError("QueueSubmit", -4), GpuStartError) == PLAIN
+    assert f"SLOWER. To try again, delete {tmp_path}" in caplog.text
+    assert not list(tmp_path.rglob("variants.json"))
 
 
 def test_an_old_integrated_gpu_gets_shorter_dispatches(opened, monkeypatch):

@@ -150,6 +150,7 @@ FAULTS = {  # a shader, a change to it, and what the emulator must say
         "if (THREAD > 0) barrier(); uint own",
         "only some",
     ),
+    "atomic": ("group_by_expert.comp", "  }\n  barrier();", "  }", "after an atomic"),
     "bounds": ("matvec.glsl", "spare[own * 64 +", "spare[own * 64 + 9999 +", "outside spare"),
 }
 
@@ -171,4 +172,4 @@ def test_a_fault_is_caught(emulate, monkeypatch, tmp_path, fault):
 
     monkeypatch.setattr(emulator, "_module", module)
     with pytest.raises(ShaderError, match=message):
-        feed(emulate(layer("attention", size=32), CAPACITY), [3])
+        feed(emulate(layer("attention", "Q4_K", 32), CAPACITY), [3, 40])

@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from pintpot.backends.gpu.executor.platform import Platform
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.selfcheck.models import RandomModel, RandomWeights
 from pintpot.backends.gpu.selfcheck.run import TOLERANCE
+from pintpot.backends.gpu.vulkan.driver import OUT_OF_MEMORY, VulkanError
 from pintpot.backends.gpu.vulkan.physical import PhysicalDevice
 from pintpot.backends.gpu.vulkan.pipelines import device_folder
 from pintpot.backends.gpu.vulkan.variants import FAMILY_OF, PLAIN, Variant, Variants, candidates
@@ -23,7 +24,7 @@ from pintpot.core.ops import Experts, FeedForward, Floats
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.core.step import Capacity, Span, pages_for
 from pintpot.core.tensor import Tensor
-from pintpot.errors import DeviceError
+from pintpot.errors import DeviceError, GpuStartError
 
 log = logging.getLogger(__name__)
 
@@ -38,37 +39,57 @@ Trial = tuple[Floats, dict[str, float]]
 
 
 def tuned(device: PhysicalDevice, gpu: Gpu, platform: Callable[[Variants], Platform]) -> Variants:
+    from filelock import FileLock
+
     folder = device_folder(device)
-    if kept := _read(folder / "variants.json", device):
-        return kept
-    log.info("Timing the kernels of %s. This is done once.", device.name)
-    model = _model()
+    with ExitStack() as stack:
+        with suppress(OSError):  # another process would spoil the times, and see our markers
+            stack.enter_context(FileLock(folder / ".lock"))
+        if kept := _read(folder / "variants.json", device):
+            return kept
+        log.info("Timing the kernels of %s. This is done once.", device.name)
+        model = _model()
 
-    def run(variants: Variants) -> Trial | None:
-        """A trial that crashes the driver or loses the GPU leaves a file, and is not repeated."""
-        marker = folder / "-".join(["trying", *(f"{method}{n}" for method, n in variants)])
-        if marker.exists():
-            return None
+        def run(variants: Variants) -> Trial | None:
+            return _unless_fatal(folder, variants, lambda: _trial(model, gpu, platform(variants)))
+
+        if not (chosen := choose(device, run)):
+            log.warning(
+                "Timing the kernels of %s has failed, so it runs its plainest ones, and is SLOWER. "
+                "To try again, delete %s.",
+                device.name,
+                folder,
+            )
+            return PLAIN
         with suppress(OSError):
-            folder.mkdir(parents=True, exist_ok=True)
-            marker.touch()
-        is_fatal = False
-        try:
-            return _trial(model, gpu, platform(variants))
-        except DeviceError as error:
-            is_fatal = getattr(error, "function", "") != "CreateComputePipelines"
-            if is_fatal:
-                raise
-            return None
-        finally:
-            with suppress(OSError):
-                if not is_fatal:
-                    marker.unlink()
+            (folder / "variants.json").write_text(json.dumps(chosen._asdict()))
+        return chosen
 
-    chosen = choose(device, run)
+
+def _unless_fatal(folder: Path, variants: Variants, trial: Callable[[], Trial]) -> Trial | None:
+    """A trial that crashes the driver or loses the GPU leaves a marker, and no trial of the same
+    feature is run again."""
+    method, width = next((each for each in variants if each != PLAIN[0]), PLAIN[0])
+    marker = folder / (f"trying-subgroups-of-{width}" if method == "floats" else f"trying-{method}")
+    if marker.exists():
+        return None
     with suppress(OSError):
-        (folder / "variants.json").write_text(json.dumps(chosen._asdict()))
-    return chosen
+        marker.touch()
+    is_fatal = False
+    try:
+        return trial()
+    except DeviceError as error:
+        if isinstance(error, VulkanError) and error.function == "CreateComputePipelines":
+            return None
+        if isinstance(error, VulkanError) and error.code in OUT_OF_MEMORY:
+            raise
+        is_fatal = True
+        remedy = "The next start will leave out the kernels that it was timing."
+        raise GpuStartError(error.summary, remedy) from error
+    finally:
+        if not is_fatal:
+            with suppress(OSError):
+                marker.unlink()
 
 
 def _read(path: Path, device: PhysicalDevice) -> Variants | None:
@@ -80,10 +101,10 @@ def _read(path: Path, device: PhysicalDevice) -> Variants | None:
         return None
 
 
-def choose(device: PhysicalDevice, run: Callable[[Variants], Trial | None]) -> Variants:
-    """The fastest of each family that agrees with the plainest kernels."""
+def choose(device: PhysicalDevice, run: Callable[[Variants], Trial | None]) -> Variants | None:
+    """The fastest of each family that agrees with the plainest kernels. None if those fail."""
     if not (plain := run(PLAIN)):
-        return PLAIN
+        return None
     chosen = {}
     for family in Variants._fields:
         times = {}

@@ -32,15 +32,21 @@ def _unordered(earlier, notes, floor):
 class Memory:
     def __init__(self, name, words):
         self.name, self.words = name, words
-        self._loads, self._stores = np.zeros((2, words.size), np.int64)
+        self._loads, self._stores, self._atomics = np.zeros((3, words.size), np.int64)
+        self._has_atomics = False
 
     def _refuse(self, races, what):
         if races.any():
             raise ShaderError(f"a race in {self.name}: {what}")
 
+    def _refuse_after_atomics(self, at, by):
+        if self._has_atomics:
+            self._refuse(_unordered(self._atomics[at], by.notes, by.visible), "after an atomic")
+
     def load(self, at, by):
         """`at` is [any count, threads] words."""
         notes = by.notes
+        self._refuse_after_atomics(at, by)
         self._refuse(_unordered(self._stores[at], notes, by.visible), "a load after a store")
         earlier = self._loads[at]
         self._loads[at] = notes
@@ -52,8 +58,9 @@ class Memory:
         return self.words[at]
 
     def store(self, at, values, by):
-        """`at` counts in the values' size. Neighbours may each store half of a word."""
+        """`at` counts in the values' size. Two 16-bit stores race only if they run at once."""
         cells, words, notes = self.words.view(values.dtype), at * values.itemsize // 4, by.notes
+        self._refuse_after_atomics(words, by)
         changes = cells[at] != values
         loaded = _unordered(self._loads[words], notes, notes & ~SEVERAL_THREADS)
         self._refuse(loaded & changes, "a store after a load")
@@ -69,6 +76,7 @@ class Memory:
             self._refuse(
                 _unordered(earlier[at], by.notes, by.visible), "an atomic and a plain access"
             )
+        self._atomics[at], self._has_atomics = by.notes | SEVERAL_THREADS, True
         before = np.empty_like(values)
         for thread in reversed(range(at.size)):
             before[thread] = self.words[at[thread]]
