@@ -27,7 +27,8 @@ FILES = {
     "qwen3moe": {"size": "tiny-qwen3moe", "mix": "q4_k_m"},
     "qwen3next": {"size": "tiny-qwen3next", "mix": "q4_k_m"},
     "gemma4": {"size": "tiny-gemma4", "mix": "q4_k_m"},
-    "gemma4 in floats": {"size": "tiny-gemma4", "mix": "F16"},
+    # Dense, since at this tight a bound one near tie in a router fails every token after it.
+    "gemma4 in floats": {"size": "tiny-gemma4-dense", "mix": "F16"},
     "gemma4, dense": {"size": "tiny-gemma4-dense", "mix": "Q4_0"},
     "gpt-oss": {"size": "tiny-gpt-oss", "mix": "mxfp4_moe"},
 }
