@@ -84,10 +84,9 @@ def main() -> None:
         help="a folder with libMoltenVK.dylib and its LICENSE, to put in the macOS wheels",
     )
     args = parser.parse_args()
-    # Once it is named there, a compiler that fails also fails the build.
-    os.environ["GLSLC"] = shutil.which(os.environ.get("GLSLC") or "glslc") or sys.exit(
-        "Wheels must have the Vulkan shaders. Install glslc, or name it in GLSLC."
-    )
+    if not (glslc := shutil.which(os.environ.get("GLSLC") or "glslc")):
+        sys.exit("Wheels must have the Vulkan shaders. Install glslc, or name it in GLSLC.")
+    os.environ["GLSLC"] = glslc  # once it is named there, a compiler that fails fails the build
     try:
         for name in args.platform:
             for version in args.python:

@@ -3,18 +3,22 @@
 from contextlib import ExitStack, closing
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 from pintpot.backends import gpu
 from pintpot.backends.gpu.cuda.kernel_set import TritonKernels
 from pintpot.backends.gpu.executor.stage_plan import plan_stages
 from pintpot.backends.gpu.vulkan import platform as vulkan_platform
+from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.placement import Gpu, Placement, Share
 from pintpot.loader import load_model, open_checkpoint
 from pintpot.plan.hardware import vulkan
 from tests.backends.gpu.cuda.fake_driver import FakeLibrary
+from tests.backends.gpu.steps import CAPACITY, INT8, errors, feed
 from tests.oracles.required import missing
 from tests.support import lavapipe
+from tests.support.levels import decode_with_levels
 
 
 def pytest_generate_tests(metafunc):
@@ -72,6 +76,19 @@ def start(device, gpu_info):
             return stack.enter_context(closing(gpu.GpuBackend(model, capacity, plans, platform, 2)))
 
         yield create
+
+
+@pytest.fixture
+def compare(emulate, monkeypatch):
+    """Each step against the reference, on the emulator that the test's module supplies."""
+    decode_with_levels(monkeypatch)
+
+    def steps(model, counts, limit=INT8, capacity=CAPACITY, **options):
+        found = feed(emulate(model, capacity, **options), counts)
+        apart = errors(found, feed(ReferenceBackend(model, capacity), counts))
+        assert max(map(np.median, np.split(apart, np.cumsum(counts[:-1])))) < limit
+
+    return steps
 
 
 @pytest.fixture

@@ -34,8 +34,7 @@ from tests.backends.gpu.cuda.test_compiled import NVIDIA, faults, kernels_of
 from tests.backends.gpu.cuda.test_kv_codecs import PAIRS
 from tests.backends.gpu.executor.test_drafts import guesses
 from tests.backends.gpu.executor.test_gpu_sampling import RULES, assert_same
-from tests.backends.gpu.steps import CAPACITY, HALF, INT8, errors, feed, span
-from tests.support.levels import decode_with_levels
+from tests.backends.gpu.steps import CAPACITY, HALF, errors, feed, span
 from tests.support.sampling_backend import expected_candidates
 from tests.vision.images import random_image, worst_error
 from tools.vision_standin import write_mmproj
@@ -104,18 +103,6 @@ def emulate(start, emulator):
     return lambda model, capacity=CAPACITY, **options: start(
         model, capacity, tiling=TILING, platform=platform_of(emulator), **options
     )
-
-
-@pytest.fixture
-def compare(emulate, monkeypatch):
-    decode_with_levels(monkeypatch)
-
-    def steps(model, counts, limit=INT8, capacity=CAPACITY, **options):
-        found = feed(emulate(model, capacity, **options), counts)
-        apart = errors(found, feed(ReferenceBackend(model, capacity), counts))
-        assert max(map(np.median, np.split(apart, np.cumsum(counts[:-1])))) < limit
-
-    return steps
 
 
 def layer(kind, quant=None):

@@ -8,7 +8,6 @@ import subprocess
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import pytest
 
 from pintpot.backends.gpu.selfcheck.models import RandomWeights
@@ -18,11 +17,10 @@ from pintpot.backends.reference import ReferenceBackend
 from pintpot.core.kv_codecs import CODECS
 from pintpot.formats.quants import QUANT_TYPES
 from tests.backends.gpu.executor import test_drafts, test_gpu_sampling
-from tests.backends.gpu.steps import CAPACITY, HALF, INT8, errors, feed, span
+from tests.backends.gpu.steps import CAPACITY, HALF, errors, feed, span
 from tests.backends.gpu.vulkan.spirv_emulator import device as emulator
 from tests.backends.gpu.vulkan.spirv_emulator.module import Module, ShaderError
 from tests.support import lavapipe
-from tests.support.levels import decode_with_levels
 from tests.support.sample import sampled
 from tools.building.shaders import SOURCES
 
@@ -49,18 +47,6 @@ def emulate(start, validation_log, kind):
     width, methods, shape = GPUS[kind]
     variants = Variants(*(Variant(method, width) for method in (*methods, "floats")))
     return partial(start, platform=emulator.emulated(variants, shape))
-
-
-@pytest.fixture
-def compare(emulate, monkeypatch):
-    decode_with_levels(monkeypatch)
-
-    def steps(model, counts, limit=INT8, capacity=CAPACITY, **options):
-        found = feed(emulate(model, capacity, **options), counts)
-        apart = errors(found, feed(ReferenceBackend(model, capacity), counts))
-        assert max(map(np.median, np.split(apart, np.cumsum(counts[:-1])))) < limit
-
-    return steps
 
 
 def layer(mixer, quant=None, size=256):
